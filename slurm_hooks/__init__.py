@@ -1,0 +1,1 @@
+"""The node: hooks, agent and what they share with the rest. Internal."""

@@ -1,0 +1,1 @@
+"""The vocabulary of every part: config, events, causes and findings."""

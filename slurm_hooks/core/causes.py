@@ -1,0 +1,33 @@
+"""Why an attempt ended: one vocabulary for the launcher, the ledger and the reports."""
+
+from enum import Enum
+
+
+class Cause(str, Enum):
+    USER_ERROR = "user_error"
+    GPU_OOM = "gpu_oom"
+    HOST_OOM = "host_oom"
+    GPU_FAULT = "gpu_fault"
+    NETWORK = "network"
+    COLLECTIVE_TIMEOUT = "collective_timeout"
+    PEER_DIED = "peer_died"
+    RENDEZVOUS = "rendezvous"
+    STORAGE = "storage"
+    NUMERICS = "numerics"
+    PREEMPTED = "preempted"
+    TIME_LIMIT = "time_limit"
+    NODE_FAILURE = "node_failure"
+    CANCELLED = "cancelled"
+    SIGNAL = "signal"
+    UNKNOWN = "unknown"
+
+    @property
+    def worth_retrying(self) -> bool:
+        """Whether the same job could fare better a second time."""
+        return self not in (
+            Cause.USER_ERROR,
+            Cause.GPU_OOM,
+            Cause.HOST_OOM,
+            Cause.NUMERICS,
+            Cause.CANCELLED,
+        )

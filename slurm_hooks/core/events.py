@@ -1,0 +1,78 @@
+"""The one kind of entry in a run's record and in the ledger."""
+
+import time
+from enum import Enum
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.errors import ResurgeError
+
+VERSION = 1
+MAX_REASON = 500
+
+# The exit code that means "interrupted: bring me back" (EX_TEMPFAIL in sysexits.h).
+EXIT_INTERRUPTED = 75
+
+
+class Attempt(NamedTuple):
+    """One start of a job. A requeue keeps the job's id and raises its restart count."""
+
+    job: int
+    restarts: Annotated[int, msgspec.Meta(ge=0)] = 0
+
+    def __str__(self) -> str:
+        return f"{self.job}.{self.restarts}"
+
+
+class Kind(str, Enum):
+    SUBMITTED = "submitted"
+    STARTED = "started"
+    RESTORED = "restored"
+    TRAINING = "training"  # the attempt's first step is done
+    SAVED = "saved"
+    # The launcher's verdicts
+    FINISHED = "finished"
+    INTERRUPTED = "interrupted"
+    FAILED = "failed"
+    # Decisions about an attempt that has ended
+    RESUBMITTED = "resubmitted"
+    REQUEUED = "requeued"
+    SLURM_REQUEUED = "slurm_requeued"
+    STOPPED = "stopped"
+    CANCELLED = "cancelled"
+    # Nodes, and Resurge itself
+    DRAINED = "drained"
+    RETURNED = "returned"
+    TROUBLE = "trouble"
+
+
+class Event(msgspec.Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+    time: float = msgspec.field(default_factory=time.time)
+    run: str | None = None
+    attempt: Attempt | None = None
+    node: str | None = None
+    kind: Kind
+    cause: Cause | None = None
+    reason: str
+    figures: dict[str, int | float | str] = {}
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def decode_event(data: bytes) -> Event:
+    """Raise msgspec.DecodeError for damage, and ResurgeError for a newer format."""
+    version = msgspec.json.decode(data, type=_Versioned).version
+    if version > VERSION:
+        raise ResurgeError(f"found an event of format {version}; upgrade Resurge to read it")
+    return msgspec.json.decode(data, type=Event)
+
+
+def one_line(text: str) -> str:
+    """Make anyone's text fit to be a reason: short, and harmless on a terminal."""
+    line = " ".join("".join(c if c.isprintable() else " " for c in text[: 4 * MAX_REASON]).split())
+    return line if len(line) <= MAX_REASON else line[: MAX_REASON - 3] + "..."

@@ -1,0 +1,36 @@
+"""Keeping hold of child processes, so that none outlives whoever started it."""
+
+import ctypes
+import os
+import signal
+import time
+from contextlib import suppress
+
+import psutil
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """Descendants whose parent dies become our children, and so can still be found."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def kill_descendants(patience: float) -> None:
+    """Kill and reap them all. One that is stuck in a driver is left behind after `patience`."""
+    deadline = time.monotonic() + patience
+    while (
+        descendants := psutil.Process().children(recursive=True)
+    ) and time.monotonic() < deadline:
+        for process in descendants:
+            with suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.01)
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass

@@ -1,0 +1,1 @@
+"""Probes that collect readings, and pure functions that judge them."""

@@ -1,0 +1,59 @@
+"""Sending a job that the prolog refuses to another node.
+
+Left alone, Slurm holds such a job until someone releases it, and cancels one that was submitted
+with --no-requeue.
+"""
+
+import os
+
+from slurm_hooks.core.events import Attempt
+from slurm_hooks.core.log import log
+from slurm_hooks.slurm.client import Slurm, SlurmError
+from slurm_hooks.slurm.hurry import await_requeue, start_now
+from slurm_hooks.slurm.model import Job
+
+_PROLOG_HOLD = "launch failed requeued held"
+# A slow epilog on any of the job's nodes delays the requeue.
+_PATIENCE_SECONDS = 600
+
+
+def send_elsewhere(slurm: Slurm, attempt: Attempt, node: str) -> None:
+    """Slurm requeues only after the prolog has exited, so a detached child does the rest."""
+    job = slurm.job(attempt.job)
+    if not job or not job.batch:
+        return
+    lend_requeue = not job.requeueable and _script_has_not_started(slurm, job, node)
+    if lend_requeue:
+        slurm.update_job(job, Requeue="1")
+    reader, writer = os.pipe()
+    if os.fork():
+        os.close(writer)
+        os.read(reader, 1)  # Slurm kills the prolog's process group, so let the child leave it
+        return
+    try:
+        os.setsid()
+        os.close(writer)
+        null = os.open(os.devnull, os.O_RDWR)
+        for stream in range(3):
+            os.dup2(null, stream)
+        _restart(slurm, attempt, lend_requeue)
+    except SlurmError as error:
+        log.error("could not restart job %s, which the prolog refused: %s", job.handle, error)
+    finally:
+        os._exit(0)
+
+
+def _script_has_not_started(slurm: Slurm, job: Job, node: str) -> bool:
+    """If so, a requeue does not run it twice, which is what --no-requeue forbids."""
+    return job.batch_host == node or "DeferBatch" in slurm.setting("PrologFlags")
+
+
+def _restart(slurm: Slurm, refused: Attempt, lent_requeue: bool) -> None:
+    job = await_requeue(slurm, refused, _PATIENCE_SECONDS)
+    if not job:
+        return
+    if lent_requeue:
+        slurm.update_job(job, Requeue="0")
+    start_now(slurm, job)
+    if job.reason.replace("_", " ") == _PROLOG_HOLD:  # any other hold is someone else's
+        slurm.release(job)

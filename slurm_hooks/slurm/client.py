@@ -1,0 +1,130 @@
+"""Slurm's commands, behind a small interface."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from slurm_hooks.core.config import SlurmConfig
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import one_line
+from slurm_hooks.slurm.model import Job, Node
+from slurm_hooks.slurm.parsing import JOB_FIELDS, NODE_FIELDS, parse_jobs, parse_nodes, submitted_id
+
+T = TypeVar("T")
+
+# Preferences such as SQUEUE_USERS would hide jobs from us, and SCANCEL_INTERACTIVE would prompt.
+_PREFERENCES = ("SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_")
+_UNREACHABLE = re.compile("Unable to contact slurm controller|Socket timed out|Zero Bytes")
+
+
+class SlurmError(ResurgeError):
+    """Slurm refused, did not answer, or said something that we do not understand."""
+
+
+class Slurm:
+    def __init__(self, config: SlurmConfig) -> None:
+        self.config = config
+
+    def jobs(self, *filters: str) -> list[Job]:
+        """All the jobs that Slurm remembers, narrowed by squeue's own options."""
+        try:
+            return self._table(["squeue", "--states=all", *filters], JOB_FIELDS, parse_jobs)
+        except SlurmError as error:
+            if "Invalid job id" in str(error):
+                return []
+            raise
+
+    def job(self, name: int | str) -> Job | None:
+        """The job with this id or array handle, or None once Slurm has forgotten it."""
+        found = self.jobs(f"--jobs={name}")
+        return next((job for job in found if str(name) in (str(job.id), job.handle)), None)
+
+    def nodes(self) -> dict[str, Node]:
+        return self._table(["sinfo", "--Node"], NODE_FIELDS, parse_nodes)
+
+    def hostnames(self, host_list: str) -> list[str]:
+        return self.run("scontrol", "show", "hostnames", host_list).split() if host_list else []
+
+    def setting(self, name: str) -> str:
+        match = re.search(rf"^{name}\s+= (.*)$", self.run("scontrol", "show", "config"), re.M)
+        return match[1] if match else ""
+
+    def update_node(self, name: str, **changes: str) -> None:
+        self._update(NodeName=name, **changes)
+
+    def update_job(self, job: Job, **changes: str) -> None:
+        self._update(JobId=job.handle, **changes)
+
+    def requeue(self, job: Job) -> None:
+        self.run("scontrol", "requeue", job.handle)
+
+    def release(self, job: Job) -> None:
+        self.run("scontrol", "release", job.handle)
+
+    def cancel(self, job: Job) -> None:
+        self.run("scancel", job.handle)
+
+    def submit(self, arguments: Sequence[str], **options: Any) -> int:
+        """Return the new job's id. `options` go to subprocess.run."""
+        printed = self.run("sbatch", "--parsable", *arguments, **options)
+        if not (job_id := submitted_id(printed)):
+            raise SlurmError(f"the output of sbatch was not understood: {one_line(printed)}")
+        return job_id
+
+    def command(self, name: str) -> str:
+        """The full path of one of Slurm's commands. Hooks have no PATH to search."""
+        folders = self.config.bin_dir or f"{os.environ.get('PATH', '')}:/usr/local/bin:/usr/bin"
+        if path := shutil.which(name, path=folders.lstrip(":")):
+            return path
+        raise SlurmError(f"Slurm's {name} was not found; put it on PATH or set slurm.bin_dir")
+
+    def environment(self, base: Mapping[str, str]) -> dict[str, str]:
+        """`base`, pointed at the configured cluster."""
+        return {**base, "SLURM_CONF": self.config.conf} if self.config.conf else dict(base)
+
+    def run(self, name: str, *arguments: str, **options: Any) -> str:
+        """Run one of Slurm's commands and return its output. `options` go to subprocess.run."""
+        if "env" not in options:
+            plain = {k: v for k, v in os.environ.items() if not k.startswith(_PREFERENCES)}
+            options["env"] = self.environment({**plain, "SLURM_TIME_FORMAT": "%s"})
+        try:
+            done = subprocess.run(
+                [self.command(name), *arguments],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=self.config.timeout,
+                **options,
+            )
+        except subprocess.TimeoutExpired:
+            raise unreachable(f"{name} got no answer in {self.config.timeout:g} s") from None
+        except OSError as error:
+            raise SlurmError(f"cannot run {name}: {error}") from None
+        if done.returncode:
+            raise refusal(name, os.fsdecode(done.stderr or done.stdout))
+        return os.fsdecode(done.stdout)
+
+    def _update(self, **fields: str) -> None:
+        self.run("scontrol", "update", *(f"{key}={value}" for key, value in fields.items()))
+
+    def _table(self, argv: list[str], fields: tuple[str, ...], parse: Callable[[str, str], T]) -> T:
+        separator = f"|{os.urandom(6).hex()}|"
+        layout = ",".join(f"{field}:{separator}" for field in fields)
+        text = self.run(*argv, "--all", "--noheader", f"--Format={layout}")
+        try:
+            return parse(text, separator)
+        except ValueError as error:
+            raise SlurmError(f"the output of {argv[0]} was not understood: {error}") from None
+
+
+def refusal(command: str, complaint: str) -> SlurmError:
+    """One line for whatever a failed command printed."""
+    if match := _UNREACHABLE.search(complaint):
+        return unreachable(f"{command}: {match[0]}")
+    return SlurmError(f"{command} failed: {one_line(complaint)}")
+
+
+def unreachable(detail: str) -> SlurmError:
+    return SlurmError(f"cannot reach slurmctld ({detail}); check `scontrol ping` and SLURM_CONF")

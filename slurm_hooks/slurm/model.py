@@ -1,0 +1,95 @@
+"""Jobs and nodes as Slurm reports them."""
+
+import os
+
+import msgspec
+
+from slurm_hooks.core.events import Attempt
+
+DRAIN_PREFIX = "resurge: "
+
+ENDED_STATES = frozenset(
+    {
+        "BOOT_FAIL",
+        "CANCELLED",
+        "COMPLETED",
+        "DEADLINE",
+        "FAILED",
+        "NODE_FAIL",
+        "OUT_OF_MEMORY",
+        "PREEMPTED",
+        "TIMEOUT",
+    }
+)
+
+
+class Job(msgspec.Struct, frozen=True, kw_only=True):
+    id: int
+    # "7_0" for an array task, whose bare id can mean the whole array. Else the id.
+    handle: str
+    restarts: int = 0
+    state: str
+    reason: str = "None"
+    uid: int
+    gid: int
+    batch: bool = True
+    requeueable: bool = True
+    batch_host: str = ""
+    nodes: str = ""
+    work_dir: str
+    command: str = ""
+    submit_time: int = 0
+    start_time: int = 0
+    end_time: int = 0
+    preempted: bool = False
+    # As a shell reports them: 128 + N for a death by signal N.
+    exit_code: int = 0
+    highest_step_exit_code: int = 0
+
+    @property
+    def attempt(self) -> Attempt:
+        return Attempt(self.id, self.restarts)
+
+    @property
+    def ended(self) -> bool:
+        """COMPLETING is not an end: it hides whether the job failed or was cancelled."""
+        return self.state in ENDED_STATES
+
+    @property
+    def waiting_after(self) -> Attempt | None:
+        """For a job that waits after a requeue, the attempt that the requeue ended."""
+        requeued = self.state == "PENDING" and self.restarts > 0
+        return Attempt(self.id, self.restarts - 1) if requeued else None
+
+    @property
+    def in_array(self) -> bool:
+        return "_" in self.handle
+
+
+class Node(msgspec.Struct, frozen=True):
+    name: str
+    states: frozenset[str]
+    reason: str = ""
+    reason_time: int = 0
+
+    @property
+    def out_of_service(self) -> bool:
+        """Whether it stays out until someone resumes it. An unresponsive node returns by itself."""
+        set_down = "down" in self.states and self.reason != "Not responding"
+        return set_down or not self.states.isdisjoint({"drain", "fail"})
+
+    @property
+    def drained_by_resurge(self) -> bool:
+        return "drain" in self.states and self.reason.startswith(DRAIN_PREFIX)
+
+    @property
+    def fault(self) -> str:
+        return self.reason.removeprefix(DRAIN_PREFIX)
+
+
+def current_attempt() -> Attempt | None:
+    """The attempt that this process, a task or a hook, belongs to."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return None
+    restarts = os.environ.get("SLURM_JOB_RESTART_COUNT") or os.environ.get("SLURM_RESTART_COUNT")
+    return Attempt(int(os.environ["SLURM_JOB_ID"]), int(restarts or 0))
