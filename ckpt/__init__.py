@@ -1,0 +1,1 @@
+"""The job: checkpoints, the run's record and the launcher. Internal."""

@@ -1,0 +1,1 @@
+"""`resurge run`: one launcher on each node, one worker for each rank."""

@@ -1,0 +1,158 @@
+"""A run's record: `.resurge/<run id>/` under the job's working directory. It is the owner's.
+
+.resurge/job-<job id>              which run a job belongs to
+.resurge/<run>/events.<host>.jsonl what happened
+.resurge/<run>/submission.json     what `resurge sbatch` was given
+.resurge/<run>/after-<attempt>/    the claim on that attempt's successor, and its script
+"""
+
+import os
+import re
+import socket
+import stat
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from ckpt.runs.history import History
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import Attempt, Event, Kind, decode_event, one_line
+from slurm_hooks.slurm.model import Job
+
+FOLDER = ".resurge"
+_SUCCESSOR_SCRIPT = re.compile(r"/\.resurge/([^/]+)/after-")
+
+
+class _Link(msgspec.Struct):
+    run: str
+    # Job ids are reused, by a new cluster or a second one. The submit time tells them apart.
+    submit_time: int
+    version: int = 1
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    folder: Path
+
+    @property
+    def id(self) -> str:
+        return self.folder.name
+
+    @classmethod
+    def of(cls, job: Job) -> "RunRecord | None":
+        root = Path(job.work_dir) / FOLDER
+        # A successor can start before its link is written, but its script lies in the record.
+        tag = _SUCCESSOR_SCRIPT.search(job.command)
+        if tag and (record := cls._owned(root / tag[1])):
+            return record
+        link = _read_link(root, job.id)
+        if link is None:
+            return None
+        # A requeue resets the submit time, and 0 means that Slurm could not be asked.
+        comparable = job.restarts == 0 and job.submit_time and link.submit_time
+        if comparable and link.submit_time != job.submit_time:
+            return None
+        return cls._owned(root / link.run)
+
+    @classmethod
+    def find(cls, work_dir: Path, name: str) -> "RunRecord | None":
+        """Look up a run's id, or the id of any of its jobs, without Slurm."""
+        link = _read_link(work_dir / FOLDER, name)
+        return cls._owned(work_dir / FOLDER / (link.run if link else name))
+
+    @classmethod
+    def all_in(cls, work_dir: Path) -> list["RunRecord"]:
+        return [record for path in (work_dir / FOLDER).glob("*") if (record := cls._owned(path))]
+
+    @classmethod
+    def open(cls, job: Job) -> "RunRecord":
+        """The job's record, which is made if there is none."""
+        if record := cls.of(job):
+            return record
+        root = Path(job.work_dir) / FOLDER
+        with suppress(FileExistsError):
+            root.mkdir()
+            root.chmod(stat.S_IMODE(root.parent.stat().st_mode))  # colleagues share folders
+            (root / ".gitignore").write_text("*\n")  # environments hold tokens
+        # `resurge sbatch` and the launcher may both get here, and must choose the same id.
+        folder = root / f"{job.handle}-{job.submit_time:x}"
+        folder.mkdir(mode=0o700, exist_ok=True)
+        record = cls._owned(folder)
+        if record is None:
+            raise ResurgeError(f"{folder} belongs to someone else; use another working directory")
+        record.link(job)
+        return record
+
+    @classmethod
+    def _owned(cls, folder: Path) -> "RunRecord | None":
+        """Someone else's record could make us submit their script."""
+        try:
+            status = folder.lstat()
+        except OSError:
+            return None
+        return (
+            cls(folder) if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() else None
+        )
+
+    def link(self, job: Job) -> None:
+        link = _Link(self.id, job.submit_time)
+        write_private(self.folder.parent / f"job-{job.id}", msgspec.json.encode(link))
+
+    def after(self, attempt: Attempt) -> Path:
+        return self.folder / f"after-{attempt}"
+
+    def append(
+        self,
+        kind: Kind,
+        attempt: Attempt,
+        reason: str,
+        cause: Cause | None = None,
+        **figures: int | float | str,
+    ) -> Event:
+        event = Event(
+            run=self.id,
+            attempt=attempt,
+            kind=kind,
+            cause=cause,
+            reason=one_line(reason),
+            figures=figures,
+        )
+        # One file for each host, because appends from several are not atomic on NFS.
+        path = self.folder / f"events.{socket.gethostname()}.jsonl"
+        with os.fdopen(os.open(path, os.O_CREAT | os.O_RDWR | os.O_APPEND, 0o600), "ab") as file:
+            size = file.tell()
+            torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+            file.write(b"\n" * torn + msgspec.json.encode(event) + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        return event
+
+    def history(self) -> History:
+        events = []
+        for path in self.folder.glob("events.*.jsonl"):
+            for line in path.read_bytes().splitlines():
+                with suppress(msgspec.DecodeError, UnicodeError):  # torn by a crash or a full disk
+                    events.append(decode_event(line))
+        return History(events)
+
+
+def write_private(path: Path, content: bytes) -> None:
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    with os.fdopen(os.open(draft, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600), "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def _read_link(root: Path, job: int | str) -> _Link | None:
+    path = root / f"job-{job}"
+    try:
+        if path.lstat().st_uid != os.geteuid():
+            return None
+        return msgspec.json.decode(path.read_bytes(), type=_Link)
+    except (FileNotFoundError, NotADirectoryError, PermissionError, msgspec.DecodeError):
+        return None

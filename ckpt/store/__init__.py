@@ -1,0 +1,1 @@
+"""Checkpoints on disk: format, commit, retention and interval. Needs no torch."""

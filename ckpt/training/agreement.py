@@ -1,0 +1,93 @@
+"""How ranks agree on a step at which to save, without a collective.
+
+A rank that wants a save opens a round in the store. Every rank then bids the earliest step at
+which it can still stop, and does not pass that step until all bids are in. The highest bid wins.
+A thread makes the bid, so a rank that is blocked in a collective cannot hold the others up.
+"""
+
+import threading
+from enum import IntEnum
+
+import torch.distributed as dist
+
+
+class Wish(IntEnum):
+    """In rising order of precedence."""
+
+    NOTHING = 0
+    SAVE = 1
+    LEAVE = 2
+
+
+class Agreement:
+    def __init__(self, store: dist.Store, rank: int, world_size: int) -> None:
+        self._store, self._rank, self._world_size = store, rank, world_size
+        self._poll_seconds = max(0.05, world_size / 2000)  # caps the load on the store
+        self._changed = threading.Condition()
+        self._round = 0
+        self._earliest = 0
+        self._bid: int | None = None
+        self._outcome: tuple[int, Wish] | None = None
+        self._error: Exception | None = None
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="resurge-agreement", daemon=True)
+
+    def start(self, finished_steps: int) -> None:
+        self._earliest = finished_steps + 1
+        self._thread.start()
+
+    def after_step(self, step: int, wish: Wish) -> Wish:
+        """Every rank calls this after every step, and all get the same answer."""
+        with self._changed:
+            if wish and self._bid is None:
+                self._place_bid(wish)
+            agreed = Wish.NOTHING
+            if self._bid is not None and step >= self._bid:
+                while self._outcome is None:
+                    if self._error:
+                        raise self._error
+                    self._changed.wait()
+                if step >= self._outcome[0]:
+                    agreed = self._outcome[1]
+                    self._round, self._bid, self._outcome = self._round + 1, None, None
+            self._earliest = step + 1
+            return agreed
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._thread.is_alive():
+            self._thread.join(timeout=5)
+
+    def _place_bid(self, wish: Wish) -> None:
+        self._bid = self._earliest
+        self._store.set(f"{self._round}/bid/{self._rank}", f"{self._bid} {wish.value}")
+        # Whoever bids last settles the round, so that the work grows linearly with the ranks.
+        if self._store.add(f"{self._round}/bids", 1) == self._world_size:
+            keys = [f"{self._round}/bid/{rank}" for rank in range(self._world_size)]
+            steps, wishes = zip(*map(_decode, self._store.multi_get(keys)), strict=True)
+            self._store.set(f"{self._round}/outcome", f"{max(steps)} {max(wishes).value}")
+
+    def _watch(self) -> None:
+        try:
+            while not self._closed.wait(self._poll_seconds):
+                self._poll()
+        except RuntimeError as error:  # the store is gone
+            with self._changed:
+                self._error = error
+                self._changed.notify()
+
+    def _poll(self) -> None:
+        # Outside the lock, so that after_step never waits for the network while no round is open.
+        if not self._store.check([f"{self._round}/bids"]):
+            return
+        with self._changed:
+            if self._bid is None and self._store.check([f"{self._round}/bids"]):
+                self._place_bid(Wish.NOTHING)
+            if self._outcome is None and self._store.check([f"{self._round}/outcome"]):
+                self._outcome = _decode(self._store.get(f"{self._round}/outcome"))
+                self._changed.notify()
+
+
+def _decode(text: bytes) -> tuple[int, Wish]:
+    step, wish = map(int, text.split())
+    return step, Wish(wish)

@@ -1,0 +1,60 @@
+"""The few bytes of memory that a worker shares with its launcher. Imports no torch."""
+
+import ctypes
+import functools
+import mmap
+import os
+import signal
+from enum import IntEnum
+from types import FrameType
+from typing import Any
+
+LEAVE_SIGNALS = (signal.SIGUSR1, signal.SIGTERM)
+DESCRIPTOR_VARIABLE = "RESURGE_SLOT"
+ERROR_BYTES = 4000
+
+
+class Phase(IntEnum):
+    STARTING = 0  # the script has made no Checkpointer, so far or at all
+    TRAINING = 1
+    LEFT = 2  # it saved, as it was asked to, and is exiting
+
+
+class Slot(ctypes.Structure):
+    _fields_ = (
+        ("step", ctypes.c_int64),
+        ("phase", ctypes.c_uint8),
+        ("signal", ctypes.c_uint8),  # the last of LEAVE_SIGNALS that this process received
+        ("leave", ctypes.c_bool),  # written by the launcher; all else by the worker
+        ("failed_at", ctypes.c_double),
+        ("error", ctypes.c_char * (ERROR_BYTES + 1)),
+    )
+
+
+def map_slot(descriptor: int) -> Slot:
+    return Slot.from_buffer(mmap.mmap(descriptor, ctypes.sizeof(Slot)))
+
+
+@functools.cache
+def own_slot() -> Slot:
+    """This process's slot. Without a launcher, nobody is at the other end."""
+    return map_slot(int(os.environ.pop(DESCRIPTOR_VARIABLE, -1)))
+
+
+def listen_for_signals() -> dict[signal.Signals, Any]:
+    """Turn USR1 and TERM into a flag, and return the handlers that they had before."""
+    own_slot()
+    return {number: signal.signal(number, _set_flag) for number in LEAVE_SIGNALS}
+
+
+def _set_flag(number: int, _frame: FrameType | None) -> None:
+    own_slot().signal = number
+
+
+def _let_children_be_terminated() -> None:
+    """multiprocessing ends its children with TERM, which is no request to the job."""
+    if signal.getsignal(signal.SIGTERM) is _set_flag:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_let_children_be_terminated)
