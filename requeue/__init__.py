@@ -1,0 +1,1 @@
+"""The cluster: bringing jobs back, and saying what happened. Internal."""

@@ -1,0 +1,1 @@
+"""The daemon that watches Slurm and brings interrupted jobs back."""

@@ -1,0 +1,77 @@
+"""Whether a job that has ended should come back. Pure."""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ckpt.runs.budget import budget_objection
+from ckpt.runs.history import History
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.events import EXIT_INTERRUPTED, Kind
+from slurm_hooks.slurm.model import Job, Node
+
+
+class Action(Enum):
+    NOTHING = auto()
+    RESUME = auto()
+    STOP = auto()
+
+
+class Decision(NamedTuple):
+    action: Action
+    cause: Cause
+    reason: str
+
+
+def decide(job: Job, history: History, drained: Sequence[Node]) -> Decision:
+    """`job` has ended or waits after a requeue; `drained` are its nodes that Resurge drained."""
+    attempt = job.waiting_after or job.attempt
+    if history.last(Kind.CANCELLED) or history.last(
+        Kind.STOPPED, Kind.RESUBMITTED, attempt=attempt
+    ):
+        return Decision(Action.NOTHING, Cause.UNKNOWN, "it is decided already")
+    if job.state == "CANCELLED":
+        return Decision(Action.STOP, Cause.CANCELLED, f"job {job.handle} was cancelled")
+
+    verdict = history.verdict(attempt)
+    if job.waiting_after:
+        if verdict and verdict.cause:
+            return Decision(Action.RESUME, verdict.cause, verdict.reason)
+        return Decision(Action.RESUME, Cause.UNKNOWN, "")
+    if verdict and verdict.kind is Kind.FINISHED:
+        return Decision(Action.NOTHING, Cause.UNKNOWN, "it has finished")
+
+    # Batch scripts and srun garble exit codes, so the launcher's word outranks them.
+    if verdict:
+        retry = verdict.kind is Kind.INTERRUPTED
+        cause, reason = verdict.cause or Cause.UNKNOWN, verdict.reason
+    elif job.state == "COMPLETED" and not job.highest_step_exit_code:
+        return Decision(Action.NOTHING, Cause.UNKNOWN, "it has completed")
+    else:
+        cause, reason = _judge_by_slurm(job)
+        retry = cause.worth_retrying
+    # A failing GPU can look like any error, and only the node knows better.
+    if drained and cause not in (Cause.GPU_FAULT, Cause.PREEMPTED, Cause.TIME_LIMIT):
+        retry, cause = True, Cause.GPU_FAULT
+        reason = f"{drained[0].name} was drained: {drained[0].fault}"
+
+    if retry and (objection := budget_objection(history, cause)):
+        retry, reason = False, f"{objection}: {reason}"
+    return Decision(Action.RESUME if retry else Action.STOP, cause, reason)
+
+
+def _judge_by_slurm(job: Job) -> tuple[Cause, str]:
+    if job.preempted or job.state == "PREEMPTED":
+        return Cause.PREEMPTED, "it was preempted"
+    if job.state == "TIMEOUT":
+        return Cause.TIME_LIMIT, "it reached its time limit"
+    if job.state in ("NODE_FAIL", "BOOT_FAIL"):
+        return Cause.NODE_FAILURE, "one of its nodes failed"
+    if job.state == "OUT_OF_MEMORY":
+        return Cause.HOST_OOM, "it ran out of memory"
+    code = job.exit_code or job.highest_step_exit_code
+    if EXIT_INTERRUPTED in (job.exit_code, job.highest_step_exit_code):
+        return Cause.UNKNOWN, f"it exited with {EXIT_INTERRUPTED}"
+    if 128 < code <= 128 + 64:
+        return Cause.SIGNAL, f"it was killed by signal {code - 128}"
+    return Cause.USER_ERROR, f"it ended as {job.state} with exit code {code}"

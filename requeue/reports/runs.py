@@ -1,0 +1,57 @@
+"""Where a run stands, as a fold over its events and Slurm's view of its latest job. Pure."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from ckpt.runs.history import History
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.events import Attempt, Event, Kind
+from slurm_hooks.slurm.model import Job
+
+
+class RunSummary(msgspec.Struct):
+    run: str
+    jobs: list[int]
+    attempts: int
+    state: str  # queued, running, interrupted, finished, failed, cancelled or ended
+    step: int | None
+    cause: Cause | None
+    reason: str
+
+
+def summarize(history: History, jobs: Mapping[int, Job]) -> RunSummary:
+    """`history` has at least one event, and `jobs` holds those of the run that Slurm remembers."""
+    latest = history.attempts[-1]
+    job = jobs.get(latest.job)
+    state, evidence = _state(history, max(latest, job.attempt) if job else latest, job)
+    return RunSummary(
+        run=next((event.run for event in history.events if event.run), ""),
+        jobs=list(dict.fromkeys(attempt.job for attempt in history.attempts)),
+        attempts=len(history.attempts),
+        state=state,
+        step=history.saved_step,
+        cause=evidence.cause if isinstance(evidence, Event) else None,
+        reason=evidence.reason if isinstance(evidence, Event) else evidence,
+    )
+
+
+def _state(history: History, attempt: Attempt, job: Job | None) -> tuple[str, Event | str]:
+    verdict = history.verdict(attempt)
+    if cancelled := history.last(Kind.CANCELLED):
+        return "cancelled", cancelled
+    if job and job.state == "CANCELLED":
+        return "cancelled", f"job {job.handle} was cancelled"
+    if verdict and verdict.kind is not Kind.INTERRUPTED:
+        return verdict.kind.value, verdict
+    if stopped := history.last(Kind.STOPPED, attempt=attempt):
+        return "failed", stopped
+    if verdict:
+        return "interrupted", verdict
+    if job is None:
+        return "ended", f"Slurm has forgotten job {attempt.job}, which left no verdict"
+    if job.ended:
+        return "ended", f"job {job.handle} is {job.state} with exit code {job.exit_code}"
+    if job.state == "PENDING":
+        return "queued", f"job {job.handle} is pending ({job.reason})"
+    return "running", f"job {job.handle} runs on {job.nodes}"

@@ -1,0 +1,55 @@
+"""From what a person typed to jobs and records, and from a record back to its jobs."""
+
+import os
+import re
+from pathlib import Path
+
+from ckpt.runs.record import RunRecord
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.slurm.client import Slurm
+from slurm_hooks.slurm.model import Job
+
+JOB_ID = re.compile(r"[1-9][0-9]{0,8}(_[0-9]{1,9})?")
+RUN_ID = re.compile(rf"{JOB_ID.pattern}-[0-9a-f]{{1,16}}")
+
+
+def jobs_named(slurm: Slurm, name: str) -> list[Job]:
+    """A bare array id names all of its tasks. A run's id names no job."""
+    if JOB_ID.fullmatch(name):
+        return slurm.jobs(f"--jobs={name}")
+    if RUN_ID.fullmatch(name):
+        return []
+    raise ResurgeError(f"{name!r} is not a job id or a run id; `resurge status` lists both")
+
+
+def records_named(name: str, jobs: list[Job]) -> list[RunRecord]:
+    """Our own records. For a job that Slurm has forgotten, those in the current folder."""
+    found = [RunRecord.of(job) for job in jobs if job.uid == os.geteuid()]
+    if not jobs:
+        found = [RunRecord.find(Path.cwd(), name)]
+    return [record for record in found if record]
+
+
+def not_found(name: str, jobs: list[Job]) -> ResurgeError:
+    if not jobs:
+        return ResurgeError(
+            f"neither Slurm nor {Path.cwd()} knows {name}; "
+            "for an old job, go to its working directory"
+        )
+    if jobs[0].uid != os.geteuid():
+        return ResurgeError(f"job {name} belongs to someone else; ask its owner or an admin")
+    return ResurgeError(
+        f"job {name} ({jobs[0].state}) has no record; "
+        "only jobs that use `resurge sbatch` or `resurge run` have one"
+    )
+
+
+def belongs_to(job: Job, record: RunRecord) -> bool:
+    """Slurm may have given an old job's id to another."""
+    found = RunRecord.of(job) if job.uid == os.geteuid() else None
+    return found is not None and found.id == record.id
+
+
+def job_of_run(slurm: Slurm, record: RunRecord, job_id: int) -> Job | None:
+    job = slurm.job(job_id)
+    return job if job and belongs_to(job, record) else None

@@ -1,0 +1,98 @@
+"""All that it takes to submit a job again exactly as its owner did."""
+
+import json
+import os
+import re
+import resource
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from ckpt.runs.record import RunRecord, write_private
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import Attempt
+from slurm_hooks.slurm.client import Slurm
+
+VERSION = 1
+_FILE = "submission.json"
+# sbatch hands these on to the job, so a successor would otherwise get the controller's.
+_LIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "RSS", "STACK")
+_JOB_SCOPED = re.compile(
+    r"SLURM_(?!CONF$)|SLURMD_|SRUN_|SBATCH_(CPU|MEM)_BIND|PMIX?_|TORCHELASTIC_|CUDA_VISIBLE_DEVICES$"
+    r"|((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)$|MASTER_(ADDR|PORT)$"
+)
+
+
+class Submission(msgspec.Struct, kw_only=True):
+    version: int = VERSION
+    options: list[str]
+    script_name: str
+    script: str
+    arguments: list[str]
+    environment: dict[str, str]
+    cwd: str
+    umask: int
+    limits: dict[str, int]
+
+    def store(self, record: RunRecord) -> None:
+        # The standard library's JSON can carry bytes that are not UTF-8; msgspec's cannot.
+        write_private(record.folder / _FILE, json.dumps(msgspec.structs.asdict(self)).encode())
+
+    @classmethod
+    def load(cls, record: RunRecord) -> "Submission | None":
+        path = record.folder / _FILE
+        try:
+            fields = json.loads(path.read_bytes())
+            if fields["version"] > VERSION:
+                raise ResurgeError(f"{path} has format {fields['version']}; upgrade Resurge")
+            return cls(**fields)
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError):
+            raise ResurgeError(f"{path} is damaged; submit the job again") from None
+
+    def submit_after(self, slurm: Slurm, record: RunRecord, predecessor: Attempt) -> int:
+        """The script's place in the record tags the new job, and leaves its comment alone."""
+        script = record.after(predecessor) / "script" / self.script_name
+        script.parent.mkdir(exist_ok=True)
+        write_private(script, os.fsencode(self.script))
+        ours = [f"--dependency=afterany:{predecessor.job}", "--begin=now"]
+        return slurm.submit(
+            [*self.options, *ours, str(script), *self.arguments],
+            env=self.environment,
+            cwd=self.cwd,
+            umask=self.umask,
+            preexec_fn=self._apply_limits,
+        )
+
+    def _apply_limits(self) -> None:
+        for name, soft in self.limits.items():
+            kind = getattr(resource, f"RLIMIT_{name}")
+            hard = resource.getrlimit(kind)[1]
+            fits = hard == resource.RLIM_INFINITY or 0 <= soft <= hard
+            resource.setrlimit(kind, (soft if fits else hard, hard))
+
+
+def capture_submission(
+    options: list[str], name: str, script: str, arguments: list[str], environment: dict[str, str]
+) -> Submission:
+    umask = os.umask(0)
+    os.umask(umask)
+    return Submission(
+        options=options,
+        script_name=name,
+        script=script,
+        arguments=arguments,
+        environment=environment,
+        cwd=str(Path.cwd()),
+        umask=umask,
+        limits={key: resource.getrlimit(getattr(resource, f"RLIMIT_{key}"))[0] for key in _LIMITS},
+    )
+
+
+def without_job_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """A job submitted from inside another would inherit its CPUs, GPUs and ranks."""
+    if "SLURM_JOB_ID" not in environment:
+        return dict(environment)
+    return {name: value for name, value in environment.items() if not _JOB_SCOPED.match(name)}
