@@ -1,0 +1,19 @@
+"""Resurge keeps PyTorch training alive on Slurm."""
+
+from typing import TYPE_CHECKING, Any
+
+from slurm_hooks.core.errors import ResurgeError
+
+if TYPE_CHECKING:
+    from ckpt.training.checkpointer import Checkpointer
+
+__all__ = ["Checkpointer", "ResurgeError"]
+
+
+def __getattr__(name: str) -> Any:
+    # On demand, because it imports torch, which nodes and the controller do not have.
+    if name == "Checkpointer":
+        from ckpt.training.checkpointer import Checkpointer
+
+        return Checkpointer
+    raise AttributeError(f"module 'resurge' has no attribute {name!r}")

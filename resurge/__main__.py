@@ -1,0 +1,3 @@
+from resurge.cli.main import main
+
+main(prog_name="resurge")

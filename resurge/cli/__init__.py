@@ -1,0 +1,1 @@
+"""Thin commands, each loaded only when it is called."""

@@ -1,0 +1,28 @@
+"""The admin's two daemons. Both stay in the foreground and log to standard error."""
+
+import click
+
+from requeue.controller.loop import Controller
+from resurge.cli.main import config_option
+from slurm_hooks.core.config import load_config
+from slurm_hooks.core.log import log
+from slurm_hooks.node.agent import run_agent
+
+
+@click.command()
+@config_option
+def agent() -> None:
+    """Watch this node, and drain it as soon as a GPU fails."""
+    run_agent(load_config())
+
+
+@click.command()
+@config_option
+def controller() -> None:
+    """Watch the cluster, and bring interrupted jobs back."""
+    config = load_config()
+    controller = Controller(config)
+    controller.look()  # a wrong SLURM_CONF is an error now, while an outage later is not
+    if not config.controller.enabled:
+        log.warning("controller.enabled is not set, so jobs also bring themselves back")
+    controller.run()

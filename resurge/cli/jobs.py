@@ -1,0 +1,121 @@
+"""The researcher's commands."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+
+import click
+
+from ckpt.launcher.main import launch
+from ckpt.runs.record import RunRecord
+from requeue.resubmit import resume as resuming
+from requeue.resubmit import sbatch as submitting
+from requeue.resubmit.cancel import cancel_run
+from requeue.resubmit.lookup import jobs_named, not_found, records_named
+from requeue.resubmit.owner import run_as_owner
+from resurge.cli.main import config_option, json_option
+from slurm_hooks.core.config import load_config
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import one_line
+from slurm_hooks.slurm.client import Slurm
+from slurm_hooks.slurm.model import Job
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--nproc-per-node",
+    "--nproc_per_node",
+    type=click.IntRange(1, 1024),
+    default=1,
+    help="Workers on each node.  [default: 1]",
+)
+@click.option(
+    "--shutdown-timeout",
+    type=click.FloatRange(min=0),
+    default=300,
+    metavar="SECONDS",
+    help="How long workers get to save and leave, once asked.  [default: 300]",
+)
+@config_option
+@click.argument("script")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def run(
+    nproc_per_node: int, shutdown_timeout: float, script: str, arguments: tuple[str, ...]
+) -> None:
+    """Run a training script, in the place of torchrun.
+
+    Under Slurm, start it with srun, one task on each node. It exits with 0 when the script has
+    finished, 75 when it was interrupted and should come back, and otherwise if retrying is futile.
+    """
+    sys.exit(launch([script, *arguments], nproc_per_node, shutdown_timeout, resuming.resume))
+
+
+@click.command(
+    context_settings={
+        "ignore_unknown_options": True,
+        "allow_interspersed_args": False,
+        "help_option_names": ["--help"],
+    }
+)
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def sbatch(arguments: tuple[str, ...]) -> None:
+    """Submit a job that comes back after an interruption.
+
+    It takes sbatch's arguments, and adds --signal=USR1@120 and --open-mode=append
+    unless they are given.
+    """
+    sys.exit(submitting.sbatch(Slurm(load_config().slurm), arguments))
+
+
+@click.command()
+@click.argument("job")
+@json_option
+@config_option
+def resume(job: str, as_json: bool) -> None:
+    """Bring a run back by hand, unless it is back already.
+
+    JOB is the id of the run, or of any of its jobs.
+    """
+    _act_on_runs("resume", job, as_json, resuming.resume_latest)
+
+
+@click.command()
+@click.argument("job")
+@json_option
+@config_option
+def cancel(job: str, as_json: bool) -> None:
+    """End a whole run, so that it never comes back.
+
+    JOB is the id of the run, or of any of its jobs.
+    """
+    _act_on_runs("cancel", job, as_json, cancel_run, _cancel_unrecorded)
+
+
+def _cancel_unrecorded(slurm: Slurm, job: Job) -> str:
+    slurm.cancel(job)
+    return f"cancelled job {job.handle}"
+
+
+def _act_on_runs(
+    command: str,
+    name: str,
+    as_json: bool,
+    act: Callable[[Slurm, RunRecord], str],
+    act_without_record: Callable[[Slurm, Job], str] | None = None,
+) -> None:
+    slurm = Slurm(load_config().slurm)
+    jobs = jobs_named(slurm, name)
+    if jobs and os.geteuid() == 0 != jobs[0].uid:
+        exit_code, output = run_as_owner(slurm, jobs[0], ["resurge", command, name])
+        done = [one_line(line) for line in output.decode(errors="replace").splitlines()]
+        if exit_code:
+            raise ResurgeError(" ".join(done).removeprefix("resurge: error: "))
+    else:
+        done = [act(slurm, record) for record in records_named(name, jobs)]
+        for job in jobs:
+            if act_without_record and job.uid == os.geteuid() and not RunRecord.of(job):
+                done.append(act_without_record(slurm, job))
+        if not done:
+            raise not_found(name, jobs)
+    click.echo(json.dumps({"actions": done}) if as_json else "\n".join(done))

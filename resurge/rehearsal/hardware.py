@@ -1,0 +1,54 @@
+"""One node's SIMULATED hardware: the state file behind the stand-in NVML, and a kernel log."""
+
+import shutil
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.health.xids import FATAL
+from slurm_hooks.node.state import replace_file
+
+BUSES = ("1b", "2a", "3c", "4e")
+
+
+def build_nvml(folder: Path) -> None:
+    compiler = shutil.which("cc") or shutil.which("gcc")
+    if not compiler:
+        raise ResurgeError("the simulated GPUs need a C compiler; install gcc and libc6-dev")
+    source, library = Path(__file__).with_name("nvml.c"), folder / "libnvidia-ml.so.1"
+    built = subprocess.run(
+        [compiler, "-shared", "-fPIC", "-o", library, source], capture_output=True, text=True
+    )
+    if built.returncode:
+        raise ResurgeError(f"cannot compile {source}; is libc6-dev installed? {built.stderr[:200]}")
+
+
+@dataclass(frozen=True)
+class SimulatedHardware:
+    folder: Path
+
+    @property
+    def gpu_file(self) -> Path:
+        return self.folder / "gpus"
+
+    @property
+    def kernel_log(self) -> Path:
+        return self.folder / "kernel.log"
+
+    def reset(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.kernel_log.touch()
+        replace_file(self.gpu_file, "".join(f"{bus} ok 0\n" for bus in BUSES).encode())
+
+    def set_gpu(self, index: int, state: str = "ok", ecc_errors: int = 0) -> None:
+        lines = self.gpu_file.read_text().splitlines(keepends=True)
+        lines[index] = f"{BUSES[index]} {state} {ecc_errors}\n"
+        replace_file(self.gpu_file, "".join(lines).encode())
+
+    def log_xid(self, index: int, xid: int) -> None:
+        text = f"pid='<unknown>', name=<unknown>, {FATAL.get(xid, 'error')} (simulated)"
+        line = f"NVRM: Xid (PCI:0000:{BUSES[index]}:00): {xid}, {text}"
+        with self.kernel_log.open("a") as file:
+            file.write(f"[{time.monotonic():12.6f}] {line}\n")

@@ -1,0 +1,1 @@
+"""Putting Resurge's files in place on a cluster."""
