@@ -13,6 +13,9 @@ from ckpt.launcher.verdict import WorkerEnd
 from ckpt.training.slot import DESCRIPTOR_VARIABLE, LEAVE_SIGNALS, Phase, Slot, map_slot
 from slurm_hooks.core.processes import die_with_parent
 
+# After an exception a worker can hang in its exit handlers, or wait for a thread for ever.
+_CLEAN_UP_SECONDS = 5
+
 
 def torchrun_environment(
     node_rank: int, nodes: int, local_rank: int, per_node: int, address: str, port: int, run_id: str
@@ -72,6 +75,8 @@ class Worker:
     def end(self) -> WorkerEnd:
         """How it has ended so far."""
         exit_code = self._process.poll()
+        if exit_code is None and 0 < self.slot.failed_at < time.time() - _CLEAN_UP_SECONDS:
+            exit_code = 1
         return WorkerEnd(
             rank=self.rank,
             exit_code=exit_code,

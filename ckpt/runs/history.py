@@ -48,6 +48,10 @@ class History:
         }
 
     @property
+    def jobs(self) -> list[int]:
+        return list(dict.fromkeys(attempt.job for attempt in self.attempts))
+
+    @property
     def attempts(self) -> list[Attempt]:
         """Every attempt, from the first to one that may still be waiting."""
         successors = self.successors

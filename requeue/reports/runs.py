@@ -27,7 +27,7 @@ def summarize(history: History, jobs: Mapping[int, Job]) -> RunSummary:
     state, evidence = _state(history, max(latest, job.attempt) if job else latest, job)
     return RunSummary(
         run=next((event.run for event in history.events if event.run), ""),
-        jobs=list(dict.fromkeys(attempt.job for attempt in history.attempts)),
+        jobs=history.jobs,
         attempts=len(history.attempts),
         state=state,
         step=history.saved_step,

@@ -43,7 +43,7 @@ def _run_story(slurm: Slurm, ledger: Ledger | None, name: str) -> Story:
     history = record.history() if record else History(in_ledger)
     if not history.events:
         raise not_found(name, jobs)
-    latest = history.attempts[-1].job
+    latest = history.jobs[-1]
     job = job_of_run(slurm, record, latest) if record else slurm.job(latest)
     summary = summarize(history, {latest: job} if job else {})
     subject = f"run {summary.run}" if summary.run else f"job {name}"

@@ -51,7 +51,7 @@ def choose_way(
     if job and not job.ended and not (verdict and verdict.kind is Kind.INTERRUPTED):
         return Way.NONE_NEEDED, f"{name} is still {job.state.lower()}"
     if recorded:
-        return Way.RESUBMIT, f"resubmitted with --dependency=afterany:{attempt.job}"
+        return Way.RESUBMIT, "resubmitted"
     if job is None:
         return Way.IMPOSSIBLE, f"Slurm has forgotten {name}; submit it again, with `resurge sbatch`"
     if not job.requeueable:
@@ -64,7 +64,7 @@ def resume(
 ) -> str:
     """Give `attempt` its one successor, and say what was done."""
     with claim(record.after(attempt)):
-        way, said = _act(slurm, record, attempt, cause, because and f", because {because}")
+        way, said = _act(slurm, record, attempt, cause, because)
     if way is Way.IMPOSSIBLE:
         raise CannotResume(said)
     # `cancel` records first and then looks for jobs; we do the reverse, so one sees the other.
@@ -102,19 +102,20 @@ def _act(
         way, said = choose_way(attempt, job, history, recorded=True)
 
     step = history.saved_step or 0
+    outlook = f", to go on from step {step}" + (because and f": {because}")
     if way is Way.RESUBMIT and submission:
         successor = _find_successor(slurm, record, attempt)
         successor = successor or submission.submit_after(slurm, record, attempt)
-        said = f"{said} as job {successor}, to go on from step {step}{because}"
+        said += f" as job {successor} with --dependency=afterany:{attempt.job}{outlook}"
         record.append(Kind.RESUBMITTED, attempt, said, cause, step=step, successor=successor)
         if submitted := slurm.job(successor):
             record.link(submitted)
     elif way is Way.REQUEUE and job:
-        said = f"{said}, to go on from step {step}{because}"
+        said += outlook
         slurm.requeue(job)
         record.append(Kind.REQUEUED, attempt, said, cause, step=step)
     elif way is Way.HURRY and not history.last(*COMEBACKS, attempt=attempt):
-        said = f"requeued by Slurm, to go on from step {step}{because}"
+        said = f"requeued by Slurm{outlook}"
         record.append(Kind.SLURM_REQUEUED, attempt, said, cause, step=step)
     return way, said
 

@@ -1,0 +1,31 @@
+VENV ?= .venv
+# Debian's own, because every user can run it. One under /root would fail the plain-user tests.
+PYTHON ?= /usr/bin/python3
+
+.PHONY: demo test lint benchmark setup system
+
+demo: setup
+	$(VENV)/bin/resurge demo
+
+test: setup
+	$(VENV)/bin/pytest --numprocesses=3 --dist=worksteal
+
+lint: setup
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+benchmark: setup
+	$(VENV)/bin/python benchmarks/recovery.py
+
+setup: $(VENV)/installed
+
+system:
+	@sh .ci/install-system-packages
+
+$(VENV)/installed: pyproject.toml | system
+	@echo "Installing Resurge, PyTorch 2.13.0 and the test tools into $(VENV), with pip."
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --editable '.[dev]'
+	@touch $@

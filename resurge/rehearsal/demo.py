@@ -1,0 +1,130 @@
+"""The demo's plot: a run survives a dead GPU and a preemption, and ends with the same bits."""
+
+import hashlib
+import importlib.util
+import shutil
+import tempfile
+import time
+from pathlib import Path
+from typing import Protocol
+
+import msgspec
+
+from resurge.rehearsal.driver import ExampleRun
+from resurge.rehearsal.sandbox import Sandbox
+from resurge.rehearsal.waiting import wait_until
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import Kind
+
+STEPS = 240
+_FAULT_STEP = 50
+_PREEMPTION_STEP = 90
+# The model is so small that it would otherwise finish before Slurm could preempt it.
+_STEP_SECONDS = 0.1
+
+
+class Moment(msgspec.Struct):
+    seconds: float
+    what: str
+
+
+class DemoResult(msgspec.Struct):
+    identical: bool
+    drained: list[str]
+    jobs: list[int]
+    recovery_seconds: float
+    steps_lost_to_fault: int
+    steps_lost_to_preemption: int
+    weights_sha256: str
+    reference_sha256: str
+    timeline: list[Moment]
+
+
+class Audience(Protocol):
+    def tell(self, moment: Moment) -> None: ...
+
+    def show_progress(self, label: str, step: int) -> None: ...
+
+
+def run_demo(audience: Audience) -> DemoResult:
+    """The logs are deleted if all went well, and kept if not."""
+    if not importlib.util.find_spec("torch"):
+        raise ResurgeError("the demo needs PyTorch; install Resurge with its [torch] extra")
+    folder = Path(tempfile.mkdtemp(prefix="resurge-demo-"))
+    result = _Demo(audience, folder).play()
+    if result.identical:
+        shutil.rmtree(folder)
+    return result
+
+
+class _Demo:
+    def __init__(self, audience: Audience, folder: Path) -> None:
+        self._audience, self._folder = audience, folder
+        self._sandbox = Sandbox(folder / "sandbox")
+        self._start = time.time()
+        self._timeline: list[Moment] = []
+        self._events_told = 0
+
+    def play(self) -> DemoResult:
+        self._tell(f"starting real Slurm, four nodes with simulated GPUs, in {self._folder}")
+        self._sandbox.up()
+        try:
+            return self._plot()
+        finally:
+            self._sandbox.down()
+
+    def _plot(self) -> DemoResult:
+        run = ExampleRun(self._sandbox, self._folder / "interrupted", self._narrate)
+        run.submit(STEPS, _STEP_SECONDS)
+        run.await_step(_FAULT_STEP)
+        fault = run.fail_gpu()
+        self._tell(f"FAULT: {fault.description}", fault.time)
+        reason = wait_until(lambda: self._drained().get(fault.node), "the drain")
+        self._tell(f'{fault.node} is drained, with the reason "{reason}"')
+        recovered = run.await_event(Kind.TRAINING, after=fault.time)
+
+        run.await_step(max(_PREEMPTION_STEP, max(run.steps_done) + 1))
+        lost_to_fault = run.steps_lost
+        self._tell(f"PREEMPTION: urgent job {run.preempt()} wants every healthy node")
+        back = run.await_event(Kind.TRAINING, after=recovered.time)
+        run.await_event(Kind.FINISHED, after=back.time)
+
+        self._tell("training again from step 0, undisturbed, to compare the weights")
+        reference = ExampleRun(self._sandbox, self._folder / "reference", self._show_progress)
+        reference.submit(STEPS)
+        reference.await_event(Kind.FINISHED)
+        return DemoResult(
+            identical=run.weights == reference.weights,
+            drained=list(self._drained()),
+            jobs=run.history.jobs,
+            recovery_seconds=round(recovered.time - fault.time, 2),
+            steps_lost_to_fault=lost_to_fault,
+            steps_lost_to_preemption=run.steps_lost - lost_to_fault,
+            weights_sha256=hashlib.sha256(run.weights).hexdigest(),
+            reference_sha256=hashlib.sha256(reference.weights).hexdigest(),
+            timeline=sorted(self._timeline, key=lambda moment: moment.seconds),
+        )
+
+    def _drained(self) -> dict[str, str]:
+        nodes = self._sandbox.slurm.nodes().values()
+        return {node.name: node.reason for node in nodes if node.drained_by_resurge}
+
+    def _narrate(self, run: ExampleRun) -> None:
+        events = run.history.events
+        for event in events[self._events_told :]:
+            if event.attempt and event.kind is not Kind.SAVED:
+                # A comeback's reason goes on to repeat that of the interruption just told.
+                told = (
+                    event.reason.split(": ")[0] if event.kind is Kind.RESUBMITTED else event.reason
+                )
+                self._tell(f"job {event.attempt.job}: {told}", event.time)
+        self._events_told = len(events)
+        self._show_progress(run)
+
+    def _show_progress(self, run: ExampleRun) -> None:
+        self._audience.show_progress(f"{run.folder.name} run", next(reversed(run.steps_done), 0))
+
+    def _tell(self, what: str, when: float | None = None) -> None:
+        moment = Moment(round((when or time.time()) - self._start, 1), what)
+        self._timeline.append(moment)
+        self._audience.tell(moment)
