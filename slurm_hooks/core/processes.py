@@ -27,9 +27,10 @@ def kill_descendants(patience: float) -> None:
     while (
         descendants := psutil.Process().children(recursive=True)
     ) and time.monotonic() < deadline:
-        for process in descendants:
-            with suppress(psutil.Error):
-                process.kill()
+        for number in (signal.SIGSTOP, signal.SIGKILL):  # so that none reacts to another's death
+            for process in descendants:
+                with suppress(psutil.Error):
+                    process.send_signal(number)
         time.sleep(0.01)
         with suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:

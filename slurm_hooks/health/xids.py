@@ -31,11 +31,11 @@ FATAL = {
     158: "fatal timeout",
 }
 
-# Fatal only if the rest of the line says so.
+# Fatal only if the rest of the line says so. A job can choose the process name in that line.
 FATAL_IF = {
-    94: (r"RST: Yes", "contained memory error that needs a reset"),
-    154: (r" to 0x(?!0\b)", "the driver asks for a recovery action"),
-    **dict.fromkeys(range(144, 151), (r"\bFatal\b", "fatal NVLink error")),
+    94: (r"RST: Yes(, D-RST: \w+)?\s*$", "contained memory error that needs a reset"),
+    154: (r"recovery action changed .* to 0x(?!0\b)", "the driver asks for a recovery action"),
+    **dict.fromkeys(range(144, 151), (r"^(?!.*Nonfatal).*\bFatal\b", "fatal NVLink error")),
 }
 
 _XID = re.compile(r"NVRM: Xid \((?:PCI:)?([0-9a-fA-F]{4}:\w\w:\w\w)[^)]*\): (\d{1,4}),(.*)")

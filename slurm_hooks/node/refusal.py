@@ -5,6 +5,7 @@ with --no-requeue.
 """
 
 import os
+from contextlib import suppress
 
 from slurm_hooks.core.events import Attempt
 from slurm_hooks.core.log import log
@@ -18,13 +19,17 @@ _PATIENCE_SECONDS = 600
 
 
 def send_elsewhere(slurm: Slurm, attempt: Attempt, node: str) -> None:
-    """Slurm requeues only after the prolog has exited, so a detached child does the rest."""
+    """The job is pending again only after the prolog has exited, so a child does the rest."""
     job = slurm.job(attempt.job)
     if not job or not job.batch:
         return
     lend_requeue = not job.requeueable and _script_has_not_started(slurm, job, node)
     if lend_requeue:
         slurm.update_job(job, Requeue="1")
+    # Slurm would requeue it too, but late enough for the script to start on a healthy node first.
+    if job.attempt == attempt:
+        with suppress(SlurmError):  # another node's prolog was quicker, or it may not be requeued
+            slurm.requeue(job)
     reader, writer = os.pipe()
     if os.fork():
         os.close(writer)
