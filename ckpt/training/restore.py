@@ -64,8 +64,8 @@ def _verify(folder: Path, ranks: Ranks) -> None:
     manifest = ranks.first(lambda: read_manifest(folder))
     if manifest.world_size != ranks.size:
         raise ResurgeError(
-            f"{folder} was saved by {manifest.world_size} ranks and this job has {ranks.size}; "
-            f"run it on {manifest.world_size}, or use a new directory"
+            f"{folder} was saved with a world size of {manifest.world_size}, and this job's is "
+            f"{ranks.size}; run it on as many ranks as before, or use a new directory"
         )
 
     def verify_share() -> None:

@@ -24,8 +24,8 @@ class TrainingState:
                 raise ResurgeError(f"{name!r} cannot be a name in state; choose another string")
             if not (_is_stateful(item) or isinstance(item, MutableMapping)):
                 raise ResurgeError(
-                    f"state[{name!r}] is a {type(item).__name__}, which cannot be restored in "
-                    "place; put it in a dict, or give it state_dict() and load_state_dict()"
+                    f"state[{name!r}] is of type {type(item).__name__}, which cannot be restored "
+                    "in place; put it in a dict, or give it state_dict() and load_state_dict()"
                 )
         self._objects = dict(objects)
 

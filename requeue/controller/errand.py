@@ -5,6 +5,7 @@
 
 import json
 import sys
+from typing import TypeGuard
 
 import msgspec
 
@@ -20,6 +21,7 @@ from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import Job, Node
 
 _MAX_EVENTS = 20
+_LATEST_TIME = 2**33  # a later one could not be shown as a date
 
 
 def send_errand(slurm: Slurm, job: Job, drained: list[Node]) -> list[Event]:
@@ -41,17 +43,21 @@ def _is_about(event: Event, job: Job) -> bool:
     return event.attempt is not None and event.attempt.job == job.id
 
 
+def _is_count(value: object) -> TypeGuard[int]:
+    return isinstance(value, int) and 0 <= value < 2**63  # what SQLite can hold
+
+
 def _bounded(event: Event) -> Event:
     """The owner can put anything in an event. It may speak of their job, briefly, and no more."""
     figures = {name: event.figures.get(name) for name in ("step", "successor")}
     return Event(
-        time=event.time,
+        time=min(max(event.time, 0), _LATEST_TIME),
         run=one_line(event.run or "")[:64],
         attempt=event.attempt,
         kind=event.kind,
         cause=event.cause,
         reason=one_line(event.reason),
-        figures={name: value for name, value in figures.items() if isinstance(value, int)},
+        figures={name: value for name, value in figures.items() if _is_count(value)},
     )
 
 

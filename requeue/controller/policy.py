@@ -45,7 +45,7 @@ def decide(job: Job, history: History, drained: Sequence[Node]) -> Decision:
     if verdict:
         retry = verdict.kind is Kind.INTERRUPTED
         cause, reason = verdict.cause or Cause.UNKNOWN, verdict.reason
-    elif job.state == "COMPLETED" and not job.highest_step_exit_code:
+    elif job.state == "COMPLETED" and not _hides_an_interruption(job, history):
         return Decision(Action.NOTHING, Cause.UNKNOWN, "it has completed")
     else:
         cause, reason = _judge_by_slurm(job)
@@ -58,6 +58,12 @@ def decide(job: Job, history: History, drained: Sequence[Node]) -> Decision:
     if retry and (objection := budget_objection(history, cause)):
         retry, reason = False, f"{objection}: {reason}"
     return Decision(Action.RESUME if retry else Action.STOP, cause, reason)
+
+
+def _hides_an_interruption(job: Job, history: History) -> bool:
+    """A trailing `echo` makes any job COMPLETED."""
+    launcher_died = history.last(Kind.STARTED, attempt=job.attempt) is not None
+    return launcher_died or job.highest_step_exit_code == EXIT_INTERRUPTED
 
 
 def _judge_by_slurm(job: Job) -> tuple[Cause, str]:

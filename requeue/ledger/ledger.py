@@ -14,11 +14,12 @@ from slurm_hooks.core.events import Event, decode_event
 VERSION = 1
 _SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS events (
-    time REAL NOT NULL, owner INTEGER, run TEXT, job INTEGER, node TEXT, kind TEXT NOT NULL,
-    event TEXT NOT NULL UNIQUE
+    time REAL NOT NULL, owner INTEGER, run TEXT, job INTEGER, successor INTEGER, node TEXT,
+    kind TEXT NOT NULL, event TEXT NOT NULL UNIQUE
 );
 CREATE INDEX IF NOT EXISTS events_by_run ON events (run);
 CREATE INDEX IF NOT EXISTS events_by_job ON events (job);
+CREATE INDEX IF NOT EXISTS events_by_successor ON events (successor);
 CREATE INDEX IF NOT EXISTS events_by_node ON events (node);
 PRAGMA user_version = {VERSION};
 """
@@ -58,7 +59,7 @@ class Ledger:
         """The events of a run, given its id or that of any of its jobs."""
         # With the owner, because users write their own events and could name another's run.
         latest = """SELECT run, owner FROM events
-                    WHERE run = :name OR (job = :name AND run NOT NULL)
+                    WHERE run = :name OR successor = :name OR (job = :name AND run NOT NULL)
                     ORDER BY rowid DESC LIMIT 1"""
         return self._select(f"(run, owner) = ({latest}) OR (job = :name AND run IS NULL)", name)
 
@@ -77,8 +78,9 @@ class Ledger:
 
     def _insert(self, event: Event, owner: int | None) -> bool:
         job, text = event.attempt and event.attempt.job, msgspec.json.encode(event).decode()
-        row = (event.time, owner, event.run, job, event.node, event.kind.value, text)
-        query = "INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?, ?, ?)"
+        successor = event.figures.get("successor")
+        row = (event.time, owner, event.run, job, successor, event.node, event.kind.value, text)
+        query = "INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
         return self._database.execute(query, row).rowcount > 0
 
     def _select(self, condition: str, name: str) -> list[Event]:

@@ -37,7 +37,9 @@ def not_found(name: str, jobs: list[Job]) -> ResurgeError:
             "for an old job, go to its working directory"
         )
     if jobs[0].uid != os.geteuid():
-        return ResurgeError(f"job {name} belongs to someone else; ask its owner or an admin")
+        return ResurgeError(
+            f"job {name} is someone else's, and its record is private; ask its owner"
+        )
     return ResurgeError(
         f"job {name} ({jobs[0].state}) has no record; "
         "only jobs that use `resurge sbatch` or `resurge run` have one"

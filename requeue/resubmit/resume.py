@@ -85,7 +85,10 @@ def resume_latest(slurm: Slurm, record: RunRecord) -> str:
         raise CannotResume(f"the record in {record.folder} is empty; submit the job again")
     attempt = history.attempts[-1]
     if job := job_of_run(slurm, record, attempt.job):
-        attempt = job.waiting_after or job.attempt
+        attempt = job.attempt
+        between = job.state in ("COMPLETING", "PENDING") and job.restarts > 0
+        if between and not history.last(Kind.STARTED, attempt=attempt):
+            attempt = Attempt(job.id, job.restarts - 1)
     verdict = history.verdict(attempt)
     cause = verdict.cause if verdict and verdict.cause else Cause.UNKNOWN
     return resume(slurm, record, attempt, cause, "`resurge resume` was called")

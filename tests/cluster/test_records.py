@@ -1,0 +1,95 @@
+"""The run's record, the claim on a successor, and the ledger."""
+
+import os
+import sqlite3
+import stat
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import PLAIN_USER, make_job, needs_root
+
+from ckpt.runs.record import RunRecord
+from requeue.controller.errand import _bounded
+from requeue.ledger.ledger import Ledger
+from requeue.resubmit.claim import claim
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import Attempt, Event, Kind
+
+
+@pytest.fixture
+def record(tmp_path):
+    return RunRecord.open(make_job(work_dir=str(tmp_path), submit_time=1))
+
+
+def test_a_record_is_private_and_ignored_by_git(record):
+    record.append(Kind.STARTED, Attempt(7), "started")
+    (events,) = record.folder.iterdir()
+    assert stat.S_IMODE(events.stat().st_mode) == 0o600
+    assert stat.S_IMODE(record.folder.stat().st_mode) == 0o700
+    assert (record.folder.parent / ".gitignore").read_text() == "*\n"
+
+
+def test_a_torn_line_costs_only_itself(record):
+    record.append(Kind.STARTED, Attempt(7), "before")
+    with next(record.folder.iterdir()).open("ab") as file:
+        file.write(b'{"version":1,"ti')
+    record.append(Kind.FINISHED, Attempt(7), "after\n\x1b[31m\udcff")
+    assert [event.reason for event in record.history().events] == ["before", "after [31m"]
+
+
+def test_a_newer_format_is_refused_not_skipped(record):
+    (record.folder / "events.other.jsonl").write_text('{"version": 2}\n')
+    with pytest.raises(ResurgeError, match="upgrade Resurge"):
+        record.history()
+
+
+@needs_root
+def test_someone_elses_record_is_never_read(record, tmp_path):
+    os.chown(record.folder, PLAIN_USER.pw_uid, PLAIN_USER.pw_gid)
+    assert RunRecord.find(tmp_path, "7") is None
+    assert RunRecord.all_in(tmp_path) == []
+
+
+def test_a_claim_has_one_holder_at_a_time(tmp_path):
+    counter = tmp_path / "counter"
+    counter.write_text("0")
+
+    def increment(_):
+        with claim(tmp_path):
+            counter.write_text(str(int(counter.read_text()) + 1))
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(increment, range(40)))
+    assert counter.read_text() == "40"
+
+
+def test_a_claim_from_another_host_expires(tmp_path):
+    (tmp_path / "claim-0").write_text("elsewhere 1\n")
+    os.utime(tmp_path / "claim-0", (1, 1))
+    with claim(tmp_path):
+        assert (tmp_path / "claim-1").exists()
+
+
+def test_the_ledger_stores_an_event_once_and_keeps_owners_apart(tmp_path):
+    ledger = Ledger(tmp_path / "ledger.db", write=True)
+    real = Event(run="7-1", attempt=Attempt(7), kind=Kind.STARTED, reason="'); DROP TABLE events")
+    forged = Event(run="7-1", attempt=Attempt(8), kind=Kind.CANCELLED, reason="not mine")
+    assert ledger.add([real], owner=1000) == [real]
+    assert ledger.add([real], owner=1000) == []
+    ledger.add([forged], owner=1001)
+    assert Ledger.if_readable(tmp_path / "ledger.db").about_run("7") == [real]
+    assert stat.S_IMODE((tmp_path / "ledger.db").stat().st_mode) == 0o600
+
+
+def test_a_newer_ledger_is_left_alone(tmp_path):
+    sqlite3.connect(tmp_path / "ledger.db").execute("PRAGMA user_version = 2")
+    with pytest.raises(ResurgeError, match="upgrade Resurge"):
+        Ledger(tmp_path / "ledger.db", write=True)
+
+
+def test_what_an_owner_reports_is_bounded_and_cannot_speak_for_a_node():
+    figures = {"step": "x", "successor": 2**70, "more": 1}
+    event = _bounded(
+        Event(node="n1", kind=Kind.DRAINED, reason="\x1b" + "x" * 9999, figures=figures)
+    )
+    assert (event.node, event.figures, event.reason) == (None, {}, "x" * 497 + "...")

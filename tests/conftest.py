@@ -1,0 +1,76 @@
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from support import CHECKOUT, Cluster, unavailable
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def away_from_any_real_cluster(monkeypatch, tmp_path):
+    for name in list(os.environ):
+        if name.startswith(("SLURM", "SBATCH_", "RESURGE_")):
+            monkeypatch.delenv(name)
+    (tmp_path / "empty.yaml").touch()
+    monkeypatch.setenv("RESURGE_CONFIG", str(tmp_path / "empty.yaml"))
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "no-slurm.conf"))
+    monkeypatch.setenv("PATH", f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}")
+
+
+@pytest.fixture
+def start_cluster():
+    if not shutil.which("slurmd", path=f"{os.environ['PATH']}:/usr/sbin"):
+        unavailable("Slurm is not installed; `make test` installs it")
+    clusters = []
+
+    def start(**options):
+        clusters.append(Cluster(**options))
+        clusters[-1].up()
+        return clusters[-1]
+
+    yield start
+    for cluster in clusters:
+        cluster.remove()
+
+
+@pytest.fixture
+def cluster(start_cluster):
+    return start_cluster()
+
+
+@pytest.fixture(scope="session")
+def wheel_bin():
+    """The bin folder of an install from a wheel, outside the checkout, that any user can run."""
+    folder = Path(tempfile.mkdtemp(prefix="resurge-wheel-"))
+    folder.chmod(0o755)
+    build = [sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={folder}"]
+    subprocess.run(build, cwd=CHECKOUT, check=True)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+
+    def link_or_copy(source, target):
+        try:
+            os.link(source, target)
+        except OSError:
+            shutil.copy2(source, target)
+
+    # Borrow the dependencies, to spare a second download of torch.
+    packages = Path(sysconfig.get_path("purelib"))
+    shutil.copytree(
+        packages,
+        folder / packages.relative_to(sys.prefix),
+        ignore=shutil.ignore_patterns("*resurge*"),
+        copy_function=link_or_copy,
+        dirs_exist_ok=True,
+    )
+    install = ["-m", "pip", "install", "--no-deps", "--no-index", *folder.glob("*.whl")]
+    subprocess.run([folder / "bin/python", *install], cwd=folder, check=True)
+    yield folder / "bin"
+    shutil.rmtree(folder)

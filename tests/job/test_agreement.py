@@ -1,0 +1,40 @@
+"""Ranks as threads, drifting apart as they please, over a real store."""
+
+import itertools
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch.distributed as dist
+
+from ckpt.training.agreement import Agreement, Wish
+
+RANKS = 5
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_all_ranks_get_the_same_answers_at_the_same_steps(seed):
+    store = dist.HashStore()
+    agreements = [Agreement(store, rank, RANKS) for rank in range(RANKS)]
+    for agreement in agreements:
+        agreement.start(finished_steps=100)
+
+    def live(rank):
+        dice, answers = random.Random(seed * RANKS + rank), []
+        for step in itertools.count(101):
+            time.sleep(dice.random() * 0.002 * (rank + 1))
+            leaving = rank == seed and len(answers) >= 5
+            wish = Wish.LEAVE if leaving else Wish.SAVE if dice.random() < 0.05 else Wish.NOTHING
+            if agreed := agreements[rank].after_step(step, wish):
+                answers.append((step, agreed))
+            if agreed is Wish.LEAVE:
+                break
+        return answers
+
+    with ThreadPoolExecutor(RANKS) as pool:
+        first, *others = pool.map(live, range(RANKS))
+    for agreement in agreements:
+        agreement.close()
+    assert len(first) > 5
+    assert others == [first] * (RANKS - 1)

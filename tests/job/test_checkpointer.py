@@ -1,0 +1,253 @@
+"""The Checkpointer in one process."""
+
+import json
+import random
+import signal
+from collections import Counter
+
+import numpy
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import get_state_dict
+
+from resurge import Checkpointer, ResurgeError
+
+
+@pytest.fixture(autouse=True)
+def own_signal_handlers():
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGUSR1, signal.SIGTERM)}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "checkpoints"
+
+
+def build(seed=0, device="cpu"):
+    torch.manual_seed(seed)
+    random.seed(seed)
+    numpy.random.seed(seed)
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1)).to(
+        device
+    )
+    optimizer = torch.optim.AdamW(model.parameters())
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 7])
+    return {"model": model, "optimizer": optimizer, "schedule": schedule}
+
+
+def train(folder, steps, seed=0, device="cpu", **options):
+    state = build(seed, device)
+    with Checkpointer(folder, state, **{"every": 2} | options) as checkpointer:
+        for _ in range(checkpointer.restore(), steps):
+            batch = torch.randn(5, 4, device=device) * random.random() + numpy.random.rand()
+            state["optimizer"].zero_grad()
+            loss = state["model"](batch).square().mean()
+            loss.backward()
+            state["optimizer"].step()
+            state["schedule"].step()
+            checkpointer.step(loss=loss)
+    return state
+
+
+def restored_step(folder, state=None):
+    with (
+        pytest.raises(StopIteration) as left,
+        Checkpointer(folder, state or build()) as checkpointer,
+    ):
+        raise StopIteration(checkpointer.restore())  # leaves without the final save
+    return left.value.value
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def assert_identical(first, second):
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_a_resumed_run_has_the_same_bits(tmp_path, folder, device):
+    whole = train(tmp_path / "whole", 10, device=device)
+    train(folder, 0, device=device)
+    train(folder, 5, seed=1, device=device)
+    resumed = train(folder, 10, seed=2, device=device)
+    assert_identical(resumed["model"].state_dict(), whole["model"].state_dict())
+    assert_identical(
+        resumed["optimizer"].state_dict()["state"], whole["optimizer"].state_dict()["state"]
+    )
+
+
+def test_three_are_kept(folder):
+    train(folder, 9)
+    assert names(folder) == ["step_6", "step_8", "step_9"]
+
+
+def test_stock_dcp_reads_a_checkpoint(folder, tmp_path):
+    trained, fresh = train(folder, 3), build(1)
+    model, optimizer = get_state_dict(fresh["model"], fresh["optimizer"])
+    dcp.load({"model": model, "optimizer": optimizer}, checkpoint_id=folder / "step_3")
+    assert_identical(model, trained["model"].state_dict())
+    assert_identical(optimizer["state"]["0.weight"], trained["optimizer"].state_dict()["state"][0])
+
+    dcp_to_torch_save(folder / "step_3", tmp_path / "all.pt")
+    assert_identical(torch.load(tmp_path / "all.pt", weights_only=False)["model"], dict(model))
+
+
+def test_wrappers_leave_no_prefix_but_a_layer_called_module_keeps_its_name(folder):
+    def model():
+        return nn.ModuleDict({"module": nn.Linear(1, 1, bias=False)})
+
+    wrapped = model()
+    Checkpointer(folder, {"model": torch.compile(nn.DataParallel(wrapped))}).close()
+    keys = dcp.FileSystemReader(folder / "step_0").read_metadata().state_dict_metadata
+    assert [key for key in keys if key.startswith("model")] == ["model.module.weight"]
+    restored_step(folder, {"model": (bare := model())})
+    assert_identical(bare.state_dict(), wrapped.state_dict())
+
+
+def test_a_plain_dict_comes_back_whole_and_in_place(folder):
+    values = {
+        "empty": {},
+        3: (1, None),
+        "seen": Counter(a=2),
+        "log": [{"loss": 0.5}, {}],
+        "raw": b"\0",
+    }
+    tensors = {"ema": torch.ones(2), "grown": [torch.ones(3, dtype=torch.bfloat16), torch.ones(0)]}
+    Checkpointer(folder, {"extra": values | tensors}).close()
+
+    ema = torch.zeros(2)
+    extra = {"ema": ema, "grown": [], "stale": 1}
+    restored_step(folder, {"extra": extra})
+    assert extra["ema"] is ema
+    assert_identical({name: extra.pop(name) for name in tensors}, tensors)
+    assert extra == values
+
+
+def test_optimizer_state_follows_names_not_positions(folder):
+    def state(order):
+        models = {"a": nn.Linear(2, 2, bias=False), "b": nn.Linear(2, 2, bias=False)}
+        return models | {"sgd": torch.optim.SGD([models[n].weight for n in order], momentum=0.9)}
+
+    saved, loaded = state("ab"), state("ba")
+    (saved["a"].weight.sum() + 2 * saved["b"].weight.sum()).backward()
+    saved["sgd"].step()
+    Checkpointer(folder, saved).close()
+    restored_step(folder, loaded)
+    assert loaded["sgd"].state[loaded["b"].weight]["momentum_buffer"].tolist() == [[2, 2], [2, 2]]
+
+
+def test_saving_a_step_again_keeps_the_later_state(folder):
+    values = {"best": 1}
+    with Checkpointer(folder, {"values": values}, every=1, keep=1) as checkpointer:
+        checkpointer.step()
+        values["best"] = 2
+    assert names(folder) == ["step_1"]
+    values.clear()
+    assert restored_step(folder, {"values": values}) == 1
+    assert values == {"best": 2}
+
+
+def test_a_duration_saves_by_the_clock(folder):
+    with Checkpointer(folder, {}, every="50ms") as checkpointer:
+        while not names(folder):
+            checkpointer.step()
+        checkpointer.wait()
+        assert (folder / names(folder)[0] / "manifest.json").exists()
+
+
+def test_an_exception_saves_nothing(folder):
+    with pytest.raises(KeyError), Checkpointer(folder, build()) as checkpointer:
+        checkpointer.step()
+        raise KeyError
+    assert names(folder) == []
+
+
+def flip_a_byte(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "manifest.json"])
+@pytest.mark.parametrize(
+    "damage",
+    [flip_a_byte, lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:9])],
+    ids=["flipped", "deleted", "truncated"],
+)
+def test_a_damaged_checkpoint_is_set_aside(folder, name, damage):
+    train(folder, 4)
+    damage(folder / "step_4" / name)
+    assert restored_step(folder) == 2
+    assert names(folder) == ["step_2", "step_4.damaged"]
+
+
+def test_a_run_whose_checkpoints_are_all_damaged_stops_every_time(folder):
+    train(folder, 4)
+    for path in folder.glob("*/*.distcp"):
+        flip_a_byte(path)
+    for _ in range(2):
+        with pytest.raises(ResurgeError, match=r"every checkpoint .* is damaged .*checksum"):
+            train(folder, 6)
+
+
+def test_a_newer_format_is_refused_and_left_in_place(folder):
+    train(folder, 4)
+    (folder / "step_4/manifest.json").write_text(json.dumps({"version": 2}))
+    with pytest.raises(ResurgeError, match="upgrade Resurge"):
+        train(folder, 6)
+    assert names(folder) == ["step_2", "step_4"]
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        (
+            lambda: {"model": nn.Linear(2, 3)},
+            r"model.weight is torch.float32\[3, 2\] but was saved",
+        ),
+        (lambda: {"model": nn.Linear(2, 2).double()}, "model.weight is torch.float64"),
+        (lambda: {"model": nn.Linear(2, 2, bias=False)}, "model.bias is in only one"),
+        (lambda: {"other": {}}, "has no 'other'"),
+    ],
+)
+def test_a_state_that_does_not_fit_is_named(folder, state, message):
+    Checkpointer(folder, {"model": nn.Linear(2, 2)}).close()
+    with pytest.raises(ResurgeError, match=message), Checkpointer(folder, state()) as checkpointer:
+        checkpointer.restore()
+
+
+def test_forgetting_to_restore_overwrites_nothing(folder):
+    train(folder, 2)
+    with (
+        pytest.raises(ResurgeError, match="call restore"),
+        Checkpointer(folder, {}) as checkpointer,
+    ):
+        checkpointer.step()
+    assert names(folder) == ["step_2"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"every": 0}, "every=0"),
+        ({"every": "soon"}, "every='soon'"),
+        ({"keep": 0}, "keep=0"),
+        ({"state": {"epoch": 3}}, r"state\['epoch'\] is of type int"),
+        ({"state": nn.Linear(1, 1)}, "must map names"),
+        ({"directory": "/dev/null/x"}, "cannot make /dev/null/x"),
+    ],
+)
+def test_bad_arguments_are_refused_at_once(folder, arguments, message):
+    with pytest.raises(ResurgeError, match=message):
+        Checkpointer(**{"directory": folder, "state": {}} | arguments)

@@ -1,0 +1,197 @@
+"""Real processes and real signals, on one machine without Slurm."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from support import SCRIPTS, assert_no_step_lost, assert_one_line_error, printed_steps, run
+
+from resurge.rehearsal.waiting import wait_until
+
+TRAIN = SCRIPTS / "train.py"
+RESURGE_RUN = ["resurge", "run", "--nproc-per-node=2"]
+TORCHRUN = ["torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(text):
+        (tmp_path / "script.py").write_text(f"import os, signal, sys, time\n{text}\n")
+        return "script.py"
+
+    return write
+
+
+@contextmanager
+def started(*argv, once):
+    """The running command, from the moment that it has printed `once`."""
+    log = Path("log")
+    with log.open("a") as file:
+        process = subprocess.Popen(argv, stdout=file, stderr=file, preexec_fn=_hear_ctrl_c)
+    try:
+        wait_until(lambda: once in log.read_text(), repr(once))
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+        print(log.read_text()[-3000:])
+
+
+def _hear_ctrl_c():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def worker_pid(rank):
+    return int(Path(f"pid-{rank}").read_text())
+
+
+@pytest.mark.parametrize(("sharding", "ranks"), [("ddp", 4), ("fsdp", 2)])
+def test_an_interrupted_run_ends_with_the_same_bits_on_every_rank(sharding, ranks):
+    launch = ["resurge", "run", f"--nproc-per-node={ranks}", SCRIPTS / "ddp.py"]
+    run(*launch, "whole", sharding)
+    codes = [run(*launch, "broken", sharding, 6, 27, check=False).returncode for _ in range(3)]
+    assert codes == [75, 75, 0]
+    for rank in range(ranks):
+        whole, broken = (torch.load(f"{name}/final-{rank}.pt") for name in ("whole", "broken"))
+        torch.testing.assert_close(broken, whole, rtol=0, atol=0)
+
+
+def test_another_number_of_ranks_is_refused_in_one_line():
+    Path("finish").touch()
+    run(sys.executable, TRAIN)
+    done = run(*RESURGE_RUN, TRAIN, check=False)
+    assert_one_line_error(done, "was saved with a world size of 1, and this job's is 2")
+
+
+@pytest.mark.parametrize(
+    "launcher", [RESURGE_RUN, TORCHRUN, [sys.executable]], ids=["resurge", "torchrun", "python"]
+)
+def test_term_to_one_worker_saves_the_same_step_under_any_launcher(launcher):
+    with started(*launcher, TRAIN, once="step 3\n") as process:
+        os.kill(worker_pid(1 if len(launcher) > 1 else 0), signal.SIGTERM)
+        assert process.wait(120) == (1 if launcher is TORCHRUN else 75)  # torchrun knows only 1
+    Path("finish").touch()
+    assert_no_step_lost(printed_steps(Path("log").read_text() + run(*launcher, TRAIN).stdout))
+
+
+def test_both_signals_to_the_launcher_cause_one_save():
+    with started(*RESURGE_RUN, TRAIN, once="step 3\n") as process:
+        for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGTERM):
+            process.send_signal(number)
+        assert process.wait(120) == 75
+    log = Path("log").read_text()
+    assert log.count(f"resurge: saved step {printed_steps(log)[-1]} ") == 1
+
+
+def test_a_workers_death_ends_the_attempt_and_all_that_it_started(script):
+    text = """
+if os.fork() == 0:
+    os.setsid()
+open(f"pid-{os.getpid()}-{os.getppid()}", "w")
+print("ready")
+time.sleep(600)"""
+    with started(*RESURGE_RUN, script(text), once="ready") as process:
+        wait_until(lambda: len(list(Path().glob("pid-*"))) == 4, "all four")
+        family = psutil.Process(process.pid).children(recursive=True)
+        psutil.Process(process.pid).children()[0].kill()
+        assert process.wait(120) == 75
+    assert [member for member in family if member.is_running()] == []
+    assert "was killed by SIGKILL" in Path("log").read_text()
+
+
+def test_workers_die_with_their_launcher(script):
+    with started(
+        "resurge", "run", script("print('ready'); time.sleep(600)"), once="ready"
+    ) as process:
+        (worker,) = psutil.Process(process.pid).children()
+    assert wait_until(lambda: not worker.is_running() or worker.status() == "zombie", "its death")
+
+
+def test_the_environment_is_torchruns(script):
+    name = script(
+        "import json; json.dump(dict(os.environ), open(f'env-{os.environ[\"RANK\"]}', 'w'))"
+    )
+    seen = []
+    for launcher in (TORCHRUN, RESURGE_RUN):
+        run(*launcher, name)
+        seen.append(json.loads(Path("env-1").read_text()))
+    theirs, ours = ({k: v for k, v in env.items() if os.environ.get(k) != v} for env in seen)
+    for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"):
+        assert theirs.pop(name) and ours.pop(name)
+    for private in ("TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_SIGNALS_TO_HANDLE"):
+        theirs.pop(private, None)
+    assert ours == theirs
+
+
+def test_a_script_runs_as_python_would_run_it(script, tmp_path):
+    (tmp_path / "neighbour.py").write_text("def square(x): return x * x")
+    name = script("""
+import multiprocessing, neighbour
+def cube(x): return x ** 3
+if __name__ == "__main__":
+    for method in ("fork", "spawn"):
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            print(pool.map(cube, [2]), pool.map(neighbour.square, [2]))
+    print(sys.argv, sys.path[0])""")
+    arguments = [name, "--nproc-per-node", "--help", "a b"]
+    assert run("resurge", "run", *arguments).stdout == run(sys.executable, *arguments).stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "exit_code", "said"),
+    [
+        ("sys.exit(3)", 3, "exited with 3"),
+        ("sys.exit(75)", 75, "exited with 75"),
+        (
+            "raise RuntimeError('CUDA error: uncorrectable ECC error encountered')",
+            75,
+            "interrupted",
+        ),
+        ("import threading; threading.Timer(600, id).start(); 1 / 0", 1, "ZeroDivisionError"),
+        ("def (", 1, "SyntaxError"),
+    ],
+)
+def test_exit_codes(script, text, exit_code, said):
+    done = run("resurge", "run", script(text), check=False)
+    assert done.returncode == exit_code
+    assert said in done.stderr.splitlines()[-1]
+    assert "worker_main" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("handler", "number", "exit_code", "said"),
+    [
+        ("", signal.SIGTERM, 75, "left without a new checkpoint"),
+        ("", signal.SIGINT, 130, "failed: received SIGINT"),
+        ("", signal.SIGUSR1, 75, "did not leave within 1 s"),
+        (
+            "signal.signal(10, lambda *_: sys.exit(print('my own') or 75))",
+            signal.SIGUSR1,
+            75,
+            "my own",
+        ),
+    ],
+)
+def test_signals_to_a_script_without_a_checkpointer(script, handler, number, exit_code, said):
+    name = script(f"{handler}\nprint('ready'); time.sleep(600)")
+    timeout = 1 if "within" in said else 600
+    with started("resurge", "run", f"--shutdown-timeout={timeout}", name, once="ready") as process:
+        process.send_signal(number)
+        assert process.wait(120) == exit_code
+    assert said in Path("log").read_text()
+
+
+def test_a_missing_script_gets_one_line():
+    assert_one_line_error(run("resurge", "run", "trian.py", check=False), "'trian.py'")

@@ -1,0 +1,70 @@
+import json
+
+import psutil
+from support import assert_one_line_error, run
+
+from resurge.rehearsal.sandbox import Sandbox
+from resurge.rehearsal.waiting import wait_until
+
+MACHINES = ("head", "n1", "n2", "n3", "n4")
+
+
+def processes(sandbox):
+    return [process for name in MACHINES for process in sandbox.machine(name).processes()]
+
+
+def test_the_demo_runs_from_a_wheel_outside_the_checkout(start_cluster, wheel_bin, tmp_path):
+    result = json.loads(run(wheel_bin / "resurge", "demo", "--json", cwd=tmp_path).stdout)
+    assert result["identical"] is True
+    assert len(result["drained"]) == 1
+    assert len(result["jobs"]) == 3
+    assert result["steps_lost_to_preemption"] == 0
+    assert result["recovery_seconds"] > 0
+    assert any("preempted (received SIGUSR1)" in moment["what"] for moment in result["timeline"])
+
+
+def test_two_run_at_once_and_down_leaves_no_process(start_cluster):
+    first, second = start_cluster(), start_cluster()
+    first.submit("setsid sh -c 'echo $$ > escaped; exec sleep 600' & srun sleep 600", "-N2")
+    escaped = first.work / "escaped"
+    pid = int(wait_until(lambda: escaped.exists() and escaped.read_text(), "the job"))
+    started = [psutil.Process(pid), *processes(first.sandbox)]
+    assert second.slurm.jobs() == []
+
+    run("resurge", "sandbox", "down", first.sandbox.folder)
+    assert [process for process in started if process.is_running()] == []
+    second.await_state(second.submit("true"), "COMPLETED")
+
+
+def test_its_daemons_listen_on_loopback_only(cluster):
+    daemons = [p for p in processes(cluster.sandbox) if p.name() in ("slurmd", "slurmctld")]
+    listening = [c.laddr.ip for p in daemons for c in p.net_connections() if c.status == "LISTEN"]
+    assert listening == ["127.0.0.1"] * 5
+
+
+def test_a_long_name_with_spaces_works_and_can_be_started_again(start_cluster, tmp_path):
+    folder = tmp_path / ("a long folder's name " * 6)
+    try:
+        for _ in range(2):
+            run("resurge", "sandbox", "up", folder)
+            assert (
+                run("sh", "-c", '. "$0/env"; srun -N4 true; sinfo -ho %D -p main', folder).stdout
+                == "4\n"
+            )
+            assert_one_line_error(
+                run("resurge", "sandbox", "up", folder, check=False), "up already"
+            )
+            run("resurge", "sandbox", "down", folder)
+    finally:
+        Sandbox(folder).down()
+
+
+def test_mistakes_get_one_line(cluster):
+    folder = cluster.sandbox.folder
+    for arguments, words in [
+        (["up", cluster.work], ["not empty"]),
+        (["down", cluster.work], ["not a sandbox"]),
+        (["inject", folder, "n9", "ecc"], ["n9", "n1, n2"]),
+        (["inject", folder, "n1", "fire"], ["fire", "xid:N"]),
+    ]:
+        assert_one_line_error(run("resurge", "sandbox", *arguments, check=False), *words)
