@@ -43,7 +43,7 @@ def run_attempt(launch: Launch) -> int:
         team = Team(launch.place, launch.config.node)
         exit_code = _lead(launch, team, clerk) if clerk else _follow(launch, team)
     except NotAssembled as error:
-        verdict = interrupted(Cause.RENDEZVOUS, str(error))
+        verdict = error.verdict
     except DistError:
         verdict = interrupted(Cause.NODE_FAILURE, "lost contact with the job's first node")
         if launch.place.rank == 1:  # next in line

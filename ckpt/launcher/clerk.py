@@ -31,6 +31,8 @@ class Clerk:
             return None
         if successor := history.successors.get(attempt.job):
             return f"this run has moved on to job {successor}"
+        if self._run.batch and history.last(Kind.INTERRUPTED, attempt=attempt):
+            return "an earlier step of this job was interrupted, and has yet to finish"
         cancelled = history.last(Kind.CANCELLED)
         # A job that resubmits itself can still be cancelled before it ends.
         for former, successor in history.successors.items():

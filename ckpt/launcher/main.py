@@ -2,7 +2,6 @@
 
 import importlib.util
 from collections.abc import Sequence
-from pathlib import Path
 
 from ckpt.launcher import signals
 from ckpt.launcher.clerk import BringBack
@@ -18,8 +17,6 @@ def launch(
 ) -> int:
     """Run `command`, a script and its arguments, and return 0, 75 or a code of failure."""
     signals.listen()
-    if not Path(command[0]).is_file():
-        raise ResurgeError(f"there is no script {command[0]!r} in {Path.cwd()}; check the path")
     if not importlib.util.find_spec("torch"):
         raise ResurgeError("`resurge run` needs PyTorch; install Resurge with its [torch] extra")
     place = Place.from_environment()

@@ -2,18 +2,24 @@
 
 import signal
 
+from ckpt.launcher.verdict import Request, signal_request
 from ckpt.training.slot import LEAVE_SIGNALS
 
 # These mean that a person wants the run ended, not saved and brought back.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
-received: list[int] = []
+_received: list[int] = []
 
 
 def listen() -> None:
     for number in (*LEAVE_SIGNALS, *STOP_SIGNALS):
         if number in LEAVE_SIGNALS or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
-            signal.signal(number, lambda number, _frame: received.append(number))
+            signal.signal(number, lambda number, _frame: _received.append(number))
+
+
+def latest(*numbers: int) -> Request | None:
+    """The last of these signals to have arrived, if any has."""
+    return next((signal_request(n) for n in reversed(_received) if n in numbers), None)
 
 
 def ignore() -> None:

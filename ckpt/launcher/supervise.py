@@ -7,8 +7,9 @@ from typing import TypeVar
 
 from ckpt.launcher import signals
 from ckpt.launcher.team import Team
-from ckpt.launcher.verdict import NodeEnd, Request, WorkerEnd, signal_name
+from ckpt.launcher.verdict import NodeEnd, Request, WorkerEnd, signal_request
 from ckpt.launcher.workers import Worker
+from ckpt.training.slot import LEAVE_SIGNALS
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import NodeConfig
 from slurm_hooks.core.events import EXIT_INTERRUPTED
@@ -33,7 +34,7 @@ def supervise(team: Team, workers: Sequence[Worker], node: NodeConfig, timeout: 
         if wish := _local_request(workers, ends, node):
             team.post("request", wish)
         if request := team.read("request", Request):
-            if deadline == math.inf and team.leads and request.cause is not Cause.CANCELLED:
+            if deadline == math.inf and team.leads:
                 log.info("%s; asking all ranks to save and leave", request.reason)
             deadline = min(deadline, time.monotonic() + timeout)
             for worker in workers:
@@ -44,7 +45,7 @@ def supervise(team: Team, workers: Sequence[Worker], node: NodeConfig, timeout: 
             time.monotonic() > deadline
             or any(end.failed for end in ends)
             or any(worker.terminated_with_nothing_to_save for worker in workers)
-            or (wish and wish.cause is Cause.CANCELLED)
+            or signals.latest(*signals.STOP_SIGNALS)
             or team.silent(_BEATS_UNTIL_LOST)
         ):
             team.post("abort", True)
@@ -57,7 +58,9 @@ def supervise(team: Team, workers: Sequence[Worker], node: NodeConfig, timeout: 
         deadline = time.monotonic() + _NOTICE_SECONDS
         while not _drain_request(node) and time.monotonic() < deadline:
             team.pause()
-    return NodeEnd(node.slurm_name, ends, _drain_request(node))
+    return NodeEnd(
+        node.slurm_name, ends, _drain_request(node), signals.latest(*signals.STOP_SIGNALS)
+    )
 
 
 def collect(team: Team, topic: str, kind: type[T]) -> tuple[list[T], list[str]]:
@@ -81,15 +84,11 @@ def collect(team: Team, topic: str, kind: type[T]) -> tuple[list[T], list[str]]:
 def _local_request(
     workers: Sequence[Worker], ends: Sequence[WorkerEnd], node: NodeConfig
 ) -> Request | None:
-    if signals.received:
-        number = signals.received[-1]
-        cause = Cause.CANCELLED if number in signals.STOP_SIGNALS else Cause.SIGNAL
-        return Request(cause, f"received {signal_name(number)}", number)
-    if request := _drain_request(node):
+    if request := signals.latest(*LEAVE_SIGNALS) or _drain_request(node):
         return request
     for worker, end in zip(workers, ends, strict=True):
         if number := worker.slot.signal:
-            return Request(Cause.SIGNAL, f"received {signal_name(number)}", number)
+            return signal_request(number)
         if end.exit_code == EXIT_INTERRUPTED:
             return Request(Cause.UNKNOWN, f"rank {end.rank} exited with {EXIT_INTERRUPTED}")
     return None

@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 import msgspec
 import torch.distributed as dist
 
-from ckpt.launcher import rendezvous
+from ckpt.launcher import rendezvous, signals
 from ckpt.launcher.rendezvous import Place
+from ckpt.launcher.verdict import Verdict, interrupted, stopped
+from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import NodeConfig
-from slurm_hooks.core.errors import ResurgeError
 
 T = TypeVar("T")
 
@@ -19,8 +20,11 @@ _JOIN_SECONDS = 300
 _STORE_TIMEOUT = timedelta(seconds=60)
 
 
-class NotAssembled(ResurgeError):
+class NotAssembled(Exception):
     """Some launchers never arrived."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
 
 
 class Team:
@@ -100,10 +104,13 @@ class Team:
 
     def _await(self, look: Callable[[], T | None], deadline: float) -> T:
         while not (found := look()):
+            if stop := signals.latest(*signals.STOP_SIGNALS):
+                raise NotAssembled(stopped(stop))
             if time.monotonic() > deadline:
-                raise NotAssembled(
+                reason = (
                     f"not all {self.size} launchers arrived within {_JOIN_SECONDS} s; "
                     "check that every node sees the folder from which the job was submitted"
                 )
+                raise NotAssembled(interrupted(Cause.RENDEZVOUS, reason))
             time.sleep(self.tick)
         return found

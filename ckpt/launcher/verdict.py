@@ -38,6 +38,7 @@ class NodeEnd(msgspec.Struct, frozen=True):
     node: str
     workers: list[WorkerEnd]
     drained: Request | None = None
+    stopped: Request | None = None  # by a person, as with Ctrl-C
 
 
 class Verdict(msgspec.Struct, frozen=True):
@@ -51,14 +52,18 @@ def interrupted(cause: Cause, reason: str) -> Verdict:
     return Verdict(Kind.INTERRUPTED, cause, reason, EXIT_INTERRUPTED)
 
 
+def stopped(request: Request) -> Verdict:
+    return Verdict(Kind.FAILED, Cause.CANCELLED, request.reason, 128 + request.signal)
+
+
 def judge(ends: Sequence[NodeEnd], lost_nodes: Sequence[str], request: Request | None) -> Verdict:
     workers = [worker for end in ends for worker in end.workers]
     if not lost_nodes and all(
         worker.exit_code == 0 and worker.saved_step is None for worker in workers
     ):
         return Verdict(Kind.FINISHED, None, "all ranks finished", 0)
-    if request and request.cause is Cause.CANCELLED:
-        return Verdict(Kind.FAILED, request.cause, request.reason, 128 + request.signal)
+    if stop := next((end.stopped for end in ends if end.stopped), None):
+        return stopped(stop)
 
     failure = _first_failure(ends)
     # A drain explains whatever else went wrong, and any request excuses the failures after it.
@@ -81,14 +86,18 @@ def explain_signal(request: Request, attempt: Attempt, job: Job, now: float) -> 
         cause, reason = Cause.TIME_LIMIT, "the time limit was reached"
     elif job.restarts > attempt.restarts:
         cause, reason = Cause.SIGNAL, "Slurm requeued the job"
-    elif job.state == "RUNNING" and job.end_time and seconds_left < _NEAR_TIME_LIMIT_SECONDS:
+    elif job.running and job.end_time and seconds_left < _NEAR_TIME_LIMIT_SECONDS:
         cause, reason = Cause.TIME_LIMIT, f"{max(seconds_left, 0):.0f} s from the time limit"
     else:
         return request
     return Request(cause, f"{reason} ({request.reason})", request.signal)
 
 
-def signal_name(number: int) -> str:
+def signal_request(number: int) -> Request:
+    return Request(Cause.SIGNAL, f"received {_signal_name(number)}", number)
+
+
+def _signal_name(number: int) -> str:
     return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
 
 
@@ -109,7 +118,7 @@ def _failure(worker: WorkerEnd, node: str) -> Verdict:
     if worker.error:
         cause, reason = diagnose(worker.error), f"{who} failed: {worker.error}"
     elif code < 0:
-        cause, reason = Cause.UNKNOWN, f"{who} was killed by {signal_name(-code)}"
+        cause, reason = Cause.UNKNOWN, f"{who} was killed by {_signal_name(-code)}"
     else:
         cause, reason = Cause.USER_ERROR, f"{who} exited with {code}"
     if cause.worth_retrying:

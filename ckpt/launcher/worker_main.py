@@ -22,6 +22,9 @@ def main() -> None:
     script = sys.argv[0]
     sys.path[0] = str(Path(script).resolve().parent)
     try:
+        # Here, not in the launcher, so that all nodes learn of a script that only one lacks.
+        if not Path(script).is_file():
+            raise ResurgeError(f"there is no script {script!r} in {Path.cwd()}; check the path")
         runpy.run_path(script, run_name="__main__")
     except Exception as error:
         text = "".join(traceback.format_exception_only(error)).strip()

@@ -29,8 +29,10 @@ class CurrentRun:
         self.slurm = Slurm(config.slurm)
         self.attempt = current_attempt()
         self.record = None
+        self.batch = False
         if self.attempt:
             job = self.ask_slurm(self.attempt.job) or _job_from_environment(self.attempt)
+            self.batch = job.batch
             try:
                 self.record = RunRecord.open(job) if create else RunRecord.of(job)
             except (OSError, ResurgeError) as error:

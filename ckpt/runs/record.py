@@ -20,9 +20,13 @@ from ckpt.runs.history import History
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Event, Kind, decode_event, one_line
+from slurm_hooks.core.formats import decode_versioned
 from slurm_hooks.slurm.model import Job
 
 FOLDER = ".resurge"
+_LINK_VERSION = 1
+# Any other error may pass, and must not be taken to mean that a job has no record.
+_NOT_OURS = (FileNotFoundError, NotADirectoryError, PermissionError)
 _SUCCESSOR_SCRIPT = re.compile(r"/\.resurge/([^/]+)/after-")
 
 
@@ -30,7 +34,7 @@ class _Link(msgspec.Struct):
     run: str
     # Job ids are reused, by a new cluster or a second one. The submit time tells them apart.
     submit_time: int
-    version: int = 1
+    version: int = _LINK_VERSION
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,7 @@ class RunRecord:
         """Someone else's record could make us submit their script."""
         try:
             status = folder.lstat()
-        except OSError:
+        except _NOT_OURS:
             return None
         return (
             cls(folder) if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() else None
@@ -132,9 +136,10 @@ class RunRecord:
 
     def history(self) -> History:
         events = []
-        for path in self.folder.glob("events.*.jsonl"):
+        # Not glob, which takes a folder that it cannot read for an empty one.
+        for path in (path for path in self.folder.iterdir() if path.match("events.*.jsonl")):
             for line in path.read_bytes().splitlines():
-                with suppress(msgspec.DecodeError, UnicodeError):  # torn by a crash or a full disk
+                with suppress(ValueError):  # torn by a crash or a full disk
                     events.append(decode_event(line))
         return History(events)
 
@@ -153,6 +158,6 @@ def _read_link(root: Path, job: int | str) -> _Link | None:
     try:
         if path.lstat().st_uid != os.geteuid():
             return None
-        return msgspec.json.decode(path.read_bytes(), type=_Link)
-    except (FileNotFoundError, NotADirectoryError, PermissionError, msgspec.DecodeError):
+        return decode_versioned(path.read_bytes(), _Link, _LINK_VERSION, path)
+    except (*_NOT_OURS, ValueError):
         return None

@@ -61,7 +61,7 @@ class CheckpointDirectory:
     def _entries(self) -> list[Checkpoint]:
         # Not glob, which takes a folder that it cannot read for an empty one.
         folders = self.path.iterdir() if self.path.exists() else []
-        matches = ((_NAME.fullmatch(folder.name), folder) for folder in folders)
+        matches = ((_NAME.fullmatch(folder.name), folder) for folder in folders if folder.is_dir())
         entries = (Checkpoint(int(m[1]), int(m[2] or 0), folder) for m, folder in matches if m)
         return sorted(entries, reverse=True)
 
@@ -80,6 +80,9 @@ def _is_unfinished(folder: Path) -> bool:
 
 def _delete(folder: Path) -> None:
     """In an order that leaves the folder either whole or marked, whenever we are killed."""
+    if folder.is_symlink():  # to another run's checkpoint, which is not ours to delete
+        folder.unlink()
+        return
     marker = folder / _UNFINISHED
     marker.touch()
     (folder / manifest.NAME).unlink(missing_ok=True)

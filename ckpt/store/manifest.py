@@ -6,8 +6,8 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt
+from slurm_hooks.core.formats import decode_versioned
 
 NAME = "manifest.json"
 VERSION = 1
@@ -29,10 +29,6 @@ class Manifest(msgspec.Struct, kw_only=True):
     world_size: int
     attempt: Attempt | None
     files: dict[str, FileSum]
-
-
-class _Versioned(msgspec.Struct):
-    version: int
 
 
 def sum_file(path: Path) -> FileSum:
@@ -69,14 +65,10 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 def read_manifest(folder: Path) -> Manifest:
     try:
-        text = (folder / NAME).read_bytes()
-        version = msgspec.json.decode(text, type=_Versioned).version
-        if version > VERSION:
-            raise ResurgeError(f"{folder} has format {version}; upgrade Resurge to read it")
-        return msgspec.json.decode(text, type=Manifest)
+        return decode_versioned((folder / NAME).read_bytes(), Manifest, VERSION, folder)
     except FileNotFoundError:
         raise Damaged(f"{NAME} is missing") from None
-    except (msgspec.DecodeError, UnicodeError):
+    except ValueError:
         raise Damaged(f"{NAME} is garbled") from None
 
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Mapping
@@ -107,7 +108,7 @@ class Checkpointer:
             self._old_handlers = dict.fromkeys(
                 slot.LEAVE_SIGNALS, signal.SIG_IGN
             )  # TERM may repeat
-            self._release()
+            self._close(save=False)
             raise SystemExit(EXIT_INTERRUPTED)
 
     def save(self) -> None:
@@ -129,12 +130,12 @@ class Checkpointer:
         """Return when all saves are durable. Saves block, so they always are."""
 
     def close(self) -> None:
-        """Save the final state, and give USR1 and TERM back to their former handlers."""
-        if not self._closed:
-            try:
-                self.save()
-            finally:
-                self._release()
+        """Save the final state, and give USR1 and TERM back to their former handlers.
+
+        While an exception is being handled, as in `finally`, this does not save: the state may be
+        half way through a step, and the other ranks gone.
+        """
+        self._close(save=sys.exc_info()[1] is None)
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -145,11 +146,7 @@ class Checkpointer:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        # After an exception the state may be half way through a step, and the other ranks gone.
-        if error is None:
-            self.close()
-        else:
-            self._release()
+        self._close(save=error is None)
 
     @property
     def _is_first(self) -> bool:
@@ -204,8 +201,13 @@ class Checkpointer:
             place = one_line(str(self._directory.path))
             self._run.note(kind, reason, step=self._step, directory=place)
 
-    def _release(self) -> None:
-        if not self._closed:
+    def _close(self, *, save: bool) -> None:
+        if self._closed:
+            return
+        try:
+            if save:
+                self.save()
+        finally:
             self._closed = True
             self._agreement.close()
             for number, handler in self._old_handlers.items():

@@ -10,6 +10,7 @@ a template already has. So two things are stored beside the tree, under a reserv
 import io
 import pickle
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ warnings.filterwarnings("ignore", message="torch.distributed is disabled.*single
 def write_tree(folder: Path, tree: dict[str, Any], ranks: Ranks) -> dict[str, FileSum]:
     """Collective. Return the checksums of all the files, which are on disk by then."""
     tensors = dict(_tensors(tree))
-    own_prefix = f"{RESERVED_NAME}.rank_{ranks.rank}"
+    aliases, own_prefix = _aliases(tensors), f"{RESERVED_NAME}.rank_{ranks.rank}"
     if ranks.size > 1:
         digests = {key: _digest(tensor) for key, tensor in tensors.items()}
         reference = ranks.first(lambda: digests)
@@ -39,6 +40,7 @@ def write_tree(folder: Path, tree: dict[str, Any], ranks: Ranks) -> dict[str, Fi
             for key, tensor in tensors.items()
         }
     outline = io.BytesIO()
+    pickle.dump(aliases, outline)
     _OutlineWriter(outline, tensors).dump(tree)
     # Rank 0 gives the nested tree, from which stock tools learn its shape.
     items = (tree if ranks.rank == 0 else tensors) | {own_prefix: outline.getvalue()}
@@ -58,7 +60,13 @@ def read_tree(
     own_prefix = f"{RESERVED_NAME}.rank_{ranks.rank}"
     outline = {own_prefix: b""}
     _run(dcp.load, outline, folder, ranks)
+    stream = io.BytesIO(outline[own_prefix])
+    saved_aliases = pickle.load(stream)
     live_tensors = dict(_tensors(live))
+    # Two keys that share memory now, but did not then, would overwrite each other.
+    for key, sharers in _aliases(live_tensors).items():
+        if sharers != saved_aliases.get(key):
+            live_tensors[key] = torch.empty_like(live_tensors[key])
     templates: dict[str, torch.Tensor] = {}
 
     def template(key: str, shape: torch.Size, dtype: torch.dtype, device: str) -> torch.Tensor:
@@ -79,7 +87,7 @@ def read_tree(
                 templates[pid[0]] = template(*pid)
             return templates[pid[0]]
 
-    tree: dict[str, Any] = OutlineReader(io.BytesIO(outline[own_prefix])).load()
+    tree: dict[str, Any] = OutlineReader(stream).load()
     with torch.no_grad():
         _run(dcp.load, templates, folder, ranks)
     return tree
@@ -102,6 +110,16 @@ def _tensors(item: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, torch
     elif isinstance(item, Mapping | list):
         for key, value in item.items() if isinstance(item, Mapping) else enumerate(item):
             yield from _tensors(value, (*path, str(key)))
+
+
+def _aliases(tensors: Mapping[str, torch.Tensor]) -> dict[str, set[str]]:
+    """For each tensor that shares its memory with others, the keys of them all."""
+    sharing = defaultdict(set)
+    for key, tensor in tensors.items():
+        local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        if local.layout == torch.strided and local.numel():
+            sharing[local.device, local.data_ptr()].add(key)
+    return {key: keys for keys in sharing.values() if len(keys) > 1 for key in keys}
 
 
 def _digest(tensor: torch.Tensor) -> str:

@@ -48,4 +48,6 @@ class Ranks:
         # torchrun keeps one store across restarts, so a counter would meet stale keys.
         prefix = self.first(lambda: f"resurge/{os.urandom(8).hex()}")
         assert dist.group.WORLD is not None
-        return dist.PrefixStore(prefix, dist.group.WORLD.get_group_store())
+        # A connection of our own, since the script may block the shared one, as in new_group().
+        store: Any = dist.group.WORLD.get_group_store()
+        return dist.PrefixStore(prefix, store.clone())

@@ -23,7 +23,7 @@ def newest_whole(directory: CheckpointDirectory, ranks: Ranks) -> Checkpoint | N
 
     for checkpoint in ranks.first(directory.checkpoints):
         try:
-            _verify(checkpoint.folder, ranks)
+            _verify(checkpoint, ranks)
         except Damaged as damage:
             damaged[checkpoint.folder] = damage
         else:
@@ -44,6 +44,8 @@ def check_against_record(
     """Compare the step that was found with what the run has saved. Return a warning, if any."""
     saves = history.all(Kind.SAVED, Kind.RESTORED)
     here = [event for event in saves if event.figures["directory"] == directory]
+    if any(event.attempt == attempt for event in here):
+        return None  # nothing was interrupted since, so whatever has changed was meant
     # A script may go through several directories, but its first is the same in each attempt.
     first_of_attempt = all(event.attempt != attempt for event in saves)
     expected = here[-1] if here else saves[-1] if saves and first_of_attempt else None
@@ -60,8 +62,11 @@ def check_against_record(
     return None
 
 
-def _verify(folder: Path, ranks: Ranks) -> None:
+def _verify(checkpoint: Checkpoint, ranks: Ranks) -> None:
+    folder = checkpoint.folder
     manifest = ranks.first(lambda: read_manifest(folder))
+    if manifest.step != checkpoint.step:
+        raise Damaged(f"it holds step {manifest.step}")
     if manifest.world_size != ranks.size:
         raise ResurgeError(
             f"{folder} was saved with a world size of {manifest.world_size}, and this job's is "

@@ -27,7 +27,12 @@ class TrainingState:
                     f"state[{name!r}] is of type {type(item).__name__}, which cannot be restored "
                     "in place; put it in a dict, or give it state_dict() and load_state_dict()"
                 )
-        self._objects = dict(objects)
+            if not _is_stateful(item):
+                _refuse_nested_objects(f"state[{name!r}]", item)
+        self._objects: dict[str, Any] = {
+            name: _GeneratorState(item) if isinstance(item, torch.Generator) else item
+            for name, item in objects.items()
+        }
 
     def capture(self) -> dict[str, Any]:
         """The tree shares its tensors with the objects."""
@@ -97,8 +102,29 @@ class TrainingState:
         return dict(zip(keys, owned, strict=True))
 
 
+class _GeneratorState:
+    def __init__(self, generator: torch.Generator) -> None:
+        self._generator = generator
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return {"state": self._generator.get_state()}
+
+    def load_state_dict(self, saved: dict[str, torch.Tensor]) -> None:
+        self._generator.set_state(saved["state"])
+
+
 def _is_stateful(item: Any) -> bool:
-    return hasattr(item, "state_dict") and hasattr(item, "load_state_dict")
+    has_methods = hasattr(item, "state_dict") and hasattr(item, "load_state_dict")
+    return has_methods or isinstance(item, torch.Generator)
+
+
+def _refuse_nested_objects(place: str, item: Any) -> None:
+    """A plain dict gets copies back, so the script would go on with its untrained original."""
+    if _is_stateful(item):
+        raise ResurgeError(f"{place} cannot be restored there; give it a name of its own in state")
+    if isinstance(item, Mapping | list | tuple):
+        for key, value in item.items() if isinstance(item, Mapping) else enumerate(item):
+            _refuse_nested_objects(f"{place}[{key!r}]", value)
 
 
 def _rekey(state: dict[str, Any], keys: Mapping[Any, Any]) -> dict[str, Any]:

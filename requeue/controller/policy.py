@@ -10,6 +10,8 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import EXIT_INTERRUPTED, Kind
 from slurm_hooks.slurm.model import Job, Node
 
+_CERTAIN_CAUSES = (Cause.GPU_FAULT, Cause.PREEMPTED, Cause.TIME_LIMIT, Cause.CANCELLED)
+
 
 class Action(Enum):
     NOTHING = auto()
@@ -39,7 +41,9 @@ def decide(job: Job, history: History, drained: Sequence[Node]) -> Decision:
             return Decision(Action.RESUME, verdict.cause, verdict.reason)
         return Decision(Action.RESUME, Cause.UNKNOWN, "")
     if verdict and verdict.kind is Kind.FINISHED:
-        return Decision(Action.NOTHING, Cause.UNKNOWN, "it has finished")
+        if not job.cut_short:
+            return Decision(Action.NOTHING, Cause.UNKNOWN, "it has finished")
+        verdict = None  # the batch script had more to do
 
     # Batch scripts and srun garble exit codes, so the launcher's word outranks them.
     if verdict:
@@ -51,7 +55,7 @@ def decide(job: Job, history: History, drained: Sequence[Node]) -> Decision:
         cause, reason = _judge_by_slurm(job)
         retry = cause.worth_retrying
     # A failing GPU can look like any error, and only the node knows better.
-    if drained and cause not in (Cause.GPU_FAULT, Cause.PREEMPTED, Cause.TIME_LIMIT):
+    if drained and cause not in _CERTAIN_CAUSES:
         retry, cause = True, Cause.GPU_FAULT
         reason = f"{drained[0].name} was drained: {drained[0].fault}"
 
@@ -63,11 +67,16 @@ def decide(job: Job, history: History, drained: Sequence[Node]) -> Decision:
 def _hides_an_interruption(job: Job, history: History) -> bool:
     """A trailing `echo` makes any job COMPLETED."""
     launcher_died = history.last(Kind.STARTED, attempt=job.attempt) is not None
-    return launcher_died or job.highest_step_exit_code == EXIT_INTERRUPTED
+    return launcher_died or _step_exit_code(job) == EXIT_INTERRUPTED
+
+
+def _step_exit_code(job: Job) -> int:
+    """Slurm carries the steps' highest code across a requeue, so only a first attempt's counts."""
+    return 0 if job.restarts else job.highest_step_exit_code
 
 
 def _judge_by_slurm(job: Job) -> tuple[Cause, str]:
-    if job.preempted or job.state == "PREEMPTED":
+    if job.preempted:
         return Cause.PREEMPTED, "it was preempted"
     if job.state == "TIMEOUT":
         return Cause.TIME_LIMIT, "it reached its time limit"
@@ -75,9 +84,11 @@ def _judge_by_slurm(job: Job) -> tuple[Cause, str]:
         return Cause.NODE_FAILURE, "one of its nodes failed"
     if job.state == "OUT_OF_MEMORY":
         return Cause.HOST_OOM, "it ran out of memory"
-    code = job.exit_code or job.highest_step_exit_code
-    if EXIT_INTERRUPTED in (job.exit_code, job.highest_step_exit_code):
+    code = job.exit_code or _step_exit_code(job)
+    if EXIT_INTERRUPTED in (job.exit_code, _step_exit_code(job)):
         return Cause.UNKNOWN, f"it exited with {EXIT_INTERRUPTED}"
     if 128 < code <= 128 + 64:
         return Cause.SIGNAL, f"it was killed by signal {code - 128}"
+    if job.state == "COMPLETED":
+        return Cause.UNKNOWN, "its launcher died without a verdict"
     return Cause.USER_ERROR, f"it ended as {job.state} with exit code {code}"

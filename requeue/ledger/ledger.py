@@ -10,6 +10,7 @@ import msgspec
 
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, decode_event
+from slurm_hooks.core.formats import require_known
 
 VERSION = 1
 _SCHEMA = f"""
@@ -34,8 +35,7 @@ class Ledger:
             uri = f"{path.absolute().as_uri()}?mode={'rw' if write else 'ro'}"
             self._database = sqlite3.connect(uri, uri=True)
             (version,) = self._database.execute("PRAGMA user_version").fetchone()
-            if version > VERSION:
-                raise ResurgeError(f"the ledger {path} has format {version}; upgrade Resurge")
+            require_known(version, VERSION, path)
             if write:
                 self._database.executescript(_SCHEMA)
         except (OSError, sqlite3.Error) as error:

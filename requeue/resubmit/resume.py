@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from ckpt.runs.history import COMEBACKS, History
 from ckpt.runs.record import RunRecord
+from requeue.resubmit.arguments import has_directive
 from requeue.resubmit.cancel import cancel_jobs
 from requeue.resubmit.claim import claim
 from requeue.resubmit.lookup import job_of_run
@@ -12,7 +13,7 @@ from requeue.resubmit.submission import Submission
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Kind
-from slurm_hooks.slurm.client import Slurm, SlurmError
+from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
 from slurm_hooks.slurm.hurry import await_requeue, start_now
 from slurm_hooks.slurm.model import Job, current_attempt
 
@@ -42,11 +43,11 @@ def choose_way(
         return Way.NONE_NEEDED, f"{name} has come back already, as job {successor}"
     if job and job.restarts > attempt.restarts:
         return Way.HURRY, f"{name} is requeued already"
-    if verdict and verdict.kind is Kind.FINISHED:
+    if verdict and verdict.kind is Kind.FINISHED and not (job and job.cut_short):
         return Way.NONE_NEEDED, f"{name} has finished"
     if job and not job.batch:
         return Way.IMPOSSIBLE, f"{name} is interactive; start it again by hand"
-    if job and job.state == "COMPLETING" and not (job.preempted or job.reason == "TimeLimit"):
+    if job and job.state == "COMPLETING" and not job.cut_short:
         return Way.NONE_NEEDED, f"Slurm is ending {name}, perhaps by scancel, so it is left alone"
     if job and not job.ended and not (verdict and verdict.kind is Kind.INTERRUPTED):
         return Way.NONE_NEEDED, f"{name} is still {job.state.lower()}"
@@ -100,22 +101,32 @@ def _act(
     history, submission = record.history(), Submission.load(record)
     job = job_of_run(slurm, record, attempt.job)
     way, said = choose_way(attempt, job, history, submission is not None)
-    if way is Way.RESUBMIT and job and not job.ended:
-        job = _forbid_requeue(slurm, job)
+    forbidding = job if way is Way.RESUBMIT and job and job.requeueable and not job.ended else None
+    if forbidding:
+        job = _forbid_requeue(slurm, forbidding)
         way, said = choose_way(attempt, job, history, recorded=True)
 
     step = history.saved_step or 0
     outlook = f", to go on from step {step}" + (because and f": {because}")
     if way is Way.RESUBMIT and submission:
-        successor = _find_successor(slurm, record, attempt)
-        successor = successor or submission.submit_after(slurm, record, attempt)
+        try:
+            successor = _find_successor(slurm, record, attempt)
+            successor = successor or submission.submit_after(slurm, record, attempt)
+        except SlurmError as error:
+            if forbidding and not isinstance(error, Unreachable):  # surely there is no successor
+                slurm.update_job(forbidding, Requeue="1")
+            raise
         said += f" as job {successor} with --dependency=afterany:{attempt.job}{outlook}"
         record.append(Kind.RESUBMITTED, attempt, said, cause, step=step, successor=successor)
         if submitted := slurm.job(successor):
             record.link(submitted)
+            if has_directive(submission.script, "hold"):  # that was for the first job
+                slurm.release(submitted)
     elif way is Way.REQUEUE and job:
-        said += outlook
         slurm.requeue(job)
+        if (fresh := slurm.job(job.id)) and fresh.restarts == job.restarts:
+            return Way.NONE_NEEDED, f"job {job.handle} was ended meanwhile, so it is left alone"
+        said += outlook
         record.append(Kind.REQUEUED, attempt, said, cause, step=step)
     elif way is Way.HURRY and not history.last(*COMEBACKS, attempt=attempt):
         said = f"requeued by Slurm{outlook}"

@@ -12,6 +12,7 @@ import msgspec
 from ckpt.runs.record import RunRecord, write_private
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt
+from slurm_hooks.core.formats import require_known
 from slurm_hooks.slurm.client import Slurm
 
 VERSION = 1
@@ -44,8 +45,7 @@ class Submission(msgspec.Struct, kw_only=True):
         path = record.folder / _FILE
         try:
             fields = json.loads(path.read_bytes())
-            if fields["version"] > VERSION:
-                raise ResurgeError(f"{path} has format {fields['version']}; upgrade Resurge")
+            require_known(fields["version"], VERSION, path)
             return cls(**fields)
         except FileNotFoundError:
             return None

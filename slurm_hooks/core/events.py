@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.formats import decode_versioned
 
 VERSION = 1
 MAX_REASON = 500
@@ -60,16 +60,8 @@ class Event(msgspec.Struct, frozen=True, kw_only=True):
     figures: dict[str, int | float | str] = {}
 
 
-class _Versioned(msgspec.Struct):
-    version: int
-
-
 def decode_event(data: bytes) -> Event:
-    """Raise msgspec.DecodeError for damage, and ResurgeError for a newer format."""
-    version = msgspec.json.decode(data, type=_Versioned).version
-    if version > VERSION:
-        raise ResurgeError(f"found an event of format {version}; upgrade Resurge to read it")
-    return msgspec.json.decode(data, type=Event)
+    return decode_versioned(data, Event, VERSION, "an event")
 
 
 def one_line(text: str) -> str:

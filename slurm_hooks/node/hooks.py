@@ -33,8 +33,12 @@ def main(hook: str, config_path: str) -> int:
         fault = check_node(config)
         if fault and hook == "prolog" and (attempt := current_attempt()):
             exit_code = EXIT_REFUSED
-            log.warning("refused job %s on %s: %s", attempt.job, config.node.slurm_name, fault)
-            send_elsewhere(Slurm(config.slurm), attempt, config.node.slurm_name)
+            slurm, node = Slurm(config.slurm), config.node.slurm_name
+            job = slurm.job(attempt.job)
+            if not (job and job.running):
+                return 0  # it is ending anyway, and a failed prolog would revive a cancelled job
+            log.warning("refused job %s on %s: %s", job.handle, node, fault)
+            send_elsewhere(slurm, job, node)
     except (ResurgeError, OSError) as error:
         log.error("the %s could not do its work: %s", hook, error)
     return exit_code

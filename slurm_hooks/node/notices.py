@@ -28,7 +28,7 @@ def post_notice(node: NodeConfig, attempt: Attempt, fault: str) -> None:
 def read_notice(node: NodeConfig, attempt: Attempt) -> Event | None:
     try:
         return decode_event(_path(node, attempt).read_bytes())
-    except (OSError, msgspec.DecodeError, ResurgeError):
+    except (OSError, ValueError, ResurgeError):
         return None
 
 

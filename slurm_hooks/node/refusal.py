@@ -5,7 +5,6 @@ with --no-requeue.
 """
 
 import os
-from contextlib import suppress
 
 from slurm_hooks.core.events import Attempt
 from slurm_hooks.core.log import log
@@ -13,23 +12,19 @@ from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.hurry import await_requeue, start_now
 from slurm_hooks.slurm.model import Job
 
-_PROLOG_HOLD = "launch failed requeued held"
 # A slow epilog on any of the job's nodes delays the requeue.
 _PATIENCE_SECONDS = 600
 
 
-def send_elsewhere(slurm: Slurm, attempt: Attempt, node: str) -> None:
+def send_elsewhere(slurm: Slurm, job: Job, node: str) -> None:
     """The job is pending again only after the prolog has exited, so a child does the rest."""
-    job = slurm.job(attempt.job)
-    if not job or not job.batch:
-        return
     lend_requeue = not job.requeueable and _script_has_not_started(slurm, job, node)
+    if not job.batch or not (job.requeueable or lend_requeue):
+        return
     if lend_requeue:
         slurm.update_job(job, Requeue="1")
     # Slurm would requeue it too, but late enough for the script to start on a healthy node first.
-    if job.attempt == attempt:
-        with suppress(SlurmError):  # another node's prolog was quicker, or it may not be requeued
-            slurm.requeue(job)
+    slurm.requeue(job)
     reader, writer = os.pipe()
     if os.fork():
         os.close(writer)
@@ -41,7 +36,7 @@ def send_elsewhere(slurm: Slurm, attempt: Attempt, node: str) -> None:
         null = os.open(os.devnull, os.O_RDWR)
         for stream in range(3):
             os.dup2(null, stream)
-        _restart(slurm, attempt, lend_requeue)
+        _restart(slurm, job.attempt, lend_requeue)
     except SlurmError as error:
         log.error("could not restart job %s, which the prolog refused: %s", job.handle, error)
     finally:
@@ -60,5 +55,3 @@ def _restart(slurm: Slurm, refused: Attempt, lent_requeue: bool) -> None:
     if lent_requeue:
         slurm.update_job(job, Requeue="0")
     start_now(slurm, job)
-    if job.reason.replace("_", " ") == _PROLOG_HOLD:  # any other hold is someone else's
-        slurm.release(job)

@@ -11,7 +11,6 @@ import msgspec
 
 class NodeState(msgspec.Struct):
     boot_id: str
-    version: int = 1
     cursor: int = 0
     bus_ids: list[str] = []
     # The first fatal XID stays open, though its line is read once, until an admin resumes the node.

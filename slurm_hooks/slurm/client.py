@@ -24,6 +24,13 @@ class SlurmError(ResurgeError):
     """Slurm refused, did not answer, or said something that we do not understand."""
 
 
+class Unreachable(SlurmError):
+    """slurmctld did not answer, so it may or may not have done what it was asked."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__(f"cannot reach slurmctld ({detail}); check `scontrol ping` and SLURM_CONF")
+
+
 class Slurm:
     def __init__(self, config: SlurmConfig) -> None:
         self.config = config
@@ -59,7 +66,8 @@ class Slurm:
         self._update(JobId=job.handle, **changes)
 
     def requeue(self, job: Job) -> None:
-        self.run("scontrol", "requeue", job.handle)
+        """A job that was running is requeued only if it still is: a requeue undoes scancel."""
+        self.run("scontrol", "requeue", *["Incomplete"] * job.running, job.handle)
 
     def release(self, job: Job) -> None:
         self.run("scontrol", "release", job.handle)
@@ -99,7 +107,7 @@ class Slurm:
                 **options,
             )
         except subprocess.TimeoutExpired:
-            raise unreachable(f"{name} got no answer in {self.config.timeout:g} s") from None
+            raise Unreachable(f"{name} got no answer in {self.config.timeout:g} s") from None
         except OSError as error:
             raise SlurmError(f"cannot run {name}: {error}") from None
         if done.returncode:
@@ -122,9 +130,5 @@ class Slurm:
 def refusal(command: str, complaint: str) -> SlurmError:
     """One line for whatever a failed command printed."""
     if match := _UNREACHABLE.search(complaint):
-        return unreachable(f"{command}: {match[0]}")
+        return Unreachable(f"{command}: {match[0]}")
     return SlurmError(f"{command} failed: {one_line(complaint)}")
-
-
-def unreachable(detail: str) -> SlurmError:
-    return SlurmError(f"cannot reach slurmctld ({detail}); check `scontrol ping` and SLURM_CONF")

@@ -41,7 +41,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     submit_time: int = 0
     start_time: int = 0
     end_time: int = 0
-    preempted: bool = False
+    preempt_time: int = 0
     # As a shell reports them: 128 + N for a death by signal N.
     exit_code: int = 0
     highest_step_exit_code: int = 0
@@ -54,6 +54,23 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     def ended(self) -> bool:
         """COMPLETING is not an end: it hides whether the job failed or was cancelled."""
         return self.state in ENDED_STATES
+
+    @property
+    def running(self) -> bool:
+        return self.state in ("CONFIGURING", "RUNNING")
+
+    @property
+    def preempted(self) -> bool:
+        return self.preempt_time > 0 or self.state == "PREEMPTED"
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether Slurm itself ended the job, for a reason that is no fault of the job's."""
+        if self.state != "COMPLETING":
+            return self.state in ("NODE_FAIL", "PREEMPTED", "TIMEOUT")
+        # A job that ends later in its grace time may have been cancelled.
+        without_grace = self.preempted and self.end_time - self.preempt_time <= 1
+        return without_grace or self.reason == "TimeLimit"
 
     @property
     def waiting_after(self) -> Attempt | None:

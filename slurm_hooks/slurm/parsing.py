@@ -37,7 +37,7 @@ def parse_jobs(text: str, separator: str) -> list[Job]:
             submit_time=_time(row["SubmitTime"]),
             start_time=_time(row["StartTime"]),
             end_time=_time(row["EndTime"]),
-            preempted=_time(row["PreemptTime"]) > 0,
+            preempt_time=_time(row["PreemptTime"]),
             exit_code=_exit_code(row["exit_code"]),
             highest_step_exit_code=_exit_code(row["DerivedEC"]),
         )

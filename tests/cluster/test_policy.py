@@ -24,7 +24,14 @@ def comeback(job, cause=Cause.UNKNOWN, step=0):
     [
         ({"state": "COMPLETED"}, [INTERRUPTED], Action.RESUME, Cause.SIGNAL),
         ({"exit_code": 137}, [BUG], Action.STOP, Cause.USER_ERROR),
-        ({"state": "TIMEOUT"}, [Kind.FINISHED], Action.NOTHING, Cause.UNKNOWN),
+        ({"exit_code": 137}, [Kind.FINISHED], Action.NOTHING, Cause.UNKNOWN),
+        ({"state": "TIMEOUT"}, [Kind.FINISHED], Action.RESUME, Cause.TIME_LIMIT),
+        (
+            {"state": "COMPLETED", "restarts": 1, "highest_step_exit_code": 75},
+            [],
+            Action.NOTHING,
+            Cause.UNKNOWN,
+        ),
         ({"state": "CANCELLED"}, [INTERRUPTED], Action.STOP, Cause.CANCELLED),
         ({"state": "COMPLETED"}, [], Action.NOTHING, Cause.UNKNOWN),
         ({"exit_code": 1}, [], Action.STOP, Cause.USER_ERROR),
@@ -58,6 +65,11 @@ def test_the_nodes_evidence_explains_what_looked_like_a_bug():
     assert decision == (Action.RESUME, Cause.GPU_FAULT, "n2 was drained: GPU 1 is lost")
 
 
+def test_the_nodes_evidence_does_not_revive_a_run_that_a_person_stopped():
+    history = make_history((Kind.FAILED, {"cause": Cause.CANCELLED}))
+    assert decide(make_job(exit_code=130), history, DRAINED).action is Action.STOP
+
+
 def test_the_budget_counts_only_comebacks_without_progress():
     def action(*earlier):
         return decide(make_job(), make_history(*earlier, INTERRUPTED), []).action
@@ -74,7 +86,7 @@ jobs = st.builds(
     state=st.sampled_from(sorted({*ENDED_STATES, "PENDING", "RUNNING", "COMPLETING"})),
     restarts=st.integers(0, 1),
     exit_code=st.sampled_from([0, 1, 75, 137]),
-    preempted=st.booleans(),
+    preempt_time=st.integers(0, 1),
     requeueable=st.booleans(),
 )
 pasts = st.lists(st.sampled_from([Kind.STARTED, Kind.FINISHED, INTERRUPTED, BUG]))
@@ -105,6 +117,8 @@ def test_an_attempt_with_a_successor_gets_no_second(job, past, recorded):
         (make_job(requeueable=False), False, Way.IMPOSSIBLE),
         (make_job(batch=False), False, Way.IMPOSSIBLE),
         (make_job(state="COMPLETING"), True, Way.NONE_NEEDED),
+        (make_job(state="COMPLETING", preempt_time=10, end_time=15), True, Way.NONE_NEEDED),
+        (make_job(state="COMPLETING", preempt_time=10, end_time=10), True, Way.RESUBMIT),
         (make_job(state="COMPLETING", reason="TimeLimit"), True, Way.RESUBMIT),
     ],
 )

@@ -4,6 +4,7 @@ import json
 import random
 import signal
 from collections import Counter
+from contextlib import closing
 
 import numpy
 import pytest
@@ -134,6 +135,29 @@ def test_a_plain_dict_comes_back_whole_and_in_place(folder):
     assert extra == values
 
 
+@pytest.mark.parametrize("order", [["model", "extra"], ["extra", "model"]])
+def test_tensors_share_memory_after_a_restore_only_if_they_did_when_saved(folder, order):
+    def state():
+        model = nn.Linear(1, 1)
+        objects = {"model": model, "extra": {"best": model.weight.detach(), "bias": model.bias}}
+        return {name: objects[name] for name in order}
+
+    saved, loaded = state(), state()
+    saved["extra"]["best"] = torch.full((1, 1), 7.0)
+    Checkpointer(folder, saved).close()
+    restored_step(folder, loaded)
+    assert_identical(loaded["model"].state_dict(), saved["model"].state_dict())
+    assert loaded["extra"]["best"].item() == 7
+    assert loaded["extra"]["bias"] is loaded["model"].bias
+
+
+def test_a_generator_goes_on_where_it_was(folder):
+    saved, loaded = torch.Generator().manual_seed(1), torch.Generator()
+    Checkpointer(folder, {"shuffle": saved}).close()
+    restored_step(folder, {"shuffle": loaded})
+    assert torch.rand(1, generator=loaded) == torch.rand(1, generator=saved)
+
+
 def test_optimizer_state_follows_names_not_positions(folder):
     def state(order):
         models = {"a": nn.Linear(2, 2, bias=False), "b": nn.Linear(2, 2, bias=False)}
@@ -169,6 +193,8 @@ def test_a_duration_saves_by_the_clock(folder):
 def test_an_exception_saves_nothing(folder):
     with pytest.raises(KeyError), Checkpointer(folder, build()) as checkpointer:
         checkpointer.step()
+        raise KeyError
+    with pytest.raises(KeyError), closing(Checkpointer(folder, build())):
         raise KeyError
     assert names(folder) == []
 
@@ -244,6 +270,7 @@ def test_forgetting_to_restore_overwrites_nothing(folder):
         ({"every": "soon"}, "every='soon'"),
         ({"keep": 0}, "keep=0"),
         ({"state": {"epoch": 3}}, r"state\['epoch'\] is of type int"),
+        ({"state": {"nets": {"g": [nn.Linear(1, 1)]}}}, r"state\['nets'\]\['g'\]\[0\] cannot"),
         ({"state": nn.Linear(1, 1)}, "must map names"),
         ({"directory": "/dev/null/x"}, "cannot make /dev/null/x"),
     ],

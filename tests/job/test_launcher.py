@@ -95,6 +95,26 @@ def test_both_signals_to_the_launcher_cause_one_save():
     assert log.count(f"resurge: saved step {printed_steps(log)[-1]} ") == 1
 
 
+def test_ranks_agree_while_one_is_blocked_on_the_groups_store(script):
+    name = script("""
+import torch.distributed as dist, resurge
+dist.init_process_group("gloo")
+store = dist.group.WORLD.get_group_store()
+with resurge.Checkpointer("checkpoints", {}) as checkpointer:
+    checkpointer.restore()
+    if dist.get_rank() == 0:
+        store.get("past its step")
+        os.kill(os.getpid(), signal.SIGUSR1)
+        checkpointer.step()
+        store.set("at last", "")
+    else:
+        checkpointer.step()
+        store.set("past its step", "")
+        store.get("at last")
+    checkpointer.step()""")
+    assert run(*RESURGE_RUN, name, check=False).stderr.endswith("saved step 2\n")
+
+
 def test_a_workers_death_ends_the_attempt_and_all_that_it_started(script):
     text = """
 if os.fork() == 0:

@@ -62,6 +62,15 @@ def test_folders_that_are_not_ours_are_never_deleted(tmp_path):
     assert len(list(tmp_path.glob("*/precious"))) == 3
 
 
+def test_a_link_to_another_runs_checkpoint_is_only_unlinked(tmp_path):
+    save(CheckpointDirectory(tmp_path / "first"), 1, "x")
+    (tmp_path / "second").mkdir()
+    (tmp_path / "second/step_1").symlink_to(tmp_path / "first/step_1")
+    save(CheckpointDirectory(tmp_path / "second"), 2, "y")
+    assert (tmp_path / "first/step_1/data").read_text() == "x"
+    assert [path.name for path in (tmp_path / "second").iterdir()] == ["step_2"]
+
+
 def test_auto_follows_young_and_daly_up_to_half_an_hour():
     auto = Interval.parse("auto")
     assert auto.seconds_until_due(save_seconds=10, gpus=10_000) == pytest.approx(1039, abs=1)

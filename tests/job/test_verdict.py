@@ -4,7 +4,7 @@ import pytest
 from support import make_job, reference_data
 
 from ckpt.diagnosis.errors import diagnose
-from ckpt.launcher.verdict import NodeEnd, Request, WorkerEnd, explain_signal, judge
+from ckpt.launcher.verdict import NodeEnd, Request, WorkerEnd, explain_signal, judge, signal_request
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Attempt
 
@@ -33,6 +33,11 @@ def test_a_drain_outranks_the_error_that_the_gpu_caused():
     assert (verdict.exit_code, verdict.cause) == (75, Cause.GPU_FAULT)
 
 
+def test_ctrl_c_outranks_an_earlier_request_to_leave():
+    end = NodeEnd("n1", [WorkerEnd(rank=0, exit_code=None)], stopped=signal_request(2))
+    assert judge([end], [], USR1).exit_code == 130
+
+
 def test_a_script_that_finishes_although_asked_to_leave_has_finished():
     assert judge(node({"exit_code": 0}), [], USR1).exit_code == 0
 
@@ -46,7 +51,7 @@ def test_a_rank_that_saved_to_leave_is_interrupted_however_it_exits(exit_code):
 @pytest.mark.parametrize(
     ("job", "cause"),
     [
-        ({"state": "RUNNING", "preempted": True, "end_time": 1030}, Cause.PREEMPTED),
+        ({"state": "RUNNING", "preempt_time": 1000, "end_time": 1030}, Cause.PREEMPTED),
         ({"state": "RUNNING", "end_time": 1120}, Cause.TIME_LIMIT),
         ({"state": "RUNNING", "end_time": 90_000}, Cause.SIGNAL),
         ({"state": "COMPLETING", "reason": "TimeLimit"}, Cause.TIME_LIMIT),

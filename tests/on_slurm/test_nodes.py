@@ -1,5 +1,6 @@
 """The hooks and the agent under real Slurm, over simulated GPUs."""
 
+import fcntl
 from contextlib import suppress
 
 import psutil
@@ -94,6 +95,18 @@ def test_a_job_that_is_refused_starts_elsewhere_without_prolog_flags_too(cluster
     done = cluster.await_state(job, "COMPLETED", "CANCELLED", "FAILED")
     assert (done.state, done.nodes) == ("COMPLETED", "n[3-4]")
     assert done.start_time < done.submit_time + 60
+
+
+def test_the_prolog_does_not_revive_a_job_that_is_cancelled_while_it_runs(cluster):
+    stop_agents(cluster)
+    cluster.inject("n1", "ecc")
+    with (cluster.sandbox.folder / "n1/run/state.lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # holds the prolog up
+        job = cluster.submit("true", sbatch="sbatch")
+        cluster.await_state(job, "RUNNING")
+        cluster.shell(f"scancel {job}")
+    cluster.await_drain("n1")
+    assert cluster.await_state(job, "CANCELLED", "PENDING").restarts == 0
 
 
 def test_an_admins_drain_is_neither_overwritten_nor_lifted(cluster):

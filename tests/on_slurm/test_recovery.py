@@ -80,6 +80,17 @@ def test_a_plain_job_that_ends_with_echo_skips_the_requeue_wait(cluster):
     assert [(job.id, job.restarts) for job in cluster.slurm.jobs()] == [(job, 1)]
 
 
+def test_a_second_stage_waits_for_the_first_to_finish(cluster):
+    job = cluster.submit_training(then="srun resurge run train.py --directory second")
+    cluster.await_events("training")
+    cluster.shell(f"scancel --signal=USR1 {job}")
+
+    cluster.await_events("restored")
+    assert not (cluster.work / "second").exists()
+    cluster.finish()
+    assert (cluster.work / "second/step_1").exists()
+
+
 def test_one_task_of_an_array_comes_back_alone(cluster):
     body = "srun resurge run train.py --directory task-$SLURM_ARRAY_TASK_ID"
     job = cluster.submit(body, "--array=0-1")

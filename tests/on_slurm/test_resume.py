@@ -115,6 +115,14 @@ def test_every_form_of_sbatch_prints_the_same_and_comes_back(bare, command, prin
     assert bare.shell("squeue -h -t all -o %j").stdout.split() == [name, name]
 
 
+def test_a_hold_in_the_script_holds_only_the_first_job(bare):
+    job = bare.submit("#SBATCH --hold\nexit 75")
+    bare.shell(f"scontrol release {job}")
+    bare.await_state(job, "FAILED")
+    bare.shell(f"resurge resume {job}")
+    assert bare.await_state(job + 1, "FAILED").exit_code == 75
+
+
 def test_a_signal_in_the_script_is_not_overridden(bare):
     bare.submit("#SBATCH --signal=B:USR2@30\ntrue")
     (submission,) = bare.work.glob(".resurge/*/submission.json")

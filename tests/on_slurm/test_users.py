@@ -53,6 +53,17 @@ def test_alone_a_job_that_outstays_its_preemption_is_not_doubled(alone):
     assert_no_step_lost(alone.finish())
 
 
+def test_alone_a_job_survives_a_preemption_that_cancels_without_grace(alone):
+    alone.shell("scontrol update PartitionName=main PreemptMode=CANCEL GraceTime=0")
+    job = alone.submit_training()
+    alone.await_events("training")
+    alone.preempt()
+
+    assert alone.await_events("resubmitted")["cause"] == "preempted"
+    assert_no_step_lost(alone.finish())
+    assert alone.slurm.job(job).state == "PREEMPTED"
+
+
 def test_alone_scancel_stays_final(alone):
     job = alone.submit_training()
     alone.await_events("training")
