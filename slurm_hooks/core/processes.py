@@ -27,8 +27,10 @@ def kill_descendants(patience: float) -> None:
     while (
         descendants := psutil.Process().children(recursive=True)
     ) and time.monotonic() < deadline:
-        for number in (signal.SIGSTOP, signal.SIGKILL):  # so that none reacts to another's death
-            for process in descendants:
+        # All are stopped first, so that none reacts to another's death. Children go before their
+        # parents, because the kernel wakes a stopped group that is orphaned, with SIGHUP.
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for process in reversed(descendants):
                 with suppress(psutil.Error):
                     process.send_signal(number)
         time.sleep(0.01)
