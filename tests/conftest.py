@@ -22,6 +22,7 @@ def away_from_any_real_cluster(monkeypatch, tmp_path):
     (tmp_path / "empty.yaml").touch()
     monkeypatch.setenv("RESURGE_CONFIG", str(tmp_path / "empty.yaml"))
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "no-slurm.conf"))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("PATH", f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}")
 
 

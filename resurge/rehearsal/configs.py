@@ -2,7 +2,6 @@
 
 import os
 import pwd
-import socket
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,7 +12,7 @@ NODES = ("n1", "n2", "n3", "n4")
 
 
 def slurm_conf(root: Path, ports: Sequence[int], version: tuple[int, ...], hooks: bool) -> str:
-    user, host = pwd.getpwuid(os.geteuid()).pw_name, socket.gethostname().split(".")[0]
+    user = pwd.getpwuid(os.geteuid()).pw_name
     nodes = "\n".join(
         f"NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port} "
         f"CPUs=4 RealMemory=16000 Gres=gpu:{len(BUSES)}"
@@ -25,13 +24,12 @@ def slurm_conf(root: Path, ports: Sequence[int], version: tuple[int, ...], hooks
         resurge = resurge.replace("\nSlurmctldParameters=preempt_", "\nPreemptParameters=")
     return f"""\
 ClusterName=sandbox
-SlurmctldHost={host}(127.0.0.1)
+SlurmctldHost=localhost(127.0.0.1)
 SlurmctldPort={ports[0]}
 SlurmUser={user}
 SlurmdUser={user}
 AuthType=auth/munge
 AuthInfo=socket={root}/head/munge.socket
-CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 StateSaveLocation={root}/head/state
 SlurmctldPidFile={root}/head/slurmctld.pid
 SlurmdSpoolDir={root}/%n/spool

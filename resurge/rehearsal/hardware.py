@@ -1,28 +1,13 @@
 """One node's SIMULATED hardware: the state file behind the stand-in NVML, and a kernel log."""
 
-import shutil
-import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.health.xids import FATAL
 from slurm_hooks.node.state import replace_file
 
 BUSES = ("1b", "2a", "3c", "4e")
-
-
-def build_nvml(folder: Path) -> None:
-    compiler = shutil.which("cc") or shutil.which("gcc")
-    if not compiler:
-        raise ResurgeError("the simulated GPUs need a C compiler; install gcc and libc6-dev")
-    source, library = Path(__file__).with_name("nvml.c"), folder / "libnvidia-ml.so.1"
-    built = subprocess.run(
-        [compiler, "-shared", "-fPIC", "-o", library, source], capture_output=True, text=True
-    )
-    if built.returncode:
-        raise ResurgeError(f"cannot compile {source}; is libc6-dev installed? {built.stderr[:200]}")
 
 
 @dataclass(frozen=True)

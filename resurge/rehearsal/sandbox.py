@@ -14,8 +14,9 @@ from pathlib import Path
 
 from resurge.rehearsal import configs
 from resurge.rehearsal.configs import NODES
-from resurge.rehearsal.hardware import BUSES, SimulatedHardware, build_nvml
+from resurge.rehearsal.hardware import BUSES, SimulatedHardware
 from resurge.rehearsal.machine import Machine
+from resurge.rehearsal.native import build_libraries
 from resurge.rehearsal.waiting import wait_until
 from resurge.site.files import write_hooks
 from slurm_hooks.core.config import load_config
@@ -86,7 +87,7 @@ class Sandbox:
         return SimulatedHardware(self.folder / node)
 
     def power_on(self, node: str) -> None:
-        daemons = {"slurmd": [_find("slurmd"), "-D", "-N", node]}
+        daemons = {"slurmd": [*self._on_loopback, _find("slurmd"), "-D", "-N", node]}
         if self._has_resurge:
             simulated = {
                 "SLURMD_NODENAME": node,
@@ -107,13 +108,21 @@ class Sandbox:
             ) from None
 
     @property
+    def _on_loopback(self) -> list[str]:
+        return ["/usr/bin/env", f"LD_PRELOAD={self._root}/lib/loopback.so"]
+
+    @property
     def _has_resurge(self) -> bool:
         return (self.folder / "hooks").exists()
 
     @property
     def _variables(self) -> dict[str, str]:
         root = self._root
-        return {"SLURM_CONF": f"{root}/slurm.conf", "RESURGE_CONFIG": f"{root}/resurge.yaml"}
+        return {
+            "SLURM_CONF": f"{root}/slurm.conf",
+            "RESURGE_CONFIG": f"{root}/resurge.yaml",
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
 
     @property
     def _bin_folders(self) -> str:
@@ -138,7 +147,7 @@ class Sandbox:
             (root / name).mkdir(parents=True)
         (root / "head/munge.key").touch(mode=0o600)
         (root / "head/munge.key").write_bytes(os.urandom(128))
-        build_nvml(root / "lib")
+        build_libraries(root / "lib")
         for node in NODES:
             self.hardware(node).reset()
         for index in range(len(BUSES)):  # Slurm hands out only GPUs that are character devices
@@ -184,7 +193,9 @@ class Sandbox:
         munge_is_up = "[ -S munge.socket ]"
         daemons = {
             "munged": munged,
-            "slurmctld": after(munge_is_up, programs["slurmctld"], "-D", "-c", "-i"),
+            "slurmctld": after(
+                munge_is_up, *self._on_loopback, programs["slurmctld"], "-D", "-c", "-i"
+            ),
         }
         if not bare:
             slurm_is_up = f"{munge_is_up} && {shlex.quote(programs['squeue'])} >/dev/null 2>&1"

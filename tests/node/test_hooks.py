@@ -7,7 +7,8 @@ import sys
 import pytest
 from support import run
 
-from resurge.rehearsal.hardware import SimulatedHardware, build_nvml
+from resurge.rehearsal.hardware import SimulatedHardware
+from resurge.rehearsal.native import build_libraries
 from resurge.site.files import write_hooks
 from slurm_hooks.core.config import BreakerConfig
 from slurm_hooks.node.drain import breaker_objection
@@ -18,7 +19,7 @@ class LoneNode:
     def __init__(self, folder):
         self.folder, self.hardware = folder, SimulatedHardware(folder)
         self.hardware.reset()
-        build_nvml(folder)
+        build_libraries(folder)
         self.configure("enforce")
         self.hooks = write_hooks(folder / "hooks", folder / "resurge.yaml")
 

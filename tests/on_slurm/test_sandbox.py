@@ -1,7 +1,8 @@
 import json
 
 import psutil
-from support import assert_one_line_error, run
+import pytest
+from support import assert_one_line_error, needs_root, run
 
 from resurge.rehearsal.sandbox import Sandbox
 from resurge.rehearsal.waiting import wait_until
@@ -40,6 +41,22 @@ def test_its_daemons_listen_on_loopback_only(cluster):
     daemons = [p for p in processes(cluster.sandbox) if p.name() in ("slurmd", "slurmctld")]
     listening = [c.laddr.ip for p in daemons for c in p.net_connections() if c.status == "LISTEN"]
     assert listening == ["127.0.0.1"] * 5
+
+
+@needs_root
+def test_it_works_where_the_hosts_name_is_not_127_0_0_1(start_cluster, tmp_path):
+    if run("unshare", "--uts", "--mount", "true", check=False).returncode:
+        pytest.skip("needs namespaces")
+    (tmp_path / "hosts").write_text(
+        "127.0.0.1 localhost\n127.0.1.1 debian\n"
+    )  # as Debian installs it
+    script = """mount --bind hosts /etc/hosts; hostname debian
+        resurge sandbox up box; . box/env; timeout 60 srun -N2 hostname"""
+    try:
+        done = run("unshare", "--uts", "--mount", "sh", "-ec", script, cwd=tmp_path)
+    finally:
+        Sandbox(tmp_path / "box").down()
+    assert done.stdout.endswith("debian\ndebian\n")
 
 
 def test_a_long_name_with_spaces_works_and_can_be_started_again(start_cluster, tmp_path):
