@@ -87,7 +87,9 @@ def load_config(path: str | Path | None = None) -> Config:
         return _section(Config, yaml.compose(text, Loader=yaml.BaseLoader), prefix="")
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ResurgeError(f"{chosen}, line {line}: {error.problem}") from None
+        ours = type(error) is yaml.MarkedYAMLError
+        advice = "" if ours else "; write `key: value` lines, indented with spaces"
+        raise ResurgeError(f"{chosen}, line {line}: {error.problem}{advice}") from None
     except (yaml.YAMLError, RecursionError):
         raise ResurgeError(f"{chosen} is not YAML text; save it as UTF-8") from None
 

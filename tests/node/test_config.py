@@ -61,7 +61,7 @@ def test_values_are_typed_however_the_file_was_saved(tmp_path, encoding):
         ("controller: {enabled: maybe}", "must be true or false"),
         ("node: {name: [a, b]}", "node.name takes a single value"),
         ("node: n1", "node must hold `key: value` lines"),
-        ("node:\n\tgpus: 8", "line 2"),
+        ("node:\n\tgpus: 8", "indented with spaces"),
         (b"\xff\x00\x01", "is not YAML text"),
         pytest.param("#" * (2 << 20), "is over 1 MiB", id="huge"),
     ],
