@@ -11,7 +11,7 @@ from ckpt.launcher.clerk import BringBack, Clerk
 from ckpt.launcher.rendezvous import Place
 from ckpt.launcher.supervise import collect, supervise
 from ckpt.launcher.team import NotAssembled, Team
-from ckpt.launcher.verdict import NodeEnd, Request, Verdict, interrupted, judge
+from ckpt.launcher.verdict import NodeEnd, Request, interrupted, judge
 from ckpt.launcher.workers import Worker, torchrun_environment
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
@@ -69,8 +69,7 @@ def _lead(launch: Launch, team: Team, clerk: Clerk) -> int:
         _train(launch, team, start.run_id)
         ends, lost_nodes = collect(team, "end", NodeEnd)
         request = clerk.explain(team.read("request", Request))
-        verdict: Verdict = clerk.conclude(judge(ends, lost_nodes, request))
-        exit_code = verdict.exit_code
+        exit_code = clerk.conclude(judge(ends, lost_nodes, request)).exit_code
     # Last of all, because `srun --kill-on-bad-exit` kills every launcher when one exits.
     team.post("exit_code", exit_code)
     team.post("bye/0", True)

@@ -69,9 +69,8 @@ def collect(team: Team, topic: str, kind: type[T]) -> tuple[list[T], list[str]]:
     for rank in range(team.size):
         while (message := team.read(f"{topic}/{rank}", kind)) is None:
             failed = team.read("abort", bool)
-            if rank in team.silent(
-                _BEATS_UNTIL_LOST_AFTER_FAILURE if failed else _BEATS_UNTIL_LOST
-            ):
+            beats = _BEATS_UNTIL_LOST_AFTER_FAILURE if failed else _BEATS_UNTIL_LOST
+            if rank in team.silent(beats):
                 team.post("abort", True)
                 lost.append(team.node_name(rank))
                 break

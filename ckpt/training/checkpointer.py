@@ -105,9 +105,8 @@ class Checkpointer:
             self.save()
         if agreed is Wish.LEAVE:
             self._slot.phase = slot.Phase.LEFT
-            self._old_handlers = dict.fromkeys(
-                slot.LEAVE_SIGNALS, signal.SIG_IGN
-            )  # TERM may repeat
+            # Slurm may send TERM again, which must not turn the exit code into 143.
+            self._old_handlers = dict.fromkeys(slot.LEAVE_SIGNALS, signal.SIG_IGN)
             self._close(save=False)
             raise SystemExit(EXIT_INTERRUPTED)
 

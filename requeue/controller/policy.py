@@ -28,9 +28,8 @@ class Decision(NamedTuple):
 def decide(job: Job, history: History, drained: Sequence[Node]) -> Decision:
     """`job` has ended or waits after a requeue; `drained` are its nodes that Resurge drained."""
     attempt = job.waiting_after or job.attempt
-    if history.last(Kind.CANCELLED) or history.last(
-        Kind.STOPPED, Kind.RESUBMITTED, attempt=attempt
-    ):
+    decided = history.last(Kind.STOPPED, Kind.RESUBMITTED, attempt=attempt)
+    if decided or history.last(Kind.CANCELLED):
         return Decision(Action.NOTHING, Cause.UNKNOWN, "it is decided already")
     if job.state == "CANCELLED":
         return Decision(Action.STOP, Cause.CANCELLED, f"job {job.handle} was cancelled")

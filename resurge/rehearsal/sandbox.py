@@ -4,27 +4,21 @@ import os
 import re
 import shlex
 import shutil
-import socket
-import subprocess
 import sys
-import sysconfig
 import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 
-from resurge.rehearsal import configs
-from resurge.rehearsal.configs import NODES
-from resurge.rehearsal.hardware import BUSES, SimulatedHardware
+from resurge.rehearsal.hardware import SimulatedHardware
+from resurge.rehearsal.layout import BIN_FOLDER, NODES, find_program, variables, write_cluster
 from resurge.rehearsal.machine import Machine
-from resurge.rehearsal.native import build_libraries
 from resurge.rehearsal.waiting import wait_until
-from resurge.site.files import write_hooks
 from slurm_hooks.core.config import load_config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.slurm.client import Slurm, SlurmError
 
 _MARKER = "resurge-sandbox"
 _START_SECONDS = 60
+_RESURGE = (sys.executable, "-m", "resurge")
 
 
 class Sandbox:
@@ -33,7 +27,8 @@ class Sandbox:
 
     def up(self, *, bare: bool = False) -> None:
         """Start a new cluster. A `bare` one has no hooks, agents or controller."""
-        programs = {name: _find(name) for name in ("munged", "slurmctld", "slurmd", "squeue")}
+        for program in ("munged", "slurmctld", "slurmd", "squeue"):
+            find_program(program)  # before anything is written
         self._clear_folder()
         # Socket paths must be short, and slurm.conf cannot hold every name. So they see a link.
         short = Path(tempfile.mkdtemp(prefix="resurge-", dir="/tmp"))
@@ -41,8 +36,8 @@ class Sandbox:
         (short / "s").symlink_to(self.folder)
         (self.folder / _MARKER).write_text(str(short / "s"))
         try:
-            self._write_files(programs, bare)
-            self._start_head(programs, bare)
+            write_cluster(self._root, bare)
+            self._start_head()
             for node in NODES:
                 self.power_on(node)
             wait_until(
@@ -69,8 +64,8 @@ class Sandbox:
     def environment(self) -> dict[str, str]:
         """The caller's environment as it would be after `. DIR/env`, outside any other job."""
         own = {k: v for k, v in os.environ.items() if not re.match("SLURM|SBATCH_|SRUN_", k)}
-        path = f"{self._bin_folders}:{os.environ.get('PATH', os.defpath)}"
-        return own | self._variables | {"PATH": path}
+        path = f"{BIN_FOLDER}:{os.environ.get('PATH', os.defpath)}"
+        return own | variables(self._root) | {"PATH": path}
 
     def require_up(self) -> None:
         if not (self._root.is_symlink() and self.machine("head").is_on):
@@ -87,7 +82,7 @@ class Sandbox:
         return SimulatedHardware(self.folder / node)
 
     def power_on(self, node: str) -> None:
-        daemons = {"slurmd": [*self._on_loopback, _find("slurmd"), "-D", "-N", node]}
+        daemons = {"slurmd": [*self._on_loopback, find_program("slurmd"), "-D", "-N", node]}
         if self._has_resurge:
             simulated = {
                 "SLURMD_NODENAME": node,
@@ -95,7 +90,7 @@ class Sandbox:
                 "RESURGE_SIMULATED_GPUS": self.hardware(node).gpu_file,
             }
             settings = [f"{name}={value}" for name, value in simulated.items()]
-            daemons["agent"] = ["/usr/bin/env", *settings, sys.executable, "-m", "resurge", "agent"]
+            daemons["agent"] = ["/usr/bin/env", *settings, *_RESURGE, "agent"]
         self.machine(node).power_on(daemons, self.environment)
 
     @property
@@ -115,19 +110,6 @@ class Sandbox:
     def _has_resurge(self) -> bool:
         return (self.folder / "hooks").exists()
 
-    @property
-    def _variables(self) -> dict[str, str]:
-        root = self._root
-        return {
-            "SLURM_CONF": f"{root}/slurm.conf",
-            "RESURGE_CONFIG": f"{root}/resurge.yaml",
-            "GLOO_SOCKET_IFNAME": "lo",
-        }
-
-    @property
-    def _bin_folders(self) -> str:
-        return sysconfig.get_path("scripts")
-
     def _clear_folder(self) -> None:
         if (self.folder / _MARKER).exists():
             if self.machine("head").is_on:
@@ -141,73 +123,21 @@ class Sandbox:
             raise ResurgeError(f"{self.folder} is not empty; choose a new folder for the sandbox")
         self.folder.mkdir(parents=True, exist_ok=True)
 
-    def _write_files(self, programs: dict[str, str], bare: bool) -> None:
-        root = self._root
-        for name in ("head/state", "lib", "dev", *(f"{node}/spool" for node in NODES)):
-            (root / name).mkdir(parents=True)
-        (root / "head/munge.key").touch(mode=0o600)
-        (root / "head/munge.key").write_bytes(os.urandom(128))
-        build_libraries(root / "lib")
-        for node in NODES:
-            self.hardware(node).reset()
-        for index in range(len(BUSES)):  # Slurm hands out only GPUs that are character devices
-            (root / f"dev/gpu{index}").symlink_to(os.devnull)
-        if not bare:
-            for real in write_hooks(root / "hooks/real", root / "resurge.yaml"):
-                (root / "hooks" / real.name).write_text(configs.simulated_hook(root, real))
-                (root / "hooks" / real.name).chmod(0o755)
-
-        version = _slurm_version(programs["slurmd"])
-        exports = [f"export {name}={value}" for name, value in self._variables.items()]
-        exports.append(f'export PATH={shlex.quote(self._bin_folders)}:"$PATH"')
-        files = {
-            "slurm.conf": configs.slurm_conf(root, _free_ports(1 + len(NODES)), version, not bare),
-            "gres.conf": f"Name=gpu File={root}/dev/gpu[0-{len(BUSES) - 1}]\n",
-            "cgroup.conf": f"CgroupPlugin={'disabled' if version >= (24, 5) else 'cgroup/v1'}\n",
-            "resurge.yaml": configs.resurge_yaml(root, Path(programs["squeue"]).parent, not bare),
-            "env": "\n".join(exports) + "\n",
-        }
-        for name, text in files.items():
-            (root / name).write_text(text)
-
-    def _start_head(self, programs: dict[str, str], bare: bool) -> None:
+    def _start_head(self) -> None:
         head = self._root / "head"
-        files = {
-            "socket": "munge.socket",
-            "key-file": "munge.key",
-            "pid-file": "munge.pid",
-            "seed-file": "munge.seed",
-        }
-        munged = [programs["munged"], "--foreground", "--force"]
-        munged += [f"--{option}={head / name}" for option, name in files.items()]
-
-        def after(condition: str, *argv: str) -> list[str]:
-            return [
-                "/bin/sh",
-                "-c",
-                f'until {condition}; do sleep 0.05; done; exec "$@"',
-                "-",
-                *argv,
-            ]
-
+        munged = [
+            *(find_program("munged"), "--foreground", "--force", f"--socket={head}/munge.socket"),
+            *(f"--{kind}-file={head}/munge.{kind}" for kind in ("key", "pid", "seed")),
+        ]
         munge_is_up = "[ -S munge.socket ]"
-        daemons = {
-            "munged": munged,
-            "slurmctld": after(
-                munge_is_up, *self._on_loopback, programs["slurmctld"], "-D", "-c", "-i"
-            ),
-        }
-        if not bare:
-            slurm_is_up = f"{munge_is_up} && {shlex.quote(programs['squeue'])} >/dev/null 2>&1"
-            daemons["controller"] = after(
-                slurm_is_up, sys.executable, "-m", "resurge", "controller"
-            )
+        slurmctld = [*self._on_loopback, find_program("slurmctld"), "-D", "-c", "-i"]
+        daemons = {"munged": munged, "slurmctld": _once(munge_is_up, slurmctld)}
+        if self._has_resurge:
+            slurm_is_up = f"{munge_is_up} && {shlex.quote(find_program('squeue'))} >/dev/null 2>&1"
+            daemons["controller"] = _once(slurm_is_up, [*_RESURGE, "controller"])
         self.machine("head").power_on(daemons, self.environment)
-        wait_until(
-            (head / "munge.socket").exists,
-            f"munged; see {self.folder}/head/munged.log",
-            _START_SECONDS,
-        )
+        log = f"{self.folder}/head/munged.log"
+        wait_until((head / "munge.socket").exists, f"munged; see {log}", _START_SECONDS)
 
     def _is_ready(self) -> bool:
         signs = [f"{node}/run/state.json" for node in NODES] + ["head/ledger.db"]
@@ -219,22 +149,6 @@ class Sandbox:
             return False
 
 
-def _find(program: str) -> str:
-    if path := shutil.which(program, path=f"{os.environ.get('PATH', '')}:/usr/sbin:/usr/bin"):
-        return path
-    raise ResurgeError(
-        f"the sandbox needs {program}; on Debian, install slurmctld, slurmd, slurm-client and munge"
-    )
-
-
-def _slurm_version(slurmd: str) -> tuple[int, ...]:
-    printed = subprocess.run([slurmd, "-V"], capture_output=True, text=True).stdout
-    return tuple(map(int, re.findall(r"\d+", printed)))
-
-
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [server.getsockname()[1] for server in sockets]
+def _once(condition: str, argv: list[str]) -> list[str]:
+    """A command that starts `argv` once a shell condition holds."""
+    return ["/bin/sh", "-c", f'until {condition}; do sleep 0.05; done; exec "$@"', "-", *argv]

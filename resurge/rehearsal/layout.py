@@ -1,0 +1,152 @@
+"""What is in a sandbox's folder."""
+
+import os
+import pwd
+import random
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from resurge.rehearsal.hardware import BUSES, SimulatedHardware
+from resurge.rehearsal.native import build_libraries
+from resurge.site.files import shipped, write_hooks
+from slurm_hooks.core.errors import ResurgeError
+
+NODES = ("n1", "n2", "n3", "n4")
+BIN_FOLDER = sysconfig.get_path("scripts")
+# Below the ports that the kernel hands out by itself, one of which could be taken at any moment.
+_PORTS = range(20_000, 32_768)
+
+
+def find_program(name: str) -> str:
+    if path := shutil.which(name, path=f"{os.environ.get('PATH', '')}:/usr/sbin:/usr/bin"):
+        return path
+    raise ResurgeError(
+        f"the sandbox needs {name}; on Debian, install slurmctld, slurmd, slurm-client and munge"
+    )
+
+
+def variables(root: Path) -> dict[str, str]:
+    return {
+        "SLURM_CONF": f"{root}/slurm.conf",
+        "RESURGE_CONFIG": f"{root}/resurge.yaml",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+
+
+def write_cluster(root: Path, bare: bool) -> None:
+    for name in ("head/state", "lib", "dev", *(f"{node}/spool" for node in NODES)):
+        (root / name).mkdir(parents=True)
+    (root / "head/munge.key").touch(mode=0o600)
+    (root / "head/munge.key").write_bytes(os.urandom(128))
+    build_libraries(root / "lib")
+    for node in NODES:
+        SimulatedHardware(root / node).reset()
+    for index in range(len(BUSES)):  # Slurm hands out only GPUs that are character devices
+        (root / f"dev/gpu{index}").symlink_to(os.devnull)
+    if not bare:
+        for real in write_hooks(root / "hooks/real", root / "resurge.yaml"):
+            (root / "hooks" / real.name).write_text(_simulated_hook(root, real))
+            (root / "hooks" / real.name).chmod(0o755)
+
+    version = _slurm_version()
+    exports = variables(root) | {"PATH": f'{shlex.quote(BIN_FOLDER)}:"$PATH"'}
+    files = {
+        "slurm.conf": _slurm_conf(root, version, hooks=not bare),
+        "gres.conf": f"Name=gpu File={root}/dev/gpu[0-{len(BUSES) - 1}]\n",
+        "cgroup.conf": f"CgroupPlugin={'disabled' if version >= (24, 5) else 'cgroup/v1'}\n",
+        "resurge.yaml": _resurge_yaml(root, controller=not bare),
+        "env": "".join(f"export {name}={value}\n" for name, value in exports.items()),
+    }
+    for name, text in files.items():
+        (root / name).write_text(text)
+
+
+def _slurm_version() -> tuple[int, ...]:
+    printed = subprocess.run([find_program("slurmd"), "-V"], capture_output=True, text=True).stdout
+    return tuple(map(int, re.findall(r"\d+", printed)))
+
+
+def _free_ports() -> Iterator[int]:
+    for port in random.SystemRandom().sample(_PORTS, 1000):
+        with suppress(OSError):
+            socket.create_server(("127.0.0.1", port)).close()
+            yield port
+
+
+def _slurm_conf(root: Path, version: tuple[int, ...], hooks: bool) -> str:
+    user, ports = pwd.getpwuid(os.geteuid()).pw_name, _free_ports()
+    nodes = "\n".join(
+        f"NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 Port={next(ports)} "
+        f"CPUs=4 RealMemory=16000 Gres=gpu:{len(BUSES)}"
+        for node in NODES
+    )
+    # The lines that a real site gets, so that the sandbox tries them out.
+    resurge = shipped("conf/slurm.conf").read_text().replace("/etc/resurge", str(root))
+    if version >= (23, 2):
+        resurge = resurge.replace("\nSlurmctldParameters=preempt_", "\nPreemptParameters=")
+    return f"""\
+ClusterName=sandbox
+SlurmctldHost=localhost(127.0.0.1)
+SlurmctldPort={next(ports)}
+SlurmUser={user}
+SlurmdUser={user}
+AuthType=auth/munge
+AuthInfo=socket={root}/head/munge.socket
+StateSaveLocation={root}/head/state
+SlurmctldPidFile={root}/head/slurmctld.pid
+SlurmdSpoolDir={root}/%n/spool
+SlurmdPidFile={root}/%n/slurmd.pid
+SlurmdLogFile={root}/%n/slurmd.log
+SlurmdParameters=config_overrides
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+MailProg=/bin/true
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core
+GresTypes=gpu
+ReturnToService=1
+SlurmdTimeout=20
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+{nodes}
+PartitionName=main Nodes=ALL Default=YES PriorityTier=1 GraceTime=30
+PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
+
+{resurge if hooks else ""}"""
+
+
+def _resurge_yaml(root: Path, controller: bool) -> str:
+    return f"""\
+mode: enforce
+slurm:
+  bin_dir: {Path(find_program("squeue")).parent}
+  conf: {root}/slurm.conf
+node:
+  address: 127.0.0.1
+  gpus: {len(BUSES)}
+  kernel_log: {root}/{{node}}/kernel.log
+  run_dir: {root}/{{node}}/run
+breaker:
+  max_share: 0.5
+controller:
+  enabled: {str(controller).lower()}
+  ledger: {root}/head/ledger.db
+  poll_interval: 500ms
+"""
+
+
+def _simulated_hook(root: Path, real_hook: Path) -> str:
+    """The real hook, given this node's simulated GPUs and a log."""
+    return f"""\
+#!/bin/sh
+export LD_LIBRARY_PATH={root}/lib RESURGE_SIMULATED_GPUS={root}/$SLURMD_NODENAME/gpus
+exec {real_hook} >>{root}/$SLURMD_NODENAME/hooks.log 2>&1
+"""
