@@ -10,6 +10,7 @@ from typing import Protocol
 
 import msgspec
 
+from ckpt.runs.history import COMEBACKS
 from resurge.rehearsal.driver import ExampleRun
 from resurge.rehearsal.sandbox import Sandbox
 from resurge.rehearsal.waiting import wait_until
@@ -114,9 +115,7 @@ class _Demo:
         for event in events[self._events_told :]:
             if event.attempt and event.kind is not Kind.SAVED:
                 # A comeback's reason goes on to repeat that of the interruption just told.
-                told = (
-                    event.reason.split(": ")[0] if event.kind is Kind.RESUBMITTED else event.reason
-                )
+                told = event.reason.split(": ")[0] if event.kind in COMEBACKS else event.reason
                 self._tell(f"job {event.attempt.job}: {told}", event.time)
         self._events_told = len(events)
         self._show_progress(run)

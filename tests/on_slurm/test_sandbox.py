@@ -18,10 +18,14 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(start_cluster, wheel_bi
     result = json.loads(run(wheel_bin / "resurge", "demo", "--json", cwd=tmp_path).stdout)
     assert result["identical"] is True
     assert len(result["drained"]) == 1
-    assert len(result["jobs"]) == 3
+    story = " ".join(moment["what"] for moment in result["timeline"])
+    assert story.count("started 4 ranks") == 3
+    assert "resubmitted as job 2 with --dependency=afterany:1" in story
+    # Slurm 24.11 requeues a job that leaves within its grace time. 22.05 leaves that to us.
+    assert result["jobs"] == ([1, 2] if "requeued by Slurm" in story else [1, 2, 4])
     assert result["steps_lost_to_preemption"] == 0
     assert result["recovery_seconds"] > 0
-    assert any("preempted (received SIGUSR1)" in moment["what"] for moment in result["timeline"])
+    assert "preempted (received SIGUSR1)" in story
 
 
 def test_two_run_at_once_and_down_leaves_no_process(start_cluster):
