@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from slurm_hooks.core.processes import adopt_orphans, kill_descendants
+from slurm_hooks.core.processes import adopt_orphans, kill_descendants, reap_children
 
 _KILL_SECONDS = 20
 
@@ -89,9 +89,7 @@ def main(daemons: Mapping[str, Sequence[str]]) -> None:
         actions = [to_log, (os.POSIX_SPAWN_DUP2, 1, 2)]
         os.posix_spawn(argv[0], list(argv), os.environ, file_actions=actions, setsigmask=())
     while signal.sigwait({signal.SIGTERM, signal.SIGCHLD}) == signal.SIGCHLD:
-        with suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+        reap_children()
     kill_descendants(_KILL_SECONDS)
 
 

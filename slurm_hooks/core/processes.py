@@ -6,8 +6,6 @@ import signal
 import time
 from contextlib import suppress
 
-import psutil
-
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -21,8 +19,17 @@ def adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def reap_children() -> None:
+    """Collect those that have exited, without waiting for the others."""
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
 def kill_descendants(patience: float) -> None:
     """Kill and reap them all. One that is stuck in a driver is left behind after `patience`."""
+    import psutil  # here, because the hooks use this module and must start quickly
+
     deadline = time.monotonic() + patience
     while (
         descendants := psutil.Process().children(recursive=True)
@@ -34,6 +41,4 @@ def kill_descendants(patience: float) -> None:
                 with suppress(psutil.Error):
                     process.send_signal(number)
         time.sleep(0.01)
-        with suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+        reap_children()

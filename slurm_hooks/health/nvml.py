@@ -7,13 +7,13 @@ import fcntl
 import os
 import select
 import signal
-from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 import msgspec
 import pynvml
 
+from slurm_hooks.core.processes import reap_children
 from slurm_hooks.health.gpus import Gpu, GpuReading
 
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
@@ -23,9 +23,7 @@ _LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_UNKNOWN)
 
 def read_gpus(timeout: float, lock: Path) -> GpuReading:
     """Probes queue up behind `lock`, so that at most one is ever stuck in the driver."""
-    with suppress(ChildProcessError):  # reap the probes that were abandoned earlier
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
+    reap_children()  # earlier probes, some of them abandoned
     reader, writer = os.pipe()
     child = os.fork()
     if child == 0:
