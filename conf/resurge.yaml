@@ -49,3 +49,8 @@ controller:
   ledger: /var/lib/resurge/ledger.db
   # How often the controller asks Slurm for its jobs and nodes.
   poll_interval: 2s
+
+checkpoint:
+  # How long one GPU, with its share of the node and the network, runs between two failures on
+  # this cluster. A Checkpointer with every="auto" works out its interval from this.
+  gpu_hours_between_failures: 150000

@@ -26,7 +26,7 @@ _PATTERNS = [
         r"No space left on device|Disk quota exceeded|Stale file handle|Input/output error"
         r"|file write failed",
     ),
-    (Cause.NUMERICS, r"returned nan values|FloatingPointError"),
+    (Cause.NUMERICS, r"returned nan values|FloatingPointError|is not finite at step"),
 ]
 
 
@@ -34,3 +34,9 @@ def diagnose(error: str) -> Cause:
     """An exception that points nowhere else is the script's own."""
     matches = (cause for cause, pattern in _PATTERNS if re.search(pattern, error, re.IGNORECASE))
     return next(matches, Cause.USER_ERROR)
+
+
+def is_scripts_own(error: BaseException) -> bool:
+    """Whether it could stem from the state, and not from the cluster or a person."""
+    cause = diagnose(f"{type(error).__name__}: {error}")
+    return isinstance(error, Exception) and cause in (Cause.USER_ERROR, Cause.NUMERICS)

@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from ckpt.launcher.verdict import Request, Verdict, explain_signal
+from ckpt.runs import identity
 from ckpt.runs.budget import budget_objection
 from ckpt.runs.current import CurrentRun
 from ckpt.runs.record import RunRecord
@@ -23,6 +25,14 @@ class Clerk:
         self._run = CurrentRun(config, create=True)
         self._bring_back = None if config.controller.enabled else bring_back
         self.run_id = self._run.record.id if self._run.record else "none"
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """For the workers. If the user's own run id will not do, the Checkpointer says so."""
+        with suppress(ResurgeError):
+            if self._run.record:
+                return {identity.VARIABLE: identity.run_id(self._run.record).text}
+        return {}
 
     def objection_to_starting(self) -> str | None:
         """Slurm can revive a job that was cancelled, or that has a successor already."""
@@ -45,6 +55,11 @@ class Clerk:
     def announce_start(self, ranks: int, nodes: list[str]) -> None:
         reason = f"started {ranks} rank{'s' * (ranks > 1)} on {', '.join(nodes)}"
         self._run.note(Kind.STARTED, reason, ranks=ranks)
+
+    def announce_rescue(self, step: int, directory: str) -> None:
+        reason = f"saved step {step} from the workers' memory"
+        log.info("%s", reason)
+        self._run.note(Kind.SAVED, reason, step=step, directory=one_line(directory))
 
     def explain(self, request: Request | None) -> Request | None:
         attempt = self._run.attempt

@@ -27,6 +27,7 @@ class WorkerEnd(msgspec.Struct, frozen=True, kw_only=True):
     exit_code: int | None  # negative for a signal; None while it runs, or if we killed it
     saved_step: int | None = None  # set once it has saved in order to leave
     error: str = ""
+    is_final: bool = False
     time: float = 0
 
     @property
@@ -121,6 +122,6 @@ def _failure(worker: WorkerEnd, node: str) -> Verdict:
         cause, reason = Cause.UNKNOWN, f"{who} was killed by {_signal_name(-code)}"
     else:
         cause, reason = Cause.USER_ERROR, f"{who} exited with {code}"
-    if cause.worth_retrying:
+    if cause.worth_retrying and not worker.is_final:
         return interrupted(cause, reason)
     return Verdict(Kind.FAILED, cause, reason, 1 if worker.error else code)

@@ -12,7 +12,7 @@ import traceback
 from pathlib import Path
 
 from ckpt.training import slot
-from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.errors import FinalError, ResurgeError
 
 
 def main() -> None:
@@ -31,6 +31,7 @@ def main() -> None:
         if isinstance(error, ResurgeError):
             text = str(error)
         slot.own_slot().error = text.encode(errors="replace")[: slot.ERROR_BYTES]
+        slot.own_slot().is_final = isinstance(error, FinalError)
         slot.own_slot().failed_at = time.time()
         # The launcher prints our own errors, once. The script's keep their traceback.
         if not isinstance(error, ResurgeError):

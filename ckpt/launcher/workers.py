@@ -10,7 +10,16 @@ from collections.abc import Mapping, Sequence
 
 from ckpt.launcher import worker_main
 from ckpt.launcher.verdict import WorkerEnd
-from ckpt.training.slot import DESCRIPTOR_VARIABLE, LEAVE_SIGNALS, Phase, Slot, map_slot
+from ckpt.store.buffer import Buffer
+from ckpt.training.slot import (
+    BUFFERS_PER_WORKER,
+    BUFFERS_VARIABLE,
+    DESCRIPTOR_VARIABLE,
+    LEAVE_SIGNALS,
+    Phase,
+    Slot,
+    map_slot,
+)
 from slurm_hooks.core.processes import die_with_parent
 
 # After an exception a worker can hang in its exit handlers, or wait for a thread for ever.
@@ -46,15 +55,24 @@ def torchrun_environment(
 
 
 class Worker:
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], buffers: Sequence[Buffer]
+    ) -> None:
+        """`buffers` are those of the whole node."""
         self.rank = int(environment["RANK"])
         descriptor = os.memfd_create("resurge-slot")
         os.ftruncate(descriptor, ctypes.sizeof(Slot))
         self.slot = map_slot(descriptor)
+        own = int(environment["LOCAL_RANK"]) * BUFFERS_PER_WORKER
+        shared = [buffer.descriptor for buffer in (*buffers[own:], *buffers[:own])]
+        private = {
+            DESCRIPTOR_VARIABLE: str(descriptor),
+            BUFFERS_VARIABLE: " ".join(map(str, shared)),
+        }
         self._process = subprocess.Popen(
             [sys.executable, "-u", worker_main.__file__, *command],
-            env={**environment, DESCRIPTOR_VARIABLE: str(descriptor)},
-            pass_fds=[descriptor],
+            env={**environment, **private},
+            pass_fds=[descriptor, *shared],
             preexec_fn=_prepare,
         )
         os.close(descriptor)
@@ -82,6 +100,7 @@ class Worker:
             exit_code=exit_code,
             saved_step=self.slot.step if self.slot.phase == Phase.LEFT else None,
             error=self.slot.error.decode(errors="replace"),
+            is_final=self.slot.is_final,
             time=self.slot.failed_at or time.time(),
         )
 

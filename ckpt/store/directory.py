@@ -1,95 +1,131 @@
-"""A directory of checkpoints: which exist, making one, and keeping the newest."""
+"""A directory of checkpoints: which exist, and which are worth keeping."""
 
 import re
-import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from ckpt.store import manifest
-from ckpt.store.manifest import Manifest
+from slurm_hooks.core.errors import ResurgeError
 
 # Marks a folder that is being written or deleted. Only such folders are ever swept away, so one
 # that has lost its manifest, or that another program wrote, is not taken for a torn save.
-_UNFINISHED = ".unfinished"
-_NAME = re.compile(r"step_(\d+)(?:\.(\d+))?")
+UNFINISHED = ".unfinished"
+INDEX = ".metadata"
+_LABEL = r"[A-Za-z][A-Za-z0-9_-]{0,63}"
+_STEP = re.compile(r"step_([0-9]+)")
+_FOLDER = re.compile(rf"({_LABEL})(?:\.([0-9]+))?")
 
 
 class Checkpoint(NamedTuple):
-    step: int
-    # A step that is saved again goes to `step_<n>.<revision>` until it is safe to drop the first.
+    label: str  # `step_<n>`, or the name that it was saved under
+    # A label that is saved again goes to `<label>.<revision>` until it is safe to drop the first.
     revision: int
     folder: Path
 
-
-class CheckpointDirectory:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def checkpoints(self) -> list[Checkpoint]:
-        """Newest first. They may be damaged, but none is a save that was merely cut short."""
-        return [entry for entry in self._entries() if not _is_unfinished(entry.folder)]
-
-    def begin(self, step: int) -> Path:
-        """Make the folder for a save, and sweep away earlier ones that were cut short."""
-        for entry in self._entries():
-            if _is_unfinished(entry.folder):
-                _delete(entry.folder)
-        revisions = [entry.revision for entry in self._entries() if entry.step == step]
-        folder = self.path / (f"step_{step}.{revisions[0] + 1}" if revisions else f"step_{step}")
-        folder.mkdir(parents=True)
-        (folder / _UNFINISHED).touch()
-        return folder
-
-    def commit(self, folder: Path, contents: Manifest, keep: int) -> None:
-        """Make the save in `folder` a checkpoint, and only then delete older ones."""
-        manifest.write_manifest(folder, contents)
-        (folder / _UNFINISHED).unlink()
-        ours = [entry for entry in self._entries() if (entry.folder / manifest.NAME).exists()]
-        for entry in superseded(ours, keep):
-            _delete(entry.folder)
-        plain = self.path / f"step_{contents.step}"
-        if not plain.exists():
-            folder.rename(plain)
-
-    def set_aside(self, folder: Path) -> Path:
-        """Move a damaged checkpoint out of the way. It is kept for its owner to look at."""
-        target = folder.with_name(f"{folder.name}.damaged")
-        while target.exists():
-            target = target.with_name(f"{target.name}.again")
-        return folder.rename(target)
-
-    def _entries(self) -> list[Checkpoint]:
-        # Not glob, which takes a folder that it cannot read for an empty one.
-        folders = self.path.iterdir() if self.path.exists() else []
-        matches = ((_NAME.fullmatch(folder.name), folder) for folder in folders if folder.is_dir())
-        entries = (Checkpoint(int(m[1]), int(m[2] or 0), folder) for m, folder in matches if m)
-        return sorted(entries, reverse=True)
+    @property
+    def step(self) -> int | None:
+        return step_of(self.label)
 
 
-def superseded(newest_first: list[Checkpoint], keep: int) -> list[Checkpoint]:
-    """All but the newest revision of each of the newest `keep` steps."""
-    newest_revisions = {entry.step: entry for entry in reversed(newest_first)}
-    kept = sorted(newest_revisions.values(), reverse=True)[:keep]
-    return [entry for entry in newest_first if entry not in kept]
+def step_of(label: str) -> int | None:
+    """None for a named checkpoint."""
+    match = _STEP.fullmatch(label)
+    return int(match[1]) if match else None
 
 
-def _is_unfinished(folder: Path) -> bool:
-    names = {path.name for path in folder.iterdir()}
-    return manifest.NAME not in names and (_UNFINISHED in names or not names)
+def outline_name(rank: int) -> str:
+    return f"rank_{rank}.pickle"
 
 
-def _delete(folder: Path) -> None:
-    """In an order that leaves the folder either whole or marked, whenever we are killed."""
-    if folder.is_symlink():  # to another run's checkpoint, which is not ours to delete
-        folder.unlink()
-        return
-    marker = folder / _UNFINISHED
-    marker.touch()
-    (folder / manifest.NAME).unlink(missing_ok=True)
-    for path in folder.iterdir():
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        elif path != marker:
-            path.unlink()
-    marker.unlink()
-    folder.rmdir()
+def check_name(name: object) -> None:
+    if not isinstance(name, str) or not re.fullmatch(_LABEL, name) or _STEP.fullmatch(name):
+        raise ResurgeError(
+            f"{name!r} cannot name a checkpoint; begin with a letter, use up to 64 letters, "
+            "digits, - and _, and leave step_<n> to Resurge"
+        )
+
+
+def parse(folders: Iterable[Path]) -> list[Checkpoint]:
+    """Those whose names fit: the steps from the newest down, then the named ones."""
+    matches = ((_FOLDER.fullmatch(folder.name), folder) for folder in folders)
+    entries = [Checkpoint(m[1], int(m[2] or 0), folder) for m, folder in matches if m]
+    return sorted(entries, key=lambda e: (e.step is None, -(e.step or 0), e.label, -e.revision))
+
+
+def entries(directory: Path) -> list[Checkpoint]:
+    """Whatever is named like a checkpoint."""
+    # Not glob, which takes a folder that it cannot read for an empty one.
+    folders = directory.iterdir() if directory.exists() else []
+    return [entry for entry in parse(folders) if entry.folder.is_dir()]
+
+
+def checkpoints(directory: Path) -> list[Checkpoint]:
+    """They may be damaged, but none is a save that was merely cut short."""
+    return [
+        entry
+        for entry in entries(directory)
+        if (is_committed(entry) if entry.step is None else not is_unfinished(entry))
+    ]
+
+
+def steps(directory: Path) -> list[Checkpoint]:
+    return [entry for entry in checkpoints(directory) if entry.step is not None]
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / manifest.NAME).exists() or (folder / INDEX).exists()
+
+
+def one_checkpoint(path: Path) -> Path:
+    """`path` itself, or the newest step in it."""
+    if is_checkpoint(path):
+        return path.resolve()
+    if found := steps(path) if path.is_dir() else None:
+        return found[0].folder.resolve()
+    raise ResurgeError(f"{path} is not a checkpoint, and holds none; check the path")
+
+
+def is_committed(entry: Checkpoint) -> bool:
+    return _holds(entry, manifest.NAME)
+
+
+def is_unfinished(entry: Checkpoint) -> bool:
+    if entry.step is None:
+        return _holds(entry, UNFINISHED) and not is_committed(entry)
+    try:
+        names = {path.name for path in entry.folder.iterdir()}
+    except FileNotFoundError:  # its writer has just deleted it
+        return True
+    return manifest.NAME not in names and (UNFINISHED in names or not names)
+
+
+def is_stock(folder: Path) -> bool:
+    """Whether `dcp.save` wrote it. One of ours that has lost its manifest is damaged instead."""
+    ours = (folder / manifest.NAME, folder / outline_name(0), folder / UNFINISHED)
+    return (folder / INDEX).exists() and not any(path.exists() for path in ours)
+
+
+def superseded(newest_first: list[Checkpoint], keep: int, keep_every: int) -> list[Checkpoint]:
+    """All but the last revision of each name, each milestone and the newest `keep` steps."""
+    latest = {entry.label: entry for entry in reversed(newest_first)}
+    recent = sorted({e.step for e in newest_first if e.step is not None}, reverse=True)[:keep]
+    return [
+        entry
+        for entry in newest_first
+        if entry != latest[entry.label]
+        or not (entry.step in recent or is_kept_for_good(entry.step, keep_every))
+    ]
+
+
+def is_kept_for_good(step: int | None, keep_every: int) -> bool:
+    return step is None or (keep_every > 0 and step % keep_every == 0)
+
+
+def _holds(entry: Checkpoint, name: str) -> bool:
+    try:
+        return (entry.folder / name).exists()
+    except PermissionError:  # such as lost+found
+        if entry.step is not None:
+            raise
+        return False

@@ -1,4 +1,4 @@
-"""When a save is due."""
+"""When a save is due, and when a snapshot in memory."""
 
 import math
 from dataclasses import dataclass
@@ -6,10 +6,14 @@ from dataclasses import dataclass
 from slurm_hooks.core.durations import parse_duration
 from slurm_hooks.core.errors import ResurgeError
 
-GPU_HOURS_BETWEEN_FAILURES = 150_000
 LONGEST_SECONDS = 30 * 60
 # "auto" needs one save to learn what a save costs.
 FIRST_SAVE_SECONDS = 60
+SHORTEST_SNAPSHOT_SECONDS = 1
+# Shares of the training time. Together they leave a margin under 2%.
+_SNAPSHOT_SHARE = 0.01
+_SAVE_SHARE = 0.005
+FAILED_SAVES_UNTIL_STOPPING = 5
 
 
 @dataclass(frozen=True)
@@ -32,13 +36,23 @@ class Interval:
                 f'every={every!r} is not a number of steps, a duration such as "10m", or "auto"'
             ) from None
 
-    def seconds_until_due(self, save_seconds: float | None, gpus: int) -> float:
+    def seconds_until_due(self, cost: float | None, seconds_between_failures: float) -> float:
+        """`cost` is the training time that the last save took away."""
         if self.steps:
             return math.inf
         if self.seconds:
             return self.seconds
-        if save_seconds is None:
+        if cost is None:
             return FIRST_SAVE_SECONDS
         # Young and Daly's optimum between time spent saving and work lost to failures.
-        seconds_between_failures = GPU_HOURS_BETWEEN_FAILURES * 3600 / gpus
-        return min(math.sqrt(2 * save_seconds * seconds_between_failures), LONGEST_SECONDS)
+        optimum = math.sqrt(2 * cost * seconds_between_failures)
+        return min(max(optimum, cost / _SAVE_SHARE), LONGEST_SECONDS)
+
+
+def seconds_until_snapshot(cost: float) -> float:
+    return max(cost / _SNAPSHOT_SHARE, SHORTEST_SNAPSHOT_SECONDS)
+
+
+def seconds_until_retry(failed_saves: int) -> float:
+    """10 s, 40 s, and so on: a quarter of an hour in all for someone to make room."""
+    return 10 * 4.0 ** (failed_saves - 1)

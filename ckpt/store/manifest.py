@@ -1,80 +1,81 @@
 """The manifest. A checkpoint exists from the moment that its manifest does."""
 
-import os
 from pathlib import Path
 
 import msgspec
 import xxhash
 
+from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt
 from slurm_hooks.core.formats import decode_versioned
 
 NAME = "manifest.json"
 VERSION = 1
-_CHUNK_BYTES = 4 << 20
+_BLANK = "0" * 32
 
 
-class Damaged(Exception):
+class Damaged(ResurgeError):
     """A checkpoint is not what was committed. An error in reading it proves no such thing."""
 
 
-class FileSum(msgspec.Struct, frozen=True):
+class Block(msgspec.Struct, frozen=True, array_like=True):
+    """A stretch of a file with a checksum of its own, so that a rank reads only what it needs."""
+
     size: int
     xxh3: str
 
+    @classmethod
+    def of(cls, data: bytes | memoryview) -> "Block":
+        digest = xxhash.xxh3_128()
+        digest.update(data)  # lets go of the GIL, which the one-shot function may not
+        return cls(len(data), digest.hexdigest())
 
-class Manifest(msgspec.Struct, kw_only=True):
+
+Files = dict[str, tuple[Block, ...]]
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     version: int = VERSION
+    checksum: str = _BLANK  # of the manifest's own text, with zeros in this place
     step: int
+    name: str | None = None
+    time: float = 0
     world_size: int
-    attempt: Attempt | None
-    files: dict[str, FileSum]
+    run: str = ""
+    array_task: str | None = None
+    attempt: Attempt | None = None
+    config: dict[str, str] | None = None
+    modules: list[str] = []
+    files: Files = {}
+
+    @property
+    def label(self) -> str:
+        return self.name or f"step_{self.step}"
+
+    @property
+    def size(self) -> int:
+        return sum(block.size for blocks in self.files.values() for block in blocks)
 
 
-def sum_file(path: Path) -> FileSum:
-    digest = xxhash.xxh3_64()
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            digest.update(chunk)
-        return FileSum(file.tell(), digest.hexdigest())
+def encode_manifest(manifest: Manifest) -> bytes:
+    blank = msgspec.structs.replace(manifest, checksum=_BLANK)
+    text = msgspec.json.format(msgspec.json.encode(blank))
+    return text.replace(_BLANK.encode(), Block.of(text).xxh3.encode(), 1)
 
 
-def verify_file(path: Path, expected: FileSum) -> None:
+def decode_manifest(text: bytes, origin: object) -> Manifest:
     try:
-        actual = sum_file(path)
-    except FileNotFoundError:
-        raise Damaged(f"{path.name} is missing") from None
-    if actual.size != expected.size:
-        raise Damaged(f"{path.name} has {actual.size} bytes, not {expected.size}")
-    if actual != expected:
-        raise Damaged(f"{path.name} fails its checksum")
-
-
-def write_manifest(folder: Path, manifest: Manifest) -> None:
-    """The files that it lists must be on disk already."""
-    draft = folder / f"{NAME}.draft"
-    with draft.open("wb") as file:
-        file.write(msgspec.json.format(msgspec.json.encode(manifest)))
-        file.flush()
-        os.fsync(file.fileno())
-    sync_folder(folder)  # or a power cut could keep the manifest and lose what it lists
-    draft.replace(folder / NAME)
-    sync_folder(folder)
-    sync_folder(folder.parent)
+        manifest = decode_versioned(text, Manifest, VERSION, origin)
+    except ValueError:
+        raise Damaged(f"{NAME} is garbled") from None
+    blank = text.replace(manifest.checksum.encode(), _BLANK.encode(), 1)
+    if Block.of(blank).xxh3 != manifest.checksum:
+        raise Damaged(f"{NAME} fails its checksum")
+    return manifest
 
 
 def read_manifest(folder: Path) -> Manifest:
     try:
-        return decode_versioned((folder / NAME).read_bytes(), Manifest, VERSION, folder)
+        return decode_manifest((folder / NAME).read_bytes(), folder)
     except FileNotFoundError:
         raise Damaged(f"{NAME} is missing") from None
-    except ValueError:
-        raise Damaged(f"{NAME} is garbled") from None
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

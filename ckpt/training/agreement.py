@@ -3,6 +3,9 @@
 A rank that wants a save opens a round in the store. Every rank then bids the earliest step at
 which it can still stop, and does not pass that step until all bids are in. The highest bid wins.
 A thread makes the bid, so a rank that is blocked in a collective cannot hold the others up.
+
+Rank 0 bids a few steps ahead for a save that is in no hurry, and the others follow it. The round is
+then settled before anyone gets there, and nobody waits.
 """
 
 import threading
@@ -15,32 +18,33 @@ class Wish(IntEnum):
     """In rising order of precedence."""
 
     NOTHING = 0
-    SAVE = 1
-    LEAVE = 2
+    SNAPSHOT = 1
+    SAVE = 2
+    LEAVE = 3
 
 
 class Agreement:
-    def __init__(self, store: dist.Store, rank: int, world_size: int) -> None:
+    def __init__(self, store: dist.Store, rank: int, world_size: int, poll_seconds: float) -> None:
         self._store, self._rank, self._world_size = store, rank, world_size
-        self._poll_seconds = max(0.05, world_size / 2000)  # caps the load on the store
+        self._poll_seconds = poll_seconds
         self._changed = threading.Condition()
         self._round = 0
-        self._earliest = 0
+        self._earliest = 1  # counted in calls of after_step, which a restore does not wind back
+        self._leaving = False
         self._bid: int | None = None
         self._outcome: tuple[int, Wish] | None = None
         self._error: Exception | None = None
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="resurge-agreement", daemon=True)
+        if world_size > 1:
+            self._thread.start()
 
-    def start(self, finished_steps: int) -> None:
-        self._earliest = finished_steps + 1
-        self._thread.start()
-
-    def after_step(self, step: int, wish: Wish) -> Wish:
+    def after_step(self, wish: Wish, lead: int = 0) -> Wish:
         """Every rank calls this after every step, and all get the same answer."""
         with self._changed:
+            step, self._leaving = self._earliest, wish is Wish.LEAVE
             if wish and self._bid is None:
-                self._place_bid(wish)
+                self._place_bid(step + lead, wish)
             agreed = Wish.NOTHING
             if self._bid is not None and step >= self._bid:
                 while self._outcome is None:
@@ -58,14 +62,18 @@ class Agreement:
         if self._thread.is_alive():
             self._thread.join(timeout=5)
 
-    def _place_bid(self, wish: Wish) -> None:
-        self._bid = self._earliest
-        self._store.set(f"{self._round}/bid/{self._rank}", f"{self._bid} {wish.value}")
+    def _place_bid(self, step: int, wish: Wish) -> None:
+        self._bid = step
+        self._store.set(f"{self._round}/bid/{self._rank}", f"{step} {wish.value}")
         # Whoever bids last settles the round, so that the work grows linearly with the ranks.
         if self._store.add(f"{self._round}/bids", 1) == self._world_size:
-            keys = [f"{self._round}/bid/{rank}" for rank in range(self._world_size)]
-            steps, wishes = zip(*map(_decode, self._store.multi_get(keys)), strict=True)
+            bids = [f"bid/{rank}" for rank in range(self._world_size)]
+            texts = self._store.multi_get([f"{self._round}/{bid}" for bid in bids])
+            steps, wishes = zip(*map(_decode, texts), strict=True)
+            self._outcome = max(steps), max(wishes)
             self._store.set(f"{self._round}/outcome", f"{max(steps)} {max(wishes).value}")
+            for key in (*bids, "bids", "outcome") if self._round else ():
+                self._store.delete_key(f"{self._round - 1}/{key}")
 
     def _watch(self) -> None:
         try:
@@ -82,10 +90,15 @@ class Agreement:
             return
         with self._changed:
             if self._bid is None and self._store.check([f"{self._round}/bids"]):
-                self._place_bid(Wish.NOTHING)
-            if self._outcome is None and self._store.check([f"{self._round}/outcome"]):
-                self._outcome = _decode(self._store.get(f"{self._round}/outcome"))
-                self._changed.notify()
+                proposed, _ = self._read("bid/0") or (0, None)
+                wish = Wish.LEAVE if self._leaving else Wish.NOTHING
+                self._place_bid(max(self._earliest, proposed), wish)
+            self._outcome = self._outcome or self._read("outcome")
+            self._changed.notify()
+
+    def _read(self, name: str) -> tuple[int, Wish] | None:
+        key = f"{self._round}/{name}"
+        return _decode(self._store.get(key)) if self._store.check([key]) else None
 
 
 def _decode(text: bytes) -> tuple[int, Wish]:

@@ -1,47 +1,69 @@
 """The Checkpointer, which is all of Resurge that a training script sees."""
 
+import math
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 
-from ckpt.runs.current import CurrentRun, config_or_defaults
-from ckpt.store.directory import CheckpointDirectory
+from ckpt.diagnosis.errors import is_scripts_own
+from ckpt.runs import identity
+from ckpt.runs.current import config_or_defaults
+from ckpt.store import directory as checkpoint_directory
+from ckpt.store import interval
+from ckpt.store.failures import Failures
 from ckpt.store.interval import Interval
 from ckpt.store.manifest import Manifest
 from ckpt.training import slot
 from ckpt.training.agreement import Agreement, Wish
-from ckpt.training.dcp_format import read_tree, write_tree
-from ckpt.training.ranks import Ranks
-from ckpt.training.restore import check_against_record, newest_whole
-from ckpt.training.rng import get_rng_state, set_rng_state
-from ckpt.training.state import RESERVED_NAME, TrainingState
-from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import EXIT_INTERRUPTED, Kind, one_line
-from slurm_hooks.core.log import log
+from ckpt.training.epochs import Epochs
+from ckpt.training.finite import NotFinite
+from ckpt.training.home import Home, as_text
+from ckpt.training.ranks import Absent, Ranks
+from ckpt.training.restorer import Restorer
+from ckpt.training.saver import Order, Saver
+from ckpt.training.schedule import Schedule
+from ckpt.training.state import TrainingState
+from slurm_hooks.core.errors import FinalError, ResurgeError
+from slurm_hooks.core.events import EXIT_INTERRUPTED
 from slurm_hooks.slurm.model import current_attempt
 
-_RNG = f"{RESERVED_NAME}_rng"
+T = TypeVar("T")
+
+# How long rank 0 waits in save() for a second rank, and a failing rank for a save in flight.
+_ALONE_SECONDS = 30
+_PARTING_SECONDS = 10
+# Each of the two buffers has its pages mapped by its first snapshot.
+_COLD_SNAPSHOTS = 2
 
 
 class Checkpointer:
-    """Saves training state on a schedule and before an interruption, and restores it exactly.
+    """Saves training state in the background and before an interruption, and restores it exactly.
 
     Make it after `init_process_group`. Every rank calls every method, in the same order.
 
     Args:
-        directory: Where the checkpoints go, as `step_<n>/`. All nodes must see it.
+        directory: Where the checkpoints go, as `step_<n>/`. All nodes must see it. `{run}` in
+            it stands for the run's id.
         state: Names mapped to modules, optimizers, anything else with `state_dict` and
             `load_state_dict`, or plain dicts. All are restored in place.
         every: Save after this many steps, after a duration such as "10m", or "auto".
         keep: How many checkpoints to keep.
+        keep_every: Also save each multiple of this step, and keep it for good.
+        blocking: Copy everything inside `step()`, for loops that change weights outside an
+            optimizer's step.
+        config: The run's settings. A checkpoint with other settings is refused.
+        allow_config_change: Only warn about those.
+        init_from: A checkpoint or a run's directory, whose weights a new run starts from.
+        mirror: An fsspec URL that gets a copy of the checkpoints.
     """
 
     def __init__(
@@ -51,82 +73,129 @@ class Checkpointer:
         *,
         every: int | str = "auto",
         keep: int = 3,
+        keep_every: int | None = None,
+        blocking: bool = False,
+        config: object = None,
+        allow_config_change: bool = False,
+        init_from: str | os.PathLike[str] | None = None,
+        mirror: str | os.PathLike[str] | None = None,
     ) -> None:
-        if type(keep) is not int or keep < 1:
-            raise ResurgeError(f"keep={keep!r} must be a whole number from 1 up")
+        for name, count in {
+            "keep": keep,
+            "keep_every": 1 if keep_every is None else keep_every,
+        }.items():
+            if type(count) is not int or count < 1:
+                raise ResurgeError(f"{name}={count!r} must be a whole number from 1 up")
         if threading.current_thread() is not threading.main_thread():
             raise ResurgeError("make the Checkpointer in the main thread, where signals arrive")
-        self._interval, self._keep = Interval.parse(every), keep
-        self._state = TrainingState(state)
-        self._ranks = Ranks()
-        if not self._ranks.distributed and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise ResurgeError("call init_process_group() before making the Checkpointer")
-        self._directory = CheckpointDirectory(self._ranks.first(Path(directory).resolve))
-        self._ranks.first(self._make_directory)
-        self._run = CurrentRun(config_or_defaults(), create=False) if self._is_first else None
-        self._agreement = Agreement(self._ranks.new_store(), self._ranks.rank, self._ranks.size)
+        pace, site = Interval.parse(every), config_or_defaults()
+        self._config = None if config is None else identity.flatten_config(config)
+        self._allow_config_change = allow_config_change
+        self._init_from = None if init_from is None else as_text("init_from", init_from)
+        self._state = TrainingState(state)
+        self._ranks = ranks = Ranks()
+        mirror = None if mirror is None else as_text("mirror", mirror)
+        rules = keep, keep_every or 0
+        self._home = Home(as_text("directory", directory), mirror, rules, ranks, site)
+        self._schedule = Schedule(
+            pace,
+            keep_every or 0,
+            site.checkpoint.gpu_hours_between_failures * 3600 / ranks.size,
+            ranks.poll_seconds if ranks.size > 1 else 0,
+        )
+        self._epochs = Epochs(self._state.objects.values())
+        self._restorer = Restorer(self._state, self._epochs, ranks, self._home)
+        self._saver = Saver(self._state, ranks, self._home, blocking=blocking)
+        self._agreement = Agreement(
+            ranks.connect("bids"), ranks.rank, ranks.size, ranks.poll_seconds
+        )
         self._slot = slot.own_slot()
         self._slot.phase = slot.Phase.TRAINING
         self._old_handlers = slot.listen_for_signals()
         self._step = 0
         self._first_step: int | None = None  # None until it is known where the run goes on
-        self._due_at = self._next_due(None)
-        self._closed = False
+        self._loss: Any = None
+        self._put_off = Wish.NOTHING  # until the end of the epoch
+        self._failed_saves = 0
+        self._unsaved: dict[str | None, Exception] = {}  # by name; None for the run's own saves
+        self._has_checkpoint = self._is_inspecting = self._closed = False
 
-    def restore(self) -> int:
-        """Load the newest whole checkpoint. Return the number of finished steps, or 0."""
-        if self._first_step is not None or self._closed:
+    @property
+    def run_id(self) -> str:
+        """The same in every attempt of a run, and different for each task of an array."""
+        return self._home.run_id
+
+    def restore(self, name: str | None = None) -> int:
+        """Load the newest whole checkpoint. Return the number of finished steps, or 0.
+
+        With a name, such as "best" or "step_2000", load that checkpoint, at any time.
+        """
+        self._require_open()
+        if name is not None:
+            return self._restore_named(name)
+        if self._first_step is not None or self._is_inspecting:
             raise ResurgeError("call restore() once, before the first step() or save()")
-        checkpoint = newest_whole(self._directory, self._ranks)
-        found = checkpoint.step if checkpoint else None
-        self._ranks.first(lambda: self._check_against_record(found))
-        if checkpoint:
-            live, parameters = self._state.capture(), self._state.optimized_parameters()
-            tree = read_tree(checkpoint.folder, live, parameters, self._ranks)
-            rng = tree.pop(_RNG)
-            self._state.apply(tree)
-            set_rng_state(rng)
-            self._step = checkpoint.step
-            self._report(Kind.RESTORED, f"restored step {self._step} from {self._directory.path}")
+        self._home.claim()
+        step = self._restorer.newest(self._config, self._allow_config_change, self._buffers())
+        self._step, self._has_checkpoint = step or 0, step is not None
+        if step is None and self._init_from is not None:
+            self._restorer.weights(self._init_from)
         self._begin()
         return self._step
+
+    def epochs(self, count: int) -> Iterator[int]:
+        """Like `range(count)`, from the epoch that the run was in. Restores, if need be."""
+        self._restore_if_new()
+        return self._epochs.epochs(count, lambda: self._act(Wish.NOTHING))
+
+    def batches(self, loader: Iterable[T]) -> Iterator[tuple[int, T]]:
+        """Like `enumerate(loader)`, from the batch after the last one that was trained on."""
+        self._restore_if_new()
+        return self._epochs.batches(loader)
 
     def step(self, loss: torch.Tensor | float | None = None) -> None:
         """End an iteration: save if a save is due and, if asked to leave, save and exit with 75.
 
-        `loss` is accepted and not read, so this never waits for the GPU unless it saves.
+        This never waits for the GPU. `loss` is only looked at by a save, which it stops if it is
+        not finite and an optimizer has stepped on it.
         """
         self._require_ready()
-        self._slot.step = self._step = self._step + 1
-        if self._step == self._first_step and self._run:
-            self._run.note(Kind.TRAINING, f"finished step {self._step}", step=self._step)
-        agreed = self._agreement.after_step(self._step, self._wish())
-        if agreed or (self._interval.steps and self._step % self._interval.steps == 0):
-            self.save()
-        if agreed is Wish.LEAVE:
-            self._slot.phase = slot.Phase.LEFT
-            # Slurm may send TERM again, which must not turn the exit code into 143.
-            self._old_handlers = dict.fromkeys(slot.LEAVE_SIGNALS, signal.SIG_IGN)
-            self._close(save=False)
-            raise SystemExit(EXIT_INTERRUPTED)
+        self._slot.step = self._step = step = self._step + 1
+        saver, schedule = self._saver, self._schedule
+        loss = loss.detach() if isinstance(loss, torch.Tensor) else loss
+        self._loss = loss if saver.loss_was_applied else None
+        saver.loss_was_applied = not self._state.optimizers
+        if step == self._first_step:
+            self._home.note_training(step)
+        if saver.job and saver.job.done():
+            self._settle()
+        wish, lead = Wish.NOTHING, 0
+        if self._slot.signal or self._slot.leave:
+            wish = Wish.LEAVE
+        elif self._ranks.rank == 0 and not saver.job:
+            wish, lead = schedule.wish(step, snapshots=saver.snapshots_are_useful)
+        agreed = self._agreement.after_step(wish, lead)
+        is_due = schedule.is_save_step(step) or schedule.is_milestone(step)
+        self._act(max(agreed, Wish.SAVE) if is_due else agreed)
 
-    def save(self) -> None:
-        """Save now. The checkpoint is durable when this returns."""
+    def save(self, name: str | None = None) -> None:
+        """Copy the state now, and write it in the background. One with a name is not rotated."""
+        if name is not None:
+            checkpoint_directory.check_name(name)
         self._require_ready()
-        started = time.monotonic()
-        tree = self._state.capture() | {_RNG: get_rng_state()}
-        folder = self._ranks.first(lambda: self._directory.begin(self._step))
-        manifest = Manifest(
-            step=self._step,
-            world_size=self._ranks.size,
-            attempt=current_attempt(),
-            files=write_tree(folder, tree, self._ranks),
-        )
-        self._ranks.first(lambda: self._commit(folder, manifest, started))
-        self._due_at = self._next_due(time.monotonic() - started)
+        if name is None and self._epochs.in_tail:
+            self._put_off = max(self._put_off, Wish.SAVE)
+        else:
+            self._start(name=name, alone_seconds=_ALONE_SECONDS)
 
     def wait(self) -> None:
-        """Return when all saves are durable. Saves block, so they always are."""
+        """Return when all saves are durable, and mirrored. Raise if one cannot be."""
+        self._settle()
+        if not self._closed and (None in self._unsaved or self._put_off >= Wish.SAVE):
+            self._start()
+        self._require_saved()
 
     def close(self) -> None:
         """Save the final state, and give USR1 and TERM back to their former handlers.
@@ -134,7 +203,7 @@ class Checkpointer:
         While an exception is being handled, as in `finally`, this does not save: the state may be
         half way through a step, and the other ranks gone.
         """
-        self._close(save=sys.exc_info()[1] is None)
+        self._close(sys.exc_info()[1])
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -145,69 +214,183 @@ class Checkpointer:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._close(save=error is None)
+        self._close(error)
 
-    @property
-    def _is_first(self) -> bool:
-        return self._ranks.rank == 0
+    def _buffers(self) -> list[Any]:
+        return [*slot.node_buffers(), *self._saver.areas.buffers]
 
-    def _make_directory(self) -> None:
-        """Now, so that a wrong path does not come to light only at the first save."""
-        try:
-            self._directory.path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise ResurgeError(
-                f"cannot make {self._directory.path}: {error.strerror}; choose another directory"
-            ) from None
+    def _restore_named(self, name: str) -> int:
+        if self._first_step is not None and not self._is_inspecting:
+            self._start(alone_seconds=_ALONE_SECONDS)  # the state that is about to be replaced
+            self._require_saved()
+        self._step = self._restorer.named(name, self._buffers())
+        self._saver.unseal()
+        self._loss, self._has_checkpoint, self._is_inspecting = None, True, True
+        return self._step
 
-    def _check_against_record(self, found: int | None) -> None:
-        assert self._run
-        history, place = self._run.history(), one_line(str(self._directory.path))
-        if warning := check_against_record(history, self._run.attempt, place, found):
-            log.warning("%s", warning)
-            self._run.note(Kind.TROUBLE, warning)
+    def _restore_if_new(self) -> None:
+        if self._first_step is None and not self._is_inspecting:
+            self.restore()
 
     def _begin(self) -> None:
-        self._first_step = self._step + 1
-        self._agreement.start(self._step)
+        self._first_step, self._is_inspecting = self._step + 1, False
+        self._schedule.start(self._step)
+        self._home.catch_up_mirror()
 
-    def _require_ready(self) -> None:
+    def _require_open(self) -> None:
         if self._closed:
             raise ResurgeError("this Checkpointer is closed; make a new one")
-        if self._first_step is None:
-            if self._ranks.first(self._directory.checkpoints):
-                raise ResurgeError(
-                    f"{self._directory.path} holds checkpoints; "
-                    "call restore() first, or use a new directory"
-                )
-            self._begin()
 
-    def _wish(self) -> Wish:
-        if self._slot.signal or self._slot.leave:
-            return Wish.LEAVE
-        return Wish.SAVE if self._is_first and time.monotonic() >= self._due_at else Wish.NOTHING
+    def _require_ready(self) -> None:
+        self._require_open()
+        if self._first_step is not None and not self._is_inspecting:
+            return
+        if not self._is_inspecting:
+            if self._init_from is not None:
+                raise ResurgeError("call restore() first, which loads init_from= for a new run")
+            self._ranks.first("the start of training", self._home.require_empty)
+        self._home.claim()
+        self._begin()
 
-    def _next_due(self, save_seconds: float | None) -> float:
-        return time.monotonic() + self._interval.seconds_until_due(save_seconds, self._ranks.size)
+    def _act(self, wish: Wish) -> None:
+        """A checkpoint from an epoch's tail would have to skip that tail, or run it twice."""
+        self._put_off = max(self._put_off, wish)
+        if not self._put_off or self._epochs.in_tail:
+            return
+        wish, self._put_off = self._put_off, Wish.NOTHING
+        must_succeed = wish is Wish.LEAVE or self._schedule.is_milestone(self._step)
+        self._start(is_durable=wish is not Wish.SNAPSHOT, must_succeed=must_succeed)
+        if wish is Wish.LEAVE:
+            self._leave()
 
-    def _commit(self, folder: Path, manifest: Manifest, started: float) -> None:
-        self._directory.commit(folder, manifest, self._keep)
-        self._report(Kind.SAVED, f"saved step {self._step} in {time.monotonic() - started:.2f} s")
+    def _start(
+        self,
+        *,
+        name: str | None = None,
+        is_durable: bool = True,
+        must_succeed: bool = True,
+        alone_seconds: float = math.inf,
+    ) -> None:
+        self._settle()
+        manifest = Manifest(
+            step=self._step,
+            name=name,
+            time=time.time(),
+            world_size=self._ranks.size,
+            run=self.run_id,
+            array_task=identity.array_task(),
+            attempt=current_attempt(),
+            config=self._config,
+            modules=list(self._state.modules),
+        )
+        extras = self._restorer.extras()
+        self._saver.start(
+            Order(manifest, extras, self._loss, is_durable, must_succeed, alone_seconds)
+        )
 
-    def _report(self, kind: Kind, reason: str) -> None:
-        if self._run:
-            log.info("%s", reason)
-            place = one_line(str(self._directory.path))
-            self._run.note(kind, reason, step=self._step, directory=place)
+    def _settle(self) -> None:
+        try:
+            outcome = self._saver.settle()
+        except NotFinite as error:
+            self._saver.unseal()  # the snapshot before was close to going wrong too
+            self._count_failure(error)
+            raise
+        if outcome is None:
+            return
+        manifest, is_durable = outcome.order.manifest, outcome.order.is_durable
+        paces_saves = is_durable and manifest.name is None
+        if outcome.problem is None:
+            is_warm = self._saver.serial > _COLD_SNAPSHOTS
+            self._schedule.took(self._step, outcome.cost, is_durable=paces_saves, is_warm=is_warm)
+            if is_durable:
+                self._unsaved.pop(manifest.name, None)
+                self._failed_saves, self._has_checkpoint = 0, self._has_checkpoint or paces_saves
+            return
+        if is_durable:
+            self._unsaved[manifest.name] = outcome.problem
+        if not isinstance(outcome.problem, OSError):  # the next try will be taken with more care
+            self._schedule.failed(0, is_durable=is_durable)
+            return
+        self._failed_saves += is_durable
+        if self._failed_saves >= interval.FAILED_SAVES_UNTIL_STOPPING:
+            raise self._cannot_save(f"{self._failed_saves} times in a row", outcome.problem)
+        seconds = interval.seconds_until_retry(max(self._failed_saves, 1))
+        self._schedule.failed(seconds, is_durable=is_durable)
+        self._home.warn(
+            f"could not save {manifest.label}: {outcome.problem}; earlier checkpoints are kept, "
+            f"and the next try is within {seconds:.0f} s"
+        )
 
-    def _close(self, *, save: bool) -> None:
+    def _require_saved(self) -> None:
+        self._settle()
+        self._home.await_mirror()
+        if self._unsaved:
+            name, problem = self._unsaved.popitem()
+            raise self._cannot_save(name or f"step {self._step}", problem)
+
+    def _cannot_save(self, what: str, problem: Exception) -> FinalError:
+        return FinalError(
+            f"could not save {what}: {problem}; earlier checkpoints in {self._home.path} are "
+            "whole, so make room there or mend it, and resume"
+        )
+
+    def _count_failure(self, error: BaseException) -> None:
+        is_ours = isinstance(error, ResurgeError)
+        if (
+            self._has_checkpoint
+            and self._home.writer.token
+            and (isinstance(error, NotFinite) if is_ours else is_scripts_own(error))
+        ):
+            Failures(self._home.path).note(self._step, self._home.writer.token)
+
+    def _leave(self) -> None:
+        self._settle()
+        is_saved = None not in self._unsaved
+        if is_saved:
+            self._slot.phase = slot.Phase.LEFT
+        # Slurm may send TERM again, which must not turn the exit code into 143.
+        self._old_handlers = dict.fromkeys(slot.LEAVE_SIGNALS, signal.SIG_IGN)
+        self._ranks.part()
+        self._home.await_mirror()
+        self._release(leave_to_launcher=not is_saved)
+        raise SystemExit(EXIT_INTERRUPTED)
+
+    def _close(self, error: BaseException | None) -> None:
         if self._closed:
             return
+        if error is not None:
+            self._ranks.deadline = time.monotonic() + _PARTING_SECONDS
+            try:
+                with suppress(Exception):  # the script's own error is the one to show
+                    self._settle()
+                self._count_failure(error)
+                self._part(error)
+            finally:
+                self._release(leave_to_launcher=True)
+            return
         try:
-            if save:
-                self.save()
-        finally:
-            self._closed = True
-            self._agreement.close()
-            for number, handler in self._old_handlers.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            if not self._is_inspecting:
+                self._require_ready()
+                self._start()
+                self._require_saved()
+                Failures(self._home.path).forget_before(math.inf)
+            self._ranks.part()
+        except BaseException as failure:
+            self._close(failure)
+            raise
+        self._release(leave_to_launcher=False)
+
+    def _part(self, error: BaseException) -> None:
+        """Our own errors reach all ranks through the store, which may end with rank 0."""
+        if isinstance(error, ResurgeError) and not isinstance(error, Absent):
+            with suppress(Absent, RuntimeError):
+                self._ranks.part()
+
+    def _release(self, *, leave_to_launcher: bool) -> None:
+        self._closed = True
+        leave_to_launcher &= self._saver.areas.outlive_us
+        self._agreement.close()
+        self._saver.close(leave_to_launcher=leave_to_launcher)
+        self._home.close(leave_to_launcher=leave_to_launcher)
+        for number, handler in self._old_handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,141 +1,167 @@
-"""A tree of state in torch.distributed.checkpoint's format, with nothing lost.
+"""torch.distributed.checkpoint's files. No other module uses its private names, or torch's.
 
-Left to itself, DCP keeps one rank's value for a key and forgets the others', and loads only what
-a template already has. So two things are stored beside the tree, under a reserved name:
-
-- each tensor in which a rank differs from rank 0, and
-- each rank's outline: its whole tree, pickled, with a key in the place of each tensor.
+DCP's index gives a file and a byte range for each chunk of a tensor, and its reader hands that
+range to `torch.load`. In torch's older format a tensor is a short frame and then its raw bytes. So
+a buffer of frames and tensors is a DCP file as it stands, and needs no serializing.
 """
 
+import functools
 import io
+import math
 import pickle
+import struct
+import sys
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
-import xxhash
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
 from torch.distributed.tensor import DTensor
+from torch.serialization import MAGIC_NUMBER, PROTOCOL_VERSION
 
-from ckpt.store.manifest import FileSum, sum_file
-from ckpt.training.ranks import Ranks
-from ckpt.training.state import RESERVED_NAME
+from ckpt.store.manifest import Damaged
+from ckpt.training.tree import Route, key_of
 from slurm_hooks.core.errors import ResurgeError
 
 warnings.filterwarnings("ignore", message="torch.distributed is disabled.*single process")
 
+VALUES_FILE = "__0_values.distcp"
+_SYSTEM = {
+    "protocol_version": PROTOCOL_VERSION,
+    "little_endian": sys.byteorder == "little",
+    "type_sizes": {"short": 2, "int": 4, "long": 4},
+}
+_PREAMBLE = b"".join(pickle.dumps(part, 2) for part in (MAGIC_NUMBER, PROTOCOL_VERSION, _SYSTEM))
 
-def write_tree(folder: Path, tree: dict[str, Any], ranks: Ranks) -> dict[str, FileSum]:
-    """Collective. Return the checksums of all the files, which are on disk by then."""
-    tensors = dict(_tensors(tree))
-    aliases, own_prefix = _aliases(tensors), f"{RESERVED_NAME}.rank_{ranks.rank}"
-    if ranks.size > 1:
-        digests = {key: _digest(tensor) for key, tensor in tensors.items()}
-        reference = ranks.first(lambda: digests)
-        tensors = {
-            key if digests[key] == reference.get(key, "") else f"{own_prefix}.{key}": tensor
-            for key, tensor in tensors.items()
-        }
-    outline = io.BytesIO()
-    pickle.dump(aliases, outline)
-    _OutlineWriter(outline, tensors).dump(tree)
-    # Rank 0 gives the nested tree, from which stock tools learn its shape.
-    items = (tree if ranks.rank == 0 else tensors) | {own_prefix: outline.getvalue()}
-    _run(dcp.save, items, folder, ranks)
-
-    def sum_own_files() -> dict[str, FileSum]:
-        paths = [*folder.glob(f"__{ranks.rank}_*"), *[folder / ".metadata"] * (ranks.rank == 0)]
-        return {path.name: sum_file(path) for path in paths}
-
-    return {name: sums for part in ranks.each(sum_own_files) for name, sums in part.items()}
+Shape = tuple[int, ...]
 
 
-def read_tree(
-    folder: Path, live: dict[str, Any], parameters: Mapping[str, torch.Tensor], ranks: Ranks
-) -> dict[str, Any]:
-    """Collective. Tensors that fit are loaded into those of the `live` tree, not into copies."""
-    own_prefix = f"{RESERVED_NAME}.rank_{ranks.rank}"
-    outline = {own_prefix: b""}
-    _run(dcp.load, outline, folder, ranks)
-    stream = io.BytesIO(outline[own_prefix])
-    saved_aliases = pickle.load(stream)
-    live_tensors = dict(_tensors(live))
-    # Two keys that share memory now, but did not then, would overwrite each other.
-    for key, sharers in _aliases(live_tensors).items():
-        if sharers != saved_aliases.get(key):
-            live_tensors[key] = torch.empty_like(live_tensors[key])
-    templates: dict[str, torch.Tensor] = {}
+class Chunk(NamedTuple):
+    """A box within a tensor, and the byte range whose end holds its elements."""
 
-    def template(key: str, shape: torch.Size, dtype: torch.dtype, device: str) -> torch.Tensor:
-        plain_key = key.removeprefix(f"{own_prefix}.")
-        like = live_tensors.get(plain_key)
-        if like is not None and (like.shape, like.dtype) == (shape, dtype):
-            return like
-        parameter = parameters.get(plain_key.rpartition(".")[0])
-        if parameter is not None and parameter.shape == shape and shape:
-            return torch.empty_like(parameter, dtype=dtype)  # sharded as its parameter is
-        return torch.empty(
-            shape, dtype=dtype, device=device if torch.cuda.is_available() else "cpu"
-        )
-
-    class OutlineReader(pickle.Unpickler):
-        def persistent_load(self, pid: Any) -> torch.Tensor:
-            if pid[0] not in templates:
-                templates[pid[0]] = template(*pid)
-            return templates[pid[0]]
-
-    tree: dict[str, Any] = OutlineReader(stream).load()
-    with torch.no_grad():
-        _run(dcp.load, templates, folder, ranks)
-    return tree
+    offsets: Shape
+    sizes: Shape
+    file: str
+    start: int
+    length: int
 
 
-class _OutlineWriter(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, tensors: Mapping[str, torch.Tensor]) -> None:
-        super().__init__(file, protocol=5)
-        self._keys = {id(tensor): key for key, tensor in tensors.items()}
-
-    def persistent_id(self, item: Any) -> tuple[str, torch.Size, torch.dtype, str] | None:
-        key = self._keys.get(id(item))
-        return None if key is None else (key, item.shape, item.dtype, item.device.type)
+class Stored(NamedTuple):
+    route: Route
+    dtype: torch.dtype
+    shape: Shape
+    chunks: list[Chunk]
 
 
-def _tensors(item: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors that DCP stores as such, under its keys. It does not look inside tuples."""
-    if isinstance(item, torch.Tensor) and not torch.nn.parameter.is_lazy(item):
-        yield ".".join(path), item
-    elif isinstance(item, Mapping | list):
-        for key, value in item.items() if isinstance(item, Mapping) else enumerate(item):
-            yield from _tensors(value, (*path, str(key)))
+class ValueRange(NamedTuple):
+    route: Route
+    start: int
+    length: int
 
 
-def _aliases(tensors: Mapping[str, torch.Tensor]) -> dict[str, set[str]]:
-    """For each tensor that shares its memory with others, the keys of them all."""
-    sharing = defaultdict(set)
-    for key, tensor in tensors.items():
-        local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
-        if local.layout == torch.strided and local.numel():
-            sharing[local.device, local.data_ptr()].add(key)
-    return {key: keys for keys in sharing.values() if len(keys) > 1 for key in keys}
-
-
-def _digest(tensor: torch.Tensor) -> str:
-    """Empty for a sharded tensor: its shards differ on purpose, and DCP keeps them all."""
+def shard_offsets(tensor: torch.Tensor) -> Shape:
     if isinstance(tensor, DTensor):
-        return ""
-    raw = tensor.detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy()
-    return f"{tensor.dtype}{tensor.shape}{xxhash.xxh3_128_hexdigest(raw.data)}"
+        return tuple(tensor.__create_chunk_list__()[0].offsets)
+    return (0,) * tensor.dim()
 
 
-def _run(operation: Callable[..., Any], items: dict[str, Any], folder: Path, ranks: Ranks) -> None:
+def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """Most changes in place raise these counts. Fused kernels and writes to `.data` do not."""
+    return [tensor._version for tensor in tensors]
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """In one call, which does not fight the training for the GIL."""
+    if targets:
+        with torch.inference_mode():
+            torch._foreach_copy_(targets, sources, non_blocking=True)
+
+
+def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    with torch.inference_mode():
+        return list(torch._foreach_norm(tensors)) if tensors else []
+
+
+@functools.lru_cache(4096)
+def tensor_frame(dtype: torch.dtype, sizes: Shape) -> bytes:
+    """What precedes a contiguous tensor's bytes in a file of torch's older format."""
+    size, storage = math.prod(sizes) * dtype.itemsize, object()
+    strides = tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
+
+    class Frame:
+        def __reduce__(self) -> tuple[Any, ...]:
+            arguments: Any = (storage, 0, sizes, strides, False, OrderedDict(), dtype)
+            return torch._utils._rebuild_tensor_v3, arguments
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, item: Any) -> Any:
+            if item is storage:
+                return "storage", torch.ByteStorage, "0", "cpu", size, None
+            return None
+
+    file = io.BytesIO()
+    Pickler(file, 2).dump(Frame())
+    return _PREAMBLE + file.getvalue() + pickle.dumps(["0"], 2) + struct.pack("<q", size)
+
+
+def encode_values(values: Iterable[tuple[Route, Any]]) -> tuple[bytes, list[ValueRange]]:
+    """Each value has room to grow, so that the index seldom changes from one save to the next."""
+    file, ranges = bytearray(), []
+    for route, value in values:
+        text = _PREAMBLE + pickle.dumps(value, 2) + pickle.dumps([], 2)
+        ranges.append(ValueRange(route, len(file), 1 << len(text).bit_length()))
+        file += text.ljust(ranges[-1].length, b"\0")
+    return bytes(file), ranges
+
+
+def encode_index(tensors: Mapping[str, Stored], values: Iterable[ValueRange]) -> bytes:
+    index = dcp.Metadata({}, {}, {}, StorageMeta(), "1.0.0")
+    for key, (route, dtype, shape, chunks) in tensors.items():
+        boxes = [dcp.ChunkStorageMetadata(*map(torch.Size, chunk[:2])) for chunk in chunks]
+        index.state_dict_metadata[key] = dcp.TensorStorageMetadata(
+            TensorProperties(dtype), torch.Size(shape), boxes
+        )
+        index.planner_data[key] = route
+        for offsets, _, file, start, length in chunks:
+            index.storage_data[MetadataIndex(key, offsets)] = _StorageInfo(file, start, length)
+    for route, start, length in values:
+        if (key := key_of(route)) not in index.planner_data:
+            index.state_dict_metadata[key] = dcp.BytesStorageMetadata()
+            index.planner_data[key] = route
+            index.storage_data[MetadataIndex(key)] = _StorageInfo(VALUES_FILE, start, length)
+    return pickle.dumps(index)
+
+
+def decode_index(text: bytes | memoryview) -> tuple[dict[str, Stored], dict[str, Route]]:
+    """The tensors, and the other values."""
+    index = pickle.loads(text)
+    tensors, values = {}, {}
+    for key, item in index.state_dict_metadata.items():
+        route = (index.planner_data or {}).get(key, (key,))
+        if isinstance(item, dcp.BytesStorageMetadata):
+            values[key] = route
+            continue
+        places = [index.storage_data[MetadataIndex(key, box.offsets)] for box in item.chunks]
+        chunks = [
+            Chunk(tuple(box.offsets), tuple(box.sizes), at.relative_path, at.offset, at.length)
+            for box, at in zip(item.chunks, places, strict=True)
+        ]
+        tensors[key] = Stored(route, item.properties.dtype, tuple(item.size), chunks)
+    return tensors, values
+
+
+def load_stock(folder: Path, flat: dict[str, Any]) -> None:
+    """Through DCP's own reader, for files that `dcp.save` wrote. Each rank reads for itself."""
     try:
-        operation(items, checkpoint_id=folder, no_dist=not ranks.distributed)
+        with torch.no_grad():
+            dcp.load(flat, checkpoint_id=folder, no_dist=True)
     except dcp.CheckpointException as error:  # not an Exception, so nobody else would catch it
-        rank, (cause, _) = min(error.failures.items())
-        origin = cause.__context__ or cause  # torch hides a full disk behind an error of its own
-        raise ResurgeError(
-            f"rank {rank} could not {operation.__name__} {folder}: {origin}"
-        ) from None
+        cause, _ = next(iter(error.failures.values()))
+        if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
+            raise ResurgeError(f"cannot read {folder}: {cause}") from None
+        raise Damaged(f"DCP cannot load it: {cause}") from None

@@ -1,6 +1,13 @@
-"""The job's ranks, or the one process of a script without torch.distributed."""
+"""The job's ranks, or the one process of a script without torch.distributed.
 
+They meet through the process group's store, never through a collective. So a meeting may take
+place in a background thread while the script runs its own, or after the group is destroyed.
+"""
+
+import math
 import os
+import pickle
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,45 +16,142 @@ import torch.distributed as dist
 from slurm_hooks.core.errors import ResurgeError
 
 T = TypeVar("T")
+R = TypeVar("R")
+
+_PART_BYTES = 4 << 20  # TCPStore refuses values over 8 MiB
+
+
+class Absent(ResurgeError):
+    """Some ranks did not come to a meeting. No later one can take place."""
 
 
 class Ranks:
-    """Every method is collective: all ranks call it, in the same order."""
+    """All ranks hold the same meetings in the same order, from one thread at a time."""
 
     def __init__(self) -> None:
-        self.distributed = dist.is_available() and dist.is_initialized()
-        self.rank = dist.get_rank() if self.distributed else 0
-        self.size = dist.get_world_size() if self.distributed else 1
-
-    def each(self, work: Callable[[], T]) -> list[T]:
-        """Run `work` on every rank and share the results. If any rank fails, all raise."""
-        if not self.distributed:
-            return [work()]
-        if not dist.is_initialized():
-            raise ResurgeError("close the Checkpointer before calling destroy_process_group()")
-        result: T | Exception
-        try:
-            result = work()
-        except Exception as error:
-            result = error
-        results: list[Any] = [None] * self.size
-        dist.all_gather_object(results, result)
-        for outcome in (result, *results):  # our own error first: it has the traceback
-            if isinstance(outcome, Exception):
-                raise outcome
-        return results
-
-    def first(self, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0, and share its result or its failure."""
-        return self.each(lambda: [work()] if self.rank == 0 else [])[0][0]
-
-    def new_store(self) -> dist.Store:
-        """A corner of the process group's store that nothing else uses."""
-        if not self.distributed:
-            return dist.HashStore()
+        distributed = dist.is_available() and dist.is_initialized()
+        self.rank = dist.get_rank() if distributed else 0
+        self.size = dist.get_world_size() if distributed else 1
+        self.poll_seconds = max(0.05, self.size / 2000)  # caps the load on the store
+        self.deadline = math.inf  # for all meetings, once we are about to exit
+        self._meetings = 0
         # torchrun keeps one store across restarts, so a counter would meet stale keys.
-        prefix = self.first(lambda: f"resurge/{os.urandom(8).hex()}")
-        assert dist.group.WORLD is not None
-        # A connection of our own, since the script may block the shared one, as in new_group().
-        store: Any = dist.group.WORLD.get_group_store()
-        return dist.PrefixStore(prefix, store.clone())
+        prefix = [f"resurge/{os.urandom(8).hex()}"]
+        self._shared: Any = dist.HashStore()
+        if self.size > 1:
+            dist.broadcast_object_list(prefix)
+            assert dist.group.WORLD is not None
+            self._shared = dist.group.WORLD.get_group_store()  # held, as rank 0 may be its server
+        self._prefix = prefix[0]
+        self._store = self.connect("meetings")
+
+    def connect(self, purpose: str) -> dist.Store:
+        """A connection of our own, since the script may block the shared one in new_group()."""
+        return dist.PrefixStore(f"{self._prefix}/{purpose}", self._shared.clone())
+
+    def decide(
+        self,
+        topic: str,
+        offer: Callable[[], T],
+        judge: Callable[[list[T]], R],
+        *,
+        alone_seconds: float = math.inf,
+    ) -> R:
+        """Each rank makes an offer, and rank 0 judges them. All get its verdict, or one error.
+
+        Rank 0 gives up after `alone_seconds` if no other rank has come.
+        """
+        if self.size == 1:
+            return judge([offer()])
+        self._meetings += 1
+        own = _outcome(offer)
+        if self.rank:
+            self._put(f"{self._meetings}/{self.rank}", (topic, own))
+            self._store.add(f"{self._meetings}/arrivals", 1)
+            self._await(topic, lambda: self._store.check([f"{self._meetings}/0"]))
+            verdict: R | Exception = self._get(f"{self._meetings}/0")
+        else:
+            offers = [(topic, own), *self._collect(topic, alone_seconds)]
+            verdict = _outcome(lambda: judge(_unpack(offers)))
+            self._put(f"{self._meetings}/0", verdict)
+        if isinstance(verdict, Exception):
+            if isinstance(own, Exception) and repr(own) == repr(verdict):
+                raise own  # it has the traceback
+            raise verdict
+        return verdict
+
+    def first(self, topic: str, work: Callable[[], R]) -> R:
+        """Run `work` on rank 0, and share its result or its failure."""
+        return self.decide(topic, lambda: None, lambda _: work())
+
+    def each(self, topic: str, work: Callable[[], T]) -> T:
+        """Run `work` on every rank, which keeps its result. If any rank fails, all raise."""
+        results: list[T] = []
+        self.decide(topic, lambda: results.append(work()), lambda _: None)
+        return results[0]
+
+    def part(self) -> None:
+        """Rank 0 stays until all have read its last verdict: the store may end with it."""
+        if self.rank:
+            self._store.add("parted", 1)
+        elif self.size > 1:
+            self._await("close()", lambda: self._store.add("parted", 0) == self.size - 1)
+
+    def _collect(self, topic: str, alone_seconds: float) -> list[tuple[str, Any]]:
+        def arrivals() -> int:
+            return self._store.add(f"{self._meetings}/arrivals", 0)
+
+        self._await(topic, lambda: arrivals() > 0, alone_seconds)
+        self._await(topic, lambda: arrivals() == self.size - 1)
+        offers = [self._get(f"{self._meetings}/{r}", delete=True) for r in range(1, self.size)]
+        self._store.delete_key(f"{self._meetings}/arrivals")
+        if self._meetings > 1:  # everyone is here, so everyone has read the last verdict
+            self._get(f"{self._meetings - 1}/0", delete=True)
+        return offers
+
+    def _await(self, topic: str, is_ready: Callable[[], bool], seconds: float = math.inf) -> None:
+        started, pause = time.monotonic(), 0.0002
+        seconds = min(seconds, self._shared.timeout.total_seconds() or math.inf)
+        while not is_ready():
+            if (now := time.monotonic()) > min(started + seconds, self.deadline):
+                raise Absent(
+                    f"rank {self.rank} has waited {now - started:.0f} s for the other ranks in "
+                    f"{topic}; every rank must call each method of the Checkpointer"
+                )
+            time.sleep(pause)
+            pause = min(pause * 1.2, self.poll_seconds)
+
+    def _put(self, key: str, message: object) -> None:
+        text = pickle.dumps(message)
+        for start in reversed(range(0, len(text), _PART_BYTES)):  # the first part goes last
+            more = bytes([start + _PART_BYTES < len(text)])
+            part: Any = more + text[start : start + _PART_BYTES]
+            self._store.set(key + "+" * (start // _PART_BYTES), part)
+
+    def _get(self, key: str, *, delete: bool = False) -> Any:
+        parts: list[bytes] = []
+        while not parts or parts[-1][0]:
+            parts.append(self._store.get(key))
+            if delete:
+                self._store.delete_key(key)
+            key += "+"
+        return pickle.loads(b"".join(part[1:] for part in parts))
+
+
+def _outcome(work: Callable[[], T]) -> T | Exception:
+    try:
+        return work()
+    except Exception as error:
+        return error
+
+
+def _unpack(offers: list[tuple[str, Any]]) -> list[Any]:
+    for rank, (topic, offer) in enumerate(offers):
+        if topic != offers[0][0]:
+            raise Absent(
+                f"rank 0 is in {offers[0][0]}, but rank {rank} is in {topic}; "
+                "every rank must call each method of the Checkpointer, in the same order"
+            )
+        if isinstance(offer, Exception):
+            raise offer
+    return [offer for _, offer in offers]

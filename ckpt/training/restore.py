@@ -1,38 +1,63 @@
 """Choosing the checkpoint to go on from: the newest that every rank finds whole."""
 
-from pathlib import Path
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from ckpt.runs.history import History
-from ckpt.store.directory import Checkpoint, CheckpointDirectory
-from ckpt.store.manifest import Damaged, read_manifest, verify_file
+from ckpt.store import directory
+from ckpt.store.directory import Checkpoint
+from ckpt.store.failures import Failures, Remedy, choose_remedy
+from ckpt.store.manifest import Damaged
+from ckpt.store.mirror import Mirror
+from ckpt.store.writer import Writer
 from ckpt.training.ranks import Ranks
-from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.errors import FinalError, ResurgeError
 from slurm_hooks.core.events import Attempt, Kind
 from slurm_hooks.core.log import log
 
+T = TypeVar("T")
 
-def newest_whole(directory: CheckpointDirectory, ranks: Ranks) -> Checkpoint | None:
-    """Collective. None only if nothing was ever committed here."""
-    damaged: dict[Path, Damaged] = {}
 
-    def set_aside() -> None:
-        for folder, damage in damaged.items():
-            log.warning(
-                "%s is damaged (%s); moved to %s", folder, damage, directory.set_aside(folder)
-            )
+class _Candidate(NamedTuple):
+    checkpoint: Checkpoint
+    is_mirrored: bool
 
-    for checkpoint in ranks.first(directory.checkpoints):
+
+def newest_whole(
+    writer: Writer, mirror: Mirror | None, ranks: Ranks, load: Callable[[Checkpoint], T]
+) -> T | None:
+    """What `load` returns for it, or None if nothing was ever committed. Rank 0 has the mirror."""
+    damaged: dict[_Candidate, Damaged] = {}
+
+    def fetch(candidate: _Candidate) -> Checkpoint:
+        if not (mirror and candidate.is_mirrored):
+            return candidate.checkpoint
+        return candidate.checkpoint._replace(folder=mirror.fetch(candidate.checkpoint, writer))
+
+    def tidy_up() -> None:
+        for (checkpoint, is_mirrored), damage in damaged.items():
+            if is_mirrored:
+                log.warning("the mirror's %s is damaged (%s)", checkpoint.folder, damage)
+            else:
+                moved = writer.set_aside(checkpoint.folder, "damaged")
+                log.warning("%s is damaged (%s); moved to %s", checkpoint.folder, damage, moved)
+        if candidate.is_mirrored:
+            writer.prune()  # gives the copy its plain name
+
+    for candidate in ranks.first("restore()", lambda: _candidates(writer, mirror)):
         try:
-            _verify(checkpoint, ranks)
+            checkpoint = ranks.first("restore()", partial(fetch, candidate))
+            loaded = ranks.each("restore()", partial(load, checkpoint))
         except Damaged as damage:
-            damaged[checkpoint.folder] = damage
+            damaged[candidate] = damage
         else:
-            ranks.first(set_aside)
-            return checkpoint
+            ranks.first("restore()", tidy_up)
+            return loaded
     if damaged:
-        details = "; ".join(f"{folder.name}: {damage}" for folder, damage in damaged.items())
+        details = "; ".join(f"{c.checkpoint.folder.name}: {why}" for c, why in damaged.items())
         raise ResurgeError(
-            f"every checkpoint in {directory.path} is damaged ({details}); "
+            f"every checkpoint in {writer.path} is damaged ({details}); "
             "restore one from a backup, or move them away to start over"
         )
     return None
@@ -62,19 +87,38 @@ def check_against_record(
     return None
 
 
-def _verify(checkpoint: Checkpoint, ranks: Ranks) -> None:
-    folder = checkpoint.folder
-    manifest = ranks.first(lambda: read_manifest(folder))
-    if manifest.step != checkpoint.step:
-        raise Damaged(f"it holds step {manifest.step}")
-    if manifest.world_size != ranks.size:
-        raise ResurgeError(
-            f"{folder} was saved with a world size of {manifest.world_size}, and this job's is "
-            f"{ranks.size}; run it on as many ranks as before, or use a new directory"
+def _candidates(writer: Writer, mirror: Mirror | None) -> list[_Candidate]:
+    _get_over_failures(writer)
+    found = [_Candidate(checkpoint, False) for checkpoint in directory.steps(writer.path)]
+    try:
+        copies = mirror.checkpoints() if mirror else []
+    except ResurgeError as error:
+        if not found:  # it may hold the whole run
+            raise ResurgeError(f"{error}; mend that, or drop mirror= to start over") from None
+        log.warning("%s; going on without it", error)
+        copies = []
+    for copy in copies:
+        rejected = (writer.path / f"{copy.label}.{why}" for why in ("suspect", "abandoned"))
+        if copy.step is not None and not any(path.exists() for path in rejected):
+            found.append(_Candidate(copy, True))
+    return sorted(found, key=lambda candidate: -(candidate.checkpoint.step or 0))
+
+
+def _get_over_failures(writer: Writer) -> None:
+    failures, checkpoints = Failures(writer.path), directory.steps(writer.path)
+    count = failures.count()
+    remedy = choose_remedy(count, failures.went_back, len(checkpoints))
+    if remedy is Remedy.STOP:
+        raise FinalError(
+            f"this run has failed {count} times without getting any further; mend the cause, "
+            f"then delete {failures.folder}/failed.* to try again"
         )
-
-    def verify_share() -> None:
-        for name in sorted(manifest.files)[ranks.rank :: ranks.size]:
-            verify_file(folder / name, manifest.files[name])
-
-    ranks.each(verify_share)
+    if remedy is Remedy.GO_BACK:
+        failures.note_going_back()
+        log.warning(
+            "this run has failed %d times without getting any further; going back to %s, and "
+            "keeping the newer checkpoint as %s",
+            count,
+            checkpoints[1].label,
+            writer.set_aside(checkpoints[0].folder, "suspect"),
+        )

@@ -14,6 +14,7 @@ _MODULES = {
     "sbatch": "jobs",
     "resume": "jobs",
     "cancel": "jobs",
+    "ckpt": "checkpoints",
     "status": "reports",
     "why": "reports",
     "agent": "daemons",

@@ -28,6 +28,5 @@ class Cause(str, Enum):
             Cause.USER_ERROR,
             Cause.GPU_OOM,
             Cause.HOST_OOM,
-            Cause.NUMERICS,
             Cause.CANCELLED,
         )

@@ -59,12 +59,17 @@ class ControllerConfig(Section, frozen=True):
     poll_interval: Duration = Duration(2)
 
 
+class CheckpointConfig(Section, frozen=True):
+    gpu_hours_between_failures: Annotated[int, msgspec.Meta(ge=1)] = 150_000
+
+
 class Config(Section, frozen=True):
     mode: Literal["enforce", "observe"] = "enforce"
     slurm: SlurmConfig = SlurmConfig()
     node: NodeConfig = NodeConfig()
     breaker: BreakerConfig = BreakerConfig()
     controller: ControllerConfig = ControllerConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
 
 
 def load_config(path: str | Path | None = None) -> Config:

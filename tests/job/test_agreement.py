@@ -16,9 +16,7 @@ RANKS = 5
 @pytest.mark.parametrize("seed", range(4))
 def test_all_ranks_get_the_same_answers_at_the_same_steps(seed):
     store = dist.HashStore()
-    agreements = [Agreement(store, rank, RANKS) for rank in range(RANKS)]
-    for agreement in agreements:
-        agreement.start(finished_steps=100)
+    agreements = [Agreement(store, rank, RANKS, poll_seconds=0.01) for rank in range(RANKS)]
 
     def live(rank):
         dice, answers = random.Random(seed * RANKS + rank), []
@@ -26,7 +24,8 @@ def test_all_ranks_get_the_same_answers_at_the_same_steps(seed):
             time.sleep(dice.random() * 0.002 * (rank + 1))
             leaving = rank == seed and len(answers) >= 5
             wish = Wish.LEAVE if leaving else Wish.SAVE if dice.random() < 0.05 else Wish.NOTHING
-            if agreed := agreements[rank].after_step(step, wish):
+            lead = dice.randrange(5) if rank == 0 and not leaving else 0
+            if agreed := agreements[rank].after_step(wish, lead):
                 answers.append((step, agreed))
             if agreed is Wish.LEAVE:
                 break
@@ -38,3 +37,4 @@ def test_all_ranks_get_the_same_answers_at_the_same_steps(seed):
         agreement.close()
     assert len(first) > 5
     assert others == [first] * (RANKS - 1)
+    assert store.num_keys() == RANKS + 2  # those of the last round

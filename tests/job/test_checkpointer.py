@@ -66,7 +66,7 @@ def restored_step(folder, state=None):
 
 
 def names(folder):
-    return sorted(path.name for path in folder.iterdir())
+    return sorted(path.name for path in folder.glob("[!.]*"))
 
 
 def assert_identical(first, second):

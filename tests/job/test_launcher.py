@@ -68,11 +68,15 @@ def test_an_interrupted_run_ends_with_the_same_bits_on_every_rank(sharding, rank
         torch.testing.assert_close(broken, whole, rtol=0, atol=0)
 
 
-def test_another_number_of_ranks_is_refused_in_one_line():
-    Path("finish").touch()
-    run(sys.executable, TRAIN)
-    done = run(*RESURGE_RUN, TRAIN, check=False)
-    assert_one_line_error(done, "was saved with a world size of 1, and this job's is 2")
+def test_state_of_one_rank_is_refused_on_another_number_of_ranks_in_one_line(script):
+    name = script("""
+import torch.distributed as dist, resurge
+dist.init_process_group("gloo")
+with resurge.Checkpointer("checkpoints", {"data": resurge.PerRank({"at": 3})}) as checkpointer:
+    checkpointer.restore()""")
+    run("resurge", "run", name)
+    done = run(*RESURGE_RUN, name, check=False)
+    assert_one_line_error(done, "world size of 1, this job's is 2, and 'data' belongs to one rank")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,73 @@
+"""Memory that holds one rank's share of a checkpoint, laid out as its files will be.
+
+It is an anonymous file, so it outlives a worker whose launcher holds it too, and the kernel frees
+it with the last of the two. Nothing is ever left in /dev/shm.
+"""
+
+import mmap
+import os
+import struct
+
+import msgspec
+
+from ckpt.store.manifest import Manifest
+from ckpt.store.writer import Writer
+
+# What O_DIRECT asks of addresses and sizes. A buffer's first page says where its seal is.
+PAGE = 4096
+_HEADER = struct.Struct("QQ")
+
+
+class Span(msgspec.Struct, frozen=True):
+    """Where a file lies in a buffer."""
+
+    start: int
+    block_sizes: list[int]
+
+
+class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
+    """All that it takes to turn a buffer into this rank's files, and those into a checkpoint."""
+
+    serial: int
+    rank: int
+    manifest: Manifest
+    writer: Writer
+    spans: dict[str, Span]
+    small_files: dict[str, bytes]
+
+
+class Buffer:
+    def __init__(self, descriptor: int | None = None) -> None:
+        self.descriptor = os.memfd_create("resurge-snapshot") if descriptor is None else descriptor
+
+    def allocate(self, size: int) -> mmap.mmap:
+        """Reserve the pages now: one that is missing later would be a SIGBUS, not an error."""
+        self.unseal()
+        os.ftruncate(self.descriptor, size)
+        os.posix_fallocate(self.descriptor, 0, size)
+        return mmap.mmap(self.descriptor, size)
+
+    def view(self) -> memoryview:
+        return memoryview(mmap.mmap(self.descriptor, 0))
+
+    def seal(self, snapshot: Snapshot, after: int) -> None:
+        """Declare the first `after` bytes complete. The header goes last, in one system call."""
+        text = msgspec.msgpack.encode(snapshot)
+        with open(self.descriptor, "wb", closefd=False) as file:
+            file.seek(after)
+            file.write(text)
+        os.pwrite(self.descriptor, _HEADER.pack(after, len(text)), 0)
+
+    def unseal(self) -> None:
+        if os.fstat(self.descriptor).st_size:
+            os.pwrite(self.descriptor, _HEADER.pack(0, 0), 0)
+
+    def snapshot(self) -> Snapshot | None:
+        header = os.pread(self.descriptor, _HEADER.size, 0)
+        start, size = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
+        if not size:
+            return None
+        return msgspec.msgpack.decode(os.pread(self.descriptor, size, start), type=Snapshot)
+
+    def free(self) -> None:
+        os.ftruncate(self.descriptor, 0)

@@ -1,0 +1,118 @@
+"""Changing a directory of checkpoints, which only the holder of its lease can do."""
+
+import os
+import shutil
+from collections.abc import Container
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from ckpt.store import directory, lease, manifest
+from ckpt.store.directory import UNFINISHED, Checkpoint
+from ckpt.store.manifest import Manifest
+from slurm_hooks.core.log import log
+
+
+class Writer(msgspec.Struct, frozen=True):
+    """Plain data, so that the launcher can finish what a dead worker began."""
+
+    place: str
+    token: str
+    keep: int
+    keep_every: int = 0
+
+    @property
+    def path(self) -> Path:
+        return Path(self.place)
+
+    def begin(self, label: str) -> Path:
+        """Make the folder for a save, and sweep away earlier ones that were cut short."""
+        self.sweep()
+        same = [entry for entry in directory.entries(self.path) if entry.label == label]
+        folder = self.path / (f"{label}.{same[0].revision + 1}" if same else label)
+        folder.mkdir()
+        self._deliver(folder / UNFINISHED)
+        return folder
+
+    def sweep(self) -> None:
+        for entry in directory.entries(self.path):
+            if directory.is_unfinished(entry):
+                self._delete(entry.folder)
+
+    def publish(self, folder: Path, contents: Manifest) -> None:
+        """Make a checkpoint of `folder`, whose files are on disk."""
+        sync(folder)  # or a power cut could keep the manifest and lose what it lists
+        self._deliver(folder / manifest.NAME, manifest.encode_manifest(contents))
+        sync(folder)
+        sync(self.path)
+        with suppress(OSError):  # beside a manifest it means nothing
+            (folder / UNFINISHED).unlink()
+
+    def commit(self, folder: Path, contents: Manifest, in_use: Container[Path] = ()) -> Path:
+        """Publish a save, and only then drop what it supersedes. Return where it lies now."""
+        self.publish(folder, contents)
+        try:
+            for entry in self._committed():
+                if contents.name is None and (entry.step or 0) > contents.step:
+                    moved = self.set_aside(entry.folder, "abandoned")
+                    log.warning("the run has gone back to step %d; see %s", contents.step, moved)
+            self.prune(in_use)
+        except OSError as error:  # the save itself is safe
+            log.warning("cannot delete old checkpoints in %s: %s", self.path, error)
+        return folder if folder.exists() else self.path / contents.label
+
+    def prune(self, in_use: Container[Path] = ()) -> None:
+        for entry in directory.superseded(self._committed(), self.keep, self.keep_every):
+            if entry.folder not in in_use:
+                self._delete(entry.folder)
+        for entry in self._committed():
+            plain = self.path / entry.label
+            if entry.folder not in in_use and not os.path.lexists(plain):
+                entry.folder.rename(plain)
+
+    def set_aside(self, folder: Path, reason: str) -> Path:
+        """Move a checkpoint out of the way. It is kept for its owner to look at."""
+        target = folder.with_name(f"{folder.name}.{reason}")
+        while target.exists():
+            target = target.with_name(f"{target.name}.again")
+        return folder.rename(target)
+
+    def _committed(self) -> list[Checkpoint]:
+        return list(filter(directory.is_committed, directory.entries(self.path)))
+
+    def _deliver(self, target: Path, text: bytes = b"") -> None:
+        """The file comes by way of the lease's folder, so without the lease it cannot arrive."""
+        with lease.held(self.path, self.token) as folder:
+            with (folder / "draft").open("wb") as file:
+                file.write(text)
+                file.flush()
+                if text:
+                    os.fsync(file.fileno())
+            (folder / "draft").replace(target)
+
+    def _delete(self, folder: Path) -> None:
+        """In an order that leaves the folder either whole or marked, whenever we are killed."""
+        if folder.is_symlink():  # to another run's checkpoint, which is not ours to delete
+            folder.unlink()
+            return
+        marker = folder / UNFINISHED
+        self._deliver(marker)
+        (folder / manifest.NAME).unlink(missing_ok=True)
+        for path in folder.iterdir():
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            elif path != marker:
+                with suppress(OSError):  # NFS keeps a file that someone has open
+                    path.unlink()
+        if [path.name for path in folder.iterdir()] == [UNFINISHED]:
+            marker.unlink()
+            folder.rmdir()
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,155 @@
+"""A run's directory, its lease, its mirror and its record. Rank 0 acts on them for all ranks."""
+
+import os
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from ckpt.runs import identity
+from ckpt.runs.current import CurrentRun
+from ckpt.store import directory
+from ckpt.store.directory import Checkpoint
+from ckpt.store.failures import Failures
+from ckpt.store.lease import Holder, Lease
+from ckpt.store.manifest import Damaged, Manifest, read_manifest
+from ckpt.store.mirror import Mirror
+from ckpt.store.writer import Writer
+from ckpt.training.ranks import Ranks
+from ckpt.training.restore import check_against_record
+from slurm_hooks.core.config import Config
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import Kind, one_line
+from slurm_hooks.core.log import log
+
+
+class Home:
+    def __init__(
+        self, place: str, mirror: str | None, rules: tuple[int, int], ranks: Ranks, config: Config
+    ) -> None:
+        """`rules` are `keep` and `keep_every`."""
+        self._ranks = ranks
+        self._run = CurrentRun(config, create=False) if ranks.rank == 0 else None
+        self._lease: Lease | None = None
+        self.mirror: Mirror | None = None
+        self.path, self.job_run, self.run_id = ranks.first(
+            "Checkpointer()", lambda: self._find(place, mirror)
+        )
+        self.writer = Writer(str(self.path), "", *rules)
+        self._lock = self.mirror.lock if self.mirror else threading.Lock()
+        self._in_use: set[Path] = self.mirror.in_use if self.mirror else set()
+
+    def claim(self) -> None:
+        """A meeting. Only from here on can this process change the directory."""
+        self.writer = self._ranks.first("the start of training", self._take_lease)
+
+    def require_empty(self) -> None:
+        if directory.steps(self.path):
+            raise ResurgeError(
+                f"{self.path} holds checkpoints; call restore() first, or use a new directory"
+            )
+
+    def fetch(self, copy: Checkpoint) -> Path:
+        assert self.mirror
+        self.mirror.wait()
+        return self.mirror.fetch(copy, self._take_lease())
+
+    def begin(self, manifest: Manifest) -> Path:
+        with self._lock:
+            return self.writer.begin(manifest.label)
+
+    def commit(self, folder: Path, manifest: Manifest, started: float) -> Path:
+        with self._lock:
+            folder = self.writer.commit(folder, manifest, self._in_use)
+        reason = f"saved step {manifest.step} in {time.monotonic() - started:.2f} s"
+        if manifest.name:
+            log.info("%s as %s", reason, manifest.name)
+        else:
+            self.report(Kind.SAVED, reason, manifest.step)
+            Failures(self.path).forget_before(manifest.step)
+        if self.mirror:
+            self.mirror.follow(self.writer, manifest.label)
+        return folder
+
+    def sweep(self) -> None:
+        """Give back the room that a failed save has taken."""
+        if self._lease:
+            with suppress(OSError), self._lock:
+                self.writer.sweep()
+
+    def catch_up_mirror(self) -> None:
+        """With what the launcher wrote out, or what an earlier attempt left uncopied."""
+        if self.mirror:
+            found = list(filter(directory.is_committed, directory.checkpoints(self.path)))
+            for checkpoint in reversed(found):
+                self.mirror.follow(self.writer, checkpoint.label)
+
+    def await_mirror(self) -> None:
+        if self.mirror and self.writer.token:
+            self.mirror.wait()
+            with suppress(OSError), self._lock:
+                self.writer.prune()  # what was in use
+
+    def check_against_record(self, found: int | None) -> None:
+        assert self._run
+        history, place = self._run.history(), one_line(str(self.path))
+        if warning := check_against_record(history, self._run.attempt, place, found):
+            self.warn(warning)
+
+    def report(self, kind: Kind, reason: str, step: int) -> None:
+        if self._run:
+            log.info("%s", reason)
+            self._run.note(kind, reason, step=step, directory=one_line(str(self.path)))
+
+    def note_training(self, step: int) -> None:
+        if self._run:
+            self._run.note(Kind.TRAINING, f"finished step {step}", step=step)
+
+    def warn(self, warning: str) -> None:
+        if self._run:
+            log.warning("%s", warning)
+            self._run.note(Kind.TROUBLE, warning)
+
+    def close(self, *, leave_to_launcher: bool) -> None:
+        if self._lease:
+            self._lease.close(leave_to_launcher=leave_to_launcher)
+
+    def _take_lease(self) -> Writer:
+        assert self._run
+        holder = Holder(run=self.job_run.text, attempt=self._run.attempt)
+        try:
+            self._lease = self._lease or Lease(self.path, holder)
+        except OSError as error:
+            raise ResurgeError(
+                f"cannot write in {self.path}: {error.strerror}; make room or get permission"
+            ) from None
+        return msgspec.structs.replace(self.writer, token=self._lease.token)
+
+    def _find(self, place: str, mirror: str | None) -> tuple[Path, identity.RunId, str]:
+        assert self._run
+        run = identity.run_id(self._run.record)
+        path = Path(place.replace("{run}", run.text)).resolve()
+        if mirror:
+            self.mirror = Mirror(mirror.replace("{run}", run.text))
+        try:  # now, so that a wrong path does not come to light only at the first save
+            path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ResurgeError(
+                f"cannot make {path}: {error.strerror}; choose another directory"
+            ) from None
+        if "{run}" in place + (mirror or "") and not run.stable:
+            log.info(
+                "this is run %s; set %s=%s to resume it", run.text, identity.VARIABLE, run.text
+            )
+        for checkpoint in [] if run.chosen else directory.steps(path):
+            with suppress(Damaged):  # a directory's run goes on, whichever job runs it
+                return path, run, read_manifest(checkpoint.folder).run
+        return path, run, run.text
+
+
+def as_text(name: str, path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise ResurgeError(f"{name}={path!r} must be a path")
+    return os.fsdecode(path)

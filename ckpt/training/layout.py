@@ -1,0 +1,205 @@
+"""Which pieces of the state this rank saves, and where each lies in its buffer and files. Pure."""
+
+import math
+import pickle
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ckpt.store.buffer import PAGE, Span
+from ckpt.store.files import LARGE_BYTES
+from ckpt.training.dcp_format import Chunk, Shape, Stored, tensor_frame
+from ckpt.training.inventory import Group, Item
+from ckpt.training.state import RESERVED_NAME
+from slurm_hooks.core.errors import ResurgeError
+
+PIECE_BYTES = 16 << 20
+_BLOCK_BYTES = 2 << 20
+_SMALLEST_FILE_BYTES = 16 << 20
+# A file is the unit that a later save can link to. Lustre's metadata servers want few of them.
+_FILES_IN_ALL, _FILES_PER_RANK = 32, 2
+_ALIGNMENT = 64
+
+
+class Box(NamedTuple):
+    """A part of one item's local tensor."""
+
+    number: int
+    corner: Shape
+    sizes: Shape
+    size: int
+
+
+class Piece(NamedTuple):
+    box: Box
+    cut: tuple[slice, ...] | None  # None for the whole tensor
+    start: int  # of its elements in the buffer
+    frame: bytes  # goes right before them
+
+
+class Entry(NamedTuple):
+    """What an outline says about one of its tensors. It is stored as a plain tuple."""
+
+    key: str
+    dtype: torch.dtype
+    shape: Shape
+    device: str
+    holder: int  # the lowest rank that has this very tensor
+    same_as: int
+    shard_dims: tuple[int | None, ...] | None
+
+
+class Share(NamedTuple):
+    """What rank 0 needs from a rank to write the index."""
+
+    tensors: dict[tuple[str, int], Stored]  # by key and holder
+    aliases: dict[str, tuple[Stored, tuple[str, int]]]
+
+
+class Layout:
+    def __init__(
+        self, items: list[Item], groups: Mapping[str, Group], rank: int, world_size: int
+    ) -> None:
+        self.items, self.groups = items, groups
+        self.pieces: list[Piece] = []
+        self.spans: dict[str, Span] = {}
+        self.gaps: list[tuple[int, int]] = []
+        self.size = PAGE
+        sharers = [i.sharding.replicas if i.sharding else groups.get(i.key, (rank,)) for i in items]
+        self._holders = [
+            item.sharding.first_rank if item.sharding else sharers[item.same_as][0]
+            for item in items
+        ]
+        self.share = Share({}, {})
+        entries = []
+        for number, (item, holder) in enumerate(zip(items, self._holders, strict=True)):
+            dims = item.sharding.dims if item.sharding else None
+            entry = Entry(
+                item.key, item.dtype, item.shape, item.device.type, holder, item.same_as, dims
+            )
+            entries.append(tuple(entry))
+            stored = Stored(item.route, item.dtype, item.shape, [])
+            if item.same_as != number:
+                self.share.aliases[item.key] = stored, (items[item.same_as].key, holder)
+            elif holder == rank or item.sharding:
+                self.share.tensors[item.key, holder] = stored
+        self.entries = pickle.dumps(entries, protocol=5)
+
+        boxes = _own_boxes(items, sharers, rank)
+        files = max(_FILES_PER_RANK, _FILES_IN_ALL // world_size)
+        file_bytes = max(_SMALLEST_FILE_BYTES, sum(box.size for box in boxes) // files)
+        for family in _families(boxes, items):
+            for file in _runs(family, file_bytes):
+                self._add_file(f"__{rank}_{len(self.spans)}.distcp", file)
+
+    def _add_file(self, name: str, boxes: list[Box]) -> None:
+        span = self.spans[name] = Span(self.size, [])
+        for block in _runs(boxes, _BLOCK_BYTES):
+            block_start = self.size
+            for box in block:
+                self._add_piece(box, name, span.start)
+            self._pad(-self.size % PAGE)
+            span.block_sizes.append(self.size - block_start)
+
+    def _add_piece(self, box: Box, file: str, file_start: int) -> None:
+        item = self.items[box.number]
+        frame = tensor_frame(item.dtype, box.sizes)
+        self._pad(-(self.size + len(frame)) % _ALIGNMENT)
+        cut = tuple(slice(at, at + n) for at, n in zip(box.corner, box.sizes, strict=True))
+        self.pieces.append(
+            Piece(box, None if box.sizes == item.sizes else cut, self.size + len(frame), frame)
+        )
+        offsets = tuple(map(sum, zip(item.offsets, box.corner, strict=True)))
+        chunk = Chunk(offsets, box.sizes, file, self.size - file_start, len(frame) + box.size)
+        stored = Stored(item.route, item.dtype, item.shape, [])
+        key = item.key, self._holders[box.number]
+        self.share.tensors.setdefault(key, stored).chunks.append(chunk)
+        self.size += chunk.length
+
+    def _pad(self, size: int) -> None:
+        self.gaps.append((self.size, size))
+        self.size += size
+
+
+def own_key(key: str, holder: int) -> str:
+    """The key of a tensor that differs from the one which a lower rank has under the same name."""
+    return f"{RESERVED_NAME}.rank_{holder}.{key}"
+
+
+def merge(shares: Sequence[Share]) -> dict[str, Stored]:
+    """All ranks' tensors, under the keys that they have in the index."""
+    whole: dict[tuple[str, int], Stored] = {}
+    for share in shares:
+        for name, stored in share.tensors.items():
+            whole.setdefault(name, stored._replace(chunks=[])).chunks.extend(stored.chunks)
+    merged: dict[str, Stored] = {}
+    for (key, holder), stored in sorted(whole.items(), key=lambda pair: pair[0][1]):
+        volumes = {chunk.offsets: math.prod(chunk.sizes) for chunk in stored.chunks}
+        if sum(volumes.values()) != math.prod(stored.shape):
+            raise ResurgeError(
+                f"only a part of {key} is in state; add it on every rank of its mesh"
+            )
+        if key in merged:
+            stored = stored._replace(route=(RESERVED_NAME, f"rank_{holder}", key))
+        merged[own_key(key, holder) if key in merged else key] = stored
+    for share in shares:
+        for key, (stored, original) in share.aliases.items():
+            merged.setdefault(key, stored._replace(chunks=whole[original].chunks))
+    return merged
+
+
+def _own_boxes(items: list[Item], sharers: list[Group], rank: int) -> list[Box]:
+    """The ranks that share a tensor each run this, and deal its pieces out alike."""
+    boxes = [
+        Box(number, corner, sizes, math.prod(sizes) * item.dtype.itemsize)
+        for number, item in enumerate(items)
+        if item.same_as == number and not (item.sharding and 0 in item.sizes)
+        for corner, sizes in _split(item.sizes, item.dtype.itemsize)
+    ]
+    turns: Counter[Group] = Counter()
+    own = []
+    for box in sorted(boxes, key=lambda box: (-box.size, items[box.number].key, box.corner)):
+        group = sharers[box.number]
+        if group[turns[group] % len(group)] == rank:
+            own.append(box)
+        turns[group] += 1
+    return sorted(own)
+
+
+def _split(sizes: Shape, item_bytes: int) -> list[tuple[Shape, Shape]]:
+    if math.prod(sizes) * item_bytes <= PIECE_BYTES:
+        return [((0,) * len(sizes), sizes)]
+    rows = max(1, PIECE_BYTES // (math.prod(sizes[1:]) * item_bytes))
+    return [
+        ((row, *corner), (min(rows, sizes[0] - row), *rest))
+        for row in range(0, sizes[0], rows)
+        for corner, rest in _split(sizes[1:], item_bytes)
+    ]
+
+
+def _families(boxes: list[Box], items: list[Item]) -> list[list[Box]]:
+    """What is likely to change together, or to stay the same together, shares files."""
+    families = defaultdict(list)
+    for box in boxes:
+        item = items[box.number]
+        families[item.route[0], item.is_parameter, item.is_frozen].append(box)
+    large, rest = [], []
+    for family in families.values():
+        if sum(box.size for box in family) >= LARGE_BYTES:
+            large.append(family)
+        else:
+            rest += family
+    return [*large, rest]
+
+
+def _runs(boxes: list[Box], least_bytes: int) -> Iterator[list[Box]]:
+    run, size = [], 0
+    for box in boxes:
+        run.append(box)
+        if (size := size + box.size) >= least_bytes:
+            yield run
+            run, size = [], 0
+    if run:
+        yield run

@@ -1,0 +1,98 @@
+"""Reading tensors out of one checkpoint, however they were split when it was saved."""
+
+import io
+import math
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ckpt.store.buffer import Buffer
+from ckpt.store.directory import INDEX, is_stock, outline_name
+from ckpt.store.files import BlockReader
+from ckpt.store.manifest import Damaged, read_manifest
+from ckpt.store.threads import in_threads
+from ckpt.training import dcp_format
+from ckpt.training.dcp_format import Chunk, Shape
+from ckpt.training.tree import local_part
+
+Targets = Iterable[tuple[str, torch.Tensor]]
+
+
+def open_checkpoint(folder: Path, buffers: Iterable[Buffer] = ()) -> "Reader | StockReader":
+    return StockReader(folder) if is_stock(folder) else Reader(folder, buffers)
+
+
+class Reader:
+    """No byte reaches a tensor before its block has passed its checksum."""
+
+    def __init__(self, folder: Path, buffers: Iterable[Buffer] = ()) -> None:
+        self.manifest = read_manifest(folder)
+        self._blocks = BlockReader(folder, self.manifest, buffers)
+        self.tensors, _ = dcp_format.decode_index(self._blocks.read(INDEX, 0))
+
+    def outline(self, rank: int) -> io.BytesIO:
+        return io.BytesIO(self._blocks.read(outline_name(rank), 0))
+
+    def check_files(self, rank: int, world_size: int) -> None:
+        """Between them the ranks notice damage also where none of them would read."""
+        self._blocks.check_sizes(sorted(self.manifest.files)[rank::world_size])
+        if rank == 0:
+            self._blocks.read(dcp_format.VALUES_FILE, 0)
+
+    @torch.no_grad()
+    def fill(self, targets: Targets) -> None:
+        copies = defaultdict(list)
+        for key, target in targets:
+            part, offsets = local_part(target), dcp_format.shard_offsets(target)
+            for chunk in self.tensors[key].chunks:
+                if cuts := _overlap(chunk, offsets, tuple(part.shape)):
+                    starts = self._blocks.starts[chunk.file]
+                    block = bisect_right(starts, chunk.start) - 1
+                    end = chunk.start + chunk.length - starts[block]
+                    copies[chunk.file, block].append((part, end, chunk.sizes, *cuts))
+
+        @torch.inference_mode()
+        def fill_from(block: tuple[str, int]) -> None:
+            data = self._blocks.read(*block)
+            for part, end, sizes, source_cut, target_cut in copies[block]:
+                count = math.prod(sizes)
+                start = end - count * part.dtype.itemsize
+                source = torch.frombuffer(data, dtype=part.dtype, count=count, offset=start)
+                part[target_cut].copy_(source.view(sizes)[source_cut])
+
+        in_threads(fill_from, sorted(copies))
+
+
+class StockReader:
+    """For what `dcp.save` wrote, which has no checksums."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, text = folder, (folder / INDEX).read_bytes()
+        try:
+            self.tensors, self.value_routes = dcp_format.decode_index(text)
+        except Exception as error:  # a broken pickle can raise anything
+            raise Damaged(f"{INDEX} is garbled: {error}") from None
+
+    def values(self) -> dict[str, Any]:
+        flat = dict.fromkeys(self.value_routes)
+        dcp_format.load_stock(self._folder, flat)
+        return flat
+
+    def fill(self, targets: Targets) -> None:
+        dcp_format.load_stock(self._folder, dict(targets))
+
+
+def _overlap(chunk: Chunk, offsets: Shape, sizes: Shape) -> tuple[Any, Any] | None:
+    """Where a chunk meets a local tensor: as a cut of the first, and of the second."""
+    source_cut, target_cut = [], []
+    for theirs, their_size, ours, our_size in zip(*chunk[:2], offsets, sizes, strict=True):
+        low, high = max(theirs, ours), min(theirs + their_size, ours + our_size)
+        if low >= high:
+            return None
+        source_cut.append(slice(low - theirs, high - theirs))
+        target_cut.append(slice(low - ours, high - ours))
+    return tuple(source_cut), tuple(target_cut)
