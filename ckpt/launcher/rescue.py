@@ -11,7 +11,7 @@ import msgspec
 from ckpt.launcher.supervise import collect
 from ckpt.launcher.team import Team
 from ckpt.store import directory, files, lease
-from ckpt.store.buffer import Buffer, Snapshot
+from ckpt.store.buffer import Buffer, Proof, Snapshot, all_alike
 from ckpt.store.failures import Failures
 from ckpt.store.manifest import Files
 from slurm_hooks.core.errors import ResurgeError
@@ -39,12 +39,13 @@ class _Result(msgspec.Struct):
     error: str = ""
 
 
-def newest_complete(shares: Iterable[tuple[Sealed, int]]) -> Sealed | None:
-    """`shares` pairs each snapshot with a rank that has sealed it."""
-    ranks = defaultdict(set)
-    for sealed, rank in shares:
-        ranks[sealed].add(rank)
-    return max((s for s in ranks if len(ranks[s]) == s.world_size), default=None)
+def newest_complete(shares: Iterable[tuple[Sealed, Proof]]) -> Sealed | None:
+    """Each of `shares` is a snapshot that one rank has sealed."""
+    proofs = defaultdict(list)
+    for sealed, proof in shares:
+        proofs[sealed].append(proof)
+    complete = (s for s in proofs if len(proofs[s]) == s.world_size and all_alike(proofs[s]))
+    return max(complete, default=None)
 
 
 class Rescue:
@@ -54,11 +55,11 @@ class Rescue:
         self._team = team
         found = ((buffer.snapshot(), buffer) for buffer in buffers)
         self._held = [(s, buffer) for s, buffer in found if s and s.manifest.name is None]
-        team.post(f"sealed/{team.rank}", [(_name(s), s.rank) for s, _ in self._held])
+        team.post(f"sealed/{team.rank}", [(_name(s), s.proof) for s, _ in self._held])
 
     def lead(self) -> tuple[int, str] | None:
         """Return the step and its directory, if one was written."""
-        lists, _ = collect(self._team, "sealed", list[tuple[Sealed, int]])
+        lists, _ = collect(self._team, "sealed", list[tuple[Sealed, Proof]])
         sealed = newest_complete(share for shares in lists for share in shares)
         try:
             return self._commit(sealed) if sealed else None
@@ -103,7 +104,7 @@ class Rescue:
                     file
                     for snapshot, buffer in self._held
                     if _name(snapshot) == sealed
-                    for file in files.write_files(folder, snapshot, buffer.view())
+                    for file in files.write_files(folder, snapshot, files.Source(buffer.view()))
                 )
             except OSError as error:
                 return _Result({}, str(error))

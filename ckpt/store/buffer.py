@@ -7,6 +7,7 @@ it with the last of the two. Nothing is ever left in /dev/shm.
 import mmap
 import os
 import struct
+from collections.abc import Iterable
 
 import msgspec
 
@@ -16,6 +17,9 @@ from ckpt.store.writer import Writer
 # What O_DIRECT asks of addresses and sizes. A buffer's first page says where its seal is.
 PAGE = 4096
 _HEADER = struct.Struct("QQ")
+
+# For each group of ranks that save one copy between them, a digest of that copy on this rank.
+Proof = dict[str, str]
 
 
 class Span(msgspec.Struct, frozen=True):
@@ -29,11 +33,18 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     """All that it takes to turn a buffer into this rank's files, and those into a checkpoint."""
 
     serial: int
-    rank: int
     manifest: Manifest
     writer: Writer
     spans: dict[str, Span]
     small_files: dict[str, bytes]
+    proof: Proof = {}
+
+
+def all_alike(proofs: Iterable[Proof]) -> bool:
+    """If not, the ranks' shares do not fit together."""
+    seen: Proof = {}
+    pairs = (pair for proof in proofs for pair in proof.items())
+    return all(seen.setdefault(group, digest) == digest for group, digest in pairs)
 
 
 class Buffer:

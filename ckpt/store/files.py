@@ -1,19 +1,18 @@
-"""A checkpoint's files: from a buffer to disk, and back, with a checksum on every block."""
+"""From a buffer to a checkpoint's files, with a checksum on every block."""
 
 import errno
 import fcntl
 import functools
-import mmap
 import os
-import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from ckpt.store.buffer import PAGE, Buffer, Snapshot
-from ckpt.store.manifest import Block, Damaged, Files, Manifest
+from ckpt.store.buffer import Snapshot
+from ckpt.store.manifest import Block, Files
 from ckpt.store.threads import in_threads
 from slurm_hooks.core.log import log
 
@@ -34,8 +33,17 @@ class Earlier(NamedTuple):
     files: list[Written]
 
 
+@dataclass
+class Source:
+    """A buffer's memory. Its first files may be written while its last are being filled."""
+
+    memory: memoryview
+    await_file: Callable[[str], object] = id
+    checksums: Files = field(default_factory=dict)  # whoever changes a file drops its entry
+
+
 def write_files(
-    folder: Path, snapshot: Snapshot, memory: memoryview, earlier: Earlier | None = None
+    folder: Path, snapshot: Snapshot, source: Source, earlier: Earlier | None = None
 ) -> list[Written]:
     """The files are on disk when this returns."""
     known = {file.blocks: file for file in earlier.files} if earlier else {}
@@ -43,8 +51,11 @@ def write_files(
     def write(name: str) -> Written:
         if span := snapshot.spans.get(name):
             edges = list(accumulate(span.block_sizes, initial=span.start))
-            data = memory[edges[0] : edges[-1]]
-            blocks = tuple(Block.of(memory[start:end]) for start, end in pairwise(edges))
+            data = source.memory[edges[0] : edges[-1]]
+            source.await_file(name)
+            blocks = source.checksums[name] = source.checksums.get(name) or tuple(
+                Block.of(source.memory[start:end]) for start, end in pairwise(edges)
+            )
         else:
             data = memoryview(snapshot.small_files[name])
             blocks = (Block.of(data),)
@@ -93,57 +104,3 @@ def _write(path: Path, data: memoryview, *, direct: bool) -> None:
 @functools.cache
 def _say_once(message: str) -> None:
     log.info("%s", message)
-
-
-class BlockReader:
-    """Hands out verified blocks. Any thread may call it."""
-
-    def __init__(self, folder: Path, manifest: Manifest, buffers: Iterable[Buffer] = ()) -> None:
-        self._folder, self._files = folder, manifest.files
-        self.starts = {
-            name: list(accumulate((block.size for block in blocks), initial=0))
-            for name, blocks in manifest.files.items()
-        }
-        self._scratch = threading.local()
-        self._in_memory: Mapping[str, tuple[Buffer, int]] = {
-            name: (buffer, span.start)
-            for buffer in buffers
-            if (snapshot := buffer.snapshot()) and snapshot.manifest.time == manifest.time
-            for name, span in snapshot.spans.items()
-        }
-
-    def check_sizes(self, names: Iterable[str]) -> None:
-        for name in names:
-            try:
-                size = (self._folder / name).stat().st_size
-            except FileNotFoundError:
-                raise Damaged(f"{name} is missing") from None
-            if size != self.starts[name][-1]:
-                raise Damaged(f"{name} has {size} bytes, not {self.starts[name][-1]}")
-
-    def read(self, name: str, index: int) -> memoryview:
-        """The view is good until this thread's next call."""
-        block, start = self._files[name][index], self.starts[name][index]
-        if len(getattr(self._scratch, "memory", b"")) <= block.size:
-            self._scratch.memory = mmap.mmap(-1, block.size + PAGE, flags=mmap.MAP_PRIVATE)
-        data = memoryview(self._scratch.memory)[: block.size]
-        if name in self._in_memory:
-            buffer, base = self._in_memory[name]
-            os.preadv(buffer.descriptor, [data], base + start)
-            if Block.of(data) == block:
-                return data
-        try:
-            with (self._folder / name).open("rb") as file:
-                file.seek(start)
-                size = file.readinto(data)
-        except FileNotFoundError:
-            raise Damaged(f"{name} is missing") from None
-        if Block.of(data[:size]) != block:
-            raise Damaged(f"{name} fails its checksum")
-        return data
-
-    def verify(self, advance: Callable[[int], object] = id) -> None:
-        """Read everything. `advance` is told each block's size."""
-        self.check_sizes(self._files)
-        blocks = [(name, i) for name, blocks in self._files.items() for i in range(len(blocks))]
-        in_threads(lambda block: advance(len(self.read(*block))), blocks)

@@ -56,6 +56,10 @@ def ranks_on_node() -> int:
     return _number("LOCAL_WORLD_SIZE") or 1
 
 
+def local_rank() -> int:
+    return _number("LOCAL_RANK")
+
+
 def _number(variable: str) -> int:
     text = os.environ.get(variable, "")
     return int(text) if text.isdecimal() else 0

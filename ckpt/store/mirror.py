@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ckpt.store import directory, manifest
+from ckpt.store.blocks import BlockReader
 from ckpt.store.directory import Checkpoint
-from ckpt.store.files import BlockReader
 from ckpt.store.manifest import Damaged, decode_manifest, read_manifest
 from ckpt.store.threads import in_threads
 from ckpt.store.writer import Writer, sync

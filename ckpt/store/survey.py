@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from ckpt.store import directory
-from ckpt.store.files import BlockReader
+from ckpt.store.blocks import BlockReader
 from ckpt.store.manifest import Damaged, read_manifest
 from slurm_hooks.core.errors import ResurgeError
 

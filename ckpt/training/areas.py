@@ -9,6 +9,7 @@ import torch
 
 from ckpt.store import memory
 from ckpt.store.buffer import Buffer
+from ckpt.store.manifest import Files
 from ckpt.training import slot
 from ckpt.training.layout import Layout
 from slurm_hooks.core.log import log
@@ -23,6 +24,9 @@ class Area:
         self.buffer = buffer
         self.memory: mmap.mmap | bytes = b""
         self.tensors: list[torch.Tensor] = []
+        # What is known of its contents: fingerprints by item, and checksums by file.
+        self.marks: dict[int, str] = {}
+        self.checksums: Files = {}
         self._layout: Layout | None = None
         self._pinned_at: int | None = None
 
@@ -38,8 +42,8 @@ class Area:
         raw = torch.frombuffer(self.memory, dtype=torch.uint8)
         if self._pinned_at is None and any(item.device.type == "cuda" for item in layout.items):
             self._pinned_at = _pin(raw)
-        self.tensors = []
-        for box, _, start, frame in layout.pieces:
+        self.tensors, self.marks, self.checksums = [], {}, {}
+        for box, _, _, start, frame in layout.pieces:
             self.memory[start - len(frame) : start] = frame
             dtype = layout.items[box.number].dtype
             self.tensors.append(raw[start : start + box.size].view(dtype).view(box.sizes))

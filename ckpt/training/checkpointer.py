@@ -24,12 +24,13 @@ from ckpt.store.interval import Interval
 from ckpt.store.manifest import Manifest
 from ckpt.training import slot
 from ckpt.training.agreement import Agreement, Wish
+from ckpt.training.committer import Order
 from ckpt.training.epochs import Epochs
 from ckpt.training.finite import NotFinite
 from ckpt.training.home import Home, as_text
 from ckpt.training.ranks import Absent, Ranks
 from ckpt.training.restorer import Restorer
-from ckpt.training.saver import Order, Saver
+from ckpt.training.saver import Saver
 from ckpt.training.schedule import Schedule
 from ckpt.training.state import TrainingState
 from slurm_hooks.core.errors import FinalError, ResurgeError
@@ -175,7 +176,7 @@ class Checkpointer:
         if self._slot.signal or self._slot.leave:
             wish = Wish.LEAVE
         elif self._ranks.rank == 0 and not saver.job:
-            wish, lead = schedule.wish(step, snapshots=saver.snapshots_are_useful)
+            wish, lead = schedule.wish(step, snapshots=saver.committer.snapshots_are_useful)
         agreed = self._agreement.after_step(wish, lead)
         is_due = schedule.is_save_step(step) or schedule.is_milestone(step)
         self._act(max(agreed, Wish.SAVE) if is_due else agreed)

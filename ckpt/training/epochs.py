@@ -1,7 +1,7 @@
 """Where an epoch loop stands, and getting a plain DataLoader back there."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -41,7 +41,7 @@ class Epochs:
         for turn, generators in self._generators.items():
             if turn != self._at.turn:
                 self._at.generators[turn] = [generator.get_state() for generator in generators]
-        return asdict(self._at)
+        return vars(self._at)
 
     def load(self, state: dict[str, Any], *, was_resized: bool) -> None:
         """Call it once the random number generators are restored."""

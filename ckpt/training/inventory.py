@@ -1,5 +1,7 @@
 """What there is to know about each tensor in the state. It seldom changes between snapshots."""
 
+from itertools import count
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +13,7 @@ from ckpt.training.tree import Leaves, Route
 
 # Small tensors outside the model often agree across ranks by chance, and are cheap to keep apart.
 _WORTH_SHARING_BYTES = 64 << 10
+_TRAITS = attrgetter("shape", "dtype", "requires_grad")
 
 Group = tuple[int, ...]
 
@@ -41,13 +44,13 @@ class Sharding(NamedTuple):
 
 def signature(leaves: Leaves, parts: list[torch.Tensor]) -> list[Any]:
     """While this stays the same, so does the inventory. `parts` are the local tensors."""
-    first_at: dict[int, int] = {}
-    return [
-        leaves.routes,
-        [(tensor.shape, tensor.requires_grad) for tensor in leaves.tensors],
-        [(part.dtype, part.shape, part.stride(), part.device) for part in parts],
-        [first_at.setdefault(part.data_ptr(), number) for number, part in enumerate(parts)],
-    ]
+    addresses = list(map(torch.Tensor.data_ptr, parts))
+    sharers = []
+    if len(last_at := dict(zip(addresses, count()))) < len(parts):
+        pairs = ((number, last_at[address]) for number, address in enumerate(addresses))
+        sharers = [(a, b, parts[a].stride(), parts[b].stride()) for a, b in pairs if a != b]
+    devices = list(map(attrgetter("device"), parts))
+    return [leaves.routes, list(map(_TRAITS, leaves.tensors)), devices, sharers]
 
 
 def take_inventory(leaves: Leaves, parts: list[torch.Tensor], state: TrainingState) -> list[Item]:

@@ -23,6 +23,10 @@ _FILES_IN_ALL, _FILES_PER_RANK = 32, 2
 _ALIGNMENT = 64
 
 
+class Incomplete(ResurgeError):
+    """The ranks' pieces of a tensor do not add up to it."""
+
+
 class Box(NamedTuple):
     """A part of one item's local tensor."""
 
@@ -34,6 +38,7 @@ class Box(NamedTuple):
 
 class Piece(NamedTuple):
     box: Box
+    file: str
     cut: tuple[slice, ...] | None  # None for the whole tensor
     start: int  # of its elements in the buffer
     frame: bytes  # goes right before them
@@ -109,7 +114,9 @@ class Layout:
         self._pad(-(self.size + len(frame)) % _ALIGNMENT)
         cut = tuple(slice(at, at + n) for at, n in zip(box.corner, box.sizes, strict=True))
         self.pieces.append(
-            Piece(box, None if box.sizes == item.sizes else cut, self.size + len(frame), frame)
+            Piece(
+                box, file, None if box.sizes == item.sizes else cut, self.size + len(frame), frame
+            )
         )
         offsets = tuple(map(sum, zip(item.offsets, box.corner, strict=True)))
         chunk = Chunk(offsets, box.sizes, file, self.size - file_start, len(frame) + box.size)
@@ -138,9 +145,7 @@ def merge(shares: Sequence[Share]) -> dict[str, Stored]:
     for (key, holder), stored in sorted(whole.items(), key=lambda pair: pair[0][1]):
         volumes = {chunk.offsets: math.prod(chunk.sizes) for chunk in stored.chunks}
         if sum(volumes.values()) != math.prod(stored.shape):
-            raise ResurgeError(
-                f"only a part of {key} is in state; add it on every rank of its mesh"
-            )
+            raise Incomplete(f"only a part of {key} is in state; add it on every rank of its mesh")
         if key in merged:
             stored = stored._replace(route=(RESERVED_NAME, f"rank_{holder}", key))
         merged[own_key(key, holder) if key in merged else key] = stored

@@ -3,17 +3,18 @@
 import io
 import math
 from bisect import bisect_right
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ckpt.store.blocks import BlockReader
 from ckpt.store.buffer import Buffer
 from ckpt.store.directory import INDEX, is_stock, outline_name
-from ckpt.store.files import BlockReader
 from ckpt.store.manifest import Damaged, read_manifest
+from ckpt.store.memory import local_rank, ranks_on_node
 from ckpt.store.threads import in_threads
 from ckpt.training import dcp_format
 from ckpt.training.dcp_format import Chunk, Shape
@@ -45,7 +46,8 @@ class Reader:
 
     @torch.no_grad()
     def fill(self, targets: Targets) -> None:
-        copies = defaultdict(list)
+        copies, in_demand = defaultdict(list), set()
+        has_neighbours = ranks_on_node() > 1
         for key, target in targets:
             part, offsets = local_part(target), dcp_format.shard_offsets(target)
             for chunk in self.tensors[key].chunks:
@@ -54,17 +56,22 @@ class Reader:
                     block = bisect_right(starts, chunk.start) - 1
                     end = chunk.start + chunk.length - starts[block]
                     copies[chunk.file, block].append((part, end, chunk.sizes, *cuts))
+                    if has_neighbours and part.shape == target.shape:
+                        in_demand.add((chunk.file, block))
 
         @torch.inference_mode()
         def fill_from(block: tuple[str, int]) -> None:
-            data = self._blocks.read(*block)
+            data = self._blocks.read(*block, through_cache=block in in_demand)
             for part, end, sizes, source_cut, target_cut in copies[block]:
                 count = math.prod(sizes)
                 start = end - count * part.dtype.itemsize
                 source = torch.frombuffer(data, dtype=part.dtype, count=count, offset=start)
                 part[target_cut].copy_(source.view(sizes)[source_cut])
 
-        in_threads(fill_from, sorted(copies))
+        # Neighbours begin at different places, and so fill the cache for each other.
+        blocks = deque(sorted(copies))
+        blocks.rotate(len(blocks) * local_rank() // ranks_on_node())
+        in_threads(fill_from, blocks)
 
 
 class StockReader:

@@ -4,11 +4,14 @@ Nothing is taken on trust: every snapshot compares a fingerprint of all the byte
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 import torch
 
+from ckpt.store.buffer import Proof
+from ckpt.store.files import LARGE_BYTES
 from ckpt.store.manifest import Block
+from ckpt.store.threads import in_threads
 from ckpt.training.inventory import Group, Item
 from ckpt.training.ranks import Ranks
 
@@ -26,6 +29,13 @@ def fingerprint(tensor: torch.Tensor) -> Fingerprint:
     return Block.of(raw.numpy().data).xxh3 if raw.is_cpu else fold(raw)
 
 
+def fingerprints(parts: list[torch.Tensor], numbers: Collection[int]) -> dict[int, Fingerprint]:
+    """Work for a GPU must be queued from this thread, whose stream it belongs on."""
+    large = [n for n in numbers if parts[n].is_cpu and parts[n].nbytes >= LARGE_BYTES]
+    marks = dict(zip(large, in_threads(fingerprint, [parts[n] for n in large]), strict=True))
+    return {n: marks[n] if n in marks else fingerprint(parts[n]) for n in numbers}
+
+
 def fold(raw: torch.Tensor) -> torch.Tensor:
     """Exact sums by row and by column, which notice a changed value and a moved one."""
     if raw.storage_offset() % 8:
@@ -39,6 +49,10 @@ def fold(raw: torch.Tensor) -> torch.Tensor:
 def _digest(item: Item, mark: Fingerprint) -> str:
     text = mark if isinstance(mark, str) else fingerprint(mark.cpu())
     return f"{item.key} {item.dtype} {item.shape} {text}"
+
+
+class Diverged(Exception):
+    """Tensors that the ranks had alike now differ, so their parts would not fit together."""
 
 
 class Replicas:
@@ -56,11 +70,9 @@ class Replicas:
         if self._ranks.size == 1:
             self.is_stale = False
             return
-        digests = {
-            item.key: _digest(item, fingerprint(parts[number]))
-            for number, item in _candidates(items)
-            if item.key not in self._diverged
-        }
+        numbers = [n for n, item in _candidates(items) if item.key not in self._diverged]
+        marks = fingerprints(parts, numbers)
+        digests = {items[n].key: _digest(items[n], mark) for n, mark in marks.items()}
         offer = list(digests.values()), self.has_news(items)
         shared, self.is_stale = self._ranks.decide(
             topic, lambda: offer, _match, alone_seconds=alone_seconds
@@ -74,21 +86,19 @@ class Replicas:
         keys = [item.key for _, item in _candidates(items)] if self._ranks.size > 1 else None
         return keys != self._planned_for
 
-    def proof(self, items: list[Item], marks: Mapping[int, Fingerprint]) -> dict[Group, str]:
-        """All members of a group must come up with the same."""
-        digests: dict[Group, list[str]] = {group: [] for group in self.groups.values()}
-        for number, mark in marks.items():
-            digests[self.groups[items[number].key]].append(_digest(items[number], mark))
-        return {
-            group: Block.of("\n".join(sorted(lines)).encode(errors="replace")).xxh3
-            for group, lines in digests.items()
-        }
+
+def prove(
+    items: list[Item], groups: Mapping[str, Group], marks: Mapping[int, Fingerprint]
+) -> Proof:
+    digests: dict[Group, list[str]] = {group: [] for group in groups.values()}
+    for number, mark in marks.items():
+        if group := groups.get(items[number].key):
+            digests[group].append(_digest(items[number], mark))
+    return {_short(group): _short(sorted(lines)) for group, lines in digests.items()}
 
 
-def all_alike(proofs: Sequence[Mapping[Group, str]]) -> bool:
-    return all(
-        digest == proofs[group[0]].get(group) for proof in proofs for group, digest in proof.items()
-    )
+def _short(thing: object) -> str:
+    return Block.of(ascii(thing).encode()).xxh3
 
 
 def _candidates(items: list[Item]) -> list[tuple[int, Item]]:

@@ -1,121 +1,63 @@
-"""Saving: snapshot, write, commit. One is in flight at a time, and a thread does most of it."""
+"""The part of a save that stalls training: taking stock, and starting the copy."""
 
-import math
+import gc
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
-import msgspec
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ckpt.store import files
-from ckpt.store.buffer import Snapshot
-from ckpt.store.directory import INDEX, outline_name
-from ckpt.store.manifest import Files, Manifest
-from ckpt.store.threads import in_threads
+from ckpt.store.buffer import Proof
+from ckpt.store.directory import outline_name
 from ckpt.training import dcp_format
 from ckpt.training.areas import Areas
+from ckpt.training.committer import Committer, Order, Outcome, Staged
 from ckpt.training.finite import NotFinite
 from ckpt.training.home import Home
-from ckpt.training.inventory import Group, Item, signature, take_inventory
-from ckpt.training.layout import Layout, Share, merge
+from ckpt.training.inventory import Item, signature, take_inventory
+from ckpt.training.layout import Layout
 from ckpt.training.ranks import Ranks
-from ckpt.training.replicas import Replicas, all_alike
+from ckpt.training.replicas import Replicas
 from ckpt.training.stager import Course, Mixed, Staging
 from ckpt.training.state import TrainingState
 from ckpt.training.tree import Leaves, leaves_of, local_part, pickle_outline
 from slurm_hooks.core.log import log
 
 
-class Diverged(Exception):
-    """Tensors that the ranks had alike now differ, so their parts would not fit together."""
-
-
-class Order(NamedTuple):
-    manifest: Manifest
-    extras: dict[str, Any]
-    loss: Any
-    is_durable: bool
-    # It cannot be taken again later, so nothing is left to be found out in the background.
-    must_succeed: bool
-    alone_seconds: float = math.inf
-
-
-class Outcome(NamedTuple):
-    """The same on every rank."""
-
-    order: Order
-    cost: float = 0  # in seconds of training time, at most
-    problem: OSError | Mixed | Diverged | None = None
-
-
-class _Staged(NamedTuple):
-    staging: Staging
-    small_files: dict[str, bytes]
-    value_ranges: list[dcp_format.ValueRange]
-
-
-class _Offer(NamedTuple):
-    share: Share | None  # None if rank 0 has it already
-    proof: dict[Group, str]
-    has_news: bool
-    outlives_us: bool
-
-
 class Saver:
-    """Every rank starts and settles the same saves."""
+    """One save is in flight at a time. Every rank starts and settles the same ones."""
 
     def __init__(self, state: TrainingState, ranks: Ranks, home: Home, *, blocking: bool) -> None:
-        self._state, self._ranks, self._home, self._blocking = state, ranks, home, blocking
+        self._state, self._ranks, self._blocking = state, ranks, blocking
         self.areas = Areas(home.path)
-        self.snapshots_are_useful = self.areas.outlive_us
+        self._replicas = Replicas(ranks)
+        self.committer = Committer(ranks, home, self.areas, self._replicas)
         self.job: Future[Outcome] | None = None
         self.serial = 0
         self.loss_was_applied = not state.optimizers
-        self._thread = ThreadPoolExecutor(1, "resurge-saver")
-        self._replicas = Replicas(ranks)
+        self._copier = ThreadPoolExecutor(1, "resurge-copier")
+        self._writer = ThreadPoolExecutor(1, "resurge-writer")
         self._signature: list[Any] = []
         self._items: list[Item] = []
         self._layout: Layout | None = None
         self._courses: dict[bool, Course] = {}
         self._staging: Staging | None = None
-        self._announced: Layout | None = None
-        self._shares: dict[int, Share] = {}
-        self._index: tuple[Any, bytes] = None, b""
-        self._earlier: files.Earlier | None = None
         self._hook = register_optimizer_step_pre_hook(torch.compiler.disable(self._before_update))
 
     def start(self, order: Order) -> None:
-        """The last save must be settled. The stall ends when this returns."""
-        started = time.monotonic()
-        with torch.no_grad():
-            tree = self._state.capture()
-            leaves = leaves_of(tree)
-            parts = list(map(local_part, leaves.tensors))
-            self._take_stock(leaves, parts)
-            plans = order.must_succeed or self._replicas.is_stale
-            if plans:
-                topic = f"the save of {order.manifest.label}"
-                self._replicas.plan(topic, self._items, parts, order.alone_seconds)
-            course = self._course(at_once=order.must_succeed or self._blocking)
-            outline = course.layout.entries + pickle_outline((tree, order.extras), leaves)
-            small_files = {outline_name(self._ranks.rank): outline}
-            ranges: list[dcp_format.ValueRange] = []
-            if self._ranks.rank == 0:
-                small_files[dcp_format.VALUES_FILE], ranges = dcp_format.encode_values(
-                    leaves.values
-                )
-            staged: _Staged | OSError
-            try:
-                area = self.areas.next(course.layout)
-                compare = bool(course.layout.groups) and not plans
-                self._staging = Staging(course, area, leaves.tensors, parts, compare=compare)
-                staged = _Staged(self._staging, small_files, ranges)
-            except OSError as error:  # the other ranks learn of it at the meeting
-                staged = error
+        """The last save must be settled."""
+        started, was_collecting = time.monotonic(), gc.isenabled()
         self.serial += 1
-        self.job = self._thread.submit(self._finish, order, staged, started)
+        gc.disable()  # the many short-lived tuples would set off collections for nothing
+        try:
+            staged = self._stage(order)
+        finally:
+            if was_collecting:
+                gc.enable()
+        # Last of all, since from here on the threads compete with us.
+        checked = self._copier.submit(self._copy_and_check, order, staged, started)
+        self.job = self._writer.submit(self.committer.finish, order, staged, checked, started)
 
     def settle(self) -> Outcome | None:
         """Wait for the save in flight, if there is one."""
@@ -131,7 +73,8 @@ class Saver:
             buffer.unseal()
 
     def close(self, *, leave_to_launcher: bool) -> None:
-        self._thread.shutdown()
+        self._copier.shutdown()
+        self._writer.shutdown()
         self._hook.remove()
         self.areas.close(leave_to_launcher=leave_to_launcher)
 
@@ -140,6 +83,27 @@ class Saver:
         self.loss_was_applied = not (self._state.has_scaler or hasattr(optimizer, "found_inf"))
         if staging := self._staging:
             staging.await_copy()
+
+    @torch.no_grad()
+    def _stage(self, order: Order) -> Staged | OSError:
+        tree = self._state.capture()
+        leaves = leaves_of(tree)
+        parts = list(map(local_part, leaves.tensors))
+        self._take_stock(leaves, parts)
+        if plans := order.must_succeed or self._replicas.is_stale:
+            self._replicas.plan(order.topic, self._items, parts, order.alone_seconds)
+        course = self._course(at_once=order.must_succeed or self._blocking)
+        outline = course.layout.entries + pickle_outline((tree, order.extras), leaves)
+        small_files = {outline_name(self._ranks.rank): outline}
+        ranges: list[dcp_format.ValueRange] = []
+        if self._ranks.rank == 0:
+            small_files[dcp_format.VALUES_FILE], ranges = dcp_format.encode_values(leaves.values)
+        try:
+            area = self.areas.next(course.layout)
+        except OSError as error:  # the other ranks learn of it at the meeting
+            return error
+        self._staging = Staging(course, area, leaves.tensors, parts, compare=not plans)
+        return Staged(self.serial, self._staging, small_files, ranges, plans)
 
     def _take_stock(self, leaves: Leaves, parts: list[torch.Tensor]) -> None:
         if (current := signature(leaves, parts)) != self._signature:
@@ -152,58 +116,15 @@ class Saver:
             self._courses = {flag: Course(layout, at_once=flag) for flag in (False, True)}
         return self._courses[at_once]
 
-    def _finish(self, order: Order, staged: _Staged | OSError, started: float) -> Outcome:
-        topic, cost = f"the save of {order.manifest.label}", 0.0
-
-        def offer() -> _Offer:
-            nonlocal cost
-            if isinstance(staged, OSError):
-                raise staged
-            proof = self._finish_copy(staged.staging)
-            cost = time.monotonic() - started - time.thread_time()
-            layout = staged.staging.layout
-            share = None if layout is self._announced else layout.share
-            return _Offer(share, proof, self._replicas.has_news(self._items), self.areas.outlive_us)
-
-        def judge(offers: list[_Offer]) -> tuple[Any, bool, bool]:
-            assert isinstance(staged, _Staged)
-            staged.small_files[INDEX] = self._make_index(offers, staged.value_ranges)
-            folder = self._home.begin(order.manifest) if order.is_durable else None
-            return folder, any(o.has_news for o in offers), all(o.outlives_us for o in offers)
-
+    def _copy_and_check(
+        self, order: Order, staged: Staged | OSError, started: float
+    ) -> tuple[Proof, float]:
+        """Also return how long all that has taken, which is the most that training has lost."""
+        if isinstance(staged, OSError):
+            raise staged
+        staging = staged.staging
         try:
-            verdict = self._ranks.decide(topic, offer, judge)
-            folder, self._replicas.is_stale, self.snapshots_are_useful = verdict
-            assert isinstance(staged, _Staged)
-            self._announced, written = staged.staging.layout, []
-
-            def store() -> tuple[Files, float]:
-                written.extend(self._store(order, staged, folder))
-                return files.checksums(written), cost + time.thread_time()
-
-            def commit(results: list[tuple[Files, float]]) -> tuple[Any, float]:
-                sums = {name: blocks for part, _ in results for name, blocks in part.items()}
-                manifest = msgspec.structs.replace(order.manifest, files=sums)
-                kept = folder and self._home.commit(folder, manifest, started)
-                return kept, max(cost for _, cost in results)
-
-            kept, highest_cost = self._ranks.decide(topic, store, commit)
-        except (OSError, Mixed, Diverged) as problem:
-            self._replicas.is_stale |= isinstance(problem, Diverged)
-            self._home.sweep()
-            return Outcome(order, problem=problem)
-        except NotFinite:
-            self._home.sweep()
-            raise
-        if kept:
-            self._earlier = files.Earlier(kept, written)
-        if order.manifest.name is None:
-            self.areas.rotate()
-        return Outcome(order, highest_cost)
-
-    def _finish_copy(self, staging: Staging) -> dict[Group, str]:
-        try:
-            return staging.finish(self._replicas)
+            proof = staging.finish()
         except Mixed as mixed:
             self._blocking = True
             log.warning(
@@ -212,42 +133,9 @@ class Saver:
                 mixed,
             )
             raise
-
-    def _make_index(self, offers: list[_Offer], values: list[dcp_format.ValueRange]) -> bytes:
-        if not all_alike([offer.proof for offer in offers]):
-            raise Diverged
-        news = {rank: offer.share for rank, offer in enumerate(offers) if offer.share}
-        self._shares |= news
-        if news or values != self._index[0]:
-            tensors = merge([self._shares[rank] for rank in range(len(offers))])
-            self._index = values, dcp_format.encode_index(tensors, values)
-        return self._index[1]
-
-    def _store(self, order: Order, staged: _Staged, folder: Any) -> list[files.Written]:
-        """Check and seal the snapshot while it is being written. The commit waits for both."""
-        area = staged.staging.area
-        snapshot = Snapshot(
-            serial=self.serial,
-            rank=self._ranks.rank,
-            manifest=order.manifest,
-            writer=self._home.writer,
-            spans=staged.staging.layout.spans,
-            small_files=staged.small_files,
-        )
-
-        def check_and_seal() -> list[files.Written]:
-            culprits = staged.staging.non_finite()
-            if (
-                order.loss is not None
-                and not local_part(torch.as_tensor(order.loss)).isfinite().all()
-            ):
-                culprits.append("the loss")
-            if culprits:
-                raise NotFinite(culprits[0], order.manifest.step)
-            area.buffer.seal(snapshot, after=len(area.memory))
-            return []
-
-        def write() -> list[files.Written]:
-            return files.write_files(folder, snapshot, memoryview(area.memory), self._earlier)
-
-        return in_threads(lambda task: task(), [check_and_seal, write][: 2 if folder else 1])[-1]
+        culprits = staging.non_finite()
+        if order.loss is not None and not local_part(torch.as_tensor(order.loss)).isfinite().all():
+            culprits.append("the loss")
+        if culprits:
+            raise NotFinite(culprits[0], order.manifest.step)
+        return proof, time.monotonic() - started

@@ -4,20 +4,22 @@ Parameters and optimizer state do not change until an optimizer steps, so a thre
 the optimizer's pre-hook waits for that thread. Everything else is copied at once.
 """
 
+import functools
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
+from ckpt.store.buffer import Proof
 from ckpt.training import dcp_format
 from ckpt.training.areas import Area
+from ckpt.training.dcp_format import Shape
 from ckpt.training.finite import non_finite
-from ckpt.training.inventory import Group
 from ckpt.training.layout import Layout
-from ckpt.training.replicas import Fingerprint, Replicas, fingerprint
+from ckpt.training.replicas import fingerprints, prove
 
 # Less than this is copied sooner than it is handed over.
 WORTH_DEFERRING_BYTES = 4 << 20
@@ -36,17 +38,20 @@ class Course:
         waiting = {n for n, item in enumerate(items) if item.waits_for_optimizer}
         if at_once or layout.size < WORTH_DEFERRING_BYTES:
             waiting = set()
-        shared = {n for n, item in enumerate(items) if item.key in layout.groups}
-        numbers = [piece.box.number for piece in layout.pieces]
-        self.now = [index for index, number in enumerate(numbers) if number not in waiting]
-        self.later = [index for index, number in enumerate(numbers) if number in waiting]
-        self.compared_now, self.compared_later = shared - waiting, shared & waiting
-        self.watched = sorted(waiting)
+        self.waiting = waiting
+        self.shared = {n for n, item in enumerate(items) if item.key in layout.groups}
+        # To learn that one is unchanged takes a third of the time of copying and summing it.
+        self.frozen = {
+            n for n, item in enumerate(items) if item.is_frozen and item.device.type == "cpu"
+        }
         self.gpus = {item.device for item in items if item.device.type == "cuda"}
-        self.sampled: dict[Any, list[int]] = defaultdict(list)
-        for index in self.later:
-            item = items[numbers[index]]
-            if item.is_parameter and layout.pieces[index].box.size:
+        self.now: list[int] = []
+        self.later: dict[str, list[int]] = defaultdict(list)  # by file
+        self.sampled: dict[Any, list[int]] = defaultdict(list)  # by device and type
+        for index, piece in enumerate(layout.pieces):
+            item = items[piece.box.number]
+            (self.later[piece.file] if piece.box.number in waiting else self.now).append(index)
+            if piece.box.number in waiting and item.is_parameter and piece.box.size:
                 self.sampled[item.device, item.dtype].append(index)
 
 
@@ -62,16 +67,21 @@ class Staging:
         *,
         compare: bool,
     ) -> None:
+        """`compare` asks for proof that the ranks' shared tensors are still alike."""
         self.area, self.layout, self._course = area, course.layout, course
+        self._progress = threading.Condition()
+        self._filled: set[str] = set()
         self._copied = threading.Event()
         self._parts, self._compare = parts, compare
+        self._marked = course.frozen | course.shared if compare else course.frozen
         self._sources = [
             parts[piece.box.number][piece.cut] if piece.cut else parts[piece.box.number]
             for piece in self.layout.pieces
         ]
+        self._held, area.marks = area.marks, {}
+        self._marks = fingerprints(parts, self._marked - course.waiting)
         self._copy(course.now)
-        self._marks = self._fingerprints(course.compared_now)
-        self._watched = [tensors[number] for number in course.watched]
+        self._watched = [tensors[number] for number in course.waiting]
         self._versions = dcp_format.versions(self._watched)
         self._samples = [_sample(self._sources, pieces) for pieces in course.sampled.values()]
         self._step_ends = {
@@ -79,40 +89,65 @@ class Staging:
         }
 
     def await_copy(self) -> None:
-        if self._course.watched:
+        if self._course.waiting:
             self._copied.wait()
 
-    def finish(self, replicas: Replicas) -> dict[Group, str]:
-        """Copy the rest, and return the proof that the ranks' shared tensors are still alike."""
-        with self._on_side_streams():
-            try:
-                self._copy(self._course.later)
-                self._marks |= self._fingerprints(self._course.compared_later)
-                for gpu in self._course.gpus:
-                    torch.cuda.current_stream(gpu).synchronize()
+    def await_file(self, name: str) -> None:
+        with self._progress:
+            self._progress.wait_for(lambda: name in self._filled)
+
+    def finish(self) -> Proof:
+        course = self._course
+        try:
+            with self._on_side_streams():
+                self._marks |= fingerprints(self._parts, course.frozen & course.waiting)
+                for name in self.layout.spans:
+                    self._copy(course.later.get(name, []))
+                    self._await_gpus()
+                    self._announce([name])
+                self._marks |= fingerprints(self._parts, self._marked - self._marks.keys())
+                self._await_gpus()
                 versions = dcp_format.versions(self._watched)
-            finally:
-                self._parts, self._sources, self._watched = [], [], []
-                self._copied.set()
-            self._check_unchanged(versions)
-            return replicas.proof(self.layout.items, self._marks) if self._compare else {}
+                self._let_go()
+                self._check_unchanged(versions)
+                proof = prove(self.layout.items, self.layout.groups, self._marks)
+        finally:
+            self._let_go()
+        self.area.marks = {number: str(self._marks[number]) for number in course.frozen}
+        return proof if self._compare else {}
 
     def non_finite(self) -> list[str]:
         items = (self.layout.items[piece.box.number] for piece in self.layout.pieces)
         pairs = zip(items, self.area.tensors, strict=True)
         return non_finite((item.key, tensor) for item, tensor in pairs if item.must_be_finite)
 
-    def _copy(self, pieces: list[int]) -> None:
-        targets = [self.area.tensors[index] for index in pieces]
-        dcp_format.copy_all(targets, [self._sources[index] for index in pieces])
+    def _copy(self, indices: list[int]) -> None:
+        pieces, held = self.layout.pieces, self._held
+        unchanged = {number for number in held if held[number] == self._marks.get(number)}
+        indices = [index for index in indices if pieces[index].box.number not in unchanged]
+        for file in {pieces[index].file for index in indices}:
+            self.area.checksums.pop(file, None)
+        targets = [self.area.tensors[index] for index in indices]
+        dcp_format.copy_all(targets, [self._sources[index] for index in indices])
 
-    def _fingerprints(self, numbers: set[int]) -> dict[int, Fingerprint]:
-        return {n: fingerprint(self._parts[n]) for n in numbers} if self._compare else {}
+    def _await_gpus(self) -> None:
+        for gpu in self._course.gpus:
+            torch.cuda.current_stream(gpu).synchronize()
+
+    def _let_go(self) -> None:
+        self._parts, self._sources, self._watched = [], [], []
+        self._copied.set()
+        self._announce(self.layout.spans)
+
+    def _announce(self, files: Iterable[str]) -> None:
+        with self._progress:
+            self._filled.update(files)
+            self._progress.notify_all()
 
     def _check_unchanged(self, versions: list[int]) -> None:
         items = self.layout.items
         for number, before, after in zip(
-            self._course.watched, self._versions, versions, strict=True
+            self._course.waiting, self._versions, versions, strict=True
         ):
             if before != after:
                 raise Mixed(items[number].key)
@@ -136,11 +171,12 @@ class Staging:
 
 def _sample(tensors: list[torch.Tensor], indices: list[int]) -> torch.Tensor:
     """A few elements from the diagonal of each, which a write to `.data` would change."""
-    return torch.cat([_diagonal(tensors[index]) for index in indices])
+    chosen = (tensors[index] for index in indices)
+    return torch.cat([t.as_strided((_SAMPLES,), _diagonal(t.shape, t.stride())) for t in chosen])
 
 
-def _diagonal(tensor: torch.Tensor) -> torch.Tensor:
-    stride = 0
-    for size, step in zip(tensor.shape, tensor.stride(), strict=True):
-        stride += (size - 1) // (_SAMPLES - 1) * step
-    return tensor.as_strided((_SAMPLES,), (stride,))
+@functools.lru_cache(4096)
+def _diagonal(sizes: Shape, strides: Shape) -> Shape:
+    return (
+        sum((size - 1) // (_SAMPLES - 1) * step for size, step in zip(sizes, strides, strict=True)),
+    )

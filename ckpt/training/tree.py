@@ -8,6 +8,7 @@ each tensor.
 import io
 import pickle
 from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,10 @@ from torch.nn.parameter import is_lazy
 from slurm_hooks.core.errors import ResurgeError
 
 Route = tuple[str | int, ...]
+
+# Any other kind of tensor is pickled, like a value.
+_KIND = attrgetter("layout", "is_quantized", "is_nested", "is_meta")
+_DENSE = torch.strided, False, False, False
 
 
 class Leaves(NamedTuple):
@@ -83,10 +88,10 @@ def _walk(route: Route, branch: Mapping[Any, Any] | list[Any], leaves: Leaves) -
     else:
         children = zip(map(str, branch), branch.values(), strict=True)
     for key, child in children:
-        if isinstance(child, torch.Tensor) and _is_dense(child):
+        if isinstance(child, torch.Tensor) and not is_lazy(child) and _KIND(child) == _DENSE:
             leaves.routes.append((*route, key))
             leaves.tensors.append(child)
-        elif _is_branch(child):
+        elif type(child) is dict or _is_branch(child):
             _walk((*route, key), child, leaves)
         else:
             leaves.values.append(((*route, key), child))
@@ -100,17 +105,6 @@ def _is_branch(item: Any) -> bool:
     if any(issubclass(kind, torch.Tensor | Mapping) for kind in kinds):
         return True
     return any(issubclass(kind, list) for kind in kinds) and any(map(_is_branch, item))
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    """Any other kind of tensor is pickled, like a value."""
-    return not (
-        is_lazy(tensor)
-        or tensor.layout is not torch.strided
-        or tensor.is_quantized
-        or tensor.is_nested
-        or tensor.is_meta
-    )
 
 
 def _can_pickle(value: object) -> bool:

@@ -43,7 +43,7 @@ def save(writer, step, text="x", folder=None):
 
 
 def names(folder):
-    return sorted(path.name for path in folder.glob("[!.]*"))
+    return sorted(path.name for path in folder.glob("step_*"))
 
 
 def test_folders_that_are_not_ours_are_never_deleted(tmp_path, writer_of):
@@ -133,13 +133,12 @@ def write(folder, contents, earlier=None):
     mapped[PAGE:] = b"".join(bytes([byte]) * MIB for byte in contents)
     snapshot = Snapshot(
         serial=1,
-        rank=0,
         manifest=Manifest(step=1, world_size=1),
         writer=Writer("", "", 1),
         spans={str(n): Span(PAGE + n * MIB, [MIB]) for n in range(len(contents))},
         small_files={},
     )
-    written = files.write_files(folder, snapshot, memoryview(mapped), earlier)
+    written = files.write_files(folder, snapshot, files.Source(memoryview(mapped)), earlier)
     assert [(folder / name).read_bytes() for name in snapshot.spans] == [
         bytes([byte]) * MIB for byte in contents
     ]

@@ -1,0 +1,180 @@
+"""The part of a save that runs in the background: seal, write and commit, in two meetings."""
+
+import math
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ckpt.store import files
+from ckpt.store.buffer import Proof, Snapshot, all_alike
+from ckpt.store.directory import INDEX
+from ckpt.store.manifest import Files, Manifest
+from ckpt.store.threads import in_threads
+from ckpt.training.areas import Areas
+from ckpt.training.dcp_format import ValueRange, encode_index
+from ckpt.training.finite import NotFinite
+from ckpt.training.home import Home
+from ckpt.training.layout import Incomplete, Layout, Share, merge
+from ckpt.training.ranks import Ranks
+from ckpt.training.replicas import Diverged, Replicas
+from ckpt.training.stager import Mixed, Staging
+
+Checked = Future[tuple[Proof, float]]
+
+
+class Order(NamedTuple):
+    manifest: Manifest
+    extras: dict[str, Any]
+    loss: Any
+    is_durable: bool
+    # It cannot be taken again later, so nothing is left to be found out in the background.
+    must_succeed: bool
+    alone_seconds: float = math.inf
+
+    @property
+    def topic(self) -> str:
+        return f"the save of {self.manifest.label}"
+
+
+class Staged(NamedTuple):
+    serial: int
+    staging: Staging
+    small_files: dict[str, bytes]
+    value_ranges: list[ValueRange]
+    is_freshly_planned: bool
+
+
+class Outcome(NamedTuple):
+    """The same on every rank."""
+
+    order: Order
+    cost: float = 0  # in seconds of training time, at most
+    problem: OSError | Mixed | Diverged | None = None
+
+
+class _Offer(NamedTuple):
+    share: Share | None  # None if rank 0 has it already
+    has_news: bool
+    outlives_us: bool
+
+
+class _Result(NamedTuple):
+    files: Files
+    proof: Proof
+    cost: float
+
+
+class Committer:
+    def __init__(self, ranks: Ranks, home: Home, areas: Areas, replicas: Replicas) -> None:
+        self._ranks, self._home, self._areas, self._replicas = ranks, home, areas, replicas
+        self.snapshots_are_useful = areas.outlive_us
+        self._announced: Layout | None = None
+        self._shares: dict[int, Share] = {}
+        self._index: tuple[list[ValueRange] | None, bytes] = None, b""
+        self._earlier: files.Earlier | None = None
+
+    def finish(
+        self, order: Order, staged: Staged | OSError, checked: Checked, started: float
+    ) -> Outcome:
+        try:
+            return Outcome(order, self._finish(order, staged, checked, started))
+        except (OSError, Mixed, Diverged) as problem:
+            self._replicas.is_stale |= isinstance(problem, Diverged)
+            self._home.sweep()
+            return Outcome(order, problem=problem)
+        except NotFinite:
+            self._home.sweep()
+            raise
+        finally:
+            checked.exception()  # the next save reuses its area
+
+    def _finish(
+        self, order: Order, staged: Staged | OSError, checked: Checked, started: float
+    ) -> float:
+        folder, self._replicas.is_stale, self.snapshots_are_useful = self._ranks.decide(
+            order.topic, partial(self._offer, staged), partial(self._open, order, staged)
+        )
+        assert isinstance(staged, Staged)
+        self._announced = staged.staging.layout
+        written: list[files.Written] = []
+        kept, cost = self._ranks.decide(
+            order.topic,
+            partial(self._store, order, staged, checked, folder, written),
+            partial(self._commit, order, folder, started),
+        )
+        if kept:
+            self._earlier = files.Earlier(kept, written)
+        if order.manifest.name is None:
+            self._areas.rotate()
+        return cost
+
+    def _offer(self, staged: Staged | OSError) -> _Offer:
+        if isinstance(staged, OSError):
+            raise staged
+        layout = staged.staging.layout
+        share = None if layout is self._announced else layout.share
+        return _Offer(share, self._replicas.has_news(layout.items), self._areas.outlive_us)
+
+    def _open(
+        self, order: Order, staged: Staged | OSError, offers: list[_Offer]
+    ) -> tuple[Path | None, bool, bool]:
+        assert isinstance(staged, Staged)
+        if news := {rank: offer.share for rank, offer in enumerate(offers) if offer.share}:
+            self._shares, self._index = self._shares | news, (None, b"")
+        if staged.value_ranges != self._index[0]:
+            try:
+                tensors = merge([self._shares[rank] for rank in range(len(offers))])
+            except Incomplete:
+                if staged.is_freshly_planned:
+                    raise
+                raise Diverged from None
+            self._index = staged.value_ranges, encode_index(tensors, staged.value_ranges)
+        staged.small_files[INDEX] = self._index[1]
+        folder = self._home.begin(order.manifest) if order.is_durable else None
+        return folder, any(o.has_news for o in offers), all(o.outlives_us for o in offers)
+
+    def _store(
+        self,
+        order: Order,
+        staged: Staged,
+        checked: Checked,
+        folder: Path | None,
+        written: list[files.Written],
+    ) -> _Result:
+        """The seal does not wait for the write, nor the write for the checks. The commit does."""
+        staging, area = staged.staging, staged.staging.area
+        snapshot = Snapshot(
+            serial=staged.serial,
+            manifest=order.manifest,
+            writer=self._home.writer,
+            spans=staging.layout.spans,
+            small_files=staged.small_files,
+        )
+
+        def seal() -> None:
+            proof, _ = checked.result()
+            area.buffer.seal(msgspec.structs.replace(snapshot, proof=proof), len(area.memory))
+
+        def write() -> None:
+            if folder:
+                source = files.Source(memoryview(area.memory), staging.await_file, area.checksums)
+                written.extend(files.write_files(folder, snapshot, source, self._earlier))
+
+        in_threads(lambda task: task(), [seal, write])
+        proof, seconds = checked.result()
+        # The checksums of a durable save take about as long again.
+        return _Result(files.checksums(written), proof, seconds * (2 if folder else 1))
+
+    def _commit(
+        self, order: Order, folder: Path | None, started: float, results: list[_Result]
+    ) -> tuple[Path | None, float]:
+        if not all_alike(result.proof for result in results):
+            raise Diverged
+        if folder:
+            sums = {name: blocks for result in results for name, blocks in result.files.items()}
+            manifest = msgspec.structs.replace(order.manifest, files=sums)
+            folder = self._home.commit(folder, manifest, started)
+        return folder, max(result.cost for result in results)
