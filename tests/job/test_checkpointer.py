@@ -1,79 +1,18 @@
 """The Checkpointer in one process."""
 
 import json
-import random
-import signal
 from collections import Counter
 from contextlib import closing
 
-import numpy
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict
+from training import assert_identical, build, flip_a_byte, names, needs_cuda, restored_step, train
 
 from resurge import Checkpointer, ResurgeError
-
-
-@pytest.fixture(autouse=True)
-def own_signal_handlers():
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGUSR1, signal.SIGTERM)}
-    yield
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "checkpoints"
-
-
-def build(seed=0, device="cpu"):
-    torch.manual_seed(seed)
-    random.seed(seed)
-    numpy.random.seed(seed)
-    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1)).to(
-        device
-    )
-    optimizer = torch.optim.AdamW(model.parameters())
-    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 7])
-    return {"model": model, "optimizer": optimizer, "schedule": schedule}
-
-
-def train(folder, steps, seed=0, device="cpu", **options):
-    state = build(seed, device)
-    with Checkpointer(folder, state, **{"every": 2} | options) as checkpointer:
-        for _ in range(checkpointer.restore(), steps):
-            batch = torch.randn(5, 4, device=device) * random.random() + numpy.random.rand()
-            state["optimizer"].zero_grad()
-            loss = state["model"](batch).square().mean()
-            loss.backward()
-            state["optimizer"].step()
-            state["schedule"].step()
-            checkpointer.step(loss=loss)
-    return state
-
-
-def restored_step(folder, state=None):
-    with (
-        pytest.raises(StopIteration) as left,
-        Checkpointer(folder, state or build()) as checkpointer,
-    ):
-        raise StopIteration(checkpointer.restore())  # leaves without the final save
-    return left.value.value
-
-
-def names(folder):
-    return sorted(path.name for path in folder.glob("[!.]*"))
-
-
-def assert_identical(first, second):
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
-
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -197,12 +136,6 @@ def test_an_exception_saves_nothing(folder):
     with pytest.raises(KeyError), closing(Checkpointer(folder, build())):
         raise KeyError
     assert names(folder) == []
-
-
-def flip_a_byte(path):
-    data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
-    path.write_bytes(data)
 
 
 @pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "manifest.json"])

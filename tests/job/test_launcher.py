@@ -3,58 +3,16 @@
 import json
 import os
 import signal
-import subprocess
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
+from launching import RESURGE_RUN, TORCHRUN, TRAIN, started, worker_pid
 from support import SCRIPTS, assert_no_step_lost, assert_one_line_error, printed_steps, run
 
 from resurge.rehearsal.waiting import wait_until
-
-TRAIN = SCRIPTS / "train.py"
-RESURGE_RUN = ["resurge", "run", "--nproc-per-node=2"]
-TORCHRUN = ["torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-
-
-@pytest.fixture(autouse=True)
-def in_a_new_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def script(tmp_path):
-    def write(text):
-        (tmp_path / "script.py").write_text(f"import os, signal, sys, time\n{text}\n")
-        return "script.py"
-
-    return write
-
-
-@contextmanager
-def started(*argv, once):
-    """The running command, from the moment that it has printed `once`."""
-    log = Path("log")
-    with log.open("a") as file:
-        process = subprocess.Popen(argv, stdout=file, stderr=file, preexec_fn=_hear_ctrl_c)
-    try:
-        wait_until(lambda: once in log.read_text(), repr(once))
-        yield process
-    finally:
-        process.kill()
-        process.wait()
-        print(log.read_text()[-3000:])
-
-
-def _hear_ctrl_c():
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-
-def worker_pid(rank):
-    return int(Path(f"pid-{rank}").read_text())
 
 
 @pytest.mark.parametrize(("sharding", "ranks"), [("ddp", 4), ("fsdp", 2)])

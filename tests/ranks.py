@@ -1,0 +1,74 @@
+"""Running a function on real gloo ranks, forked from a process that has imported torch."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import traceback
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(
+    [
+        "training",
+        "hypothesis",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "ckpt.training.checkpointer",
+    ]
+)
+
+
+class Killed(Exception):
+    pass
+
+
+def on_ranks(size, work, *arguments):
+    """Return each rank's result, or raise the first error. The others are then killed."""
+    ranks, results = {}, {}
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        for rank in range(size):
+            ours, theirs = _FORKS.Pipe()
+            place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+            env = os.environ | {name: str(number) for name, number in place.items()}
+            process = _FORKS.Process(target=_rank, args=(env, listener, theirs, work, arguments))
+            process.start()
+            theirs.close()
+            ranks[ours] = rank, process
+    try:
+        while pending := [pipe for pipe in ranks if pipe not in results]:
+            pipe, *_ = wait(pending, timeout=300)
+            try:
+                results[pipe], error, trace = pickle.loads(pipe.recv_bytes())
+            except EOFError:
+                raise Killed(ranks[pipe][0]) from None
+            if error:
+                print(trace)
+                raise error
+        return [results[pipe] for pipe in ranks]
+    finally:
+        for _, process in ranks.values():
+            process.kill()
+            process.join()
+
+
+def _rank(env, listener, pipe, work, arguments):
+    os.environ.clear()
+    os.environ.update(env)
+    torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork", force=True)  # for DataLoaders
+    rank, size, port = int(env["RANK"]), int(env["WORLD_SIZE"]), listener.getsockname()[1]
+    serving = {"is_master": True, "master_listen_fd": listener.detach()} if rank == 0 else {}
+    store = dist.TCPStore("127.0.0.1", port, wait_for_workers=False, **serving)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    try:
+        outcome = work(*arguments), None, ""
+    except SystemExit as leaving:
+        outcome = leaving.code, None, ""
+    except Exception as error:
+        outcome = None, error, traceback.format_exc()
+    pipe.send_bytes(pickle.dumps(outcome))
+    pipe.poll(None)  # the other ranks may still need our store

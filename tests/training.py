@@ -1,0 +1,62 @@
+"""What the Checkpointer's tests share: a small training, and ways to look at what it left."""
+
+import random
+
+import numpy
+import pytest
+import torch
+from torch import nn
+
+from resurge import Checkpointer
+
+
+def build(seed=0, device="cpu"):
+    torch.manual_seed(seed)
+    random.seed(seed)
+    numpy.random.seed(seed)
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1)).to(
+        device
+    )
+    optimizer = torch.optim.AdamW(model.parameters())
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 7])
+    return {"model": model, "optimizer": optimizer, "schedule": schedule}
+
+
+def train(folder, steps, seed=0, device="cpu", **options):
+    state = build(seed, device)
+    with Checkpointer(folder, state, **{"every": 2} | options) as checkpointer:
+        for _ in range(checkpointer.restore(), steps):
+            batch = torch.randn(5, 4, device=device) * random.random() + numpy.random.rand()
+            state["optimizer"].zero_grad()
+            loss = state["model"](batch).square().mean()
+            loss.backward()
+            state["optimizer"].step()
+            state["schedule"].step()
+            checkpointer.step(loss=loss)
+    return state
+
+
+def restored_step(folder, state=None):
+    with (
+        pytest.raises(StopIteration) as left,
+        Checkpointer(folder, state or build()) as checkpointer,
+    ):
+        raise StopIteration(checkpointer.restore())  # leaves without the final save
+    return left.value.value
+
+
+def names(folder):
+    return sorted(path.name for path in folder.glob("[!.]*"))
+
+
+def assert_identical(first, second):
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def flip_a_byte(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
