@@ -7,7 +7,7 @@ PYTHON ?= /usr/bin/python3
 demo: setup
 	$(VENV)/bin/resurge demo
 
-test: setup
+test: setup $(VENV)/seaweedfs
 	$(VENV)/bin/pytest --numprocesses=3 --dist=worksteal
 
 lint: setup
@@ -20,6 +20,10 @@ benchmark: setup
 	$(VENV)/bin/python benchmarks/recovery.py
 
 setup: $(VENV)/installed
+
+# The S3 server for the mirror's test. Without it that test is skipped, and fails in CI.
+$(VENV)/seaweedfs: | setup
+	if command -v micromamba; then micromamba create -qy -p $(abspath $@) -c conda-forge seaweedfs; fi
 
 system:
 	@sh .ci/install-system-packages

@@ -1,11 +1,14 @@
 """What the Checkpointer's tests share: a small training, and ways to look at what it left."""
 
+import copy
+import io
 import random
 
 import numpy
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from resurge import Checkpointer
 
@@ -60,3 +63,14 @@ def flip_a_byte(path):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)
+
+
+def copy_of(state):
+    trees = {name: getattr(item, "state_dict", lambda i=item: i)() for name, item in state.items()}
+    return copy.deepcopy({name: tree.get("state", tree) for name, tree in trees.items()})
+
+
+def stock_load(checkpoint):
+    """Everything in it, as DCP's own reader sees it."""
+    dcp_to_torch_save(checkpoint, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)

@@ -1,0 +1,262 @@
+"""The trials of benchmarks/checkpoints.py. This runs on each rank, under `resurge run`."""
+
+import json
+import logging
+import mmap
+import os
+import re
+import shutil
+import statistics
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+
+from ckpt.training import slot
+from resurge import Checkpointer
+
+GIB = 1 << 30
+LAYERS = 98  # with AdamW's two moments, 588 tensors
+ROUNDS = 7
+STEPS_PER_SAVE = 12
+NEVER = 10**9
+
+figures: dict[str, list[float]] = defaultdict(list)
+
+
+class Network(nn.Module):
+    def __init__(self, size: float, layers: int) -> None:
+        super().__init__()
+        self.width = int((size / 4 / layers) ** 0.5)
+        self.layers = nn.ModuleList(nn.Linear(self.width, self.width) for _ in range(layers))
+
+    def forward(self, batch: torch.Tensor) -> torch.Tensor:
+        for layer in self.layers:
+            batch = batch + 0.1 * layer(batch).tanh()
+        return batch.square().mean()
+
+
+class Training:
+    """`size` bytes of weights and optimizer state, the same on every rank."""
+
+    def __init__(self, size: float = GIB, layers: int = LAYERS, frozen_share: float = 0) -> None:
+        torch.manual_seed(0)
+        self.network = Network(size * (1 - frozen_share) / 3, layers)
+        self.model: nn.Module = self.network
+        if dist.get_world_size() > 1:
+            self.model = nn.parallel.DistributedDataParallel(self.network)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
+        self.state = {"model": self.model, "optimizer": self.optimizer}
+        if frozen_share:
+            self.state["base"] = Network(size * frozen_share, layers).requires_grad_(False)
+        torch.manual_seed(dist.get_rank())
+        self.step()
+
+    def step(self) -> None:
+        self.optimizer.zero_grad(set_to_none=False)
+        self.model(torch.randn(64, self.network.width)).backward()
+        self.optimizer.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: item.state_dict() for name, item in self.state.items()}
+
+
+def slowest(value: float) -> float:
+    values = torch.tensor(value)
+    dist.all_reduce(values, dist.ReduceOp.MAX)
+    return values.item()
+
+
+def timed(name: str, work: Callable[[], object]) -> None:
+    dist.barrier()
+    started = time.perf_counter()
+    work()
+    figures[name].append(slowest(time.perf_counter() - started))
+
+
+def delete(*folders: Path) -> None:
+    dist.barrier()
+    if dist.get_rank() == 0:
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
+        os.sync()
+    dist.barrier()
+
+
+def save_durably(checkpointer: Checkpointer) -> None:
+    checkpointer.save()
+    checkpointer.wait()
+
+
+def stalls(top: Path) -> None:
+    """Each way saves at the start of a stretch of training that outlasts its write."""
+    training, group = Training(), dist.new_group(backend="gloo")
+    options = StagingOptions(False, True, use_async_staging=False, use_non_blocking_copy=False)
+    tuned = {
+        "async_checkpointer_type": AsyncCheckpointerType.PROCESS,
+        "async_stager": DefaultStager(options),
+    }
+
+    def peer(**settings: Any) -> Callable[[], Any]:
+        def save() -> Any:
+            state = training.state_dict()
+            return dcp.async_save(state, checkpoint_id=top / "dcp", process_group=group, **settings)
+
+        return save
+
+    with Checkpointer(top / "ours", training.state, every=1, keep=100) as checkpointer:
+        ways = {"none": lambda: None, "resurge": checkpointer.step}
+        ways |= {"default": peer(), "tuned": peer(**tuned)}
+        for _ in range(2 + ROUNDS):
+            for name, save in ways.items():
+                pending = []
+                timed(f"stall {name}", lambda: pending.append(save()))  # noqa: B023
+                started = time.perf_counter()
+                for _ in range(STEPS_PER_SAVE):
+                    training.step()
+                checkpointer.wait()
+                for future in filter(None, pending):
+                    getattr(future, "upload_completion", future).result()
+                seconds = slowest(time.perf_counter() - started) + figures[f"stall {name}"][-1]
+                figures[f"stretch {name}"].append(seconds)
+                delete(top / "dcp", *(top / "ours").glob("step_*"))
+    for values in figures.values():
+        del values[:2]  # every way sets up its memory first
+
+
+def durability(top: Path, size: float = GIB, layers: int = LAYERS) -> None:
+    training, share = Training(size, layers), int(size) // dist.get_world_size()
+    raw = mmap.mmap(-1, share)
+    torch.frombuffer(raw, dtype=torch.int64).random_()
+
+    def write_raw() -> None:
+        path = top / "raw" / str(dist.get_rank())
+        path.parent.mkdir(exist_ok=True)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+        for start in range(0, share, GIB):
+            os.write(descriptor, memoryview(raw)[start : start + GIB])
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+    with Checkpointer(top / "ours", training.state, every=1, keep=100) as checkpointer:
+        for _ in range(2 + ROUNDS):
+            training.step()
+            timed("raw write", write_raw)
+            delete(top / "raw")
+            timed("durable", lambda: (checkpointer.step(), checkpointer.wait()))
+            delete(*(top / "ours").glob("step_*"))
+            training.step()
+            timed("stall", checkpointer.step)
+            checkpointer.wait()
+            delete(*(top / "ours").glob("step_*"))
+    for values in figures.values():
+        del values[:2]
+
+
+def increments(top: Path) -> None:
+    training = Training(frozen_share=0.97)
+    with Checkpointer(top, training.state, every=1, keep=100) as checkpointer:
+        for _ in range(2 + ROUNDS):
+            training.step()
+            timed("3% changed", lambda: (checkpointer.step(), checkpointer.wait()))
+    for values in figures.values():
+        del values[:2]
+
+
+def loads(top: Path) -> None:
+    """All ways load in place. `dcp.load` reads what `dcp.save` wrote."""
+    training = Training()
+    dcp.save(training.state_dict(), checkpoint_id=top / "dcp")
+
+    def load_theirs() -> None:
+        dcp.load(state := training.state_dict(), checkpoint_id=top / "dcp")
+        for name, item in training.state.items():
+            item.load_state_dict(state[name])
+
+    def forget_cache() -> None:
+        dist.barrier()
+        for path in top.rglob("*.distcp"):
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    for _ in range(ROUNDS):
+        # An interrupted worker leaves its snapshot with the launcher, and a finished one does not.
+        with suppress(KeyboardInterrupt), Checkpointer(top / "ours", training.state) as saving:
+            saving.restore()
+            save_durably(saving)
+            raise KeyboardInterrupt
+        for source in ("from memory", "cold"):
+            forget_cache()
+            with Checkpointer(top / "ours", training.state) as checkpointer:
+                timed(f"load {source}", checkpointer.restore)
+        forget_cache()
+        timed("dcp.load cold", load_theirs)
+        timed("dcp.load warm", load_theirs)
+
+
+def idle_steps(top: Path) -> None:
+    state, loss = {"model": nn.Linear(8, 8)}, torch.ones((), requires_grad=True) * 2
+    with Checkpointer(top, state) as checkpointer:
+        for _ in range(ROUNDS):
+            timed("100,000 steps", lambda: [checkpointer.step(loss) for _ in range(100_000)])
+
+
+def footprint(top: Path) -> None:
+    def resident(field: str) -> int:
+        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+
+    training = Training()
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before = resident("VmRSS")
+    with Checkpointer(top, training.state, every=1) as checkpointer:
+        for _ in range(5):
+            checkpointer.step()
+    figures["extra memory"].append(slowest(resident("VmHWM") - before))
+
+
+def pace(top: Path) -> None:
+    """Trains until the snapshots have found their own interval."""
+    training, times = Training(), set()
+    with Checkpointer(top, training.state, every=NEVER) as checkpointer:
+        while slowest(len(times)) < 6:
+            training.step()
+            checkpointer.step()
+            snapshots = filter(None, (buffer.snapshot() for buffer in slot.node_buffers()))
+            times |= {snapshot.manifest.time for snapshot in snapshots}
+    if dist.get_rank() == 0:
+        ordered = sorted(times)
+        figures["between snapshots"] = [b - a for a, b in pairwise(ordered[2:])]
+
+
+TRIALS: dict[str, Callable[[Path], None]] = {
+    "stalls": stalls,
+    "durability": durability,
+    "increments": increments,
+    "loads": loads,
+    "idle steps": idle_steps,
+    "footprint": footprint,
+    "pace": pace,
+    "many tensors": lambda top: durability(top, layers=10 * LAYERS),
+    "4 GiB": lambda top: durability(top, size=4 * GIB),
+}
+
+if __name__ == "__main__":
+    trial, folder = sys.argv[1], Path(sys.argv[2])
+    logging.getLogger("resurge").setLevel(logging.WARNING)
+    dist.init_process_group("gloo")
+    TRIALS[trial](folder)
+    if dist.get_rank() == 0:
+        medians = {name: statistics.median(values) for name, values in figures.items()}
+        (folder / "figures.json").write_text(json.dumps({"medians": medians, "all": figures}))
+    dist.destroy_process_group()

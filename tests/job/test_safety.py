@@ -1,0 +1,211 @@
+"""What must never be committed, and what must never be mistaken for a run's own checkpoint."""
+
+import errno
+import math
+import os
+from argparse import Namespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from launching import TRAIN, started
+from ranks import on_ranks
+from support import assert_one_line_error, run
+from torch import nn
+from training import build, flip_a_byte, names, restored_step, train
+
+from ckpt.store import interval
+from ckpt.training import checkpointer as checkpointer_module
+from resurge import Checkpointer, ResurgeError
+
+
+class SimulatedDisk:
+    is_full = False
+
+    def __init__(self, patch):
+        self._fsync = os.fsync
+        patch.setattr(os, "fsync", self.fsync)
+        patch.setattr(interval, "seconds_until_retry", lambda failures: 0)
+
+    def fsync(self, descriptor):
+        if self.is_full:
+            raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+        self._fsync(descriptor)
+
+
+def test_a_full_disk_keeps_training_and_the_old_checkpoint_until_there_is_room(
+    folder, monkeypatch, caplog
+):
+    disk = SimulatedDisk(monkeypatch)
+    with Checkpointer(folder, build(), every=10**6, keep=1) as checkpointer:
+        checkpointer.save()
+        checkpointer.wait()
+        disk.is_full = True
+        checkpointer.step()
+        checkpointer.save()
+        while "could not save step_1: [Errno 122] Disk quota exceeded" not in caplog.text:
+            checkpointer.step()
+        assert (folder / "step_0/manifest.json").exists()
+        disk.is_full = False
+        while (folder / "step_0").exists():
+            checkpointer.step()
+    assert restored_step(folder) > 1
+
+
+def fill_one_ranks_disk(folder):
+    disk = SimulatedDisk(pytest.MonkeyPatch())
+    try:
+        with Checkpointer(folder, build(), every=1) as checkpointer:
+            checkpointer.step()
+            checkpointer.wait()
+            disk.is_full = dist.get_rank() == 1
+            while True:
+                checkpointer.step()
+    except ResurgeError as error:
+        return str(error)
+
+
+def test_saves_that_keep_failing_stop_all_ranks_with_the_reason(folder):
+    (reason,) = set(on_ranks(2, fill_one_ranks_disk, folder))
+    assert "could not save 5 times in a row: [Errno 122] Disk quota exceeded" in reason
+    assert names(folder) == ["step_1"]
+
+
+def test_a_final_save_that_fails_is_an_error(folder, monkeypatch):
+    SimulatedDisk(monkeypatch).is_full = True
+    with pytest.raises(ResurgeError, match=r"could not save step 3: .*quota"):
+        train(folder, 3)
+
+
+def test_milestones_escape_rotation(folder):
+    train(folder, 12, every=2, keep=1, keep_every=5)
+    assert names(folder) == ["step_10", "step_12", "step_5"]
+
+
+def step_and_report(folder, steps):
+    state = {"own": {"rank": torch.full([9], dist.get_rank())}}
+    with Checkpointer(folder, state, every=1) as checkpointer:
+        first = checkpointer.restore()
+        for _ in range(first, steps):
+            checkpointer.step()
+    return first
+
+
+def test_damage_that_one_rank_finds_makes_all_fall_back(folder):
+    on_ranks(2, step_and_report, folder, 2)
+    flip_a_byte(folder / "step_2/__1_0.distcp")
+    assert on_ranks(2, step_and_report, folder, 0) == [1, 1]
+    assert names(folder) == ["step_1", "step_2.damaged"]
+
+
+@pytest.mark.parametrize("culprit", ["model.0.weight", "optimizer.state.0.weight.exp_avg", "loss"])
+def test_state_that_is_not_finite_is_never_committed(folder, culprit):
+    train(folder, 2)
+    state = build()
+    weight, loss = state["model"][0].weight, torch.zeros(1, 1)
+    with (
+        pytest.raises(ResurgeError, match=f"{culprit} is not finite at step 3"),
+        Checkpointer(folder, state) as checkpointer,
+    ):
+        checkpointer.restore()
+        state["optimizer"].step()
+        moment = state["optimizer"].state[weight]["exp_avg"]
+        {"m": weight, "o": moment, "l": loss}[culprit[0]].data[0, 0] = math.nan
+        checkpointer.step(loss)
+    assert names(folder) == ["step_2"]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_that_the_scaler_skips_and_a_mask_of_infinities_are_saved(folder, fused):
+    model, scaler = nn.Linear(1, 1), torch.amp.GradScaler("cpu")
+    model.register_buffer("mask", torch.tensor([0, -math.inf]))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+    with Checkpointer(folder, {"model": model, "adam": optimizer}, every=1) as checkpointer:
+        scaler.scale(loss := model(torch.tensor([math.inf]))).backward()
+        scaler.step(optimizer)
+        checkpointer.step(loss)
+    assert names(folder) == ["step_1"]
+
+
+def test_a_checkpoint_that_always_leads_to_nan_is_left_and_then_the_run_stops(folder):
+    train(folder, 4)
+    resumed = []
+    for _ in range(6):
+        with pytest.raises(ResurgeError) as error, Checkpointer(folder, {}) as checkpointer:
+            resumed.append(checkpointer.restore())
+            checkpointer.step(math.nan)
+    assert resumed == [4, 4, 4, 2, 2]
+    assert names(folder) == ["step_2", "step_4.suspect"]
+    assert "failed 5 times without getting any further" in str(error.value)
+
+
+def test_a_second_process_is_kept_out_of_a_live_runs_directory():
+    with started("python", TRAIN, once="step 1\n"):
+        done = run("resurge", "run", TRAIN, check=False)
+    assert_one_line_error(done, "is saving to", "{run}")
+
+
+def run_id_of(directory):
+    with Checkpointer(directory, {}) as checkpointer:
+        checkpointer.restore()
+    return checkpointer.run_id
+
+
+def test_each_task_of_a_sweep_has_its_own_id_and_directory(folder, monkeypatch):
+    monkeypatch.setenv("RESURGE_RUN_ID", "sweep")
+    for task in "121":
+        monkeypatch.setenv("SLURM_ARRAY_TASK_ID", task)
+        assert run_id_of(folder / "{run}") == f"sweep_{task}"
+    assert names(folder) == ["sweep_1", "sweep_2"]
+    with pytest.raises(ResurgeError, match="array task 2 saved it, and this is task 1"):
+        run_id_of(folder / "sweep_2")
+
+
+def test_a_run_keeps_its_id_outside_slurm(tmp_path, folder):
+    assert run_id_of(folder) == run_id_of(folder) != run_id_of(tmp_path / "other")
+
+
+def test_a_run_id_cannot_leave_the_directory(folder, monkeypatch):
+    monkeypatch.setenv("RESURGE_RUN_ID", "../x")
+    with pytest.raises(ResurgeError, match="cannot be part of a path"):
+        run_id_of(folder / "{run}")
+
+
+def test_another_config_stops_with_a_diff_unless_it_is_allowed(folder, caplog):
+    train(folder, 2, config={"lr": 0.1, "layers": [4, 4], "act": nn.ReLU, "loss": lambda: 0})
+    changed = Namespace(lr=0.2, layers=[4], act=nn.ReLU, loss=lambda: 0)
+    with pytest.raises(ResurgeError, match=r"\(layers.1: 4 -> unset, lr: 0.1 -> 0.2\)"):
+        train(folder, 4, config=changed)
+    train(folder, 4, config=changed, allow_config_change=True)
+    assert "the config has changed" in caplog.text
+    train(folder, 6, config=changed)
+
+
+def test_a_huge_config_is_refused(folder):
+    with pytest.raises(ResurgeError, match="over 1 MiB"):
+        Checkpointer(folder, {}, config={"data": list(range(10**6))})
+
+
+def save_on_rank_zero_alone(folder, others_step):
+    checkpointer_module._ALONE_SECONDS = 0.5
+    with Checkpointer(folder, build(), every=1) as checkpointer:
+        if dist.get_rank() == 0:
+            checkpointer.save("best")
+        checkpointer.step() if others_step else dist.barrier()
+
+
+@pytest.mark.parametrize("others_step", [False, True])
+def test_a_save_by_one_rank_raises_instead_of_hanging(folder, others_step):
+    with pytest.raises(ResurgeError, match="every rank must call each method"):
+        on_ranks(2, save_on_rank_zero_alone, folder, others_step)
+
+
+def close_last(folder):
+    with Checkpointer(folder, build()) as checkpointer:
+        checkpointer.step()
+        dist.destroy_process_group()
+
+
+def test_close_survives_a_destroyed_process_group(folder):
+    on_ranks(2, close_last, folder)
+    assert names(folder) == ["step_1"]
