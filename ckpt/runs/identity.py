@@ -5,6 +5,7 @@ import dataclasses
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence, Set
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from ckpt.runs.record import RunRecord
@@ -80,10 +81,15 @@ def config_difference(saved: Mapping[str, str] | None, now: Mapping[str, str] | 
     return ", ".join(changes[:_SHOWN_DIFFERENCES]) + (f", and {more} more" if more > 0 else "")
 
 
+def _is_bare_object(value: object) -> bool:
+    """Its text would say nothing of its settings."""
+    return type(value).__repr__ is object.__repr__ and hasattr(value, "__dict__")
+
+
 def _settings(key: str, value: object) -> Iterator[tuple[str, str]]:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    elif isinstance(value, argparse.Namespace):
+    elif isinstance(value, argparse.Namespace | SimpleNamespace) or _is_bare_object(value):
         value = vars(value)
     elif isinstance(value, Set):
         value = sorted(value, key=repr)

@@ -1,7 +1,7 @@
 """A directory of checkpoints: which exist, and which are worth keeping."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,7 +65,8 @@ def checkpoints(directory: Path) -> list[Checkpoint]:
     return [
         entry
         for entry in entries(directory)
-        if (is_committed(entry) if entry.step is None else not is_unfinished(entry))
+        if (entry.step is not None or is_committed(entry) or _holds(entry, outline_name(0)))
+        and not is_unfinished(entry)
     ]
 
 
@@ -106,7 +107,9 @@ def is_stock(folder: Path) -> bool:
     return (folder / INDEX).exists() and not any(path.exists() for path in ours)
 
 
-def superseded(newest_first: list[Checkpoint], keep: int, keep_every: int) -> list[Checkpoint]:
+def superseded(
+    newest_first: list[Checkpoint], keep: int, is_milestone: Callable[[Checkpoint], bool]
+) -> list[Checkpoint]:
     """All but the last revision of each name, each milestone and the newest `keep` steps."""
     latest = {entry.label: entry for entry in reversed(newest_first)}
     recent = sorted({e.step for e in newest_first if e.step is not None}, reverse=True)[:keep]
@@ -114,12 +117,8 @@ def superseded(newest_first: list[Checkpoint], keep: int, keep_every: int) -> li
         entry
         for entry in newest_first
         if entry != latest[entry.label]
-        or not (entry.step in recent or is_kept_for_good(entry.step, keep_every))
+        or not (entry.step is None or entry.step in recent or is_milestone(entry))
     ]
-
-
-def is_kept_for_good(step: int | None, keep_every: int) -> bool:
-    return step is None or (keep_every > 0 and step % keep_every == 0)
 
 
 def _holds(entry: Checkpoint, name: str) -> bool:

@@ -39,6 +39,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     checksum: str = _BLANK  # of the manifest's own text, with zeros in this place
     step: int
     name: str | None = None
+    is_milestone: bool = False
     time: float = 0
     world_size: int
     run: str = ""

@@ -8,9 +8,9 @@ from pathlib import Path
 from ckpt.store import directory, manifest
 from ckpt.store.blocks import BlockReader
 from ckpt.store.directory import Checkpoint
-from ckpt.store.manifest import Damaged, decode_manifest, read_manifest
+from ckpt.store.manifest import Damaged, Manifest, decode_manifest, read_manifest
 from ckpt.store.threads import in_threads
-from ckpt.store.writer import Writer, sync
+from ckpt.store.writer import Writer, is_milestone, sync
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.log import log
 
@@ -44,8 +44,7 @@ class Mirror:
     def fetch(self, entry: Checkpoint, writer: Writer) -> Path:
         """Copy a checkpoint into the directory, if it is whole."""
         with self._explained("read"):
-            text = self._store.cat_file(self._path(entry.folder, manifest.NAME))
-        contents = decode_manifest(text, self.name)
+            contents = self._manifest(entry)
         log.info("fetching %s from %s", entry.label, self.name)
         folder = writer.begin(entry.label)
 
@@ -64,11 +63,11 @@ class Mirror:
         writer.publish(folder, contents)
         return folder
 
-    def follow(self, writer: Writer, label: str) -> None:
+    def follow(self, writer: Writer, entry: Checkpoint) -> None:
         """Copy it in the background. A step that still waits gives way to a newer one."""
-        is_for_good = directory.is_kept_for_good(directory.step_of(label), writer.keep_every)
+        is_for_good = entry.step is None or is_milestone(entry)
         with self.lock:
-            self._wanted[label if is_for_good else None] = label
+            self._wanted[entry.label if is_for_good else None] = entry.label
             if not self._thread:
                 self._thread = threading.Thread(target=self._catch_up, args=[writer], daemon=True)
                 self._thread.start()
@@ -123,10 +122,14 @@ class Mirror:
         listing = self._listing()
         newest = max((entry.step or 0 for entry in directory.steps(writer.path)), default=0)
         copies = [entry for entry, names in listing.items() if manifest.NAME in names]
-        # Later steps were abandoned, or were out of reach at the restore. Only people delete them.
+        # A later step that the run has not rejected was out of reach at the restore. It stays.
         earlier = [entry for entry in copies if (entry.step or 0) <= newest]
+        rejected = [
+            entry for entry in copies if entry not in earlier and writer.was_rejected(entry)
+        ]
+        old = directory.superseded(earlier, writer.keep, self._is_milestone)
         torn = [e for e in listing if e not in copies and directory.UNFINISHED in listing[e]]
-        for entry in [*directory.superseded(earlier, writer.keep, writer.keep_every), *torn]:
+        for entry in [*old, *rejected, *torn]:
             self._store.pipe_file(self._path(entry.folder, directory.UNFINISHED), b"")
             if entry in copies:
                 self._store.rm_file(self._path(entry.folder, manifest.NAME))
@@ -135,6 +138,16 @@ class Mirror:
             self._store.rm_file(self._path(entry.folder, directory.UNFINISHED))
             if self._store.exists(self._path(entry.folder)):
                 self._store.rmdir(self._path(entry.folder))
+
+    def _manifest(self, entry: Checkpoint) -> Manifest:
+        text = self._store.cat_file(self._path(entry.folder, manifest.NAME))
+        return decode_manifest(text, self.name)
+
+    def _is_milestone(self, entry: Checkpoint) -> bool:
+        try:
+            return self._manifest(entry).is_milestone
+        except Damaged:
+            return False
 
     def _listing(self) -> dict[Checkpoint, set[str]]:
         def names(path: str) -> set[str]:

@@ -10,7 +10,7 @@ import msgspec
 
 from ckpt.store import directory, lease, manifest
 from ckpt.store.directory import UNFINISHED, Checkpoint
-from ckpt.store.manifest import Manifest
+from ckpt.store.manifest import Damaged, Manifest, read_manifest
 from slurm_hooks.core.log import log
 
 
@@ -20,7 +20,6 @@ class Writer(msgspec.Struct, frozen=True):
     place: str
     token: str
     keep: int
-    keep_every: int = 0
 
     @property
     def path(self) -> Path:
@@ -57,13 +56,15 @@ class Writer(msgspec.Struct, frozen=True):
                 if contents.name is None and (entry.step or 0) > contents.step:
                     moved = self.set_aside(entry.folder, "abandoned")
                     log.warning("the run has gone back to step %d; see %s", contents.step, moved)
-            self.prune(in_use)
+            self.prune(in_use, rotate=contents.name is None)
         except OSError as error:  # the save itself is safe
             log.warning("cannot delete old checkpoints in %s: %s", self.path, error)
         return folder if folder.exists() else self.path / contents.label
 
-    def prune(self, in_use: Container[Path] = ()) -> None:
-        for entry in directory.superseded(self._committed(), self.keep, self.keep_every):
+    def prune(self, in_use: Container[Path] = (), *, rotate: bool = True) -> None:
+        committed = self._committed()
+        keep = self.keep if rotate else len(committed)
+        for entry in directory.superseded(committed, keep, is_milestone):
             if entry.folder not in in_use:
                 self._delete(entry.folder)
         for entry in self._committed():
@@ -77,6 +78,12 @@ class Writer(msgspec.Struct, frozen=True):
         while target.exists():
             target = target.with_name(f"{target.name}.again")
         return folder.rename(target)
+
+    def was_rejected(self, entry: Checkpoint) -> bool:
+        """Whether the run has gone back from a checkpoint of this step."""
+        return any(
+            (self.path / f"{entry.label}.{why}").exists() for why in ("suspect", "abandoned")
+        )
 
     def _committed(self) -> list[Checkpoint]:
         return list(filter(directory.is_committed, directory.entries(self.path)))
@@ -108,6 +115,14 @@ class Writer(msgspec.Struct, frozen=True):
         if [path.name for path in folder.iterdir()] == [UNFINISHED]:
             marker.unlink()
             folder.rmdir()
+
+
+def is_milestone(entry: Checkpoint) -> bool:
+    """The checkpoint itself says so, whatever `keep_every` is today."""
+    try:
+        return read_manifest(entry.folder).is_milestone
+    except Damaged:
+        return False
 
 
 def sync(path: Path) -> None:

@@ -35,7 +35,7 @@ class Area:
         if layout is self._layout:
             return
         size = layout.size + -layout.size % _GRAIN
-        if size != len(self.memory):
+        if size > len(self.memory):
             self.release()
             self.memory = self.buffer.allocate(size)
         assert isinstance(self.memory, mmap.mmap)

@@ -18,7 +18,6 @@ from ckpt.diagnosis.errors import is_scripts_own
 from ckpt.runs import identity
 from ckpt.runs.current import config_or_defaults
 from ckpt.store import directory as checkpoint_directory
-from ckpt.store import interval
 from ckpt.store.failures import Failures
 from ckpt.store.interval import Interval
 from ckpt.store.manifest import Manifest
@@ -33,7 +32,8 @@ from ckpt.training.restorer import Restorer
 from ckpt.training.saver import Saver
 from ckpt.training.schedule import Schedule
 from ckpt.training.state import TrainingState
-from slurm_hooks.core.errors import FinalError, ResurgeError
+from ckpt.training.tally import Tally
+from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
 from slurm_hooks.slurm.model import current_attempt
 
@@ -42,8 +42,6 @@ T = TypeVar("T")
 # How long rank 0 waits in save() for a second rank, and a failing rank for a save in flight.
 _ALONE_SECONDS = 30
 _PARTING_SECONDS = 10
-# Each of the two buffers has its pages mapped by its first snapshot.
-_COLD_SNAPSHOTS = 2
 
 
 class Checkpointer:
@@ -98,14 +96,14 @@ class Checkpointer:
         self._state = TrainingState(state)
         self._ranks = ranks = Ranks()
         mirror = None if mirror is None else as_text("mirror", mirror)
-        rules = keep, keep_every or 0
-        self._home = Home(as_text("directory", directory), mirror, rules, ranks, site)
+        self._home = Home(as_text("directory", directory), mirror, keep, ranks, site)
         self._schedule = Schedule(
             pace,
             keep_every or 0,
             site.checkpoint.gpu_hours_between_failures * 3600 / ranks.size,
             ranks.poll_seconds if ranks.size > 1 else 0,
         )
+        self._tally = Tally(self._home, self._schedule)
         self._epochs = Epochs(self._state.objects.values())
         self._restorer = Restorer(self._state, self._epochs, ranks, self._home)
         self._saver = Saver(self._state, ranks, self._home, blocking=blocking)
@@ -119,9 +117,7 @@ class Checkpointer:
         self._first_step: int | None = None  # None until it is known where the run goes on
         self._loss: Any = None
         self._put_off = Wish.NOTHING  # until the end of the epoch
-        self._failed_saves = 0
-        self._unsaved: dict[str | None, Exception] = {}  # by name; None for the run's own saves
-        self._has_checkpoint = self._is_inspecting = self._closed = False
+        self._is_as_restored = self._is_inspecting = self._closed = False
 
     @property
     def run_id(self) -> str:
@@ -140,7 +136,8 @@ class Checkpointer:
             raise ResurgeError("call restore() once, before the first step() or save()")
         self._home.claim()
         step = self._restorer.newest(self._config, self._allow_config_change, self._buffers())
-        self._step, self._has_checkpoint = step or 0, step is not None
+        self._step = step or 0
+        self._tally.has_checkpoint = self._is_as_restored = step is not None
         if step is None and self._init_from is not None:
             self._restorer.weights(self._init_from)
         self._begin()
@@ -166,8 +163,7 @@ class Checkpointer:
         self._slot.step = self._step = step = self._step + 1
         saver, schedule = self._saver, self._schedule
         loss = loss.detach() if isinstance(loss, torch.Tensor) else loss
-        self._loss = loss if saver.loss_was_applied else None
-        saver.loss_was_applied = not self._state.optimizers
+        self._loss = loss if saver.updates.end_iteration() else None
         if step == self._first_step:
             self._home.note_training(step)
         if saver.job and saver.job.done():
@@ -185,21 +181,25 @@ class Checkpointer:
         """Copy the state now, and write it in the background. One with a name is not rotated."""
         if name is not None:
             checkpoint_directory.check_name(name)
-        self._require_ready()
+        self._require_company(f"save({name!r})")
+        if name and self._is_inspecting:  # the run itself stays where it was
+            self._home.claim()
+        else:
+            self._require_ready()
         if name is None and self._epochs.in_tail:
             self._put_off = max(self._put_off, Wish.SAVE)
         else:
-            self._start(name=name, alone_seconds=_ALONE_SECONDS)
+            self._start(name=name)
 
     def wait(self) -> None:
-        """Return when all saves are durable, and mirrored. Raise if one cannot be."""
+        """Return when all saves are durable, or raise. A mirror that fails only warns."""
         self._settle()
-        if not self._closed and (None in self._unsaved or self._put_off >= Wish.SAVE):
+        if not self._closed and (self._tally.owes_a_save or self._put_off >= Wish.SAVE):
             self._start()
         self._require_saved()
 
     def close(self) -> None:
-        """Save the final state, and give USR1 and TERM back to their former handlers.
+        """Save the final state, unless it is as restored, and give USR1 and TERM back.
 
         While an exception is being handled, as in `finally`, this does not save: the state may be
         half way through a step, and the other ranks gone.
@@ -221,12 +221,14 @@ class Checkpointer:
         return [*slot.node_buffers(), *self._saver.areas.buffers]
 
     def _restore_named(self, name: str) -> int:
-        if self._first_step is not None and not self._is_inspecting:
-            self._start(alone_seconds=_ALONE_SECONDS)  # the state that is about to be replaced
+        self._require_company(f"restore({name!r})")
+        if self._first_step is not None and not (self._is_inspecting or self._is_as_restored):
+            self._start()  # the state that is about to be replaced
             self._require_saved()
         self._step = self._restorer.named(name, self._buffers())
         self._saver.unseal()
-        self._loss, self._has_checkpoint, self._is_inspecting = None, True, True
+        self._loss, self._put_off = None, Wish.NOTHING
+        self._tally.has_checkpoint = self._is_inspecting = True
         return self._step
 
     def _restore_if_new(self) -> None:
@@ -237,10 +239,21 @@ class Checkpointer:
         self._first_step, self._is_inspecting = self._step + 1, False
         self._schedule.start(self._step)
         self._home.catch_up_mirror()
+        if slot.is_ours(self._old_handlers[signal.SIGUSR1]):
+            self._home.warn(
+                "another Checkpointer is open, and only one will save before an interruption; "
+                "give all the state to one"
+            )
 
     def _require_open(self) -> None:
         if self._closed:
             raise ResurgeError("this Checkpointer is closed; make a new one")
+
+    def _require_company(self, topic: str) -> None:
+        """Scripts are in the habit of saving on rank 0 alone."""
+        self._require_open()
+        self._settle()
+        self._ranks.decide(topic, lambda: None, lambda _: None, alone_seconds=_ALONE_SECONDS)
 
     def _require_ready(self) -> None:
         self._require_open()
@@ -255,7 +268,7 @@ class Checkpointer:
 
     def _act(self, wish: Wish) -> None:
         """A checkpoint from an epoch's tail would have to skip that tail, or run it twice."""
-        self._put_off = max(self._put_off, wish)
+        self._put_off, self._is_as_restored = max(self._put_off, wish), False
         if not self._put_off or self._epochs.in_tail:
             return
         wish, self._put_off = self._put_off, Wish.NOTHING
@@ -265,17 +278,13 @@ class Checkpointer:
             self._leave()
 
     def _start(
-        self,
-        *,
-        name: str | None = None,
-        is_durable: bool = True,
-        must_succeed: bool = True,
-        alone_seconds: float = math.inf,
+        self, *, name: str | None = None, is_durable: bool = True, must_succeed: bool = True
     ) -> None:
         self._settle()
         manifest = Manifest(
             step=self._step,
             name=name,
+            is_milestone=self._schedule.is_milestone(self._step),
             time=time.time(),
             world_size=self._ranks.size,
             run=self.run_id,
@@ -285,9 +294,7 @@ class Checkpointer:
             modules=list(self._state.modules),
         )
         extras = self._restorer.extras()
-        self._saver.start(
-            Order(manifest, extras, self._loss, is_durable, must_succeed, alone_seconds)
-        )
+        self._saver.start(Order(manifest, extras, self._loss, is_durable, must_succeed))
 
     def _settle(self) -> None:
         try:
@@ -296,49 +303,18 @@ class Checkpointer:
             self._saver.unseal()  # the snapshot before was close to going wrong too
             self._count_failure(error)
             raise
-        if outcome is None:
-            return
-        manifest, is_durable = outcome.order.manifest, outcome.order.is_durable
-        paces_saves = is_durable and manifest.name is None
-        if outcome.problem is None:
-            is_warm = self._saver.serial > _COLD_SNAPSHOTS
-            self._schedule.took(self._step, outcome.cost, is_durable=paces_saves, is_warm=is_warm)
-            if is_durable:
-                self._unsaved.pop(manifest.name, None)
-                self._failed_saves, self._has_checkpoint = 0, self._has_checkpoint or paces_saves
-            return
-        if is_durable:
-            self._unsaved[manifest.name] = outcome.problem
-        if not isinstance(outcome.problem, OSError):  # the next try will be taken with more care
-            self._schedule.failed(0, is_durable=is_durable)
-            return
-        self._failed_saves += is_durable
-        if self._failed_saves >= interval.FAILED_SAVES_UNTIL_STOPPING:
-            raise self._cannot_save(f"{self._failed_saves} times in a row", outcome.problem)
-        seconds = interval.seconds_until_retry(max(self._failed_saves, 1))
-        self._schedule.failed(seconds, is_durable=is_durable)
-        self._home.warn(
-            f"could not save {manifest.label}: {outcome.problem}; earlier checkpoints are kept, "
-            f"and the next try is within {seconds:.0f} s"
-        )
+        if outcome:
+            self._tally.note(outcome, self._step)
 
     def _require_saved(self) -> None:
         self._settle()
         self._home.await_mirror()
-        if self._unsaved:
-            name, problem = self._unsaved.popitem()
-            raise self._cannot_save(name or f"step {self._step}", problem)
-
-    def _cannot_save(self, what: str, problem: Exception) -> FinalError:
-        return FinalError(
-            f"could not save {what}: {problem}; earlier checkpoints in {self._home.path} are "
-            "whole, so make room there or mend it, and resume"
-        )
+        self._tally.require_saved(self._step)
 
     def _count_failure(self, error: BaseException) -> None:
         is_ours = isinstance(error, ResurgeError)
         if (
-            self._has_checkpoint
+            self._tally.has_checkpoint
             and self._home.writer.token
             and (isinstance(error, NotFinite) if is_ours else is_scripts_own(error))
         ):
@@ -346,7 +322,7 @@ class Checkpointer:
 
     def _leave(self) -> None:
         self._settle()
-        is_saved = None not in self._unsaved
+        is_saved = not self._tally.owes_a_save
         if is_saved:
             self._slot.phase = slot.Phase.LEFT
         # Slurm may send TERM again, which must not turn the exit code into 143.
@@ -359,7 +335,7 @@ class Checkpointer:
     def _close(self, error: BaseException | None) -> None:
         if self._closed:
             return
-        if error is not None:
+        if error is not None and not (isinstance(error, SystemExit) and not error.code):
             self._ranks.deadline = time.monotonic() + _PARTING_SECONDS
             try:
                 with suppress(Exception):  # the script's own error is the one to show
@@ -370,10 +346,13 @@ class Checkpointer:
                 self._release(leave_to_launcher=True)
             return
         try:
-            if not self._is_inspecting:
+            # A script that only looks at a checkpoint may hold just a part of the state.
+            has_trained = not (self._is_inspecting or self._is_as_restored)
+            if has_trained:
                 self._require_ready()
                 self._start()
-                self._require_saved()
+            self._require_saved()
+            if has_trained:
                 Failures(self._home.path).forget_before(math.inf)
             self._ranks.part()
         except BaseException as failure:

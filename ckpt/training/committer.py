@@ -1,6 +1,5 @@
 """The part of a save that runs in the background: seal, write and commit, in two meetings."""
 
-import math
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -32,7 +31,6 @@ class Order(NamedTuple):
     is_durable: bool
     # It cannot be taken again later, so nothing is left to be found out in the background.
     must_succeed: bool
-    alone_seconds: float = math.inf
 
     @property
     def topic(self) -> str:

@@ -25,7 +25,7 @@ from torch.distributed.tensor import DTensor
 from torch.serialization import MAGIC_NUMBER, PROTOCOL_VERSION
 
 from ckpt.store.manifest import Damaged
-from ckpt.training.tree import Route, key_of
+from ckpt.training.tree import Route, ValuePickler, key_of
 from slurm_hooks.core.errors import ResurgeError
 
 warnings.filterwarnings("ignore", message="torch.distributed is disabled.*single process")
@@ -113,7 +113,8 @@ def encode_values(values: Iterable[tuple[Route, Any]]) -> tuple[bytes, list[Valu
     """Each value has room to grow, so that the index seldom changes from one save to the next."""
     file, ranges = bytearray(), []
     for route, value in values:
-        text = _PREAMBLE + pickle.dumps(value, 2) + pickle.dumps([], 2)
+        ValuePickler(pickled := io.BytesIO(), 2).dump(value)
+        text = _PREAMBLE + pickled.getvalue() + pickle.dumps([], 2)
         ranges.append(ValueRange(route, len(file), 1 << len(text).bit_length()))
         file += text.ljust(ranges[-1].length, b"\0")
     return bytes(file), ranges

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.utils.data import DistributedSampler
@@ -19,10 +19,12 @@ class _Position:
     epoch: int = 0
     # An epoch may go through several loaders. `turn` counts them, and is None before the first.
     turn: int | None = None
+    is_in_epochs: bool = False
     batches: int = 0
     samples_per_batch: int | None = None  # over all ranks, if a DistributedSampler deals them out
     rng_at_start: dict[str, Any] | None = None
-    # Each loader's own generators: as the turn in progress found them, or as they are now.
+    generators_at_start: list[torch.Tensor] = field(default_factory=list)
+    # Each turn's loader may have generators of its own.
     generators: dict[int, list[torch.Tensor]] = field(default_factory=dict)
 
 
@@ -38,10 +40,13 @@ class Epochs:
         self._was_resized = False
 
     def state(self) -> dict[str, Any]:
+        """A save that the script insists on in an epoch's tail counts that epoch as done."""
+        at = self._at
+        if self.in_tail:
+            at = _Position(at.epoch + 1, generators=dict(at.generators))
         for turn, generators in self._generators.items():
-            if turn != self._at.turn:
-                self._at.generators[turn] = [generator.get_state() for generator in generators]
-        return vars(self._at)
+            at.generators[turn] = [generator.get_state() for generator in generators]
+        return vars(at)
 
     def load(self, state: dict[str, Any], *, was_resized: bool) -> None:
         """Call it once the random number generators are restored."""
@@ -63,6 +68,9 @@ class Epochs:
             self._next_turn, self.in_tail = None, False
 
     def batches(self, loader: Iterable[T]) -> Iterator[tuple[int, T]]:
+        if self._rng_at_save and self._at.is_in_epochs and self._next_turn is None:
+            yield from enumerate(loader)  # not the loop that was interrupted
+            return
         turn = self._next_turn or 0
         if self._next_turn is not None:
             self._next_turn += 1
@@ -85,30 +93,36 @@ class Epochs:
         self.in_tail, self._rng_at_save = False, None
 
     def _open(self, loader: Iterable[T], turn: int) -> Iterator[T]:
-        at, generators = self._at, _generators_of(loader)
+        inner = getattr(loader, "iterable", loader)  # as within tqdm
+        at, generators = self._at, _generators_of(inner)
+        saves_itself = id(inner) in self._self_saving
         if turn not in self._generators and turn in at.generators:  # its first use since a restore
-            if getattr(loader, "persistent_workers", False) and at.epoch:
-                rng = get_rng_state()
-                iter(loader)  # starting the workers draws a seed, which epoch 0 has done already
-                set_rng_state(rng)
-            for generator, state in zip(generators, at.generators[turn], strict=False):
-                generator.set_state(state)
+            rng = get_rng_state()  # both of these draw a seed that the first attempt has drawn
+            if saves_itself and self._rng_at_save is None:
+                cast(Any, inner).state_dict()
+            elif getattr(inner, "persistent_workers", False) and at.epoch:
+                iter(inner)
+            set_rng_state(rng)
+            _set_states(generators, at.generators[turn])
         self._generators[turn] = generators
         rng_at_save, self._rng_at_save = self._rng_at_save, None
         if rng_at_save is None:
             at.turn, at.batches, at.rng_at_start = turn, 0, get_rng_state()
-            at.samples_per_batch = _samples_per_batch(loader)
-            at.generators[turn] = [generator.get_state() for generator in generators]
+            at.is_in_epochs = self._next_turn is not None
+            at.samples_per_batch = _samples_per_batch(inner)
+            at.generators_at_start = [generator.get_state() for generator in generators]
             return iter(loader)
         if self._was_resized:
-            self._redistribute(_samples_per_batch(loader))
+            self._redistribute(_samples_per_batch(inner))
         assert at.rng_at_start
         set_rng_state(at.rng_at_start)
+        _set_states(generators, at.generators_at_start)
         iterator = iter(loader)
         # Replaying the batches also replays the random streams of the loader's workers.
-        for _ in islice(iterator, 0 if id(loader) in self._self_saving else at.batches):
+        for _ in islice(iterator, 0 if saves_itself else at.batches):
             pass
         set_rng_state(rng_at_save)
+        _set_states(generators, at.generators[turn])
         return iterator
 
     def _redistribute(self, samples_per_batch: int | None) -> None:
@@ -133,6 +147,11 @@ def _sampling(loader: Any) -> tuple[Any, Any]:
 def _generators_of(loader: object) -> list[torch.Generator]:
     found = (getattr(owner, "generator", None) for owner in (loader, _sampling(loader)[0]))
     return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
+def _set_states(generators: list[torch.Generator], states: list[torch.Tensor]) -> None:
+    for generator, state in zip(generators, states, strict=False):
+        generator.set_state(state)
 
 
 def _samples_per_batch(loader: object) -> int | None:

@@ -27,9 +27,8 @@ from slurm_hooks.core.log import log
 
 class Home:
     def __init__(
-        self, place: str, mirror: str | None, rules: tuple[int, int], ranks: Ranks, config: Config
+        self, place: str, mirror: str | None, keep: int, ranks: Ranks, config: Config
     ) -> None:
-        """`rules` are `keep` and `keep_every`."""
         self._ranks = ranks
         self._run = CurrentRun(config, create=False) if ranks.rank == 0 else None
         self._lease: Lease | None = None
@@ -37,7 +36,7 @@ class Home:
         self.path, self.job_run, self.run_id = ranks.first(
             "Checkpointer()", lambda: self._find(place, mirror)
         )
-        self.writer = Writer(str(self.path), "", *rules)
+        self.writer = Writer(str(self.path), "", keep)
         self._lock = self.mirror.lock if self.mirror else threading.Lock()
         self._in_use: set[Path] = self.mirror.in_use if self.mirror else set()
 
@@ -70,7 +69,7 @@ class Home:
             self.report(Kind.SAVED, reason, manifest.step)
             Failures(self.path).forget_before(manifest.step)
         if self.mirror:
-            self.mirror.follow(self.writer, manifest.label)
+            self.mirror.follow(self.writer, Checkpoint(manifest.label, 0, folder))
         return folder
 
     def sweep(self) -> None:
@@ -84,7 +83,7 @@ class Home:
         if self.mirror:
             found = list(filter(directory.is_committed, directory.checkpoints(self.path)))
             for checkpoint in reversed(found):
-                self.mirror.follow(self.writer, checkpoint.label)
+                self.mirror.follow(self.writer, checkpoint)
 
     def await_mirror(self) -> None:
         if self.mirror and self.writer.token:

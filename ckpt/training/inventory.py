@@ -83,7 +83,7 @@ def take_inventory(leaves: Leaves, parts: list[torch.Tensor], state: TrainingSta
                 waits_for_optimizer=(is_optimizer_state or address in roles.optimized)
                 and not changes_in_forward,
                 must_be_finite=(is_model or route[0] in state.modules)
-                and not (is_frozen or key in state.born_non_finite),
+                and key not in state.born_non_finite,
                 may_be_shared=(is_model or part.nbytes >= _WORTH_SHARING_BYTES)
                 and not (sharding or changes_in_forward or route[0] in state.per_rank),
                 sharding=sharding,

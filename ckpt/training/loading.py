@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from ckpt.training.dcp_format import Stored
 from ckpt.training.layout import Entry, own_key
 from ckpt.training.reader import Reader, StockReader
-from ckpt.training.state import TrainingState, rekey
+from ckpt.training.state import RESERVED_NAME, TrainingState, rekey
 from ckpt.training.tree import Route, key_of, leaves_of, local_part, unpickle_outline
 from slurm_hooks.core.errors import ResurgeError
 
@@ -135,7 +135,8 @@ class _Templates:
             )
             return torch.empty_like(like) if is_expanded else like
         device = entry.device if torch.cuda.is_available() else "cpu"
-        parameter = self._parameters.get(entry.key.rpartition(".")[0])
+        owner, _, _ = entry.key.removeprefix(f"{RESERVED_NAME}.").rpartition(".")
+        parameter = self._parameters.get(owner)
         if parameter is not None and entry.shape:
             if entry.device != "cpu" or not self._saved_from_gpu:
                 device = str(local_part(parameter).device)

@@ -55,7 +55,7 @@ class Ranks:
         offer: Callable[[], T],
         judge: Callable[[list[T]], R],
         *,
-        alone_seconds: float = math.inf,
+        alone_seconds: float | None = None,
     ) -> R:
         """Each rank makes an offer, and rank 0 judges them. All get its verdict, or one error.
 
@@ -68,7 +68,9 @@ class Ranks:
         if self.rank:
             self._put(f"{self._meetings}/{self.rank}", (topic, own))
             self._store.add(f"{self._meetings}/arrivals", 1)
-            self._await(topic, lambda: self._store.check([f"{self._meetings}/0"]))
+            self._await(topic, lambda: not self._store.check([f"{self._meetings}/arrivals"]))
+            # All are here, and rank 0 may take its time, as to fetch from a mirror.
+            self._await(topic, lambda: self._store.check([f"{self._meetings}/0"]), math.inf)
             verdict: R | Exception = self._get(f"{self._meetings}/0")
         else:
             offers = [(topic, own), *self._collect(topic, alone_seconds)]
@@ -97,7 +99,7 @@ class Ranks:
         elif self.size > 1:
             self._await("close()", lambda: self._store.add("parted", 0) == self.size - 1)
 
-    def _collect(self, topic: str, alone_seconds: float) -> list[tuple[str, Any]]:
+    def _collect(self, topic: str, alone_seconds: float | None) -> list[tuple[str, Any]]:
         def arrivals() -> int:
             return self._store.add(f"{self._meetings}/arrivals", 0)
 
@@ -109,9 +111,11 @@ class Ranks:
             self._get(f"{self._meetings - 1}/0", delete=True)
         return offers
 
-    def _await(self, topic: str, is_ready: Callable[[], bool], seconds: float = math.inf) -> None:
+    def _await(
+        self, topic: str, is_ready: Callable[[], bool], seconds: float | None = None
+    ) -> None:
         started, pause = time.monotonic(), 0.0002
-        seconds = min(seconds, self._shared.timeout.total_seconds() or math.inf)
+        seconds = seconds or self._shared.timeout.total_seconds() or math.inf
         while not is_ready():
             if (now := time.monotonic()) > min(started + seconds, self.deadline):
                 raise Absent(

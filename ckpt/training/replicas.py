@@ -63,9 +63,7 @@ class Replicas:
         self._planned_for: list[str] | None = None
         self._diverged: set[str] = set()
 
-    def plan(
-        self, topic: str, items: list[Item], parts: list[torch.Tensor], alone_seconds: float
-    ) -> None:
+    def plan(self, topic: str, items: list[Item], parts: list[torch.Tensor]) -> None:
         """A meeting. A tensor that has once differed between ranks is never shared again."""
         if self._ranks.size == 1:
             self.is_stale = False
@@ -74,9 +72,7 @@ class Replicas:
         marks = fingerprints(parts, numbers)
         digests = {items[n].key: _digest(items[n], mark) for n, mark in marks.items()}
         offer = list(digests.values()), self.has_news(items)
-        shared, self.is_stale = self._ranks.decide(
-            topic, lambda: offer, _match, alone_seconds=alone_seconds
-        )
+        shared, self.is_stale = self._ranks.decide(topic, lambda: offer, _match)
         groups = {key: shared[digest] for key, digest in digests.items() if digest in shared}
         self._diverged |= {key for key in self.groups if key not in groups}
         self.groups, self._planned_for = groups, [item.key for _, item in _candidates(items)]

@@ -97,10 +97,7 @@ def _candidates(writer: Writer, mirror: Mirror | None) -> list[_Candidate]:
             raise ResurgeError(f"{error}; mend that, or drop mirror= to start over") from None
         log.warning("%s; going on without it", error)
         copies = []
-    for copy in copies:
-        rejected = (writer.path / f"{copy.label}.{why}" for why in ("suspect", "abandoned"))
-        if copy.step is not None and not any(path.exists() for path in rejected):
-            found.append(_Candidate(copy, True))
+    found += [_Candidate(c, True) for c in copies if not (c.step is None or writer.was_rejected(c))]
     return sorted(found, key=lambda candidate: -(candidate.checkpoint.step or 0))
 
 

@@ -110,7 +110,7 @@ class Restorer:
         manifest = reader.manifest
         if checkpoint.step not in (None, manifest.step):
             raise Damaged(f"it holds step {manifest.step}")
-        if expected:
+        if expected and ranks.rank == 0:  # whose config was saved
             if reason := identity.objection(manifest, self._home.job_run, identity.array_task()):
                 raise ResurgeError(
                     f"{folder} is another run's: {reason}; put {{run}} in the directory's path"

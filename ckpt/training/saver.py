@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ckpt.store.buffer import Proof
 from ckpt.store.directory import outline_name
@@ -22,6 +21,7 @@ from ckpt.training.replicas import Replicas
 from ckpt.training.stager import Course, Mixed, Staging
 from ckpt.training.state import TrainingState
 from ckpt.training.tree import Leaves, leaves_of, local_part, pickle_outline
+from ckpt.training.updates import Updates
 from slurm_hooks.core.log import log
 
 
@@ -34,8 +34,7 @@ class Saver:
         self._replicas = Replicas(ranks)
         self.committer = Committer(ranks, home, self.areas, self._replicas)
         self.job: Future[Outcome] | None = None
-        self.serial = 0
-        self.loss_was_applied = not state.optimizers
+        self._serial = 0
         self._copier = ThreadPoolExecutor(1, "resurge-copier")
         self._writer = ThreadPoolExecutor(1, "resurge-writer")
         self._signature: list[Any] = []
@@ -43,12 +42,12 @@ class Saver:
         self._layout: Layout | None = None
         self._courses: dict[bool, Course] = {}
         self._staging: Staging | None = None
-        self._hook = register_optimizer_step_pre_hook(torch.compiler.disable(self._before_update))
+        self.updates = Updates(state, self._await_copy)
 
     def start(self, order: Order) -> None:
         """The last save must be settled."""
         started, was_collecting = time.monotonic(), gc.isenabled()
-        self.serial += 1
+        self._serial += 1
         gc.disable()  # the many short-lived tuples would set off collections for nothing
         try:
             staged = self._stage(order)
@@ -75,23 +74,21 @@ class Saver:
     def close(self, *, leave_to_launcher: bool) -> None:
         self._copier.shutdown()
         self._writer.shutdown()
-        self._hook.remove()
+        self.updates.close()
         self.areas.close(leave_to_launcher=leave_to_launcher)
 
-    def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        # GradScaler may skip a fused optimizer's step from within.
-        self.loss_was_applied = not (self._state.has_scaler or hasattr(optimizer, "found_inf"))
+    def _await_copy(self) -> None:
         if staging := self._staging:
             staging.await_copy()
 
     @torch.no_grad()
     def _stage(self, order: Order) -> Staged | OSError:
-        tree = self._state.capture()
+        tree = self._state.capture(with_gradients=self.updates.are_accumulating())
         leaves = leaves_of(tree)
         parts = list(map(local_part, leaves.tensors))
         self._take_stock(leaves, parts)
         if plans := order.must_succeed or self._replicas.is_stale:
-            self._replicas.plan(order.topic, self._items, parts, order.alone_seconds)
+            self._replicas.plan(order.topic, self._items, parts)
         course = self._course(at_once=order.must_succeed or self._blocking)
         outline = course.layout.entries + pickle_outline((tree, order.extras), leaves)
         small_files = {outline_name(self._ranks.rank): outline}
@@ -103,7 +100,7 @@ class Saver:
         except OSError as error:  # the other ranks learn of it at the meeting
             return error
         self._staging = Staging(course, area, leaves.tensors, parts, compare=not plans)
-        return Staged(self.serial, self._staging, small_files, ranges, plans)
+        return Staged(self._serial, self._staging, small_files, ranges, plans)
 
     def _take_stock(self, leaves: Leaves, parts: list[torch.Tensor]) -> None:
         if (current := signature(leaves, parts)) != self._signature:

@@ -72,13 +72,17 @@ def listen_for_signals() -> dict[signal.Signals, Any]:
     return {number: signal.signal(number, _set_flag) for number in LEAVE_SIGNALS}
 
 
+def is_ours(handler: object) -> bool:
+    return handler is _set_flag
+
+
 def _set_flag(number: int, _frame: FrameType | None) -> None:
     own_slot().signal = number
 
 
 def _let_children_be_terminated() -> None:
     """multiprocessing ends its children with TERM, which is no request to the job."""
-    if signal.getsignal(signal.SIGTERM) is _set_flag:
+    if is_ours(signal.getsignal(signal.SIGTERM)):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 

@@ -45,6 +45,10 @@ class Course:
             n for n, item in enumerate(items) if item.is_frozen and item.device.type == "cpu"
         }
         self.gpus = {item.device for item in items if item.device.type == "cuda"}
+        self.reads_offloaded_at_once = any(
+            item.waits_for_optimizer and item.shape and item.device.type == "cpu" and not waiting
+            for item in items
+        )
         self.now: list[int] = []
         self.later: dict[str, list[int]] = defaultdict(list)  # by file
         self.sampled: dict[Any, list[int]] = defaultdict(list)  # by device and type
@@ -79,6 +83,8 @@ class Staging:
             for piece in self.layout.pieces
         ]
         self._held, area.marks = area.marks, {}
+        if course.reads_offloaded_at_once:  # it may still be on its way from the GPU
+            self._await_gpus()
         self._marks = fingerprints(parts, self._marked - course.waiting)
         self._copy(course.now)
         self._watched = [tensors[number] for number in course.waiting]
@@ -117,13 +123,19 @@ class Staging:
         return proof if self._compare else {}
 
     def non_finite(self) -> list[str]:
-        items = (self.layout.items[piece.box.number] for piece in self.layout.pieces)
-        pairs = zip(items, self.area.tensors, strict=True)
-        return non_finite((item.key, tensor) for item, tensor in pairs if item.must_be_finite)
+        items, unchanged = self.layout.items, self._unchanged()
+        return non_finite(
+            (items[box.number].key, tensor)
+            for (box, *_), tensor in zip(self.layout.pieces, self.area.tensors, strict=True)
+            if items[box.number].must_be_finite and box.number not in unchanged
+        )
+
+    def _unchanged(self) -> set[int]:
+        """The items that the area holds already."""
+        return {number for number, mark in self._held.items() if mark == self._marks.get(number)}
 
     def _copy(self, indices: list[int]) -> None:
-        pieces, held = self.layout.pieces, self._held
-        unchanged = {number for number in held if held[number] == self._marks.get(number)}
+        pieces, unchanged = self.layout.pieces, self._unchanged()
         indices = [index for index in indices if pieces[index].box.number not in unchanged]
         for file in {pieces[index].file for index in indices}:
             self.area.checksums.pop(file, None)
@@ -163,9 +175,9 @@ class Staging:
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             for gpu, step_end in self._step_ends.items():
-                stream = torch.cuda.Stream(gpu)
-                stream.wait_event(step_end)
-                stack.enter_context(torch.cuda.stream(stream))
+                torch.cuda.set_device(gpu)  # or this thread would open a context on GPU 0
+                step_end.synchronize()  # on the host, which reads offloaded state
+                stack.enter_context(torch.cuda.stream(torch.cuda.Stream(gpu)))
             yield
 
 

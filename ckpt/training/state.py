@@ -12,9 +12,11 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ckpt.training.adapters import adapted, is_zero
 from ckpt.training.finite import non_finite
 from ckpt.training.tree import key_of, leaves_of, local_part
 from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import one_line
 
 RESERVED_NAME = "_resurge"
 _BUILD_AS_BEFORE = "build it as before, or use a new directory"
@@ -48,10 +50,8 @@ class TrainingState:
         for name, given in objects.items():
             item = given._item if isinstance(given, PerRank) else given
             _check_entry(name, item)
-            self.objects[name] = (
-                _GeneratorState(item) if isinstance(item, torch.Generator) else item
-            )
-            if item is not given or isinstance(item, torch.utils.data.DataLoader):
+            self.objects[name] = adapted(item)
+            if item is not given or is_zero(item) or isinstance(item, torch.utils.data.DataLoader):
                 self.per_rank.add(name)
         self.modules = self._of_kind(nn.Module)
         self.optimizers = self._of_kind(torch.optim.Optimizer)
@@ -61,9 +61,14 @@ class TrainingState:
         self.born_non_finite = self._born_non_finite()
 
     @torch.no_grad()
-    def capture(self) -> dict[str, Any]:
+    def capture(self, *, with_gradients: bool = False) -> dict[str, Any]:
         """The tree shares its tensors with the objects."""
-        return {name: self._capture(name) for name in self.objects}
+        tree = self.capture_modules()  # first, as this gives FSDP2's modules their shards back
+        tree |= {name: self._capture(name) for name in self.objects if name not in tree}
+        if with_gradients:
+            parameters = self.optimized_parameters().items()
+            tree[RESERVED_NAME] = {key: {"grad": parameter.grad} for key, parameter in parameters}
+        return tree
 
     def capture_modules(self) -> dict[str, Any]:
         return {name: self._capture(name) for name in self.modules}
@@ -92,7 +97,10 @@ class TrainingState:
             if name in self.modules:
                 current = item.state_dict()  # it has the version marks that load_state_dict wants
                 current.update({key: saved[self._plain[name](key)] for key in current})
-                item.load_state_dict(current)
+                try:
+                    item.load_state_dict(current)
+                except RuntimeError as error:  # a buffer's shape, which some modules adapt to
+                    raise ResurgeError(f"{name}: {one_line(str(error))}") from None
             elif name in self.optimizers and _groups(saved) is not None:
                 self._load_optimizer(name, saved)
             elif _is_stateful(item):
@@ -100,6 +108,9 @@ class TrainingState:
             else:
                 item.clear()
                 item.update(saved)
+        if gradients := tree.get(RESERVED_NAME):
+            for key, parameter in self.optimized_parameters().items():
+                parameter.grad = gradients.get(key, {}).get("grad")
 
     def optimized_parameters(self) -> dict[str, torch.Tensor]:
         """Each optimizer's parameters, under the key that their state has in a checkpoint."""
@@ -179,17 +190,6 @@ class TrainingState:
                 loaded = optimizer.state.get(parameter, {}).get(field)
                 if field != "step" and torch.is_tensor(value) and torch.is_tensor(loaded):
                     optimizer.state[parameter][field] = value
-
-
-class _GeneratorState:
-    def __init__(self, generator: torch.Generator) -> None:
-        self._generator = generator
-
-    def state_dict(self) -> dict[str, torch.Tensor]:
-        return {"state": self._generator.get_state()}
-
-    def load_state_dict(self, saved: dict[str, torch.Tensor]) -> None:
-        self._generator.set_state(saved["state"])
 
 
 def _is_stateful(item: Any) -> bool:
@@ -274,7 +274,10 @@ def _check_tensors(live: dict[str, Any], saved: dict[str, Any], is_module: bool)
             continue  # an empty tensor is there to grow, and extra state is the module's business
         if key not in saved_tensors:
             raise ResurgeError(f"{key} is not in the checkpoint; {_BUILD_AS_BEFORE}")
-        if _describe(tensor) != _describe(saved_tensors[key]):
+        is_buffer = is_module and not isinstance(tensor, nn.Parameter)
+        if tensor.dtype != saved_tensors[key].dtype or (
+            tensor.shape != saved_tensors[key].shape and not is_buffer
+        ):
             raise ResurgeError(
                 f"{key} is {_describe(tensor)} but was saved as {_describe(saved_tensors[key])}; "
                 + _BUILD_AS_BEFORE

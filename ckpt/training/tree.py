@@ -8,6 +8,7 @@ each tensor.
 import io
 import pickle
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -55,10 +56,19 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+class ValuePickler(pickle.Pickler):
+    def reducer_override(self, item: Any) -> Any:
+        """A tensor's own way of pickling cannot read the newer types back, such as FP8."""
+        if type(item) is not torch.Tensor:
+            return NotImplemented
+        torch.save(item, file := io.BytesIO())
+        return partial(torch.load, weights_only=False), (io.BytesIO(file.getvalue()),)
+
+
 def pickle_outline(outline: object, leaves: Leaves) -> bytes:
     numbers = {id(tensor): number for number, tensor in enumerate(leaves.tensors)}
 
-    class Pickler(pickle.Pickler):
+    class Pickler(ValuePickler):
         def persistent_id(self, item: Any) -> int | None:
             return numbers.get(id(item))
 

@@ -11,11 +11,12 @@ import torch.distributed.checkpoint as dcp
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.ao.quantization import PerChannelMinMaxObserver
 from torch.utils._pytree import tree_map
 from training import assert_identical, copy_of, needs_cuda, restored_step, stock_load
 
 from ckpt.training import layout
-from resurge import Checkpointer
+from resurge import Checkpointer, ResurgeError
 
 DTYPES = [
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn),
@@ -152,3 +153,13 @@ def test_a_tensor_over_4_gib(folder):
 def test_many_tensors_make_few_files(folder):
     Checkpointer(folder, {"state": {n: torch.full([1 << 14], n) for n in range(600)}}).close()
     assert len(list(Path(folder, "step_0").iterdir())) < 12
+
+
+def test_a_buffer_may_have_another_shape_only_if_its_module_adapts(folder):
+    saved = {"adapts": PerChannelMinMaxObserver(), "fixed": nn.BatchNorm1d(3, affine=False)}
+    saved["adapts"](torch.rand(4, 2))
+    Checkpointer(folder, saved).close()
+    restored_step(folder, {"adapts": (loaded := PerChannelMinMaxObserver())})
+    assert_identical(loaded.state_dict(), saved["adapts"].state_dict())
+    with pytest.raises(ResurgeError, match="size mismatch for running_mean"):
+        restored_step(folder, {"fixed": nn.BatchNorm1d(2, affine=False)})

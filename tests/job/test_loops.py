@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import signal
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import numpy
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 from training import assert_identical
 
+from ckpt.training.tree import local_part
 from resurge import Checkpointer, ResurgeError
 
 
@@ -230,3 +232,108 @@ def test_an_epochs_tail_is_neither_skipped_nor_run_twice(folder):
         except KeyError:
             pass
     assert log == {"tails": 2}
+
+
+def by_micro_batches(folder, interruptions, wrapper):
+    seed(0)
+    model = network()
+    if wrapper == "fsdp":
+        fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)))
+    else:
+        model = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.AdamW(model.parameters())
+    seed(dist.get_rank())
+    with Checkpointer(folder, {"optimizer": optimizer, "model": model}) as checkpointer:
+        for step in range(checkpointer.restore(), 9):
+            is_last = step % 3 == 2
+            with nullcontext() if is_last or wrapper == "fsdp" else model.no_sync():
+                model(torch.randn(5, 4)).square().mean().backward()
+            if is_last:
+                optimizer.step()
+                optimizer.zero_grad()
+            if step in interruptions:
+                ask_to_leave()
+            with torch.no_grad():  # leaves FSDP2's parameters gathered
+                model(torch.ones(5, 4))
+            checkpointer.step()
+    return {key: local_part(value) for key, value in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_gradients_that_are_being_accumulated_are_saved(wrapper):
+    whole, _ = until_finished(2, by_micro_batches, "whole", [], wrapper)
+    resumed, comebacks = until_finished(2, by_micro_batches, "resumed", [0, 3], wrapper)
+    assert comebacks == 2
+    assert_identical(resumed, whole)
+
+
+def with_zero(folder, interruptions):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    seed(0)
+    model = nn.parallel.DistributedDataParallel(network())
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.1)
+    decay = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    state = {"model": model, "optimizer": optimizer, "decay": decay}
+    with Checkpointer(folder, state, config={"local_rank": dist.get_rank()}) as checkpointer:
+        for step in range(checkpointer.restore(), 6):
+            optimizer.zero_grad()
+            model(torch.randn(5, 4)).square().mean().backward()
+            optimizer.step()
+            decay.step()
+            if step in interruptions:
+                ask_to_leave()
+            checkpointer.step()
+    return model.state_dict()
+
+
+def test_zero_redundancy_optimizer_and_a_config_that_names_the_rank():
+    resumed, comebacks = until_finished(2, with_zero, "resumed", [2])
+    assert comebacks == 1
+    assert_identical(resumed, on_ranks(2, with_zero, "whole", []))
+
+
+class Bar:
+    """Wraps a loader as tqdm does."""
+
+    def __init__(self, iterable):
+        self.iterable = iterable
+
+    def __iter__(self):
+        yield from self.iterable
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("fatal", [(1, 0), (1, 2)], ids=["between epochs", "within one"])
+def test_a_loader_within_a_progress_bar(kind, fatal):
+    def attempt(folder, fatal):
+        seed(0)
+        loader = kind(range(12), 3, shuffle=True, generator=torch.Generator().manual_seed(1))
+        state = {"log": {"seen": []}} | ({} if kind is DataLoader else {"loader": loader})
+        with suppress(KeyError), Checkpointer(folder, state, every=1) as checkpointer:
+            for epoch in checkpointer.epochs(3):
+                for index, batch in checkpointer.batches(Bar(loader)):
+                    if (epoch, index) == fatal:
+                        raise KeyError
+                    state["log"]["seen"] += [batch, torch.rand(1)]
+                    checkpointer.step()
+                checkpointer.save()
+        return state["log"]
+
+    attempt("resumed", fatal)
+    assert_identical(attempt("resumed", None), attempt("whole", None))
+
+
+def test_the_best_from_an_epochs_tail_goes_on_with_the_next_epoch(folder):
+    with Checkpointer(folder, {}) as checkpointer:
+        for epoch in checkpointer.epochs(3):
+            for index, _ in checkpointer.batches(range(4)):
+                checkpointer.step()
+                if index == 1:
+                    checkpointer.save("middle")
+            if epoch == 0:
+                checkpointer.save("best")
+        checkpointer.restore("middle")
+        assert len(list(checkpointer.batches(range(5)))) == 5
+        checkpointer.restore("best")
+        assert list(checkpointer.epochs(3)) == [1, 2]

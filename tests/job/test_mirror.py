@@ -125,3 +125,12 @@ def test_a_broken_mirror_stops_no_training_and_is_caught_up_with(folder, caplog)
 def test_an_unknown_store_is_refused_at_once(folder):
     with pytest.raises(ResurgeError, match="cannot use the mirror"):
         Checkpointer(folder, {}, mirror="s4://bucket")
+
+
+def test_the_mirror_keeps_milestones_and_drops_what_the_run_went_back_from(folder):
+    train(folder, 3, mirror="mirror", keep_every=2)
+    train(folder, 8, mirror="mirror")
+    with Checkpointer(folder, build(), mirror="mirror", keep=1) as checkpointer:
+        checkpointer.restore("step_4")
+        checkpointer.step()
+    assert names(Path("mirror")) == ["step_2", "step_5"]

@@ -121,3 +121,16 @@ def test_export_writes_what_the_module_loads(folder, name, load):
 )
 def test_bad_paths_get_one_line(argv, said):
     assert_one_line_error(run("resurge", "ckpt", *argv, check=False), said)
+
+
+def test_looking_at_a_run_changes_nothing_in_it(folder):
+    train(folder, 9, keep=9)
+    before = {path: path.read_bytes() for path in folder.glob("step_*/*")}
+    for name in (None, "step_2"):
+        with Checkpointer(folder, {"model": build()["model"]}) as checkpointer:
+            checkpointer.restore(name)
+            if name:
+                checkpointer.save("chosen")
+    assert {path: path.read_bytes() for path in folder.glob("step_*/*")} == before
+    (folder / "chosen/manifest.json").unlink()
+    assert states("ls", folder)[1]["chosen"] == "damaged"

@@ -80,6 +80,8 @@ def test_a_final_save_that_fails_is_an_error(folder, monkeypatch):
 def test_milestones_escape_rotation(folder):
     train(folder, 12, every=2, keep=1, keep_every=5)
     assert names(folder) == ["step_10", "step_12", "step_5"]
+    train(folder, 14, keep=1)
+    assert names(folder) == ["step_10", "step_14", "step_5"]
 
 
 def step_and_report(folder, steps):
@@ -181,6 +183,15 @@ def test_another_config_stops_with_a_diff_unless_it_is_allowed(folder, caplog):
     train(folder, 6, config=changed)
 
 
+def test_a_config_of_ones_own_class_is_compared_by_its_fields(folder):
+    settings = type("Settings", (), {})()
+    settings.lr = 1
+    train(folder, 2, config=settings)
+    settings.lr = 2
+    with pytest.raises(ResurgeError, match="lr: 1 -> 2"):
+        train(folder, 2, config=settings)
+
+
 def test_a_huge_config_is_refused(folder):
     with pytest.raises(ResurgeError, match="over 1 MiB"):
         Checkpointer(folder, {}, config={"data": list(range(10**6))})
@@ -209,3 +220,26 @@ def close_last(folder):
 def test_close_survives_a_destroyed_process_group(folder):
     on_ranks(2, close_last, folder)
     assert names(folder) == ["step_1"]
+
+
+def test_an_average_without_gradients_must_be_finite_too(folder):
+    average = nn.Linear(2, 2).requires_grad_(False)
+    with (
+        pytest.raises(ResurgeError, match=r"ema\.bias is not finite"),
+        Checkpointer(folder, {"ema": average}, every=1) as checkpointer,
+    ):
+        checkpointer.step()
+        average.bias.fill_(math.inf)
+
+
+def test_exiting_with_zero_saves_the_final_state(folder):
+    with pytest.raises(SystemExit), Checkpointer(folder, {}) as checkpointer:
+        checkpointer.step()
+        raise SystemExit(0)
+    assert names(folder) == ["step_1"]
+
+
+def test_two_checkpointers_in_one_loop_are_warned_of(caplog):
+    with Checkpointer("a", {}), Checkpointer("b", {}) as second:
+        second.step()
+    assert caplog.text.count("give all the state to one") == 1

@@ -25,10 +25,10 @@ def writer_of(monkeypatch):
     monkeypatch.setattr(lease, "BEAT_SECONDS", 0.05)
     leases = {}
 
-    def make(path, keep=1, keep_every=0, **holder):
+    def make(path, keep=1, **holder):
         held = Lease(path, Holder(**{"run": "a", "attempt": None} | holder))
         leases[held.token] = held
-        return Writer(str(path), held.token, keep, keep_every)
+        return Writer(str(path), held.token, keep)
 
     make.leases = leases
     yield make

@@ -1,0 +1,65 @@
+"""What became of the saves: which are still owed, when to try again, and when to give up."""
+
+from ckpt.store import interval
+from ckpt.training.committer import Outcome
+from ckpt.training.home import Home
+from ckpt.training.schedule import Schedule
+from slurm_hooks.core.errors import FinalError
+
+# Each of the two buffers has its pages mapped by its first snapshot.
+_COLD_SNAPSHOTS = 2
+
+
+class Tally:
+    def __init__(self, home: Home, schedule: Schedule) -> None:
+        self._home, self._schedule = home, schedule
+        self.has_checkpoint = False
+        self._outcomes = self._failures_in_a_row = 0
+        self._unsaved: dict[str | None, Exception] = {}  # by name; None for the run's own saves
+
+    @property
+    def owes_a_save(self) -> bool:
+        return None in self._unsaved
+
+    def note(self, outcome: Outcome, step: int) -> None:
+        self._outcomes += 1
+        if outcome.problem:
+            self._note_failure(outcome, outcome.problem)
+            return
+        name, is_durable = outcome.order.manifest.name, outcome.order.is_durable
+        is_own_save, is_warm = is_durable and name is None, self._outcomes > _COLD_SNAPSHOTS
+        self._schedule.took(step, outcome.cost, is_durable=is_own_save, is_warm=is_warm)
+        self.has_checkpoint |= is_own_save
+        if is_durable:
+            self._unsaved.pop(name, None)
+            self._failures_in_a_row = 0
+
+    def require_saved(self, step: int) -> None:
+        if self._unsaved:
+            name, problem = self._unsaved.popitem()
+            raise self._cannot_save(name or f"step {step}", problem)
+
+    def _note_failure(self, outcome: Outcome, problem: Exception) -> None:
+        manifest, is_durable = outcome.order.manifest, outcome.order.is_durable
+        if is_durable:
+            self._unsaved[manifest.name] = problem
+        if not isinstance(problem, OSError):  # the next try will be taken with more care
+            self._schedule.failed(0, is_durable=is_durable)
+            return
+        self._failures_in_a_row += is_durable
+        if self._failures_in_a_row >= interval.FAILED_SAVES_UNTIL_STOPPING:
+            raise self._cannot_save(f"{self._failures_in_a_row} times in a row", problem)
+        seconds = interval.seconds_until_retry(max(self._failures_in_a_row, 1))
+        self._schedule.failed(seconds, is_durable=is_durable)
+        outlook = (
+            f"{manifest.name} stays as it was until you save it again"
+            if manifest.name
+            else f"earlier checkpoints are kept, and the next try is within {seconds:.0f} s"
+        )
+        self._home.warn(f"could not save {manifest.label}: {problem}; {outlook}")
+
+    def _cannot_save(self, what: str, problem: Exception) -> FinalError:
+        return FinalError(
+            f"could not save {what}: {problem}; earlier checkpoints in {self._home.path} are "
+            "whole, so make room there or mend it, and resume"
+        )
