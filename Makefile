@@ -18,6 +18,7 @@ lint: setup
 
 benchmark: setup
 	$(VENV)/bin/python benchmarks/recovery.py
+	$(VENV)/bin/python benchmarks/checkpoints.py
 
 setup: $(VENV)/installed
 

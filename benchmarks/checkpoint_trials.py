@@ -130,6 +130,7 @@ def stalls(top: Path) -> None:
                     getattr(future, "upload_completion", future).result()
                 seconds = slowest(time.perf_counter() - started) + figures[f"stall {name}"][-1]
                 figures[f"stretch {name}"].append(seconds)
+                figures[f"lost {name}"].append(seconds - figures["stretch none"][-1])
                 delete(top / "dcp", *(top / "ours").glob("step_*"))
     for values in figures.values():
         del values[:2]  # every way sets up its memory first
@@ -258,5 +259,5 @@ if __name__ == "__main__":
     TRIALS[trial](folder)
     if dist.get_rank() == 0:
         medians = {name: statistics.median(values) for name, values in figures.items()}
-        (folder / "figures.json").write_text(json.dumps({"medians": medians, "all": figures}))
+        (folder / "figures.json").write_text(json.dumps(medians))
     dist.destroy_process_group()

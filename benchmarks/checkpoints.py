@@ -1,0 +1,75 @@
+"""What saving and loading 1 GiB costs, beside torch.distributed.checkpoint and a raw write.
+
+Each trial of checkpoint_trials.py runs in new processes, and takes turns with its peers there.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from checkpoint_trials import GIB, TRIALS
+
+Medians = dict[str, dict[str, float]]
+
+
+def measure(trial: str, ranks: int, place: Path) -> dict[str, float]:
+    script = Path(__file__).with_name("checkpoint_trials.py")
+    with tempfile.TemporaryDirectory(prefix="resurge-benchmark-", dir=place) as folder:
+        launch = [sys.executable, "-m", "resurge", "run", f"--nproc-per-node={ranks}"]
+        done = subprocess.run(
+            [*launch, script, trial, folder],
+            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+            capture_output=True,
+            text=True,
+        )
+        if done.returncode:
+            sys.exit(done.stderr)
+        return json.loads(Path(folder, "figures.json").read_text())
+
+
+def report(medians: Medians, ranks: int) -> Iterator[str]:
+    def beside(what: str, ours: float, peer: str, theirs: float) -> str:
+        ratio = f"1/{theirs / ours:.1f}" if 1.5 * ours < theirs else f"{ours / theirs:.2f} times"
+        return f"{what:26}{ours * 1e3:8.1f} ms  {ratio:>11}  {peer} ({theirs * 1e3:.1f} ms)"
+
+    stalls, full, loads = medians["stalls"], medians["durability"], medians["loads"]
+    for peer in ("tuned", "default"):
+        yield beside(
+            "stall", stalls["stall resurge"], f"{peer} async_save", stalls[f"stall {peer}"]
+        )
+    yield beside("until durable", full["durable"], "a raw write", full["raw write"])
+    yield beside("3% changed", medians["increments"]["3% changed"], "a full save", full["durable"])
+    yield beside("cold load", loads["load cold"], "cold dcp.load", loads["dcp.load cold"])
+    for cache in ("warm", "cold"):
+        peer = f"{cache} dcp.load", loads[f"dcp.load {cache}"]
+        yield beside("load from memory", loads["load from memory"], *peer)
+    for trial in ("many tensors", "4 GiB"):
+        for name in ("stall", "durable"):
+            yield beside(f"{trial}: {name}", medians[trial][name], "the usual state", full[name])
+    lost = {way: stalls[f"lost {way}"] for way in ("resurge", "tuned", "default")}
+    yield "training lost per save: " + ", ".join(f"{w} {s * 1e3:.0f} ms" for w, s in lost.items())
+    pause = medians["pace"]["between snapshots"]
+    share = lost["resurge"] / pause
+    yield f"a snapshot every {pause:.1f} s; if each cost a save, {share:.2%} is lost"
+    yield f"step() with nothing due: {medians['idle steps']['100,000 steps'] * 10:.1f} µs"
+    yield f"extra memory: {medians['footprint']['extra memory'] / (GIB / ranks):.2f} times a share"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--place", type=Path, default=Path(), help="a folder on the disk to test")
+    options = parser.parse_args()
+    for ranks in options.ranks:
+        print(f"\n{ranks} rank{'s' * (ranks > 1)} on {os.cpu_count()} cores, medians:", flush=True)
+        medians = {trial: measure(trial, ranks, options.place) for trial in TRIALS}
+        print(*report(medians, ranks), sep="\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()
