@@ -117,6 +117,8 @@ class Epochs:
         assert at.rng_at_start
         set_rng_state(at.rng_at_start)
         _set_states(generators, at.generators_at_start)
+        if saves_itself:  # opens it now, whereas a wrapper would wait for the first batch
+            cast(Any, inner).state_dict()
         iterator = iter(loader)
         # Replaying the batches also replays the random streams of the loader's workers.
         for _ in islice(iterator, 0 if saves_itself else at.batches):
