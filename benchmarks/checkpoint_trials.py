@@ -28,8 +28,8 @@ from resurge import Checkpointer
 
 GIB = 1 << 30
 LAYERS = 98  # with AdamW's two moments, 588 tensors
-ROUNDS = 7
-STEPS_PER_SAVE = 12
+ROUNDS = 5
+STEPS_PER_SAVE = 8
 NEVER = 10**9
 
 figures: dict[str, list[float]] = defaultdict(list)
@@ -136,7 +136,7 @@ def stalls(top: Path) -> None:
         del values[:2]  # every way sets up its memory first
 
 
-def durability(top: Path, size: float = GIB, layers: int = LAYERS) -> None:
+def durability(top: Path, size: float = GIB, layers: int = LAYERS, rounds: int = ROUNDS) -> None:
     training, share = Training(size, layers), int(size) // dist.get_world_size()
     raw = mmap.mmap(-1, share)
     torch.frombuffer(raw, dtype=torch.int64).random_()
@@ -151,7 +151,7 @@ def durability(top: Path, size: float = GIB, layers: int = LAYERS) -> None:
         os.close(descriptor)
 
     with Checkpointer(top / "ours", training.state, every=1, keep=100) as checkpointer:
-        for _ in range(2 + ROUNDS):
+        for _ in range(1 + rounds):
             training.step()
             timed("raw write", write_raw)
             delete(top / "raw")
@@ -162,7 +162,7 @@ def durability(top: Path, size: float = GIB, layers: int = LAYERS) -> None:
             checkpointer.wait()
             delete(*(top / "ours").glob("step_*"))
     for values in figures.values():
-        del values[:2]
+        del values[0]  # its two saves have set up the two buffers
 
 
 def increments(top: Path) -> None:
@@ -248,8 +248,8 @@ TRIALS: dict[str, Callable[[Path], None]] = {
     "idle steps": idle_steps,
     "footprint": footprint,
     "pace": pace,
-    "many tensors": lambda top: durability(top, layers=10 * LAYERS),
-    "4 GiB": lambda top: durability(top, size=4 * GIB),
+    "many tensors": lambda top: durability(top, layers=10 * LAYERS, rounds=3),
+    "4 GiB": lambda top: durability(top, size=4 * GIB, rounds=3),
 }
 
 if __name__ == "__main__":

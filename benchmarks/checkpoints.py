@@ -18,6 +18,7 @@ Medians = dict[str, dict[str, float]]
 
 
 def measure(trial: str, ranks: int, place: Path) -> dict[str, float]:
+    print(f"  running {trial}", file=sys.stderr, flush=True)
     script = Path(__file__).with_name("checkpoint_trials.py")
     with tempfile.TemporaryDirectory(prefix="resurge-benchmark-", dir=place) as folder:
         launch = [sys.executable, "-m", "resurge", "run", f"--nproc-per-node={ranks}"]
