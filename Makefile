@@ -8,6 +8,7 @@ demo: setup
 	$(VENV)/bin/resurge demo
 
 test: setup $(VENV)/seaweedfs
+	@sh .ci/install-system-packages --tests
 	$(VENV)/bin/pytest --numprocesses=3 --dist=worksteal
 
 lint: setup
@@ -19,6 +20,9 @@ lint: setup
 benchmark: setup
 	$(VENV)/bin/python benchmarks/recovery.py
 	$(VENV)/bin/python benchmarks/checkpoints.py
+	$(VENV)/bin/pip install --quiet nvidia-resiliency-ext==0.4.1
+	$(VENV)/bin/python benchmarks/launcher.py
+	$(VENV)/bin/python benchmarks/coordination.py
 
 setup: $(VENV)/installed
 

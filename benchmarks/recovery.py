@@ -15,7 +15,6 @@ from pathlib import Path
 
 from resurge.rehearsal.driver import ExampleRun
 from resurge.rehearsal.sandbox import Sandbox
-from slurm_hooks.core.events import Kind
 
 PEER = "plain `scontrol requeue`"
 WAYS = ("Resurge, job from `resurge sbatch`", "Resurge, job from `sbatch`", PEER)
@@ -33,7 +32,7 @@ def seconds_to_recover(way: str) -> float:
             if way == PEER:
                 run.command("scontrol", "requeue", run.first_job)
                 sandbox.slurm.update_node(fault.node, State="DRAIN", Reason="XID 79")
-            return run.await_event(Kind.TRAINING, after=fault.time, timeout=400).time - fault.time
+            return run.await_recovery(fault, timeout=400).time - fault.time
         finally:
             sandbox.down()
 

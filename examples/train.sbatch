@@ -4,4 +4,4 @@
 #SBATCH --nodes=2 --ntasks-per-node=1 --gpus-per-node=2 --cpus-per-task=2
 #SBATCH --time=30
 
-srun resurge run --nproc-per-node=2 train.py "$@"
+srun resurge run train.py "$@"

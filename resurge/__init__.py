@@ -1,24 +1,30 @@
 """Resurge keeps PyTorch training alive on Slurm."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from slurm_hooks.core.errors import ResurgeError
 
 if TYPE_CHECKING:
+    from ckpt.training.batches import GlobalBatches
     from ckpt.training.checkpointer import Checkpointer
     from ckpt.training.state import PerRank
 
-__all__ = ["Checkpointer", "PerRank", "ResurgeError"]
+__all__ = ["Checkpointer", "GlobalBatches", "PerRank", "ResurgeError"]
+
+# Imported on demand, because they import torch, which nodes and the controller do not have.
+_MODULES = {"Checkpointer": "checkpointer", "GlobalBatches": "batches", "PerRank": "state"}
 
 
 def __getattr__(name: str) -> Any:
-    # On demand, because they import torch, which nodes and the controller do not have.
-    if name == "Checkpointer":
-        from ckpt.training.checkpointer import Checkpointer
-
-        return Checkpointer
-    if name == "PerRank":
-        from ckpt.training.state import PerRank
-
-        return PerRank
-    raise AttributeError(f"module 'resurge' has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'resurge' has no attribute {name!r}")
+    try:
+        return getattr(importlib.import_module(f"ckpt.training.{_MODULES[name]}"), name)
+    except ModuleNotFoundError as error:
+        if error.name != "ckpt.training":
+            raise
+        raise ResurgeError(
+            f"{importlib.import_module('ckpt').__file__} hides Resurge's package `ckpt`; "
+            "rename it, or start the script with `resurge run`"
+        ) from None

@@ -1,87 +1,152 @@
 """What one launcher does for all: it keeps the run's record, and deals with Slurm."""
 
+import functools
+import os
+import re
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from ckpt.launcher.verdict import Request, Verdict, explain_signal
+from ckpt.launcher import deadline
+from ckpt.launcher.messages import Status
+from ckpt.launcher.verdict import Verdict
 from ckpt.runs import identity
 from ckpt.runs.budget import budget_objection
 from ckpt.runs.current import CurrentRun
+from ckpt.runs.history import History
 from ckpt.runs.record import RunRecord
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Attempt, Kind, one_line
+from slurm_hooks.core.events import Attempt, Event, Kind, one_line
 from slurm_hooks.core.log import log
-from slurm_hooks.slurm.client import Slurm
+from slurm_hooks.slurm.client import Slurm, SlurmError
 
 # Brings an attempt back, and says what it did.
 BringBack = Callable[[Slurm, RunRecord, Attempt, Cause], str]
 
+_SECONDS_BETWEEN_QUERIES = 300
+_SLURMS_KILL_WAIT = 30
+
 
 class Clerk:
     def __init__(self, config: Config, bring_back: BringBack) -> None:
-        self._run = CurrentRun(config, create=True)
+        self.run = run = CurrentRun(config, create=True)
+        self.can_come_back = bool(run.record and run.batch)
         self._bring_back = None if config.controller.enabled else bring_back
-        self.run_id = self._run.record.id if self._run.record else "none"
+        self._events: list[Event] = []  # what there is to go by without a record
+        self._job, self._asked_at = run.job, time.monotonic()
 
-    @property
-    def variables(self) -> dict[str, str]:
+    def variables(self, rendezvous_id: str) -> dict[str, str]:
         """For the workers. If the user's own run id will not do, the Checkpointer says so."""
+        record, launch = self.run.record, os.urandom(4).hex()
+        variables = {
+            "TORCHELASTIC_RUN_ID": rendezvous_id or (record.id if record else launch),
+            identity.LAUNCH_VARIABLE: launch,
+        }
         with suppress(ResurgeError):
-            if self._run.record:
-                return {identity.VARIABLE: identity.run_id(self._run.record).text}
-        return {}
+            if record:
+                variables[identity.VARIABLE] = identity.run_id(record).text
+                variables["TORCH_FR_DUMP_TEMP_FILE"] = str(record.folder / "flight_recorder_rank_")
+        return variables
+
+    def history(self) -> History:
+        return self.run.history() if self.run.record else History(self._events)
+
+    def note(
+        self, kind: Kind, reason: str, cause: Cause | None = None, **figures: int | float | str
+    ) -> None:
+        self.run.note(kind, reason, cause, **figures)
+        if not self.run.record:
+            self._events.append(Event(kind=kind, reason=reason, cause=cause, figures=figures))
+
+    def note_progress(self, saved_step: int) -> None:
+        """Where there is a record, the workers have told it themselves."""
+        if saved_step >= 0 and not self.run.record:
+            self.note(Kind.SAVED, "saved", step=saved_step)
 
     def objection_to_starting(self) -> str | None:
         """Slurm can revive a job that was cancelled, or that has a successor already."""
-        history, attempt = self._run.history(), self._run.attempt
+        history, attempt = self.run.history(), self.run.attempt
         if attempt is None:
             return None
         if successor := history.successors.get(attempt.job):
             return f"this run has moved on to job {successor}"
-        if self._run.batch and history.last(Kind.INTERRUPTED, attempt=attempt):
+        if self.run.batch and history.last(Kind.INTERRUPTED, attempt=attempt):
             return "an earlier step of this job was interrupted, and has yet to finish"
         cancelled = history.last(Kind.CANCELLED)
         # A job that resubmits itself can still be cancelled before it ends.
         for former, successor in history.successors.items():
-            job = self._run.ask_slurm(former) if successor == attempt.job else None
+            job = self.run.ask_slurm(former) if successor == attempt.job else None
             if job and job.state == "CANCELLED" and not cancelled:
-                self._run.note(Kind.CANCELLED, f"job {former} was cancelled", Cause.CANCELLED)
+                self.run.note(Kind.CANCELLED, f"job {former} was cancelled", Cause.CANCELLED)
                 return f"job {former}, which this one continues, was cancelled"
         return "this run was cancelled; submit it anew to go on" if cancelled else None
 
-    def announce_start(self, ranks: int, nodes: list[str]) -> None:
-        reason = f"started {ranks} rank{'s' * (ranks > 1)} on {', '.join(nodes)}"
-        self._run.note(Kind.STARTED, reason, ranks=ranks)
+    def note_loss(self, status: Status) -> None:
+        self.note(Kind.TROUBLE, f"lost contact with {status.node}", launcher=status.id)
 
-    def announce_rescue(self, step: int, directory: str) -> None:
-        reason = f"saved step {step} from the workers' memory"
-        log.info("%s", reason)
-        self._run.note(Kind.SAVED, reason, step=step, directory=one_line(directory))
+    def has_given_up_on(self, launcher: int) -> bool:
+        """Whether the chair, out of that launcher's reach, is alive and has noted its loss."""
+        return any(e.figures.get("launcher") == launcher for e in self.history().all(Kind.TROUBLE))
 
-    def explain(self, request: Request | None) -> Request | None:
-        attempt = self._run.attempt
-        if not (request and request.cause is Cause.SIGNAL and attempt):
-            return request
-        job = self._run.ask_slurm(attempt.job)
-        return explain_signal(request, attempt, job, time.time()) if job else request
+    def seconds_until_time_limit(self, longest_step: float) -> float | None:
+        """None until it is time to save. An admin can move the limit, so Slurm is asked again."""
+        is_due = time.time() > deadline.time_to_save(self._job, longest_step)
+        if time.monotonic() - self._asked_at > (1 if is_due else _SECONDS_BETWEEN_QUERIES):
+            self._ask()
+            if self._job and time.time() > deadline.time_to_save(self._job, longest_step):
+                return self._job.end_time - time.time()
+        return None
 
-    def conclude(self, verdict: Verdict) -> Verdict:
+    def seconds_to_leave(self, given: float | None) -> float:
+        self._ask()
+        kill_wait = self._kill_wait if self._job else 0
+        return deadline.seconds_to_leave(self._job, kill_wait, time.time(), given)
+
+    def explain(self, asked: Verdict | None) -> Verdict | None:
+        if not (asked and asked.cause is Cause.SIGNAL and self.run.attempt):
+            return asked
+        self._ask()
+        job, attempt = self._job, self.run.attempt
+        return deadline.explain_signal(asked, attempt, job, time.time()) if job else asked
+
+    def conclude(self, verdict: Verdict, *, show_traceback: bool = False) -> int:
         """Apply the budget, record the verdict and, with no controller, bring the job back."""
         cause = verdict.cause or Cause.UNKNOWN
         if verdict.kind is Kind.INTERRUPTED and (
-            objection := budget_objection(self._run.history(), cause)
+            objection := budget_objection(self.history(), cause)
         ):
-            verdict = Verdict(Kind.FAILED, cause, f"{objection}: {verdict.reason}", 1)
-        self._run.note(verdict.kind, verdict.reason, verdict.cause)
+            reason = f"{objection}: {verdict.reason}"
+            verdict = verdict._replace(kind=Kind.FAILED, reason=reason, exit_code=1)
+        self.note(verdict.kind, verdict.reason, verdict.cause)
+        if show_traceback and verdict.kind is Kind.FAILED:
+            sys.stderr.write(verdict.traceback)
         if verdict.kind is not Kind.FINISHED:
-            log.warning("%s: %s", verdict.kind.value, one_line(verdict.reason))
-        record, attempt = self._run.record, self._run.attempt
+            announce(verdict.kind.value, verdict)
+        record, attempt = self.run.record, self.run.attempt
         if verdict.kind is Kind.INTERRUPTED and self._bring_back and record and attempt:
             try:
-                log.info("%s", self._bring_back(self._run.slurm, record, attempt, cause))
+                log.info("%s", self._bring_back(self.run.slurm, record, attempt, cause))
             except (ResurgeError, OSError) as error:
                 log.error("not brought back: %s; try `resurge resume %s`", error, attempt.job)
-        return verdict
+        return verdict.exit_code
+
+    def _ask(self) -> None:
+        if self.run.attempt:
+            self._job = self.run.ask_slurm(self.run.attempt.job) or self._job
+        self._asked_at = time.monotonic()
+
+    @functools.cached_property
+    def _kill_wait(self) -> float:
+        with suppress(SlurmError):
+            if seconds := re.match(r"\d+", self.run.slurm.setting("KillWait")):
+                return int(seconds[0])
+        return _SLURMS_KILL_WAIT
+
+
+def announce(what: str, verdict: Verdict) -> None:
+    """`resurge explain` reads the cause back."""
+    cause = verdict.cause or Cause.UNKNOWN
+    log.warning("%s: %s [%s]", what, one_line(verdict.reason), cause.value)

@@ -1,34 +1,78 @@
-"""The launcher's entry: the quick checks, before the seconds that importing torch takes."""
+"""The launcher's entry: the quick checks, the import of torch, and the way out."""
 
 import importlib.util
-from collections.abc import Sequence
+import logging
+import os
+import resource
+import sys
+from typing import NoReturn
 
-from ckpt.launcher import signals
-from ckpt.launcher.clerk import BringBack
-from ckpt.launcher.rendezvous import Place
+from ckpt.launcher import environment, signals, warm
+from ckpt.launcher.clerk import BringBack, announce
+from ckpt.launcher.nursery import NurseryLost
+from ckpt.launcher.options import Options
+from ckpt.launcher.place import count_workers, find_place, sees_only_its_own_gpus
+from ckpt.launcher.verdict import Ended, interrupted
+from ckpt.launcher.workers import Workers
 from ckpt.runs.current import config_or_defaults
+from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.log import log
 from slurm_hooks.slurm.model import current_attempt
 
+_WORKERS_WITHIN_USUAL_LIMITS = 64  # each takes five descriptors
 
-def launch(
-    command: Sequence[str], nproc_per_node: int, shutdown_timeout: float, bring_back: BringBack
-) -> int:
-    """Run `command`, a script and its arguments, and return 0, 75 or a code of failure."""
+
+def launch(options: Options, bring_back: BringBack) -> NoReturn:
+    """Exit with 0, 75 or a code of failure."""
     signals.listen()
     if not importlib.util.find_spec("torch"):
         raise ResurgeError("`resurge run` needs PyTorch; install Resurge with its [torch] extra")
-    place = Place.from_environment()
-    if current_attempt() and not place.step:
-        log.warning("started without srun: one node only, and --signal will not reach this process")
+    place = find_place(options)
+    if current_attempt() and "SLURM_STEP_NUM_TASKS" not in os.environ:
+        log.warning("started without srun, so Slurm's --signal will not reach this process")
+    count = count_workers(options.nproc_per_node, place.siblings)
+    os.environ.update(environment.defaults_for_all(os.environ, count, place.siblings))
+    is_warm = options.warm_start and options.kind != "program"
+    if is_warm and not (is_warm := warm.preload()):
+        log.warning("importing torch has started the GPU's driver, so workers start cold")
+    if count > _WORKERS_WITHIN_USUAL_LIMITS:
+        _allow_all_descriptors()
+    has_own_gpus = sees_only_its_own_gpus(count, place.siblings)
+    workers = Workers(options, count, is_warm=is_warm, has_own_gpus=has_own_gpus)
 
-    from ckpt.launcher.attempt import Launch, run_attempt
+    from ckpt.launcher.member import Launch, Member
+    from ckpt.launcher.rendezvous import meet
 
+    _prepare_to_serve()
     config = config_or_defaults()
     try:
-        return run_attempt(
-            Launch(command, nproc_per_node, shutdown_timeout, place, config, bring_back)
-        )
+        meeting = meet(options.rendezvous, place, config.node.address)
+        exit_code = Member(Launch(options, place, config, bring_back), meeting, workers).run()
+    except (Ended, NurseryLost) as end:
+        lost = interrupted(Cause.UNKNOWN, "the workers' parent process was killed")
+        verdict = end.verdict if isinstance(end, Ended) else lost
+        announce(verdict.kind.value, verdict)
+        exit_code = verdict.exit_code
+    except (ResurgeError, OSError) as error:
+        log.error("error: %s", error)
+        exit_code = 1
     finally:
-        signals.ignore()
+        workers.close()
+    os._exit(exit_code)  # a thread may be stuck in a call to a store that is gone
+
+
+def _allow_all_descriptors() -> None:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _prepare_to_serve() -> None:
+    """The workers' parent is forked already, so they inherit none of this."""
+    _allow_all_descriptors()  # a connection for each rank
+    # torch's C++ prints a page of frames for each connection that breaks. We say it in a line.
+    sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    for handler in log.handlers:
+        if isinstance(handler, logging.StreamHandler):
+            handler.setStream(sys.stderr)

@@ -1,60 +1,146 @@
-"""Where this launcher stands among the job's launchers, and how it finds the first of them."""
+"""Finding the launchers' store, or serving it."""
 
+import ipaddress
 import os
 import socket
+import time
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
+from ckpt.launcher import signals
+from ckpt.launcher.board import Connect, TorchBoard, serve
+from ckpt.launcher.clock import Clock, pauses
+from ckpt.launcher.options import Endpoint, Rendezvous
+from ckpt.launcher.place import Place
+from ckpt.launcher.verdict import Ended, signalled
 from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.log import log
 
-# Slurm numbers the batch script, the external step and salloc's shell from here up.
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+T = TypeVar("T")
+
+_LOOPBACK = "127.0.0.1"
+_SECONDS_UNTIL_SAYING_SO = 15
 
 
 @dataclass(frozen=True)
-class Place:
-    rank: int = 0
-    size: int = 1
-    step: str = ""  # names one srun; empty without srun
+class Address:
+    """At which the others reach this launcher."""
 
-    @classmethod
-    def from_environment(cls) -> "Place":
-        env = os.environ
-        if not 0 <= int(env.get("SLURM_STEP_ID", -1)) < _FIRST_SPECIAL_STEP:
-            return cls()
-        tasks, nodes = int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_STEP_NUM_NODES"])
-        if tasks != nodes:
-            raise ResurgeError(
-                f"srun started {tasks} launchers on {nodes} nodes; use --ntasks-per-node=1, "
-                "and --nproc-per-node for the workers"
+    host: str
+    is_exclusive: bool  # it listens on no other
+
+    def listen(self, port: int = 0) -> tuple[Endpoint, socket.socket]:
+        both = socket.has_dualstack_ipv6() and not self.is_exclusive
+        family = socket.AF_INET6 if both or ":" in self.host else socket.AF_INET
+        where = self.host if self.is_exclusive else ""
+        try:
+            server = socket.create_server(
+                (where, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
             )
-        # srun's port is random, which keeps a file left by a killed job from matching.
-        names = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT")
-        step = "-".join(env.get(name, "0") for name in names)
-        return cls(int(env["SLURM_PROCID"]), tasks, step)
+        except OSError as error:
+            raise ResurgeError(
+                f"cannot listen on {Endpoint(self.host, port)}: {error.strerror}; "
+                "choose another --master-port, or check --local-addr and node.address"
+            ) from None
+        return Endpoint(self.host, server.getsockname()[1]), server
 
 
-def listen(place: Place, configured_address: str) -> tuple[socket.socket, str]:
-    """A socket on a free port, and the address at which the others reach it."""
-    address = "127.0.0.1" if place.size == 1 else configured_address
+@dataclass(frozen=True)
+class Meeting:
+    connect: Connect
+    address: Address
+    store: Endpoint | None = None  # None for etcd
+    server: object = None  # keeps the store alive, in the launcher that serves it
+    address_file: Path | None = None
+
+
+def meet(wish: Rendezvous, place: Place, configured_address: str) -> Meeting:
+    """Under Slurm, with no endpoint given, the first launcher leaves its address in a file."""
+    if wish.endpoints and not wish.endpoints[0].host:  # a port or a node's rank, but no address
+        alone = [wish.endpoints[0]._replace(host=_LOOPBACK)]
+        wish = replace(wish, endpoints=[] if place.step else alone)
+    given, job = next(iter(wish.endpoints), None), place.step or wish.id
+    if wish.backend == "etcd" and not job:
+        raise ResurgeError("--rdzv-backend=etcd needs an --rdzv-id that no other job has")
+    chosen = wish.local_addr or configured_address
+    if place.nodes == 1 or (given and _is_loopback(given.host) and wish.backend != "etcd"):
+        chosen = wish.local_addr or _LOOPBACK
+    address = Address(chosen or socket.gethostname(), is_exclusive=bool(chosen))
+    if wish.backend == "etcd":
+        _await(lambda: any(map(_answers, wish.endpoints)), f"etcd at {given}", wish.join_timeout)
+        return Meeting(_etcd(wish, job), address)
+    if not place.store and (listening := _host(wish, place, address)):
+        store, listener = listening
+        address = Address(chosen or store.host, address.is_exclusive)
+        server = serve(store, listener.detach())
+        file = _publish(place, store) if place.step and not given else None
+        return Meeting(partial(TorchBoard, store, job), address, store, server, file)
+    what = "the first node's address, which it leaves in the folder that the job came from"
+    store = place.store or given or _await(partial(_look_up, place), what, wish.join_timeout)
+    _await(partial(_answers, store), f"the first node at {store}", wish.join_timeout)
+    return Meeting(partial(TorchBoard, store, job), address, store)
+
+
+def _host(
+    wish: Rendezvous, place: Place, address: Address
+) -> tuple[Endpoint, socket.socket] | None:
+    if not wish.endpoints:
+        return None if place.position and place.step else address.listen()
+    given = wish.endpoints[0]
+    if place.nodes * place.siblings == 1:
+        return address.listen(given.port if wish.backend == "static" else 0)
+    own = Address(given.host, is_exclusive=address.is_exclusive)
+    if wish.backend == "static" or wish.is_host is not None:
+        is_host = not place.position if wish.is_host is None else wish.is_host
+        return own.listen(given.port) if is_host else None
+    with suppress(OSError, ResurgeError):  # it is another host's, or a neighbour was quicker
+        Address(given.host, is_exclusive=True).listen()[1].close()
+        return own.listen(given.port)
+    return None
+
+
+def _etcd(wish: Rendezvous, job: str) -> Connect:
     try:
-        if address:
-            family = socket.AF_INET6 if ":" in address else socket.AF_INET
-            return socket.create_server((address, 0), family=family), address
-        both = socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if both else socket.AF_INET
-        server = socket.create_server(("", 0), family=family, dualstack_ipv6=both)
-        return server, socket.gethostname()
-    except OSError as error:
-        raise ResurgeError(f"cannot listen on {address!r}: {error}; check node.address") from None
+        from ckpt.launcher.etcd import EtcdBoard
+    except ImportError:
+        raise ResurgeError("etcd needs etcd3gw; install Resurge with its [etcd] extra") from None
+    return partial(EtcdBoard, wish, job)
 
 
-def publish(place: Place, address: str, port: int) -> Path:
-    """Leave the address in a file that the other nodes can read. The caller removes it."""
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def _answers(endpoint: Endpoint) -> bool:
+    with suppress(OSError), socket.create_connection(endpoint, timeout=1):
+        return True
+    return False
+
+
+def _await(look: Callable[[], T | None], what: str, seconds: float) -> T:
+    clock, delays, has_said_so = Clock(), pauses(0.02, 0.5), False
+    while not (found := look()):
+        if request := signals.latest():
+            raise Ended(signalled(request))
+        if clock() > seconds:
+            raise ResurgeError(f"waited {seconds:g} s for {what}; check that this node reaches it")
+        if clock() > _SECONDS_UNTIL_SAYING_SO and not has_said_so:
+            log.info("waiting for %s", what)
+            has_said_so = True
+        time.sleep(next(delays))
+    return found
+
+
+def _publish(place: Place, store: Endpoint) -> Path:
     for path in _address_files(place):
         with suppress(OSError):
-            path.write_text(f"{address} {port}\n")
+            path.write_text(f"{store.host} {store.port}\n")
             return path
     raise ResurgeError(
         f"cannot write to {Path.cwd()}, through which the nodes find each other; "
@@ -62,14 +148,14 @@ def publish(place: Place, address: str, port: int) -> Path:
     )
 
 
-def look_up(place: Place) -> tuple[str, int] | None:
+def _look_up(place: Place) -> Endpoint | None:
     for path in _address_files(place):
         with suppress(OSError):
             # Opening the folder makes NFS forget that the file was missing a moment ago.
             os.close(os.open(path.parent, os.O_RDONLY))
             if (text := path.read_text()).endswith("\n"):
-                address, port = text.split()
-                return address, int(port)
+                host, port = text.split()
+                return Endpoint(host, int(port))
     return None
 
 

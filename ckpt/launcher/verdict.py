@@ -1,127 +1,140 @@
-"""From how each worker ended to one verdict on the attempt. Pure."""
+"""From how each worker ended to one verdict on them all. Pure."""
 
 import signal
 from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
 
-import msgspec
-
-from ckpt.diagnosis.errors import diagnose
+from ckpt.diagnosis.errors import Clue, Weight, diagnose
+from ckpt.launcher.messages import Failure, Request, Status, WorkerState
+from ckpt.training.slot import Activity
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.events import EXIT_INTERRUPTED, Attempt, Kind
-from slurm_hooks.slurm.model import Job
+from slurm_hooks.core.events import EXIT_INTERRUPTED, Kind
 
-# A warning signal this close to the time limit is taken for Slurm's --signal.
-_NEAR_TIME_LIMIT_SECONDS = 15 * 60
-
-
-class Request(msgspec.Struct, frozen=True):
-    """Why the job was asked to leave."""
-
-    cause: Cause
-    reason: str
-    signal: int = signal.SIGUSR1.value
+# These mean that a person wants the run ended, not saved and brought back.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
-class WorkerEnd(msgspec.Struct, frozen=True, kw_only=True):
-    rank: int
-    exit_code: int | None  # negative for a signal; None while it runs, or if we killed it
-    saved_step: int | None = None  # set once it has saved in order to leave
-    error: str = ""
-    is_final: bool = False
-    time: float = 0
+class Scope(Enum):
+    """What would have to change for the run to go on."""
 
-    @property
-    def failed(self) -> bool:
-        return self.saved_step is None and self.exit_code not in (None, 0, EXIT_INTERRUPTED)
+    WORKERS = auto()
+    NODES = auto()
+    JOB = auto()
 
 
-class NodeEnd(msgspec.Struct, frozen=True):
-    node: str
-    workers: list[WorkerEnd]
-    drained: Request | None = None
-    stopped: Request | None = None  # by a person, as with Ctrl-C
-
-
-class Verdict(msgspec.Struct, frozen=True):
+class Verdict(NamedTuple):
     kind: Kind
     cause: Cause | None
     reason: str
     exit_code: int
+    scope: Scope = Scope.JOB
+    culprit: Status | None = None
+    exception: str = ""  # the script's own, by type, line and step
+    traceback: str = ""
+
+    @property
+    def is_optional(self) -> bool:
+        """The workers could as well have gone on."""
+        return self.cause in (Cause.RESIZED, Cause.STRAGGLER)
 
 
-def interrupted(cause: Cause, reason: str) -> Verdict:
-    return Verdict(Kind.INTERRUPTED, cause, reason, EXIT_INTERRUPTED)
+class Ended(Exception):
+    """The launcher can go no further."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
 
 
-def stopped(request: Request) -> Verdict:
-    return Verdict(Kind.FAILED, Cause.CANCELLED, request.reason, 128 + request.signal)
+def interrupted(
+    cause: Cause, reason: str, scope: Scope = Scope.JOB, culprit: Status | None = None
+) -> Verdict:
+    return Verdict(Kind.INTERRUPTED, cause, reason, EXIT_INTERRUPTED, scope, culprit)
 
 
-def judge(ends: Sequence[NodeEnd], lost_nodes: Sequence[str], request: Request | None) -> Verdict:
-    workers = [worker for end in ends for worker in end.workers]
-    if not lost_nodes and all(
-        worker.exit_code == 0 and worker.saved_step is None for worker in workers
-    ):
-        return Verdict(Kind.FINISHED, None, "all ranks finished", 0)
-    if stop := next((end.stopped for end in ends if end.stopped), None):
-        return stopped(stop)
-
-    failure = _first_failure(ends)
-    # A drain explains whatever else went wrong, and any request excuses the failures after it.
-    if request := next((end.drained for end in ends if end.drained), request):
-        saved = [worker.saved_step for worker in workers if worker.saved_step is not None]
-        unsaved = failure.reason if failure else "left without a new checkpoint"
-        outcome = f"saved step {saved[0]}" if saved else unsaved
-        return interrupted(request.cause, f"{request.reason}; {outcome}")
-    if lost_nodes:
-        return interrupted(Cause.NODE_FAILURE, f"lost contact with {', '.join(lost_nodes)}")
-    return failure or interrupted(Cause.UNKNOWN, "the workers were ended")
-
-
-def explain_signal(request: Request, attempt: Attempt, job: Job, now: float) -> Request:
-    """Learn from the job's state what a signal meant. The signal itself does not say."""
-    seconds_left = job.end_time - now
-    if job.preempted:
-        cause, reason = Cause.PREEMPTED, "preempted"
-    elif job.reason == "TimeLimit":
-        cause, reason = Cause.TIME_LIMIT, "the time limit was reached"
-    elif job.restarts > attempt.restarts:
-        cause, reason = Cause.SIGNAL, "Slurm requeued the job"
-    elif job.running and job.end_time and seconds_left < _NEAR_TIME_LIMIT_SECONDS:
-        cause, reason = Cause.TIME_LIMIT, f"{max(seconds_left, 0):.0f} s from the time limit"
-    else:
-        return request
-    return Request(cause, f"{reason} ({request.reason})", request.signal)
+def signalled(request: Request, scope: Scope = Scope.JOB) -> Verdict:
+    if request.signal in STOP_SIGNALS:
+        return Verdict(Kind.FAILED, Cause.CANCELLED, request.reason, 128 + request.signal, scope)
+    return interrupted(request.cause, request.reason, scope)
 
 
 def signal_request(number: int) -> Request:
     return Request(Cause.SIGNAL, f"received {_signal_name(number)}", number)
 
 
-def _signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
+def judge(
+    seated: Sequence[Status], lost: Sequence[Status], asked: Verdict | None, hang: Verdict | None
+) -> Verdict:
+    """`asked` is why the workers were asked to leave, if they were."""
+    workers = [worker for status in seated for worker in status.workers]
+    saved = [worker.step for worker in workers if worker.activity is Activity.LEFT]
+    # A script with a handler of its own, and no Checkpointer, may answer a signal with exit code 0.
+    has_answered = asked and all(w.activity is Activity.UNKNOWN and not w.signal for w in workers)
+    has_left = saved or (has_answered and asked and not asked.is_optional)
+    if not (lost or has_left) and all(worker.exit_code == 0 for worker in workers):
+        return Verdict(Kind.FINISHED, None, "all ranks finished", 0)
+    if asked and asked.kind is Kind.FAILED:
+        return asked
+    failure = hang or first_failure(seated)  # ending a hang makes the others lose their peers
+    if lost:
+        names = ", ".join(dict.fromkeys(status.node for status in lost))
+        failure = interrupted(Cause.NODE_FAILURE, f"lost contact with {names}", Scope.NODES)
+    # A drain explains whatever else went wrong, and a signal excuses the failures after it.
+    if asked and not (asked.is_optional and failure and failure.cause is not Cause.PEER_DIED):
+        unsaved = failure.reason if failure else "left without a new checkpoint"
+        outcome = f"saved step {saved[0]}" if saved else unsaved
+        return asked._replace(reason=f"{asked.reason}; {outcome}")
+    return failure or interrupted(Cause.UNKNOWN, "the workers were ended", Scope.NODES)
 
 
-def _first_failure(ends: Sequence[NodeEnd]) -> Verdict | None:
-    failures = [
-        (worker.time, _failure(worker, end.node))
-        for end in ends
-        for worker in end.workers
-        if worker.failed or worker.error
-    ]
-    # A rank that lost its peer is never the cause, whatever the nodes' clocks say.
-    failures.sort(key=lambda failure: (failure[1].cause is Cause.PEER_DIED, failure[0]))
-    return failures[0][1] if failures else None
+def first_failure(seated: Sequence[Status]) -> Verdict | None:
+    pairs = [(status, worker) for status in seated for worker in status.workers]
+    failures = [(worker.failure, status, worker) for status, worker in pairs if worker.failure]
+    if not failures:
+        return None
+
+    def precedence(failure: Failure) -> tuple[int, float]:
+        # What a rank sees once its peer is gone is never the cause, whatever the clocks say.
+        return -min(_clue(failure).weight, Weight.ERROR), failure.time
+
+    verdict = _failure(*min(failures, key=lambda found: precedence(found[0])))
+    early = next(((status, worker) for status, worker in pairs if worker.exit_code == 0), None)
+    if early and verdict.cause is Cause.PEER_DIED:
+        reason = f"rank {early[1].rank} on {early[0].node} exited with 0 while others needed it"
+        return Verdict(Kind.FAILED, Cause.USER_ERROR, reason, 1, Scope.WORKERS)
+    return verdict
 
 
-def _failure(worker: WorkerEnd, node: str) -> Verdict:
-    who, code = f"rank {worker.rank} on {node}", worker.exit_code or 1
-    if worker.error:
-        cause, reason = diagnose(worker.error), f"{who} failed: {worker.error}"
+def _clue(failure: Failure) -> Clue:
+    return diagnose(failure.error) if failure.error else Clue(Cause.UNKNOWN, Weight.ERROR)
+
+
+def _failure(failure: Failure, status: Status, worker: WorkerState) -> Verdict:
+    who, code = f"rank {worker.rank} on {status.node}", worker.exit_code or 1
+    cause = _clue(failure).cause
+    if failure.error:
+        reason = f"{who} failed: {failure.error}"
     elif code < 0:
-        cause, reason = Cause.UNKNOWN, f"{who} was killed by {_signal_name(-code)}"
+        reason = f"{who} was killed by {_signal_name(-code)}"
     else:
         cause, reason = Cause.USER_ERROR, f"{who} exited with {code}"
-    if cause.worth_retrying and not worker.is_final:
-        return interrupted(cause, reason)
-    return Verdict(Kind.FAILED, cause, reason, 1 if worker.error else code)
+    if cause.worth_retrying and not failure.is_final:
+        return interrupted(cause, reason, Scope.WORKERS, status)._replace(
+            traceback=failure.traceback
+        )
+    # Without a Checkpointer there is no step to compare, and a retry might repeat days of work.
+    can_compare = failure.origin and worker.activity is not Activity.UNKNOWN
+    return Verdict(
+        Kind.FAILED,
+        cause,
+        reason,
+        code if code > 0 else 1,
+        Scope.JOB if failure.is_final else Scope.WORKERS,
+        status,
+        f"{failure.origin} in step {worker.step + 1}" if can_compare else "",
+        failure.traceback,
+    )
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"

@@ -1,46 +1,134 @@
-"""What a worker runs: the user's script, as `python script.py` would, with two additions.
+"""What a worker runs: the user's script, as `python script.py` would, with three additions.
 
-USR1 and TERM set a flag from the first instant, and an exception is left in the slot, with its
-time, so that the launcher can tell the first failure from those that it caused.
+USR1 and TERM set a flag from the first instant. An exception is left in the slot, with its time,
+so that the launcher can tell the first failure from those that it caused. And a signal dumps the
+stack.
 """
 
-import runpy
+import faulthandler
+import importlib
+import importlib.machinery
+import importlib.util
+import os
 import signal
 import sys
 import time
 import traceback
+import types
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NoReturn
 
-from ckpt.training import slot
+from ckpt.diagnosis.errors import diagnose
+from ckpt.launcher.stacks import DUMP_SIGNAL
+from ckpt.training import leaving, slot
 from slurm_hooks.core.errors import FinalError, ResurgeError
+from slurm_hooks.core.events import EXIT_INTERRUPTED
+from slurm_hooks.core.processes import name_process
+
+_OUR_FILES = f"{Path(__file__).parent}/"
 
 
-def main() -> None:
-    slot.listen_for_signals()
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, slot.LEAVE_SIGNALS)
-    del sys.argv[0]
-    script = sys.argv[0]
-    sys.path[0] = str(Path(script).resolve().parent)
+def run(kind: str, dump_file: int, command: Sequence[str]) -> NoReturn:
+    leaving.listen(until_a_checkpointer=True)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, leaving.LEAVE_SIGNALS)
+    faulthandler.register(DUMP_SIGNAL, dump_file)
+    faulthandler.enable()
+    name_process(f"worker {os.environ['LOCAL_RANK']}")
+    sys.argv, pid = list(command), os.getpid()
     try:
-        # Here, not in the launcher, so that all nodes learn of a script that only one lacks.
-        if not Path(script).is_file():
-            raise ResurgeError(f"there is no script {script!r} in {Path.cwd()}; check the path")
-        runpy.run_path(script, run_name="__main__")
+        (_run_module if kind == "module" else _run_script)(command[0])
     except Exception as error:
-        text = "".join(traceback.format_exception_only(error)).strip()
-        if isinstance(error, ResurgeError):
-            text = str(error)
-        slot.own_slot().error = text.encode(errors="replace")[: slot.ERROR_BYTES]
-        slot.own_slot().is_final = isinstance(error, FinalError)
-        slot.own_slot().failed_at = time.time()
+        error.with_traceback(_without_our_frames(error.__traceback__))
+        if os.getpid() == pid:  # not a child that the script has forked
+            leave_in_slot(error)
         # The launcher prints our own errors, once. The script's keep their traceback.
         if not isinstance(error, ResurgeError):
-            frames = error.__traceback__
-            while frames and frames.tb_frame.f_code.co_filename != script:
-                frames = frames.tb_next
-            sys.excepthook(type(error), error.with_traceback(frames), frames)
+            sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1)
+    except SystemExit as leaving_by:  # Hydra prints an exception, and then exits
+        error_behind = leaving_by.__context__
+        is_failure = leaving_by.code not in (None, 0, EXIT_INTERRUPTED)
+        if is_failure and isinstance(error_behind, Exception) and os.getpid() == pid:
+            leave_in_slot(error_behind)
+        raise
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    sys.exit(0)
+
+
+def leave_in_slot(error: Exception) -> None:
+    own = slot.own_slot()
+    if isinstance(error, ResurgeError):
+        own.write("error", str(error))
+        own.is_final = (
+            isinstance(error, FinalError) or not diagnose(str(error)).cause.worth_retrying
+        )
+    else:
+        own.write("error", "".join(traceback.format_exception_only(error)).strip())
+        own.write("traceback", "".join(traceback.format_exception(error))[-7000:])
+        for frame in traceback.extract_tb(error.__traceback__)[-1:]:
+            own.write(
+                "origin", f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}"
+            )
+    own.failed_at = time.time()
+
+
+def _run_script(script: str) -> None:
+    # Here, not in the launcher, so that all nodes learn of a script that only one lacks.
+    if not Path(script).is_file():
+        raise FinalError(f"there is no script {script!r} in {Path.cwd()}; check the path")
+    path = Path(script).absolute()
+    _import_first_from(path.resolve().parent, unless=path.stem)
+    loader = importlib.machinery.SourceFileLoader("__main__", str(path))
+    _run_as_main(
+        loader.source_to_code(path.read_bytes(), path), __file__=str(path), __loader__=loader
+    )
+
+
+def _run_module(name: str) -> None:
+    _import_first_from(Path.cwd())
+    spec: Any = None
+    if name.replace(".", "_").isidentifier() and importlib.util.find_spec(name.partition(".")[0]):
+        spec = importlib.util.find_spec(name)
+    if spec and spec.submodule_search_locations is not None:
+        spec = importlib.util.find_spec(f"{name}.__main__")
+    if not spec:
+        raise FinalError(f"there is no module {name!r}; check the name, and the working directory")
+    sys.argv[0] = spec.origin
+    names = {"__file__": spec.origin, "__loader__": spec.loader, "__package__": spec.parent}
+    _run_as_main(spec.loader.get_code(spec.name), __spec__=spec, **names)
+
+
+def _run_as_main(code: types.CodeType, **names: object) -> None:
+    """Unlike runpy's, this module stays in place for exit handlers and threads."""
+    main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
+    vars(main).update(names, __builtins__=sys.modules["builtins"])
+    exec(code, vars(main))
+
+
+def _import_first_from(folder: Path, unless: str = "") -> None:
+    """The script's neighbours keep their names, even `ckpt`: our subpackages stay loaded."""
+    sys.path[:1] = [str(folder)]
+    for package in ("ckpt.diagnosis", "ckpt.runs", "ckpt.store"):
+        importlib.import_module(package)
+    names = {name.removesuffix(".py") for name in os.listdir(folder)}  # noqa: PTH208
+    for name in names & sys.modules.keys() - {unless, "__main__"}:
+        theirs = importlib.machinery.PathFinder.find_spec(name, [str(folder)])
+        loaded = getattr(sys.modules[name], "__file__", None)
+        if loaded and theirs and theirs.origin not in (None, loaded):
+            del sys.modules[name]
+
+
+def _without_our_frames(entry: types.TracebackType | None) -> types.TracebackType | None:
+    kept = []
+    while entry:
+        kept += [entry] * (not entry.tb_frame.f_code.co_filename.startswith(_OUR_FILES))
+        entry = entry.tb_next
+    for entry, following in zip(kept, [*kept[1:], None], strict=False):
+        entry.tb_next = following
+    return next(iter(kept), None)
 
 
 if __name__ == "__main__":
-    main()
+    run(sys.argv[1], int(sys.argv[2]), sys.argv[3:])

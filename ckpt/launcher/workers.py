@@ -1,110 +1,227 @@
-"""This node's workers: starting them, watching them and ending them."""
+"""This launcher's workers: starting them, looking at them and ending them."""
 
 import ctypes
+import json
 import os
+import shutil
 import signal
-import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
 
-from ckpt.launcher import worker_main
-from ckpt.launcher.verdict import WorkerEnd
+import psutil
+
+from ckpt.diagnosis import errors, hangs
+from ckpt.launcher import environment, warm, worker_main
+from ckpt.launcher.clock import Stillness
+from ckpt.launcher.messages import Failure, Seat, Start, WorkerState
+from ckpt.launcher.nursery import Birth, Nursery
+from ckpt.launcher.options import Options
+from ckpt.launcher.output import Stream
+from ckpt.launcher.stacks import stack_of
 from ckpt.store.buffer import Buffer
-from ckpt.training.slot import (
-    BUFFERS_PER_WORKER,
-    BUFFERS_VARIABLE,
-    DESCRIPTOR_VARIABLE,
-    LEAVE_SIGNALS,
-    Phase,
-    Slot,
-    map_slot,
-)
-from slurm_hooks.core.processes import die_with_parent
+from ckpt.training import slot as slots
+from ckpt.training.leaving import LEAVE_SIGNALS
+from ckpt.training.slot import BUFFERS_PER_WORKER, Activity, Slot
+from slurm_hooks.core.errors import FinalError, ResurgeError
+from slurm_hooks.core.events import EXIT_INTERRUPTED
+from slurm_hooks.core.log import log
+from slurm_hooks.core.processes import allow_tracing
 
 # After an exception a worker can hang in its exit handlers, or wait for a thread for ever.
 _CLEAN_UP_SECONDS = 5
+_QUIET_SECONDS = 2  # after which it is worth asking whether a worker is stopped
 
 
-def torchrun_environment(
-    node_rank: int, nodes: int, local_rank: int, per_node: int, address: str, port: int, run_id: str
-) -> dict[str, str]:
-    rank, world_size = node_rank * per_node + local_rank, nodes * per_node
-    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
-    if per_node > 1:
-        defaults["OMP_NUM_THREADS"] = "1"
-    given = {
-        "RANK": rank,
-        "WORLD_SIZE": world_size,
-        "LOCAL_RANK": local_rank,
-        "LOCAL_WORLD_SIZE": per_node,
-        "GROUP_RANK": node_rank,
-        "GROUP_WORLD_SIZE": nodes,
-        "ROLE_NAME": "default",
-        "ROLE_RANK": rank,
-        "ROLE_WORLD_SIZE": world_size,
-        "MASTER_ADDR": address,
-        "MASTER_PORT": port,
-        "TORCHELASTIC_RUN_ID": run_id,
-        "TORCHELASTIC_RESTART_COUNT": 0,
-        "TORCHELASTIC_MAX_RESTARTS": 0,
-        # The launcher serves the store on that port, so nobody can take it before rank 0 starts.
-        "TORCHELASTIC_USE_AGENT_STORE": True,
-    }
-    return defaults | os.environ | {name: str(value) for name, value in given.items()}
+class Workers:
+    def __init__(self, options: Options, count: int, *, is_warm: bool, has_own_gpus: bool) -> None:
+        """Make it before any thread."""
+        self._options, self._is_warm, self._has_own_gpus = options, is_warm, has_own_gpus
+        self._slot_files = [os.memfd_create("resurge-slot") for _ in range(count)]
+        self._dump_files = [os.memfd_create("resurge-stack") for _ in range(count)]
+        for descriptor in self._slot_files:
+            os.ftruncate(descriptor, ctypes.sizeof(Slot))
+        self.slots = list(map(slots.map_slot, self._slot_files))
+        self.buffers = [Buffer() for _ in range(count * BUFFERS_PER_WORKER)]
+        self._launcher = os.getpid()
+        self._nursery = Nursery(self.slots, self._become)
+        self.doorbell = self._nursery.doorbell
+        self.are_running = False
+        self._workers: list[_Worker] = []
+        self._folder = _log_folder(options)
 
+    def start(self, start: Start, seat: Seat | None) -> None:
+        self._workers, self.are_running = [], seat is not None
+        if seat is None:
+            return
+        options = self._options
+        for index, slot in enumerate(self.slots):
+            ctypes.memset(ctypes.addressof(slot), 0, ctypes.sizeof(slot))
+            slot.restarts, slot.saved_step, slot.on_hold = start.restarts, -1, True
+            local_rank = seat.first_local_rank + index
+            folder = self._folder / f"attempt_{start.restarts}" / str(local_rank)
+            folder.mkdir(parents=True, exist_ok=True)
+            streams = [Stream(n, options.logs, options.role, local_rank, folder) for n in (1, 2)]
+            worker = _Worker(seat.first_rank + index, slot, streams, folder / "error.json", is_program=options.kind == "program")
+            variables = environment.unless_given(start.variables, os.environ)
+            variables |= {"TORCHELASTIC_ERROR_FILE": str(worker.error_file)}
+            variables |= environment.torchrun_variables(
+                options, start, seat, index, has_own_gpus=self._has_own_gpus
+            )
+            self._nursery.start(Birth(index, variables), *(s.descriptor for s in streams))
+            for stream in streams:
+                stream.hand_over()
+            self._workers.append(worker)
 
-class Worker:
-    def __init__(
-        self, command: Sequence[str], environment: Mapping[str, str], buffers: Sequence[Buffer]
-    ) -> None:
-        """`buffers` are those of the whole node."""
-        self.rank = int(environment["RANK"])
-        descriptor = os.memfd_create("resurge-slot")
-        os.ftruncate(descriptor, ctypes.sizeof(Slot))
-        self.slot = map_slot(descriptor)
-        own = int(environment["LOCAL_RANK"]) * BUFFERS_PER_WORKER
-        shared = [buffer.descriptor for buffer in (*buffers[own:], *buffers[:own])]
-        private = {
-            DESCRIPTOR_VARIABLE: str(descriptor),
-            BUFFERS_VARIABLE: " ".join(map(str, shared)),
-        }
-        self._process = subprocess.Popen(
-            [sys.executable, "-u", worker_main.__file__, *command],
-            env={**environment, **private},
-            pass_fds=[descriptor, *shared],
-            preexec_fn=_prepare,
-        )
-        os.close(descriptor)
-        self._signals_sent: set[int] = set()
+    def release(self, *, must_resume: bool) -> None:
+        for slot in self.slots:
+            slot.must_resume, slot.on_hold = must_resume, False
 
-    @property
-    def terminated_with_nothing_to_save(self) -> bool:
-        """TERM reached our handler, not one of the script's own, before any Checkpointer."""
-        return bool(self.slot.signal == signal.SIGTERM and self.slot.phase == Phase.STARTING)
+    def look(self, now: float) -> list[WorkerState]:
+        if self.are_running:
+            self._nursery.check()
+        return [worker.state(now, is_running=self.are_running) for worker in self._workers]
 
     def ask_to_leave(self, number: int) -> None:
-        self.slot.leave = True
-        # A script without a Checkpointer may have a handler of its own.
-        if self.slot.phase == Phase.STARTING and number not in self._signals_sent:
-            self._signals_sent.add(number)
-            self._process.send_signal(number)
+        for worker in self._workers if self.are_running else ():
+            worker.slot.leave = True
+            # A script without a Checkpointer may have a handler of its own.
+            if worker.slot.activity == Activity.UNKNOWN and not worker.slot.exited_at:
+                with suppress(ProcessLookupError):
+                    os.kill(worker.slot.pid, number)
 
-    def end(self) -> WorkerEnd:
-        """How it has ended so far."""
-        exit_code = self._process.poll()
-        if exit_code is None and 0 < self.slot.failed_at < time.time() - _CLEAN_UP_SECONDS:
+    def stacks(self) -> dict[str, list[int]]:
+        def stack(index: int) -> str:
+            pid = self.slots[index].pid
+            is_stopped = _is_stopped(pid)
+            can_answer = not is_stopped and self._options.kind != "program"
+            text = stack_of(pid, self._dump_files[index], can_answer=can_answer)
+            return f"{hangs.STOPPED}\n{text}" if is_stopped else text
+
+        alive = [i for i, worker in enumerate(self._workers) if not worker.slot.exited_at]
+        ranks = defaultdict(list)
+        with ThreadPoolExecutor() as threads:
+            for index, text in zip(alive, threads.map(stack, alive), strict=True):
+                ranks[text].append(self._workers[index].rank)
+        return ranks
+
+    def halt(self) -> None:
+        if self.are_running:
+            self.are_running = False
+            self._nursery.kill_all()
+            for stream in (stream for worker in self._workers for stream in worker.streams):
+                stream.drain()
+
+    def close(self) -> None:
+        self.halt()
+        logs = self._options.logs
+        if not (logs.folder or any(logs.tee.values()) or any(logs.redirects.values())):
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _become(self, index: int) -> NoReturn:
+        """In the new process."""
+        kind, command, own = self._options.kind, self._options.command, index * BUFFERS_PER_WORKER
+        buffers = [buffer.descriptor for buffer in (*self.buffers[own:], *self.buffers[:own])]
+        os.environ[slots.DESCRIPTOR_VARIABLE] = str(self._slot_files[index])
+        os.environ[slots.BUFFERS_VARIABLE] = " ".join(map(str, buffers))
+        allow_tracing(self._launcher)
+        if self._is_warm:
+            warm.make_fresh()
+            worker_main.run(kind, self._dump_files[index], command)
+        for descriptor in (self._slot_files[index], self._dump_files[index], *buffers):
+            os.set_inheritable(descriptor, True)
+        if kind == "program":
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
+                signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, LEAVE_SIGNALS)
+        else:
+            python = [sys.executable, "-u", worker_main.__file__]
+            command = [*python, kind, str(self._dump_files[index]), *command]
+        try:
+            os.execvp(command[0], list(command))
+        except OSError as error:
+            problem = f"cannot run {command[0]!r}: {error.strerror}; check its path and its mode"
+            worker_main.leave_in_slot(FinalError(problem))
+            os._exit(1)
+
+
+class _Worker:
+    def __init__(self, rank: int, slot: Slot, streams: list[Stream], error_file: Path, *, is_program: bool) -> None:
+        self._is_program = is_program
+        self.rank, self.slot, self.streams, self.error_file = rank, slot, streams, error_file
+        self._quiet, self._stopped = Stillness(), Stillness()
+        self._failure: Failure | None = None
+
+    def state(self, now: float, *, is_running: bool) -> WorkerState:
+        slot = self.slot
+        exit_code = slot.exit_code if slot.exited_at else None
+        if exit_code is None and 0 < slot.failed_at < time.time() - _CLEAN_UP_SECONDS:
             exit_code = 1
-        return WorkerEnd(
+        activity = Activity(slot.activity)
+        has_died = exit_code not in (None, 0, EXIT_INTERRUPTED) and activity is not Activity.LEFT
+        if slot.failed_at or has_died:
+            self._failure = self._failure or self._read_failure()
+        quiet = self._quiet.seconds(slot.beats, now)
+        is_stopped = is_running and quiet > _QUIET_SECONDS and _is_stopped(slot.pid)
+        in_phase = activity is Activity.PHASE
+        return WorkerState(
             rank=self.rank,
             exit_code=exit_code,
-            saved_step=self.slot.step if self.slot.phase == Phase.LEFT else None,
-            error=self.slot.error.decode(errors="replace"),
-            is_final=self.slot.is_final,
-            time=self.slot.failed_at or time.time(),
+            failure=self._failure,
+            signal=slot.signal,
+            activity=Activity.PHASE if slot.in_tail and activity.is_open else activity,
+            phase=slot.read("phase") if in_phase else "",
+            quiet=quiet,
+            stopped=self._stopped.seconds(is_stopped, now) * is_stopped,
+            step=slot.step,
+            saved_step=slot.saved_step,
+            steps=slot.steps,
+            seconds=slot.seconds,
+            own_seconds=slot.seconds - slot.waited,
+            flops_per_step=slot.flops_per_step,
+            device=slot.read("device"),
         )
 
+    def _read_failure(self) -> Failure:
+        slot = self.slot
+        if slot.failed_at:
+            error, traceback, origin = map(slot.read, ("error", "traceback", "origin"))
+            return Failure(slot.failed_at, error, traceback, origin, slot.is_final)
+        with suppress(OSError, ValueError, LookupError, TypeError):  # as torch's @record writes it
+            recorded = json.loads(self.error_file.read_bytes())["message"]
+            traceback = str(recorded["extraInfo"]["py_callstack"])[-7000:]
+            return Failure(slot.exited_at, str(recorded["message"])[:4000], traceback)
+        # NCCL's watchdog aborts, and says why on standard error alone.
+        if slot.exit_code == -signal.SIGABRT or (self._is_program and slot.exit_code > 0):
+            self.streams[1].drain()
+            if found := errors.weigh(self.streams[1].tail.decode(errors="replace")):
+                return Failure(slot.exited_at, found[1].strip())
+        return Failure(slot.exited_at)
 
-def _prepare() -> None:
-    die_with_parent()
-    signal.pthread_sigmask(signal.SIG_BLOCK, LEAVE_SIGNALS)  # until worker_main has its handlers
+
+def _is_stopped(pid: int) -> bool:
+    """By a signal, not by a debugger."""
+    with suppress(psutil.Error):
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    return False
+
+
+def _log_folder(options: Options) -> Path:
+    """Laid out as torchrun's is."""
+    logs, name = options.logs, options.rendezvous.id.replace("/", "_")[:100] or "none"
+    try:
+        if logs.folder:
+            logs.folder.mkdir(parents=True, exist_ok=True)
+        prefix = f"{name}_" if logs.folder else "resurge-logs-"
+        folder = Path(tempfile.mkdtemp(prefix=prefix, dir=logs.folder)).absolute()
+    except OSError as error:
+        where = logs.folder or "the temporary folder"
+        raise ResurgeError(f"cannot write in {where}: {error.strerror}; set --log-dir") from None
+    if not logs.folder and (any(logs.tee.values()) or any(logs.redirects.values())):
+        log.info("the workers' logs are in %s", folder)
+    return folder

@@ -30,8 +30,9 @@ class CurrentRun:
         self.attempt = current_attempt()
         self.record = None
         self.batch = False
+        self.job = self.ask_slurm(self.attempt.job) if self.attempt else None
         if self.attempt:
-            job = self.ask_slurm(self.attempt.job) or _job_from_environment(self.attempt)
+            job = self.job or _job_from_environment(self.attempt)
             self.batch = job.batch
             try:
                 self.record = RunRecord.open(job) if create else RunRecord.of(job)

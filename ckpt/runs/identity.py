@@ -13,6 +13,7 @@ from ckpt.store.manifest import Manifest
 from slurm_hooks.core.errors import ResurgeError
 
 VARIABLE = "RESURGE_RUN_ID"
+LAUNCH_VARIABLE = "RESURGE_LAUNCH_ID"  # holds an id without a job steady across restarts
 MAX_CONFIG_BYTES = 1 << 20
 _SHOWN_DIFFERENCES = 10
 
@@ -37,7 +38,7 @@ def run_id(record: RunRecord | None) -> RunId:
         return RunId(given.removesuffix(suffix) + suffix, chosen=True)
     if job := os.environ.get("SLURM_JOB_ID"):
         return RunId(job)
-    return RunId(os.urandom(4).hex(), stable=False)
+    return RunId(os.environ.get(LAUNCH_VARIABLE) or os.urandom(4).hex(), stable=False)
 
 
 def array_task() -> str | None:

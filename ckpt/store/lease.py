@@ -33,12 +33,15 @@ class Holder(msgspec.Struct, frozen=True, kw_only=True):
     pid: int = msgspec.field(default_factory=os.getpid)
     run: str  # as the job knows it, whatever the directory says
     attempt: Attempt | None
+    restarts: int = 0  # of the workers, within that attempt
 
 
 def gives_way(old: Holder, new: Holder, old_pid_is_alive: bool) -> bool:
     """Whether `new` may take over at once. If not, only silence lets it."""
     if old.host == new.host and (old.pid == new.pid or not old_pid_is_alive):
         return True
+    if old.run == new.run and old.attempt == new.attempt:
+        return old.restarts < new.restarts
     return bool(old.run == new.run and old.attempt and new.attempt and old.attempt < new.attempt)
 
 

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -21,16 +21,18 @@ from ckpt.store import directory as checkpoint_directory
 from ckpt.store.failures import Failures
 from ckpt.store.interval import Interval
 from ckpt.store.manifest import Manifest
-from ckpt.training import slot
+from ckpt.training import leaving, slot
 from ckpt.training.agreement import Agreement, Wish
 from ckpt.training.committer import Order
 from ckpt.training.epochs import Epochs
 from ckpt.training.finite import NotFinite
+from ckpt.training.heartbeat import Heartbeat
 from ckpt.training.home import Home, as_text
 from ckpt.training.ranks import Absent, Ranks
 from ckpt.training.restorer import Restorer
 from ckpt.training.saver import Saver
 from ckpt.training.schedule import Schedule
+from ckpt.training.slot import Activity
 from ckpt.training.state import TrainingState
 from ckpt.training.tally import Tally
 from slurm_hooks.core.errors import ResurgeError
@@ -63,6 +65,7 @@ class Checkpointer:
         allow_config_change: Only warn about those.
         init_from: A checkpoint or a run's directory, whose weights a new run starts from.
         mirror: An fsspec URL that gets a copy of the checkpoints.
+        flops_per_step: Of all ranks together. With it, `resurge run` reports the MFU.
     """
 
     def __init__(
@@ -78,6 +81,7 @@ class Checkpointer:
         allow_config_change: bool = False,
         init_from: str | os.PathLike[str] | None = None,
         mirror: str | os.PathLike[str] | None = None,
+        flops_per_step: float = 0,
     ) -> None:
         for name, count in {
             "keep": keep,
@@ -85,6 +89,8 @@ class Checkpointer:
         }.items():
             if type(count) is not int or count < 1:
                 raise ResurgeError(f"{name}={count!r} must be a whole number from 1 up")
+        if not (isinstance(flops_per_step, int | float) and 0 <= flops_per_step < math.inf):
+            raise ResurgeError(f"flops_per_step={flops_per_step!r} must be a number from 0 up")
         if threading.current_thread() is not threading.main_thread():
             raise ResurgeError("make the Checkpointer in the main thread, where signals arrive")
         if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -95,6 +101,8 @@ class Checkpointer:
         self._init_from = None if init_from is None else as_text("init_from", init_from)
         self._state = TrainingState(state)
         self._ranks = ranks = Ranks()
+        self._heartbeat = Heartbeat(self._state.modules.values(), flops_per_step, ranks.size)
+        self._heartbeat.await_launcher()
         mirror = None if mirror is None else as_text("mirror", mirror)
         self._home = Home(as_text("directory", directory), mirror, keep, ranks, site)
         self._schedule = Schedule(
@@ -106,13 +114,12 @@ class Checkpointer:
         self._tally = Tally(self._home, self._schedule)
         self._epochs = Epochs(self._state.objects.values())
         self._restorer = Restorer(self._state, self._epochs, ranks, self._home)
-        self._saver = Saver(self._state, ranks, self._home, blocking=blocking)
+        self._saver = Saver(self._state, ranks, self._home, self._heartbeat, blocking=blocking)
         self._agreement = Agreement(
             ranks.connect("bids"), ranks.rank, ranks.size, ranks.poll_seconds
         )
         self._slot = slot.own_slot()
-        self._slot.phase = slot.Phase.TRAINING
-        self._old_handlers = slot.listen_for_signals()
+        self._old_handlers = leaving.listen()
         self._step = 0
         self._first_step: int | None = None  # None until it is known where the run goes on
         self._loss: Any = None
@@ -123,6 +130,11 @@ class Checkpointer:
     def run_id(self) -> str:
         """The same in every attempt of a run, and different for each task of an array."""
         return self._home.run_id
+
+    @property
+    def is_asked_to_leave(self) -> bool:
+        """For cutting a long phase short. Ranks learn of it at different moments."""
+        return bool(self._slot.signal or self._slot.leave)
 
     def restore(self, name: str | None = None) -> int:
         """Load the newest whole checkpoint. Return the number of finished steps, or 0.
@@ -136,7 +148,7 @@ class Checkpointer:
             raise ResurgeError("call restore() once, before the first step() or save()")
         self._home.claim()
         step = self._restorer.newest(self._config, self._allow_config_change, self._buffers())
-        self._step = step or 0
+        self._slot.step = self._step = step or 0
         self._tally.has_checkpoint = self._is_as_restored = step is not None
         if step is None and self._init_from is not None:
             self._restorer.weights(self._init_from)
@@ -160,7 +172,8 @@ class Checkpointer:
         not finite and an optimizer has stepped on it.
         """
         self._require_ready()
-        self._slot.step = self._step = step = self._step + 1
+        self._step = step = self._step + 1
+        self._heartbeat.step(step)
         saver, schedule = self._saver, self._schedule
         loss = loss.detach() if isinstance(loss, torch.Tensor) else loss
         self._loss = loss if saver.updates.end_iteration() else None
@@ -169,13 +182,20 @@ class Checkpointer:
         if saver.job and saver.job.done():
             self._settle()
         wish, lead = Wish.NOTHING, 0
-        if self._slot.signal or self._slot.leave:
+        if self.is_asked_to_leave:
             wish = Wish.LEAVE
         elif self._ranks.rank == 0 and not saver.job:
             wish, lead = schedule.wish(step, snapshots=saver.committer.snapshots_are_useful)
         agreed = self._agreement.after_step(wish, lead)
         is_due = schedule.is_save_step(step) or schedule.is_milestone(step)
         self._act(max(agreed, Wish.SAVE) if is_due else agreed)
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Mark a long stretch without steps, so that it is no hang. One rank alone may do so."""
+        self._slot.write("phase", str(name))
+        with self._heartbeat.during(Activity.PHASE):
+            yield
 
     def save(self, name: str | None = None) -> None:
         """Copy the state now, and write it in the background. One with a name is not rotated."""
@@ -225,7 +245,10 @@ class Checkpointer:
         if self._first_step is not None and not (self._is_inspecting or self._is_as_restored):
             self._start()  # the state that is about to be replaced
             self._require_saved()
-        self._step = self._restorer.named(name, self._buffers())
+        with self._heartbeat.during(Activity.SAVING):
+            self._step = self._restorer.named(name, self._buffers())
+        if self._first_step is None:  # a script that only evaluates makes no steps to wait for
+            self._slot.activity = Activity.UNKNOWN
         self._saver.unseal()
         self._loss, self._put_off = None, Wish.NOTHING
         self._tally.has_checkpoint = self._is_inspecting = True
@@ -237,9 +260,10 @@ class Checkpointer:
 
     def _begin(self) -> None:
         self._first_step, self._is_inspecting = self._step + 1, False
+        self._slot.activity = Activity.TRAINING
         self._schedule.start(self._step)
         self._home.catch_up_mirror()
-        if slot.is_ours(self._old_handlers[signal.SIGUSR1]):
+        if leaving.is_a_checkpointers(self._old_handlers[signal.SIGUSR1]):
             self._home.warn(
                 "another Checkpointer is open, and only one will save before an interruption; "
                 "give all the state to one"
@@ -308,7 +332,8 @@ class Checkpointer:
 
     def _require_saved(self) -> None:
         self._settle()
-        self._home.await_mirror()
+        with self._heartbeat.during(Activity.PHASE if self._home.mirror else Activity.SAVING):
+            self._home.await_mirror()
         self._tally.require_saved(self._step)
 
     def _count_failure(self, error: BaseException) -> None:
@@ -324,9 +349,9 @@ class Checkpointer:
         self._settle()
         is_saved = not self._tally.owes_a_save
         if is_saved:
-            self._slot.phase = slot.Phase.LEFT
+            self._slot.activity = Activity.LEFT
         # Slurm may send TERM again, which must not turn the exit code into 143.
-        self._old_handlers = dict.fromkeys(slot.LEAVE_SIGNALS, signal.SIG_IGN)
+        self._old_handlers = dict.fromkeys(leaving.LEAVE_SIGNALS, signal.SIG_IGN)
         self._ranks.part()
         self._home.await_mirror()
         self._release(leave_to_launcher=not is_saved)
@@ -369,6 +394,7 @@ class Checkpointer:
     def _release(self, *, leave_to_launcher: bool) -> None:
         self._closed = True
         leave_to_launcher &= self._saver.areas.outlive_us
+        self._heartbeat.close()
         self._agreement.close()
         self._saver.close(leave_to_launcher=leave_to_launcher)
         self._home.close(leave_to_launcher=leave_to_launcher)

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from ckpt.training.rng import get_rng_state, set_rng_state
+from ckpt.training.slot import own_slot
 from slurm_hooks.core.errors import ResurgeError
 
 T = TypeVar("T")
@@ -30,7 +31,7 @@ class _Position:
 
 class Epochs:
     def __init__(self, state_objects: Iterable[object]) -> None:
-        self.in_tail = False  # between an epoch's last batch and its end
+        self.in_tail = False
         self._self_saving = list(map(id, state_objects))
         self._at = _Position()
         self._next_turn: int | None = None  # None outside epochs()
@@ -38,6 +39,16 @@ class Epochs:
         self._generators: dict[int, list[torch.Generator]] = {}
         self._rng_at_save: dict[str, Any] | None = None  # set until a resumed turn is under way
         self._was_resized = False
+
+    @property
+    def in_tail(self) -> bool:
+        """Between an epoch's last batch and its end, where the launcher expects no steps."""
+        return self._in_tail
+
+    @in_tail.setter
+    def in_tail(self, value: bool) -> None:
+        self._in_tail = own_slot().in_tail = value
+        own_slot().beats += 1
 
     def state(self) -> dict[str, Any]:
         """A save that the script insists on in an epoch's tail counts that epoch as done."""

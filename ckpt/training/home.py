@@ -19,6 +19,7 @@ from ckpt.store.mirror import Mirror
 from ckpt.store.writer import Writer
 from ckpt.training.ranks import Ranks
 from ckpt.training.restore import check_against_record
+from ckpt.training.slot import own_slot
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Kind, one_line
@@ -93,12 +94,19 @@ class Home:
 
     def check_against_record(self, found: int | None) -> None:
         assert self._run
+        must_resume, own_slot().must_resume = own_slot().must_resume, False
+        if must_resume and found is None:
+            raise ResurgeError(
+                f"the workers saved before their restart, but {self.path} has no checkpoint; "
+                "keep the directory's name the same from one start to the next"
+            )
         history, place = self._run.history(), one_line(str(self.path))
         if warning := check_against_record(history, self._run.attempt, place, found):
             self.warn(warning)
 
     def report(self, kind: Kind, reason: str, step: int) -> None:
         if self._run:
+            own_slot().saved_step = step
             log.info("%s", reason)
             self._run.note(kind, reason, step=step, directory=one_line(str(self.path)))
 
@@ -117,7 +125,9 @@ class Home:
 
     def _take_lease(self) -> Writer:
         assert self._run
-        holder = Holder(run=self.job_run.text, attempt=self._run.attempt)
+        holder = Holder(
+            run=self.job_run.text, attempt=self._run.attempt, restarts=own_slot().restarts
+        )
         try:
             self._lease = self._lease or Lease(self.path, holder)
         except OSError as error:

@@ -13,11 +13,13 @@ from ckpt.training import dcp_format
 from ckpt.training.areas import Areas
 from ckpt.training.committer import Committer, Order, Outcome, Staged
 from ckpt.training.finite import NotFinite
+from ckpt.training.heartbeat import Heartbeat
 from ckpt.training.home import Home
 from ckpt.training.inventory import Item, signature, take_inventory
 from ckpt.training.layout import Layout
 from ckpt.training.ranks import Ranks
 from ckpt.training.replicas import Replicas
+from ckpt.training.slot import Activity
 from ckpt.training.stager import Course, Mixed, Staging
 from ckpt.training.state import TrainingState
 from ckpt.training.tree import Leaves, leaves_of, local_part, pickle_outline
@@ -28,8 +30,17 @@ from slurm_hooks.core.log import log
 class Saver:
     """One save is in flight at a time. Every rank starts and settles the same ones."""
 
-    def __init__(self, state: TrainingState, ranks: Ranks, home: Home, *, blocking: bool) -> None:
+    def __init__(
+        self,
+        state: TrainingState,
+        ranks: Ranks,
+        home: Home,
+        heartbeat: Heartbeat,
+        *,
+        blocking: bool,
+    ) -> None:
         self._state, self._ranks, self._blocking = state, ranks, blocking
+        self._heartbeat = heartbeat
         self.areas = Areas(home.path)
         self._replicas = Replicas(ranks)
         self.committer = Committer(ranks, home, self.areas, self._replicas)
@@ -50,7 +61,8 @@ class Saver:
         self._serial += 1
         gc.disable()  # the many short-lived tuples would set off collections for nothing
         try:
-            staged = self._stage(order)
+            with self._heartbeat.during(Activity.SAVING):
+                staged = self._stage(order)
         finally:
             if was_collecting:
                 gc.enable()
@@ -62,7 +74,8 @@ class Saver:
         """Wait for the save in flight, if there is one."""
         if self.job is None:
             return None
-        self.job.exception()  # Ctrl-C in here leaves the job to be waited for again
+        with self._heartbeat.during(Activity.SAVING):
+            self.job.exception()  # Ctrl-C in here leaves the job to be waited for again
         job, self.job, self._staging = self.job, None, None
         return job.result()
 
@@ -79,7 +92,8 @@ class Saver:
 
     def _await_copy(self) -> None:
         if staging := self._staging:
-            staging.await_copy()
+            with self._heartbeat.during(Activity.SAVING):
+                staging.await_copy()
 
     @torch.no_grad()
     def _stage(self, order: Order) -> Staged | OSError:

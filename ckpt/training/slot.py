@@ -4,38 +4,70 @@ import ctypes
 import functools
 import mmap
 import os
-import signal
 from enum import IntEnum
-from types import FrameType
-from typing import Any
+from pathlib import Path
 
 from ckpt.store.buffer import Buffer
 
-LEAVE_SIGNALS = (signal.SIGUSR1, signal.SIGTERM)
 DESCRIPTOR_VARIABLE = "RESURGE_SLOT"
 BUFFERS_VARIABLE = "RESURGE_BUFFERS"  # those of the whole node, beginning with this worker's own
 BUFFERS_PER_WORKER = 2
-ERROR_BYTES = 4000
 
 _borrowed: list[Buffer] = []
 
 
-class Phase(IntEnum):
-    STARTING = 0  # the script has made no Checkpointer, so far or at all
+class Activity(IntEnum):
+    UNKNOWN = 0  # the script has made no Checkpointer, so far or at all
     TRAINING = 1
-    LEFT = 2  # it saved, as it was asked to, and is exiting
+    SAVING = 2  # or restoring
+    PHASE = 3
+    CLOSED = 4
+    LEFT = 5  # it saved, as it was asked to, and is exiting
+
+    @property
+    def is_open(self) -> bool:
+        """Whether there is a Checkpointer to answer a request."""
+        return Activity.UNKNOWN < self < Activity.CLOSED
 
 
 class Slot(ctypes.Structure):
     _fields_ = (
+        # From the launcher
+        ("restarts", ctypes.c_int64),
+        ("leave", ctypes.c_bool),
+        ("on_hold", ctypes.c_bool),  # the last workers' snapshot is still being written out
+        ("must_resume", ctypes.c_bool),  # they left a checkpoint
+        # From the worker's parent
+        ("pid", ctypes.c_int64),
+        ("exit_code", ctypes.c_int64),
+        ("exited_at", ctypes.c_double),
+        # From the worker: its progress
+        ("activity", ctypes.c_uint8),
+        ("in_tail", ctypes.c_bool),  # of an epoch
+        ("signal", ctypes.c_uint8),  # the last of USR1 and TERM that it received
+        ("beats", ctypes.c_int64),
         ("step", ctypes.c_int64),
-        ("phase", ctypes.c_uint8),
-        ("signal", ctypes.c_uint8),  # the last of LEAVE_SIGNALS that this process received
-        ("leave", ctypes.c_bool),  # written by the launcher; all else by the worker
-        ("is_final", ctypes.c_bool),  # the error is one that another attempt would not mend
+        ("saved_step", ctypes.c_int64),  # on rank 0; -1 for none
+        ("steps", ctypes.c_int64),  # those of this process
+        ("seconds", ctypes.c_double),  # since the end of the first
+        ("waited", ctypes.c_double),  # the part of them that was not its own work
+        ("flops_per_step", ctypes.c_double),
+        ("device", ctypes.c_char * 100),
+        ("phase", ctypes.c_char * 100),
+        # and its exception
         ("failed_at", ctypes.c_double),
-        ("error", ctypes.c_char * (ERROR_BYTES + 1)),
+        ("is_final", ctypes.c_bool),  # another attempt would not mend it
+        ("origin", ctypes.c_char * 400),  # its type and line; empty for Resurge's own errors
+        ("error", ctypes.c_char * 4000),
+        ("traceback", ctypes.c_char * 8000),
     )
+
+    def write(self, field: str, text: str) -> None:
+        """As much as fits."""
+        setattr(self, field, text.encode(errors="replace")[: getattr(Slot, field).size])
+
+    def read(self, field: str) -> str:
+        return str(getattr(self, field), errors="replace")
 
 
 def map_slot(descriptor: int) -> Slot:
@@ -45,12 +77,12 @@ def map_slot(descriptor: int) -> Slot:
 @functools.cache
 def own_slot() -> Slot:
     """This process's slot. Without a launcher, nobody is at the other end."""
-    return map_slot(int(os.environ.pop(DESCRIPTOR_VARIABLE, -1)))
+    return map_slot(next(iter(_inherited(DESCRIPTOR_VARIABLE)), -1))
 
 
 @functools.cache
 def node_buffers() -> list[Buffer]:
-    return [Buffer(int(number)) for number in os.environ.pop(BUFFERS_VARIABLE, "").split()]
+    return [Buffer(descriptor) for descriptor in _inherited(BUFFERS_VARIABLE)]
 
 
 def borrow_buffers() -> list[Buffer]:
@@ -65,25 +97,9 @@ def return_buffers(lent: list[Buffer]) -> None:
         _borrowed.clear()
 
 
-def listen_for_signals() -> dict[signal.Signals, Any]:
-    """Turn USR1 and TERM into a flag, and return the handlers that they had before."""
-    own_slot()
-    node_buffers()
-    return {number: signal.signal(number, _set_flag) for number in LEAVE_SIGNALS}
-
-
-def is_ours(handler: object) -> bool:
-    return handler is _set_flag
-
-
-def _set_flag(number: int, _frame: FrameType | None) -> None:
-    own_slot().signal = number
-
-
-def _let_children_be_terminated() -> None:
-    """multiprocessing ends its children with TERM, which is no request to the job."""
-    if is_ours(signal.getsignal(signal.SIGTERM)):
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-os.register_at_fork(after_in_child=_let_children_be_terminated)
+def _inherited(variable: str) -> list[int]:
+    """A wrapper that --no-python started may have closed them, and their numbers been reused."""
+    numbers = os.environ.pop(variable, "").split()
+    targets = (Path("/proc/self/fd", number).resolve() for number in numbers)
+    are_ours = all(target.name.startswith("memfd:resurge-") for target in targets)
+    return list(map(int, numbers)) if are_ours else []

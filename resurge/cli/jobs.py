@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 import click
 
-from ckpt.launcher.main import launch
 from ckpt.runs.record import RunRecord
 from requeue.resubmit import resume as resuming
 from requeue.resubmit import sbatch as submitting
@@ -20,35 +19,6 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import one_line
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import Job
-
-
-@click.command(context_settings={"allow_interspersed_args": False})
-@click.option(
-    "--nproc-per-node",
-    "--nproc_per_node",
-    type=click.IntRange(1, 1024),
-    default=1,
-    help="Workers on each node.  [default: 1]",
-)
-@click.option(
-    "--shutdown-timeout",
-    type=click.FloatRange(min=0),
-    default=300,
-    metavar="SECONDS",
-    help="How long workers get to save and leave, once asked.  [default: 300]",
-)
-@config_option
-@click.argument("script")
-@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-def run(
-    nproc_per_node: int, shutdown_timeout: float, script: str, arguments: tuple[str, ...]
-) -> None:
-    """Run a training script, in the place of torchrun.
-
-    Under Slurm, start it with srun, one task on each node. It exits with 0 when the script has
-    finished, 75 when it was interrupted and should come back, and otherwise if retrying is futile.
-    """
-    sys.exit(launch([script, *arguments], nproc_per_node, shutdown_timeout, resuming.resume))
 
 
 @click.command(

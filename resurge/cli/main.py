@@ -10,13 +10,14 @@ import click
 from slurm_hooks.core.errors import ResurgeError
 
 _MODULES = {
-    "run": "jobs",
+    "run": "launcher",
     "sbatch": "jobs",
     "resume": "jobs",
     "cancel": "jobs",
     "ckpt": "checkpoints",
     "status": "reports",
     "why": "reports",
+    "explain": "explain",
     "agent": "daemons",
     "controller": "daemons",
     "demo": "demo",

@@ -82,7 +82,7 @@ class _Demo:
         self._tell(f"FAULT: {fault.description}", fault.time)
         reason = wait_until(lambda: self._drained().get(fault.node), "the drain")
         self._tell(f'{fault.node} is drained, with the reason "{reason}"')
-        recovered = run.await_event(Kind.TRAINING, after=fault.time)
+        recovered = run.await_recovery(fault)
 
         run.await_step(max(_PREEMPTION_STEP, max(run.steps_done) + 1))
         lost_to_fault = run.steps_lost
@@ -113,7 +113,7 @@ class _Demo:
     def _narrate(self, run: ExampleRun) -> None:
         events = run.history.events
         for event in events[self._events_told :]:
-            if event.attempt and event.kind is not Kind.SAVED:
+            if event.attempt and event.kind not in (Kind.SAVED, Kind.PACE):
                 # A comeback's reason goes on to repeat that of the interruption just told.
                 told = event.reason.split(": ")[0] if event.kind in COMEBACKS else event.reason
                 self._tell(f"job {event.attempt.job}: {told}", event.time)

@@ -82,6 +82,11 @@ class ExampleRun:
 
         return self._await(look, f"the event {kind.value!r}", timeout)
 
+    def await_recovery(self, fault: Fault, timeout: float = 120) -> Event:
+        """The first step of the next job. A restart in place may come before the drain."""
+        started = self.await_event(Kind.STARTED, fault.time, timeout)
+        return self.await_event(Kind.TRAINING, started.time)
+
     def fail_gpu(self) -> Fault:
         """XID 79 on a GPU that the job uses, on its last node."""
         slurm = self.sandbox.slurm

@@ -32,6 +32,8 @@ class Kind(str, Enum):
     RESTORED = "restored"
     TRAINING = "training"  # the attempt's first step is done
     SAVED = "saved"
+    PACE = "pace"
+    RESTARTED = "restarted"  # the workers, within the attempt
     # The launcher's verdicts
     FINISHED = "finished"
     INTERRUPTED = "interrupted"

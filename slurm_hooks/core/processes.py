@@ -7,7 +7,9 @@ import time
 from contextlib import suppress
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PTRACER = 0x59616D61
 
 
 def die_with_parent() -> None:
@@ -17,6 +19,16 @@ def die_with_parent() -> None:
 def adopt_orphans() -> None:
     """Descendants whose parent dies become our children, and so can still be found."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def name_process(name: str) -> None:
+    """For `top`, since a fork has its parent's command line."""
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+
+
+def allow_tracing(ancestor: int) -> None:
+    """By that process and its descendants, where the kernel would allow only a parent."""
+    ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ancestor, 0, 0, 0)
 
 
 def reap_children() -> None:

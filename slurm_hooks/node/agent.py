@@ -10,9 +10,11 @@ from slurm_hooks.core.log import log
 from slurm_hooks.health.kernel_log import KernelLog
 from slurm_hooks.health.xids import judge_kernel_line
 from slurm_hooks.node.check import check_node
+from slurm_hooks.node.requests import Requests
 
 _POLL_SECONDS = 0.1
 _RETRY_SECONDS = 5
+_SECONDS_BETWEEN_REQUESTS = 5  # anyone on the node can make one
 
 
 def run_agent(config: Config) -> NoReturn:
@@ -25,9 +27,12 @@ def run_agent(config: Config) -> NoReturn:
             f"cannot read {path}: {error.strerror}; run as root, or set node.kernel_log"
         ) from None
     log.info("the agent of %s follows %s; mode is %s", node.slurm_name, path, config.mode)
-    next_probe = 0.0
+    requests, next_probe, next_request = Requests(node), 0.0, 0.0
     while True:
         try:
+            if time.monotonic() >= next_request and requests.take():
+                log.info("a job has asked for a check of %s", node.slurm_name)
+                next_probe, next_request = 0.0, time.monotonic() + _SECONDS_BETWEEN_REQUESTS
             if time.monotonic() >= next_probe:
                 check_node(config)
                 next_probe = time.monotonic() + node.check_interval

@@ -14,7 +14,7 @@ INTERRUPTED = (Kind.INTERRUPTED, {"cause": Cause.SIGNAL})
 BUG = (Kind.FAILED, {"cause": Cause.USER_ERROR})
 
 
-def comeback(job, cause=Cause.UNKNOWN, step=0):
+def comeback(job, cause=Cause.SIGNAL, step=0):
     figures = {"step": step, "successor": job + 1}
     return Kind.RESUBMITTED, {"attempt": Attempt(job), "cause": cause, "figures": figures}
 
@@ -77,6 +77,7 @@ def test_the_budget_counts_only_comebacks_without_progress():
     stalled = [comeback(job) for job in (4, 5, 6)]
     assert action(*stalled[1:]) is Action.RESUME
     assert action(*stalled) is Action.STOP
+    assert action(*stalled[1:], comeback(6, Cause.NETWORK)) is Action.RESUME
     assert action(*stalled, (Kind.SAVED, {"figures": {"step": 10}})) is Action.RESUME
     assert action(*(comeback(job, Cause.PREEMPTED) for job in range(1, 7))) is Action.RESUME
 

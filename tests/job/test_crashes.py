@@ -17,7 +17,8 @@ from support import run
 from torch import nn
 from training import names
 
-from ckpt.launcher.rescue import Sealed, newest_complete
+from ckpt.launcher.messages import Sealed, Share
+from ckpt.launcher.rescue import newest_complete
 from ckpt.store import threads
 from ckpt.store.survey import survey, verified
 from resurge import Checkpointer
@@ -128,7 +129,7 @@ with resurge.Checkpointer("checkpoints", {"state": state}, every="1h") as checkp
 
 def test_the_launcher_writes_out_the_snapshot_of_dead_workers(script):
     before = set(Path("/dev/shm").glob("*resurge*"))
-    done = run(*RESURGE_RUN, script(COUNTING), "die", check=False)
+    done = run(*RESURGE_RUN, "--max-restarts=0", script(COUNTING), "die", check=False)
     assert done.returncode == 75
     step = int(re.findall(r"saved step (\d+) from the workers' memory", done.stderr)[0])
     assert step >= int(done.stdout.split()[-1]) > 0
@@ -140,11 +141,11 @@ def test_the_launcher_writes_out_the_snapshot_of_dead_workers(script):
 
 def test_only_a_snapshot_that_every_rank_has_sealed_alike_is_written_out():
     older, newer = Sealed(5, 1, "token", 2), Sealed(9, 2, "token", 2)
-    complete = [(older, {"all": "a"}), (older, {"all": "a"})]
-    assert newest_complete([*complete, (newer, {})]) == older
-    assert newest_complete([*complete, (newer, {"all": "a"}), (newer, {"all": "b"})]) == older
-    assert newest_complete([*complete, (newer, {}), (newer, {})]) == newer
-    assert newest_complete([(older, {}), (newer, {})]) is None
+    complete, new = [Share(older, {"all": "a"})] * 2, Share(newer, {"all": "a"})
+    assert newest_complete([*complete, new]) == older
+    assert newest_complete([*complete, new, Share(newer, {"all": "b"})]) == older
+    assert newest_complete([*complete, new, new]) == newer
+    assert newest_complete([complete[0], new]) is None
 
 
 def test_a_script_that_ends_without_closing_finishes_its_save(script):

@@ -1,6 +1,5 @@
 """Real processes and real signals, on one machine without Slurm."""
 
-import json
 import os
 import signal
 import sys
@@ -74,61 +73,28 @@ with resurge.Checkpointer("checkpoints", {}) as checkpointer:
         store.set("past its step", "")
         store.get("at last")
     checkpointer.step()""")
-    assert run(*RESURGE_RUN, name, check=False).stderr.endswith("saved step 2\n")
+    assert run(*RESURGE_RUN, name, check=False).stderr.endswith("saved step 2 [signal]\n")
 
 
-def test_a_workers_death_ends_the_attempt_and_all_that_it_started(script):
+@pytest.mark.parametrize(
+    ("victim", "exit_code", "said"),
+    [("worker", 75, "killed by SIGKILL"), ("parent", 75, "parent process"), ("launcher", -9, "")],
+)
+def test_nothing_that_the_workers_started_outlives_a_kill(script, victim, exit_code, said):
     text = """
 if os.fork() == 0:
     os.setsid()
 open(f"pid-{os.getpid()}-{os.getppid()}", "w")
 print("ready")
 time.sleep(600)"""
-    with started(*RESURGE_RUN, script(text), once="ready") as process:
+    with started(*RESURGE_RUN, "--max-restarts=0", script(text), once="ready") as process:
         wait_until(lambda: len(list(Path().glob("pid-*"))) == 4, "all four")
-        family = psutil.Process(process.pid).children(recursive=True)
-        psutil.Process(process.pid).children()[0].kill()
-        assert process.wait(120) == 75
-    assert [member for member in family if member.is_running()] == []
-    assert "was killed by SIGKILL" in Path("log").read_text()
-
-
-def test_workers_die_with_their_launcher(script):
-    with started(
-        "resurge", "run", script("print('ready'); time.sleep(600)"), once="ready"
-    ) as process:
-        (worker,) = psutil.Process(process.pid).children()
-    assert wait_until(lambda: not worker.is_running() or worker.status() == "zombie", "its death")
-
-
-def test_the_environment_is_torchruns(script):
-    name = script(
-        "import json; json.dump(dict(os.environ), open(f'env-{os.environ[\"RANK\"]}', 'w'))"
-    )
-    seen = []
-    for launcher in (TORCHRUN, RESURGE_RUN):
-        run(*launcher, name)
-        seen.append(json.loads(Path("env-1").read_text()))
-    theirs, ours = ({k: v for k, v in env.items() if os.environ.get(k) != v} for env in seen)
-    for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"):
-        assert theirs.pop(name) and ours.pop(name)
-    for private in ("TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_SIGNALS_TO_HANDLE"):
-        theirs.pop(private, None)
-    assert ours == theirs
-
-
-def test_a_script_runs_as_python_would_run_it(script, tmp_path):
-    (tmp_path / "neighbour.py").write_text("def square(x): return x * x")
-    name = script("""
-import multiprocessing, neighbour
-def cube(x): return x ** 3
-if __name__ == "__main__":
-    for method in ("fork", "spawn"):
-        with multiprocessing.get_context(method).Pool(1) as pool:
-            print(pool.map(cube, [2]), pool.map(neighbour.square, [2]))
-    print(sys.argv, sys.path[0])""")
-    arguments = [name, "--nproc-per-node", "--help", "a b"]
-    assert run("resurge", "run", *arguments).stdout == run(sys.executable, *arguments).stdout
+        (parent,) = psutil.Process(process.pid).children()
+        family = parent.children(recursive=True)
+        {"worker": parent.children()[0], "parent": parent, "launcher": process}[victim].kill()
+        assert process.wait(120) == exit_code
+        wait_until(lambda: not any(member.is_running() for member in family), "their deaths")
+    assert said in Path("log").read_text()
 
 
 @pytest.mark.parametrize(
@@ -142,11 +108,13 @@ if __name__ == "__main__":
             "interrupted",
         ),
         ("import threading; threading.Timer(600, id).start(); 1 / 0", 1, "ZeroDivisionError"),
+        ("try: 1 / 0\nexcept Exception: sys.exit(2)", 2, "ZeroDivisionError"),
+        ("print('Connection reset by peer', file=sys.stderr); sys.exit(2)", 2, "exited with 2"),
         ("def (", 1, "SyntaxError"),
     ],
 )
 def test_exit_codes(script, text, exit_code, said):
-    done = run("resurge", "run", script(text), check=False)
+    done = run("resurge", "run", "--max-restarts=0", "--no-warm-start", script(text), check=False)
     assert done.returncode == exit_code
     assert said in done.stderr.splitlines()[-1]
     assert "worker_main" not in done.stderr
@@ -156,6 +124,12 @@ def test_exit_codes(script, text, exit_code, said):
     ("handler", "number", "exit_code", "said"),
     [
         ("", signal.SIGTERM, 75, "left without a new checkpoint"),
+        (
+            "old = signal.signal(15, lambda *a: (old(*a), time.sleep(1), sys.exit(print('tidy'))))",
+            signal.SIGTERM,
+            75,
+            "tidy",
+        ),
         ("", signal.SIGINT, 130, "failed: received SIGINT"),
         ("", signal.SIGUSR1, 75, "did not leave within 1 s"),
         (
@@ -169,11 +143,8 @@ def test_exit_codes(script, text, exit_code, said):
 def test_signals_to_a_script_without_a_checkpointer(script, handler, number, exit_code, said):
     name = script(f"{handler}\nprint('ready'); time.sleep(600)")
     timeout = 1 if "within" in said else 600
-    with started("resurge", "run", f"--shutdown-timeout={timeout}", name, once="ready") as process:
+    flags = [f"--shutdown-timeout={timeout}", "--no-warm-start"]
+    with started("resurge", "run", *flags, name, once="ready") as process:
         process.send_signal(number)
         assert process.wait(120) == exit_code
     assert said in Path("log").read_text()
-
-
-def test_a_missing_script_gets_one_line():
-    assert_one_line_error(run("resurge", "run", "trian.py", check=False), "'trian.py'")

@@ -142,7 +142,7 @@ def test_a_crash_that_makes_no_progress_stops_after_three_comebacks(cluster):
 
     assert "came back 3 times without a checkpoint" in stop["reason"]
     assert "SIGSEGV" in stop["reason"]
-    assert len(cluster.slurm.jobs()) == 4
+    assert (len(cluster.events("restarted")), len(cluster.slurm.jobs())) == (2, 2)
     assert cluster.drained() == []
 
 
@@ -164,7 +164,7 @@ def test_usr1_to_any_one_process_saves_on_all_ranks(cluster, target):
     srun = next(process for process in on_batch_host if process.name() == "srun")
     processes = {
         "worker": worker,
-        "launcher": worker.parent(),
+        "launcher": worker.parent().parent(),
         "srun": srun,
         "shell": srun.parent(),
     }

@@ -1,0 +1,91 @@
+"""What it costs launchers to agree, as their number grows. They are real, but have no workers.
+
+All but one gather and idle. The last one's arrival then sets off a whole round: start, proceed,
+halt, verdict and exit.
+"""
+
+import os
+import socket
+import statistics
+import time
+from multiprocessing import get_context
+from multiprocessing.synchronize import Event
+from pathlib import Path
+from typing import Any
+
+from ckpt.launcher.board import TorchBoard
+from ckpt.launcher.member import Launch, Member
+from ckpt.launcher.options import Endpoint, Options, Rendezvous, Size
+from ckpt.launcher.place import find_place
+from ckpt.launcher.rendezvous import meet
+from ckpt.launcher.workers import Workers
+from requeue.resubmit.resume import resume
+from resurge.rehearsal.waiting import wait_until
+from slurm_hooks.core.config import Config
+
+SIZES = (16, 32, 64, 128, 256)
+TRIALS = 3
+IDLE_SECONDS = 5
+FORKS = get_context("fork")
+
+
+def launcher(
+    rank: int, size: int, store: Endpoint, go: Event | None, done: Event, ends: Any
+) -> None:
+    wish = Rendezvous(endpoints=[store], node_rank=rank, last_call_timeout=600)
+    options = Options(command=[], size=Size(size, size), rendezvous=wish)
+    place, workers = find_place(options), Workers(options, 0, is_warm=True, has_own_gpus=False)
+    if go:
+        go.wait()
+    exit_code = Member(
+        Launch(options, place, Config(), resume), meet(wish, place, ""), workers
+    ).run()
+    ends.put((exit_code, time.monotonic()))
+    done.wait()  # tearing down 256 processes on one machine is no part of it
+    workers.close()
+    os._exit(0)
+
+
+def cpu_seconds(pid: int) -> float:
+    threads = Path(f"/proc/{pid}/task").iterdir()
+    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
+
+
+def trial(size: int) -> tuple[float, float]:
+    """The seconds of a round, and the chair's share of a core while it idles."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        store = Endpoint(*probe.getsockname())
+    go, done, ends = FORKS.Event(), FORKS.Event(), FORKS.SimpleQueue()
+    launchers = [
+        FORKS.Process(target=launcher, args=(r, size, store, go if r == 1 else None, done, ends))
+        for r in range(size)
+    ]
+    for process in launchers:
+        process.start()
+    board = TorchBoard(store, "")
+    wait_until(lambda: len(board.statuses()) == size - 1, "the launchers")
+    before = cpu_seconds(launchers[0].pid)
+    time.sleep(IDLE_SECONDS)
+    idle = (cpu_seconds(launchers[0].pid) - before) / IDLE_SECONDS
+    started = time.monotonic()
+    go.set()
+    exit_codes, times = zip(*(ends.get() for _ in launchers), strict=True)
+    done.set()
+    for process in launchers:
+        process.join()
+    assert set(exit_codes) == {0}
+    return max(times) - started, idle
+
+
+def main() -> None:
+    print("launchers   a round   for each   idle chair   for each")
+    for size in SIZES:
+        seconds, idle = map(
+            statistics.median, zip(*(trial(size) for _ in range(TRIALS)), strict=True)
+        )
+        of_round = f"{seconds:7.2f} s {seconds / size * 1e3:7.1f} ms"
+        print(f"{size:9} {of_round} {idle:12.2%} {idle / size:10.4%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

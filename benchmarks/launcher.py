@@ -1,0 +1,194 @@
+"""How fast the launcher restarts, beside torchrun and ft_launcher, and what it costs meanwhile."""
+
+import argparse
+import os
+import random
+import shutil
+import signal
+import socket
+import statistics
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from resurge.rehearsal.waiting import wait_until
+
+WORKER = str(Path(__file__).with_name("launcher_worker.py").absolute())
+SMALL, LARGE = "64", "640"
+ENVIRONMENT = os.environ | {
+    "PATH": f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+}
+FLAGS = ["--nproc-per-node=2", "--max-restarts=1000", "--rdzv-backend=c10d"]
+FLAGS += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+LAUNCHERS = {
+    "resurge run": ["resurge", "run", *FLAGS, WORKER, "resurge", SMALL],
+    "torchrun": ["torchrun", *FLAGS, WORKER, "torch.save", SMALL],
+    "ft_launcher": ["ft_launcher", *FLAGS, "--monitor-interval=0.1", WORKER, "torch.save", SMALL],
+}
+
+
+class Step(NamedTuple):
+    pid: int
+    number: int
+    time: float
+
+
+class Job:
+    def __init__(self, folder: Path, processes: list[psutil.Popen]) -> None:
+        self.folder, self.processes = folder, processes
+
+    def steps(self, since: float = 0) -> list[Step]:
+        with (self.folder / "steps").open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 100_000))
+            lines = file.read().split(b"\n")[1:-1]
+        steps = (
+            Step(int(pid), int(number), float(at)) for pid, number, at in map(bytes.split, lines)
+        )
+        return [step for step in steps if step.time > since]
+
+    def send(self, number: int) -> None:
+        for process in self.processes:
+            with suppress(psutil.Error):
+                for member in (process, *process.children(recursive=True)):
+                    member.send_signal(number)
+
+
+@contextmanager
+def job(*commands: tuple[list[str], dict[str, str]]) -> Iterator[Job]:
+    with tempfile.TemporaryDirectory(prefix="resurge-benchmark-") as name:
+        folder = Path(name)
+        (folder / "steps").touch()
+        with (folder / "log").open("w") as log:
+            options = {"cwd": folder, "stdout": log, "stderr": log}
+            processes = [psutil.Popen(c, env=ENVIRONMENT | env, **options) for c, env in commands]
+        started = Job(folder, processes)
+        try:
+            wait_until(started.steps, "the first step")
+            yield started
+        except Exception:
+            print((folder / "log").read_text()[-3000:], file=sys.stderr)
+            raise
+        finally:
+            family = [p for top in processes for p in (top, *top.children(recursive=True))]
+            for member in family:
+                with suppress(psutil.Error):
+                    member.kill()
+            psutil.wait_procs(family)
+
+
+def restarts(command: list[str], count: int) -> tuple[list[float], int]:
+    """The seconds of each, and how many took one start and went on from a newer checkpoint."""
+    seconds, clean, resumed, dice = [], 0, 0, random.Random(0)
+    with job((command, {})) as running:
+        for _ in range(count):
+            time.sleep(dice.uniform(1.5, 2.5))
+            old = running.steps()[-1].pid
+            victim = int((running.folder / f"pid-{dice.randrange(2)}").read_text())
+            before, killed = _starts(running), time.monotonic()
+            os.kill(victim, signal.SIGKILL)
+            time.sleep(1)  # looking takes a core that the restart needs
+
+            def new_steps(since: float = killed, old: int = old) -> list[Step]:
+                return [step for step in running.steps(since) if step.pid != old]
+
+            first = wait_until(new_steps, "a step")[0]
+            seconds.append(first.time - killed)
+            clean += _starts(running) == before + 1 and first.number > resumed + 1
+            resumed = first.number - 1
+    return seconds, clean
+
+
+def _starts(running: Job) -> int:
+    return len((running.folder / "starts").read_text())
+
+
+def compare_restarts(count: int, peers_count: int) -> None:
+    ours = 0.0
+    for name, command in LAUNCHERS.items():
+        if not shutil.which(command[0], path=ENVIRONMENT["PATH"]):
+            print(f"{name} is not installed; `make benchmark` installs it")
+            continue
+        seconds, clean = restarts(command, peers_count if ours else count)
+        median = statistics.median(seconds)
+        ours = ours or median
+        print(
+            f"{name:12} {median:6.3f} s ({min(seconds):.3f} to {max(seconds):.3f}), "
+            f"{median / ours:4.1f} times ours, {clean} of {len(seconds)} clean",
+            flush=True,
+        )
+
+
+def compare_steady_training(pairs: int, turns: int) -> None:
+    """Two jobs take turns of a second, so that both meet the same noise."""
+    ratios, script = [], [WORKER, "no snapshots", LARGE]
+    for _ in range(pairs):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+        meeting["WORLD_SIZE"] = "2"
+        bare = [([sys.executable, *script], meeting | {"RANK": rank}) for rank in "01"]
+        with ExitStack() as stack:
+            jobs = []
+            for commands in ([(["resurge", "run", FLAGS[0], *script], {})], bare):
+                jobs.append(stack.enter_context(job(*commands)))
+                jobs[-1].send(signal.SIGSTOP)
+            for _ in range(turns):
+                ours, theirs = map(_take_turn, jobs)
+                ratios.append(ours / theirs)
+    error = statistics.stdev(ratios) / len(ratios) ** 0.5
+    print(
+        f"a step of {theirs * 1e3:.0f} ms takes {statistics.fmean(ratios) - 1:+.2%} longer "
+        f"than with no launcher (standard error {error:.2%}, {len(ratios)} turns)"
+    )
+
+
+def _take_turn(running: Job) -> float:
+    running.send(signal.SIGCONT)
+    since = time.monotonic()
+    time.sleep(1)
+    running.send(signal.SIGSTOP)
+    return statistics.fmean(b.time - a.time for a, b in pairwise(running.steps(since)))
+
+
+def measure_footprint() -> None:
+    with job((["resurge", "run", FLAGS[0], WORKER, "no snapshots", LARGE], {})) as running:
+        ours = [running.processes[0], *running.processes[0].children()]
+
+        def cpu_seconds() -> float:
+            threads = (t for p in ours for t in Path(f"/proc/{p.pid}/task").iterdir())
+            return sum(int((t / "schedstat").read_text().split()[0]) for t in threads) / 1e9
+
+        before = cpu_seconds()
+        time.sleep(30)
+        share = (cpu_seconds() - before) / 30
+        rss = sum(process.memory_info().rss for process in ours) / 1e6
+        pss = sum(process.memory_full_info().pss for process in ours) / 1e6
+    print(f"the launcher and its warm process idle at {share:.2%} of a core")
+    print(f"they take {pss:.0f} MB (PSS), or {rss:.0f} MB with shared pages counted for both (RSS)")
+
+
+def main() -> None:
+    parts = {
+        "restarts": lambda: compare_restarts(50, 10),
+        "steady": lambda: compare_steady_training(pairs=6, turns=20),
+        "footprint": measure_footprint,
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    for name in [only] if only else parts:
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()

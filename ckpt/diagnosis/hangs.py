@@ -1,0 +1,57 @@
+"""How long a job may be silent, and which rank has made it hang. Pure."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from enum import IntEnum
+from typing import NamedTuple
+
+STOPPED = "stopped by a signal"
+NO_ANSWER = "gave no stack"
+_TIMES_THE_LONGEST_STEP = 5
+# A stretch that the script has not marked looks like a hang each time, so patience grows.
+_TIMES_AFTER_A_HANG = 4
+_IN_A_COLLECTIVE = re.compile(r"torch/(distributed|autograd|nn/parallel)/|ckpt/training/")
+
+
+class Stage(IntEnum):
+    """Each value says how many times --hang-timeout that stage may take."""
+
+    STEP = 1
+    SAVE = 10
+    START = 30
+    PHASE = 60
+
+
+class Group(NamedTuple):
+    stack: str  # innermost frame first
+    ranks: list[int]
+
+
+def silence_allowed(stage: Stage, least: float, longest_step: float, hangs_here: int) -> float:
+    """`hangs_here` counts the hangs since the last progress."""
+    seconds = max(least * stage, longest_step * _TIMES_THE_LONGEST_STEP)
+    return seconds * float(_TIMES_AFTER_A_HANG) ** min(hangs_here, 10)
+
+
+def group_stacks(nodes: Iterable[Mapping[str, list[int]]]) -> list[Group]:
+    """The oddest first: a rank that cannot run, then one that waits for nobody, then the rarest."""
+    ranks: dict[str, list[int]] = defaultdict(list)
+    for stacks in nodes:
+        for stack, holders in stacks.items():
+            ranks[stack] += holders
+
+    def oddness(group: Group) -> tuple[bool, bool, int, int]:
+        waits = bool(_IN_A_COLLECTIVE.search(group.stack.partition("\n")[0]))
+        return not group.stack.startswith(STOPPED), waits, len(group.ranks), group.ranks[0]
+
+    return sorted((Group(stack, sorted(holders)) for stack, holders in ranks.items()), key=oddness)
+
+
+def name_ranks(ranks: list[int]) -> str:
+    """Such as "ranks 0-2, 5"."""
+    members = set(ranks)
+    firsts = (rank for rank in ranks if rank - 1 not in members)
+    lasts = (rank for rank in ranks if rank + 1 not in members)
+    spans = (f"{a}" if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(spans)}"

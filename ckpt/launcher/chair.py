@@ -1,0 +1,202 @@
+"""The launcher that decides for all: gather, start, watch, halt, and start again or end."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ckpt.launcher.clerk import announce
+from ckpt.launcher.ladder import final_verdict
+from ckpt.launcher.messages import Check, Exit, Halt, Proceed, Seat, Share, Start
+from ckpt.launcher.rescue import rescue
+from ckpt.launcher.office import Office
+from ckpt.launcher.round import Round
+from ckpt.launcher.seating import whole_nodes
+from ckpt.launcher.verdict import Ended, Scope, Verdict, interrupted, signalled
+from ckpt.runs.budget import stalled_comebacks
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.events import Kind, one_line
+from slurm_hooks.core.log import log
+
+# A failing GPU kills its worker a moment before the agent has drained the node.
+_NOTICE_SECONDS = 1
+
+
+class Chair:
+    def __init__(self, office: Office, address_file: Path | None) -> None:
+        self._office, self._roster, self._clerk = office, office.roster, office.clerk
+        self._address_file = address_file
+        self._variables = office.clerk.variables(office.options.rendezvous.id)
+        self._restarts = self._failures = 0
+        self._must_resume = False
+        self._offers: dict[int, list[Share]] = {}
+
+    def preside(self) -> None:
+        try:
+            current = self._take_over() or self._open()
+            while True:
+                current = self._follow(current)
+        except Ended as ended:
+            verdict = ended.verdict
+        is_buried = bool(self._restarts or any(self._office.options.logs.redirects.values()))
+        if verdict.kind is Kind.STOPPED:
+            log.error("not starting: %s", verdict.reason)
+            self._adjourn(verdict.exit_code)
+        else:
+            self._adjourn(self._clerk.conclude(verdict, show_traceback=is_buried))
+
+    def _take_over(self) -> Round | None:
+        """The round that a lost chair has left, unless all of its launchers are gone too."""
+        since: set[type] = set()
+        living = self._roster.living
+        for order in self._roster.earlier_orders():
+            if isinstance(order, Start):
+                if not any(seat.launcher in living for seat in order.seats):
+                    return None
+                self._variables, self._restarts = order.variables, order.restarts
+                if Proceed not in since:
+                    self._roster.command(Proceed())
+                return Round(self._office, order.seats, is_halted=Halt in since)
+            since.add(type(order))
+        return None
+
+    def _open(self) -> Round:
+        seats = self._gather()
+        if len(whole_nodes(self._roster.known.values())) >= self._office.place.nodes:
+            self._withdraw_address()
+        if objection := self._clerk.objection_to_starting():
+            raise Ended(Verdict(Kind.STOPPED, None, objection, 1))
+        ranks = self._world_size(seats)
+        self._clerk.note(Kind.STARTED, f"started {self._describe(seats)}", ranks=ranks)
+        self._start(seats)
+        self._roster.command(Proceed())
+        return Round(self._office, seats)
+
+    def _gather(self) -> list[Seat]:
+        roster, place, wish = self._roster, self._office.place, self._office.options.rendezvous
+        arrived, last_arrival = 0, 0.0
+        while True:
+            heard = roster.living.values() if place.step else [roster.known[roster.chair]]
+            if request := next((status.signalled for status in heard if status.signalled), None):
+                raise Ended(self._clerk.explain(signalled(request)) or signalled(request))
+            nodes, now = len(whole_nodes(roster.living.values())), roster.clock()
+            if nodes > arrived:
+                arrived, last_arrival = nodes, now
+            if nodes >= place.nodes or now > last_arrival + wish.last_call_timeout:
+                if seats := self._office.seat([]):
+                    return seats
+                drains = (status.drained for status in roster.living.values() if status.drained)
+                if drain := next(drains, None):
+                    raise Ended(interrupted(drain.cause, drain.reason))
+            if now > wish.join_timeout:
+                reason = (
+                    f"only {nodes} of {place.size.least} nodes arrived in {wish.join_timeout:g} s; "
+                    "check that all are started alike, and reach this one"
+                )
+                raise Ended(interrupted(Cause.RENDEZVOUS, reason))
+            roster.pause()
+
+    def _follow(self, current: Round) -> Round:
+        """See a round to its end, and return the next."""
+        roster, office = self._roster, self._office
+        current.watch()
+        self._offers = {i: reply.shares for i, reply in roster.command(Halt()).items()}
+        saved_step = max((worker.saved_step for worker in current.workers), default=-1)
+        self._clerk.note_progress(saved_step)
+        self._must_resume |= saved_step >= 0
+        verdict = current.verdict()
+        if verdict.culprit and verdict.cause in (Cause.GPU_FAULT, Cause.STRAGGLER):
+            office.suspects.add(verdict.culprit.unit)
+        if self._final(verdict, current):
+            # Only now is it worth waiting: for the snapshot, which is progress, and for a drain.
+            self._rescue()
+            verdict = self._reconsider(verdict, current)
+            if final := self._final(verdict, current):
+                raise Ended(final)
+        return self._restart(verdict, current)
+
+    def _final(self, verdict: Verdict, current: Round) -> Verdict | None:
+        allowed = self._office.options.max_restarts
+        return final_verdict(
+            verdict,
+            self._clerk.history(),
+            has_nodes=bool(self._office.seat(current.seats)),
+            restarts_left=None if allowed is None else allowed - self._failures,
+            can_come_back=self._clerk.can_come_back,
+        )
+
+    def _reconsider(self, verdict: Verdict, current: Round) -> Verdict:
+        if not (culprit := verdict.culprit):
+            return verdict
+        reply = self._roster.command(Check(culprit.id)).get(culprit.id)
+        deadline = self._roster.clock() + _NOTICE_SECONDS * bool(reply and reply.has_agent)
+        while self._roster.clock() < deadline and not self._roster.known[culprit.id].drained:
+            self._roster.pause()
+        return current.verdict()
+
+    def _restart(self, verdict: Verdict, current: Round) -> Round:
+        seats = self._office.seat(current.seats)
+        self._restarts += 1
+        self._failures += verdict.scope is Scope.WORKERS
+        where = "in place" if seats == current.seats else f"with {self._describe(seats)}"
+        announce(f"restart {self._restarts}, {one_line(where)}", verdict)
+        # The snapshot is written while the new workers start. Their Checkpointer waits for it.
+        self._start(seats)
+        self._rescue()
+        step = self._clerk.history().saved_step or 0
+        if verdict.culprit:
+            self._roster.post(Check(verdict.culprit.id))
+        self._roster.command(Proceed(must_resume=self._must_resume))
+        self._clerk.note(
+            Kind.RESTARTED,
+            f"restarted {where}: {verdict.reason}",
+            verdict.cause,
+            step=step,
+            ranks=self._world_size(seats),
+            exception=verdict.exception,
+        )
+        self._office.hang_watch.start(stalled_comebacks(self._clerk.history(), Cause.HANG))
+        return Round(self._office, seats)
+
+    def _start(self, seats: list[Seat]) -> None:
+        roster = self._roster
+        own = roster.known[roster.chair].unit
+        others = (status.id for status in roster.living.values() if status.unit != own)
+        order = Start(
+            restarts=self._restarts,
+            seats=seats,
+            world_size=self._world_size(seats),
+            venue=roster.known[seats[0].launcher].venue,
+            deputy=next(others, None),
+            variables=self._variables,
+        )
+        roster.post(order)
+
+    def _rescue(self) -> None:
+        offers, self._offers = self._offers, {}
+        if rescued := rescue(self._roster, offers):
+            step, directory = rescued
+            reason = f"saved step {step} from the workers' memory"
+            log.info("%s", reason)
+            self._clerk.note(Kind.SAVED, reason, step=step, directory=one_line(directory))
+            self._must_resume = True
+
+    def _adjourn(self, code: int) -> None:
+        """Last of all, because `srun --kill-on-bad-exit` kills every launcher when one exits."""
+        roster = self._roster
+        self._withdraw_address()
+        roster.post(Exit(code))
+        while roster.living:  # the store may go when we do
+            roster.pause()
+        self._office.revival.close()
+        roster.board.clear()
+
+    def _withdraw_address(self) -> None:
+        if self._address_file:
+            self._address_file.unlink(missing_ok=True)
+
+    def _world_size(self, seats: Sequence[Seat]) -> int:
+        return seats[-1].first_rank + self._roster.known[seats[-1].launcher].capacity
+
+    def _describe(self, seats: Sequence[Seat]) -> str:
+        ranks = self._world_size(seats)
+        nodes = {seat.unit: self._roster.known[seat.launcher].node for seat in seats}
+        return f"{ranks} rank{'s' * (ranks > 1)} on {', '.join(nodes.values())}"

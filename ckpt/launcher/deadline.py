@@ -1,0 +1,51 @@
+"""What a signal meant, and how long a job has left. The signal itself says neither. Pure."""
+
+import math
+
+from ckpt.launcher.verdict import Verdict
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.events import Attempt
+from slurm_hooks.slurm.model import Job
+
+_DEFAULT_SECONDS = 300
+# The rest is for the launcher, to write out the last snapshot and give its verdict.
+_WORKERS_SHARE = 0.8
+# A warning signal this close to the time limit is taken for Slurm's --signal.
+_NEAR_TIME_LIMIT_SECONDS = 15 * 60
+_LEAST_WARNING_SECONDS = 120
+
+
+def explain_signal(asked: Verdict, attempt: Attempt, job: Job, now: float) -> Verdict:
+    seconds_left = job.end_time - now
+    if job.preempted:
+        cause, reason = Cause.PREEMPTED, "preempted"
+    elif job.reason == "TimeLimit":
+        cause, reason = Cause.TIME_LIMIT, "the time limit was reached"
+    elif job.restarts > attempt.restarts:
+        cause, reason = Cause.SIGNAL, "Slurm requeued the job"
+    elif job.running and job.end_time and seconds_left < _NEAR_TIME_LIMIT_SECONDS:
+        cause, reason = Cause.TIME_LIMIT, f"{max(seconds_left, 0):.0f} s from the time limit"
+    else:
+        return asked
+    return asked._replace(cause=cause, reason=f"{reason} ({asked.reason})")
+
+
+def seconds_to_leave(job: Job | None, kill_wait: float, now: float, given: float | None) -> float:
+    """On a preemption, Slurm moves the job's end to the end of the grace time."""
+    until_killed, is_announced = math.inf, False
+    if job and not job.running:
+        until_killed, is_announced = kill_wait, True
+    elif job and job.end_time:
+        until_killed = max(job.end_time - now, 0) + kill_wait
+        is_announced = job.preempted or job.end_time - now < _NEAR_TIME_LIMIT_SECONDS
+    if given is None:
+        given = math.inf if is_announced else _DEFAULT_SECONDS
+    return min(given, until_killed * _WORKERS_SHARE)
+
+
+def time_to_save(job: Job | None, longest_step: float) -> float:
+    """When to leave unasked, so as to be ahead of the time limit."""
+    if not (job and job.end_time):
+        return math.inf
+    warning = _LEAST_WARNING_SECONDS + 2 * longest_step
+    return job.end_time - min(warning, (job.end_time - job.start_time) / 4)

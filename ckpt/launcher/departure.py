@@ -1,0 +1,86 @@
+"""Why the workers of a round are to save and leave, and how long they get."""
+
+import math
+from collections.abc import Sequence
+
+from ckpt.diagnosis.hangs import name_ranks
+from ckpt.launcher.messages import Leave, Status, WorkerState
+from ckpt.launcher.office import Office
+from ckpt.launcher.verdict import Scope, Verdict, interrupted, signal_request, signalled
+from ckpt.training.leaving import LEAVE_SIGNALS
+from ckpt.training.slot import Activity
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.events import EXIT_INTERRUPTED, Kind
+from slurm_hooks.core.log import log
+
+_USR1, _TERM = LEAVE_SIGNALS
+
+
+class Departure:
+    def __init__(self, office: Office) -> None:
+        self.wish: Verdict | None = None  # a reason of the chair's own
+        self._office, self._roster = office, office.roster
+        self._signal_sent = self._passed_on = self._timed_signal = 0
+        self._deadline = self._seconds = math.inf
+
+    def reason(self, seated: Sequence[Status]) -> Verdict | None:
+        """The weightiest one."""
+        office, chair = self._office, self._roster.known[self._roster.chair]
+        # Slurm's signals are meant for the job. Elsewhere, one node may be told to go.
+        heard, scope = seated, Scope.NODES
+        if office.place.step or (chair.signalled and office.serves_store):
+            heard, scope = list(self._roster.living.values()), Scope.JOB
+        signals = [signalled(status.signalled, scope) for status in heard if status.signalled]
+        for worker in [] if signals else (w for status in seated for w in status.workers):
+            if worker.signal and worker.signal != self._passed_on:
+                signals.append(signalled(signal_request(worker.signal)))
+            elif worker.exit_code == EXIT_INTERRUPTED and not self._signal_sent:
+                reason = f"rank {worker.rank} exited with {EXIT_INTERRUPTED}"
+                self.wish = interrupted(Cause.UNKNOWN, reason)
+        ending = next((verdict for verdict in signals if verdict.kind is Kind.FAILED), None)
+        asked = next(iter(signals), self.wish)
+        if drain := next((status.drained for status in seated if status.drained), None):
+            scope = asked.scope if asked else Scope.NODES
+            asked = interrupted(drain.cause, drain.reason, scope)
+        return ending or asked
+
+    def press(self, asked: Verdict, workers: Sequence[WorkerState]) -> bool:
+        """Ask them to leave. Return whether there is no use in waiting for them any longer."""
+        if self._has_nothing_to_wait_for(asked, workers):
+            return True
+        received = [s.signalled.signal for s in self._roster.living.values() if s.signalled]
+        received += [worker.signal for worker in workers]
+        number = _TERM if _TERM in received else _USR1
+        if not self._signal_sent:
+            log.info("%s; asking all ranks to save and leave", asked.reason)
+        if number != self._signal_sent:
+            self._signal_sent = number
+            # A script without a Checkpointer is about to get it from us.
+            self._passed_on = 0 if number in received else number
+            self._roster.post(Leave(number))
+        if not asked.is_optional and number != self._timed_signal:  # TERM after USR1 leaves less
+            self._timed_signal = number
+            seconds = self._office.clerk.seconds_to_leave(self._office.options.shutdown_timeout)
+            if (deadline := self._roster.clock() + seconds) < self._deadline:
+                self._deadline, self._seconds = deadline, seconds
+        if self._roster.clock() <= self._deadline:
+            return False
+        late = [worker for worker in workers if worker.exit_code is None]
+        phase = next((worker.phase for worker in late if worker.phase), "")
+        log.error(
+            "%s did not leave within %.0f s%s",
+            name_ranks([worker.rank for worker in late]),
+            self._seconds,
+            phase and f"; end the phase {phase!r} once checkpointer.is_asked_to_leave",
+        )
+        return True
+
+    def _has_nothing_to_wait_for(self, asked: Verdict, workers: Sequence[WorkerState]) -> bool:
+        unknown = [worker for worker in workers if worker.activity is Activity.UNKNOWN]
+        return (
+            asked.kind is Kind.FAILED
+            # TERM reached our handler, not one of the script's own, before any Checkpointer.
+            or any(worker.signal == _TERM for worker in unknown)
+            or (self._office.hang_watch.has_seen_a_step and not any(w.steps for w in workers))
+            or (asked.is_optional and len(unknown) == len(workers))
+        )

@@ -1,0 +1,249 @@
+"""What every launcher does: carry out the chair's orders, and report how its workers are."""
+
+import os
+import select
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+
+from ckpt.launcher import signals
+from ckpt.launcher.board import serve
+from ckpt.launcher.chair import Chair
+from ckpt.launcher.clerk import BringBack, Clerk
+from ckpt.launcher.clock import Clock, Stillness
+from ckpt.launcher.link import Link
+from ckpt.launcher.messages import (
+    AnyOrder,
+    Check,
+    Convene,
+    Dump,
+    Exit,
+    Halt,
+    Leave,
+    Proceed,
+    Reply,
+    Request,
+    Start,
+    Status,
+    Write,
+)
+from ckpt.launcher.options import Options
+from ckpt.launcher.place import Place
+from ckpt.launcher.rendezvous import Meeting
+from ckpt.launcher.rescue import Memory
+from ckpt.launcher.revival import Revival
+from ckpt.launcher.roster import Deposed, Roster
+from ckpt.launcher.office import Office
+from ckpt.launcher.verdict import Ended, interrupted, signalled
+from ckpt.launcher.watch import HangWatch
+from ckpt.launcher.workers import Workers
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.config import Config
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.node.notices import read_notice
+from slurm_hooks.node.requests import ask_for_check
+from slurm_hooks.slurm.model import current_attempt
+
+_TICK_MILLISECONDS = 200
+# So that the chair, if it is alive, has given up on us before we give up on it.
+_TIMES_THE_CHAIRS_PATIENCE = 1.5
+
+
+@dataclass(frozen=True)
+class Launch:
+    options: Options
+    place: Place
+    config: Config
+    bring_back: BringBack
+
+
+class Member:
+    def __init__(self, launch: Launch, meeting: Meeting, workers: Workers) -> None:
+        self._launch, self._meeting, self._workers = launch, meeting, workers
+        self._memory = Memory(workers.buffers)
+        self._clock, self._silence = Clock(), Stillness()
+        self._attempt = current_attempt()
+        self._start: Start | None = None
+        self._is_needed = False  # it has workers, or holds their snapshot
+        self._workers_store: object = None
+        self._chairing: Future[None] | None = None
+        self._exit_code: int | None = None
+        self._gist: object = None
+        place, node, own = launch.place, launch.config.node.slurm_name, _random_id()
+        venue, self._listener = meeting.address.listen()
+        # As under torchrun, the first workers find their store where the flags have said.
+        wish = launch.options.rendezvous
+        is_given = meeting.server and wish.endpoints and wish.backend == "static"
+        self._venue = venue
+        self._status = Status(
+            id=own,
+            node=node,
+            unit=node if place.step else str(own),
+            siblings=place.siblings,
+            position=-1 if meeting.server and place.position is None else place.position,
+            capacity=len(workers.slots),
+            venue=meeting.store if is_given and meeting.store else venue,
+        )
+        self._link = Link(meeting, self._status, launch.options.peer_timeout)
+
+    def run(self) -> int:
+        """Return the exit code, which is the same on every node that stays to the end."""
+        bells = select.poll()
+        for bell in (self._link.doorbell, self._workers.doorbell):
+            bells.register(bell, select.POLLIN)
+        try:
+            while self._exit_code is None:
+                for bell, _ in bells.poll(_TICK_MILLISECONDS):
+                    os.read(bell, 8)
+                while not self._link.orders.empty():
+                    number, order = self._link.orders.get()
+                    self._report(obeyed=number, reply=self._obey(number, order) or Reply())
+                self._report()
+                self._check_lines()
+        finally:
+            self._workers.halt()
+        self._say_goodbye()
+        if self._chairing and not self._is_cut_off():
+            with suppress(Exception):  # the verdict is in; all that is left is tidying up
+                self._chairing.result(2 * self._launch.options.peer_timeout)
+        return self._exit_code
+
+    def _obey(self, number: int, order: AnyOrder) -> Reply | None:
+        match order:
+            case Convene() if order.chair == self._status.id:
+                self._chairing = _in_background(lambda: self._preside(number), self._link.doorbell)
+            case Start():
+                self._begin(order)
+            case Write():
+                return self._memory.write(order)
+            case Proceed():
+                self._is_needed = self._workers.are_running
+                self._memory.settle(keep=self._is_needed)
+                self._workers.release(must_resume=order.must_resume)
+            case Leave():
+                self._workers.ask_to_leave(order.signal)
+            case Dump():
+                return Reply(stacks=self._workers.stacks())
+            case Halt():
+                self._workers.halt()
+                self._workers_store = None
+                return Reply(shares=self._memory.offer())
+            case Check() if order.launcher == self._status.id:
+                return Reply(has_agent=ask_for_check(self._launch.config.node))
+            case Exit():
+                self._exit_code = order.code
+        return None
+
+    def _begin(self, start: Start) -> None:
+        self._start = start
+        seat = next((seat for seat in start.seats if seat.launcher == self._status.id), None)
+        self._is_needed |= seat is not None
+        if start.venue == self._venue:
+            self._workers_store = serve(self._venue, self._listener.detach())
+            self._venue, self._listener = self._meeting.address.listen()
+        self._status = msgspec.structs.replace(self._status, venue=self._venue)
+        self._workers.start(start, seat)
+
+    def _preside(self, number: int) -> None:
+        launch, meeting = self._launch, self._meeting
+        options, clerk = launch.options, Clerk(launch.config, launch.bring_back)
+        while not self._link.reported:
+            self._link.has_reported.wait()
+        board, nudge = meeting.connect(), self._link.has_reported
+        roster = Roster(board, self._status.id, number, options, nudge, clerk.note_loss)
+        latecomer = msgspec.structs.replace(launch.place, position=None, store=meeting.store)
+        revival = Revival(latecomer, roster, clerk.run)
+        office = Office(
+            options, launch.place, roster, clerk, HangWatch(options), revival, bool(meeting.server)
+        )
+        with suppress(Deposed):
+            Chair(office, meeting.address_file).preside()
+
+    def _report(self, **changes: object) -> None:
+        node = self._launch.config.node
+        notice = read_notice(node, self._attempt) if self._attempt else None
+        self._status = status = msgspec.structs.replace(
+            self._status,
+            workers=self._workers.look(self._clock()),
+            signalled=signals.latest(),
+            drained=notice and Request(notice.cause or Cause.UNKNOWN, notice.reason),
+            **changes,
+        )
+        workers = [(w.exit_code, w.failure, w.signal) for w in status.workers]
+        gist = status.obeyed, status.signalled, status.drained, status.is_gone, workers
+        self._link.publish(status, is_news=gist != self._gist)
+        self._gist = gist
+
+    def _check_lines(self) -> None:
+        if self._exit_code is not None:
+            return
+        if self._is_cut_off():
+            self._workers.halt()
+            self._exit_code = self._give_up()
+        elif self._chairing and self._chairing.done():
+            self._chairing.result()
+            self._chairing = None
+        elif (request := self._status.signalled) and self._may_go():
+            self._say_goodbye()
+            raise Ended(signalled(request))
+        elif not self._status.obeyed and self._clock() > self._join_timeout:
+            raise ResurgeError(
+                f"nobody at {self._meeting.store} has answered in {self._join_timeout:g} s; "
+                "give every node the same --rdzv-id"
+            )
+
+    @property
+    def _join_timeout(self) -> float:
+        return self._launch.options.rendezvous.join_timeout
+
+    def _may_go(self) -> bool:
+        """Outside Slurm a signal is for this node, which leaves once it is not needed."""
+        is_bound = self._meeting.server or (self._launch.place.step and self._status.obeyed)
+        return not (self._is_needed or is_bound or (self._chairing and not self._start))
+
+    def _is_cut_off(self) -> bool:
+        patience = self._launch.options.peer_timeout * _TIMES_THE_CHAIRS_PATIENCE
+        beat = self._link.reported and self._link.reported.beat
+        return bool(self._link.failure) or self._silence.seconds(beat, self._clock()) > patience
+
+    def _give_up(self) -> int:
+        """Nobody knows who else is left, so the deputy alone speaks for the attempt."""
+        store = "the job's first node" if self._meeting.store else "etcd"
+        verdict = interrupted(Cause.NODE_FAILURE, f"lost contact with {store}")
+        if not self._start:
+            problem = str(self._link.failure or "no answer").partition("\n")[0]
+            raise Ended(interrupted(Cause.RENDEZVOUS, f"cannot join {store}: {problem}"))
+        if self._start.deputy == self._status.id:
+            clerk = Clerk(self._launch.config, self._launch.bring_back)
+            if not clerk.has_given_up_on(self._status.id):
+                return clerk.conclude(verdict)
+        raise Ended(verdict)
+
+    def _say_goodbye(self) -> None:
+        self._report(is_gone=True)
+        while not (self._link.is_closed.wait(0.1) or self._is_cut_off()):
+            pass
+
+
+def _random_id() -> int:
+    return int.from_bytes(os.urandom(6), "big") + 1
+
+
+def _in_background(work: Callable[[], None], doorbell: int) -> "Future[None]":
+    """In a thread that does not hold up the exit, as an executor's would."""
+    future: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            work()
+            future.set_result(None)
+        except Exception as error:
+            future.set_exception(error)
+        os.eventfd_write(doorbell, 1)
+
+    threading.Thread(target=run, name="resurge-chair", daemon=True).start()
+    return future

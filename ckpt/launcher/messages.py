@@ -1,0 +1,162 @@
+"""What launchers tell each other. Each keeps a status up to date; the chair gives the orders."""
+
+import signal
+
+import msgspec
+
+from ckpt.launcher.options import Endpoint
+from ckpt.store.buffer import Proof
+from ckpt.store.manifest import Files, Manifest
+from ckpt.store.writer import Writer
+from ckpt.training.slot import Activity
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.events import EXIT_INTERRUPTED
+
+
+class Message(msgspec.Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class Request(Message, frozen=True):
+    """Why the workers are asked to leave."""
+
+    cause: Cause
+    reason: str
+    signal: int = signal.SIGUSR1.value
+
+
+class Failure(Message, frozen=True):
+    time: float
+    error: str = ""  # empty for a worker that died without a word
+    traceback: str = ""
+    origin: str = ""
+    is_final: bool = False
+
+
+class WorkerState(Message, frozen=True):
+    rank: int
+    exit_code: int | None = None  # negative for a signal; None while it runs, or if we killed it
+    failure: Failure | None = None
+    signal: int = 0
+    activity: Activity = Activity.UNKNOWN
+    phase: str = ""
+    quiet: float = 0  # seconds since its last sign of progress
+    stopped: float = 0  # seconds for which a signal has kept it stopped
+    step: int = 0
+    saved_step: int = -1
+    steps: int = 0
+    seconds: float = 0
+    own_seconds: float = 0
+    flops_per_step: float = 0
+    device: str = ""
+
+    @property
+    def has_failed(self) -> bool:
+        is_clean = self.exit_code in (None, 0, EXIT_INTERRUPTED)
+        return not is_clean and self.activity is not Activity.LEFT
+
+
+class Sealed(Message, frozen=True, order=True):
+    """Names one snapshot, of which each rank has a share."""
+
+    step: int
+    serial: int
+    token: str
+    world_size: int
+
+
+class Share(Message, frozen=True):
+    sealed: Sealed
+    proof: Proof
+    head: tuple[Manifest, Writer] | None = None  # with rank 0's
+
+
+class Reply(Message, frozen=True):
+    """What came of the last order."""
+
+    shares: list[Share] = []
+    files: Files = {}
+    error: str = ""
+    stacks: dict[str, list[int]] = {}
+    has_agent: bool = False
+
+
+class Status(Message, frozen=True, kw_only=True):
+    id: int
+    node: str
+    unit: str  # launchers with the same one are seated together or not at all
+    siblings: int = 1
+    position: int | None = None
+    capacity: int = 1  # in workers
+    venue: Endpoint  # where it would serve the next workers' store
+    beat: int = 0
+    obeyed: int = 0  # the number of the last order that it has carried out
+    reply: Reply = Reply()
+    workers: list[WorkerState] = []
+    signalled: Request | None = None
+    drained: Request | None = None
+    is_gone: bool = False
+
+
+class Seat(Message, frozen=True, array_like=True):
+    launcher: int
+    unit: str
+    node_rank: int
+    first_rank: int
+    first_local_rank: int
+    local_size: int
+
+
+class Order(Message, frozen=True, kw_only=True, tag=True):
+    """Orders are numbered from 1, and the first that is posted under a number stands."""
+
+    chair: int = 0
+
+
+class Convene(Order, frozen=True):
+    """Whoever posts it takes the chair."""
+
+
+class Start(Order, frozen=True):
+    restarts: int
+    seats: list[Seat]
+    world_size: int
+    venue: Endpoint
+    deputy: int | None  # who gives the verdict if the chair is lost with the store
+    variables: dict[str, str]
+
+
+class Write(Order, frozen=True):
+    sealed: Sealed
+    folder: str
+
+
+class Proceed(Order, frozen=True):
+    """Whatever the last workers left in memory has been dealt with."""
+
+    must_resume: bool = False
+
+
+class Leave(Order, frozen=True):
+    signal: int
+
+
+class Dump(Order, frozen=True):
+    pass
+
+
+class Halt(Order, frozen=True):
+    pass
+
+
+class Check(Order, frozen=True):
+    launcher: int
+
+
+class Exit(Order, frozen=True):
+    code: int
+
+
+AnyOrder = Convene | Start | Write | Proceed | Leave | Dump | Halt | Check | Exit
+decode_order = msgspec.json.Decoder(AnyOrder).decode
+decode_status = msgspec.json.Decoder(Status).decode

@@ -1,0 +1,133 @@
+"""The workers' parent: a copy of the launcher from before its first thread, safe to fork again.
+
+It outlives a launcher that is killed, just long enough to kill all that the workers have started.
+"""
+
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+import msgspec
+
+from ckpt.launcher import signals
+from ckpt.training.leaving import LEAVE_SIGNALS
+from ckpt.training.slot import Slot
+from slurm_hooks.core.processes import adopt_orphans, die_with_parent, kill_descendants
+
+# A process with much GPU memory takes seconds to die, and the next one needs that memory.
+_KILL_SECONDS = 30
+_MAX_MESSAGE = 1 << 17
+
+
+class Birth(msgspec.Struct):
+    index: int
+    variables: dict[str, str]
+
+
+class NurseryLost(Exception):
+    pass
+
+
+class Nursery:
+    def __init__(self, slots: Sequence[Slot], become: Callable[[int], NoReturn]) -> None:
+        """`become` is called in each new worker, with its index."""
+        self.doorbell = os.eventfd(0, os.EFD_NONBLOCK)  # rings when a worker has exited
+        self._line, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        sys.stdout.flush()
+        self._pid = os.fork()
+        if self._pid == 0:
+            self._line.close()
+            become(_serve(far_end, slots, self.doorbell))
+        far_end.close()
+        adopt_orphans()
+
+    def start(self, birth: Birth, stdout: int, stderr: int) -> None:
+        self._ask(msgspec.json.encode(birth), [stdout, stderr])
+
+    def kill_all(self) -> None:
+        try:
+            self._ask(b"null", [])
+        except NurseryLost:
+            kill_descendants(_KILL_SECONDS)
+
+    def check(self) -> None:
+        if _readable([self._line.fileno()], 0):
+            raise NurseryLost
+
+    def _ask(self, message: bytes, descriptors: list[int]) -> None:
+        with suppress(OSError):
+            socket.send_fds(self._line, [message], descriptors)
+            if self._line.recv(1):
+                return
+        raise NurseryLost
+
+
+def _serve(line: socket.socket, slots: Sequence[Slot], doorbell: int) -> int:
+    """Returns only in a worker."""
+    launcher, running = os.getppid(), dict[int, Slot]()
+    adopt_orphans()
+    woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(waker)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    while True:
+        ready = _readable([line.fileno(), woken], None)
+        for number in os.read(woken, 4096) if woken in ready else ():
+            if number != signal.SIGCHLD and os.getppid() == launcher:
+                os.kill(launcher, number)
+        _reap(running, doorbell)
+        if line.fileno() not in ready:
+            continue
+        message, descriptors = b"", list[int]()
+        with suppress(ConnectionError):
+            message, descriptors, _, _ = socket.recv_fds(line, _MAX_MESSAGE, 2)
+        if birth := msgspec.json.decode(message or b"null", type=Birth | None):
+            # Until the worker has its handlers
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, LEAVE_SIGNALS)
+            if (pid := os.fork()) == 0:
+                _prepare(birth, descriptors, [line.detach(), woken, waker, doorbell])
+                slots[birth.index].pid = os.getpid()
+                return birth.index
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            running[pid], slots[birth.index].pid = slots[birth.index], pid
+        else:
+            kill_descendants(_KILL_SECONDS)
+            running.clear()
+        if not message:
+            os._exit(0)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        with suppress(ConnectionError):
+            line.send(b".")
+
+
+def _readable(descriptors: list[int], milliseconds: int | None) -> list[int]:
+    poll = select.poll()
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    return [descriptor for descriptor, _ in poll.poll(milliseconds)]
+
+
+def _reap(running: dict[int, Slot], doorbell: int) -> None:
+    with suppress(ChildProcessError):
+        while (found := os.waitpid(-1, os.WNOHANG))[0]:
+            if slot := running.pop(found[0], None):
+                slot.exit_code, slot.exited_at = os.waitstatus_to_exitcode(found[1]), time.time()
+                os.eventfd_write(doorbell, 1)
+
+
+def _prepare(birth: Birth, streams: list[int], not_needed: list[int]) -> None:
+    die_with_parent()
+    signal.set_wakeup_fd(-1)
+    for number, handler in {**signals.handlers_before, signal.SIGCHLD: signal.SIG_DFL}.items():
+        signal.signal(number, handler)
+    for number, descriptor in enumerate(streams, 1):
+        os.dup2(descriptor, number)
+    for descriptor in (*streams, *not_needed):
+        os.close(descriptor)
+    os.environ.update(birth.variables)

@@ -1,0 +1,69 @@
+"""What `resurge run` was asked to do."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+MAX_WORKERS = 1024
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Size(NamedTuple):
+    """In nodes."""
+
+    least: int
+    most: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rendezvous:
+    backend: Literal["static", "c10d", "etcd"] = "static"
+    endpoints: Sequence[Endpoint] = ()
+    id: str = ""
+    node_rank: int | None = None
+    local_addr: str = ""
+    # From --rdzv-conf
+    join_timeout: float = 600
+    last_call_timeout: float = 10
+    is_host: bool | None = None
+    protocol: Literal["http", "https"] = "http"
+    cacert: str | None = None
+    cert: str | None = None
+    key: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logs:
+    """The streams of a local rank are a sum: 1 for stdout, 2 for stderr. None stands for all."""
+
+    folder: Path | None = None
+    redirects: Mapping[int | None, int] = field(default_factory=dict)
+    tee: Mapping[int | None, int] = field(default_factory=dict)
+    shown_ranks: frozenset[int] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    command: Sequence[str]
+    kind: Literal["script", "module", "program"] = "script"
+    nproc_per_node: int | str | None = None
+    size: Size | None = None
+    spares: int = 0
+    standalone: bool = False
+    max_restarts: int | None = None
+    warm_start: bool = True
+    hang_timeout: float = 60
+    peer_timeout: float = 15
+    shutdown_timeout: float | None = None
+    peak_tflops: float | None = None
+    role: str = "default"
+    rendezvous: Rendezvous = Rendezvous()
+    logs: Logs = Logs()

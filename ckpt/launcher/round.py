@@ -1,0 +1,135 @@
+"""One start of the workers, as the chair sees it: from their first instant to a verdict."""
+
+import math
+from collections.abc import Sequence
+
+from ckpt.diagnosis.hangs import group_stacks
+from ckpt.diagnosis.pace import Straggler
+from ckpt.launcher.departure import Departure
+from ckpt.launcher.messages import Check, Dump, Seat, Status, WorkerState
+from ckpt.launcher.office import Office
+from ckpt.launcher.verdict import Scope, Verdict, first_failure, interrupted, judge
+from ckpt.launcher.watch import PaceWatch, show_stacks
+from ckpt.training.slot import Activity
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.events import Kind
+from slurm_hooks.core.log import log
+
+# How long a rank that has only lost its peer waits for that peer's own error.
+_SECONDS_FOR_THE_CAUSE = 2
+
+
+class Round:
+    def __init__(self, office: Office, seats: Sequence[Seat], *, is_halted: bool = False) -> None:
+        self.seats, self._is_halted = seats, is_halted
+        self._office, self._roster = office, office.roster
+        self._pace = PaceWatch(office.options.peak_tflops)
+        self._departure = Departure(office)
+        self._hang: Verdict | None = None
+        self._failed_at = math.inf
+        self._warned: set[tuple[int, bool]] = set()
+
+    @property
+    def workers(self) -> list[WorkerState]:
+        return [worker for status in self._seated() for worker in status.workers]
+
+    def watch(self) -> None:
+        """Return when the workers have exited, or should be killed."""
+        while not (self._is_halted or self._is_over()):
+            self._roster.pause()
+
+    def verdict(self) -> Verdict:
+        """Once the workers are halted."""
+        self._report_pace(is_last=True)
+        asked = self._office.clerk.explain(self._departure.reason(self._seated()))
+        return judge(self._seated(), self._lost(), asked, self._hang)
+
+    def _seated(self) -> list[Status]:
+        living = self._roster.living
+        return [living[seat.launcher] for seat in self.seats if seat.launcher in living]
+
+    def _lost(self) -> list[Status]:
+        roster = self._roster
+        return [roster.known[s.launcher] for s in self.seats if s.launcher not in roster.living]
+
+    def _is_over(self) -> bool:
+        workers, now = self.workers, self._roster.clock()
+        if self._lost() or all(worker.exit_code is not None for worker in workers):
+            return True
+        if any(worker.has_failed for worker in workers):
+            self._failed_at = min(self._failed_at, now)
+            failure = first_failure(self._seated())
+            is_echo = failure and failure.cause is Cause.PEER_DIED
+            return not is_echo or now > self._failed_at + _SECONDS_FOR_THE_CAUSE
+        if how := self._office.hang_watch.look(workers):
+            self._hang = self._diagnose_hang(how)
+            return True
+        self._report_pace(is_last=False)
+        self._office.revival.look(now)
+        departure = self._departure
+        if not departure.wish or departure.wish.is_optional:
+            departure.wish = self._time_limit(workers) or departure.wish or self._move(workers)
+        asked = departure.reason(self._seated())
+        return bool(asked and departure.press(asked, workers))
+
+    def _time_limit(self, workers: Sequence[WorkerState]) -> Verdict | None:
+        if not any(worker.activity.is_open for worker in workers):
+            return None
+        left = self._office.clerk.seconds_until_time_limit(self._office.hang_watch.longest_step)
+        if left is None:
+            return None
+        return interrupted(Cause.TIME_LIMIT, f"{max(left, 0):.0f} s from the time limit")
+
+    def _move(self, workers: Sequence[WorkerState]) -> Verdict | None:
+        """To more nodes, or to quicker ones."""
+        office = self._office
+        if any(worker.activity > Activity.PHASE for worker in workers):
+            return None  # they are finishing
+        has_room = self.seats[-1].node_rank + 1 < office.place.size.most
+        if has_room and len(seats := office.seat(self.seats)) > len(self.seats):
+            reason = f"growing to {seats[-1].node_rank + 1} nodes"
+            return interrupted(Cause.RESIZED, reason, Scope.NODES)
+        straggler = self._pace.straggler(workers)
+        return self._deal_with(straggler) if straggler else None
+
+    def _deal_with(self, straggler: Straggler) -> Verdict | None:
+        office, (rank, ratio, should_move) = self._office, straggler
+        status = self._host_of(rank)
+        reason = f"rank {rank} on {status.node} takes {ratio:.1f} times the median for its own work"
+        if (rank, should_move) not in self._warned:
+            self._warned.add((rank, should_move))
+            warning = reason + "; asking for a check of the node" * should_move
+            log.warning("%s", warning)
+            office.clerk.note(Kind.TROUBLE, warning, Cause.STRAGGLER, rank=rank, ratio=ratio)
+            if should_move:
+                self._roster.post(Check(status.id))
+        # A rank that is slow on a second node too has more to do, as a pipeline's stage may.
+        if not should_move or rank in office.moved_ranks:
+            return None
+        if any(seat.unit == status.unit for seat in office.seat(self.seats, status.unit)):
+            return None
+        office.moved_ranks.add(rank)
+        return interrupted(Cause.STRAGGLER, reason, Scope.NODES, status)
+
+    def _diagnose_hang(self, how: str) -> Verdict:
+        groups = group_stacks(reply.stacks for reply in self._roster.command(Dump()).values())
+        show_stacks(groups)
+        if not groups:
+            return interrupted(Cause.HANG, how, Scope.WORKERS)
+        odd, place = groups[0], groups[0].stack.partition("\n")[0]
+        if len(groups) == 1 and 1 < len(odd.ranks) == len(self.workers):
+            return interrupted(Cause.HANG, f"{how}; all ranks are at {place}", Scope.WORKERS)
+        status = self._host_of(odd.ranks[0])
+        others = f", like {len(odd.ranks) - 1} more" if len(odd.ranks) > 1 else ""
+        reason = f"rank {odd.ranks[0]} on {status.node} hangs{others}: {place}; {how}"
+        return interrupted(Cause.HANG, reason, Scope.WORKERS, status)
+
+    def _host_of(self, rank: int) -> Status:
+        seat = next(seat for seat in reversed(self.seats) if seat.first_rank <= rank)
+        return self._roster.known[seat.launcher]
+
+    def _report_pace(self, *, is_last: bool) -> None:
+        workers = self.workers
+        if report := workers and self._pace.report(workers[0], len(workers), is_last=is_last):
+            log.info("%s", report[0])
+            self._office.clerk.note(Kind.PACE, report[0], seconds=report[1])

@@ -1,0 +1,81 @@
+"""Importing torch once for all workers, and making each fork like a process that is new."""
+
+import builtins
+import gc
+import importlib
+import io
+import os
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from slurm_hooks.core.log import log
+
+# An optimizer's first step imports dynamo, which takes as long as torch itself.
+_MODULES = ("torch", "torch._dynamo", "ckpt.training.checkpointer")
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+_THREADS = ("MKL_NUM_THREADS", "OMP_NUM_THREADS")  # in torch's order of precedence
+_READ_AT_IMPORT = re.compile(
+    r"OMP_|GOMP_|KMP_|OPENBLAS_|TORCH_LOGS|TORCH_CPP_LOG|TORCH_?(DYNAMO|INDUCTOR|COMPILE)"
+    r"|PYTORCH_(JIT|(CUDA_)?ALLOC_CONF)"
+)
+
+
+def preload() -> bool:
+    """Return whether forks of this process can still use a GPU."""
+    given = os.environ.get(_NVML_CHECK)
+    os.environ[_NVML_CHECK] = "1"  # so that asking whether there is a GPU does not start CUDA
+    gc.disable()  # imports make many objects, and little garbage
+    for module in _MODULES:
+        importlib.import_module(module)
+    del os.environ[_NVML_CHECK]
+    os.environ.update({_NVML_CHECK: given} if given else {})
+    gc.freeze()  # or a collection in each worker would copy every page
+    gc.enable()
+    devices = {path.resolve().name for path in Path("/proc/self/fd").iterdir()}
+    return devices.isdisjoint({"nvidia-uvm", "kfd"})
+
+
+def make_fresh() -> None:
+    import numpy
+    import torch
+
+    numpy.random.seed()  # Python's own generator does this by itself
+    torch.default_generator.seed()
+    for number, name in ((1, "stdout"), (2, "stderr")):  # as with python -u
+        old, raw = getattr(sys, name), io.FileIO(number, "w", closefd=False)
+        raw.name = f"<{name}>"
+        new = io.TextIOWrapper(raw, old.encoding, old.errors, write_through=True)
+        setattr(sys, name, new)
+        setattr(sys, f"__{name}__", new)
+    _await_import_of_torch(dict(os.environ))
+
+
+def _await_import_of_torch(before: Mapping[str, str]) -> None:
+    """A script may set variables before it imports torch, in the belief that torch reads them."""
+    real_import = builtins.__import__
+
+    def watchful_import(name: str, *arguments: Any, **options: Any) -> Any:
+        if name.partition(".")[0] == "torch" and builtins.__import__ is watchful_import:
+            builtins.__import__ = real_import
+            _apply({k: v for k, v in os.environ.items() if before.get(k) != v})
+        return real_import(name, *arguments, **options)
+
+    builtins.__import__ = watchful_import
+
+
+def _apply(changed: Mapping[str, str]) -> None:
+    import torch
+
+    threads = next((os.environ[name] for name in _THREADS if name in os.environ), "")
+    if not changed.keys().isdisjoint(_THREADS) and threads.isdecimal() and int(threads):
+        torch.set_num_threads(int(threads))
+    late = [name for name in changed if _READ_AT_IMPORT.match(name) and name not in _THREADS]
+    if late and os.environ["RANK"] == "0":
+        log.warning(
+            "torch was imported before the script set %s; export that in the shell, "
+            "or use --no-warm-start",
+            ", ".join(late),
+        )

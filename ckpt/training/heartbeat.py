@@ -1,0 +1,62 @@
+"""What a worker shows its launcher: that it is getting on, at what pace, and what it is doing."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+from ckpt.training.slot import Activity, own_slot
+from ckpt.training.waits import own_waits
+
+_HOLD_SECONDS = 0.002
+
+
+class Heartbeat:
+    def __init__(
+        self, modules: Iterable[torch.nn.Module], flops_per_step: float, world_size: int
+    ) -> None:
+        self._slot = slot = own_slot()
+        slot.activity, slot.flops_per_step, slot.steps = Activity.TRAINING, flops_per_step, 0
+        if flops_per_step and torch.cuda.is_initialized():
+            slot.write("device", torch.cuda.get_device_name())
+        # Only a launcher compares ranks.
+        self._waits = own_waits() if slot.pid and world_size > 1 else None
+        self._hooks = self._waits.watch_backward(modules) if self._waits else []
+        self._first = 0.0, 0.0
+
+    def step(self, step: int) -> None:
+        slot, now = self._slot, time.perf_counter()
+        waited = self._waits.total() if self._waits else 0.0
+        if not slot.steps:
+            self._first = now, waited
+        slot.seconds, slot.waited = now - self._first[0], waited - self._first[1]
+        slot.step = step
+        slot.steps += 1
+        slot.beats += 1
+
+    @contextmanager
+    def during(self, activity: Activity) -> Iterator[None]:
+        """That time is not held against this rank."""
+        slot, before = self._slot, self._slot.activity
+        slot.beats += 1
+        if Activity(before).is_open:
+            slot.activity = max(before, activity)
+        try:
+            with self._waits or nullcontext():
+                yield
+        finally:
+            slot.beats += 1
+            if Activity(slot.activity).is_open:
+                slot.activity = before
+
+    def await_launcher(self) -> None:
+        """Until it has written out the snapshot that this worker is to go on from."""
+        with self.during(Activity.SAVING):
+            while self._slot.on_hold:
+                time.sleep(_HOLD_SECONDS)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._slot.activity = max(self._slot.activity, Activity.CLOSED)

@@ -1,0 +1,40 @@
+"""`resurge explain`."""
+
+import sys
+import zlib
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ckpt.diagnosis import explain as explaining
+from ckpt.diagnosis.logs import lines_with
+from resurge.cli.main import json_option
+from resurge.cli.output import print_json
+from slurm_hooks.core.errors import ResurgeError
+
+
+@click.command()
+@click.argument("file")
+@json_option
+def explain(file: str, as_json: bool) -> None:
+    """Find the cause of a failure in any job's log.
+
+    FILE may be of any size and encoding, gzipped, or - for standard input.
+    """
+    try:
+        source: Any = sys.stdin.buffer if file == "-" else Path(file).open("rb")  # noqa: SIM115
+        with source:
+            found = explaining.explain(lines_with(explaining.KEYWORDS, source))
+    except (OSError, EOFError, zlib.error) as error:
+        problem = getattr(error, "strerror", None) or error
+        raise ResurgeError(f"cannot read {file!r}: {problem}; name a job's log file") from None
+    if as_json:
+        print_json(found)
+        return
+    click.echo(
+        f"cause: {found.cause.value}" + f", first on rank {found.rank}" * (found.rank is not None)
+    )
+    for line in found.lines:
+        click.echo(f"  line {line.number}: {line.text}")
+    click.echo(found.advice)

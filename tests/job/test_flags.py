@@ -1,0 +1,120 @@
+"""torchrun's flags and environment."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from launching import RESURGE_RUN, TORCHRUN
+from support import assert_one_line_error, run
+
+from ckpt.launcher.environment import defaults_for_all
+from ckpt.launcher.place import count_workers
+
+# Nothing here imports torch in a worker, so there is no use in waiting for it.
+COLD_RUN = [*RESURGE_RUN, "--no-warm-start"]
+
+
+def test_the_environment_is_torchruns(script):
+    name = script(
+        "import json; json.dump(dict(os.environ), open(f'env-{os.environ[\"RANK\"]}', 'w'))"
+    )
+    seen = []
+    for launcher in (TORCHRUN, ["resurge", "run", *TORCHRUN[1:]]):
+        run(*launcher, "--max-restarts=2", "--rdzv_id=job", "--role=trainer", name)
+        seen.append(json.loads(Path("env-1").read_text()))
+    theirs, ours = ({k: v for k, v in env.items() if os.environ.get(k) != v} for env in seen)
+    for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_ERROR_FILE"):
+        assert theirs.pop(name) and ours.pop(name)
+    theirs.pop("TORCHELASTIC_SIGNALS_TO_HANDLE", None)
+    assert ours.items() >= theirs.items()
+    assert ours["TORCH_NCCL_DUMP_ON_TIMEOUT"] == "1"
+
+
+def test_no_default_overrides_the_users_own_under_any_of_its_names():
+    given = {"TORCH_NCCL_TRACE_BUFFER_SIZE": "0", "TORCH_NCCL_BLOCKING_WAIT": "1"}
+    given |= {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "OMP_NUM_THREADS": "4"}
+    assert defaults_for_all(given, 8, 1) == {"TORCH_NCCL_ENABLE_MONITORING": "1"}
+
+
+def test_the_number_of_workers(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,GPU-8932f937,0")
+    assert [count_workers(wish, 1) for wish in (None, 2, "gpu", "auto")] == [1, 2, 3, 3]
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert (count_workers(None, 1), count_workers(8, 4)) == (3, 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert count_workers("auto", 1) == len(os.sched_getaffinity(0))
+
+
+def test_a_script_runs_as_python_would_run_it(script, tmp_path):
+    (tmp_path / "neighbour.py").write_text("def square(x): return x * x")
+    name = script("""
+import atexit, multiprocessing, neighbour
+def cube(x): return x ** 3
+if __name__ == "__main__":
+    atexit.register(print, "the end")
+    for method in ("fork", "spawn"):
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            print(pool.map(cube, [2]), pool.map(neighbour.square, [2]))
+    print(sys.argv, sys.path[0], __file__)""")
+    for start in ([name], ["-m", "script"]):
+        arguments = [*start, "--nproc-per-node", "--help", "a b", "--"]
+        assert run("resurge", "run", *arguments).stdout == run(sys.executable, *arguments).stdout
+
+
+def test_any_program_with_its_output_in_files_and_on_the_console():
+    program = ["--no_python", "sh", "-c", "echo out $RANK; printf 'err '$RANK >&2"]
+    done = run(*RESURGE_RUN, "--log_dir=logs", "-r", "3", "--tee=1:3", "--standalone", *program)
+    assert (done.stdout, done.stderr) == ("[default1]:out 1\n", "[default1]:err 1\n")
+    (folder,) = Path("logs").glob("*/attempt_0")
+    assert (folder / "0/stdout.log").read_text() == "out 0\n"
+    assert (folder / "1/stderr.log").read_text() == "err 1"
+    assert run(*RESURGE_RUN, "--local-ranks-filter=1", *program).stdout == "out 1\n"
+
+
+def test_torchs_record_reaches_the_verdict_through_a_wrapper(script):
+    script("""
+from torch.distributed.elastic.multiprocessing.errors import record
+record(lambda: {}["labels"])()""")
+    wrapper = ["--no-python", "sh", "-c", "python script.py 2>/dev/null"]
+    done = run("resurge", "run", "--log-dir=logs", *wrapper, check=False)
+    assert_one_line_error(done, "rank 0", "KeyError: 'labels'")
+    assert len(list(Path("logs").glob("*/attempt_0/0/error.json"))) == 1
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-warm-start"]], ids=["warm", "cold"])
+def test_a_script_may_have_a_ckpt_of_its_own(script, flags):
+    Path("ckpt.py").write_text("WHOSE = 'mine'")
+    name = script("""
+import ckpt, resurge, torch
+with resurge.Checkpointer("checkpoints", {"state": {"x": torch.ones(2)}}) as checkpointer:
+    checkpointer.restore()
+    checkpointer.step()
+print(ckpt.WHOSE)""")
+    assert run("resurge", "run", *flags, name).stdout == "mine\n"
+    hidden = run(sys.executable, name, check=False).stderr.splitlines()[-1]
+    assert "ckpt.py hides Resurge's package `ckpt`; rename it" in hidden
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("--start_method=spawn x", "--start-method is not supported"),
+        ("--nnodes=3:2 x", "N or MIN:MAX"),
+        ("--nnodes=2 x", "--rdzv-endpoint"),
+        ("--nproc-per-node=9999 x", "1 to 1024"),
+        ("--rdzv-backend=zookeeper x", "static, c10d or etcd"),
+        ("--rdzv-conf=store_type=file x", "'store_type' is not supported"),
+        ("--rdzv-conf=join_timeout=soon x", "join_timeout"),
+        ("--rdzv-endpoint=a:b:c x", "HOST:PORT"),
+        ("--tee=7 x", "3 (both)"),
+        ("--no-python -m x", "exclude each other"),
+        ("--log-dir=/dev/null/x x", "cannot write in /dev/null/x"),
+        ("trian.py", "no script 'trian.py'"),
+        ("-m trian", "no module 'trian'"),
+        ("--no-python ./trian", "cannot run './trian'"),
+    ],
+)
+def test_a_mistake_gets_one_line(words, said):
+    assert_one_line_error(run(*COLD_RUN, *words.split(), check=False), said)
