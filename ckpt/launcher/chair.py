@@ -6,8 +6,8 @@ from pathlib import Path
 from ckpt.launcher.clerk import announce
 from ckpt.launcher.ladder import final_verdict
 from ckpt.launcher.messages import Check, Exit, Halt, Proceed, Seat, Share, Start
-from ckpt.launcher.rescue import rescue
 from ckpt.launcher.office import Office
+from ckpt.launcher.rescue import rescue
 from ckpt.launcher.round import Round
 from ckpt.launcher.seating import whole_nodes
 from ckpt.launcher.verdict import Ended, Scope, Verdict, interrupted, signalled

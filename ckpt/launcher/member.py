@@ -31,13 +31,13 @@ from ckpt.launcher.messages import (
     Status,
     Write,
 )
+from ckpt.launcher.office import Office
 from ckpt.launcher.options import Options
 from ckpt.launcher.place import Place
 from ckpt.launcher.rendezvous import Meeting
 from ckpt.launcher.rescue import Memory
 from ckpt.launcher.revival import Revival
 from ckpt.launcher.roster import Deposed, Roster
-from ckpt.launcher.office import Office
 from ckpt.launcher.verdict import Ended, interrupted, signalled
 from ckpt.launcher.watch import HangWatch
 from ckpt.launcher.workers import Workers

@@ -48,7 +48,9 @@ class Roster:
         if number > 1:  # some of those in the store have died, perhaps long ago
             for launcher, status in self.known.items():
                 self._silence[launcher] = Stillness()
-                self._silence[launcher].seconds(status.beat, _ROLL_CALL_SECONDS - self._peer_timeout)
+                self._silence[launcher].seconds(
+                    status.beat, _ROLL_CALL_SECONDS - self._peer_timeout
+                )
             while self.clock() < _ROLL_CALL_SECONDS + BEAT_SECONDS:
                 self.pause()
 

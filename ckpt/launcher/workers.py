@@ -67,7 +67,13 @@ class Workers:
             folder = self._folder / f"attempt_{start.restarts}" / str(local_rank)
             folder.mkdir(parents=True, exist_ok=True)
             streams = [Stream(n, options.logs, options.role, local_rank, folder) for n in (1, 2)]
-            worker = _Worker(seat.first_rank + index, slot, streams, folder / "error.json", is_program=options.kind == "program")
+            worker = _Worker(
+                seat.first_rank + index,
+                slot,
+                streams,
+                folder / "error.json",
+                is_program=options.kind == "program",
+            )
             variables = environment.unless_given(start.variables, os.environ)
             variables |= {"TORCHELASTIC_ERROR_FILE": str(worker.error_file)}
             variables |= environment.torchrun_variables(
@@ -151,7 +157,9 @@ class Workers:
 
 
 class _Worker:
-    def __init__(self, rank: int, slot: Slot, streams: list[Stream], error_file: Path, *, is_program: bool) -> None:
+    def __init__(
+        self, rank: int, slot: Slot, streams: list[Stream], error_file: Path, *, is_program: bool
+    ) -> None:
         self._is_program = is_program
         self.rank, self.slot, self.streams, self.error_file = rank, slot, streams, error_file
         self._quiet, self._stopped = Stillness(), Stillness()
