@@ -25,7 +25,7 @@ class Link:
         self.reported: Status | None = None
         self.failure: Exception | None = None
         self._meeting, self._status, self._peer_timeout = meeting, status, peer_timeout
-        self._has_news = threading.Event()
+        self._has_news, self._has_caught_up = threading.Event(), threading.Event()
         self._has_news.set()
         self._latest: tuple[int, AnyOrder] | None = None
         for work in (self._beat, self._listen):
@@ -46,6 +46,7 @@ class Link:
 
     def _beat(self, board: Board) -> None:
         clock, stillness = Clock(), Stillness()
+        self._has_caught_up.wait()  # or it might be given a seat by an order that it then skips
         for beat in itertools.count():
             if is_news := self._has_news.wait(BEAT_SECONDS):
                 self._has_news.clear()
@@ -69,6 +70,7 @@ class Link:
         number, order = 0, None
         while text := board.order(number + 1):
             number, order = number + 1, decode_order(text)
+        self._has_caught_up.set()
         is_over = order is None or (isinstance(order, Exit) and not self._meeting.store)
         if is_over and (self._meeting.server or not self._meeting.store):
             self._convene(board, number + 1)

@@ -34,7 +34,7 @@ def run(kind: str, dump_file: int, command: Sequence[str]) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, leaving.LEAVE_SIGNALS)
     faulthandler.register(DUMP_SIGNAL, dump_file)
     faulthandler.enable()
-    name_process(f"worker {os.environ['LOCAL_RANK']}")
+    name_process(f"worker-{os.environ['LOCAL_RANK']}")
     sys.argv, pid = list(command), os.getpid()
     try:
         (_run_module if kind == "module" else _run_script)(command[0])

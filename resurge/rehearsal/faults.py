@@ -51,7 +51,7 @@ def _kill_workers(sandbox: Sandbox, node: str, gpu: int) -> int:
     for process in sandbox.machine(node).processes():
         with suppress(psutil.Error, LookupError, ValueError):  # gone already, or no worker
             variables = process.environ()  # a forked worker shows its launcher's
-            local_rank = variables.get("LOCAL_RANK") or process.name().removeprefix("worker ")
+            local_rank = variables.get("LOCAL_RANK") or process.name().removeprefix("worker-")
             if variables["CUDA_VISIBLE_DEVICES"].split(",")[int(local_rank)] == str(gpu):
                 process.kill()
                 killed += 1

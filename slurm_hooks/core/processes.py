@@ -22,7 +22,7 @@ def adopt_orphans() -> None:
 
 
 def name_process(name: str) -> None:
-    """For `top`, since a fork has its parent's command line."""
+    """For `top`, since a fork has its parent's command line. A space hides it from Slurm."""
     ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
 
 
