@@ -21,6 +21,8 @@ benchmark: setup
 	$(VENV)/bin/python benchmarks/recovery.py
 	$(VENV)/bin/python benchmarks/checkpoints.py
 	$(VENV)/bin/pip install --quiet nvidia-resiliency-ext==0.4.1
+	@# It brings this empty package, which makes every import of torch warn.
+	$(VENV)/bin/pip uninstall --quiet --yes pynvml
 	$(VENV)/bin/python benchmarks/launcher.py
 	$(VENV)/bin/python benchmarks/coordination.py
 

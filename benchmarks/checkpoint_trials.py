@@ -228,15 +228,15 @@ def footprint(top: Path) -> None:
 
 def pace(top: Path) -> None:
     """Trains until the snapshots have found their own interval."""
-    training, times = Training(), set()
+    training, times = Training(), {}
     with Checkpointer(top, training.state, every=NEVER) as checkpointer:
         while slowest(len(times)) < 6:
             training.step()
             checkpointer.step()
             snapshots = filter(None, (buffer.snapshot() for buffer in slot.node_buffers()))
-            times |= {snapshot.manifest.time for snapshot in snapshots}
+            times |= {snapshot.manifest.step: snapshot.manifest.time for snapshot in snapshots}
     if dist.get_rank() == 0:
-        ordered = sorted(times)
+        ordered = sorted(times.values())
         figures["between snapshots"] = [b - a for a, b in pairwise(ordered[2:])]
 
 

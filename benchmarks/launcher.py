@@ -22,7 +22,7 @@ import psutil
 from resurge.rehearsal.waiting import wait_until
 
 WORKER = str(Path(__file__).with_name("launcher_worker.py").absolute())
-SMALL, LARGE = "64", "640"
+SMALL, LARGE = "64", "448"
 ENVIRONMENT = os.environ | {
     "PATH": f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -130,8 +130,8 @@ def compare_restarts(count: int, peers_count: int) -> None:
 
 
 def compare_steady_training(pairs: int, turns: int) -> None:
-    """Two jobs take turns of a second, so that both meet the same noise."""
-    ratios, script = [], [WORKER, "no snapshots", LARGE]
+    """Two jobs take turns of half a second, so that both meet the same noise."""
+    medians, script = [], [WORKER, "no snapshots", LARGE]
     for _ in range(pairs):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
@@ -142,20 +142,19 @@ def compare_steady_training(pairs: int, turns: int) -> None:
             for commands in ([(["resurge", "run", FLAGS[0], *script], {})], bare):
                 jobs.append(stack.enter_context(job(*commands)))
                 jobs[-1].send(signal.SIGSTOP)
-            for _ in range(turns):
-                ours, theirs = map(_take_turn, jobs)
-                ratios.append(ours / theirs)
-    error = statistics.stdev(ratios) / len(ratios) ** 0.5
+            seconds = [tuple(map(_take_turn, jobs)) for _ in range(turns)]
+        medians.append(statistics.median(ours / theirs for ours, theirs in seconds))
+    error = statistics.stdev(medians) / len(medians) ** 0.5
     print(
-        f"a step of {theirs * 1e3:.0f} ms takes {statistics.fmean(ratios) - 1:+.2%} longer "
-        f"than with no launcher (standard error {error:.2%}, {len(ratios)} turns)"
+        f"a step of {seconds[-1][1] * 1e3:.0f} ms takes {statistics.fmean(medians) - 1:+.2%} longer "
+        f"than with no launcher (standard error {error:.2%}, {pairs} pairs of jobs)"
     )
 
 
 def _take_turn(running: Job) -> float:
     running.send(signal.SIGCONT)
     since = time.monotonic()
-    time.sleep(1)
+    time.sleep(0.5)
     running.send(signal.SIGSTOP)
     return statistics.fmean(b.time - a.time for a, b in pairwise(running.steps(since)))
 
@@ -180,7 +179,7 @@ def measure_footprint() -> None:
 def main() -> None:
     parts = {
         "restarts": lambda: compare_restarts(50, 10),
-        "steady": lambda: compare_steady_training(pairs=6, turns=20),
+        "steady": lambda: compare_steady_training(pairs=12, turns=25),
         "footprint": measure_footprint,
     }
     parser = argparse.ArgumentParser(description=__doc__)

@@ -14,6 +14,7 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
         "training",
+        "launching",
         "hypothesis",
         "torch._dynamo",
         "torch.distributed.fsdp",

@@ -48,7 +48,7 @@ from slurm_hooks.node.notices import read_notice
 from slurm_hooks.node.requests import ask_for_check
 from slurm_hooks.slurm.model import current_attempt
 
-_TICK_MILLISECONDS = 200
+_TICK_MILLISECONDS = 500
 # So that the chair, if it is alive, has given up on us before we give up on it.
 _TIMES_THE_CHAIRS_PATIENCE = 1.5
 

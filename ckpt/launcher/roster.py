@@ -13,7 +13,7 @@ from ckpt.launcher.link import BEAT_SECONDS
 from ckpt.launcher.messages import AnyOrder, Exit, Reply, Status, decode_order, decode_status
 from ckpt.launcher.options import Options
 
-_TICK = 0.1
+_TICK = 0.25
 _ROLL_CALL_SECONDS = 3
 _LEAST_ORDER_SECONDS = 600
 # Reading a status takes a hundredth of this, which bounds the chair's share of a core.

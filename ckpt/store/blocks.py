@@ -28,7 +28,8 @@ class BlockReader:
         self._scratch = threading.local()
         self._in_memory: dict[str, tuple[Buffer, int]] = {}
         for buffer in buffers:
-            if (snapshot := buffer.snapshot()) and snapshot.manifest.time == manifest.time:
+            # A wrong guess fails its checksum, and the block is then read from disk.
+            if (snapshot := buffer.snapshot()) and snapshot.manifest.step == manifest.step:
                 self._in_memory |= {name: (buffer, at.start) for name, at in snapshot.spans.items()}
 
     def check_sizes(self, names: Iterable[str]) -> None:

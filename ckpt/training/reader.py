@@ -22,6 +22,8 @@ from ckpt.training.tree import local_part
 
 Targets = Iterable[tuple[str, torch.Tensor]]
 
+_DIRECT_READS_WORTH_ONE_CACHED = 2
+
 
 def open_checkpoint(folder: Path, buffers: Iterable[Buffer] = ()) -> "Reader | StockReader":
     return StockReader(folder) if is_stock(folder) else Reader(folder, buffers)
@@ -47,7 +49,7 @@ class Reader:
     @torch.no_grad()
     def fill(self, targets: Targets) -> None:
         copies, in_demand = defaultdict(list), set()
-        has_neighbours = ranks_on_node() > 1
+        is_crowded = ranks_on_node() > _DIRECT_READS_WORTH_ONE_CACHED
         for key, target in targets:
             part, offsets = local_part(target), dcp_format.shard_offsets(target)
             for chunk in self.tensors[key].chunks:
@@ -56,7 +58,7 @@ class Reader:
                     block = bisect_right(starts, chunk.start) - 1
                     end = chunk.start + chunk.length - starts[block]
                     copies[chunk.file, block].append((part, end, chunk.sizes, *cuts))
-                    if has_neighbours and part.shape == target.shape:
+                    if is_crowded and part.shape == target.shape:
                         in_demand.add((chunk.file, block))
 
         @torch.inference_mode()

@@ -106,6 +106,25 @@ def test_a_writer_killed_at_any_file_operation_leaves_a_whole_checkpoint(
     assert [step for step, _ in itertools.groupby(resumed)] == outcomes
 
 
+def test_every_ranks_share_is_restored_from_memory(script):
+    name = script("""
+import pathlib, torch, torch.distributed as dist, resurge
+dist.init_process_group("gloo")
+state = {"own": {"data": torch.zeros(1 << 16)}}
+with resurge.Checkpointer("checkpoints", state) as checkpointer:
+    if not checkpointer.restore():
+        state["own"]["data"] += 1 + dist.get_rank()
+        checkpointer.step()
+        checkpointer.save()
+        checkpointer.wait()
+        for path in pathlib.Path("checkpoints").glob(f"*/__{dist.get_rank()}_[0-9]*"):
+            path.write_bytes(bytes(path.stat().st_size))
+        dist.barrier()
+        os.kill(os.getpid(), signal.SIGKILL)
+    assert state["own"]["data"].eq(1 + dist.get_rank()).all()""")
+    assert "restored step 1" in run(*RESURGE_RUN, name).stderr
+
+
 COUNTING = """
 import torch, torch.distributed as dist, resurge
 from ckpt.training import slot
