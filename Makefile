@@ -9,7 +9,7 @@ demo: setup
 
 test: setup $(VENV)/seaweedfs
 	@sh .ci/install-system-packages --tests
-	$(VENV)/bin/pytest --numprocesses=3 --dist=worksteal
+	$(VENV)/bin/pytest --numprocesses=5 --dist=worksteal
 
 lint: setup
 	$(VENV)/bin/ruff check .
@@ -24,7 +24,7 @@ benchmark: setup
 	@# It brings this empty package, which makes every import of torch warn.
 	$(VENV)/bin/pip uninstall --quiet --yes pynvml
 	$(VENV)/bin/python benchmarks/launcher.py
-	$(VENV)/bin/python benchmarks/coordination.py
+	TORCH_CPP_LOG_LEVEL=ERROR $(VENV)/bin/python benchmarks/coordination.py
 
 setup: $(VENV)/installed
 

@@ -52,6 +52,8 @@ def report(medians: Medians, ranks: int) -> Iterator[str]:
     for trial in ("many tensors", "4 GiB"):
         for name in ("stall", "durable"):
             yield beside(f"{trial}: {name}", medians[trial][name], "the usual state", full[name])
+        raw = medians[trial]["raw write"]
+        yield beside(f"{trial}: durable", medians[trial]["durable"], "a raw write", raw)
     lost = {way: stalls[f"lost {way}"] for way in ("resurge", "tuned", "default")}
     yield "training lost per save: " + ", ".join(f"{w} {s * 1e3:.0f} ms" for w, s in lost.items())
     pause = medians["pace"]["between snapshots"]

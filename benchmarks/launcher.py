@@ -146,8 +146,8 @@ def compare_steady_training(pairs: int, turns: int) -> None:
         medians.append(statistics.median(ours / theirs for ours, theirs in seconds))
     error = statistics.stdev(medians) / len(medians) ** 0.5
     print(
-        f"a step of {seconds[-1][1] * 1e3:.0f} ms takes {statistics.fmean(medians) - 1:+.2%} longer "
-        f"than with no launcher (standard error {error:.2%}, {pairs} pairs of jobs)"
+        f"a step of {seconds[-1][1] * 1e3:.0f} ms takes {statistics.fmean(medians) - 1:+.2%} "
+        f"longer than with no launcher (standard error {error:.2%}, {pairs} pairs of jobs)"
     )
 
 

@@ -11,11 +11,13 @@ import torch
 import torch.distributed as dist
 
 _FORKS = multiprocessing.get_context("forkserver")
+# Only installed modules: the server does not get our sys.path.
 _FORKS.set_forkserver_preload(
     [
-        "training",
-        "launching",
-        "hypothesis",
+        "pytest",
+        "hypothesis.strategies",
+        "resurge.rehearsal.sandbox",
+        "torch.distributed.checkpoint.format_utils",
         "torch._dynamo",
         "torch.distributed.fsdp",
         "ckpt.training.checkpointer",
