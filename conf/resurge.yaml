@@ -2,8 +2,8 @@
 # Every value below is the default. Durations take a unit: 500ms, 30s, 10m, 2h or 1d.
 # Jobs read this file too, so it must be the same on every host and readable by all.
 
-# enforce: drain faulty nodes, refuse jobs on them, and ask their jobs to leave.
-# observe: only log what would be done. With no config file at all, the mode is observe.
+# enforce: drain faulty nodes, refuse jobs on them, ask their jobs to leave, and return them.
+# observe: only record what would be done. With no config file at all, the mode is observe.
 mode: enforce
 
 slurm:
@@ -21,17 +21,118 @@ node:
   # The address at which a job's other nodes reach this one, and the only one that the launcher
   # listens on. Empty: they use the host name, and the launcher listens on all addresses.
   address: ""
-  # Fewer GPUs than this is a fault. So is fewer than were seen earlier since the last boot.
+  # Fewer GPUs than this is a fault. So is fewer than Slurm hands out, or than were seen since boot.
   gpus: 0
-  # /dev/kmsg, or a text file that holds this boot's kernel messages and no older ones.
-  # Here and in run_dir, {node} stands for the node's name.
+  # /dev/kmsg, or a text file in the form of dmesg, journalctl or syslog that no user can log to.
+  # In every path of a node, {node} stands for its name.
   kernel_log: /dev/kmsg
+  # Change these two only for a container that has the host's under other paths.
+  boot_id: /proc/sys/kernel/random/boot_id
+  sysfs: /sys
   # The node's open faults and its notices to jobs. Jobs must be able to see this folder.
   run_dir: /run/resurge
-  # How long NVML may take to answer. After that the GPUs count as unchecked, not as faulty.
+  # The node's baseline, journal and evidence. On diskless nodes, choose a shared folder.
+  state_dir: /var/lib/resurge/{node}
+  # How long a driver or a mount may take to answer. After that it counts as unchecked.
   probe_timeout: 10s
-  # How often the agent reads the GPUs. It follows the kernel log all the time.
+  # How often the agent takes all readings. It follows the kernel log all the time.
   check_interval: 30s
+  # For so long after a boot, links, mounts and drivers may still be coming up.
+  boot_grace: 5m
+  # What to pass over, as `resurge check` names it: a subject, a check, or both with a space between.
+  # For example: [port mlx5_2/1, leftover memory]
+  ignore: []
+
+kernel:
+  # Your own action for an XID or an SXid, such as {63: reset_later, 119: reboot}.
+  # docs/health.md lists the actions.
+  xids: {}
+  sxids: {}
+  # An application's error drains a node once it has befallen so many users on one GPU.
+  application_users: 3
+  application_window: 1d
+
+gpus:
+  # How Slurm numbers them: by bus with AutoDetect in gres.conf, by device_file with File= alone.
+  # With either, a fault also concerns the job that would hold that GPU by the other order.
+  numbering: either
+  # How long these must last: heat, power, a slowdown, a link or fabric that is down or slow,
+  # leftover memory, and a driver that fails or does not answer.
+  patience: 2m
+  # In degrees Celsius.
+  max_temperature: 85
+  # Of the GPU's own power limit.
+  max_power_percent: 110
+  # Since the driver was loaded, or the GPU reset.
+  max_uncorrectable_errors: 0
+  max_corrected_errors_an_hour: 1000
+  max_retired_pages: 59
+  # For all of a GPU's links together.
+  max_nvlink_recoveries_an_hour: 10
+  max_nvlink_crc_errors_an_hour: 360000
+  max_pcie_replays_an_hour: 5000
+  # In use on a GPU that has no job and no process.
+  max_leftover_mib: 1024
+  # How long the epilog waits for a job's leftover processes to die, once it has killed them.
+  leftover_patience: 30s
+
+# InfiniBand and RoCE. Each port must stay as good as it has been.
+infiniband:
+  # Fewer active ports than this is a fault too.
+  ports: 0
+  # How long a port may be down or slow.
+  patience: 30s
+  max_link_drops_an_hour: 2
+  max_errors_an_hour: 1000
+
+file_systems:
+  # The mount points of the file systems that jobs write checkpoints to.
+  mounts: []
+  # How long one may hang.
+  patience: 2m
+  # Of its blocks or inodes. A shared file system that is fuller only warns.
+  max_used_percent: 98
+
+# These run only where DCGM is installed. Level 0 turns one off.
+dcgm:
+  # Commands are searched for in /usr/local/sbin, /usr/local/bin, /usr/sbin and /usr/bin.
+  command: dcgmi
+  # In the epilog, on the job's own GPUs: 0 or 1.
+  level_after_failed_job: 1
+  # On the drained, empty node: 0 to 4.
+  level_before_return: 3
+
+# Your own checks, run as root and without a shell. Exit code 0 is healthy, 1 a warning, 2 a fault,
+# and any other "could not check". The first line of output is the reason.
+scripts:
+  # In every check, the prolog's too.
+  quick: []
+  # In every check but the prolog's.
+  periodic: []
+  # Before a node returns.
+  deep: []
+  # For the quick and periodic ones.
+  timeout: 20s
+
+# How the agent brings back a node that Resurge has drained.
+recovery:
+  # false leaves every return to an admin.
+  enabled: true
+  # The remedies, each applied only to an empty node. {gpu} stands for the GPU's PCI address.
+  cap: false
+  cap_command: nvidia-smi --id={gpu} --lock-gpu-clocks=0,1200
+  reset: false
+  reset_command: nvidia-smi --id={gpu} --gpu-reset
+  # This needs RebootProgram in slurm.conf.
+  reboot: false
+  # How long the readings must be healthy before the deep checks.
+  calm: 2m
+  # For each deep check.
+  deep_timeout: 3h
+  # A fault this soon after a return counts as the next in a row, and so does a failed deep check.
+  probation: 1d
+  # After so many in a row, the node stays out until an admin resumes it.
+  max_faults: 3
 
 # A false alarm must not drain the cluster. Past either limit a faulty node stays in service,
 # and says so in its log.
@@ -39,8 +140,12 @@ breaker:
   # At most this many drains within the window.
   max_drains: 8
   window: 10m
-  # At most this share of all nodes drained by Resurge at once. One is always allowed.
+  # At most this share of any partition drained by Resurge at once. One is always allowed.
   max_share: 0.25
+  # A job is held once so many of its attempts have each led to a drain within this window.
+  # A very large job is allowed more, in line with gpu_hours_between_failures below.
+  drains_to_hold_a_job: 3
+  job_window: 1h
 
 controller:
   # Set this to true once `resurge controller` runs. Until then each job brings itself back.

@@ -10,11 +10,12 @@ from ckpt.diagnosis import errors
 from ckpt.diagnosis.errors import Clue, Weight
 from ckpt.diagnosis.logs import Found
 from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.config import KernelConfig
 from slurm_hooks.core.events import one_line
-from slurm_hooks.core.findings import Verdict
-from slurm_hooks.health.xids import judge_kernel_line
+from slurm_hooks.core.findings import Action, Finding, Remedy
+from slurm_hooks.health import kernel_messages
 
-KEYWORDS = (*errors.KEYWORDS, "resurge: ", "nvrm")
+KEYWORDS = (*errors.KEYWORDS, "resurge: ", *map(str.lower, kernel_messages.KEYWORDS))
 # A job that wrote so many ordinary lines after an error had got over it.
 _LINES_UNTIL_FORGOTTEN = 200
 _SHOWN_LINES = 5
@@ -43,6 +44,13 @@ ADVICE = {
     Cause.CANCELLED: "Someone ended the job; `sacct -j JOB -o State%30` says who.",
     Cause.SIGNAL: "A signal or a requeue ended the job; run it again if it has not come back.",
     Cause.UNKNOWN: "The log names no cause. Try `sacct -j JOB`, and the nodes' kernel logs.",
+}
+_REMEDIES = {
+    Remedy.NONE: "",
+    Remedy.CAP: " and cap the GPU's clocks",
+    Remedy.RESET: " and reset the GPU",
+    Remedy.REBOOT: " and reboot it",
+    Remedy.REPLACE: " and have it repaired",
 }
 
 
@@ -91,15 +99,45 @@ class _Incident:
         self.is_judged |= is_verdict
 
 
-def explain(lines: Iterable[Found]) -> Explanation:
-    """The last failure in the log."""
-    incident, xids, has_begun_anew = _Incident(), list[Line](), False
+class _KernelsWord:
+    """The gravest of the kernel's messages, and one line for each kind that is as grave."""
+
+    def __init__(self, config: KernelConfig) -> None:
+        self._judge = kernel_messages.KernelJudge(config)
+        self._heard: dict[Finding, Line] = {}
+
+    def hear(self, found: Found) -> bool:
+        """Return whether the line is the kernel's."""
+        message = kernel_messages.message_of(found.text)
+        finding = self._judge.judge(message) if message else None
+        if finding and finding.action.gravity > Action.WARN.gravity and finding not in self._heard:
+            self._heard[finding] = Line(found.number, one_line(found.text))
+            if len(self._heard) > _SHOWN_LINES:
+                del self._heard[min(reversed(self._heard), key=lambda f: f.action.gravity)]
+        return bool(message)
+
+    def explanation(self) -> Explanation | None:
+        if not self._heard:
+            return None
+        worst = max(self._heard, key=lambda finding: finding.action.gravity)
+        lines = [line for found, line in self._heard.items() if found.verdict is worst.verdict]
+        if worst.is_fault:
+            advice = f"Drain the node{_REMEDIES[worst.action.remedy]}. {worst.reason}."
+            return Explanation(worst.cause, "drain", None, lines, advice)
+        if worst.action is Action.RESTART:
+            advice = f"Run the job again; the node can stay. {worst.reason}."
+            return Explanation(worst.cause, "restart_job", None, lines, advice)
+        advice = f"Look for a bug in the job's GPU code, unless others meet it too. {worst.reason}."
+        return Explanation(Cause.USER_ERROR, "none", None, lines, advice)
+
+
+def explain(lines: Iterable[Found], config: KernelConfig) -> Explanation:
+    """The last failure in the log, unless the kernel condemns the node."""
+    incident, kernel, has_begun_anew = _Incident(), _KernelsWord(config), False
     for found in lines:
-        number, _, text = found
-        if finding := judge_kernel_line(text, ()):
-            if finding.verdict is Verdict.FAULTY and len(xids) < _SHOWN_LINES:
-                xids.append(Line(number, one_line(text)))
+        if kernel.hear(found):
             continue
+        text = found.text
         has_begun_anew |= "resurge: restored step" in text
         verdict = _LAUNCHERS_VERDICT.search(text)
         clue = Clue(Cause(verdict[1]), Weight.PRECISE) if verdict else errors.read_clue(text)
@@ -110,10 +148,9 @@ def explain(lines: Iterable[Found]) -> Explanation:
         incident.add(clue, found, is_verdict=bool(verdict))
         has_begun_anew = bool(verdict and "resurge: restart " in text)
     # Only the node's own evidence drains it, never a job's word.
-    if xids:
-        return Explanation(
-            Cause.GPU_FAULT, "drain", None, xids, "Drain the node, and mend its GPU."
-        )
+    kernels = kernel.explanation()
+    if kernels and (kernels.node_action != "none" or incident.clue is None):
+        return kernels
     if incident.clue is None:
         return Explanation(Cause.UNKNOWN, "none", None, [], ADVICE[Cause.UNKNOWN])
     cause = incident.clue.cause

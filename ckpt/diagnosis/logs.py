@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from slurm_hooks.core.scan import spans
+
 MAX_LINE = 2000  # characters; the middle of a longer one is dropped
 _CHUNK = 1 << 18
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -35,23 +37,13 @@ def lines_with(keywords: Iterable[str], file: io.BufferedReader) -> Iterator[Fou
         text, rest = text[:cut], _shortened(text[cut:])
         counted = seen = 0
         rows = text.lower().replace(b"\r\n", b" \n").replace(b"\r", b"\n")
-        for start, end in _spans(rows + b"\n", needles):
+        for start, end in spans(rows + b"\n", needles):
             number, counted = number + text.count(b"\n", counted, start), start
             line = _shortened(text[start:end]).decode(errors="replace")
             passed, seen = passed + rows.count(b"\n", seen, start), end + 1
             yield Found(number, passed, _COLOUR.sub("", line).rstrip())
         passed += rows.count(b"\n", seen)
         number += text.count(b"\n", counted)
-
-
-def _spans(text: bytes, needles: list[bytes]) -> list[tuple[int, int]]:
-    spans = set()
-    for needle in needles:
-        end = 0
-        while (found := text.find(needle, end)) >= 0:
-            end = text.index(b"\n", found)
-            spans.add((text.rfind(b"\n", 0, found) + 1, end))
-    return sorted(spans)
 
 
 def _shortened(line: bytes) -> bytes:

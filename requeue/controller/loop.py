@@ -10,7 +10,6 @@ from typing import NoReturn
 
 from requeue.controller.errand import send_errand
 from requeue.ledger.ledger import Ledger
-from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Event, Kind, one_line
@@ -95,10 +94,10 @@ class Controller:
 
 def drain_event(node: Node) -> Event:
     return Event(
-        time=float(node.reason_time),
+        time=float(node.case.drained or node.reason_time),
         node=node.name,
         kind=Kind.DRAINED,
-        cause=Cause.GPU_FAULT,
+        cause=node.case.cause,
         reason=f"drained: {one_line(node.fault)}",
     )
 

@@ -55,7 +55,7 @@ def decide(job: Job, history: History, drained: Sequence[Node]) -> Decision:
         retry = cause.worth_retrying
     # A failing GPU can look like any error, and only the node knows better.
     if drained and cause not in _CERTAIN_CAUSES:
-        retry, cause = True, Cause.GPU_FAULT
+        retry, cause = True, drained[0].case.cause
         reason = f"{drained[0].name} was drained: {drained[0].fault}"
 
     if retry and (objection := budget_objection(history, cause)):

@@ -12,6 +12,7 @@ from requeue.ledger.ledger import Ledger
 from requeue.reports.runs import RunSummary, summarize
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import Job
+from slurm_hooks.slurm.pause import is_paused
 
 _LEDGER_SECONDS = 24 * 3600
 
@@ -25,6 +26,8 @@ class DrainedNode(msgspec.Struct):
 class Status(msgspec.Struct):
     runs: list[RunSummary]
     drained: list[DrainedNode]
+    on_probation: list[str]
+    paused: bool
 
 
 def status(slurm: Slurm, ledger: Ledger | None) -> Status:
@@ -42,8 +45,11 @@ def status(slurm: Slurm, ledger: Ledger | None) -> Status:
         if events[0].run not in records:
             runs.append((History(events), jobs))
     runs = sorted((run for run in runs if run[0].events), key=lambda run: run[0].events[0].time)
-    drained = [node for node in slurm.nodes().values() if node.drained_by_resurge]
+    nodes = slurm.nodes().values()
+    drained = [node for node in nodes if node.drained_by_resurge]
     return Status(
         runs=[summarize(*run) for run in runs],
-        drained=[DrainedNode(node.name, node.reason_time, node.fault) for node in drained],
+        drained=[DrainedNode(n.name, n.case.drained or n.reason_time, n.fault) for n in drained],
+        on_probation=[node.name for node in nodes if node.is_on_probation(time.time())],
+        paused=is_paused(slurm),
     )

@@ -1,5 +1,7 @@
 """`resurge why`: what happened to a run or a node, and the reason for each action."""
 
+import time
+
 import msgspec
 
 from ckpt.runs.history import History
@@ -15,8 +17,11 @@ from requeue.resubmit.lookup import (
     records_named,
 )
 from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.config import NodeConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event
+from slurm_hooks.core.findings import Remedy
+from slurm_hooks.node.journal import read_journal
 from slurm_hooks.slurm.client import Slurm
 
 
@@ -28,9 +33,9 @@ class Story(msgspec.Struct):
     events: list[Event]
 
 
-def why(slurm: Slurm, ledger: Ledger | None, name: str) -> Story:
+def why(slurm: Slurm, ledger: Ledger | None, config: NodeConfig, name: str) -> Story:
     is_run = JOB_ID.fullmatch(name) or RUN_ID.fullmatch(name)
-    return _run_story(slurm, ledger, name) if is_run else _node_story(slurm, ledger, name)
+    return _run_story(slurm, ledger, name) if is_run else _node_story(slurm, ledger, config, name)
 
 
 def _run_story(slurm: Slurm, ledger: Ledger | None, name: str) -> Story:
@@ -50,15 +55,24 @@ def _run_story(slurm: Slurm, ledger: Ledger | None, name: str) -> Story:
     return Story(subject, summary.state, summary.cause, summary.reason, history.events)
 
 
-def _node_story(slurm: Slurm, ledger: Ledger | None, name: str) -> Story:
+def _node_story(slurm: Slurm, ledger: Ledger | None, config: NodeConfig, name: str) -> Story:
     node = slurm.nodes().get(name)
     if node is None:
         raise ResurgeError(f"{name!r} is neither a job id nor a node; `sinfo -N` lists the nodes")
-    subject, events = f"node {name}", ledger.about_node(name) if ledger else []
+    subject, case = f"node {name}", node.case
+    # The node's own journal knows more, for as far back as it goes.
+    journal = read_journal(config, name)
+    events = ledger.about_node(name) if ledger else []
+    if node.drained_by_resurge and drain_event(node) not in events:
+        events.append(drain_event(node))
+    events = [e for e in events if not journal or e.time < journal[0].time - 2] + journal
     if node.drained_by_resurge:
-        drain = drain_event(node)
-        events += [drain] * (drain not in events)
-        return Story(subject, "drained", drain.cause, node.fault, events)
+        tried = f"; a {case.tried.value} has been tried" * (case.tried is not Remedy.NONE)
+        return Story(subject, "drained", case.cause, node.fault + tried, events)
     if node.reason:
         return Story(subject, "out of service", None, f"not by Resurge: {node.reason}", events)
+    if node.is_on_probation(time.time()):
+        hours = (case.probation_ends - time.time()) / 3600
+        reason = f"on probation for {hours:.0f} h more; faults in a row: {case.faults}"
+        return Story(subject, "in service", None, reason, events)
     return Story(subject, "in service", None, "Resurge holds nothing against it", events)

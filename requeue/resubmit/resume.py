@@ -106,12 +106,13 @@ def _act(
         job = _forbid_requeue(slurm, forbidding)
         way, said = choose_way(attempt, job, history, recorded=True)
 
-    step = history.saved_step or 0
+    step, is_held = history.saved_step or 0, bool(job and job.held_by_resurge)
     outlook = f", to go on from step {step}" + (because and f": {because}")
+    outlook += "; it is held, since drains follow it, until `scontrol release`" * is_held
     if way is Way.RESUBMIT and submission:
         try:
             successor = _find_successor(slurm, record, attempt)
-            successor = successor or submission.submit_after(slurm, record, attempt)
+            successor = successor or submission.submit_after(slurm, record, attempt, hold=is_held)
         except SlurmError as error:
             if forbidding and not isinstance(error, Unreachable):  # surely there is no successor
                 slurm.update_job(forbidding, Requeue="1")
@@ -120,7 +121,9 @@ def _act(
         record.append(Kind.RESUBMITTED, attempt, said, cause, step=step, successor=successor)
         if submitted := slurm.job(successor):
             record.link(submitted)
-            if has_directive(submission.script, "hold"):  # that was for the first job
+            if (
+                has_directive(submission.script, "hold") and not is_held
+            ):  # that was for the first job
                 slurm.release(submitted)
     elif way is Way.REQUEUE and job:
         slurm.requeue(job)

@@ -6,14 +6,14 @@ from requeue.controller.loop import Controller
 from resurge.cli.main import config_option
 from slurm_hooks.core.config import load_config
 from slurm_hooks.core.log import log
-from slurm_hooks.node.agent import run_agent
+from slurm_hooks.node.agent import Agent
 
 
 @click.command()
 @config_option
 def agent() -> None:
-    """Watch this node, and drain it as soon as a GPU fails."""
-    run_agent(load_config())
+    """Watch this node, drain it as soon as it fails, and return it once it is well."""
+    Agent(load_config()).run()
 
 
 @click.command()

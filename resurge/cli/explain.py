@@ -9,7 +9,8 @@ import click
 
 from ckpt.diagnosis import explain as explaining
 from ckpt.diagnosis.logs import lines_with
-from resurge.cli.main import json_option
+from ckpt.runs.current import config_or_defaults
+from resurge.cli.main import config_option, json_option
 from resurge.cli.output import print_json
 from slurm_hooks.core.errors import ResurgeError
 
@@ -17,15 +18,17 @@ from slurm_hooks.core.errors import ResurgeError
 @click.command()
 @click.argument("file")
 @json_option
+@config_option
 def explain(file: str, as_json: bool) -> None:
-    """Find the cause of a failure in any job's log.
+    """Find the cause of a failure in any job's log, or in a kernel log.
 
     FILE may be of any size and encoding, gzipped, or - for standard input.
     """
+    kernel = config_or_defaults().kernel
     try:
         source: Any = sys.stdin.buffer if file == "-" else Path(file).open("rb")  # noqa: SIM115
         with source:
-            found = explaining.explain(lines_with(explaining.KEYWORDS, source))
+            found = explaining.explain(lines_with(explaining.KEYWORDS, source), kernel)
     except (OSError, EOFError, zlib.error) as error:
         problem = getattr(error, "strerror", None) or error
         raise ResurgeError(f"cannot read {file!r}: {problem}; name a job's log file") from None

@@ -38,6 +38,10 @@ def status(as_json: bool) -> None:
         print_table(["DRAINED NODE", "SINCE", "REASON"], rows)
     else:
         click.echo("Resurge has no node drained.")
+    if report.on_probation:
+        click.echo(f"On probation: {', '.join(report.on_probation)}")
+    if report.paused:
+        click.echo("Resurge is paused, until `resurge unpause`.")
 
 
 @click.command()
@@ -46,7 +50,7 @@ def status(as_json: bool) -> None:
 @config_option
 def why(name: str, as_json: bool) -> None:
     """Tell what happened to a run or a node, and why."""
-    story = why_report.why(*_sources(), name)
+    story = why_report.why(*_sources(), load_config().node, name)
     if as_json:
         print_json(story)
         return

@@ -44,15 +44,15 @@ def down(folder: Path) -> None:
 @click.option(
     "--gpu", type=click.IntRange(0, len(BUSES) - 1), default=0, help="Which GPU.  [default: 0]"
 )
-def inject(folder: Path, node: str, fault: str, gpu: int) -> None:
+@click.option("--lasting", is_flag=True, help="The GPU's fault outlives resets and reboots.")
+def inject(folder: Path, node: str, fault: str, gpu: int, lasting: bool) -> None:
     """Break a node, as with xid:79."""
-    click.echo(faults.inject(Sandbox(folder), node, fault, gpu))
+    click.echo(faults.inject(Sandbox(folder), node, fault, gpu, lasting=lasting))
 
 
 @sandbox.command()
 @_folder
 @click.argument("node")
 def repair(folder: Path, node: str) -> None:
-    """Mend a node and put it back in service."""
-    faults.repair(Sandbox(folder), node)
-    click.echo(f"{node} is mended and resumed.")
+    """Mend a node, so that its agent can return it."""
+    click.echo(faults.repair(Sandbox(folder), node))

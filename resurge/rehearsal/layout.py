@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from resurge.rehearsal.hardware import BUSES, SimulatedHardware
-from resurge.rehearsal.native import build_libraries
+from resurge.rehearsal.native import build_libraries, write_tools
 from resurge.site.files import shipped, write_hooks
 from slurm_hooks.core.errors import ResurgeError
 
@@ -46,8 +46,11 @@ def write_cluster(root: Path, bare: bool) -> None:
     (root / "head/munge.key").touch(mode=0o600)
     (root / "head/munge.key").write_bytes(os.urandom(128))
     build_libraries(root / "lib")
+    write_tools(root / "lib", root)
     for node in NODES:
-        SimulatedHardware(root / node).reset()
+        SimulatedHardware(root / node).install()
+        settings = variables(root) | {"SLURMD_NODENAME": node} | _simulated_gpus(root, node)
+        (root / node / "env").write_text(_exports(settings))
     for index in range(len(BUSES)):  # Slurm hands out only GPUs that are character devices
         (root / f"dev/gpu{index}").symlink_to(os.devnull)
     if not bare:
@@ -56,16 +59,24 @@ def write_cluster(root: Path, bare: bool) -> None:
             (root / "hooks" / real.name).chmod(0o755)
 
     version = _slurm_version()
-    exports = variables(root) | {"PATH": f'{shlex.quote(BIN_FOLDER)}:"$PATH"'}
     files = {
         "slurm.conf": _slurm_conf(root, version, hooks=not bare),
         "gres.conf": f"Name=gpu File={root}/dev/gpu[0-{len(BUSES) - 1}]\n",
         "cgroup.conf": f"CgroupPlugin={'disabled' if version >= (24, 5) else 'cgroup/v1'}\n",
         "resurge.yaml": _resurge_yaml(root, controller=not bare),
-        "env": "".join(f"export {name}={value}\n" for name, value in exports.items()),
+        "env": _exports(variables(root)),
     }
     for name, text in files.items():
         (root / name).write_text(text)
+
+
+def _exports(settings: dict[str, str]) -> str:
+    settings = settings | {"PATH": f'{shlex.quote(BIN_FOLDER)}:"$PATH"'}
+    return "".join(f"export {name}={value}\n" for name, value in settings.items())
+
+
+def _simulated_gpus(root: Path, node: str) -> dict[str, str]:
+    return {"LD_LIBRARY_PATH": f"{root}/lib", "RESURGE_SIMULATED_GPUS": f"{root}/{node}/gpus"}
 
 
 def _slurm_version() -> tuple[int, ...]:
@@ -108,6 +119,7 @@ SlurmdParameters=config_overrides
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
+RebootProgram={root}/lib/reboot
 MailProg=/bin/true
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core
@@ -131,9 +143,28 @@ slurm:
   conf: {root}/slurm.conf
 node:
   address: 127.0.0.1
-  gpus: {len(BUSES)}
   kernel_log: {root}/{{node}}/kernel.log
+  boot_id: {root}/{{node}}/boot_id
+  sysfs: {root}/{{node}}/sys
   run_dir: {root}/{{node}}/run
+  state_dir: {root}/{{node}}/state
+  boot_grace: 1ms
+gpus:
+  patience: 3s
+infiniband:
+  patience: 3s
+file_systems:
+  mounts: ["{root}/{{node}}/checkpoints"]
+  max_used_percent: 100
+dcgm:
+  command: {root}/lib/dcgmi
+recovery:
+  cap: false
+  cap_command: {root}/lib/cap {{gpu}}
+  reset: false
+  reset_command: {root}/lib/reset {{gpu}}
+  reboot: false
+  calm: 1s
 breaker:
   max_share: 0.5
 controller:
@@ -147,6 +178,6 @@ def _simulated_hook(root: Path, real_hook: Path) -> str:
     """The real hook, given this node's simulated GPUs and a log."""
     return f"""\
 #!/bin/sh
-export LD_LIBRARY_PATH={root}/lib RESURGE_SIMULATED_GPUS={root}/$SLURMD_NODENAME/gpus
+. {root}/$SLURMD_NODENAME/env
 exec {real_hook} >>{root}/$SLURMD_NODENAME/hooks.log 2>&1
 """

@@ -19,6 +19,7 @@ import psutil
 from slurm_hooks.core.processes import adopt_orphans, kill_descendants, reap_children
 
 _KILL_SECONDS = 20
+_SIGNALS = {signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD}
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ class Machine:
                 process.terminate()
             while self._process():
                 time.sleep(0.02)
+
+    def restart(self) -> None:
+        """Kill everything on it, the caller included, and start its daemons again."""
+        if process := self._process():
+            process.send_signal(signal.SIGHUP)
 
     @property
     def is_on(self) -> bool:
@@ -69,7 +75,7 @@ def _start_of(pid: int) -> str | None:
 
 
 def main(daemons: Mapping[str, Sequence[str]]) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGCHLD})
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     if pid := os.fork():
         Path("pid").write_text(f"{pid} {_start_of(pid)}")
         return
@@ -78,6 +84,15 @@ def main(daemons: Mapping[str, Sequence[str]]) -> None:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     adopt_orphans()
+    number: int = signal.SIGHUP
+    while number == signal.SIGHUP:
+        _spawn(daemons)
+        while (number := signal.sigwait(_SIGNALS)) == signal.SIGCHLD:
+            reap_children()
+        kill_descendants(_KILL_SECONDS)
+
+
+def _spawn(daemons: Mapping[str, Sequence[str]]) -> None:
     for name, argv in daemons.items():
         to_log = (
             os.POSIX_SPAWN_OPEN,
@@ -88,9 +103,6 @@ def main(daemons: Mapping[str, Sequence[str]]) -> None:
         )
         actions = [to_log, (os.POSIX_SPAWN_DUP2, 1, 2)]
         os.posix_spawn(argv[0], list(argv), os.environ, file_actions=actions, setsigmask=())
-    while signal.sigwait({signal.SIGTERM, signal.SIGCHLD}) == signal.SIGCHLD:
-        reap_children()
-    kill_descendants(_KILL_SECONDS)
 
 
 if __name__ == "__main__":

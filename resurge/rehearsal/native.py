@@ -1,7 +1,9 @@
-"""Compiling the sandbox's two small C libraries."""
+"""The sandbox's two small C libraries, and its simulated tools."""
 
+import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from slurm_hooks.core.errors import ResurgeError
@@ -21,3 +23,10 @@ def build_libraries(folder: Path) -> None:
             raise ResurgeError(
                 f"cannot compile {source} ({one_line(built.stderr)}); is libc6-dev there?"
             )
+
+
+def write_tools(folder: Path, nodes: Path) -> None:
+    for tool in ("dcgmi", "reset", "cap", "reboot"):
+        command = shlex.join([sys.executable, "-m", "resurge.rehearsal.tools", tool, str(nodes)])
+        (folder / tool).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        (folder / tool).chmod(0o755)

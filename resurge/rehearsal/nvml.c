@@ -1,8 +1,8 @@
 /* A SIMULATED libnvidia-ml: just enough of NVML for the real pynvml to load and query.
  *
- * Each call reads the file that $RESURGE_SIMULATED_GPUS names. It has a line for each GPU:
- *     <PCI bus, in hex> <state> <uncorrectable ECC errors, or -1 if they are not counted>
- * where the state is ok, lost, hung or missing.
+ * Each call reads the file that $RESURGE_SIMULATED_GPUS names. It has a line for each GPU, of
+ * words such as temperature=60. A query whose word is absent is not supported. error=N fails every
+ * query with that code, hung=1 never answers, and missing=1 hides the GPU.
  */
 #include <stdint.h>
 #include <stdio.h>
@@ -10,73 +10,159 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, DRIVER_NOT_LOADED = 9, GPU_IS_LOST = 15 };
-enum { UNCORRECTED = 1, MAX_GPUS = 64 };
+enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
+enum { DRIVER_NOT_LOADED = 9, UNSIGNED_LONG_LONG = 3, LINE = 2048 };
 
-typedef struct { unsigned bus; char state[16]; long long errors; } Gpu;
-typedef struct {
-    char legacy_bus_id[16];
-    unsigned domain, bus, device, device_id, subsystem_id;
-    char bus_id[32];
-} PciInfo;
+typedef uintptr_t Handle; /* the GPU's index plus one */
+typedef unsigned long long Number;
 
-/* Returns how many GPUs the driver sees, or -1 without a driver. */
-static int read_gpus(Gpu *gpus) {
+/* Returns how many GPUs it has passed, or -1 without a driver. */
+static int find_line(Handle handle, char *line) {
     const char *path = getenv("RESURGE_SIMULATED_GPUS");
     FILE *file = path ? fopen(path, "r") : NULL;
     int count = 0;
     if (!file) return -1;
-    while (count < MAX_GPUS &&
-           fscanf(file, "%x %15s %lld", &gpus[count].bus, gpus[count].state, &gpus[count].errors) == 3)
-        count += strcmp(gpus[count].state, "missing") != 0;
+    line[0] = ' ';
+    while ((!handle || count < (int)handle) && fgets(line + 1, LINE - 1, file))
+        count += !strstr(line, " missing=1");
     fclose(file);
     return count;
 }
 
-/* A handle is the GPU's index plus one. */
-static int find_gpu(uintptr_t handle, Gpu *gpu) {
-    Gpu gpus[MAX_GPUS];
-    if (handle < 1 || (int)handle > read_gpus(gpus)) return INVALID_ARGUMENT;
-    *gpu = gpus[handle - 1];
-    while (!strcmp(gpu->state, "hung")) pause();
-    return strcmp(gpu->state, "lost") ? SUCCESS : GPU_IS_LOST;
+static int has_word(const char *line, const char *name, Number *value) {
+    char start[64];
+    const char *found = strstr(line, (snprintf(start, sizeof start, " %s=", name), start));
+    *value = found ? strtoull(found + strlen(start), NULL, 0) : 0;
+    return found != NULL;
 }
 
-int nvmlInitWithFlags(unsigned flags) {
-    Gpu gpus[MAX_GPUS];
-    return read_gpus(gpus) < 0 ? DRIVER_NOT_LOADED : SUCCESS;
+static int get(Handle handle, const char *name, Number *value) {
+    char line[LINE];
+    if (!handle || find_line(handle, line) != (int)handle) return INVALID_ARGUMENT;
+    while (has_word(line, "hung", value) && *value) pause();
+    if (has_word(line, "error", value) && *value) return *value;
+    return has_word(line, name, value) ? SUCCESS : NOT_SUPPORTED;
 }
+
+static int get_unsigned(Handle handle, const char *name, unsigned *answer) {
+    Number value = 0;
+    int error = get(handle, name, &value);
+    *answer = value;
+    return error;
+}
+
+#define QUERY(function, name) \
+    int nvmlDeviceGet##function(Handle handle, unsigned *answer) { return get_unsigned(handle, name, answer); }
+
+QUERY(MinorNumber, "minor")
+QUERY(MaxMigDeviceCount, "mig_instances")
+QUERY(PowerUsage, "milliwatts")
+QUERY(EnforcedPowerLimit, "milliwatts_allowed")
+QUERY(PerformanceState, "performance_state")
+QUERY(CurrPcieLinkWidth, "lanes")
+QUERY(MaxPcieLinkWidth, "most_lanes")
+QUERY(CurrPcieLinkGeneration, "generation")
+
+int nvmlDeviceGetCount_v2(unsigned *count) {
+    char line[LINE];
+    int found = find_line(0, line);
+    *count = found;
+    return found < 0 ? DRIVER_NOT_LOADED : SUCCESS;
+}
+
+int nvmlInitWithFlags(unsigned flags) { return nvmlDeviceGetCount_v2(&flags); }
 
 int nvmlShutdown(void) { return SUCCESS; }
 
 const char *nvmlErrorString(int error) { return "simulated error"; }
 
-int nvmlDeviceGetCount_v2(unsigned *count) {
-    Gpu gpus[MAX_GPUS];
-    int found = read_gpus(gpus);
-    *count = found;
-    return found < 0 ? DRIVER_NOT_LOADED : SUCCESS;
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle *handle) {
+    return get_unsigned(*handle = index + 1, "bus", &index);
 }
 
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, uintptr_t *handle) {
-    Gpu gpu;
-    *handle = index + 1;
-    return find_gpu(*handle, &gpu);
+typedef struct { char legacy_id[16]; unsigned domain, bus, device, ids[2]; char id[32]; } Pci;
+
+int nvmlDeviceGetPciInfo_v3(Handle handle, Pci *pci) { return get_unsigned(handle, "bus", &pci->bus); }
+
+int nvmlDeviceGetMigMode(Handle handle, unsigned *current, unsigned *pending) {
+    int error = get_unsigned(handle, "mig_instances", current);
+    *pending = *current = *current > 0;
+    return error;
 }
 
-int nvmlDeviceGetPciInfo_v3(uintptr_t handle, PciInfo *pci) {
-    Gpu gpu;
-    int error = find_gpu(handle, &gpu);
-    if (error) return error;
-    *pci = (PciInfo){.bus = gpu.bus};
-    snprintf(pci->bus_id, sizeof pci->bus_id, "00000000:%02X:00.0", gpu.bus);
+int nvmlDeviceGetMigDeviceHandleByIndex(Handle handle, unsigned index, Handle *instance) {
+    unsigned count;
+    *instance = handle;
+    return get_unsigned(handle, "mig_instances", &count) ?: index < count ? SUCCESS : NOT_FOUND;
+}
+
+int nvmlDeviceGetTemperature(Handle handle, int sensor, unsigned *degrees) {
+    return get_unsigned(handle, "temperature", degrees);
+}
+
+int nvmlDeviceGetCurrentClocksEventReasons(Handle handle, Number *reasons) {
+    return get(handle, "clock_events", reasons);
+}
+
+int nvmlDeviceGetRemappedRows(Handle handle, unsigned *corrected, unsigned *uncorrected,
+                              unsigned *pending, unsigned *failed) {
+    return get_unsigned(handle, "remap_pending", pending) ?: get_unsigned(handle, "remap_failed", failed);
+}
+
+typedef struct { unsigned version; Number counts[11]; unsigned exceeded; } Sram;
+
+int nvmlDeviceGetSramEccErrorStatus(Handle handle, Sram *sram) {
+    return get_unsigned(handle, "sram_exceeded", &sram->exceeded);
+}
+
+int nvmlDeviceGetNvLinkState(Handle handle, unsigned link, unsigned *is_up) {
+    int error = get_unsigned(handle, "links_up", is_up);
+    *is_up = link < *is_up;
+    return error;
+}
+
+typedef struct { unsigned version; char cluster[16]; unsigned status, clique; unsigned char state; } Fabric;
+
+int nvmlDeviceGetGpuFabricInfoV(Handle handle, Fabric *fabric) {
+    unsigned state;
+    int error = get_unsigned(handle, "fabric_state", &state);
+    fabric->state = state;
+    return error;
+}
+
+typedef struct { unsigned version; Number total, reserved, free, used; } Memory;
+
+int nvmlDeviceGetMemoryInfo_v2(Handle handle, Memory *memory) {
+    int error = get(handle, "used_mib", &memory->used);
+    memory->used <<= 20;
+    return error;
+}
+
+/* The process is listed while it exists. With stuck=1 it is listed for ever. */
+int nvmlDeviceGetComputeRunningProcesses_v3(Handle handle, unsigned *count, unsigned *processes) {
+    unsigned pid, is_stuck;
+    char path[32];
+    int error = get_unsigned(handle, "process", &pid);
+    get_unsigned(handle, "stuck", &is_stuck);
+    snprintf(path, sizeof path, "/proc/%u", pid);
+    *count = !error && pid && (is_stuck || !access(path, F_OK));
+    if (*count && !processes) return INSUFFICIENT_SIZE;
+    if (*count) processes[0] = pid;
+    return error;
+}
+
+typedef struct { unsigned id, scope; long long time, latency; unsigned type, error; Number value; } Field;
+
+int nvmlDeviceGetFieldValues(Handle handle, int count, Field *fields) {
+    static const char *names[256] = {
+        [3] = "corrected", [4] = "uncorrectable", [29] = "retired_pages", [31] = "retirement_pending",
+        [91] = "links", [94] = "pcie_replays", [162] = "link_recoveries", [163] = "link_crc_errors",
+        [170] = "c2c_links", [230] = "recovery_action",
+    };
+    for (Field *field = fields; field < fields + count; field++) {
+        const char *name = field->id < 256 && names[field->id] ? names[field->id] : "none";
+        field->type = UNSIGNED_LONG_LONG;
+        field->error = get(handle, name, &field->value);
+    }
     return SUCCESS;
-}
-
-int nvmlDeviceGetTotalEccErrors(uintptr_t handle, int type, int counter, unsigned long long *count) {
-    Gpu gpu;
-    int error = find_gpu(handle, &gpu);
-    if (error) return error;
-    *count = type == UNCORRECTED ? gpu.errors : 0;
-    return gpu.errors < 0 ? NOT_SUPPORTED : SUCCESS;
 }

@@ -12,7 +12,7 @@ from resurge.rehearsal.hardware import SimulatedHardware
 from resurge.rehearsal.layout import BIN_FOLDER, NODES, find_program, variables, write_cluster
 from resurge.rehearsal.machine import Machine
 from resurge.rehearsal.waiting import wait_until
-from slurm_hooks.core.config import load_config
+from slurm_hooks.core.config import Config, load_config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.slurm.client import Slurm, SlurmError
 
@@ -58,7 +58,11 @@ class Sandbox:
 
     @property
     def slurm(self) -> Slurm:
-        return Slurm(load_config(self._root / "resurge.yaml").slurm)
+        return Slurm(self.config.slurm)
+
+    @property
+    def config(self) -> Config:
+        return load_config(self._root / "resurge.yaml")
 
     @property
     def environment(self) -> dict[str, str]:
@@ -82,15 +86,12 @@ class Sandbox:
         return SimulatedHardware(self.folder / node)
 
     def power_on(self, node: str) -> None:
-        daemons = {"slurmd": [*self._on_loopback, find_program("slurmd"), "-D", "-N", node]}
+        slurmd = [*self._on_loopback, f"SLURMD_NODENAME={node}", find_program("slurmd")]
+        # The real machine's uptime would not tell Slurm of a simulated reboot.
+        if_rebooted = 'exec "$@" $(rm rebooted 2>/dev/null && echo -b)'
+        daemons = {"slurmd": ["/bin/sh", "-c", if_rebooted, "-", *slurmd, "-D", "-N", node]}
         if self._has_resurge:
-            simulated = {
-                "SLURMD_NODENAME": node,
-                "LD_LIBRARY_PATH": self._root / "lib",
-                "RESURGE_SIMULATED_GPUS": self.hardware(node).gpu_file,
-            }
-            settings = [f"{name}={value}" for name, value in simulated.items()]
-            daemons["agent"] = ["/usr/bin/env", *settings, *_RESURGE, "agent"]
+            daemons["agent"] = ["/bin/sh", "-c", '. ./env; exec "$@"', "-", *_RESURGE, "agent"]
         self.machine(node).power_on(daemons, self.environment)
 
     @property

@@ -1,27 +1,23 @@
 """The config file. conf/resurge.yaml explains each key."""
 
-import difflib
 import os
 import socket
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal
 
 import msgspec
 import yaml
 
-from slurm_hooks.core.durations import parse_duration
 from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.findings import Action
+from slurm_hooks.core.sections import Command, Duration, Section, read_section
 
 DEFAULT_PATH = Path("/etc/resurge/resurge.yaml")
 MAX_BYTES = 1 << 20
 
-
-class Duration(float):
-    """Seconds, written with a unit."""
-
-
-class Section(msgspec.Struct, frozen=True):
-    pass
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Positive = Annotated[int, msgspec.Meta(ge=1)]
+AbsolutePath = Annotated[str, msgspec.Meta(pattern="^/")]
 
 
 class SlurmConfig(Section, frozen=True):
@@ -33,24 +29,92 @@ class SlurmConfig(Section, frozen=True):
 class NodeConfig(Section, frozen=True):
     name: str = ""
     address: str = ""
-    gpus: Annotated[int, msgspec.Meta(ge=0)] = 0
+    gpus: Count = 0
     kernel_log: str = "/dev/kmsg"
+    boot_id: str = "/proc/sys/kernel/random/boot_id"
+    sysfs: str = "/sys"
     run_dir: str = "/run/resurge"
+    state_dir: str = "/var/lib/resurge/{node}"
     probe_timeout: Duration = Duration(10)
     check_interval: Duration = Duration(30)
+    boot_grace: Duration = Duration(300)
+    ignore: tuple[str, ...] = ()
 
     @property
     def slurm_name(self) -> str:
         return self.name or os.environ.get("SLURMD_NODENAME") or socket.gethostname().split(".")[0]
 
-    def path(self, template: str) -> Path:
-        return Path(template.replace("{node}", self.slurm_name))
+    def path(self, template: str, node: str = "") -> Path:
+        return Path(template.replace("{node}", node or self.slurm_name))
+
+
+class KernelConfig(Section, frozen=True):
+    xids: dict[Count, Action] = msgspec.field(default_factory=dict)
+    sxids: dict[Count, Action] = msgspec.field(default_factory=dict)
+    application_users: Annotated[int, msgspec.Meta(ge=2)] = 3
+    application_window: Duration = Duration(86400)
+
+
+class GpuConfig(Section, frozen=True):
+    numbering: Literal["bus", "device_file", "either"] = "either"
+    patience: Duration = Duration(120)
+    max_temperature: Count = 85
+    max_power_percent: Count = 110
+    max_uncorrectable_errors: Count = 0
+    max_corrected_errors_an_hour: Count = 1000
+    max_retired_pages: Count = 59
+    max_nvlink_recoveries_an_hour: Count = 10
+    max_nvlink_crc_errors_an_hour: Count = 360_000
+    max_pcie_replays_an_hour: Count = 5000
+    max_leftover_mib: Count = 1024
+    leftover_patience: Duration = Duration(30)
+
+
+class InfinibandConfig(Section, frozen=True):
+    ports: Count = 0
+    patience: Duration = Duration(30)
+    max_link_drops_an_hour: Count = 2
+    max_errors_an_hour: Count = 1000
+
+
+class FileSystemConfig(Section, frozen=True):
+    mounts: tuple[AbsolutePath, ...] = ()
+    patience: Duration = Duration(120)
+    max_used_percent: Count = 98
+
+
+class DcgmConfig(Section, frozen=True):
+    command: Command = Command("dcgmi")
+    level_after_failed_job: Annotated[int, msgspec.Meta(ge=0, le=1)] = 1
+    level_before_return: Annotated[int, msgspec.Meta(ge=0, le=4)] = 3
+
+
+class ScriptConfig(Section, frozen=True):
+    quick: tuple[Command, ...] = ()
+    periodic: tuple[Command, ...] = ()
+    deep: tuple[Command, ...] = ()
+    timeout: Duration = Duration(20)
+
+
+class RecoveryConfig(Section, frozen=True):
+    enabled: bool = True
+    cap: bool = False
+    cap_command: Command = Command("nvidia-smi --id={gpu} --lock-gpu-clocks=0,1200")
+    reset: bool = False
+    reset_command: Command = Command("nvidia-smi --id={gpu} --gpu-reset")
+    reboot: bool = False
+    calm: Duration = Duration(120)
+    deep_timeout: Duration = Duration(3 * 3600)
+    probation: Duration = Duration(86400)
+    max_faults: Positive = 3
 
 
 class BreakerConfig(Section, frozen=True):
-    max_drains: Annotated[int, msgspec.Meta(ge=1)] = 8
+    max_drains: Positive = 8
     window: Duration = Duration(600)
     max_share: Annotated[float, msgspec.Meta(gt=0, lt=1)] = 0.25
+    drains_to_hold_a_job: Annotated[int, msgspec.Meta(ge=2)] = 3
+    job_window: Duration = Duration(3600)
 
 
 class ControllerConfig(Section, frozen=True):
@@ -60,13 +124,20 @@ class ControllerConfig(Section, frozen=True):
 
 
 class CheckpointConfig(Section, frozen=True):
-    gpu_hours_between_failures: Annotated[int, msgspec.Meta(ge=1)] = 150_000
+    gpu_hours_between_failures: Positive = 150_000
 
 
 class Config(Section, frozen=True):
     mode: Literal["enforce", "observe"] = "enforce"
     slurm: SlurmConfig = SlurmConfig()
     node: NodeConfig = NodeConfig()
+    kernel: KernelConfig = KernelConfig()
+    gpus: GpuConfig = GpuConfig()
+    infiniband: InfinibandConfig = InfinibandConfig()
+    file_systems: FileSystemConfig = FileSystemConfig()
+    dcgm: DcgmConfig = DcgmConfig()
+    scripts: ScriptConfig = ScriptConfig()
+    recovery: RecoveryConfig = RecoveryConfig()
     breaker: BreakerConfig = BreakerConfig()
     controller: ControllerConfig = ControllerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -89,7 +160,7 @@ def load_config(path: str | Path | None = None) -> Config:
         raise ResurgeError(f"{chosen} is over 1 MiB, too big for a config file; check the path")
     try:
         # Nodes keep their line numbers, and BaseLoader keeps "10:00" and "no" as text.
-        return _section(Config, yaml.compose(text, Loader=yaml.BaseLoader), prefix="")
+        return read_section(Config, yaml.compose(text, Loader=yaml.BaseLoader), prefix="")
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         ours = type(error) is yaml.MarkedYAMLError
@@ -97,58 +168,3 @@ def load_config(path: str | Path | None = None) -> Config:
         raise ResurgeError(f"{chosen}, line {line}: {error.problem}{advice}") from None
     except (yaml.YAMLError, RecursionError):
         raise ResurgeError(f"{chosen} is not YAML text; save it as UTF-8") from None
-
-
-S = TypeVar("S", bound=Section)
-
-
-def _section(section: type[S], node: yaml.Node | None, prefix: str) -> S:
-    if node is None or node.value == "":
-        return section()
-    if not isinstance(node, yaml.MappingNode):
-        raise _mistake(node, f"{prefix.rstrip('.') or 'the file'} must hold `key: value` lines")
-    fields = {field.name: field for field in msgspec.structs.fields(section)}
-    values: dict[str, Any] = {}
-    for key_node, value_node in node.value:
-        key = str(key_node.value)
-        if key not in fields:
-            close = difflib.get_close_matches(key.lower(), fields, n=1)
-            advice = f"did you mean {close[0]!r}?" if close else f"known keys: {', '.join(fields)}"
-            raise _mistake(key_node, f"unknown key {prefix + key!r}; {advice}")
-        if key in values:
-            raise _mistake(key_node, f"{prefix + key} is set twice; keep one")
-        field = fields[key]
-        if isinstance(field.default, Section):
-            values[key] = _section(field.type, value_node, f"{prefix}{key}.")
-        else:
-            values[key] = _value(field.type, value_node, prefix + key)
-    return section(**values)
-
-
-def _value(expected: Any, node: yaml.Node, key: str) -> Any:
-    if not isinstance(node, yaml.ScalarNode):
-        raise _mistake(node, f"{key} takes a single value")
-    try:
-        if expected is Duration:
-            return Duration(parse_duration(node.value))
-        return msgspec.convert(node.value, expected, strict=False)
-    except msgspec.ValidationError:
-        wanted = _describe(msgspec.inspect.type_info(expected))
-        raise _mistake(node, f"{key} must be {wanted}, not {node.value!r}") from None
-    except ValueError as error:
-        raise _mistake(node, f"{key}: {error}") from None
-
-
-def _describe(expected: msgspec.inspect.Type) -> str:
-    match expected:
-        case msgspec.inspect.LiteralType(values=values):
-            return " or ".join(map(str, values))
-        case msgspec.inspect.IntType(ge=least):
-            return f"a whole number from {least} up"
-        case msgspec.inspect.FloatType(gt=low, lt=high):
-            return f"a number between {low} and {high}"
-    return "true or false"
-
-
-def _mistake(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
-    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)

@@ -46,7 +46,11 @@ class Kind(str, Enum):
     CANCELLED = "cancelled"
     # Nodes, and Resurge itself
     DRAINED = "drained"
+    NOTED = "noted"  # where a drained node stands
+    REMEDIED = "remedied"
     RETURNED = "returned"
+    HELD = "held"  # a job that drains follow around
+    OBSERVED = "observed"  # what would have been done
     TROUBLE = "trouble"
 
 

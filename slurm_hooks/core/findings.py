@@ -1,8 +1,10 @@
-"""What a check concludes."""
+"""What a check concludes, and what is to be done about it."""
 
 from enum import Enum
 
 import msgspec
+
+from slurm_hooks.core.causes import Cause
 
 
 class Verdict(str, Enum):
@@ -12,6 +14,79 @@ class Verdict(str, Enum):
     COULD_NOT_CHECK = "could_not_check"
 
 
-class Finding(msgspec.Struct, frozen=True):
+class Remedy(str, Enum):
+    NONE = "none"  # it may pass by itself
+    CAP = "cap"
+    RESET = "reset"
+    REBOOT = "reboot"
+    REPLACE = "replace"  # a person's work
+
+
+class Action(str, Enum):
+    """From the mildest to the gravest."""
+
+    IGNORE = "ignore"
+    WARN = "warn"
+    APPLICATION = "application"  # a fault only if it befalls several users
+    RESTART = "restart"  # the job is hit, and the node is not
+    # The node takes no new jobs, and those that run may finish.
+    DRAIN = "drain"
+    CAP = "cap"
+    RESET_LATER = "reset_later"
+    REBOOT_LATER = "reboot_later"
+    REPLACE = "replace"
+    # Jobs must leave now.
+    EVACUATE = "evacuate"
+    RESET = "reset"
+    REBOOT = "reboot"
+
+    @property
+    def gravity(self) -> int:
+        return _GRAVITY[self]
+
+    @property
+    def drains(self) -> bool:
+        return self.gravity >= Action.DRAIN.gravity
+
+    @property
+    def is_urgent(self) -> bool:
+        return self.gravity >= Action.EVACUATE.gravity
+
+    @property
+    def remedy(self) -> Remedy:
+        name = self.value.removesuffix("_later")
+        return next((remedy for remedy in Remedy if remedy.value == name), Remedy.NONE)
+
+
+_GRAVITY = {action: gravity for gravity, action in enumerate(Action)}
+
+
+class Finding(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     verdict: Verdict
-    reason: str
+    subject: str
+    check: str
+    reading: str
+    limit: str = ""
+    action: Action = Action.IGNORE
+    patience: float = 0  # the seconds for which it must last before it is a fault
+    cause: Cause = Cause.GPU_FAULT
+    gpu: str = ""  # its bus id, where the trouble is one GPU's alone
+
+    @property
+    def key(self) -> str:
+        return f"{self.subject} {self.check}"
+
+    @property
+    def reason(self) -> str:
+        is_telling = self.limit not in ("", "0", "no")
+        return f"{self.key}: {self.reading}" + f" (limit {self.limit})" * is_telling
+
+    @property
+    def is_fault(self) -> bool:
+        return self.verdict is Verdict.FAULTY
+
+
+def verdict_of(action: Action, patience: float = 0) -> Verdict:
+    if action is Action.IGNORE:
+        return Verdict.HEALTHY
+    return Verdict.FAULTY if action.drains and not patience else Verdict.WARNING

@@ -1,66 +1,141 @@
-"""What the GPUs report, and what it means."""
+"""What GPUs of either make report, and what it means. Pure."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import msgspec
 
-from slurm_hooks.core.findings import Finding, Verdict
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.config import GpuConfig
+from slurm_hooks.core.findings import Action, Finding, Verdict, verdict_of
+from slurm_hooks.health.rules import Device, Kind, Rule
+
+MEMORY_IN_USE = "leftover memory"
+
+
+class Identity(msgspec.Struct, frozen=True):
+    bus_id: str = ""  # as the kernel writes it; a lost GPU does not give it
+    minor: int | None = None  # of its device file
+    instances: int = 0  # where MIG or the like divides it
+    numbers: frozenset[int] = frozenset()  # by which Slurm may know it
 
 
 class Gpu(msgspec.Struct):
-    bus_id: str = ""  # as the kernel writes it; a lost GPU does not give it
-    lost: bool = False
-    needs_reset: bool = False
-    uncorrectable_errors: int | None = None  # None where the card does not count them
-    error: str = ""
+    identity: Identity = Identity()
+    values: dict[str, int] = {}
+    processes: list[int] = []
+    error: str = ""  # of a query that it does support
 
 
-class GpuReading(msgspec.Struct):
+class GpuReading(msgspec.Struct, tag=True):
     gpus: list[Gpu] = []
-    has_driver: bool = True
     error: str = ""  # why there is no reading
+    has_library: bool = True
 
 
-def gpu_label(index: int | None, bus_id: str) -> str:
-    return "GPU" + ("" if index is None else f" {index}") + (f" ({bus_id})" if bus_id else "")
-
-
-def remember_gpus(reading: GpuReading, known: Sequence[str]) -> list[str]:
-    """The node's bus ids by index: those known so far, unless this reading has as many."""
-    seen = [gpu.bus_id for gpu in reading.gpus]
-    return seen if all(seen) and len(seen) >= len(known) else list(known)
-
-
-def judge_gpus(reading: GpuReading, known: Sequence[str], configured: int) -> list[Finding]:
-    """`known` holds the bus ids seen since boot, and `configured` the least number of GPUs."""
-    expected = max(len(known), configured)
-    if not reading.has_driver and not expected:
-        return [Finding(Verdict.HEALTHY, "this node has no GPUs")]
-    if reading.error:
-        return [Finding(Verdict.COULD_NOT_CHECK, f"cannot read the GPUs: {reading.error}")]
-    findings = [
-        _judge_gpu(gpu, gpu_label(index, gpu.bus_id or "".join(known[index : index + 1])))
-        for index, gpu in enumerate(reading.gpus)
+def gpu_rules(config: GpuConfig) -> list[Rule]:
+    flag, level, hourly, baseline = Kind
+    patience, later = config.patience, Action.RESET_LATER
+    return [
+        Rule("lost", flag, Action.REBOOT),
+        Rule("needs a reboot", flag, Action.REBOOT),
+        Rule("needs a reset now", flag, Action.RESET),
+        Rule("needs a reset", flag, later),
+        Rule("uncorrectable ECC errors", level, later, config.max_uncorrectable_errors),
+        Rule("corrected ECC errors", hourly, later, config.max_corrected_errors_an_hour),
+        Rule("memory repair pending", flag, later),
+        Rule("memory repair failed", flag, Action.REPLACE),
+        Rule("retired pages", level, Action.REPLACE, config.max_retired_pages),
+        Rule("too many SRAM errors", flag, Action.REPLACE),
+        Rule("temperature", level, Action.CAP, config.max_temperature, patience, " C"),
+        Rule("power", level, Action.CAP, config.max_power_percent, patience, "%"),
+        Rule("hardware slowdown", flag, Action.CAP, patience=patience),
+        Rule("thermal throttling", flag, Action.WARN),
+        Rule("NVLinks up", baseline, Action.RESET, patience=patience),
+        Rule("NVLink recoveries", hourly, later, config.max_nvlink_recoveries_an_hour),
+        Rule("NVLink CRC errors", hourly, later, config.max_nvlink_crc_errors_an_hour),
+        Rule("fabric down", flag, Action.REBOOT, patience=patience),
+        Rule("fabric limited", flag, Action.WARN),
+        Rule("PCIe lanes", baseline, Action.REBOOT_LATER, patience=patience),
+        Rule("PCIe generation", baseline, Action.REBOOT_LATER, patience=patience),
+        Rule("PCIe lanes unused", level, Action.WARN),
+        Rule("PCIe replays", hourly, Action.REBOOT_LATER, config.max_pcie_replays_an_hour),
+        Rule("leftover processes", level, Action.REBOOT_LATER),
+        Rule(MEMORY_IN_USE, level, later, config.max_leftover_mib, patience, " MiB"),
     ]
-    if len(reading.gpus) < expected:
-        present = {gpu.bus_id for gpu in reading.gpus}
-        gone = [
-            gpu_label(index, bus_id) for index, bus_id in enumerate(known) if bus_id not in present
-        ]
-        reason = f"{len(reading.gpus)} of {expected} GPUs found"
-        findings.append(Finding(Verdict.FAULTY, reason + (f", {gone[0]} is gone" if gone else "")))
-    return findings
 
 
-def _judge_gpu(gpu: Gpu, label: str) -> Finding:
-    if gpu.lost:
-        return Finding(Verdict.FAULTY, f"{label} is lost")
-    if gpu.needs_reset:
-        return Finding(Verdict.FAULTY, f"{label} needs a reset")
-    if gpu.uncorrectable_errors:
-        return Finding(
-            Verdict.FAULTY, f"{label} uncorrectable ECC errors: {gpu.uncorrectable_errors}"
+def gpu_label(bus_id: str, bus_ids: Sequence[str]) -> str:
+    index = f" {bus_ids.index(bus_id)}" if bus_id in bus_ids else ""
+    return f"GPU{index}" + f" ({bus_id})" * bool(bus_id)
+
+
+def remember_gpus(reading: GpuReading, known: Sequence[Identity], numbering: str) -> list[Identity]:
+    """The node's GPUs by index: those known so far, unless this reading has as many."""
+    seen = [gpu.identity for gpu in reading.gpus]
+    is_whole = all(gpu.bus_id for gpu in seen) and len(seen) >= len(known)
+    return list(number_gpus(seen, numbering)) if is_whole else list(known)
+
+
+def number_gpus(gpus: Sequence[Identity], numbering: str) -> Iterator[Identity]:
+    """Slurm counts by bus or by device file, as gres.conf has it."""
+    first, is_divided = 0, any(gpu.instances for gpu in gpus)
+    for gpu in gpus:
+        numbers = frozenset(range(first, first := first + max(gpu.instances, 1)))
+        if not (is_divided or gpu.minor is None or numbering == "bus"):
+            numbers = frozenset({gpu.minor, *(numbers if numbering == "either" else ())})
+        yield msgspec.structs.replace(gpu, numbers=numbers)
+
+
+def as_devices(
+    reading: GpuReading, known: Sequence[Identity], in_use: Collection[str], leftovers: set[int]
+) -> Iterator[Device]:
+    bus_ids = [gpu.bus_id for gpu in known]
+    for index, gpu in enumerate(reading.gpus):
+        bus_id, values = gpu.identity.bus_id, dict(gpu.values)
+        if not bus_id and len(reading.gpus) == len(known):
+            bus_id = bus_ids[index]
+        if gpu.processes or bus_id in in_use:
+            values.pop(MEMORY_IN_USE, None)
+        if leftovers:
+            values["leftover processes"] = len(leftovers.intersection(gpu.processes))
+        label = gpu_label(bus_id, bus_ids) if bus_id else f"GPU {index}"
+        yield Device(bus_id, label, Cause.GPU_FAULT, values)
+
+
+def judge_driver(
+    reading: GpuReading, known: Sequence[Identity], least: int, in_slurm: int, patience: float
+) -> Iterator[Finding]:
+    """Whether all GPUs are there and answer. Slurm counts each instance of a divided one."""
+    bus_ids, expected = [gpu.bus_id for gpu in known], max(len(known), least)
+    if reading.error and not (expected or in_slurm):
+        yield Finding(Verdict.HEALTHY, "GPUs", "count", "0")
+        return
+    if reading.error:
+        # Without the library it is Resurge that cannot see, and jobs may bring their own.
+        action = Action.REBOOT if reading.has_library else Action.WARN
+        yield Finding(
+            Verdict.COULD_NOT_CHECK, "GPUs", "driver", reading.error, "", action, patience
         )
-    if gpu.error:
-        return Finding(Verdict.COULD_NOT_CHECK, f"cannot read {label}: {gpu.error}")
-    return Finding(Verdict.HEALTHY, f"{label} is healthy")
+        return
+    for gpu in (gpu for gpu in reading.gpus if gpu.error):
+        bus_id = gpu.identity.bus_id
+        what = gpu_label(bus_id, bus_ids), "query", gpu.error
+        yield Finding(Verdict.COULD_NOT_CHECK, *what, "", Action.RESET_LATER, patience, gpu=bus_id)
+
+    present = [gpu.identity for gpu in reading.gpus]
+    gone = [bus_id for bus_id in bus_ids if bus_id not in {gpu.bus_id for gpu in present}]
+    instances = sum(max(gpu.instances, 1) for gpu in present)
+    if len(present) < expected:
+        text = f"{len(present)} of {expected}" + (
+            f", {gpu_label(gone[0], bus_ids)} is gone" if gone else ""
+        )
+        only = gone[0] if len(gone) == 1 else ""
+        yield Finding(Verdict.FAULTY, "GPUs", "count", text, action=Action.REBOOT, gpu=only)
+    elif instances < in_slurm and all(gpu.bus_id for gpu in present):
+        text = f"{instances} of the {in_slurm} that Slurm hands out"
+        action, patience = Action.REBOOT_LATER, patience * any(gpu.instances for gpu in present)
+        yield Finding(verdict_of(action, patience), "GPUs", "count", text, "", action, patience)
+    else:
+        yield Finding(
+            Verdict.HEALTHY, "GPUs", "count", str(instances), str(max(expected, in_slurm))
+        )

@@ -1,56 +1,120 @@
-"""NVIDIA's XID messages in the kernel log, and which of them condemn a node.
-
-The actions follow NVIDIA's XID catalog for Ampere and newer.
-"""
+"""What NVIDIA's XIDs and SXids mean. The actions follow its catalog for Ampere and newer."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 
-from slurm_hooks.core.findings import Finding, Verdict
-from slurm_hooks.health.gpus import gpu_label
+from slurm_hooks.core.findings import Action
 
-# The GPU needs a reset or a repair.
-FATAL = {
-    46: "stopped processing",
-    48: "double-bit ECC error",
-    54: "auxiliary power is missing",
-    62: "micro-controller halted",
-    64: "memory row remapping failed",
-    74: "NVLink error",
-    79: "fell off the bus",
-    95: "uncontained memory error",
-    109: "context switch timed out",
-    110: "security fault",
-    119: "GSP timed out",
-    120: "GSP error",
-    136: "link training failed",
-    140: "unrecovered ECC error",
-    143: "initialisation failed",
-    155: "NVLink software error",
-    156: "resource retired",
-    158: "fatal timeout",
+Meaning = tuple[Action, str]
+
+_CATALOG: list[tuple[Action, str, tuple[int, ...]]] = [
+    (Action.IGNORE, "firmware notice", (37, 38)),
+    (Action.IGNORE, "a channel was stopped", (43,)),
+    (Action.IGNORE, "fault in a context switch", (44,)),
+    (Action.IGNORE, "clean-up after something else", (45,)),
+    (Action.IGNORE, "bad access by the driver", (66, 67)),
+    (Action.IGNORE, "test message", (106, 107)),
+    (Action.IGNORE, "NVLink privilege error", (137,)),
+    (Action.IGNORE, "CUDA fast-path error", (141,)),
+    (Action.IGNORE, "deep-learning accelerator error", (152, 153)),
+    (Action.IGNORE, "the driver asks for no action", (154,)),
+    (Action.WARN, "a memory row is marked for remapping", (63,)),
+    (Action.WARN, "vGPU did not start", (78,)),
+    (Action.WARN, "many single-bit ECC errors", (92,)),
+    (Action.WARN, "InfoROM wear", (93,)),
+    (Action.WARN, "corrected chip-to-chip errors", (121,)),
+    (Action.WARN, "video encoder error", (142,)),
+    (Action.WARN, "NVLink error, not fatal", tuple(range(144, 151))),
+    (Action.WARN, "a resource could not be retired", (157, 161)),
+    (Action.WARN, "CHI error", (159,)),
+    (Action.WARN, "a channel was retired", (160,)),
+    (Action.WARN, "power smoothing notice", (162, 163, 164, 165)),
+    (Action.WARN, "confidential computing error", (166, 170)),
+    (Action.WARN, "PCIe timeout", (167,)),
+    (Action.WARN, "errors in the write-protected region", (168,)),
+    (Action.WARN, "security micro-controller halted", (169,)),
+    (Action.WARN, "details of a double-bit ECC error", (171, 172)),
+    (Action.APPLICATION, "bad command stream or data", (11, 25, 32, 69, 80)),
+    (Action.APPLICATION, "engine exception", (13,)),
+    (Action.APPLICATION, "memory page fault", (31,)),
+    (Action.RESTART, "stopped work on a channel", (8,)),
+    (Action.RESTART, "copy engine error", (39, 40, 41, 70, 71, 72, 75, 76, 77, 85)),
+    (Action.RESTART, "copy engine error", tuple(range(126, 136))),
+    (Action.RESTART, "video or image engine error", (60, 68, 82, 83, 84, 86, 88, 89, 139)),
+    (Action.RESTART, "video or image engine error", tuple(range(96, 106))),
+    (Action.RESTART, "contained memory error", (94,)),
+    # A contained error logs this too. One that is not contained also logs 95.
+    (Action.RESET_LATER, "double-bit ECC error", (48,)),
+    (Action.RESET_LATER, "a resource was retired", (156,)),
+    (Action.REPLACE, "auxiliary power is missing", (54,)),
+    (Action.RESET, "stopped processing", (46,)),
+    (Action.RESET, "micro-controller halted", (62,)),
+    (Action.RESET, "memory row remapping failed", (64,)),
+    (Action.RESET, "NVLink error", (74,)),
+    (Action.RESET, "uncontained memory error", (95,)),
+    (Action.RESET, "context switch timed out", (109,)),
+    (Action.RESET, "security fault", (110,)),
+    (Action.RESET, "GSP timed out", (119,)),
+    (Action.RESET, "GSP error", (120,)),
+    (Action.RESET, "link training failed", (136,)),
+    (Action.RESET, "unrecovered ECC error", (140,)),
+    (Action.RESET, "initialisation failed", (143,)),
+    (Action.RESET, "NVLink software error", (155,)),
+    (Action.RESET, "fatal timeout", (158,)),
+    (Action.REBOOT, "fell off the bus", (79,)),
+    (Action.REBOOT, "key rotation failed", (151,)),
+]
+XIDS = {xid: (action, meaning) for action, meaning, xids in _CATALOG for xid in xids}
+
+# Where the rest of the line decides. The first pattern that matches holds.
+# None fits into the 15 characters of the process name there, which a job can choose.
+BY_DETAIL: dict[int, list[tuple[str, Action, str]]] = {
+    # Bits 0, 23 and 30 of the first register, and no other
+    74: [
+        (r"\(0x(?!0+\b)(40[08]00|[08]00|0*)00[01](, 0x0+){2,}\)\s*$", Action.WARN, "NVLink notice")
+    ],
+    94: [
+        (
+            r'RST: Yes(, D-RST: \w+)?\s*($|",)',
+            Action.RESET,
+            "contained memory error that needs a reset",
+        )
+    ],
+    154: [
+        (r"changed from .* to 0x\w+ \(.*Reboot", Action.REBOOT, "the driver asks for a reboot"),
+        (
+            r"changed from .* to 0x\w+ \(Drain and Reset",
+            Action.RESET_LATER,
+            "the driver asks for a reset",
+        ),
+        (r"changed from .* to 0x\w+ \(Recover IMEX", Action.WARN, "the IMEX domain needs recovery"),
+        (r"changed from .* to 0x(?!0\b)", Action.RESET, "the driver asks for a reset"),
+    ],
+    **{
+        xid: [
+            (r"NETIR_LINK.*\(0x\w[26ae]8\w{5}\b", Action.WARN, "an NVLink's other end went down"),
+            (r"^(?!.*Nonfatal +XC).*\bFatal\b", Action.RESET, "fatal NVLink error"),
+        ]
+        for xid in range(144, 151)
+    },
 }
 
-# Fatal only if the rest of the line says so. A job can choose the process name in that line.
-FATAL_IF = {
-    94: (r"RST: Yes(, D-RST: \w+)?\s*$", "contained memory error that needs a reset"),
-    154: (r"recovery action changed .* to 0x(?!0\b)", "the driver asks for a recovery action"),
-    **dict.fromkeys(range(144, 151), (r"^(?!.*Nonfatal).*\bFatal\b", "fatal NVLink error")),
+SXIDS = {
+    12028: (Action.REBOOT_LATER, "egress error, which stalls jobs"),
+    22013: (Action.IGNORE, "link interrupt"),
 }
 
-_XID = re.compile(r"NVRM: Xid \((?:PCI:)?([0-9a-fA-F]{4}:\w\w:\w\w)[^)]*\): (\d{1,4}),(.*)")
+
+def xid_meaning(xid: int, detail: str, overrides: Mapping[int, Action]) -> Meaning:
+    action, meaning = XIDS.get(xid, (Action.WARN, "not in the catalog"))
+    for pattern, *special in BY_DETAIL.get(xid, ()):
+        if re.search(pattern, detail):
+            action, meaning = Action(special[0]), special[1]
+            break
+    return overrides.get(xid, action), meaning
 
 
-def judge_kernel_line(line: str, bus_ids: Sequence[str]) -> Finding | None:
-    """The finding for a line with an XID. Any XID that is not listed above only warns."""
-    match = _XID.search(line)
-    if not match:
-        return None
-    bus_id, xid, detail = match[1].lower(), int(match[2]), match[3]
-    index = bus_ids.index(bus_id) if bus_id in bus_ids else None
-    subject = f"{gpu_label(index, bus_id)} XID {xid}"
-    if xid in FATAL:
-        return Finding(Verdict.FAULTY, f"{subject}, {FATAL[xid]}")
-    if xid in FATAL_IF and re.search(FATAL_IF[xid][0], detail):
-        return Finding(Verdict.FAULTY, f"{subject}, {FATAL_IF[xid][1]}")
-    return Finding(Verdict.WARNING, f"{subject}, not a reason to drain")
+def sxid_meaning(sxid: int, is_fatal: bool, overrides: Mapping[int, Action]) -> Meaning:
+    usual = (Action.REBOOT, "fatal error") if is_fatal else (Action.WARN, "error, not fatal")
+    action, meaning = SXIDS.get(sxid, usual)
+    return overrides.get(sxid, action), meaning

@@ -1,51 +1,136 @@
-"""The node's daemon: it acts on a fault as it happens, not at the next hook."""
+"""The node's daemon: it acts on a fault as it happens, and brings the node back afterwards."""
 
+import math
+import random
 import time
+from contextlib import suppress
 from typing import NoReturn
 
-from slurm_hooks.core.config import Config
+from slurm_hooks.core.config import Config, load_config
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.findings import Verdict
+from slurm_hooks.core.findings import Finding
 from slurm_hooks.core.log import log
 from slurm_hooks.health.kernel_log import KernelLog
-from slurm_hooks.health.xids import judge_kernel_line
-from slurm_hooks.node.check import check_node
+from slurm_hooks.health.kernel_messages import judge_kernel_log
+from slurm_hooks.health.probes import collect
+from slurm_hooks.node.check import Outcome, check_node, hear_from_slurm, only_observes
+from slurm_hooks.node.plan import routine_probes
+from slurm_hooks.node.recovery import Recovery
 from slurm_hooks.node.requests import Requests
+from slurm_hooks.node.state import node_state, read_state, run_dir
+from slurm_hooks.slurm.case import case_in, with_case
+from slurm_hooks.slurm.client import Slurm, SlurmError
 
 _POLL_SECONDS = 0.1
 _RETRY_SECONDS = 5
 _SECONDS_BETWEEN_REQUESTS = 5  # anyone on the node can make one
+_SECONDS_BETWEEN_CALLS = 3600  # to Slurm, from a node in service
 
 
-def run_agent(config: Config) -> NoReturn:
-    node = config.node
-    path = node.path(node.kernel_log)
-    try:
-        kernel_log = KernelLog(path)
-    except OSError as error:
-        raise ResurgeError(
-            f"cannot read {path}: {error.strerror}; run as root, or set node.kernel_log"
-        ) from None
-    log.info("the agent of %s follows %s; mode is %s", node.slurm_name, path, config.mode)
-    requests, next_probe, next_request = Requests(node), 0.0, 0.0
-    while True:
+class Agent:
+    def __init__(self, config: Config) -> None:
+        self._config, node = config, config.node
+        path = node.path(node.kernel_log)
         try:
-            if time.monotonic() >= next_request and requests.take():
-                log.info("a job has asked for a check of %s", node.slurm_name)
-                next_probe, next_request = 0.0, time.monotonic() + _SECONDS_BETWEEN_REQUESTS
-            if time.monotonic() >= next_probe:
-                check_node(config)
-                next_probe = time.monotonic() + node.check_interval
-            # The line only wakes us. The check reads it again, by the cursor that hooks share.
-            if _has_fatal_line(kernel_log):
-                check_node(config, probe_gpus=False)
+            self._kernel_log = KernelLog(path)
+        except OSError as error:
+            raise ResurgeError(
+                f"cannot read {path}: {error.strerror}; run as root, or set node.kernel_log"
+            ) from None
+        log.info("the agent of %s follows %s; mode is %s", node.slurm_name, path, config.mode)
+        run_dir(node)
+        self._requests, self._recovery = Requests(node), Recovery(self._follow_kernel)
+        self._next_check = self._next_call = self._next_request = 0.0
+        self._is_wanted = False
+        self._heard: set[Finding] = set()  # since the last check, so that a flood is one event
+        self._boot_id = self._config_error = ""
+
+    def run(self) -> NoReturn:
+        while True:
+            try:
+                self._follow_kernel()
+                if self._is_asked() or time.monotonic() >= self._next_check:
+                    self._next_check = self._check() + time.monotonic()
+            except (ResurgeError, OSError) as error:
+                log.error("the check failed, and will be repeated: %s", error)
+                self._next_check = time.monotonic() + _RETRY_SECONDS
             time.sleep(_POLL_SECONDS)
-        except (ResurgeError, OSError) as error:
-            log.error("the check of %s failed and will be repeated: %s", node.slurm_name, error)
-            next_probe = 0.0
-            time.sleep(_RETRY_SECONDS)
+
+    def _follow_kernel(self) -> bool:
+        """The line only wakes us. The check reads it again, by the cursor that hooks share."""
+        try:
+            lines = self._kernel_log.new_lines()
+            events = judge_kernel_log(lines, self._config.kernel)
+        except OSError:
+            return True  # the next check says so
+        faults = {event for event in events if event.is_fault}
+        if faults - self._heard:
+            self._heard |= faults
+            with suppress(SlurmError):  # the next check tries again, and says so
+                check_node(self._reread_config())
+        self._is_wanted |= bool(events)
+        return True
+
+    def _is_asked(self) -> bool:
+        if time.monotonic() < self._next_request:
+            return False
+        if is_requested := self._requests.take():
+            log.info("a check was asked for")
+        if is_asked := is_requested or self._is_wanted:
+            self._is_wanted = False
+            self._next_request = time.monotonic() + _SECONDS_BETWEEN_REQUESTS
+        return is_asked
+
+    def _check(self) -> float:
+        """Return the seconds until the next."""
+        self._heard = set()
+        config = self._reread_config()
+        self._call_slurm()
+        probes = routine_probes(config, is_quick=False)
+        outcome = check_node(config, collect(probes, run_dir(config.node), self._follow_kernel))
+        # Nodes that the breaker has turned away together should not try again together.
+        interval = config.node.check_interval * random.uniform(0.8, 1)
+        pause = min(interval, _until_patience_ends(outcome))
+        if outcome.state.out_by == "resurge":
+            return min(pause, self._recovery.advance(config, outcome))
+        self._recovery = Recovery(self._follow_kernel)
+        return pause
+
+    def _reread_config(self) -> Config:
+        try:
+            self._config, self._config_error = load_config(), ""
+        except ResurgeError as error:
+            if str(error) != self._config_error:
+                log.error("going on with the config as it was: %s", error)
+            self._config_error = str(error)
+        return self._config
+
+    def _call_slurm(self) -> None:
+        """To learn how many GPUs it hands out, and whether a reboot has made us forget a drain."""
+        config, slurm = self._config, Slurm(self._config.slurm)
+        boot_id = read_state(config.node).boot_id
+        if boot_id == self._boot_id and time.monotonic() < self._next_call:
+            return
+        if boot_id != self._boot_id:
+            self._boot_id, self._recovery = boot_id, Recovery(self._follow_kernel)
+        self._next_call = time.monotonic() + config.node.check_interval / 2
+        try:
+            node = slurm.node(config.node.slurm_name)
+        except SlurmError as error:
+            log.error("%s", error)
+            return
+        self._next_call = time.monotonic() + _SECONDS_BETWEEN_CALLS * random.uniform(0.5, 1)
+        with node_state(config.node) as state:
+            if not state.out_by:  # else each check asks, and under the lock
+                hear_from_slurm(config, state, node)
+        case, now = case_in(node.comment), time.time()
+        is_over = case and now > (case.probation_ends or case.drained + config.recovery.probation)
+        if is_over and not (node.out_of_service or only_observes(config, slurm)):
+            slurm.update_node(node.name, Comment=with_case(node.comment, None))
 
 
-def _has_fatal_line(kernel_log: KernelLog) -> bool:
-    findings = (judge_kernel_line(line, ()) for line in kernel_log.new_lines())
-    return Verdict.FAULTY in {finding.verdict for finding in findings if finding}
+def _until_patience_ends(outcome: Outcome) -> float:
+    sightings = outcome.state.sightings
+    waiting = (f for f in outcome.findings if f.key in sightings and not f.is_fault)
+    ends = (sightings[found.key][0] + found.patience - time.time() for found in waiting)
+    return min((seconds for seconds in ends if seconds > -1), default=math.inf)

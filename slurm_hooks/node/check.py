@@ -1,79 +1,157 @@
-"""One check of this node, as every hook and the agent run it: collect, judge, act."""
+"""One check of this node, as every hook and the agent run it: judge the readings, and act."""
 
-from contextlib import closing
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
+import msgspec
+
+from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
-from slurm_hooks.core.findings import Finding, Verdict
-from slurm_hooks.core.log import log
-from slurm_hooks.health.gpus import judge_gpus, remember_gpus
-from slurm_hooks.health.kernel_log import KernelLog
-from slurm_hooks.health.nvml import read_gpus
-from slurm_hooks.health.xids import judge_kernel_line
-from slurm_hooks.node.drain import drain, find_node
+from slurm_hooks.core.events import Kind
+from slurm_hooks.core.findings import Finding, Remedy, Verdict
+from slurm_hooks.health.probes import Reading
+from slurm_hooks.health.rules import Past
+from slurm_hooks.node.drain import drain, restate, suspect
+from slurm_hooks.node.examine import examine, faults_among
+from slurm_hooks.node.journal import note
 from slurm_hooks.node.notices import post_notice, withdraw_notices
 from slurm_hooks.node.state import NodeState, node_state
-from slurm_hooks.slurm.client import Slurm
+from slurm_hooks.node.tenants import Tenant
+from slurm_hooks.slurm.case import with_case
+from slurm_hooks.slurm.client import Slurm, SlurmError
+from slurm_hooks.slurm.model import Job, Node
+from slurm_hooks.slurm.pause import is_paused
 
 
-def check_node(config: Config, *, probe_gpus: bool = True) -> str | None:
-    """Return the fault that keeps this node out of service, if any.
-
-    A healthy node makes no call to Slurm.
-    """
-    node, slurm = config.node, Slurm(config.slurm)
-    run_dir = node.path(node.run_dir)
-    run_dir.mkdir(parents=True, exist_ok=True)
-    run_dir.chmod(0o755)
-    # Outside the lock: a probe that hangs must not keep the agent from acting on an XID.
-    reading = read_gpus(node.probe_timeout, run_dir / "probe.lock") if probe_gpus else None
-
-    with node_state(run_dir) as state:
-        findings = []
-        if reading:
-            state.bus_ids = remember_gpus(reading, state.bus_ids)
-            findings = judge_gpus(reading, state.bus_ids, node.gpus)
-        if (
-            state.seen_out_of_service
-            and not find_node(slurm.nodes(), node.slurm_name).out_of_service
-        ):
-            log.info("%s was resumed, which closes its faults", node.slurm_name)
-            state.open_fault, state.seen_out_of_service = "", False
-            withdraw_notices(node)
-        from_kernel = _read_kernel_log(node.path(node.kernel_log), state)
-        for finding in from_kernel + findings:
-            if finding.verdict in (Verdict.WARNING, Verdict.COULD_NOT_CHECK):
-                log.warning("%s: %s", node.slurm_name, finding.reason)
-
-        state.open_fault = state.open_fault or _first_fault(from_kernel)
-        fault = state.open_fault or _first_fault(findings)
-        if not fault:
-            return None
-        if config.mode == "observe":
-            log.warning("would drain %s, but mode is observe: %s", node.slurm_name, fault)
-            state.open_fault = ""
-            return None
-        if not drain(slurm, node.slurm_name, fault, config.breaker):
-            return None
-        state.seen_out_of_service = True
-        # Listed after the drain, so that no job can arrive unnoticed.
-        for job in slurm.jobs(f"--nodelist={node.slurm_name}"):
-            if not job.ended:
-                post_notice(node, job.attempt, fault)
-        return fault
+class Outcome(NamedTuple):
+    findings: list[Finding]
+    state: NodeState
+    fault: Finding | None  # that keeps the node out of service
 
 
-def _read_kernel_log(path: Path, state: NodeState) -> list[Finding]:
-    """The distinct findings since the last check, in the order of their first appearance."""
-    try:
-        with closing(KernelLog(path, state.cursor)) as kernel_log:
-            judged = (judge_kernel_line(line, state.bus_ids) for line in kernel_log.new_lines())
-            findings = list(dict.fromkeys(filter(None, judged)))
-    except OSError as error:
-        return [Finding(Verdict.COULD_NOT_CHECK, f"cannot read {path}: {error.strerror}")]
-    state.cursor = kernel_log.cursor
-    return findings
+def check_node(
+    config: Config,
+    readings: Sequence[Reading] = (),
+    once: Sequence[Reading] = (),
+    newcomer: Tenant | None = None,
+) -> Outcome:
+    """With no readings, only the kernel log is read. A healthy node makes no call to Slurm."""
+    slurm = Slurm(config.slurm)
+    with node_state(config.node) as state:
+        if state.out_by:
+            hear_from_slurm(config, state, slurm.node(config.node.slurm_name))
+        if newcomer and newcomer.gpus:
+            state.gpus_in_slurm = max(state.gpus_in_slurm, max(newcomer.gpus) + 1)
+        findings = examine(config, state, readings, once)
+        doubts = [f for f in findings if f.verdict in (Verdict.WARNING, Verdict.COULD_NOT_CHECK)]
+        for doubt in doubts:
+            _say_once(config, state, Kind.TROUBLE, doubt.reason, doubt.key)
+        healthy = {found.key for found in findings if found.verdict is Verdict.HEALTHY}
+        state.said = {said for said in state.said if said.partition("\n")[0] not in healthy}
+        faults = faults_among(findings)
+        is_out = bool(faults) and _respond(config, slurm, state, faults)
+        if newcomer and not is_out:  # only now, since what was logged so far is not its doing
+            state.tenants[newcomer.job] = newcomer
+        return Outcome(findings, state, faults[0] if is_out else None)
 
 
-def _first_fault(findings: list[Finding]) -> str:
-    return next((finding.reason for finding in findings if finding.verdict is Verdict.FAULTY), "")
+def only_observes(config: Config, slurm: Slurm) -> str | None:
+    """Why nothing may be done, if so."""
+    if config.mode == "observe":
+        return "mode is observe"
+    return "Resurge is paused" if is_paused(slurm) else None
+
+
+def hear_from_slurm(config: Config, state: NodeState, node: Node) -> None:
+    state.gpus_in_slurm = node.gpus
+    if node.drained_by_resurge:
+        state.out_by = "resurge"
+    elif state.out_by and not node.out_of_service:
+        note(config.node, Kind.RETURNED, "resumed by an admin, which closes its faults")
+        if state.out_by == "resurge":  # so the admin knew, and takes the node as it is now
+            state.pardoned |= {charge.key for charge in state.charges}
+            _forget_baselines(state)
+            Slurm(config.slurm).update_node(node.name, Comment=with_case(node.comment, None))
+        close_case(config, state)
+
+
+def _forget_baselines(state: NodeState) -> None:
+    """Only of the devices that it was drained for."""
+    devices = {charge.gpu or charge.subject.removeprefix("port ") for charge in state.charges}
+    best = {device: best for device, best in state.past.best.items() if device not in devices}
+    state.past = Past(best, state.past.samples)
+    if any(charge.key == "GPUs count" for charge in state.charges):
+        state.gpus = []
+
+
+def close_case(config: Config, state: NodeState) -> None:
+    state.out_by, state.incidents, state.charges, state.said = "", [], [], set()
+    withdraw_notices(config.node)
+
+
+def _respond(config: Config, slurm: Slurm, state: NodeState, faults: list[Finding]) -> bool:
+    """Return whether the node is out of service."""
+    known, gravest = {(charge.key, charge.action) for charge in state.charges}, faults[0]
+    news = [fault for fault in faults if (fault.key, fault.action) not in known]
+    if not news:
+        return True
+    if why := only_observes(config, slurm):
+        jobs = " and ask its jobs to leave" * gravest.action.is_urgent
+        reason = f"would drain it{jobs}, but {why}: {gravest.reason}"
+        _say_once(config, state, Kind.OBSERVED, reason, f"{gravest.key}\nobserved")
+        with suppress(SlurmError):  # an admin who mends it meanwhile closes its faults by a resume
+            if not state.out_by and slurm.node(config.node.slurm_name).out_of_service:
+                state.out_by = "someone else"
+        return False
+    node = drain(slurm, config, gravest)
+    if isinstance(node, str):
+        reason = f"faulty ({gravest.reason}) but stays in service: {node}"
+        _say_once(config, state, Kind.TROUBLE, reason, f"{gravest.key}\nbreaker", is_bad=True)
+        return False
+    is_new = node.drained_by_resurge and not state.out_by
+    state.out_by = state.out_by or ("resurge" if node.drained_by_resurge else "someone else")
+    if node.drained_by_resurge and not (is_new or node.is_rebooting):
+        _add_to_case(config, slurm, node, news[0], state.charges)
+
+    # Listed after the drain, so that no job can arrive unnoticed.
+    jobs_here = [job for job in slurm.jobs(f"--nodelist={node.name}") if not job.ended]
+    hit = [job for job in jobs_here if job.id in state.tenants and _is_hit(job, gravest, state)]
+    if is_new and len(hit) == 1 and gravest.cause is Cause.GPU_FAULT:
+        suspect(slurm, config, node, hit[0])
+    for job in jobs_here:
+        if fault := next((f for f in faults if _must_leave(job, f, state, config)), None):
+            post_notice(config.node, job.attempt, fault)
+    state.charges += news
+    return True
+
+
+def _add_to_case(
+    config: Config, slurm: Slurm, node: Node, fault: Finding, charges: list[Finding]
+) -> None:
+    """The reason names the gravest fault, and the cause decides which deep checks run."""
+    case = node.case
+    if fault.cause is Cause.GPU_FAULT:
+        faults = case.faults + (case.cause is Cause.STORAGE)
+        case = msgspec.structs.replace(case, cause=fault.cause, faults=faults)
+    is_gravest = all(fault.action.gravity > charge.action.gravity for charge in charges)
+    if case != node.case or (charges and is_gravest):
+        restate(slurm, config, node, fault, case)
+
+
+def _is_hit(job: Job, fault: Finding, state: NodeState) -> bool:
+    tenant = state.tenants.get(job.id)
+    return not (fault.gpu and tenant) or tenant.holds(fault.gpu, state.gpus)
+
+
+def _must_leave(job: Job, fault: Finding, state: NodeState, config: Config) -> bool:
+    needs_the_node = fault.action.remedy is Remedy.REBOOT and config.recovery.reboot
+    return fault.action.is_urgent and (needs_the_node or _is_hit(job, fault, state))
+
+
+def _say_once(
+    config: Config, state: NodeState, kind: Kind, reason: str, key: str, *, is_bad: bool = False
+) -> None:
+    if key not in state.said:
+        state.said.add(key)
+        note(config.node, kind, reason, is_bad=is_bad)

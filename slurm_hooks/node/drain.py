@@ -1,48 +1,67 @@
-"""The one function that drains a node, and the breaker that limits it."""
+"""The one function that drains a node."""
 
 import time
-from collections.abc import Collection
 
-from slurm_hooks.core.config import BreakerConfig
-from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.log import log
-from slurm_hooks.slurm.client import Slurm
-from slurm_hooks.slurm.model import DRAIN_PREFIX, Node
+import msgspec
 
-
-def breaker_objection(
-    name: str, nodes: Collection[Node], limits: BreakerConfig, now: float
-) -> str | None:
-    """Why the node called `name` may not be drained as well, if it may not."""
-    others = [node for node in nodes if node.drained_by_resurge and node.name != name]
-    if len(others) >= max(1, int(limits.max_share * len(nodes))):
-        return f"{len(others)} of {len(nodes)} nodes are drained already (breaker.max_share)"
-    recent = sum(now - node.reason_time < limits.window for node in others)
-    if recent >= limits.max_drains:
-        return f"{recent} nodes were drained within {limits.window:g} s (breaker.max_drains)"
-    return None
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.config import Config, RecoveryConfig
+from slurm_hooks.core.events import Kind, one_line
+from slurm_hooks.core.findings import Finding, Remedy
+from slurm_hooks.node.breaker import breaker_objection, reason_to_hold, work_of
+from slurm_hooks.node.journal import note
+from slurm_hooks.slurm.case import Case, with_case
+from slurm_hooks.slurm.client import Slurm, SlurmError, find_node
+from slurm_hooks.slurm.model import DRAIN_PREFIX, HOLD_PREFIX, Job, Node
 
 
-def find_node(nodes: dict[str, Node], name: str) -> Node:
-    if name not in nodes:
-        raise ResurgeError(f"Slurm has no node called {name!r}; set node.name in the config")
+def drain(slurm: Slurm, config: Config, fault: Finding) -> Node | str:
+    """Return the node, which is out of service now, or the breaker's objection."""
+    name, now, nodes = config.node.slurm_name, time.time(), slurm.nodes()
+    before = find_node(nodes, name)
+    if before.out_of_service:
+        return before  # a second drain would overwrite the first one's reason
+    if objection := breaker_objection(before, nodes.values(), config.breaker, now):
+        return objection
+    earlier = _faults_so_far(before.case, config.recovery, now)
+    # A file system's trouble says nothing about the node's hardware.
+    case = Case(earlier + (fault.cause is not Cause.STORAGE), fault.cause, int(now))
+    restate(slurm, config, before, fault, case)
+    # Nodes that raise the same false alarm at once all pass the first look. Not the second.
+    nodes = slurm.nodes()
+    objection = breaker_objection(before, nodes.values(), config.breaker, time.time())
+    if objection and nodes[name].drained_by_resurge:
+        slurm.update_node(name, State="UNDRAIN", Comment=before.comment)
+        return objection
+    note(config.node, Kind.DRAINED, f"drained: {nodes[name].fault}", fault.cause)
     return nodes[name]
 
 
-def drain(slurm: Slurm, name: str, fault: str, limits: BreakerConfig) -> bool:
-    """Take a node out of service, and return whether it is out now."""
-    nodes = slurm.nodes()
-    if find_node(nodes, name).out_of_service:
-        return True  # a second drain would overwrite the first one's reason
-    objection = breaker_objection(name, nodes.values(), limits, time.time())
-    if not objection:
-        slurm.update_node(name, State="DRAIN", Reason=DRAIN_PREFIX + fault)
-        # Nodes that raise the same false alarm at once all pass the first look. Not the second.
-        nodes = slurm.nodes()
-        objection = breaker_objection(name, nodes.values(), limits, time.time())
-        if not objection or not nodes[name].drained_by_resurge:
-            log.warning("drained %s: %s", name, fault)
-            return True
-        slurm.update_node(name, State="UNDRAIN")
-    log.error("%s is faulty (%s) but stays in service: %s", name, fault, objection)
-    return False
+def _faults_so_far(case: Case, config: RecoveryConfig, now: float) -> int:
+    """After a reboot that timed out, ReturnToService=2 puts a node back untested."""
+    if not case.probation_ends and case.tried is Remedy.REBOOT and case.faults < config.max_faults:
+        return case.faults * (now < case.drained + config.probation)
+    return case.faults * (now < case.probation_ends)
+
+
+def restate(slurm: Slurm, config: Config, node: Node, fault: Finding, case: Case) -> None:
+    reason = one_line(fault.reason).replace('"', "'")  # which scontrol would take for quoting
+    if case.faults >= config.recovery.max_faults:
+        reason += f"; stays out after {case.faults} faults in a row"
+    comment = with_case(node.comment, case)
+    slurm.update_node(node.name, State="DRAIN", Reason=DRAIN_PREFIX + reason, Comment=comment)
+
+
+def suspect(slurm: Slurm, config: Config, node: Node, job: Job) -> None:
+    """Note whose GPU it was, and hold that job if this has happened too often."""
+    case = msgspec.structs.replace(node.case, work=work_of(job), attempt=str(job.attempt))
+    slurm.update_node(node.name, Comment=with_case(node.comment, case))
+    if reason := reason_to_hold(job, slurm.nodes().values(), config, time.time()):
+        comment = f"{job.admin_comment.partition(HOLD_PREFIX)[0]} {HOLD_PREFIX}, since {reason}"
+        try:
+            slurm.update_job(job, AdminComment=comment.strip())
+            slurm.hold(job)
+        except SlurmError as error:
+            note(config.node, Kind.TROUBLE, f"cannot hold job {job.handle}: {error}", is_bad=True)
+        else:
+            note(config.node, Kind.HELD, f"held job {job.handle}, since {reason}", is_bad=True)

@@ -7,20 +7,20 @@ from pathlib import Path
 
 import msgspec
 
-from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import NodeConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Event, Kind, decode_event
+from slurm_hooks.core.findings import Finding
 from slurm_hooks.node.state import replace_file
 
 
-def post_notice(node: NodeConfig, attempt: Attempt, fault: str) -> None:
+def post_notice(node: NodeConfig, attempt: Attempt, fault: Finding) -> None:
     notice = Event(
         attempt=attempt,
         node=node.slurm_name,
         kind=Kind.DRAINED,
-        cause=Cause.GPU_FAULT,
-        reason=f"{node.slurm_name} was drained: {fault}",
+        cause=fault.cause,
+        reason=f"{node.slurm_name} was drained: {fault.reason}",
     )
     replace_file(_path(node, attempt), msgspec.json.encode(notice))
 

@@ -5,34 +5,82 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
 import msgspec
+
+from slurm_hooks.core.config import NodeConfig
+from slurm_hooks.core.findings import Finding
+from slurm_hooks.core.stuck import unless_stuck
+from slurm_hooks.health.gpus import Identity
+from slurm_hooks.health.kernel_log import Cursor
+from slurm_hooks.health.rules import Past, Sightings
+from slurm_hooks.node.tenants import Suspects, Tenant
 
 
 class NodeState(msgspec.Struct):
     boot_id: str
-    cursor: int = 0
-    bus_ids: list[str] = []
-    # The first fatal XID stays open, though its line is read once, until an admin resumes the node.
-    open_fault: str = ""
-    seen_out_of_service: bool = False
+    cursor: Cursor = Cursor()
+    gpus: list[Identity] = []
+    gpus_in_slurm: int = 0
+    past: Past = msgspec.field(default_factory=Past)
+    sightings: Sightings = {}
+    tenants: dict[int, Tenant] = {}  # by job id
+    suspects: Suspects = {}
+    leftovers: set[int] = set()
+    # Faults that are seen once, such as an XID. They hold until a remedy or an admin's resume.
+    incidents: list[Finding] = []
+    out_by: Literal["", "resurge", "someone else"] = ""
+    charges: list[Finding] = []  # those that have been acted on since it went out
+    pardoned: set[str] = set()  # by an admin's resume, until they read as healthy
+    said: set[str] = set()
+
+    @property
+    def bus_ids(self) -> list[str]:
+        return [gpu.bus_id for gpu in self.gpus]
+
+
+class _Baseline(msgspec.Struct):
+    """The part that outlives a reboot, so that a link that does not come up again is missed."""
+
+    version: Literal[1]
+    best: dict[str, dict[str, int]]
+
+
+def read_state(node: NodeConfig) -> NodeState:
+    boot_id = node.path(node.boot_id).read_text().strip()
+    with suppress(OSError, msgspec.DecodeError):
+        stored = msgspec.json.decode(_state_file(node).read_bytes(), type=NodeState)
+        if stored.boot_id == boot_id:
+            return stored
+    with suppress(msgspec.DecodeError):
+        text = unless_stuck(_baseline_file(node).read_bytes) or b""
+        return NodeState(boot_id, past=Past(msgspec.json.decode(text, type=_Baseline).best))
+    return NodeState(boot_id)
 
 
 @contextmanager
-def node_state(run_dir: Path) -> Iterator[NodeState]:
+def node_state(node: NodeConfig) -> Iterator[NodeState]:
     """Lock and load the state, and store it again even if the caller fails midway."""
-    path = run_dir / "state.json"
-    with os.fdopen(os.open(run_dir / "state.lock", os.O_CREAT | os.O_WRONLY, 0o600), "w") as lock:
+    flags = os.O_CREAT | os.O_WRONLY
+    with os.fdopen(os.open(run_dir(node) / "state.lock", flags, 0o600), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        state = NodeState(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
-        with suppress(FileNotFoundError, msgspec.DecodeError):
-            stored = msgspec.json.decode(path.read_bytes(), type=NodeState)
-            if stored.boot_id == state.boot_id:
-                state = stored
+        state = read_state(node)
+        best = state.past.best
         try:
             yield state
         finally:
-            replace_file(path, msgspec.json.encode(state))
+            replace_file(_state_file(node), msgspec.json.encode(state))
+            if state.past.best != best:
+                unless_stuck(lambda: _write_baseline(node, state.past))
+
+
+def run_dir(node: NodeConfig) -> Path:
+    folder = node.path(node.run_dir)
+    if not folder.is_dir():
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o755)
+    return folder
 
 
 def replace_file(path: Path, content: bytes) -> None:
@@ -41,3 +89,16 @@ def replace_file(path: Path, content: bytes) -> None:
     draft.write_bytes(content)
     draft.chmod(0o644)
     draft.replace(path)
+
+
+def _write_baseline(node: NodeConfig, past: Past) -> None:
+    _baseline_file(node).parent.mkdir(parents=True, exist_ok=True)
+    replace_file(_baseline_file(node), msgspec.json.encode(_Baseline(1, past.best)))
+
+
+def _state_file(node: NodeConfig) -> Path:
+    return node.path(node.run_dir) / "state.json"
+
+
+def _baseline_file(node: NodeConfig) -> Path:
+    return node.path(node.state_dir) / "baseline.json"

@@ -52,6 +52,11 @@ class Slurm:
     def nodes(self) -> dict[str, Node]:
         return self._table(["sinfo", "--Node"], NODE_FIELDS, parse_nodes)
 
+    def node(self, name: str) -> Node:
+        """Asking for one costs slurmctld much less than asking for all."""
+        found = self._table(["sinfo", "--Node", f"--nodes={name}"], NODE_FIELDS, parse_nodes)
+        return find_node(found, name)
+
     def hostnames(self, host_list: str) -> list[str]:
         return self.run("scontrol", "show", "hostnames", host_list).split() if host_list else []
 
@@ -68,6 +73,14 @@ class Slurm:
     def requeue(self, job: Job) -> None:
         """A job that was running is requeued only if it still is: a requeue undoes scancel."""
         self.run("scontrol", "requeue", *["Incomplete"] * job.running, job.handle)
+
+    def hold(self, job: Job) -> None:
+        """Its owner may release it. A running job goes on, and is held when it is requeued."""
+        self.run("scontrol", "uhold", job.handle)
+
+    def reboot(self, name: str, reason: str) -> None:
+        """With no next state, a drained node stays drained."""
+        self.run("scontrol", "reboot", f"reason={reason}", name)
 
     def release(self, job: Job) -> None:
         self.run("scontrol", "release", job.handle)
@@ -125,6 +138,12 @@ class Slurm:
             return parse(text, separator)
         except ValueError as error:
             raise SlurmError(f"the output of {argv[0]} was not understood: {error}") from None
+
+
+def find_node(nodes: Mapping[str, Node], name: str) -> Node:
+    if name not in nodes:
+        raise SlurmError(f"Slurm has no node called {name!r}; set node.name in the config")
+    return nodes[name]
 
 
 def refusal(command: str, complaint: str) -> SlurmError:

@@ -5,8 +5,10 @@ import os
 import msgspec
 
 from slurm_hooks.core.events import Attempt
+from slurm_hooks.slurm.case import Case, case_in
 
 DRAIN_PREFIX = "resurge: "
+HOLD_PREFIX = "resurge: held"
 
 ENDED_STATES = frozenset(
     {
@@ -36,6 +38,9 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     requeueable: bool = True
     batch_host: str = ""
     nodes: str = ""
+    node_count: int = 1
+    name: str = ""
+    admin_comment: str = ""
     work_dir: str
     command: str = ""
     submit_time: int = 0
@@ -79,6 +84,10 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
         return Attempt(self.id, self.restarts - 1) if requeued else None
 
     @property
+    def held_by_resurge(self) -> bool:
+        return HOLD_PREFIX in self.admin_comment
+
+    @property
     def in_array(self) -> bool:
         return "_" in self.handle
 
@@ -88,6 +97,20 @@ class Node(msgspec.Struct, frozen=True):
     states: frozenset[str]
     reason: str = ""
     reason_time: int = 0
+    comment: str = ""
+    partitions: frozenset[str] = frozenset()
+    gpus: int = 0
+
+    @property
+    def case(self) -> Case:
+        return case_in(self.comment) or Case()
+
+    def is_on_probation(self, now: float) -> bool:
+        return now < self.case.probation_ends
+
+    @property
+    def is_rebooting(self) -> bool:
+        return any(state.startswith("reboot") for state in self.states)
 
     @property
     def out_of_service(self) -> bool:
@@ -97,11 +120,13 @@ class Node(msgspec.Struct, frozen=True):
 
     @property
     def drained_by_resurge(self) -> bool:
-        return "drain" in self.states and self.reason.startswith(DRAIN_PREFIX)
+        """Slurm turns a drain into DOWN when a reboot outlasts ResumeTimeout."""
+        return self.out_of_service and self.reason.startswith(DRAIN_PREFIX)
 
     @property
     def fault(self) -> str:
-        return self.reason.removeprefix(DRAIN_PREFIX)
+        """Without what Slurm adds about a reboot."""
+        return self.reason.removeprefix(DRAIN_PREFIX).partition(" : reboot")[0]
 
 
 def current_attempt() -> Attempt | None:

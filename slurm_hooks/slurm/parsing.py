@@ -13,9 +13,18 @@ from slurm_hooks.slurm.model import Job, Node
 JOB_FIELDS = (
     *("JobID", "JobArrayID", "RestartCnt", "State", "Reason", "UserID", "GroupID", "BatchFlag"),
     *("Requeue", "BatchHost", "NodeList", "WorkDir", "Command", "SubmitTime", "StartTime"),
-    *("EndTime", "PreemptTime", "exit_code", "DerivedEC"),
+    *("EndTime", "PreemptTime", "exit_code", "DerivedEC", "NumNodes", "Name", "admin_comment"),
 )
-NODE_FIELDS = ("NodeList", "StateComplete", "Reason", "TimeStamp")
+NODE_FIELDS = (
+    "NodeList",
+    "StateComplete",
+    "Reason",
+    "TimeStamp",
+    "Comment",
+    "PartitionName",
+    "Gres",
+)
+_GPUS = re.compile(r"(?:^|,)gpu:(?:[^,:(]+:)*(\d+)(?=$|[,(])")  # as in gpu:h100:8(S:0-1)
 
 
 def parse_jobs(text: str, separator: str) -> list[Job]:
@@ -32,12 +41,15 @@ def parse_jobs(text: str, separator: str) -> list[Job]:
             requeueable=row["Requeue"] != "0",
             batch_host=row["BatchHost"],
             nodes=row["NodeList"],
+            node_count=_number(row["NumNodes"].partition("-")[0]),
+            name=row["Name"],
+            admin_comment=_text(row["admin_comment"]),
             work_dir=row["WorkDir"],
             command=row["Command"],
-            submit_time=_time(row["SubmitTime"]),
-            start_time=_time(row["StartTime"]),
-            end_time=_time(row["EndTime"]),
-            preempt_time=_time(row["PreemptTime"]),
+            submit_time=_number(row["SubmitTime"]),
+            start_time=_number(row["StartTime"]),
+            end_time=_number(row["EndTime"]),
+            preempt_time=_number(row["PreemptTime"]),
             exit_code=_exit_code(row["exit_code"]),
             highest_step_exit_code=_exit_code(row["DerivedEC"]),
         )
@@ -47,15 +59,20 @@ def parse_jobs(text: str, separator: str) -> list[Job]:
 
 def parse_nodes(text: str, separator: str) -> dict[str, Node]:
     """A node in several partitions is listed once for each."""
-    return {
-        row["NodeList"]: Node(
-            name=row["NodeList"],
+    nodes: dict[str, Node] = {}
+    for row in _rows(text, separator, NODE_FIELDS):
+        name = row["NodeList"]
+        others = nodes[name].partitions if name in nodes else frozenset()
+        nodes[name] = Node(
+            name=name,
             states=frozenset(row["StateComplete"].lower().split("+")),
             reason="" if row["Reason"] == "none" else row["Reason"],
-            reason_time=_time(row["TimeStamp"]),
+            reason_time=_number(row["TimeStamp"]),
+            comment=_text(row["Comment"]),
+            partitions=others | {row["PartitionName"]},
+            gpus=sum(map(int, _GPUS.findall(row["Gres"]))),
         )
-        for row in _rows(text, separator, NODE_FIELDS)
-    }
+    return nodes
 
 
 def submitted_id(text: str) -> int | None:
@@ -73,8 +90,12 @@ def _rows(text: str, separator: str, fields: tuple[str, ...]) -> Iterator[dict[s
         yield dict(zip(fields, [first.strip(), *others], strict=True))
 
 
-def _time(text: str) -> int:
-    """Slurm writes N/A, None, Unknown and more for a time that is not set."""
+def _text(text: str) -> str:
+    return "" if text == "(null)" else text
+
+
+def _number(text: str) -> int:
+    """Slurm writes N/A, None, Unknown and more for one that is not set."""
     return int(text) if text.isdigit() else 0
 
 

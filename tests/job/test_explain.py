@@ -10,6 +10,7 @@ from support import assert_one_line_error, reference_data, run
 from ckpt.diagnosis.explain import ADVICE, KEYWORDS, explain
 from ckpt.diagnosis.logs import lines_with
 from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.config import KernelConfig
 
 PEER = "[rank0]: RuntimeError: [gloo/transport/tcp/pair.cc:5] Connection closed by peer"
 BUG = "[rank3]: KeyError: 'étiquette'"
@@ -20,7 +21,7 @@ WRAPPER = "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: "
 
 
 def explained(data):
-    return explain(lines_with(KEYWORDS, io.BufferedReader(io.BytesIO(data))))
+    return explain(lines_with(KEYWORDS, io.BufferedReader(io.BytesIO(data))), KernelConfig())
 
 
 def cause_of(*lines):

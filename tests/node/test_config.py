@@ -25,9 +25,7 @@ def test_the_shipped_file_gives_every_key_its_default():
         }
 
     assert load_config(SHIPPED) == Config()
-    assert keys(yaml.safe_load(SHIPPED.read_text())) == keys(
-        msgspec.to_builtins(Config(), enc_hook=float)
-    )
+    assert keys(yaml.safe_load(SHIPPED.read_text())) == keys(msgspec.to_builtins(Config()))
 
 
 def test_with_no_file_at_all_the_mode_is_observe(monkeypatch, tmp_path):
@@ -52,7 +50,7 @@ def test_values_are_typed_however_the_file_was_saved(tmp_path, encoding):
             "\nnode:\n  kernal_log: x",
             "line 3: unknown key 'node.kernal_log'; did you mean 'kernel_log'?",
         ),
-        ("gpus: 8", "unknown key 'gpus'; known keys: mode, slurm"),
+        ("ports: 8", "unknown key 'ports'; known keys: mode, slurm"),
         ("mode: observe\nmode: enforce", "line 2: mode is set twice"),
         ("mode: on", "mode must be enforce or observe, not 'on'"),
         ("node: {gpus: -1}", "node.gpus must be a whole number from 0 up"),
@@ -60,6 +58,14 @@ def test_values_are_typed_however_the_file_was_saved(tmp_path, encoding):
         ("breaker: {window: 10:00}", "breaker.window: '10:00' is not a duration"),
         ("controller: {enabled: maybe}", "must be true or false"),
         ("node: {name: [a, b]}", "node.name takes a single value"),
+        ("kernel: {xids: {79: panic}}", "kernel.xids.79 must be one of ignore, warn,"),
+        ("kernel: {xids: [79]}", "kernel.xids must hold `key: value` lines"),
+        (
+            "file_systems: {mounts: [scratch]}",
+            "each of file_systems.mounts must be an absolute path",
+        ),
+        ('scripts: {quick: ["check \'x"]}', "scripts.quick: No closing quotation"),
+        ("dcgm: {level_before_return: 5}", "must be a whole number from 0 to 4"),
         ("node: n1", "node must hold `key: value` lines"),
         ("node:\n\tgpus: 8", "indented with spaces"),
         (b"\xff\x00\x01", "is not YAML text"),

@@ -44,4 +44,20 @@ def test_output_that_is_not_understood_is_refused(text):
     ],
 )
 def test_node_states_and_flags(state, reason, out):
-    assert parse_nodes(row("n1", state, reason, "Unknown"), SEPARATOR)["n1"].out_of_service is out
+    text = row("n1", state, reason, "Unknown", "(null)", "main", "(null)")
+    assert parse_nodes(text, SEPARATOR)["n1"].out_of_service is out
+
+
+@pytest.mark.parametrize(
+    ("gres", "gpus"),
+    [
+        ("(null)", 0),
+        ("gpu:8", 8),
+        ("gpu:h100:8(S:0-1),shard:h100:64(S:0-1)", 8),
+        ("gpu:1g.10gb:7(S:0,1),gpu:2080:3,gpumem:no_consume:80G", 10),
+    ],
+)
+def test_a_nodes_gpus_and_partitions(gres, gpus):
+    text = "".join(row("n1", "idle", "none", "", "(null)", name, gres) for name in "ab")
+    node = parse_nodes(text, SEPARATOR)["n1"]
+    assert (node.gpus, node.partitions, node.comment) == (gpus, {"a", "b"}, "")

@@ -31,28 +31,29 @@ def test_the_agent_drains_on_a_fatal_xid_and_respects_a_resume(cluster):
     cluster.inject("n1", "xid:45")
     cluster.inject("n1", "xid:13")
     cluster.inject("n2", "xid:79 --gpu 3")
-    assert cluster.await_drain("n2") == "resurge: GPU 3 (0000:4e:00) XID 79, fell off the bus"
+    assert cluster.await_drain("n2") == "resurge: GPU 3 (0000:4e:00) XID 79: fell off the bus"
 
     cluster.shell(f"resurge sandbox repair {cluster.sandbox.folder} n2")
+    cluster.shell("scontrol update NodeName=n2 State=RESUME", check=False)
     job = cluster.submit("true", "--nodes=4", sbatch="sbatch")
     assert cluster.await_state(job, "COMPLETED").restarts == 0
     assert cluster.drained() == []
 
 
-@pytest.mark.parametrize(
-    ("fault", "reason"),
-    [
-        ("lost", "GPU 2 (0000:3c:00) is lost"),
-        ("ecc", "GPU 2 (0000:3c:00) uncorrectable ECC errors: 1"),
-        ("missing", "3 of 4 GPUs found, GPU 2 (0000:3c:00) is gone"),
-        ("xid:48", "GPU 2 (0000:3c:00) XID 48, double-bit ECC error"),
-    ],
-)
-def test_the_health_check_drains(cluster, fault, reason):
+def test_the_health_check_drains(cluster):
     stop_agents(cluster)
-    cluster.inject("n3", f"{fault} --gpu 2")
-    run_hook(cluster, "health-check", "n3")
-    assert cluster.slurm.nodes()["n3"].reason == f"resurge: {reason}"
+    for fault, reason in {
+        "lost": "GPU 2 (0000:3c:00) lost: yes",
+        "ecc": "GPU 2 (0000:3c:00) uncorrectable ECC errors: 1",
+        "missing": "GPUs count: 3 of 4, GPU 2 (0000:3c:00) is gone",
+        "xid:48": "GPU 2 (0000:3c:00) XID 48: double-bit ECC error",
+    }.items():
+        cluster.inject("n3", f"{fault} --gpu 2")
+        run_hook(cluster, "health-check", "n3")
+        assert cluster.slurm.node("n3").reason == f"resurge: {reason}"
+        cluster.sandbox.hardware("n3").install()
+        cluster.shell("scontrol update NodeName=n3 State=RESUME")
+        run_hook(cluster, "health-check", "n3")
 
 
 def test_the_epilog_drains_a_node_that_failed_during_a_job(cluster):
@@ -113,7 +114,7 @@ def test_an_admins_drain_is_neither_overwritten_nor_lifted(cluster):
     cluster.shell("scontrol update NodeName=n1 State=DRAIN Reason='new fans'")
     cluster.inject("n1", "ecc")
     run_hook(cluster, "health-check", "n1")
-    cluster.sandbox.hardware("n1").reset()
+    cluster.sandbox.hardware("n1").install()
     run_hook(cluster, "health-check", "n1")
     assert cluster.slurm.nodes()["n1"].reason == "new fans"
     assert cluster.why("n1")["reason"] == "not by Resurge: new fans"
@@ -134,7 +135,7 @@ def test_a_false_alarm_on_every_node_cannot_drain_the_cluster(cluster):
     job = cluster.submit("true", "--nodes=2", sbatch="sbatch")
     assert cluster.await_state(job, "COMPLETED").restarts == 0
     assert len(cluster.drained()) == 2
-    assert "stays in service" in hooks_log(cluster, cluster.nodes_of(job)[0])
+    assert "stays in service" in str(cluster.why(cluster.nodes_of(job)[0])["events"])
 
 
 def test_a_broken_config_fails_no_job_and_drains_no_node(cluster):

@@ -50,7 +50,7 @@ def test_a_fatal_xid_makes_a_living_job_save_and_leave(cluster):
     job = cluster.submit_training()
     cluster.await_events("training")
     victim = cluster.nodes_of(job)[1]
-    cluster.inject(victim, "xid:119 --gpu 3")
+    cluster.inject(victim, "xid:119")
 
     successor = cluster.await_events("resubmitted")["figures"]["successor"]
     assert_no_step_lost(cluster.finish())
@@ -59,11 +59,11 @@ def test_a_fatal_xid_makes_a_living_job_save_and_leave(cluster):
     assert story["state"] == "finished"
     (comeback,) = [event for event in story["events"] if event["kind"] == "resubmitted"]
     assert comeback["cause"] == "gpu_fault"
-    assert f"{victim} was drained: GPU 3 (0000:4e:00) XID 119" in comeback["reason"]
+    assert f"{victim} was drained: GPU 0 (0000:1b:00) XID 119" in comeback["reason"]
     assert cluster.why(victim)["state"] == "drained"
     status = cluster.shell("resurge status").stdout
     assert "finished" in status
-    assert "XID 119, GSP timed out" in status
+    assert "XID 119: GSP timed out" in status
 
 
 def test_a_plain_job_that_ends_with_echo_skips_the_requeue_wait(cluster):

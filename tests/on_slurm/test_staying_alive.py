@@ -70,7 +70,7 @@ def test_a_slow_node_is_named_checked_and_replaced_but_not_drained(cluster):
     assert re.search(rf"4 ranks on {first}, {spare}: rank [23] on {slow} takes", move["reason"])
     assert cluster.events("trouble")[0]["figures"]["ratio"] > 2
     agent_log = cluster.sandbox.folder / slow / "agent.log"
-    wait_until(lambda: "a job has asked for a check" in agent_log.read_text(), "the check")
+    wait_until(lambda: "a check was asked for" in agent_log.read_text(), "the check")
     train_on(cluster, 4)
     finish_as_one_job(cluster, 4)
     assert cluster.drained() == []
@@ -99,7 +99,7 @@ def test_a_job_shrinks_and_grows_again(cluster):
     cluster.inject(second, "xid:119")
     train_on(cluster, 4)
     cluster.shell(f"resurge sandbox repair {cluster.sandbox.folder} {second}")
-    (cluster.sandbox.folder / second / "run/check-please").write_text("?")
+    cluster.shell(f"scontrol update NodeName={second} State=RESUME")
     train_on(cluster, 6)
 
     os.kill(worker(cluster, 5).parent().ppid(), signal.SIGKILL)  # its launcher

@@ -1,0 +1,91 @@
+"""The report of `dcgmi diag --json`, from DCGM 3.x or 4.x. Pure."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from slurm_hooks.core.events import one_line
+from slurm_hooks.core.findings import Action, Finding, Verdict, verdict_of
+from slurm_hooks.health.gpus import gpu_label
+from slurm_hooks.health.programs import Outcome
+
+_HARDWARE_IDS = (4, 14, 52, 58, 80, 81, 85, 120)
+_SET_UP_IDS = (25, 28, 29)
+_ISOLATE, _CONFIGURATION, _RESET = 2, 5, 6  # severities
+_PERFORMANCE, _HARDWARE, _INTERNAL = (1, 2), range(9, 16), 16  # categories
+_DEPLOYMENT_TESTS_OF_HARDWARE = re.compile("Page Retirement|Inforom", re.I)
+
+
+def judge_diagnosis(outcome: Outcome, bus_ids: Sequence[str]) -> list[Finding]:
+    """Its exit code is the same for a broken GPU as for persistence mode that is off."""
+    try:
+        root = json.JSONDecoder().raw_decode(outcome.output[outcome.output.index("{") :])[0]
+        report = root.get("DCGM Diagnostic") or root["DCGM GPU Diagnostic"]
+        findings = [
+            finding
+            for category in report.get("test_categories") or ()
+            for test in category["tests"]
+            for finding in _judge_test(test, category["category"] == "Deployment", bus_ids)
+        ]
+        problem = report.get("runtime_error") or ("" if findings else "it ran no test")
+    except (ValueError, LookupError, TypeError, AttributeError):
+        findings, problem = [], outcome.output.strip() or f"exit code {outcome.exit_code}"
+    if problem:
+        findings.append(_unchecked("diagnosis", str(problem)))
+    return list(dict.fromkeys(findings))
+
+
+def _judge_test(test: Any, is_deployment: bool, bus_ids: Sequence[str]) -> Iterator[Finding]:
+    check, results = f"DCGM {test['name']}", test.get("results") or []
+    summary = test.get("test_summary") or {}
+    # 4.x puts there what concerns no single GPU.
+    says_more = summary.get("warnings") or all(
+        r["status"] != summary.get("status") for r in results
+    )
+    is_set_up = is_deployment and not _DEPLOYMENT_TESTS_OF_HARDWARE.search(check)
+    for result in results + [summary] * bool(summary and says_more):
+        bus_id, status = _bus_id(result, bus_ids), result["status"].lower()
+        subject = gpu_label(bus_id, bus_ids) if bus_id else "GPUs"
+        if status == "pass":
+            yield Finding(Verdict.HEALTHY, subject, check, "passed", gpu=bus_id)
+        for warning in _warnings(result) if status in ("fail", "warn") else ():
+            text = str(warning.get("warning") or warning.get("warnings") or status + "ed")
+            action = _action(warning, is_set_up) if status == "fail" else Action.WARN
+            if action is None:
+                yield _unchecked(check, text)
+            else:
+                what = subject, check, one_line(text)[:200]
+                yield Finding(verdict_of(action), *what, action=action, gpu=bus_id)
+
+
+def _warnings(result: Any) -> list[Any]:
+    """Early releases of 3.x give bare text."""
+    found = result.get("warnings") or [{}]
+    listed = found if isinstance(found, list) else [found]
+    return [item if isinstance(item, dict) else {"warning": item} for item in listed]
+
+
+def _action(warning: Any, is_set_up: bool) -> Action | None:
+    """None where DCGM itself has failed."""
+    code, severity, category = (warning.get(f"error_{n}") for n in ("id", "severity", "category"))
+    if code in _HARDWARE_IDS:
+        return Action.RESET_LATER
+    if code in _SET_UP_IDS or severity == _CONFIGURATION:
+        return Action.WARN
+    if severity in (_ISOLATE, _RESET) or category in _HARDWARE:
+        return Action.RESET_LATER
+    if category == _INTERNAL:
+        return None
+    is_sick = category in _PERFORMANCE if category else not is_set_up
+    return Action.RESET_LATER if is_sick else Action.WARN
+
+
+def _bus_id(result: Any, bus_ids: Sequence[str]) -> str:
+    is_gpu = result.get("entity_group", "GPU") == "GPU"
+    index = str(result.get("entity_id", result.get("gpu_id")))
+    return bus_ids[int(index)] if is_gpu and index.isdecimal() and int(index) < len(bus_ids) else ""
+
+
+def _unchecked(check: str, text: str) -> Finding:
+    return Finding(Verdict.COULD_NOT_CHECK, "DCGM", check, one_line(text)[:200], action=Action.WARN)

@@ -1,0 +1,67 @@
+"""Whether a file system for checkpoints is mounted, writable and not full."""
+
+import errno
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.config import FileSystemConfig
+from slurm_hooks.core.findings import Action, Finding, Verdict, verdict_of
+
+_LOCAL_KINDS = ("btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs")
+
+
+class Mount(msgspec.Struct, tag=True):
+    path: str
+    problem: str = ""
+    kind: str = ""
+    used_percent: int = 0  # of its blocks or its inodes, whichever is more
+    errno: int = 0
+
+
+def read_mount(path: str) -> Mount:
+    try:
+        status = os.statvfs(f"{path}/.")  # which sets off an automounter
+        kind = _kinds().get(os.path.realpath(path), "autofs")
+    except OSError as error:
+        return Mount(path, error.strerror or "cannot be read", errno=error.errno or 0)
+    if kind == "autofs":
+        return Mount(path, "not mounted")
+    pairs = (status.f_bavail, status.f_blocks), (status.f_favail, status.f_files)
+    used = max((100 - 100 * free // total for free, total in pairs if total), default=0)
+    return Mount(path, "read-only" * bool(status.f_flag & os.ST_RDONLY), kind, used)
+
+
+def judge_mount(mount: Mount, config: FileSystemConfig) -> Iterator[Finding]:
+    def finding(action: Action, check: str, reading: str, limit: str = "") -> Finding:
+        what = mount.path, check, reading, limit
+        return Finding(verdict_of(action), *what, action, cause=Cause.STORAGE)
+
+    if mount.errno not in (0, errno.ENOENT):
+        # A server may well refuse root.
+        action = Action.WARN if mount.errno == errno.EACCES else Action.DRAIN
+        what = mount.path, "mount", mount.problem, ""
+        yield Finding(Verdict.COULD_NOT_CHECK, *what, action, config.patience, Cause.STORAGE)
+        return
+    yield finding(
+        Action.DRAIN if mount.problem else Action.IGNORE, "mount", mount.problem or mount.kind
+    )
+    if mount.kind:
+        # A shared one is as full on every other node.
+        if_full = Action.DRAIN if mount.kind in _LOCAL_KINDS else Action.WARN
+        action = if_full if mount.used_percent > config.max_used_percent else Action.IGNORE
+        yield finding(action, "space used", f"{mount.used_percent}%", f"{config.max_used_percent}%")
+
+
+def _kinds() -> dict[str, str]:
+    rows = (line.split(b" ") for line in Path("/proc/self/mounts").read_bytes().splitlines())
+    return {
+        os.fsdecode(
+            re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), place)
+        ): kind.decode()
+        for _, place, kind, *_ in rows
+    }

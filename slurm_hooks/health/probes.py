@@ -1,0 +1,159 @@
+"""Taking readings in children that can be abandoned.
+
+A sick GPU or a dead mount can block a process where even SIGKILL does not reach it.
+"""
+
+import fcntl
+import math
+import os
+import select
+import signal
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import msgspec
+
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.events import one_line
+from slurm_hooks.core.findings import Action, Finding, Verdict
+from slurm_hooks.core.processes import reap_children
+from slurm_hooks.health.file_systems import Mount
+from slurm_hooks.health.gpus import GpuReading
+from slurm_hooks.health.infiniband import Ports
+
+Reading = Finding | GpuReading | Ports | Mount
+# Called several times a second while probes are out. False abandons them.
+Meanwhile = Callable[[], bool]
+
+_TICK_SECONDS = 0.1
+_SECONDS_TO_TIDY_UP = 1  # on TERM, dcgmi stops its tests in the host engine
+
+
+class Probe(NamedTuple):
+    subject: str
+    check: str
+    read: Callable[[], Sequence[Reading]]
+    timeout: float
+    # What a lasting silence means
+    action: Action = Action.WARN
+    patience: float = 0
+    cause: Cause = Cause.GPU_FAULT
+
+    def silence(self, how: str) -> Finding:
+        what = self.subject, self.check, how, ""
+        return Finding(Verdict.COULD_NOT_CHECK, *what, self.action, self.patience, self.cause)
+
+    def failure(self, how: str) -> Finding:
+        return self._replace(action=Action.WARN, patience=0).silence(f"the probe failed: {how}")
+
+
+def collect(
+    probes: Sequence[Probe], lock_dir: Path, meanwhile: Meanwhile = lambda: True
+) -> list[Reading]:
+    """All at once. Those of one name queue up behind a lock, so at most one is ever stuck."""
+    children = [_Child(probe, lock_dir) for probe in probes]
+    try:
+        while (waiting := [child for child in children if child.is_awaited]) and meanwhile():
+            for child in select.select(waiting, [], [], _TICK_SECONDS)[0]:
+                child.listen()
+    finally:
+        for child in children:
+            child.end()
+        if children:
+            reap_children()
+    return [reading for child in children for reading in child.readings()]
+
+
+class _Child:
+    def __init__(self, probe: Probe, lock_dir: Path) -> None:
+        self._probe, self._deadline = probe, time.monotonic() + probe.timeout
+        self._answer, self._has_exited = b"", False
+        self._pipe, writer = os.pipe()
+        self._pid = os.fork()
+        if self._pid == 0:
+            name = zlib.crc32(f"{probe.subject} {probe.check}".encode(errors="replace"))
+            _work(probe, writer, lock_dir / f"probe-{name:08x}.lock")
+        with suppress(OSError):
+            os.setpgid(self._pid, self._pid)
+        os.close(writer)
+
+    def fileno(self) -> int:
+        return self._pipe
+
+    @property
+    def is_awaited(self) -> bool:
+        if self._has_answered or self._has_exited:
+            return False
+        # An answer may have come in time while we were busy.
+        return time.monotonic() < self._deadline or bool(select.select([self], [], [], 0)[0])
+
+    @property
+    def _has_answered(self) -> bool:
+        return self._answer.endswith(b"\n")
+
+    def listen(self) -> None:
+        part = os.read(self._pipe, 1 << 16)
+        self._answer, self._has_exited = self._answer + part, not part
+
+    def end(self) -> None:
+        with suppress(OSError):
+            if not self._has_answered:
+                os.killpg(self._pid, signal.SIGTERM)
+                select.select([self], [], [], _SECONDS_TO_TIDY_UP)
+            os.killpg(self._pid, signal.SIGKILL)
+        os.close(self._pipe)
+
+    def readings(self) -> list[Reading]:
+        if self._has_answered:
+            return msgspec.json.decode(self._answer, type=list[Reading])
+        return [self._probe.failure("it crashed") if self._has_exited else _silence(self._probe)]
+
+
+def _silence(probe: Probe) -> Finding:
+    return probe.silence(f"no answer in {probe.timeout:g} s")
+
+
+def _work(probe: Probe, writer: int, lock: Path) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        for number in (signal.SIGALRM, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        signal.alarm(math.ceil(probe.timeout) + 60)  # in case that nobody is left to end it
+        # Slurm waits for whoever holds a hook's output open, and others for our parent's locks.
+        null = os.open(os.devnull, os.O_RDWR)
+        for source, target in ((null, 0), (null, 1), (null, 2), (writer, 3)):
+            os.dup2(source, target)
+        os.set_inheritable(3, True)
+        os.closerange(4, os.sysconf("SC_OPEN_MAX"))
+        readings: Any
+        try:
+            readings = msgspec.json.encode(
+                probe.read() if _lock(lock, probe) else [_silence(probe)]
+            )
+        except Exception as error:
+            readings = msgspec.json.encode([probe.failure(one_line(repr(error)))])
+        with os.fdopen(3, "wb") as pipe:
+            pipe.write(readings + b"\n")
+    finally:
+        os._exit(0)
+
+
+def _lock(path: Path, probe: Probe) -> bool:
+    """False if an earlier probe has been stuck for the whole of the timeout."""
+    try:
+        lock = os.open(path, os.O_CREAT | os.O_WRONLY, 0o600)
+    except OSError:
+        return True  # a user, who only looks
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        if time.time() - os.fstat(lock).st_mtime > probe.timeout and os.fstat(lock).st_size:
+            return False
+        fcntl.flock(lock, fcntl.LOCK_EX)
+    os.pwrite(lock, b".", 0)
+    os.set_inheritable(lock, True)
+    return True

@@ -1,0 +1,61 @@
+"""The jobs on this node, as its prolog has seen them, and which of them a fault concerns. Pure."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import msgspec
+
+from slurm_hooks.core.config import KernelConfig
+from slurm_hooks.core.findings import Action, Finding, Verdict
+from slurm_hooks.health.gpus import Identity
+
+Suspects = dict[str, dict[int, float]]  # for each GPU, when each user last had an error on it
+
+
+class Tenant(msgspec.Struct, frozen=True):
+    job: int
+    uid: int
+    gpus: frozenset[int] | None  # by Slurm's numbers; None where Slurm does not say
+
+    def holds(self, bus_id: str, known: Sequence[Identity]) -> bool:
+        """In doubt, it does."""
+        numbers = next((gpu.numbers for gpu in known if gpu.bus_id == bus_id), None)
+        return numbers is None or self.gpus is None or not numbers.isdisjoint(self.gpus)
+
+
+def tenant_of(environment: Mapping[str, str], gpus_in_slurm: int) -> Tenant | None:
+    """From a prolog's or an epilog's environment."""
+    if "SLURM_JOB_ID" not in environment:
+        return None
+    listed = environment.get("SLURM_JOB_GPUS") or environment.get("CUDA_VISIBLE_DEVICES", "")
+    gpus = None
+    if re.fullmatch(r"\d+(,\d+)*", listed):
+        gpus = frozenset(map(int, listed.split(",")))
+    elif gpus_in_slurm and not listed:
+        gpus = frozenset()
+    return Tenant(int(environment["SLURM_JOB_ID"]), int(environment.get("SLURM_JOB_UID", -1)), gpus)
+
+
+def blame(
+    suspects: Suspects,
+    errors: Iterable[Finding],
+    tenants: Collection[Tenant],
+    known: Sequence[Identity],
+    config: KernelConfig,
+    now: float,
+) -> tuple[Suspects, list[Finding]]:
+    """An application's error counts against a GPU once it has befallen enough users."""
+    suspects, faults = dict(suspects), []
+    for error in (error for error in errors if error.action is Action.APPLICATION):
+        users = {tenant.uid for tenant in tenants if tenant.holds(error.gpu, known)}
+        if len(users) != 1:
+            continue
+        earlier = suspects.get(error.gpu, {}).items()
+        recent = {uid: at for uid, at in earlier if now - at < config.application_window}
+        suspects[error.gpu] = recent | {users.pop(): now}
+        if (count := len(suspects[error.gpu])) >= config.application_users:
+            del suspects[error.gpu]
+            reading = f"{error.reading}, in the jobs of {count} users"
+            changes = {"verdict": Verdict.FAULTY, "action": Action.DRAIN, "reading": reading}
+            faults.append(msgspec.structs.replace(error, **changes))
+    return suspects, faults

@@ -1,0 +1,118 @@
+"""The breaker, the hold, and the way back into service."""
+
+import pytest
+from support import make_job
+
+from slurm_hooks.core.config import BreakerConfig, Config, RecoveryConfig
+from slurm_hooks.core.findings import Action, Finding, Remedy, Verdict, verdict_of
+from slurm_hooks.node.breaker import breaker_objection, reason_to_hold, work_of
+from slurm_hooks.node.way_back import Move, Situation, next_step
+from slurm_hooks.slurm.case import Case, case_in, with_case
+from slurm_hooks.slurm.model import Node
+
+DRAINED = frozenset({"mixed", "drain", "planned"})
+
+
+def fleet(size, drained, reason="resurge: XID 79", at=1000, partition="all"):
+    where = {"partitions": frozenset({"all", partition})}
+    sick = [Node(f"{partition}-s{n}", DRAINED, reason, at, **where) for n in range(drained)]
+    return [
+        Node(f"{partition}{n}", frozenset({"idle"}), **where) for n in range(size - drained)
+    ] + sick
+
+
+@pytest.mark.parametrize(
+    ("nodes", "objection"),
+    [
+        (fleet(2, 0), None),
+        (fleet(2, 1), "max_share"),
+        (fleet(100, 7), None),
+        (fleet(100, 8), "max_drains"),
+        (fleet(100, 24, at=0), None),
+        (fleet(100, 25, at=0), "max_share"),
+        (fleet(100, 50, reason="maintenance"), None),
+        (fleet(8, 2, partition="h100") + fleet(100, 0), "2 of 8 nodes in h100"),
+        (fleet(100, 0) + fleet(8, 2, partition="h100"), None),
+    ],
+)
+def test_the_breaker(nodes, objection):
+    said = breaker_objection(nodes[0], nodes, BreakerConfig(), now=1001)
+    assert objection in said if objection else said is None
+
+
+@pytest.mark.parametrize(
+    ("attempts", "changes", "now", "is_held"),
+    [
+        ("1.0 2.0 2.1", {}, 100, True),
+        ("1.0 2.1 2.1", {}, 100, False),
+        ("1.0 2.0 2.1", {}, 4000, False),
+        ("1.0 2.0 2.1", {"name": "other"}, 100, False),
+        ("1.0 2.0 2.1", {"node_count": 10_000}, 100, False),
+    ],
+)
+def test_a_job_is_held_when_chance_does_not_explain_its_drains(attempts, changes, now, is_held):
+    cases = [Case(drained=1, work=work_of(make_job()), attempt=a) for a in attempts.split()]
+    nodes = [Node(f"n{n}", DRAINED, comment=with_case("", c), gpus=8) for n, c in enumerate(cases)]
+    assert bool(reason_to_hold(make_job(**changes), nodes, Config(), now)) is is_held
+
+
+def test_a_case_shares_the_comment_with_the_admins_words():
+    case = Case(faults=2, tried=Remedy.RESET, work="00123456", attempt="7.0")
+    comment = with_case(with_case("rack 4 [top]", Case(faults=1)), case)
+    assert (case_in(comment), with_case(comment, None)) == (case, "rack 4 [top]")
+    assert case_in("[resurge/1 faults=many]") is None
+
+
+def fault(action, gpu="a", patience=0):
+    return Finding(verdict_of(action, patience), "GPU", "x", "y", action=action, gpu=gpu)
+
+
+UNCHECKED = Finding(Verdict.COULD_NOT_CHECK, "GPUs", "driver", "?", action=Action.WARN)
+ALL = {"cap": True, "reset": True, "reboot": True}
+
+
+@pytest.mark.parametrize(
+    ("findings", "case", "changes", "config", "expected"),
+    [
+        ([], Case(), {}, {}, Move.TEST_AND_RETURN),
+        ([fault(Action.WARN)], Case(), {}, {}, Move.TEST_AND_RETURN),
+        ([], Case(), {"calm_seconds": 119}, {}, Move.WAIT),
+        ([], Case(), {"is_empty": False}, {}, Move.WAIT),
+        ([], Case(), {"is_empty": False, "has_deep_checks": False}, {}, Move.TEST_AND_RETURN),
+        ([], Case(faults=3), {}, ALL, Move.WAIT_FOR_A_PERSON),
+        ([], Case(), {}, {"enabled": False}, Move.WAIT_FOR_A_PERSON),
+        ([UNCHECKED], Case(), {}, ALL, Move.WAIT),
+        ([fault(Action.REBOOT, patience=9)], Case(), {}, ALL, Move.WAIT),
+        ([fault(Action.DRAIN)], Case(), {}, ALL, Move.WAIT),
+        (
+            [fault(Action.DRAIN)],
+            Case(),
+            {"incidents": [fault(Action.DRAIN)]},
+            {},
+            Move.TEST_AND_RETURN,
+        ),
+        (
+            [fault(Action.RESET)],
+            Case(),
+            {"incidents": [fault(Action.RESET)]},
+            {},
+            Move.WAIT_FOR_A_PERSON,
+        ),
+        ([fault(Action.RESET)], Case(), {}, ALL, Remedy.RESET),
+        ([fault(Action.RESET)], Case(), {"is_empty": False}, ALL, Move.WAIT),
+        ([fault(Action.RESET)], Case(), {}, {"reboot": True}, Remedy.REBOOT),
+        ([fault(Action.RESET, gpu="")], Case(), {}, ALL, Remedy.REBOOT),
+        ([fault(Action.RESET)], Case(tried=Remedy.RESET), {}, ALL, Remedy.REBOOT),
+        ([fault(Action.RESET)], Case(tried=Remedy.REBOOT), {}, ALL, Move.WAIT_FOR_A_PERSON),
+        ([fault(Action.REBOOT)], Case(), {}, {"reset": True}, Move.WAIT_FOR_A_PERSON),
+        ([fault(Action.RESET), fault(Action.REPLACE)], Case(), {}, ALL, Move.WAIT_FOR_A_PERSON),
+        ([], Case(), {"charges": [fault(Action.CAP)]}, ALL, Remedy.CAP),
+        ([], Case(), {"charges": [fault(Action.CAP)]}, {}, Move.TEST_AND_RETURN),
+        ([], Case(tried=Remedy.CAP), {"charges": [fault(Action.CAP)]}, ALL, Move.TEST_AND_RETURN),
+    ],
+)
+def test_the_way_back(findings, case, changes, config, expected):
+    node = Node("n1", DRAINED, "resurge: x", comment=with_case("", case))
+    situation = Situation(node, findings, [], [], True, True, 120)._replace(**changes)
+    step = next_step(situation, RecoveryConfig(**config))
+    assert (step.remedy if step.move is Move.REMEDY else step.move) is expected
