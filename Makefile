@@ -19,6 +19,7 @@ lint: setup
 
 benchmark: setup
 	$(VENV)/bin/python benchmarks/recovery.py
+	$(VENV)/bin/python benchmarks/health.py
 	$(VENV)/bin/python benchmarks/checkpoints.py
 	$(VENV)/bin/pip install --quiet nvidia-resiliency-ext==0.4.1
 	@# It brings this empty package, which makes every import of torch warn.
