@@ -9,7 +9,7 @@ demo: setup
 
 test: setup $(VENV)/seaweedfs
 	@sh .ci/install-system-packages --tests
-	$(VENV)/bin/pytest --numprocesses=5 --dist=worksteal
+	$(VENV)/bin/pytest --numprocesses=4 --dist=worksteal
 
 lint: setup
 	$(VENV)/bin/ruff check .

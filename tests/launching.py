@@ -6,8 +6,10 @@ import signal
 import socket
 import subprocess
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
+import forked
 import torch
 from ranks import on_ranks
 from scripts.learn import learn
@@ -17,7 +19,8 @@ from resurge.rehearsal.waiting import wait_until
 
 TRAIN = SCRIPTS / "train.py"
 LEARN = SCRIPTS / "learn.py"
-RESURGE_RUN = ["resurge", "run", "--nproc-per-node=2"]
+RESURGE = forked.RESURGE
+RESURGE_RUN = [RESURGE, "run", "--nproc-per-node=2"]
 TORCHRUN = ["torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 
 
@@ -25,9 +28,9 @@ TORCHRUN = ["torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-end
 def started(*argv, once="", **options):
     """The running command, from the moment that it has printed `once`."""
     with Path("log").open("a") as file:
-        process = subprocess.Popen(
-            argv, stdout=file, stderr=file, preexec_fn=_hear_ctrl_c, **options
-        )
+        start = partial(subprocess.Popen, preexec_fn=_hear_ctrl_c)
+        start = forked.Process if argv[0] == RESURGE else start
+        process = start(argv, stdout=file, stderr=file, **options)
     try:
         await_log(once)
         yield process

@@ -10,6 +10,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+import forked
 import psutil
 import pytest
 import yaml
@@ -40,10 +41,12 @@ def reference_data(name):
 
 
 def run(*argv, check=True, **options):
-    options = {"stdin": subprocess.DEVNULL} | options if "input" not in options else options
-    done = subprocess.run(
-        [str(word) for word in argv], capture_output=True, text=True, timeout=400, **options
-    )
+    if argv[0] == forked.RESURGE:
+        done = forked.run(argv, timeout=400, **options)
+    else:
+        options = {"stdin": subprocess.DEVNULL} | options if "input" not in options else options
+        words = [str(word) for word in argv]
+        done = subprocess.run(words, capture_output=True, text=True, timeout=400, **options)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
 

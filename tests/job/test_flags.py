@@ -6,14 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from launching import RESURGE_RUN, TORCHRUN
+from launching import RESURGE, RESURGE_RUN, TORCHRUN
 from support import assert_one_line_error, run
 
 from ckpt.launcher.environment import defaults_for_all
 from ckpt.launcher.place import count_workers
 
 # Nothing here imports torch in a worker, so there is no use in waiting for it.
-COLD_RUN = [*RESURGE_RUN, "--no-warm-start"]
+COLD_RUN = ["resurge", *RESURGE_RUN[1:], "--no-warm-start"]
 
 
 def test_the_environment_is_torchruns(script):
@@ -60,7 +60,7 @@ if __name__ == "__main__":
     print(sys.argv, sys.path[0], __file__)""")
     for start in ([name], ["-m", "script"]):
         arguments = [*start, "--nproc-per-node", "--help", "a b", "--"]
-        assert run("resurge", "run", *arguments).stdout == run(sys.executable, *arguments).stdout
+        assert run(RESURGE, "run", *arguments).stdout == run(sys.executable, *arguments).stdout
 
 
 def test_any_program_with_its_output_in_files_and_on_the_console():
@@ -78,7 +78,7 @@ def test_torchs_record_reaches_the_verdict_through_a_wrapper(script):
 from torch.distributed.elastic.multiprocessing.errors import record
 record(lambda: {}["labels"])()""")
     wrapper = ["--no-python", "sh", "-c", "python script.py 2>/dev/null"]
-    done = run("resurge", "run", "--log-dir=logs", *wrapper, check=False)
+    done = run(RESURGE, "run", "--log-dir=logs", *wrapper, check=False)
     assert_one_line_error(done, "rank 0", "KeyError: 'labels'")
     assert len(list(Path("logs").glob("*/attempt_0/0/error.json"))) == 1
 
@@ -92,7 +92,7 @@ with resurge.Checkpointer("checkpoints", {"state": {"x": torch.ones(2)}}) as che
     checkpointer.restore()
     checkpointer.step()
 print(ckpt.WHOSE)""")
-    assert run("resurge", "run", *flags, name).stdout == "mine\n"
+    assert run(RESURGE, "run", *flags, name).stdout == "mine\n"
     hidden = run(sys.executable, name, check=False).stderr.splitlines()[-1]
     assert "ckpt.py hides Resurge's package `ckpt`; rename it" in hidden
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from launching import LEARN, RESURGE_RUN, await_steps, log, started
+from launching import LEARN, RESURGE, RESURGE_RUN, await_steps, log, started
 from ranks import on_ranks
 from support import run
 from torch import nn
@@ -164,7 +164,7 @@ with resurge.Checkpointer("checkpoints", {}, flops_per_step=1e9) as checkpointer
     for _ in range(12):
         time.sleep(0.01)
         checkpointer.step()""")
-    report = run("resurge", "run", "--peak-tflops=0.2", name).stderr
+    report = run(RESURGE, "run", "--peak-tflops=0.2", name).stderr
     milliseconds, percent = map(float, re.search(r"takes (\S+) ms, .* MFU (\S+)%", report).groups())
     assert milliseconds >= 10
     assert percent == pytest.approx(500 / milliseconds, abs=0.1)

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from launching import RESURGE_RUN, TORCHRUN, TRAIN, started, worker_pid
+from launching import RESURGE, RESURGE_RUN, TORCHRUN, TRAIN, started, worker_pid
 from support import SCRIPTS, assert_no_step_lost, assert_one_line_error, printed_steps, run
 
 from resurge.rehearsal.waiting import wait_until
@@ -16,7 +16,7 @@ from resurge.rehearsal.waiting import wait_until
 
 @pytest.mark.parametrize(("sharding", "ranks"), [("ddp", 4), ("fsdp", 2)])
 def test_an_interrupted_run_ends_with_the_same_bits_on_every_rank(sharding, ranks):
-    launch = ["resurge", "run", f"--nproc-per-node={ranks}", SCRIPTS / "ddp.py"]
+    launch = [RESURGE, "run", f"--nproc-per-node={ranks}", SCRIPTS / "ddp.py"]
     run(*launch, "whole", sharding)
     codes = [run(*launch, "broken", sharding, 6, 27, check=False).returncode for _ in range(3)]
     assert codes == [75, 75, 0]
@@ -31,7 +31,7 @@ import torch.distributed as dist, resurge
 dist.init_process_group("gloo")
 with resurge.Checkpointer("checkpoints", {"data": resurge.PerRank({"at": 3})}) as checkpointer:
     checkpointer.restore()""")
-    run("resurge", "run", name)
+    run(RESURGE, "run", name)
     done = run(*RESURGE_RUN, name, check=False)
     assert_one_line_error(done, "world size of 1, this job's is 2, and 'data' belongs to one rank")
 
@@ -114,7 +114,7 @@ time.sleep(600)"""
     ],
 )
 def test_exit_codes(script, text, exit_code, said):
-    done = run("resurge", "run", "--max-restarts=0", "--no-warm-start", script(text), check=False)
+    done = run(RESURGE, "run", "--max-restarts=0", "--no-warm-start", script(text), check=False)
     assert done.returncode == exit_code
     assert said in done.stderr.splitlines()[-1]
     assert "worker_main" not in done.stderr
@@ -144,7 +144,7 @@ def test_signals_to_a_script_without_a_checkpointer(script, handler, number, exi
     name = script(f"{handler}\nprint('ready'); time.sleep(600)")
     timeout = 1 if "within" in said else 600
     flags = [f"--shutdown-timeout={timeout}", "--no-warm-start"]
-    with started("resurge", "run", *flags, name, once="ready") as process:
+    with started(RESURGE, "run", *flags, name, once="ready") as process:
         process.send_signal(number)
         assert process.wait(120) == exit_code
     assert said in Path("log").read_text()

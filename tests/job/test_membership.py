@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from launching import (
     LEARN,
+    RESURGE,
     assert_learned_as_if_undisturbed,
     await_log,
     await_steps,
@@ -47,13 +48,13 @@ names = "GROUP_RANK RANK WORLD_SIZE MASTER_ADDR MASTER_PORT"
 os.write(1, f"{sys.argv[1]}: {' '.join(map(os.environ.get, names.split()))}\\n".encode())""")
     port = free_port()
     flags = ["--nnodes=3", "--master_addr=127.0.0.1", f"--master-port={port}", "--no-warm-start"]
-    finish(*(start("resurge", "run", *flags, f"--node-rank={r}", name, str(r)) for r in (2, 1, 0)))
+    finish(*(start(RESURGE, "run", *flags, f"--node-rank={r}", name, str(r)) for r in (2, 1, 0)))
     assert sorted(log().splitlines()) == [f"{r}: {r} {r} 3 127.0.0.1 {port}" for r in range(3)]
 
 
 def test_a_job_grows_when_a_node_joins_and_shrinks_when_it_is_told_to_go(start):
     flags = ["--nnodes=1:3", "--rdzv-backend=c10d", f"--rdzv-endpoint=localhost:{free_port()}"]
-    node = ["resurge", "run", *flags, "--rdzv-conf=last_call_timeout=0", LEARN, "0"]
+    node = [RESURGE, "run", *flags, "--rdzv-conf=last_call_timeout=0", LEARN, "0"]
     first = start(*node)
     await_steps(1)
     second = start(*node, "--", env=os.environ | {"PET_NPROC_PER_NODE": "2"})
@@ -69,7 +70,7 @@ def test_a_job_grows_when_a_node_joins_and_shrinks_when_it_is_told_to_go(start):
 
 def test_losing_the_node_with_the_store_ends_cleanly(start):
     flags = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    first, second = (start("resurge", "run", *flags, f"--node-rank={r}", LEARN) for r in (0, 1))
+    first, second = (start(RESURGE, "run", *flags, f"--node-rank={r}", LEARN) for r in (0, 1))
     await_steps(2)
     first.kill()
     assert second.wait(120) == 75
@@ -95,7 +96,7 @@ def etcd(start, tmp_path):
 def test_with_etcd_no_node_is_special(etcd, start):
     endpoints = f"--rdzv-endpoint=127.0.0.1:{free_port()},{etcd}"  # the first is down
     flags = ["--rdzv-backend=etcd", endpoints, "--rdzv-id=job", "--local-addr=127.0.0.1"]
-    node = ["resurge", "run", *flags, "--nnodes=2", "--spares=1", "--peer-timeout=6"]
+    node = [RESURGE, "run", *flags, "--nnodes=2", "--spares=1", "--peer-timeout=6"]
     node += ["--rdzv-conf=last_call_timeout=60", LEARN]
     chair = start(node[0], node[1], "--node-rank=0", *node[2:])
     wait_until(lambda: "order/1" in etcd_keys(etcd), "the first launcher to take the chair")
@@ -167,7 +168,7 @@ def test_a_node_that_is_cut_off_is_replaced_and_ends_its_workers(network, start,
 
 def test_nodes_that_never_arrive_are_named_in_one_line(script):
     flags = ["--nnodes=2", f"--master-port={free_port()}", "--rdzv-conf=join_timeout=1"]
-    node = ["resurge", "run", *flags, "--no-warm-start"]
+    node = [RESURGE, "run", *flags, "--no-warm-start"]
     assert_one_line_error(run(*node, "--node-rank=1", script(""), check=False), "waited 1 s")
     done = run(*node, "--node-rank=0", script(""), check=False)
     assert (done.returncode, done.stderr.count("\n")) == (75, 1)
@@ -178,7 +179,7 @@ def test_a_spare_that_is_told_to_go_disturbs_nobody(script, start):
     name = script("print('ready')\nwhile not os.path.exists('finish'): time.sleep(0.05)")
     flags = ["--nnodes=1", "--spares=1", f"--master-port={free_port()}", "--no-warm-start"]
     flags += ["--rdzv-conf=last_call_timeout=60"]
-    first, spare = (start("resurge", "run", *flags, f"--node-rank={r}", name) for r in (0, 1))
+    first, spare = (start(RESURGE, "run", *flags, f"--node-rank={r}", name) for r in (0, 1))
     await_log("ready")
     spare.send_signal(signal.SIGINT)
     assert spare.wait(120) == 130

@@ -10,6 +10,7 @@ import psutil
 import pytest
 from launching import (
     LEARN,
+    RESURGE,
     RESURGE_RUN,
     TRAIN,
     assert_learned_as_if_undisturbed,
@@ -23,7 +24,7 @@ from support import run
 
 
 def test_killed_workers_go_on_from_memory_to_the_same_bits():
-    with started("resurge", "run", "--nproc-per-node=4", LEARN) as launcher:
+    with started(RESURGE, "run", "--nproc-per-node=4", LEARN) as launcher:
         for restart, rank in enumerate([3, 0, 1, 2, 3], 1):
             await_steps(4, 18)
             os.kill(worker_pid(rank), signal.SIGKILL)
@@ -54,13 +55,13 @@ with resurge.Checkpointer("runs/{run}", {}, every=1) as checkpointer:
         if step == 2 * int(os.environ["TORCHELASTIC_RESTART_COUNT"]) + 1:
             raise ValueError("a hiccup")
         checkpointer.step()""")
-    assert run("resurge", "run", name).stderr.count("resurge: restart ") == 5
+    assert run(RESURGE, "run", name).stderr.count("resurge: restart ") == 5
     (folder,) = Path("runs").iterdir()
     assert (folder / "step_10").exists()
 
 
 def test_a_crash_without_progress_gets_three_restarts():
-    done = run("resurge", "run", TRAIN, "--segfault-at=2", check=False)
+    done = run(RESURGE, "run", TRAIN, "--segfault-at=2", check=False)
     assert (done.returncode, done.stderr.count("resurge: restart ")) == (1, 3)
     assert "3 times without a checkpoint" in done.stderr.splitlines()[-1]
 
@@ -73,14 +74,14 @@ with resurge.Checkpointer(f"run-{os.getpid()}", {}) as checkpointer:
     checkpointer.save()
     checkpointer.wait()
     os.kill(os.getpid(), signal.SIGKILL)""")
-    assert "keep the directory's name" in run("resurge", "run", name, check=False).stderr
+    assert "keep the directory's name" in run(RESURGE, "run", name, check=False).stderr
 
 
 @pytest.mark.parametrize(("allowed", "exit_code"), [(4, 1), (5, 0)])
 def test_max_restarts_counts_as_torchruns_does(script, allowed, exit_code):
     name = script("assert os.environ['TORCHELASTIC_RESTART_COUNT'] == '5'")
     flags = [f"--max_restarts={allowed}", "--no-warm-start"]
-    assert run("resurge", "run", *flags, name, check=False).returncode == exit_code
+    assert run(RESURGE, "run", *flags, name, check=False).returncode == exit_code
 
 
 FRESHNESS = """
@@ -115,7 +116,7 @@ def test_warm_workers_are_like_new_ones(script, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
     seen = {}
     for flags in ([], ["--no-warm-start"]):
-        run(*RESURGE_RUN, *flags, script(FRESHNESS), "facts")
+        run("resurge", *RESURGE_RUN[1:], *flags, script(FRESHNESS), "facts")
         seen[not flags] = [json.loads(path.read_text()) for path in Path().glob("facts-*")]
     for is_warm, workers in seen.items():
         assert [was_loaded for was_loaded, _, _ in workers] == [is_warm] * 4
@@ -139,7 +140,7 @@ def test_a_native_crash_is_explained_by_its_last_words(script):
     name = script("""
 os.write(2, b"what():  watchdog thread terminated: CUDA error: device-side assert triggered\\n")
 os.abort()""")
-    done = run("resurge", "run", "--no-warm-start", name, check=False)
+    done = run(RESURGE, "run", "--no-warm-start", name, check=False)
     assert done.returncode == 1
     assert done.stderr.endswith("device-side assert triggered [user_error]\n")
 
@@ -180,7 +181,7 @@ if __name__ == "__main__":
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_loaders_outlive_a_signal_to_every_process(script, method):
-    with started("resurge", "run", script(LOADING), method, once="ready") as launcher:
+    with started(RESURGE, "run", script(LOADING), method, once="ready") as launcher:
         family = psutil.Process(launcher.pid).children(recursive=True)
         for process in (*reversed(family), launcher):
             process.send_signal(signal.SIGTERM)
@@ -201,7 +202,7 @@ with resurge.Checkpointer("checkpoints", {}) as checkpointer:
     with checkpointer.phase("eval"):
         print("ready")
         time.sleep(600)""")
-    with started("resurge", "run", "--shutdown-timeout=1", name, once="ready") as launcher:
+    with started(RESURGE, "run", "--shutdown-timeout=1", name, once="ready") as launcher:
         launcher.send_signal(signal.SIGUSR1)
         assert launcher.wait(120) == 75
     assert "rank 0 did not leave within 1 s; end the phase 'eval'" in log()

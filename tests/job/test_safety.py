@@ -8,7 +8,7 @@ from argparse import Namespace
 import pytest
 import torch
 import torch.distributed as dist
-from launching import TRAIN, started
+from launching import RESURGE, TRAIN, started
 from ranks import on_ranks
 from support import assert_one_line_error, run
 from torch import nn
@@ -143,7 +143,7 @@ def test_a_checkpoint_that_always_leads_to_nan_is_left_and_then_the_run_stops(fo
 
 def test_a_second_process_is_kept_out_of_a_live_runs_directory():
     with started("python", TRAIN, once="step 1\n"):
-        done = run("resurge", "run", TRAIN, check=False)
+        done = run(RESURGE, "run", TRAIN, check=False)
     assert_one_line_error(done, "is saving to", "{run}")
 
 
