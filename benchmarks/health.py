@@ -109,7 +109,7 @@ def reaction(box: Sandbox) -> None:
 
 
 def agent(box: Sandbox) -> None:
-    (process,) = (p for p in box.machine("n1").processes() if p.cmdline()[-1:] == ["agent"])
+    process = next(p for p in box.machine("n1").processes() if p.cmdline()[-1:] == ["agent"])
 
     def cpu_seconds(of: psutil.Process) -> float:
         return sum(of.cpu_times()[:4])

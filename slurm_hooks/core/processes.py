@@ -31,11 +31,14 @@ def allow_tracing(ancestor: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ancestor, 0, 0, 0)
 
 
-def reap_children() -> None:
-    """Collect those that have exited, without waiting for the others."""
-    with suppress(ChildProcessError):
+def reap_children() -> bool:
+    """Collect those that have exited, and return whether others are left."""
+    try:
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
+    except ChildProcessError:
+        return False
+    return True
 
 
 def kill_descendants(patience: float) -> None:
@@ -43,9 +46,8 @@ def kill_descendants(patience: float) -> None:
     import psutil  # here, because the hooks use this module and must start quickly
 
     deadline = time.monotonic() + patience
-    while (
-        descendants := psutil.Process().children(recursive=True)
-    ) and time.monotonic() < deadline:
+    while reap_children() and time.monotonic() < deadline:
+        descendants = psutil.Process().children(recursive=True)  # which reads all of /proc
         # All are stopped first, so that none reacts to another's death. Children go before their
         # parents, because the kernel wakes a stopped group that is orphaned, with SIGHUP.
         for number in (signal.SIGSTOP, signal.SIGKILL):
@@ -53,4 +55,3 @@ def kill_descendants(patience: float) -> None:
                 with suppress(psutil.Error):
                     process.send_signal(number)
         time.sleep(0.01)
-        reap_children()

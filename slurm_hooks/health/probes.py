@@ -20,7 +20,6 @@ import msgspec
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import one_line
 from slurm_hooks.core.findings import Action, Finding, Verdict
-from slurm_hooks.core.processes import reap_children
 from slurm_hooks.health.file_systems import Mount
 from slurm_hooks.health.gpus import GpuReading
 from slurm_hooks.health.infiniband import Ports
@@ -63,8 +62,6 @@ def collect(
     finally:
         for child in children:
             child.end()
-        if children:
-            reap_children()
     return [reading for child in children for reading in child.readings()]
 
 

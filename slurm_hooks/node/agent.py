@@ -10,6 +10,7 @@ from slurm_hooks.core.config import Config, load_config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.findings import Finding
 from slurm_hooks.core.log import log
+from slurm_hooks.core.processes import reap_children
 from slurm_hooks.health.kernel_log import KernelLog
 from slurm_hooks.health.kernel_messages import judge_kernel_log
 from slurm_hooks.health.probes import collect
@@ -55,6 +56,7 @@ class Agent:
                 log.error("the check failed, and will be repeated: %s", error)
                 self._next_check = time.monotonic() + _RETRY_SECONDS
             time.sleep(_POLL_SECONDS)
+            reap_children()  # its probes, which nobody waits for
 
     def _follow_kernel(self) -> bool:
         """The line only wakes us. The check reads it again, by the cursor that hooks share."""
