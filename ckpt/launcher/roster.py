@@ -83,16 +83,17 @@ class Roster:
     def pause(self) -> None:
         """Until there is news, or a beat has passed."""
         while True:
-            if self._nudge.wait(
-                max(next(self._pauses), _PAUSE_FOR_EACH_LAUNCHER * len(self.known))
-            ):
+            seconds = max(next(self._pauses), _PAUSE_FOR_EACH_LAUNCHER * len(self.known))
+            if seconds == _TICK and len(self.known) == 1:  # our own launcher's news wakes us
+                seconds = BEAT_SECONDS
+            if self._nudge.wait(seconds):
                 self._nudge.clear()
             if self._look():
                 return
 
     def _look(self) -> bool:
         news, now = self.board.news(), self.clock()
-        if news == self._news and now < self._read_at + BEAT_SECONDS / 2:
+        if news == self._news and now < self._read_at + BEAT_SECONDS - _TICK / 2:
             return False
         self._news, self._read_at = news, now
         self.known = {status.id: status for status in map(decode_status, self.board.statuses())}
