@@ -94,7 +94,7 @@ class Controller:
 
 def drain_event(node: Node) -> Event:
     return Event(
-        time=float(node.case.drained or node.reason_time),
+        time=float(node.drained_at),
         node=node.name,
         kind=Kind.DRAINED,
         cause=node.case.cause,

@@ -49,7 +49,7 @@ def status(slurm: Slurm, ledger: Ledger | None) -> Status:
     drained = [node for node in nodes if node.drained_by_resurge]
     return Status(
         runs=[summarize(*run) for run in runs],
-        drained=[DrainedNode(n.name, n.case.drained or n.reason_time, n.fault) for n in drained],
+        drained=[DrainedNode(node.name, node.drained_at, node.fault) for node in drained],
         on_probation=[node.name for node in nodes if node.is_on_probation(time.time())],
         paused=is_paused(slurm),
     )

@@ -121,9 +121,8 @@ def _act(
         record.append(Kind.RESUBMITTED, attempt, said, cause, step=step, successor=successor)
         if submitted := slurm.job(successor):
             record.link(submitted)
-            if (
-                has_directive(submission.script, "hold") and not is_held
-            ):  # that was for the first job
+            # The script's own hold was for the first job.
+            if has_directive(submission.script, "hold") and not is_held:
                 slurm.release(submitted)
     elif way is Way.REQUEUE and job:
         slurm.requeue(job)

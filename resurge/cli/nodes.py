@@ -102,7 +102,7 @@ def _slurm(config: Config, timeout: float) -> Slurm:
 def _deep_checks(config: Config, state: NodeState) -> Iterator[Reading]:
     slurm, name = Slurm(config.slurm), config.node.slurm_name
     node = slurm.node(name)
-    if not node.out_of_service or not all(job.ended for job in slurm.jobs(f"--nodelist={name}")):
+    if not node.out_of_service or slurm.jobs_on(name):
         raise ResurgeError(f"--deep would disturb jobs; drain {name}, and wait until it is empty")
     for probe in deep_probes(config, state.bus_ids):
         click.echo(f"running {probe.subject} {probe.check}, which can take long", err=True)

@@ -19,9 +19,7 @@ def breaker_objection(
         size, out = (sum(partition in n.partitions for n in among) for among in (nodes, others))
         if out >= max(1, int(limits.max_share * size)):
             return f"{out} of {size} nodes in {partition} are drained already (breaker.max_share)"
-    recent = sum(
-        now - (other.case.drained or other.reason_time) < limits.window for other in others
-    )
+    recent = sum(now - other.drained_at < limits.window for other in others)
     if recent >= limits.max_drains:
         return f"{recent} nodes were drained within {limits.window:g} s (breaker.max_drains)"
     return None

@@ -115,7 +115,7 @@ def _respond(config: Config, slurm: Slurm, state: NodeState, faults: list[Findin
         _add_to_case(config, slurm, node, news[0], state.charges)
 
     # Listed after the drain, so that no job can arrive unnoticed.
-    jobs_here = [job for job in slurm.jobs(f"--nodelist={node.name}") if not job.ended]
+    jobs_here = slurm.jobs_on(node.name)
     hit = [job for job in jobs_here if job.id in state.tenants and _is_hit(job, gravest, state)]
     if is_new and len(hit) == 1 and gravest.cause is Cause.GPU_FAULT:
         suspect(slurm, config, node, hit[0])

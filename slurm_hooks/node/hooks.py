@@ -45,9 +45,10 @@ def prolog(config: Config) -> int:
 
 
 def epilog(config: Config) -> int:
-    state, readings, diagnosis = read_state(config.node), _readings(config), list[Reading]()
+    state = read_state(config.node)
     if not (tenant := tenant_of(os.environ, state.gpus_in_slurm)):
         return health_check(config)
+    readings, diagnosis = _readings(config), list[Reading]()
     try:
         if pids := leftovers.find_leftovers(config, tenant, state, readings):
             survivors = leftovers.end_leftovers(config, tenant, pids)
@@ -109,4 +110,4 @@ def main(hook: str, config_path: str) -> int:
 
 
 if __name__ == "__main__":
-    os._exit(main(*sys.argv[1:]))  # tearing Python down would add a tenth to the prolog
+    os._exit(main(*sys.argv[1:]))  # a job should not wait for Python to tidy up

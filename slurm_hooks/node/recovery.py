@@ -59,7 +59,7 @@ class Recovery:
         is_calm = not obstacles(outcome.findings, state.incidents)
         self._calm_since = min(self._calm_since, now) if is_calm else math.inf
         probes = deep_probes(config, state.bus_ids, node.case.cause)
-        jobs = [job for job in slurm.jobs(f"--nodelist={node.name}") if not job.ended]
+        jobs = slurm.jobs_on(node.name)
         seen = outcome.findings, state.incidents, state.charges
         situation = Situation(node, *seen, not jobs, bool(probes), now - self._calm_since)
         step = next_step(situation, config.recovery)

@@ -49,6 +49,10 @@ class Slurm:
         found = self.jobs(f"--jobs={name}")
         return next((job for job in found if str(name) in (str(job.id), job.handle)), None)
 
+    def jobs_on(self, node: str) -> list[Job]:
+        """Those that have not ended."""
+        return [job for job in self.jobs(f"--nodelist={node}") if not job.ended]
+
     def nodes(self) -> dict[str, Node]:
         return self._table(["sinfo", "--Node"], NODE_FIELDS, parse_nodes)
 

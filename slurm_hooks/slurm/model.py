@@ -105,6 +105,11 @@ class Node(msgspec.Struct, frozen=True):
     def case(self) -> Case:
         return case_in(self.comment) or Case()
 
+    @property
+    def drained_at(self) -> int:
+        """A reboot, or a new reason, moves the time that Slurm shows."""
+        return self.case.drained or self.reason_time
+
     def is_on_probation(self, now: float) -> bool:
         return now < self.case.probation_ends
 
