@@ -194,7 +194,7 @@ class Cluster:
         return "".join(path.read_text() for path in logs)
 
     def nodes_of(self, job):
-        return self.slurm.hostnames(self.slurm.job(job).nodes)
+        return self.slurm.job(job).hosts
 
     def drained(self):
         return [node.name for node in self.slurm.nodes().values() if node.out_of_service]

@@ -58,7 +58,7 @@ class Revival:
     def _invite(self, node: str) -> "subprocess.Popen[bytes] | None":
         slurm = self._run.slurm
         job = slurm.job(self._run.attempt.job) if self._run.attempt else None
-        if not (job and job.running and node in slurm.hostnames(job.nodes)):
+        if not (job and job.running and node in job.hosts):
             return None
         log.info("starting a new launcher on %s", node)
         options = ["--overlap", "--no-kill", "--quiet", "--nodes=1", "--ntasks=1", "--export=ALL"]

@@ -65,7 +65,7 @@ def _run(slurm: Slurm, job: Job, drained: list[Node]) -> list[Event]:
     record = RunRecord.of(job)
     if record is None:
         return []
-    names = slurm.hostnames(job.nodes) if drained else []
+    names = job.hosts if drained else []
     decision = decide(job, record.history(), [node for node in drained if node.name in names])
     attempt = job.waiting_after or job.attempt
     if decision.action is Action.RESUME:

@@ -22,7 +22,7 @@ def cancel_run(slurm: Slurm, record: RunRecord) -> str:
 
 
 def cancel_jobs(slurm: Slurm, record: RunRecord) -> list[str]:
-    jobs = slurm.jobs(f"--user={os.geteuid()}")
+    jobs = slurm.jobs(owner=os.geteuid())
     live = [job for job in jobs if not job.ended and belongs_to(job, record)]
     for job in live:
         slurm.cancel(job)

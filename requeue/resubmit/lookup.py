@@ -16,7 +16,7 @@ RUN_ID = re.compile(rf"{JOB_ID.pattern}-[0-9a-f]{{1,16}}")
 def jobs_named(slurm: Slurm, name: str) -> list[Job]:
     """A bare array id names all of its tasks. A run's id names no job."""
     if JOB_ID.fullmatch(name):
-        return slurm.jobs(f"--jobs={name}")
+        return slurm.jobs(name=name)
     if RUN_ID.fullmatch(name):
         return []
     raise ResurgeError(f"{name!r} is not a job id or a run id; `resurge status` lists both")

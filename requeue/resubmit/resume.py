@@ -153,6 +153,4 @@ def _forbid_requeue(slurm: Slurm, job: Job) -> Job | None:
 def _find_successor(slurm: Slurm, record: RunRecord, attempt: Attempt) -> int | None:
     """One submitted by an earlier call, which died before it could record it."""
     tag = f"/{record.id}/{record.after(attempt).name}/"
-    return next(
-        (job.id for job in slurm.jobs(f"--user={os.geteuid()}") if tag in job.command), None
-    )
+    return next((job.id for job in slurm.jobs(owner=os.geteuid()) if tag in job.command), None)

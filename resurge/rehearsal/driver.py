@@ -89,11 +89,10 @@ class ExampleRun:
 
     def fail_gpu(self) -> Fault:
         """XID 79 on a GPU that the job uses, on its last node."""
-        slurm = self.sandbox.slurm
-        job = slurm.job(self.history.jobs[-1])
+        job = self.sandbox.slurm.job(self.history.jobs[-1])
         if job is None or job.state != "RUNNING":
             raise ResurgeError(f"the job is not running; see the logs in {self.folder}")
-        node = slurm.hostnames(job.nodes)[-1]
+        node = job.hosts[-1]
         return Fault(time.time(), node, inject(self.sandbox, node, "xid:79", gpu=1))
 
     def preempt(self) -> str:

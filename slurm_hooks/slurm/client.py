@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -11,12 +12,20 @@ from slurm_hooks.core.config import SlurmConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import one_line
 from slurm_hooks.slurm.model import Job, Node
-from slurm_hooks.slurm.parsing import JOB_FIELDS, NODE_FIELDS, parse_jobs, parse_nodes, submitted_id
+from slurm_hooks.slurm.parsing import (
+    JOB_FIELDS,
+    NODE_FIELDS,
+    PAST_JOB_FIELDS,
+    parse_jobs,
+    parse_nodes,
+    parse_past_jobs,
+    submitted_id,
+)
 
 T = TypeVar("T")
 
 # Preferences such as SQUEUE_USERS would hide jobs from us, and SCANCEL_INTERACTIVE would prompt.
-_PREFERENCES = ("SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_")
+_PREFERENCES = ("SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_", "SACCT_")
 _UNREACHABLE = re.compile("Unable to contact slurm controller|Socket timed out|Zero Bytes")
 
 
@@ -35,8 +44,10 @@ class Slurm:
     def __init__(self, config: SlurmConfig) -> None:
         self.config = config
 
-    def jobs(self, *filters: str) -> list[Job]:
-        """All the jobs that Slurm remembers, narrowed by squeue's own options."""
+    def jobs(self, *, name: int | str = "", owner: int | None = None, node: str = "") -> list[Job]:
+        """The jobs that Slurm remembers. As a `name`, an array's bare id means all its tasks."""
+        wanted = {"jobs": name, "user": owner, "nodelist": node}
+        filters = [f"--{key}={value}" for key, value in wanted.items() if value not in ("", None)]
         try:
             return self._table(["squeue", "--states=all", *filters], JOB_FIELDS, parse_jobs)
         except SlurmError as error:
@@ -46,12 +57,27 @@ class Slurm:
 
     def job(self, name: int | str) -> Job | None:
         """The job with this id or array handle, or None once Slurm has forgotten it."""
-        found = self.jobs(f"--jobs={name}")
+        found = self.jobs(name=name)
         return next((job for job in found if str(name) in (str(job.id), job.handle)), None)
 
     def jobs_on(self, node: str) -> list[Job]:
         """Those that have not ended."""
-        return [job for job in self.jobs(f"--nodelist={node}") if not job.ended]
+        return [job for job in self.jobs(node=node) if not job.ended]
+
+    def past_jobs(self, *, name: str = "", since: float = 0, owner: int | None = None) -> list[Job]:
+        """Ended jobs as accounting knows them. Empty on a cluster without accounting."""
+        if "slurmdbd" not in self.setting("AccountingStorageType"):
+            return []
+        separator = _new_separator()
+        start = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(since))
+        text = self.run(
+            *("sacct", "--allocations", "--noheader", "--parsable", f"--delimiter={separator}"),
+            f"--format={','.join(PAST_JOB_FIELDS)}",
+            f"--jobs={name}" if name else f"--starttime={start}",
+            "--allusers" if owner is None else f"--uid={owner}",
+        )
+        jobs = _understood("sacct", parse_past_jobs, text, separator)
+        return [job for job in jobs if job.ended]
 
     def nodes(self) -> dict[str, Node]:
         return self._table(["sinfo", "--Node"], NODE_FIELDS, parse_nodes)
@@ -60,9 +86,6 @@ class Slurm:
         """Asking for one costs slurmctld much less than asking for all."""
         found = self._table(["sinfo", "--Node", f"--nodes={name}"], NODE_FIELDS, parse_nodes)
         return find_node(found, name)
-
-    def hostnames(self, host_list: str) -> list[str]:
-        return self.run("scontrol", "show", "hostnames", host_list).split() if host_list else []
 
     def setting(self, name: str) -> str:
         match = re.search(rf"^{name}\s+= (.*)$", self.run("scontrol", "show", "config"), re.M)
@@ -135,13 +158,21 @@ class Slurm:
         self.run("scontrol", "update", *(f"{key}={value}" for key, value in fields.items()))
 
     def _table(self, argv: list[str], fields: tuple[str, ...], parse: Callable[[str, str], T]) -> T:
-        separator = f"|{os.urandom(6).hex()}|"
+        separator = _new_separator()
         layout = ",".join(f"{field}:{separator}" for field in fields)
         text = self.run(*argv, "--all", "--noheader", f"--Format={layout}")
-        try:
-            return parse(text, separator)
-        except ValueError as error:
-            raise SlurmError(f"the output of {argv[0]} was not understood: {error}") from None
+        return _understood(argv[0], parse, text, separator)
+
+
+def _new_separator() -> str:
+    return f"|{os.urandom(6).hex()}|"
+
+
+def _understood(command: str, parse: Callable[[str, str], T], text: str, separator: str) -> T:
+    try:
+        return parse(text, separator)
+    except ValueError as error:
+        raise SlurmError(f"the output of {command} was not understood: {error}") from None
 
 
 def find_node(nodes: Mapping[str, Node], name: str) -> Node:

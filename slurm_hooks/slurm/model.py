@@ -4,8 +4,9 @@ import os
 
 import msgspec
 
-from slurm_hooks.core.events import Attempt
+from slurm_hooks.core.events import Attempt, Event, Kind, one_line
 from slurm_hooks.slurm.case import Case, case_in
+from slurm_hooks.slurm.hostlist import expand
 
 DRAIN_PREFIX = "resurge: "
 HOLD_PREFIX = "resurge: held"
@@ -25,7 +26,7 @@ ENDED_STATES = frozenset(
 )
 
 
-class Job(msgspec.Struct, frozen=True, kw_only=True):
+class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     id: int
     # "7_0" for an array task, whose bare id can mean the whole array. Else the id.
     handle: str
@@ -36,10 +37,15 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     gid: int
     batch: bool = True
     requeueable: bool = True
+    heterogeneous: bool = False
+    partition: str = ""  # several, with commas, while it is pending
     batch_host: str = ""
     nodes: str = ""
     node_count: int = 1
+    excluded: str = ""
+    dependency: str = ""
     name: str = ""
+    comment: str = ""
     admin_comment: str = ""
     work_dir: str
     command: str = ""
@@ -59,6 +65,10 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     def ended(self) -> bool:
         """COMPLETING is not an end: it hides whether the job failed or was cancelled."""
         return self.state in ENDED_STATES
+
+    @property
+    def hosts(self) -> list[str]:
+        return expand(self.nodes)
 
     @property
     def running(self) -> bool:
@@ -82,6 +92,10 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
         """For a job that waits after a requeue, the attempt that the requeue ended."""
         requeued = self.state == "PENDING" and self.restarts > 0
         return Attempt(self.id, self.restarts - 1) if requeued else None
+
+    @property
+    def held_by_user(self) -> bool:
+        return self.state == "PENDING" and self.reason == "JobHeldUser"
 
     @property
     def held_by_resurge(self) -> bool:
@@ -109,6 +123,17 @@ class Node(msgspec.Struct, frozen=True):
     def drained_at(self) -> int:
         """A reboot, or a new reason, moves the time that Slurm shows."""
         return self.case.drained or self.reason_time
+
+    @property
+    def drain_event(self) -> Event:
+        """The same whoever makes it, so that the ledger keeps one."""
+        return Event(
+            time=float(self.drained_at),
+            node=self.name,
+            kind=Kind.DRAINED,
+            cause=self.case.cause,
+            reason=f"drained: {one_line(self.fault)}",
+        )
 
     def is_on_probation(self, now: float) -> bool:
         return now < self.case.probation_ends

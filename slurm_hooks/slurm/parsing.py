@@ -14,6 +14,11 @@ JOB_FIELDS = (
     *("JobID", "JobArrayID", "RestartCnt", "State", "Reason", "UserID", "GroupID", "BatchFlag"),
     *("Requeue", "BatchHost", "NodeList", "WorkDir", "Command", "SubmitTime", "StartTime"),
     *("EndTime", "PreemptTime", "exit_code", "DerivedEC", "NumNodes", "Name", "admin_comment"),
+    *("Comment", "Partition", "Dependency", "ExcNodes", "HetJobID"),
+)
+PAST_JOB_FIELDS = (
+    *("JobIDRaw", "JobID", "State", "UID", "GID", "Partition", "NodeList", "NNodes", "WorkDir"),
+    *("Submit", "Start", "End", "ExitCode", "DerivedExitCode", "JobName", "Comment"),
 )
 NODE_FIELDS = (
     "NodeList",
@@ -39,10 +44,15 @@ def parse_jobs(text: str, separator: str) -> list[Job]:
             gid=int(row["GroupID"]),
             batch=row["BatchFlag"] != "0",
             requeueable=row["Requeue"] != "0",
+            heterogeneous=_number(row["HetJobID"]) > 0,
+            partition=row["Partition"],
             batch_host=row["BatchHost"],
             nodes=row["NodeList"],
             node_count=_number(row["NumNodes"].partition("-")[0]),
+            excluded=_text(row["ExcNodes"]),
+            dependency=_text(row["Dependency"]),
             name=row["Name"],
+            comment=_text(row["Comment"]),
             admin_comment=_text(row["admin_comment"]),
             work_dir=row["WorkDir"],
             command=row["Command"],
@@ -54,6 +64,32 @@ def parse_jobs(text: str, separator: str) -> list[Job]:
             highest_step_exit_code=_exit_code(row["DerivedEC"]),
         )
         for row in _rows(text, separator, JOB_FIELDS)
+    ]
+
+
+def parse_past_jobs(text: str, separator: str) -> list[Job]:
+    """What sacct prints. It knows neither a job's restart count nor its script."""
+    return [
+        Job(
+            id=int(row["JobIDRaw"]),
+            handle=row["JobID"],
+            state=row["State"].partition(" ")[0],  # as in "CANCELLED by 1000"
+            uid=int(row["UID"]),
+            gid=int(row["GID"]),
+            heterogeneous="+" in row["JobID"],
+            partition=row["Partition"],
+            nodes=row["NodeList"].removeprefix("None assigned"),
+            node_count=_number(row["NNodes"]),
+            name=row["JobName"],
+            comment=row["Comment"],
+            work_dir=row["WorkDir"],
+            submit_time=_number(row["Submit"]),
+            start_time=_number(row["Start"]),
+            end_time=_number(row["End"]),
+            exit_code=_exit_code(row["ExitCode"]),
+            highest_step_exit_code=_exit_code(row["DerivedExitCode"]),
+        )
+        for row in _rows(text, separator, PAST_JOB_FIELDS)
     ]
 
 
