@@ -151,9 +151,42 @@ controller:
   # Set this to true once `resurge controller` runs. Until then each job brings itself back.
   enabled: false
   # The SQLite file of the cluster's events. Keep it on a local disk.
-  ledger: /var/lib/resurge/ledger.db
+  # Empty: /var/lib/resurge/ledger.db for root, and ~/.local/state/resurge/ledger.db for others.
+  ledger: ""
+  # The ledger drops events that are older, and the oldest beyond this number. Each takes 500 bytes.
+  retention: 400d
+  max_events: 5000000
   # How often the controller asks Slurm for its jobs and nodes.
   poll_interval: 2s
+  # A node that is drained or goes down this soon after a job's end takes the blame for it.
+  # Keep it under Slurm's MinJobAge.
+  late_fault_window: 3m
+  # The partitions whose jobs the controller brings back. Empty: all.
+  partitions: []
+  # Batch jobs in these need neither Resurge's commands nor --comment=resurge.
+  opt_in_partitions: []
+  # A run is not brought back more often than this, or longer after its first start. Empty: no limit.
+  max_comebacks:
+  max_run_time:
+  # For a job that comes back from a node's fault: so much more priority, as a negative --nice;
+  # a QOS, such as one that preempts others; and a reservation with Flags=FLEX that holds spare nodes.
+  priority_boost: 0
+  recovery_qos: ""
+  spare_reservation: ""
+
+# Optional, 6.2 or later. It carries the nodes' events to the ledger, and lets a controller stand by.
+redis:
+  # Such as redis://host:6379, unix:///run/redis.sock, or with TLS
+  # rediss://user@host:6379?ssl_ca_certs=/etc/ca.pem&ssl_certfile=...&ssl_keyfile=...
+  url: ""
+  # A file that only root can read. Every user can read a password in the URL.
+  password_file: ""
+  # Of all keys. Clusters that share a Redis need one each.
+  prefix: resurge
+  # How long a leader may be silent before a standby takes over.
+  lease: 10s
+  # About so many events stay in the stream.
+  max_events: 100000
 
 checkpoint:
   # How long one GPU, with its share of the node and the network, runs between two failures on

@@ -59,7 +59,7 @@ def assert_one_line_error(done, *words):
 
 
 def make_job(**fields):
-    usual = {"id": 7, "handle": "7", "state": "FAILED", "work_dir": "/work"}
+    usual = {"id": 7, "handle": "7", "state": "FAILED", "work_dir": "/work", "command": "job.sh"}
     return Job(**{"uid": os.geteuid(), "gid": os.getegid(), **usual, **fields})
 
 
@@ -85,7 +85,7 @@ class Cluster:
         self.sandbox = Sandbox(self.top / "sandbox")
         self.work = self.top / "work"
         self.admin, self.user, self._bare = admin, user or admin, bare
-        self._bin = bin_folder or sysconfig.get_path("scripts")
+        self.bin = bin_folder or sysconfig.get_path("scripts")
         self.work.mkdir()
         shutil.copy(SCRIPTS / "train.py", self.work)
         if self.user:
@@ -93,14 +93,15 @@ class Cluster:
 
     def up(self):
         argv = ["resurge", "sandbox", "up", self.sandbox.folder, *["--bare"] * self._bare]
-        env = os.environ | {"PATH": f"{self._bin}:/usr/bin:/bin", "ADMIN_SECRET": "the admin's"}
-        run(*argv, cwd=self.top, env=env, **self._ids(self.admin))
+        env = os.environ | {"PATH": f"{self.bin}:/usr/bin:/bin", "ADMIN_SECRET": "the admin's"}
+        run(*argv, cwd=self.top, env=env, **self.ids(self.admin))
         self.slurm = self.sandbox.slurm
 
     def remove(self):
         """pytest shows what this prints if the test has failed."""
         logs = [
             "work/*.out",
+            "*.log",
             *(f"sandbox/*/{name}.log" for name in ("agent", "hooks", "controller")),
         ]
         for log in (path for pattern in logs for path in self.top.glob(pattern)):
@@ -112,7 +113,7 @@ class Cluster:
     def shell(self, command, *, as_admin=False, **options):
         """Type a command, in a clean shell that has read the sandbox's env file."""
         script = f". {self.sandbox.folder}/env\n{command}"
-        ids = self._ids(self.admin if as_admin else self.user)
+        ids = self.ids(self.admin if as_admin else self.user)
         return run(
             "/bin/bash",
             "-c",
@@ -203,7 +204,7 @@ class Cluster:
         self.shell("sbatch -p urgent -N4 --exclusive -o /dev/null --wrap true")
 
     @staticmethod
-    def _ids(user):
+    def ids(user):
         if user is None or user.pw_uid == os.geteuid():
             return {}
         return {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
@@ -211,7 +212,7 @@ class Cluster:
 
 def _is_errand(process):
     try:
-        return "requeue.controller.errand" in process.cmdline()
+        return "requeue.controller.as_owner" in process.cmdline()
     except psutil.Error:
         return False
 

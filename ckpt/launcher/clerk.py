@@ -23,8 +23,8 @@ from slurm_hooks.core.events import Attempt, Event, Kind, one_line
 from slurm_hooks.core.log import log
 from slurm_hooks.slurm.client import Slurm, SlurmError
 
-# Brings an attempt back, and says what it did.
-BringBack = Callable[[Slurm, RunRecord, Attempt, Cause], str]
+# Sees to it that an attempt comes back, alone or through the controller, and says what it did.
+BringBack = Callable[[Slurm, RunRecord, Attempt, Cause, bool], str]
 
 _SECONDS_BETWEEN_QUERIES = 300
 _SLURMS_KILL_WAIT = 30
@@ -34,7 +34,7 @@ class Clerk:
     def __init__(self, config: Config, bring_back: BringBack) -> None:
         self.run = run = CurrentRun(config, create=True)
         self.can_come_back = bool(run.record and run.batch)
-        self._bring_back = None if config.controller.enabled else bring_back
+        self._bring_back, self._is_alone = bring_back, not config.controller.enabled
         self._events: list[Event] = []  # what there is to go by without a record
         self._job, self._asked_at = run.job, time.monotonic()
 
@@ -120,17 +120,21 @@ class Clerk:
         ):
             reason = f"{objection}: {verdict.reason}"
             verdict = verdict._replace(kind=Kind.FAILED, reason=reason, exit_code=1)
-        self.note(verdict.kind, verdict.reason, verdict.cause)
+        culprit = verdict.culprit if cause in (Cause.GPU_FAULT, Cause.NODE_FAILURE) else None
+        figures = {"suspect": culprit.node} if culprit else {}
+        self.note(verdict.kind, verdict.reason, verdict.cause, **figures)
         if show_traceback and verdict.kind is Kind.FAILED:
             sys.stderr.write(verdict.traceback)
         if verdict.kind is not Kind.FINISHED:
             announce(verdict.kind.value, verdict)
         record, attempt = self.run.record, self.run.attempt
-        if verdict.kind is Kind.INTERRUPTED and self._bring_back and record and attempt:
+        if verdict.kind is Kind.INTERRUPTED and record and attempt:
             try:
-                log.info("%s", self._bring_back(self.run.slurm, record, attempt, cause))
+                said = self._bring_back(self.run.slurm, record, attempt, cause, self._is_alone)
+                log.info("%s", said)
             except (ResurgeError, OSError) as error:
-                log.error("not brought back: %s; try `resurge resume %s`", error, attempt.job)
+                if self._is_alone:
+                    log.error("not brought back: %s; try `resurge resume %s`", error, attempt.job)
         return verdict.exit_code
 
     def _ask(self) -> None:

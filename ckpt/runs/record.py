@@ -3,7 +3,7 @@
 .resurge/job-<job id>              which run a job belongs to
 .resurge/<run>/events.<host>.jsonl what happened
 .resurge/<run>/submission.json     what `resurge sbatch` was given
-.resurge/<run>/after-<attempt>/    the claim on that attempt's successor, and its script
+.resurge/<run>/after-<attempt>/    that attempt's successor, its script, and claims on making it
 """
 
 import os
@@ -27,7 +27,7 @@ FOLDER = ".resurge"
 _LINK_VERSION = 1
 # Any other error may pass, and must not be taken to mean that a job has no record.
 _NOT_OURS = (FileNotFoundError, NotADirectoryError, PermissionError)
-_SUCCESSOR_SCRIPT = re.compile(r"/\.resurge/([^/]+)/after-")
+_SUCCESSOR_SCRIPT = re.compile(r"/\.resurge/([^/]+)/after-([0-9]{1,10})\.([0-9]{1,9})/script/")
 
 
 class _Link(msgspec.Struct):
@@ -49,8 +49,8 @@ class RunRecord:
     def of(cls, job: Job) -> "RunRecord | None":
         root = Path(job.work_dir) / FOLDER
         # A successor can start before its link is written, but its script lies in the record.
-        tag = _SUCCESSOR_SCRIPT.search(job.command)
-        if tag and (record := cls._owned(root / tag[1])):
+        tag = predecessor_of(job)
+        if tag and (record := cls._owned(root / tag[0])):
             return record
         link = _read_link(root, job.id)
         if link is None:
@@ -108,6 +108,18 @@ class RunRecord:
     def after(self, attempt: Attempt) -> Path:
         return self.folder / f"after-{attempt}"
 
+    def successor_of(self, attempt: Attempt) -> int | None:
+        try:
+            return int((self.after(attempt) / "successor").readlink().name)
+        except FileNotFoundError:
+            return None
+
+    def name_successor(self, attempt: Attempt, job_id: int) -> int:
+        """The first that is named stands, and is returned. A link is made whole or not at all."""
+        with suppress(FileExistsError):
+            (self.after(attempt) / "successor").symlink_to(str(job_id))
+        return self.successor_of(attempt) or job_id
+
     def append(
         self,
         kind: Kind,
@@ -142,6 +154,12 @@ class RunRecord:
                 with suppress(ValueError):  # torn by a crash or a full disk
                     events.append(decode_event(line))
         return History(events)
+
+
+def predecessor_of(job: Job) -> tuple[str, Attempt] | None:
+    """For a successor, the run and the attempt that its script's path names."""
+    tag = _SUCCESSOR_SCRIPT.search(job.command)
+    return (tag[1], Attempt(int(tag[2]), int(tag[3]))) if tag else None
 
 
 def write_private(path: Path, content: bytes) -> None:

@@ -75,7 +75,10 @@ def check_against_record(
     first_of_attempt = all(event.attempt != attempt for event in saves)
     expected = here[-1] if here else saves[-1] if saves and first_of_attempt else None
     if expected is None:
-        return None
+        is_lost = not saves and found is None and history.last(Kind.TRAINING)
+        return (
+            "STARTING OVER FROM STEP 0: this run never committed a checkpoint" if is_lost else None
+        )
     step, place = int(expected.figures["step"]), expected.figures["directory"]
     if found is None:
         raise ResurgeError(

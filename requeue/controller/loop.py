@@ -1,111 +1,155 @@
-"""The controller's loop. It keeps nothing that it needs: errands may safely be run again."""
+"""The controller's loop. It may die at any moment: every errand can safely be run again."""
 
 import os
-import sqlite3
+import queue
+import re
+import threading
 import time
 from collections.abc import Collection
-from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import NoReturn
 
-from requeue.controller.errand import send_errand
-from requeue.ledger.ledger import Ledger
+from requeue.controller.agenda import LONGEST_WAIT, Agenda, Bookmark, Errand
+from requeue.controller.as_owner import Report
+from requeue.controller.books import Books
+from requeue.controller.errand import run_errand
+from requeue.controller.incidents import Incident, Survey
 from slurm_hooks.core.config import Config
-from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Attempt, Event, Kind, one_line
+from slurm_hooks.core.events import Entry, Event, Kind, one_line
 from slurm_hooks.core.log import log
 from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.model import Job, Node
 
-_ERRANDS_AT_ONCE = 16
-_RETRY_SECONDS = 10
-
-# An attempt needs an errand when it has ended, and one while it waits after a requeue.
-_Occasion = tuple[Attempt, bool]
+_ACCOUNTING_LAG_SECONDS = 60
+_ACCOUNTING_RETRY_SECONDS = 60
 
 
 class Controller:
     def __init__(self, config: Config) -> None:
-        self._slurm = Slurm(config.slurm)
-        self._ledger = Ledger(Path(config.controller.ledger), write=True)
-        self._poll_interval = config.controller.poll_interval
-        self._pool = ThreadPoolExecutor(_ERRANDS_AT_ONCE)
-        self._running: dict[int, tuple[Job, Future[list[Event]]]] = {}
-        self._next_errand: dict[_Occasion, float] = {}
-        self._complaints: dict[_Occasion, str] = {}
-        self._drained = self._ledger.drained_nodes()
+        self._config, self._slurm, self._books = config, Slurm(config.slurm), Books(config)
+        self._owner = os.geteuid() or None  # root serves everyone
+        self._agenda, self._errands = Agenda(), set[Errand]()
+        self._reports = queue.SimpleQueue[tuple[Errand, list[Report]]]()
+        self._leader: str | None = "nobody"  # None while it is this controller
+        self._drained: set[str] = set()
+        self._ran_on: dict[int, str] = {}
+        self._unended: dict[int, int] = {}  # the jobs that have nodes, with their end times
+        self._seen_until = self._min_job_age = self._next_catch_up = 0.0
 
     def run(self) -> NoReturn:
         log.info("the controller is watching")
+        complaint = ""
         while True:
-            time.sleep(self._poll_interval)
+            time.sleep(self._config.controller.poll_interval)
             try:
                 self.look()
+                complaint = ""
             except SlurmError as error:
-                log.error("%s", error)
+                if str(error) != complaint:
+                    log.error("%s", complaint := str(error))
 
     def look(self) -> None:
-        """One pass: two reads of Slurm, and an errand for each job that has newly ended."""
-        self._collect_errands()
-        # Jobs first: a drain that came before a job's end is then sure to be seen with it.
-        jobs = {_occasion(job): job for job in self._slurm.jobs() if _needs_errand(job)}
-        drained = [node for node in self._slurm.nodes().values() if node.drained_by_resurge]
-        self._record_drains(drained)
-        self._next_errand = {occasion: self._next_errand.get(occasion, 0) for occasion in jobs}
-        self._complaints = {key: text for key, text in self._complaints.items() if key in jobs}
-        for occasion, job in jobs.items():
-            if job.id not in self._running and time.monotonic() >= self._next_errand[occasion]:
-                errand = self._pool.submit(send_errand, self._slurm, job, drained)
-                self._running[job.id] = job, errand
+        """One pass: two reads of Slurm, and errands for the jobs that need a decision."""
+        peers = self._books.peers
+        self._collect_reports()
+        self._books.tend()
+        if peers and (leader := peers.other_leader()):
+            self._stand_by(leader)
+            return
+        now = time.time()
+        jobs, nodes = self._slurm.jobs(owner=self._owner), self._slurm.nodes().values()
+        # Only now, so that a leader that cannot reach Slurm makes way for one that can.
+        if peers and not peers.lead():
+            return
+        if self._leader:
+            self._take_over(now)
+        self._record_drains(nodes)
+        self._update_agenda(jobs, Survey(nodes, self._config.controller.late_fault_window), now)
+        self._books.keep(
+            Bookmark(self._seen_until, [i for i in self._agenda.open if not i.looks_fine]),
+            share=True,
+        )
+        for errand in self._agenda.next_errands(self._errands, time.time()):
+            self._errands.add(errand)
+            threading.Thread(target=self._run_errand, args=(errand,), daemon=True).start()
 
-    def _collect_errands(self) -> None:
-        for job, errand in [entry for entry in self._running.values() if entry[1].done()]:
-            del self._running[job.id]
-            occasion = _occasion(job)
-            try:
-                self._record(errand.result(), job.uid)
-                self._next_errand[occasion] = float("inf")
-            except ResurgeError as error:
-                self._next_errand[occasion] = time.monotonic() + _RETRY_SECONDS
-                reason = f"cannot deal with job {job.handle}, and will try again: {error}"
-                if self._complaints.get(occasion) != reason:
-                    self._complaints[occasion] = reason
-                    trouble = Event(attempt=job.attempt, kind=Kind.TROUBLE, reason=reason)
-                    self._record([trouble], job.uid)
+    def _stand_by(self, leader: str) -> None:
+        if leader != self._leader:
+            log.info("standing by, while %s leads", leader)
+            self._leader, self._agenda = leader, Agenda()
+        if bookmark := self._books.bookmark():  # for when Redis is lost along with the leader
+            self._books.keep(bookmark, share=False)
 
-    def _record_drains(self, drained: Collection[Node]) -> None:
-        names = {node.name for node in drained}
-        events = [drain_event(node) for node in drained if node.name not in self._drained]
+    def _take_over(self, now: float) -> None:
+        self._min_job_age = float(re.sub(r"\D", "", self._slurm.setting("MinJobAge")) or 0)
+        bookmark = self._books.bookmark() or Bookmark(now, [])
+        self._agenda.add(bookmark.open, now)
+        self._seen_until, self._drained = bookmark.seen_until, self._books.drained_nodes()
+        self._leader = None
+        if self._books.peers:
+            log.info("this controller leads")
+
+    def _update_agenda(self, jobs: list[Job], survey: Survey, now: float) -> None:
+        self._ran_on = {job.id: job.nodes or self._ran_on.get(job.id, "") for job in jobs}
+        known = self._ran_on.keys()
+        # A job that was long COMPLETING, behind a dead node, can be forgotten as soon as it ends.
+        vanished = [end for job, end in self._unended.items() if job not in known]
+        self._unended = {job.id: job.end_time for job in jobs if job.nodes and not job.ended}
+        self._seen_until = min([self._seen_until, *vanished])
+        if vanished or 0 < self._min_job_age < now - self._seen_until + 1:
+            past = self._catch_up(now)
+            self._agenda.add((survey.incident(job) for job in past if job.id not in known), now)
+        else:
+            self._seen_until = now
+        for lost in self._agenda.update(list(survey.incidents(jobs, self._ran_on)), known, now):
+            self._complain(lost, f"gave up on job {lost.job.handle} after a day")
+
+    def _catch_up(self, now: float) -> list[Job]:
+        """The jobs that Slurm may have forgotten before a controller saw them end."""
+        if now < self._next_catch_up:
+            return []
+        since = max(self._seen_until - _ACCOUNTING_LAG_SECONDS, now - LONGEST_WAIT)
+        away = f"Slurm may have forgotten jobs of the last {now - self._seen_until:.0f} s"
+        try:
+            jobs = self._slurm.past_jobs(since=since, owner=self._owner)
+        except SlurmError as error:
+            log.error("%s, and accounting will be asked again: %s", away, error)
+            self._next_catch_up = now + _ACCOUNTING_RETRY_SECONDS
+            return []
+        if not jobs:
+            log.warning("%s; without accounting, they need `resurge resume`", away)
+        self._seen_until = now
+        return jobs
+
+    def _run_errand(self, errand: Errand) -> None:
+        reports = [Report(error="the controller has a bug; see its log")] * len(errand.incidents)
+        try:
+            reports = run_errand(self._config, errand.incidents)
+        finally:
+            self._reports.put((errand, reports))
+
+    def _collect_reports(self) -> None:
+        while not self._reports.empty():
+            errand, reports = self._reports.get()
+            self._errands.remove(errand)
+            self._books.record([Entry(e, errand.owner) for r in reports for e in r.events])
+            for incident, report in zip(errand.incidents, reports, strict=True):
+                if not report.error:
+                    self._agenda.settle(incident)
+                elif self._agenda.postpone(incident, report.error, time.time()):
+                    name = f"job {incident.job.handle}"
+                    reason = f"cannot deal with {name}, and will try again: {report.error}"
+                    self._complain(incident, reason)
+
+    def _complain(self, incident: Incident, reason: str) -> None:
+        event = Event(attempt=incident.attempt, kind=Kind.TROUBLE, reason=one_line(reason))
+        self._books.record([Entry(event, incident.job.uid)])
+
+    def _record_drains(self, nodes: Collection[Node]) -> None:
+        drained = {node.name: node for node in nodes if node.drained_by_resurge}
+        events = [drained[name].drain_event for name in sorted(drained.keys() - self._drained)]
         events += [
             Event(node=name, kind=Kind.RETURNED, reason="no longer drained by Resurge")
-            for name in sorted(self._drained - names)
+            for name in sorted(self._drained - drained.keys())
         ]
-        self._drained = names
-        self._record(events)
-
-    def _record(self, events: list[Event], owner: int | None = None) -> None:
-        try:
-            events = self._ledger.add(events, owner)
-        except sqlite3.Error as error:  # a full disk must not stop jobs from coming back
-            log.error("cannot write to the ledger: %s", error)
-        for event in events:
-            log.info("%s: %s", event.node or f"job {event.attempt}", event.reason)
-
-
-def drain_event(node: Node) -> Event:
-    return Event(
-        time=float(node.drained_at),
-        node=node.name,
-        kind=Kind.DRAINED,
-        cause=node.case.cause,
-        reason=f"drained: {one_line(node.fault)}",
-    )
-
-
-def _needs_errand(job: Job) -> bool:
-    ours = os.geteuid() in (0, job.uid)
-    return ours and job.batch and (job.ended or job.waiting_after is not None)
-
-
-def _occasion(job: Job) -> _Occasion:
-    return job.attempt, job.ended
+        self._drained = set(drained)
+        self._books.record([Entry(event, None) for event in events])

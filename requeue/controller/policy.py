@@ -1,72 +1,142 @@
-"""Whether a job that has ended should come back. Pure."""
+"""Whether a job should come back, and where. Pure."""
 
-from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
 from ckpt.runs.budget import budget_objection
 from ckpt.runs.history import History
+from requeue.controller.incidents import Incident
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.events import EXIT_INTERRUPTED, Kind
-from slurm_hooks.slurm.model import Job, Node
+from slurm_hooks.core.config import ControllerConfig
+from slurm_hooks.core.events import EXIT_INTERRUPTED, Event, Kind
+from slurm_hooks.slurm.hostlist import expand
+from slurm_hooks.slurm.model import Job
 
 _CERTAIN_CAUSES = (Cause.GPU_FAULT, Cause.PREEMPTED, Cause.TIME_LIMIT, Cause.CANCELLED)
 
 
 class Action(Enum):
     NOTHING = auto()
-    RESUME = auto()
+    SAME_NODES = auto()  # they are healthy, so it may have them again
+    OTHER_NODES = auto()
+    FROM_ZERO = auto()
     STOP = auto()
+
+    @property
+    def brings_back(self) -> bool:
+        return self not in (Action.NOTHING, Action.STOP)
 
 
 class Decision(NamedTuple):
     action: Action
     cause: Cause
     reason: str
+    avoid: str = ""  # a node that is in service, but that the job suspects
 
 
-def decide(job: Job, history: History, drained: Sequence[Node]) -> Decision:
-    """`job` has ended or waits after a requeue; `drained` are its nodes that Resurge drained."""
-    attempt = job.waiting_after or job.attempt
-    decided = history.last(Kind.STOPPED, Kind.RESUBMITTED, attempt=attempt)
-    if decided or history.last(Kind.CANCELLED):
-        return Decision(Action.NOTHING, Cause.UNKNOWN, "it is decided already")
+def opts_in(job: Job, rules: ControllerConfig) -> bool:
+    """For a job that has no record."""
+    return job.batch and (job.asks_for_resurge or _is_in(job, rules.opt_in_partitions))
+
+
+def decide(incident: Incident, history: History, rules: ControllerConfig, now: float) -> Decision:
+    job, attempt, fault = incident.job, incident.attempt, incident.fault
+    if history.last(Kind.CANCELLED) or history.last(Kind.RESUBMITTED, attempt=attempt):
+        return _nothing("it is decided already")
     if job.state == "CANCELLED":
         return Decision(Action.STOP, Cause.CANCELLED, f"job {job.handle} was cancelled")
-
+    is_served = not rules.partitions or _is_in(job, rules.partitions)
     verdict = history.verdict(attempt)
-    if job.waiting_after:
-        if verdict and verdict.cause:
-            return Decision(Action.RESUME, verdict.cause, verdict.reason)
-        return Decision(Action.RESUME, Cause.UNKNOWN, "")
-    if verdict and verdict.kind is Kind.FINISHED:
-        if not job.cut_short:
-            return Decision(Action.NOTHING, Cause.UNKNOWN, "it has finished")
-        verdict = None  # the batch script had more to do
+    if job.waiting_after and not is_served:
+        return _nothing("Slurm has requeued it, in a partition that is not served")
+    if not job.waiting_after:
+        # A fault that is reported after the job has died reopens its case.
+        final = (Kind.REQUEUED, Kind.SLURM_REQUEUED, *[Kind.STOPPED] * (fault is None))
+        if history.last(*final, attempt=attempt):
+            return _nothing("it is decided already")
 
-    # Batch scripts and srun garble exit codes, so the launcher's word outranks them.
-    if verdict:
-        retry = verdict.kind is Kind.INTERRUPTED
-        cause, reason = verdict.cause or Cause.UNKNOWN, verdict.reason
-    elif job.state == "COMPLETED" and not _hides_an_interruption(job, history):
-        return Decision(Action.NOTHING, Cause.UNKNOWN, "it has completed")
-    else:
-        cause, reason = _judge_by_slurm(job)
-        retry = cause.worth_retrying
+    if not (blame := _blame(incident, history, verdict)):
+        return _nothing("it has finished")
+    retry, cause, reason = blame
     # A failing GPU can look like any error, and only the node knows better.
-    if drained and cause not in _CERTAIN_CAUSES:
-        retry, cause = True, drained[0].case.cause
-        reason = f"{drained[0].name} was drained: {drained[0].fault}"
+    if fault and cause not in _CERTAIN_CAUSES:
+        retry, cause, reason = True, fault.cause, fault.reason
+    if not retry:
+        return Decision(Action.STOP, cause, reason)
+    if not is_served:
+        return Decision(Action.STOP, cause, f"controller.partitions leaves it out: {reason}")
+    if not job.waiting_after and (objection := _objection(job, history, cause, rules, now)):
+        return Decision(Action.STOP, cause, f"{objection}: {reason}")
 
-    if retry and (objection := budget_objection(history, cause)):
-        retry, reason = False, f"{objection}: {reason}"
-    return Decision(Action.RESUME if retry else Action.STOP, cause, reason)
+    avoid = _node_to_avoid(incident, verdict)
+    if avoid:
+        reason += f"; it avoids {avoid}"
+    if history.saved_step is None:
+        return Decision(Action.FROM_ZERO, cause, reason, avoid)
+    return Decision(
+        Action.OTHER_NODES if fault or avoid else Action.SAME_NODES, cause, reason, avoid
+    )
 
 
-def _hides_an_interruption(job: Job, history: History) -> bool:
+def _nothing(reason: str) -> Decision:
+    return Decision(Action.NOTHING, Cause.UNKNOWN, reason)
+
+
+def _is_in(job: Job, partitions: tuple[str, ...]) -> bool:
+    return not set(partitions).isdisjoint(job.partition.split(","))
+
+
+def _blame(
+    incident: Incident, history: History, verdict: Event | None
+) -> tuple[bool, Cause, str] | None:
+    """Whether a retry could help, the cause and the reason. None for a job that has succeeded."""
+    job = incident.job
+    if job.running:
+        return True, Cause.NODE_FAILURE, "its batch host is lost"
+    # Batch scripts and srun garble exit codes, so the launcher's word outranks them.
+    if verdict and verdict.cause:
+        retry = verdict.kind is Kind.INTERRUPTED or job.waiting_after is not None
+        return retry, verdict.cause, verdict.reason
+    if job.waiting_after:
+        return True, Cause.UNKNOWN, ""
+    if verdict and not job.cut_short:  # else the batch script had more to do
+        return None
+    if job.state == "COMPLETED" and not _hides_an_interruption(incident, history):
+        return None
+    cause, reason = _judge_by_slurm(job)
+    return cause.worth_retrying, cause, reason
+
+
+def _objection(
+    job: Job, history: History, cause: Cause, rules: ControllerConfig, now: float
+) -> str | None:
+    has_asked = job.asks_for_resurge or history.last(Kind.SUBMITTED, Kind.STARTED, Kind.SAVED)
+    if cause is Cause.TIME_LIMIT and not has_asked:
+        return "it might only start over; if it goes on from a checkpoint, give --comment=resurge"
+    comebacks = len(history.all(Kind.RESUBMITTED, Kind.REQUEUED))
+    if rules.max_comebacks is not None and comebacks >= rules.max_comebacks:
+        return f"it has come back {comebacks} times (controller.max_comebacks)"
+    starts = [e.time for e in history.events if e.kind is not Kind.SUBMITTED] + [job.start_time]
+    age = now - min(filter(None, starts), default=now)
+    if rules.max_run_time and age > rules.max_run_time:
+        return f"the run began {age / 3600:.1f} h ago (controller.max_run_time)"
+    return budget_objection(history, cause)
+
+
+def _node_to_avoid(incident: Incident, verdict: Event | None) -> str:
+    """A job's word steers that job alone, and never so that it cannot run."""
+    job, suspect = incident.job, str(verdict.figures.get("suspect", "")) if verdict else ""
+    excluded = expand(job.excluded)
+    is_out = suspect in excluded or (incident.fault and incident.fault.node == suspect)
+    fits = incident.room - len(excluded) > job.node_count
+    return suspect if suspect in job.hosts and fits and not is_out else ""
+
+
+def _hides_an_interruption(incident: Incident, history: History) -> bool:
     """A trailing `echo` makes any job COMPLETED."""
-    launcher_died = history.last(Kind.STARTED, attempt=job.attempt) is not None
-    return launcher_died or _step_exit_code(job) == EXIT_INTERRUPTED
+    code = _step_exit_code(incident.job)
+    launcher_died = history.last(Kind.STARTED, attempt=incident.attempt) is not None
+    return launcher_died or code == EXIT_INTERRUPTED or bool(code and incident.fault)
 
 
 def _step_exit_code(job: Job) -> int:
@@ -79,6 +149,8 @@ def _judge_by_slurm(job: Job) -> tuple[Cause, str]:
         return Cause.PREEMPTED, "it was preempted"
     if job.state == "TIMEOUT":
         return Cause.TIME_LIMIT, "it reached its time limit"
+    if job.state == "DEADLINE":
+        return Cause.CANCELLED, "it reached its --deadline"
     if job.state in ("NODE_FAIL", "BOOT_FAIL"):
         return Cause.NODE_FAILURE, "one of its nodes failed"
     if job.state == "OUT_OF_MEMORY":

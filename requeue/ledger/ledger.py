@@ -2,28 +2,44 @@
 
 import os
 import sqlite3
+import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import msgspec
+import xxhash
 
+from slurm_hooks.core.config import ControllerConfig
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Event, decode_event
+from slurm_hooks.core.events import Entry, Event, decode_event
 from slurm_hooks.core.formats import require_known
 
 VERSION = 1
 _SCHEMA = f"""
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = NORMAL;
 CREATE TABLE IF NOT EXISTS events (
     time REAL NOT NULL, owner INTEGER, run TEXT, job INTEGER, successor INTEGER, node TEXT,
-    kind TEXT NOT NULL, event TEXT NOT NULL UNIQUE
+    kind TEXT NOT NULL, event TEXT NOT NULL, digest BLOB NOT NULL UNIQUE, unsent INTEGER NOT NULL
 );
+CREATE INDEX IF NOT EXISTS events_by_time ON events (time);
 CREATE INDEX IF NOT EXISTS events_by_run ON events (run);
 CREATE INDEX IF NOT EXISTS events_by_job ON events (job);
-CREATE INDEX IF NOT EXISTS events_by_successor ON events (successor);
-CREATE INDEX IF NOT EXISTS events_by_node ON events (node);
+CREATE INDEX IF NOT EXISTS events_by_successor ON events (successor) WHERE successor NOT NULL;
+CREATE INDEX IF NOT EXISTS events_by_node ON events (node) WHERE node NOT NULL;
+CREATE INDEX IF NOT EXISTS events_unsent ON events (unsent) WHERE unsent;
+CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, text TEXT NOT NULL);
 PRAGMA user_version = {VERSION};
 """
+_SENT_AT_ONCE = 5000
+
+
+def ledger_path(config: ControllerConfig) -> Path:
+    if config.ledger:
+        return Path(config.ledger).expanduser()
+    own = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
+    return (own if os.geteuid() else Path("/var/lib")) / "resurge/ledger.db"
 
 
 class Ledger:
@@ -47,10 +63,33 @@ class Ledger:
     def if_readable(cls, path: Path) -> "Ledger | None":
         return cls(path) if os.access(path, os.R_OK) and path.stat().st_size else None
 
-    def add(self, events: Iterable[Event], owner: int | None = None) -> list[Event]:
-        """Return those that are new. An event that is seen again is stored once."""
+    def add(self, entries: Iterable[Entry], *, unsent: bool = False) -> list[Event]:
+        """Return the events that are new. One that is seen again is stored once."""
         with self._database:
-            return [event for event in events if self._insert(event, owner)]
+            return [entry.event for entry in entries if self._insert(entry, unsent)]
+
+    def send(self, publish: Callable[[list[Entry]], bool]) -> None:
+        """Offer the oldest entries that are unsent. The ledger is the controller's outbox."""
+        query = "SELECT rowid, event, owner FROM events WHERE unsent LIMIT ?"
+        rows = self._database.execute(query, (_SENT_AT_ONCE,)).fetchall()
+        if rows and publish([Entry(decode_event(text), owner) for _, text, owner in rows]):
+            with self._database:
+                done = "UPDATE events SET unsent = 0 WHERE rowid = ?"
+                self._database.executemany(done, (row[:1] for row in rows))
+
+    def prune(self, seconds: float, max_events: int) -> None:
+        with self._database:
+            self._database.execute("DELETE FROM events WHERE time < ?", (time.time() - seconds,))
+            oldest = "DELETE FROM events WHERE rowid <= (SELECT max(rowid) FROM events) - ?"
+            self._database.execute(oldest, (max_events,))
+
+    def note(self, name: str) -> str | None:
+        row = self._database.execute("SELECT text FROM notes WHERE name = ?", (name,)).fetchone()
+        return str(row[0]) if row else None
+
+    def set_note(self, name: str, text: str) -> None:
+        with self._database:
+            self._database.execute("REPLACE INTO notes VALUES (?, ?)", (name, text))
 
     def about_node(self, node: str) -> list[Event]:
         return self._select("node = :name", node)
@@ -68,22 +107,23 @@ class Ledger:
         query = """SELECT run, owner, event FROM events
                    WHERE run IN (SELECT run FROM events WHERE time > ?) ORDER BY time"""
         for run, owner, text in self._database.execute(query, (time,)):
-            runs[run, owner].append(decode_event(text.encode()))
+            runs[run, owner].append(decode_event(text))
         return list(runs.values())
 
     def drained_nodes(self) -> set[str]:
-        """The nodes whose latest event is a drain."""
-        query = "SELECT node, kind, max(rowid) FROM events WHERE node IS NOT NULL GROUP BY node"
+        """The nodes that have not returned since their latest drain."""
+        query = """SELECT node, kind, max(time) FROM events
+                   WHERE node NOT NULL AND kind IN ('drained', 'returned') GROUP BY node"""
         return {node for node, kind, _ in self._database.execute(query) if kind == "drained"}
 
-    def _insert(self, event: Event, owner: int | None) -> bool:
-        job, text = event.attempt and event.attempt.job, msgspec.json.encode(event).decode()
-        successor = event.figures.get("successor")
-        row = (event.time, owner, event.run, job, successor, event.node, event.kind.value, text)
-        query = "INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
-        return self._database.execute(query, row).rowcount > 0
+    def _insert(self, entry: Entry, unsent: bool) -> bool:
+        event, text = entry.event, msgspec.json.encode(entry.event)
+        job, successor = event.attempt and event.attempt.job, event.figures.get("successor")
+        row = (event.time, entry.owner, event.run, job, successor, event.node, event.kind.value)
+        query = "INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+        digest = xxhash.xxh3_128_digest(text)
+        return self._database.execute(query, (*row, text.decode(), digest, unsent)).rowcount > 0
 
     def _select(self, condition: str, name: str) -> list[Event]:
         query = f"SELECT event FROM events WHERE {condition} ORDER BY time, rowid"
-        rows = self._database.execute(query, {"name": name})
-        return [decode_event(text.encode()) for (text,) in rows]
+        return [decode_event(text) for (text,) in self._database.execute(query, {"name": name})]

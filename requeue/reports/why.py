@@ -5,7 +5,6 @@ import time
 import msgspec
 
 from ckpt.runs.history import History
-from requeue.controller.loop import drain_event
 from requeue.ledger.ledger import Ledger
 from requeue.reports.runs import summarize
 from requeue.resubmit.lookup import (
@@ -63,8 +62,8 @@ def _node_story(slurm: Slurm, ledger: Ledger | None, config: NodeConfig, name: s
     # The node's own journal knows more, for as far back as it goes.
     journal = read_journal(config, name)
     events = ledger.about_node(name) if ledger else []
-    if node.drained_by_resurge and drain_event(node) not in events:
-        events.append(drain_event(node))
+    if node.drained_by_resurge and node.drain_event not in events:
+        events.append(node.drain_event)
     events = [e for e in events if not journal or e.time < journal[0].time - 2] + journal
     if node.drained_by_resurge:
         tried = f"; a {case.tried.value} has been tried" * (case.tried is not Remedy.NONE)

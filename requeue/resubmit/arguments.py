@@ -42,11 +42,14 @@ class CommandLine(NamedTuple):
 def split_command_line(words: Sequence[str]) -> CommandLine:
     options: list[str] = []
     rest = list(words)
-    while rest and rest[0].startswith("-") and rest[0] != "-":
+    while rest and re.match(r"-.|:$", rest[0]):
         word = rest.pop(0)
         if word == "--":
             break
-        options += [_long_option(word, rest)] if word[1] == "-" else _short_options(word, rest)
+        if word == ":":  # between the parts of a heterogeneous job
+            options.append(word)
+        else:
+            options += [_long_option(word, rest)] if word[1] == "-" else _short_options(word, rest)
     return CommandLine(options, rest[0] if rest else None, rest[1:])
 
 

@@ -9,9 +9,9 @@ from slurm_hooks.core.events import Attempt, Kind
 from slurm_hooks.slurm.client import Slurm
 
 
-def cancel_run(slurm: Slurm, record: RunRecord) -> str:
+def cancel_run(slurm: Slurm, record: RunRecord, first: Attempt | None = None) -> str:
     history = record.history()
-    latest = history.attempts[-1] if history.attempts else Attempt(0)
+    latest = history.attempts[-1] if history.attempts else first or Attempt(0)
     verdict = history.verdict(latest)
     finished = verdict is not None and verdict.kind is Kind.FINISHED
     if not finished and not history.last(Kind.CANCELLED):

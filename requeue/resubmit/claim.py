@@ -1,4 +1,4 @@
-"""The sole right to give an attempt its successor.
+"""Taking turns at bringing an attempt back.
 
 Claims are numbered files, made by exclusive create, which works where flock does not. None is
 ever deleted: whoever finds one expired makes the next, so two can never both take one over.
@@ -9,18 +9,24 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
-# Far longer than the few Slurm calls that are made under a claim.
-LEASE_SECONDS = 300
+from slurm_hooks.core.errors import ResurgeError
+
+# A holder that outlasts this can submit a second job, but never start it.
+LEASE_SECONDS = 60
+
+
+class Busy(ResurgeError):
+    """Someone else holds the claim."""
 
 
 @contextmanager
-def claim(folder: Path) -> Iterator[None]:
-    """Wait for the current holder, if there is one."""
+def claim(folder: Path, *, wait: bool = True) -> Iterator[Path]:
+    """Yield the claim's file."""
     folder.mkdir(exist_ok=True)
     for number in itertools.count():
         path = folder / f"claim-{number}"
@@ -30,11 +36,21 @@ def claim(folder: Path) -> Iterator[None]:
             break
         except FileExistsError:
             while _is_held(path):
+                if not wait:
+                    raise Busy("someone else is bringing it back") from None
                 time.sleep(0.1)
     try:
-        yield
+        yield path
     finally:
         os.utime(path, (0, 0))
+
+
+def is_first(claimed: Path) -> bool:
+    return claimed.name == "claim-0"
+
+
+def is_lost(claimed: Path) -> bool:
+    return claimed.with_name(f"claim-{int(claimed.name.removeprefix('claim-')) + 1}").exists()
 
 
 def _is_held(path: Path) -> bool:
@@ -42,4 +58,8 @@ def _is_held(path: Path) -> bool:
     if time.time() - path.stat().st_mtime > LEASE_SECONDS:
         return False
     host, _, pid = holder.partition(" ")
-    return host != socket.gethostname() or not pid.endswith("\n") or psutil.pid_exists(int(pid))
+    if host != socket.gethostname() or not pid.endswith("\n"):
+        return True
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    return False

@@ -2,11 +2,13 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
-from ckpt.runs.record import RunRecord
+from ckpt.runs.record import RunRecord, predecessor_of
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.slurm.client import Slurm
+from slurm_hooks.core.events import Attempt
+from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.model import Job
 
 JOB_ID = re.compile(r"[1-9][0-9]{0,8}(_[0-9]{1,9})?")
@@ -14,12 +16,24 @@ RUN_ID = re.compile(rf"{JOB_ID.pattern}-[0-9a-f]{{1,16}}")
 
 
 def jobs_named(slurm: Slurm, name: str) -> list[Job]:
-    """A bare array id names all of its tasks. A run's id names no job."""
-    if JOB_ID.fullmatch(name):
-        return slurm.jobs(name=name)
-    if RUN_ID.fullmatch(name):
+    """A bare array id names all of its tasks. A forgotten job is found by its run's latest."""
+    if not (JOB_ID.fullmatch(name) or RUN_ID.fullmatch(name)):
+        raise ResurgeError(f"{name!r} is not a job id or a run id; `resurge status` lists both")
+    if JOB_ID.fullmatch(name) and (jobs := slurm.jobs(name=name)):
+        return jobs
+    if RunRecord.find(Path.cwd(), name):
         return []
-    raise ResurgeError(f"{name!r} is not a job id or a run id; `resurge status` lists both")
+    heirs = [job for job in slurm.jobs(owner=os.geteuid() or None) if _is_heir(job, name)]
+    if len({job.uid for job in heirs}) == 1:  # anyone can call a script anything
+        return [max(heirs, key=lambda job: job.id)]
+    with suppress(SlurmError):
+        return slurm.past_jobs(name=name.partition("-")[0])
+    return []
+
+
+def _is_heir(job: Job, name: str) -> bool:
+    run, attempt = predecessor_of(job) or ("", Attempt(0))
+    return name in (run, run.partition("-")[0], str(attempt.job))
 
 
 def records_named(name: str, jobs: list[Job]) -> list[RunRecord]:

@@ -14,7 +14,7 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import Job
 
-MAX_OUTPUT_BYTES = 1 << 20
+MAX_OUTPUT_BYTES = 8 << 20
 _TIMEOUT_SECONDS = 600
 
 

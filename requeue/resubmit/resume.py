@@ -1,15 +1,18 @@
 """Bringing an attempt back, exactly once, whoever asks and however often."""
 
 import os
-from enum import Enum, auto
+from pathlib import Path
+from typing import NamedTuple
 
 from ckpt.runs.history import COMEBACKS, History
 from ckpt.runs.record import RunRecord
-from requeue.resubmit.arguments import has_directive
+from requeue.resubmit import dependants
 from requeue.resubmit.cancel import cancel_jobs
-from requeue.resubmit.claim import claim
+from requeue.resubmit.claim import Busy, claim, is_first, is_lost
 from requeue.resubmit.lookup import job_of_run
 from requeue.resubmit.submission import Submission
+from requeue.resubmit.successor import cancel_strays, ensure_successor
+from requeue.resubmit.way import Way, choose_way
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Kind
@@ -20,52 +23,26 @@ from slurm_hooks.slurm.model import Job, current_attempt
 _REQUEUE_PATIENCE_SECONDS = 60
 
 
-class Way(Enum):
-    NONE_NEEDED = auto()
-    IMPOSSIBLE = auto()
-    HURRY = auto()  # it is requeued already, so only its wait is left to lift
-    REQUEUE = auto()
-    RESUBMIT = auto()
-
-
 class CannotResume(ResurgeError):
     """Asking again will not help."""
 
 
-def choose_way(
-    attempt: Attempt, job: Job | None, history: History, recorded: bool
-) -> tuple[Way, str]:
-    """`job` is None if Slurm has forgotten it; `recorded` if it came from `resurge sbatch`."""
-    name, verdict = f"job {attempt.job}", history.verdict(attempt)
-    if history.last(Kind.CANCELLED) or (job and job.state == "CANCELLED"):
-        return Way.IMPOSSIBLE, f"the run of {name} was cancelled; submit it anew to go on"
-    if successor := history.successors.get(attempt.job):
-        return Way.NONE_NEEDED, f"{name} has come back already, as job {successor}"
-    if job and job.restarts > attempt.restarts:
-        return Way.HURRY, f"{name} is requeued already"
-    if verdict and verdict.kind is Kind.FINISHED and not (job and job.cut_short):
-        return Way.NONE_NEEDED, f"{name} has finished"
-    if job and not job.batch:
-        return Way.IMPOSSIBLE, f"{name} is interactive; start it again by hand"
-    if job and job.state == "COMPLETING" and not job.cut_short:
-        return Way.NONE_NEEDED, f"Slurm is ending {name}, perhaps by scancel, so it is left alone"
-    if job and not job.ended and not (verdict and verdict.kind is Kind.INTERRUPTED):
-        return Way.NONE_NEEDED, f"{name} is still {job.state.lower()}"
-    if recorded:
-        return Way.RESUBMIT, "resubmitted"
-    if job is None:
-        return Way.IMPOSSIBLE, f"Slurm has forgotten {name}; submit it again, with `resurge sbatch`"
-    if not job.requeueable:
-        return Way.IMPOSSIBLE, f"{name} may not be requeued; use --requeue or `resurge sbatch`"
-    return Way.REQUEUE, "requeued"
+class Comeback(NamedTuple):
+    attempt: Attempt
+    cause: Cause
+    because: str = ""
+    avoid: str = ""  # a node that the next attempt is to do without
+    is_headless: bool = False
 
 
-def resume(
-    slurm: Slurm, record: RunRecord, attempt: Attempt, cause: Cause, because: str = ""
-) -> str:
-    """Give `attempt` its one successor, and say what was done."""
-    with claim(record.after(attempt)):
-        way, said = _act(slurm, record, attempt, cause, because)
+def resume(slurm: Slurm, record: RunRecord, comeback: Comeback, *, wait: bool = True) -> str:
+    """Give an attempt its one successor, and say what was done.
+
+    Without `wait`, another's claim is an error, and a requeued job is not hurried.
+    """
+    attempt = comeback.attempt
+    with claim(record.after(attempt), wait=wait) as claimed:
+        way, said = _act(slurm, record, comeback, claimed)
     if way is Way.IMPOSSIBLE:
         raise CannotResume(said)
     # `cancel` records first and then looks for jobs; we do the reverse, so one sees the other.
@@ -73,7 +50,7 @@ def resume(
         cancel_jobs(slurm, record)
         raise CannotResume(f"the run of job {attempt.job} was cancelled meanwhile")
     # The job cannot wait for its own end.
-    hurry = way in (Way.HURRY, Way.REQUEUE) and current_attempt() != attempt
+    hurry = wait and way in (Way.HURRY, Way.REQUEUE) and current_attempt() != attempt
     if hurry and (job := await_requeue(slurm, attempt, _REQUEUE_PATIENCE_SECONDS)):
         start_now(slurm, job)
     return said
@@ -92,48 +69,86 @@ def resume_latest(slurm: Slurm, record: RunRecord) -> str:
             attempt = Attempt(job.id, job.restarts - 1)
     verdict = history.verdict(attempt)
     cause = verdict.cause if verdict and verdict.cause else Cause.UNKNOWN
-    return resume(slurm, record, attempt, cause, "`resurge resume` was called")
+    return resume(slurm, record, Comeback(attempt, cause, "`resurge resume` was called"))
 
 
-def _act(
-    slurm: Slurm, record: RunRecord, attempt: Attempt, cause: Cause, because: str
-) -> tuple[Way, str]:
-    history, submission = record.history(), Submission.load(record)
+def leave(slurm: Slurm, record: RunRecord, attempt: Attempt, cause: Cause, alone: bool) -> str:
+    """What an interrupted job does for itself. `alone` is without a controller."""
+    if alone:
+        return resume(slurm, record, Comeback(attempt, cause))
+    dependants.hold_dependants(slurm, record, attempt)
+    return "the controller will bring this run back"
+
+
+def _act(slurm: Slurm, record: RunRecord, comeback: Comeback, claimed: Path) -> tuple[Way, str]:
+    attempt, history, submission = comeback.attempt, record.history(), Submission.load(record)
     job = job_of_run(slurm, record, attempt.job)
-    way, said = choose_way(attempt, job, history, submission is not None)
+    way, said = choose_way(attempt, job, history, submission is not None, comeback.is_headless)
     forbidding = job if way is Way.RESUBMIT and job and job.requeueable and not job.ended else None
     if forbidding:
         job = _forbid_requeue(slurm, forbidding)
         way, said = choose_way(attempt, job, history, recorded=True)
+    if way in (Way.NONE_NEEDED, Way.IMPOSSIBLE):
+        return way, said
+    if is_lost(claimed):  # we were paused, so what we have read is old
+        raise Busy("someone else has taken over")
 
-    step, is_held = history.saved_step or 0, bool(job and job.held_by_resurge)
-    outlook = f", to go on from step {step}" + (because and f": {because}")
-    outlook += "; it is held, since drains follow it, until `scontrol release`" * is_held
+    successor, is_held = None, bool(job and job.held_by_resurge)
     if way is Way.RESUBMIT and submission:
         try:
-            successor = _find_successor(slurm, record, attempt)
-            successor = successor or submission.submit_after(slurm, record, attempt, hold=is_held)
+            first = is_first(claimed)
+            successor = ensure_successor(slurm, record, attempt, submission, is_first=first)
         except SlurmError as error:
             if forbidding and not isinstance(error, Unreachable):  # surely there is no successor
                 slurm.update_job(forbidding, Requeue="1")
             raise
-        said += f" as job {successor} with --dependency=afterany:{attempt.job}{outlook}"
-        record.append(Kind.RESUBMITTED, attempt, said, cause, step=step, successor=successor)
-        if submitted := slurm.job(successor):
-            record.link(submitted)
-            # The script's own hold was for the first job.
-            if has_directive(submission.script, "hold") and not is_held:
-                slurm.release(submitted)
-    elif way is Way.REQUEUE and job:
-        slurm.requeue(job)
-        if (fresh := slurm.job(job.id)) and fresh.restarts == job.restarts:
-            return Way.NONE_NEEDED, f"job {job.handle} was ended meanwhile, so it is left alone"
-        said += outlook
-        record.append(Kind.REQUEUED, attempt, said, cause, step=step)
-    elif way is Way.HURRY and not history.last(*COMEBACKS, attempt=attempt):
-        said = f"requeued by Slurm{outlook}"
-        record.append(Kind.SLURM_REQUEUED, attempt, said, cause, step=step)
+        said += f" as job {successor} with --dependency=afterany:{attempt.job}"
+    elif way is Way.REQUEUE and job and not _requeue(slurm, job):
+        return Way.NONE_NEEDED, f"job {job.handle} was ended meanwhile, so it is left alone"
+    _prepare_start(slurm, record, comeback, successor, is_held)
+
+    if record.history().last(*COMEBACKS, attempt=attempt):
+        return way, said
+    kind = {Way.RESUBMIT: Kind.RESUBMITTED, Way.REQUEUE: Kind.REQUEUED}.get(way)
+    said = (said if kind else "requeued by Slurm") + _outlook(history, comeback.because, is_held)
+    figures = {"step": history.saved_step or 0} | ({"successor": successor} if successor else {})
+    record.append(kind or Kind.SLURM_REQUEUED, attempt, said, comeback.cause, **figures)
     return way, said
+
+
+def _prepare_start(
+    slurm: Slurm, record: RunRecord, comeback: Comeback, successor: int | None, is_held: bool
+) -> None:
+    """All of this may be done twice."""
+    jobs = slurm.jobs(owner=os.geteuid())
+    cancel_strays(slurm, record, jobs)
+    dependants.follow(slurm, record, comeback.attempt, jobs, successor)
+    job = next((job for job in jobs if job.id == (successor or comeback.attempt.job)), None)
+    if job and successor:
+        record.link(job)
+    if job and job.state == "PENDING":
+        if comeback.avoid:
+            slurm.update_job(job, ExcNodeList=f"{job.excluded},{comeback.avoid}".lstrip(","))
+        if successor and not is_held and job.reason != "JobHeldAdmin":
+            slurm.release(job)
+
+
+def _outlook(history: History, because: str, is_held: bool) -> str:
+    if history.saved_step is not None:
+        start = f", to go on from step {history.saved_step}"
+    elif history.last(Kind.TRAINING):
+        start = ", to START OVER FROM STEP 0, since no checkpoint was ever committed"
+    else:
+        start = ", with no checkpoint that Resurge knows of"
+    hold = "; it is held, since drains follow it, until `scontrol release`"
+    return start + (because and f": {because}") + hold * is_held
+
+
+def _requeue(slurm: Slurm, job: Job) -> bool:
+    if not job.requeueable:  # headless, and its owner has asked for it by `resurge sbatch`
+        slurm.update_job(job, Requeue="1")
+    slurm.requeue(job)
+    return not (fresh := slurm.job(job.id)) or fresh.restarts > job.restarts
 
 
 def _forbid_requeue(slurm: Slurm, job: Job) -> Job | None:
@@ -148,9 +163,3 @@ def _forbid_requeue(slurm: Slurm, job: Job) -> Job | None:
     if fresh and fresh.restarts > job.restarts:  # Slurm was quicker
         slurm.update_job(job, Requeue="1")
     return fresh
-
-
-def _find_successor(slurm: Slurm, record: RunRecord, attempt: Attempt) -> int | None:
-    """One submitted by an earlier call, which died before it could record it."""
-    tag = f"/{record.id}/{record.after(attempt).name}/"
-    return next((job.id for job in slurm.jobs(owner=os.geteuid()) if tag in job.command), None)

@@ -52,14 +52,12 @@ class Submission(msgspec.Struct, kw_only=True):
         except (ValueError, KeyError, TypeError):
             raise ResurgeError(f"{path} is damaged; submit the job again") from None
 
-    def submit_after(
-        self, slurm: Slurm, record: RunRecord, predecessor: Attempt, *, hold: bool
-    ) -> int:
-        """The script's place in the record tags the new job, and leaves its comment alone."""
+    def submit_after(self, slurm: Slurm, record: RunRecord, predecessor: Attempt) -> int:
+        """Held. The script's place in the record tags the new job, and leaves its comment alone."""
         script = record.after(predecessor) / "script" / self.script_name
         script.parent.mkdir(exist_ok=True)
         write_private(script, os.fsencode(self.script))
-        ours = [f"--dependency=afterany:{predecessor.job}", "--begin=now", *["--hold"] * hold]
+        ours = [f"--dependency=afterany:{predecessor.job}", "--begin=now", "--hold"]
         return slurm.submit(
             [*self.options, *ours, str(script), *self.arguments],
             env=self.environment,

@@ -4,10 +4,12 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 import click
 
 from ckpt.runs.record import RunRecord
+from requeue.controller.policy import opts_in
 from requeue.resubmit import resume as resuming
 from requeue.resubmit import sbatch as submitting
 from requeue.resubmit.cancel import cancel_run
@@ -63,6 +65,11 @@ def cancel(job: str, as_json: bool) -> None:
 
 
 def _cancel_unrecorded(slurm: Slurm, job: Job) -> str:
+    if opts_in(job, load_config().controller):  # only a record keeps it from coming back
+        with suppress(OSError):
+            return cancel_run(slurm, RunRecord.open(job), job.attempt)
+    if job.ended:
+        return f"job {job.handle} had ended"
     slurm.cancel(job)
     return f"cancelled job {job.handle}"
 

@@ -11,7 +11,7 @@ import msgspec
 
 from ckpt.launcher.main import launch
 from ckpt.launcher.options import MAX_WORKERS, Endpoint, Logs, Options, Rendezvous, Size
-from requeue.resubmit.resume import resume
+from requeue.resubmit.resume import leave
 from resurge.cli.main import config_option
 from slurm_hooks.core.errors import ResurgeError
 
@@ -122,7 +122,7 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> None:
         logs=_logs(flags),
         **{name: flags[name] for name in (*same, "peak_tflops", "role")},
     )
-    launch(options, resume)
+    launch(options, leave)
 
 
 def _require(pattern: str, flag: str, text: str, wanted: str) -> re.Match[str]:

@@ -2,11 +2,10 @@
 
 import time
 from itertools import groupby
-from pathlib import Path
 
 import click
 
-from requeue.ledger.ledger import Ledger
+from requeue.ledger.ledger import Ledger, ledger_path
 from requeue.reports import status as status_report
 from requeue.reports import why as why_report
 from resurge.cli.main import config_option, json_option
@@ -73,7 +72,7 @@ def why(name: str, as_json: bool) -> None:
 
 def _sources() -> tuple[Slurm, Ledger | None]:
     config = load_config()
-    return Slurm(config.slurm), Ledger.if_readable(Path(config.controller.ledger))
+    return Slurm(config.slurm), Ledger.if_readable(ledger_path(config.controller))
 
 
 def _without_repeated_saves(events: list[Event]) -> list[Event]:

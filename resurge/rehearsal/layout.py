@@ -84,7 +84,7 @@ def _slurm_version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", printed)))
 
 
-def _free_ports() -> Iterator[int]:
+def free_ports() -> Iterator[int]:
     for port in random.SystemRandom().sample(_PORTS, 1000):
         with suppress(OSError):
             socket.create_server(("127.0.0.1", port)).close()
@@ -92,7 +92,7 @@ def _free_ports() -> Iterator[int]:
 
 
 def _slurm_conf(root: Path, version: tuple[int, ...], hooks: bool) -> str:
-    user, ports = pwd.getpwuid(os.geteuid()).pw_name, _free_ports()
+    user, ports = pwd.getpwuid(os.geteuid()).pw_name, free_ports()
     nodes = "\n".join(
         f"NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 Port={next(ports)} "
         f"CPUs=4 RealMemory=16000 Gres=gpu:{len(BUSES)}"

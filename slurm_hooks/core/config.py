@@ -119,8 +119,26 @@ class BreakerConfig(Section, frozen=True):
 
 class ControllerConfig(Section, frozen=True):
     enabled: bool = False
-    ledger: str = "/var/lib/resurge/ledger.db"
+    ledger: str = ""
+    retention: Duration = Duration(400 * 86400)
+    max_events: Positive = 5_000_000
     poll_interval: Duration = Duration(2)
+    late_fault_window: Duration = Duration(180)
+    partitions: tuple[str, ...] = ()
+    opt_in_partitions: tuple[str, ...] = ()
+    max_comebacks: Count | None = None
+    max_run_time: Duration | None = None
+    priority_boost: Annotated[int, msgspec.Meta(ge=0, le=2_000_000_000)] = 0
+    recovery_qos: str = ""
+    spare_reservation: str = ""
+
+
+class RedisConfig(Section, frozen=True):
+    url: str = ""
+    password_file: str = ""
+    prefix: str = "resurge"
+    lease: Duration = Duration(10)
+    max_events: Positive = 100_000
 
 
 class CheckpointConfig(Section, frozen=True):
@@ -140,6 +158,7 @@ class Config(Section, frozen=True):
     recovery: RecoveryConfig = RecoveryConfig()
     breaker: BreakerConfig = BreakerConfig()
     controller: ControllerConfig = ControllerConfig()
+    redis: RedisConfig = RedisConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
 
 

@@ -44,12 +44,13 @@ class Kind(str, Enum):
     SLURM_REQUEUED = "slurm_requeued"
     STOPPED = "stopped"
     CANCELLED = "cancelled"
+    BOOSTED = "boosted"
     # Nodes, and Resurge itself
     DRAINED = "drained"
     NOTED = "noted"  # where a drained node stands
     REMEDIED = "remedied"
     RETURNED = "returned"
-    HELD = "held"  # a job that drains follow around
+    HELD = "held"  # a job that drains follow around, or one that waits for a run
     OBSERVED = "observed"  # what would have been done
     TROUBLE = "trouble"
 
@@ -66,7 +67,14 @@ class Event(msgspec.Struct, frozen=True, kw_only=True):
     figures: dict[str, int | float | str] = {}
 
 
-def decode_event(data: bytes) -> Event:
+class Entry(NamedTuple):
+    """An event in the ledger or the stream, with the uid of its job's owner."""
+
+    event: Event
+    owner: int | None
+
+
+def decode_event(data: bytes | str) -> Event:
     return decode_versioned(data, Event, VERSION, "an event")
 
 

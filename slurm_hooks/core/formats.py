@@ -18,7 +18,7 @@ def require_known(found: int, newest: int, what: object) -> None:
         raise ResurgeError(f"{what} has format {found}; upgrade Resurge to read it")
 
 
-def decode_versioned(data: bytes, kind: type[T], newest: int, what: object) -> T:
+def decode_versioned(data: bytes | str, kind: type[T], newest: int, what: object) -> T:
     """Raise ValueError for damage, and ResurgeError for a newer format, which is not damage."""
     try:
         require_known(msgspec.json.decode(data, type=_Versioned).version, newest, what)

@@ -45,6 +45,8 @@ def read_section(section: type[S], node: yaml.Node | None, prefix: str) -> S:
 
 def _value(expected: Any, node: yaml.Node, key: str) -> Any:
     kind, parts = get_origin(expected), get_args(expected)
+    if type(None) in parts:
+        return None if node.value == "" else _value(parts[0], node, key)
     if kind in (tuple, dict) and node.value == "":
         return kind()
     if kind is tuple:

@@ -2,6 +2,7 @@
 
 import math
 import random
+import threading
 import time
 from contextlib import suppress
 from typing import NoReturn
@@ -15,6 +16,7 @@ from slurm_hooks.health.kernel_log import KernelLog
 from slurm_hooks.health.kernel_messages import judge_kernel_log
 from slurm_hooks.health.probes import collect
 from slurm_hooks.node.check import Outcome, check_node, hear_from_slurm, only_observes
+from slurm_hooks.node.journal import journal_files
 from slurm_hooks.node.plan import routine_probes
 from slurm_hooks.node.recovery import Recovery
 from slurm_hooks.node.requests import Requests
@@ -47,6 +49,8 @@ class Agent:
         self._boot_id = self._config_error = ""
 
     def run(self) -> NoReturn:
+        if self._config.redis.url:
+            threading.Thread(target=_stream_journal, args=(self._config,), daemon=True).start()
         while True:
             try:
                 self._follow_kernel()
@@ -129,6 +133,14 @@ class Agent:
         is_over = case and now > (case.probation_ends or case.drained + config.recovery.probation)
         if is_over and not (node.out_of_service or only_observes(config, slurm)):
             slurm.update_node(node.name, Comment=with_case(node.comment, None))
+
+
+def _stream_journal(config: Config) -> None:
+    # Here, because redis would only take memory in an agent that has no use for it.
+    from slurm_hooks.stream.outbox import Outbox
+    from slurm_hooks.stream.server import Server
+
+    Outbox(Server(config.redis), journal_files(config.node, config.node.slurm_name)).run()
 
 
 def _until_patience_ends(outcome: Outcome) -> float:

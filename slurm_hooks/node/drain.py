@@ -9,7 +9,7 @@ from slurm_hooks.core.config import Config, RecoveryConfig
 from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.core.findings import Finding, Remedy
 from slurm_hooks.node.breaker import breaker_objection, reason_to_hold, work_of
-from slurm_hooks.node.journal import note
+from slurm_hooks.node.journal import note, note_event
 from slurm_hooks.slurm.case import Case, with_case
 from slurm_hooks.slurm.client import Slurm, SlurmError, find_node
 from slurm_hooks.slurm.model import DRAIN_PREFIX, HOLD_PREFIX, Job, Node
@@ -33,7 +33,7 @@ def drain(slurm: Slurm, config: Config, fault: Finding) -> Node | str:
     if objection and nodes[name].drained_by_resurge:
         slurm.update_node(name, State="UNDRAIN", Comment=before.comment)
         return objection
-    note(config.node, Kind.DRAINED, f"drained: {nodes[name].fault}", fault.cause)
+    note_event(config.node, nodes[name].drain_event)
     return nodes[name]
 
 

@@ -19,9 +19,13 @@ _MAX_BYTES = 1 << 20
 def note(
     node: NodeConfig, kind: Kind, reason: str, cause: Cause | None = None, *, is_bad: bool = False
 ) -> None:
-    log.log(logging.ERROR if is_bad else logging.WARNING, "%s: %s", node.slurm_name, reason)
     event = Event(node=node.slurm_name, kind=kind, cause=cause, reason=one_line(reason))
-    older, newer = _files(node, node.slurm_name)
+    note_event(node, event, logging.ERROR if is_bad else logging.WARNING)
+
+
+def note_event(node: NodeConfig, event: Event, level: int = logging.WARNING) -> None:
+    log.log(level, "%s: %s", node.slurm_name, event.reason)
+    older, newer = journal_files(node, node.slurm_name)
 
     def append() -> None:
         newer.parent.mkdir(parents=True, exist_ok=True)
@@ -36,13 +40,13 @@ def note(
 def read_journal(node: NodeConfig, name: str) -> list[Event]:
     """Empty where that node's state_dir cannot be seen."""
     events = []
-    for path in _files(node, name):
+    for path in journal_files(node, name):
         for line in (unless_stuck(path.read_bytes) or b"").splitlines():
             with suppress(ValueError, ResurgeError):
                 events.append(decode_event(line))
     return [event for event in events if event.node == name]
 
 
-def _files(node: NodeConfig, name: str) -> tuple[Path, Path]:
+def journal_files(node: NodeConfig, name: str) -> tuple[Path, Path]:
     folder = node.path(node.state_dir, name)
     return folder / "events.older.jsonl", folder / "events.jsonl"

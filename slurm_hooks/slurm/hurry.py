@@ -7,7 +7,7 @@ from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import Job
 
 # On 22.05 a job that restarts the instant it is pending can fail with "Job credential revoked".
-_SETTLE_SECONDS = 2
+SETTLE_SECONDS = 2
 _POLL_SECONDS = 0.25
 _LONGEST_REQUEUE_WAIT = 300
 
@@ -25,7 +25,7 @@ def await_requeue(slurm: Slurm, ended: Attempt, patience: float) -> Job | None:
             if settled:
                 return job
             settled = True
-            time.sleep(_SETTLE_SECONDS)
+            time.sleep(SETTLE_SECONDS)
         elif time.monotonic() > deadline or (requeued and job.state == "RUNNING"):
             break
         else:

@@ -1,6 +1,7 @@
 """Jobs and nodes as Slurm reports them."""
 
 import os
+import re
 
 import msgspec
 
@@ -67,6 +68,11 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
         return self.state in ENDED_STATES
 
     @property
+    def from_accounting(self) -> bool:
+        """Slurm has forgotten it, and its restart count is not known."""
+        return self.batch and not self.command
+
+    @property
     def hosts(self) -> list[str]:
         return expand(self.nodes)
 
@@ -92,6 +98,10 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
         """For a job that waits after a requeue, the attempt that the requeue ended."""
         requeued = self.state == "PENDING" and self.restarts > 0
         return Attempt(self.id, self.restarts - 1) if requeued else None
+
+    @property
+    def asks_for_resurge(self) -> bool:
+        return "resurge" in re.split(r"[\s,;]", self.comment.lower())
 
     @property
     def held_by_user(self) -> bool:

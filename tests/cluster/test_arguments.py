@@ -16,6 +16,7 @@ from requeue.resubmit.submission import without_job_variables
         ("--a-plugins-flag job.sh a", ["--a-plugins-flag"], "job.sh", ["a"]),
         ("--excl --time=5 -- job.sh", ["--excl", "--time=5"], "job.sh", []),
         ("--wrap 'echo a b'", ["--wrap=echo a b"], None, []),
+        ("-n1 : -n 2 job.sh :", ["-n1", ":", "-n2"], "job.sh", [":"]),
         ("--exclusive missing.sh", ["--exclusive"], "missing.sh", []),
     ],
 )

@@ -1,17 +1,33 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from support import make_history, make_job
 
-from requeue.controller.policy import Action, decide
-from requeue.resubmit.resume import Way, choose_way
+from requeue.controller import policy
+from requeue.controller.boost import deserves_boost
+from requeue.controller.incidents import Incident, Survey
+from requeue.controller.policy import Action, opts_in
+from requeue.resubmit.dependants import clauses_on, repointed
+from requeue.resubmit.way import Way, choose_way
 from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.config import ControllerConfig
 from slurm_hooks.core.events import Attempt, Kind
 from slurm_hooks.slurm.model import ENDED_STATES, Node
 
-DRAINED = [Node("n2", frozenset({"idle", "drain"}), "resurge: GPU 1 is lost")]
+DRAINED = [Node("n2", frozenset({"idle", "drain"}), "resurge: GPU 1 is lost", reason_time=100)]
+SAVED = (Kind.SAVED, {"figures": {"step": 10}})
 INTERRUPTED = (Kind.INTERRUPTED, {"cause": Cause.SIGNAL})
 BUG = (Kind.FAILED, {"cause": Cause.USER_ERROR})
+
+
+def decide(job, history, sick, now=100, **rules):
+    """For a job that ended at 100 on n1 and n2, of a partition with four nodes."""
+    job = replace(job, nodes="n[1-2]", node_count=2, partition="main", end_time=job.end_time or 100)
+    well = {f"n{n}": Node(f"n{n}", frozenset({"idle"}), partitions={"main"}) for n in (1, 2, 3, 4)}
+    nodes = well | {node.name: node for node in sick}
+    incident = Survey(nodes.values(), late_fault_window=30).incident(job)
+    return policy.decide(incident, history, ControllerConfig(**rules), now)
 
 
 def comeback(job, cause=Cause.SIGNAL, step=0):
@@ -22,10 +38,10 @@ def comeback(job, cause=Cause.SIGNAL, step=0):
 @pytest.mark.parametrize(
     ("job", "events", "action", "cause"),
     [
-        ({"state": "COMPLETED"}, [INTERRUPTED], Action.RESUME, Cause.SIGNAL),
+        ({"state": "COMPLETED"}, [INTERRUPTED], Action.SAME_NODES, Cause.SIGNAL),
         ({"exit_code": 137}, [BUG], Action.STOP, Cause.USER_ERROR),
         ({"exit_code": 137}, [Kind.FINISHED], Action.NOTHING, Cause.UNKNOWN),
-        ({"state": "TIMEOUT"}, [Kind.FINISHED], Action.RESUME, Cause.TIME_LIMIT),
+        ({"state": "TIMEOUT"}, [Kind.FINISHED], Action.SAME_NODES, Cause.TIME_LIMIT),
         (
             {"state": "COMPLETED", "restarts": 1, "highest_step_exit_code": 75},
             [],
@@ -35,34 +51,34 @@ def comeback(job, cause=Cause.SIGNAL, step=0):
         ({"state": "CANCELLED"}, [INTERRUPTED], Action.STOP, Cause.CANCELLED),
         ({"state": "COMPLETED"}, [], Action.NOTHING, Cause.UNKNOWN),
         ({"exit_code": 1}, [], Action.STOP, Cause.USER_ERROR),
-        ({"exit_code": 75}, [], Action.RESUME, Cause.UNKNOWN),
+        ({"exit_code": 75}, [], Action.SAME_NODES, Cause.UNKNOWN),
         (
             {"state": "COMPLETED", "highest_step_exit_code": 137},
             [Kind.STARTED],
-            Action.RESUME,
+            Action.SAME_NODES,
             Cause.SIGNAL,
         ),
         ({"state": "COMPLETED", "highest_step_exit_code": 1}, [], Action.NOTHING, Cause.UNKNOWN),
         (
             {"state": "TIMEOUT"},
             [Kind.STARTED, Kind.FINISHED, Kind.STARTED],
-            Action.RESUME,
+            Action.SAME_NODES,
             Cause.TIME_LIMIT,
         ),
-        ({"state": "NODE_FAIL"}, [], Action.RESUME, Cause.NODE_FAILURE),
-        ({"state": "PREEMPTED"}, [], Action.RESUME, Cause.PREEMPTED),
+        ({"state": "NODE_FAIL"}, [], Action.SAME_NODES, Cause.NODE_FAILURE),
+        ({"state": "PREEMPTED"}, [], Action.SAME_NODES, Cause.PREEMPTED),
         ({"state": "OUT_OF_MEMORY"}, [], Action.STOP, Cause.HOST_OOM),
-        ({"state": "PENDING", "restarts": 1}, [INTERRUPTED], Action.RESUME, Cause.SIGNAL),
+        ({"state": "PENDING", "restarts": 1}, [INTERRUPTED], Action.SAME_NODES, Cause.SIGNAL),
         ({"exit_code": 75}, [INTERRUPTED, comeback(7)], Action.NOTHING, Cause.UNKNOWN),
     ],
 )
 def test_the_verdict_outranks_exit_codes_and_cancellation_outranks_both(job, events, action, cause):
-    assert decide(make_job(**job), make_history(*events), [])[:2] == (action, cause)
+    assert decide(make_job(**job), make_history(SAVED, *events), [])[:2] == (action, cause)
 
 
 def test_the_nodes_evidence_explains_what_looked_like_a_bug():
-    decision = decide(make_job(exit_code=1), make_history(BUG), DRAINED)
-    assert decision == (Action.RESUME, Cause.GPU_FAULT, "n2 was drained: GPU 1 is lost")
+    decision = decide(make_job(exit_code=1), make_history(SAVED, BUG), DRAINED)
+    assert decision == (Action.OTHER_NODES, Cause.GPU_FAULT, "n2 was drained: GPU 1 is lost", "")
 
 
 def test_the_nodes_evidence_does_not_revive_a_run_that_a_person_stopped():
@@ -75,11 +91,11 @@ def test_the_budget_counts_only_comebacks_without_progress():
         return decide(make_job(), make_history(*earlier, INTERRUPTED), []).action
 
     stalled = [comeback(job) for job in (4, 5, 6)]
-    assert action(*stalled[1:]) is Action.RESUME
+    assert action(*stalled[1:]) is Action.FROM_ZERO
     assert action(*stalled) is Action.STOP
-    assert action(*stalled[1:], comeback(6, Cause.NETWORK)) is Action.RESUME
-    assert action(*stalled, (Kind.SAVED, {"figures": {"step": 10}})) is Action.RESUME
-    assert action(*(comeback(job, Cause.PREEMPTED) for job in range(1, 7))) is Action.RESUME
+    assert action(*stalled[1:], comeback(6, Cause.NETWORK)) is Action.FROM_ZERO
+    assert action(*stalled, SAVED) is Action.SAME_NODES
+    assert action(*(comeback(job, Cause.PREEMPTED) for job in range(1, 7))) is Action.FROM_ZERO
 
 
 jobs = st.builds(
@@ -97,7 +113,7 @@ ACTIVE = (Way.REQUEUE, Way.RESUBMIT)
 @given(jobs, pasts, st.booleans())
 def test_a_cancelled_run_never_comes_back(job, past, recorded):
     history = make_history(*past, Kind.CANCELLED)
-    assert decide(job, history, DRAINED).action is not Action.RESUME
+    assert decide(job, history, DRAINED).action is Action.NOTHING
     assert choose_way(Attempt(7), job, history, recorded)[0] is Way.IMPOSSIBLE
 
 
@@ -117,6 +133,7 @@ def test_an_attempt_with_a_successor_gets_no_second(job, past, recorded):
         (None, False, Way.IMPOSSIBLE),
         (make_job(requeueable=False), False, Way.IMPOSSIBLE),
         (make_job(batch=False), False, Way.IMPOSSIBLE),
+        (make_job(heterogeneous=True), True, Way.IMPOSSIBLE),
         (make_job(state="COMPLETING"), True, Way.NONE_NEEDED),
         (make_job(state="COMPLETING", preempt_time=10, end_time=15), True, Way.NONE_NEEDED),
         (make_job(state="COMPLETING", preempt_time=10, end_time=10), True, Way.RESUBMIT),
@@ -125,3 +142,101 @@ def test_an_attempt_with_a_successor_gets_no_second(job, past, recorded):
 )
 def test_the_way_back(job, recorded, way):
     assert choose_way(Attempt(7), job, make_history(INTERRUPTED), recorded)[0] is way
+
+
+@pytest.mark.parametrize(("ended", "action"), [(70, Action.OTHER_NODES), (69, Action.NOTHING)])
+def test_a_fault_soon_after_the_end_reopens_a_stopped_job(ended, action):
+    history = make_history(SAVED, BUG, Kind.STOPPED)
+    assert decide(make_job(end_time=ended), history, DRAINED).action is action
+
+
+def test_a_node_that_went_down_takes_the_blame_and_an_admins_drain_does_not():
+    down = Node("n1", frozenset({"down", "not_responding"}), "Not responding", 110)
+    by_admin = Node("n1", frozenset({"idle", "drain"}), "new fans", 100)
+    assert decide(make_job(exit_code=1), make_history(), [down]).cause is Cause.NODE_FAILURE
+    assert decide(make_job(exit_code=1), make_history(), [by_admin]).action is Action.STOP
+
+
+@pytest.mark.parametrize(
+    ("suspect", "excluded", "sick", "avoid"),
+    [
+        ("n1", "", [], "n1"),
+        ("n1", "n4", [], "n1"),
+        ("n1", "n[3-4]", [], ""),  # too few would be left
+        ("n3", "", [], ""),  # not one of its own
+        ("n2", "", DRAINED, ""),  # it may come back mended
+    ],
+)
+def test_a_job_avoids_the_node_that_it_suspects_if_it_can(suspect, excluded, sick, avoid):
+    verdict = Kind.INTERRUPTED, {"cause": Cause.GPU_FAULT, "figures": {"suspect": suspect}}
+    assert decide(make_job(excluded=excluded), make_history(verdict), sick).avoid == avoid
+
+
+@pytest.mark.parametrize(
+    ("rules", "stops"),
+    [
+        ({"max_comebacks": 1}, True),
+        ({"max_comebacks": 2}, False),
+        ({"max_run_time": 98}, True),
+        ({"max_run_time": 100}, False),
+        ({"partitions": ("other",)}, True),
+        ({"partitions": ("other", "main")}, False),
+    ],
+)
+def test_a_sites_limits_stop_a_run_and_name_themselves(rules, stops):
+    history = make_history(Kind.SUBMITTED, comeback(6), SAVED, INTERRUPTED)
+    decision = decide(make_job(), history, [], **rules)
+    assert (decision.action is Action.STOP) is stops
+    assert (f"controller.{next(iter(rules))}" in decision.reason) is stops
+
+
+@pytest.mark.parametrize(
+    ("job", "is_in"),
+    [
+        ({"comment": "resurge"}, True),
+        ({"comment": "sweep 3, Resurge"}, True),
+        ({"comment": "no-resurge"}, False),
+        ({"partition": "short,train"}, True),
+        ({"partition": "training"}, False),
+        ({"partition": "train", "batch": False}, False),
+    ],
+)
+def test_opting_in(job, is_in):
+    assert opts_in(make_job(**job), ControllerConfig(opt_in_partitions=("train",))) is is_in
+
+
+def test_only_a_job_that_has_asked_comes_back_from_its_time_limit():
+    assert decide(make_job(state="TIMEOUT"), make_history(), []).action is Action.STOP
+    assert decide(
+        make_job(state="TIMEOUT", comment="resurge"), make_history(), []
+    ).action.brings_back
+
+
+@pytest.mark.parametrize(
+    ("failed", "successor", "deserved"),
+    [
+        ("NODE_FAIL", {}, True),
+        ("PREEMPTED", {}, False),
+        ("NODE_FAIL", {"node_count": 2}, False),
+        ("NODE_FAIL", {"uid": 12345}, False),
+        ("NODE_FAIL", {"handle": "8_[0-999]"}, False),
+    ],
+)
+def test_an_owner_cannot_talk_a_job_into_a_boost(failed, successor, deserved):
+    waiting = make_job(state="PENDING", **successor)
+    assert deserves_boost(Incident(make_job(state=failed)), waiting) is deserved
+
+
+@pytest.mark.parametrize(
+    ("dependency", "handle", "successor", "then"),
+    [
+        ("afterok:7(failed)", "7", 9, "afterok:9"),
+        ("afterok:7(failed),afterok:77(unfulfilled)", "7", 9, "afterok:77,afterok:9"),
+        ("afterok:7(failed)?afterany:3(unfulfilled)", "7", 9, "afterany:3?afterok:9"),
+        ("singleton(unfulfilled),afterok:5_*(failed)", "5_1", None, "singleton,afterok:5_*"),
+        ("afterany:7(unfulfilled),afterok:5_2(failed)", "5_1", None, None),
+    ],
+)
+def test_only_the_wait_for_success_is_handed_on(dependency, handle, successor, then):
+    ours = clauses_on(dependency, 7, handle)
+    assert (repointed(dependency, ours, successor) if ours else None) == then

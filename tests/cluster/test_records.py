@@ -3,17 +3,18 @@
 import os
 import sqlite3
 import stat
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import PLAIN_USER, make_job, needs_root
 
 from ckpt.runs.record import RunRecord
-from requeue.controller.errand import _bounded
+from requeue.controller.errand import bounded
 from requeue.ledger.ledger import Ledger
 from requeue.resubmit.claim import claim
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Attempt, Event, Kind
+from slurm_hooks.core.events import Attempt, Entry, Event, Kind
 
 
 @pytest.fixture
@@ -74,11 +75,29 @@ def test_the_ledger_stores_an_event_once_and_keeps_owners_apart(tmp_path):
     ledger = Ledger(tmp_path / "ledger.db", write=True)
     real = Event(run="7-1", attempt=Attempt(7), kind=Kind.STARTED, reason="'); DROP TABLE events")
     forged = Event(run="7-1", attempt=Attempt(8), kind=Kind.CANCELLED, reason="not mine")
-    assert ledger.add([real], owner=1000) == [real]
-    assert ledger.add([real], owner=1000) == []
-    ledger.add([forged], owner=1001)
+    assert ledger.add([Entry(real, 1000)]) == [real]
+    assert ledger.add([Entry(real, 1000)]) == []
+    ledger.add([Entry(forged, 1001)])
     assert Ledger.if_readable(tmp_path / "ledger.db").about_run("7") == [real]
-    assert stat.S_IMODE((tmp_path / "ledger.db").stat().st_mode) == 0o600
+    assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.glob("ledger.db*")} == {0o600}
+
+
+def test_retention_bounds_the_ledger_by_age_and_by_number(tmp_path):
+    ledger = Ledger(tmp_path / "ledger.db", write=True)
+    now = time.time()
+    events = [Event(time=now - age, node="n1", kind=Kind.NOTED, reason="") for age in (99, 3, 2, 1)]
+    ledger.add(Entry(event, None) for event in events)
+    ledger.prune(seconds=50, max_events=9)
+    assert ledger.about_node("n1") == events[1:]
+    ledger.prune(seconds=50, max_events=2)
+    assert ledger.about_node("n1") == events[2:]
+
+
+def test_the_first_successor_that_is_named_stands(record):
+    record.after(Attempt(7)).mkdir()
+    with ThreadPoolExecutor(8) as pool:
+        named = set(pool.map(lambda job: record.name_successor(Attempt(7), job), range(8, 40)))
+    assert named == {record.successor_of(Attempt(7))}
 
 
 def test_a_newer_ledger_is_left_alone(tmp_path):
@@ -89,7 +108,7 @@ def test_a_newer_ledger_is_left_alone(tmp_path):
 
 def test_what_an_owner_reports_is_bounded_and_cannot_speak_for_a_node():
     figures = {"step": "x", "successor": 2**70, "more": 1}
-    event = _bounded(
+    event = bounded(
         Event(node="n1", kind=Kind.DRAINED, reason="\x1b" + "x" * 9999, figures=figures)
     )
     assert (event.node, event.figures, event.reason) == (None, {}, "x" * 497 + "...")

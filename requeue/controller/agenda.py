@@ -1,0 +1,125 @@
+"""The incidents that await an errand, and whose turn it is. No I/O."""
+
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Container, Iterable
+from dataclasses import dataclass
+
+import msgspec
+
+from requeue.controller.incidents import Incident
+from slurm_hooks.core.formats import require_known
+from slurm_hooks.slurm.hurry import SETTLE_SECONDS
+
+VERSION = 1
+# A run that has lain for longer is left to its owner, who may have moved on.
+LONGEST_WAIT = 24 * 3600
+_FIRST_RETRY, _LONGEST_RETRY = 2, 120
+_JOBS_IN_AN_ERRAND = 50
+# An errand that is older than this waits for something, and keeps no one from starting theirs.
+_YOUNG_SECONDS, _MOST_YOUNG = 3, 16
+_MOST_FOR_AN_OWNER, _CROWD = 4, 32
+
+
+class Bookmark(msgspec.Struct):
+    """What a controller needs to pick up where another has stopped, and Slurm may forget."""
+
+    seen_until: float
+    open: list[Incident]
+    version: int = VERSION
+
+    def as_text(self) -> str:
+        # The standard library's JSON can carry paths that are not UTF-8; msgspec's cannot.
+        return json.dumps(msgspec.to_builtins(self))
+
+    @classmethod
+    def from_text(cls, text: str | None) -> "Bookmark | None":
+        try:
+            fields = json.loads(text or "")
+            require_known(fields["version"], VERSION, "the controller's bookmark")
+            return msgspec.convert(fields, cls)
+        except (ValueError, KeyError, TypeError, msgspec.ValidationError):
+            return None
+
+
+@dataclass(slots=True)
+class _Item:
+    incident: Incident
+    due: float
+    failures: int = 0
+    complaint: str = ""
+
+
+@dataclass(eq=False)
+class Errand:
+    incidents: list[Incident]  # of one owner
+    started: float
+
+    @property
+    def owner(self) -> int:
+        return self.incidents[0].job.uid
+
+
+class Agenda:
+    def __init__(self) -> None:
+        self._items: dict[object, _Item] = {}
+
+    @property
+    def open(self) -> list[Incident]:
+        return [item.incident for item in self._items.values() if item.due < math.inf]
+
+    def add(self, incidents: Iterable[Incident], now: float) -> None:
+        for incident in incidents:
+            due = now + SETTLE_SECONDS * bool(incident.job.waiting_after)
+            self._items.setdefault(incident.occasion, _Item(incident, due)).incident = incident
+
+    def update(
+        self, incidents: list[Incident], known: Container[int], now: float
+    ) -> list[Incident]:
+        """`known` are the ids that Slurm still has. Return the incidents that are given up."""
+        self.add(incidents, now)
+        current, given_up = {incident.occasion for incident in incidents}, []
+        for occasion in self._items.keys() - current:
+            item = self._items[occasion]
+            job = item.incident.job
+            is_owed = item.due < math.inf and job.ended and job.id not in known
+            if not is_owed or now > job.end_time + LONGEST_WAIT:
+                given_up += [item.incident] * is_owed
+                del self._items[occasion]
+        return given_up
+
+    def settle(self, incident: Incident) -> None:
+        if item := self._items.get(incident.occasion):
+            item.due = math.inf
+
+    def postpone(self, incident: Incident, complaint: str, now: float) -> bool:
+        """Return whether the complaint is news."""
+        if not (item := self._items.get(incident.occasion)):
+            return False
+        item.due = now + min(_FIRST_RETRY * 2**item.failures, _LONGEST_RETRY)
+        item.failures = min(item.failures + 1, 10)
+        is_news, item.complaint = complaint != item.complaint, complaint
+        return is_news
+
+    def next_errands(self, running: Collection[Errand], now: float) -> list[Errand]:
+        """Owners take turns, and one whose files hang uses up only their own share."""
+        busy = {incident.job.id for errand in running for incident in errand.incidents}
+        load = Counter(errand.owner for errand in running)
+        due = [i for i in self._items.values() if i.due <= now and i.incident.job.id not in busy]
+        due.sort(key=lambda item: (item.incident.looks_fine, item.failures, item.due))
+        groups = defaultdict(list)
+        for item in due:
+            job = item.incident.job
+            # After a failure a folder goes alone, so that it cannot hold up the owner's others.
+            groups[job.uid, job.gid, job.work_dir if item.failures else ""].append(item.incident)
+        waiting = []
+        for (owner, _, _), incidents in groups.items():
+            for start in range(0, len(incidents), _JOBS_IN_AN_ERRAND):
+                errand = Errand(incidents[start : start + _JOBS_IN_AN_ERRAND], now)
+                waiting.append((load[owner], errand))
+                load[owner] += 1
+        share = _MOST_FOR_AN_OWNER if len(running) < _CROWD else 1
+        allowed = [errand for turn, errand in sorted(waiting, key=lambda w: w[0]) if turn < share]
+        young = sum(now - errand.started < _YOUNG_SECONDS for errand in running)
+        return allowed[: max(0, _MOST_YOUNG - young)]

@@ -1,0 +1,123 @@
+"""The part of the controller that runs as the jobs' owner: read the record, decide, act, report."""
+
+import json
+import sys
+import time
+
+import msgspec
+
+from ckpt.runs.history import History
+from ckpt.runs.record import RunRecord
+from requeue.controller.incidents import Incident
+from requeue.controller.policy import Action, Decision, decide, opts_in
+from requeue.resubmit.resume import CannotResume, Comeback, resume
+from requeue.resubmit.successor import cancel_strays, is_stray
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.config import ControllerConfig, SlurmConfig
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import Event, Kind, one_line
+from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
+from slurm_hooks.slurm.hurry import start_now
+
+MAX_EVENTS = 20
+
+
+class Request(msgspec.Struct):
+    slurm: SlurmConfig
+    rules: ControllerConfig
+    incidents: list[Incident]
+
+
+class Report(msgspec.Struct):
+    events: list[Event] = []
+    error: str = ""  # why it must be tried again
+
+
+def deal_with(slurm: Slurm, rules: ControllerConfig, incident: Incident) -> list[Event]:
+    """Return the job's latest events."""
+    if incident.job.from_accounting:
+        incident = _with_restart_count(incident)
+    job, record = incident.job, RunRecord.of(incident.job)
+    if record is None and not opts_in(job, rules):
+        return []
+    if record and is_stray(record, job):
+        cancel_strays(slurm, record, [job])
+        return []
+    if job.state == "PENDING" and not job.waiting_after:
+        return []
+    decision = decide(incident, record.history() if record else History([]), rules, time.time())
+    if record is None:
+        if decision.action is Action.NOTHING or decision.cause is Cause.CANCELLED:
+            return []
+        if decision.action is Action.STOP and not job.asks_for_resurge:  # leave no litter
+            return [_stopped(incident, decision.cause, decision.reason)]
+        try:
+            record = RunRecord.open(job)
+        except (PermissionError, FileNotFoundError) as error:
+            return [_stopped(incident, decision.cause, f"it can have no record: {error}")]
+    _carry_out(slurm, record, incident, decision)
+    history = record.history()
+    last_save = history.last(Kind.SAVED, attempt=incident.attempt)
+    events = [e for e in history.events if e.kind is not Kind.SAVED or e is last_save]
+    return [event for event in events if event.attempt and event.attempt.job == job.id]
+
+
+def _carry_out(slurm: Slurm, record: RunRecord, incident: Incident, decision: Decision) -> None:
+    job, attempt, (action, cause, reason, avoid) = incident.job, incident.attempt, decision
+
+    def note_once(kind: Kind, reason: str) -> None:
+        earlier = record.history().all(kind, attempt=attempt)
+        if all(event.reason != one_line(reason) for event in earlier):
+            record.append(kind, attempt, reason, cause)
+
+    if action.brings_back:
+        try:
+            resume(slurm, record, Comeback(attempt, cause, reason, avoid, job.running), wait=False)
+        except CannotResume as error:
+            note_once(Kind.STOPPED, f"not brought back: {error}")
+            return
+        except SlurmError as error:
+            if not isinstance(error, Unreachable):  # such as a limit on submitted jobs
+                note_once(Kind.TROUBLE, f"not back yet, and will be tried again: {error}")
+            raise
+        if job.waiting_after and (fresh := slurm.job(job.id)) and fresh.waiting_after == attempt:
+            start_now(slurm, fresh)
+        if action is Action.FROM_ZERO and record.history().last(Kind.TRAINING):
+            note_once(Kind.TROUBLE, "ALL PROGRESS IS LOST: it never saved; save sooner")
+    elif job.state == "CANCELLED" and action is Action.STOP:
+        note_once(Kind.CANCELLED, reason)
+    elif action is Action.STOP:
+        note_once(Kind.STOPPED, f"not brought back: {reason}")
+
+
+def _stopped(incident: Incident, cause: Cause, reason: str) -> Event:
+    when, said = float(incident.job.end_time), one_line(f"not brought back: {reason}")
+    return Event(time=when, attempt=incident.attempt, kind=Kind.STOPPED, cause=cause, reason=said)
+
+
+def _with_restart_count(incident: Incident) -> Incident:
+    """Accounting does not tell it, so it is that of the job's latest start in the record."""
+    job = incident.job
+    record = RunRecord.of(msgspec.structs.replace(job, submit_time=0))
+    events = record.history().events if record else []
+    seen = (e.attempt.restarts for e in events if e.attempt and e.attempt.job == job.id)
+    job = msgspec.structs.replace(job, restarts=max([job.restarts, *seen]))
+    return msgspec.structs.replace(incident, job=job)
+
+
+def main() -> None:
+    request = msgspec.convert(json.load(sys.stdin), Request)
+    slurm, reports = Slurm(request.slurm), []
+    unreachable = ""  # once slurmctld is silent, each further job would only wait as long
+    for incident in request.incidents:
+        try:
+            events = [] if unreachable else deal_with(slurm, request.rules, incident)
+            reports.append(Report(events[-MAX_EVENTS:], unreachable))
+        except (ResurgeError, OSError) as error:
+            reports.append(Report(error=one_line(str(error))))
+            unreachable = reports[-1].error if isinstance(error, Unreachable) else ""
+    sys.stdout.buffer.write(b"\n" + msgspec.json.encode(reports))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""The controller's ledger and peers. Their trouble must never keep a job from coming back."""
+
+import logging
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from requeue.controller.agenda import Bookmark
+from requeue.ledger.ledger import Ledger, ledger_path
+from requeue.ledger.peers import Peers
+from slurm_hooks.core.config import Config
+from slurm_hooks.core.events import Entry, Event, Kind
+from slurm_hooks.core.log import log
+
+_SECONDS_BETWEEN_PRUNES = 600
+_SECONDS_BETWEEN_BOOKMARKS = 10  # unless the open incidents change
+
+
+class Books:
+    def __init__(self, config: Config) -> None:
+        self._rules = config.controller
+        self.ledger = Ledger(ledger_path(config.controller), write=True)
+        self.peers = Peers(config.redis) if config.redis.url else None
+        self.trouble = ""
+        self._next_prune = 0.0
+        self._bookmark = Bookmark(0, [])
+        if self.peers and self.peers.server.is_open_to_all():
+            log.error("any user can write to Redis; give it a password, in redis.password_file")
+
+    def record(self, entries: list[Entry]) -> None:
+        events = [entry.event for entry in entries]
+        with self._guarded():
+            events = self.ledger.add(entries, unsent=self.peers is not None)
+        _tell(events)
+
+    def tend(self) -> None:
+        with self._guarded():
+            if self.peers:
+                _tell(self.peers.exchange_events(self.ledger))
+            if time.monotonic() >= self._next_prune:
+                self._next_prune = time.monotonic() + _SECONDS_BETWEEN_PRUNES
+                self.ledger.prune(self._rules.retention, self._rules.max_events)
+
+    def drained_nodes(self) -> set[str]:
+        with self._guarded():
+            return self.ledger.drained_nodes()
+        return set()
+
+    def bookmark(self) -> Bookmark | None:
+        """The newer of our own and the last leader's."""
+        texts = [self.peers.bookmark() if self.peers else None]
+        with self._guarded():
+            texts.append(self.ledger.note("bookmark"))
+        found = filter(None, map(Bookmark.from_text, texts))
+        return max(found, key=lambda bookmark: bookmark.seen_until, default=None)
+
+    def keep(self, bookmark: Bookmark, *, share: bool) -> None:
+        is_recent = bookmark.seen_until < self._bookmark.seen_until + _SECONDS_BETWEEN_BOOKMARKS
+        if is_recent and bookmark.open == self._bookmark.open:
+            return
+        self._bookmark, text = bookmark, bookmark.as_text()
+        if self.peers and share:
+            self.peers.share_bookmark(text)
+        with self._guarded():
+            self.ledger.set_note("bookmark", text)
+            self.trouble = ""
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OverflowError) as error:
+            if str(error) != self.trouble:
+                log.error("cannot use the ledger: %s; jobs still come back", error)
+            self.trouble = str(error)
+
+
+def _tell(events: list[Event]) -> None:
+    for event in events:
+        level = logging.WARNING if event.kind in (Kind.TROUBLE, Kind.STOPPED) else logging.INFO
+        who = event.node or (f"job {event.attempt}" if event.attempt else "controller")
+        log.log(level, "%s: %s", who, event.reason)

@@ -1,0 +1,83 @@
+"""From Slurm's jobs and nodes to the jobs that need a decision, each with its evidence. Pure."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+import msgspec
+
+from ckpt.runs.record import predecessor_of
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.events import Attempt, one_line
+from slurm_hooks.slurm.model import Job, Node
+
+
+class Fault(msgspec.Struct, frozen=True):
+    node: str
+    time: int
+    cause: Cause
+    reason: str
+
+
+class Incident(msgspec.Struct, frozen=True):
+    """A job that has ended, waits after a requeue, has lost its batch host, or may be a stray."""
+
+    job: Job
+    fault: Fault | None = None  # the first of its nodes'
+    room: int = 0  # the nodes in service in its partition
+
+    @property
+    def attempt(self) -> Attempt:
+        return self.job.waiting_after or self.job.attempt
+
+    @property
+    def occasion(self) -> tuple[Attempt, str, bool]:
+        """What, when it changes, calls for a new decision."""
+        return self.job.attempt, self.job.state, self.fault is not None
+
+    @property
+    def looks_fine(self) -> bool:
+        return self.job.state == "COMPLETED" and not (self.job.highest_step_exit_code or self.fault)
+
+
+class Survey:
+    def __init__(self, nodes: Iterable[Node], late_fault_window: float) -> None:
+        self._window = late_fault_window
+        self._faults: dict[str, Fault] = {}
+        self._down: set[str] = set()
+        self._room: Counter[str] = Counter()
+        for node in nodes:
+            if "down" in node.states:
+                self._down.add(node.name)
+            if fault := _fault_of(node):
+                self._faults[node.name] = fault
+            elif not node.out_of_service:
+                self._room.update(node.partitions)
+
+    def incidents(self, jobs: Iterable[Job], ran_on: Mapping[int, str]) -> Iterator[Incident]:
+        """`ran_on` has the nodes of requeued jobs, which Slurm no longer shows."""
+        for job in jobs:
+            if job.ended:
+                yield self.incident(job)
+            elif job.waiting_after:
+                yield self.incident(msgspec.structs.replace(job, nodes=ran_on.get(job.id, "")))
+            elif job.running and job.batch and job.batch_host in self._down:
+                yield Incident(job, self._faults[job.batch_host], self._room[job.partition])
+            elif job.held_by_user and predecessor_of(job):
+                yield Incident(job)
+
+    def incident(self, job: Job) -> Incident:
+        faults = [self._faults[name] for name in job.hosts if name in self._faults]
+        first = min(faults, key=lambda fault: fault.time, default=None)
+        if first and job.ended and first.time > job.end_time + self._window:
+            first = None
+        return Incident(job, first, self._room[job.partition])
+
+
+def _fault_of(node: Node) -> Fault | None:
+    if node.drained_by_resurge:
+        reason = f"{node.name} was drained: {one_line(node.fault)}"
+        return Fault(node.name, node.drained_at, node.case.cause, reason)
+    if "down" in node.states:
+        reason = f"{node.name} is down: {one_line(node.reason)}"
+        return Fault(node.name, node.reason_time, Cause.NODE_FAILURE, reason)
+    return None

@@ -1,0 +1,73 @@
+"""The owner's jobs that wait for a run to succeed, and must wait for its next job instead."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from ckpt.runs.record import RunRecord
+from slurm_hooks.core.events import Attempt, Kind
+from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
+from slurm_hooks.slurm.model import Job
+
+
+def clauses_on(dependency: str, job_id: int, handle: str = "") -> list[str]:
+    """Those parts of a dependency, as Slurm shows it, that wait for this job's success."""
+    names = {str(job_id), handle, f"{handle.partition('_')[0]}_*"}
+    wanted = {f"{kind}:{name}" for kind in ("afterok", "aftercorr") for name in names}
+    return [clause for clause in _clauses(dependency) if clause in wanted]
+
+
+def repointed(dependency: str, ours: list[str], successor: int | None) -> str:
+    """`ours` may be gone from `dependency`. After a requeue, naming them again revives them."""
+    others = [clause for clause in _clauses(dependency) if clause not in ours]
+    renewed = [f"afterok:{successor}"] if successor else ours
+    return ("?" if "?" in dependency else ",").join(dict.fromkeys(others + renewed))
+
+
+def hold_dependants(slurm: Slurm, record: RunRecord, attempt: Attempt) -> None:
+    """Until `follow`: a trailing `echo` makes an interrupted job COMPLETED, and starts them."""
+    jobs = slurm.jobs(owner=os.geteuid())
+    handle = next((job.handle for job in jobs if job.id == attempt.job), "")
+    for job in jobs:
+        if job.state == "PENDING" and (ours := clauses_on(job.dependency, attempt.job, handle)):
+            reason = f"job {job.handle} depends on this run, and is held until it is back"
+            figures = {"dependant": job.id, "was_held": int(job.reason.startswith("JobHeld"))}
+            record.append(Kind.HELD, attempt, reason, None, clauses=",".join(ours), **figures)
+            if not figures["was_held"]:
+                with _forgiving(record, attempt, job):
+                    slurm.hold(job)
+
+
+def follow(
+    slurm: Slurm, record: RunRecord, attempt: Attempt, jobs: Iterable[Job], successor: int | None
+) -> None:
+    """`jobs` are the owner's, and `successor` is None after a requeue."""
+    jobs = list(jobs)
+    handle = next((job.handle for job in jobs if job.id == attempt.job), "")
+    holds = reversed(record.history().all(Kind.HELD, attempt=attempt))
+    held = {event.figures["dependant"]: event.figures for event in holds}
+    for job in (job for job in jobs if job.state == "PENDING"):
+        ours = clauses_on(job.dependency, attempt.job, handle)
+        if hold := held.get(job.id):
+            ours = str(hold["clauses"]).split(",")
+        if ours:
+            with _forgiving(record, attempt, job):
+                slurm.update_job(job, Dependency=repointed(job.dependency, ours, successor))
+                if hold and not hold["was_held"]:
+                    slurm.release(job)
+
+
+def _clauses(dependency: str) -> list[str]:
+    return re.findall(r"[^,?]+", re.sub(r"\(\w+\)", "", dependency))
+
+
+@contextmanager
+def _forgiving(record: RunRecord, attempt: Attempt, dependant: Job) -> Iterator[None]:
+    """The run comes back even if Slurm refuses to change one of its dependants."""
+    try:
+        yield
+    except Unreachable:
+        raise
+    except SlurmError as error:
+        record.append(Kind.TROUBLE, attempt, f"job {dependant.handle} cannot follow: {error}")

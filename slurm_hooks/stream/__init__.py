@@ -1,0 +1,1 @@
+"""Events to and from Redis, which is optional."""
