@@ -7,6 +7,8 @@
 mode: enforce
 
 slurm:
+  # What reads all jobs and all nodes: commands, or a pyslurm made for this release of Slurm.
+  backend: commands
   # The folder of squeue and its kin. Empty: search PATH, /usr/local/bin and /usr/bin.
   # Hooks get no PATH from Slurm, so set this if Slurm lives anywhere else.
   bin_dir: ""

@@ -21,6 +21,7 @@ AbsolutePath = Annotated[str, msgspec.Meta(pattern="^/")]
 
 
 class SlurmConfig(Section, frozen=True):
+    backend: Literal["commands", "pyslurm"] = "commands"
     bin_dir: str = ""
     conf: str = ""
     timeout: Duration = Duration(20)

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -11,11 +12,13 @@ from typing import Any, TypeVar
 from slurm_hooks.core.config import SlurmConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import one_line
+from slurm_hooks.slurm.hostlist import numbers, ranges
 from slurm_hooks.slurm.model import Job, Node
 from slurm_hooks.slurm.parsing import (
-    JOB_FIELDS,
-    NODE_FIELDS,
-    PAST_JOB_FIELDS,
+    JOB_COLUMNS,
+    NODE_COLUMNS,
+    PAST_JOB_COLUMNS,
+    Columns,
     parse_jobs,
     parse_nodes,
     parse_past_jobs,
@@ -26,6 +29,9 @@ T = TypeVar("T")
 
 # Preferences such as SQUEUE_USERS would hide jobs from us, and SCANCEL_INTERACTIVE would prompt.
 _PREFERENCES = ("SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_", "SACCT_")
+# Times in seconds, and lists of array tasks in full.
+_FORMS = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
+_TASKS = re.compile(r"([0-9]+)_\[([-0-9,:]+)[%\]]")
 _UNREACHABLE = re.compile("Unable to contact slurm controller|Socket timed out|Zero Bytes")
 
 
@@ -48,8 +54,12 @@ class Slurm:
         """The jobs that Slurm remembers. As a `name`, an array's bare id means all its tasks."""
         wanted = {"jobs": name, "user": owner, "nodelist": node}
         filters = [f"--{key}={value}" for key, value in wanted.items() if value not in ("", None)]
+        if self.config.backend == "pyslurm" and not filters:
+            return self._from_pyslurm("jobs", parse_jobs)
+        # Without --array, squeue hides a requeued task among those that have yet to start.
+        squeue = ["squeue", "--states=all", "--array", "--sort=i", *filters]
         try:
-            return self._table(["squeue", "--states=all", *filters], JOB_FIELDS, parse_jobs)
+            return self._table(squeue, JOB_COLUMNS, parse_jobs)
         except SlurmError as error:
             if "Invalid job id" in str(error):
                 return []
@@ -64,6 +74,10 @@ class Slurm:
         """Those that have not ended."""
         return [job for job in self.jobs(node=node) if not job.ended]
 
+    def excluded_nodes(self, job: Job) -> str:
+        """A call of its own, since squeue's --Format has no such field before 24.05."""
+        return self._ask(job, "%x")
+
     def past_jobs(self, *, name: str = "", since: float = 0, owner: int | None = None) -> list[Job]:
         """Ended jobs as accounting knows them. Empty on a cluster without accounting."""
         if "slurmdbd" not in self.setting("AccountingStorageType"):
@@ -72,7 +86,7 @@ class Slurm:
         start = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(since))
         text = self.run(
             *("sacct", "--allocations", "--noheader", "--parsable", f"--delimiter={separator}"),
-            f"--format={','.join(PAST_JOB_FIELDS)}",
+            f"--format={','.join(field for field, _ in PAST_JOB_COLUMNS.values())}",
             f"--jobs={name}" if name else f"--starttime={start}",
             "--allusers" if owner is None else f"--uid={owner}",
         )
@@ -80,11 +94,14 @@ class Slurm:
         return [job for job in jobs if job.ended]
 
     def nodes(self) -> dict[str, Node]:
-        return self._table(["sinfo", "--Node"], NODE_FIELDS, parse_nodes)
+        if self.config.backend == "pyslurm":
+            return self._from_pyslurm("nodes", parse_nodes)
+        # Not --Node: sinfo's time grows with the nodes times the rows that it prints.
+        return self._table(["sinfo"], NODE_COLUMNS, parse_nodes)
 
     def node(self, name: str) -> Node:
         """Asking for one costs slurmctld much less than asking for all."""
-        found = self._table(["sinfo", "--Node", f"--nodes={name}"], NODE_FIELDS, parse_nodes)
+        found = self._table(["sinfo", "--Node", f"--nodes={name}"], NODE_COLUMNS, parse_nodes)
         return find_node(found, name)
 
     def setting(self, name: str) -> str:
@@ -92,10 +109,12 @@ class Slurm:
         return match[1] if match else ""
 
     def update_node(self, name: str, **changes: str) -> None:
+        if "Reason" in changes:  # scontrol takes a quotation mark off each end
+            changes["Reason"] = f'"{changes["Reason"]}"'
         self._update(NodeName=name, **changes)
 
     def update_job(self, job: Job, **changes: str) -> None:
-        self._update(JobId=job.handle, **changes)
+        self._update(JobId=self._target(job), **changes)
 
     def requeue(self, job: Job) -> None:
         """A job that was running is requeued only if it still is: a requeue undoes scancel."""
@@ -103,17 +122,17 @@ class Slurm:
 
     def hold(self, job: Job) -> None:
         """Its owner may release it. A running job goes on, and is held when it is requeued."""
-        self.run("scontrol", "uhold", job.handle)
+        self.run("scontrol", "uhold", self._target(job))
 
     def reboot(self, name: str, reason: str) -> None:
         """With no next state, a drained node stays drained."""
         self.run("scontrol", "reboot", f"reason={reason}", name)
 
     def release(self, job: Job) -> None:
-        self.run("scontrol", "release", job.handle)
+        self.run("scontrol", "release", self._target(job))
 
     def cancel(self, job: Job) -> None:
-        self.run("scancel", job.handle)
+        self.run("scancel", self._target(job))
 
     def submit(self, arguments: Sequence[str], **options: Any) -> int:
         """Return the new job's id. `options` go to subprocess.run."""
@@ -135,12 +154,14 @@ class Slurm:
 
     def run(self, name: str, *arguments: str, **options: Any) -> str:
         """Run one of Slurm's commands and return its output. `options` go to subprocess.run."""
+        return self._output(name, [self.command(name), *arguments], **options)
+
+    def _output(self, name: str, argv: list[str], **options: Any) -> str:
         if "env" not in options:
-            plain = {k: v for k, v in os.environ.items() if not k.startswith(_PREFERENCES)}
-            options["env"] = self.environment({**plain, "SLURM_TIME_FORMAT": "%s"})
+            options["env"] = self._plain_environment()
         try:
             done = subprocess.run(
-                [self.command(name), *arguments],
+                argv,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 timeout=self.config.timeout,
@@ -154,14 +175,39 @@ class Slurm:
             raise refusal(name, os.fsdecode(done.stderr or done.stdout))
         return os.fsdecode(done.stdout)
 
+    def _plain_environment(self) -> dict[str, str]:
+        plain = {k: v for k, v in os.environ.items() if not k.startswith(_PREFERENCES)}
+        return self.environment(plain | _FORMS)
+
+    def _ask(self, job: Job, code: str) -> str:
+        """One field, by its code in squeue's --format."""
+        text = self.run("squeue", "--states=all", f"--format=%A {code}", f"--jobs={job.id}")
+        match = re.search(rf"^{job.id} (.*)$", text, re.M)
+        return match[1] if match else ""
+
+    def _target(self, job: Job) -> str:
+        """Waiting tasks are listed afresh: of 1-99:2, `squeue --array` leaves out the last."""
+        if "[" in job.handle and (match := _TASKS.match(self._ask(job, "%i"))):
+            tasks = ranges(map(int, numbers(match[2])))  # scontrol takes neither :2 nor %2
+            return f"{match[1]}_[{tasks}]"
+        return job.handle
+
     def _update(self, **fields: str) -> None:
         self.run("scontrol", "update", *(f"{key}={value}" for key, value in fields.items()))
 
-    def _table(self, argv: list[str], fields: tuple[str, ...], parse: Callable[[str, str], T]) -> T:
+    def _table(self, argv: list[str], columns: Columns, parse: Callable[[str, str], T]) -> T:
         separator = _new_separator()
-        layout = ",".join(f"{field}:{separator}" for field in fields)
-        text = self.run(*argv, "--all", "--noheader", f"--Format={layout}")
+        layout = ",".join(f"{field}:{separator}" for field, _ in columns.values())
+        # With no TZ, libc looks at /etc/localtime for each time that is printed.
+        env = self._plain_environment() | {"TZ": "UTC0"}
+        text = self.run(*argv, "--all", "--noheader", f"--Format={layout}", env=env)
         return _understood(argv[0], parse, text, separator)
+
+    def _from_pyslurm(self, table: str, parse: Callable[[str, str], T]) -> T:
+        separator, version = _new_separator(), self.run("sinfo", "--version")
+        argv = [sys.executable, "-m", "slurm_hooks.slurm.library", table, separator, version]
+        # Away from the caller's folder, which `python -m` would import from.
+        return _understood("pyslurm", parse, self._output("pyslurm", argv, cwd="/"), separator)
 
 
 def _new_separator() -> str:

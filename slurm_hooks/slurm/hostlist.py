@@ -2,9 +2,11 @@
 
 import itertools
 import re
+from collections.abc import Iterable
 
 _ITEM = re.compile(r"(?:[^,\[]|\[[^\]]*\])+")
 _BRACKETS = re.compile(r"\[([^\]]*)\]")
+_RANGE = re.compile(r"([0-9]+)(?:-([0-9]+))?(?::([0-9]+))?")
 
 
 def expand(host_list: str) -> list[str]:
@@ -12,15 +14,25 @@ def expand(host_list: str) -> list[str]:
     names: list[str] = []
     for item in _ITEM.findall(host_list):
         parts = enumerate(_BRACKETS.split(item))
-        choices = [_numbers(part) if index % 2 else [part] for index, part in parts]
+        choices = [numbers(part) if index % 2 else [part] for index, part in parts]
         names += map("".join, itertools.product(*choices))
     return names
 
 
-def _numbers(ranges: str) -> list[str]:
-    bounds = (text.partition("-") for text in ranges.split(","))
-    return [
-        str(number).zfill(len(first))
-        for first, _, last in bounds
-        for number in range(int(first), int(last or first) + 1)
-    ]
+def ranges(ascending: Iterable[int]) -> str:
+    """Numbers as Slurm writes them between brackets, such as 0-3,7."""
+    runs = itertools.groupby(enumerate(ascending), lambda pair: pair[1] - pair[0])
+    ends = ((first[1], len(rest)) for _, (first, *rest) in runs)
+    return ",".join(f"{first}-{first + more}" if more else str(first) for first, more in ends)
+
+
+def numbers(listed: str) -> list[str]:
+    """Each number in a list such as 08-11,14. An array's tasks may have a step, as in 0-8:2."""
+    found: list[str] = []
+    for text in listed.split(","):
+        if not (match := _RANGE.fullmatch(text)):
+            raise ValueError(f"{text!r} is not a range")
+        first, last, step = match.groups()
+        span = range(int(first), int(last or first) + 1, int(step or 1))
+        found += (str(number).zfill(len(first)) for number in span)
+    return found

@@ -1,4 +1,4 @@
-"""The text of squeue and sinfo, turned into jobs and nodes.
+"""The text of squeue, sinfo and sacct, turned into jobs and nodes.
 
 Their JSON is missing or ignores filters in Slurm 22.05 and has changed shape since, so each
 field is followed by a random separator instead, which no job name or reason can imitate.
@@ -6,140 +6,150 @@ field is followed by a random separator instead, which no job name or reason can
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from itertools import groupby, repeat
+from typing import Any
 
+from msgspec.structs import replace
+
+from slurm_hooks.slurm.hostlist import expand, ranges
 from slurm_hooks.slurm.model import Job, Node
 
-JOB_FIELDS = (
-    *("JobID", "JobArrayID", "RestartCnt", "State", "Reason", "UserID", "GroupID", "BatchFlag"),
-    *("Requeue", "BatchHost", "NodeList", "WorkDir", "Command", "SubmitTime", "StartTime"),
-    *("EndTime", "PreemptTime", "exit_code", "DerivedEC", "NumNodes", "Name", "admin_comment"),
-    *("Comment", "Partition", "Dependency", "ExcNodes", "HetJobID"),
-)
-PAST_JOB_FIELDS = (
-    *("JobIDRaw", "JobID", "State", "UID", "GID", "Partition", "NodeList", "NNodes", "WorkDir"),
-    *("Submit", "Start", "End", "ExitCode", "DerivedExitCode", "JobName", "Comment"),
-)
-NODE_FIELDS = (
-    "NodeList",
-    "StateComplete",
-    "Reason",
-    "TimeStamp",
-    "Comment",
-    "PartitionName",
-    "Gres",
-)
-_GPUS = re.compile(r"(?:^|,)gpu:(?:[^,:(]+:)*(\d+)(?=$|[,(])")  # as in gpu:h100:8(S:0-1)
+# For each of our attributes, Slurm's name for the field and how to read it.
+Columns = Mapping[str, tuple[str, Callable[[str], Any]]]
+
+_GPUS = re.compile(r"(?:^|,)gpu:(?:[^,:(]+:)*([0-9]+)(?=$|[,(])")  # as in gpu:h100:8(S:0-1)
 
 
-def parse_jobs(text: str, separator: str) -> list[Job]:
-    return [
-        Job(
-            id=int(row["JobID"]),
-            handle=row["JobArrayID"],
-            restarts=int(row["RestartCnt"]),
-            state=row["State"],
-            reason=row["Reason"],
-            uid=int(row["UserID"]),
-            gid=int(row["GroupID"]),
-            batch=row["BatchFlag"] != "0",
-            requeueable=row["Requeue"] != "0",
-            heterogeneous=_number(row["HetJobID"]) > 0,
-            partition=row["Partition"],
-            batch_host=row["BatchHost"],
-            nodes=row["NodeList"],
-            node_count=_number(row["NumNodes"].partition("-")[0]),
-            excluded=_text(row["ExcNodes"]),
-            dependency=_text(row["Dependency"]),
-            name=row["Name"],
-            comment=_text(row["Comment"]),
-            admin_comment=_text(row["admin_comment"]),
-            work_dir=row["WorkDir"],
-            command=row["Command"],
-            submit_time=_number(row["SubmitTime"]),
-            start_time=_number(row["StartTime"]),
-            end_time=_number(row["EndTime"]),
-            preempt_time=_number(row["PreemptTime"]),
-            exit_code=_exit_code(row["exit_code"]),
-            highest_step_exit_code=_exit_code(row["DerivedEC"]),
-        )
-        for row in _rows(text, separator, JOB_FIELDS)
-    ]
+def _integer(text: str) -> int:
+    if not text.isascii():  # int() takes the digits of any script
+        raise ValueError(f"{text!r} is not a number")
+    return int(text)
 
 
-def parse_past_jobs(text: str, separator: str) -> list[Job]:
-    """What sacct prints. It knows neither a job's restart count nor its script."""
-    return [
-        Job(
-            id=int(row["JobIDRaw"]),
-            handle=row["JobID"],
-            state=row["State"].partition(" ")[0],  # as in "CANCELLED by 1000"
-            uid=int(row["UID"]),
-            gid=int(row["GID"]),
-            heterogeneous="+" in row["JobID"],
-            partition=row["Partition"],
-            nodes=row["NodeList"].removeprefix("None assigned"),
-            node_count=_number(row["NNodes"]),
-            name=row["JobName"],
-            comment=row["Comment"],
-            work_dir=row["WorkDir"],
-            submit_time=_number(row["Submit"]),
-            start_time=_number(row["Start"]),
-            end_time=_number(row["End"]),
-            exit_code=_exit_code(row["ExitCode"]),
-            highest_step_exit_code=_exit_code(row["DerivedExitCode"]),
-        )
-        for row in _rows(text, separator, PAST_JOB_FIELDS)
-    ]
+def _number(text: str) -> int:
+    """Slurm writes N/A, None, Unknown and more for one that is not set."""
+    return _integer(text) if text[:1].isdigit() else 0
 
 
-def parse_nodes(text: str, separator: str) -> dict[str, Node]:
-    """A node in several partitions is listed once for each."""
-    nodes: dict[str, Node] = {}
-    for row in _rows(text, separator, NODE_FIELDS):
-        name = row["NodeList"]
-        others = nodes[name].partitions if name in nodes else frozenset()
-        nodes[name] = Node(
-            name=name,
-            states=frozenset(row["StateComplete"].lower().split("+")),
-            reason="" if row["Reason"] == "none" else row["Reason"],
-            reason_time=_number(row["TimeStamp"]),
-            comment=_text(row["Comment"]),
-            partitions=others | {row["PartitionName"]},
-            gpus=sum(map(int, _GPUS.findall(row["Gres"]))),
-        )
-    return nodes
-
-
-def submitted_id(text: str) -> int | None:
-    """The job's id in what sbatch printed, with --parsable or without."""
-    match = re.search(r"^(?:Submitted batch job )?(\d+)(?:$|;| on cluster)", text, re.MULTILINE)
-    return int(match[1]) if match else None
-
-
-def _rows(text: str, separator: str, fields: tuple[str, ...]) -> Iterator[dict[str, str]]:
-    *cells, rest = text.split(separator)
-    if rest.strip() or len(cells) % len(fields):
-        raise ValueError(f"expected rows of {len(fields)} fields")
-    for start in range(0, len(cells), len(fields)):
-        first, *others = cells[start : start + len(fields)]
-        yield dict(zip(fields, [first.strip(), *others], strict=True))
+def _unsigned(text: str) -> int:
+    """Slurm 22.05 prints a uid above 2**31 as a negative number."""
+    return _integer(text) % 2**32
 
 
 def _text(text: str) -> str:
     return "" if text == "(null)" else text
 
 
-def _number(text: str) -> int:
-    """Slurm writes N/A, None, Unknown and more for one that is not set."""
-    return int(text) if text.isdigit() else 0
-
-
 def _exit_code(text: str) -> int:
     """Slurm 22.05 prints a wait status (19200), and later releases code:signal (75:0)."""
+    if text in ("", "-2"):  # how each prints one that is not set
+        return 0
     if ":" in text:
-        code, signal = map(int, text.split(":"))
+        code, signal = map(_integer, text.split(":"))
     else:
-        status = int(text) & 0xFFFF
+        status = _integer(text) & 0xFFFF
         code, signal = os.WEXITSTATUS(status), os.WTERMSIG(status)
     return 128 + signal if signal else code
+
+
+JOB_COLUMNS: Columns = {
+    "id": ("JobID", _integer),
+    "handle": ("JobArrayID", str),
+    "restarts": ("RestartCnt", _integer),
+    "state": ("State", str),
+    "reason": ("Reason", str),
+    "uid": ("UserID", _unsigned),
+    "gid": ("GroupID", _unsigned),
+    "batch": ("BatchFlag", lambda text: _integer(text) != 0),
+    "requeueable": ("Requeue", lambda text: _integer(text) != 0),
+    "heterogeneous": ("HetJobID", lambda text: _number(text) > 0),
+    "partition": ("Partition", str),
+    "batch_host": ("BatchHost", lambda text: "" if text == "n/a" else text),
+    "nodes": ("NodeList", str),
+    "node_count": ("NumNodes", lambda text: _number(text.partition("-")[0])),
+    "dependency": ("Dependency", _text),
+    "name": ("Name", str),
+    "comment": ("Comment", _text),
+    "admin_comment": ("admin_comment", _text),
+    "work_dir": ("WorkDir", str),
+    "command": ("Command", _text),
+    "submit_time": ("SubmitTime", _number),
+    "start_time": ("StartTime", _number),
+    "end_time": ("EndTime", _number),
+    "preempt_time": ("PreemptTime", _number),
+    "exit_code": ("exit_code", _exit_code),
+    "highest_step_exit_code": ("DerivedEC", _exit_code),
+}
+# sacct knows neither a job's restart count (before 24.11) nor its script.
+PAST_JOB_COLUMNS: Columns = {
+    "id": ("JobIDRaw", _integer),
+    "handle": ("JobID", str),
+    "state": ("State", lambda text: text.partition(" ")[0]),  # as in "CANCELLED by 1000"
+    "uid": ("UID", _unsigned),
+    "gid": ("GID", _unsigned),
+    "partition": ("Partition", str),
+    "nodes": ("NodeList", lambda text: text.removeprefix("None assigned")),
+    "node_count": ("NNodes", _number),
+    "name": ("JobName", str),
+    "comment": ("Comment", str),
+    "work_dir": ("WorkDir", str),
+    "submit_time": ("Submit", _number),
+    "start_time": ("Start", _number),
+    "end_time": ("End", _number),
+    "exit_code": ("ExitCode", _exit_code),
+    "highest_step_exit_code": ("DerivedExitCode", _exit_code),
+}
+NODE_COLUMNS: Columns = {
+    "names": ("NodeList", lambda text: expand(text.strip())),
+    "states": ("StateComplete", lambda text: frozenset(text.lower().split("+"))),
+    "reason": ("Reason", lambda text: "" if text == "none" else text),
+    "reason_time": ("TimeStamp", _number),
+    "comment": ("Comment", _text),
+    "partitions": ("PartitionName", lambda text: frozenset([text])),
+    "gpus": ("Gres", lambda text: sum(map(int, _GPUS.findall(text)))),
+}
+
+
+def parse_jobs(text: str, separator: str) -> list[Job]:
+    """The tasks that still wait in an array's own record share its id, and become one job."""
+    jobs = []
+    rows = (Job(**row) for row in _rows(text, separator, JOB_COLUMNS))
+    for _, (job, *others) in groupby(rows, lambda job: job.id):
+        if others:
+            tasks = [_integer(task.handle.partition("_")[2]) for task in (job, *others)]
+            job = replace(job, handle=f"{job.handle.partition('_')[0]}_[{ranges(tasks)}]")
+        jobs.append(job)
+    return jobs
+
+
+def parse_past_jobs(text: str, separator: str) -> list[Job]:
+    rows = _rows(text, separator, PAST_JOB_COLUMNS)
+    return [Job(**row, heterogeneous="+" in row["handle"]) for row in rows]
+
+
+def parse_nodes(text: str, separator: str) -> dict[str, Node]:
+    """A row holds the nodes of one partition that are alike in every other field."""
+    nodes: dict[str, Node] = {}
+    for row in _rows(text, separator, NODE_COLUMNS):
+        names, partition = row.pop("names"), row.pop("partitions")
+        for name in names:
+            partitions = nodes[name].partitions | partition if name in nodes else partition
+            nodes[name] = Node(name, partitions=partitions, **row)
+    return {name: nodes[name] for name in sorted(nodes, key=lambda name: (len(name), name))}
+
+
+def submitted_id(text: str) -> int | None:
+    """The job's id in what sbatch printed, with --parsable or without."""
+    match = re.search(r"^(?:Submitted batch job )?([0-9]+)(?:$|;| on cluster)", text, re.MULTILINE)
+    return int(match[1]) if match else None
+
+
+def _rows(text: str, separator: str, columns: Columns) -> Iterator[dict[str, Any]]:
+    cells, width = text.split(separator), len(columns)
+    if cells.pop().strip() or len(cells) % width:
+        raise ValueError(f"expected rows of {width} fields")
+    # Most values recur down a column. Each is read once, and the jobs then share one copy of it.
+    values = [map(cache(read), cells[i::width]) for i, (_, read) in enumerate(columns.values())]
+    return map(dict, map(zip, repeat(columns), zip(*values, strict=True)))
