@@ -1,0 +1,123 @@
+"""A real slurmctld with very many nodes and jobs. Run it to time the controller's two reads."""
+
+import os
+import re
+import resource
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from resurge.rehearsal.layout import find_program, variables, write_cluster
+from resurge.rehearsal.machine import Machine
+from resurge.rehearsal.waiting import wait_until
+from slurm_hooks.core.config import Config, load_config
+from slurm_hooks.slurm.case import Case, with_case
+from slurm_hooks.slurm.client import Slurm
+from slurm_hooks.slurm.model import DRAIN_PREFIX
+
+_ARRAY_SIZE = 1000
+_NODES_PER_JOB = 32
+_A_DAY = 86400
+
+
+@contextmanager
+def big_cluster(nodes: int, jobs: int) -> Iterator[Config]:
+    """Real: slurmctld, munged, every job's record, and the commands that read them.
+
+    Generated: the nodes are cloud nodes that never boot, so no slurmd runs and no job does.
+    - One node in 100 is drained by Resurge, each with a reason and a case of its own.
+    - Half the nodes are given to jobs of 32 nodes, which stay CONFIGURING (`Job.running`).
+    - Of the other jobs, one in 10 is CANCELLED and the rest are held. They are array tasks, each
+      split into a record of its own, since one sbatch for each would take many minutes.
+    No job has a run's record. The config's ledger lies in the cluster's temporary folder.
+    """
+    root = Path(tempfile.mkdtemp(prefix="resurge-big-", dir="/tmp"))
+    head = Machine(root / "head")
+    try:
+        write_cluster(root, bare=True)
+        _enlarge(root / "slurm.conf", nodes, jobs)
+        _start(head, root)
+        config = load_config(root / "resurge.yaml")
+        _fill(Slurm(config.slurm), root, nodes, jobs)
+        yield config
+    finally:
+        head.power_off()
+        shutil.rmtree(root)
+
+
+def _enlarge(conf: Path, nodes: int, jobs: int) -> None:
+    text = conf.read_text()
+    port = re.findall(r" Port=(\d+)", text)[0]
+    cloud = f"""\
+NodeName=DEFAULT State=CLOUD Port={port} CPUs=4 RealMemory=16000 Gres=gpu:8
+NodeName=n[1-{nodes}]
+PrivateData=cloud
+ResumeProgram=/bin/true
+SuspendProgram=/bin/true
+ResumeTimeout={_A_DAY // 2}
+SuspendTime={_A_DAY}
+MinJobAge={_A_DAY}
+MaxJobCount={2 * jobs + _ARRAY_SIZE}
+SchedulerType=sched/builtin
+SchedulerParameters=batch_sched_delay=0,default_queue_depth={jobs},sched_interval=2
+"""
+    conf.write_text(cloud + re.sub(r"(?m)^(NodeName=|Preempt).*\n| PreemptMode=OFF", "", text))
+
+
+def _start(head: Machine, root: Path) -> None:
+    munged = [find_program("munged"), "--foreground", "--force"]
+    munged += [f"--socket={head.folder}/munge.socket"]
+    munged += [f"--{kind}-file={head.folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
+    after_munged = 'until [ -S munge.socket ]; do sleep 0.05; done; exec env LD_PRELOAD="$@"'
+    slurmctld = ["/bin/sh", "-c", after_munged, "-", f"{root}/lib/loopback.so"]
+    slurmctld += [find_program("slurmctld"), "-D", "-c", "-i"]
+    head.power_on({"munged": munged, "slurmctld": slurmctld}, os.environ | variables(root))
+    log = head.folder / "slurmctld.log"
+    wait_until(lambda: log.exists() and "Running as primary" in log.read_text(), f"{log} to start")
+
+
+def _fill(slurm: Slurm, root: Path, nodes: int, jobs: int) -> None:
+    def submit(count: int, *options: str) -> int:
+        name = "--job-name=pretrain-70b-ablation"
+        return slurm.submit([f"--array=1-{count}", name, f"--chdir={root}", *options, "--wrap=:"])
+
+    for number in range(100, nodes + 1, 100):
+        reason = f"{DRAIN_PREFIX}GPU {number % 8}: XID 79, fallen off the bus"
+        comment = with_case("", Case(faults=1, drained=int(time.time()) - number))
+        slurm.update_node(f"n{number}", State="DRAIN", Reason=reason, Comment=comment)
+
+    if started := min(nodes // 2 // _NODES_PER_JOB, jobs, _ARRAY_SIZE):
+        submit(started, f"--nodes={_NODES_PER_JOB}", "--exclusive")
+        wait_until(lambda: all(job.running for job in slurm.jobs()), "the jobs to get nodes")
+
+    for done in range(started, jobs, _ARRAY_SIZE):
+        count = min(_ARRAY_SIZE, jobs - done)
+        array = submit(count, "--hold")
+        if count > 1:  # a change to only some of its tasks splits those off
+            slurm.run("scontrol", "update", f"JobId={array}_[2-{count}]", "Comment=team-a")
+        if count >= 10:
+            slurm.run("scancel", f"{array}_[1-{count // 10}]")
+
+
+def _cpu_seconds(who: int) -> float:
+    usage = resource.getrusage(who)
+    return usage.ru_utime + usage.ru_stime
+
+
+def main() -> None:
+    both = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN
+    for nodes, jobs in ((3125, 12_500), (12_500, 50_000)):
+        with big_cluster(nodes, jobs) as config:
+            slurm = Slurm(config.slurm)
+            for read in (slurm.jobs, slurm.nodes):
+                before = list(map(_cpu_seconds, both))
+                count = len(read())
+                ours, theirs = (_cpu_seconds(w) - b for w, b in zip(both, before, strict=True))
+                print(f"{count} {read.__name__}: CPU {ours:.2f} s ours, {theirs:.2f} s Slurm's")
+
+
+if __name__ == "__main__":
+    main()
