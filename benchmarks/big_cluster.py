@@ -1,8 +1,7 @@
-"""A real slurmctld with very many nodes and jobs. Run it to time the controller's two reads."""
+"""A real slurmctld with very many nodes and jobs."""
 
 import os
 import re
-import resource
 import shutil
 import tempfile
 import time
@@ -100,24 +99,3 @@ def _fill(slurm: Slurm, root: Path, nodes: int, jobs: int) -> None:
             slurm.run("scontrol", "update", f"JobId={array}_[2-{count}]", "Comment=team-a")
         if count >= 10:
             slurm.run("scancel", f"{array}_[1-{count // 10}]")
-
-
-def _cpu_seconds(who: int) -> float:
-    usage = resource.getrusage(who)
-    return usage.ru_utime + usage.ru_stime
-
-
-def main() -> None:
-    both = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN
-    for nodes, jobs in ((3125, 12_500), (12_500, 50_000)):
-        with big_cluster(nodes, jobs) as config:
-            slurm = Slurm(config.slurm)
-            for read in (slurm.jobs, slurm.nodes):
-                before = list(map(_cpu_seconds, both))
-                count = len(read())
-                ours, theirs = (_cpu_seconds(w) - b for w, b in zip(both, before, strict=True))
-                print(f"{count} {read.__name__}: CPU {ours:.2f} s ours, {theirs:.2f} s Slurm's")
-
-
-if __name__ == "__main__":
-    main()

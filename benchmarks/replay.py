@@ -2,8 +2,8 @@
 
 The trace is a JSON list of {node_id, event_time (days), event_type (fault_start or fault_end),
 fault_type: {Class}}, as in github.com/stepfun-ai/InfiniteHBD-Trace (Shou, Liu, Nie et al.,
-"InfiniteHBD", SIGCOMM 2025; Apache-2.0). A larger cluster gets several copies of it, each shifted in
-time. Every fault on one of the job's nodes interrupts it, also in the middle of a recovery.
+"InfiniteHBD", SIGCOMM 2025; Apache-2.0). A larger cluster gets several copies, each shifted in time.
+Every fault on one of the job's nodes interrupts it, also in the middle of a recovery.
 
 Resurge's policy, retry budget, breaker and checkpoint interval are the real ones. The clock is not,
 and every cost is an assumption, which a flag can change.
@@ -153,7 +153,7 @@ class Resurge:
 def simulate(
     way: str, changes: list[Change], span: float, size: int, pool: int, costs: Costs
 ) -> tuple[float, int, int]:
-    """Return the share of time on steps that were kept, the interruptions, and calls on a person."""
+    """Return the share of time on kept steps, the interruptions, and those left to a person."""
     resurge = Resurge() if way == "Resurge" else None
     faults = sum(change.is_start and change.time >= 0 for change in changes)
     save = costs.save if resurge else costs.peer_save

@@ -101,7 +101,7 @@ class Site:
         head = cluster.sandbox.machine("head").processes()
         self.slurmctld = next(process for process in head if process.name() == "slurmctld")
         self._environment = self.slurmctld.environ()
-        cluster.configure(controller={"enabled": True, "poll_interval": "200ms"})
+        cluster.configure(controller={"enabled": True, "poll_interval": "300ms"})
 
     def start_controller(self, name="controller", *, until="is watching", **sections):
         """With a ledger of its own."""

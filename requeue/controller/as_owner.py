@@ -45,11 +45,16 @@ def deal_with(slurm: Slurm, rules: ControllerConfig, incident: Incident) -> list
         return []
     if job.state == "PENDING" and not job.waiting_after:
         return []
-    decision = decide(incident, record.history() if record else History([]), rules, time.time())
+    history = record.history() if record else History([])
+    decision = decide(incident, history, rules, time.time())
+    if decision.avoid and slurm.job(job.id):  # only now is this worth a call
+        job = msgspec.structs.replace(job, excluded=slurm.excluded_nodes(job))
+        decision = decide(msgspec.structs.replace(incident, job=job), history, rules, time.time())
     if record is None:
         if decision.action is Action.NOTHING or decision.cause is Cause.CANCELLED:
             return []
-        if decision.action is Action.STOP and not job.asks_for_resurge:  # leave no litter
+        # No litter in the folders of those who have not asked. An array's dependants need it.
+        if decision.action is Action.STOP and not (job.asks_for_resurge or job.in_array):
             return [_stopped(incident, decision.cause, decision.reason)]
         try:
             record = RunRecord.open(job)

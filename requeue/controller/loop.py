@@ -89,7 +89,7 @@ class Controller:
             log.info("this controller leads")
 
     def _update_agenda(self, jobs: list[Job], survey: Survey, now: float) -> None:
-        self._ran_on = {job.id: job.nodes or self._ran_on.get(job.id, "") for job in jobs}
+        self._ran_on = {j.id: j.nodes if j.running else self._ran_on.get(j.id, "") for j in jobs}
         known = self._ran_on.keys()
         # A job that was long COMPLETING, behind a dead node, can be forgotten as soon as it ends.
         vanished = [end for job, end in self._unended.items() if job not in known]

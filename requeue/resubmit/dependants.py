@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from ckpt.runs.record import RunRecord
 from slurm_hooks.core.events import Attempt, Kind
 from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
+from slurm_hooks.slurm.hostlist import expand
 from slurm_hooks.slurm.model import Job
 
 
@@ -18,10 +19,9 @@ def clauses_on(dependency: str, job_id: int, handle: str = "") -> list[str]:
     return [clause for clause in _clauses(dependency) if clause in wanted]
 
 
-def repointed(dependency: str, ours: list[str], successor: int | None) -> str:
-    """`ours` may be gone from `dependency`. After a requeue, naming them again revives them."""
+def repointed(dependency: str, ours: list[str], renewed: list[str]) -> str:
+    """`ours` may be gone from `dependency` already."""
     others = [clause for clause in _clauses(dependency) if clause not in ours]
-    renewed = [f"afterok:{successor}"] if successor else ours
     return ("?" if "?" in dependency else ",").join(dict.fromkeys(others + renewed))
 
 
@@ -51,11 +51,29 @@ def follow(
         ours = clauses_on(job.dependency, attempt.job, handle)
         if hold := held.get(job.id):
             ours = str(hold["clauses"]).split(",")
-        if ours:
-            with _forgiving(record, attempt, job):
-                slurm.update_job(job, Dependency=repointed(job.dependency, ours, successor))
-                if hold and not hold["was_held"]:
-                    slurm.release(job)
+        if not ours:
+            continue
+        # After a requeue, naming a dependency again revives it.
+        renewed = [f"afterok:{successor}"] if successor else ours
+        if f"afterok:{(array := handle.partition('_')[0])}_*" in ours and "?" not in job.dependency:
+            renewed = _task_by_task(record, array, jobs) or renewed
+        with _forgiving(record, attempt, job):
+            slurm.update_job(job, Dependency=repointed(job.dependency, ours, renewed))
+            if hold and not hold["was_held"]:
+                slurm.release(job)
+
+
+def _task_by_task(record: RunRecord, array: str, jobs: list[Job]) -> list[str]:
+    """An array remembers a failure for good, though the task comes back and succeeds.
+
+    Empty if one of its tasks has stopped, which Slurm may have forgotten.
+    """
+    for folder in record.folder.parent.glob(f"{array}_*"):
+        history = RunRecord(folder).history()
+        if history.attempts and history.last(Kind.STOPPED, attempt=history.attempts[-1]):
+            return []
+    unfinished = (j for j in jobs if j.handle.startswith(f"{array}_") and j.state != "COMPLETED")
+    return [f"afterok:{task}" for job in unfinished for task in expand(job.handle)]
 
 
 def _clauses(dependency: str) -> list[str]:

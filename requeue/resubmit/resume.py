@@ -128,7 +128,8 @@ def _prepare_start(
         record.link(job)
     if job and job.state == "PENDING":
         if comeback.avoid:
-            slurm.update_job(job, ExcNodeList=f"{job.excluded},{comeback.avoid}".lstrip(","))
+            excluded = f"{slurm.excluded_nodes(job)},{comeback.avoid}"
+            slurm.update_job(job, ExcNodeList=excluded.lstrip(","))
         if successor and not is_held and job.reason != "JobHeldAdmin":
             slurm.release(job)
 

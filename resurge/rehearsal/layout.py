@@ -126,6 +126,7 @@ SelectTypeParameters=CR_Core
 GresTypes=gpu
 ReturnToService=1
 SlurmdTimeout=20
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=100000
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 {nodes}

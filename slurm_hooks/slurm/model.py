@@ -43,7 +43,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     batch_host: str = ""
     nodes: str = ""
     node_count: int = 1
-    excluded: str = ""
+    excluded: str = ""  # empty until someone fills it from `Slurm.excluded_nodes`
     dependency: str = ""
     name: str = ""
     comment: str = ""
@@ -57,6 +57,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     # As a shell reports them: 128 + N for a death by signal N.
     exit_code: int = 0
     highest_step_exit_code: int = 0
+    from_accounting: bool = False  # which does not tell the restart count
 
     @property
     def attempt(self) -> Attempt:
@@ -66,11 +67,6 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     def ended(self) -> bool:
         """COMPLETING is not an end: it hides whether the job failed or was cancelled."""
         return self.state in ENDED_STATES
-
-    @property
-    def from_accounting(self) -> bool:
-        """Slurm has forgotten it, and its restart count is not known."""
-        return self.batch and not self.command
 
     @property
     def hosts(self) -> list[str]:

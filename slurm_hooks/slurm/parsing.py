@@ -126,7 +126,7 @@ def parse_jobs(text: str, separator: str) -> list[Job]:
 
 def parse_past_jobs(text: str, separator: str) -> list[Job]:
     rows = _rows(text, separator, PAST_JOB_COLUMNS)
-    return [Job(**row, heterogeneous="+" in row["handle"]) for row in rows]
+    return [Job(**row, heterogeneous="+" in row["handle"], from_accounting=True) for row in rows]
 
 
 def parse_nodes(text: str, separator: str) -> dict[str, Node]:

@@ -239,4 +239,5 @@ def test_an_owner_cannot_talk_a_job_into_a_boost(failed, successor, deserved):
 )
 def test_only_the_wait_for_success_is_handed_on(dependency, handle, successor, then):
     ours = clauses_on(dependency, 7, handle)
-    assert (repointed(dependency, ours, successor) if ours else None) == then
+    renewed = [f"afterok:{successor}"] if successor else ours
+    assert (repointed(dependency, ours, renewed) if ours else None) == then

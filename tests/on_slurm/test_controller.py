@@ -40,7 +40,9 @@ def test_jobs_that_opt_in_are_judged_by_their_signal(site):
     by_partition = plain("by-partition", "kill -BUS $$", "-p urgent")
     bug = plain("bug", "exit 1", "--comment=resurge")
     forbidden = plain("forbidden", "kill -9 $$", "--comment=resurge --no-requeue")
-    array = plain("array", "exit $((75 * (SLURM_ARRAY_TASK_ID == 1)))", "--comment=resurge -a 0-2")
+    array = plain(
+        "array", "exit $((75 * (SLURM_ARRAY_TASK_ID == 1)))", "--comment=resurge -a 0-3%1"
+    )
     after_array = plain("after", "true", f"-d afterok:{array}")
     mixed = int(cluster.shell("resurge sbatch --parsable -n1 : -n1 --wrap 'exit 75'").stdout)
 
@@ -114,17 +116,15 @@ def test_accounting_brings_forgotten_jobs_limits_and_preemption_by_qos(site):
     cluster, accounting = site.cluster, site.start_accounting()
     site.stop_slurmctld()
     site.start_slurmctld(**accounting, MinJobAge=2, AccountingStorageEnforce="limits,qos")
-    site.stop_slurmctld()
-    site.start_slurmctld(PreemptType="preempt/qos", PreemptMode="CANCEL", SlurmdTimeout=5)
     cluster.shell(
         f"""set -e
         sacctmgr -i add qos rescue set Preempt=normal Priority=100
         sacctmgr -i add qos few set MaxSubmitJobsPerUser=1
-        sacctmgr -i modify user {USER} set QOS=normal,few
-        scontrol update PartitionName=main GraceTime=0"""
+        sacctmgr -i modify user {USER} set QOS=normal,few"""
     )
-    accepts = "sbatch --test-only --qos=few --wrap true"
-    wait_until(lambda: cluster.shell(accepts, check=False).returncode == 0, "the new QOS")
+    site.stop_slurmctld()
+    site.start_slurmctld(PreemptType="preempt/qos", PreemptMode="CANCEL", SlurmdTimeout=5)
+    cluster.shell("scontrol update PartitionName=main GraceTime=0")
 
     # While the controller is away, one job fails, one is cancelled, and Slurm forgets both.
     kill(site.start_controller())

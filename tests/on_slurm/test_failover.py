@@ -90,32 +90,28 @@ def redis(site):
     return Redis(site.daemons)
 
 
-def start_pair(site, redis, trap):
-    leader = site.start_controller("leader", until="leads", slurm=trap.config, redis=redis.config)
-    return leader, site.start_controller("standby", until="standing by", redis=redis.config)
-
-
 @pytest.mark.parametrize(("sbatch", "least_steps"), [("resurge sbatch", 6), ("sbatch", 9)])
 def test_the_leader_is_killed_at_each_step_of_a_recovery(site, redis, sbatch, least_steps):
     cluster, trap = site.cluster, Trap(site.cluster)
+    shared = {"slurm": trap.config, "redis": redis.config}
+    controllers = [site.start_controller("first", until="controller leads", **shared)]
 
     def is_killed_at(step, round_number):
         name = f"step{step}"
         submit(cluster, name, sbatch)
-        leader, standby = start_pair(site, redis, trap)
+        controllers.append(site.start_controller(name, until="standing by", **shared))
         trap.set(f"^{step}:")
         interrupt(cluster, name)
         wait_until(lambda: trap.caught() or starts(cluster, name, "seen"), "the step, or the end")
         was_caught = trap.caught()
-        kill(leader)
+        trap.set("never")
+        kill(controllers.pop(0))
         trap.open()
         redis.expire_lease()
-        site.daemons.await_log("standby", "this controller leads")
+        site.daemons.await_log(name, "this controller leads")
         assert_back_once(cluster, name)
         comebacks = ("resubmitted", "requeued", "slurm_requeued")
         wait_until(lambda: len(cluster.events(*comebacks)) == round_number, "one event for it")
-        kill(standby)
-        redis.expire_lease()
         return was_caught
 
     steps = itertools.chain([1], itertools.count(2, 2))  # before all commands, and after each
@@ -137,7 +133,8 @@ def test_two_controllers_without_a_lease_share_a_burst(site):
 def test_a_paused_leader_that_wakes_up_inside_sbatch_does_no_harm(site, redis):
     cluster, trap = site.cluster, Trap(site.cluster)
     submit(cluster, "a")
-    leader, _ = start_pair(site, redis, trap)
+    leader = site.start_controller("leader", until="leads", slurm=trap.config, redis=redis.config)
+    site.start_controller("standby", until="standing by", redis=redis.config)
     trap.set("before sbatch")
     interrupt(cluster, "a")
     trap.await_catch()
