@@ -9,7 +9,8 @@ demo: setup
 
 test: setup $(VENV)/seaweedfs
 	@sh .ci/install-system-packages --tests
-	$(VENV)/bin/pytest --numprocesses=4 --dist=worksteal
+	@# The tests start Python thousands of times, so it must be allowed to cache bytecode.
+	PYTHONDONTWRITEBYTECODE= $(VENV)/bin/pytest --numprocesses=4 --dist=worksteal
 
 lint: setup
 	$(VENV)/bin/ruff check .
