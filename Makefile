@@ -10,7 +10,7 @@ demo: setup
 test: setup $(VENV)/seaweedfs
 	@sh .ci/install-system-packages --tests
 	@# The tests start Python thousands of times, so it must be allowed to cache bytecode.
-	PYTHONDONTWRITEBYTECODE= $(VENV)/bin/pytest --numprocesses=4 --dist=worksteal
+	PYTHONDONTWRITEBYTECODE= $(VENV)/bin/pytest --numprocesses=6 --dist=load --maxschedchunk=1
 
 lint: setup
 	$(VENV)/bin/ruff check .

@@ -14,6 +14,22 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Tests on Slurm mostly wait, and the others compute. So xdist gets them mixed.
+
+    The longest come first, and the last half has only the others, so that all workers end together.
+    """
+    if not hasattr(config, "workerinput"):
+        return
+    waiting = [item for item in items if item.path.parent.name == "on_slurm"]
+    waiting.sort(key=lambda item: not item.get_closest_marker("long"))
+    others = [item for item in items if item not in waiting]
+    places = {item: n / len(waiting) / 2 for n, item in enumerate(waiting)}
+    places |= {item: n / len(others) for n, item in enumerate(others)}
+    items.sort(key=places.get)
+
+
 @pytest.fixture(autouse=True)
 def away_from_any_real_cluster(monkeypatch, tmp_path):
     for name in list(os.environ):

@@ -14,6 +14,7 @@ def processes(sandbox):
     return [process for name in MACHINES for process in sandbox.machine(name).processes()]
 
 
+@pytest.mark.long
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(start_cluster, wheel_bin, tmp_path):
     result = json.loads(run(wheel_bin / "resurge", "demo", "--json", cwd=tmp_path).stdout)
     assert result["identical"] is True

@@ -3,6 +3,7 @@
 import json
 import tarfile
 
+import pytest
 from support import assert_one_line_error
 
 from resurge.rehearsal import faults
@@ -64,6 +65,7 @@ def await_word(cluster, node, words):
     wait_until(lambda: words in path.read_text(), f"the agent of {node} to say {words!r}")
 
 
+@pytest.mark.long
 def test_each_fault_gets_its_action_and_after_a_repair_the_node_returns_by_itself(cluster):
     assert EXPECTED.keys() >= set(faults.NAMED_FAULTS)
     cluster.configure(
