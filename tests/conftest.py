@@ -1,3 +1,4 @@
+import fcntl
 import os
 import shutil
 import subprocess
@@ -12,6 +13,12 @@ from support import CHECKOUT, Cluster, unavailable
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit it
+        folder = os.environ["WHEEL_FOLDER"] = tempfile.mkdtemp(prefix="resurge-wheel-")
+        config.add_cleanup(lambda: shutil.rmtree(folder))
 
 
 @pytest.hookimpl(trylast=True)
@@ -66,7 +73,15 @@ def cluster(start_cluster):
 @pytest.fixture(scope="session")
 def wheel_bin():
     """The bin folder of an install from a wheel, outside the checkout, that any user can run."""
-    folder = Path(tempfile.mkdtemp(prefix="resurge-wheel-"))
+    folder = Path(os.environ["WHEEL_FOLDER"])
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "bin/resurge").exists():
+            install_wheel(folder)
+    return folder / "bin"
+
+
+def install_wheel(folder):
     folder.chmod(0o755)
     build = [sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={folder}"]
     subprocess.run(build, cwd=CHECKOUT, check=True)
@@ -89,5 +104,3 @@ def wheel_bin():
     )
     install = ["-m", "pip", "install", "--no-deps", "--no-index", *folder.glob("*.whl")]
     subprocess.run([folder / "bin/python", *install], cwd=folder, check=True)
-    yield folder / "bin"
-    shutil.rmtree(folder)
