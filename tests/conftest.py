@@ -1,4 +1,5 @@
 import fcntl
+import gc
 import os
 import shutil
 import subprocess
@@ -19,6 +20,17 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):  # xdist's workers inherit it
         folder = os.environ["WHEEL_FOLDER"] = tempfile.mkdtemp(prefix="resurge-wheel-")
         config.add_cleanup(lambda: shutil.rmtree(folder))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """It imports torch, whose many objects would be searched for garbage again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(trylast=True)
