@@ -1,5 +1,6 @@
 """Whatever a script puts into `state` comes back as it was, and stock DCP reads it."""
 
+import gc
 import math
 import shutil
 from pathlib import Path
@@ -148,6 +149,8 @@ def test_a_tensor_over_4_gib(folder):
     shutil.rmtree(folder)
     assert loaded["table"].nbytes > 4 << 30
     assert all(row.eq(number).all() for number, row in enumerate(loaded["table"]))
+    del loaded
+    gc.collect()  # or this process keeps it, which slows each of its forks
 
 
 def test_many_tensors_make_few_files(folder):
