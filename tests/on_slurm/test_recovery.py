@@ -1,6 +1,5 @@
 """Training on real Slurm, with hooks, agents and a controller."""
 
-import os
 import signal
 
 import psutil
@@ -155,22 +154,23 @@ def test_a_run_whose_checkpoints_have_vanished_does_not_start_over(cluster):
     assert printed_steps(cluster.output()).count(1) == 1
 
 
-@pytest.mark.parametrize("target", ["worker", "launcher", "srun", "shell"])
-def test_usr1_to_any_one_process_saves_on_all_ranks(cluster, target):
-    job = cluster.submit_training()
-    cluster.await_events("training")
+def process_of(cluster, target):
     worker = psutil.Process(int((cluster.work / "pid-1").read_text()))
-    on_batch_host = cluster.sandbox.machine(cluster.slurm.job(job).batch_host).processes()
+    (job,) = [job for job in cluster.slurm.jobs() if job.running]
+    on_batch_host = cluster.sandbox.machine(job.batch_host).processes()
     srun = next(process for process in on_batch_host if process.name() == "srun")
-    processes = {
-        "worker": worker,
-        "launcher": worker.parent().parent(),
-        "srun": srun,
-        "shell": srun.parent(),
-    }
-    os.kill(processes[target].pid, signal.SIGUSR1)
+    launcher = worker.parent().parent()
+    return {"worker": worker, "launcher": launcher, "srun": srun, "shell": srun.parent()}[target]
 
-    assert "saved step" in cluster.await_events("interrupted")["reason"]
+
+@pytest.mark.long
+def test_usr1_to_any_one_process_saves_on_all_ranks(cluster):
+    cluster.submit_training()
+    cluster.await_events("training")
+    for count, target in enumerate(["worker", "launcher", "srun", "shell"], 1):
+        process_of(cluster, target).send_signal(signal.SIGUSR1)
+        assert "saved step" in cluster.await_events("interrupted", count)["reason"], target
+        if target != "shell":  # whose death ends srun before it can report
+            cluster.await_events("training", count + 1)
+            assert cluster.output().count("Exited with exit code 75") == 2 * count, target
     assert_no_step_lost(cluster.finish())
-    if target != "shell":  # whose death ends srun before it can report
-        assert cluster.output().count("Exited with exit code 75") == 2
