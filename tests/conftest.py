@@ -1,3 +1,5 @@
+import fcntl
+import gc
 import os
 import shutil
 import subprocess
@@ -12,6 +14,39 @@ from support import CHECKOUT, Cluster, unavailable
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit it
+        folder = os.environ["WHEEL_FOLDER"] = tempfile.mkdtemp(prefix="resurge-wheel-")
+        config.add_cleanup(lambda: shutil.rmtree(folder))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """It imports torch, whose many objects would be searched for garbage again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Tests on Slurm mostly wait, and the others compute. So xdist gets them mixed.
+
+    The longest come first, and the last half has only the others, so that all workers end together.
+    """
+    if not hasattr(config, "workerinput"):
+        return
+    waiting = [item for item in items if item.path.parent.name == "on_slurm"]
+    waiting.sort(key=lambda item: not item.get_closest_marker("long"))
+    others = [item for item in items if item not in waiting]
+    places = {item: n / len(waiting) / 2 for n, item in enumerate(waiting)}
+    places |= {item: n / len(others) for n, item in enumerate(others)}
+    items.sort(key=places.get)
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +85,15 @@ def cluster(start_cluster):
 @pytest.fixture(scope="session")
 def wheel_bin():
     """The bin folder of an install from a wheel, outside the checkout, that any user can run."""
-    folder = Path(tempfile.mkdtemp(prefix="resurge-wheel-"))
+    folder = Path(os.environ["WHEEL_FOLDER"])
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "bin/resurge").exists():
+            install_wheel(folder)
+    return folder / "bin"
+
+
+def install_wheel(folder):
     folder.chmod(0o755)
     build = [sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={folder}"]
     subprocess.run(build, cwd=CHECKOUT, check=True)
@@ -73,5 +116,3 @@ def wheel_bin():
     )
     install = ["-m", "pip", "install", "--no-deps", "--no-index", *folder.glob("*.whl")]
     subprocess.run([folder / "bin/python", *install], cwd=folder, check=True)
-    yield folder / "bin"
-    shutil.rmtree(folder)
