@@ -7,13 +7,13 @@ is Slurm's own `squeue` and `sinfo`, printing their usual tables. The burst is r
 import argparse
 import multiprocessing
 import os
-import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -29,8 +29,8 @@ from slurm_hooks.slurm.client import Slurm
 PASSES = 7
 
 
-def time_passes(config: Config) -> tuple[list[float], set[int], float, float]:
-    """In a process of its own: seconds, Slurm reads, and the peak MB of it and of any child."""
+def time_passes(config: Config) -> tuple[list[float], set[int]]:
+    """In a process of its own. Return each pass's seconds, and its reads of Slurm."""
     log.setLevel("ERROR")
     commands: list[str] = []
     sys.addaudithook(lambda event, args: event == "subprocess.Popen" and commands.append(args[0]))
@@ -42,16 +42,28 @@ def time_passes(config: Config) -> tuple[list[float], set[int], float, float]:
         seconds.append(time.perf_counter() - start)
         reads.add(sum(Path(command).name in ("squeue", "sinfo") for command in commands))
         time.sleep(config.controller.poll_interval)
-    ours, childs = (
-        resource.getrusage(who).ru_maxrss / 1000 for who in (0, resource.RUSAGE_CHILDREN)
-    )
-    return seconds, reads, ours, childs
+    return seconds, reads
+
+
+def megabytes(process: psutil.Process) -> float:
+    """With its children: squeue, sinfo and the errands."""
+    total = process.memory_info().rss
+    for child in process.children(recursive=True):
+        with suppress(psutil.Error):
+            if child.cmdline() != process.cmdline():  # else it has yet to exec, and shares it all
+                total += child.memory_info().rss
+    return total / 1e6
 
 
 def scale(nodes: int, jobs: int) -> float:
     with big_cluster(nodes, jobs) as config:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            seconds, reads, ours, childs = pool.submit(time_passes, config).result()
+            process = psutil.Process(pool.submit(os.getpid).result())
+            passes, peak = pool.submit(time_passes, config), 0.0
+            while not passes.done():
+                peak = max(peak, megabytes(process))
+                time.sleep(0.05)
+            seconds, reads = passes.result()
         slurm, peer = Slurm(config.slurm), []
         for _ in range(PASSES):
             start = time.perf_counter()
@@ -59,9 +71,9 @@ def scale(nodes: int, jobs: int) -> float:
             peer.append(time.perf_counter() - start)
     median = statistics.median(seconds)
     print(
-        f"{nodes:6} nodes, {jobs:6} jobs: a pass takes {median:.2f} s (at most {max(seconds):.2f}), "
+        f"{nodes:6} nodes, {jobs:6} jobs: a pass in {median:.2f} s (at most {max(seconds):.2f}), "
         f"{median / statistics.median(peer):.1f} times plain squeue and sinfo; "
-        f"reads of Slurm: {sorted(reads)}; peak {ours:.0f} MB, and {childs:.0f} MB in a child",
+        f"reads of Slurm: {sorted(reads)}; at most {peak:.0f} MB with its children",
         flush=True,
     )
     return median
@@ -123,9 +135,8 @@ def main() -> None:
     print(f"On {os.cpu_count()} cores. slurmctld is real; the pass's nodes and jobs are generated.")
     if options.nodes:
         tenth = scale(options.nodes // 10, options.jobs // 10)
-        print(
-            f"Ten times the size takes {scale(options.nodes, options.jobs) / tenth:.1f} times as long"
-        )
+        ratio = scale(options.nodes, options.jobs) / tenth
+        print(f"Ten times the size takes {ratio:.1f} times as long")
     if options.burst:
         burst(options.burst)
 

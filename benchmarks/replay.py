@@ -2,7 +2,7 @@
 
 The trace is a JSON list of {node_id, event_time (days), event_type (fault_start or fault_end),
 fault_type: {Class}}, as in github.com/stepfun-ai/InfiniteHBD-Trace (Shou, Liu, Nie et al.,
-"InfiniteHBD", SIGCOMM 2025; Apache-2.0). A larger cluster gets several copies, each shifted in time.
+"InfiniteHBD", SIGCOMM 2025; Apache-2.0). A larger cluster gets copies, each shifted in time.
 Every fault on one of the job's nodes interrupts it, also in the middle of a recovery.
 
 Resurge's policy, retry budget, breaker and checkpoint interval are the real ones. The clock is not,

@@ -136,7 +136,7 @@ class Site:
         database, dbd = next(ports), next(ports)
         options = ["--no-defaults", f"--datadir={top}/mariadb", f"--user={USER}"]
         options += ["--innodb-log-file-size=8M", "--innodb-flush-log-at-trx-commit=0"]
-        (top / "mariadb").mkdir()
+        run(program("mariadb-install-db"), *options, "--skip-test-db")
         listen = ["--bind-address=127.0.0.1", f"--port={database}", f"--socket={top}/mariadb.sock"]
         self.daemons.start("mariadb", program("mariadbd"), *options, *listen, "--skip-grant-tables")
         self.daemons.await_log("mariadb", "ready for connections")

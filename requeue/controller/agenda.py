@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import msgspec
 
 from requeue.controller.incidents import Incident
+from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.formats import require_known
 from slurm_hooks.slurm.hurry import SETTLE_SECONDS
 
@@ -25,7 +26,8 @@ _MOST_FOR_AN_OWNER, _CROWD = 4, 32
 class Bookmark(msgspec.Struct):
     """What a controller needs to pick up where another has stopped, and Slurm may forget."""
 
-    seen_until: float
+    time: float
+    seen_until: float  # each job that had ended by then is settled, or is open
     open: list[Incident]
     version: int = VERSION
 
@@ -39,8 +41,8 @@ class Bookmark(msgspec.Struct):
             fields = json.loads(text or "")
             require_known(fields["version"], VERSION, "the controller's bookmark")
             return msgspec.convert(fields, cls)
-        except (ValueError, KeyError, TypeError, msgspec.ValidationError):
-            return None
+        except (ValueError, KeyError, TypeError, msgspec.ValidationError, ResurgeError):
+            return None  # also a newer leader's, which is no reason not to stand by
 
 
 @dataclass(slots=True)
@@ -107,7 +109,7 @@ class Agenda:
         busy = {incident.job.id for errand in running for incident in errand.incidents}
         load = Counter(errand.owner for errand in running)
         due = [i for i in self._items.values() if i.due <= now and i.incident.job.id not in busy]
-        due.sort(key=lambda item: (item.incident.looks_fine, item.failures, item.due))
+        due.sort(key=lambda item: (not item.incident.is_urgent, item.failures, item.due))
         groups = defaultdict(list)
         for item in due:
             job = item.incident.job

@@ -1,6 +1,8 @@
 """The part of the controller that runs as the jobs' owner: read the record, decide, act, report."""
 
 import json
+import resource
+import signal
 import sys
 import time
 
@@ -10,6 +12,7 @@ from ckpt.runs.history import History
 from ckpt.runs.record import RunRecord
 from requeue.controller.incidents import Incident
 from requeue.controller.policy import Action, Decision, decide, opts_in
+from requeue.resubmit.cancel import cancel_jobs
 from requeue.resubmit.resume import CannotResume, Comeback, resume
 from requeue.resubmit.successor import cancel_strays, is_stray
 from slurm_hooks.core.causes import Cause
@@ -20,6 +23,8 @@ from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
 from slurm_hooks.slurm.hurry import start_now
 
 MAX_EVENTS = 20
+_SECONDS_FOR_FILES = 30
+_MAX_MEMORY = 2 << 30  # a record is its owner's, and can be of any size
 
 
 class Request(msgspec.Struct):
@@ -91,6 +96,8 @@ def _carry_out(slurm: Slurm, record: RunRecord, incident: Incident, decision: De
             note_once(Kind.TROUBLE, "ALL PROGRESS IS LOST: it never saved; save sooner")
     elif job.state == "CANCELLED" and action is Action.STOP:
         note_once(Kind.CANCELLED, reason)
+        if record.successor_of(attempt):  # it had resubmitted itself
+            cancel_jobs(slurm, record)
     elif action is Action.STOP:
         note_once(Kind.STOPPED, f"not brought back: {reason}")
 
@@ -104,17 +111,22 @@ def _with_restart_count(incident: Incident) -> Incident:
     """Accounting does not tell it, so it is that of the job's latest start in the record."""
     job = incident.job
     record = RunRecord.of(msgspec.structs.replace(job, submit_time=0))
-    events = record.history().events if record else []
-    seen = (e.attempt.restarts for e in events if e.attempt and e.attempt.job == job.id)
+    attempts = record.history().attempts if record else []
+    seen = (attempt.restarts for attempt in attempts if attempt.job == job.id)
     job = msgspec.structs.replace(job, restarts=max([job.restarts, *seen]))
     return msgspec.structs.replace(incident, job=job)
 
 
 def main() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_DATA)
+    if most == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, most))
     request = msgspec.convert(json.load(sys.stdin), Request)
     slurm, reports = Slurm(request.slurm), []
     unreachable = ""  # once slurmctld is silent, each further job would only wait as long
     for incident in request.incidents:
+        # Its default action, since nothing milder ends a wait for a dead mount.
+        signal.alarm(int(_SECONDS_FOR_FILES + 3 * request.slurm.timeout))
         try:
             events = [] if unreachable else deal_with(slurm, request.rules, incident)
             reports.append(Report(events[-MAX_EVENTS:], unreachable))

@@ -10,6 +10,7 @@ from requeue.controller.agenda import Bookmark
 from requeue.ledger.ledger import Ledger, ledger_path
 from requeue.ledger.peers import Peers
 from slurm_hooks.core.config import Config
+from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Entry, Event, Kind
 from slurm_hooks.core.log import log
 
@@ -20,11 +21,12 @@ _SECONDS_BETWEEN_BOOKMARKS = 10  # unless the open incidents change
 class Books:
     def __init__(self, config: Config) -> None:
         self._rules = config.controller
-        self.ledger = Ledger(ledger_path(config.controller), write=True)
+        self.ledger, self._is_on_disk = Ledger(None, write=True), False
         self.peers = Peers(config.redis) if config.redis.url else None
         self.trouble = ""
         self._next_prune = 0.0
-        self._bookmark = Bookmark(0, [])
+        self._bookmark = Bookmark(0, 0, [])
+        self._open()
         if self.peers and self.peers.server.is_open_to_all():
             log.error("any user can write to Redis; give it a password, in redis.password_file")
 
@@ -40,6 +42,7 @@ class Books:
                 _tell(self.peers.exchange_events(self.ledger))
             if time.monotonic() >= self._next_prune:
                 self._next_prune = time.monotonic() + _SECONDS_BETWEEN_PRUNES
+                self._open()
                 self.ledger.prune(self._rules.retention, self._rules.max_events)
 
     def drained_nodes(self) -> set[str]:
@@ -53,10 +56,10 @@ class Books:
         with self._guarded():
             texts.append(self.ledger.note("bookmark"))
         found = filter(None, map(Bookmark.from_text, texts))
-        return max(found, key=lambda bookmark: bookmark.seen_until, default=None)
+        return max(found, key=lambda bookmark: bookmark.time, default=None)
 
     def keep(self, bookmark: Bookmark, *, share: bool) -> None:
-        is_recent = bookmark.seen_until < self._bookmark.seen_until + _SECONDS_BETWEEN_BOOKMARKS
+        is_recent = bookmark.time < self._bookmark.time + _SECONDS_BETWEEN_BOOKMARKS
         if is_recent and bookmark.open == self._bookmark.open:
             return
         self._bookmark, text = bookmark, bookmark.as_text()
@@ -64,15 +67,20 @@ class Books:
             self.peers.share_bookmark(text)
         with self._guarded():
             self.ledger.set_note("bookmark", text)
-            self.trouble = ""
+            self.trouble = "" if self._is_on_disk else self.trouble
+
+    def _open(self) -> None:
+        if not self._is_on_disk:
+            with self._guarded():
+                self.ledger, self._is_on_disk = Ledger(ledger_path(self._rules), write=True), True
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
             yield
-        except (sqlite3.Error, OverflowError) as error:
+        except (sqlite3.Error, OverflowError, ResurgeError) as error:
             if str(error) != self.trouble:
-                log.error("cannot use the ledger: %s; jobs still come back", error)
+                log.error("events are being lost, though jobs still come back: %s", error)
             self.trouble = str(error)
 
 

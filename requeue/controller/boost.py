@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import msgspec
 
 from ckpt.runs.history import COMEBACKS, History
+from ckpt.runs.record import predecessor_of
 from requeue.controller.incidents import Incident
 from slurm_hooks.core.config import ControllerConfig
 from slurm_hooks.core.events import Event, Kind, one_line
@@ -17,7 +18,10 @@ def deserves_boost(incident: Incident, successor: Job) -> bool:
     failed = incident.job
     is_alike = successor.uid == failed.uid and successor.node_count <= failed.node_count
     is_hardware = incident.fault is not None or failed.state == "NODE_FAIL"
-    return is_hardware and is_alike and successor.state == "PENDING" and "[" not in successor.handle
+    _, predecessor = predecessor_of(successor) or ("", None)
+    is_heir = successor.id == failed.id or predecessor == incident.attempt
+    is_waiting = successor.state == "PENDING" and "[" not in successor.handle
+    return is_hardware and failed.state != "CANCELLED" and is_alike and is_heir and is_waiting
 
 
 def boost(

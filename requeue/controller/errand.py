@@ -28,7 +28,8 @@ def run_errand(config: Config, incidents: list[Incident]) -> list[Report]:
     checked = []
     for incident, report in zip(incidents, reports, strict=True):
         events = [bounded(e) for e in report.events[-MAX_EVENTS:] if _is_credible(e, incident)]
-        events += boost(slurm, config.controller, incident, events)
+        if not report.error:  # else each retry could name another job
+            events += boost(slurm, config.controller, incident, events)
         checked.append(Report(events, one_line(report.error)))
     return checked
 

@@ -35,8 +35,11 @@ class Incident(msgspec.Struct, frozen=True):
         return self.job.attempt, self.job.state, self.fault is not None
 
     @property
-    def looks_fine(self) -> bool:
-        return self.job.state == "COMPLETED" and not (self.job.highest_step_exit_code or self.fault)
+    def is_urgent(self) -> bool:
+        """Whether it may well have to come back."""
+        if self.job.state == "COMPLETED":
+            return bool(self.job.highest_step_exit_code or self.fault)
+        return self.job.state != "CANCELLED"
 
 
 class Survey:
@@ -68,7 +71,8 @@ class Survey:
     def incident(self, job: Job) -> Incident:
         faults = [self._faults[name] for name in job.hosts if name in self._faults]
         first = min(faults, key=lambda fault: fault.time, default=None)
-        if first and job.ended and first.time > job.end_time + self._window:
+        ended = job.end_time if job.ended else job.submit_time  # which a requeue sets
+        if first and first.time > ended + self._window:
             first = None
         return Incident(job, first, self._room[job.partition])
 

@@ -32,7 +32,7 @@ class Controller:
         self._leader: str | None = "nobody"  # None while it is this controller
         self._drained: set[str] = set()
         self._ran_on: dict[int, str] = {}
-        self._unended: dict[int, int] = {}  # the jobs that have nodes, with their end times
+        self._completing: list[Job] = []
         self._seen_until = self._min_job_age = self._next_catch_up = 0.0
 
     def run(self) -> NoReturn:
@@ -64,10 +64,9 @@ class Controller:
             self._take_over(now)
         self._record_drains(nodes)
         self._update_agenda(jobs, Survey(nodes, self._config.controller.late_fault_window), now)
-        self._books.keep(
-            Bookmark(self._seen_until, [i for i in self._agenda.open if not i.looks_fine]),
-            share=True,
-        )
+        since = min([self._seen_until, *(job.end_time for job in self._completing)])
+        urgent = [incident for incident in self._agenda.open if incident.is_urgent]
+        self._books.keep(Bookmark(now, since, urgent), share=True)
         for errand in self._agenda.next_errands(self._errands, time.time()):
             self._errands.add(errand)
             threading.Thread(target=self._run_errand, args=(errand,), daemon=True).start()
@@ -81,7 +80,7 @@ class Controller:
 
     def _take_over(self, now: float) -> None:
         self._min_job_age = float(re.sub(r"\D", "", self._slurm.setting("MinJobAge")) or 0)
-        bookmark = self._books.bookmark() or Bookmark(now, [])
+        bookmark = self._books.bookmark() or Bookmark(now, now, [])
         self._agenda.add(bookmark.open, now)
         self._seen_until, self._drained = bookmark.seen_until, self._books.drained_nodes()
         self._leader = None
@@ -92,12 +91,15 @@ class Controller:
         self._ran_on = {j.id: j.nodes if j.running else self._ran_on.get(j.id, "") for j in jobs}
         known = self._ran_on.keys()
         # A job that was long COMPLETING, behind a dead node, can be forgotten as soon as it ends.
-        vanished = [end for job, end in self._unended.items() if job not in known]
-        self._unended = {job.id: job.end_time for job in jobs if job.nodes and not job.ended}
-        self._seen_until = min([self._seen_until, *vanished])
+        vanished = [job for job in self._completing if job.id not in known]
+        self._completing = [job for job in jobs if job.state == "COMPLETING" and job.end_time]
+        self._seen_until = min([self._seen_until, *(job.end_time for job in vanished)])
         if vanished or 0 < self._min_job_age < now - self._seen_until + 1:
             past = self._catch_up(now)
             self._agenda.add((survey.incident(job) for job in past if job.id not in known), now)
+            for job in [] if past else vanished:
+                reason = "Slurm forgot it before its end was seen; it may need `resurge resume`"
+                self._complain(Incident(job), reason)
         else:
             self._seen_until = now
         for lost in self._agenda.update(list(survey.incidents(jobs, self._ran_on)), known, now):

@@ -13,6 +13,7 @@ from slurm_hooks.slurm.hostlist import expand
 from slurm_hooks.slurm.model import Job
 
 _CERTAIN_CAUSES = (Cause.GPU_FAULT, Cause.PREEMPTED, Cause.TIME_LIMIT, Cause.CANCELLED)
+_NOT_ITS_DOING = (Cause.GPU_FAULT, Cause.NODE_FAILURE, Cause.TIME_LIMIT)
 
 
 class Action(Enum):
@@ -41,10 +42,10 @@ def opts_in(job: Job, rules: ControllerConfig) -> bool:
 
 def decide(incident: Incident, history: History, rules: ControllerConfig, now: float) -> Decision:
     job, attempt, fault = incident.job, incident.attempt, incident.fault
+    if job.state == "CANCELLED" and not history.last(Kind.CANCELLED):
+        return Decision(Action.STOP, Cause.CANCELLED, f"job {job.handle} was cancelled")
     if history.last(Kind.CANCELLED) or history.last(Kind.RESUBMITTED, attempt=attempt):
         return _nothing("it is decided already")
-    if job.state == "CANCELLED":
-        return Decision(Action.STOP, Cause.CANCELLED, f"job {job.handle} was cancelled")
     is_served = not rules.partitions or _is_in(job, rules.partitions)
     verdict = history.verdict(attempt)
     if job.waiting_after and not is_served:
@@ -120,6 +121,9 @@ def _objection(
     age = now - min(filter(None, starts), default=now)
     if rules.max_run_time and age > rules.max_run_time:
         return f"the run began {age / 3600:.1f} h ago (controller.max_run_time)"
+    if cause in _NOT_ITS_DOING and not history.last(Kind.STARTED, Kind.SAVED):
+        # It may be saving in its own way, so only a quick run of failures counts against it.
+        history = History(event for event in history.events if event.time > now - 3600)
     return budget_objection(history, cause)
 
 

@@ -43,13 +43,14 @@ def ledger_path(config: ControllerConfig) -> Path:
 
 
 class Ledger:
-    def __init__(self, path: Path, *, write: bool = False) -> None:
+    def __init__(self, path: Path | None, *, write: bool = False) -> None:
+        """Without a path it is in memory."""
         try:
-            if write:
+            if path and write:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.touch(mode=0o600)
-            uri = f"{path.absolute().as_uri()}?mode={'rw' if write else 'ro'}"
-            self._database = sqlite3.connect(uri, uri=True)
+            uri = path and f"{path.absolute().as_uri()}?mode={'rw' if write else 'ro'}"
+            self._database = sqlite3.connect(uri or ":memory:", uri=True)
             (version,) = self._database.execute("PRAGMA user_version").fetchone()
             require_known(version, VERSION, path)
             if write:
@@ -96,10 +97,10 @@ class Ledger:
 
     def about_run(self, name: str) -> list[Event]:
         """The events of a run, given its id or that of any of its jobs."""
-        # With the owner, because users write their own events and could name another's run.
+        # Users write their own events and could name another's run. Only job and owner are sure.
         latest = """SELECT run, owner FROM events
                     WHERE run = :name OR successor = :name OR (job = :name AND run NOT NULL)
-                    ORDER BY rowid DESC LIMIT 1"""
+                    ORDER BY job = CAST(:name AS INTEGER) DESC, rowid DESC LIMIT 1"""
         return self._select(f"(run, owner) = ({latest}) OR (job = :name AND run IS NULL)", name)
 
     def runs_since(self, time: float) -> list[list[Event]]:

@@ -38,9 +38,11 @@ def summarize(history: History, jobs: Mapping[int, Job]) -> RunSummary:
 
 def _state(history: History, attempt: Attempt, job: Job | None) -> tuple[str, Event | str]:
     verdict = history.verdict(attempt)
-    if cancelled := history.last(Kind.CANCELLED):
+    is_scancelled = job is not None and job.state == "CANCELLED"
+    has_finished = verdict is not None and verdict.kind is Kind.FINISHED and not is_scancelled
+    if not has_finished and (cancelled := history.last(Kind.CANCELLED)):
         return "cancelled", cancelled
-    if job and job.state == "CANCELLED":
+    if job and is_scancelled:
         return "cancelled", f"job {job.handle} was cancelled"
     if verdict and verdict.kind is not Kind.INTERRUPTED:
         return verdict.kind.value, verdict

@@ -14,7 +14,7 @@ def cancel_run(slurm: Slurm, record: RunRecord, first: Attempt | None = None) ->
     latest = history.attempts[-1] if history.attempts else first or Attempt(0)
     verdict = history.verdict(latest)
     finished = verdict is not None and verdict.kind is Kind.FINISHED
-    if not finished and not history.last(Kind.CANCELLED):
+    if not history.last(Kind.CANCELLED):  # even if finished: its script may have more to do
         record.append(Kind.CANCELLED, latest, "cancelled by `resurge cancel`", Cause.CANCELLED)
     said = f"run {record.id} had finished" if finished else f"cancelled run {record.id}"
     ended = cancel_jobs(slurm, record)

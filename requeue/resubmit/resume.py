@@ -105,9 +105,11 @@ def _act(slurm: Slurm, record: RunRecord, comeback: Comeback, claimed: Path) -> 
         said += f" as job {successor} with --dependency=afterany:{attempt.job}"
     elif way is Way.REQUEUE and job and not _requeue(slurm, job):
         return Way.NONE_NEEDED, f"job {job.handle} was ended meanwhile, so it is left alone"
+    elif history.last(*COMEBACKS, attempt=attempt):
+        return way, said  # and what its owner has changed since, stays
     _prepare_start(slurm, record, comeback, successor, is_held)
 
-    if record.history().last(*COMEBACKS, attempt=attempt):
+    if record.history().last(*COMEBACKS, attempt=attempt):  # by someone who has taken over
         return way, said
     kind = {Way.RESUBMIT: Kind.RESUBMITTED, Way.REQUEUE: Kind.REQUEUED}.get(way)
     said = (said if kind else "requeued by Slurm") + _outlook(history, comeback.because, is_held)

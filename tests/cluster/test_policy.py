@@ -205,6 +205,18 @@ def test_opting_in(job, is_in):
     assert opts_in(make_job(**job), ControllerConfig(opt_in_partitions=("train",))) is is_in
 
 
+@pytest.mark.parametrize(("now", "comes_back"), [(100, False), (9999, True)])
+def test_a_job_that_saves_in_its_own_way_may_reach_its_time_limit_for_ever(now, comes_back):
+    history = make_history(*(comeback(job, Cause.TIME_LIMIT) for job in (4, 5, 6)))
+    job = make_job(state="TIMEOUT", comment="resurge")
+    assert decide(job, history, [], now).action.brings_back is comes_back
+
+
+def test_scancel_after_a_job_has_resubmitted_itself_cancels_the_run():
+    decision = decide(make_job(state="CANCELLED"), make_history(INTERRUPTED, comeback(7)), [])
+    assert decision[:2] == (Action.STOP, Cause.CANCELLED)
+
+
 def test_only_a_job_that_has_asked_comes_back_from_its_time_limit():
     assert decide(make_job(state="TIMEOUT"), make_history(), []).action is Action.STOP
     assert decide(
@@ -217,6 +229,8 @@ def test_only_a_job_that_has_asked_comes_back_from_its_time_limit():
     [
         ("NODE_FAIL", {}, True),
         ("PREEMPTED", {}, False),
+        ("NODE_FAIL", {"id": 8, "command": "/.resurge/7-1/after-7.0/script/job.sh"}, True),
+        ("NODE_FAIL", {"id": 8}, False),
         ("NODE_FAIL", {"node_count": 2}, False),
         ("NODE_FAIL", {"uid": 12345}, False),
         ("NODE_FAIL", {"handle": "8_[0-999]"}, False),

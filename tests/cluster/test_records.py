@@ -74,7 +74,13 @@ def test_a_claim_from_another_host_expires(tmp_path):
 def test_the_ledger_stores_an_event_once_and_keeps_owners_apart(tmp_path):
     ledger = Ledger(tmp_path / "ledger.db", write=True)
     real = Event(run="7-1", attempt=Attempt(7), kind=Kind.STARTED, reason="'); DROP TABLE events")
-    forged = Event(run="7-1", attempt=Attempt(8), kind=Kind.CANCELLED, reason="not mine")
+    forged = Event(
+        run="7-1",
+        attempt=Attempt(8),
+        kind=Kind.CANCELLED,
+        reason="not mine",
+        figures={"successor": 7},
+    )
     assert ledger.add([Entry(real, 1000)]) == [real]
     assert ledger.add([Entry(real, 1000)]) == []
     ledger.add([Entry(forged, 1001)])

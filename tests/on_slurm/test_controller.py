@@ -4,7 +4,7 @@ import os
 
 import pytest
 from services import USER, Redis, kill
-from support import PLAIN_USER
+from support import PLAIN_USER, needs_root
 
 from requeue.ledger.ledger import Ledger
 from resurge.rehearsal.waiting import wait_until
@@ -60,7 +60,7 @@ def test_jobs_that_opt_in_are_judged_by_their_signal(site):
 
 def test_a_late_fault_brings_a_job_back_on_spare_nodes_ahead_of_others(site):
     cluster = site.cluster
-    spares = f"ReservationName=spares Nodes=n4 Users={USER} Flags=FLEX"
+    spares = "ReservationName=spares Nodes=n4 Users=-daemon Flags=FLEX"
     cluster.shell(f"scontrol create reservation {spares} StartTime=now Duration=60")
     site.start_controller(controller={"spare_reservation": "spares", "priority_boost": 1000})
     job = cluster.submit(once("exit 1"), "-N3 --exclusive")
@@ -112,6 +112,8 @@ def test_a_dependant_waits_for_the_whole_run_despite_a_trailing_echo(site, sbatc
     assert cluster.slurm.job(dependant).state == "COMPLETED"
 
 
+@pytest.mark.long
+@needs_root
 def test_accounting_brings_forgotten_jobs_limits_and_preemption_by_qos(site):
     cluster, accounting = site.cluster, site.start_accounting()
     site.stop_slurmctld()
@@ -180,7 +182,8 @@ def test_cancel_reaches_a_job_that_opted_in_and_has_just_failed(site):
     )
     cluster.await_state(cancelled, "FAILED")
     cluster.shell(f"resurge cancel {cancelled}")
-    site.start_controller()
+    (cluster.top / "controller.db").write_text("a damaged ledger stops no recovery")
+    site.start_controller(until="events are being lost")
     cluster.await_state(other, "COMPLETED")
     assert cluster.slurm.job(cancelled).restarts == 0
 

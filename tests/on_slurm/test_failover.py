@@ -90,6 +90,7 @@ def redis(site):
     return Redis(site.daemons)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("sbatch", "least_steps"), [("resurge sbatch", 6), ("sbatch", 9)])
 def test_the_leader_is_killed_at_each_step_of_a_recovery(site, redis, sbatch, least_steps):
     cluster, trap = site.cluster, Trap(site.cluster)

@@ -43,6 +43,7 @@ def test_alone_a_job_that_gets_no_warning_comes_back_from_the_time_limit(alone, 
     assert len(alone.events("started")) == 2
 
 
+@pytest.mark.long
 def test_alone_a_job_that_outstays_its_preemption_is_not_doubled(alone):
     job = alone.submit_training(then="[ -e finish ] || sleep 600")
     alone.await_events("training")
