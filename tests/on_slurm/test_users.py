@@ -128,7 +128,7 @@ def test_under_roots_controller_the_successor_is_wholly_its_owners(start_cluster
     assert shown == [f"my job a|b 7:00 2 {PLAIN_USER.pw_name}"] * 2
 
     record = list((cluster.work / ".resurge").rglob("*"))
-    assert {path.stat().st_uid for path in record} == {PLAIN_USER.pw_uid}
+    assert {path.lstat().st_uid for path in record} == {PLAIN_USER.pw_uid}
     (submission,) = [path for path in record if path.name == "submission.json"]
     assert stat.S_IMODE(submission.stat().st_mode) == 0o600
 
