@@ -140,6 +140,6 @@ def test_under_roots_controller_the_successor_is_wholly_its_owners(start_cluster
     assert (
         f"ended job {waiting}" in cluster.shell(f"resurge cancel {waiting}", as_admin=True).stdout
     )
-    assert {path.stat().st_uid for path in (cluster.work / ".resurge").rglob("*")} == {
+    assert {path.lstat().st_uid for path in (cluster.work / ".resurge").rglob("*")} == {
         PLAIN_USER.pw_uid
     }
