@@ -160,6 +160,8 @@ controller:
   max_events: 5000000
   # How often the controller asks Slurm for its jobs and nodes.
   poll_interval: 2s
+  # How often it copies the events of running jobs into the ledger, for metrics and reports.
+  follow_interval: 5m
   # A node that is drained or goes down this soon after a job's end takes the blame for it.
   # Keep it under Slurm's MinJobAge.
   late_fault_window: 3m
@@ -194,3 +196,18 @@ checkpoint:
   # How long one GPU, with its share of the node and the network, runs between two failures on
   # this cluster. A Checkpointer with every="auto" works out its interval from this.
   gpu_hours_between_failures: 150000
+
+report:
+  # The three objectives: MFU, runs that end without a person's help, and P95 of the time to recover.
+  # The alert rules repeat the alert values, so change them there too.
+  mfu_target_percent: 60
+  mfu_alert_percent: 50
+  unattended_target_percent: 95
+  unattended_alert_percent: 85
+  recovery_target: 15m
+  recovery_alert: 60m
+  # Empty: costs are in GPU-hours alone.
+  price_per_gpu_hour:
+  currency: USD
+  # What a person would take to notice a failure and resubmit. It is an assumption, and shown as one.
+  manual_recovery: 45m

@@ -17,6 +17,7 @@ MAX_BYTES = 1 << 20
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
+Percent = Annotated[int, msgspec.Meta(ge=0, le=100)]
 AbsolutePath = Annotated[str, msgspec.Meta(pattern="^/")]
 
 
@@ -124,6 +125,7 @@ class ControllerConfig(Section, frozen=True):
     retention: Duration = Duration(400 * 86400)
     max_events: Positive = 5_000_000
     poll_interval: Duration = Duration(2)
+    follow_interval: Duration = Duration(300)
     late_fault_window: Duration = Duration(180)
     partitions: tuple[str, ...] = ()
     opt_in_partitions: tuple[str, ...] = ()
@@ -146,6 +148,18 @@ class CheckpointConfig(Section, frozen=True):
     gpu_hours_between_failures: Positive = 150_000
 
 
+class ReportConfig(Section, frozen=True):
+    mfu_target_percent: Percent = 60
+    mfu_alert_percent: Percent = 50
+    unattended_target_percent: Percent = 95
+    unattended_alert_percent: Percent = 85
+    recovery_target: Duration = Duration(15 * 60)
+    recovery_alert: Duration = Duration(60 * 60)
+    price_per_gpu_hour: Annotated[float, msgspec.Meta(gt=0, lt=1_000_000)] | None = None
+    currency: str = "USD"
+    manual_recovery: Duration = Duration(45 * 60)
+
+
 class Config(Section, frozen=True):
     mode: Literal["enforce", "observe"] = "enforce"
     slurm: SlurmConfig = SlurmConfig()
@@ -161,6 +175,7 @@ class Config(Section, frozen=True):
     controller: ControllerConfig = ControllerConfig()
     redis: RedisConfig = RedisConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    report: ReportConfig = ReportConfig()
 
 
 def load_config(path: str | Path | None = None) -> Config:
