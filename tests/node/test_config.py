@@ -50,7 +50,7 @@ def test_values_are_typed_however_the_file_was_saved(tmp_path, encoding):
             "\nnode:\n  kernal_log: x",
             "line 3: unknown key 'node.kernal_log'; did you mean 'kernel_log'?",
         ),
-        ("ports: 8", "unknown key 'ports'; known keys: mode, slurm"),
+        ("lanes: 8", "unknown key 'lanes'; known keys: mode, slurm"),
         ("mode: observe\nmode: enforce", "line 2: mode is set twice"),
         ("mode: on", "mode must be enforce or observe, not 'on'"),
         ("node: {gpus: -1}", "node.gpus must be a whole number from 0 up"),
