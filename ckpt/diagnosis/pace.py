@@ -50,13 +50,12 @@ def peak_tflops(device: str) -> float | None:
     return next((peak for name, peak in _PEAKS.items() if name in device), None)
 
 
-def describe_pace(seconds: float, flops_per_step: float, ranks: int, peak: float | None) -> str:
+def describe_pace(seconds: float, tflops: float, peak: float | None) -> str:
     text = (
         f"a step takes {seconds * 1000:.4g} ms" if seconds < 1 else f"a step takes {seconds:.1f} s"
     )
-    if not flops_per_step:
+    if not tflops:
         return text
-    tflops = flops_per_step / seconds / ranks / 1e12
     use = f"MFU {tflops / peak:.1%}" if peak else "give --peak-tflops for the MFU"
     return f"{text}, {tflops:.4g} TFLOP/s a rank, {use}"
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ckpt.launcher.clerk import announce
+from ckpt.launcher.figures import gpus
 from ckpt.launcher.ladder import final_verdict
 from ckpt.launcher.messages import Check, Exit, Halt, Proceed, Seat, Share, Start
 from ckpt.launcher.office import Office
@@ -13,7 +14,7 @@ from ckpt.launcher.seating import whole_nodes
 from ckpt.launcher.verdict import Ended, Scope, Verdict, interrupted, signalled
 from ckpt.runs.budget import stalled_comebacks
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.events import Kind, one_line
+from slurm_hooks.core.events import Figures, Kind, one_line
 from slurm_hooks.core.log import log
 
 # A failing GPU kills its worker a moment before the agent has drained the node.
@@ -64,8 +65,7 @@ class Chair:
             self._withdraw_address()
         if objection := self._clerk.objection_to_starting():
             raise Ended(Verdict(Kind.STOPPED, None, objection, 1))
-        ranks = self._world_size(seats)
-        self._clerk.note(Kind.STARTED, f"started {self._describe(seats)}", ranks=ranks)
+        self._clerk.note_start(f"started {self._describe(seats)}", self._size(seats))
         self._start(seats)
         self._roster.command(Proceed())
         return Round(self._office, seats)
@@ -144,15 +144,15 @@ class Chair:
         step = self._clerk.history().saved_step or 0
         if verdict.culprit:
             self._roster.post(Check(verdict.culprit.id))
-        self._roster.command(Proceed(must_resume=self._must_resume))
-        self._clerk.note(
+        self._clerk.note(  # before their first step can be
             Kind.RESTARTED,
             f"restarted {where}: {verdict.reason}",
             verdict.cause,
             step=step,
-            ranks=self._world_size(seats),
             exception=verdict.exception,
+            **self._size(seats) | (verdict.figures or {}),
         )
+        self._roster.command(Proceed(must_resume=self._must_resume))
         self._office.hang_watch.start(stalled_comebacks(self._clerk.history(), Cause.HANG))
         return Round(self._office, seats)
 
@@ -195,6 +195,9 @@ class Chair:
 
     def _world_size(self, seats: Sequence[Seat]) -> int:
         return seats[-1].first_rank + self._roster.known[seats[-1].launcher].capacity
+
+    def _size(self, seats: Sequence[Seat]) -> Figures:
+        return {"ranks": self._world_size(seats)} | gpus(self._roster.living.values(), seats)
 
     def _describe(self, seats: Sequence[Seat]) -> str:
         ranks = self._world_size(seats)

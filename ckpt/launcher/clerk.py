@@ -19,7 +19,7 @@ from ckpt.runs.record import RunRecord
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Attempt, Event, Kind, one_line
+from slurm_hooks.core.events import Attempt, Event, Figures, Kind, one_line
 from slurm_hooks.core.log import log
 from slurm_hooks.slurm.client import Slurm, SlurmError
 
@@ -60,6 +60,11 @@ class Clerk:
         self.run.note(kind, reason, cause, **figures)
         if not self.run.record:
             self._events.append(Event(kind=kind, reason=reason, cause=cause, figures=figures))
+
+    def note_start(self, reason: str, figures: Figures) -> None:
+        if job := self.run.job:
+            figures = figures | {"name": one_line(job.name), "since": job.start_time}
+        self.note(Kind.STARTED, reason, None, **figures)
 
     def note_progress(self, saved_step: int) -> None:
         """Where there is a record, the workers have told it themselves."""
@@ -121,7 +126,7 @@ class Clerk:
             reason = f"{objection}: {verdict.reason}"
             verdict = verdict._replace(kind=Kind.FAILED, reason=reason, exit_code=1)
         culprit = verdict.culprit if cause in (Cause.GPU_FAULT, Cause.NODE_FAILURE) else None
-        figures = {"suspect": culprit.node} if culprit else {}
+        figures = (verdict.figures or {}) | ({"suspect": culprit.node} if culprit else {})
         self.note(verdict.kind, verdict.reason, verdict.cause, **figures)
         if show_traceback and verdict.kind is Kind.FAILED:
             sys.stderr.write(verdict.traceback)

@@ -3,6 +3,7 @@
 import os
 import select
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -15,6 +16,7 @@ from ckpt.launcher.board import serve
 from ckpt.launcher.chair import Chair
 from ckpt.launcher.clerk import BringBack, Clerk
 from ckpt.launcher.clock import Clock, Stillness
+from ckpt.launcher.figures import ending
 from ckpt.launcher.link import Link
 from ckpt.launcher.messages import (
     AnyOrder,
@@ -33,7 +35,7 @@ from ckpt.launcher.messages import (
 )
 from ckpt.launcher.office import Office
 from ckpt.launcher.options import Options
-from ckpt.launcher.place import Place
+from ckpt.launcher.place import Place, gpus_on_node
 from ckpt.launcher.rendezvous import Meeting
 from ckpt.launcher.rescue import Memory
 from ckpt.launcher.revival import Revival
@@ -86,6 +88,7 @@ class Member:
             siblings=place.siblings,
             position=-1 if meeting.server and place.position is None else place.position,
             capacity=len(workers.slots),
+            gpus=gpus_on_node() or 0,
             venue=meeting.store if is_given and meeting.store else venue,
         )
         self._link = Link(meeting, self._status, launch.options.peer_timeout)
@@ -218,9 +221,12 @@ class Member:
             problem = str(self._link.failure or "no answer").partition("\n")[0]
             raise Ended(interrupted(Cause.RENDEZVOUS, f"cannot join {store}: {problem}"))
         if self._start.deputy == self._status.id:
+            noticed = time.time()
             clerk = Clerk(self._launch.config, self._launch.bring_back)
             if not clerk.has_given_up_on(self._status.id):
-                return clerk.conclude(verdict)
+                return clerk.conclude(
+                    verdict._replace(figures=ending(self._status.workers, noticed))
+                )
         raise Ended(verdict)
 
     def _say_goodbye(self) -> None:

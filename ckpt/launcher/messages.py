@@ -47,6 +47,9 @@ class WorkerState(Message, frozen=True):
     steps: int = 0
     seconds: float = 0
     own_seconds: float = 0
+    saving: float = 0
+    stepped_at: float = 0
+    save_cost: float = 0
     flops_per_step: float = 0
     device: str = ""
 
@@ -88,6 +91,7 @@ class Status(Message, frozen=True, kw_only=True):
     siblings: int = 1
     position: int | None = None
     capacity: int = 1  # in workers
+    gpus: int = 0  # the job's, on the whole node
     venue: Endpoint  # where it would serve the next workers' store
     beat: int = 0
     obeyed: int = 0  # the number of the last order that it has carried out

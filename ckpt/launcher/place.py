@@ -61,9 +61,9 @@ def count_workers(nproc_per_node: int | str | None, siblings: int) -> int:
     """This launcher's share. Under Slurm the default is one for each GPU."""
     if nproc_per_node is None:
         # Without Slurm's word for it, the node's GPUs may be other jobs'.
-        return max(1, (_gpus_on_node() or 0) // siblings) if "SLURM_JOB_ID" in os.environ else 1
+        return max(1, (gpus_on_node() or 0) // siblings) if "SLURM_JOB_ID" in os.environ else 1
     if isinstance(nproc_per_node, str):
-        gpus = 0 if nproc_per_node == "cpu" else _gpus_on_node()
+        gpus = 0 if nproc_per_node == "cpu" else gpus_on_node()
         gpus = _gpus_of_driver() if gpus is None else gpus
         if nproc_per_node == "gpu" and not gpus:
             raise ResurgeError("--nproc-per-node=gpu finds no GPU; ask for some, or give a number")
@@ -83,7 +83,7 @@ def sees_only_its_own_gpus(workers: int, siblings: int) -> bool:
     return siblings > 1 and _visible_gpus() == workers
 
 
-def _gpus_on_node() -> int | None:
+def gpus_on_node() -> int | None:
     visible, allotted = _visible_gpus(), os.environ.get("SLURM_GPUS_ON_NODE", "")
     if allotted.isdecimal() and (visible is None or "," in os.environ.get("SLURM_GTIDS", "")):
         return int(allotted)

@@ -1,11 +1,13 @@
 """One start of the workers, as the chair sees it: from their first instant to a verdict."""
 
 import math
+import time
 from collections.abc import Sequence
 
 from ckpt.diagnosis.hangs import group_stacks
 from ckpt.diagnosis.pace import Straggler
 from ckpt.launcher.departure import Departure
+from ckpt.launcher.figures import ending
 from ckpt.launcher.messages import Check, Dump, Seat, Status, WorkerState
 from ckpt.launcher.office import Office
 from ckpt.launcher.verdict import Scope, Verdict, first_failure, interrupted, judge
@@ -27,6 +29,7 @@ class Round:
         self._departure = Departure(office)
         self._hang: Verdict | None = None
         self._failed_at = math.inf
+        self._noticed = 0.0  # that the round must end
         self._warned: set[tuple[int, bool]] = set()
 
     @property
@@ -37,12 +40,19 @@ class Round:
         """Return when the workers have exited, or should be killed."""
         while not (self._is_halted or self._is_over()):
             self._roster.pause()
+        self._notice()
 
     def verdict(self) -> Verdict:
         """Once the workers are halted."""
         self._report_pace(is_last=True)
         asked = self._office.clerk.explain(self._departure.reason(self._seated()))
-        return judge(self._seated(), self._lost(), asked, self._hang)
+        verdict = judge(self._seated(), self._lost(), asked, self._hang)
+        drained = (status for status in self._seated() if status.drained)
+        blamed = next(iter([*drained, *self._lost()]), verdict.culprit)
+        return verdict._replace(figures=ending(self.workers, self._noticed, blamed))
+
+    def _notice(self) -> None:
+        self._noticed = self._noticed or time.time()
 
     def _seated(self) -> list[Status]:
         living = self._roster.living
@@ -57,11 +67,13 @@ class Round:
         if self._lost() or all(worker.exit_code is not None for worker in workers):
             return True
         if any(worker.has_failed for worker in workers):
+            self._notice()
             self._failed_at = min(self._failed_at, now)
             failure = first_failure(self._seated())
             is_echo = failure and failure.cause is Cause.PEER_DIED
             return not is_echo or now > self._failed_at + _SECONDS_FOR_THE_CAUSE
         if how := self._office.hang_watch.look(workers):
+            self._notice()
             self._hang = self._diagnose_hang(how)
             return True
         self._report_pace(is_last=False)
@@ -70,6 +82,8 @@ class Round:
         if not departure.wish or departure.wish.is_optional:
             departure.wish = self._time_limit(workers) or departure.wish or self._move(workers)
         asked = departure.reason(self._seated())
+        if asked:
+            self._notice()
         return bool(asked and departure.press(asked, workers))
 
     def _time_limit(self, workers: Sequence[WorkerState]) -> Verdict | None:
@@ -131,5 +145,6 @@ class Round:
     def _report_pace(self, *, is_last: bool) -> None:
         workers = self.workers
         if report := workers and self._pace.report(workers[0], len(workers), is_last=is_last):
-            log.info("%s", report[0])
-            self._office.clerk.note(Kind.PACE, report[0], seconds=report[1])
+            sentence, figures = report
+            log.info("%s", sentence)
+            self._office.clerk.note(Kind.PACE, sentence, None, **figures)

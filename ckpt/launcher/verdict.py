@@ -9,7 +9,7 @@ from ckpt.diagnosis.errors import Clue, Weight, diagnose
 from ckpt.launcher.messages import Failure, Request, Status, WorkerState
 from ckpt.training.slot import Activity
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.events import EXIT_INTERRUPTED, Kind
+from slurm_hooks.core.events import EXIT_INTERRUPTED, Figures, Kind
 
 # These mean that a person wants the run ended, not saved and brought back.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -32,6 +32,7 @@ class Verdict(NamedTuple):
     culprit: Status | None = None
     exception: str = ""  # the script's own, by type, line and step
     traceback: str = ""
+    figures: Figures | None = None  # how far the workers had got
 
     @property
     def is_optional(self) -> bool:

@@ -6,16 +6,17 @@ from collections.abc import Iterable, Sequence
 from ckpt.diagnosis import hangs, pace
 from ckpt.diagnosis.hangs import Stage
 from ckpt.diagnosis.pace import Lap, Straggler
+from ckpt.launcher.figures import progress
 from ckpt.launcher.messages import WorkerState
 from ckpt.launcher.options import Options
 from ckpt.training.slot import Activity
-from slurm_hooks.core.events import one_line
+from slurm_hooks.core.events import Figures, one_line
 from slurm_hooks.core.log import log
 
 # The first step compiles, and the next ones show how long a step takes.
 _STEPS_OF_START_UP = 3
 _SHOWN_STACKS, _SHOWN_FRAMES = 8, 12
-_FIRST_REPORT_SECONDS, _REPORT_SECONDS = 60, 3600
+_FIRST_REPORT_SECONDS, _REPORT_SECONDS = 60, 600
 _LEAST_STEPS_TO_REPORT = 10
 
 
@@ -95,8 +96,10 @@ class PaceWatch:
         self._windows.append({new.rank: _lap(old, new) for old, new in pairs})
         return pace.find_straggler(list(self._windows))
 
-    def report(self, first: WorkerState, ranks: int, *, is_last: bool) -> tuple[str, float] | None:
-        """A sentence and the seconds of a step, when it is time for them."""
+    def report(
+        self, first: WorkerState, ranks: int, *, is_last: bool
+    ) -> tuple[str, Figures] | None:
+        """A sentence and its figures, when it is time for them."""
         old = self._reported
         pause = _REPORT_SECONDS if old.seconds else _FIRST_REPORT_SECONDS
         is_due = is_last or first.seconds - old.seconds >= pause
@@ -104,7 +107,13 @@ class PaceWatch:
             return None
         self._reported, seconds = first, _lap(old, first).seconds
         peak = self._peak_tflops or pace.peak_tflops(first.device)
-        return pace.describe_pace(seconds, first.flops_per_step, ranks, peak), seconds
+        tflops = first.flops_per_step / seconds / ranks / 1e12
+        figures = progress(first) | {"seconds": seconds}
+        if tflops and peak:
+            figures["mfu"] = tflops / peak
+        if first.save_cost:
+            figures["save_cost"] = first.save_cost
+        return pace.describe_pace(seconds, tflops, peak), figures
 
 
 def _lap(old: WorkerState, new: WorkerState) -> Lap:

@@ -191,6 +191,9 @@ class _Worker:
             steps=slot.steps,
             seconds=slot.seconds,
             own_seconds=slot.seconds - slot.waited,
+            saving=slot.saving,
+            stepped_at=slot.stepped_at,
+            save_cost=slot.save_cost,
             flops_per_step=slot.flops_per_step,
             device=slot.read("device"),
         )

@@ -24,21 +24,22 @@ class Heartbeat:
         self._waits = own_waits() if slot.pid and world_size > 1 else None
         self._hooks = self._waits.watch_backward(modules) if self._waits else []
         self._first = 0.0, 0.0
+        self._saving = 0.0
 
     def step(self, step: int) -> None:
         slot, now = self._slot, time.perf_counter()
         waited = self._waits.total() if self._waits else 0.0
         if not slot.steps:
-            self._first = now, waited
+            self._first, self._saving = (now, waited), 0.0
         slot.seconds, slot.waited = now - self._first[0], waited - self._first[1]
-        slot.step = step
+        slot.step, slot.stepped_at, slot.saving = step, time.time(), self._saving
         slot.steps += 1
         slot.beats += 1
 
     @contextmanager
     def during(self, activity: Activity) -> Iterator[None]:
         """That time is not held against this rank."""
-        slot, before = self._slot, self._slot.activity
+        slot, before, began = self._slot, self._slot.activity, time.perf_counter()
         slot.beats += 1
         if Activity(before).is_open:
             slot.activity = max(before, activity)
@@ -47,6 +48,8 @@ class Heartbeat:
                 yield
         finally:
             slot.beats += 1
+            if activity is Activity.SAVING and before != Activity.SAVING:
+                self._saving += time.perf_counter() - began
             if Activity(slot.activity).is_open:
                 slot.activity = before
 

@@ -51,6 +51,9 @@ class Slot(ctypes.Structure):
         ("steps", ctypes.c_int64),  # those of this process
         ("seconds", ctypes.c_double),  # since the end of the first
         ("waited", ctypes.c_double),  # the part of them that was not its own work
+        ("saving", ctypes.c_double),  # the part of them for which saves stalled it
+        ("stepped_at", ctypes.c_double),  # the end of the last
+        ("save_cost", ctypes.c_double),  # of the last durable save
         ("flops_per_step", ctypes.c_double),
         ("device", ctypes.c_char * 100),
         ("phase", ctypes.c_char * 100),

@@ -4,6 +4,7 @@ from ckpt.store import interval
 from ckpt.training.committer import Outcome
 from ckpt.training.home import Home
 from ckpt.training.schedule import Schedule
+from ckpt.training.slot import own_slot
 from slurm_hooks.core.errors import FinalError
 
 # Each of the two buffers has its pages mapped by its first snapshot.
@@ -29,7 +30,8 @@ class Tally:
         name, is_durable = outcome.order.manifest.name, outcome.order.is_durable
         is_own_save, is_warm = is_durable and name is None, self._outcomes > _COLD_SNAPSHOTS
         self._schedule.took(step, outcome.cost, is_durable=is_own_save, is_warm=is_warm)
-        self.has_checkpoint |= is_own_save
+        if is_own_save:
+            self.has_checkpoint, own_slot().save_cost = True, outcome.cost
         if is_durable:
             self._unsaved.pop(name, None)
             self._failures_in_a_row = 0

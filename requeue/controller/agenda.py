@@ -95,6 +95,9 @@ class Agenda:
         if item := self._items.get(incident.occasion):
             item.due = math.inf
 
+    def forget(self, incident: Incident) -> None:
+        self._items.pop(incident.occasion, None)
+
     def postpone(self, incident: Incident, complaint: str, now: float) -> bool:
         """Return whether the complaint is news."""
         if not (item := self._items.get(incident.occasion)):

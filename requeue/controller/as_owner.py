@@ -21,8 +21,9 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, Kind, one_line
 from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
 from slurm_hooks.slurm.hurry import start_now
+from slurm_hooks.slurm.model import Job
 
-MAX_EVENTS = 20
+MAX_EVENTS = 200
 _SECONDS_FOR_FILES = 30
 _MAX_MEMORY = 2 << 30  # a record is its owner's, and can be of any size
 
@@ -43,6 +44,8 @@ def deal_with(slurm: Slurm, rules: ControllerConfig, incident: Incident) -> list
     if incident.job.from_accounting:
         incident = _with_restart_count(incident)
     job, record = incident.job, RunRecord.of(incident.job)
+    if incident.news_since is not None:
+        return _events_of(record, job, incident.news_since) if record else []
     if record is None and not opts_in(job, rules):
         return []
     if record and is_stray(record, job):
@@ -66,10 +69,13 @@ def deal_with(slurm: Slurm, rules: ControllerConfig, incident: Incident) -> list
         except (PermissionError, FileNotFoundError) as error:
             return [_stopped(incident, decision.cause, f"it can have no record: {error}")]
     _carry_out(slurm, record, incident, decision)
-    history = record.history()
-    last_save = history.last(Kind.SAVED, attempt=incident.attempt)
-    events = [e for e in history.events if e.kind is not Kind.SAVED or e is last_save]
-    return [event for event in events if event.attempt and event.attempt.job == job.id]
+    return _events_of(record, job)
+
+
+def _events_of(record: RunRecord, job: Job, since: float = 0) -> list[Event]:
+    events = [e for e in record.history().events if e.attempt and e.attempt.job == job.id]
+    newest = {event.routine: event for event in events}
+    return [e for e in events if e.time >= since and (not e.routine or e is newest[e.routine])]
 
 
 def _carry_out(slurm: Slurm, record: RunRecord, incident: Incident, decision: Decision) -> None:

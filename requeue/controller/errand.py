@@ -2,7 +2,6 @@
 
 import json
 import time
-from typing import TypeGuard
 
 import msgspec
 
@@ -12,10 +11,16 @@ from requeue.controller.incidents import Incident
 from requeue.resubmit.owner import run_as_owner
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Event, one_line
+from slurm_hooks.core.events import Event, Figures, one_line
 from slurm_hooks.slurm.client import Slurm
 
 _CLOCK_SKEW_SECONDS = 3600
+_TEXTS = ("name", "node")
+_NUMBERS = (
+    "by_hand", "gpus", "mfu", "noticed", "ranks", "reached", "save_cost", "saving", "seconds",
+    "since", "spare_gpus", "step", "stepped", "successor",
+)  # fmt: skip
+_LARGEST = 2**63  # what SQLite can hold
 
 
 def run_errand(config: Config, incidents: list[Incident]) -> list[Report]:
@@ -28,7 +33,7 @@ def run_errand(config: Config, incidents: list[Incident]) -> list[Report]:
     checked = []
     for incident, report in zip(incidents, reports, strict=True):
         events = [bounded(e) for e in report.events[-MAX_EVENTS:] if _is_credible(e, incident)]
-        if not report.error:  # else each retry could name another job
+        if incident.is_urgent and not report.error:  # else each retry could name another job
             events += boost(slurm, config.controller, incident, events)
         checked.append(Report(events, one_line(report.error)))
     return checked
@@ -36,7 +41,12 @@ def run_errand(config: Config, incidents: list[Incident]) -> list[Report]:
 
 def bounded(event: Event) -> Event:
     """The owner can put anything in an event. It may speak of their job, briefly, and no more."""
-    figures = {name: event.figures.get(name) for name in ("step", "successor")}
+    figures: Figures = {}
+    for name, value in event.figures.items():
+        if name in _TEXTS and isinstance(value, str):
+            figures[name] = one_line(value)[:64]
+        elif name in _NUMBERS and not isinstance(value, str) and 0 <= value < _LARGEST:
+            figures[name] = value
     return Event(
         time=event.time,
         run=one_line(event.run)[:64] if event.run else None,
@@ -44,7 +54,7 @@ def bounded(event: Event) -> Event:
         kind=event.kind,
         cause=event.cause,
         reason=one_line(event.reason),
-        figures={name: value for name, value in figures.items() if _is_count(value)},
+        figures=figures,
     )
 
 
@@ -69,7 +79,3 @@ def _is_credible(event: Event, incident: Incident) -> bool:
     job = incident.job
     is_about = event.attempt is not None and event.attempt.job == job.id
     return is_about and 0 <= event.time < time.time() + _CLOCK_SKEW_SECONDS
-
-
-def _is_count(value: object) -> TypeGuard[int]:
-    return isinstance(value, int) and 0 <= value < 2**63  # what SQLite can hold

@@ -19,11 +19,15 @@ class Fault(msgspec.Struct, frozen=True):
 
 
 class Incident(msgspec.Struct, frozen=True):
-    """A job that has ended, waits after a requeue, has lost its batch host, or may be a stray."""
+    """A job that has ended, waits after a requeue, has lost its batch host, or may be a stray.
+
+    Or one that runs as it should, and whose events are wanted.
+    """
 
     job: Job
     fault: Fault | None = None  # the first of its nodes'
     room: int = 0  # the nodes in service in its partition
+    news_since: float | None = None  # for one that needs no decision
 
     @property
     def attempt(self) -> Attempt:
@@ -37,6 +41,8 @@ class Incident(msgspec.Struct, frozen=True):
     @property
     def is_urgent(self) -> bool:
         """Whether it may well have to come back."""
+        if self.news_since is not None:
+            return False
         if self.job.state == "COMPLETED":
             return bool(self.job.highest_step_exit_code or self.fault)
         return self.job.state != "CANCELLED"

@@ -12,6 +12,7 @@ from requeue.controller.agenda import LONGEST_WAIT, Agenda, Bookmark, Errand
 from requeue.controller.as_owner import Report
 from requeue.controller.books import Books
 from requeue.controller.errand import run_errand
+from requeue.controller.following import Following
 from requeue.controller.incidents import Incident, Survey
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Entry, Event, Kind, one_line
@@ -30,6 +31,7 @@ class Controller:
         self._agenda, self._errands = Agenda(), set[Errand]()
         self._reports = queue.SimpleQueue[tuple[Errand, list[Report]]]()
         self._leader: str | None = "nobody"  # None while it is this controller
+        self._following = Following(config.controller.follow_interval, time.time())
         self._drained: set[str] = set()
         self._ran_on: dict[int, str] = {}
         self._completing: list[Job] = []
@@ -102,7 +104,8 @@ class Controller:
                 self._complain(Incident(job), reason)
         else:
             self._seen_until = now
-        for lost in self._agenda.update(list(survey.incidents(jobs, self._ran_on)), known, now):
+        incidents = [*survey.incidents(jobs, self._ran_on), *self._following.owed(jobs, now)]
+        for lost in self._agenda.update(incidents, known, now):
             self._complain(lost, f"gave up on job {lost.job.handle} after a day")
 
     def _catch_up(self, now: float) -> list[Job]:
@@ -135,7 +138,10 @@ class Controller:
             self._errands.remove(errand)
             self._books.record([Entry(e, errand.owner) for r in reports for e in r.events])
             for incident, report in zip(errand.incidents, reports, strict=True):
-                if not report.error:
+                if incident.news_since is not None:
+                    self._following.heard(incident, report.events)
+                    self._agenda.forget(incident)
+                elif not report.error:
                     self._agenda.settle(incident)
                 elif self._agenda.postpone(incident, report.error, time.time()):
                     name = f"job {incident.job.handle}"

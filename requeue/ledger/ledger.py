@@ -1,10 +1,9 @@
-"""The ledger: an append-only SQLite log of the cluster's events. It is the admin's."""
+"""The ledger: a SQLite log of the cluster's events. It is the admin's."""
 
 import os
 import sqlite3
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -31,6 +30,11 @@ CREATE INDEX IF NOT EXISTS events_by_node ON events (node) WHERE node NOT NULL;
 CREATE INDEX IF NOT EXISTS events_unsent ON events (unsent) WHERE unsent;
 CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, text TEXT NOT NULL);
 PRAGMA user_version = {VERSION};
+"""
+_INSERT = """
+INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (digest) DO UPDATE
+SET time = excluded.time, event = excluded.event, unsent = excluded.unsent
+WHERE excluded.time > time
 """
 _SENT_AT_ONCE = 5000
 
@@ -65,7 +69,10 @@ class Ledger:
         return cls(path) if os.access(path, os.R_OK) and path.stat().st_size else None
 
     def add(self, entries: Iterable[Entry], *, unsent: bool = False) -> list[Event]:
-        """Return the events that are new. One that is seen again is stored once."""
+        """Return the events that are new. One that is seen again is stored once.
+
+        A routine event takes the place of the one before, or they would be most of the ledger.
+        """
         with self._database:
             return [entry.event for entry in entries if self._insert(entry, unsent)]
 
@@ -103,13 +110,14 @@ class Ledger:
                     ORDER BY job = CAST(:name AS INTEGER) DESC, rowid DESC LIMIT 1"""
         return self._select(f"(run, owner) = ({latest}) OR (job = :name AND run IS NULL)", name)
 
-    def runs_since(self, time: float) -> list[list[Event]]:
-        runs = defaultdict(list)
-        query = """SELECT run, owner, event FROM events
-                   WHERE run IN (SELECT run FROM events WHERE time > ?) ORDER BY time"""
-        for run, owner, text in self._database.execute(query, (time,)):
-            runs[run, owner].append(decode_event(text))
-        return list(runs.values())
+    def since(self, time: float) -> Iterator[tuple[Event, int | None]]:
+        """Events and their owners, in order. A run that began earlier comes whole."""
+        earlier = "+time <= :time AND run IN (SELECT run FROM events WHERE time > :time)"
+        has_earlier = self._database.execute("SELECT 1 FROM events WHERE time <= ?", (time,))
+        for condition in [earlier] * bool(has_earlier.fetchone()) + ["time > :time"]:
+            query = f"SELECT event, owner FROM events WHERE {condition} ORDER BY time"
+            for text, owner in self._database.execute(query, {"time": time}):
+                yield decode_event(text), owner
 
     def drained_nodes(self) -> set[str]:
         """The nodes that have not returned since their latest drain."""
@@ -121,9 +129,9 @@ class Ledger:
         event, text = entry.event, msgspec.json.encode(entry.event)
         job, successor = event.attempt and event.attempt.job, event.figures.get("successor")
         row = (event.time, entry.owner, event.run, job, successor, event.node, event.kind.value)
-        query = "INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
-        digest = xxhash.xxh3_128_digest(text)
-        return self._database.execute(query, (*row, text.decode(), digest, unsent)).rowcount > 0
+        identity = msgspec.json.encode((entry.owner, event.routine)) if event.routine else text
+        digest = xxhash.xxh3_128_digest(identity)
+        return self._database.execute(_INSERT, (*row, text.decode(), digest, unsent)).rowcount > 0
 
     def _select(self, condition: str, name: str) -> list[Event]:
         query = f"SELECT event FROM events WHERE {condition} ORDER BY time, rowid"

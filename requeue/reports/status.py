@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import msgspec
@@ -41,9 +42,11 @@ def status(slurm: Slurm, ledger: Ledger | None) -> Status:
             jobs_by_run.setdefault(record.id, {})[job.id] = job
 
     runs = [(record.history(), jobs_by_run.get(run, {})) for run, record in records.items()]
-    for events in ledger.runs_since(time.time() - _LEDGER_SECONDS) if ledger else []:
-        if events[0].run not in records:
-            runs.append((History(events), jobs))
+    others = defaultdict(list)
+    for event, owner in ledger.since(time.time() - _LEDGER_SECONDS) if ledger else []:
+        if event.run and event.run not in records:
+            others[event.run, owner].append(event)
+    runs += [(History(events), jobs) for events in others.values()]
     runs = sorted((run for run in runs if run[0].events), key=lambda run: run[0].events[0].time)
     nodes = slurm.nodes().values()
     drained = [node for node in nodes if node.drained_by_resurge]

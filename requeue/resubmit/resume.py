@@ -33,6 +33,7 @@ class Comeback(NamedTuple):
     because: str = ""
     avoid: str = ""  # a node that the next attempt is to do without
     is_headless: bool = False
+    by_hand: bool = False
 
 
 def resume(slurm: Slurm, record: RunRecord, comeback: Comeback, *, wait: bool = True) -> str:
@@ -69,7 +70,9 @@ def resume_latest(slurm: Slurm, record: RunRecord) -> str:
             attempt = Attempt(job.id, job.restarts - 1)
     verdict = history.verdict(attempt)
     cause = verdict.cause if verdict and verdict.cause else Cause.UNKNOWN
-    return resume(slurm, record, Comeback(attempt, cause, "`resurge resume` was called"))
+    return resume(
+        slurm, record, Comeback(attempt, cause, "`resurge resume` was called", by_hand=True)
+    )
 
 
 def leave(slurm: Slurm, record: RunRecord, attempt: Attempt, cause: Cause, alone: bool) -> str:
@@ -114,6 +117,7 @@ def _act(slurm: Slurm, record: RunRecord, comeback: Comeback, claimed: Path) -> 
     kind = {Way.RESUBMIT: Kind.RESUBMITTED, Way.REQUEUE: Kind.REQUEUED}.get(way)
     said = (said if kind else "requeued by Slurm") + _outlook(history, comeback.because, is_held)
     figures = {"step": history.saved_step or 0} | ({"successor": successor} if successor else {})
+    figures |= {"by_hand": 1} if comeback.by_hand and kind else {}
     record.append(kind or Kind.SLURM_REQUEUED, attempt, said, comeback.cause, **figures)
     return way, said
 

@@ -17,6 +17,7 @@ _MODULES = {
     "ckpt": "checkpoints",
     "status": "reports",
     "why": "reports",
+    "report": "report",
     "explain": "explain",
     "check": "nodes",
     "pause": "nodes",

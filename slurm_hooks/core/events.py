@@ -15,6 +15,10 @@ MAX_REASON = 500
 # The exit code that means "interrupted: bring me back" (EX_TEMPFAIL in sysexits.h).
 EXIT_INTERRUPTED = 75
 
+_SECONDS_BETWEEN_KEPT_PACES = 6 * 3600
+
+Figures = dict[str, int | float | str]
+
 
 class Attempt(NamedTuple):
     """One start of a job. A requeue keeps the job's id and raises its restart count."""
@@ -64,7 +68,16 @@ class Event(msgspec.Struct, frozen=True, kw_only=True):
     kind: Kind
     cause: Cause | None = None
     reason: str
-    figures: dict[str, int | float | str] = {}
+    figures: Figures = {}
+
+    @property
+    def routine(self) -> tuple[object, ...] | None:
+        """For the frequent kinds: of events for which this is equal, the newest says enough."""
+        if self.kind is Kind.SAVED:
+            return self.run, self.attempt, self.kind
+        if self.kind is Kind.PACE:
+            return self.run, self.attempt, self.kind, self.time // _SECONDS_BETWEEN_KEPT_PACES
+        return None
 
 
 class Entry(NamedTuple):
@@ -74,7 +87,15 @@ class Entry(NamedTuple):
     owner: int | None
 
 
+_decode = msgspec.json.Decoder(Event).decode
+
+
 def decode_event(data: bytes | str) -> Event:
+    try:
+        if (event := _decode(data)).version <= VERSION:  # a report reads millions
+            return event
+    except msgspec.DecodeError:
+        pass
     return decode_versioned(data, Event, VERSION, "an event")
 
 

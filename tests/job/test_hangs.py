@@ -150,11 +150,8 @@ def test_the_wait_for_a_slow_rank_is_not_counted_as_work(kind):
 
 def test_mfu():
     peak = peak_tflops("NVIDIA H100 80GB HBM3")
-    assert (
-        describe_pace(2, 989e12 * 8, 8, peak)
-        == "a step takes 2.0 s, 494.5 TFLOP/s a rank, MFU 50.0%"
-    )
-    assert "--peak-tflops" in describe_pace(2, 1e12, 8, peak_tflops("cpu"))
+    assert describe_pace(2, 989 / 2, peak) == "a step takes 2.0 s, 494.5 TFLOP/s a rank, MFU 50.0%"
+    assert "--peak-tflops" in describe_pace(2, 1, peak_tflops("cpu"))
 
 
 def test_the_pace_is_reported_at_the_end(script):

@@ -1,0 +1,293 @@
+"""One run's events, folded into what its time went to and what each failure cost. Pure."""
+
+from collections.abc import Callable
+from enum import Enum
+
+import msgspec
+
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.events import Attempt, Event, Kind
+
+
+class Use(str, Enum):
+    TRAINING = "training"
+    SAVING = "saving"
+    START_AND_END = "start_and_end"
+    SPARE = "spare"
+    DETECTION = "detection"
+    RESTART = "restart"
+    LOST_WORK = "lost_work"
+    UNKNOWN = "unknown"
+    QUEUE = "queue"  # which holds no GPUs
+
+
+class Span(msgspec.Struct, gc=False):
+    start: float
+    end: float
+    use: Use
+    gpus: float
+    spare_gpus: float
+    # While training
+    after_step: float = 0
+    last_step: float = 0
+    saving_share: float = 0
+
+
+class Pace(msgspec.Struct, gc=False):
+    time: float
+    seconds: float  # of a step
+    ranks: float
+    mfu: float | None
+    covers: float  # the seconds of training since the one before
+
+
+class Failure(msgspec.Struct, gc=False):
+    """From the last step before an interruption to the first after it. Times are in seconds."""
+
+    time: float
+    cause: Cause
+    reason: str
+    node: str | None
+    gpus: float
+    # None is not measured
+    detection: float | None = None
+    queue: float = 0
+    restart: float | None = 0
+    lost_work: float | None = None
+    recovered: bool = False
+    by_hand: bool = False
+
+    @property
+    def seconds(self) -> float | None:
+        if self.detection is None or self.restart is None or self.lost_work is None:
+            return None
+        return self.detection + self.queue + self.restart + self.lost_work
+
+
+class Course:
+    """Give it the events in order of time. It makes sense of any, since users write their own."""
+
+    def __init__(self, run: str, owner: int | None) -> None:
+        self.run, self.owner, self.name = run, owner, ""
+        self.state = "queued"  # or running, recovering, finished, failed, cancelled
+        self.jobs: list[int] = []
+        self.spans: list[Span] = []
+        self.failures: list[Failure] = []
+        self.paces: list[Pace] = []
+        self.gpus = self.last_heard = 0.0
+        self.has_launcher = False
+        self.safe_since: float | None = None  # the last save, or else the first step
+        self.save_cost: float | None = None
+        self._spare_gpus = self._ranks = self._saving = self._saved_step = 0.0
+        self._attempt: Attempt | None = None  # that holds GPUs
+        self._mark: float | None = None  # up to which the spans go
+        self._step: float | None = None  # while it is training
+        self._last_pace = 0.0
+        self._failure: Failure | None = None  # from which it has yet to recover
+        self._could_be_lost: list[Span] = []
+
+    def add(self, event: Event) -> None:
+        self.last_heard = event.time
+        if event.attempt and event.attempt.job not in self.jobs:
+            self.jobs.append(event.attempt.job)
+        if take := _TAKERS.get(event.kind):
+            take(self, event)
+
+    def close(self) -> None:
+        """After the last event."""
+        if self.state == "failed":
+            self._lose_after(self._saved_step)
+
+    def _submitted(self, event: Event) -> None:
+        self._mark = self._mark or event.time
+
+    def _started(self, event: Event) -> None:
+        if self._attempt and self._attempt != event.attempt:
+            self._died(event, self._mark or event.time)
+        since = min(float(event.figures.get("since") or event.time), event.time)
+        self._mark = self._mark or since
+        self._advance(since, Use.QUEUE)
+        self._attempt, self.name = event.attempt, str(event.figures.get("name", ""))
+        self.has_launcher = True
+        self._begin_round(event)
+
+    def _begin_round(self, event: Event) -> None:
+        figures = event.figures
+        self.gpus, self._ranks = float(figures.get("gpus", 0)), float(figures.get("ranks", 0))
+        self._spare_gpus = float(figures.get("spare_gpus", 0))
+        self.state, self._step = "running", None
+        if self._failure and self.safe_since is None:  # it shows no steps, so its start is all
+            self._failure.recovered, self._failure.restart, self._failure = True, None, None
+
+    def _training(self, event: Event) -> None:
+        step, failure = float(event.figures.get("step", 0)), self._failure
+        self._advance(event.time, self._waiting_use(has_stepped=True))
+        if failure:
+            lost = self._lose_after(step - 1)
+            failure.lost_work = None if failure.detection is None else lost
+            failure.recovered, self._failure = True, None
+        elif self._could_be_lost:  # another stage, which counts its steps anew
+            self._could_be_lost = []
+        self.state, self._step, self._saving = "running", step, 0.0
+        self.safe_since = self._last_pace = event.time
+
+    def _saved(self, event: Event) -> None:
+        self.safe_since, self._saved_step = event.time, float(event.figures.get("step", 0))
+
+    def _restored(self, event: Event) -> None:
+        self._saved_step = float(event.figures.get("step", 0))
+
+    def _paced(self, event: Event) -> None:
+        self._progress(event)
+        figures, covers = event.figures, event.time - self._last_pace
+        if "save_cost" in figures:
+            self.save_cost = float(figures["save_cost"])
+        if self._step is not None and (seconds := float(figures.get("seconds", 0))):
+            mfu = float(figures["mfu"]) if "mfu" in figures else None
+            self.paces.append(Pace(event.time, seconds, self._ranks, mfu, covers))
+            self._last_pace = event.time
+
+    def _restarted(self, event: Event) -> None:
+        self._break_off(event)
+        self._begin_round(event)
+
+    def _finished(self, event: Event) -> None:
+        self._progress(event)
+        self._advance(event.time, Use.UNKNOWN if self.safe_since is None else Use.START_AND_END)
+        if self._failure:  # with no step left to make
+            self._failure.recovered, self._failure.restart = True, None
+        self.state, self._could_be_lost = "finished", []
+        self._attempt = self._step = self._failure = None
+
+    def _ended(self, event: Event) -> None:
+        if event.cause is Cause.CANCELLED:
+            self._cancelled(event)
+            return
+        self._break_off(event)
+        self._advance(event.time, Use.RESTART)
+        self.state, self._attempt = (
+            "recovering" if event.kind is Kind.INTERRUPTED else "failed",
+            None,
+        )
+
+    def _decided(self, event: Event) -> None:
+        """The decision may be noted after the next attempt has begun, and may know the cause."""
+        by_hand = bool(event.figures.get("by_hand"))
+        is_late = self._attempt not in (None, event.attempt)
+        if not is_late and (self._attempt or not self._failure):
+            # Nobody knows for how long it had been dead when a person came.
+            self._died(event, self._mark or event.time if by_hand else event.time)
+        if not is_late:
+            self.state = "failed" if event.kind is Kind.STOPPED else "recovering"
+        if self.failures:
+            failure = self.failures[-1]
+            failure.by_hand |= by_hand
+            if event.cause in (Cause.GPU_FAULT, Cause.NODE_FAILURE):
+                failure.cause = event.cause
+
+    def _cancelled(self, event: Event) -> None:
+        self._progress(event)
+        if self._attempt:
+            is_measured = "noticed" in event.figures and self.safe_since is not None
+            self._advance(event.time, Use.START_AND_END if is_measured else Use.UNKNOWN)
+        if self._failure and self._failure.cause is Cause.SIGNAL:  # that was scancel's
+            self.failures.pop()
+        self.state = "cancelled"
+        self._attempt = self._step = self._failure = None
+
+    def _break_off(self, event: Event) -> None:
+        self._progress(event)
+        noticed = min(float(event.figures.get("noticed") or event.time), event.time)
+        if self._step is None or "reached" not in event.figures:
+            self._advance(noticed, self._waiting_use(has_stepped=self.safe_since is not None))
+            self._fail(event, None)
+        else:
+            self._fail(event, self._advance(noticed, Use.DETECTION))
+
+    def _died(self, event: Event, held_until: float) -> None:
+        """Without a word from the launcher."""
+        if self._attempt:
+            self._advance(held_until, Use.UNKNOWN)
+        reason = "it died without a word" if event.kind is Kind.STARTED else event.reason
+        self._fail(msgspec.structs.replace(event, reason=reason), None)
+        self._attempt, self._mark = None, self._mark or event.time
+        self.failures[-1].restart = None
+
+    def _fail(self, event: Event, detection: float | None) -> None:
+        """One in the middle of a recovery only makes that recovery longer."""
+        cause, node = event.cause or Cause.UNKNOWN, str(event.figures.get("node", "")) or None
+        if not (failure := self._failure):
+            self._failure = Failure(event.time, cause, event.reason, node, self.gpus, detection)
+            self.failures.append(self._failure)
+        elif failure.cause in (Cause.UNKNOWN, Cause.PEER_DIED) or cause is Cause.GPU_FAULT:
+            failure.cause, failure.reason, failure.node = cause, event.reason, node or failure.node
+        self._step = None
+
+    def _waiting_use(self, *, has_stepped: bool) -> Use:
+        """For the time before a first step."""
+        if self._step is not None or not (has_stepped and self._attempt):
+            return Use.UNKNOWN
+        return Use.RESTART if self._failure else Use.START_AND_END
+
+    def _progress(self, event: Event) -> None:
+        figures, step = event.figures, self._step
+        if step is None or (reached := float(figures.get("reached", 0))) <= step:
+            return
+        stepped = min(float(figures.get("stepped", 0)), event.time)
+        saving = float(figures.get("saving", 0))
+        if seconds := self._advance(stepped, Use.TRAINING):
+            span = self.spans[-1]
+            span.after_step, span.last_step = step, reached
+            span.saving_share = min(max((saving - self._saving) / seconds, 0), 1)
+            self._could_be_lost.append(span)
+        self._step, self._saving = reached, saving
+
+    def _advance(self, end: float, use: Use) -> float:
+        """Account for the time up to `end`, and return its length."""
+        start = self._mark or end
+        if end <= start:
+            self._mark = start
+            return 0
+        self._mark = end
+        self.spans.append(Span(start, end, use, self.gpus, self._spare_gpus))
+        if failure := self._failure:
+            if use is Use.QUEUE:
+                failure.queue += end - start
+            elif failure.restart is not None:
+                failure.restart += end - start
+        return end - start
+
+    def _lose_after(self, step: float) -> float:
+        """Return the seconds that the later steps had taken."""
+        lost = 0.0
+        while self._could_be_lost and (span := self._could_be_lost[-1]).last_step > step:
+            if span.after_step < step:
+                share = (step - span.after_step) / (span.last_step - span.after_step)
+                kept, cut = span, span.start + share * (span.end - span.start)
+                span = msgspec.structs.replace(kept, start=cut)
+                kept.end, kept.last_step = cut, step
+                self.spans.append(span)
+            else:
+                self._could_be_lost.pop()
+            span.use, span.saving_share = Use.LOST_WORK, 0
+            lost += span.end - span.start
+        return lost
+
+
+_TAKERS: dict[Kind, Callable[[Course, Event], None]] = {
+    Kind.SUBMITTED: Course._submitted,
+    Kind.STARTED: Course._started,
+    Kind.RESTORED: Course._restored,
+    Kind.TRAINING: Course._training,
+    Kind.SAVED: Course._saved,
+    Kind.PACE: Course._paced,
+    Kind.RESTARTED: Course._restarted,
+    Kind.FINISHED: Course._finished,
+    Kind.INTERRUPTED: Course._ended,
+    Kind.FAILED: Course._ended,
+    Kind.RESUBMITTED: Course._decided,
+    Kind.REQUEUED: Course._decided,
+    Kind.SLURM_REQUEUED: Course._decided,
+    Kind.STOPPED: Course._decided,
+    Kind.CANCELLED: Course._cancelled,
+}

@@ -1,0 +1,89 @@
+"""The report's figures for the last week, and each running run's, as Prometheus metrics."""
+
+import heapq
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from requeue.ledger.ledger import Ledger, ledger_path
+from requeue.reports.course import Course
+from requeue.reports.report import Period, objectives, recoveries, user_name
+from slurm_hooks.core.config import Config
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.log import log
+
+_WEEK = 7 * 86400
+_MOST_RUNS = 500
+_RUN_GAUGES = {
+    "checkpoint_age_seconds": "Since its last save, or since it began to train.",
+    "save_cost_seconds": "The most training time that its last save can have cost.",
+    "step_seconds": "Its latest mean step.",
+    "mfu_ratio": "Its latest MFU.",
+    "gpus": "The GPUs that it trains on.",
+}
+
+
+class ReportMetrics(Collector):
+    """What is unknown is left out."""
+
+    def __init__(self, config: Config, is_running: Callable[[int], bool]) -> None:
+        self._config, self._is_running = config, is_running
+        self._period = Period([], 0, 0)
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        period = self._read()
+        goals = objectives(period, self._config.report)
+        for name, meaning, goal in (
+            ("mfu_ratio", "MFU, weighted by GPU time", goals.mfu),
+            ("unattended_ratio", "Runs that finished without a person", goals.unattended),
+            ("recovery_p95_seconds", "P95 of the time to recover", goals.recovery_p95),
+        ):
+            yield GaugeMetricFamily(f"resurge_{name}", f"{meaning}, last 7 days.", goal.value)
+        yield from _recovery_gauges(period)
+        running = (
+            c for c in period.courses if c.state == "running" and self._is_running(c.jobs[-1])
+        )
+        yield from _run_gauges(heapq.nlargest(_MOST_RUNS, running, key=lambda c: c.gpus))
+
+    def _read(self) -> Period:
+        """However often it is scraped, the ledger has news only so often."""
+        now, rules = time.time(), self._config.controller
+        if now - self._period.until > rules.follow_interval / 5:
+            try:
+                ledger = Ledger.if_readable(ledger_path(rules))
+                self._period = Period(ledger.since(now - _WEEK) if ledger else [], now - _WEEK, now)
+            except (ResurgeError, sqlite3.Error, ValueError) as error:
+                log.error("the metrics of runs are left out: %s", error)
+                self._period = Period([], now, now)
+        return self._period
+
+
+def _recovery_gauges(period: Period) -> Iterator[GaugeMetricFamily]:
+    counts = GaugeMetricFamily("resurge_recoveries", "Interruptions, last 7 days.", labels=["kind"])
+    seconds = GaugeMetricFamily(
+        "resurge_recovery_seconds", "Time to recover, last 7 days.", labels=["kind", "percentile"]
+    )
+    for row in recoveries(period):
+        counts.add_metric([row.kind], row.count)
+        for percentile, value in {"50": row.p50, "95": row.p95, "99": row.p99}.items():
+            if value is not None:
+                seconds.add_metric([row.kind, percentile], value)
+    yield from (counts, seconds)
+
+
+def _run_gauges(courses: list[Course]) -> Iterator[GaugeMetricFamily]:
+    gauges = [
+        GaugeMetricFamily(f"resurge_run_{name}", meaning, labels=["run", "user"])
+        for name, meaning in _RUN_GAUGES.items()
+    ]
+    for course in courses:
+        pace, labels = next(reversed(course.paces), None), [course.run, user_name(course.owner)]
+        age = course.safe_since and max(time.time() - course.safe_since, 0)
+        values = age, course.save_cost, pace and pace.seconds, pace and pace.mfu, course.gpus
+        for gauge, value in zip(gauges, values, strict=True):
+            if value is not None:
+                gauge.add_metric(labels, value)
+    yield from gauges

@@ -1,0 +1,259 @@
+"""`resurge report`: what failures have cost, as a fold over events."""
+
+import heapq
+import math
+import pwd
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from requeue.reports.course import Course, Failure, Use
+from requeue.reports.figures import (
+    BadNode,
+    Cost,
+    Drift,
+    FailureRate,
+    Interruption,
+    Objective,
+    Objectives,
+    Recoveries,
+    Report,
+    RunReport,
+    Stretch,
+)
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.config import Config, ReportConfig
+from slurm_hooks.core.events import Event, Kind
+
+SCHEDULED = "scheduled"  # which is no failure, and counts for no objective
+KINDS = {
+    "hardware": (Cause.GPU_FAULT, Cause.NODE_FAILURE, Cause.STRAGGLER),
+    "network": (Cause.NETWORK, Cause.COLLECTIVE_TIMEOUT, Cause.RENDEZVOUS),
+    "software": (Cause.USER_ERROR, Cause.GPU_OOM, Cause.HOST_OOM, Cause.HANG, Cause.NUMERICS),
+    "infrastructure": (Cause.STORAGE, Cause.SIGNAL),
+    "unknown": (Cause.UNKNOWN, Cause.PEER_DIED, Cause.CANCELLED),
+    SCHEDULED: (Cause.PREEMPTED, Cause.TIME_LIMIT, Cause.RESIZED),
+}
+KIND_OF = {cause: kind for kind, causes in KINDS.items() for cause in causes}
+WASTE = (Use.DETECTION, Use.RESTART, Use.LOST_WORK)
+MOST_RUNS, MOST_NODES = 50, 10
+_HELD = [use for use in Use if use is not Use.QUEUE]
+_DRIFT = 0.05
+
+
+class Period:
+    """The runs and the nodes' events between two times."""
+
+    def __init__(self, entries: Iterable[tuple[Event, int | None]], since: float, until: float):
+        self.since, self.until = since, until
+        self.node_events: list[Event] = []
+        courses: dict[tuple[str, int | None], Course] = {}
+        for event, owner in entries:
+            if event.run:
+                if not (course := courses.get((event.run, owner))):
+                    course = courses[event.run, owner] = Course(event.run, owner)
+                course.add(event)
+            elif event.node:
+                self.node_events.append(event)
+        self.courses = [course for course in courses.values() if course.last_heard > since]
+        for course in self.courses:
+            course.close()
+        self.failures = [f for course in self.courses for f in course.failures if f.time > since]
+        self.unplanned = [f for f in self.failures if KIND_OF[f.cause] != SCHEDULED]
+
+
+def make_report(subject: str, period: Period, config: Config) -> Report:
+    by_run = [_gpu_hours(course, period.since) for course in period.courses]
+    gpu_hours = {use: math.fsum(hours[use] for hours in by_run) for use in _HELD}
+    failures, in_use = len(period.unplanned), sum(gpu_hours.values()) - gpu_hours[Use.SPARE]
+    shown = heapq.nlargest(
+        MOST_RUNS,
+        zip(period.courses, by_run, strict=True),
+        key=lambda pair: (_wasted(pair[1]), pair[0].last_heard),
+    )
+    drifts = filter(None, map(_drift, period.courses))
+    return Report(
+        subject=subject,
+        since=period.since,
+        until=period.until,
+        objectives=objectives(period, config.report),
+        recoveries=recoveries(period),
+        gpu_hours=gpu_hours,
+        failure_rate=FailureRate(
+            failures,
+            in_use / failures if failures and in_use else None,
+            config.checkpoint.gpu_hours_between_failures,
+        ),
+        cost=_cost(_wasted(gpu_hours), period.unplanned, config.report),
+        worst_nodes=_worst_nodes(period),
+        drift=heapq.nlargest(
+            MOST_RUNS, drifts, key=lambda d: d.step_seconds_now / d.step_seconds_before
+        ),
+        run_count=len(period.courses),
+        runs=[_run_report(course, hours, period.since) for course, hours in shown],
+    )
+
+
+def objectives(period: Period, rules: ReportConfig) -> Objectives:
+    paces = (pace for course in period.courses for pace in course.paces if pace.time > period.since)
+    weighted = [(pace.mfu, pace.covers * pace.ranks) for pace in paces if pace.mfu is not None]
+    weight = sum(weight for _, weight in weighted)
+    mfu = sum(mfu * weight for mfu, weight in weighted) / weight if weight else None
+    outcomes = [found for found in map(_was_unattended, period.courses) if found is not None]
+    unattended = sum(outcomes) / len(outcomes) if outcomes else None
+    times = sorted(f.seconds for f in period.unplanned if f.seconds is not None)
+    return Objectives(
+        _judge(mfu, rules.mfu_target_percent / 100, rules.mfu_alert_percent / 100, len(weighted)),
+        _judge(
+            unattended,
+            rules.unattended_target_percent / 100,
+            rules.unattended_alert_percent / 100,
+            len(outcomes),
+        ),
+        _judge(_percentile(times, 95), rules.recovery_target, rules.recovery_alert, len(times), -1),
+    )
+
+
+def recoveries(period: Period) -> list[Recoveries]:
+    by_kind = defaultdict(list)
+    for failure in period.failures:
+        by_kind[KIND_OF[failure.cause]].append(failure)
+    return [_recoveries(kind, by_kind[kind]) for kind in KINDS if kind in by_kind]
+
+
+def user_name(uid: int | None) -> str:
+    try:
+        return "" if uid is None else pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def _judge(value: float | None, target: float, alert: float, count: int, up: int = 1) -> Objective:
+    """`up` is -1 where less is better."""
+    state = "unknown"
+    if value is not None:
+        is_met, is_bad = up * value >= up * target, up * value < up * alert
+        state = "met" if is_met else "alert" if is_bad else "missed"
+    return Objective(value, target, alert, state, count)
+
+
+def _was_unattended(course: Course) -> bool | None:
+    """None for a run that is not over, or that its own bug has ended."""
+    if course.state == "finished":
+        return not any(f.by_hand and f.cause.worth_retrying for f in course.failures)
+    # Only a launcher reports success, so the failures of other jobs would bias the share.
+    is_let_down = course.state == "failed" and course.failures[-1].cause.worth_retrying
+    return False if is_let_down and course.has_launcher else None
+
+
+def _percentile(ordered: Sequence[float], percent: int) -> float | None:
+    """By nearest rank, so that it is a time that occurred."""
+    return ordered[math.ceil(len(ordered) * percent / 100) - 1] if ordered else None
+
+
+def _recoveries(kind: str, failures: list[Failure]) -> Recoveries:
+    measured = [failure for failure in failures if failure.seconds is not None]
+    times = sorted(failure.seconds or 0 for failure in measured)
+    means = (
+        statistics.fmean(getattr(failure, part) for failure in measured) if measured else None
+        for part in ("detection", "queue", "restart", "lost_work")
+    )
+    percentiles = (_percentile(times, percent) for percent in (50, 95, 99))
+    return Recoveries(kind, len(failures), len(measured), *percentiles, *means)
+
+
+def _gpu_hours(course: Course, since: float) -> dict[Use, float]:
+    hours = dict.fromkeys(_HELD, 0.0)
+    saving = spare = 0.0
+    queue = Use.QUEUE  # looking it up takes longer than the rest of the loop
+    for span in course.spans:
+        if span.end > since and span.use is not queue:
+            length = (span.end - (span.start if span.start > since else since)) / 3600
+            hours[span.use] += length * span.gpus * (1 - span.saving_share)
+            saving += length * span.gpus * span.saving_share
+            spare += length * span.spare_gpus
+    hours[Use.SAVING], hours[Use.SPARE] = saving, spare
+    return hours
+
+
+def _wasted(gpu_hours: dict[Use, float]) -> float:
+    return sum(map(gpu_hours.__getitem__, WASTE))
+
+
+def _cost(wasted: float, failures: Iterable[Failure], rules: ReportConfig) -> Cost:
+    gpus = sum(failure.gpus for failure in failures if failure.recovered and not failure.by_hand)
+    saved, price = gpus * rules.manual_recovery / 3600, rules.price_per_gpu_hour
+    return Cost(
+        price=price,
+        currency=rules.currency,
+        gpu_hours=wasted,
+        money=price and price * wasted,
+        assumed_manual_recovery=rules.manual_recovery,
+        assumed_saved_gpu_hours=saved,
+        assumed_saved_money=price and price * saved,
+    )
+
+
+def _worst_nodes(period: Period) -> list[BadNode]:
+    nodes: dict[str, BadNode] = {}
+    for failure in period.unplanned:
+        if failure.node:
+            node = nodes.setdefault(failure.node, BadNode(failure.node))
+            node.failures, node.reason = node.failures + 1, failure.reason
+    out_since: dict[str, float] = {}
+    for event in period.node_events:
+        name = event.node or ""
+        if event.kind is Kind.DRAINED and name not in out_since:
+            node, out_since[name] = nodes.setdefault(name, BadNode(name)), event.time
+            node.drains, node.reason = node.drains + 1, event.reason.removeprefix("drained: ")
+        elif event.kind is Kind.RETURNED and name in out_since:
+            nodes[name].hours_out += (event.time - out_since.pop(name)) / 3600
+    for name, time in out_since.items():
+        nodes[name].hours_out += max(period.until - time, 0) / 3600
+    return heapq.nlargest(MOST_NODES, nodes.values(), key=lambda n: (n.drains, n.failures))
+
+
+def _drift(course: Course) -> Drift | None:
+    """Its first quarter against its last, at the size that it has now."""
+    seconds = [pace.seconds for pace in course.paces if pace.ranks == course.paces[-1].ranks]
+    if len(seconds) < 4:
+        return None
+    count = max(2, len(seconds) // 4)
+    before, now = statistics.median(seconds[:count]), statistics.median(seconds[-count:])
+    return Drift(course.run, course.name, before, now) if now > before * (1 + _DRIFT) else None
+
+
+def _run_report(course: Course, gpu_hours: dict[Use, float], since: float) -> RunReport:
+    timeline: list[Stretch] = []
+    for span in sorted((s for s in course.spans if s.end > since), key=lambda s: s.start):
+        if timeline and timeline[-1].use is span.use:
+            timeline[-1].end = span.end
+        else:
+            timeline.append(Stretch(max(span.start, since), span.end, span.use))
+    return RunReport(
+        run=course.run,
+        name=course.name,
+        user=user_name(course.owner),
+        jobs=course.jobs,
+        state=course.state,
+        gpu_hours=sum(gpu_hours.values()),
+        wasted_gpu_hours=_wasted(gpu_hours),
+        timeline=timeline,
+        interruptions=[_interruption(f) for f in course.failures if f.time > since],
+    )
+
+
+def _interruption(failure: Failure) -> Interruption:
+    return Interruption(
+        time=failure.time,
+        kind=KIND_OF[failure.cause],
+        cause=failure.cause,
+        reason=failure.reason,
+        recovered=failure.recovered,
+        by_hand=failure.by_hand,
+        seconds=failure.seconds,
+        detection=failure.detection,
+        queue=failure.queue if failure.recovered else None,
+        restart=failure.restart if failure.recovered else None,
+        lost_work=failure.lost_work,
+    )
