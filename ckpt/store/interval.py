@@ -44,9 +44,13 @@ class Interval:
             return self.seconds
         if cost is None:
             return FIRST_SAVE_SECONDS
-        # Young and Daly's optimum between time spent saving and work lost to failures.
-        optimum = math.sqrt(2 * cost * seconds_between_failures)
+        optimum = best_interval(cost, seconds_between_failures)
         return min(max(optimum, cost / _SAVE_SHARE), LONGEST_SECONDS)
+
+
+def best_interval(cost: float, seconds_between_failures: float) -> float:
+    """Young and Daly's optimum between time spent saving and work lost to failures."""
+    return math.sqrt(2 * cost * seconds_between_failures)
 
 
 def seconds_until_snapshot(cost: float) -> float:
