@@ -18,6 +18,7 @@ _MODULES = {
     "status": "reports",
     "why": "reports",
     "explain": "explain",
+    "plan": "plan",
     "check": "nodes",
     "pause": "nodes",
     "unpause": "nodes",

@@ -1,0 +1,34 @@
+"""Numbers and speeds as people write them."""
+
+import re
+
+# A comma only separates thousands, since 2,5 may mean 2.5.
+_QUANTITY = re.compile(r"((?:\d{1,3}(?:,\d{3})+|\d+|(?=\.\d))(?:\.\d+)?(?:[eE][+-]?\d+)?) ?(.*)")
+_MULTIPLES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
+_SPEED = re.compile(r"([kmgt])(i?)(b|bit)(?:/s|ps)?", re.IGNORECASE)
+
+
+def split_quantity(text: str) -> tuple[float, str]:
+    """Return the number and the unit of "10,000", "1e4" or "2.5 GB/s"."""
+    if not (match := _QUANTITY.fullmatch(text.strip())):
+        raise ValueError(f"{text!r} does not start with a number")
+    return float(match[1].replace(",", "")), match[2]
+
+
+def parse_count(text: str) -> float:
+    """Return the number in "4,096", "150k" or "70B"."""
+    number, unit = split_quantity(text)
+    if unit.lower() not in _MULTIPLES:
+        raise ValueError(f"{text!r} is not a number")
+    return number * _MULTIPLES[unit.lower()]
+
+
+def parse_speed(text: str, bare_unit: str) -> float:
+    """Return the bytes a second in "5GB/s" or "800 MiB/s". "100Gb/s" is in bits."""
+    number, unit = split_quantity(text)
+    if not (match := _SPEED.fullmatch(unit or bare_unit)):
+        raise ValueError(f"{text!r} is not a speed")
+    prefix, binary, word = match.groups()
+    is_bits = word.lower() == "bit" or (word == "b" and (prefix.isupper() or unit.endswith("ps")))
+    multiple: int = (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1)
+    return number * multiple / (8 if is_bits else 1)
