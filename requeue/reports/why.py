@@ -6,6 +6,7 @@ import msgspec
 
 from ckpt.runs.history import History
 from requeue.ledger.ledger import Ledger
+from requeue.reports.runbooks import runbook_for_fault, runbook_for_node, runbook_for_run
 from requeue.reports.runs import summarize
 from requeue.resubmit.lookup import (
     JOB_ID,
@@ -16,7 +17,7 @@ from requeue.resubmit.lookup import (
     records_named,
 )
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.config import NodeConfig
+from slurm_hooks.core.config import Config, NodeConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event
 from slurm_hooks.core.findings import Remedy
@@ -30,14 +31,16 @@ class Story(msgspec.Struct):
     cause: Cause | None
     reason: str
     events: list[Event]
+    runbook: str | None
 
 
-def why(slurm: Slurm, ledger: Ledger | None, config: NodeConfig, name: str) -> Story:
-    is_run = JOB_ID.fullmatch(name) or RUN_ID.fullmatch(name)
-    return _run_story(slurm, ledger, name) if is_run else _node_story(slurm, ledger, config, name)
+def why(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -> Story:
+    if JOB_ID.fullmatch(name) or RUN_ID.fullmatch(name):
+        return _run_story(slurm, ledger, config, name)
+    return _node_story(slurm, ledger, config.node, name)
 
 
-def _run_story(slurm: Slurm, ledger: Ledger | None, name: str) -> Story:
+def _run_story(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -> Story:
     """Users read their own records; admins read the ledger."""
     jobs = jobs_named(slurm, name)
     if len(jobs) > 1:
@@ -51,7 +54,9 @@ def _run_story(slurm: Slurm, ledger: Ledger | None, name: str) -> Story:
     job = job_of_run(slurm, record, latest) if record else slurm.job(latest)
     summary = summarize(history, {latest: job} if job else {})
     subject = f"run {summary.run}" if summary.run else f"job {name}"
-    return Story(subject, summary.state, summary.cause, summary.reason, history.events)
+    is_held = job is not None and job.held_by_resurge and job.state == "PENDING"
+    runbook = runbook_for_run(history, summary, config.report.mfu_alert_percent, is_held=is_held)
+    return Story(subject, summary.state, summary.cause, summary.reason, history.events, runbook)
 
 
 def _node_story(slurm: Slurm, ledger: Ledger | None, config: NodeConfig, name: str) -> Story:
@@ -67,11 +72,12 @@ def _node_story(slurm: Slurm, ledger: Ledger | None, config: NodeConfig, name: s
     events = [e for e in events if not journal or e.time < journal[0].time - 2] + journal
     if node.drained_by_resurge:
         tried = f"; a {case.tried.value} has been tried" * (case.tried is not Remedy.NONE)
-        return Story(subject, "drained", case.cause, node.fault + tried, events)
+        runbook = runbook_for_fault(case.cause, node.fault)
+        return Story(subject, "drained", case.cause, node.fault + tried, events, runbook)
+    state, reason = "in service", "Resurge holds nothing against it"
     if node.reason:
-        return Story(subject, "out of service", None, f"not by Resurge: {node.reason}", events)
-    if node.is_on_probation(time.time()):
+        state, reason = "out of service", f"not by Resurge: {node.reason}"
+    elif node.is_on_probation(time.time()):
         hours = (case.probation_ends - time.time()) / 3600
         reason = f"on probation for {hours:.0f} h more; faults in a row: {case.faults}"
-        return Story(subject, "in service", None, reason, events)
-    return Story(subject, "in service", None, "Resurge holds nothing against it", events)
+    return Story(subject, state, None, reason, events, runbook_for_node(events))

@@ -1,6 +1,7 @@
 """The commands that say what is happening, and what has happened."""
 
 import time
+from collections.abc import Iterator
 from itertools import groupby
 
 import click
@@ -10,6 +11,7 @@ from requeue.reports import status as status_report
 from requeue.reports import why as why_report
 from resurge.cli.main import config_option, json_option
 from resurge.cli.output import print_json, print_table
+from resurge.site.files import shipped
 from slurm_hooks.core.config import load_config
 from slurm_hooks.core.events import Event, Kind, one_line
 from slurm_hooks.slurm.client import Slurm
@@ -49,7 +51,9 @@ def status(as_json: bool) -> None:
 @config_option
 def why(name: str, as_json: bool) -> None:
     """Tell what happened to a run or a node, and why."""
-    story = why_report.why(*_sources(), load_config().node, name)
+    story = why_report.why(*_sources(), load_config(), name)
+    if story.runbook:
+        story.runbook = str(shipped(f"docs/runbooks/{story.runbook}.md"))
     if as_json:
         print_json(story)
         return
@@ -65,9 +69,11 @@ def why(name: str, as_json: bool) -> None:
                     e.kind.value,
                     e.reason,
                 )
-                for e in _without_repeated_saves(story.events)
+                for e in _without_repeated_progress(story.events)
             ],
         )
+    if story.runbook:
+        click.echo(f"\nRunbook: {story.runbook}")
 
 
 def _sources() -> tuple[Slurm, Ledger | None]:
@@ -75,9 +81,13 @@ def _sources() -> tuple[Slurm, Ledger | None]:
     return Slurm(config.slurm), Ledger.if_readable(ledger_path(config.controller))
 
 
-def _without_repeated_saves(events: list[Event]) -> list[Event]:
-    groups = ((kind, list(group)) for kind, group in groupby(events, lambda event: event.kind))
-    return [event for kind, group in groups for event in group[-1 if kind is Kind.SAVED else 0 :]]
+def _without_repeated_progress(events: list[Event]) -> Iterator[Event]:
+    """Of each stretch in which nothing else happened, the last save and the last pace."""
+    for is_progress, stretch in groupby(events, lambda e: e.kind in (Kind.SAVED, Kind.PACE)):
+        if is_progress:
+            yield from sorted({e.kind: e for e in stretch}.values(), key=lambda e: e.time)
+        else:
+            yield from stretch
 
 
 def _clock(seconds: float) -> str:
