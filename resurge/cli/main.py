@@ -19,6 +19,7 @@ _MODULES = {
     "why": "reports",
     "report": "report",
     "explain": "explain",
+    "plan": "plan",
     "check": "nodes",
     "pause": "nodes",
     "unpause": "nodes",
