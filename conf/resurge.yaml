@@ -192,6 +192,30 @@ redis:
   # About so many events stay in the stream.
   max_events: 100000
 
+# For Prometheus, at /metrics. A daemon reads this section and the next two only as it starts.
+metrics:
+  # The address to listen on. Other hosts need 0.0.0.0, and then anyone there can read the metrics.
+  host: 127.0.0.1
+  # 0 is off. conf/prometheus.yml expects 9480 and 9481.
+  agent_port: 0
+  controller_port: 0
+
+# The controller's receiver for Alertmanager, at /alerts. It passes them on to metrics.agent_port.
+alerts:
+  # A file that only root can read, the same on the controller's host and on each node. Empty: off.
+  token_file: ""
+  host: 127.0.0.1
+  port: 9482
+  # What an alert does to its node: check, drain or cap. Others do nothing.
+  # For example: {GpuTooHot: cap, GpuDoubleBitError: drain, GpuNewXid: check}
+  actions: {}
+
+notify:
+  # A file that only root can read, with one apprise URL on each line. Empty: off.
+  urls_file: ""
+  # A message goes out once so long has brought nothing new, and after five times this at the latest.
+  wait: 1m
+
 checkpoint:
   # How long one GPU, with its share of the node and the network, runs between two failures on
   # this cluster. A Checkpointer with every="auto" works out its interval from this.

@@ -3,12 +3,16 @@
 import logging
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from requeue.controller.agenda import Bookmark
+from requeue.controller.digest import subject_of
+from requeue.controller.notifier import Notifier
 from requeue.ledger.ledger import Ledger, ledger_path
 from requeue.ledger.peers import Peers
+from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Entry, Event, Kind
@@ -16,11 +20,14 @@ from slurm_hooks.core.log import log
 
 _SECONDS_BETWEEN_PRUNES = 600
 _SECONDS_BETWEEN_BOOKMARKS = 10  # unless the open incidents change
+_ROUTINE = (Kind.SAVED, Kind.PACE)  # every running job has them every few minutes
 
 
 class Books:
-    def __init__(self, config: Config) -> None:
-        self._rules = config.controller
+    def __init__(self, config: Config, leads: Callable[[], bool]) -> None:
+        self._rules, self.leads = config.controller, leads
+        self.notifier = Notifier(config.notify, leads) if config.notify.urls_file else None
+        self.counts = Counter[tuple[Kind, Cause | None]]()
         self.ledger, self._is_on_disk = Ledger(None, write=True), False
         self.peers = Peers(config.redis) if config.redis.url else None
         self.trouble = ""
@@ -34,12 +41,12 @@ class Books:
         events = [entry.event for entry in entries]
         with self._guarded():
             events = self.ledger.add(entries, unsent=self.peers is not None)
-        _tell(events)
+        self._tell(events)
 
     def tend(self) -> None:
         with self._guarded():
             if self.peers:
-                _tell(self.peers.exchange_events(self.ledger))
+                self._tell(self.peers.exchange_events(self.ledger))
             if time.monotonic() >= self._next_prune:
                 self._next_prune = time.monotonic() + _SECONDS_BETWEEN_PRUNES
                 self._open()
@@ -69,6 +76,14 @@ class Books:
             self.ledger.set_note("bookmark", text)
             self.trouble = "" if self._is_on_disk else self.trouble
 
+    def _tell(self, events: list[Event]) -> None:
+        self.counts.update((event.kind, event.cause) for event in events)
+        for event in (event for event in events if event.kind not in _ROUTINE):
+            level = logging.WARNING if event.kind in (Kind.TROUBLE, Kind.STOPPED) else logging.INFO
+            log.log(level, "%s: %s", subject_of(event), event.reason)
+        if self.notifier:
+            self.notifier.hear(events)
+
     def _open(self) -> None:
         if not self._is_on_disk:
             with self._guarded():
@@ -82,10 +97,3 @@ class Books:
             if str(error) != self.trouble:
                 log.error("events are being lost, though jobs still come back: %s", error)
             self.trouble = str(error)
-
-
-def _tell(events: list[Event]) -> None:
-    for event in events:
-        level = logging.WARNING if event.kind in (Kind.TROUBLE, Kind.STOPPED) else logging.INFO
-        who = event.node or (f"job {event.attempt}" if event.attempt else "controller")
-        log.log(level, "%s: %s", who, event.reason)

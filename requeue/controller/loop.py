@@ -5,17 +5,22 @@ import queue
 import re
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NoReturn
+
+from prometheus_client.registry import Collector
 
 from requeue.controller.agenda import LONGEST_WAIT, Agenda, Bookmark, Errand
 from requeue.controller.as_owner import Report
 from requeue.controller.books import Books
 from requeue.controller.errand import run_errand
 from requeue.controller.incidents import Incident, Survey
+from requeue.controller.metrics import ControllerMetrics
+from requeue.controller.receiver import serve_receiver
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Entry, Event, Kind, one_line
 from slurm_hooks.core.log import log
+from slurm_hooks.core.web import metrics_route, serve
 from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.model import Job, Node
 
@@ -24,8 +29,11 @@ _ACCOUNTING_RETRY_SECONDS = 60
 
 
 class Controller:
-    def __init__(self, config: Config) -> None:
-        self._config, self._slurm, self._books = config, Slurm(config.slurm), Books(config)
+    def __init__(self, config: Config, collectors: Sequence[Collector] = ()) -> None:
+        """`collectors` are served with its own metrics, and are called in the server's threads."""
+        self._config, self._slurm = config, Slurm(config.slurm)
+        self._books = Books(config, leads=lambda: self._leader is None)
+        self._metrics, self._collectors = ControllerMetrics(self._books), collectors
         self._owner = os.geteuid() or None  # root serves everyone
         self._agenda, self._errands = Agenda(), set[Errand]()
         self._reports = queue.SimpleQueue[tuple[Errand, list[Report]]]()
@@ -36,6 +44,11 @@ class Controller:
         self._seen_until = self._min_job_age = self._next_catch_up = 0.0
 
     def run(self) -> NoReturn:
+        if port := self._config.metrics.controller_port:
+            routes = metrics_route([self._metrics, *self._collectors])
+            serve(self._config.metrics.host, port, routes)
+        if self._config.alerts.token_file:
+            serve_receiver(self._config)
         log.info("the controller is watching")
         complaint = ""
         while True:
@@ -44,11 +57,17 @@ class Controller:
                 self.look()
                 complaint = ""
             except SlurmError as error:
+                self._metrics.slurm_is_failing = True
                 if str(error) != complaint:
                     log.error("%s", complaint := str(error))
 
     def look(self) -> None:
         """One pass: two reads of Slurm, and errands for the jobs that need a decision."""
+        started = time.monotonic()
+        self._pass()
+        self._metrics.end_pass(time.monotonic() - started, len(self._agenda.open))
+
+    def _pass(self) -> None:
         peers = self._books.peers
         self._collect_reports()
         self._books.tend()
@@ -63,6 +82,7 @@ class Controller:
         if self._leader:
             self._take_over(now)
         self._record_drains(nodes)
+        self._metrics.count_nodes(nodes, now)
         self._update_agenda(jobs, Survey(nodes, self._config.controller.late_fault_window), now)
         since = min([self._seen_until, *(job.end_time for job in self._completing)])
         urgent = [incident for incident in self._agenda.open if incident.is_urgent]

@@ -2,7 +2,6 @@
 
 import click
 
-from requeue.controller.loop import Controller
 from resurge.cli.main import config_option
 from slurm_hooks.core.config import load_config
 from slurm_hooks.core.log import log
@@ -20,6 +19,8 @@ def agent() -> None:
 @config_option
 def controller() -> None:
     """Watch the cluster, and bring interrupted jobs back."""
+    from requeue.controller.loop import Controller  # here, so that an agent need not load it
+
     config = load_config()
     controller = Controller(config)
     controller.look()  # a wrong SLURM_CONF is an error now, while an outage later is not

@@ -23,6 +23,7 @@ _MODULES = {
     "unpause": "nodes",
     "agent": "daemons",
     "controller": "daemons",
+    "notify": "notify",
     "demo": "demo",
     "sandbox": "sandbox",
 }

@@ -18,7 +18,9 @@ MAX_BYTES = 1 << 20
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 Percent = Annotated[int, msgspec.Meta(ge=0, le=100)]
+Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 AbsolutePath = Annotated[str, msgspec.Meta(pattern="^/")]
+AlertAction = Literal["check", "drain", "cap"]
 
 
 class SlurmConfig(Section, frozen=True):
@@ -144,6 +146,24 @@ class RedisConfig(Section, frozen=True):
     max_events: Positive = 100_000
 
 
+class MetricsConfig(Section, frozen=True):
+    host: str = "127.0.0.1"
+    agent_port: Port = 0
+    controller_port: Port = 0
+
+
+class AlertConfig(Section, frozen=True):
+    token_file: str = ""
+    host: str = "127.0.0.1"
+    port: Port = 9482
+    actions: dict[str, AlertAction] = msgspec.field(default_factory=dict)
+
+
+class NotifyConfig(Section, frozen=True):
+    urls_file: str = ""
+    wait: Duration = Duration(60)
+
+
 class CheckpointConfig(Section, frozen=True):
     gpu_hours_between_failures: Positive = 150_000
 
@@ -174,6 +194,9 @@ class Config(Section, frozen=True):
     breaker: BreakerConfig = BreakerConfig()
     controller: ControllerConfig = ControllerConfig()
     redis: RedisConfig = RedisConfig()
+    metrics: MetricsConfig = MetricsConfig()
+    alerts: AlertConfig = AlertConfig()
+    notify: NotifyConfig = NotifyConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     report: ReportConfig = ReportConfig()
 

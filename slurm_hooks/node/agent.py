@@ -4,7 +4,9 @@ import math
 import random
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import NoReturn
 
 from slurm_hooks.core.config import Config, load_config
@@ -30,6 +32,17 @@ _SECONDS_BETWEEN_REQUESTS = 5  # anyone on the node can make one
 _SECONDS_BETWEEN_CALLS = 3600  # to Slurm, from a node in service
 
 
+@dataclass
+class Vitals:
+    """How the agent itself is doing."""
+
+    last_check: float = 0
+    check_seconds: float = 0
+    findings: Sequence[Finding] = ()
+    failed_checks: int = 0
+    config_error: str = ""
+
+
 class Agent:
     def __init__(self, config: Config) -> None:
         self._config, node = config, config.node
@@ -46,11 +59,15 @@ class Agent:
         self._next_check = self._next_call = self._next_request = 0.0
         self._is_wanted = False
         self._heard: set[Finding] = set()  # since the last check, so that a flood is one event
-        self._boot_id = self._config_error = ""
+        self._boot_id, self._vitals = "", Vitals()
 
     def run(self) -> NoReturn:
         if self._config.redis.url:
             threading.Thread(target=_stream_journal, args=(self._config,), daemon=True).start()
+        if self._config.metrics.agent_port:
+            from slurm_hooks.node.metrics import serve_agent  # others need not load its libraries
+
+            serve_agent(self._config, self._vitals)
         while True:
             try:
                 self._follow_kernel()
@@ -58,6 +75,7 @@ class Agent:
                     self._next_check = self._check() + time.monotonic()
             except (ResurgeError, OSError) as error:
                 log.error("the check failed, and will be repeated: %s", error)
+                self._vitals.failed_checks += 1
                 self._next_check = time.monotonic() + _RETRY_SECONDS
             time.sleep(_POLL_SECONDS)
             reap_children()  # its probes, which nobody waits for
@@ -89,11 +107,13 @@ class Agent:
 
     def _check(self) -> float:
         """Return the seconds until the next."""
-        self._heard = set()
+        self._heard, vitals, started = set(), self._vitals, time.monotonic()
         config = self._reread_config()
         self._call_slurm()
         probes = routine_probes(config, is_quick=False)
         outcome = check_node(config, collect(probes, run_dir(config.node), self._follow_kernel))
+        vitals.last_check, vitals.check_seconds = time.time(), time.monotonic() - started
+        vitals.findings = outcome.findings
         # Nodes that the breaker has turned away together should not try again together.
         interval = config.node.check_interval * random.uniform(0.8, 1)
         pause = min(interval, _until_patience_ends(outcome))
@@ -104,11 +124,11 @@ class Agent:
 
     def _reread_config(self) -> Config:
         try:
-            self._config, self._config_error = load_config(), ""
+            self._config, self._vitals.config_error = load_config(), ""
         except ResurgeError as error:
-            if str(error) != self._config_error:
+            if str(error) != self._vitals.config_error:
                 log.error("going on with the config as it was: %s", error)
-            self._config_error = str(error)
+            self._vitals.config_error = str(error)
         return self._config
 
     def _call_slurm(self) -> None:

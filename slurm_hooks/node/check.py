@@ -50,6 +50,8 @@ def check_node(
         healthy = {found.key for found in findings if found.verdict is Verdict.HEALTHY}
         state.said = {said for said in state.said if said.partition("\n")[0] not in healthy}
         faults = faults_among(findings)
+        if readings and not faults:
+            state.is_refused = False
         is_out = bool(faults) and _respond(config, slurm, state, faults)
         if newcomer and not is_out:  # only now, since what was logged so far is not its doing
             state.tenants[newcomer.job] = newcomer
@@ -105,11 +107,16 @@ def _respond(config: Config, slurm: Slurm, state: NodeState, faults: list[Findin
                 state.out_by = "someone else"
         return False
     node = drain(slurm, config, gravest)
+    state.is_refused = isinstance(node, str)
     if isinstance(node, str):
-        reason = f"faulty ({gravest.reason}) but stays in service: {node}"
-        _say_once(config, state, Kind.TROUBLE, reason, f"{gravest.key}\nbreaker", is_bad=True)
+        if (key := f"{gravest.key}\nbreaker") not in state.said:
+            state.said.add(key)
+            state.refusals += 1
+            reason = f"faulty ({gravest.reason}) but stays in service: {node}"
+            note(config.node, Kind.TROUBLE, reason, gravest.cause, is_bad=True)
         return False
     is_new = node.drained_by_resurge and not state.out_by
+    state.drains += is_new
     state.out_by = state.out_by or ("resurge" if node.drained_by_resurge else "someone else")
     if node.drained_by_resurge and not (is_new or node.is_rebooting):
         _add_to_case(config, slurm, node, news[0], state.charges)
@@ -149,9 +156,7 @@ def _must_leave(job: Job, fault: Finding, state: NodeState, config: Config) -> b
     return fault.action.is_urgent and (needs_the_node or _is_hit(job, fault, state))
 
 
-def _say_once(
-    config: Config, state: NodeState, kind: Kind, reason: str, key: str, *, is_bad: bool = False
-) -> None:
+def _say_once(config: Config, state: NodeState, kind: Kind, reason: str, key: str) -> None:
     if key not in state.said:
         state.said.add(key)
-        note(config.node, kind, reason, is_bad=is_bad)
+        note(config.node, kind, reason)

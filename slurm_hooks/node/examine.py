@@ -13,6 +13,7 @@ from slurm_hooks.health import file_systems, gpus, infiniband, rules
 from slurm_hooks.health.kernel_log import KernelLog
 from slurm_hooks.health.kernel_messages import judge_kernel_log
 from slurm_hooks.health.probes import Reading
+from slurm_hooks.health.xids import XIDS
 from slurm_hooks.node.state import NodeState
 from slurm_hooks.node.tenants import blame
 
@@ -27,6 +28,7 @@ def examine(
     findings = [found for reading in readings for found in _judge(config, state, reading, now)]
     if readings:
         findings, state.sightings = rules.ripen(findings, state.sightings, now)
+        findings += _read_alerts(state, now)
     if time.clock_gettime(time.CLOCK_BOOTTIME) < config.node.boot_grace:
         findings = list(map(_while_booting, findings))
     events = _read_kernel_log(config, state) + [e for e in once if isinstance(e, Finding)]
@@ -74,6 +76,16 @@ def _judge(config: Config, state: NodeState, reading: Reading, now: float) -> It
             state.leftovers &= {pid for gpu in reading.gpus for pid in gpu.processes}
 
 
+def _read_alerts(state: NodeState, now: float) -> list[Finding]:
+    """One that has ended reads as healthy once, which ends an admin's pardon of it."""
+    findings = [
+        fault if now < until else Finding(Verdict.HEALTHY, fault.subject, fault.check, "ended")
+        for fault, until in state.alerts.values()
+    ]
+    state.alerts = {key: alert for key, alert in state.alerts.items() if now < alert[1]}
+    return findings
+
+
 def _read_kernel_log(config: Config, state: NodeState) -> list[Finding]:
     path = config.node.path(config.node.kernel_log)
     try:
@@ -83,6 +95,9 @@ def _read_kernel_log(config: Config, state: NodeState) -> list[Finding]:
         problem = f"cannot read {path}: {error.strerror}"
         return [Finding(Verdict.COULD_NOT_CHECK, "kernel", "log", problem, action=Action.WARN)]
     state.cursor = kernel_log.cursor
+    for xid in (int(found.check[4:]) for found in findings if found.check.startswith("XID ")):
+        label = str(xid) if xid in XIDS else "other"
+        state.xids[label] = state.xids.get(label, 0) + 1
     return findings or [Finding(Verdict.HEALTHY, "kernel", "log", "nothing new")]
 
 

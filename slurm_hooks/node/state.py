@@ -34,6 +34,12 @@ class NodeState(msgspec.Struct):
     charges: list[Finding] = []  # those that have been acted on since it went out
     pardoned: set[str] = set()  # by an admin's resume, until they read as healthy
     said: set[str] = set()
+    alerts: dict[str, tuple[Finding, float]] = {}  # each is a fault until that time
+    # For the metrics
+    is_refused: bool = False  # by the breaker
+    refusals: int = 0
+    drains: int = 0
+    xids: dict[str, int] = {}
 
     @property
     def bus_ids(self) -> list[str]:

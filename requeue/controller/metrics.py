@@ -1,0 +1,76 @@
+"""What the controller tells Prometheus about itself and the nodes."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from requeue.controller.books import Books
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.events import Kind
+from slurm_hooks.slurm.model import Node
+
+_NODE_STATES = ("in_service", "on_probation", "drained_by_resurge", "out_by_others", "down")
+
+
+class ControllerMetrics(Collector):
+    """The loop writes to it, and the server's threads read it."""
+
+    def __init__(self, books: Books) -> None:
+        self._books = books
+        self.slurm_is_failing = False
+        self._last_pass = self._pass_seconds = 0.0
+        self._open_incidents = 0
+        self._nodes = Counter[str]()
+
+    def count_nodes(self, nodes: Iterable[Node], now: float) -> None:
+        self._nodes = Counter(_state_of(node, now) for node in nodes)
+
+    def end_pass(self, seconds: float, open_incidents: int) -> None:
+        self._last_pass, self._pass_seconds = time.time(), seconds
+        self._open_incidents, self.slurm_is_failing = open_incidents, False
+
+    def collect(self) -> Iterator[Metric]:
+        books, leads = self._books, self._books.leads()
+        gauges: list[tuple[str, str, float]] = [
+            ("last_pass_timestamp_seconds", "When a pass last ended", self._last_pass),
+            ("pass_seconds", "How long it took", self._pass_seconds),
+            ("leader", "1 for the leader, and 0 for a standby", leads),
+            ("open_incidents", "Jobs that await a decision", self._open_incidents),
+        ]
+        for name, meaning, value in gauges:
+            yield GaugeMetricFamily(f"resurge_controller_{name}", meaning, value)
+
+        parts = {
+            "ledger": books.trouble,
+            "redis": books.peers and books.peers.server.trouble,
+            "slurm": self.slurm_is_failing,
+            "notifications": books.notifier and books.notifier.trouble,
+        }
+        trouble = GaugeMetricFamily("resurge_trouble", "1 while a part fails", labels=["part"])
+        for part, complaint in parts.items():
+            trouble.add_metric([part], bool(complaint))
+
+        nodes = GaugeMetricFamily("resurge_nodes", "Slurm's nodes", labels=["state"])
+        for state in _NODE_STATES if leads else ():  # a standby does not look
+            nodes.add_metric([state], self._nodes[state])
+
+        # With the zeros, since increase() overlooks the event that brings a series into being.
+        events = CounterMetricFamily("resurge_events", "New events", labels=["kind", "cause"])
+        for kind in Kind:
+            for cause in (None, *Cause):
+                labels = [kind.value, cause.value if cause else ""]
+                events.add_metric(labels, books.counts[kind, cause])
+        yield from (trouble, nodes, events)
+
+
+def _state_of(node: Node, now: float) -> str:
+    if node.drained_by_resurge:
+        return "drained_by_resurge"
+    if "down" in node.states:
+        return "down"
+    if node.out_of_service:
+        return "out_by_others"
+    return "on_probation" if node.comment and node.is_on_probation(now) else "in_service"

@@ -1,0 +1,93 @@
+"""The alerts that the controller passes on to a node, and how they become its readings.
+
+A parcel is signed with the token and does not hold it: while an agent is down, any user of its
+node can listen on its port.
+"""
+
+import hmac
+import time
+from http import HTTPStatus
+
+import msgspec
+
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.config import AlertAction, AlertConfig, Config
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.findings import Action, Finding, Verdict
+from slurm_hooks.core.secrets import read_secret
+from slurm_hooks.core.web import Refusal, Request
+from slurm_hooks.health.gpus import gpu_label
+from slurm_hooks.node.requests import ask_for_check
+from slurm_hooks.node.state import node_state
+
+_SHORTEST_TOKEN = 16
+_CLOCK_SKEW_SECONDS = 300  # as munge allows
+_SECONDS_UNLESS_REPEATED = 3600  # in case that word of an alert's end is lost
+
+
+class Alert(msgspec.Struct, frozen=True):
+    name: str
+    action: AlertAction
+    is_firing: bool
+    # As dcgm-exporter's labels have them
+    pci_bus_id: str = ""
+    gpu: str = ""
+
+
+class Parcel(msgspec.Struct):
+    node: str
+    time: float
+    alerts: list[Alert]
+
+
+def read_token(config: AlertConfig) -> bytes:
+    token = read_secret(config.token_file, "alerts.token_file")
+    if len(token) < _SHORTEST_TOKEN:
+        raise ResurgeError(
+            f"the token in {config.token_file} has under {_SHORTEST_TOKEN} characters; "
+            "make one with `openssl rand -hex 32`"
+        )
+    return token.encode()
+
+
+def signature(token: bytes, body: bytes) -> bytes:
+    return hmac.digest(token, body, "sha256").hex().encode()
+
+
+def require_bearer(request: Request, expected: bytes) -> None:
+    if not hmac.compare_digest(request.bearer, expected):
+        raise Refusal(HTTPStatus.UNAUTHORIZED, "the token is not that of alerts.token_file")
+
+
+def take_parcel(config: Config, request: Request) -> str:
+    """Note its alerts in the node's state, where each check finds them, and ask for one."""
+    require_bearer(request, signature(read_token(config.alerts), request.body))
+    parcel, now = msgspec.json.decode(request.body, type=Parcel), time.time()
+    if parcel.node != config.node.slurm_name:
+        raise Refusal(HTTPStatus.MISDIRECTED_REQUEST, f"this is {config.node.slurm_name}")
+    if abs(now - parcel.time) > _CLOCK_SKEW_SECONDS:
+        raise Refusal(HTTPStatus.FORBIDDEN, "the message is stale; check both hosts' clocks")
+    faults = [alert for alert in parcel.alerts if alert.action != "check"]
+    with node_state(config.node) as state:
+        # Several can be about one GPU, and one that fires outweighs one that has ended.
+        for alert in sorted(faults, key=lambda alert: alert.is_firing):
+            fault = _as_fault(alert, state.bus_ids)
+            state.alerts[fault.key] = fault, (now + _SECONDS_UNLESS_REPEATED) * alert.is_firing
+    ask_for_check(config.node)
+    return "taken\n"
+
+
+def _as_fault(alert: Alert, bus_ids: list[str]) -> Finding:
+    named = alert.pci_bus_id.lower().partition(".")[0][-10:]  # from 00000000:1B:00.0
+    by_number = {str(number): bus_id for number, bus_id in enumerate(bus_ids)}
+    bus_id = named or by_number.get(alert.gpu)
+    gpu = bus_id if bus_id and bus_id in bus_ids else ""
+    return Finding(
+        Verdict.FAULTY,
+        gpu_label(gpu, bus_ids) if gpu else "node",
+        f"alert {alert.name}",
+        "firing",
+        action=Action(alert.action),
+        cause=Cause.GPU_FAULT if gpu else Cause.NODE_FAILURE,
+        gpu=gpu,
+    )
