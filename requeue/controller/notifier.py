@@ -101,7 +101,9 @@ class Notifier:
             return read_routes(self._config)
         except ResurgeError as error:
             self._complain(str(error))
-            return []
+        except Exception as error:  # from one of apprise's many plugins; its text can quote a URL
+            self._complain(f"apprise raised {type(error).__name__}; check notify.urls_file")
+        return []
 
     def _complain(self, trouble: str) -> None:
         if trouble != self.trouble:

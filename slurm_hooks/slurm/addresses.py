@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from slurm_hooks.slurm.client import Slurm
 
-_PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}")  # no range, and no list
+# No range and no list, and no number so long that sinfo runs out of memory over it.
+_PLAIN_NAME = re.compile(r"(?!.*[0-9]{19})[A-Za-z0-9][A-Za-z0-9._-]{0,252}")
 
 
 def node_addresses(slurm: Slurm, names: Iterable[str]) -> dict[str, str]:
