@@ -25,6 +25,7 @@ _MODULES = {
     "unpause": "nodes",
     "agent": "daemons",
     "controller": "daemons",
+    "notify": "notify",
     "demo": "demo",
     "sandbox": "sandbox",
 }
