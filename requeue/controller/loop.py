@@ -5,7 +5,7 @@ import queue
 import re
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import NoReturn
 
 from prometheus_client.registry import Collector
@@ -30,11 +30,10 @@ _ACCOUNTING_RETRY_SECONDS = 60
 
 
 class Controller:
-    def __init__(self, config: Config, collectors: Sequence[Collector] = ()) -> None:
-        """`collectors` are served with its own metrics, and are called in the server's threads."""
+    def __init__(self, config: Config) -> None:
         self._config, self._slurm = config, Slurm(config.slurm)
         self._books = Books(config, leads=lambda: self._leader is None)
-        self._metrics, self._collectors = ControllerMetrics(self._books), collectors
+        self._metrics = ControllerMetrics(self._books)
         self._owner = os.geteuid() or None  # root serves everyone
         self._agenda, self._errands = Agenda(), set[Errand]()
         self._reports = queue.SimpleQueue[tuple[Errand, list[Report]]]()
@@ -45,9 +44,13 @@ class Controller:
         self._completing: list[Job] = []
         self._seen_until = self._min_job_age = self._next_catch_up = 0.0
 
-    def run(self) -> NoReturn:
+    def sees_running(self, job_id: int) -> bool:
+        return self._leader is None and bool(self._ran_on.get(job_id))
+
+    def run(self, *collectors: Collector) -> NoReturn:
+        """`collectors` are served with its own metrics, and are called in the server's threads."""
         if port := self._config.metrics.controller_port:
-            routes = metrics_route([self._metrics, *self._collectors])
+            routes = metrics_route([self._metrics, *collectors])
             serve(self._config.metrics.host, port, routes)
         if self._config.alerts.token_file:
             serve_receiver(self._config)

@@ -20,6 +20,8 @@ class Use(str, Enum):
     UNKNOWN = "unknown"
     QUEUE = "queue"  # which holds no GPUs
 
+    __hash__ = str.__hash__  # Enum's own is slow
+
 
 class Span(msgspec.Struct, gc=False):
     start: float

@@ -82,7 +82,8 @@ def _run_gauges(courses: list[Course]) -> Iterator[GaugeMetricFamily]:
     for course in courses:
         pace, labels = next(reversed(course.paces), None), [course.run, user_name(course.owner)]
         age = course.safe_since and max(time.time() - course.safe_since, 0)
-        values = age, course.save_cost, pace and pace.seconds, pace and pace.mfu, course.gpus
+        seconds, mfu = (pace.seconds, pace.mfu) if pace else (None, None)
+        values = age, course.save_cost, seconds, mfu, course.gpus
         for gauge, value in zip(gauges, values, strict=True):
             if value is not None:
                 gauge.add_metric(labels, value)

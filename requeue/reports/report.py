@@ -6,6 +6,7 @@ import pwd
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from operator import itemgetter
 
 from requeue.reports.course import Course, Failure, Use
 from requeue.reports.figures import (
@@ -37,7 +38,7 @@ KINDS = {
 KIND_OF = {cause: kind for kind, causes in KINDS.items() for cause in causes}
 WASTE = (Use.DETECTION, Use.RESTART, Use.LOST_WORK)
 MOST_RUNS, MOST_NODES = 50, 10
-_HELD = [use for use in Use if use is not Use.QUEUE]
+_HELD: list[Use] = [use for use in Use if use is not Use.QUEUE]
 _DRIFT = 0.05
 
 
@@ -64,7 +65,7 @@ class Period:
 
 def make_report(subject: str, period: Period, config: Config) -> Report:
     by_run = [_gpu_hours(course, period.since) for course in period.courses]
-    gpu_hours = {use: math.fsum(hours[use] for hours in by_run) for use in _HELD}
+    gpu_hours = {use: math.fsum(map(itemgetter(use), by_run)) for use in _HELD}
     failures, in_use = len(period.unplanned), sum(gpu_hours.values()) - gpu_hours[Use.SPARE]
     shown = heapq.nlargest(
         MOST_RUNS,
@@ -216,7 +217,7 @@ def _worst_nodes(period: Period) -> list[BadNode]:
 def _drift(course: Course) -> Drift | None:
     """Its first quarter against its last, at the size that it has now."""
     seconds = [pace.seconds for pace in course.paces if pace.ranks == course.paces[-1].ranks]
-    if len(seconds) < 4:
+    if len(seconds) < 4 or max(seconds) <= min(seconds) * (1 + _DRIFT):
         return None
     count = max(2, len(seconds) // 4)
     before, now = statistics.median(seconds[:count]), statistics.median(seconds[-count:])

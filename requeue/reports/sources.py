@@ -1,6 +1,5 @@
 """Where events come from. Users read their own records; admins read the ledger."""
 
-import gc
 import os
 import pwd
 import time
@@ -64,11 +63,7 @@ def period_of_all(
     if ledger:
         subject = "the cluster" if uid is None and not own else f"user {user or user_name(own)}"
         entries = (entry for entry in ledger.since(now - seconds) if uid in (None, entry[1]))
-        gc.disable()  # a year's events make millions of objects, and no garbage
-        try:
-            return subject, Period(entries, now - seconds, now)
-        finally:
-            gc.enable()
+        return subject, Period(entries, now - seconds, now)
     if uid not in (None, own):
         raise ResurgeError(
             f"only the ledger has {user}'s runs; ask as root, on the controller's host"

@@ -1,18 +1,15 @@
 """`resurge status`: the runs that the caller may see, and the nodes that Resurge has drained."""
 
-import os
 import time
 from collections import defaultdict
-from pathlib import Path
 
 import msgspec
 
 from ckpt.runs.history import History
-from ckpt.runs.record import RunRecord
 from requeue.ledger.ledger import Ledger
 from requeue.reports.runs import RunSummary, summarize
+from requeue.reports.sources import own_runs
 from slurm_hooks.slurm.client import Slurm
-from slurm_hooks.slurm.model import Job
 from slurm_hooks.slurm.pause import is_paused
 
 _LEDGER_SECONDS = 24 * 3600
@@ -34,14 +31,9 @@ class Status(msgspec.Struct):
 def status(slurm: Slurm, ledger: Ledger | None) -> Status:
     """Our runs that Slurm or this folder knows, and for an admin the last day's of everyone."""
     jobs = {job.id: job for job in slurm.jobs()}
-    jobs_by_run: dict[str, dict[int, Job]] = {}
-    records = {record.id: record for record in RunRecord.all_in(Path.cwd())}
-    for job in jobs.values():
-        if job.uid == os.geteuid() and (record := RunRecord.of(job)):
-            records[record.id] = record
-            jobs_by_run.setdefault(record.id, {})[job.id] = job
-
-    runs = [(record.history(), jobs_by_run.get(run, {})) for run, record in records.items()]
+    own = own_runs(jobs.values())
+    runs = [(record.history(), its_jobs) for record, its_jobs in own.items()]
+    records = {record.id for record in own}
     others = defaultdict(list)
     for event, owner in ledger.since(time.time() - _LEDGER_SECONDS) if ledger else []:
         if event.run and event.run not in records:

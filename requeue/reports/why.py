@@ -4,18 +4,11 @@ import time
 
 import msgspec
 
-from ckpt.runs.history import History
 from requeue.ledger.ledger import Ledger
 from requeue.reports.runbooks import runbook_for_fault, runbook_for_node, runbook_for_run
 from requeue.reports.runs import summarize
-from requeue.resubmit.lookup import (
-    JOB_ID,
-    RUN_ID,
-    job_of_run,
-    jobs_named,
-    not_found,
-    records_named,
-)
+from requeue.reports.sources import find_run
+from requeue.resubmit.lookup import JOB_ID, RUN_ID, job_of_run
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config, NodeConfig
 from slurm_hooks.core.errors import ResurgeError
@@ -41,15 +34,7 @@ def why(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -> Story
 
 
 def _run_story(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -> Story:
-    """Users read their own records; admins read the ledger."""
-    jobs = jobs_named(slurm, name)
-    if len(jobs) > 1:
-        raise ResurgeError(f"job {name} is an array; name one of its tasks, such as {name}_0")
-    record = next(iter(records_named(name, jobs)), None)
-    in_ledger = ledger.about_run(str(jobs[0].id) if jobs else name) if ledger and not record else []
-    history = record.history() if record else History(in_ledger)
-    if not history.events:
-        raise not_found(name, jobs)
+    history, record = find_run(slurm, ledger, name)
     latest = history.jobs[-1]
     job = job_of_run(slurm, record, latest) if record else slurm.job(latest)
     summary = summarize(history, {latest: job} if job else {})

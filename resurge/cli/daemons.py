@@ -19,11 +19,13 @@ def agent() -> None:
 @config_option
 def controller() -> None:
     """Watch the cluster, and bring interrupted jobs back."""
-    from requeue.controller.loop import Controller  # here, so that an agent need not load it
+    # Here, so that an agent need not load them.
+    from requeue.controller.loop import Controller
+    from requeue.reports.metrics import ReportMetrics
 
     config = load_config()
     controller = Controller(config)
     controller.look()  # a wrong SLURM_CONF is an error now, while an outage later is not
     if not config.controller.enabled:
         log.warning("controller.enabled is not set, so jobs also bring themselves back")
-    controller.run()
+    controller.run(ReportMetrics(config, controller.sees_running))

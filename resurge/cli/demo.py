@@ -60,4 +60,5 @@ Recovery:  {result.recovery_seconds:.1f} s from the XID to the next finished ste
 Redone:    {result.steps_lost_to_fault} steps after the fault, \
 {result.steps_lost_to_preemption} after the preemption
 Weights:   {verdict} the uninterrupted run's \
-(SHA-256 {result.weights_sha256[:12]} and {result.reference_sha256[:12]})""")
+(SHA-256 {result.weights_sha256[:12]} and {result.reference_sha256[:12]})
+Report:    {result.report}""")

@@ -1,5 +1,6 @@
 """`resurge report`."""
 
+import gc
 from pathlib import Path
 
 import click
@@ -39,6 +40,7 @@ def report(
     """Show what failures have cost one run, a user or the cluster."""
     if job and (user or since):
         raise ResurgeError("a run's report covers that whole run; leave out --user and --since")
+    gc.disable()  # a year's events make millions of objects, and no garbage
     config = load_config()
     if price is not None:
         if not 0 < price < 1e6:

@@ -2,6 +2,8 @@
 
 import hashlib
 import importlib.util
+import json
+import os
 import shutil
 import tempfile
 import time
@@ -22,6 +24,7 @@ _FAULT_STEP = 50
 _PREEMPTION_STEP = 90
 # The model is so small that it would otherwise finish before Slurm could preempt it.
 _STEP_SECONDS = 0.1
+_PAGE = "resurge-demo.html"
 
 
 class Moment(msgspec.Struct):
@@ -39,6 +42,7 @@ class DemoResult(msgspec.Struct):
     weights_sha256: str
     reference_sha256: str
     timeline: list[Moment]
+    report: str  # the page's path
 
 
 class Audience(Protocol):
@@ -104,7 +108,18 @@ class _Demo:
             weights_sha256=hashlib.sha256(run.weights).hexdigest(),
             reference_sha256=hashlib.sha256(reference.weights).hexdigest(),
             timeline=sorted(self._timeline, key=lambda moment: moment.seconds),
+            report=str(self._write_report(reference)),
         )
+
+    def _write_report(self, last: ExampleRun) -> Path:
+        def has_all() -> bool:
+            runs = json.loads(last.command("resurge", "report", "--json"))["runs"]
+            return [run["state"] for run in runs] == ["finished"] * 2
+
+        wait_until(has_all, "the ledger to have both runs")
+        folder = Path.cwd() if os.access(".", os.W_OK) else Path(tempfile.mkdtemp())
+        last.command("resurge", "report", "--since=1h", f"--html={folder / _PAGE}")
+        return folder / _PAGE
 
     def _drained(self) -> dict[str, str]:
         nodes = self._sandbox.slurm.nodes().values()

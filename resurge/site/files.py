@@ -9,7 +9,7 @@ HOOKS = ("prolog/resurge-prolog", "prolog/resurge-health-check", "epilog/resurge
 
 
 def shipped(name: str) -> Path:
-    """A file from conf/, prolog/, epilog/ or examples/. A wheel has them inside the package."""
+    """A file from conf/, prolog/, epilog/, examples/ or docs/runbooks/. A wheel has them too."""
     package = Path(__file__).parents[1]
     in_wheel = package / "shipped" / name
     return in_wheel if in_wheel.exists() else package.parent / name

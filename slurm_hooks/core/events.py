@@ -58,6 +58,8 @@ class Kind(str, Enum):
     OBSERVED = "observed"  # what would have been done
     TROUBLE = "trouble"
 
+    __hash__ = str.__hash__  # Enum's own is slow
+
 
 class Event(msgspec.Struct, frozen=True, kw_only=True):
     version: int = VERSION

@@ -99,6 +99,18 @@ def test_retention_bounds_the_ledger_by_age_and_by_number(tmp_path):
     assert ledger.about_node("n1") == events[2:]
 
 
+def test_the_ledger_keeps_an_attempts_last_save_and_a_pace_for_each_six_hours():
+    ledger, run = Ledger(None, write=True), {"run": "7-1", "attempt": Attempt(7), "reason": ""}
+    events = [
+        Event(time=hour * 3600.0, kind=kind, **run)
+        for hour in range(1, 12)
+        for kind in (Kind.PACE, Kind.SAVED)
+    ]
+    ledger.add(Entry(event, 1000) for event in events)
+    assert ledger.add(Entry(event, 1000) for event in events) == []
+    assert set(map(repr, ledger.about_run("7"))) == set(map(repr, [events[8], *events[-2:]]))
+
+
 def test_the_first_successor_that_is_named_stands(record):
     record.after(Attempt(7)).mkdir()
     with ThreadPoolExecutor(8) as pool:
