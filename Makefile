@@ -22,6 +22,7 @@ benchmark: setup
 	$(VENV)/bin/python benchmarks/recovery.py
 	$(VENV)/bin/python benchmarks/controller.py
 	$(if $(TRACE),$(VENV)/bin/python benchmarks/replay.py $(TRACE))
+	$(VENV)/bin/python benchmarks/report.py
 	$(VENV)/bin/python benchmarks/health.py
 	$(VENV)/bin/python benchmarks/checkpoints.py
 	$(VENV)/bin/pip install --quiet nvidia-resiliency-ext==0.4.1

@@ -41,7 +41,6 @@ _SUBJECTS = {
     r"(^|: )/\S* [\w ]+: ": Cause.STORAGE,
 }
 _REFUSAL = re.compile(r"faulty \(.*\) but stays in service")
-_MFU = re.compile(r"MFU (\d+\.\d+)%")
 
 
 def runbook_for_fault(cause: Cause | None, reason: str) -> str | None:
@@ -61,8 +60,7 @@ def runbook_for_run(
     if summary.state == "failed":
         return _for_trouble(summary.cause, summary.reason)
     pace = history.last(Kind.PACE)
-    mfu = _MFU.search(pace.reason) if pace else None
-    is_slow = mfu and float(mfu[1]) < least_mfu_percent
+    is_slow = pace and float(pace.figures.get("mfu", 1)) * 100 < least_mfu_percent
     # A comeback repeats its verdict's cause, but not always the details.
     judged = {(e.attempt, e.cause) for e in history.all(*VERDICTS)}
     troubles = (

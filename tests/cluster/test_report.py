@@ -201,7 +201,7 @@ def test_a_jobs_name_stays_text():
 
 def test_the_command_reads_the_ledger(tmp_path):
     config, shift = tmp_path / "resurge.yaml", time.time() - ZERO - 1000
-    config.write_text(f"controller: {{ledger: {tmp_path}/ledger.db}}")
+    config.write_text(f"controller: {{ledger: {tmp_path}/ledger.db}}\nslurm: {{timeout: 1s}}")
 
     def report(*words, **options):
         return run("resurge", "report", f"--config={config}", *words, cwd=tmp_path, **options)

@@ -8,7 +8,6 @@ import msgspec
 import pytest
 from support import CHECKOUT, run
 
-from ckpt.diagnosis.pace import describe_pace
 from ckpt.launcher.messages import Failure, Status, WorkerState
 from ckpt.launcher.options import Endpoint
 from ckpt.launcher.verdict import judge
@@ -178,10 +177,10 @@ def test_a_run_gets_the_page_of_its_latest_trouble_unless_its_own_bug_stopped_it
 
 
 def test_a_low_mfu_counts_while_it_lasts_and_nothing_has_failed():
-    good, low = (event(Kind.PACE, describe_pace(1, flops, 1, 100)) for flops in (55e12, 30e12))
+    good, low = (event(Kind.PACE, mfu=mfu) for mfu in (0.55, 0.3))
     assert for_run(good, low) == "mfu-falling"
     assert for_run(low, good) is None
-    assert for_run(event(Kind.PACE, describe_pace(1, 0, 1, None))) is None
+    assert for_run(event(Kind.PACE)) is None
     assert for_run(event(Kind.RESTARTED, cause=Cause.HANG), low) == "collective-timeout"
 
 

@@ -27,6 +27,8 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(start_cluster, wheel_bi
     assert result["steps_lost_to_preemption"] == 0
     assert result["recovery_seconds"] > 0
     assert "preempted (received SIGUSR1)" in story
+    assert result["report"] == str(tmp_path / "resurge-demo.html")
+    assert "XID 79" in (tmp_path / "resurge-demo.html").read_text()
 
 
 def test_two_run_at_once_and_down_leaves_no_process(start_cluster):
