@@ -71,6 +71,7 @@ class Finding(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     patience: float = 0  # the seconds for which it must last before it is a fault
     cause: Cause = Cause.GPU_FAULT
     gpu: str = ""  # its bus id, where the trouble is one GPU's alone
+    advice: str = ""  # what a person can do about it
 
     @property
     def key(self) -> str:
