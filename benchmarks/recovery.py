@@ -13,7 +13,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from resurge.rehearsal.driver import ExampleRun
+from resurge.rehearsal.example import ExampleRun
 from resurge.rehearsal.sandbox import Sandbox
 
 PEER = "plain `scontrol requeue`"

@@ -26,7 +26,8 @@ _MODULES = {
     "agent": "daemons",
     "controller": "daemons",
     "notify": "notify",
-    "demo": "demo",
+    "drill": "rehearsals",
+    "demo": "rehearsals",
     "sandbox": "sandbox",
 }
 

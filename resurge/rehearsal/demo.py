@@ -6,14 +6,13 @@ import json
 import os
 import shutil
 import tempfile
-import time
 from pathlib import Path
 from typing import Protocol
 
 import msgspec
 
-from ckpt.runs.history import COMEBACKS
-from resurge.rehearsal.driver import ExampleRun
+from resurge.rehearsal.driver import Moment, Timeline
+from resurge.rehearsal.example import ExampleRun
 from resurge.rehearsal.sandbox import Sandbox
 from resurge.rehearsal.waiting import wait_until
 from slurm_hooks.core.errors import ResurgeError
@@ -25,11 +24,6 @@ _PREEMPTION_STEP = 90
 # The model is so small that it would otherwise finish before Slurm could preempt it.
 _STEP_SECONDS = 0.1
 _PAGE = "resurge-demo.html"
-
-
-class Moment(msgspec.Struct):
-    seconds: float
-    what: str
 
 
 class DemoResult(msgspec.Struct):
@@ -66,12 +60,12 @@ class _Demo:
     def __init__(self, audience: Audience, folder: Path) -> None:
         self._audience, self._folder = audience, folder
         self._sandbox = Sandbox(folder / "sandbox")
-        self._start = time.time()
-        self._timeline: list[Moment] = []
-        self._events_told = 0
+        self._timeline = Timeline(audience.tell)
 
     def play(self) -> DemoResult:
-        self._tell(f"starting real Slurm, four nodes with simulated GPUs, in {self._folder}")
+        self._timeline.tell(
+            f"starting real Slurm, four nodes with simulated GPUs, in {self._folder}"
+        )
         self._sandbox.up()
         try:
             return self._plot()
@@ -79,23 +73,25 @@ class _Demo:
             self._sandbox.down()
 
     def _plot(self) -> DemoResult:
-        run = ExampleRun(self._sandbox, self._folder / "interrupted", self._narrate)
+        run = self._run = ExampleRun(self._sandbox, self._folder / "interrupted", self._narrate)
         run.submit(STEPS, _STEP_SECONDS)
         run.await_step(_FAULT_STEP)
         fault = run.fail_gpu()
-        self._tell(f"FAULT: {fault.description}", fault.time)
+        self._timeline.tell(f"FAULT: {fault.description}", fault.time)
         reason = wait_until(lambda: self._drained().get(fault.node), "the drain")
-        self._tell(f'{fault.node} is drained, with the reason "{reason}"')
+        self._timeline.tell(f'{fault.node} is drained, with the reason "{reason}"')
         recovered = run.await_recovery(fault)
 
         run.await_step(max(_PREEMPTION_STEP, max(run.steps_done) + 1))
         lost_to_fault = run.steps_lost
-        self._tell(f"PREEMPTION: urgent job {run.preempt()} wants every healthy node")
+        self._timeline.tell(f"PREEMPTION: urgent job {run.preempt()} wants every healthy node")
         back = run.await_event(Kind.TRAINING, after=recovered.time)
         run.await_event(Kind.FINISHED, after=back.time)
 
-        self._tell("training again from step 0, undisturbed, to compare the weights")
-        reference = ExampleRun(self._sandbox, self._folder / "reference", self._show_progress)
+        self._timeline.tell("training again from step 0, undisturbed, to compare the weights")
+        reference: ExampleRun = ExampleRun(
+            self._sandbox, self._folder / "reference", lambda: self._show_progress(reference)
+        )
         reference.submit(STEPS)
         reference.await_event(Kind.FINISHED)
         return DemoResult(
@@ -107,7 +103,7 @@ class _Demo:
             steps_lost_to_preemption=run.steps_lost - lost_to_fault,
             weights_sha256=hashlib.sha256(run.weights).hexdigest(),
             reference_sha256=hashlib.sha256(reference.weights).hexdigest(),
-            timeline=sorted(self._timeline, key=lambda moment: moment.seconds),
+            timeline=self._timeline.moments,
             report=str(self._write_report(reference)),
         )
 
@@ -125,20 +121,9 @@ class _Demo:
         nodes = self._sandbox.slurm.nodes().values()
         return {node.name: node.reason for node in nodes if node.drained_by_resurge}
 
-    def _narrate(self, run: ExampleRun) -> None:
-        events = run.history.events
-        for event in events[self._events_told :]:
-            if event.attempt and event.kind not in (Kind.SAVED, Kind.PACE):
-                # A comeback's reason goes on to repeat that of the interruption just told.
-                told = event.reason.split(": ")[0] if event.kind in COMEBACKS else event.reason
-                self._tell(f"job {event.attempt.job}: {told}", event.time)
-        self._events_told = len(events)
-        self._show_progress(run)
+    def _narrate(self) -> None:
+        self._timeline.follow(self._run.history)
+        self._show_progress(self._run)
 
     def _show_progress(self, run: ExampleRun) -> None:
         self._audience.show_progress(f"{run.folder.name} run", next(reversed(run.steps_done), 0))
-
-    def _tell(self, what: str, when: float | None = None) -> None:
-        moment = Moment(round((when or time.time()) - self._start, 1), what)
-        self._timeline.append(moment)
-        self._audience.tell(moment)

@@ -1,113 +1,97 @@
-"""Submitting the example to a sandbox, breaking things, and watching what follows."""
+"""Submitting a job, and watching what befalls it. The demo, the drill and the soak share this."""
 
-import re
-import shutil
 import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
-from ckpt.runs.history import History
+import msgspec
+
+from ckpt.runs.history import COMEBACKS, History
 from ckpt.runs.record import RunRecord
-from resurge.rehearsal.faults import inject
-from resurge.rehearsal.sandbox import Sandbox
 from resurge.rehearsal.waiting import wait_until
-from resurge.site.files import shipped
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, Kind, one_line
 
 T = TypeVar("T")
 
 
-class Fault(NamedTuple):
-    time: float
-    node: str
-    description: str
-
-
-class ExampleRun:
-    """One run of examples/train.sbatch, in a folder of its own."""
+class WatchedRun:
+    """One run, in a folder of its own. `on_look` is called all the while that it is waited for."""
 
     def __init__(
-        self, sandbox: Sandbox, folder: Path, on_look: Callable[["ExampleRun"], None] | None = None
+        self,
+        folder: Path,
+        environment: Mapping[str, str],
+        on_look: Callable[[], None] = lambda: None,
     ) -> None:
-        self.sandbox, self.folder, self._on_look = sandbox, folder, on_look
+        self.folder, self._environment, self._on_look = folder, environment, on_look
         self.first_job = ""
-        folder.mkdir(parents=True)
-        for name in ("train.py", "train.sbatch"):
-            shutil.copyfile(shipped(f"examples/{name}"), folder / name)
 
-    def submit(self, steps: int, step_seconds: float = 0, *, plain: bool = False) -> None:
+    def sbatch(self, *arguments: str, plain: bool = False) -> None:
         """`plain` uses Slurm's own sbatch."""
-        sbatch = ["sbatch", "--open-mode=append"] if plain else ["resurge", "sbatch"]
-        options = ["--cpu", "--save-every=20", f"--steps={steps}", f"--step-seconds={step_seconds}"]
-        self.first_job = self.command(*sbatch, "--parsable", "train.sbatch", *options).strip()
+        ours = [sys.executable, "-m", "resurge", "sbatch"]
+        sbatch = ["sbatch", "--open-mode=append"] if plain else ours
+        self.first_job = self.command(*sbatch, "--parsable", *arguments).split(";")[0].strip()
 
     def command(self, *argv: str) -> str:
         done = subprocess.run(
-            argv, cwd=self.folder, env=self.sandbox.environment, capture_output=True, text=True
+            argv, cwd=self.folder, env=self._environment, capture_output=True, text=True
         )
         if done.returncode:
-            raise ResurgeError(f"`{' '.join(argv)}` failed: {one_line(done.stderr)}")
+            raise ResurgeError(one_line(done.stderr) or f"{argv[0]} exited with {done.returncode}")
         return done.stdout
 
     @property
+    def record(self) -> RunRecord | None:
+        return RunRecord.find(self.folder, self.first_job) if self.first_job else None
+
+    @property
     def history(self) -> History:
-        record = RunRecord.find(self.folder, self.first_job)
-        return record.history() if record else History([])
-
-    @property
-    def steps_done(self) -> list[int]:
-        """The steps in the order in which the logs show them. One that was lost is there twice."""
-        logs = sorted(self.folder.glob("slurm-*.out"), key=lambda path: int(path.stem[6:]))
-        text = "".join(path.read_text(errors="replace") for path in logs)
-        return [int(step) for step in re.findall(r"^step (\d+) loss", text, re.MULTILINE)]
-
-    @property
-    def steps_lost(self) -> int:
-        steps = self.steps_done
-        return len(steps) - len(set(steps))
-
-    @property
-    def weights(self) -> bytes:
-        return (self.folder / "runs/sums/weights.pt").read_bytes()
-
-    def await_step(self, step: int) -> None:
-        self._await(lambda: step in self.steps_done, f"step {step}")
+        return record.history() if (record := self.record) else History([])
 
     def await_event(self, kind: Kind, after: float = 0, timeout: float = 120) -> Event:
         def look() -> Event | None:
             return next((event for event in self.history.all(kind) if event.time > after), None)
 
-        return self._await(look, f"the event {kind.value!r}", timeout)
+        return self.wait(look, f"the event {kind.value!r}", timeout)
 
-    def await_recovery(self, fault: Fault, timeout: float = 120) -> Event:
-        """The first step of the next job. A restart in place may come before the drain."""
-        started = self.await_event(Kind.STARTED, fault.time, timeout)
-        return self.await_event(Kind.TRAINING, started.time)
-
-    def fail_gpu(self) -> Fault:
-        """XID 79 on a GPU that the job uses, on its last node."""
-        job = self.sandbox.slurm.job(self.history.jobs[-1])
-        if job is None or job.state != "RUNNING":
-            raise ResurgeError(f"the job is not running; see the logs in {self.folder}")
-        node = job.hosts[-1]
-        return Fault(time.time(), node, inject(self.sandbox, node, "xid:79", gpu=1))
-
-    def preempt(self) -> str:
-        """Submit a short urgent job that needs every node in service, and return its id."""
-        nodes = sum(not node.out_of_service for node in self.sandbox.slurm.nodes().values())
-        options = ["--partition=urgent", f"--nodes={nodes}", "--exclusive", "--output=/dev/null"]
-        return self.command("sbatch", "--parsable", *options, "--wrap=sleep 2").strip()
-
-    def _await(self, look: Callable[[], T | None], what: str, timeout: float = 120) -> T:
+    def wait(self, look: Callable[[], T | None], what: str, timeout: float = 120) -> T:
         def look_or_give_up() -> T | None:
             found = look()
-            if self._on_look:
-                self._on_look(self)
+            self._on_look()
             if not found and (end := self.history.last(Kind.FAILED, Kind.STOPPED)):
-                raise ResurgeError(f"the run has stopped ({end.reason}); see {self.folder}")
+                raise ResurgeError(f"the run has stopped: {end.reason}")
             return found
 
-        return wait_until(look_or_give_up, f"{what}; see the logs in {self.folder}", timeout)
+        return wait_until(look_or_give_up, what, timeout)
+
+
+class Moment(msgspec.Struct):
+    seconds: float
+    what: str
+
+
+class Timeline:
+    """Shows each moment as it comes, and keeps them in order."""
+
+    def __init__(self, show: Callable[[Moment], None]) -> None:
+        self.moments: list[Moment] = []
+        self._show, self._start = show, time.time()
+        self._told: set[tuple[float, Kind]] = set()
+
+    def tell(self, what: str, when: float | None = None) -> None:
+        moment = Moment(round((when or time.time()) - self._start, 1), what)
+        self.moments = sorted([*self.moments, moment], key=lambda moment: moment.seconds)
+        self._show(moment)
+
+    def follow(self, history: History) -> None:
+        for event in history.events:
+            is_new = (event.time, event.kind) not in self._told
+            if is_new and event.attempt and not event.routine:
+                self._told.add((event.time, event.kind))
+                # A comeback's reason goes on to repeat that of the interruption just told.
+                told = event.reason.split(": ")[0] if event.kind in COMEBACKS else event.reason
+                self.tell(f"job {event.attempt.job}: {told}", event.time)

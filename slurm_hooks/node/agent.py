@@ -100,6 +100,7 @@ class Agent:
             return False
         if is_requested := self._requests.take():
             log.info("a check was asked for")
+            self._next_call = 0  # it may be a drill
         if is_asked := is_requested or self._is_wanted:
             self._is_wanted = False
             self._next_request = time.monotonic() + _SECONDS_BETWEEN_REQUESTS
@@ -149,9 +150,10 @@ class Agent:
         with node_state(config.node) as state:
             if not state.out_by:  # else each check asks, and under the lock
                 hear_from_slurm(config, state, node)
-        case, now = case_in(node.comment), time.time()
-        is_over = case and now > (case.probation_ends or case.drained + config.recovery.probation)
-        if is_over and not (node.out_of_service or only_observes(config, slurm)):
+        if not (case := case_in(node.comment)):
+            return
+        ends = max(case.probation_ends or case.drained + config.recovery.probation, case.drill)
+        if time.time() > ends and not (node.out_of_service or only_observes(config, slurm)):
             slurm.update_node(node.name, Comment=with_case(node.comment, None))
 
 

@@ -13,6 +13,7 @@ from slurm_hooks.core.findings import Finding, Remedy, Verdict
 from slurm_hooks.health.probes import Reading
 from slurm_hooks.health.rules import Past
 from slurm_hooks.node.drain import drain, restate, suspect
+from slurm_hooks.node.drill import DRILL, admit_drill
 from slurm_hooks.node.examine import examine, faults_among
 from slurm_hooks.node.journal import note
 from slurm_hooks.node.notices import post_notice, withdraw_notices
@@ -39,7 +40,7 @@ def check_node(
     """With no readings, only the kernel log is read. A healthy node makes no call to Slurm."""
     slurm = Slurm(config.slurm)
     with node_state(config.node) as state:
-        if state.out_by:
+        if state.out_by or DRILL.key in state.alerts:
             hear_from_slurm(config, state, slurm.node(config.node.slurm_name))
         if newcomer and newcomer.gpus:
             state.gpus_in_slurm = max(state.gpus_in_slurm, max(newcomer.gpus) + 1)
@@ -49,7 +50,7 @@ def check_node(
             _say_once(config, state, Kind.TROUBLE, doubt.reason, doubt.key)
         healthy = {found.key for found in findings if found.verdict is Verdict.HEALTHY}
         state.said = {said for said in state.said if said.partition("\n")[0] not in healthy}
-        faults = faults_among(findings)
+        config, faults = admit_drill(config, faults_among(findings))
         if readings and not faults:
             state.is_refused = False
         is_out = bool(faults) and _respond(config, slurm, state, faults)
@@ -67,6 +68,8 @@ def only_observes(config: Config, slurm: Slurm) -> str | None:
 
 def hear_from_slurm(config: Config, state: NodeState, node: Node) -> None:
     state.gpus_in_slurm = node.gpus
+    if node.case.drill or DRILL.key in state.alerts:
+        state.alerts[DRILL.key] = DRILL, node.case.drill
     if node.drained_by_resurge:
         state.out_by = "resurge"
     elif state.out_by and not node.out_of_service:

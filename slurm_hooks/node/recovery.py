@@ -15,6 +15,7 @@ from slurm_hooks.health.probes import Meanwhile, Probe, Reading, collect
 from slurm_hooks.health.programs import run_program
 from slurm_hooks.node.check import Outcome, check_node, close_case, only_observes
 from slurm_hooks.node.drain import restate
+from slurm_hooks.node.drill import DRILL, end_drill
 from slurm_hooks.node.evidence import gather_evidence
 from slurm_hooks.node.examine import faults_among
 from slurm_hooks.node.journal import note
@@ -54,6 +55,10 @@ class Recovery:
             return 0
         if not node.drained_by_resurge:
             return math.inf
+        if node.fault == DRILL.reason:
+            if time.time() > node.case.drill:
+                end_drill(config, slurm, node)
+            return _SECONDS_BETWEEN_LOOKS_AT_SLURM
         if self._document(outcome, node):
             return 0  # that can take long, and the node may have changed hands
         is_calm = not obstacles(outcome.findings, state.incidents)

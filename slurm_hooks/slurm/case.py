@@ -16,6 +16,7 @@ class Case(msgspec.Struct, frozen=True, omit_defaults=True):
     drained: int = 0
     tried: Remedy = Remedy.NONE
     probation_ends: int = 0  # set once Resurge has returned the node
+    drill: int = 0  # until when `resurge drill` wants it to count as faulty
     # The job that had the faulty GPU
     work: str = ""
     attempt: str = ""

@@ -1,16 +1,22 @@
-"""`resurge demo`."""
+"""`resurge demo` and `resurge drill`."""
 
 import signal
 import sys
+from functools import partial
 
 import click
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 from rich.text import Text
 
-from resurge.cli.main import json_option
+from resurge.cli.main import config_option, json_option
 from resurge.cli.output import print_json, print_table
-from resurge.rehearsal.demo import STEPS, DemoResult, Moment, run_demo
+from resurge.rehearsal.demo import STEPS, DemoResult, run_demo
+from resurge.rehearsal.drill import Drill
+from resurge.rehearsal.driver import Moment
+from slurm_hooks.core.config import load_config
+from slurm_hooks.core.durations import parse_duration
+from slurm_hooks.core.events import one_line
 
 
 class _Terminal:
@@ -19,9 +25,7 @@ class _Terminal:
         self._bars: dict[str, TaskID] = {}
 
     def tell(self, moment: Moment) -> None:
-        style = "bold red" if moment.what.startswith(("FAULT", "PREEMPTION")) else ""
-        line = Text.assemble((f"{moment.seconds:6.1f} s  ", "dim"), (moment.what, style))
-        self._progress.console.print(line, soft_wrap=True)
+        _tell(self._progress.console, moment)
 
     def show_progress(self, label: str, step: int) -> None:
         if label not in self._bars:
@@ -37,8 +41,7 @@ def demo(as_json: bool) -> None:
     It runs on a private Slurm cluster on this machine, and needs no GPU. It exits with 0 only if
     the final weights are identical to those of an uninterrupted run.
     """
-    for number in (signal.SIGTERM, signal.SIGHUP):  # so that the sandbox is taken down
-        signal.signal(number, signal.default_int_handler)
+    _clean_up_on_signals()
     columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn())
     with Progress(*columns, console=Console(stderr=True)) as progress:
         result = run_demo(_Terminal(progress))
@@ -47,6 +50,48 @@ def demo(as_json: bool) -> None:
     else:
         _print_result(result)
     sys.exit(0 if result.identical else 1)
+
+
+@click.command()
+@click.argument("node")
+@click.argument("sbatch_options", nargs=-1, metavar="[-- SBATCH_OPTIONS]")
+@click.option(
+    "--timeout",
+    metavar="DURATION",
+    type=parse_duration,
+    default="3m",
+    help="How long each stage may take. Default: 3m.",
+)
+@json_option
+@config_option
+def drill(node: str, sbatch_options: tuple[str, ...], timeout: float, as_json: bool) -> None:
+    """Rehearse a fault on an idle node, and time the recovery.
+
+    It drains NODE under a job of its own, even in observe mode, and returns it afterwards. Run it
+    as root or as one of Slurm's admins, from a folder that the nodes and the controller share.
+    """
+    _clean_up_on_signals()
+    result = Drill(load_config(), node, timeout, partial(_tell, Console(stderr=True))).play(
+        sbatch_options
+    )
+    if as_json:
+        print_json(result)
+    else:
+        click.echo(
+            f"\nThe drill has passed: {node} was drained after {result.drain_seconds:.1f} s, "
+            f"and its job ran on another node after {result.recovery_seconds:.1f} s."
+        )
+
+
+def _clean_up_on_signals() -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+
+
+def _tell(console: Console, moment: Moment) -> None:
+    style = "bold red" if moment.what.startswith(("FAULT", "PREEMPTION")) else ""
+    line = Text.assemble((f"{moment.seconds:6.1f} s  ", "dim"), (one_line(moment.what), style))
+    console.print(line, soft_wrap=True)
 
 
 def _print_result(result: DemoResult) -> None:

@@ -1,0 +1,49 @@
+"""The node's part in `resurge drill`.
+
+The admin marks the node's case in Slurm, which no job can do. Until the mark's time the node has a
+fault like any other, except that it calls for no remedy and leaves no probation.
+"""
+
+import msgspec
+
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.config import Config
+from slurm_hooks.core.events import Kind
+from slurm_hooks.core.findings import Action, Finding, Verdict
+from slurm_hooks.node.drain import restate
+from slurm_hooks.node.examine import faults_among
+from slurm_hooks.node.journal import note
+from slurm_hooks.node.notices import withdraw_notices
+from slurm_hooks.node.state import node_state
+from slurm_hooks.slurm.case import with_case
+from slurm_hooks.slurm.client import Slurm
+from slurm_hooks.slurm.model import Node
+
+DRILL = Finding(
+    Verdict.FAULTY,
+    "drill",
+    "fault",
+    "rehearsed, and nothing is wrong",
+    action=Action.EVACUATE,
+    cause=Cause.NODE_FAILURE,
+)
+
+
+def admit_drill(config: Config, faults: list[Finding]) -> tuple[Config, list[Finding]]:
+    """An admin has asked for it, so a node that only observes acts on it, and on nothing else."""
+    if config.mode == "observe" and DRILL in faults:
+        return msgspec.structs.replace(config, mode="enforce"), [DRILL]
+    return config, faults
+
+
+def end_drill(config: Config, slurm: Slurm, node: Node) -> None:
+    """A real fault that has come meanwhile keeps the node out."""
+    with node_state(config.node) as state:
+        state.charges = [charge for charge in state.charges if charge != DRILL]
+        if faults := faults_among(state.charges):
+            restate(slurm, config, node, faults[0], node.case)
+            return
+        slurm.update_node(node.name, State="UNDRAIN", Comment=with_case(node.comment, None))
+        state.out_by = ""
+        withdraw_notices(config.node)
+    note(config.node, Kind.RETURNED, "the drill is over")
