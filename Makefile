@@ -1,6 +1,9 @@
 VENV ?= .venv
 # Debian's own, because every user can run it. One under /root would fail the plain-user tests.
 PYTHON ?= /usr/bin/python3
+WORKERS ?= 6
+# The tests start Python thousands of times, so it must be allowed to cache bytecode.
+PYTEST = env PYTHONDONTWRITEBYTECODE= $(VENV)/bin/pytest --numprocesses=$(WORKERS) --dist=load --maxschedchunk=1
 
 .PHONY: demo test lint benchmark setup system
 
@@ -9,8 +12,16 @@ demo: setup
 
 test: setup $(VENV)/seaweedfs
 	@sh .ci/install-system-packages --tests
-	@# The tests start Python thousands of times, so it must be allowed to cache bytecode.
-	PYTHONDONTWRITEBYTECODE= $(VENV)/bin/pytest --numprocesses=6 --dist=load --maxschedchunk=1
+	$(PYTEST)
+
+# The tests on Slurm, with another release of it, from the Debian suite that has that one.
+DEBIAN_CACHE ?= .debian_cache
+TESTS ?= tests/on_slurm
+test-slurm-24.11: SUITE = trixie
+test-slurm-26.05: SUITE = sid
+test-slurm-%: setup
+	@sh .ci/install-system-packages --tests
+	sh .ci/with-slurm $* '$(SUITE)' '$(DEBIAN_CACHE)' $(PYTEST) $(TESTS)
 
 lint: setup
 	$(VENV)/bin/ruff check .
