@@ -24,7 +24,8 @@ from slurm_hooks.slurm.model import Job
 
 CHECKOUT = Path(__file__).parents[1]
 SCRIPTS = Path(__file__).with_name("scripts")
-PLAIN_USER = pwd.getpwnam("nobody") if os.geteuid() == 0 else pwd.getpwuid(os.geteuid())
+# Not nobody, whom Slurm 26.05 refuses as its SlurmUser.
+PLAIN_USER = pwd.getpwnam("daemon") if os.geteuid() == 0 else pwd.getpwuid(os.geteuid())
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
