@@ -8,12 +8,22 @@ from slurm_hooks.core.errors import ResurgeError
 if TYPE_CHECKING:
     from ckpt.training.batches import GlobalBatches
     from ckpt.training.checkpointer import Checkpointer
+    from ckpt.training.huggingface_callback import HuggingFaceCallback as HuggingFaceCallback
+    from ckpt.training.lightning_callback import LightningCallback as LightningCallback
     from ckpt.training.state import PerRank
 
+# Without the callbacks, so that `import *` needs no framework.
 __all__ = ["Checkpointer", "GlobalBatches", "PerRank", "ResurgeError"]
 
 # Imported on demand, because they import torch, which nodes and the controller do not have.
-_MODULES = {"Checkpointer": "checkpointer", "GlobalBatches": "batches", "PerRank": "state"}
+_MODULES = {
+    "Checkpointer": "checkpointer",
+    "GlobalBatches": "batches",
+    "HuggingFaceCallback": "huggingface_callback",
+    "LightningCallback": "lightning_callback",
+    "PerRank": "state",
+}
+_EXTRAS = {"transformers": "huggingface", "lightning": "lightning"}
 
 
 def __getattr__(name: str) -> Any:
@@ -22,6 +32,10 @@ def __getattr__(name: str) -> Any:
     try:
         return getattr(importlib.import_module(f"ckpt.training.{_MODULES[name]}"), name)
     except ModuleNotFoundError as error:
+        if extra := _EXTRAS.get(str(error.name).partition(".")[0]):
+            raise ResurgeError(
+                f"{name} needs {error.name}; install Resurge with its [{extra}] extra"
+            ) from None
         if error.name != "ckpt.training":
             raise
         raise ResurgeError(

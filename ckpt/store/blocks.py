@@ -62,11 +62,11 @@ class BlockReader:
             raise Damaged(f"{name} fails its checksum")
         return data
 
-    def verify(self, advance: Callable[[int], object] = id) -> None:
-        """Read everything. `advance` is told each block's size."""
-        self.check_sizes(self._files)
+    def verify(self, advance: Callable[[int], object] = id, share: slice = slice(None)) -> None:
+        """Read everything, or one rank's share. `advance` is told each block's size."""
+        self.check_sizes(list(self._files)[share])
         blocks = [(name, i) for name, blocks in self._files.items() for i in range(len(blocks))]
-        in_threads(lambda block: advance(len(self.read(*block))), blocks)
+        in_threads(lambda block: advance(len(self.read(*block))), blocks[share])
 
     def _room(self, size: int) -> memoryview:
         if len(getattr(self._scratch, "memory", b"")) <= size:

@@ -47,6 +47,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     attempt: Attempt | None = None
     config: dict[str, str] | None = None
     modules: list[str] = []
+    framework: str | None = None  # whose format the files have, if not the Checkpointer's
     files: Files = {}
 
     @property

@@ -105,7 +105,7 @@ class Epochs:
 
     def _open(self, loader: Iterable[T], turn: int) -> Iterator[T]:
         inner = getattr(loader, "iterable", loader)  # as within tqdm
-        at, generators = self._at, _generators_of(inner)
+        at, generators = self._at, generators_of(inner)
         saves_itself = id(inner) in self._self_saving
         if turn not in self._generators and turn in at.generators:  # its first use since a restore
             rng = get_rng_state()  # both of these draw a seed that the first attempt has drawn
@@ -114,7 +114,7 @@ class Epochs:
             elif getattr(inner, "persistent_workers", False) and at.epoch:
                 iter(inner)
             set_rng_state(rng)
-            _set_states(generators, at.generators[turn])
+            set_states(generators, at.generators[turn])
         self._generators[turn] = generators
         rng_at_save, self._rng_at_save = self._rng_at_save, None
         if rng_at_save is None:
@@ -127,7 +127,7 @@ class Epochs:
             self._redistribute(_samples_per_batch(inner))
         assert at.rng_at_start
         set_rng_state(at.rng_at_start)
-        _set_states(generators, at.generators_at_start)
+        set_states(generators, at.generators_at_start)
         if saves_itself:  # opens it now, whereas a wrapper would wait for the first batch
             cast(Any, inner).state_dict()
         iterator = iter(loader)
@@ -135,7 +135,7 @@ class Epochs:
         for _ in islice(iterator, 0 if saves_itself else at.batches):
             pass
         set_rng_state(rng_at_save)
-        _set_states(generators, at.generators[turn])
+        set_states(generators, at.generators[turn])
         return iterator
 
     def _redistribute(self, samples_per_batch: int | None) -> None:
@@ -157,12 +157,12 @@ def _sampling(loader: Any) -> tuple[Any, Any]:
     return sampler, getattr(batcher, "batch_size", 1)
 
 
-def _generators_of(loader: object) -> list[torch.Generator]:
+def generators_of(loader: object) -> list[torch.Generator]:
     found = (getattr(owner, "generator", None) for owner in (loader, _sampling(loader)[0]))
     return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
-def _set_states(generators: list[torch.Generator], states: list[torch.Tensor]) -> None:
+def set_states(generators: list[torch.Generator], states: list[torch.Tensor]) -> None:
     for generator, state in zip(generators, states, strict=False):
         generator.set_state(state)
 

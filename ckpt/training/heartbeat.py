@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from ckpt.training.slot import Activity, own_slot
 from ckpt.training.waits import own_waits
@@ -13,18 +14,20 @@ _HOLD_SECONDS = 0.002
 
 
 class Heartbeat:
-    def __init__(
-        self, modules: Iterable[torch.nn.Module], flops_per_step: float, world_size: int
-    ) -> None:
+    def __init__(self, flops_per_step: float, world_size: int) -> None:
         self._slot = slot = own_slot()
         slot.activity, slot.flops_per_step, slot.steps = Activity.TRAINING, flops_per_step, 0
         if flops_per_step and torch.cuda.is_initialized():
             slot.write("device", torch.cuda.get_device_name())
         # Only a launcher compares ranks.
         self._waits = own_waits() if slot.pid and world_size > 1 else None
-        self._hooks = self._waits.watch_backward(modules) if self._waits else []
+        self._hooks: list[RemovableHandle] = []
         self._first = 0.0, 0.0
         self._saving = 0.0
+
+    def watch(self, modules: Iterable[torch.nn.Module]) -> None:
+        """Tell the waits at the end of their backward passes from this rank's own work."""
+        self._hooks += self._waits.watch_backward(modules) if self._waits else []
 
     def step(self, step: int) -> None:
         slot, now = self._slot, time.perf_counter()

@@ -28,14 +28,21 @@ from slurm_hooks.core.log import log
 
 class Home:
     def __init__(
-        self, place: str, mirror: str | None, keep: int, ranks: Ranks, config: Config
+        self,
+        place: str,
+        mirror: str | None,
+        keep: int,
+        ranks: Ranks,
+        config: Config,
+        run: identity.RunId | None,
     ) -> None:
+        """`run` is the job's, if that has been worked out before."""
         self._ranks = ranks
         self._run = CurrentRun(config, create=False) if ranks.rank == 0 else None
         self._lease: Lease | None = None
         self.mirror: Mirror | None = None
         self.path, self.job_run, self.run_id = ranks.first(
-            "Checkpointer()", lambda: self._find(place, mirror)
+            "Checkpointer()", lambda: self._find(place, mirror, run)
         )
         self.writer = Writer(str(self.path), "", keep)
         self._lock = self.mirror.lock if self.mirror else threading.Lock()
@@ -104,6 +111,17 @@ class Home:
         if warning := check_against_record(history, self._run.attempt, place, found):
             self.warn(warning)
 
+    def require_own(self, checkpoint: Checkpoint, manifest: Manifest) -> None:
+        if reason := identity.objection(manifest, self.job_run, identity.array_task()):
+            raise ResurgeError(
+                f"{checkpoint.folder} is another run's: {reason}; "
+                "put {run} in the directory's path"
+            )
+
+    def note_restored(self, step: int, run: str | None) -> None:
+        self.run_id = run or self.run_id
+        self.report(Kind.RESTORED, f"restored step {step} from {self.path}", step)
+
     def report(self, kind: Kind, reason: str, step: int) -> None:
         if self._run:
             own_slot().saved_step = step
@@ -136,10 +154,12 @@ class Home:
             ) from None
         return msgspec.structs.replace(self.writer, token=self._lease.token)
 
-    def _find(self, place: str, mirror: str | None) -> tuple[Path, identity.RunId, str]:
+    def _find(
+        self, place: str, mirror: str | None, run: identity.RunId | None
+    ) -> tuple[Path, identity.RunId, str]:
         assert self._run
-        run = identity.run_id(self._run.record)
-        path = Path(place.replace("{run}", run.text)).resolve()
+        run = run or identity.run_id(self._run.record)
+        path = path_of(place, run)
         if mirror:
             self.mirror = Mirror(mirror.replace("{run}", run.text))
         try:  # now, so that a wrong path does not come to light only at the first save
@@ -152,10 +172,19 @@ class Home:
             log.info(
                 "this is run %s; set %s=%s to resume it", run.text, identity.VARIABLE, run.text
             )
-        for checkpoint in [] if run.chosen else directory.steps(path):
-            with suppress(Damaged):  # a directory's run goes on, whichever job runs it
-                return path, run, read_manifest(checkpoint.folder).run
-        return path, run, run.text
+        return path, run, run_in(path, run)
+
+
+def path_of(place: str, run: identity.RunId) -> Path:
+    return Path(place.replace("{run}", run.text)).resolve()
+
+
+def run_in(path: Path, run: identity.RunId) -> str:
+    """A directory's run goes on, whichever job runs it."""
+    for checkpoint in [] if run.chosen or not path.is_dir() else directory.steps(path):
+        with suppress(Damaged):
+            return read_manifest(checkpoint.folder).run
+    return run.text
 
 
 def as_text(name: str, path: object) -> str:

@@ -19,6 +19,7 @@ from ckpt.store.threads import in_threads
 from ckpt.training import dcp_format
 from ckpt.training.dcp_format import Chunk, Shape
 from ckpt.training.tree import local_part
+from slurm_hooks.core.errors import ResurgeError
 
 Targets = Iterable[tuple[str, torch.Tensor]]
 
@@ -34,6 +35,8 @@ class Reader:
 
     def __init__(self, folder: Path, buffers: Iterable[Buffer] = ()) -> None:
         self.manifest = read_manifest(folder)
+        if framework := self.manifest.framework:
+            raise ResurgeError(f"{folder} is in the format of {framework}; load it with that")
         self._blocks = BlockReader(folder, self.manifest, buffers)
         self.tensors, _ = dcp_format.decode_index(self._blocks.read(INDEX, 0))
 

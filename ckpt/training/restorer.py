@@ -17,7 +17,6 @@ from ckpt.training.restore import newest_whole
 from ckpt.training.rng import get_rng_state, set_rng_state
 from ckpt.training.state import TrainingState
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Kind
 from slurm_hooks.core.log import log
 
 
@@ -56,8 +55,7 @@ class Restorer:
         if loaded is None:
             return None
         self._apply(loaded)
-        home.run_id = loaded.run or home.run_id
-        home.report(Kind.RESTORED, f"restored step {loaded.step} from {home.path}", loaded.step)
+        home.note_restored(loaded.step, loaded.run)
         return loaded.step
 
     def named(self, name: str, buffers: list[Buffer]) -> int:
@@ -111,10 +109,7 @@ class Restorer:
         if checkpoint.step not in (None, manifest.step):
             raise Damaged(f"it holds step {manifest.step}")
         if expected and ranks.rank == 0:  # whose config was saved
-            if reason := identity.objection(manifest, self._home.job_run, identity.array_task()):
-                raise ResurgeError(
-                    f"{folder} is another run's: {reason}; put {{run}} in the directory's path"
-                )
+            self._home.require_own(checkpoint, manifest)
             if difference := identity.config_difference(manifest.config, expected[0]):
                 if not expected[1]:
                     raise ResurgeError(

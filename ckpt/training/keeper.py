@@ -1,0 +1,222 @@
+"""What the frameworks' callbacks share. The framework writes a checkpoint, and this commits it."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import msgspec
+import torch
+
+from ckpt.diagnosis.errors import diagnose
+from ckpt.runs import identity
+from ckpt.runs.current import CurrentRun, config_or_defaults
+from ckpt.store import foreign
+from ckpt.store.blocks import BlockReader
+from ckpt.store.directory import Checkpoint
+from ckpt.store.failures import Failures
+from ckpt.store.manifest import Damaged, Files, Manifest, read_manifest
+from ckpt.training.agreement import Wish
+from ckpt.training.committer import Order, Outcome
+from ckpt.training.finite import NotFinite, non_finite
+from ckpt.training.home import path_of, run_in
+from ckpt.training.restore import newest_whole
+from ckpt.training.session import Session, Settings
+from ckpt.training.slot import Activity, own_slot
+from ckpt.training.tree import local_part
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import EXIT_INTERRUPTED
+
+
+class Keeper:
+    """Every rank calls every method but `pause` and `go_on`, in the same order."""
+
+    _session: Session
+    _model: torch.nn.Module
+    _write: Callable[[Path], None]
+
+    def __init__(self, settings: Settings, framework: str, tidy: Callable[[Path], None]) -> None:
+        """Rank 0 calls `tidy` with a checkpoint's folder once every rank has written its part."""
+        self._settings, self._framework, self._tidy = settings, framework, tidy
+        self._job_run: identity.RunId | None = None
+        self._pause = ExitStack()
+        self.is_open = False
+
+    @property
+    def run_id(self) -> str:
+        """Trackers want it before there is a process group."""
+        if hasattr(self, "_session"):
+            return self._session.home.run_id
+        run = self._job_run = self._job_run or identity.run_id(
+            CurrentRun(config_or_defaults(), create=False).record
+        )
+        return run_in(path_of(self._settings.directory, run), run)
+
+    def open(self) -> Path | None:
+        """Take the directory. Return its newest checkpoint in which every byte is as committed."""
+        self.close()
+        self._session = session = Session(self._settings, run=self._job_run)
+        self.is_open, home = True, session.home
+        with self._closing_on_error(), session.heartbeat.during(Activity.PHASE):
+            home.claim()
+            found = newest_whole(home.writer, None, session.ranks, self._verify)
+            step = found[1].step if found else None
+            session.ranks.first("the start of training", lambda: home.check_against_record(step))
+        if found is None:
+            return None
+        session.step, session.tally.has_checkpoint = found[1].step, True
+        return found[0]
+
+    def begin(self, step: int, model: torch.nn.Module, write: Callable[[Path], None]) -> None:
+        """The framework has loaded `step`. `write` has it save into a folder, on every rank."""
+        session, self._model, self._write = self._session, model, write
+        if session.tally.has_checkpoint:
+            if step != session.step:
+                raise self.refuse(
+                    f"{session.home.path} holds step {session.step}, but the trainer is at step "
+                    f"{step}; resume from the checkpoint that the callback has chosen"
+                )
+            session.home.note_restored(step, None)
+        session.step = step
+        session.heartbeat.watch([model])
+        session.begin()
+
+    def reach(self, step: int, *, is_last: bool = False) -> None:
+        """Where the framework can save exactly. Saves if that is due, and leaves if asked to."""
+        session = self._session
+        self.go_on()
+        if step == session.step:
+            return
+        with self._closing_on_error():
+            session.reach(step)
+            wish = session.agree()
+            if wish or is_last:
+                self._save()
+            if is_last:
+                session.tally.require_saved(step)
+                Failures(session.home.path).forget_before(math.inf)
+        if wish is Wish.LEAVE and not is_last:
+            session.leave()
+            self._release()
+            raise SystemExit(EXIT_INTERRUPTED)
+
+    def pause(self, phase: str) -> None:
+        """No steps are to be expected until `go_on` or `reach`. Each call is progress."""
+        if self.is_open:
+            self.go_on()
+            own_slot().write("phase", phase)
+            self._pause.enter_context(self._session.heartbeat.during(Activity.PHASE))
+
+    def go_on(self) -> None:
+        self._pause.close()
+        own_slot().beats += 1
+
+    def refuse(self, reason: str) -> ResurgeError:
+        self.close(error := ResurgeError(reason))
+        return error
+
+    def close(self, error: BaseException | None = None) -> None:
+        if not self.is_open:
+            return
+        try:
+            if error is not None:
+                self._session.fail(error)
+        finally:
+            self._release()
+
+    def finish(self) -> None:
+        """Training has ended on every rank."""
+        if self.is_open:
+            self._session.ranks.part()
+            self._release()
+
+    def _release(self) -> None:
+        self.is_open = False
+        self._pause.close()
+        self._session.close()
+
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.close(error)
+            raise
+
+    def _verify(self, checkpoint: Checkpoint) -> tuple[Path, Manifest]:
+        ranks, folder = self._session.ranks, checkpoint.folder
+        manifest = read_manifest(folder)
+        if manifest.step != checkpoint.step:
+            raise Damaged(f"it holds step {manifest.step}")
+        if manifest.framework != self._framework:
+            raise ResurgeError(
+                f"{folder} is in the format of {manifest.framework or 'the Checkpointer'}, "
+                f"not of {self._framework}; use another directory"
+            )
+        self._session.home.require_own(checkpoint, manifest)
+        if manifest.world_size != ranks.size:
+            raise ResurgeError(
+                f"{folder} was saved with a world size of {manifest.world_size}, and this job's "
+                f"is {ranks.size}, so {self._framework} would lose its place in the data; run it "
+                "on as many ranks as before, or start from it in a new directory"
+            )
+        BlockReader(folder, manifest).verify(share=slice(ranks.rank, None, ranks.size))
+        return folder, manifest
+
+    def _save(self) -> None:
+        session, started = self._session, time.monotonic()
+        order = Order(session.manifest(framework=self._framework), {}, None, True, True)
+        try:
+            with session.heartbeat.during(Activity.SAVING):
+                self._write_and_commit(order, started)
+            outcome = Outcome(order, time.monotonic() - started)
+        except OSError as problem:
+            session.home.sweep()
+            outcome = Outcome(order, problem=problem)
+        session.tally.note(outcome, session.step)
+
+    def _write_and_commit(self, order: Order, started: float) -> None:
+        ranks, home, topic = self._session.ranks, self._session.home, order.topic
+        folder = ranks.decide(topic, self._require_finite, lambda _: home.begin(order.manifest))
+
+        def collect(_: object) -> list[str]:
+            self._tidy(folder)
+            return foreign.list_files(folder)
+
+        def commit(shares: list[Files]) -> None:
+            files = {name: blocks for share in shares for name, blocks in share.items()}
+            home.commit(folder, msgspec.structs.replace(order.manifest, files=files), started)
+
+        names = ranks.decide(topic, lambda: self._write_or_os_error(folder), collect)
+        own = names[ranks.rank :: ranks.size]
+        ranks.decide(topic, lambda: foreign.seal_files(folder, own), commit)
+
+    @torch.no_grad()
+    def _require_finite(self) -> None:
+        trained = ((k, p) for k, p in self._model.named_parameters() if p.requires_grad)
+        if culprits := non_finite((key, local_part(p)) for key, p in trained):
+            raise NotFinite(culprits[0], self._session.step)
+
+    def _write_or_os_error(self, folder: Path) -> None:
+        """Neither torch nor safetensors raises OSError for a full disk."""
+        try:
+            self._write(folder)
+        except Exception as error:
+            if isinstance(error, OSError) or diagnose(str(error)).cause is not Cause.STORAGE:
+                raise
+            raise OSError(str(error)) from None
+
+
+@contextmanager
+def overridden(owner: object, **attributes: object) -> Iterator[None]:
+    """Set attributes of one object for a while."""
+    own = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del vars(owner)[name]
+        vars(owner).update(own)

@@ -1,0 +1,165 @@
+"""The callback for PyTorch Lightning.
+
+No hook of Lightning's comes between a finished batch and what follows it: validation, schedulers
+that wait for a plateau, the end of the epoch. So the callback wraps the loop's `advance`, and saves
+when that returns. A resumed run skips one `advance`, and goes on from the very same place.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ckpt.store.directory import outline_name
+from ckpt.training.keeper import Keeper, overridden
+from ckpt.training.lightning_position import Position
+from ckpt.training.session import Settings
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import EXIT_INTERRUPTED
+
+# Lightning has two names. Either's trainer takes the other's callback, but an import takes long.
+if "lightning" not in sys.modules and find_spec("pytorch_lightning"):
+    from pytorch_lightning import Callback
+else:
+    from lightning.pytorch import Callback
+
+FILE = "lightning.ckpt"
+
+
+class LightningCallback(Callback):  # type: ignore[misc]
+    """Saves on a schedule and before an interruption, and makes `fit` resume by itself.
+
+        Trainer(..., callbacks=[LightningCallback("runs/gpt")]).fit(model)
+
+    The arguments are the Checkpointer's, and a step is one of `global_step`.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        every: int | str = "auto",
+        keep: int = 3,
+        keep_every: int | None = None,
+    ) -> None:
+        settings = Settings.parse(directory, every, keep, keep_every)
+        self._keeper = Keeper(settings, "lightning", _require_written)
+        self._overrides = ExitStack()
+        self._to_resume: dict[str, Any] | None = None
+
+    @property
+    def run_id(self) -> str:
+        """The same in every attempt of a run, and different for each task of an array."""
+        return self._keeper.run_id
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage != "fit" or trainer.fast_dev_run:
+            return
+        if _is_a(trainer.strategy.launcher, "_MultiProcessingLauncher"):
+            raise ResurgeError(
+                "ranks that Lightning spawns or forks cannot save before an interruption; "
+                'use strategy="ddp"'
+            )
+        folder, loop = self._keeper.open(), trainer.fit_loop
+        self._position = Position(loop)
+        # Lightning's own handlers would requeue the job, or leave without a save.
+        self._wrap(trainer._signal_connector, "register_signal_handlers", lambda _: None)
+        self._wrap(loop, "_load_combined_loader_states", self._before_opening)
+        if folder:
+            own = folder / outline_name(trainer.global_rank)
+            self._to_resume = torch.load(own, weights_only=False)
+            self._wrap(
+                trainer._checkpoint_connector,
+                "_restore_modules_and_callbacks",
+                lambda restore, *_: restore(str(folder / FILE), weights_only=False),
+            )
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._keeper.is_open:
+            self._keeper.begin(trainer.global_step, pl_module, partial(self._write, trainer))
+            self._wrap(trainer.fit_loop.epoch_loop, "on_run_start", partial(self._open, trainer))
+            self._wrap(trainer.fit_loop.epoch_loop, "advance", partial(self._advance, trainer))
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self._keeper.go_on()
+
+    def on_validation_start(self, *_: Any) -> None:
+        self._keeper.pause("validation")
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        self._keeper.pause("validation")
+
+    def on_train_epoch_end(self, *_: Any) -> None:
+        self._keeper.pause("the end of an epoch")
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._overrides.close()
+        self._keeper.close(exception)
+        if isinstance(exception, SystemExit) and exception.code == EXIT_INTERRUPTED:
+            # Or Lightning, if it has started the other ranks, kills this one when they exit.
+            getattr(trainer.strategy.launcher, "procs", []).clear()
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._overrides.close()
+            self._keeper.finish()
+
+    def _wrap(self, owner: object, method: str, wrapper: Callable[..., None]) -> None:
+        """Until the end of `fit`. The wrapper's first argument is the method itself."""
+        wrapped = partial(wrapper, getattr(owner, method))
+        self._overrides.enter_context(overridden(owner, **{method: wrapped}))
+
+    def _before_opening(self, load_states: Callable[[], None]) -> None:
+        if self._to_resume is None:  # else they would be rank 0's, and each rank has its own
+            load_states()
+        self._position.note_opening()
+
+    def _open(self, trainer: Any, on_run_start: Callable[[Any], None], fetcher: Any) -> None:
+        if trainer.current_epoch > 0:  # the first epoch's loader is open already
+            self._position.note_opening()
+        on_run_start(fetcher)
+
+    def _advance(self, trainer: Any, advance: Callable[[Any], None], fetcher: Any) -> None:
+        loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        if self._to_resume is not None:
+            self._keeper.pause("the way back to the saved batch")
+            self._position.load(self._to_resume)
+            self._to_resume = None
+            # While it is restarting, Lightning leaves out some validations and scheduler steps.
+            for part in (loop, epoch_loop, epoch_loop.val_loop):
+                part.on_iteration_done()
+            return
+        self._position.note_next_batch()
+        advance(fetcher)
+        ends_epoch = epoch_loop._num_ready_batches_reached()
+        is_last = trainer.global_step == trainer.max_steps or (
+            ends_epoch and trainer.current_epoch + 1 == trainer.max_epochs
+        )
+        self._keeper.reach(trainer.global_step, is_last=is_last)
+        if ends_epoch or is_last:
+            self._keeper.pause("the end of an epoch")
+
+    def _write(self, trainer: Any, folder: Path) -> None:
+        """As `trainer.save_checkpoint`, whose barrier would hang if one rank could not write."""
+        strategy = trainer.strategy
+        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        strategy.save_checkpoint(checkpoint, folder / FILE)
+        if _is_a(strategy.checkpoint_io, "AsyncCheckpointIO"):
+            strategy.checkpoint_io.teardown()  # waits for its thread
+        torch.save(self._position.state(), folder / outline_name(trainer.global_rank))
+
+
+def _require_written(folder: Path) -> None:
+    """Lightning swallows a PermissionError."""
+    (folder / FILE).stat()
+
+
+def _is_a(item: object, name: str) -> bool:
+    """By name, which is the same in both of Lightning's packages."""
+    return any(kind.__name__ == name for kind in type(item).__mro__)

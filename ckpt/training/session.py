@@ -1,0 +1,168 @@
+"""One rank's part in a run, whoever writes the checkpoints: when to save, and how to leave."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ckpt.diagnosis.errors import is_scripts_own
+from ckpt.runs import identity
+from ckpt.runs.current import config_or_defaults
+from ckpt.store.failures import Failures
+from ckpt.store.interval import Interval
+from ckpt.store.manifest import Manifest
+from ckpt.training import leaving, slot
+from ckpt.training.agreement import Agreement, Wish
+from ckpt.training.finite import NotFinite
+from ckpt.training.heartbeat import Heartbeat
+from ckpt.training.home import Home, as_text
+from ckpt.training.ranks import Absent, Ranks
+from ckpt.training.schedule import Schedule
+from ckpt.training.slot import Activity
+from ckpt.training.tally import Tally
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.slurm.model import current_attempt
+
+# How long a failing rank waits for the others.
+_PARTING_SECONDS = 10
+
+
+class Settings(NamedTuple):
+    directory: str
+    every: Interval
+    keep: int
+    keep_every: int  # 0 for never
+
+    @classmethod
+    def parse(
+        cls, directory: str | os.PathLike[str], every: int | str, keep: int, keep_every: int | None
+    ) -> "Settings":
+        counts = {"keep": keep, "keep_every": 1 if keep_every is None else keep_every}
+        for name, count in counts.items():
+            if type(count) is not int or count < 1:
+                raise ResurgeError(f"{name}={count!r} must be a whole number from 1 up")
+        return cls(as_text("directory", directory), Interval.parse(every), keep, keep_every or 0)
+
+
+class Session:
+    """Making one is a meeting. From then until it is closed, USR1 and TERM ask it to leave."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        mirror: str | None = None,
+        flops_per_step: float = 0,
+        run: identity.RunId | None = None,
+    ) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            raise ResurgeError("train in the main thread, where signals arrive")
+        site = config_or_defaults()
+        self.ranks = ranks = Ranks()
+        self.heartbeat = Heartbeat(flops_per_step, ranks.size)
+        self.heartbeat.await_launcher()
+        self.home = Home(settings.directory, mirror, settings.keep, ranks, site, run)
+        self.schedule = Schedule(
+            settings.every,
+            settings.keep_every,
+            site.checkpoint.gpu_hours_between_failures * 3600 / ranks.size,
+            ranks.poll_seconds if ranks.size > 1 else 0,
+        )
+        self.tally = Tally(self.home, self.schedule)
+        self._agreement = Agreement(
+            ranks.connect("bids"), ranks.rank, ranks.size, ranks.poll_seconds
+        )
+        self._slot = slot.own_slot()
+        self._old_handlers = leaving.listen()
+        self.step = 0
+        self.first_step: int | None = None  # None until it is known where the run goes on
+        self.is_closed = False
+
+    @property
+    def is_asked_to_leave(self) -> bool:
+        return bool(self._slot.signal or self._slot.leave)
+
+    def begin(self) -> None:
+        """Training goes on from `step`."""
+        self.first_step = self.step + 1
+        self._slot.step, self._slot.activity = self.step, Activity.TRAINING
+        self.schedule.start(self.step)
+        self.home.catch_up_mirror()
+        if leaving.is_a_checkpointers(self._old_handlers[signal.SIGUSR1]):
+            self.home.warn(
+                "another Checkpointer is open, and only one will save before an interruption; "
+                "give all the state to one"
+            )
+
+    def reach(self, step: int) -> None:
+        before, self.step = self.step, step
+        self.heartbeat.step(step)
+        if before + 1 == self.first_step:
+            self.home.note_training(step)
+
+    def agree(self, *, is_saving: bool = False, snapshots: bool = False) -> Wish:
+        """What all ranks do after the step that they have reached."""
+        schedule, step = self.schedule, self.step
+        wish, lead = Wish.NOTHING, 0
+        if self.is_asked_to_leave:
+            wish = Wish.LEAVE
+        elif self.ranks.rank == 0 and not is_saving:
+            wish, lead = schedule.wish(step, snapshots=snapshots)
+        agreed = self._agreement.after_step(wish, lead)
+        is_due = schedule.is_save_step(step) or schedule.is_milestone(step)
+        return max(agreed, Wish.SAVE) if is_due else agreed
+
+    def manifest(self, **fields: Any) -> Manifest:
+        return Manifest(
+            step=self.step,
+            is_milestone=self.schedule.is_milestone(self.step),
+            time=time.time(),
+            world_size=self.ranks.size,
+            run=self.home.run_id,
+            array_task=identity.array_task(),
+            attempt=current_attempt(),
+            **fields,
+        )
+
+    def count_failure(self, error: BaseException) -> None:
+        is_ours = isinstance(error, ResurgeError)
+        if (
+            self.tally.has_checkpoint
+            and self.home.writer.token
+            and (isinstance(error, NotFinite) if is_ours else is_scripts_own(error))
+        ):
+            Failures(self.home.path).note(self.step, self.home.writer.token)
+
+    def leave(self) -> None:
+        """A meeting, after the last save. What is left is to close, and to exit with 75."""
+        if not self.tally.owes_a_save:
+            self._slot.activity = Activity.LEFT
+        # Slurm may send TERM again, which must not turn the exit code into 143.
+        self._old_handlers = dict.fromkeys(leaving.LEAVE_SIGNALS, signal.SIG_IGN)
+        self.ranks.part()
+        self.home.await_mirror()
+
+    def fail(self, error: BaseException, settle: Callable[[], None] = lambda: None) -> None:
+        """`settle` waits for a save in flight. The other ranks may be gone."""
+        self.ranks.deadline = time.monotonic() + _PARTING_SECONDS
+        with suppress(Exception):  # the script's own error is the one to show
+            settle()
+        self.count_failure(error)
+        # Our own errors reach all ranks through the store, which may end with rank 0.
+        if isinstance(error, ResurgeError) and not isinstance(error, Absent):
+            with suppress(Absent, RuntimeError):
+                self.ranks.part()
+
+    def close(
+        self, *, leave_to_launcher: bool = False, stop_saving: Callable[[], None] = lambda: None
+    ) -> None:
+        self.is_closed = True
+        self.heartbeat.close()
+        self._agreement.close()
+        stop_saving()
+        self.home.close(leave_to_launcher=leave_to_launcher)
+        for number, handler in self._old_handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
