@@ -202,16 +202,13 @@ class Checkpointer:
 
     def _restore_named(self, name: str) -> int:
         self._require_company(f"restore({name!r})")
-        if self._session.first_step is not None and not (
-            self._is_inspecting or self._is_as_restored
-        ):
+        has_begun = self._session.first_step is not None
+        if has_begun and not (self._is_inspecting or self._is_as_restored):
             self._start()  # the state that is about to be replaced
             self._require_saved()
         with self._heartbeat.during(Activity.SAVING):
             self._session.step = self._restorer.named(name, self._buffers())
-        if (
-            self._session.first_step is None
-        ):  # a script that only evaluates makes no steps to wait for
+        if not has_begun:  # a script that only evaluates makes no steps to wait for
             slot.own_slot().activity = Activity.UNKNOWN
         self._saver.unseal()
         self._loss, self._put_off = None, Wish.NOTHING

@@ -5,15 +5,25 @@ those are the two places at which the Trainer puts the random streams back when 
 """
 
 import os
-from contextlib import ExitStack
+import pickle
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
+from transformers.trainer_callback import ExportableState
 
-from ckpt.training.keeper import Keeper, overridden
+from ckpt.training.huggingface_position import Position
+from ckpt.training.keeper import Keeper
+from ckpt.training.overrides import Overrides
 from ckpt.training.session import Settings
 from slurm_hooks.core.errors import ResurgeError
+
+_CONFLICTS = {
+    "enable_jit_checkpoint": "answer TERM in the callback's place",
+    "ignore_data_skip": "train on the same batches again after each interruption",
+    "auto_find_batch_size": "go back behind the callback's checkpoints when memory runs out",
+}
 
 
 class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
@@ -37,7 +47,7 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         settings = Settings.parse(directory, every, keep, keep_every)
         self._keeper = Keeper(settings, "transformers", _move_up)
         self._trainer: Any = None
-        self._until_the_end = ExitStack()
+        self._overrides = Overrides()
 
     @property
     def run_id(self) -> str:
@@ -46,14 +56,19 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
 
     def checkpoint_for(self, trainer: Any) -> str | None:
         """The newest whole checkpoint, or None for a new run. Call it on every rank."""
-        if trainer.args.enable_jit_checkpoint:
-            raise ResurgeError(
-                "enable_jit_checkpoint=True would answer TERM in the callback's place; drop it"
-            )
+        _refuse_conflicts(trainer)
         if self not in trainer.callback_handler.callbacks:
             trainer.add_callback(self)
-        self._trainer, folder = trainer, self._keeper.open()
-        return str(folder) if folder else None
+        self._trainer, overrides = trainer, self._overrides
+        self._position = Position(trainer.args, self._keeper.beat)
+        overrides.close()
+        overrides.wrap(trainer, "_inner_training_loop", self._train)
+        overrides.wrap(trainer, "get_resumed_dataloader", self._position.skip)
+        overrides.wrap(trainer, "get_batch_samples", self._position.fetch)
+        if not (folder := self._keeper.open()):
+            return None
+        self._position.streams = pickle.loads(self._keeper.own_file(folder).read_bytes())
+        return str(folder)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not self._keeper.is_open:
@@ -62,19 +77,19 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
                 "trainer.train(resume_from_checkpoint=callback.checkpoint_for(trainer))"
             )
         self._keeper.begin(state.global_step, self._trainer.model, self._write)
-        self._keeper.pause("the start of training")
         if state.global_step >= state.max_steps:  # the Trainer would take one step more
-            self._until_the_end.enter_context(overridden(self._trainer, _run_epoch=_do_nothing))
+            self._overrides.wrap(self._trainer, "_run_epoch", lambda *_, **__: None)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._keeper.reach(state.global_step)
         self._keeper.pause("the start of an epoch")
+        self._position.begin_epoch()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._keeper.reach(state.global_step)
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._keeper.go_on()
+        self._keeper.beat()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if control.should_evaluate or control.should_save:
@@ -88,23 +103,40 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
             self._keeper.reach(state.global_step, is_last=True)
         self._keeper.pause("the end of an epoch")
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._until_the_end.close()
+    def _train(self, train: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """The Trainer has no hook for an exception."""
+        with self._overrides, self._keeper.closing_on_error():
+            result = train(*arguments, **options)
         self._keeper.finish()
+        return result
 
     def _write(self, folder: Path) -> None:
         """None of the settings for the Trainer's own saves applies to this one."""
         trainer, args = self._trainer, self._trainer.args
-        with overridden(
-            args,
-            output_dir=str(folder),
-            save_strategy=type(args.save_strategy).NO,  # or it might become "the best"
-            save_only_model=False,
-            save_total_limit=None,
-            save_on_each_node=False,
-            push_to_hub=False,
-        ):
+        with Overrides() as overrides:
+            overrides.set(
+                args,
+                output_dir=str(folder),
+                save_strategy=type(args.save_strategy).NO,  # or it might become "the best"
+                save_only_model=False,
+                save_total_limit=None,
+                save_on_each_node=False,
+                push_to_hub=False,
+            )
             trainer._save_checkpoint(trainer.model_wrapped, None)
+        self._keeper.own_file(folder).write_bytes(pickle.dumps(self._position.streams))
+
+
+def _refuse_conflicts(trainer: Any) -> None:
+    for setting, harm in _CONFLICTS.items():
+        if getattr(trainer.args, setting, False):
+            raise ResurgeError(f"{setting}=True would {harm}; drop it from TrainingArguments")
+    stateful = [c for c in trainer.callback_handler.callbacks if isinstance(c, ExportableState)]
+    if stateful and not trainer.args.restore_callback_states_from_checkpoint:
+        raise ResurgeError(
+            f"{type(stateful[0]).__name__} would start afresh after an interruption; "
+            "give TrainingArguments restore_callback_states_from_checkpoint=True"
+        )
 
 
 def _move_up(folder: Path) -> None:
@@ -113,7 +145,3 @@ def _move_up(folder: Path) -> None:
     for path in list(inner.iterdir()):
         path.rename(folder / path.name)
     inner.rmdir()
-
-
-def _do_nothing(**_: Any) -> None:
-    pass

@@ -14,7 +14,7 @@ from ckpt.runs import identity
 from ckpt.runs.current import CurrentRun, config_or_defaults
 from ckpt.store import foreign
 from ckpt.store.blocks import BlockReader
-from ckpt.store.directory import Checkpoint
+from ckpt.store.directory import Checkpoint, outline_name
 from ckpt.store.failures import Failures
 from ckpt.store.manifest import Damaged, Files, Manifest, read_manifest
 from ckpt.training.agreement import Wish
@@ -31,7 +31,7 @@ from slurm_hooks.core.events import EXIT_INTERRUPTED
 
 
 class Keeper:
-    """Every rank calls every method but `pause` and `go_on`, in the same order."""
+    """Every rank calls every method but `pause`, `go_on` and `beat`, in the same order."""
 
     _session: Session
     _model: torch.nn.Module
@@ -59,7 +59,7 @@ class Keeper:
         self.close()
         self._session = session = Session(self._settings, run=self._job_run)
         self.is_open, home = True, session.home
-        with self._closing_on_error(), session.heartbeat.during(Activity.PHASE):
+        with self.closing_on_error(), session.heartbeat.during(Activity.PHASE):
             home.claim()
             found = newest_whole(home.writer, None, session.ranks, self._verify)
             step = found[1].step if found else None
@@ -74,7 +74,7 @@ class Keeper:
         session, self._model, self._write = self._session, model, write
         if session.tally.has_checkpoint:
             if step != session.step:
-                raise self.refuse(
+                raise ResurgeError(
                     f"{session.home.path} holds step {session.step}, but the trainer is at step "
                     f"{step}; resume from the checkpoint that the callback has chosen"
                 )
@@ -89,7 +89,7 @@ class Keeper:
         self.go_on()
         if step == session.step:
             return
-        with self._closing_on_error():
+        with self.closing_on_error():
             session.reach(step)
             wish = session.agree()
             if wish or is_last:
@@ -111,11 +111,14 @@ class Keeper:
 
     def go_on(self) -> None:
         self._pause.close()
+        self.beat()
+
+    def beat(self) -> None:
         own_slot().beats += 1
 
-    def refuse(self, reason: str) -> ResurgeError:
-        self.close(error := ResurgeError(reason))
-        return error
+    def own_file(self, folder: Path) -> Path:
+        """For what this rank saves beside the framework's files."""
+        return folder / outline_name(self._session.ranks.rank)
 
     def close(self, error: BaseException | None = None) -> None:
         if not self.is_open:
@@ -125,6 +128,14 @@ class Keeper:
                 self._session.fail(error)
         finally:
             self._release()
+
+    @contextmanager
+    def closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.close(error)
+            raise
 
     def finish(self) -> None:
         """Training has ended on every rank."""
@@ -136,14 +147,6 @@ class Keeper:
         self.is_open = False
         self._pause.close()
         self._session.close()
-
-    @contextmanager
-    def _closing_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self.close(error)
-            raise
 
     def _verify(self, checkpoint: Checkpoint) -> tuple[Path, Manifest]:
         ranks, folder = self._session.ranks, checkpoint.folder
@@ -207,16 +210,3 @@ class Keeper:
             if isinstance(error, OSError) or diagnose(str(error)).cause is not Cause.STORAGE:
                 raise
             raise OSError(str(error)) from None
-
-
-@contextmanager
-def overridden(owner: object, **attributes: object) -> Iterator[None]:
-    """Set attributes of one object for a while."""
-    own = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
-    vars(owner).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del vars(owner)[name]
-        vars(owner).update(own)

@@ -8,17 +8,14 @@ when that returns. A resumed run skips one `advance`, and goes on from the very 
 import os
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from ckpt.store.directory import outline_name
-from ckpt.training.keeper import Keeper, overridden
+from ckpt.training.keeper import Keeper
 from ckpt.training.lightning_position import Position
+from ckpt.training.overrides import Overrides
 from ckpt.training.session import Settings
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
@@ -50,8 +47,8 @@ class LightningCallback(Callback):  # type: ignore[misc]
     ) -> None:
         settings = Settings.parse(directory, every, keep, keep_every)
         self._keeper = Keeper(settings, "lightning", _require_written)
-        self._overrides = ExitStack()
-        self._to_resume: dict[str, Any] | None = None
+        self._overrides = Overrides()
+        self._to_resume: bytes | None = None
 
     @property
     def run_id(self) -> str:
@@ -67,14 +64,14 @@ class LightningCallback(Callback):  # type: ignore[misc]
                 'use strategy="ddp"'
             )
         folder, loop = self._keeper.open(), trainer.fit_loop
-        self._position = Position(loop)
+        self._position = Position(loop, self._keeper.beat)
         # Lightning's own handlers would requeue the job, or leave without a save.
-        self._wrap(trainer._signal_connector, "register_signal_handlers", lambda _: None)
-        self._wrap(loop, "_load_combined_loader_states", self._before_opening)
+        self._overrides.wrap(trainer._signal_connector, "register_signal_handlers", lambda _: None)
+        self._overrides.wrap(loop, "_load_combined_loader_states", self._before_opening)
+        self._to_resume = self._keeper.own_file(folder).read_bytes() if folder else None
         if folder:
-            own = folder / outline_name(trainer.global_rank)
-            self._to_resume = torch.load(own, weights_only=False)
-            self._wrap(
+            loop.epoch_loop.val_loop._has_run = False  # after another fit, or advance is left out
+            self._overrides.wrap(
                 trainer._checkpoint_connector,
                 "_restore_modules_and_callbacks",
                 lambda restore, *_: restore(str(folder / FILE), weights_only=False),
@@ -83,8 +80,9 @@ class LightningCallback(Callback):  # type: ignore[misc]
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._keeper.is_open:
             self._keeper.begin(trainer.global_step, pl_module, partial(self._write, trainer))
-            self._wrap(trainer.fit_loop.epoch_loop, "on_run_start", partial(self._open, trainer))
-            self._wrap(trainer.fit_loop.epoch_loop, "advance", partial(self._advance, trainer))
+            epoch_loop = trainer.fit_loop.epoch_loop
+            self._overrides.wrap(epoch_loop, "on_run_start", partial(self._open, trainer))
+            self._overrides.wrap(epoch_loop, "advance", partial(self._advance, trainer))
 
     def on_train_batch_start(self, *_: Any) -> None:
         self._keeper.go_on()
@@ -109,11 +107,6 @@ class LightningCallback(Callback):  # type: ignore[misc]
         if stage == "fit":
             self._overrides.close()
             self._keeper.finish()
-
-    def _wrap(self, owner: object, method: str, wrapper: Callable[..., None]) -> None:
-        """Until the end of `fit`. The wrapper's first argument is the method itself."""
-        wrapped = partial(wrapper, getattr(owner, method))
-        self._overrides.enter_context(overridden(owner, **{method: wrapped}))
 
     def _before_opening(self, load_states: Callable[[], None]) -> None:
         if self._to_resume is None:  # else they would be rank 0's, and each rank has its own
@@ -152,7 +145,7 @@ class LightningCallback(Callback):  # type: ignore[misc]
         strategy.save_checkpoint(checkpoint, folder / FILE)
         if _is_a(strategy.checkpoint_io, "AsyncCheckpointIO"):
             strategy.checkpoint_io.teardown()  # waits for its thread
-        torch.save(self._position.state(), folder / outline_name(trainer.global_rank))
+        self._keeper.own_file(folder).write_bytes(self._position.dump())
 
 
 def _require_written(folder: Path) -> None:

@@ -1,5 +1,8 @@
-"""What a Lightning checkpoint lacks: each rank's random streams, and its place in the epoch."""
+"""What a Lightning checkpoint lacks: each rank's random streams, place and logged values."""
 
+import io
+import pickle
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,8 +16,8 @@ _FETCHERS_PLACE = ("fetched", "done", "batches")
 class Position:
     """A loader draws its seeds when it is opened, or for its first batch, so both are noted."""
 
-    def __init__(self, fit_loop: Any) -> None:
-        self._loop = fit_loop
+    def __init__(self, fit_loop: Any, on_progress: Callable[[], None]) -> None:
+        self._loop, self._on_progress = fit_loop, on_progress
         self._at_opening: Any = None
         self._at_first_batch: Any = None
 
@@ -25,19 +28,49 @@ class Position:
         if self._loop.epoch_loop.batch_idx < 0:
             self._at_first_batch = None if self._loop._data_fetcher.fetched else self._streams()
 
-    def state(self) -> dict[str, Any]:
+    def dump(self) -> bytes:
         fetcher, loaders = self._loop._data_fetcher, self._loop._combined_loader
         states = loaders._state_dicts()
-        return {
+        results = self._loop.epoch_loop._results
+        state = {
             "streams": (self._at_opening, self._at_first_batch, self._streams()),
             # From a loader without a length, Lightning has fetched one batch ahead.
             "fetcher": {k: v for k, v in vars(fetcher).items() if k in _FETCHERS_PLACE},
             "loaders": states if len(states) == len(loaders.flattened) else None,
             "workers": [_has_workers(loader) for loader in self._validation_loaders()],
+            # Schedulers and early stopping watch these. A process group cannot be saved.
+            "metrics": self._loop.trainer._logger_connector._callback_metrics,
+            "results": {k: r for k, r in results.items() if r.meta.sync.group is None},
         }
+        names = {id(item): name for name, item in self._live_objects().items()}
 
-    def load(self, state: dict[str, Any]) -> None:
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, item: object) -> str | None:
+                return names.get(id(item))
+
+        Pickler(file := io.BytesIO()).dump(state)
+        return file.getvalue()
+
+    def load(self, dumped: bytes) -> None:
         """Call it where the next batch would be fetched, once the samplers know their epoch."""
+        live_objects = self._live_objects()
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, name: str) -> object:
+                return live_objects[name]
+
+        state = Unpickler(io.BytesIO(dumped)).load()
+        self._loop.trainer._logger_connector._callback_metrics.update(state["metrics"])
+        self._loop.epoch_loop._results.update(state["results"])
+        self._return_to_batch(state)
+
+    def _live_objects(self) -> dict[str, object]:
+        """A logged value refers to the strategy, and may be a metric among the model's modules."""
+        trainer = self._loop.trainer
+        modules = trainer.lightning_module.named_modules(prefix="model")
+        return {"strategy": trainer.strategy, **dict(modules)}
+
+    def _return_to_batch(self, state: dict[str, Any]) -> None:
         fetcher, loaders = self._loop._data_fetcher, self._loop._combined_loader
         self._at_opening, self._at_first_batch, at_save = state["streams"]
         self._start_validation_workers(state["workers"])
@@ -52,6 +85,7 @@ class Position:
             # Replaying the batches also replays the random streams of the loader's workers.
             for _ in range(state["fetcher"]["fetched"]):
                 next(fetcher.iterator)
+                self._on_progress()
         vars(fetcher).update(state["fetcher"])
         self._set_streams(at_save)
 

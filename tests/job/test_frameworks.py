@@ -1,0 +1,168 @@
+"""The callbacks, in real trainers. Importing one takes seconds, so each has a single test."""
+
+import importlib
+import multiprocessing
+import os
+import resource
+import signal
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import ranks
+import torch.distributed as dist
+from ranks import on_ranks
+from training import assert_identical, flip_a_byte, names, restored_step
+
+import resurge
+from ckpt.store.survey import survey, verified
+from resurge import ResurgeError
+
+
+class Framework(NamedTuple):
+    script: str
+    callback: str
+    weights_file: str
+    last_step: int
+    on_four_ranks: dict
+    variants: list
+
+    def train(self, folder=None, on_step=id, every=1, **options):
+        callbacks = [getattr(resurge, self.callback)(folder, every=every)] if folder else []
+        return importlib.import_module(self.script).train(callbacks, on_step, **options)
+
+
+LIGHTNING = Framework(
+    "scripts.with_lightning",
+    "LightningCallback",
+    "lightning.ckpt",
+    6,
+    {"devices": 4, "strategy": "ddp_find_unused_parameters_true"},
+    [{"stream": True}, {"loading": {"num_workers": 1}}, {"max_steps": 5}],
+)
+HUGGING_FACE = Framework(
+    "scripts.with_huggingface",
+    "HuggingFaceCallback",
+    "model.safetensors",
+    8,
+    {},
+    [
+        {"train_sampling_strategy": "group_by_length", "eval_strategy": "steps", "eval_steps": 3},
+        {"dataloader_num_workers": 1, "save_only_model": True, "save_total_limit": 1},
+    ],
+)
+
+
+@pytest.mark.parametrize("framework", [LIGHTNING, HUGGING_FACE], ids=lambda f: f.callback)
+def test_a_callback_keeps_the_promises(framework, tmp_path):
+    on_ranks(1, run_checks, framework, tmp_path)
+
+
+def run_checks(framework, top):
+    dist.destroy_process_group()
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        del os.environ[name]
+    os.chdir(top)
+    importlib.import_module(framework.script)
+    ranks._FORKS = multiprocessing.get_context("fork")  # the ranks inherit the import
+
+    on_ranks(4, check_four_ranks, framework, top / "four")
+    with pytest.raises(ResurgeError, match="saved with a world size of 4, and this job's is 1"):
+        framework.train(top / "four")
+    for number, options in enumerate(framework.variants):
+        check_leaving_after_every_step(framework, top / f"variant{number}", options)
+    expected = framework.train()
+    check_damage(framework, top / "damage", expected)
+    check_failing_writes(framework, top / "full", expected)
+    check_a_bug_that_comes_back(framework, top / "bug")
+    (check_lightnings_refusals if framework == LIGHTNING else check_trainers_refusals)(top / "no")
+
+
+def check_four_ranks(framework, folder):
+    as_launched = {"TORCHELASTIC_RUN_ID": "7", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+    os.environ.update(as_launched, GROUP_RANK="0")
+    check_leaving_after_every_step(framework, folder, framework.on_four_ranks)
+
+
+def check_leaving_after_every_step(framework, folder, options):
+    expected, steps, weights = framework.train(**options), set(), None
+
+    def ask_to_leave(step):
+        if step not in steps and step:
+            os.kill(os.getpid(), signal.SIGTERM if step % 2 else signal.SIGUSR1)
+        steps.add(step)
+
+    exits = []
+    while weights is None:
+        try:
+            weights = framework.train(folder, ask_to_leave, every="1h", **options)
+        except SystemExit as leaving:
+            exits.append(leaving.code)
+    assert exits == [75] * (max(steps) - 1)
+    assert_identical(weights, expected)
+    assert_identical(framework.train(folder, pytest.fail, **options), expected)  # it is finished
+
+
+def check_damage(framework, folder, expected):
+    last = framework.last_step
+    framework.train(folder)
+    assert names(folder) == [f"step_{step}" for step in range(last - 2, last + 1)]
+    flip_a_byte(folder / f"step_{last}" / framework.weights_file)
+    (folder / f"step_{last - 1}/rank_0.pickle").unlink()
+    assert [verified(e, id).state for e in survey(folder)] == ["damaged", "damaged", "whole"]
+
+    steps = []
+    assert_identical(framework.train(folder, steps.append), expected)
+    assert {last - 1, last} <= set(steps) <= {last - 2, last - 1, last}
+    assert (folder / f"step_{last}.damaged").is_dir()
+    with pytest.raises(ResurgeError, match="is in the format of"):
+        restored_step(folder)
+
+    for path in folder.glob(f"step_?/{framework.weights_file}"):
+        flip_a_byte(path)
+    with pytest.raises(ResurgeError, match=r"every checkpoint in .* is damaged"):
+        framework.train(folder, pytest.fail)
+
+
+def check_failing_writes(framework, folder, expected):
+    """The kernel refuses the save of step 2."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def limit(step):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]) if step == 2 else limits)
+
+    assert_identical(framework.train(folder, limit, every=2), expected)
+    assert "step_2" not in names(folder)
+    assert {verified(entry, id).state for entry in survey(folder)} == {"whole"}
+
+
+def check_a_bug_that_comes_back(framework, folder):
+    for _ in range(4):
+        with pytest.raises(ZeroDivisionError):
+            framework.train(folder, lambda step: 1 / (step - 3))
+    assert "step_2.suspect" in names(folder)
+
+
+def check_lightnings_refusals(folder):
+    with pytest.raises(ResurgeError, match='use strategy="ddp"'):
+        LIGHTNING.train(folder, strategy="ddp_spawn", devices=2)
+
+
+def check_trainers_refusals(folder):
+    from transformers import EarlyStoppingCallback
+
+    build = sys.modules[HUGGING_FACE.script].build
+    callback = resurge.HuggingFaceCallback(folder)
+    for setting in ("enable_jit_checkpoint", "ignore_data_skip", "auto_find_batch_size"):
+        with pytest.raises(ResurgeError, match=f"{setting}=True would"):
+            callback.checkpoint_for(build(**{setting: True}))
+    with pytest.raises(ResurgeError, match="restore_callback_states_from_checkpoint=True"):
+        callback.checkpoint_for(build([EarlyStoppingCallback()]))
+    with pytest.raises(ResurgeError, match="would start over"):
+        build([callback]).train()
+
+    HUGGING_FACE.train(folder, max_steps=1)
+    assert callback.checkpoint_for(trainer := build()) == str(Path(folder, "step_1"))
+    with pytest.raises(ResurgeError, match="holds step 1, but the trainer is at step 0"):
+        trainer.train()

@@ -1,0 +1,58 @@
+"""A training with the Hugging Face Trainer, whose weights depend on every random stream."""
+
+import os
+
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, GPT2Config, Trainer, TrainingArguments
+
+
+class OnStep(transformers.TrainerCallback):
+    def __init__(self, on_step):
+        self.on_step = on_step
+
+    def on_step_end(self, args, state, control, **_):
+        self.on_step(state.global_step)
+
+
+def mask_at_random(rows):
+    tokens = torch.tensor([row["input_ids"] for row in rows])
+    return {"input_ids": tokens * (torch.rand(tokens.shape) > 0.3), "labels": tokens}
+
+
+def build_model(name):
+    if name is None:
+        config = GPT2Config(vocab_size=64, n_positions=8, n_embd=8, n_layer=1, n_head=1)
+        return AutoModelForCausalLM.from_config(config)
+    model = AutoModelForCausalLM.from_pretrained(name).requires_grad_(False)
+    model.transformer.h[-1].attn.requires_grad_()
+    return model
+
+
+def build(callbacks=(), *, name=None, rows=7, **options):
+    """`rows` is for each rank."""
+    transformers.set_seed(0)
+    usual = {
+        "num_train_epochs": 2,
+        "gradient_accumulation_steps": 2,
+        "learning_rate": 0.01,
+        "eval_strategy": "epoch",
+        "save_strategy": "no",
+        "logging_strategy": "no",
+    }
+    arguments = TrainingArguments(
+        "output", use_cpu=True, per_device_train_batch_size=1, disable_tqdm=True, **usual | options
+    )
+    tokens = torch.randint(64, (rows * int(os.environ.get("WORLD_SIZE", 1)), 4))
+    data = [{"input_ids": row} for row in tokens.tolist()]
+    return Trainer(
+        build_model(name), arguments, mask_at_random, data, data[:1], callbacks=list(callbacks)
+    )
+
+
+def train(callbacks, on_step=id, **options):
+    """Return the weights."""
+    trainer = build([*callbacks, OnStep(on_step)], **options)
+    torch.rand(trainer.args.process_index)
+    trainer.train(callbacks[0].checkpoint_for(trainer) if callbacks else None)
+    return trainer.model.state_dict()
