@@ -7,6 +7,7 @@ when that returns. A resumed run skips one `advance`, and goes on from the very 
 
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -70,6 +71,7 @@ class LightningCallback(Callback):  # type: ignore[misc]
         self._overrides.wrap(loop, "_load_combined_loader_states", self._before_opening)
         self._to_resume = self._keeper.own_file(folder).read_bytes() if folder else None
         if folder:
+            warnings.filterwarnings("ignore", ".*your dataloader is not resumable")
             loop.epoch_loop.val_loop._has_run = False  # after another fit, or advance is left out
             self._overrides.wrap(
                 trainer._checkpoint_connector,

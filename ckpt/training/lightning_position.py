@@ -11,6 +11,7 @@ from ckpt.training.epochs import generators_of, set_states
 from ckpt.training.rng import get_rng_state, set_rng_state
 
 _FETCHERS_PLACE = ("fetched", "done", "batches")
+_LOGGED = ("_callback_metrics", "_first_loop_iter")  # without the second, epoch means start anew
 
 
 class Position:
@@ -31,7 +32,7 @@ class Position:
     def dump(self) -> bytes:
         fetcher, loaders = self._loop._data_fetcher, self._loop._combined_loader
         states = loaders._state_dicts()
-        results = self._loop.epoch_loop._results
+        results, logged = self._loop.epoch_loop._results, self._loop.trainer._logger_connector
         state = {
             "streams": (self._at_opening, self._at_first_batch, self._streams()),
             # From a loader without a length, Lightning has fetched one batch ahead.
@@ -39,7 +40,7 @@ class Position:
             "loaders": states if len(states) == len(loaders.flattened) else None,
             "workers": [_has_workers(loader) for loader in self._validation_loaders()],
             # Schedulers and early stopping watch these. A process group cannot be saved.
-            "metrics": self._loop.trainer._logger_connector._callback_metrics,
+            "logged": {name: getattr(logged, name) for name in _LOGGED},
             "results": {k: r for k, r in results.items() if r.meta.sync.group is None},
         }
         names = {id(item): name for name, item in self._live_objects().items()}
@@ -60,7 +61,7 @@ class Position:
                 return live_objects[name]
 
         state = Unpickler(io.BytesIO(dumped)).load()
-        self._loop.trainer._logger_connector._callback_metrics.update(state["metrics"])
+        vars(self._loop.trainer._logger_connector).update(state["logged"])
         self._loop.epoch_loop._results.update(state["results"])
         self._return_to_batch(state)
 

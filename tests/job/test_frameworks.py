@@ -1,5 +1,6 @@
 """The callbacks, in real trainers. Importing one takes seconds, so each has a single test."""
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -17,6 +18,7 @@ from training import assert_identical, flip_a_byte, names, restored_step
 
 import resurge
 from ckpt.store.survey import survey, verified
+from ckpt.training.slot import Activity, own_slot
 from resurge import ResurgeError
 
 
@@ -26,7 +28,6 @@ class Framework(NamedTuple):
     weights_file: str
     last_step: int
     on_four_ranks: dict
-    variants: list
 
     def train(self, folder=None, on_step=id, every=1, **options):
         callbacks = [getattr(resurge, self.callback)(folder, every=every)] if folder else []
@@ -39,19 +40,13 @@ LIGHTNING = Framework(
     "lightning.ckpt",
     6,
     {"devices": 4, "strategy": "ddp_find_unused_parameters_true"},
-    [{"stream": True}, {"loading": {"num_workers": 1}}, {"max_steps": 5}],
 )
 HUGGING_FACE = Framework(
     "scripts.with_huggingface",
     "HuggingFaceCallback",
     "model.safetensors",
     8,
-    {},
-    [
-        {"train_sampling_strategy": "group_by_length", "eval_strategy": "steps", "eval_steps": 3},
-        {"dataloader_num_workers": 1, "save_only_model": True, "save_total_limit": 1},
-    ],
-)
+    {})
 
 
 @pytest.mark.parametrize("framework", [LIGHTNING, HUGGING_FACE], ids=lambda f: f.callback)
@@ -64,13 +59,14 @@ def run_checks(framework, top):
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         del os.environ[name]
     os.chdir(top)
-    importlib.import_module(framework.script)
+    script = importlib.import_module(framework.script)
+    gc.freeze()
     ranks._FORKS = multiprocessing.get_context("fork")  # the ranks inherit the import
 
     on_ranks(4, check_four_ranks, framework, top / "four")
     with pytest.raises(ResurgeError, match="saved with a world size of 4, and this job's is 1"):
         framework.train(top / "four")
-    for number, options in enumerate(framework.variants):
+    for number, options in enumerate(script.VARIANTS):
         check_leaving_after_every_step(framework, top / f"variant{number}", options)
     expected = framework.train()
     check_damage(framework, top / "damage", expected)
@@ -89,6 +85,8 @@ def check_leaving_after_every_step(framework, folder, options):
     expected, steps, weights = framework.train(**options), set(), None
 
     def ask_to_leave(step):
+        assert own_slot().activity == Activity.TRAINING
+        assert own_slot().step in (step - 1, step)
         if step not in steps and step:
             os.kill(os.getpid(), signal.SIGTERM if step % 2 else signal.SIGUSR1)
         steps.add(step)
@@ -145,8 +143,10 @@ def check_a_bug_that_comes_back(framework, folder):
 
 
 def check_lightnings_refusals(folder):
+    from lightning import Trainer
+
     with pytest.raises(ResurgeError, match='use strategy="ddp"'):
-        LIGHTNING.train(folder, strategy="ddp_spawn", devices=2)
+        resurge.LightningCallback(folder).setup(Trainer(strategy="ddp_fork"), None, "fit")
 
 
 def check_trainers_refusals(folder):

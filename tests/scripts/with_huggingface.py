@@ -56,3 +56,9 @@ def train(callbacks, on_step=id, **options):
     torch.rand(trainer.args.process_index)
     trainer.train(callbacks[0].checkpoint_for(trainer) if callbacks else None)
     return trainer.model.state_dict()
+
+
+VARIANTS = [
+    {"train_sampling_strategy": "group_by_length", "eval_strategy": "steps", "eval_steps": 3},
+    {"dataloader_num_workers": 1, "save_only_model": True, "save_total_limit": 1},
+]

@@ -7,6 +7,7 @@ import torch
 import torchmetrics
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 
 class Noisy(Dataset):
@@ -19,7 +20,7 @@ class Noisy(Dataset):
 
 class Stream(IterableDataset):
     def __iter__(self):
-        return (Noisy()[index] for index in range(20))
+        return (Noisy()[index] for index in range(40))
 
 
 class Model(lightning.LightningModule):
@@ -59,21 +60,31 @@ class Model(lightning.LightningModule):
             scheduler.optimizer.param_groups[0]["lr"] *= 1 + float(metric.tanh()) / 10
 
 
-def train(callbacks, on_step=id, *, stream=False, loading=None, **options):
+def train(callbacks, on_step=id, *, data=Noisy, loader=DataLoader, loading=(), **options):
     """Two epochs. Return the weights."""
     lightning.seed_everything(0, verbose=False)
     usual = {"max_epochs": 2, "accumulate_grad_batches": 2, "val_check_interval": 3}
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(
         accelerator="cpu",
         callbacks=callbacks,
+        logger=False,
         enable_checkpointing=False,
+        enable_model_summary=False,
+        enable_progress_bar=False,
         limit_val_batches=1,
-        **usual | quiet | options,
+        **usual | options,
     )
-    loading = {"batch_size": 4 if stream else 8 // trainer.world_size} | (loading or {})
-    model = Model(on_step)
+    model, rows = Model(on_step), data()
     torch.manual_seed(trainer.global_rank)
-    data = DataLoader(Stream(), **loading) if stream else DataLoader(Noisy(), shuffle=True, **loading)
-    trainer.fit(model, data, DataLoader(Noisy(), **loading))
+    loading = dict(loading, batch_size=8 // trainer.world_size)
+    training = loader(rows, shuffle=not isinstance(rows, Stream), **loading)
+    trainer.fit(model, training, DataLoader(rows, **loading))
     return model.state_dict()
+
+
+VARIANTS = [
+    {"data": Stream},
+    {"loading": {"num_workers": 1}, "max_steps": 5},
+    {"loading": {"num_workers": 1, "persistent_workers": True}, "data": lambda: torch.randn(40, 4)},
+    {"loader": StatefulDataLoader},
+]
