@@ -1,6 +1,7 @@
 """What the frameworks' callbacks share. The framework writes a checkpoint, and this commits it."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 import torch
+import torch.distributed as dist
 
 from ckpt.diagnosis.errors import diagnose
 from ckpt.runs import identity
@@ -57,6 +59,11 @@ class Keeper:
     def open(self) -> Path | None:
         """Take the directory. Return its newest checkpoint in which every byte is as committed."""
         self.close()
+        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise ResurgeError(
+                f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but the trainer is not distributed; "
+                "give it a device for each rank, or start one process"
+            )
         self._session = session = Session(self._settings, run=self._job_run)
         self.is_open, home = True, session.home
         with self.closing_on_error(), session.heartbeat.during(Activity.PHASE):

@@ -7,7 +7,6 @@ import os
 import resource
 import signal
 import sys
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -42,11 +41,8 @@ LIGHTNING = Framework(
     {"devices": 4, "strategy": "ddp_find_unused_parameters_true"},
 )
 HUGGING_FACE = Framework(
-    "scripts.with_huggingface",
-    "HuggingFaceCallback",
-    "model.safetensors",
-    8,
-    {})
+    "scripts.with_huggingface", "HuggingFaceCallback", "model.safetensors", 8, {}
+)
 
 
 @pytest.mark.parametrize("framework", [LIGHTNING, HUGGING_FACE], ids=lambda f: f.callback)
@@ -163,6 +159,10 @@ def check_trainers_refusals(folder):
         build([callback]).train()
 
     HUGGING_FACE.train(folder, max_steps=1)
-    assert callback.checkpoint_for(trainer := build()) == str(Path(folder, "step_1"))
+    trainer = build()
+    assert callback.checkpoint_for(trainer) == str(folder / "step_1")
     with pytest.raises(ResurgeError, match="holds step 1, but the trainer is at step 0"):
         trainer.train()
+    os.environ["WORLD_SIZE"] = "2"
+    with pytest.raises(ResurgeError, match="WORLD_SIZE is 2, but the trainer is not distributed"):
+        callback.checkpoint_for(trainer)
