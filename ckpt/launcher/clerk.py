@@ -13,6 +13,7 @@ from ckpt.launcher.messages import Status
 from ckpt.launcher.verdict import Verdict
 from ckpt.runs import identity
 from ckpt.runs.budget import budget_objection
+from ckpt.runs.container import record_outside
 from ckpt.runs.current import CurrentRun
 from ckpt.runs.history import History
 from ckpt.runs.record import RunRecord
@@ -33,8 +34,11 @@ _SLURMS_KILL_WAIT = 30
 class Clerk:
     def __init__(self, config: Config, bring_back: BringBack) -> None:
         self.run = run = CurrentRun(config, create=True)
-        self.can_come_back = bool(run.record and run.batch)
-        self._bring_back, self._is_alone = bring_back, not config.controller.enabled
+        self._is_batch = bool(run.job and run.job.batch)
+        # In a container nobody else may see the record, nor count the comebacks that it holds.
+        is_seen = not run.is_cut_off or record_outside()
+        self.can_come_back = bool(run.record and self._is_batch and is_seen)
+        self._config, self._bring_back = config, bring_back
         self._events: list[Event] = []  # what there is to go by without a record
         self._job, self._asked_at = run.job, time.monotonic()
 
@@ -63,8 +67,11 @@ class Clerk:
 
     def note_start(self, reason: str, figures: Figures) -> None:
         if job := self.run.job:
-            figures = figures | {"name": one_line(job.name), "since": job.start_time}
+            since = {"since": job.start_time} if job.start_time else {}
+            figures = figures | {"name": one_line(job.name)} | since
         self.note(Kind.STARTED, reason, None, **figures)
+        if self.run.is_cut_off:
+            self._say_what_the_container_lacks()
 
     def note_progress(self, saved_step: int) -> None:
         """Where there is a record, the workers have told it themselves."""
@@ -78,7 +85,7 @@ class Clerk:
             return None
         if successor := history.successors.get(attempt.job):
             return f"this run has moved on to job {successor}"
-        if self.run.batch and history.last(Kind.INTERRUPTED, attempt=attempt):
+        if self._is_batch and history.last(Kind.INTERRUPTED, attempt=attempt):
             return "an earlier step of this job was interrupted, and has yet to finish"
         cancelled = history.last(Kind.CANCELLED)
         # A job that resubmits itself can still be cancelled before it ends.
@@ -132,15 +139,39 @@ class Clerk:
             sys.stderr.write(verdict.traceback)
         if verdict.kind is not Kind.FINISHED:
             announce(verdict.kind.value, verdict)
-        record, attempt = self.run.record, self.run.attempt
-        if verdict.kind is Kind.INTERRUPTED and record and attempt:
-            try:
-                said = self._bring_back(self.run.slurm, record, attempt, cause, self._is_alone)
-                log.info("%s", said)
-            except (ResurgeError, OSError) as error:
-                if self._is_alone:
-                    log.error("not brought back: %s; try `resurge resume %s`", error, attempt.job)
+        if verdict.kind is Kind.INTERRUPTED:
+            self.bring_back(cause)
         return verdict.exit_code
+
+    def bring_back(self, cause: Cause) -> None:
+        run, is_alone = self.run, not self._config.controller.enabled
+        if not (run.record and run.attempt):
+            return
+        try:
+            log.info("%s", self._bring_back(run.slurm, run.record, run.attempt, cause, is_alone))
+        except (ResurgeError, OSError) as error:
+            by_hand = f"`resurge resume {run.attempt.job}`"
+            if is_alone and not run.is_cut_off:
+                log.error("not brought back: %s; try %s", error, by_hand)
+            elif is_alone and not record_outside():
+                log.warning("unless a controller brings this run back, type %s", by_hand)
+
+    def _say_what_the_container_lacks(self) -> None:
+        node, is_watched = self._config.node, self._config.controller.enabled
+        if not (record_outside() or (is_watched and self.history().last(Kind.SUBMITTED))):
+            log.warning(
+                "Slurm is out of reach, as in a container, so THIS JOB MAY NOT COME BACK; "
+                "in the batch script, put `resurge srun` in the place of `srun`"
+            )
+        if not self.run.record:
+            outside = record_outside()
+            log.warning(
+                "the run's record is out of reach, so Resurge will not see this job's progress; "
+                "mount %s in the container",
+                outside.parents[1] if outside else "the job's working directory",
+            )
+        if not (notices := node.path(node.run_dir)).exists():
+            log.info("to save when a node is drained, mount %s if the nodes have it", notices)
 
     def _ask(self) -> None:
         if self.run.attempt:

@@ -11,13 +11,15 @@ from ckpt.launcher import environment, signals, warm
 from ckpt.launcher.clerk import BringBack, announce
 from ckpt.launcher.nursery import NurseryLost
 from ckpt.launcher.options import Options
-from ckpt.launcher.place import count_workers, find_place, sees_only_its_own_gpus
+from ckpt.launcher.place import count_workers, find_place, guess_store, sees_only_its_own_gpus
 from ckpt.launcher.verdict import Ended, interrupted
 from ckpt.launcher.workers import Workers
+from ckpt.runs.container import has_commands, record_outside
 from ckpt.runs.current import config_or_defaults
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.log import log
+from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import current_attempt
 
 _WORKERS_WITHIN_USUAL_LIMITS = 64  # each takes five descriptors
@@ -47,7 +49,9 @@ def launch(options: Options, bring_back: BringBack) -> NoReturn:
     _prepare_to_serve()
     config = config_or_defaults()
     try:
-        meeting = meet(options.rendezvous, place, config.node.address)
+        is_in_container = record_outside() or not has_commands(Slurm(config.slurm))
+        guess = guess_store(place) if is_in_container else None
+        meeting = meet(options.rendezvous, place, config.node.address, guess)
         exit_code = Member(Launch(options, place, config, bring_back), meeting, workers).run()
     except (Ended, NurseryLost) as end:
         lost = interrupted(Cause.UNKNOWN, "the workers' parent process was killed")

@@ -2,17 +2,20 @@
 
 import os
 import re
+import zlib
 from contextlib import suppress
 
 import msgspec
 
 from ckpt.launcher.options import Endpoint, Options, Size
 from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.slurm.hostlist import expand
 
 # Tells a launcher that was started later, by the chair, which job it joins.
 VARIABLE = "RESURGE_PLACE"
 # Slurm numbers the batch script, the external step and salloc's shell from here up.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
+_STORE_PORTS = range(15_000, 19_000)  # below those that the kernel hands out
 
 
 class Place(msgspec.Struct, frozen=True, kw_only=True):
@@ -55,6 +58,16 @@ def find_place(options: Options) -> Place:
         siblings=len(env["SLURM_GTIDS"].split(",")),
         step="-".join(env.get(name, "0") for name in names),
     )
+
+
+def guess_store(place: Place) -> Endpoint | None:
+    """Where the first launcher listens in a container, which may share no folder with the rest."""
+    if not place.step:
+        return None
+    host = os.environ.get("SLURM_LAUNCH_NODE_IPADDR", "")
+    if not host.startswith("127."):  # else all is on this machine
+        host = expand(os.environ["SLURM_STEP_NODELIST"])[0]
+    return Endpoint(host, _STORE_PORTS[zlib.crc32(place.step.encode()) % len(_STORE_PORTS)])
 
 
 def count_workers(nproc_per_node: int | str | None, siblings: int) -> int:

@@ -58,8 +58,13 @@ class Meeting:
     address_file: Path | None = None
 
 
-def meet(wish: Rendezvous, place: Place, configured_address: str) -> Meeting:
-    """Under Slurm, with no endpoint given, the first launcher leaves its address in a file."""
+def meet(
+    wish: Rendezvous, place: Place, configured_address: str, guess: Endpoint | None = None
+) -> Meeting:
+    """Under Slurm, with no endpoint given, the first launcher leaves its address in a file.
+
+    `guess` is for those that may not see that file.
+    """
     if wish.endpoints and not wish.endpoints[0].host:  # a port or a node's rank, but no address
         alone = [wish.endpoints[0]._replace(host=_LOOPBACK)]
         wish = replace(wish, endpoints=[] if place.step else alone)
@@ -73,23 +78,28 @@ def meet(wish: Rendezvous, place: Place, configured_address: str) -> Meeting:
     if wish.backend == "etcd":
         _await(lambda: any(map(_answers, wish.endpoints)), f"etcd at {given}", wish.join_timeout)
         return Meeting(_etcd(wish, job), address)
-    if not place.store and (listening := _host(wish, place, address)):
+    if not place.store and (listening := _host(wish, place, address, guess)):
         store, listener = listening
         address = Address(chosen or store.host, address.is_exclusive)
         server = serve(store, listener.detach())
-        file = _publish(place, store) if place.step and not given else None
+        file = _publish(place, store, guess) if place.step and not given else None
         return Meeting(partial(TorchBoard, store, job), address, store, server, file)
     what = "the first node's address, which it leaves in the folder that the job came from"
-    store = place.store or given or _await(partial(_look_up, place), what, wish.join_timeout)
+    what = f"the first node at {guess} (or give --rdzv-endpoint)" if guess else what
+    store = place.store or given or _await(partial(_look_up, place, guess), what, wish.join_timeout)
     _await(partial(_answers, store), f"the first node at {store}", wish.join_timeout)
     return Meeting(partial(TorchBoard, store, job), address, store)
 
 
 def _host(
-    wish: Rendezvous, place: Place, address: Address
+    wish: Rendezvous, place: Place, address: Address, guess: Endpoint | None
 ) -> tuple[Endpoint, socket.socket] | None:
     if not wish.endpoints:
-        return None if place.position and place.step else address.listen()
+        if place.position and place.step:
+            return None
+        with suppress(ResurgeError):  # the port is taken, which leaves the file
+            return address.listen(guess.port if guess else 0)
+        return address.listen()
     given = wish.endpoints[0]
     if place.nodes * place.siblings == 1:
         return address.listen(given.port if wish.backend == "static" else 0)
@@ -137,18 +147,20 @@ def _await(look: Callable[[], T | None], what: str, seconds: float) -> T:
     return found
 
 
-def _publish(place: Place, store: Endpoint) -> Path:
+def _publish(place: Place, store: Endpoint, guess: Endpoint | None) -> Path | None:
     for path in _address_files(place):
         with suppress(OSError):
             path.write_text(f"{store.host} {store.port}\n")
             return path
+    if guess and guess.port == store.port:
+        return None
     raise ResurgeError(
         f"cannot write to {Path.cwd()}, through which the nodes find each other; "
         "submit the job from a shared folder that you may write to"
     )
 
 
-def _look_up(place: Place) -> Endpoint | None:
+def _look_up(place: Place, guess: Endpoint | None) -> Endpoint | None:
     for path in _address_files(place):
         with suppress(OSError):
             # Opening the folder makes NFS forget that the file was missing a moment ago.
@@ -156,7 +168,7 @@ def _look_up(place: Place) -> Endpoint | None:
             if (text := path.read_text()).endswith("\n"):
                 host, port = text.split()
                 return Endpoint(host, int(port))
-    return None
+    return guess if guess and _answers(guess) else None
 
 
 def _address_files(place: Place) -> list[Path]:

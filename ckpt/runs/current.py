@@ -1,16 +1,14 @@
 """The Slurm job that this process runs in. No trouble of Resurge's own may fail that job."""
 
-import os
-from pathlib import Path
-
+from ckpt.runs.container import has_commands, job_from_environment, record_inside
 from ckpt.runs.history import History
 from ckpt.runs.record import RunRecord
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config, load_config
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Attempt, Kind
+from slurm_hooks.core.events import Kind
 from slurm_hooks.core.log import log
-from slurm_hooks.slurm.client import Slurm, SlurmError
+from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
 from slurm_hooks.slurm.model import Job, current_attempt
 
 
@@ -28,23 +26,32 @@ class CurrentRun:
     def __init__(self, config: Config, *, create: bool) -> None:
         self.slurm = Slurm(config.slurm)
         self.attempt = current_attempt()
-        self.record = None
-        self.batch = False
-        self.job = self.ask_slurm(self.attempt.job) if self.attempt else None
-        if self.attempt:
-            job = self.job or _job_from_environment(self.attempt)
-            self.batch = job.batch
-            try:
+        self.job: Job | None = None  # as it was at the start
+        self.record: RunRecord | None = None
+        self.is_cut_off = False  # Slurm's commands are missing or useless, as in a container
+        if not self.attempt:
+            return
+        shown = self.ask_slurm(self.attempt.job)
+        self.job = job = shown or job_from_environment(self.attempt)
+        try:
+            if shown:
                 self.record = RunRecord.open(job) if create else RunRecord.of(job)
-            except (OSError, ResurgeError) as error:
+            else:
+                self.record = record_inside(job, create=create)
+        except (OSError, ResurgeError) as error:
+            if not self.is_cut_off:  # else the launcher says more
                 log.warning("this job has no record, so it will not be brought back: %s", error)
 
     def ask_slurm(self, job_id: int) -> Job | None:
         try:
-            return self.slurm.job(job_id)
+            job = self.slurm.job(job_id)
         except SlurmError as error:
-            log.warning("cannot ask Slurm about job %s: %s", job_id, error)
+            if not self.is_cut_off and has_commands(self.slurm):
+                log.warning("cannot ask Slurm about job %s: %s", job_id, error)
+            self.is_cut_off = not isinstance(error, Unreachable)
             return None
+        self.is_cut_off = False
+        return job
 
     def history(self) -> History:
         try:
@@ -61,15 +68,3 @@ class CurrentRun:
                 self.record.append(kind, self.attempt, reason, cause, **figures)
             except OSError as error:
                 log.warning("cannot write to the run's record: %s", error)
-
-
-def _job_from_environment(attempt: Attempt) -> Job:
-    return Job(
-        id=attempt.job,
-        handle=str(attempt.job),
-        restarts=attempt.restarts,
-        state="RUNNING",
-        uid=os.getuid(),
-        gid=os.getgid(),
-        work_dir=os.environ.get("SLURM_SUBMIT_DIR") or str(Path.cwd()),
-    )

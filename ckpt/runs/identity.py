@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from types import SimpleNamespace
 from typing import NamedTuple
 
+from ckpt.runs.container import record_outside
 from ckpt.runs.record import RunRecord
 from ckpt.store.manifest import Manifest
 from slurm_hooks.core.errors import ResurgeError
@@ -26,8 +27,9 @@ class RunId(NamedTuple):
 
 def run_id(record: RunRecord | None) -> RunId:
     given, task = os.environ.get(VARIABLE), array_task()
-    if record and given in (None, "", record.id):
-        return RunId(record.id)
+    folder = record.folder if record else record_outside()
+    if folder and given in (None, "", folder.name):
+        return RunId(folder.name)
     if given:
         if not re.fullmatch(r"\w[\w.=+,@-]{0,199}", given):
             raise ResurgeError(

@@ -118,8 +118,14 @@ def _act(slurm: Slurm, record: RunRecord, comeback: Comeback, claimed: Path) -> 
     said = (said if kind else "requeued by Slurm") + _outlook(history, comeback.because, is_held)
     figures = {"step": history.saved_step or 0} | ({"successor": successor} if successor else {})
     figures |= {"by_hand": 1} if comeback.by_hand and kind else {}
-    record.append(kind or Kind.SLURM_REQUEUED, attempt, said, comeback.cause, **figures)
+    record.append(kind or Kind.SLURM_REQUEUED, attempt, said, _cause(comeback, job), **figures)
     return way, said
+
+
+def _cause(comeback: Comeback, job: Job | None) -> Cause:
+    """A launcher in a container cannot ask what a signal meant, and a preemption is free."""
+    is_preempted = comeback.cause is Cause.SIGNAL and job and job.preempted
+    return Cause.PREEMPTED if is_preempted else comeback.cause
 
 
 def _prepare_start(

@@ -1,0 +1,80 @@
+"""`resurge srun`: srun itself, and the controller's part for a step that cannot reach Slurm."""
+
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+import msgspec
+
+from ckpt.launcher.clerk import Clerk
+from ckpt.runs.container import hand_in
+from ckpt.runs.history import History
+from requeue.controller.incidents import Survey
+from requeue.controller.policy import Action, Decision, decide
+from requeue.resubmit.resume import leave
+from slurm_hooks.core.config import Config, ControllerConfig
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import Kind
+from slurm_hooks.core.log import log
+from slurm_hooks.slurm.client import SlurmError
+from slurm_hooks.slurm.model import Job, Node
+
+
+def srun(config: Config, words: Sequence[str]) -> int:
+    """Return srun's exit code."""
+    clerk = Clerk(config, leave)
+    run, slurm = clerk.run, clerk.run.slurm
+    if not run.job:
+        raise ResurgeError("`resurge srun` belongs in a batch script; outside one, use srun")
+    if objection := clerk.objection_to_starting():
+        log.error("not starting: %s", objection)
+        return 1
+    variables = hand_in(run.job, run.record) if run.record else {}
+    argv = [slurm.command("srun"), *words]
+    code = _outlast(argv, slurm.environment({**os.environ, **variables}))
+
+    job, history, nodes = run.ask_slurm(run.job.id) or run.job, run.history(), {}
+    if job.attempt != run.attempt:  # Slurm has requeued it
+        return code
+    if code:
+        with suppress(SlurmError):
+            nodes = slurm.nodes()
+    action, cause, reason, _ = judge_step(
+        code, job, nodes.values(), history, config.controller, time.time()
+    )
+    if action.brings_back:
+        if not history.last(Kind.INTERRUPTED, attempt=job.attempt):
+            run.note(Kind.INTERRUPTED, reason, cause)
+        clerk.bring_back(cause)
+    elif action is Action.STOP:
+        log.warning("not brought back: %s", reason)
+    return code
+
+
+def judge_step(
+    code: int,
+    job: Job,
+    nodes: Iterable[Node],
+    history: History,
+    rules: ControllerConfig,
+    now: float,
+) -> Decision:
+    """What the controller would decide if the job had ended with its step. Pure."""
+    state = "COMPLETED" if code == 0 else "TIMEOUT" if job.reason == "TimeLimit" else "FAILED"
+    ended = msgspec.structs.replace(
+        job, state=state, exit_code=code, highest_step_exit_code=code, end_time=int(now)
+    )
+    return decide(Survey(nodes, rules.late_fault_window).incident(ended), history, rules, now)
+
+
+def _outlast(argv: list[str], environment: dict[str, str]) -> int:
+    """Return the exit code as a shell would. TERM and Ctrl-C reach the step by themselves."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    step = subprocess.Popen(argv, env=environment, close_fds=False)
+    signal.signal(signal.SIGUSR1, lambda number, _: step.send_signal(number))
+    code = step.wait()
+    return code if code >= 0 else 128 - code

@@ -1,0 +1,24 @@
+"""`resurge srun`."""
+
+import sys
+
+import click
+
+from ckpt.runs.current import config_or_defaults
+from requeue.controller import stand_in
+
+
+@click.command(
+    context_settings={
+        "ignore_unknown_options": True,
+        "allow_interspersed_args": False,
+        "help_option_names": ["--help"],
+    }
+)
+@click.argument("arguments", nargs=-1, required=True, type=click.UNPROCESSED)
+def srun(arguments: tuple[str, ...]) -> None:
+    """In a batch script, run a step in a container, and bring the job back if it is interrupted.
+
+    It takes srun's arguments, and exits with srun's code.
+    """
+    sys.exit(stand_in.srun(config_or_defaults(), arguments))
