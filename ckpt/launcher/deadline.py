@@ -15,16 +15,19 @@ _NEAR_TIME_LIMIT_SECONDS = 15 * 60
 _LEAST_WARNING_SECONDS = 120
 
 
+def is_near_time_limit(job: Job, now: float) -> bool:
+    return bool(job.running and job.end_time and job.end_time - now < _NEAR_TIME_LIMIT_SECONDS)
+
+
 def explain_signal(asked: Verdict, attempt: Attempt, job: Job, now: float) -> Verdict:
-    seconds_left = job.end_time - now
     if job.preempted:
         cause, reason = Cause.PREEMPTED, "preempted"
     elif job.reason == "TimeLimit":
         cause, reason = Cause.TIME_LIMIT, "the time limit was reached"
     elif job.restarts > attempt.restarts:
         cause, reason = Cause.SIGNAL, "Slurm requeued the job"
-    elif job.running and job.end_time and seconds_left < _NEAR_TIME_LIMIT_SECONDS:
-        cause, reason = Cause.TIME_LIMIT, f"{max(seconds_left, 0):.0f} s from the time limit"
+    elif is_near_time_limit(job, now):
+        cause, reason = Cause.TIME_LIMIT, f"{max(job.end_time - now, 0):.0f} s from the time limit"
     else:
         return asked
     return asked._replace(cause=cause, reason=f"{reason} ({asked.reason})")
@@ -37,7 +40,7 @@ def seconds_to_leave(job: Job | None, kill_wait: float, now: float, given: float
         until_killed, is_announced = kill_wait, True
     elif job and job.end_time:
         until_killed = max(job.end_time - now, 0) + kill_wait
-        is_announced = job.preempted or job.end_time - now < _NEAR_TIME_LIMIT_SECONDS
+        is_announced = job.preempted or is_near_time_limit(job, now)
     if given is None:
         given = math.inf if is_announced else _DEFAULT_SECONDS
     return min(given, until_killed * _WORKERS_SHARE)

@@ -59,7 +59,7 @@ class Meeting:
 
 
 def meet(
-    wish: Rendezvous, place: Place, configured_address: str, guess: Endpoint | None = None
+    wish: Rendezvous, place: Place, configured_address: str, guess: Endpoint | None
 ) -> Meeting:
     """Under Slurm, with no endpoint given, the first launcher leaves its address in a file.
 
@@ -97,8 +97,9 @@ def _host(
     if not wish.endpoints:
         if place.position and place.step:
             return None
-        with suppress(ResurgeError):  # the port is taken, which leaves the file
-            return address.listen(guess.port if guess else 0)
+        if guess:
+            with suppress(ResurgeError):  # the port is taken, which leaves the file
+                return address.listen(guess.port)
         return address.listen()
     given = wish.endpoints[0]
     if place.nodes * place.siblings == 1:

@@ -1,1 +1,1 @@
-"""A run's record, and its retry budget."""
+"""A run's record, its id and its retry budget, and how a job finds them."""

@@ -10,6 +10,7 @@ from contextlib import suppress
 import msgspec
 
 from ckpt.launcher.clerk import Clerk
+from ckpt.launcher.deadline import is_near_time_limit
 from ckpt.runs.container import hand_in
 from ckpt.runs.history import History
 from requeue.controller.incidents import Survey
@@ -17,7 +18,7 @@ from requeue.controller.policy import Action, Decision, decide
 from requeue.resubmit.resume import leave
 from slurm_hooks.core.config import Config, ControllerConfig
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Kind
+from slurm_hooks.core.events import EXIT_INTERRUPTED, Kind
 from slurm_hooks.core.log import log
 from slurm_hooks.slurm.client import SlurmError
 from slurm_hooks.slurm.model import Job, Node
@@ -32,6 +33,8 @@ def srun(config: Config, words: Sequence[str]) -> int:
     if objection := clerk.objection_to_starting():
         log.error("not starting: %s", objection)
         return 1
+    if not run.history().events:  # the launcher may never get a word in
+        run.note(Kind.SUBMITTED, "submitted with a step under `resurge srun`")
     variables = hand_in(run.job, run.record) if run.record else {}
     argv = [slurm.command("srun"), *words]
     code = _outlast(argv, slurm.environment({**os.environ, **variables}))
@@ -63,7 +66,9 @@ def judge_step(
     now: float,
 ) -> Decision:
     """What the controller would decide if the job had ended with its step. Pure."""
-    state = "COMPLETED" if code == 0 else "TIMEOUT" if job.reason == "TimeLimit" else "FAILED"
+    was_warned = code == EXIT_INTERRUPTED and is_near_time_limit(job, now)
+    is_out_of_time = was_warned or job.reason == "TimeLimit"
+    state = "COMPLETED" if code == 0 else "TIMEOUT" if is_out_of_time else "FAILED"
     ended = msgspec.structs.replace(
         job, state=state, exit_code=code, highest_step_exit_code=code, end_time=int(now)
     )

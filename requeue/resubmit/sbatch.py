@@ -58,7 +58,7 @@ def sbatch(slurm: Slurm, words: Sequence[str]) -> int:
 
 
 def _read_script(line: CommandLine) -> tuple[str, str]:
-    """Its text, and the name that Slurm gives a job by default."""
+    """The name that Slurm gives its job by default, and its text."""
     if (command := line.value("wrap")) is not None:
         return "wrap", f"#!/bin/sh\n{command}\n"
     if line.script is None:

@@ -136,15 +136,12 @@ def _bad(flag: str, text: str, wanted: str) -> ResurgeError:
 
 
 def _workers(text: str | None) -> int | str | None:
-    if text in (None, "gpu", "cpu", "auto"):
+    if text is None or text in ("gpu", "cpu", "auto"):
         return text
     wanted = f"gpu, cpu, auto, or a number from 1 to {MAX_WORKERS}"
-    if (
-        not 1
-        <= (count := int(_require(r"\d{1,9}", "nproc-per-node", str(text), wanted)[0]))
-        <= MAX_WORKERS
-    ):
-        raise _bad("nproc-per-node", str(text), wanted)
+    count = int(_require(r"\d{1,9}", "nproc-per-node", text, wanted)[0])
+    if not 1 <= count <= MAX_WORKERS:
+        raise _bad("nproc-per-node", text, wanted)
     return count
 
 

@@ -110,6 +110,8 @@ def test_a_step_that_left_no_word_is_judged_by_its_exit_code_and_its_nodes():
     assert judged(0, highest_step_exit_code=75) is Action.NOTHING
     assert judged(1, highest_step_exit_code=75) is judged(130) is Action.STOP
     assert judged(75) is Cause.UNKNOWN
+    assert judged(75, end_time=220) is Cause.TIME_LIMIT
+    assert judged(1, end_time=220) is Action.STOP
     assert judged(143, state="COMPLETING", reason="TimeLimit") is Cause.TIME_LIMIT
     assert judged(1, [Node("n1", frozenset({"down"}))]) is Cause.NODE_FAILURE
     # Its progress cannot be seen, so only a quick run of comebacks ends it.
