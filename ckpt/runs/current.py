@@ -1,6 +1,6 @@
 """The Slurm job that this process runs in. No trouble of Resurge's own may fail that job."""
 
-from ckpt.runs.container import has_commands, job_from_environment, record_inside
+from ckpt.runs.container import has_commands, job_from_environment, record_inside, record_outside
 from ckpt.runs.history import History
 from ckpt.runs.record import RunRecord
 from slurm_hooks.core.causes import Cause
@@ -43,6 +43,8 @@ class CurrentRun:
                 log.warning("this job has no record, so it will not be brought back: %s", error)
 
     def ask_slurm(self, job_id: int) -> Job | None:
+        if self.is_cut_off and record_outside():
+            return None  # without munge's socket, each try takes seconds
         try:
             job = self.slurm.job(job_id)
         except SlurmError as error:

@@ -1,6 +1,7 @@
 """Bringing an attempt back, exactly once, whoever asks and however often."""
 
 import os
+import signal
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,10 +78,15 @@ def resume_latest(slurm: Slurm, record: RunRecord) -> str:
 
 def leave(slurm: Slurm, record: RunRecord, attempt: Attempt, cause: Cause, alone: bool) -> str:
     """What an interrupted job does for itself. `alone` is without a controller."""
-    if alone:
-        return resume(slurm, record, Comeback(attempt, cause))
-    dependants.hold_dependants(slurm, record, attempt)
-    return "the controller will bring this run back"
+    # A requeue sends TERM to all of the job's processes, also to the commands that we run next.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        if alone:
+            return resume(slurm, record, Comeback(attempt, cause))
+        dependants.hold_dependants(slurm, record, attempt)
+        return "the controller will bring this run back"
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _act(slurm: Slurm, record: RunRecord, comeback: Comeback, claimed: Path) -> tuple[Way, str]:
