@@ -1,5 +1,6 @@
 """Whether a job should come back, and where. Pure."""
 
+import signal
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -13,7 +14,8 @@ from slurm_hooks.slurm.hostlist import expand
 from slurm_hooks.slurm.model import Job
 
 _CERTAIN_CAUSES = (Cause.GPU_FAULT, Cause.PREEMPTED, Cause.TIME_LIMIT, Cause.CANCELLED)
-_NOT_ITS_DOING = (Cause.GPU_FAULT, Cause.NODE_FAILURE, Cause.TIME_LIMIT)
+# Without a launcher's word, the cause is unknown only for a job that asked to come back.
+_NOT_ITS_DOING = (Cause.GPU_FAULT, Cause.NODE_FAILURE, Cause.TIME_LIMIT, Cause.UNKNOWN)
 
 
 class Action(Enum):
@@ -162,6 +164,8 @@ def _judge_by_slurm(job: Job) -> tuple[Cause, str]:
     code = job.exit_code or _step_exit_code(job)
     if EXIT_INTERRUPTED in (job.exit_code, _step_exit_code(job)):
         return Cause.UNKNOWN, f"it exited with {EXIT_INTERRUPTED}"
+    if code == 128 + signal.SIGINT:
+        return Cause.CANCELLED, "it was stopped by SIGINT"
     if 128 < code <= 128 + 64:
         return Cause.SIGNAL, f"it was killed by signal {code - 128}"
     if job.state == "COMPLETED":

@@ -12,6 +12,7 @@ from slurm_hooks.core.errors import ResurgeError
 _MODULES = {
     "run": "launcher",
     "sbatch": "jobs",
+    "srun": "srun",
     "resume": "jobs",
     "cancel": "jobs",
     "ckpt": "checkpoints",
