@@ -24,7 +24,16 @@ from slurm_hooks.health.file_systems import Mount
 from slurm_hooks.health.gpus import GpuReading
 from slurm_hooks.health.infiniband import Ports
 
-Reading = Finding | GpuReading | Ports | Mount
+
+class Measurement(msgspec.Struct, frozen=True, tag=True):
+    """Figures that mean something only beside those of other nodes."""
+
+    subject: str
+    values: dict[str, float]
+    model: str = ""
+
+
+Reading = Finding | GpuReading | Ports | Mount | Measurement
 # Called several times a second while probes are out. False abandons them.
 Meanwhile = Callable[[], bool]
 
@@ -51,7 +60,7 @@ class Probe(NamedTuple):
 
 
 def collect(
-    probes: Sequence[Probe], lock_dir: Path, meanwhile: Meanwhile = lambda: True
+    probes: Sequence[Probe], lock_dir: Path | None, meanwhile: Meanwhile = lambda: True
 ) -> list[Reading]:
     """All at once. Those of one name queue up behind a lock, so at most one is ever stuck."""
     children = [_Child(probe, lock_dir) for probe in probes]
@@ -66,14 +75,14 @@ def collect(
 
 
 class _Child:
-    def __init__(self, probe: Probe, lock_dir: Path) -> None:
+    def __init__(self, probe: Probe, lock_dir: Path | None) -> None:
         self._probe, self._deadline = probe, time.monotonic() + probe.timeout
         self._answer, self._has_exited = b"", False
         self._pipe, writer = os.pipe()
         self._pid = os.fork()
         if self._pid == 0:
             name = zlib.crc32(f"{probe.subject} {probe.check}".encode(errors="replace"))
-            _work(probe, writer, lock_dir / f"probe-{name:08x}.lock")
+            _work(probe, writer, lock_dir and lock_dir / f"probe-{name:08x}.lock")
         with suppress(OSError):
             os.setpgid(self._pid, self._pid)
         os.close(writer)
@@ -114,7 +123,7 @@ def _silence(probe: Probe) -> Finding:
     return probe.silence(f"no answer in {probe.timeout:g} s")
 
 
-def _work(probe: Probe, writer: int, lock: Path) -> NoReturn:
+def _work(probe: Probe, writer: int, lock: Path | None) -> NoReturn:
     try:
         os.setpgid(0, 0)
         for number in (signal.SIGALRM, signal.SIGTERM):
@@ -129,7 +138,7 @@ def _work(probe: Probe, writer: int, lock: Path) -> NoReturn:
         readings: Any
         try:
             readings = msgspec.json.encode(
-                probe.read() if _lock(lock, probe) else [_silence(probe)]
+                probe.read() if not lock or _lock(lock, probe) else [_silence(probe)]
             )
         except Exception as error:
             readings = msgspec.json.encode([probe.failure(one_line(repr(error)))])

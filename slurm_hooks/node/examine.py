@@ -41,8 +41,15 @@ def examine(
     incidents = sorted(state.incidents + [e for e in events if e.is_fault], key=_gravity)
     state.incidents = list({fault.key: fault for fault in incidents}.values())[-_MAX_INCIDENTS:]
     state.pardoned -= {found.key for found in findings if found.verdict is Verdict.HEALTHY}
-    findings = [_pardoned(found) if found.key in state.pardoned else found for found in findings]
+    findings = _with_pardons(state, findings)
     return state.incidents + [event for event in events if not event.is_fault] + findings
+
+
+def glance(config: Config, state: NodeState, readings: Sequence[Reading]) -> list[Finding]:
+    """For a user, who cannot read the kernel log. What the hooks have found in it counts."""
+    now = time.time()
+    findings = [found for reading in readings for found in _judge(config, state, reading, now)]
+    return state.incidents + _with_pardons(state, _heeded(config, findings))
 
 
 def faults_among(findings: Iterable[Finding]) -> list[Finding]:
@@ -111,6 +118,10 @@ def _heeded(config: Config, findings: list[Finding]) -> list[Finding]:
 def _while_booting(finding: Finding) -> Finding:
     may_come_up = finding.is_fault and (finding.patience or finding.cause is Cause.STORAGE)
     return msgspec.structs.replace(finding, verdict=Verdict.WARNING) if may_come_up else finding
+
+
+def _with_pardons(state: NodeState, findings: list[Finding]) -> list[Finding]:
+    return [_pardoned(found) if found.key in state.pardoned else found for found in findings]
 
 
 def _pardoned(finding: Finding) -> Finding:

@@ -15,6 +15,7 @@ from slurm_hooks.health.probes import Probe
 from slurm_hooks.health.programs import is_installed, judge_script, run_program, script_name
 
 _SHORT_DIAGNOSIS_SECONDS = 60
+MEDIUM_DIAGNOSIS_SECONDS = 900
 
 
 def routine_probes(config: Config, *, is_quick: bool) -> list[Probe]:
@@ -48,9 +49,13 @@ def probes_after_failure(
     config: Config, bus_ids: Sequence[str], own: Collection[str]
 ) -> list[Probe]:
     """Only on the job's own GPUs, since the others may be in use."""
-    which = ",".join(str(bus_ids.index(bus_id)) for bus_id in own)
-    level = config.dcgm.level_after_failed_job if own else 0
-    return _dcgm(config, level, bus_ids, _SHORT_DIAGNOSIS_SECONDS, "-i", which)
+    level = config.dcgm.level_after_failed_job
+    return _dcgm_on(own, config, level, bus_ids, _SHORT_DIAGNOSIS_SECONDS)
+
+
+def probes_before_run(config: Config, bus_ids: Sequence[str], own: Collection[str]) -> list[Probe]:
+    """Level 2 is the lowest that tests memory and PCIe."""
+    return _dcgm_on(own, config, 2, bus_ids, MEDIUM_DIAGNOSIS_SECONDS)
 
 
 def deep_probes(
@@ -72,6 +77,13 @@ def _script(config: Config, command: str, timeout: float) -> Probe:
         return [judge_script(command, run_program(command, config.node.slurm_name))]
 
     return Probe("script", script_name(command), run, timeout, cause=Cause.NODE_FAILURE)
+
+
+def _dcgm_on(
+    own: Collection[str], config: Config, level: int, bus_ids: Sequence[str], timeout: float
+) -> list[Probe]:
+    which = ",".join(str(bus_ids.index(bus_id)) for bus_id in own)
+    return _dcgm(config, level if own else 0, bus_ids, timeout, "-i", which)
 
 
 def _dcgm(

@@ -1,0 +1,74 @@
+"""The researcher's check before a big run."""
+
+import signal
+from typing import Any
+
+import click
+
+from resurge.cli.findings import conclude
+from resurge.cli.main import config_option, json_option
+from resurge.site.preflight.perform import is_led_by_another, perform
+from resurge.site.preflight.results import Wishes
+from slurm_hooks.core.config import load_config
+from slurm_hooks.core.durations import parse_duration
+from slurm_hooks.core.sizes import parse_speed
+
+_LONGEST_SECONDS = 3650 * 86400
+
+
+def _size(text: str) -> float:
+    try:
+        if 1 <= (size := parse_speed(f"{text.strip().upper().removesuffix('B')}B/s", "")) <= 1e16:
+            return size
+    except ValueError:
+        pass
+    raise ValueError(f"{text[:40]!r} is not a size; write one such as 700GB or 1.5TiB")
+
+
+def _seconds(text: str) -> float:
+    if (seconds := parse_duration(text)) > _LONGEST_SECONDS:
+        raise ValueError(f"{text[:40]!r} is over ten years")
+    return seconds
+
+
+def _interval(text: str) -> float | None:
+    return None if text == "auto" else _seconds(text)
+
+
+@click.command()
+@click.argument("directory", default=".")
+@click.option(
+    "--state-size", "state_bytes", type=_size, metavar="SIZE",
+    help="Of one checkpoint of the run, such as 700GB.",
+)  # fmt: skip
+@click.option(
+    "--every", type=_interval, metavar="DURATION", default="auto",
+    help="The time between the run's checkpoints. Default: auto.",
+)  # fmt: skip
+@click.option(
+    "--watchdog", type=_seconds, metavar="DURATION", default="60s",
+    help="After which the run notices a hang: --hang-timeout of `resurge run`, or else the "
+    "timeout of init_process_group. Default: 60s.",
+)  # fmt: skip
+@click.option("--duration", type=_seconds, metavar="DURATION", help="Of the run, such as 30d.")
+@click.option("--no-dcgm", is_flag=True, help="Skip DCGM's diagnosis, which takes minutes.")
+@click.option(
+    "--timeout", type=_seconds, metavar="DURATION", default="2m",
+    help="How long each check may take on a node. Default: 2m.",
+)  # fmt: skip
+@json_option
+@config_option
+def preflight(no_dcgm: bool, as_json: bool, **flags: Any) -> None:
+    """Try every node of this allocation, or this machine, before a big run.
+
+    DIRECTORY is where the run's checkpoints will go. Exits with 2 if something is faulty, and else
+    with 3 if something could not be checked.
+    """
+    if is_led_by_another():
+        return
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that it cleans up
+        signal.signal(number, signal.default_int_handler)
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm's notice to save
+    report = perform(Wishes(with_dcgm=not no_dcgm, **flags), load_config())
+    about = {"exclude": report.exclude} if as_json else {}
+    conclude(report.findings, as_json, nodes=report.nodes, **about)

@@ -1,0 +1,148 @@
+"""The trials, in their order. This collects, and judges only who can go on."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from ckpt.preflight.messages import Order, Reply, Seat, Trial
+from resurge.site.preflight import pairs
+from resurge.site.preflight.allocation import Post
+from resurge.site.preflight.crew import Crew
+from resurge.site.preflight.results import Outcome, Results, Wishes, outcome_of
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.findings import Finding, Verdict
+from slurm_hooks.core.log import log
+from slurm_hooks.health.probes import Measurement, Probe, collect
+from slurm_hooks.node.plan import MEDIUM_DIAGNOSIS_SECONDS
+
+# For a scout to end the probes that have run out of time, and to say so.
+_GRACE_SECONDS = 20
+_TIMEOUTS_TO_IMPORT_TORCH = 3  # from a shared file system, by all nodes at once
+# The sample checkpoint's bytes
+_LEAST_FOR_A_RANK, _MOST_FOR_A_RANK, _MOST_IN_ALL = 1 << 20, 256 << 20, 64 << 30
+
+
+class Course:
+    def __init__(self, posts: Mapping[str, Post], wishes: Wishes) -> None:
+        self._posts, self._wishes, self._crew = posts, wishes, Crew()
+        self._results = Results(list(posts), lost=self._crew.lost)
+        self._latest: dict[str, Reply] = {}
+        self._scratch = ""
+        self._begun: set[Trial] = set()
+
+    def run(self) -> Results:
+        folder = self._results.folder = self._on_storage(partial(_nearest, self._wishes.directory))
+        self._scratch = str(Path(folder, f".resurge-preflight-{os.urandom(6).hex()}"))
+        try:
+            self._on_storage(partial(os.mkdir, self._scratch))
+            self._crew.send_out(self._posts)
+            self._try_each_node()
+            self._try_groups()
+        finally:
+            self._crew.close()
+            try:
+                self._on_storage(partial(_remove, self._scratch))
+            except ResurgeError:
+                log.warning("could not remove %s; delete it", self._scratch)
+        return self._results
+
+    def _try_each_node(self) -> None:
+        timeout = self._wishes.timeout
+        self._alone(Trial.HARDWARE, self._posts, timeout)
+        self._alone(Trial.FOLDER, self._posts, timeout)
+        if self._wishes.with_dcgm:
+            self._alone(Trial.DIAGNOSIS, self._posts, MEDIUM_DIAGNOSIS_SECONDS)
+        self._alone(Trial.TORCH, self._posts, timeout * _TIMEOUTS_TO_IMPORT_TORCH)
+        self._alone(Trial.PRODUCT, self._results.able(), timeout)
+
+    def _try_groups(self) -> None:
+        results = self._results
+        ready = results.passed(Trial.PRODUCT)
+        for number in range(pairs.ROUNDS):
+            living = [node for node in ready if node not in results.lost]
+            results.pairs += self._together(
+                Trial.ALL_REDUCE, pairs.pairs_for(number, living, results.pairs)
+            )
+        named = pairs.culprits(results.pairs)
+        ready = [node for node in ready if node not in named]
+        results.all_reduce = self._all_together(Trial.ALL_REDUCE, ready)
+        writers = set(results.passed(Trial.FOLDER))
+        if results.all_reduce and not results.all_reduce.error:
+            results.checkpoint = self._all_together(
+                Trial.CHECKPOINT, [node for node in ready if node in writers]
+            )
+
+    def _alone(self, trial: Trial, nodes: Iterable[str], seconds: float) -> None:
+        orders = {node: self._order(trial, node) for node in nodes}
+        self._results.alone[trial] = self._ask(trial, orders, seconds)
+
+    def _all_together(self, trial: Trial, nodes: Sequence[str]) -> Outcome | None:
+        """Again, for as long as it costs a node."""
+        while nodes := [node for node in nodes if node not in self._results.lost]:
+            for outcome in self._together(trial, [nodes]):
+                return outcome
+        return None
+
+    def _together(self, trial: Trial, groups: Sequence[Sequence[str]]) -> list[Outcome]:
+        """All groups at once. One that loses a node has no outcome, since it shows nothing else."""
+        orders = {}
+        for group in groups:
+            ranks = [self._results.gpus_seen(node) or 1 for node in group]
+            host, size, first = self._latest[group[0]], sum(ranks), 0
+            wanted = min(self._wishes.state_bytes or _MOST_IN_ALL, _MOST_IN_ALL) / size
+            sample = int(min(max(wanted, _LEAST_FOR_A_RANK), _MOST_FOR_A_RANK))
+            for node, count in zip(group, ranks, strict=True):
+                orders[node] = msgspec.structs.replace(
+                    self._order(trial, node),
+                    seat=Seat(host.host, host.port, first, size),
+                    bytes_per_rank=sample,
+                    folder=f"{self._scratch}/{len(group)}-nodes",
+                )
+                first += count
+        replies = self._ask(trial, orders, self._wishes.timeout)
+        whole = (group for group in groups if all(node in replies for node in group))
+        return [outcome_of({node: replies[node] for node in group}) for group in whole]
+
+    def _order(self, trial: Trial, node: str) -> Order:
+        return Order(trial, self._wishes.timeout, self._posts[node].share, self._scratch)
+
+    def _ask(self, trial: Trial, orders: Mapping[str, Order], seconds: float) -> dict[str, Reply]:
+        if orders and trial not in self._begun:
+            self._begun.add(trial)
+            log.info("checking: %s", trial.value)
+        replies = self._crew.ask(orders, seconds + _GRACE_SECONDS)
+        self._latest |= replies
+        return replies
+
+    def _on_storage(self, work: Callable[[], str | None]) -> str:
+        """In a probe, since the file system may hang."""
+
+        def read() -> list[Finding | Measurement]:
+            try:
+                return [Measurement(work() or "", {})]
+            except OSError as error:
+                return [Finding(Verdict.FAULTY, "", "", error.strerror or str(error))]
+
+        (reading,) = collect([Probe("", "", read, self._wishes.timeout)], None)
+        if isinstance(reading, Finding):
+            raise ResurgeError(
+                f"cannot write in {self._results.folder or self._wishes.directory}: "
+                f"{reading.reading}; give the folder for the run's checkpoints"
+            )
+        assert isinstance(reading, Measurement)
+        return reading.subject
+
+
+def _nearest(directory: str) -> str:
+    """A run's folder need not be there yet, and is not made."""
+    path = Path(os.path.realpath(directory))
+    return str(next(folder for folder in (path, *path.parents) if folder.exists()))
+
+
+def _remove(folder: str) -> None:
+    if Path(folder).exists():
+        shutil.rmtree(folder)

@@ -1,0 +1,98 @@
+"""The scouts' processes. One that dies or falls silent is given up, and the others go on."""
+
+import os
+import resource
+import selectors
+import subprocess
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+
+import msgspec
+
+from ckpt.launcher.clock import Clock
+from ckpt.preflight.messages import MARK, Order, Reply
+from resurge.site.preflight.allocation import Post
+from slurm_hooks.core.events import one_line
+
+_PARTING_SECONDS = 5
+
+
+class _Scout:
+    def __init__(self, post: Post) -> None:
+        self._complaints, self._heard = os.memfd_create("stderr"), b""
+        self.process = subprocess.Popen(
+            post.argv,
+            env=post.environment,
+            cwd="/",
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._complaints,
+            start_new_session=True,  # Ctrl-C is for us, who then end them in good order
+        )
+        assert self.process.stdin and self.process.stdout
+        self.orders, self.replies = self.process.stdin, self.process.stdout
+
+    def listen(self) -> Reply | None:
+        if not (part := self.replies.read(1 << 16)):
+            raise EOFError
+        *lines, self._heard = (self._heard + part).split(b"\n")
+        texts = [line.removeprefix(MARK) for line in lines if line.startswith(MARK)]
+        return msgspec.json.decode(texts[0], type=Reply) if texts else None
+
+    def last_words(self) -> str:
+        start = max(0, os.fstat(self._complaints).st_size - 4096)
+        lines = os.pread(self._complaints, 4096, start).decode(errors="replace").splitlines()
+        return one_line("; ".join([line for line in lines if line.strip()][-2:]))[-300:]
+
+
+class Crew:
+    def __init__(self) -> None:
+        self._scouts: dict[str, _Scout] = {}
+        self.lost: dict[str, str] = {}  # with how
+
+    def send_out(self, posts: Mapping[str, Post]) -> None:
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        for node, post in posts.items():
+            self._scouts[node] = _Scout(post)
+
+    def ask(self, orders: Mapping[str, Order], seconds: float) -> dict[str, Reply]:
+        """All at once. A node without a reply is lost from then on."""
+        replies, clock = {}, Clock()
+        with selectors.DefaultSelector() as waiting:
+            for node in orders.keys() - self.lost:
+                with suppress(BrokenPipeError):  # its output then ends too
+                    self._scouts[node].orders.write(msgspec.json.encode(orders[node]) + b"\n")
+                waiting.register(self._scouts[node].replies, selectors.EVENT_READ, node)
+            while waiting.get_map() and clock() < seconds:
+                for key, _ in waiting.select(0.5):
+                    try:
+                        if not (reply := self._scouts[key.data].listen()):
+                            continue
+                        replies[key.data] = reply
+                    except (EOFError, msgspec.DecodeError):
+                        self._give_up(key.data, "it died", orders[key.data])
+                    waiting.unregister(key.fileobj)
+            for key in waiting.get_map().values():
+                self._give_up(key.data, f"no answer in {seconds:g} s", orders[key.data])
+        return {node: replies[node] for node in orders if node in replies}
+
+    def close(self) -> None:
+        """srun turns TERM into a KILL for its step."""
+        for scout in self._scouts.values():
+            scout.orders.close()
+        for end in (subprocess.Popen.terminate, subprocess.Popen.kill):
+            deadline = time.monotonic() + _PARTING_SECONDS
+            for scout in self._scouts.values():
+                try:
+                    scout.process.wait(max(0, deadline - time.monotonic()))
+                except subprocess.TimeoutExpired:
+                    end(scout.process)
+
+    def _give_up(self, node: str, how: str, order: Order) -> None:
+        scout = self._scouts[node]
+        said = scout.last_words()
+        self.lost[node] = f"{how}, during the {order.trial.value} check" + f" ({said})" * bool(said)
+        scout.process.terminate()
