@@ -19,7 +19,7 @@ from slurm_hooks.health.probes import Measurement
 def count() -> list[Measurement]:
     gpus = torch.cuda.device_count()
     model = torch.cuda.get_device_name(0) if gpus else "CPU"
-    return [Measurement(f"PyTorch {torch.__version__}", {"gpus": gpus}, model)]
+    return [Measurement(str(torch.__version__), {"gpus": gpus}, model)]
 
 
 class Worker(NamedTuple):

@@ -17,7 +17,7 @@ _GPU_LOAD_SECONDS = 5
 def multiply(device: torch.device) -> dict[str, float]:
     """On a GPU, the ordinary cores and then the tensor cores. The speed is that of the last."""
     if device.type == "cpu":
-        return _multiply(device, torch.float32, largest=32, size=512, seconds=0.2)
+        return _multiply(device, torch.float32, largest=32, size=256, seconds=0.1)
     first = _multiply(device, torch.float32, largest=32, size=4096, seconds=_GPU_LOAD_SECONDS)
     last = _multiply(device, torch.float16, largest=2, size=8192, seconds=_GPU_LOAD_SECONDS)
     return last | {"wrong": first["wrong"] + last["wrong"]}

@@ -9,6 +9,8 @@ import msgspec
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.findings import Action, Finding, Verdict, verdict_of
 
+AS_SEEN_BEFORE = ", as seen before"
+
 _HOUR = 3600
 _SECONDS_BETWEEN_SAMPLES = 300
 # Two sightings further apart than this do not show that something has lasted.
@@ -69,7 +71,7 @@ def judge(past: Past, device: Device, rules: Iterable[Rule]) -> Iterator[Finding
             shown = ("yes" if value else "no", "no")
         elif rule.kind is Kind.BASELINE:
             best = past.best[device.id][rule.signal]
-            is_bad, shown = value < best, (f"{value}{unit}", f"{best}{unit}, as seen before")
+            is_bad, shown = value < best, (f"{value}{unit}", f"{best}{unit}{AS_SEEN_BEFORE}")
         action = rule.action if is_bad else Action.IGNORE
         yield Finding(
             verdict_of(action, rule.patience),

@@ -47,7 +47,7 @@ def nodes_of_job(config: Config) -> dict[str, Post]:
 
     def post(node: Node) -> Post:
         share = Share(allotted.get(node.name, 0), node.gpus) if node.gpus else Share()
-        gpus = [f"--gres=gpu:{share.of_job}"] if share.of_job else []
+        gpus = [f"--gpus={share.of_job}"] if share.of_job else []
         return Post([*srun, f"--nodelist={node.name}", *gpus, *_SCOUT], environment, share)
 
     return {name: post(nodes[name]) for name in job.hosts}

@@ -15,6 +15,7 @@ from resurge.site.preflight.results import Results
 from resurge.site.preflight.wording import amount, host_list, name_nodes
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.findings import Finding, Verdict
+from slurm_hooks.health.rules import AS_SEEN_BEFORE
 
 HEALTHY, WARNING, FAULTY, COULD_NOT_CHECK = Verdict
 _SECOND_LOOK = "Run preflight again, and if it stays so, tell an admin."
@@ -58,12 +59,15 @@ def _hardware(results: Results) -> Iterator[About]:
                     findings[node, found.key] = found
     for (node, _), found in findings.items():
         verdict, advice = found.verdict, found.advice
+        if verdict is HEALTHY and found.limit.endswith(AS_SEEN_BEFORE):
+            continue  # without the hooks there is no past, and a device only equals itself
         runbook = runbook_for_fault(found.cause, found.reason)
         if found.action.drains:  # the node's agent would wait and see, but a run need not
             verdict, advice = FAULTY, tell_an_admin(runbook)
         elif verdict is not HEALTHY and not advice:
             advice = "Ask an admin to run `resurge check` there."
-        yield About(node, msgspec.structs.replace(found, verdict=verdict, advice=advice))
+        judged = msgspec.structs.replace(found, verdict=verdict, advice=advice)
+        yield About(node, judged, may_be_the_setup=found.cause is Cause.STORAGE)
 
 
 def _nvlinks(results: Results) -> Iterator[About]:
@@ -108,14 +112,16 @@ def _folder(results: Results) -> Iterator[About]:
 
 def _torch(results: Results) -> Iterator[About]:
     check, surroundings = Trial.TORCH.value, results.surroundings()
-    some_see_gpus = any(map(results.gpus_seen, results.passed(Trial.TORCH)))
+    counts = {node: results.gpus_seen(node) for node in results.passed(Trial.TORCH)}
+    some_see_gpus = any(counts.values())
+    some_see_all = any(count >= surroundings[node].gpus for node, count in counts.items())
     for node, reply in results.replies(Trial.TORCH).items():
         for failure in reply.findings:
             advice = "Run preflight in the training's own environment, which has PyTorch."
             found = Finding(FAULTY, "", check, failure.reading, advice=advice)
             yield About(node, found, may_be_the_setup=True)
         for measurement in reply.measurements:
-            seen, wanted = results.gpus_seen(node), surroundings[node].gpus
+            seen, wanted = counts[node], surroundings[node].gpus
             verdict, reading, advice = HEALTHY, f"{measurement.subject} on {measurement.model}", ""
             if seen < wanted or (some_see_gpus and not seen):
                 verdict = FAULTY if some_see_gpus else COULD_NOT_CHECK
@@ -123,19 +129,19 @@ def _torch(results: Results) -> Iterator[About]:
                 reading += ", so the trials ran on the CPU" * (not some_see_gpus)
                 advice = "Install a PyTorch that fits the driver, and check CUDA_VISIBLE_DEVICES."
             found = Finding(verdict, "", check, reading, advice=advice)
-            yield About(node, found, may_be_the_setup=True)
+            yield About(node, found, may_be_the_setup=not some_see_all)
 
 
 def _products(results: Results) -> Iterator[About]:
     check, replies = Trial.PRODUCT.value, results.replies(Trial.PRODUCT)
-    speeds = defaultdict(list)
+    speeds: dict[str, list[float]] = defaultdict(list)
     for node, reply in replies.items():
         speeds[results.model(node)] += [m.values["speed"] for m in reply.measurements]
     for node, reply in replies.items():
         for failure in (found for found in reply.findings if found.check == check):
             advice = "If other nodes pass, leave this one out. Else mend what the error names."
             found = Finding(FAULTY, failure.subject, check, failure.reading, advice=advice)
-            yield About(node, found, may_be_the_setup=True)
+            yield About(node, found, may_be_the_setup=not results.passed(Trial.PRODUCT))
         for device, values in ((m.subject, m.values) for m in reply.measurements):
             found = Finding(HEALTHY, device, check, "right")
             if wrong := int(values["wrong"]):
@@ -157,7 +163,7 @@ def _all_reduces(results: Results) -> Iterator[About]:
             reading = f"fails with {partner}, which passes with others: {how}"
             advice = tell_an_admin("collective-timeout")
             yield About(node, Finding(FAULTY, "", check, reading, advice=advice))
-    usual = pairs.usual_speed(results.pairs) if len(results.pairs) > 1 else 0
+    usual = pairs.usual_speed(results.pairs) if len(best) > 2 else 0
     for node, speed in best.items():
         yield About(node, _speed("", "all-reduce in pairs", speed, usual, "B/s"))
 
