@@ -12,6 +12,7 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.hostlist import expand
 from slurm_hooks.slurm.model import Node, current_attempt
+from slurm_hooks.slurm.parsing import NODE_COLUMNS
 
 _SCOUT = [sys.executable, "-m", "ckpt.preflight.scout"]
 # These describe the whole job or the caller's own step, and srun would take them for wishes.
@@ -20,7 +21,7 @@ _OF_ANOTHER_SHAPE = re.compile(
     r"|CPU_BIND|DISTRIBUTION|THREADS|LABELIO|STD\w+MODE|EXPORT_ENV|EXACT|EXCLUSIVE|PTY_)"
 )
 _NODES_LINE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(.*)$", re.M)
-_GPUS = re.compile(r"(?:^|,)gpu:(?:[^,:(]+:)*([0-9]+)(?=$|[,(])")  # as in gpu:h100:2(IDX:0-1)
+_, _count_gpus = NODE_COLUMNS["gpus"]
 
 
 class Post(NamedTuple):
@@ -47,6 +48,7 @@ def nodes_of_job(config: Config) -> dict[str, Post]:
 
     def post(node: Node) -> Post:
         share = Share(allotted.get(node.name, 0), node.gpus) if node.gpus else Share()
+        # Not --gres, which Slurm can refuse in a job whose --gpus are spread unevenly.
         gpus = [f"--gpus={share.of_job}"] if share.of_job else []
         return Post([*srun, f"--nodelist={node.name}", *gpus, *_SCOUT], environment, share)
 
@@ -56,7 +58,7 @@ def nodes_of_job(config: Config) -> dict[str, Post]:
 def allotted_gpus(details: str) -> dict[str, int]:
     """From `scontrol --details show job`, which alone tells them node by node."""
     lines = _NODES_LINE.findall(details)
-    return {n: sum(map(int, _GPUS.findall(gres))) for hosts, gres in lines for n in expand(hosts)}
+    return {n: _count_gpus(gres) for hosts, gres in lines for n in expand(hosts)}
 
 
 def _environment() -> dict[str, str]:

@@ -36,6 +36,8 @@ class _Scout:
 
     def listen(self) -> Reply | None:
         if not (part := self.replies.read(1 << 16)):
+            with suppress(subprocess.TimeoutExpired):  # for its last words
+                self.process.wait(_PARTING_SECONDS)
             raise EOFError
         *lines, self._heard = (self._heard + part).split(b"\n")
         texts = [line.removeprefix(MARK) for line in lines if line.startswith(MARK)]

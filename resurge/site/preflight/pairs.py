@@ -17,7 +17,8 @@ ROUNDS = _ROUNDS_FOR_ALL + 2  # then twice those in doubt, in case that cleared 
 def pairs_for(number: int, nodes: Sequence[str], so_far: Sequence[Outcome]) -> list[Sequence[str]]:
     if number < _ROUNDS_FOR_ALL:
         return list(_round_robin(number, nodes))
-    best, least = best_speeds(so_far), usual_speed(so_far) / MOVING_RATIO
+    best = best_speeds(so_far)
+    least = max(best.values(), default=0) / MOVING_RATIO  # the median may still be a slow node's
     cleared = sorted((n for n in nodes if best.get(n, 0) > least), key=lambda node: -best[node])
     # One that is named has had its chances, unless it was only slow, which may have been noise.
     done = {node for node, outcome in culprits(so_far).items() if not outcome.speed}
