@@ -23,7 +23,8 @@ from slurm_hooks.node.plan import MEDIUM_DIAGNOSIS_SECONDS
 _GRACE_SECONDS = 20
 _TIMEOUTS_TO_IMPORT_TORCH = 3  # from a shared file system, by all nodes at once
 # The sample checkpoint's bytes
-_LEAST_FOR_A_RANK, _MOST_FOR_A_RANK, _MOST_IN_ALL = 1 << 20, 256 << 20, 64 << 30
+_LEAST_FOR_A_RANK, _MOST_FOR_A_RANK, _MOST_IN_ALL = 8 << 20, 256 << 20, 64 << 30
+_SHARE_OF_TIMEOUT_FOR_A_SAVE = 0.05
 
 
 class Course:
@@ -70,42 +71,54 @@ class Course:
         named = pairs.culprits(results.pairs)
         ready = [node for node in ready if node not in named]
         results.all_reduce = self._all_together(Trial.ALL_REDUCE, ready)
-        writers = set(results.passed(Trial.FOLDER))
         if results.all_reduce and not results.all_reduce.error:
-            results.checkpoint = self._all_together(
-                Trial.CHECKPOINT, [node for node in ready if node in writers]
-            )
+            writers = set(results.passed(Trial.FOLDER))
+            self._try_checkpoints([node for node in ready if node in writers])
+
+    def _try_checkpoints(self, nodes: Sequence[str]) -> None:
+        """A small one shows how large a sample the file system can take in time."""
+        results = self._results
+        first = results.checkpoint = self._all_together(Trial.CHECKPOINT, nodes, _LEAST_FOR_A_RANK)
+        if first and not (first.error or first.wrong):
+            in_time = first.speed * self._wishes.timeout * _SHARE_OF_TIMEOUT_FOR_A_SAVE
+            total = min(self._wishes.state_bytes or in_time, in_time, _MOST_IN_ALL)
+            size = min(int(total / sum(map(self._ranks, first.nodes))), _MOST_FOR_A_RANK)
+            if size > _LEAST_FOR_A_RANK:
+                results.checkpoint = self._all_together(Trial.CHECKPOINT, nodes, size)
 
     def _alone(self, trial: Trial, nodes: Iterable[str], seconds: float) -> None:
         orders = {node: self._order(trial, node) for node in nodes}
         self._results.alone[trial] = self._ask(trial, orders, seconds)
 
-    def _all_together(self, trial: Trial, nodes: Sequence[str]) -> Outcome | None:
+    def _all_together(self, trial: Trial, nodes: Sequence[str], sample: int = 0) -> Outcome | None:
         """Again, for as long as it costs a node."""
         while nodes := [node for node in nodes if node not in self._results.lost]:
-            for outcome in self._together(trial, [nodes]):
+            for outcome in self._together(trial, [nodes], sample):
                 return outcome
         return None
 
-    def _together(self, trial: Trial, groups: Sequence[Sequence[str]]) -> list[Outcome]:
+    def _together(
+        self, trial: Trial, groups: Sequence[Sequence[str]], sample: int = 0
+    ) -> list[Outcome]:
         """All groups at once. One that loses a node has no outcome, since it shows nothing else."""
         orders = {}
         for group in groups:
-            ranks = [self._results.gpus_seen(node) or 1 for node in group]
+            ranks = list(map(self._ranks, group))
             host, size, first = self._latest[group[0]], sum(ranks), 0
-            wanted = min(self._wishes.state_bytes or _MOST_IN_ALL, _MOST_IN_ALL) / size
-            sample = int(min(max(wanted, _LEAST_FOR_A_RANK), _MOST_FOR_A_RANK))
             for node, count in zip(group, ranks, strict=True):
                 orders[node] = msgspec.structs.replace(
                     self._order(trial, node),
                     seat=Seat(host.host, host.port, first, size),
                     bytes_per_rank=sample,
-                    folder=f"{self._scratch}/{len(group)}-nodes",
+                    folder=f"{self._scratch}/{size}x{sample}",
                 )
                 first += count
         replies = self._ask(trial, orders, self._wishes.timeout)
         whole = (group for group in groups if all(node in replies for node in group))
         return [outcome_of({node: replies[node] for node in group}) for group in whole]
+
+    def _ranks(self, node: str) -> int:
+        return self._results.gpus_seen(node) or 1
 
     def _order(self, trial: Trial, node: str) -> Order:
         return Order(trial, self._wishes.timeout, self._posts[node].share, self._scratch)
