@@ -20,6 +20,7 @@ _MODULES = {
     "why": "reports",
     "report": "report",
     "explain": "explain",
+    "preflight": "preflight",
     "plan": "plan",
     "check": "nodes",
     "pause": "nodes",
