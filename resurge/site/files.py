@@ -1,11 +1,19 @@
-"""The files that ship beside the code, and the hooks written from them."""
+"""The files that ship beside the code, and those that are written from them."""
 
+import json
 import re
 import shlex
-import sys
+from collections.abc import Mapping
 from pathlib import Path
 
-HOOKS = ("prolog/resurge-prolog", "prolog/resurge-health-check", "epilog/resurge-epilog")
+# By their keys in slurm.conf
+HOOKS = {
+    "Prolog": "prolog/resurge-prolog",
+    "Epilog": "epilog/resurge-epilog",
+    "HealthCheckProgram": "prolog/resurge-health-check",
+}
+UNITS = ("resurge-agent.service", "resurge-controller.service")
+SIGNATURE = "# Written by `resurge install`, which replaces any change.\n"
 
 
 def shipped(name: str) -> Path:
@@ -15,16 +23,35 @@ def shipped(name: str) -> Path:
     return in_wheel if in_wheel.exists() else package.parent / name
 
 
-def write_hooks(folder: Path, config: Path) -> list[Path]:
-    """Write the hooks with absolute paths in them, since Slurm gives them no PATH."""
-    values = {"PYTHON": shlex.quote(sys.executable), "CONFIG": shlex.quote(str(config))}
-    folder.mkdir(parents=True, exist_ok=True)
-    written = []
-    for hook in HOOKS:
-        text = shipped(hook).read_text()
-        text = re.sub(r"(?m)^(PYTHON|CONFIG)=.*", lambda m: f"{m[1]}={values[m[1]]}", text)
-        path = folder / Path(hook).name
-        path.write_text(text)
-        path.chmod(0o755)
-        written.append(path)
-    return written
+def hook_path(key: str, config: Path) -> Path:
+    return config.parent / "hooks" / Path(HOOKS[key]).name
+
+
+def hook_text(key: str, python: Path, config: Path, site: str = "") -> str:
+    """With absolute paths, since Slurm gives a hook no PATH. It runs `site` too."""
+    values = {"PYTHON": str(python), "CONFIG": str(config), "SITE": site}
+    text = shipped(HOOKS[key]).read_text().replace("\n", f"\n{SIGNATURE}", 1)
+    return re.sub(
+        r"(?m)^(PYTHON|CONFIG|SITE)=.*", lambda m: f"{m[1]}={shlex.quote(values[m[1]])}", text
+    )
+
+
+def unit_text(name: str, python: Path, config: Path) -> str:
+    start = re.compile(r"(?m)^ExecStart=\S+ (.*) \S+$")
+    text = shipped(f"conf/{name}").read_text()
+    return SIGNATURE + start.sub(lambda m: f"ExecStart={python} {m[1]} {config}", text)
+
+
+def config_text(values: Mapping[str, str]) -> str:
+    """The commented config, with other values for some keys, such as "slurm.conf"."""
+    text = shipped("conf/resurge.yaml").read_text()
+    text = text.replace("Every value below is the default.", "Most values are the defaults.")
+    lines, section = [], ""
+    for line in text.splitlines():
+        if match := re.match(r"(  )?(\w+):", line):
+            section = section if match[1] else match[2]
+            if value := values.get(f"{section}.{match[2]}" if match[1] else section):
+                is_plain = re.fullmatch(r"[\w/][\w/.{}-]*", value)
+                line = f"{match[0]} {value if is_plain else json.dumps(value, ensure_ascii=False)}"
+        lines.append(f"{line}\n")
+    return "".join(lines)

@@ -19,12 +19,14 @@ from slurm_hooks.health.kernel_messages import judge_kernel_log
 from slurm_hooks.health.probes import collect
 from slurm_hooks.node.check import Outcome, check_node, hear_from_slurm, only_observes
 from slurm_hooks.node.journal import journal_files
+from slurm_hooks.node.likeness import own_mark
 from slurm_hooks.node.plan import routine_probes
 from slurm_hooks.node.recovery import Recovery
 from slurm_hooks.node.requests import Requests
 from slurm_hooks.node.state import node_state, read_state, run_dir
 from slurm_hooks.slurm.case import case_in, with_case
 from slurm_hooks.slurm.client import Slurm, SlurmError
+from slurm_hooks.slurm.marks import post_mark
 
 _POLL_SECONDS = 0.1
 _RETRY_SECONDS = 5
@@ -59,7 +61,7 @@ class Agent:
         self._next_check = self._next_call = self._next_request = 0.0
         self._is_wanted = False
         self._heard: set[Finding] = set()  # since the last check, so that a flood is one event
-        self._boot_id, self._vitals = "", Vitals()
+        self._boot_id, self._vitals, self._mark = "", Vitals(), own_mark(config)
 
     def run(self) -> NoReturn:
         if self._config.redis.url:
@@ -136,8 +138,12 @@ class Agent:
         """To learn how many GPUs it hands out, and whether a reboot has made us forget a drain."""
         config, slurm = self._config, Slurm(self._config.slurm)
         boot_id = read_state(config.node).boot_id
-        if boot_id == self._boot_id and time.monotonic() < self._next_call:
+        mark = own_mark(None if self._vitals.config_error else config)
+        # A new day alone can wait for the next call, or all nodes would call at midnight.
+        is_as_before = boot_id == self._boot_id and mark._replace(day=self._mark.day) == self._mark
+        if is_as_before and time.monotonic() < self._next_call:
             return
+        self._mark = mark
         if boot_id != self._boot_id:
             self._boot_id, self._recovery = boot_id, Recovery(self._follow_kernel)
         self._next_call = time.monotonic() + config.node.check_interval / 2
@@ -155,6 +161,8 @@ class Agent:
         ends = max(case.probation_ends or case.drained + config.recovery.probation, case.drill)
         if time.time() > ends and not (node.out_of_service or only_observes(config, slurm)):
             slurm.update_node(node.name, Comment=with_case(node.comment, None))
+        with suppress(SlurmError):  # `resurge doctor` then says that the node is silent
+            post_mark(slurm, node.name, mark)
 
 
 def _stream_journal(config: Config) -> None:

@@ -1,0 +1,139 @@
+"""What a site's slurm.conf says without Resurge, and the fragment that is added to it.
+
+The site's own lines stay where they are, and the fragment's come last and win. So the site's
+settings can always be read afresh, and nothing has to remember them.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from resurge.site.files import HOOKS, SIGNATURE, hook_path, shipped
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.slurm.settings import Version
+
+FRAGMENT = "resurge.conf"  # configless Slurm ships an included file only under a bare name
+INCLUDE = f"Include {FRAGMENT}"
+
+_MAX_DEPTH = 20
+_PAIR = re.compile(r'([\w.]+)\s*=\s*(?:"([^"]*)"|(\S+))')
+_SEVERAL_PROLOGS = (24, 5)
+
+
+@dataclass
+class SiteConf:
+    values: dict[str, list[str]] = field(default_factory=dict)  # by the key in lower case
+    includer: Path | None = None  # the file with Resurge's Include line
+    later: set[str] = field(default_factory=set)  # the keys that are set after that line
+
+    def all(self, key: str) -> list[str]:
+        return self.values.get(key.lower(), [])
+
+    def last(self, key: str) -> str:
+        return next(reversed(self.all(key)), "")
+
+    @property
+    def is_configless(self) -> bool:
+        return "enable_configless" in self.last("SlurmctldParameters").lower()
+
+    @property
+    def runs_health_check(self) -> bool:
+        has_interval = bool(self.last("HealthCheckInterval").strip("0"))
+        return has_interval or "_only" in self.last("HealthCheckNodeState").lower()
+
+
+def read_site_conf(conf: Path, locate: Callable[[Path], Path] = Path) -> SiteConf:
+    """`locate` finds a file of the target, which may be a node image."""
+    site = SiteConf()
+
+    def read(path: Path, depth: int) -> None:
+        if depth > _MAX_DEPTH:
+            raise ResurgeError(f"{path} includes itself; mend its Include lines")
+        for line in _lines(locate(path)):
+            if not (include := re.match(r"(?i)\s*include\s+(\S+)", line)):
+                for key, quoted, bare in _PAIR.findall(line):
+                    site.values.setdefault(key.lower(), []).append(quoted or bare)
+                    site.later |= {key.lower()} if site.includer else set()
+            elif Path(include[1]).name == FRAGMENT:
+                site.includer = path
+            elif "*" not in include[1]:  # Slurm takes no glob here
+                name = include[1].replace("%c", site.last("ClusterName").lower())
+                read(conf.parent / name, depth + 1)
+
+    read(conf, 0)
+    return site
+
+
+def _lines(path: Path) -> Iterator[str]:
+    """As Slurm reads them: comments go first, then continuations, then escapes."""
+    try:
+        text = path.read_text(errors="surrogateescape")
+    except OSError as error:
+        raise ResurgeError(
+            f"cannot read {path}: {error.strerror}; Resurge must see all of slurm.conf, "
+            "to keep its settings"
+        ) from None
+    text = re.sub(r"(\\.)|#.*", lambda match: match[1] or "", text)
+    for line in re.sub(r"\\[ \t]*\n", "", text).split("\n"):
+        yield re.sub(r"\\(.)", r"\1", line)
+
+
+def chained(key: str, site: SiteConf, version: Version, conf: Path) -> str:
+    """The site's own program that Resurge's hook takes the place of, and so must run."""
+    program = site.last(key)
+    if not program or Path(program).name == Path(HOOKS[key]).name:
+        return ""
+    if key == "HealthCheckProgram":
+        return program if site.runs_health_check else ""
+    if version >= _SEVERAL_PROLOGS:
+        return ""
+    if site.is_configless and not program.startswith("/"):
+        raise ResurgeError(
+            f"Slurm would no longer ship {key}={program} to the nodes; "
+            "copy it there, and name it in slurm.conf by an absolute path"
+        )
+    return str(conf.parent / program)
+
+
+def overriders(site: SiteConf, version: Version, config: Path) -> list[str]:
+    """The keys that the site sets after the Include line, and so takes from Resurge."""
+    added = ("Prolog", "Epilog") if version >= _SEVERAL_PROLOGS else ()
+    keys = (line.partition("=")[0] for line in fragment_text(site, version, config).splitlines())
+    return [key for key in keys if key.lower() in site.later and key not in added]
+
+
+def preemption_signal(version: Version) -> tuple[str, str]:
+    """The key and the flag. The newer key is a fatal error on an older Slurm."""
+    if version >= (23, 2):
+        return "PreemptParameters", "send_user_signal"
+    return "SlurmctldParameters", "preempt_send_user_signal"
+
+
+def merged(flags: str, wanted: Sequence[str]) -> str:
+    """A list with commas, with those of `wanted` that it lacks."""
+    present = [flag for flag in flags.split(",") if flag]
+    known = {flag.lower() for flag in present}
+    return ",".join(present + [flag for flag in wanted if flag.lower() not in known])
+
+
+def fragment_text(site: SiteConf, version: Version, config: Path) -> str:
+    def fit(line: re.Match[str]) -> str:
+        key, value = line.groups()
+        if key == "PreemptParameters":
+            key, value = preemption_signal(version)
+        if key in HOOKS:
+            value = str(hook_path(key, config))
+        elif key == "HealthCheckInterval":
+            value = site.last(key) if site.runs_health_check else value
+        else:
+            value = merged(site.last(key), value.split(","))
+        is_added = key in HOOKS and version >= _SEVERAL_PROLOGS
+        if value == site.last(key) or (is_added and value in site.all(key)):
+            return f"# {key} stays as it is in slurm.conf."
+        value = re.sub(r"[#\\]", r"\\\g<0>", value)
+        return f'{key}="{value}"' if re.search(r"\s", value) else f"{key}={value}"
+
+    lines = shipped("conf/slurm.conf").read_text().partition("\n")[2]
+    header = f"{SIGNATURE}# Keep `{INCLUDE}` at the end of slurm.conf.\n"
+    return header + re.sub(r"(?m)^(\w+)=(.*)", fit, lines)
