@@ -3,11 +3,10 @@
 import os
 import pwd
 import random
-import re
 import shlex
 import shutil
 import socket
-import subprocess
+import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,8 +14,13 @@ from pathlib import Path
 
 from resurge.rehearsal.hardware import BUSES, SimulatedHardware
 from resurge.rehearsal.native import build_libraries, write_tools
-from resurge.site.files import shipped, write_hooks
+from resurge.site.install import make_changes, plan_install, receipt_path
+from resurge.site.slurm_conf import INCLUDE, read_site_conf
+from resurge.site.target import Target
+from slurm_hooks.core.config import SlurmConfig
 from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.slurm.client import Slurm
+from slurm_hooks.slurm.settings import Version, installed_version
 
 NODES = ("n1", "n2", "n3", "n4")
 BIN_FOLDER = sysconfig.get_path("scripts")
@@ -53,14 +57,10 @@ def write_cluster(root: Path, bare: bool) -> None:
         (root / node / "env").write_text(_exports(settings))
     for index in range(len(BUSES)):  # Slurm hands out only GPUs that are character devices
         (root / f"dev/gpu{index}").symlink_to(os.devnull)
-    if not bare:
-        for real in write_hooks(root / "hooks/real", root / "resurge.yaml"):
-            (root / "hooks" / real.name).write_text(_simulated_hook(root, real))
-            (root / "hooks" / real.name).chmod(0o755)
 
-    version = _slurm_version()
+    version = installed_version(Slurm(SlurmConfig(bin_dir=_slurm_bin())))
     files = {
-        "slurm.conf": _slurm_conf(root, version, hooks=not bare),
+        "slurm.conf": _slurm_conf(root) + f"{INCLUDE}\n" * (not bare),
         "gres.conf": f"Name=gpu File={root}/dev/gpu[0-{len(BUSES) - 1}]\n",
         "cgroup.conf": f"CgroupPlugin={'disabled' if version >= (24, 5) else 'cgroup/v1'}\n",
         "resurge.yaml": _resurge_yaml(root, controller=not bare),
@@ -68,6 +68,27 @@ def write_cluster(root: Path, bare: bool) -> None:
     }
     for name, text in files.items():
         (root / name).write_text(text)
+    if not bare:
+        _install(root, version)
+
+
+def _install(root: Path, version: Version) -> None:
+    """As on a real site, but its Python gives a hook the node's simulated GPUs, and a log."""
+    python, conf = root / "lib/python", root / "slurm.conf"
+    python.write_text(f"""\
+#!/bin/sh
+if [ "$SLURMD_NODENAME" ]; then
+    . {root}/$SLURMD_NODENAME/env
+    [ "$3" != slurm_hooks.node.hooks ] || exec >>{root}/$SLURMD_NODENAME/hooks.log 2>&1
+fi
+exec {shlex.quote(sys.executable)} "$@"
+""")
+    python.chmod(0o755)
+    target = Target(
+        root / "resurge.yaml", python, conf, version, root / "lib", read_site_conf(conf)
+    )
+    receipt_path(target.config).unlink(missing_ok=True)  # of an earlier sandbox in this folder
+    make_changes(plan_install(target))
 
 
 def _exports(settings: dict[str, str]) -> str:
@@ -79,9 +100,8 @@ def _simulated_gpus(root: Path, node: str) -> dict[str, str]:
     return {"LD_LIBRARY_PATH": f"{root}/lib", "RESURGE_SIMULATED_GPUS": f"{root}/{node}/gpus"}
 
 
-def _slurm_version() -> tuple[int, ...]:
-    printed = subprocess.run([find_program("slurmd"), "-V"], capture_output=True, text=True).stdout
-    return tuple(map(int, re.findall(r"\d+", printed)))
+def _slurm_bin() -> str:
+    return str(Path(find_program("squeue")).parent)
 
 
 def free_ports() -> Iterator[int]:
@@ -91,17 +111,13 @@ def free_ports() -> Iterator[int]:
             yield port
 
 
-def _slurm_conf(root: Path, version: tuple[int, ...], hooks: bool) -> str:
+def _slurm_conf(root: Path) -> str:
     user, ports = pwd.getpwuid(os.geteuid()).pw_name, free_ports()
     nodes = "\n".join(
         f"NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 Port={next(ports)} "
         f"CPUs=4 RealMemory=16000 Gres=gpu:{len(BUSES)}"
         for node in NODES
     )
-    # The lines that a real site gets, so that the sandbox tries them out.
-    resurge = shipped("conf/slurm.conf").read_text().replace("/etc/resurge", str(root))
-    if version >= (23, 2):
-        resurge = resurge.replace("\nSlurmctldParameters=preempt_", "\nPreemptParameters=")
     return f"""\
 ClusterName=sandbox
 SlurmctldHost=localhost(127.0.0.1)
@@ -132,15 +148,14 @@ PreemptMode=REQUEUE
 {nodes}
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1 GraceTime=30
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
-
-{resurge if hooks else ""}"""
+"""
 
 
 def _resurge_yaml(root: Path, controller: bool) -> str:
     return f"""\
 mode: enforce
 slurm:
-  bin_dir: {Path(find_program("squeue")).parent}
+  bin_dir: {_slurm_bin()}
   conf: {root}/slurm.conf
 node:
   address: 127.0.0.1
@@ -172,13 +187,4 @@ controller:
   enabled: {str(controller).lower()}
   ledger: {root}/head/ledger.db
   poll_interval: 500ms
-"""
-
-
-def _simulated_hook(root: Path, real_hook: Path) -> str:
-    """The real hook, given this node's simulated GPUs and a log."""
-    return f"""\
-#!/bin/sh
-. {root}/$SLURMD_NODENAME/env
-exec {real_hook} >>{root}/$SLURMD_NODENAME/hooks.log 2>&1
 """

@@ -38,8 +38,18 @@ def hook_text(key: str, python: Path, config: Path, site: str = "") -> str:
 
 def unit_text(name: str, python: Path, config: Path) -> str:
     start = re.compile(r"(?m)^ExecStart=\S+ (.*) \S+$")
+    first, last = _for_systemd(python), _for_systemd(config).replace("$", "$$")
     text = shipped(f"conf/{name}").read_text()
-    return SIGNATURE + start.sub(lambda m: f"ExecStart={python} {m[1]} {config}", text)
+    return SIGNATURE + start.sub(lambda m: f"ExecStart={first} {m[1]} {last}", text)
+
+
+def _for_systemd(path: Path) -> str:
+    return _quoted(str(path)).replace("%", "%%")
+
+
+def _quoted(text: str) -> str:
+    """JSON's quoting is also YAML's and systemd's."""
+    return text if re.fullmatch(r"[\w/][\w/.{}-]*", text) else json.dumps(text, ensure_ascii=False)
 
 
 def config_text(values: Mapping[str, str]) -> str:
@@ -51,7 +61,6 @@ def config_text(values: Mapping[str, str]) -> str:
         if match := re.match(r"(  )?(\w+):", line):
             section = section if match[1] else match[2]
             if value := values.get(f"{section}.{match[2]}" if match[1] else section):
-                is_plain = re.fullmatch(r"[\w/][\w/.{}-]*", value)
-                line = f"{match[0]} {value if is_plain else json.dumps(value, ensure_ascii=False)}"
+                line = f"{match[0]} {_quoted(value)}"
         lines.append(f"{line}\n")
     return "".join(lines)

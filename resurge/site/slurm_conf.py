@@ -5,6 +5,7 @@ settings can always be read afresh, and nothing has to remember them.
 """
 
 import re
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +26,7 @@ _SEVERAL_PROLOGS = (24, 5)
 class SiteConf:
     values: dict[str, list[str]] = field(default_factory=dict)  # by the key in lower case
     includer: Path | None = None  # the file with Resurge's Include line
+    included_as: str = ""
     later: set[str] = field(default_factory=set)  # the keys that are set after that line
 
     def all(self, key: str) -> list[str]:
@@ -56,7 +58,7 @@ def read_site_conf(conf: Path, locate: Callable[[Path], Path] = Path) -> SiteCon
                     site.values.setdefault(key.lower(), []).append(quoted or bare)
                     site.later |= {key.lower()} if site.includer else set()
             elif Path(include[1]).name == FRAGMENT:
-                site.includer = path
+                site.includer, site.included_as = path, include[1]
             elif "*" not in include[1]:  # Slurm takes no glob here
                 name = include[1].replace("%c", site.last("ClusterName").lower())
                 read(conf.parent / name, depth + 1)
@@ -137,3 +139,12 @@ def fragment_text(site: SiteConf, version: Version, config: Path) -> str:
     lines = shipped("conf/slurm.conf").read_text().partition("\n")[2]
     header = f"{SIGNATURE}# Keep `{INCLUDE}` at the end of slurm.conf.\n"
     return header + re.sub(r"(?m)^(\w+)=(.*)", fit, lines)
+
+
+def include_command(conf: Path) -> str:
+    """The shell's line that adds the Include line. sed, since the last line may have no end."""
+    return f"sed -i --follow-symlinks '$a {INCLUDE}' {shlex.quote(str(conf))}"
+
+
+def exclude_command(conf: Path) -> str:
+    return f"sed -i --follow-symlinks '/^\\s*include.*{FRAGMENT}/Id' {shlex.quote(str(conf))}"

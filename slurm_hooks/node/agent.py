@@ -1,6 +1,7 @@
 """The node's daemon: it acts on a fault as it happens, and brings the node back afterwards."""
 
 import math
+import os
 import random
 import threading
 import time
@@ -19,14 +20,14 @@ from slurm_hooks.health.kernel_messages import judge_kernel_log
 from slurm_hooks.health.probes import collect
 from slurm_hooks.node.check import Outcome, check_node, hear_from_slurm, only_observes
 from slurm_hooks.node.journal import journal_files
-from slurm_hooks.node.likeness import own_mark
+from slurm_hooks.node.likeness import local_nodes, own_mark
 from slurm_hooks.node.plan import routine_probes
 from slurm_hooks.node.recovery import Recovery
 from slurm_hooks.node.requests import Requests
 from slurm_hooks.node.state import node_state, read_state, run_dir
 from slurm_hooks.slurm.case import case_in, with_case
-from slurm_hooks.slurm.client import Slurm, SlurmError
-from slurm_hooks.slurm.marks import post_mark
+from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
+from slurm_hooks.slurm.marks import Mark, post_mark
 
 _POLL_SECONDS = 0.1
 _RETRY_SECONDS = 5
@@ -48,6 +49,7 @@ class Vitals:
 class Agent:
     def __init__(self, config: Config) -> None:
         self._config, node = config, config.node
+        _learn_name(config)
         path = node.path(node.kernel_log)
         try:
             self._kernel_log = KernelLog(path)
@@ -61,7 +63,8 @@ class Agent:
         self._next_check = self._next_call = self._next_request = 0.0
         self._is_wanted = False
         self._heard: set[Finding] = set()  # since the last check, so that a flood is one event
-        self._boot_id, self._vitals, self._mark = "", Vitals(), own_mark(config)
+        self._boot_id, self._vitals = "", Vitals()
+        self._posted: Mark | None = None
 
     def run(self) -> NoReturn:
         if self._config.redis.url:
@@ -113,6 +116,7 @@ class Agent:
         self._heard, vitals, started = set(), self._vitals, time.monotonic()
         config = self._reread_config()
         self._call_slurm()
+        self._post_mark()
         probes = routine_probes(config, is_quick=False)
         outcome = check_node(config, collect(probes, run_dir(config.node), self._follow_kernel))
         vitals.last_check, vitals.check_seconds = time.time(), time.monotonic() - started
@@ -138,12 +142,8 @@ class Agent:
         """To learn how many GPUs it hands out, and whether a reboot has made us forget a drain."""
         config, slurm = self._config, Slurm(self._config.slurm)
         boot_id = read_state(config.node).boot_id
-        mark = own_mark(None if self._vitals.config_error else config)
-        # A new day alone can wait for the next call, or all nodes would call at midnight.
-        is_as_before = boot_id == self._boot_id and mark._replace(day=self._mark.day) == self._mark
-        if is_as_before and time.monotonic() < self._next_call:
+        if boot_id == self._boot_id and time.monotonic() < self._next_call:
             return
-        self._mark = mark
         if boot_id != self._boot_id:
             self._boot_id, self._recovery = boot_id, Recovery(self._follow_kernel)
         self._next_call = time.monotonic() + config.node.check_interval / 2
@@ -153,6 +153,7 @@ class Agent:
             log.error("%s", error)
             return
         self._next_call = time.monotonic() + _SECONDS_BETWEEN_CALLS * random.uniform(0.5, 1)
+        self._posted = None  # Slurm may have lost it
         with node_state(config.node) as state:
             if not state.out_by:  # else each check asks, and under the lock
                 hear_from_slurm(config, state, node)
@@ -161,8 +162,32 @@ class Agent:
         ends = max(case.probation_ends or case.drained + config.recovery.probation, case.drill)
         if time.time() > ends and not (node.out_of_service or only_observes(config, slurm)):
             slurm.update_node(node.name, Comment=with_case(node.comment, None))
-        with suppress(SlurmError):  # `resurge doctor` then says that the node is silent
-            post_mark(slurm, node.name, mark)
+
+    def _post_mark(self) -> None:
+        """Only once for each change, and again after each call that Slurm has answered."""
+        config = self._config
+        mark = own_mark(None if self._vitals.config_error else config)
+        if mark == self._posted:
+            return
+        self._posted = mark
+        try:
+            post_mark(Slurm(config.slurm), config.node.slurm_name, mark)
+        except Unreachable:
+            self._next_call = 0
+        except SlurmError as error:
+            log.error("`resurge doctor` will not hear of this agent: %s", error)
+
+
+def _learn_name(config: Config) -> None:
+    """Slurm tells the hooks their node's name, which need not be the host's, but not the agent."""
+    names = local_nodes(config)
+    if len(names) > 1 and config.node.slurm_name not in names:
+        raise ResurgeError(
+            f"this host is {len(names)} nodes; start an agent for each, "
+            f"as in `SLURMD_NODENAME={names[0]} resurge agent`"
+        )
+    if len(names) == 1:
+        os.environ["SLURMD_NODENAME"] = names[0]
 
 
 def _stream_journal(config: Config) -> None:

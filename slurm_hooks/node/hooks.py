@@ -14,6 +14,7 @@ from slurm_hooks.core.log import log
 from slurm_hooks.health.probes import Reading, collect
 from slurm_hooks.node import leftovers
 from slurm_hooks.node.check import check_node
+from slurm_hooks.node.likeness import withdraw_mark_of_dead_agent
 from slurm_hooks.node.plan import probes_after_failure, routine_probes
 from slurm_hooks.node.refusal import send_elsewhere
 from slurm_hooks.node.requests import ask_for_check
@@ -24,7 +25,7 @@ from slurm_hooks.slurm.client import Slurm
 # Not 1, which a crash of Python gives too. prolog/resurge-prolog refuses a job on this code alone.
 EXIT_REFUSED = 10
 # Slurm kills the health check at 60 s, without a word.
-_SECONDS = {"prolog": 55, "health-check": 55, "epilog": 300}
+SECONDS_ALLOWED = {"prolog": 55, "health-check": 55, "epilog": 300}
 
 
 def prolog(config: Config) -> int:
@@ -47,7 +48,8 @@ def prolog(config: Config) -> int:
 def epilog(config: Config) -> int:
     state = read_state(config.node)
     if not (tenant := tenant_of(os.environ, state.gpus_in_slurm)):
-        return health_check(config)
+        check_node(config, _readings(config))
+        return 0
     readings, diagnosis = _readings(config), list[Reading]()
     try:
         if pids := leftovers.find_leftovers(config, tenant, state, readings):
@@ -70,6 +72,7 @@ def epilog(config: Config) -> int:
 
 def health_check(config: Config) -> int:
     check_node(config, _readings(config))
+    withdraw_mark_of_dead_agent(config)
     return 0
 
 
@@ -101,7 +104,7 @@ def main(hook: str, config_path: str) -> int:
     log.addHandler(_Syslog())
     hooks = {"prolog": prolog, "epilog": epilog, "health-check": health_check}
     signal.signal(signal.SIGALRM, _give_up)
-    signal.alarm(_SECONDS[hook])
+    signal.alarm(SECONDS_ALLOWED[hook])
     try:
         return hooks[hook](load_config(config_path))
     except (ResurgeError, OSError) as error:

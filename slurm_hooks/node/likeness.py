@@ -1,21 +1,23 @@
 """What must be alike on all hosts, boiled down to a mark that `resurge doctor` compares."""
 
+import functools
 import os
 import zlib
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
 
 from slurm_hooks.core.config import DEFAULT_PATH, Config
-from slurm_hooks.slurm.marks import Mark, today
+from slurm_hooks.node.requests import agent_listens
+from slurm_hooks.node.state import run_dir
+from slurm_hooks.slurm.client import Slurm, SlurmError
+from slurm_hooks.slurm.marks import Mark, post_mark
 
-RELEASE = version("resurge")  # as this process started, whatever is installed later
 BROKEN = "broken"
 _MAY_DIFFER = {
     "slurm": ("backend", "bin_dir", "conf"),
-    "node": ("name", "address", "gpus", "ignore"),
+    "node": ("name", "address", "gpus", "ignore", "run_dir"),
     "infiniband": ("ports",),
     "controller": ("ledger",),
 }
@@ -25,13 +27,45 @@ def config_path() -> Path:
     return Path(os.path.abspath(os.environ.get("RESURGE_CONFIG") or DEFAULT_PATH))  # noqa: PTH100
 
 
+def local_nodes(config: Config) -> list[str]:
+    """The nodes that this host is, as far as can be told: none, one, or one for each slurmd."""
+    from slurm_hooks.slurm.settings import nodes_of_this_host  # hooks must start quickly
+
+    if name := config.node.name or os.environ.get("SLURMD_NODENAME"):
+        return [name]
+    with suppress(SlurmError):
+        return nodes_of_this_host(Slurm(config.slurm))
+    return []
+
+
 def own_mark(config: Config | None) -> Mark:
     """`config` is None if the file cannot be read."""
     hooks = 0
     with suppress(OSError):
         for hook in sorted(config_path().with_name("hooks").glob("resurge-*")):
             hooks = zlib.crc32(hook.read_bytes(), hooks)
-    return Mark(RELEASE, _digest(config) if config else BROKEN, f"{hooks:08x}", today())
+    return Mark(_release(), _digest(config) if config else BROKEN, f"{hooks:08x}")
+
+
+def withdraw_mark_of_dead_agent(config: Config) -> None:
+    """Once, when a second health check in a row misses it: at the first it may be starting."""
+    missed = run_dir(config.node) / "agent-missed"
+    if agent_listens(config.node):
+        missed.unlink(missing_ok=True)
+    elif not missed.exists():
+        missed.touch()
+    elif not missed.read_text():
+        with suppress(SlurmError):  # the next check tries again
+            post_mark(Slurm(config.slurm), config.node.slurm_name, None)
+            missed.write_text("withdrawn")
+
+
+@functools.cache
+def _release() -> str:
+    """As this process started, whatever is installed later."""
+    from importlib.metadata import version  # hooks must start quickly
+
+    return version("resurge")
 
 
 def _digest(config: Config) -> str:

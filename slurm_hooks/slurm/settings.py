@@ -94,7 +94,7 @@ def parse_qos(text: str, cluster_mode: str) -> list[Preemptible]:
     rows = [line.split("|") for line in text.splitlines()]
     victims = {name for row in rows for name in row[3].split(",")}
     return [
-        Preemptible("QOS", name, cluster_mode if mode == "cluster" else mode.upper(), _seconds(grace))
+        Preemptible("QOS", name, mode.replace("cluster", cluster_mode).upper(), _seconds(grace))
         for name, mode, grace, _ in rows
         if name in victims
     ]

@@ -1,0 +1,59 @@
+"""The daemons on this host: which of them run, and the lines that start and stop them."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from requeue.ledger.ledger import ledger_path
+from resurge.site.target import resurge_command
+from slurm_hooks.core.config import Config, NodeConfig
+from slurm_hooks.node.requests import pipe_path
+
+
+def as_node(config: Config, name: str) -> NodeConfig:
+    return msgspec.structs.replace(config.node, name=name)
+
+
+def agent_pids(config: Config, nodes: Sequence[str]) -> list[int]:
+    return _pids("agent", [pipe_path(as_node(config, name)) for name in nodes])
+
+
+def controller_pids(config: Config) -> list[int]:
+    return _pids("controller", [ledger_path(config.controller)])
+
+
+def start_command(daemon: str, nodes: Sequence[str] = ()) -> str:
+    """`nodes` are given for a host that is several, which one unit cannot serve."""
+    if nodes:
+        agent = resurge_command(daemon)
+        return f"for n in {shlex.join(nodes)}; do SLURMD_NODENAME=$n {agent} & done"
+    if _has_systemd():
+        return f"systemctl daemon-reload && systemctl enable --now resurge-{daemon}"
+    return f"{resurge_command(daemon)} &"
+
+
+def stop_command(daemon: str, pids: Sequence[int]) -> str:
+    with suppress(OSError):
+        if f"resurge-{daemon}.service" in Path(f"/proc/{pids[0]}/cgroup").read_text():
+            return f"systemctl disable --now resurge-{daemon}"
+    return f"kill {' '.join(map(str, pids))}"
+
+
+def _has_systemd() -> bool:
+    return Path("/run/systemd/system").is_dir()
+
+
+def _pids(daemon: str, files: Sequence[Path]) -> list[int]:
+    """By the files that it holds open, since another config's daemon has the same name."""
+    wanted, pids = set(map(os.path.realpath, files)), []
+    for process in psutil.process_iter(["cmdline"]):
+        if daemon in (process.info["cmdline"] or ()):
+            with suppress(OSError):
+                held = map(os.path.realpath, Path(f"/proc/{process.pid}/fd").iterdir())
+                pids += [] if wanted.isdisjoint(held) else [process.pid]
+    return pids
