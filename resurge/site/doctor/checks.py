@@ -76,7 +76,7 @@ def _check_installation(config: Config) -> Iterator[Finding]:
 
 
 def _check_names(config: Config, slurm: Slurm, nodes: Collection[Node]) -> Iterator[Finding]:
-    """What the config names must exist in Slurm, and so must no pause."""
+    """Whether Slurm has what the config names, and whether it holds a pause."""
     rules, partitions = config.controller, {name for node in nodes for name in node.partitions}
     for key in ("partitions", "opt_in_partitions"):
         if unknown := sorted(set(getattr(rules, key)) - partitions):

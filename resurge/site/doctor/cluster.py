@@ -33,7 +33,7 @@ def check_agents(
     """This host's are asked directly. The others are known by the marks that they have posted."""
     several, own = local if len(local) > 1 else [], own_mark(config)
     if several:
-        advice = f'In {config_path()}:\nnode: {{run_dir: "{config.node.run_dir}/{{node}}"}}'
+        advice = f"Under `node` in the config:\nrun_dir: {config.node.run_dir}/{{node}}"
         is_apart = "{node}" in config.node.run_dir
         yield finding("config", "node.run_dir", config.node.run_dir, is_apart, advice)
     dead = [name for name in local if not agent_listens(as_node(config, name))]

@@ -1,6 +1,7 @@
 """Checks of this host's files."""
 
 import os
+import re
 import shlex
 import stat
 import subprocess
@@ -83,11 +84,12 @@ def _try_hook(target: Target, key: str, environment: dict[str, str]) -> list[Fin
     except (OSError, subprocess.TimeoutExpired, msgspec.DecodeError) as error:
         problem = str(error)
     advice = resurge_command("install")
-    if "slurm" in problem.lower().replace(str(hook).lower(), ""):
+    if "no node called" in problem:
+        advice = "Under `node` in the config, give this node's NodeName as `name`."
+    elif re.search(r"\b(scontrol|sinfo)\b", problem):
         advice = (
-            f"A hook has no PATH and no SLURM_CONF, so {target.config} must give them:\n"
-            f'slurm: {{bin_dir: "{target.new_values.get("slurm.bin_dir", "")}", '
-            f'conf: "{target.slurm_conf}"}}'
+            "A hook has no PATH and no SLURM_CONF. Under `slurm` in the config:\n"
+            f'bin_dir: "{target.new_values.get("slurm.bin_dir", "")}"\nconf: "{target.slurm_conf}"'
         )
     reading = problem or "runs in an empty environment"
     return [finding("hooks", hook.name, reading, not problem, advice), *found]

@@ -37,7 +37,7 @@ def blind_spots(config: Config, gpus_in_slurm: int) -> Iterator[Finding]:
     for found in examine(config, state, readings):
         if found.verdict is Verdict.COULD_NOT_CHECK:
             remedy = _REMEDIES.get(found.subject, "See `resurge check`.")
-            advice = f'{remedy} Or do without it:\nnode: {{ignore: ["{found.key}"]}}'
+            advice = f'{remedy} Or set, under `node` in the config:\nignore: ["{found.key}"]'
             reading = f"blind: {found.reading}"
             yield finding("hooks", found.key, reading, False, advice, Verdict.WARNING)
 
