@@ -80,7 +80,7 @@ def prolog(box: Sandbox) -> None:
         (spies / name).chmod(0o755)
     (spies / "calls").touch()
     replace_file(config, config.read_text().replace(box.config.slurm.bin_dir, str(spies)).encode())
-    commands = [box.folder / "hooks/real/resurge-prolog"], [sys.executable, "-I", "-c", "pass"]
+    commands = [box.folder / "hooks/resurge-prolog"], [sys.executable, "-I", "-c", "pass"]
     rounds = [[timed(*command, environment=job)[0] for command in commands] for _ in range(100)]
     ours, bare = map(statistics.median, zip(*rounds, strict=True))
     print(

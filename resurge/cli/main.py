@@ -22,6 +22,8 @@ _MODULES = {
     "explain": "explain",
     "preflight": "preflight",
     "plan": "plan",
+    "install": "site",
+    "doctor": "site",
     "check": "nodes",
     "pause": "nodes",
     "unpause": "nodes",

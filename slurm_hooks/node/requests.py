@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from pathlib import Path
 
 from slurm_hooks.core.config import NodeConfig
 
@@ -10,19 +11,31 @@ _NAME = "check-please"
 
 def ask_for_check(node: NodeConfig) -> bool:
     """Return whether an agent is listening."""
+    return _send(node, b"?")
+
+
+def agent_listens(node: NodeConfig) -> bool:
+    return _send(node, b"")
+
+
+def pipe_path(node: NodeConfig) -> Path:
+    return node.path(node.run_dir) / _NAME
+
+
+def _send(node: NodeConfig, request: bytes) -> bool:
     try:
-        pipe = os.open(node.path(node.run_dir) / _NAME, os.O_WRONLY | os.O_NONBLOCK)
+        pipe = os.open(pipe_path(node), os.O_WRONLY | os.O_NONBLOCK)
     except OSError:
         return False
     with suppress(OSError):  # a full pipe asks as well
-        os.write(pipe, b"?")
+        os.write(pipe, request)
     os.close(pipe)
     return True
 
 
 class Requests:
     def __init__(self, node: NodeConfig) -> None:
-        path = node.path(node.run_dir) / _NAME
+        path = pipe_path(node)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)
         os.mkfifo(path)

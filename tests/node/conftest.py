@@ -1,13 +1,15 @@
 """The real hooks and the real pynvml over simulated hardware, where no Slurm is to be had."""
 
 import json
+import sys
 
 import pytest
 from support import run
 
 from resurge.rehearsal.hardware import SimulatedHardware
 from resurge.rehearsal.native import build_libraries, write_tools
-from resurge.site.files import write_hooks
+from resurge.site.files import HOOKS, hook_path, hook_text
+from resurge.site.install import Change, make_changes
 
 
 class LoneNode:
@@ -26,7 +28,10 @@ class LoneNode:
             "dcgm": {"command": f"{folder}/dcgmi"},
         }
         self.configure(node={"probe_timeout": "1m", "boot_grace": "1ms"})
-        self.hooks = write_hooks(folder / "hooks", folder / "resurge.yaml")
+        config = folder / "resurge.yaml"
+        texts = {hook_path(key, config): hook_text(key, sys.executable, config) for key in HOOKS}
+        make_changes([Change(path, None, text, 0o755) for path, text in texts.items()])
+        self.hooks = list(texts)
         self.environment = {
             "SLURMD_NODENAME": "n1",
             "LD_LIBRARY_PATH": str(libraries),

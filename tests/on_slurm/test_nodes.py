@@ -85,7 +85,7 @@ def test_a_job_that_the_prolog_refuses_starts_elsewhere_by_itself(cluster, optio
 
 
 def test_a_job_that_is_refused_starts_elsewhere_without_prolog_flags_too(cluster):
-    conf = cluster.sandbox.folder / "slurm.conf"
+    conf = cluster.sandbox.folder / "resurge.conf"
     conf.write_text(conf.read_text().replace("PrologFlags=", "#PrologFlags="))
     cluster.shell("scontrol reconfigure")
     stop_agents(cluster)
