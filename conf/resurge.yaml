@@ -1,6 +1,7 @@
 # Resurge's config, read from --config, else $RESURGE_CONFIG, else /etc/resurge/resurge.yaml.
-# Every value below is the default. Durations take a unit: 500ms, 30s, 10m, 2h or 1d.
+# Every value below is the default. A duration is such as 30s, 1h30m, 2d, or Slurm's 1-12:00:00.
 # Jobs read this file too, so it must be the same on every host and readable by all.
+# What differs between nodes goes under `nodes`, at the end.
 
 # enforce: drain faulty nodes, refuse jobs on them, ask their jobs to leave, and return them.
 # observe: only record what would be done. With no config file at all, the mode is observe.
@@ -73,7 +74,7 @@ gpus:
   max_nvlink_recoveries_an_hour: 10
   max_nvlink_crc_errors_an_hour: 360000
   max_pcie_replays_an_hour: 5000
-  # In use on a GPU that has no job and no process.
+  # In use on a GPU that has no job and no process. A size such as 2G works too.
   max_leftover_mib: 1024
   # How long the epilog waits for a job's leftover processes to die, once it has killed them.
   leftover_patience: 30s
@@ -169,7 +170,8 @@ controller:
   partitions: []
   # Batch jobs in these need neither Resurge's commands nor --comment=resurge.
   opt_in_partitions: []
-  # A run is not brought back more often than this, or longer after its first start. Empty: no limit.
+  # A run is not brought back more often than this, or longer after its first start.
+  # Empty or UNLIMITED: no limit.
   max_comebacks:
   max_run_time:
   # For a job that comes back from a node's fault: so much more priority, as a negative --nice;
@@ -235,3 +237,12 @@ report:
   currency: USD
   # What a person would take to notice a failure and resubmit. It is an assumption, and shown as one.
   manual_recovery: 45m
+
+# For mixed hardware: other values for the nodes in a Slurm host list. Of two that name a node,
+# the later wins. For example:
+#   gpu[01-16]:
+#     node.gpus: 8
+#     infiniband.ports: 4
+#   gpu07,new[1-4]:
+#     mode: observe
+nodes:

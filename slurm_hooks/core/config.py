@@ -6,39 +6,49 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
-import yaml
 
+from slurm_hooks.core.config_keys import read_settings, with_settings
+from slurm_hooks.core.config_text import Mistake, compose
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.findings import Action
-from slurm_hooks.core.sections import Command, Duration, Section, read_section
+from slurm_hooks.core.sections import (
+    AbsolutePath,
+    Celsius,
+    Command,
+    Count,
+    Duration,
+    Hours,
+    Mebibytes,
+    Name,
+    Percent,
+    Port,
+    Positive,
+    Section,
+    Share,
+)
 
 DEFAULT_PATH = Path("/etc/resurge/resurge.yaml")
 MAX_BYTES = 1 << 20
 
-Count = Annotated[int, msgspec.Meta(ge=0)]
-Positive = Annotated[int, msgspec.Meta(ge=1)]
-Percent = Annotated[int, msgspec.Meta(ge=0, le=100)]
-Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
-AbsolutePath = Annotated[str, msgspec.Meta(pattern="^/")]
 AlertAction = Literal["check", "drain", "cap"]
 
 
 class SlurmConfig(Section, frozen=True):
     backend: Literal["commands", "pyslurm"] = "commands"
-    bin_dir: str = ""
-    conf: str = ""
+    bin_dir: AbsolutePath = ""
+    conf: AbsolutePath = ""
     timeout: Duration = Duration(20)
 
 
 class NodeConfig(Section, frozen=True):
-    name: str = ""
-    address: str = ""
+    name: Name = ""
+    address: Name = ""
     gpus: Count = 0
-    kernel_log: str = "/dev/kmsg"
-    boot_id: str = "/proc/sys/kernel/random/boot_id"
-    sysfs: str = "/sys"
-    run_dir: str = "/run/resurge"
-    state_dir: str = "/var/lib/resurge/{node}"
+    kernel_log: AbsolutePath = "/dev/kmsg"
+    boot_id: AbsolutePath = "/proc/sys/kernel/random/boot_id"
+    sysfs: AbsolutePath = "/sys"
+    run_dir: AbsolutePath = "/run/resurge"
+    state_dir: AbsolutePath = "/var/lib/resurge/{node}"
     probe_timeout: Duration = Duration(10)
     check_interval: Duration = Duration(30)
     boot_grace: Duration = Duration(300)
@@ -53,7 +63,9 @@ class NodeConfig(Section, frozen=True):
 
 
 class KernelConfig(Section, frozen=True):
-    xids: dict[Count, Action] = msgspec.field(default_factory=dict)
+    xids: dict[Annotated[int, msgspec.Meta(ge=0, le=999)], Action] = msgspec.field(
+        default_factory=dict
+    )
     sxids: dict[Count, Action] = msgspec.field(default_factory=dict)
     application_users: Annotated[int, msgspec.Meta(ge=2)] = 3
     application_window: Duration = Duration(86400)
@@ -62,15 +74,15 @@ class KernelConfig(Section, frozen=True):
 class GpuConfig(Section, frozen=True):
     numbering: Literal["bus", "device_file", "either"] = "either"
     patience: Duration = Duration(120)
-    max_temperature: Count = 85
-    max_power_percent: Count = 110
+    max_temperature: Celsius = 85
+    max_power_percent: Annotated[int, msgspec.Meta(ge=0, extra={"unit": "%"})] = 110
     max_uncorrectable_errors: Count = 0
     max_corrected_errors_an_hour: Count = 1000
     max_retired_pages: Count = 59
     max_nvlink_recoveries_an_hour: Count = 10
     max_nvlink_crc_errors_an_hour: Count = 360_000
     max_pcie_replays_an_hour: Count = 5000
-    max_leftover_mib: Count = 1024
+    max_leftover_mib: Mebibytes = 1024
     leftover_patience: Duration = Duration(30)
 
 
@@ -84,7 +96,7 @@ class InfinibandConfig(Section, frozen=True):
 class FileSystemConfig(Section, frozen=True):
     mounts: tuple[AbsolutePath, ...] = ()
     patience: Duration = Duration(120)
-    max_used_percent: Count = 98
+    max_used_percent: Percent = 98
 
 
 class DcgmConfig(Section, frozen=True):
@@ -116,7 +128,7 @@ class RecoveryConfig(Section, frozen=True):
 class BreakerConfig(Section, frozen=True):
     max_drains: Positive = 8
     window: Duration = Duration(600)
-    max_share: Annotated[float, msgspec.Meta(gt=0, lt=1)] = 0.25
+    max_share: Share = 0.25
     drains_to_hold_a_job: Annotated[int, msgspec.Meta(ge=2)] = 3
     job_window: Duration = Duration(3600)
 
@@ -129,43 +141,43 @@ class ControllerConfig(Section, frozen=True):
     poll_interval: Duration = Duration(2)
     follow_interval: Duration = Duration(300)
     late_fault_window: Duration = Duration(180)
-    partitions: tuple[str, ...] = ()
-    opt_in_partitions: tuple[str, ...] = ()
+    partitions: tuple[Name, ...] = ()
+    opt_in_partitions: tuple[Name, ...] = ()
     max_comebacks: Count | None = None
     max_run_time: Duration | None = None
     priority_boost: Annotated[int, msgspec.Meta(ge=0, le=2_000_000_000)] = 0
-    recovery_qos: str = ""
-    spare_reservation: str = ""
+    recovery_qos: Name = ""
+    spare_reservation: Name = ""
 
 
 class RedisConfig(Section, frozen=True):
     url: str = ""
-    password_file: str = ""
+    password_file: AbsolutePath = ""
     prefix: str = "resurge"
     lease: Duration = Duration(10)
     max_events: Positive = 100_000
 
 
 class MetricsConfig(Section, frozen=True):
-    host: str = "127.0.0.1"
+    host: Name = "127.0.0.1"
     agent_port: Port = 0
     controller_port: Port = 0
 
 
 class AlertConfig(Section, frozen=True):
-    token_file: str = ""
-    host: str = "127.0.0.1"
+    token_file: AbsolutePath = ""
+    host: Name = "127.0.0.1"
     port: Port = 9482
     actions: dict[str, AlertAction] = msgspec.field(default_factory=dict)
 
 
 class NotifyConfig(Section, frozen=True):
-    urls_file: str = ""
+    urls_file: AbsolutePath = ""
     wait: Duration = Duration(60)
 
 
 class CheckpointConfig(Section, frozen=True):
-    gpu_hours_between_failures: Positive = 150_000
+    gpu_hours_between_failures: Hours = 150_000
 
 
 class ReportConfig(Section, frozen=True):
@@ -202,7 +214,10 @@ class Config(Section, frozen=True):
 
 
 def load_config(path: str | Path | None = None) -> Config:
-    """Read `path`, else $RESURGE_CONFIG, else the default file. With none, only observe."""
+    """Read `path`, else $RESURGE_CONFIG, else the default file. With none, only observe.
+
+    What the file's `nodes` sets for this host is already in the sections.
+    """
     chosen = Path(path or os.environ.get("RESURGE_CONFIG") or DEFAULT_PATH)
     try:
         with chosen.open("rb") as file:
@@ -217,12 +232,14 @@ def load_config(path: str | Path | None = None) -> Config:
     if len(text) > MAX_BYTES:
         raise ResurgeError(f"{chosen} is over 1 MiB, too big for a config file; check the path")
     try:
-        # Nodes keep their line numbers, and BaseLoader keeps "10:00" and "no" as text.
-        return read_section(Config, yaml.compose(text, Loader=yaml.BaseLoader), prefix="")
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        ours = type(error) is yaml.MarkedYAMLError
-        advice = "" if ours else "; write `key: value` lines, indented with spaces"
-        raise ResurgeError(f"{chosen}, line {line}: {error.problem}{advice}") from None
-    except (yaml.YAMLError, RecursionError):
-        raise ResurgeError(f"{chosen} is not YAML text; save it as UTF-8") from None
+        for_all, for_some = read_settings(Config, compose(text))
+    except Mistake as mistake:
+        raise ResurgeError(f"{chosen}, line {mistake.line}: {mistake}") from None
+    except RecursionError:
+        raise ResurgeError(f"{chosen} nests without end; check its brackets and aliases") from None
+    config = with_settings(Config(), for_all)
+    name = config.node.slurm_name
+    for hosts, settings in for_some:
+        if name in hosts:
+            config = with_settings(config, settings)
+    return config

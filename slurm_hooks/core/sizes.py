@@ -1,9 +1,11 @@
-"""Numbers and speeds as people write them."""
+"""Numbers, sizes and speeds as people write them."""
 
+import math
 import re
 
 # A comma only separates thousands, since 2,5 may mean 2.5.
-_QUANTITY = re.compile(r"((?:\d{1,3}(?:,\d{3})+|\d+|(?=\.\d))(?:\.\d+)?(?:[eE][+-]?\d+)?) ?(.*)")
+NUMBER = r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d+(?:_\d+)*|(?=\.\d))(?:\.\d+)?(?:[eE][+-]?\d+)?"
+_QUANTITY = re.compile(f"({NUMBER}) ?(.*)")
 _MULTIPLES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 _SPEED = re.compile(r"([kmgt])(i?)(b|bit)(?:/s|ps)?", re.IGNORECASE)
 
@@ -21,6 +23,14 @@ def parse_count(text: str) -> float:
     if unit.lower() not in _MULTIPLES:
         raise ValueError(f"{text!r} is not a number")
     return number * _MULTIPLES[unit.lower()]
+
+
+def parse_mebibytes(text: str) -> float:
+    """Of memory, such as "512", "512MiB" or "2G". As in Slurm, every prefix is binary."""
+    number, unit = split_quantity(text)
+    if not (match := re.fullmatch("([kmgt])(?:i?b|i)?", unit.lower() or "m")):
+        raise ValueError(f"{text!r} is not a size")
+    return number * math.pow(1024, "kmgt".index(match[1]) - 1)
 
 
 def parse_speed(text: str, bare_unit: str) -> float:

@@ -4,16 +4,16 @@ import itertools
 import re
 from collections.abc import Iterable
 
-_ITEM = re.compile(r"(?:[^,\[]|\[[^\]]*\])+")
-_BRACKETS = re.compile(r"\[([^\]]*)\]")
+from slurm_hooks.core.hosts import BRACKETS, ITEM
+
 _RANGE = re.compile(r"([0-9]+)(?:-([0-9]+))?(?::([0-9]+))?")
 
 
 def expand(host_list: str) -> list[str]:
     """Without a call to scontrol, since the controller does this for every failed job."""
     names: list[str] = []
-    for item in _ITEM.findall(host_list):
-        parts = enumerate(_BRACKETS.split(item))
+    for item in ITEM.findall(host_list):
+        parts = enumerate(BRACKETS.split(item))
         choices = [numbers(part) if index % 2 else [part] for index, part in parts]
         names += map("".join, itertools.product(*choices))
     return names
