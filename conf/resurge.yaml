@@ -3,8 +3,8 @@
 # Jobs read this file too, so it must be the same on every host and readable by all.
 # What differs between nodes goes under `nodes`, at the end.
 
-# enforce: drain faulty nodes, refuse jobs on them, ask their jobs to leave, and return them.
-# observe: only record what would be done. With no config file at all, the mode is observe.
+# With enforce, Resurge drains faulty nodes, refuses jobs on them, asks their jobs to leave, and
+# returns them. With observe, the mode when there is no file at all, it only records what it would do.
 mode: enforce
 
 slurm:
@@ -62,19 +62,21 @@ gpus:
   # How long these must last: heat, power, a slowdown, a link or fabric that is down or slow,
   # leftover memory, and a driver that fails or does not answer.
   patience: 2m
-  # In degrees Celsius.
+  # A GPU that stays hotter than this is faulty.
   max_temperature: 85
   # Of the GPU's own power limit.
   max_power_percent: 110
   # Since the driver was loaded, or the GPU reset.
   max_uncorrectable_errors: 0
+  # Of a GPU's memory.
   max_corrected_errors_an_hour: 1000
   max_retired_pages: 59
   # For all of a GPU's links together.
   max_nvlink_recoveries_an_hour: 10
   max_nvlink_crc_errors_an_hour: 360000
+  # Packets that its PCIe link had to send again.
   max_pcie_replays_an_hour: 5000
-  # In use on a GPU that has no job and no process. A size such as 2G works too.
+  # In use on a GPU that has no job and no process.
   max_leftover_mib: 1024
   # How long the epilog waits for a job's leftover processes to die, once it has killed them.
   leftover_patience: 30s
@@ -85,6 +87,7 @@ infiniband:
   ports: 0
   # How long a port may be down or slow.
   patience: 30s
+  # For each port.
   max_link_drops_an_hour: 2
   max_errors_an_hour: 1000
 
@@ -146,7 +149,7 @@ breaker:
   # At most this share of any partition drained by Resurge at once. One is always allowed.
   max_share: 0.25
   # A job is held once so many of its attempts have each led to a drain within this window.
-  # A very large job is allowed more, in line with gpu_hours_between_failures below.
+  # A very large job is allowed more, in line with checkpoint.gpu_hours_between_failures.
   drains_to_hold_a_job: 3
   job_window: 1h
 
@@ -206,6 +209,7 @@ metrics:
 alerts:
   # A file that only root can read, the same on the controller's host and on each node. Empty: off.
   token_file: ""
+  # Where the receiver listens.
   host: 127.0.0.1
   port: 9482
   # What an alert does to its node: check, drain or cap. Others do nothing.
@@ -234,6 +238,7 @@ report:
   recovery_alert: 60m
   # Empty: costs are in GPU-hours alone.
   price_per_gpu_hour:
+  # Of that price, as reports show it.
   currency: USD
   # What a person would take to notice a failure and resubmit. It is an assumption, and shown as one.
   manual_recovery: 45m

@@ -23,6 +23,7 @@ from slurm_hooks.core.sections import (
     Percent,
     Port,
     Positive,
+    Price,
     Section,
     Share,
 )
@@ -187,7 +188,7 @@ class ReportConfig(Section, frozen=True):
     unattended_alert_percent: Percent = 85
     recovery_target: Duration = Duration(15 * 60)
     recovery_alert: Duration = Duration(60 * 60)
-    price_per_gpu_hour: Annotated[float, msgspec.Meta(gt=0, lt=1_000_000)] | None = None
+    price_per_gpu_hour: Price | None = None
     currency: str = "USD"
     manual_recovery: Duration = Duration(45 * 60)
 
@@ -232,9 +233,9 @@ def load_config(path: str | Path | None = None) -> Config:
     if len(text) > MAX_BYTES:
         raise ResurgeError(f"{chosen} is over 1 MiB, too big for a config file; check the path")
     try:
-        for_all, for_some = read_settings(Config, compose(text))
+        for_all, for_some = read_settings(Config(), compose(text))
     except Mistake as mistake:
-        raise ResurgeError(f"{chosen}, line {mistake.line}: {mistake}") from None
+        raise ResurgeError(f"{chosen}, {mistake.in_words(text)}") from None
     except RecursionError:
         raise ResurgeError(f"{chosen} nests without end; check its brackets and aliases") from None
     config = with_settings(Config(), for_all)

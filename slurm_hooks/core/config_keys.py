@@ -1,52 +1,56 @@
 """From YAML's nodes to settings, with an error that names the line and the remedy."""
 
-import difflib
 import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar, get_args, get_origin
+from typing import Any, TypeVar, get_args, get_origin
 
 import msgspec
 import yaml
 
-from slurm_hooks.core.config_text import Mistake, line_of, slip_in
+from slurm_hooks.core.config_text import Mistake, line_of
 from slurm_hooks.core.config_values import NO_LIMIT, folded, parse_value
 from slurm_hooks.core.hosts import Hosts
 from slurm_hooks.core.sections import Command, Section
 
 S = TypeVar("S", bound=Section)
 _NODES = "nodes"
-_CURLY_QUOTES = re.compile("[\u2018\u2019\u201c\u201d\u201e]")
+_CURLY_QUOTES = frozenset("\u2018\u2019\u201c\u201d\u201e")
 
 
-class Setting(NamedTuple):
+class Field(msgspec.Struct):
+    type: Any
+    default: Any
+
+
+class Setting(msgspec.Struct):
     value: Any
     key_node: yaml.Node
 
 
 Settings = dict[str, Setting]  # by dotted key
-_Reader = Callable[[yaml.Node, yaml.Node], Iterable[tuple[Any, Setting]]]
+_ReadLine = Callable[[yaml.Node, yaml.Node], Iterable[tuple[Any, Setting]]]
 
 
 def read_settings(
-    top: type[Section], root: yaml.Node | None
+    defaults: Section, root: yaml.Node | None
 ) -> tuple[Settings, list[tuple[Hosts, Settings]]]:
     """Return those for all hosts, and those under `nodes` in their order.
 
     Every host reads all of them, so a mistake shows wherever the file is tried.
     """
-    keys = _Keys(top)
+    reader = _Reader(defaults)
 
     def read_hosts(key: yaml.Node, value: yaml.Node) -> Iterator[tuple[str, Setting]]:
         text = _text(key, f"a key of {_NODES}")
-        if f"node.{text}" in keys.fields and not isinstance(value, yaml.MappingNode):
+        if f"node.{text}" in reader.fields and not isinstance(value, yaml.MappingNode):
             raise Mistake(key, f"{_NODES} takes host lists; did you mean 'node.{text}'?")
         try:
             hosts = Hosts(text)
         except ValueError as error:
             raise Mistake(key, str(error)) from None
-        settings = _mapping(value, text, functools.partial(keys.read, ""))
+        settings = _mapping(value, text, functools.partial(reader.read, ""))
         if name := settings.get("node.name"):
             raise Mistake(name.key_node, f"{_NODES} goes by node.name, so it cannot set it")
         yield text, Setting((hosts, settings), key)
@@ -54,7 +58,7 @@ def read_settings(
     def read(key: yaml.Node, value: yaml.Node) -> Iterable[tuple[str, Setting]]:
         if folded(_text(key, "a key")) == _NODES:
             return [(_NODES, Setting(_mapping(value, _NODES, read_hosts), key))]
-        return keys.read("", key, value)
+        return reader.read("", key, value)
 
     for_all = _mapping(root, "the file", read) if root else {}
     for_some = for_all.pop(_NODES).value if _NODES in for_all else {}
@@ -62,20 +66,27 @@ def read_settings(
 
 
 def with_settings(config: S, settings: Settings) -> S:
-    for key, (value, _) in settings.items():
-        name, _, inner = key.partition(".")
+    for key, setting in settings.items():
+        value, (name, _, inner) = setting.value, key.partition(".")
         if inner:
             value = msgspec.structs.replace(getattr(config, name), **{inner: value})
         config = msgspec.structs.replace(config, **{name: value})
     return config
 
 
-class _Keys:
-    def __init__(self, top: type[Section]) -> None:
-        self.fields = {field.name: field for field in msgspec.structs.fields(top)}
-        for name, section in list(self.fields.items()):
-            if isinstance(section.default, Section):
-                self.fields |= {f"{name}.{f.name}": f for f in msgspec.structs.fields(section.type)}
+def fields_of(section: Section, prefix: str = "") -> dict[str, Field]:
+    """By dotted key, with the sections inside and their own fields."""
+    fields = {}
+    for name, kind in type(section).__annotations__.items():
+        fields[prefix + name] = field = Field(kind, getattr(section, name))
+        if isinstance(field.default, Section):
+            fields |= fields_of(field.default, f"{prefix}{name}.")
+    return fields
+
+
+class _Reader:
+    def __init__(self, defaults: Section) -> None:
+        self.fields = fields_of(defaults)
         self._spellings = {folded(key): key for key in self.fields}
 
     def read(self, prefix: str, key: yaml.Node, value: yaml.Node) -> Iterable[tuple[str, Setting]]:
@@ -95,6 +106,8 @@ class _Keys:
         return " or ".join(repr(k) for f, k in self._spellings.items() if f.endswith(f".{last}"))
 
     def _hint(self, prefix: str, typed: str) -> str:
+        import difflib  # here, since every prolog imports this module
+
         if match := re.fullmatch(r"([\w.-]+) *[=:] *(.+)", typed):
             return "write `{}: {}`, with a colon and a space".format(*match.groups())
         if typed.isdigit():
@@ -105,20 +118,22 @@ class _Keys:
             return "it belongs at the top level, so do not indent it"
         inside = [key.removeprefix(prefix) for key in self.fields if key.startswith(prefix)]
         inside += [_NODES] * (not prefix)
-        if close := difflib.get_close_matches(typed.lower(), inside, n=1):
+        if close := difflib.get_close_matches(typed.lower(), inside, n=1, cutoff=0.65):
             return f"did you mean {close[0]!r}?"
         if "[" in typed:
             return f"a host list belongs under `{_NODES}:`"
         return f"known keys: {', '.join(key for key in inside if '.' not in key)}"
 
 
-def _mapping(node: yaml.Node, name: str, read: _Reader, advice: str = "") -> dict[Any, Setting]:
+def _mapping(node: yaml.Node, name: str, read: _ReadLine, advice: str = "") -> dict[Any, Setting]:
     """What `read` makes of each line, over what `<<` merges in."""
     if _is_empty(node):
         return {}
     if not isinstance(node, yaml.MappingNode):
-        raise slip_in(node.start_mark, line_of(node), node.end_mark.line + 1) or Mistake(
-            node, f"{name} must hold `key: value` lines, indented and without dashes{advice}"
+        raise Mistake(
+            node,
+            f"{name} must hold `key: value` lines, indented and without dashes{advice}",
+            suspects=range(line_of(node), node.end_mark.line + 2),
         )
     merged: dict[Any, Setting] = {}
     own: dict[Any, Setting] = {}
@@ -135,7 +150,7 @@ def _mapping(node: yaml.Node, name: str, read: _Reader, advice: str = "") -> dic
     return merged | own
 
 
-def _setting(field: msgspec.structs.FieldInfo, node: yaml.Node, key: str) -> Any:
+def _setting(field: Field, node: yaml.Node, key: str) -> Any:
     kind, parts = get_origin(field.type), get_args(field.type)
     if kind is tuple:
         return () if _is_empty(node) else tuple(_list(parts[0], node, key))
@@ -186,7 +201,7 @@ def _text(node: yaml.Node, key: str) -> str:
     text: str = node.value.strip(" \n")
     if node.tag.startswith("!"):
         raise Mistake(node, f"tags such as {node.tag} are not supported; write the value itself")
-    if _CURLY_QUOTES.search(text):
+    if _CURLY_QUOTES.intersection(text):
         raise Mistake(node, f"{key} has curly quotes; use straight ones")
     if not text.isprintable():
         raise Mistake(node, f"{key} has an invisible character in {text[:100]!a}; delete it")

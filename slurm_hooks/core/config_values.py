@@ -17,12 +17,12 @@ _LONGEST_YEARS = 50  # signal.alarm takes 68
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 _UNITS = {"%": "%", "share": "%", "C": "°? ?C", "h": "h|hours"}
-_SHELL_OPERATOR = re.compile(r"\|\|?|&&|;|[12]?>>?(?:&[12]|/.*)?|<")
+_SHELL_OPERATOR = r"\|\|?|&&|;|[12]?>>?(?:&[12]|/.*)?|<"
 
 
 def folded(word: str) -> str:
     """Makes MaxTemperature, max-temperature and max_temperature the same."""
-    return re.sub("[-_ ]", "", word.lower())
+    return word.lower().replace("-", "").replace("_", "").replace(" ", "")
 
 
 def parse_value(expected: Any, text: str, key: str) -> Any:
@@ -35,15 +35,30 @@ def parse_value(expected: Any, text: str, key: str) -> Any:
     if choices := _choices(expected):
         if found := [value for word, value in choices.items() if folded(word) == folded(text)]:
             return found[0]
-        wanted = "true or false" if expected is bool else f"one of {', '.join(choices)}"
     elif expected is str:
         return text
     else:
         kind, rules = get_args(expected)
         with suppress(ValueError, msgspec.ValidationError):
             return msgspec.convert(text if kind is str else _number(text, kind, rules), expected)
-        wanted = rules.description or _describe_number(kind, rules)
-    raise ValueError(f"{key} must be {wanted}, not {text[:100]!r}")
+    advice = "; variables are not expanded, except {node} in a node's paths"
+    advice *= bool(re.search(r"[$%{]\S|^~", text))
+    raise ValueError(f"{key} must be {describe(expected)}, not {text[:100]!r}{advice}")
+
+
+def describe(expected: Any) -> str:
+    """What a value may be, for errors and for docs/config.md."""
+    plain = {Duration: "a duration", Command: "a command", bool: "true or false", str: "text"}
+    if expected in list(plain):
+        return plain[expected]
+    if choices := _choices(expected):
+        *others, last = choices
+        return f"{', '.join(others)} or {last}"
+    rules = get_args(expected)[1]
+    if rules.description:
+        return str(rules.description)
+    what = "percentage" if (rules.extra or {}).get("unit") == "%" else "number"
+    return f"a whole {what} from {rules.ge} " + (f"to {rules.le:,}" if rules.le else "up")
 
 
 def _choices(expected: Any) -> dict[str, Any]:
@@ -71,12 +86,14 @@ def _command(text: str) -> str:
     if not words:
         raise ValueError("the command is empty; name a program")
     for word in words:
-        if _SHELL_OPERATOR.fullmatch(word) and word in text.split():  # so not in quotes
+        if re.fullmatch(_SHELL_OPERATOR, word) and word in text.split():  # so not in quotes
             raise ValueError(f"no shell runs this, so {word} has no effect; use sh -c '...'")
     return text
 
 
-def _number(text: str, kind: type, rules: msgspec.Meta) -> float:
+def _number(text: str, kind: type[float], rules: msgspec.Meta) -> float:
+    if text.isdecimal() and len(text) < 18:
+        return kind(text)
     unit = (rules.extra or {}).get("unit", "")
     if unit == "MiB":
         number = parse_mebibytes(text)
@@ -89,10 +106,3 @@ def _number(text: str, kind: type, rules: msgspec.Meta) -> float:
     if (number := round(number, 6)) % 1 and (unit != "MiB" or text[-1].isdigit()):
         raise ValueError("it is not whole")
     return round(number) if number < 1e18 else number
-
-
-def _describe_number(kind: type, rules: msgspec.Meta) -> str:
-    if kind is float:
-        return f"a number between {rules.gt} and {rules.lt}, such as 2.50"
-    what = "percentage" if (rules.extra or {}).get("unit") == "%" else "number"
-    return f"a whole {what} from {rules.ge} " + (f"to {rules.le}" if rules.le else "up")

@@ -3,7 +3,7 @@
 import math
 import re
 
-from slurm_hooks.core.sizes import NUMBER
+from slurm_hooks.core.sizes import NUMBER, parse_count
 
 _UNITS = {
     "ms msec millisecond": 0.001,
@@ -20,36 +20,40 @@ _SECONDS = {
     for name in names.split()
     for plural in ("", "s" * (len(name) > 1))
 }
-_PART = re.compile(rf"({NUMBER}) ?([a-z]+),? ?")
-_WITH_DAYS = re.compile(r"(\d+)-(\d+)(?::(\d+))?(?::(\d+))?")
-_WITHOUT_DAYS = re.compile(r"()(?:(\d+):)?(\d+):(\d+)")
+# Patterns are compiled as they are needed, since every prolog imports this module.
+_PART = rf"({NUMBER}) ?([a-z]+),? ?"
+_WITH_DAYS = r"(\d+)-(\d+)(?::(\d+))?(?::(\d+))?"
+_WITHOUT_DAYS = r"()(?:(\d+):)?(\d+):(\d+)"
 _MAX_LENGTH = 100
 
 
-def parse_duration(text: str) -> float:
-    """Return the seconds in "90s", "1h30m", "2 days", or Slurm's "10:00" or "1-12:00:00"."""
+def parse_duration(text: str, bare_unit: str = "") -> float:
+    """Return the seconds in "90s", "1h30m", "2 days", or Slurm's "10:00" or "1-12:00:00".
+
+    A bare number needs `bare_unit`: sbatch would take it for minutes, and slurm.conf for seconds.
+    """
     text = text.strip()[: _MAX_LENGTH + 1]
-    seconds = _seconds(text.lower()) if len(text) <= _MAX_LENGTH else math.nan
-    if seconds == 0 or re.fullmatch(r"0+(\.0+)?", text):
-        raise ValueError(f"{text!r} is no time at all; the shortest is 1ms")
-    if re.fullmatch(NUMBER, text):  # sbatch --time would take it for minutes, slurm.conf seldom
-        raise ValueError(f"{text!r} has no unit; write {text}s for seconds or {text}m for minutes")
-    if re.fullmatch(rf"{NUMBER} ?M", text):
+    if bare_unit and re.fullmatch(f"{NUMBER}k?", text):
+        text = f"{parse_count(text)}{bare_unit}"
+    if text.endswith("M") and re.fullmatch(f"{NUMBER} ?M", text):
         raise ValueError(f"{text!r} could be minutes or months; write {text.lower()}, or days")
-    if not math.isfinite(seconds):
-        raise ValueError(
-            f"{text!r} is not a duration; write one such as 30s, 1h30m, 400d or 1-12:00:00"
-        )
-    return seconds
+    seconds = _seconds(text.lower()) if len(text) <= _MAX_LENGTH else math.nan
+    if seconds < 0.001 or text == "0":
+        raise ValueError(f"{text!r} is too short; the shortest time is 1ms")
+    if math.isfinite(seconds):
+        return seconds
+    if re.fullmatch(NUMBER, text):
+        raise ValueError(f"{text!r} has no unit; write {text}s for seconds or {text}m for minutes")
+    raise ValueError(f"{text!r} is not a duration; write one such as 30s, 1h30m or 1-12:00:00")
 
 
 def _seconds(text: str) -> float:
-    if match := _WITH_DAYS.fullmatch(text) or _WITHOUT_DAYS.fullmatch(text):
+    """NaN for what is not a duration."""
+    if parts := re.findall(_PART, text):
+        if re.sub(_PART, "", text):
+            return math.nan
+        return sum(float(n.replace(",", "")) * _SECONDS.get(unit, math.nan) for n, unit in parts)
+    if match := re.fullmatch(_WITH_DAYS, text) or re.fullmatch(_WITHOUT_DAYS, text):
         days, hours, minutes, seconds = (float(part or 0) for part in match.groups())
         return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
-    if not text or _PART.sub("", text):
-        return math.nan
-    return sum(
-        float(number.replace(",", "")) * _SECONDS.get(unit, math.nan)
-        for number, unit in _PART.findall(text)
-    )
+    return math.nan

@@ -15,6 +15,7 @@ Command = NewType("Command", str)  # quoted as for a shell, which does not run i
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
+Price = Annotated[float, Meta(gt=0, lt=1e6, description="a number above 0, such as 2.50")]
 Percent = Annotated[int, Meta(ge=0, le=100, extra={"unit": "%"})]
 Hours = Annotated[int, Meta(ge=1, extra={"unit": "h"})]
 Celsius = Annotated[
@@ -27,14 +28,12 @@ Share = Annotated[
     float,
     Meta(gt=0, lt=1, extra={"unit": "share"}, description="between 0 and 1, such as 0.25 or 25%"),
 ]
-Name = Annotated[
-    str, Meta(pattern=r"^[^\s,;#$]*$", description="one name, without spaces or any of ,;#$")
-]
+Name = Annotated[str, Meta(pattern=r"^[^\s,;#$]*$", description="a single name")]
 # Not two paths, and not slurm.conf's %n or a shell's $NAME, which would be taken as they stand.
 AbsolutePath = Annotated[
     str,
     Meta(
         pattern=r"^(?!.*(?: /|[,;]$|%[nh]\b|\$[{A-Z]|\{(?!node\})))(?:/|$)",
-        description="an absolute path, with no variable but {node}",
+        description="an absolute path",
     ),
 ]
