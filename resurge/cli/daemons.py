@@ -1,4 +1,4 @@
-"""The admin's two daemons. Both stay in the foreground and log to standard error."""
+"""`resurge agent` and `controller`."""
 
 import click
 
@@ -11,14 +11,21 @@ from slurm_hooks.node.agent import Agent
 @click.command()
 @config_option
 def agent() -> None:
-    """Watch this node, drain it as soon as it fails, and return it once it is well."""
+    """Watch this node: drain it when it fails, return it when well.
+
+    Run it as root on each node. It stays in the foreground, and logs to standard error.
+    """
     Agent(load_config()).run()
 
 
 @click.command()
 @config_option
 def controller() -> None:
-    """Watch the cluster, and bring interrupted jobs back."""
+    """Watch the cluster, and bring interrupted jobs back.
+
+    Run it on a host that can submit jobs: as root for everyone's jobs, or else for your own. It
+    stays in the foreground, and logs to standard error.
+    """
     # Here, so that an agent need not load them.
     from requeue.controller.loop import Controller
     from requeue.reports.metrics import ReportMetrics

@@ -12,17 +12,19 @@ from ckpt.diagnosis.logs import lines_with
 from ckpt.runs.current import config_or_defaults
 from resurge.cli.main import config_option, json_option
 from resurge.cli.output import print_json
+from resurge.cli.values import complete_files
 from slurm_hooks.core.errors import ResurgeError
 
 
 @click.command()
-@click.argument("file")
+@click.argument("file", shell_complete=complete_files)
 @json_option
 @config_option
 def explain(file: str, as_json: bool) -> None:
-    """Find the cause of a failure in any job's log, or in a kernel log.
+    """Find the cause of a failure in a log.
 
-    FILE may be of any size and encoding, gzipped, or - for standard input.
+    FILE is any job's log or a kernel log, of any size and encoding, gzipped or not. Give - for
+    standard input.
     """
     kernel = config_or_defaults().kernel
     try:

@@ -1,4 +1,4 @@
-"""The researcher's commands."""
+"""`resurge sbatch`, `resume` and `cancel`."""
 
 import json
 import os
@@ -16,6 +16,7 @@ from requeue.resubmit.cancel import cancel_run
 from requeue.resubmit.lookup import jobs_named, not_found, records_named
 from requeue.resubmit.owner import run_as_owner
 from resurge.cli.main import config_option, json_option
+from resurge.cli.values import complete_files
 from slurm_hooks.core.config import load_config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import one_line
@@ -30,12 +31,12 @@ from slurm_hooks.slurm.model import Job
         "help_option_names": ["--help"],
     }
 )
-@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, shell_complete=complete_files)
 def sbatch(arguments: tuple[str, ...]) -> None:
     """Submit a job that comes back after an interruption.
 
-    It takes sbatch's arguments, and adds --signal=USR1@120 and --open-mode=append
-    unless they are given.
+    It adds --signal=USR1@120 and --open-mode=append unless they are given. ARGUMENTS are
+    sbatch's own, and it prints what sbatch prints.
     """
     sys.exit(submitting.sbatch(Slurm(load_config().slurm), arguments))
 

@@ -2,13 +2,16 @@
 
 import importlib
 import os
+from collections import UserDict
 from pathlib import Path
 from typing import Any
 
 import click
 
+from resurge.cli.values import complete_files
 from slurm_hooks.core.errors import ResurgeError
 
+# The module of each command, in the order of --help
 _MODULES = {
     "run": "launcher",
     "sbatch": "jobs",
@@ -16,8 +19,8 @@ _MODULES = {
     "resume": "jobs",
     "cancel": "jobs",
     "ckpt": "checkpoints",
-    "status": "reports",
-    "why": "reports",
+    "status": "status",
+    "why": "why",
     "report": "report",
     "explain": "explain",
     "preflight": "preflight",
@@ -44,6 +47,7 @@ def _use_config(_context: click.Context, _option: click.Parameter, path: str | N
 config_option = click.option(
     "--config",
     metavar="FILE",
+    shell_complete=complete_files,
     callback=_use_config,
     expose_value=False,
     help="The config file. Default: $RESURGE_CONFIG, else /etc/resurge/resurge.yaml.",
@@ -51,16 +55,14 @@ config_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-class _LazyGroup(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_MODULES)
+class _LazyCommands(UserDict[str, Any]):
+    def __getitem__(self, name: str) -> Any:
+        return getattr(importlib.import_module(f"resurge.cli.{self.data[name]}"), name)
 
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _MODULES:
-            return None
-        module = importlib.import_module(f"resurge.cli.{_MODULES[cmd_name]}")
-        command: click.Command = getattr(module, cmd_name)
-        return command
+
+class _Root(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -72,8 +74,15 @@ class _LazyGroup(click.Group):
             ctx.exit(1)
 
 
-@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Root,
+    commands=_LazyCommands(_MODULES),
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="resurge")
 @config_option
 def main() -> None:
-    """Keep PyTorch training alive on Slurm."""
+    """Keep PyTorch training alive on Slurm.
+
+    `resurge demo` shows it at work, and `resurge COMMAND --help` explains a command.
+    """

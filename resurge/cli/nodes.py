@@ -1,4 +1,4 @@
-"""The admin's commands about nodes' health."""
+"""`resurge check`, `pause` and `unpause`."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -23,9 +23,10 @@ from slurm_hooks.slurm.client import Slurm, SlurmError
 @json_option
 @config_option
 def check(deep: bool, as_json: bool) -> None:
-    """Show this node's readings, limits and verdicts. It changes nothing.
+    """Show this node's readings, limits and verdicts.
 
-    Exits with 2 if the node is faulty, and else with 3 if something could not be checked.
+    It changes nothing. It exits with 2 if the node is faulty, and else with 3 if something could
+    not be checked.
     """
     config = load_config()
     folder, state = config.node.path(config.node.run_dir), read_state(config.node)
@@ -43,7 +44,11 @@ def check(deep: bool, as_json: bool) -> None:
 @click.command()
 @config_option
 def pause() -> None:
-    """Make every node only record what it would do, until `resurge unpause`."""
+    """Stop draining, mending and returning nodes.
+
+    Until `resurge unpause`, every node only records what it would do. Interrupted jobs still come
+    back.
+    """
     slurm = Slurm(load_config().slurm)
     if not pausing.is_paused(slurm):
         pausing.pause(slurm)

@@ -1,4 +1,4 @@
-"""The admin's look at where notifications go."""
+"""`resurge notify`."""
 
 import socket
 import sys
@@ -19,7 +19,7 @@ _WORDS = {None: "not tried; add --test", True: "sent", False: "FAILED; check its
 @json_option
 @config_option
 def notify(test: bool, as_json: bool) -> None:
-    """List the services that the controller notifies. Exits with 1 if a test fails."""
+    """List the services that the controller notifies. It exits with 1 if a test fails."""
     message = Message("Resurge: a test", f"Notifications from {socket.gethostname()} arrive here.")
     routes = read_routes(load_config().notify)
     results = {route.name: route.send(message) if test else None for route in routes}

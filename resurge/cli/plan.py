@@ -1,4 +1,4 @@
-"""The command that works out what failures will cost a run."""
+"""`resurge plan`."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,18 +15,11 @@ from slurm_hooks.core.config import load_config
 from slurm_hooks.core.durations import parse_duration
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import one_line
-from slurm_hooks.core.sizes import parse_count, parse_speed, split_quantity
+from slurm_hooks.core.sizes import parse_count, parse_speed
 
 _HOUR = 3600
 # Past this, failures often strike during a save or a recovery, which the formulas leave out.
 _ROUGH_PERCENT = 25
-
-
-def _time(bare_unit: str, text: str) -> float:
-    number, unit = split_quantity(text)
-    if unit == "k":
-        number, unit = number * 1000, ""
-    return number * parse_duration(f"1{unit or bare_unit}")
 
 
 def _whole(text: str) -> float:
@@ -35,7 +28,7 @@ def _whole(text: str) -> float:
     return count
 
 
-_seconds, _minutes, _hours = (partial(_time, unit) for unit in "smh")
+_seconds, _minutes, _hours = (partial(parse_duration, bare_unit=unit) for unit in "smh")
 _speed = partial(parse_speed, bare_unit="GB/s")
 
 
@@ -57,11 +50,13 @@ def _flag(
             f"{flag} cannot be {text[:40]!r}; give from {least} to {most}, such as {example}"
         )
 
-    return click.option(*names, callback=read, metavar=example, show_default=True, **how)
+    if default := how.get("default"):
+        how["help"] += f" Default: {default}."
+    return click.option(*names, callback=read, metavar=example, **how)
 
 
 @click.command()
-@_flag("--gpus", parse=_whole, within=("1", "10M"), example="4,096", help="How many the run uses.")
+@_flag("--gpus", parse=_whole, within=("1", "10M"), example="4,096", help="The GPUs in the run.")
 @_flag(
     "--hours", "duration", parse=_hours, within=("1m", "3650d"), example="72",
     help="How long it runs. A bare number is hours; 30d works too.",
@@ -77,11 +72,12 @@ def _flag(
 )  # fmt: skip
 @_flag(
     "--bytes-per-param", parse=parse_count, within=("0.1", "100"), example="14", default="10",
-    help="In a checkpoint. BF16 weights with FP32 Adam take 10, and FP32 master weights 4 more.",
+    help="Their size in a checkpoint. BF16 weights with FP32 Adam take 10, "
+    "and FP32 master weights 4 more.",
 )  # fmt: skip
 @_flag(
     "--storage-speed", parse=_speed, within=("1MB/s", "1000TB/s"), example="5GB/s",
-    help="Of writing, for all ranks together. A bare number is GB/s; Gb/s is bits.",
+    help="How fast all ranks together write. A bare number is GB/s; Gb/s is bits.",
 )  # fmt: skip
 @_flag(
     "--save-time", parse=_seconds, within=("1ms", "1d"), example="2m",
@@ -90,7 +86,7 @@ def _flag(
 )  # fmt: skip
 @_flag(
     "--price", parse=parse_count, within=("0.001", "1M"), example="2.50",
-    help="Of a GPU-hour, in report.currency. Default: report.price_per_gpu_hour.",
+    help="A GPU-hour's price, in report.currency. Default: report.price_per_gpu_hour.",
 )  # fmt: skip
 @_flag(
     "--manual-recovery", parse=_minutes, within=("1s", "30d"), example="45m",
@@ -108,7 +104,7 @@ def _flag(
 @json_option
 @config_option
 def plan(as_json: bool, **flags: Any) -> None:
-    """Work out a run's failures, checkpoint interval, spares and cost.
+    """Work out a run's failures, save interval, spares and cost.
 
     Give what you know. A figure that needs more is shown as unknown, with the flags it needs.
     """

@@ -12,21 +12,43 @@ from requeue.reports.figures import Report
 from requeue.reports.report import make_report
 from resurge.cli.main import config_option, json_option
 from resurge.cli.output import print_json, print_table
+from resurge.cli.values import read_with
 from slurm_hooks.core.config import load_config
+from slurm_hooks.core.config_values import parse_value
 from slurm_hooks.core.durations import parse_duration
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import one_line
+from slurm_hooks.core.sections import Price
 from slurm_hooks.slurm.client import Slurm
 
 _LONGEST_PERIOD = 20 * 365 * 86400
 
 
+def _price(text: str) -> float:
+    price: float = parse_value(Price, text, "a GPU-hour's price")
+    return price
+
+
 @click.command()
 @click.argument("job", required=False)
 @click.option("--user", metavar="NAME", help="Only this user's runs.")
-@click.option("--since", metavar="DURATION", type=parse_duration, help="How far back. Default: 7d.")
-@click.option("--price", type=float, help="Of a GPU-hour. Default: report.price_per_gpu_hour.")
-@click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Write a page here.")
+@click.option(
+    "--since",
+    metavar="DURATION",
+    callback=read_with(parse_duration),
+    help="How far back to look. Default: 7d.",
+)
+@click.option(
+    "--price",
+    metavar="PRICE",
+    callback=read_with(_price),
+    help="A GPU-hour's price. Default: report.price_per_gpu_hour.",
+)
+@click.option(
+    "--html",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write the report to FILE, as a web page.",
+)
 @json_option
 @config_option
 def report(
@@ -37,16 +59,16 @@ def report(
     html: Path | None,
     as_json: bool,
 ) -> None:
-    """Show what failures have cost one run, a user or the cluster."""
+    """Show what failures have cost one run, a user or the cluster.
+
+    JOB is the id of a run, or of any of its jobs. Without it, root on the controller's host gets
+    the cluster's report, and anyone else that of their own runs.
+    """
     if job and (user or since):
         raise ResurgeError("a run's report covers that whole run; leave out --user and --since")
     gc.disable()  # a year's events make millions of objects, and no garbage
     config = load_config()
     if price is not None:
-        if not 0 < price < 1e6:
-            raise ResurgeError(
-                f"--price={price:g} is no price of a GPU-hour; give one such as 2.50"
-            )
         rules = msgspec.structs.replace(config.report, price_per_gpu_hour=price)
         config = msgspec.structs.replace(config, report=rules)
     slurm, ledger = Slurm(config.slurm), Ledger.if_readable(ledger_path(config.controller))

@@ -42,11 +42,15 @@ def down(folder: Path) -> None:
 @click.argument("node")
 @click.argument("fault")
 @click.option(
-    "--gpu", type=click.IntRange(0, len(BUSES) - 1), default=0, help="Which GPU.  [default: 0]"
+    "--gpu",
+    type=click.IntRange(0, len(BUSES) - 1),
+    default=0,
+    metavar="N",
+    help="The GPU to break. Default: 0.",
 )
 @click.option("--lasting", is_flag=True, help="The GPU's fault outlives resets and reboots.")
 def inject(folder: Path, node: str, fault: str, gpu: int, lasting: bool) -> None:
-    """Break a node, as with xid:79."""
+    """Break a node with a fault, such as xid:79."""
     click.echo(faults.inject(Sandbox(folder), node, fault, gpu, lasting=lasting))
 
 
