@@ -1,7 +1,6 @@
 """The commands that list, verify and export checkpoints."""
 
 import importlib.util
-import time
 from pathlib import Path
 
 import click
@@ -11,11 +10,13 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 
 from ckpt.store.directory import one_checkpoint
 from ckpt.store.survey import Listed, survey, verified
+from requeue.reports.wording import clock
 from resurge.cli.main import json_option
 from resurge.cli.output import print_json, print_table
+from resurge.cli.values import complete_files
 from slurm_hooks.core.errors import ResurgeError
 
-path_argument = click.argument("path", metavar="DIR", type=Path)
+path_argument = click.argument("path", metavar="DIR", type=Path, shell_complete=complete_files)
 
 
 @click.group()
@@ -38,7 +39,7 @@ def ls(path: Path, as_json: bool) -> None:
 @path_argument
 @json_option
 def verify(path: Path, as_json: bool) -> None:
-    """Check every byte against its checksum. Exit with 1 on damage."""
+    """Check every byte against its checksum. It exits with 1 on damage."""
     found, console = survey(path), Console(stderr=True)
     if not found:
         raise ResurgeError(f"{path} is not a checkpoint, and holds none; check the path")
@@ -55,7 +56,7 @@ def verify(path: Path, as_json: bool) -> None:
 
 @ckpt.command()
 @path_argument
-@click.argument("target", metavar="FILE", type=Path)
+@click.argument("target", metavar="FILE", type=Path, shell_complete=complete_files)
 @click.option(
     "--module", metavar="NAME", help="Its name in `state`. Default: the only one, or model."
 )
@@ -94,7 +95,7 @@ def _print(found: list[Listed], as_json: bool) -> None:
             (
                 entry.name,
                 entry.step,
-                entry.time and time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry.time)),
+                entry.time and clock(entry.time),
                 entry.bytes and filesize.decimal(entry.bytes),
                 entry.world_size,
                 entry.run,

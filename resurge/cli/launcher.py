@@ -1,6 +1,5 @@
 """`resurge run`, with torchrun's flags."""
 
-import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +12,8 @@ from ckpt.launcher.main import launch
 from ckpt.launcher.options import MAX_WORKERS, Endpoint, Logs, Options, Rendezvous, Size
 from requeue.resubmit.resume import leave
 from resurge.cli.main import config_option
+from resurge.cli.values import complete_files, read_with
+from slurm_hooks.core.durations import parse_duration
 from slurm_hooks.core.errors import ResurgeError
 
 _Decorator = Callable[[Any], Any]
@@ -41,12 +42,14 @@ def _flag(name: str, *short: str, **settings: Any) -> _Decorator:
 
 
 def _seconds(name: str, least: float, text: str, default: float | None = None) -> _Decorator:
-    def check(_context: click.Context, _option: click.Parameter, value: float | None) -> Any:
-        if value is not None and not least <= value < math.inf:
-            raise click.BadParameter(f"give a number of seconds from {least:g} up")
-        return value
+    def parse(value: str) -> float:
+        seconds = 0 if re.fullmatch(r"0(\.0*)?s?", value) else parse_duration(value, bare_unit="s")
+        if seconds < least:
+            raise ValueError(f"give {least:g} seconds or more")
+        return seconds
 
-    return _flag(name, type=float, default=default, callback=check, metavar="SECONDS", help=text)
+    read = read_with(parse)
+    return _flag(name, type=str, default=default, callback=read, metavar="SECONDS", help=text)
 
 
 class _Run(click.Command):
@@ -68,9 +71,16 @@ class _Run(click.Command):
     help="Workers on each node. Default: one for each GPU under Slurm, else 1.",
 )
 @_flag("nnodes", metavar="N|MIN:MAX", help="Nodes that train. Default: srun's, less the spares.")
-@_flag("spares", type=click.IntRange(0, _MAX_NODES), default=0, help="Nodes to keep waiting.")
+@_flag(
+    "spares",
+    metavar="N",
+    type=click.IntRange(0, _MAX_NODES),
+    default=0,
+    help="Nodes to keep waiting.",
+)
 @_flag(
     "max-restarts",
+    metavar="N",
     type=click.IntRange(0, 10**9),
     help="Restarts after failures, in all. Default: any number, while the run gets further.",
 )
@@ -78,18 +88,33 @@ class _Run(click.Command):
 @_seconds("peer-timeout", 3, "The silence after which a launcher is lost. Default: 15.", 15)
 @_seconds("shutdown-timeout", 0, "The longest that a last save may take. Default: Slurm's grace.")
 @_flag("no-warm-start", is_flag=True, help="Let each worker import torch itself.")
-@_flag("peak-tflops", type=click.FloatRange(1e-9, 1e9), help="Of one GPU, for the MFU.")
+@_flag(
+    "peak-tflops",
+    metavar="N",
+    type=click.FloatRange(1e-9, 1e9),
+    help="One GPU's peak, for the MFU.",
+)
 @_flag("module", "-m", is_flag=True, help="SCRIPT is a module, as for python -m.")
 @_flag("no-python", is_flag=True, help="SCRIPT is any program.")
 @_flag("standalone", is_flag=True, help="One node, on a free port.")
-@_flag("rdzv-backend", metavar="static|c10d|etcd", default="static", help="Without srun.")
-@_flag("rdzv-endpoint", metavar="HOST[:PORT]", default="", help="For etcd, several, with commas.")
+@_flag(
+    "rdzv-backend",
+    metavar="static|c10d|etcd",
+    default="static",
+    help="How nodes meet without srun.",
+)
+@_flag("rdzv-endpoint", metavar="HOST[:PORT]", default="", help="Where they meet; for etcd a list.")
 @_flag("rdzv-id", metavar="ID", default="", help="The same on all nodes of one job.")
 @_flag("rdzv-conf", metavar="KEY=VALUE,...", default="", help=f"{', '.join(_CONF_KEYS)}.")
-@_flag("node-rank", type=click.IntRange(0, _MAX_NODES), help="Node 0 serves the static store.")
-@_flag("master-addr", metavar="HOST", help="Of node 0.")
-@_flag("master-port", type=click.IntRange(0, 65535), help="Of node 0.")
-@_flag("local-addr", metavar="HOST", default="", help="At which the others reach this node.")
+@_flag(
+    "node-rank",
+    metavar="N",
+    type=click.IntRange(0, _MAX_NODES),
+    help="Node 0 serves the static store.",
+)
+@_flag("master-addr", metavar="HOST", help="Node 0's address.")
+@_flag("master-port", metavar="PORT", type=click.IntRange(0, 65535), help="Node 0's port.")
+@_flag("local-addr", metavar="HOST", default="", help="This node's address, for the others.")
 @_flag("log-dir", type=click.Path(path_type=Path), help="For --redirects, --tee and @record.")
 @_flag("redirects", "-r", metavar="STREAMS", default="0", help="To files: 1, 2, 3, or 0:1,1:3.")
 @_flag("tee", "-t", metavar="STREAMS", default="0", help="To files and to the console.")
@@ -97,13 +122,14 @@ class _Run(click.Command):
 @_flag("role", default="default", hidden=True)
 @_flag("monitor-interval", type=float, hidden=True, expose_value=False)  # exits are seen at once
 @config_option
-@click.argument("script")
-@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+@click.argument("script", shell_complete=complete_files)
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, shell_complete=complete_files)
 def run(script: str, arguments: tuple[str, ...], **flags: Any) -> None:
-    """Run a training script, in the place of torchrun, and restart it when it fails or hangs.
+    """Run a training script, and restart it when it fails or hangs.
 
-    Under Slurm, start it with srun; it needs no flag. It exits with 0 when the script has
-    finished, 75 when it was interrupted and should come back, and otherwise if retrying is futile.
+    It takes the place of torchrun. Under Slurm, start it with srun; it needs no flag. It exits with
+    0 when the script has finished, 75 when it was interrupted and should come back, and otherwise
+    if retrying is futile.
     """
     if flags["module"] and flags["no_python"]:
         raise ResurgeError("--module and --no-python exclude each other; drop one")

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from resurge.cli.main import config_option, json_option
 from resurge.cli.output import print_json, print_table
+from resurge.cli.values import read_with
 from resurge.rehearsal.demo import STEPS, DemoResult, run_demo
 from resurge.rehearsal.drill import Drill
 from resurge.rehearsal.driver import Moment
@@ -58,7 +59,7 @@ def demo(as_json: bool) -> None:
 @click.option(
     "--timeout",
     metavar="DURATION",
-    type=parse_duration,
+    callback=read_with(parse_duration),
     default="3m",
     help="How long each stage may take. Default: 3m.",
 )

@@ -15,7 +15,7 @@ from ckpt.runs.history import History
 from requeue.reports.runbooks import runbook_for_fault, runbook_for_node, runbook_for_run
 from requeue.reports.runs import summarize
 from resurge.cli.main import main
-from resurge.cli.reports import _without_repeated_progress
+from resurge.cli.why import _without_repeated_progress
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Attempt, Event, Kind
