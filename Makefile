@@ -5,7 +5,7 @@ WORKERS ?= 6
 # The tests start Python thousands of times, so it must be allowed to cache bytecode.
 PYTEST = env PYTHONDONTWRITEBYTECODE= $(VENV)/bin/pytest --numprocesses=$(WORKERS) --dist=load --maxschedchunk=1
 
-.PHONY: demo test lint benchmark setup system
+.PHONY: demo test soak lint benchmark setup system
 
 demo: setup
 	$(VENV)/bin/resurge demo
@@ -13,6 +13,13 @@ demo: setup
 test: setup $(VENV)/seaweedfs
 	@sh .ci/install-system-packages --tests
 	$(PYTEST)
+
+# About 40 minutes. `make test` plays eight faults.
+FAULTS ?= 200
+SEED ?= 1
+soak: setup
+	@sh .ci/install-system-packages --tests
+	SOAK_FAULTS=$(FAULTS) SOAK_SEED=$(SEED) $(PYTEST) --numprocesses=0 --capture=no tests/soak
 
 # The tests on Slurm, with another release of it, from the Debian suite that has that one.
 DEBIAN_CACHE ?= .debian_cache
@@ -31,6 +38,7 @@ lint: setup
 
 benchmark: setup
 	$(VENV)/bin/python benchmarks/recovery.py
+	$(VENV)/bin/python benchmarks/goodput.py
 	$(VENV)/bin/python benchmarks/controller.py
 	$(if $(TRACE),$(VENV)/bin/python benchmarks/replay.py $(TRACE))
 	$(VENV)/bin/python benchmarks/report.py

@@ -7,6 +7,7 @@ import click
 
 from resurge.cli.findings import conclude
 from resurge.cli.main import config_option, json_option
+from resurge.cli.values import complete_files, read_with
 from resurge.site.preflight.perform import is_led_by_another, perform
 from resurge.site.preflight.results import Wishes
 from slurm_hooks.core.config import load_config
@@ -36,33 +37,38 @@ def _interval(text: str) -> float | None:
 
 
 @click.command()
-@click.argument("directory", default=".")
+@click.argument("directory", default=".", shell_complete=complete_files)
 @click.option(
-    "--state-size", "state_bytes", type=_size, metavar="SIZE",
-    help="Of one checkpoint of the run, such as 700GB.",
+    "--state-size", "state_bytes", callback=read_with(_size), metavar="SIZE",
+    help="The size of one checkpoint, such as 700GB.",
 )  # fmt: skip
 @click.option(
-    "--every", type=_interval, metavar="DURATION", default="auto",
+    "--every", callback=read_with(_interval), metavar="DURATION", default="auto",
     help="The time between the run's checkpoints. Default: auto.",
 )  # fmt: skip
 @click.option(
-    "--watchdog", type=_seconds, metavar="DURATION", default="60s",
+    "--watchdog", callback=read_with(_seconds), metavar="DURATION", default="60s",
     help="After which the run notices a hang: --hang-timeout of `resurge run`, or else the "
     "timeout of init_process_group. Default: 60s.",
 )  # fmt: skip
-@click.option("--duration", type=_seconds, metavar="DURATION", help="Of the run, such as 30d.")
+@click.option(
+    "--duration", callback=read_with(_seconds), metavar="DURATION",
+    help="How long the run will last, such as 30d.",
+)  # fmt: skip
 @click.option("--no-dcgm", is_flag=True, help="Skip DCGM's diagnosis, which takes minutes.")
 @click.option(
-    "--timeout", type=_seconds, metavar="DURATION", default="2m",
+    "--timeout", callback=read_with(_seconds), metavar="DURATION", default="2m",
     help="How long each check may take on a node. Default: 2m.",
 )  # fmt: skip
 @json_option
 @config_option
 def preflight(no_dcgm: bool, as_json: bool, **flags: Any) -> None:
-    """Try every node of this allocation, or this machine, before a big run.
+    """Try every node of this allocation before a big run.
 
-    DIRECTORY is where the run's checkpoints will go. Exits with 2 if something is faulty, and else
-    with 3 if something could not be checked.
+    Outside Slurm it tries this machine.
+
+    DIRECTORY is where the run's checkpoints will go. It exits with 2 if something is faulty, and
+    else with 3 if something could not be checked.
     """
     if is_led_by_another():
         return

@@ -12,13 +12,14 @@ import click
 from resurge.cli.findings import conclude
 from resurge.cli.main import config_option, json_option
 from resurge.cli.output import print_json
+from resurge.cli.values import read_with
 from resurge.site.install import Change, make_changes, plan_install, read_receipt, receipt_path
 from resurge.site.slurm_conf import FRAGMENT
 from resurge.site.steps import Step, next_steps, notes
 from resurge.site.target import THIS_HOST, UNITS_FOLDER, find_target, present_config
 from resurge.site.undo import obstacles, plan_removal, remove
+from slurm_hooks.core.config import config_path
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.node.likeness import config_path
 from slurm_hooks.slurm.settings import Version, parse_version
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -42,7 +43,7 @@ def _version(text: str) -> Version:
 @click.option(
     "--slurm-version",
     metavar="RELEASE",
-    type=_version,
+    callback=read_with(_version),
     help="Such as 24.11, if not that of this host's Slurm.",
 )
 @json_option
@@ -55,10 +56,11 @@ def install(
     slurm_version: Version | None,
     as_json: bool,
 ) -> None:
-    """Write the config, the hooks, the lines for slurm.conf and systemd's units.
+    """Install the hooks and the daemons on this host, or undo that.
 
-    It shows the changes and asks first, and then says what is left to do. The hooks go beside the
-    config. With --json and no --yes it only shows.
+    It writes the config, the hooks beside it, the lines for slurm.conf and systemd's units. It
+    shows the changes and asks first, and then says what is left to do. With --json and no --yes it
+    only shows.
     """
     root = _absolute(root or THIS_HOST)
     config, receipt = present_config(root), read_receipt(root, config_path())
@@ -92,10 +94,10 @@ def install(
 @json_option
 @config_option
 def doctor(as_json: bool) -> None:
-    """Check the installation, the daemons, and the settings that recovery depends on.
+    """Check the installation, the daemons and Slurm's settings.
 
-    It changes nothing, and prints the line that mends each finding. Exits with 2 if something is
-    faulty, and else with 3 if something could not be checked.
+    It changes nothing, and prints the line that mends each finding. It exits with 2 if something
+    is faulty, and else with 3 if something could not be checked.
     """
     from resurge.site.doctor.checks import examine_site  # which loads redis and the controller
 

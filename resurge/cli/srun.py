@@ -17,8 +17,8 @@ from requeue.controller import stand_in
 )
 @click.argument("arguments", nargs=-1, required=True, type=click.UNPROCESSED)
 def srun(arguments: tuple[str, ...]) -> None:
-    """In a batch script, run a step in a container, and bring the job back if it is interrupted.
+    """Run a step in a container, and bring its job back.
 
-    It takes srun's arguments, and exits with srun's code.
+    It belongs in a batch script, takes srun's arguments, and exits with srun's code.
     """
     sys.exit(stand_in.srun(config_or_defaults(), arguments))

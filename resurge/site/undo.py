@@ -13,9 +13,9 @@ from resurge.site.install import Receipt, receipt_path, require_writable
 from resurge.site.slurm_conf import exclude_command
 from resurge.site.steps import Step
 from resurge.site.target import THIS_HOST, find_slurm_conf, locate
-from slurm_hooks.core.config import Config
+from slurm_hooks.core.config import Config, config_path
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.node.likeness import config_path, local_nodes
+from slurm_hooks.node.likeness import local_nodes
 from slurm_hooks.slurm.case import case_in, with_case
 from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.marks import mark_in, read_extras

@@ -214,12 +214,16 @@ class Config(Section, frozen=True):
     report: ReportConfig = ReportConfig()
 
 
+def config_path() -> Path:
+    return Path(os.path.abspath(os.environ.get("RESURGE_CONFIG") or DEFAULT_PATH))  # noqa: PTH100
+
+
 def load_config(path: str | Path | None = None) -> Config:
     """Read `path`, else $RESURGE_CONFIG, else the default file. With none, only observe.
 
     What the file's `nodes` sets for this host is already in the sections.
     """
-    chosen = Path(path or os.environ.get("RESURGE_CONFIG") or DEFAULT_PATH)
+    chosen = Path(path or config_path())
     try:
         with chosen.open("rb") as file:
             text = file.read(MAX_BYTES + 1)

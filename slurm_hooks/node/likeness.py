@@ -4,11 +4,10 @@ import functools
 import os
 import zlib
 from contextlib import suppress
-from pathlib import Path
 
 import msgspec
 
-from slurm_hooks.core.config import DEFAULT_PATH, Config
+from slurm_hooks.core.config import Config, config_path
 from slurm_hooks.node.requests import agent_listens
 from slurm_hooks.node.state import run_dir
 from slurm_hooks.slurm.client import Slurm, SlurmError
@@ -21,10 +20,6 @@ _MAY_DIFFER = {
     "infiniband": ("ports",),
     "controller": ("ledger",),
 }
-
-
-def config_path() -> Path:
-    return Path(os.path.abspath(os.environ.get("RESURGE_CONFIG") or DEFAULT_PATH))  # noqa: PTH100
 
 
 def local_nodes(config: Config) -> list[str]:

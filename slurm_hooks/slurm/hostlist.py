@@ -7,16 +7,29 @@ from collections.abc import Iterable
 from slurm_hooks.core.hosts import BRACKETS, ITEM
 
 _RANGE = re.compile(r"([0-9]+)(?:-([0-9]+))?(?::([0-9]+))?")
+_NUMBERED = re.compile(r"(.*?)([0-9]{1,9})")
 
 
-def expand(host_list: str) -> list[str]:
+def expand(hosts: str) -> list[str]:
     """Without a call to scontrol, since the controller does this for every failed job."""
     names: list[str] = []
-    for item in ITEM.findall(host_list):
+    for item in ITEM.findall(hosts):
         parts = enumerate(BRACKETS.split(item))
         choices = [numbers(part) if index % 2 else [part] for index, part in parts]
         names += map("".join, itertools.product(*choices))
     return names
+
+
+def host_list(nodes: Iterable[str]) -> str:
+    """The reverse of `expand`."""
+    matches = {node: _NUMBERED.fullmatch(node) for node in nodes}
+    parts = sorted(node for node, match in matches.items() if not match)
+    numbered = sorted((m[1], len(m[2]), int(m[2])) for m in matches.values() if m)
+    for (stem, width), group in itertools.groupby(numbered, lambda item: item[:2]):
+        listed = ranges(number for _, _, number in group)
+        text = ",".join("-".join(n.zfill(width) for n in r.split("-")) for r in listed.split(","))
+        parts.append(stem + text if text.isdecimal() else f"{stem}[{text}]")
+    return ",".join(parts)
 
 
 def ranges(ascending: Iterable[int]) -> str:

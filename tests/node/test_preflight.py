@@ -14,11 +14,10 @@ from resurge.site.preflight.crew import Crew
 from resurge.site.preflight.report import make_report
 from resurge.site.preflight.results import Outcome, Results, Wishes, outcome_of
 from resurge.site.preflight.settings import chosen_interfaces, judge_alert_routing
-from resurge.site.preflight.wording import host_list
 from slurm_hooks.core.config import Config, NotifyConfig
 from slurm_hooks.core.findings import Finding, Verdict
 from slurm_hooks.health.probes import Measurement
-from slurm_hooks.slurm.hostlist import expand
+from slurm_hooks.slurm.hostlist import expand, host_list
 
 INTERFACES = {"lo": ["127.0.0.1/8"], "eth0": ["10.0.0.2/24"], "eth01": ["10.1.0.2/16"]}
 

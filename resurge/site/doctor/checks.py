@@ -11,10 +11,10 @@ from resurge.site.doctor.settings import judge_fragment, judge_grace, judge_sett
 from resurge.site.doctor.verdicts import finding, unchecked
 from resurge.site.install import read_receipt
 from resurge.site.target import THIS_HOST, find_target, present_config, resurge_command
-from slurm_hooks.core.config import Config
+from slurm_hooks.core.config import Config, config_path
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.findings import Finding, Verdict
-from slurm_hooks.node.likeness import config_path, local_nodes
+from slurm_hooks.node.likeness import local_nodes
 from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.model import Node
 from slurm_hooks.slurm.pause import is_paused

@@ -12,18 +12,17 @@ from resurge.site.daemons import as_node, controller_pids, start_command
 from resurge.site.doctor.verdicts import finding, unchecked
 from resurge.site.steps import enable_controller_command
 from resurge.site.target import resurge_command
-from slurm_hooks.core.config import Config
+from slurm_hooks.core.config import Config, config_path
 from slurm_hooks.core.findings import Finding, Verdict
-from slurm_hooks.node.likeness import BROKEN, config_path, own_mark
+from slurm_hooks.node.likeness import BROKEN, own_mark
 from slurm_hooks.node.requests import agent_listens, ask_for_check
 from slurm_hooks.slurm.client import Slurm
-from slurm_hooks.slurm.hostlist import expand
+from slurm_hooks.slurm.hostlist import expand, host_list
 from slurm_hooks.slurm.marks import Mark, mark_in, read_extras
 from slurm_hooks.slurm.model import Node
 
 _SECONDS_FOR_AN_AGENT = 8  # it heeds a request within five
 _SECONDS_FOR_A_PASS = 60
-_NAMES_AT_ONCE = 5000  # in one argument, which the kernel limits
 _ASLEEP = {"down", "future", "not_responding", "powered_down", "powering_down", "powering_up"}
 
 
@@ -39,7 +38,7 @@ def check_agents(
     dead = [name for name in local if not agent_listens(as_node(config, name))]
     if dead:
         advice = start_command("agent", dead if several else [])
-        yield finding(_host_list(slurm, dead), "agent", "does not run", False, advice)
+        yield finding(host_list(dead), "agent", "does not run", False, advice)
 
     extras = _fresh_extras(config, slurm, [name for name in local if name not in dead], own)
     groups = defaultdict(list)
@@ -48,7 +47,7 @@ def check_agents(
             extra = extras.get(node.name, "")
             groups[mark_in(extra) or bool(extra)].append(node.name)
     for mark, names in groups.items():
-        yield from judge_mark(_host_list(slurm, names), mark, own)
+        yield from judge_mark(host_list(names), mark, own)
 
 
 def judge_mark(nodes: str, mark: Mark | bool, own: Mark) -> Iterator[Finding]:
@@ -132,10 +131,3 @@ def _fresh_extras(config: Config, slurm: Slurm, local: list[str], own: Mark) -> 
         for name in behind:
             ask_for_check(as_node(config, name))
         time.sleep(0.5)
-
-
-def _host_list(slurm: Slurm, names: Sequence[str]) -> str:
-    parts = (names[at : at + _NAMES_AT_ONCE] for at in range(0, len(names), _NAMES_AT_ONCE))
-    return ",".join(
-        slurm.run("scontrol", "show", "hostlistsorted", ",".join(part)).strip() for part in parts
-    )

@@ -3,11 +3,10 @@
 import os
 import re
 import sys
-from pathlib import Path
 from typing import NamedTuple
 
 from ckpt.preflight.messages import Share
-from slurm_hooks.core.config import Config
+from slurm_hooks.core.config import Config, config_path
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.hostlist import expand
@@ -63,5 +62,5 @@ def allotted_gpus(details: str) -> dict[str, int]:
 
 def _environment() -> dict[str, str]:
     """Scouts start in /, away from the caller's folder, which `python -m` would import from."""
-    config = os.environ.get("RESURGE_CONFIG")
-    return dict(os.environ) | ({"RESURGE_CONFIG": str(Path(config).absolute())} if config else {})
+    is_named = os.environ.get("RESURGE_CONFIG")
+    return dict(os.environ) | ({"RESURGE_CONFIG": str(config_path())} if is_named else {})

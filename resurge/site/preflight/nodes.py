@@ -12,10 +12,11 @@ from ckpt.preflight.messages import Trial
 from requeue.reports.runbooks import runbook_for_fault
 from resurge.site.preflight import pairs
 from resurge.site.preflight.results import Results
-from resurge.site.preflight.wording import amount, host_list, name_nodes
+from resurge.site.preflight.wording import amount, name_nodes
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.findings import Finding, Verdict
 from slurm_hooks.health.rules import AS_SEEN_BEFORE
+from slurm_hooks.slurm.hostlist import host_list
 
 HEALTHY, WARNING, FAULTY, COULD_NOT_CHECK = Verdict
 _SECOND_LOOK = "Run preflight again, and if it stays so, tell an admin."

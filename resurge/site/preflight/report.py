@@ -10,9 +10,10 @@ from resurge.site.preflight import settings
 from resurge.site.preflight.nodes import FAULTY, HEALTHY, About, judge_nodes, unexplained_pairs
 from resurge.site.preflight.results import Results, Wishes
 from resurge.site.preflight.run import judge_run
-from resurge.site.preflight.wording import host_list, name_nodes
+from resurge.site.preflight.wording import name_nodes
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.findings import Finding
+from slurm_hooks.slurm.hostlist import host_list
 
 
 class Report(NamedTuple):

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from ckpt.preflight.messages import Trial
 from ckpt.store.interval import Interval
+from requeue.reports.wording import duration
 from resurge.site.preflight.nodes import COULD_NOT_CHECK, FAULTY, HEALTHY, WARNING
 from resurge.site.preflight.results import Outcome, Results, Wishes
-from resurge.site.preflight.wording import amount, duration, name_nodes
+from resurge.site.preflight.wording import amount, name_nodes
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.findings import Finding
 
