@@ -52,7 +52,7 @@ def build(callbacks=(), *, name=None, rows=7, **options):
 
 def train(callbacks, on_step=id, **options):
     """Return the weights."""
-    trainer = build([*callbacks, OnStep(on_step)], **options)
+    trainer = build([OnStep(on_step), *callbacks], **options)
     torch.rand(trainer.args.process_index)
     trainer.train(callbacks[0].checkpoint_for(trainer) if callbacks else None)
     return trainer.model.state_dict()
