@@ -42,9 +42,11 @@ def train_through_faults(cluster, ranks, script, callback, options):
     wait_until(lambda: len(list(cluster.work.glob("waiting-*"))) == ranks, "step 2", 300)
     cluster.preempt()
 
-    assert cluster.await_events("resubmitted")["cause"] == "preempted"
     cluster.await_events("restored", 2, timeout=300)
     cluster.finish()
+    # Newer releases of Slurm requeue a job that leaves within its grace time.
+    comebacks = cluster.events("resubmitted", "slurm_requeued")
+    assert [event["cause"] for event in comebacks] == ["preempted"]
     assert [event["figures"]["step"] for event in cluster.events("restored")] == [2, 3]
     assert_identical(*torch.load(cluster.work / "results.pt", mmap=True))
 
