@@ -42,8 +42,8 @@ def _apply(
 ) -> Iterator[tuple[Kind, str]]:
     settings = {
         "QOS": rules.recovery_qos,
-        "ReservationName": rules.spare_reservation,
         "Nice": f"-{rules.priority_boost}" if rules.priority_boost else "",
+        "ReservationName": rules.spare_reservation,  # last, since the job may then start at once
     }
     job_id = int(comeback.figures.get("successor", incident.job.id))
     for name, value in settings.items():

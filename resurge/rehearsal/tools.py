@@ -52,4 +52,6 @@ def _index(hardware: SimulatedHardware, bus_id: str) -> int:
 
 if __name__ == "__main__":
     tool = {tool.__name__: tool for tool in (dcgmi, reset, cap, reboot)}[sys.argv[1]]
-    tool(SimulatedHardware(Path(sys.argv[2], os.environ["SLURMD_NODENAME"])), sys.argv[3:])
+    # The second is all that Slurm 26.05 gives its RebootProgram.
+    node = os.environ.get("SLURMD_NODENAME") or os.environ["SLURM_NODE_NAME"]
+    tool(SimulatedHardware(Path(sys.argv[2], node)), sys.argv[3:])
