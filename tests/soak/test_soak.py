@@ -81,7 +81,7 @@ class Soak:
         return run
 
     def _play_a_burst(self, run):
-        began, kinds = time.time(), []
+        was_at_peace, began, kinds = self._is_at_peace(run), time.time(), []
         for _ in range(min(self.dice.choice([1, 1, 1, 2, 2, 3]), FAULTS - self.tally.total())):
             kind, pause = self._draw(), self.dice.uniform(0, 3)
             is_recovering = bool(HARMFUL.keys() & kinds) and not has_progressed(run, began)
@@ -97,9 +97,14 @@ class Soak:
         self._await_progress(run)
         self.mischief.mend_all()
         self.mischief.forget_the_healed()
-        if not (HARMFUL.keys() & kinds):
+        if was_at_peace and not (HARMFUL.keys() & kinds):
             upsets = run.history.all(Kind.RESTARTED, Kind.INTERRUPTED, Kind.STARTED)
             assert not [event for event in upsets if event.time > began]
+
+    def _is_at_peace(self, run):
+        """A job that has been told to leave still trains and saves for a moment."""
+        job = self.stage.slurm.job(run.history.jobs[-1])
+        return job.running and not job.preempted and self.mischief.sick.isdisjoint(job.hosts)
 
     def _draw(self):
         if not self._deck:
@@ -139,11 +144,11 @@ class Soak:
 
 
 def has_progressed(run, since):
-    """Two saves, since one may have been under way, and both by the workers that run now."""
+    """Three saves by the workers that run now: one may have been under way, and one a farewell."""
     history = run.history
     upset = history.last(Kind.STARTED, Kind.RESTARTED, Kind.INTERRUPTED)
     since = max(since, upset.time if upset else 0)
-    return sum(event.time > since for event in history.all(Kind.SAVED)) >= 2
+    return sum(event.time > since for event in history.all(Kind.SAVED)) >= 3
 
 
 def assert_came_back_once_each_time(run, attempts_seen):
