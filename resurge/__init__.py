@@ -7,9 +7,11 @@ from slurm_hooks.core.errors import ResurgeError
 
 if TYPE_CHECKING:
     from ckpt.training.batches import GlobalBatches
+    from ckpt.training.callbacks.huggingface_callback import (
+        HuggingFaceCallback as HuggingFaceCallback,
+    )
+    from ckpt.training.callbacks.lightning_callback import LightningCallback as LightningCallback
     from ckpt.training.checkpointer import Checkpointer
-    from ckpt.training.huggingface_callback import HuggingFaceCallback as HuggingFaceCallback
-    from ckpt.training.lightning_callback import LightningCallback as LightningCallback
     from ckpt.training.state import PerRank
 
 # Without the callbacks, so that `import *` needs no framework.
@@ -19,8 +21,8 @@ __all__ = ["Checkpointer", "GlobalBatches", "PerRank", "ResurgeError"]
 _MODULES = {
     "Checkpointer": "checkpointer",
     "GlobalBatches": "batches",
-    "HuggingFaceCallback": "huggingface_callback",
-    "LightningCallback": "lightning_callback",
+    "HuggingFaceCallback": "callbacks.huggingface_callback",
+    "LightningCallback": "callbacks.lightning_callback",
     "PerRank": "state",
 }
 _EXTRAS = {"transformers": "huggingface", "lightning": "lightning"}

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
+from slurm_hooks.slurm.hostlist import ranges
+
 STOPPED = "stopped by a signal"
 NO_ANSWER = "gave no stack"
 _TIMES_THE_LONGEST_STEP = 5
@@ -50,8 +52,4 @@ def group_stacks(nodes: Iterable[Mapping[str, list[int]]]) -> list[Group]:
 
 def name_ranks(ranks: list[int]) -> str:
     """Such as "ranks 0-2, 5"."""
-    members = set(ranks)
-    firsts = (rank for rank in ranks if rank - 1 not in members)
-    lasts = (rank for rank in ranks if rank + 1 not in members)
-    spans = (f"{a}" if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(spans)}"
+    return f"rank{'s' * (len(ranks) > 1)} {ranges(ranks).replace(',', ', ')}"

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import sys
 import time
 from collections.abc import Callable
@@ -181,8 +180,8 @@ class Clerk:
     @functools.cached_property
     def _kill_wait(self) -> float:
         with suppress(SlurmError):
-            if seconds := re.match(r"\d+", self.run.slurm.setting("KillWait")):
-                return int(seconds[0])
+            if (seconds := self.run.slurm.settings().number("KillWait")) is not None:
+                return seconds
         return _SLURMS_KILL_WAIT
 
 

@@ -3,7 +3,6 @@
 import importlib.util
 import logging
 import os
-import resource
 import sys
 from typing import NoReturn
 
@@ -19,6 +18,7 @@ from ckpt.runs.current import config_or_defaults
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.log import log
+from slurm_hooks.core.processes import allow_all_descriptors
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import current_attempt
 
@@ -39,7 +39,7 @@ def launch(options: Options, bring_back: BringBack) -> NoReturn:
     if is_warm and not (is_warm := warm.preload()):
         log.warning("importing torch has started the GPU's driver, so workers start cold")
     if count > _WORKERS_WITHIN_USUAL_LIMITS:
-        _allow_all_descriptors()
+        allow_all_descriptors()
     has_own_gpus = sees_only_its_own_gpus(count, place.siblings)
     workers = Workers(options, count, is_warm=is_warm, has_own_gpus=has_own_gpus)
 
@@ -66,14 +66,9 @@ def launch(options: Options, bring_back: BringBack) -> NoReturn:
     os._exit(exit_code)  # a thread may be stuck in a call to a store that is gone
 
 
-def _allow_all_descriptors() -> None:
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
 def _prepare_to_serve() -> None:
     """The workers' parent is forked already, so they inherit none of this."""
-    _allow_all_descriptors()  # a connection for each rank
+    allow_all_descriptors()  # a connection for each rank
     # torch's C++ prints a page of frames for each connection that breaks. We say it in a line.
     sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint's files. No other module uses its private names, or torch's.
+"""torch.distributed.checkpoint's files. No other module uses its private names.
 
 DCP's index gives a file and a byte range for each chunk of a tensor, and its reader hands that
 range to `torch.load`. In torch's older format a tensor is a short frame and then its raw bytes. So

@@ -2,7 +2,6 @@
 
 import os
 import queue
-import re
 import threading
 import time
 from collections.abc import Collection
@@ -104,7 +103,7 @@ class Controller:
             self._books.keep(bookmark, share=False)
 
     def _take_over(self, now: float) -> None:
-        self._min_job_age = float(re.sub(r"\D", "", self._slurm.setting("MinJobAge")) or 0)
+        self._min_job_age = self._slurm.settings().number("MinJobAge") or 0
         bookmark = self._books.bookmark() or Bookmark(now, now, [])
         self._agenda.add(bookmark.open, now)
         self._seen_until, self._drained = bookmark.seen_until, self._books.drained_nodes()

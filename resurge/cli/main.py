@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import signal
 from collections import UserDict
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,20 @@ config_option = click.option(
     help="The config file. Default: $RESURGE_CONFIG, else /etc/resurge/resurge.yaml.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+# For one that hands all its words to a command of Slurm's
+wrapping_command = click.command(
+    context_settings={
+        "ignore_unknown_options": True,
+        "allow_interspersed_args": False,
+        "help_option_names": ["--help"],
+    }
+)
+
+
+def clean_up_on_signals() -> None:
+    """TERM and HUP then unwind the command, as Ctrl-C does."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
 
 
 class _LazyCommands(UserDict[str, Any]):

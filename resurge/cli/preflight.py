@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from resurge.cli.findings import conclude
-from resurge.cli.main import config_option, json_option
+from resurge.cli.main import clean_up_on_signals, config_option, json_option
 from resurge.cli.values import complete_files, read_with
 from resurge.site.preflight.perform import is_led_by_another, perform
 from resurge.site.preflight.results import Wishes
@@ -72,8 +72,7 @@ def preflight(no_dcgm: bool, as_json: bool, **flags: Any) -> None:
     """
     if is_led_by_another():
         return
-    for number in (signal.SIGTERM, signal.SIGHUP):  # so that it cleans up
-        signal.signal(number, signal.default_int_handler)
+    clean_up_on_signals()
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm's notice to save
     report = perform(Wishes(with_dcgm=not no_dcgm, **flags), load_config())
     about = {"exclude": report.exclude} if as_json else {}

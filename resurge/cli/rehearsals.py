@@ -1,6 +1,5 @@
 """`resurge demo` and `resurge drill`."""
 
-import signal
 import sys
 from functools import partial
 
@@ -9,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 from rich.text import Text
 
-from resurge.cli.main import config_option, json_option
+from resurge.cli.main import clean_up_on_signals, config_option, json_option
 from resurge.cli.output import print_json, print_table
 from resurge.cli.values import read_with
 from resurge.rehearsal.demo import STEPS, DemoResult, run_demo
@@ -42,7 +41,7 @@ def demo(as_json: bool) -> None:
     It runs on a private Slurm cluster on this machine, and needs no GPU. It exits with 0 only if
     the final weights are identical to those of an uninterrupted run.
     """
-    _clean_up_on_signals()
+    clean_up_on_signals()
     columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn())
     with Progress(*columns, console=Console(stderr=True)) as progress:
         result = run_demo(_Terminal(progress))
@@ -71,7 +70,7 @@ def drill(node: str, sbatch_options: tuple[str, ...], timeout: float, as_json: b
     It drains NODE under a job of its own, even in observe mode, and returns it afterwards. Run it
     as root or as one of Slurm's admins, from a folder that the nodes and the controller share.
     """
-    _clean_up_on_signals()
+    clean_up_on_signals()
     result = Drill(load_config(), node, timeout, partial(_tell, Console(stderr=True))).play(
         sbatch_options
     )
@@ -82,11 +81,6 @@ def drill(node: str, sbatch_options: tuple[str, ...], timeout: float, as_json: b
             f"\nThe drill has passed: {node} was drained after {result.drain_seconds:.1f} s, "
             f"and its job ran on another node after {result.recovery_seconds:.1f} s."
         )
-
-
-def _clean_up_on_signals() -> None:
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
 
 
 def _tell(console: Console, moment: Moment) -> None:

@@ -20,7 +20,6 @@ from slurm_hooks.slurm.case import case_in, with_case
 from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.marks import mark_in, read_extras
 from slurm_hooks.slurm.pause import is_paused, unpause
-from slurm_hooks.slurm.settings import read_settings
 
 _IN_RUN_DIR = ("state.json", "state.lock", "check-please", "agent-missed", "leave-*", "probe-*")
 _IN_STATE_DIR = ("baseline.json", "events*.jsonl", "last-sent.json", "evidence/*.tar.gz")
@@ -86,7 +85,7 @@ def _nodes(config: Config) -> list[str]:
 
 def _slurm_runs_hooks(config: Config) -> bool:
     with suppress(SlurmError):
-        settings = read_settings(Slurm(config.slurm))
+        settings = Slurm(config.slurm).settings()
         return any(str(hook_path(key, config_path())) in settings.all(key) for key in HOOKS)
     return False
 

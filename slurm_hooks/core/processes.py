@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import resource
 import signal
 import time
 from contextlib import suppress
@@ -29,6 +30,11 @@ def name_process(name: str) -> None:
 def allow_tracing(ancestor: int) -> None:
     """By that process and its descendants, where the kernel would allow only a parent."""
     ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ancestor, 0, 0, 0)
+
+
+def allow_all_descriptors() -> None:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def reap_children() -> bool:

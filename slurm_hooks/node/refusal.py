@@ -45,7 +45,7 @@ def send_elsewhere(slurm: Slurm, job: Job, node: str) -> None:
 
 def _script_has_not_started(slurm: Slurm, job: Job, node: str) -> bool:
     """If so, a requeue does not run it twice, which is what --no-requeue forbids."""
-    return job.batch_host == node or "DeferBatch" in slurm.setting("PrologFlags")
+    return job.batch_host == node or "DeferBatch" in slurm.settings()["PrologFlags"]
 
 
 def _restart(slurm: Slurm, refused: Attempt, lent_requeue: bool) -> None:

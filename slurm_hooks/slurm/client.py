@@ -13,7 +13,7 @@ from slurm_hooks.core.config import SlurmConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import one_line
 from slurm_hooks.slurm.hostlist import numbers, ranges
-from slurm_hooks.slurm.model import Job, Node
+from slurm_hooks.slurm.model import Job, Node, Settings
 from slurm_hooks.slurm.parsing import (
     JOB_COLUMNS,
     NODE_COLUMNS,
@@ -80,7 +80,7 @@ class Slurm:
 
     def past_jobs(self, *, name: str = "", since: float = 0, owner: int | None = None) -> list[Job]:
         """Ended jobs as accounting knows them. Empty on a cluster without accounting."""
-        if "slurmdbd" not in self.setting("AccountingStorageType"):
+        if "slurmdbd" not in self.settings()["AccountingStorageType"]:
             return []
         separator = _new_separator()
         start = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(since))
@@ -104,9 +104,12 @@ class Slurm:
         found = self._table(["sinfo", "--Node", f"--nodes={name}"], NODE_COLUMNS, parse_nodes)
         return find_node(found, name)
 
-    def setting(self, name: str) -> str:
-        match = re.search(rf"^{name}\s+= (.*)$", self.run("scontrol", "show", "config"), re.M)
-        return match[1] if match else ""
+    def settings(self) -> Settings:
+        return Settings(self.run("scontrol", "show", "config"))
+
+    def has_reservation(self, name: str) -> bool:
+        listed = self.run("scontrol", "--oneliner", "show", "reservation")
+        return f"ReservationName={name}" in listed.split()
 
     def update_node(self, name: str, **changes: str) -> None:
         if "Reason" in changes:  # scontrol takes a quotation mark off each end

@@ -1,4 +1,4 @@
-"""Jobs and nodes as Slurm reports them."""
+"""Jobs, nodes and settings as Slurm reports them."""
 
 import os
 import re
@@ -163,6 +163,26 @@ class Node(msgspec.Struct, frozen=True):
     def fault(self) -> str:
         """Without what Slurm adds about a reboot."""
         return self.reason.removeprefix(DRAIN_PREFIX).partition(" : reboot")[0]
+
+
+class Settings(msgspec.Struct, frozen=True):
+    """What `scontrol show config` printed."""
+
+    text: str
+
+    def all(self, key: str) -> list[str]:
+        """From 24.05 on there are several prologs, as Prolog[0] and so on."""
+        values = re.findall(rf"(?m)^{key}(?:\[\d+\])? *= (.*)$", self.text)
+        return [value.strip() for value in values if value.strip() != "(null)"]
+
+    def __getitem__(self, key: str) -> str:
+        return ",".join(self.all(key))
+
+    def flags(self, *keys: str) -> set[str]:
+        return {flag.lower() for key in keys for flag in self[key].split(",") if flag}
+
+    def number(self, key: str) -> int | None:
+        return int(match[0]) if (match := re.match(r"\d+", self[key])) else None
 
 
 def current_attempt() -> Attempt | None:

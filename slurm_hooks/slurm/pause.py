@@ -9,8 +9,7 @@ _NAME = "resurge-paused"
 
 
 def is_paused(slurm: Slurm) -> bool:
-    listed = slurm.run("scontrol", "--oneliner", "show", "reservation")
-    return f"ReservationName={_NAME}" in listed.split()
+    return slurm.has_reservation(_NAME)
 
 
 def pause(slurm: Slurm) -> None:

@@ -4,33 +4,12 @@ import os
 import re
 import socket
 import tempfile
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from slurm_hooks.slurm.client import Slurm, SlurmError
+from slurm_hooks.slurm.model import Settings
 
 Version = tuple[int, int]
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What `scontrol show config` printed."""
-
-    text: str
-
-    def all(self, key: str) -> list[str]:
-        """From 24.05 on there are several prologs, as Prolog[0] and so on."""
-        values = re.findall(rf"(?m)^{key}(?:\[\d+\])? *= (.*)$", self.text)
-        return [value.strip() for value in values if value.strip() != "(null)"]
-
-    def __getitem__(self, key: str) -> str:
-        return ",".join(self.all(key))
-
-    def flags(self, *keys: str) -> set[str]:
-        return {flag.lower() for key in keys for flag in self[key].split(",") if flag}
-
-    def number(self, key: str) -> int | None:
-        return int(match[0]) if (match := re.match(r"\d+", self[key])) else None
 
 
 class Preemptible(NamedTuple):
@@ -38,10 +17,6 @@ class Preemptible(NamedTuple):
     name: str
     mode: str
     grace_time: int
-
-
-def read_settings(slurm: Slurm) -> Settings:
-    return Settings(slurm.run("scontrol", "show", "config"))
 
 
 def parse_version(text: str) -> Version | None:

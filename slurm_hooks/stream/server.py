@@ -41,7 +41,7 @@ class Server:
         except (redis.RedisError, OSError, ValueError, TypeError) as error:  # the last two: the URL
             self.hang_up()
             self._next_try = time.monotonic() + _PAUSE_SECONDS
-            if (trouble := one_line(str(error))) != self.trouble:
+            if (trouble := one_line(str(error)).rstrip(".")) != self.trouble:
                 log.error("going on without Redis: %s; check the config's redis section", trouble)
             self.trouble = trouble
             return None

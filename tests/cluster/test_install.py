@@ -18,7 +18,8 @@ from resurge.site.slurm_conf import read_site_conf
 from resurge.site.target import Target
 from slurm_hooks.core.config import Config, RecoveryConfig, load_config
 from slurm_hooks.slurm.marks import Mark
-from slurm_hooks.slurm.settings import Settings, parse_qos
+from slurm_hooks.slurm.model import Settings
+from slurm_hooks.slurm.settings import parse_qos
 
 SITE = """\
 ClusterName=Big  # Prolog=/commented/out

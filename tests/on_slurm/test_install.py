@@ -67,7 +67,7 @@ def test_install_doctor_and_undo_beside_a_sites_own_hooks(start_cluster):
         start("agent", SLURMD_NODENAME="n4", RESURGE_CONFIG=f"{top}/other.yaml")
         start("controller")
         follow(cluster, done["steps"], "sed", "scontrol")
-        wait_until(lambda: "Serial" in slurm.setting("PrologFlags"), "the new settings")
+        wait_until(lambda: "Serial" in slurm.settings()["PrologFlags"], "the new settings")
         wait_until(lambda: all(read_extras(slurm).values()), "the agents' marks")
         wait_until((folder / "head/ledger.db").exists, "the controller")
         cluster.shell("srun -w n1 true")

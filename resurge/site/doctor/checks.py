@@ -18,7 +18,7 @@ from slurm_hooks.node.likeness import local_nodes
 from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.model import Node
 from slurm_hooks.slurm.pause import is_paused
-from slurm_hooks.slurm.settings import read_preemptibles, read_settings
+from slurm_hooks.slurm.settings import read_preemptibles
 
 
 def examine_site() -> Iterator[Finding]:
@@ -33,7 +33,7 @@ def examine_site() -> Iterator[Finding]:
     yield from _attempt("controller", "daemon", lambda: cluster.check_controller(config))
     slurm = Slurm(config.slurm)
     try:
-        settings, nodes = read_settings(slurm), slurm.nodes().values()
+        settings, nodes = slurm.settings(), slurm.nodes().values()
     except SlurmError as error:
         yield unchecked("Slurm", "settings and nodes", error)
         return
@@ -83,8 +83,7 @@ def _check_names(config: Config, slurm: Slurm, nodes: Collection[Node]) -> Itera
             advice = f"Choose among: {', '.join(sorted(partitions))}"
             yield finding("config", f"controller.{key}", f"no {', '.join(unknown)}", False, advice)
     if name := rules.spare_reservation:
-        listed = slurm.run("scontrol", "--oneliner", "show", "reservation").split()
-        is_there = f"ReservationName={name}" in listed
+        is_there = slurm.has_reservation(name)
         advice = (
             f"scontrol create reservation ReservationName={shlex.quote(name)} NodeCnt=1 "
             "Users=-daemon Flags=FLEX StartTime=now Duration=infinite"

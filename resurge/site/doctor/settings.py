@@ -13,7 +13,8 @@ from slurm_hooks.core.events import EXIT_INTERRUPTED
 from slurm_hooks.core.findings import Finding, Verdict
 from slurm_hooks.node.hooks import SECONDS_ALLOWED
 from slurm_hooks.slurm.hostlist import numbers
-from slurm_hooks.slurm.settings import Preemptible, Settings, parse_version
+from slurm_hooks.slurm.model import Settings
+from slurm_hooks.slurm.settings import Preemptible, parse_version
 
 _SECONDS_TO_SAVE = 30  # the least; a large state needs more
 _SECONDS_TO_REBOOT = 600

@@ -46,7 +46,7 @@ def main(config_path: str) -> list[Finding]:
     config = load_config(config_path)
     slurm = Slurm(config.slurm)
     if "SLURMD_NODENAME" not in os.environ:
-        slurm.run("scontrol", "show", "config")
+        slurm.settings()
         return []
     return list(blind_spots(config, slurm.node(config.node.slurm_name).gpus))
 

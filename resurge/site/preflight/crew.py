@@ -1,7 +1,6 @@
 """The scouts' processes. One that dies or falls silent is given up, and the others go on."""
 
 import os
-import resource
 import selectors
 import subprocess
 import time
@@ -14,6 +13,7 @@ from ckpt.launcher.clock import Clock
 from ckpt.preflight.messages import MARK, Order, Reply
 from resurge.site.preflight.allocation import Post
 from slurm_hooks.core.events import one_line
+from slurm_hooks.core.processes import allow_all_descriptors
 
 _PARTING_SECONDS = 5
 
@@ -55,8 +55,7 @@ class Crew:
         self.lost: dict[str, str] = {}  # with how
 
     def send_out(self, posts: Mapping[str, Post]) -> None:
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        allow_all_descriptors()
         for node, post in posts.items():
             self._scouts[node] = _Scout(post)
 

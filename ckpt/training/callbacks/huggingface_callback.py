@@ -13,9 +13,9 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
-from ckpt.training.huggingface_position import Position
-from ckpt.training.keeper import Keeper
-from ckpt.training.overrides import Overrides
+from ckpt.training.callbacks.huggingface_position import Position
+from ckpt.training.callbacks.keeper import Keeper
+from ckpt.training.callbacks.overrides import Overrides
 from ckpt.training.session import Settings
 from slurm_hooks.core.errors import ResurgeError
 

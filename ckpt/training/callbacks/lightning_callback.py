@@ -14,9 +14,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ckpt.training.keeper import Keeper
-from ckpt.training.lightning_position import Position
-from ckpt.training.overrides import Overrides
+from ckpt.training.callbacks.keeper import Keeper
+from ckpt.training.callbacks.lightning_position import Position
+from ckpt.training.callbacks.overrides import Overrides
 from ckpt.training.session import Settings
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
