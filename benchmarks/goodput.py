@@ -132,7 +132,7 @@ def trial(way: Way, faults: int) -> tuple[float, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--faults", type=int, default=10)
+    parser.add_argument("--faults", type=int, default=8)
     faults = parser.parse_args().faults
     print(f"Time spent on steps that were kept, over {faults} faults, on {os.cpu_count()} cores:")
     for way in WAYS:

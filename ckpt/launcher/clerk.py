@@ -155,6 +155,13 @@ class Clerk:
             elif is_alone and not record_outside():
                 log.warning("unless a controller brings this run back, type %s", by_hand)
 
+    def cancel_step(self) -> None:
+        """Our own. srun waits for ever for a node that is back before Slurm misses it."""
+        if job := self.run.job:
+            with suppress(SlurmError):
+                step = f"{job.handle}.{os.environ['SLURM_STEP_ID']}"
+                self.run.slurm.run("scancel", step)  # with --signal, srun would not hear of it
+
     def _say_what_the_container_lacks(self) -> None:
         node, is_watched = self._config.node, self._config.controller.enabled
         if not (record_outside() or (is_watched and self.history().last(Kind.SUBMITTED))):

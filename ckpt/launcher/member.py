@@ -46,6 +46,7 @@ from ckpt.launcher.workers import Workers
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import EXIT_INTERRUPTED
 from slurm_hooks.node.notices import read_notice
 from slurm_hooks.node.requests import ask_for_check
 from slurm_hooks.slurm.model import current_attempt
@@ -74,6 +75,7 @@ class Member:
         self._workers_store: object = None
         self._chairing: Future[None] | None = None
         self._exit_code: int | None = None
+        self._cancel_step: Callable[[], None] | None = None
         self._gist: object = None
         place, node, own = launch.place, launch.config.node.slurm_name, _random_id()
         venue, self._listener = meeting.address.listen()
@@ -113,6 +115,9 @@ class Member:
         if self._chairing and not self._is_cut_off():
             with suppress(Exception):  # the verdict is in; all that is left is tidying up
                 self._chairing.result(2 * self._launch.options.peer_timeout)
+        if self._cancel_step and self._exit_code == EXIT_INTERRUPTED:
+            self._workers.close()
+            self._cancel_step()
         return self._exit_code
 
     def _obey(self, number: int, order: AnyOrder) -> Reply | None:
@@ -165,6 +170,8 @@ class Member:
         )
         with suppress(Deposed):
             Chair(office, meeting.address_file).preside()
+            if launch.place.step and roster.has_lost_any:
+                self._cancel_step = clerk.cancel_step
 
     def _report(self, **changes: object) -> None:
         node = self._launch.config.node

@@ -54,6 +54,10 @@ class Roster:
             while self.clock() < _ROLL_CALL_SECONDS + BEAT_SECONDS:
                 self.pause()
 
+    @property
+    def has_lost_any(self) -> bool:
+        return any(not s.is_gone and s.id not in self.living for s in self.known.values())
+
     def earlier_orders(self) -> Iterator[AnyOrder]:
         """Those of this job, from the last to the first."""
         for number in range(self.number, 0, -1):

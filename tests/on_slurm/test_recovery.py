@@ -174,3 +174,17 @@ def test_usr1_to_any_one_process_saves_on_all_ranks(cluster):
             cluster.await_events("training", count + 1)
             assert cluster.output().count("Exited with exit code 75") == 2 * count, target
     assert_no_step_lost(cluster.finish())
+
+
+@pytest.mark.long
+def test_a_node_that_is_back_before_slurm_misses_it_holds_no_job_up(cluster):
+    job = cluster.submit_training()
+    cluster.await_events("training")
+    node = cluster.nodes_of(job)[-1]
+    cluster.inject(node, "power-off")
+    cluster.sandbox.power_on(node)
+
+    assert cluster.await_events("resubmitted")["cause"] == "node_failure"
+    assert cluster.slurm.job(job).state == "FAILED"
+    cluster.await_events("training", 2)
+    assert cluster.finish()
