@@ -25,7 +25,7 @@ from resurge.rehearsal.sandbox import Sandbox
 
 WORKER = Path(__file__).with_name("goodput_worker.py")
 FAULT_SECONDS, STEP_SECONDS = 30, 0.2
-# Near Young and Daly's optimum for dcp.save, which takes about 0.1 s here.
+# Near Young and Daly's optimum for dcp.save, which takes about 0.15 s here.
 SAVE_EVERY = 12
 RANKS = 4
 # At this rate of faults, Resurge would rightly conclude that something else is wrong.
