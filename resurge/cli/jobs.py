@@ -15,7 +15,7 @@ from requeue.resubmit import sbatch as submitting
 from requeue.resubmit.cancel import cancel_run
 from requeue.resubmit.lookup import jobs_named, not_found, records_named
 from requeue.resubmit.owner import run_as_owner
-from resurge.cli.main import config_option, json_option, wrapping_command
+from resurge.cli.main import PASS_THROUGH, config_option, json_option
 from resurge.cli.values import complete_files
 from slurm_hooks.core.config import load_config
 from slurm_hooks.core.errors import ResurgeError
@@ -24,7 +24,7 @@ from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import Job
 
 
-@wrapping_command
+@click.command(context_settings=PASS_THROUGH)
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, shell_complete=complete_files)
 def sbatch(arguments: tuple[str, ...]) -> None:
     """Submit a job that comes back after an interruption.

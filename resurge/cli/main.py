@@ -54,14 +54,12 @@ config_option = click.option(
     help="The config file. Default: $RESURGE_CONFIG, else /etc/resurge/resurge.yaml.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-# For one that hands all its words to a command of Slurm's
-wrapping_command = click.command(
-    context_settings={
-        "ignore_unknown_options": True,
-        "allow_interspersed_args": False,
-        "help_option_names": ["--help"],
-    }
-)
+# The context_settings of a command that hands all its words to one of Slurm's
+PASS_THROUGH = {
+    "ignore_unknown_options": True,
+    "allow_interspersed_args": False,
+    "help_option_names": ["--help"],
+}
 
 
 def clean_up_on_signals() -> None:

@@ -6,10 +6,10 @@ import click
 
 from ckpt.runs.current import config_or_defaults
 from requeue.controller import stand_in
-from resurge.cli.main import wrapping_command
+from resurge.cli.main import PASS_THROUGH
 
 
-@wrapping_command
+@click.command(context_settings=PASS_THROUGH)
 @click.argument("arguments", nargs=-1, required=True, type=click.UNPROCESSED)
 def srun(arguments: tuple[str, ...]) -> None:
     """Run a step in a container, and bring its job back.
