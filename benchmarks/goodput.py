@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-import yaml
 
 from resurge.rehearsal.example import ExampleRun
 from resurge.rehearsal.faults import inject, repair
@@ -121,10 +120,7 @@ def trial(way: Way, faults: int) -> tuple[float, int]:
         sandbox = Sandbox(Path(folder, "sandbox"))
         sandbox.up(bare=not way.is_ours)
         try:
-            path = sandbox.folder / "resurge.yaml"
-            config = yaml.safe_load(path.read_text())
-            config |= {name: config[name] | keys for name, keys in NO_LIMITS.items()}
-            path.write_text(yaml.safe_dump(config))
+            sandbox.configure(**NO_LIMITS)
             return share_of_time_kept(ExampleRun(sandbox, Path(folder, "run")), way, faults)
         finally:
             sandbox.down()

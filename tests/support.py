@@ -13,13 +13,11 @@ from pathlib import Path
 import forked
 import psutil
 import pytest
-import yaml
 
 from ckpt.runs.history import History
 from resurge.rehearsal.sandbox import Sandbox
 from resurge.rehearsal.waiting import wait_until
 from slurm_hooks.core.events import Attempt, Event
-from slurm_hooks.node.state import replace_file
 from slurm_hooks.slurm.model import Job
 
 CHECKOUT = Path(__file__).parents[1]
@@ -139,10 +137,7 @@ class Cluster:
         self.shell(f"resurge sandbox inject {self.sandbox.folder} {node} {fault}", as_admin=True)
 
     def configure(self, **sections):
-        path = self.sandbox.folder / "resurge.yaml"
-        config = yaml.safe_load(path.read_text())
-        config |= {name: config.get(name, {}) | keys for name, keys in sections.items()}
-        replace_file(path, yaml.safe_dump(config).encode())
+        self.sandbox.configure(**sections)
 
     def on_node(self, node, command):
         return self.shell(f". {self.sandbox.folder}/{node}/env; {command}", check=False)

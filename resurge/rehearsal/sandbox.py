@@ -6,7 +6,10 @@ import shlex
 import shutil
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+
+import yaml
 
 from resurge.rehearsal.hardware import SimulatedHardware
 from resurge.rehearsal.layout import BIN_FOLDER, NODES, find_program, variables, write_cluster
@@ -14,6 +17,7 @@ from resurge.rehearsal.machine import Machine
 from resurge.rehearsal.waiting import wait_until
 from slurm_hooks.core.config import Config, load_config
 from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.node.state import replace_file
 from slurm_hooks.slurm.client import Slurm, SlurmError
 
 _MARKER = "resurge-sandbox"
@@ -70,6 +74,13 @@ class Sandbox:
         own = {k: v for k, v in os.environ.items() if not re.match("SLURM|SBATCH_|SRUN_", k)}
         path = f"{BIN_FOLDER}:{os.environ.get('PATH', os.defpath)}"
         return own | variables(self._root) | {"PATH": path}
+
+    def configure(self, **sections: Mapping[str, object]) -> None:
+        """Set some keys of the config, which hooks and agents may be reading."""
+        path = self.folder / "resurge.yaml"
+        config = yaml.safe_load(path.read_text())
+        config |= {name: config.get(name, {}) | dict(keys) for name, keys in sections.items()}
+        replace_file(path, yaml.safe_dump(config).encode())
 
     def require_up(self) -> None:
         if not (self._root.is_symlink() and self.machine("head").is_on):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from resurge.site.doctor.verdicts import finding
 from resurge.site.files import HOOKS, hook_path
-from resurge.site.slurm_conf import merged, preemption_signal
+from resurge.site.slurm_conf import preemption_signal
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import EXIT_INTERRUPTED
 from slurm_hooks.core.findings import Finding, Verdict
@@ -48,7 +48,7 @@ def judge_settings(settings: Settings, config: Config) -> Iterator[Finding]:
     def without(key: str, flag: str, why: str) -> Iterator[Finding]:
         if flag in settings.flags(key):
             rest = [other for other in settings[key].split(",") if other.lower() != flag]
-            yield judge(key, False, why, merged("", rest))
+            yield judge(key, False, why, ",".join(rest))
 
     why = "Slurm forgets a job before a late fault of its node can bring it back."
     least = max(config.controller.late_fault_window, 10 * config.controller.poll_interval)
