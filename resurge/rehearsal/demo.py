@@ -18,11 +18,11 @@ from resurge.rehearsal.waiting import wait_until
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Kind
 
-STEPS = 240
-_FAULT_STEP = 50
-_PREEMPTION_STEP = 90
-# The model is so small that it would otherwise finish before Slurm could preempt it.
-_STEP_SECONDS = 0.1
+STEPS = 90
+_FAULT_STEP = 25
+_PREEMPTION_STEP = 35
+# Slurm needs seconds to preempt the job. Slow steps give it those without keeping a core busy.
+_STEP_SECONDS = 0.2
 _PAGE = "resurge-demo.html"
 
 
