@@ -181,6 +181,8 @@ class Checkpointer:
     def close(self) -> None:
         """Save the final state, unless it is as restored, and give USR1 and TERM back.
 
+        On a full disk it waits for room, for up to a quarter of an hour.
+
         While an exception is being handled, as in `finally`, this does not save: the state may be
         half way through a step, and the other ranks gone.
         """
@@ -274,6 +276,10 @@ class Checkpointer:
         if outcome:
             self._tally.note(outcome, self._session.step)
 
+    def _save_and_settle(self) -> None:
+        self._start()
+        self._settle()
+
     def _require_saved(self) -> None:
         self._settle()
         with self._heartbeat.during(Activity.PHASE if self._home.mirror else Activity.SAVING):
@@ -300,7 +306,7 @@ class Checkpointer:
             has_trained = not (self._is_inspecting or self._is_as_restored)
             if has_trained:
                 self._require_ready()
-                self._start()
+                self._session.insist_on(self._save_and_settle, self._leave)
             self._require_saved()
             if has_trained:
                 Failures(self._home.path).forget_before(math.inf)

@@ -1,5 +1,6 @@
 """The part of a save that runs in the background: seal, write and commit, in two meetings."""
 
+import time
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -51,6 +52,12 @@ class Outcome(NamedTuple):
     order: Order
     cost: float = 0  # in seconds of training time, at most
     problem: OSError | Mixed | Diverged | None = None
+    failed_at: float = 0  # by rank 0's clock
+
+    @classmethod
+    def failure(cls, order: Order, problem: OSError | Mixed | Diverged, ranks: Ranks) -> "Outcome":
+        """A meeting."""
+        return cls(order, problem=problem, failed_at=ranks.first(order.topic, time.monotonic))
 
 
 class _Offer(NamedTuple):
@@ -82,7 +89,7 @@ class Committer:
         except (OSError, Mixed, Diverged) as problem:
             self._replicas.is_stale |= isinstance(problem, Diverged)
             self._home.sweep()
-            return Outcome(order, problem=problem)
+            return Outcome.failure(order, problem, self._ranks)
         except NotFinite:
             self._home.sweep()
             raise

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ckpt.diagnosis.errors import is_scripts_own
 from ckpt.runs import identity
 from ckpt.runs.current import config_or_defaults
+from ckpt.store import interval
 from ckpt.store.failures import Failures
 from ckpt.store.interval import Interval
 from ckpt.store.manifest import Manifest
@@ -126,6 +127,20 @@ class Session:
             attempt=current_attempt(),
             **fields,
         )
+
+    def insist_on(self, save: Callable[[], None], leave: Callable[[], None]) -> None:
+        """The final save waits for room on the disk, until the tally gives up or we must leave."""
+        save()
+        while self.tally.awaits_room:
+            retry_at = time.monotonic() + interval.seconds_until_retry(1)
+            self._slot.write("phase", "the wait for room to save")
+            with self.heartbeat.during(Activity.PHASE):
+                while time.monotonic() < retry_at and not self.is_asked_to_leave:
+                    time.sleep(self.ranks.poll_seconds)
+            must_leave = self.ranks.decide("the final save", lambda: self.is_asked_to_leave, any)
+            save()
+            if must_leave and self.tally.awaits_room:
+                leave()
 
     def count_failure(self, error: BaseException) -> None:
         is_ours = isinstance(error, ResurgeError)

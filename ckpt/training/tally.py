@@ -16,11 +16,16 @@ class Tally:
         self._home, self._schedule = home, schedule
         self.has_checkpoint = False
         self._outcomes = self._failures_in_a_row = 0
+        self._retry_at = 0.0  # by rank 0's clock, so that all ranks count alike
         self._unsaved: dict[str | None, Exception] = {}  # by name; None for the run's own saves
 
     @property
     def owes_a_save(self) -> bool:
         return None in self._unsaved
+
+    @property
+    def awaits_room(self) -> bool:
+        return isinstance(self._unsaved.get(None), OSError)
 
     def note(self, outcome: Outcome, step: int) -> None:
         self._outcomes += 1
@@ -34,7 +39,7 @@ class Tally:
             self.has_checkpoint, own_slot().save_cost = True, outcome.cost
         if is_durable:
             self._unsaved.pop(name, None)
-            self._failures_in_a_row = 0
+            self._failures_in_a_row, self._retry_at = 0, 0
 
     def require_saved(self, step: int) -> None:
         if self._unsaved:
@@ -48,17 +53,28 @@ class Tally:
         if not isinstance(problem, OSError):  # the next try will be taken with more care
             self._schedule.failed(0, is_durable=is_durable)
             return
-        self._failures_in_a_row += is_durable
-        if self._failures_in_a_row >= interval.FAILED_SAVES_UNTIL_STOPPING:
-            raise self._cannot_save(f"{self._failures_in_a_row} times in a row", problem)
-        seconds = interval.seconds_until_retry(max(self._failures_in_a_row, 1))
+        is_news, seconds = True, interval.seconds_until_retry(1)
+        if is_durable:
+            is_news = self._count(outcome.failed_at, problem)
+            seconds = self._retry_at - outcome.failed_at
         self._schedule.failed(seconds, is_durable=is_durable)
         outlook = (
             f"{manifest.name} stays as it was until you save it again"
             if manifest.name
             else f"earlier checkpoints are kept, and the next try is within {seconds:.0f} s"
         )
-        self._home.warn(f"could not save {manifest.label}: {problem}; {outlook}")
+        if is_news or manifest.name:
+            self._home.warn(f"could not save {manifest.label}: {problem}; {outlook}")
+
+    def _count(self, failed_at: float, problem: OSError) -> bool:
+        """A save before the next try is due does not count, or frequent ones would use all up."""
+        if failed_at < self._retry_at:
+            return False
+        self._failures_in_a_row += 1
+        if self._failures_in_a_row >= interval.FAILED_SAVES_UNTIL_STOPPING:
+            raise self._cannot_save(f"{self._failures_in_a_row} times in a row", problem)
+        self._retry_at = failed_at + interval.seconds_until_retry(self._failures_in_a_row)
+        return True
 
     def _cannot_save(self, what: str, problem: Exception) -> FinalError:
         return FinalError(

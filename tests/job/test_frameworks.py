@@ -16,6 +16,7 @@ from ranks import on_ranks
 from training import assert_identical, flip_a_byte, names, restored_step
 
 import resurge
+from ckpt.store import interval
 from ckpt.store.survey import survey, verified
 from ckpt.training.slot import Activity, own_slot
 from resurge import ResurgeError
@@ -120,14 +121,22 @@ def check_damage(framework, folder, expected):
 
 
 def check_failing_writes(framework, folder, expected):
-    """The kernel refuses the save of step 2."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    """The kernel refuses the save of step 2, and the final one until its second try."""
+    limits, last = resource.getrlimit(resource.RLIMIT_FSIZE), framework.last_step
 
     def limit(step):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]) if step == 2 else limits)
+        is_full = step in (2, last)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]) if is_full else limits)
 
-    assert_identical(framework.train(folder, limit, every=2), expected)
+    def make_room(_failures):
+        limit(0)
+        return 0
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interval, "seconds_until_retry", make_room)
+        assert_identical(framework.train(folder, limit, every=2), expected)
     assert "step_2" not in names(folder)
+    assert names(folder)[-1] == f"step_{last}"
     assert {verified(entry, id).state for entry in survey(folder)} == {"whole"}
 
 

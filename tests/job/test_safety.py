@@ -3,6 +3,8 @@
 import errno
 import math
 import os
+import signal
+import threading
 from argparse import Namespace
 
 import pytest
@@ -16,16 +18,18 @@ from training import build, flip_a_byte, names, restored_step, train
 
 from ckpt.store import interval
 from ckpt.training import checkpointer as checkpointer_module
+from ckpt.training.slot import Activity, own_slot
 from resurge import Checkpointer, ResurgeError
+from resurge.rehearsal.waiting import wait_until
 
 
 class SimulatedDisk:
     is_full = False
 
-    def __init__(self, patch):
+    def __init__(self, patch, seconds_until_retry=0):
         self._fsync = os.fsync
         patch.setattr(os, "fsync", self.fsync)
-        patch.setattr(interval, "seconds_until_retry", lambda failures: 0)
+        patch.setattr(interval, "seconds_until_retry", lambda failures: seconds_until_retry)
 
     def fsync(self, descriptor):
         if self.is_full:
@@ -71,10 +75,49 @@ def test_saves_that_keep_failing_stop_all_ranks_with_the_reason(folder):
     assert names(folder) == ["step_1"]
 
 
-def test_a_final_save_that_fails_is_an_error(folder, monkeypatch):
+def test_frequent_saves_do_not_use_up_the_time_to_make_room(folder, monkeypatch, caplog):
+    disk = SimulatedDisk(monkeypatch, seconds_until_retry=3600)
+    with Checkpointer(folder, build(), every=1) as checkpointer:
+        checkpointer.restore()
+        disk.is_full = True
+        for _ in range(20):
+            checkpointer.step()
+        with pytest.raises(ResurgeError, match=r"could not save step 20: .*quota"):
+            checkpointer.wait()
+        disk.is_full = False
+    assert caplog.text.count("could not save") == 1
+    assert names(folder) == ["step_20"]
+
+
+def test_a_final_save_that_keeps_failing_is_an_error(folder, monkeypatch):
     SimulatedDisk(monkeypatch).is_full = True
-    with pytest.raises(ResurgeError, match=r"could not save step 3: .*quota"):
+    with pytest.raises(ResurgeError, match=r"could not save 5 times in a row: .*quota"):
         train(folder, 3)
+
+
+def end_on_a_full_disk(folder, way_out):
+    """Rank 1's disk is full. Once it waits for room, it gets that, or is preempted."""
+    disk = SimulatedDisk(pytest.MonkeyPatch(), 3600)
+
+    def end_the_wait():
+        wait_until(lambda: own_slot().activity == Activity.PHASE, "the wait for room")
+        disk.is_full = disk.is_full and way_out != "room"
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+    with Checkpointer(folder, build()) as checkpointer:
+        checkpointer.step()
+        checkpointer.save()
+        checkpointer.wait()
+        checkpointer.step()
+        disk.is_full = dist.get_rank() == 1
+        threading.Thread(target=end_the_wait).start()
+    return 0
+
+
+@pytest.mark.parametrize(("way_out", "code", "step"), [("room", 0, 2), ("preemption", 75, 1)])
+def test_a_final_save_waits_for_room_and_leaves_if_asked_to(folder, way_out, code, step):
+    assert on_ranks(2, end_on_a_full_disk, folder, way_out) == [code, code]
+    assert names(folder)[-1] == f"step_{step}"
 
 
 def test_milestones_escape_rotation(folder):

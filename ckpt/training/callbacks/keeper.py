@@ -99,15 +99,14 @@ class Keeper:
         with self.closing_on_error():
             session.reach(step)
             wish = session.agree()
-            if wish or is_last:
-                self._save()
             if is_last:
+                session.insist_on(self._save, self._leave)
                 session.tally.require_saved(step)
                 Failures(session.home.path).forget_before(math.inf)
+            elif wish:
+                self._save()
         if wish is Wish.LEAVE and not is_last:
-            session.leave()
-            self._release()
-            raise SystemExit(EXIT_INTERRUPTED)
+            self._leave()
 
     def pause(self, phase: str) -> None:
         """No steps are to be expected until `go_on` or `reach`. Each call is progress."""
@@ -150,6 +149,11 @@ class Keeper:
             self._session.ranks.part()
             self._release()
 
+    def _leave(self) -> None:
+        self._session.leave()
+        self._release()
+        raise SystemExit(EXIT_INTERRUPTED)
+
     def _release(self) -> None:
         self.is_open = False
         self._pause.close()
@@ -184,7 +188,7 @@ class Keeper:
             outcome = Outcome(order, time.monotonic() - started)
         except OSError as problem:
             session.home.sweep()
-            outcome = Outcome(order, problem=problem)
+            outcome = Outcome.failure(order, problem, session.ranks)
         session.tally.note(outcome, session.step)
 
     def _write_and_commit(self, order: Order, started: float) -> None:
