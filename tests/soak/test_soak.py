@@ -6,6 +6,7 @@
 import json
 import os
 import random
+import shutil
 import time
 from collections import Counter
 from pathlib import Path
@@ -50,6 +51,8 @@ def test_every_promise_holds_through_random_faults(stage):
         assert_came_back_once_each_time(run, soak.attempts_seen[run.folder])
         assert_every_action_has_a_reason(run)
         assert {path.lstat().st_uid for path in run.folder.rglob("*")} == {PLAIN_USER.pw_uid}
+        assert_no_save_left_litter(run)
+        shutil.rmtree(run.folder / "runs")  # the disk is small, so that it is quick to fill
 
     for run, when, step in soak.mischief.damaged:
         restored = next(event for event in run.history.all(Kind.RESTORED) if event.time > when)
@@ -162,6 +165,12 @@ def assert_every_action_has_a_reason(run):
     story = json.loads(run.command("resurge", "why", run.first_job, "--json"))
     told = {event["reason"] for event in story["events"]} - {""}
     assert {event.reason for event in run.history.all(Kind.RESTARTED, *COMEBACKS)} <= told
+
+
+def assert_no_save_left_litter(run):
+    saves = [path for path in run.folder.glob("runs/sums/step_*") if ".damaged" not in path.name]
+    assert len(saves) <= 3
+    assert all((path / "manifest.json").exists() for path in saves)
 
 
 def strays(stage):
