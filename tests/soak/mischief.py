@@ -45,7 +45,8 @@ class Mischief:
         self.stage, self.dice, self.run = stage, dice, None
         self.sick = set()  # the nodes that may be out of service
         self.damaged = []  # (run, time, step)
-        self.must_not_return = []  # runs
+        self.broken = []  # (node, time)
+        self.buggy, self.cancelled = [], []  # runs
         # What the run cannot go on without, and what it can
         self._mend_first, self._mend_later = [], []
 
@@ -159,11 +160,11 @@ class Mischief:
         return inject(self.stage.sandbox, self.dice.choice(NODES), fault)
 
     def buggy_job(self):
-        return self._side_job("exit 1")
+        return self._side_job(self.buggy, "exit 1")
 
     def cancelled_job(self):
         how = self.dice.choice(["scancel", "resurge cancel"])
-        return self._side_job(f"{how} $SLURM_JOB_ID; sleep 20; exit 75")
+        return self._side_job(self.cancelled, f"{how} $SLURM_JOB_ID; sleep 20; exit 75")
 
     def admins_drain(self):
         """A fault follows, and then a repair. Neither may touch the admin's reason."""
@@ -191,12 +192,12 @@ class Mischief:
             if self._mend_later or not nodes[name].states <= {"idle", "mixed", "allocated"}
         }
 
-    def _side_job(self, script):
+    def _side_job(self, its_kind, script):
         if self._is_disk_full():
             return None
-        side = type(self.run)(self.stage, f"side-{len(self.must_not_return)}")
+        side = type(self.run)(self.stage, f"side-{len(self.buggy + self.cancelled)}")
         side.sbatch(f"--wrap={script}")
-        self.must_not_return.append(side)
+        its_kind.append(side)
         return script
 
     def _break_node(self, fault):
@@ -205,6 +206,7 @@ class Mischief:
         if not (hosts := sorted(set(job.hosts) - self.sick)):
             return None
         self.sick.add(node := self.dice.choice(hosts))
+        self.broken.append((node, time.time()))
         said = inject(self.stage.sandbox, node, fault, self.dice.randrange(2))
         if fault != "power-off":
             self.run.wait(lambda: self.stage.slurm.node(node).drained_by_resurge, "the drain")

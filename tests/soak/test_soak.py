@@ -21,6 +21,7 @@ from support import run as run_program
 from ckpt.runs.history import COMEBACKS
 from resurge.rehearsal.layout import NODES
 from resurge.rehearsal.waiting import wait_until
+from slurm_hooks.core.config import ControllerConfig
 from slurm_hooks.core.events import Kind
 
 FAULTS = int(os.environ.get("SOAK_FAULTS", 8))
@@ -59,8 +60,10 @@ def test_every_promise_holds_through_random_faults(stage):
         assert 0 < restored.figures["step"] < step
     wait_until(lambda: all(job.ended for job in stage.slurm.jobs()), "all jobs to end")
     wait_until(lambda: all(n.states == {"idle"} for n in stage.slurm.nodes().values()), "nodes")
-    for side in soak.mischief.must_not_return:
-        assert not side.history.all(Kind.RESUBMITTED, Kind.REQUEUED)
+    for side in soak.mischief.cancelled:
+        assert not side.history.all(*COMEBACKS)
+    for side in soak.mischief.buggy:
+        assert_only_a_late_fault_brought_it_back(side, soak.mischief.broken)
     wait_until(lambda: not strays(stage), "stray processes to end", 30)
     wait_until(lambda: shared_memory() <= memory_before, "shared memory to go", 30)
     soak.print_summary(runs)
@@ -159,6 +162,14 @@ def assert_came_back_once_each_time(run, attempts_seen):
     assert attempts_seen <= set(history.attempts)
     for kinds in ([Kind.STARTED], COMEBACKS):
         assert max(Counter(e.attempt for e in history.all(*kinds)).values(), default=1) == 1
+
+
+def assert_only_a_late_fault_brought_it_back(run, broken):
+    """A node that fails just after a job's end takes the blame, and here nodes fail often."""
+    window = ControllerConfig().late_fault_window
+    for comeback in run.history.all(*COMEBACKS):
+        excuses = [node for node, when in broken if 0 < comeback.time - when < window]
+        assert any(f": {node} " in comeback.reason for node in excuses), comeback.reason
 
 
 def assert_every_action_has_a_reason(run):
