@@ -133,6 +133,8 @@ class Clerk:
             verdict = verdict._replace(kind=Kind.FAILED, reason=reason, exit_code=1)
         culprit = verdict.culprit if cause in (Cause.GPU_FAULT, Cause.NODE_FAILURE) else None
         figures = (verdict.figures or {}) | ({"suspect": culprit.node} if culprit else {})
+        if os.environ.get("SLURM_TASK_PID") == str(os.getpid()):  # so the step ends with us
+            figures |= {"slurm_step": os.environ.get("SLURM_STEP_ID", "")}
         self.note(verdict.kind, verdict.reason, verdict.cause, **figures)
         if show_traceback and verdict.kind is Kind.FAILED:
             sys.stderr.write(verdict.traceback)

@@ -11,7 +11,7 @@ import msgspec
 from ckpt.runs.history import History
 from ckpt.runs.record import RunRecord
 from requeue.controller.incidents import Incident
-from requeue.controller.policy import Action, Decision, decide, opts_in
+from requeue.controller.policy import Action, Decision, decide, opts_in, overdue_step
 from requeue.resubmit.cancel import cancel_jobs
 from requeue.resubmit.resume import CannotResume, Comeback, resume
 from requeue.resubmit.successor import cancel_strays, is_stray
@@ -45,7 +45,10 @@ def deal_with(slurm: Slurm, rules: ControllerConfig, incident: Incident) -> list
         incident = _with_restart_count(incident)
     job, record = incident.job, RunRecord.of(incident.job)
     if incident.news_since is not None:
-        return _events_of(record, job, incident.news_since) if record else []
+        if not record:
+            return []
+        _end_overdue_step(slurm, record, job)
+        return _events_of(record, job, incident.news_since)
     if record is None and not opts_in(job, rules):
         return []
     if record and is_stray(record, job):
@@ -76,6 +79,16 @@ def _events_of(record: RunRecord, job: Job, since: float = 0) -> list[Event]:
     events = [e for e in record.history().events if e.attempt and e.attempt.job == job.id]
     newest = {event.routine: event for event in events}
     return [e for e in events if e.time >= since and (not e.routine or e is newest[e.routine])]
+
+
+def _end_overdue_step(slurm: Slurm, record: RunRecord, job: Job) -> None:
+    if not (number := overdue_step(job, record.history(), time.time())):
+        return
+    step = f"{job.handle}.{number}"
+    if step in slurm.run("squeue", "--steps", f"--jobs={job.handle}", "-h", "-o%i").split():
+        slurm.run("scancel", step)
+        reason = f"cancelled step {step}, which had not ended with its launcher"
+        record.append(Kind.TROUBLE, job.attempt, reason)
 
 
 def _carry_out(slurm: Slurm, record: RunRecord, incident: Incident, decision: Decision) -> None:

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ckpt.runs.budget import budget_objection
-from ckpt.runs.history import History
+from ckpt.runs.history import VERDICTS, History
 from requeue.controller.incidents import Incident
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import ControllerConfig
@@ -16,6 +16,7 @@ from slurm_hooks.slurm.model import Job
 _CERTAIN_CAUSES = (Cause.GPU_FAULT, Cause.PREEMPTED, Cause.TIME_LIMIT, Cause.CANCELLED)
 # Without a launcher's word, the cause is unknown only for a job that asked to come back.
 _NOT_ITS_DOING = (Cause.GPU_FAULT, Cause.NODE_FAILURE, Cause.TIME_LIMIT, Cause.UNKNOWN)
+_SECONDS_TO_END_A_STEP = 120
 
 
 class Action(Enum):
@@ -79,6 +80,14 @@ def decide(incident: Incident, history: History, rules: ControllerConfig, now: f
     return Decision(
         Action.OTHER_NODES if fault or avoid else Action.SAME_NODES, cause, reason, avoid
     )
+
+
+def overdue_step(job: Job, history: History, now: float) -> str | None:
+    """One that should have ended with its launcher. srun can wait for ever for a node's word."""
+    last = history.last(Kind.STARTED, *VERDICTS, attempt=job.attempt)
+    if last and now > last.time + _SECONDS_TO_END_A_STEP:
+        return str(last.figures.get("slurm_step", "")) or None
+    return None
 
 
 def _nothing(reason: str) -> Decision:

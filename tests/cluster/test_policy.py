@@ -86,6 +86,15 @@ def test_the_nodes_evidence_does_not_revive_a_run_that_a_person_stopped():
     assert decide(make_job(exit_code=130), history, DRAINED).action is Action.STOP
 
 
+def test_a_step_is_overdue_only_well_after_the_last_launchers_verdict():
+    verdict = (Kind.FINISHED, {"figures": {"slurm_step": "0"}})
+    assert policy.overdue_step(make_job(), make_history(verdict), 600) == "0"
+    assert policy.overdue_step(make_job(), make_history(verdict), 60) is None
+    assert policy.overdue_step(make_job(restarts=1), make_history(verdict), 600) is None
+    assert policy.overdue_step(make_job(), make_history(verdict, Kind.STARTED), 600) is None
+    assert policy.overdue_step(make_job(), make_history(INTERRUPTED), 600) is None
+
+
 def test_the_budget_counts_only_comebacks_without_progress():
     def action(*earlier):
         return decide(make_job(), make_history(*earlier, INTERRUPTED), []).action

@@ -1,5 +1,6 @@
 """The controller's decisions on real Slurm, for jobs that need no PyTorch."""
 
+import json
 import os
 
 import pytest
@@ -72,6 +73,21 @@ def test_a_late_fault_brings_a_job_back_on_spare_nodes_ahead_of_others(site):
     successor = cluster.await_state(comeback["figures"]["successor"], "COMPLETED")
     assert successor.hosts == ["n1", "n3", "n4"]
     site.daemons.await_log("controller", "Nice=-1000")
+
+
+def test_a_step_that_outlasts_its_launcher_is_cancelled(site):
+    """As when a node dies between its launcher's goodbye and its word to srun."""
+    cluster = site.cluster
+    site.start_controller(controller={"follow_interval": "1s"})
+    job = cluster.submit(once("srun true; srun sh -c 'touch stuck; sleep 600'; exit 75"))
+    wait_until((cluster.work / "stuck").exists, "the step")
+    verdict = cluster.events("submitted")[0] | {"kind": "interrupted", "cause": "gpu_fault"}
+    verdict |= {"time": verdict["time"] - 600, "figures": {"slurm_step": "1"}}
+    with next(cluster.work.glob(".resurge/*/events.*")).open("a") as events:
+        print(json.dumps(verdict), file=events)
+
+    cluster.await_state(cluster.await_events("resubmitted")["figures"]["successor"], "COMPLETED")
+    assert f"cancelled step {job}.1" in cluster.await_events("trouble")["reason"]
 
 
 def test_slurms_own_requeue_and_a_lost_batch_host(site):

@@ -186,5 +186,6 @@ def test_a_node_that_is_back_before_slurm_misses_it_holds_no_job_up(cluster):
 
     assert cluster.await_events("resubmitted")["cause"] == "node_failure"
     assert cluster.slurm.job(job).state == "FAILED"
+    assert cluster.events("interrupted")[0]["figures"]["slurm_step"] == "0"
     cluster.await_events("training", 2)
     assert cluster.finish()

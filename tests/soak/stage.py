@@ -32,6 +32,7 @@ class Stage(Site):
         self.redis, self.controllers = Redis(self.daemons), {}
         cluster.configure(
             redis=self.redis.config | {"lease": "4s"},
+            controller={"follow_interval": "20s"},
             breaker={"max_drains": _NEVER, "drains_to_hold_a_job": _NEVER},
             recovery={"max_faults": _NEVER},
         )
