@@ -1,5 +1,6 @@
 """Finding the launchers' store, or serving it."""
 
+import errno
 import ipaddress
 import os
 import socket
@@ -82,7 +83,8 @@ def meet(
         store, listener = listening
         address = Address(chosen or store.host, address.is_exclusive)
         server = serve(store, listener.detach())
-        file = _publish(place, store, guess) if place.step and not given else None
+        needs_file = place.step and not given
+        file = _publish(place, store, guess, wish.join_timeout) if needs_file else None
         return Meeting(partial(TorchBoard, store, job), address, store, server, file)
     what = "the first node's address, which it leaves in the folder that the job came from"
     what = f"the first node at {guess} (or give --rdzv-endpoint)" if guess else what
@@ -134,13 +136,18 @@ def _answers(endpoint: Endpoint) -> bool:
     return False
 
 
-def _await(look: Callable[[], T | None], what: str, seconds: float) -> T:
+def _await(
+    look: Callable[[], T | None],
+    what: str,
+    seconds: float,
+    remedy: str = "check that this node reaches it",
+) -> T:
     clock, delays, has_said_so = Clock(), pauses(0.02, 0.5), False
     while not (found := look()):
         if request := signals.latest():
             raise Ended(signalled(request))
         if clock() > seconds:
-            raise ResurgeError(f"waited {seconds:g} s for {what}; check that this node reaches it")
+            raise ResurgeError(f"waited {seconds:g} s for {what}; {remedy}")
         if clock() > _SECONDS_UNTIL_SAYING_SO and not has_said_so:
             log.info("waiting for %s", what)
             has_said_so = True
@@ -148,12 +155,23 @@ def _await(look: Callable[[], T | None], what: str, seconds: float) -> T:
     return found
 
 
-def _publish(place: Place, store: Endpoint, guess: Endpoint | None) -> Path | None:
+def _publish(place: Place, store: Endpoint, guess: Endpoint | None, seconds: float) -> Path | None:
+    can_be_guessed = guess and guess.port == store.port
+
+    def write(path: Path) -> Path | None:
+        try:
+            path.write_text(f"{store.host} {store.port}\n")
+        except OSError as error:
+            if can_be_guessed or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            return None
+        return path
+
     for path in _address_files(place):
         with suppress(OSError):
-            path.write_text(f"{store.host} {store.port}\n")
-            return path
-    if guess and guess.port == store.port:
+            what = f"room on the disk of {path.parent}"
+            return _await(partial(write, path), what, seconds, "make some, and resume")
+    if can_be_guessed:
         return None
     raise ResurgeError(
         f"cannot write to {Path.cwd()}, through which the nodes find each other; "

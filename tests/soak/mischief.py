@@ -235,8 +235,9 @@ class Mischief:
         return self._await(running)
 
     def _await(self, look):
-        if not look():
-            self.mend_what_blocks()
+        if not self.run.has_finished and (found := look()):
+            return found
+        self.mend_what_blocks()
         self.run.wait(lambda: look() or self.run.has_finished, "something to strike", 300)
         return None if self.run.has_finished else look()
 
