@@ -14,7 +14,7 @@ test: setup $(VENV)/seaweedfs
 	@sh .ci/install-system-packages --tests
 	$(PYTEST)
 
-# About 45 minutes. `make test` plays eight faults.
+# 30 to 45 minutes. `make test` plays eight faults.
 FAULTS ?= 200
 SEED ?= 1
 soak: setup

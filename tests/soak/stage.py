@@ -6,6 +6,7 @@ import shutil
 import sys
 from contextlib import suppress
 from pathlib import Path
+from string import digits
 
 import psutil
 from services import Redis, Site, kill
@@ -54,12 +55,12 @@ class Stage(Site):
         kill(self.controllers.pop(name))
 
     def job_processes(self, *names):
-        """With the node of each."""
+        """With the node of each. A worker's name ends in its number, which `names` leave out."""
         found = []
         for node in NODES:
             for process in self.sandbox.machine(node).processes():
                 with suppress(psutil.Error):
-                    if process.name().startswith(names) and process.status() != "zombie":
+                    if process.name().rstrip(digits) in names and process.status() != "zombie":
                         found.append((node, process))
         return found
 
