@@ -1,6 +1,5 @@
 """Finding the launchers' store, or serving it."""
 
-import errno
 import ipaddress
 import os
 import socket
@@ -18,7 +17,7 @@ from ckpt.launcher.clock import Clock, pauses
 from ckpt.launcher.options import Endpoint, Rendezvous
 from ckpt.launcher.place import Place
 from ckpt.launcher.verdict import Ended, signalled
-from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.errors import ResurgeError, is_lack_of_room
 from slurm_hooks.core.log import log
 
 T = TypeVar("T")
@@ -162,7 +161,7 @@ def _publish(place: Place, store: Endpoint, guess: Endpoint | None, seconds: flo
         try:
             path.write_text(f"{store.host} {store.port}\n")
         except OSError as error:
-            if can_be_guessed or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            if can_be_guessed or not is_lack_of_room(error):
                 raise
             return None
         return path

@@ -14,6 +14,7 @@ SHORTEST_SNAPSHOT_SECONDS = 1
 _SNAPSHOT_SHARE = 0.01
 _SAVE_SHARE = 0.005
 FAILED_SAVES_UNTIL_STOPPING = 5
+LOOKS_FOR_ROOM = 85  # at a start, 10 s apart: as long as those saves take
 
 
 @dataclass(frozen=True)

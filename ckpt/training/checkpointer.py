@@ -115,7 +115,7 @@ class Checkpointer:
             return self._restore_named(name)
         if self._session.first_step is not None or self._is_inspecting:
             raise ResurgeError("call restore() once, before the first step() or save()")
-        self._home.claim()
+        self._session.claim(self._leave)
         step = self._restorer.newest(self._config, self._allow_config_change, self._buffers())
         self._session.step = step or 0
         self._tally.has_checkpoint = self._is_as_restored = step is not None
@@ -163,7 +163,7 @@ class Checkpointer:
             checkpoint_directory.check_name(name)
         self._require_company(f"save({name!r})")
         if name and self._is_inspecting:  # the run itself stays where it was
-            self._home.claim()
+            self._session.claim(self._leave)
         else:
             self._require_ready()
         if name is None and self._epochs.in_tail:
@@ -243,7 +243,7 @@ class Checkpointer:
             if self._init_from is not None:
                 raise ResurgeError("call restore() first, which loads init_from= for a new run")
             self._ranks.first("the start of training", self._home.require_empty)
-        self._home.claim()
+        self._session.claim(self._leave)
         self._begin()
 
     def _act(self, wish: Wish) -> None:

@@ -21,9 +21,13 @@ from ckpt.training.ranks import Ranks
 from ckpt.training.restore import check_against_record
 from ckpt.training.slot import own_slot
 from slurm_hooks.core.config import Config
-from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.errors import FinalError, ResurgeError, is_lack_of_room
 from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.core.log import log
+
+
+class NoRoom(FinalError):
+    """The directory's disk is full, or the owner's quota used up."""
 
 
 class Home:
@@ -149,9 +153,10 @@ class Home:
         try:
             self._lease = self._lease or Lease(self.path, holder)
         except OSError as error:
-            raise ResurgeError(
-                f"cannot write in {self.path}: {error.strerror}; make room or get permission"
-            ) from None
+            problem = f"cannot write in {self.path}: {error.strerror}"
+            if is_lack_of_room(error):
+                raise NoRoom(f"{problem}; make room there, and resume") from None
+            raise ResurgeError(f"{problem}; get permission, or choose another directory") from None
         return msgspec.structs.replace(self.writer, token=self._lease.token)
 
     def _find(
@@ -165,9 +170,10 @@ class Home:
         try:  # now, so that a wrong path does not come to light only at the first save
             path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise ResurgeError(
-                f"cannot make {path}: {error.strerror}; choose another directory"
-            ) from None
+            if not is_lack_of_room(error):  # which the claim waits out
+                raise ResurgeError(
+                    f"cannot make {path}: {error.strerror}; choose another directory"
+                ) from None
         if "{run}" in place + (mirror or "") and not run.stable:
             log.info(
                 "this is run %s; set %s=%s to resume it", run.text, identity.VARIABLE, run.text

@@ -19,7 +19,7 @@ from ckpt.training import leaving, slot
 from ckpt.training.agreement import Agreement, Wish
 from ckpt.training.finite import NotFinite
 from ckpt.training.heartbeat import Heartbeat
-from ckpt.training.home import Home, as_text
+from ckpt.training.home import Home, NoRoom, as_text
 from ckpt.training.ranks import Absent, Ranks
 from ckpt.training.schedule import Schedule
 from ckpt.training.slot import Activity
@@ -86,6 +86,18 @@ class Session:
     def is_asked_to_leave(self) -> bool:
         return bool(self._slot.signal or self._slot.leave)
 
+    def claim(self, leave: Callable[[], None]) -> None:
+        """A meeting. On a full disk it waits for room as long as a save would, or must leave."""
+        for look in range(interval.LOOKS_FOR_ROOM):
+            with suppress(NoRoom):
+                self.home.claim()
+                return
+            if not look:
+                self.home.warn(f"waiting for room on the disk of {self.home.path}")
+            if self._await_room():
+                leave()
+        self.home.claim()
+
     def begin(self) -> None:
         """Training goes on from `step`."""
         self.first_step = self.step + 1
@@ -132,12 +144,7 @@ class Session:
         """The final save waits for room on the disk, until the tally gives up or we must leave."""
         save()
         while self.tally.awaits_room:
-            retry_at = time.monotonic() + interval.seconds_until_retry(1)
-            self._slot.write("phase", "the wait for room to save")
-            with self.heartbeat.during(Activity.PHASE):
-                while time.monotonic() < retry_at and not self.is_asked_to_leave:
-                    time.sleep(self.ranks.poll_seconds)
-            must_leave = self.ranks.decide("the final save", lambda: self.is_asked_to_leave, any)
+            must_leave = self._await_room()
             save()
             if must_leave and self.tally.awaits_room:
                 leave()
@@ -153,7 +160,7 @@ class Session:
 
     def leave(self) -> None:
         """A meeting, after the last save. What is left is to close, and to exit with 75."""
-        if not self.tally.owes_a_save:
+        if self.home.writer.token and not self.tally.owes_a_save:
             self._slot.activity = Activity.LEFT
         # Slurm may send TERM again, which must not turn the exit code into 143.
         self._old_handlers = dict.fromkeys(leaving.LEAVE_SIGNALS, signal.SIG_IGN)
@@ -181,3 +188,12 @@ class Session:
         self.home.close(leave_to_launcher=leave_to_launcher)
         for number, handler in self._old_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _await_room(self) -> bool:
+        """A meeting, once it is time for another look. Return whether the job must leave."""
+        retry_at = time.monotonic() + interval.seconds_until_retry(1)
+        self._slot.write("phase", "the wait for room to save")
+        with self.heartbeat.during(Activity.PHASE):
+            while time.monotonic() < retry_at and not self.is_asked_to_leave:
+                time.sleep(self.ranks.poll_seconds)
+        return self.ranks.decide("the wait for room", lambda: self.is_asked_to_leave, any)

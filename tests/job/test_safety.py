@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 from argparse import Namespace
+from pathlib import Path
 
 import pytest
 import torch
@@ -118,6 +119,64 @@ def end_on_a_full_disk(folder, way_out):
 def test_a_final_save_waits_for_room_and_leaves_if_asked_to(folder, way_out, code, step):
     assert on_ranks(2, end_on_a_full_disk, folder, way_out) == [code, code]
     assert names(folder)[-1] == f"step_{step}"
+
+
+def fill_the_disk_for_folders(patch):
+    disk, mkdir = SimulatedDisk(patch), os.mkdir
+
+    def make_folder(path, *mode):
+        if disk.is_full and not Path(path).exists():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        mkdir(path, *mode)
+
+    patch.setattr(os, "mkdir", make_folder)
+    disk.is_full = True
+    return disk
+
+
+def start_on_a_full_disk(folder, way_out):
+    state, patch = build(), pytest.MonkeyPatch()
+    disk = fill_the_disk_for_folders(patch)
+
+    def end_the_wait(_failures):
+        disk.is_full = way_out != "room"
+        if way_out == "preemption" and dist.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGUSR1)
+        return 0
+
+    patch.setattr(interval, "seconds_until_retry", end_the_wait)
+    try:
+        with Checkpointer(folder, state) as checkpointer:
+            checkpointer.restore()
+            checkpointer.step()
+    finally:
+        assert own_slot().activity != Activity.LEFT, "its launcher would report a save"
+    return 0
+
+
+@pytest.mark.parametrize(
+    ("way_out", "before", "code", "saved"),
+    [
+        ("room", 0, 0, ["step_1"]),
+        ("room", 2, 0, ["step_2", "step_3"]),
+        ("preemption", 2, 75, ["step_2"]),
+    ],
+)
+def test_a_start_waits_for_room_and_leaves_if_asked_to(folder, way_out, before, code, saved):
+    if before:
+        train(folder / "run", before)
+    assert on_ranks(2, start_on_a_full_disk, folder / "run", way_out) == [code, code]
+    assert names(folder / "run") == saved
+
+
+def test_a_start_that_never_gets_room_is_an_error(folder, monkeypatch, caplog):
+    train(folder, 2)
+    fill_the_disk_for_folders(monkeypatch)
+    with pytest.raises(ResurgeError, match=r"cannot write in .*No space.*; make room"):
+        train(folder, 3)
+    monkeypatch.undo()
+    assert caplog.text.count("waiting for room on the disk") == 1
+    assert restored_step(folder) == 2
 
 
 def test_milestones_escape_rotation(folder):

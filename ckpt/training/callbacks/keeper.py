@@ -67,7 +67,7 @@ class Keeper:
         self._session = session = Session(self._settings, run=self._job_run)
         self.is_open, home = True, session.home
         with self.closing_on_error(), session.heartbeat.during(Activity.PHASE):
-            home.claim()
+            session.claim(self._leave)
             found = newest_whole(home.writer, None, session.ranks, self._verify)
             step = found[1].step if found else None
             session.ranks.first("the start of training", lambda: home.check_against_record(step))
