@@ -189,3 +189,12 @@ def test_a_node_that_is_back_before_slurm_misses_it_holds_no_job_up(cluster):
     assert cluster.events("interrupted")[0]["figures"]["slurm_step"] == "0"
     cluster.await_events("training", 2)
     assert cluster.finish()
+
+
+@pytest.mark.parametrize("task", [0, 1], ids=["first-node", "second-node"])
+def test_a_launcher_that_dies_before_the_others_know_it_holds_no_job_for_ever(cluster, task):
+    die_once = f'[ $SLURM_PROCID = {task} ] && mkdir died && kill -KILL $$; exec "$@"'
+    launch = "resurge run --rdzv-conf=join_timeout=1 train.py"
+    cluster.submit(f"srun sh -c '{die_once}' - {launch}", "--nodes=2 --ntasks-per-node=1")
+    assert cluster.await_events("resubmitted")["cause"] == ["signal", "rendezvous"][task]
+    assert cluster.drained() == []

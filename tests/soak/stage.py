@@ -21,6 +21,8 @@ STEPS = 300
 # A node of the sandbox fails more often in an hour than a real one in its life.
 _NEVER = 10_000
 _CONTROLLERS = ("first", "second")
+# A launcher that is killed before it has met the others costs this long, by default ten minutes.
+_JOIN = "PET_RDZV_CONF=join_timeout=60"
 
 
 class Stage(Site):
@@ -88,7 +90,7 @@ class UsersRun(ExampleRun):
 
     def command(self, *argv):
         words = ["python" if word == sys.executable else word for word in argv]
-        return self.cluster.shell(f"cd {self.folder} && {shlex.join(words)}").stdout
+        return self.cluster.shell(f"cd {self.folder} && {_JOIN} {shlex.join(words)}").stdout
 
     def train(self, step_seconds, *, plain=False):
         options = [f"--steps={STEPS}", f"--step-seconds={step_seconds}", "--save-every=5", "--cpu"]
