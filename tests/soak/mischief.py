@@ -45,6 +45,7 @@ class Mischief:
         self.stage, self.dice, self.run = stage, dice, None
         self.sick = set()  # the nodes that may be out of service
         self.damaged = []  # (run, time, step)
+        self._spoilt = set()  # their manifests, since a step that is saved again is whole
         self.broken = []  # (node, time)
         self.buggy, self.cancelled = [], []  # runs
         # What the run cannot go on without, and what it can
@@ -109,8 +110,8 @@ class Mischief:
         self.stage.cluster.shell(f"scancel --signal=USR1 {job.id}", check=False)
         self.run.wait(lambda: not self.stage.job_processes("worker-", "resurge"), "it to leave")
         manifests = self.run.folder.glob("runs/sums/step_*[0-9]/manifest.json")
-        steps = sorted(int(path.parent.name.removeprefix("step_")) for path in manifests)
-        steps = [step for step in steps if (self.run, step) not in {d[::2] for d in self.damaged}]
+        whole = [path.parent for path in manifests if path.read_text() not in self._spoilt]
+        steps = sorted(int(folder.name.removeprefix("step_")) for folder in whole)
         if len(steps) < 2 or self.run.has_finished:
             return "(it only left, as there was no checkpoint to spare)"
         files = sorted((self.run.folder / f"runs/sums/step_{steps[-1]}").glob("*.distcp"))
@@ -121,6 +122,7 @@ class Mischief:
             content[self.dice.randrange(len(content))] ^= 1
             victim.write_bytes(content if how == "flipped" else content[: len(content) // 2])
             os.chown(victim, owner, -1)
+        self._spoilt.add(victim.with_name("manifest.json").read_text())
         self.damaged.append((self.run, time.time(), steps[-1]))
         return f"step {steps[-1]}: {victim.name} {how}"
 
