@@ -14,7 +14,6 @@ SHORTEST_SNAPSHOT_SECONDS = 1
 _SNAPSHOT_SHARE = 0.01
 _SAVE_SHARE = 0.005
 FAILED_SAVES_UNTIL_STOPPING = 5
-LOOKS_FOR_ROOM = 85  # at a start, 10 s apart: as long as those saves take
 
 
 @dataclass(frozen=True)
@@ -61,3 +60,9 @@ def seconds_until_snapshot(cost: float) -> float:
 def seconds_until_retry(failed_saves: int) -> float:
     """10 s, 40 s, and so on: a quarter of an hour in all for someone to make room."""
     return 10 * 4.0 ** (failed_saves - 1)
+
+
+# A start on a full disk looks at the shortest of those intervals, for as long as they all take.
+LOOKS_FOR_ROOM = round(
+    sum(map(seconds_until_retry, range(1, FAILED_SAVES_UNTIL_STOPPING))) / seconds_until_retry(1)
+)
