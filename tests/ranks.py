@@ -41,6 +41,7 @@ def on_ranks(size, work, *arguments):
             process.start()
             theirs.close()
             ranks[ours] = rank, process
+    (_, first), *_ = ranks.values()
     try:
         while pending := [pipe for pipe in ranks if pipe not in results]:
             pipe, *_ = wait(pending, timeout=300)
@@ -48,6 +49,9 @@ def on_ranks(size, work, *arguments):
                 results[pipe], error, trace = pickle.loads(pipe.recv_bytes())
             except EOFError:
                 raise Killed(ranks[pipe][0]) from None
+            # Rank 0 serves the store, and others can notice its death before its pipe closes.
+            if isinstance(error, dist.DistNetworkError) and wait([first.sentinel], timeout=60):
+                raise Killed(0) from error
             if error:
                 print(trace)
                 raise error
