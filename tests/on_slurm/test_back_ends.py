@@ -36,10 +36,13 @@ def bare():
     cluster.remove()
 
 
-@pytest.fixture(params=["commands", "pyslurm"])
+needs_pyslurm = pytest.mark.skipif(
+    not importlib.util.find_spec("pyslurm"), reason="pyslurm, which is optional, is not installed"
+)
+
+
+@pytest.fixture(params=["commands", pytest.param("pyslurm", marks=needs_pyslurm)])
 def slurm(request, bare):
-    if request.param == "pyslurm" and not importlib.util.find_spec("pyslurm"):
-        pytest.skip("pyslurm, which is optional, is not installed")
     return Slurm(replace(bare.sandbox.config.slurm, backend=request.param))
 
 
