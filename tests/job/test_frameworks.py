@@ -12,6 +12,7 @@ from typing import NamedTuple
 import pytest
 import ranks
 import torch.distributed as dist
+from full_disk import fill_the_disk_for_folders
 from ranks import on_ranks
 from training import assert_identical, flip_a_byte, names, restored_step
 
@@ -68,6 +69,7 @@ def run_checks(framework, top):
     expected = framework.train()
     check_damage(framework, top / "damage", expected)
     check_failing_writes(framework, top / "full", expected)
+    check_a_start_on_a_full_disk(framework, top / "no room", expected)
     check_a_bug_that_comes_back(framework, top / "bug")
     (check_lightnings_refusals if framework == LIGHTNING else check_trainers_refusals)(top / "no")
 
@@ -138,6 +140,27 @@ def check_failing_writes(framework, folder, expected):
     assert "step_2" not in names(folder)
     assert names(folder)[-1] == f"step_{last}"
     assert {verified(entry, id).state for entry in survey(folder)} == {"whole"}
+
+
+def check_a_start_on_a_full_disk(framework, folder, expected):
+    """The first start is preempted while it waits for room, and the second gets it."""
+
+    def preempt(_failures):
+        os.kill(os.getpid(), signal.SIGUSR1)
+        return 0
+
+    def make_room(_failures):
+        disk.is_full = False
+        return 0
+
+    with pytest.MonkeyPatch.context() as patch:
+        disk = fill_the_disk_for_folders(patch)
+        patch.setattr(interval, "seconds_until_retry", preempt)
+        with pytest.raises(SystemExit, match="75"):
+            framework.train(folder, pytest.fail)
+        patch.setattr(interval, "seconds_until_retry", make_room)
+        assert_identical(framework.train(folder, every="1h"), expected)
+    assert names(folder) == [f"step_{framework.last_step}"]
 
 
 def check_a_bug_that_comes_back(framework, folder):

@@ -1,16 +1,15 @@
 """What must never be committed, and what must never be mistaken for a run's own checkpoint."""
 
-import errno
 import math
 import os
 import signal
 import threading
 from argparse import Namespace
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from full_disk import SimulatedDisk, fill_the_disk_for_folders
 from launching import RESURGE, TRAIN, started
 from ranks import on_ranks
 from support import assert_one_line_error, run
@@ -22,20 +21,6 @@ from ckpt.training import checkpointer as checkpointer_module
 from ckpt.training.slot import Activity, own_slot
 from resurge import Checkpointer, ResurgeError
 from resurge.rehearsal.waiting import wait_until
-
-
-class SimulatedDisk:
-    is_full = False
-
-    def __init__(self, patch, seconds_until_retry=0):
-        self._fsync = os.fsync
-        patch.setattr(os, "fsync", self.fsync)
-        patch.setattr(interval, "seconds_until_retry", lambda failures: seconds_until_retry)
-
-    def fsync(self, descriptor):
-        if self.is_full:
-            raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
-        self._fsync(descriptor)
 
 
 def test_a_full_disk_keeps_training_and_the_old_checkpoint_until_there_is_room(
@@ -119,19 +104,6 @@ def end_on_a_full_disk(folder, way_out):
 def test_a_final_save_waits_for_room_and_leaves_if_asked_to(folder, way_out, code, step):
     assert on_ranks(2, end_on_a_full_disk, folder, way_out) == [code, code]
     assert names(folder)[-1] == f"step_{step}"
-
-
-def fill_the_disk_for_folders(patch):
-    disk, mkdir = SimulatedDisk(patch), os.mkdir
-
-    def make_folder(path, *mode):
-        if disk.is_full and not Path(path).exists():
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        mkdir(path, *mode)
-
-    patch.setattr(os, "mkdir", make_folder)
-    disk.is_full = True
-    return disk
 
 
 def start_on_a_full_disk(folder, way_out):

@@ -1,0 +1,34 @@
+"""A disk that is full, simulated at the system calls."""
+
+import errno
+import os
+from pathlib import Path
+
+from ckpt.store import interval
+
+
+class SimulatedDisk:
+    is_full = False
+
+    def __init__(self, patch, seconds_until_retry=0):
+        self._fsync = os.fsync
+        patch.setattr(os, "fsync", self.fsync)
+        patch.setattr(interval, "seconds_until_retry", lambda failures: seconds_until_retry)
+
+    def fsync(self, descriptor):
+        if self.is_full:
+            raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+        self._fsync(descriptor)
+
+
+def fill_the_disk_for_folders(patch):
+    disk, mkdir = SimulatedDisk(patch), os.mkdir
+
+    def make_folder(path, *mode):
+        if disk.is_full and not Path(path).exists():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        mkdir(path, *mode)
+
+    patch.setattr(os, "mkdir", make_folder)
+    disk.is_full = True
+    return disk
