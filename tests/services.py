@@ -11,6 +11,7 @@ from contextlib import suppress
 import psutil
 import redis
 import yaml
+from processes import named, signal_all
 from support import run, unavailable
 
 from resurge.rehearsal.layout import free_ports
@@ -50,9 +51,7 @@ def kill(process):
     """With all that it has started, as when its host dies."""
     with suppress(psutil.NoSuchProcess):
         process.suspend()
-        for victim in [*process.children(recursive=True), process]:
-            with suppress(psutil.NoSuchProcess):
-                victim.kill()
+        signal_all([*process.children(recursive=True), process], signal.SIGKILL)
     process.wait()
 
 
@@ -99,7 +98,7 @@ class Site:
     def __init__(self, cluster):
         self.cluster, self.daemons = cluster, Daemons(cluster.top)
         head = cluster.sandbox.machine("head").processes()
-        self.slurmctld = next(process for process in head if process.name() == "slurmctld")
+        self.slurmctld = named(head, "slurmctld")[0]
         self._environment = self.slurmctld.environ()
         cluster.configure(controller={"enabled": True, "poll_interval": "300ms"})
 

@@ -5,14 +5,15 @@ import os
 import pwd
 import re
 import shutil
+import signal
 import subprocess
 import sysconfig
 import tempfile
 from pathlib import Path
 
 import forked
-import psutil
 import pytest
+from processes import signal_all, those
 
 from ckpt.runs.history import History
 from resurge.rehearsal.sandbox import Sandbox
@@ -176,8 +177,13 @@ class Cluster:
         log = self.sandbox.folder / "head/controller.log"
         wait_until(lambda: f"job {marker}.0: submitted" in log.read_text(), "the controller")
         head = self.sandbox.machine("head")
-        wait_until(lambda: not any(map(_is_errand, head.processes())), "the errands")
+        wait_until(lambda: not those(head.processes(), _is_errand), "the errands")
         return marker
+
+    def kill_daemon(self, machine, name):
+        """One of Resurge's: the agent, or the controller."""
+        processes = self.sandbox.machine(machine).processes()
+        signal_all(those(processes, lambda p: p.cmdline()[-1:] == [name]), signal.SIGKILL)
 
     def finish(self):
         """Let the training finish, and return the steps in its logs."""
@@ -207,10 +213,7 @@ class Cluster:
 
 
 def _is_errand(process):
-    try:
-        return "requeue.controller.as_owner" in process.cmdline()
-    except psutil.Error:
-        return False
+    return "requeue.controller.as_owner" in process.cmdline()
 
 
 def assert_no_step_lost(steps):

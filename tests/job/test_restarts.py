@@ -20,6 +20,7 @@ from launching import (
     started,
     worker_pid,
 )
+from processes import living, signal_all
 from support import run
 
 
@@ -183,12 +184,11 @@ if __name__ == "__main__":
 def test_loaders_outlive_a_signal_to_every_process(script, method):
     with started(RESURGE, "run", script(LOADING), method, once="ready") as launcher:
         family = psutil.Process(launcher.pid).children(recursive=True)
-        for process in (*reversed(family), launcher):
-            process.send_signal(signal.SIGTERM)
+        signal_all([*reversed(family), launcher], signal.SIGTERM)
         assert launcher.wait(120) == 75
     assert "saved step 1 [signal]" in log()
     assert "Traceback" not in log()
-    assert not any(process.is_running() and process.status() != "zombie" for process in family[1:])
+    assert not living(family[1:])
 
 
 def test_a_request_that_goes_unanswered_is_logged_and_the_snapshot_is_saved(script):

@@ -6,10 +6,11 @@ import os
 import re
 import shutil
 import tarfile
-from pathlib import Path
+from contextlib import suppress
 
 import psutil
 import pytest
+from processes import living
 from support import reference_data
 
 from resurge.rehearsal.waiting import wait_until
@@ -136,10 +137,9 @@ def test_a_script_that_never_returns_is_ended_with_its_children(node):
     script = node.script("hang", f"sleep 600 & echo $! >{node.folder}/pid; wait")
     node.configure(scripts={"quick": [script], "timeout": "2s"})
     assert node.troubles() == {"script hang": ("could_not_check", "warn")}
-    stat = Path(f"/proc/{int((node.folder / 'pid').read_text())}")
-    wait_until(
-        lambda: not stat.exists() or psutil.Process(int(stat.name)).status() == "zombie", "its end"
-    )
+    with suppress(psutil.NoSuchProcess):  # it has ended already
+        child = psutil.Process(int((node.folder / "pid").read_text()))
+        wait_until(lambda: not living([child]), "its end")
 
 
 def report(version, category, name, result):

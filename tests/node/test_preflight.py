@@ -5,6 +5,7 @@ import subprocess
 
 import psutil
 import pytest
+from processes import living
 from support import assert_one_line_error
 
 from ckpt.preflight.messages import Order, Reply, Share, Storage, Surroundings, Trial
@@ -50,7 +51,7 @@ def test_a_preflight_that_is_broken_off_leaves_nothing(node, tmp_path):
         assert list(folder.iterdir())
         preflight.terminate()
     assert not list(folder.iterdir())
-    assert not diagnosis.is_running() or diagnosis.status() == psutil.STATUS_ZOMBIE
+    assert not living([diagnosis])
 
 
 def test_a_scout_that_hangs_or_dies_is_named_and_the_others_go_on(node, tmp_path):

@@ -35,9 +35,7 @@ def test_a_drill_is_timed_and_leaves_no_trace_even_where_resurge_only_observes(c
     assert_one_line_error(cluster.shell("resurge drill n1", check=False), "idle node, such as n2")
     assert_one_line_error(cluster.shell("resurge drill n9", check=False), "no node 'n9'")
 
-    for process in cluster.sandbox.machine("n2").processes():
-        if process.cmdline()[-1:] == ["agent"]:
-            process.kill()
+    cluster.kill_daemon("n2", "agent")
     failed = cluster.shell("resurge drill n2", check=False)
     assert failed.returncode == 1
     assert "no agent runs on n2" in failed.stderr
@@ -45,9 +43,7 @@ def test_a_drill_is_timed_and_leaves_no_trace_even_where_resurge_only_observes(c
 
 
 def test_a_drill_that_is_broken_off_cleans_up_but_leaves_a_real_fault_drained(cluster):
-    for process in cluster.sandbox.machine("head").processes():
-        if process.cmdline()[-1:] == ["controller"]:
-            process.kill()  # so that the drill waits
+    cluster.kill_daemon("head", "controller")  # so that the drill waits
 
     def break_off(node, meanwhile):
         argv, env = ["resurge", "drill", node], cluster.sandbox.environment

@@ -2,10 +2,9 @@
 
 import itertools
 import os
-from contextlib import suppress
 
-import psutil
 import pytest
+from processes import those
 from services import Redis, kill
 from support import PLAIN_USER, needs_root
 
@@ -226,11 +225,7 @@ def test_one_users_hung_files_delay_no_one_else(start_site, wheel_bin):
     cluster.await_state(job, "FAILED")
     controller = site.start_controller()
 
-    def errands():
-        with suppress(psutil.NoSuchProcess):
-            return [child for child in controller.children() if child.uids().real]
-
-    (hung,) = wait_until(errands, "the errand")
+    (hung,) = wait_until(lambda: those(controller.children(), lambda p: p.uids().real), "an errand")
     once = "--wrap '[ -e once ] || { touch once; exit 75; }'"
     cluster.shell(f"cd ..; resurge sbatch {once}", as_admin=True)
     site.daemons.await_log("controller", f"job {job + 1}.0: resubmitted")

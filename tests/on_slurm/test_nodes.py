@@ -1,9 +1,7 @@
 """The hooks and the agent under real Slurm, over simulated GPUs."""
 
 import fcntl
-from contextlib import suppress
 
-import psutil
 import pytest
 
 from resurge.rehearsal.waiting import wait_until
@@ -12,10 +10,7 @@ from resurge.rehearsal.waiting import wait_until
 def stop_agents(cluster):
     """So that what follows is the hooks' doing."""
     for node in ("n1", "n2", "n3", "n4"):
-        for process in cluster.sandbox.machine(node).processes():
-            with suppress(psutil.NoSuchProcess):
-                if process.cmdline()[-1:] == ["agent"]:
-                    process.kill()
+        cluster.kill_daemon(node, "agent")
 
 
 def run_hook(cluster, name, node):

@@ -4,6 +4,7 @@ import signal
 
 import psutil
 import pytest
+from processes import named
 from support import assert_no_step_lost, printed_steps
 
 from resurge.rehearsal.waiting import wait_until
@@ -158,7 +159,7 @@ def process_of(cluster, target):
     worker = psutil.Process(int((cluster.work / "pid-1").read_text()))
     (job,) = [job for job in cluster.slurm.jobs() if job.running]
     on_batch_host = cluster.sandbox.machine(job.batch_host).processes()
-    srun = next(process for process in on_batch_host if process.name() == "srun")
+    srun = named(on_batch_host, "srun")[0]
     launcher = worker.parent().parent()
     return {"worker": worker, "launcher": launcher, "srun": srun, "shell": srun.parent()}[target]
 

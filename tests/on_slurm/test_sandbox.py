@@ -1,7 +1,9 @@
 import json
+from contextlib import suppress
 
 import psutil
 import pytest
+from processes import named
 from support import assert_one_line_error, needs_root, run
 
 from resurge.rehearsal.sandbox import Sandbox
@@ -45,9 +47,11 @@ def test_two_run_at_once_and_down_leaves_no_process(start_cluster):
 
 
 def test_its_daemons_listen_on_loopback_only(cluster):
-    daemons = [p for p in processes(cluster.sandbox) if p.name() in ("slurmd", "slurmctld")]
-    listening = [c.laddr.ip for p in daemons for c in p.net_connections() if c.status == "LISTEN"]
-    assert listening == ["127.0.0.1"] * 5
+    listening = set()  # slurmd's forks share its socket for a moment
+    for daemon in named(processes(cluster.sandbox), "slurmd", "slurmctld"):
+        with suppress(psutil.NoSuchProcess):
+            listening |= {c.laddr for c in daemon.net_connections() if c.status == "LISTEN"}
+    assert [address.ip for address in listening] == ["127.0.0.1"] * 5
 
 
 @needs_root

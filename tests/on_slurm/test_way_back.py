@@ -4,6 +4,7 @@ import json
 import tarfile
 
 import pytest
+from processes import named
 from support import assert_one_line_error
 
 from resurge.rehearsal import faults
@@ -167,7 +168,7 @@ def test_an_admins_resume_ends_a_long_diagnosis_and_accepts_what_it_can(cluster)
     must_leave(cluster, "n2", None)
     cluster.shell("scontrol update NodeName=n[1-2] State=RESUME")
     await_word(cluster, "n1", "resumed by an admin")
-    assert not any(p.name() == "sleep" for p in cluster.sandbox.machine("n1").processes())
+    assert not named(cluster.sandbox.machine("n1").processes(), "sleep")
 
     job = cluster.submit("true", "--nodes=4", sbatch="sbatch")
     assert cluster.await_state(job, "COMPLETED").restarts == 0

@@ -4,11 +4,10 @@ import os
 import shlex
 import shutil
 import sys
-from contextlib import suppress
 from pathlib import Path
 from string import digits
 
-import psutil
+from processes import those
 from services import Redis, Site, kill
 from support import run
 
@@ -39,10 +38,7 @@ class Stage(Site):
             breaker={"max_drains": _NEVER, "drains_to_hold_a_job": _NEVER},
             recovery={"max_faults": _NEVER},
         )
-        for process in self.sandbox.machine("head").processes():
-            with suppress(psutil.Error):
-                if process.cmdline()[-1:] == ["controller"]:
-                    process.kill()
+        cluster.kill_daemon("head", "controller")
         for node in NODES:  # an agent looks for Redis when it starts
             self.sandbox.machine(node).restart()
         self.start_controllers()
@@ -58,13 +54,12 @@ class Stage(Site):
 
     def job_processes(self, *names):
         """With the node of each. A worker's name ends in its number, which `names` leave out."""
-        found = []
-        for node in NODES:
-            for process in self.sandbox.machine(node).processes():
-                with suppress(psutil.Error):
-                    if process.name().rstrip(digits) in names and process.status() != "zombie":
-                        found.append((node, process))
-        return found
+
+        def is_wanted(process):
+            return process.name().rstrip(digits) in names
+
+        on = self.sandbox.machine
+        return [(node, p) for node in NODES for p in those(on(node).processes(), is_wanted)]
 
     def keep_logs(self, folder):
         for path in self.cluster.top.rglob("*"):
