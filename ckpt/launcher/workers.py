@@ -31,7 +31,7 @@ from ckpt.training.slot import BUFFERS_PER_WORKER, Activity, Slot
 from slurm_hooks.core.errors import FinalError, ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
 from slurm_hooks.core.log import log
-from slurm_hooks.core.processes import allow_tracing
+from slurm_hooks.core.processes import allow_tracing, memory_file
 
 # After an exception a worker can hang in its exit handlers, or wait for a thread for ever.
 _CLEAN_UP_SECONDS = 5
@@ -42,8 +42,8 @@ class Workers:
     def __init__(self, options: Options, count: int, *, is_warm: bool, has_own_gpus: bool) -> None:
         """Make it before any thread."""
         self._options, self._is_warm, self._has_own_gpus = options, is_warm, has_own_gpus
-        self._slot_files = [os.memfd_create("resurge-slot") for _ in range(count)]
-        self._dump_files = [os.memfd_create("resurge-stack") for _ in range(count)]
+        self._slot_files = [memory_file("resurge-slot") for _ in range(count)]
+        self._dump_files = [memory_file("resurge-stack") for _ in range(count)]
         for descriptor in self._slot_files:
             os.ftruncate(descriptor, ctypes.sizeof(Slot))
         self.slots = list(map(slots.map_slot, self._slot_files))

@@ -13,6 +13,7 @@ import msgspec
 
 from ckpt.store.manifest import Manifest
 from ckpt.store.writer import Writer
+from slurm_hooks.core.processes import memory_file
 
 # What O_DIRECT asks of addresses and sizes. A buffer's first page says where its seal is.
 PAGE = 4096
@@ -49,7 +50,7 @@ def all_alike(proofs: Iterable[Proof]) -> bool:
 
 class Buffer:
     def __init__(self, descriptor: int | None = None) -> None:
-        self.descriptor = os.memfd_create("resurge-snapshot") if descriptor is None else descriptor
+        self.descriptor = memory_file("resurge-snapshot") if descriptor is None else descriptor
 
     def allocate(self, size: int) -> mmap.mmap:
         """Reserve the pages now: one that is missing later would be a SIGBUS, not an error."""

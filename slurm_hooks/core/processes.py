@@ -1,4 +1,4 @@
-"""Keeping hold of child processes, so that none outlives whoever started it."""
+"""Keeping hold of child processes, and the files that are shared with them."""
 
 import ctypes
 import os
@@ -7,10 +7,19 @@ import signal
 import time
 from contextlib import suppress
 
+_MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_PTRACER = 0x59616D61
+
+
+def memory_file(name: str) -> int:
+    """Open an anonymous file in memory. conda-forge's Python has no `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def die_with_parent() -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import one_line
 from slurm_hooks.core.findings import Action, Finding, Verdict, verdict_of
+from slurm_hooks.core.processes import memory_file
 
 _USUAL_FOLDERS = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _MAX_OUTPUT = 4 << 20
@@ -29,7 +30,7 @@ def run_program(command: str, node: str) -> Outcome:
     """With the same environment under a hook, which has none, as under the agent."""
     kept = {name: os.environ[name] for name in ("SLURM_CONF",) if name in os.environ}
     # A file, since a child that it leaves behind would keep a pipe open.
-    with os.fdopen(os.memfd_create("output"), "rb") as output:
+    with os.fdopen(memory_file("output"), "rb") as output:
         try:
             exit_code = subprocess.call(
                 shlex.split(command),

@@ -1,6 +1,5 @@
 """Telling a hang from a long wait, and a slow rank from those that wait for it."""
 
-import os
 import re
 import time
 from pathlib import Path
@@ -22,6 +21,7 @@ from ckpt.launcher.options import Options
 from ckpt.launcher.watch import HangWatch
 from ckpt.training.slot import Activity
 from ckpt.training.waits import own_waits
+from slurm_hooks.core.processes import memory_file
 
 TRAINING = {"activity": Activity.TRAINING, "steps": 9}
 
@@ -85,7 +85,7 @@ threading.Timer(600, id).start()
 stuck()""")
     if tool == "faulthandler":
         monkeypatch.setattr(stacks.shutil, "which", lambda *_, **__: None)
-    dump = os.memfd_create("dump")
+    dump = memory_file("dump")
     with started("python", name, str(dump), once="ready", pass_fds=[dump]) as process:
         stack = stacks.stack_of(process.pid, dump, can_answer=tool == "faulthandler")
     assert stack == "stuck (script.py:6)\n<module> (script.py:8)"

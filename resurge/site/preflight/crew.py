@@ -13,14 +13,14 @@ from ckpt.launcher.clock import Clock
 from ckpt.preflight.messages import MARK, Order, Reply
 from resurge.site.preflight.allocation import Post
 from slurm_hooks.core.events import one_line
-from slurm_hooks.core.processes import allow_all_descriptors
+from slurm_hooks.core.processes import allow_all_descriptors, memory_file
 
 _PARTING_SECONDS = 5
 
 
 class _Scout:
     def __init__(self, post: Post) -> None:
-        self._complaints, self._heard = os.memfd_create("stderr"), b""
+        self._complaints, self._heard = memory_file("stderr"), b""
         self.process = subprocess.Popen(
             post.argv,
             env=post.environment,
