@@ -25,13 +25,14 @@ _MODULES = {
     "LightningCallback": "callbacks.lightning_callback",
     "PerRank": "state",
 }
-_EXTRAS = {"transformers": "huggingface", "lightning": "lightning"}
+_EXTRAS = {"torch": "torch", "transformers": "huggingface", "lightning": "lightning"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'resurge' has no attribute {name!r}")
     try:
+        importlib.import_module("ckpt.training.torch_internals")  # refuses an unsuitable torch
         return getattr(importlib.import_module(f"ckpt.training.{_MODULES[name]}"), name)
     except ModuleNotFoundError as error:
         if extra := _EXTRAS.get(str(error.name).partition(".")[0]):

@@ -10,6 +10,8 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+from ckpt.launcher.board import serve
+
 _FORKS = multiprocessing.get_context("forkserver")
 # Only installed modules: the server does not get our sys.path.
 _FORKS.set_forkserver_preload(
@@ -68,8 +70,10 @@ def _rank(env, listener, pipe, work, arguments):
     torch.set_num_threads(1)
     multiprocessing.set_start_method("fork", force=True)  # for DataLoaders
     rank, size, port = int(env["RANK"]), int(env["WORLD_SIZE"]), listener.getsockname()[1]
-    serving = {"is_master": True, "master_listen_fd": listener.detach()} if rank == 0 else {}
-    store = dist.TCPStore("127.0.0.1", port, wait_for_workers=False, **serving)
+    if rank == 0:
+        store = serve(("127.0.0.1", port), listener.detach())
+    else:
+        store = dist.TCPStore("127.0.0.1", port, wait_for_workers=False)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     try:
         outcome = work(*arguments), None, ""

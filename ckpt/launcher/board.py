@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 from ckpt.launcher.options import Endpoint
+from ckpt.training.torch_internals import RELEASE
 
 # A dead store is noticed by its silence, elsewhere. This only has to fit into poll()'s argument.
 _FOR_EVER = timedelta(days=20)
@@ -41,7 +42,11 @@ Connect = Callable[[], Board]
 def serve(endpoint: Endpoint, listener: int) -> dist.Store:
     """A store on a listening socket, for as long as the result is kept."""
     return dist.TCPStore(
-        *endpoint, is_master=True, master_listen_fd=listener, wait_for_workers=False
+        *endpoint,
+        is_master=True,
+        master_listen_fd=listener,
+        wait_for_workers=False,
+        use_libuv=RELEASE >= (2, 8),  # before that, only the older server takes a socket
     )
 
 

@@ -43,12 +43,14 @@ def launch(options: Options, bring_back: BringBack) -> NoReturn:
     has_own_gpus = sees_only_its_own_gpus(count, place.siblings)
     workers = Workers(options, count, is_warm=is_warm, has_own_gpus=has_own_gpus)
 
-    from ckpt.launcher.member import Launch, Member
-    from ckpt.launcher.rendezvous import meet
-
     _prepare_to_serve()
     config = config_or_defaults()
     try:
+        # After the fork, so that cold workers have not imported torch
+        importlib.import_module("ckpt.training.torch_internals")
+        from ckpt.launcher.member import Launch, Member
+        from ckpt.launcher.rendezvous import meet
+
         is_in_container = record_outside() or not has_commands(Slurm(config.slurm))
         guess = guess_store(place) if is_in_container else None
         meeting = meet(options.rendezvous, place, config.node.address, guess)

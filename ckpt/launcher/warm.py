@@ -7,14 +7,14 @@ import io
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from slurm_hooks.core.log import log
 
 # An optimizer's first step imports dynamo, which takes as long as torch itself.
-_MODULES = ("torch", "torch._dynamo", "ckpt.training.checkpointer")
+_MODULES = ("ckpt.training.torch_internals", "torch._dynamo", "ckpt.training.checkpointer")
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _THREADS = ("MKL_NUM_THREADS", "OMP_NUM_THREADS")  # in torch's order of precedence
 _READ_AT_IMPORT = re.compile(
@@ -38,7 +38,8 @@ def preload() -> bool:
     return devices.isdisjoint({"nvidia-uvm", "kfd"})
 
 
-def make_fresh() -> None:
+def make_fresh(start_cold: Callable[[], NoReturn]) -> None:
+    """`start_cold` replaces this process, if the script turns out to need an import of its own."""
     import numpy
     import torch
 
@@ -50,32 +51,43 @@ def make_fresh() -> None:
         new = io.TextIOWrapper(raw, old.encoding, old.errors, write_through=True)
         setattr(sys, name, new)
         setattr(sys, f"__{name}__", new)
-    _await_import_of_torch(dict(os.environ))
+    _await_import_of_torch(start_cold)
 
 
-def _await_import_of_torch(before: Mapping[str, str]) -> None:
+def _await_import_of_torch(start_cold: Callable[[], NoReturn]) -> None:
     """A script may set variables before it imports torch, in the belief that torch reads them."""
-    real_import = builtins.__import__
+    real_import, before, folder, pid = (
+        builtins.__import__,
+        dict(os.environ),
+        Path.cwd(),
+        os.getpid(),
+    )
 
     def watchful_import(name: str, *arguments: Any, **options: Any) -> Any:
         if name.partition(".")[0] == "torch" and builtins.__import__ is watchful_import:
             builtins.__import__ = real_import
-            _apply({k: v for k, v in os.environ.items() if before.get(k) != v})
+            changed = {key: value for key, value in os.environ.items() if before.get(key) != value}
+            late = [key for key in changed if _READ_AT_IMPORT.match(key) and key not in _THREADS]
+            if late and os.getpid() == pid:
+                if before["RANK"] == "0":
+                    log.info(
+                        "the script sets %s, which torch reads when it is imported, so the workers "
+                        "start again, cold; export it in the shell to keep their warm start",
+                        ", ".join(late),
+                    )
+                os.chdir(folder)
+                os.environ.clear()
+                os.environ.update(before)
+                start_cold()
+            _apply_threads(changed)
         return real_import(name, *arguments, **options)
 
     builtins.__import__ = watchful_import
 
 
-def _apply(changed: Mapping[str, str]) -> None:
+def _apply_threads(changed: Mapping[str, str]) -> None:
     import torch
 
     threads = next((os.environ[name] for name in _THREADS if name in os.environ), "")
     if not changed.keys().isdisjoint(_THREADS) and threads.isdecimal() and int(threads):
         torch.set_num_threads(int(threads))
-    late = [name for name in changed if _READ_AT_IMPORT.match(name) and name not in _THREADS]
-    if late and os.environ["RANK"] == "0":
-        log.warning(
-            "torch was imported before the script set %s; export that in the shell, "
-            "or use --no-warm-start",
-            ", ".join(late),
-        )

@@ -11,6 +11,7 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -61,7 +62,9 @@ class Workers:
             return
         options = self._options
         for index, slot in enumerate(self.slots):
+            needs_cold_start = slot.needs_cold_start
             ctypes.memset(ctypes.addressof(slot), 0, ctypes.sizeof(slot))
+            slot.needs_cold_start = needs_cold_start
             slot.restarts, slot.saved_step, slot.on_hold = start.restarts, -1, True
             local_rank = seat.first_local_rank + index
             folder = self._folder / f"attempt_{start.restarts}" / str(local_rank)
@@ -136,9 +139,15 @@ class Workers:
         os.environ[slots.DESCRIPTOR_VARIABLE] = str(self._slot_files[index])
         os.environ[slots.BUFFERS_VARIABLE] = " ".join(map(str, buffers))
         allow_tracing(self._launcher)
-        if self._is_warm:
-            warm.make_fresh()
+        if self._is_warm and not self.slots[index].needs_cold_start:
+            warm.make_fresh(partial(self._start_cold, index, buffers))
             worker_main.run(kind, self._dump_files[index], command)
+        self._start_cold(index, buffers)
+
+    def _start_cold(self, index: int, buffers: list[int]) -> NoReturn:
+        kind, command = self._options.kind, self._options.command
+        self.slots[index].needs_cold_start = True
+        signal.pthread_sigmask(signal.SIG_BLOCK, LEAVE_SIGNALS)  # until it has its handlers
         for descriptor in (self._slot_files[index], self._dump_files[index], *buffers):
             os.set_inheritable(descriptor, True)
         if kind == "program":

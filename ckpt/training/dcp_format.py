@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint's files. No other module uses its private names.
+"""torch.distributed.checkpoint's files.
 
 DCP's index gives a file and a byte range for each chunk of a tensor, and its reader hands that
 range to `torch.load`. In torch's older format a tensor is a short frame and then its raw bytes. So
@@ -11,7 +11,6 @@ import math
 import pickle
 import struct
 import sys
-import warnings
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -19,16 +18,21 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
 from torch.distributed.tensor import DTensor
 from torch.serialization import MAGIC_NUMBER, PROTOCOL_VERSION
 
 from ckpt.store.manifest import Damaged
+from ckpt.training.torch_internals import (
+    StorageInfo,
+    chunks_of,
+    foreach_copy,
+    foreach_norm,
+    rebuild_tensor,
+    version_of,
+)
 from ckpt.training.tree import Route, ValuePickler, key_of
 from slurm_hooks.core.errors import ResurgeError
-
-warnings.filterwarnings("ignore", message="torch.distributed is disabled.*single process")
 
 VALUES_FILE = "__0_values.distcp"
 _SYSTEM = {
@@ -66,25 +70,25 @@ class ValueRange(NamedTuple):
 
 def shard_offsets(tensor: torch.Tensor) -> Shape:
     if isinstance(tensor, DTensor):
-        return tuple(tensor.__create_chunk_list__()[0].offsets)
+        return tuple(chunks_of(tensor)[0].offsets)
     return (0,) * tensor.dim()
 
 
 def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
     """Most changes in place raise these counts. Fused kernels and writes to `.data` do not."""
-    return [tensor._version for tensor in tensors]
+    return list(map(version_of, tensors))
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """In one call, which does not fight the training for the GIL."""
     if targets:
         with torch.inference_mode():
-            torch._foreach_copy_(targets, sources, non_blocking=True)
+            foreach_copy(targets, sources, non_blocking=True)
 
 
 def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     with torch.inference_mode():
-        return list(torch._foreach_norm(tensors)) if tensors else []
+        return list(foreach_norm(tensors)) if tensors else []
 
 
 @functools.lru_cache(4096)
@@ -96,7 +100,7 @@ def tensor_frame(dtype: torch.dtype, sizes: Shape) -> bytes:
     class Frame:
         def __reduce__(self) -> tuple[Any, ...]:
             arguments: Any = (storage, 0, sizes, strides, False, OrderedDict(), dtype)
-            return torch._utils._rebuild_tensor_v3, arguments
+            return rebuild_tensor, arguments
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, item: Any) -> Any:
@@ -121,7 +125,8 @@ def encode_values(values: Iterable[tuple[Route, Any]]) -> tuple[bytes, list[Valu
 
 
 def encode_index(tensors: Mapping[str, Stored], values: Iterable[ValueRange]) -> bytes:
-    index = dcp.Metadata({}, {}, {}, StorageMeta(), "1.0.0")
+    index = dcp.Metadata({}, {}, {}, StorageMeta())
+    index.version = "1.0.0"  # torch 2.6 has no such argument
     for key, (route, dtype, shape, chunks) in tensors.items():
         boxes = [dcp.ChunkStorageMetadata(*map(torch.Size, chunk[:2])) for chunk in chunks]
         index.state_dict_metadata[key] = dcp.TensorStorageMetadata(
@@ -129,13 +134,22 @@ def encode_index(tensors: Mapping[str, Stored], values: Iterable[ValueRange]) ->
         )
         index.planner_data[key] = route
         for offsets, _, file, start, length in chunks:
-            index.storage_data[MetadataIndex(key, offsets)] = _StorageInfo(file, start, length)
+            index.storage_data[MetadataIndex(key, offsets)] = StorageInfo(file, start, length)
     for route, start, length in values:
         if (key := key_of(route)) not in index.planner_data:
             index.state_dict_metadata[key] = dcp.BytesStorageMetadata()
             index.planner_data[key] = route
-            index.storage_data[MetadataIndex(key)] = _StorageInfo(VALUES_FILE, start, length)
-    return pickle.dumps(index)
+            index.storage_data[MetadataIndex(key)] = StorageInfo(VALUES_FILE, start, length)
+    _IndexPickler(pickled := io.BytesIO(), 4).dump(index)
+    return pickled.getvalue()
+
+
+class _IndexPickler(pickle.Pickler):
+    def reducer_override(self, item: Any) -> Any:
+        """torch 2.16 pickles a tensor's properties in a form that earlier releases cannot read."""
+        return (
+            (TensorProperties, (item.dtype,)) if type(item) is TensorProperties else NotImplemented
+        )
 
 
 def decode_index(text: bytes | memoryview) -> tuple[dict[str, Stored], dict[str, Route]]:
@@ -157,12 +171,18 @@ def decode_index(text: bytes | memoryview) -> tuple[dict[str, Stored], dict[str,
 
 
 def load_stock(folder: Path, flat: dict[str, Any]) -> None:
-    """Through DCP's own reader, for files that `dcp.save` wrote. Each rank reads for itself."""
+    """Through DCP's own reader, for files that `dcp.save` wrote. Each rank reads for itself.
+
+    In torch 2.6 `dcp.load` is always a collective, so this takes its steps one by one.
+    """
+    reader, planner = dcp.FileSystemReader(folder), dcp.DefaultLoadPlanner()
     try:
         with torch.no_grad():
-            dcp.load(flat, checkpoint_id=folder, no_dist=True)
-    except dcp.CheckpointException as error:  # not an Exception, so nobody else would catch it
-        cause, _ = next(iter(error.failures.values()))
-        if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
-            raise ResurgeError(f"cannot read {folder}: {cause}") from None
-        raise Damaged(f"DCP cannot load it: {cause}") from None
+            index = reader.read_metadata()
+            planner.set_up_planner(flat, index, True)
+            reader.set_up_storage_reader(index, True)
+            reader.read_data(planner.create_local_plan(), planner).wait()
+    except Exception as error:  # a broken pickle can raise anything
+        if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+            raise ResurgeError(f"cannot read {folder}: {error}") from None
+        raise Damaged(f"DCP cannot load it: {error}") from None

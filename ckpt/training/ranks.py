@@ -13,12 +13,14 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from ckpt.training.torch_internals import default_store
 from slurm_hooks.core.errors import ResurgeError
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _PART_BYTES = 4 << 20  # TCPStore refuses values over 8 MiB
+_PROPOSAL = "resurge/proposed-prefix"
 
 
 class Absent(ResurgeError):
@@ -35,19 +37,21 @@ class Ranks:
         self.poll_seconds = max(0.05, self.size / 2000)  # caps the load on the store
         self.deadline = math.inf  # for all meetings, once we are about to exit
         self._meetings = 0
-        # torchrun keeps one store across restarts, so a counter would meet stale keys.
-        prefix = [f"resurge/{os.urandom(8).hex()}"]
-        self._shared: Any = dist.HashStore()
-        if self.size > 1:
-            dist.broadcast_object_list(prefix)
-            assert dist.group.WORLD is not None
-            self._shared = dist.group.WORLD.get_group_store()  # held, as rank 0 may be its server
-        self._prefix = prefix[0]
+        # Held, as rank 0 may be its server.
+        self._shared: Any = default_store() if self.size > 1 else dist.HashStore()
+        self._prefix = self._agree_on_prefix()
         self._store = self.connect("meetings")
 
     def connect(self, purpose: str) -> dist.Store:
         """A connection of our own, since the script may block the shared one in new_group()."""
-        return dist.PrefixStore(f"{self._prefix}/{purpose}", self._shared.clone())
+        store = self._shared
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        if isinstance(store, dist.TCPStore):  # the other kinds hold no lock while they wait
+            store = dist.TCPStore(
+                store.host, store.port, timeout=store.timeout, wait_for_workers=False
+            )
+        return dist.PrefixStore(f"{self._prefix}/{purpose}", store)
 
     def decide(
         self,
@@ -98,6 +102,32 @@ class Ranks:
             self._store.add("parted", 1)
         elif self.size > 1:
             self._await("close()", lambda: self._store.add("parted", 0) == self.size - 1)
+
+    def _agree_on_prefix(self) -> str:
+        """Rank 0 proposes a random prefix for our keys, and confirms it once all have joined.
+
+        A broadcast would go through cuda:0 on every rank of a script without `set_device`. A
+        counter would meet stale keys, as torchrun keeps one store across restarts. A stale
+        proposal does no harm, since rank 0 withdraws each one before it confirms it.
+        """
+        store, topic = self._shared, "Checkpointer()"
+        if self.rank == 0:
+            prefix = f"resurge/{os.urandom(8).hex()}"
+            store.set(_PROPOSAL, prefix)
+            self._await(topic, lambda: store.add(f"{prefix}/joined", 0) == self.size - 1)
+            store.set(_PROPOSAL, "none")
+            store.set(f"{prefix}/confirmed", "yes")
+            return prefix
+        joined = ["none"]
+
+        def is_confirmed() -> bool:
+            if store.check([_PROPOSAL]) and (new := store.get(_PROPOSAL).decode()) not in joined:
+                store.add(f"{new}/joined", 1)
+                joined.append(new)
+            return bool(store.check([f"{joined[-1]}/confirmed"]))
+
+        self._await(topic, is_confirmed)
+        return joined[-1]
 
     def _collect(self, topic: str, alone_seconds: float | None) -> list[tuple[str, Any]]:
         def arrivals() -> int:

@@ -41,6 +41,8 @@ class Slot(ctypes.Structure):
         ("pid", ctypes.c_int64),
         ("exit_code", ctypes.c_int64),
         ("exited_at", ctypes.c_double),
+        # From the worker, for those that follow it
+        ("needs_cold_start", ctypes.c_bool),
         # From the worker: its progress
         ("activity", ctypes.c_uint8),
         ("in_tail", ctypes.c_bool),  # of an epoch

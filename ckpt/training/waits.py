@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.hooks import RemovableHandle
 
+from ckpt.training.torch_internals import current_backward_pass, queue_callback
+
 _NO_PASS = -1
 
 
@@ -57,16 +59,14 @@ class Waits:
         return [parameter.register_post_accumulate_grad_hook(hook) for parameter in ends]
 
     def _on_gradient(self, _parameter: torch.Tensor) -> None:
-        at_the_end = torch.autograd.Variable._execution_engine.queue_callback
-
         def before_the_others() -> None:
             self.__enter__()
-            at_the_end(self.__exit__)
+            queue_callback(self.__exit__)
 
         # In a pipeline, FSDP calls this hook by hand, outside any pass.
-        if (current := torch._C._current_graph_task_id()) not in (_NO_PASS, self._watched_pass):
+        if (current := current_backward_pass()) not in (_NO_PASS, self._watched_pass):
             self._watched_pass = current
-            at_the_end(before_the_others)
+            queue_callback(before_the_others)
 
 
 @functools.cache

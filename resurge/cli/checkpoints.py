@@ -74,6 +74,7 @@ def export(path: Path, target: Path, module: str | None, force: bool, as_json: b
     if not importlib.util.find_spec("torch"):
         raise ResurgeError("exporting needs PyTorch; install Resurge with its [torch] extra")
 
+    importlib.import_module("ckpt.training.torch_internals")  # refuses an unsuitable torch
     from ckpt.training.export import export_weights
 
     count, size = len(export_weights(folder, target, module)), target.stat().st_size
