@@ -54,8 +54,6 @@ class Buffer:
 
     def allocate(self, size: int) -> mmap.mmap:
         """Reserve the pages now: one that is missing later would be a SIGBUS, not an error."""
-        self.unseal()
-        os.ftruncate(self.descriptor, size)
         os.posix_fallocate(self.descriptor, 0, size)
         return mmap.mmap(self.descriptor, size)
 

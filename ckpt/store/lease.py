@@ -4,6 +4,7 @@ The lease is a folder. Its holder commits by moving a file out of that folder, a
 takes over by moving the folder away, so the file system itself turns a former holder down.
 """
 
+import errno
 import itertools
 import os
 import shutil
@@ -48,26 +49,48 @@ def gives_way(old: Holder, new: Holder, old_pid_is_alive: bool) -> bool:
 class Lease:
     def __init__(self, directory: Path, holder: Holder) -> None:
         self.token = os.urandom(8).hex()
-        self._directory = directory
+        self._directory, self._holder = directory, holder
         for folder in _leases(directory):
             _take_from(folder, holder)
-        own = _folder(directory, self.token)
-        own.mkdir(parents=True)
-        (own / "holder.json").write_bytes(msgspec.json.encode(holder))
-        if _leases(directory) != [own]:
-            release(directory, self.token)
-            raise _taken(directory, "another process, which started at the same moment,")
+        own = self._make()
+        self._device = directory.stat().st_dev
+        self.has_vanished = False  # set once each time that the directory is deleted
         self._stopped = threading.Event()
         threading.Thread(target=self._beat, args=[own], name="resurge-lease", daemon=True).start()
+
+    def renew_if_deleted(self) -> bool:
+        """Make the directory and the lease again, if both are gone. Return whether they were."""
+        if (self._directory / FOLDER).exists():
+            return False
+        nearest = next(
+            path for path in (self._directory, *self._directory.parents) if path.exists()
+        )
+        if nearest.stat().st_dev != self._device:
+            raise OSError(errno.ENODEV, "its file system is not mounted", str(self._directory))
+        self._make()
+        return True
 
     def close(self, *, leave_to_launcher: bool = False) -> None:
         self._stopped.set()
         if not leave_to_launcher:
             release(self._directory, self.token)
 
+    def _make(self) -> Path:
+        own = _folder(self._directory, self.token)
+        own.mkdir(parents=True)
+        (own / "holder.json").write_bytes(msgspec.json.encode(self._holder))
+        if _leases(self._directory) != [own]:
+            release(self._directory, self.token)
+            raise _taken(self._directory, "another process, which started at the same moment,")
+        return own
+
     def _beat(self, folder: Path) -> None:
+        was_there = True
         for count in itertools.count():
             with suppress(OSError):  # a full disk, or a lost lease, shows at the next save
+                is_there = folder.parent.exists()
+                self.has_vanished |= was_there and not is_there
+                was_there = is_there
                 (folder / "beat").write_text(str(count))
             if self._stopped.wait(BEAT_SECONDS):
                 return

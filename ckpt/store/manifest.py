@@ -10,7 +10,7 @@ from slurm_hooks.core.events import Attempt
 from slurm_hooks.core.formats import decode_versioned
 
 NAME = "manifest.json"
-VERSION = 1
+VERSION = 2  # 2 added the notes to each rank's outline
 _BLANK = "0" * 32
 
 

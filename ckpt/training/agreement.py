@@ -18,9 +18,10 @@ class Wish(IntEnum):
     """In rising order of precedence."""
 
     NOTHING = 0
-    SNAPSHOT = 1
-    SAVE = 2
-    LEAVE = 3
+    PREPARE = 1  # plan the saves, and make their memory ready
+    SNAPSHOT = 2
+    SAVE = 3
+    LEAVE = 4
 
 
 class Agreement:

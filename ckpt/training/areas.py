@@ -3,18 +3,22 @@
 import mmap
 import os
 import tempfile
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+import numpy
 import torch
 
 from ckpt.store import memory
-from ckpt.store.buffer import Buffer
+from ckpt.store.buffer import PAGE, Buffer
 from ckpt.store.manifest import Files
-from ckpt.training import slot
+from ckpt.training import gpus, slot
 from ckpt.training.layout import Layout
 from slurm_hooks.core.log import log
 
 _GRAIN = 1 << 20  # so that a tensor that grows a little does not cost a new mapping
+_TOUCHED_AT_ONCE = 16 << 20
 
 
 class Area:
@@ -27,21 +31,36 @@ class Area:
         # What is known of its contents: fingerprints by item, and checksums by file.
         self.marks: dict[int, str] = {}
         self.checksums: Files = {}
+        self.growth: Future[None] | None = None  # the last call of `grow`
+        self.is_awaited = threading.Event()
         self._layout: Layout | None = None
+        self._gpu: torch.device | None = None
         self._pinned_at: int | None = None
+
+    def fits(self, size: int, gpu: torch.device | None) -> bool:
+        return size <= len(self.memory) and (gpu is None or self._gpu is not None)
+
+    def grow(self, size: int, gpu: torch.device | None) -> None:
+        """Map the buffer, and pin or touch its pages, which takes seconds. What it holds stays."""
+        if self.fits(size, gpu):
+            return
+        size = max(size + -size % _GRAIN, len(self.memory))
+        self.release()
+        self.memory, self._gpu = self.buffer.allocate(size), gpu
+        raw = numpy.frombuffer(self.memory, dtype=numpy.uint8)
+        if gpu is not None:
+            self._pinned_at = raw.ctypes.data if gpus.pin(raw.ctypes.data, size, gpu) else None
+            return
+        for start in range(0, size, _TOUCHED_AT_ONCE):
+            if not self.is_awaited.is_set():  # the copy will touch the rest
+                raw[start : start + _TOUCHED_AT_ONCE : PAGE].max()
 
     def arrange(self, layout: Layout) -> None:
         self.buffer.unseal()
         if layout is self._layout:
             return
-        size = layout.size + -layout.size % _GRAIN
-        if size > len(self.memory):
-            self.release()
-            self.memory = self.buffer.allocate(size)
         assert isinstance(self.memory, mmap.mmap)
         raw = torch.frombuffer(self.memory, dtype=torch.uint8)
-        if self._pinned_at is None and any(item.device.type == "cuda" for item in layout.items):
-            self._pinned_at = _pin(raw)
         self.tensors, self.marks, self.checksums = [], {}, {}
         for box, _, _, start, frame in layout.pieces:
             self.memory[start - len(frame) : start] = frame
@@ -53,18 +72,24 @@ class Area:
 
     def release(self) -> None:
         """Let go of the mapping. What the buffer holds stays."""
-        if self._pinned_at:
-            torch.cuda.cudart().cudaHostUnregister(self._pinned_at)
-        self.memory, self.tensors, self._layout, self._pinned_at = b"", [], None, None
+        if self._pinned_at and self._gpu:
+            gpus.unpin(self._pinned_at, self._gpu)
+        self.memory, self.tensors, self._layout = b"", [], None
+        self._pinned_at = self._gpu = None
 
 
 class Areas:
     def __init__(self, spill_folder: Path) -> None:
-        self._spill_folder: Path | None = spill_folder
+        self._spill_folder, self._has_spilled = spill_folder, False
+        self._remedy: str | None = None  # for a shortage of memory
         self._lent = slot.borrow_buffers()
-        # Without a launcher nobody could use a snapshot after our death, so one buffer will do.
-        self._areas = [Area(buffer) for buffer in self._lent or [Buffer()]]
+        self._areas = self._new_areas()
         self._largest = 0
+        self._thread = ThreadPoolExecutor(1, "resurge-memory")
+
+    @property
+    def are_ready(self) -> bool:
+        return all(area.growth is None or area.growth.done() for area in self._areas)
 
     @property
     def outlive_us(self) -> bool:
@@ -74,27 +99,61 @@ class Areas:
     def buffers(self) -> list[Buffer]:
         return [area.buffer for area in self._areas]
 
+    def reserve(self, size: int, gpu: torch.device | None) -> None:
+        """Make the buffers ready for snapshots of this size, in the background."""
+        if size > self._largest + _GRAIN and not self._has_spilled:
+            self._fit(size)
+            self._largest = size
+        for area in self._areas:
+            if not area.fits(size, gpu):
+                area.is_awaited.clear()
+                area.growth = self._thread.submit(area.grow, size, gpu)
+
     def next(self, layout: Layout) -> Area:
-        if layout.size > self._largest + _GRAIN and self._spill_folder:
-            self._fit(layout.size, self._spill_folder)
-            self._largest = layout.size
-        self._areas[0].arrange(layout)
-        return self._areas[0]
+        self.reserve(layout.size, layout.gpu)
+        area = self._areas[0]
+        if growth := area.growth:
+            for each in self._areas if not growth.done() else ():  # it may be second in line
+                each.is_awaited.set()
+            area.growth = None
+            growth.result()
+        area.arrange(layout)
+        return area
 
     def rotate(self) -> None:
         """Once every rank has sealed a snapshot, the one before may be overwritten."""
         self._areas.reverse()
 
+    def reconsider(self) -> None:
+        """After a save that was larger than the next ones will be, if memory was short for it."""
+        if self._remedy:
+            self._close_areas(leave_to_launcher=False)
+            self._areas, self._largest, self._has_spilled = self._new_areas(), 0, False
+
     def close(self, *, leave_to_launcher: bool) -> None:
+        self._close_areas(leave_to_launcher=leave_to_launcher)
+        self._thread.shutdown()
+        slot.return_buffers(self._lent)
+
+    def _new_areas(self) -> list[Area]:
+        """Without a launcher nobody could use a snapshot after our death, so one buffer will do."""
+        return [Area(buffer) for buffer in self._lent or [Buffer()]]
+
+    def _close_areas(self, *, leave_to_launcher: bool) -> None:
+        self._release(self._areas)
         for area in self._areas:
-            area.release()
             if area.buffer not in self._lent:
                 os.close(area.buffer.descriptor)
             elif not leave_to_launcher:
                 area.buffer.free()
-        slot.return_buffers(self._lent)
 
-    def _fit(self, size: int, spill_folder: Path) -> None:
+    def _release(self, areas: list[Area]) -> None:
+        for area in areas:
+            area.is_awaited.set()
+        for area in areas:  # in that thread, after their growth
+            self._thread.submit(area.release).result()
+
+    def _fit(self, size: int) -> None:
         held = sum(len(area.memory) for area in self._areas)
         fitting = memory.buffers_that_fit(size, held, memory.spare_bytes(), memory.ranks_on_node())
         if fitting >= len(self._areas):
@@ -103,23 +162,15 @@ class Areas:
             remedy = "keeping one snapshot in memory instead of two"
             dropped, self._areas = self._areas[1:], self._areas[:1]
         else:
-            remedy = f"staging saves in a file under {spill_folder}, with no snapshots in memory"
-            with tempfile.TemporaryFile(dir=spill_folder) as file:
+            remedy = (
+                f"staging saves in a file under {self._spill_folder}, with no snapshots in memory"
+            )
+            with tempfile.TemporaryFile(dir=self._spill_folder) as file:
                 dropped, self._areas = self._areas, [Area(Buffer(os.dup(file.fileno())))]
-            self._spill_folder = None
+            self._has_spilled = True
+        self._release(dropped)
         for area in dropped:
-            area.release()
             area.buffer.free()
-        log.warning("memory is short for snapshots of %d MiB a rank; %s", size >> 20, remedy)
-
-
-def _pin(raw: torch.Tensor) -> int:
-    """Return the address, or 0 if copies will have to do with memory that is not pinned."""
-    error = int(torch.cuda.cudart().cudaHostRegister(raw.data_ptr(), raw.nbytes, 0))
-    if error:
-        log.warning("cannot pin the snapshot's memory (CUDA error %d); saves will stall", error)
-        try:
-            torch.ones(1, device="cuda")
-        except RuntimeError:  # CUDA hands its last error to the next kernel, which was this one
-            return 0
-    return 0 if error else raw.data_ptr()
+        if remedy != self._remedy:
+            log.warning("memory is short for snapshots of %d MiB a rank; %s", size >> 20, remedy)
+        self._remedy = remedy

@@ -19,7 +19,7 @@ from ckpt.training import slot
 from ckpt.training.agreement import Wish
 from ckpt.training.committer import Order
 from ckpt.training.epochs import Epochs
-from ckpt.training.finite import NotFinite
+from ckpt.training.finite import Losses, NotFinite
 from ckpt.training.home import as_text
 from ckpt.training.restorer import Restorer
 from ckpt.training.saver import Saver
@@ -85,15 +85,21 @@ class Checkpointer:
         self._session = session = Session(settings, mirror=mirror, flops_per_step=flops_per_step)
         self._ranks, self._home, self._tally = session.ranks, session.home, session.tally
         self._heartbeat = session.heartbeat
-        self._heartbeat.watch(self._state.modules.values())
-        self._epochs = Epochs(self._state.objects.values())
-        self._restorer = Restorer(self._state, self._epochs, self._ranks, self._home)
+        self._heartbeat.watch(module.root for module in self._state.modules.values())
         self._saver = Saver(
             self._state, self._ranks, self._home, self._heartbeat, blocking=blocking
         )
-        self._loss: Any = None
-        self._put_off = Wish.NOTHING  # until the end of the epoch
+        self._updates = updates = self._saver.updates
+        self._epochs = Epochs(self._state, updates.end_epoch)
+        self._restorer = Restorer(self._state, self._epochs, updates, self._ranks, self._home)
+        self._losses = Losses()
+        self._put_off = Wish.NOTHING  # until the state can be saved exactly
         self._is_as_restored = self._is_inspecting = False
+        self._has_planned_for_updates = False
+        for key in self._state.iterators():
+            self._home.warn(
+                f"{key} is an iterator, which a restore replaces; read it from its dict after that"
+            )
 
     @property
     def run_id(self) -> str:
@@ -116,11 +122,14 @@ class Checkpointer:
         if self._session.first_step is not None or self._is_inspecting:
             raise ResurgeError("call restore() once, before the first step() or save()")
         self._session.claim(self._leave)
+        self._state.note_start()
         step = self._restorer.newest(self._config, self._allow_config_change, self._buffers())
         self._session.step = step or 0
         self._tally.has_checkpoint = self._is_as_restored = step is not None
         if step is None and self._init_from is not None:
             self._restorer.weights(self._init_from)
+        if self._restorer.share_bytes:
+            self._saver.reserve(self._restorer.share_bytes)
         self._begin()
         return self._session.step
 
@@ -137,18 +146,25 @@ class Checkpointer:
     def step(self, loss: torch.Tensor | float | None = None) -> None:
         """End an iteration: save if a save is due and, if asked to leave, save and exit with 75.
 
-        This never waits for the GPU. `loss` is only looked at by a save, which it stops if it is
-        not finite and an optimizer has stepped on it.
+        Call it last in the iteration. It waits for the GPU only to leave, for a milestone, or for
+        a save that comes before the ranks have compared their tensors. `loss` stops a save if it
+        is not finite and an optimizer has stepped on it.
         """
         self._require_ready()
-        session, saver = self._session, self._saver
+        session, saver, updates = self._session, self._saver, self._updates
         session.reach(session.step + 1)
-        loss = loss.detach() if isinstance(loss, torch.Tensor) else loss
-        self._loss = loss if saver.updates.end_iteration() else None
+        self._losses.note(session.step, loss, is_applied=updates.end_iteration())
+        for warning in updates.order.end_iteration():
+            self._home.warn(warning)
         if saver.job and saver.job.done():
             self._settle()
-        snapshots = saver.committer.snapshots_are_useful
-        self._act(session.agree(is_saving=bool(saver.job), snapshots=snapshots))
+        wish = session.agree(
+            is_saving=bool(saver.job),
+            snapshots=saver.committer.snapshots_are_useful and saver.areas.are_ready,
+            # The optimizers' state has its full size only after their first step.
+            prepares=updates.ended_with_update and not self._has_planned_for_updates,
+        )
+        self._act(wish)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -166,7 +182,7 @@ class Checkpointer:
             self._session.claim(self._leave)
         else:
             self._require_ready()
-        if name is None and self._epochs.in_tail:
+        if name is None and (self._epochs.in_tail or self._holds_gradients()):
             self._put_off = max(self._put_off, Wish.SAVE)
         else:
             self._start(name=name)
@@ -213,7 +229,7 @@ class Checkpointer:
         if not has_begun:  # a script that only evaluates makes no steps to wait for
             slot.own_slot().activity = Activity.UNKNOWN
         self._saver.unseal()
-        self._loss, self._put_off = None, Wish.NOTHING
+        self._losses, self._put_off = Losses(), Wish.NOTHING
         self._tally.has_checkpoint = self._is_inspecting = True
         return self._session.step
 
@@ -251,11 +267,30 @@ class Checkpointer:
         self._put_off, self._is_as_restored = max(self._put_off, wish), False
         if not self._put_off or self._epochs.in_tail:
             return
+        is_milestone = self._session.schedule.is_milestone(self._session.step)
+        if not is_milestone and self._holds_gradients():
+            return
         wish, self._put_off = self._put_off, Wish.NOTHING
-        must_succeed = wish is Wish.LEAVE or self._session.schedule.is_milestone(self._session.step)
+        self._has_planned_for_updates |= self._updates.ended_with_update or wish is Wish.PREPARE
+        if wish is Wish.PREPARE or (wish is Wish.SNAPSHOT and not self._is_planned()):
+            self._settle()
+            self._saver.prepare(self._restorer.extras())
+            return
+        must_succeed = wish is Wish.LEAVE or is_milestone
         self._start(is_durable=wish is not Wish.SNAPSHOT, must_succeed=must_succeed)
         if wish is Wish.LEAVE:
             self._leave()
+
+    def _is_planned(self) -> bool:
+        self._settle()  # or ranks could differ in how far the plan has got
+        return self._saver.has_plan
+
+    def _holds_gradients(self) -> bool:
+        """FSDP has no way to take back gradients that it has not reduced."""
+        modules = self._state.modules.values()
+        return not self._updates.ended_with_update and any(
+            m.fsdp.holds_gradients() for m in modules
+        )
 
     def _start(
         self, *, name: str | None = None, is_durable: bool = True, must_succeed: bool = True
@@ -263,8 +298,18 @@ class Checkpointer:
         self._settle()
         modules = list(self._state.modules)
         manifest = self._session.manifest(name=name, config=self._config, modules=modules)
-        extras = self._restorer.extras()
-        self._saver.start(Order(manifest, extras, self._loss, is_durable, must_succeed))
+        if self._updates.has_updated and not self._epochs.in_tail:
+            for warning in self._updates.order.note_save_before_step(manifest.label):
+                self._home.warn(warning)
+        if must_succeed and self._holds_gradients():
+            self._home.warn(
+                f"{manifest.label} lacks the gradients that FSDP has not reduced yet, so a run "
+                "that resumes from it drops those micro-batches; save after an optimizer's step"
+            )
+        losses, self._losses = self._losses, Losses()
+        self._saver.start(
+            Order(manifest, self._restorer.extras(), losses, is_durable, must_succeed)
+        )
 
     def _settle(self) -> None:
         try:
@@ -310,6 +355,7 @@ class Checkpointer:
             self._require_saved()
             if has_trained:
                 Failures(self._home.path).forget_before(math.inf)
+            self._home.disown()
             self._ranks.part()
         except BaseException as failure:
             self._close(failure)

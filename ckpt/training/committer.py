@@ -1,5 +1,6 @@
 """The part of a save that runs in the background: seal, write and commit, in two meetings."""
 
+import math
 import time
 from concurrent.futures import Future
 from functools import partial
@@ -15,20 +16,29 @@ from ckpt.store.manifest import Files, Manifest
 from ckpt.store.threads import in_threads
 from ckpt.training.areas import Areas
 from ckpt.training.dcp_format import ValueRange, encode_index
-from ckpt.training.finite import NotFinite
+from ckpt.training.finite import Losses, NotFinite
 from ckpt.training.home import Home
 from ckpt.training.layout import Incomplete, Layout, Share, merge
 from ckpt.training.ranks import Ranks
 from ckpt.training.replicas import Diverged, Replicas
 from ckpt.training.stager import Mixed, Staging
 
-Checked = Future[tuple[Proof, float]]
+
+class Checks(NamedTuple):
+    """Of a rank's finished copy."""
+
+    proof: Proof
+    seconds: float  # since the save began
+    lost: float  # the part of them that training has lost
+
+
+Checked = Future[Checks]
 
 
 class Order(NamedTuple):
     manifest: Manifest
     extras: dict[str, Any]
-    loss: Any
+    losses: Losses
     is_durable: bool
     # It cannot be taken again later, so nothing is left to be found out in the background.
     must_succeed: bool
@@ -53,6 +63,7 @@ class Outcome(NamedTuple):
     cost: float = 0  # in seconds of training time, at most
     problem: OSError | Mixed | Diverged | None = None
     failed_at: float = 0  # by rank 0's clock
+    snapshot_cost: float = 0  # the training time that its copy has taken
 
     @classmethod
     def failure(cls, order: Order, problem: OSError | Mixed | Diverged, ranks: Ranks) -> "Outcome":
@@ -68,8 +79,7 @@ class _Offer(NamedTuple):
 
 class _Result(NamedTuple):
     files: Files
-    proof: Proof
-    cost: float
+    checks: Checks | NotFinite
 
 
 class Committer:
@@ -85,7 +95,8 @@ class Committer:
         self, order: Order, staged: Staged | OSError, checked: Checked, started: float
     ) -> Outcome:
         try:
-            return Outcome(order, self._finish(order, staged, checked, started))
+            cost, lost = self._finish(order, staged, checked, started)
+            return Outcome(order, cost, snapshot_cost=lost)
         except (OSError, Mixed, Diverged) as problem:
             self._replicas.is_stale |= isinstance(problem, Diverged)
             self._home.sweep()
@@ -98,14 +109,14 @@ class Committer:
 
     def _finish(
         self, order: Order, staged: Staged | OSError, checked: Checked, started: float
-    ) -> float:
+    ) -> tuple[float, float]:
         folder, self._replicas.is_stale, self.snapshots_are_useful = self._ranks.decide(
             order.topic, partial(self._offer, staged), partial(self._open, order, staged)
         )
         assert isinstance(staged, Staged)
         self._announced = staged.staging.layout
         written: list[files.Written] = []
-        kept, cost = self._ranks.decide(
+        kept, cost, lost = self._ranks.decide(
             order.topic,
             partial(self._store, order, staged, checked, folder, written),
             partial(self._commit, order, folder, started),
@@ -114,7 +125,7 @@ class Committer:
             self._earlier = files.Earlier(kept, written)
         if order.manifest.name is None:
             self._areas.rotate()
-        return cost
+        return cost, lost
 
     def _offer(self, staged: Staged | OSError) -> _Offer:
         if isinstance(staged, OSError):
@@ -160,7 +171,7 @@ class Committer:
         )
 
         def seal() -> None:
-            proof, _ = checked.result()
+            proof = checked.result().proof
             area.buffer.seal(msgspec.structs.replace(snapshot, proof=proof), len(area.memory))
 
         def write() -> None:
@@ -168,18 +179,24 @@ class Committer:
                 source = files.Source(memoryview(area.memory), staging.await_file, area.checksums)
                 written.extend(files.write_files(folder, snapshot, source, self._earlier))
 
-        in_threads(lambda task: task(), [seal, write])
-        proof, seconds = checked.result()
-        # The checksums of a durable save take about as long again.
-        return _Result(files.checksums(written), proof, seconds * (2 if folder else 1))
+        try:
+            in_threads(lambda task: task(), [seal, write])
+        except NotFinite as error:
+            return _Result({}, error)
+        return _Result(files.checksums(written), checked.result())
 
     def _commit(
         self, order: Order, folder: Path | None, started: float, results: list[_Result]
-    ) -> tuple[Path | None, float]:
-        if not all_alike(result.proof for result in results):
+    ) -> tuple[Path | None, float, float]:
+        if errors := [r.checks for r in results if isinstance(r.checks, NotFinite)]:
+            raise min(errors, key=lambda error: error.since or math.inf)  # where it began
+        checks = [result.checks for result in results if isinstance(result.checks, Checks)]
+        if not all_alike(found.proof for found in checks):
             raise Diverged
         if folder:
             sums = {name: blocks for result in results for name, blocks in result.files.items()}
             manifest = msgspec.structs.replace(order.manifest, files=sums)
             folder = self._home.commit(folder, manifest, started)
-        return folder, max(result.cost for result in results)
+        # The checksums of a durable save take about as long again.
+        cost = max(found.seconds for found in checks) * (2 if folder else 1)
+        return folder, cost, max(found.lost for found in checks)

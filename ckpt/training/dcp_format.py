@@ -19,19 +19,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
-from torch.distributed.tensor import DTensor
 from torch.serialization import MAGIC_NUMBER, PROTOCOL_VERSION
 
 from ckpt.store.manifest import Damaged
-from ckpt.training.torch_internals import (
-    StorageInfo,
-    chunks_of,
-    foreach_copy,
-    foreach_norm,
-    rebuild_tensor,
-    version_of,
-)
-from ckpt.training.tree import Route, ValuePickler, key_of
+from ckpt.training.outline import ValuePickler, is_too_large_to_pickle
+from ckpt.training.shards import Shape
+from ckpt.training.torch_internals import StorageInfo, rebuild_tensor
+from ckpt.training.tree import Route, key_of
 from slurm_hooks.core.errors import ResurgeError
 
 VALUES_FILE = "__0_values.distcp"
@@ -41,8 +35,6 @@ _SYSTEM = {
     "type_sizes": {"short": 2, "int": 4, "long": 4},
 }
 _PREAMBLE = b"".join(pickle.dumps(part, 2) for part in (MAGIC_NUMBER, PROTOCOL_VERSION, _SYSTEM))
-
-Shape = tuple[int, ...]
 
 
 class Chunk(NamedTuple):
@@ -66,29 +58,6 @@ class ValueRange(NamedTuple):
     route: Route
     start: int
     length: int
-
-
-def shard_offsets(tensor: torch.Tensor) -> Shape:
-    if isinstance(tensor, DTensor):
-        return tuple(chunks_of(tensor)[0].offsets)
-    return (0,) * tensor.dim()
-
-
-def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
-    """Most changes in place raise these counts. Fused kernels and writes to `.data` do not."""
-    return list(map(version_of, tensors))
-
-
-def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """In one call, which does not fight the training for the GIL."""
-    if targets:
-        with torch.inference_mode():
-            foreach_copy(targets, sources, non_blocking=True)
-
-
-def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    with torch.inference_mode():
-        return list(foreach_norm(tensors)) if tensors else []
 
 
 @functools.lru_cache(4096)
@@ -117,11 +86,25 @@ def encode_values(values: Iterable[tuple[Route, Any]]) -> tuple[bytes, list[Valu
     """Each value has room to grow, so that the index seldom changes from one save to the next."""
     file, ranges = bytearray(), []
     for route, value in values:
-        ValuePickler(pickled := io.BytesIO(), 2).dump(value)
+        try:
+            _SmallValuePickler(pickled := io.BytesIO(), 2).dump(value)
+        except _TooLarge:  # the outline has it, and its large parts are tensors of their own
+            continue
         text = _PREAMBLE + pickled.getvalue() + pickle.dumps([], 2)
         ranges.append(ValueRange(route, len(file), 1 << len(text).bit_length()))
         file += text.ljust(ranges[-1].length, b"\0")
     return bytes(file), ranges
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class _SmallValuePickler(ValuePickler):
+    def reducer_override(self, item: Any) -> Any:
+        if is_too_large_to_pickle(item):
+            raise _TooLarge
+        return super().reducer_override(item)
 
 
 def encode_index(tensors: Mapping[str, Stored], values: Iterable[ValueRange]) -> bytes:

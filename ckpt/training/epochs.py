@@ -8,9 +8,12 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.utils.data import DistributedSampler
 
+from ckpt.training.loaders import LoaderState, Saved, Value
 from ckpt.training.rng import get_rng_state, set_rng_state
 from ckpt.training.slot import own_slot
+from ckpt.training.state import TrainingState
 from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.log import log
 
 T = TypeVar("T")
 
@@ -24,21 +27,29 @@ class _Position:
     batches: int = 0
     samples_per_batch: int | None = None  # over all ranks, if a DistributedSampler deals them out
     rng_at_start: dict[str, Any] | None = None
+    seed: int | None = None  # of torch, at the start of the process that saved
+    loader_at_start: dict[str, Value] = field(default_factory=dict)
+    loaders: dict[int, dict[str, Any]] = field(default_factory=dict)  # by turn
+    # Format 1 had these instead, with the states of what `generators_of` finds.
     generators_at_start: list[torch.Tensor] = field(default_factory=list)
-    # Each turn's loader may have generators of its own.
     generators: dict[int, list[torch.Tensor]] = field(default_factory=dict)
+
+    def following(self, epochs: int) -> "_Position":
+        return _Position(self.epoch + epochs, loaders=self.loaders, generators=self.generators)
 
 
 class Epochs:
-    def __init__(self, state_objects: Iterable[object]) -> None:
+    def __init__(self, state: TrainingState, between_turns: Callable[[], None]) -> None:
         self.in_tail = False
-        self._self_saving = list(map(id, state_objects))
+        self._state, self._between_turns = state, between_turns
+        self._self_saving = list(map(id, state.objects.values()))
         self._at = _Position()
         self._next_turn: int | None = None  # None outside epochs()
         self._is_exhausted = False
-        self._generators: dict[int, list[torch.Generator]] = {}
+        self._loaders: dict[int, LoaderState] = {}  # those that were opened since the last restore
         self._rng_at_save: dict[str, Any] | None = None  # set until a resumed turn is under way
         self._was_resized = False
+        self._seed, self._is_reproducible = torch.initial_seed(), True
 
     @property
     def in_tail(self) -> bool:
@@ -52,17 +63,15 @@ class Epochs:
 
     def state(self) -> dict[str, Any]:
         """A save that the script insists on in an epoch's tail counts that epoch as done."""
-        at = self._at
-        if self.in_tail:
-            at = _Position(at.epoch + 1, generators=dict(at.generators))
-        for turn, generators in self._generators.items():
-            at.generators[turn] = [generator.get_state() for generator in generators]
-        return vars(at)
+        at = self._at.following(epochs=1) if self.in_tail else self._at
+        loaders = at.loaders | {turn: loader.saved() for turn, loader in self._loaders.items()}
+        return vars(at) | {"loaders": loaders, "seed": self._seed}
 
     def load(self, state: dict[str, Any], *, was_resized: bool) -> None:
         """Call it once the random number generators are restored."""
-        self._at, self._generators, self._was_resized = _Position(**state), {}, was_resized
-        self._rng_at_save = None if self._at.turn is None else get_rng_state()
+        self._at, self._loaders, self._was_resized = _Position(**state), {}, was_resized
+        self._rng_at_save = None if self._at.turn is None else get_rng_state(self._state.gpus)
+        self._is_reproducible = self._at.seed == self._seed
 
     def epochs(self, count: int, at_boundary: Callable[[], None]) -> Iterator[int]:
         try:
@@ -100,43 +109,81 @@ class Epochs:
             self.in_tail = self._next_turn is not None
 
     def _end_turn(self, *, epochs: int) -> None:
-        self._at = _Position(self._at.epoch + epochs, generators=self._at.generators)
+        self._at = self._at.following(epochs)
         self.in_tail, self._rng_at_save = False, None
+        for loader in self._loaders.values():
+            loader.note_boundary()
+        self._between_turns()
 
     def _open(self, loader: Iterable[T], turn: int) -> Iterator[T]:
         inner = getattr(loader, "iterable", loader)  # as within tqdm
-        at, generators = self._at, generators_of(inner)
-        saves_itself = id(inner) in self._self_saving
-        if turn not in self._generators and turn in at.generators:  # its first use since a restore
-            rng = get_rng_state()  # both of these draw a seed that the first attempt has drawn
-            if saves_itself and self._rng_at_save is None:
-                cast(Any, inner).state_dict()
-            elif getattr(inner, "persistent_workers", False) and at.epoch:
-                iter(inner)
-            set_rng_state(rng)
-            set_states(generators, at.generators[turn])
-        self._generators[turn] = generators
+        at, gpus, saves_itself = self._at, self._state.gpus, id(inner) in self._self_saving
+        self._between_turns()
+        if turn in self._loaders:
+            self._loaders[turn].reopen(inner)
+        else:
+            self._loaders[turn] = self._restore_loader(inner, turn, saves_itself)
+        state = self._loaders[turn]
         rng_at_save, self._rng_at_save = self._rng_at_save, None
         if rng_at_save is None:
-            at.turn, at.batches, at.rng_at_start = turn, 0, get_rng_state()
+            at.turn, at.batches, at.rng_at_start = turn, 0, get_rng_state(gpus)
             at.is_in_epochs = self._next_turn is not None
-            at.samples_per_batch = _samples_per_batch(inner)
-            at.generators_at_start = [generator.get_state() for generator in generators]
+            at.samples_per_batch, at.loader_at_start = _samples_per_batch(inner), state.values()
             return iter(loader)
         if self._was_resized:
             self._redistribute(_samples_per_batch(inner))
         assert at.rng_at_start
-        set_rng_state(at.rng_at_start)
-        set_states(generators, at.generators_at_start)
+        set_rng_state(at.rng_at_start, gpus)
+        state.write(at.loader_at_start)
         if saves_itself:  # opens it now, whereas a wrapper would wait for the first batch
             cast(Any, inner).state_dict()
         iterator = iter(loader)
         # Replaying the batches also replays the random streams of the loader's workers.
         for _ in islice(iterator, 0 if saves_itself else at.batches):
             pass
-        set_rng_state(rng_at_save)
-        set_states(generators, at.generators[turn])
+        set_rng_state(rng_at_save, gpus)
+        at_save = (path for path in state.generators() if path in at.loaders[turn])
+        state.write({path: Saved(*at.loaders[turn][path]).last for path in at_save})
         return iterator
+
+    def _restore_loader(self, loader: Any, turn: int, saves_itself: bool) -> LoaderState:
+        """At its first use in this process, or since a restore."""
+        at = self._at
+        if turn in at.generators:
+            self._convert_format_1(loader, turn)
+        saved = {path: Saved(*fields) for path, fields in at.loaders.get(turn, {}).items()}
+        state = LoaderState(loader, saved)
+        if turn not in at.loaders:
+            return state
+        rng, before = get_rng_state(self._state.gpus), state.read()
+        # Both of these draw a seed that the first attempt has drawn.
+        if saves_itself and self._rng_at_save is None:
+            loader.state_dict()
+        elif getattr(loader, "persistent_workers", False) and at.epoch:
+            log.warning(
+                "the random streams of persistent workers start anew after a resume; if the "
+                "dataset draws from them, identical bits need persistent_workers=False"
+            )
+            iter(loader)
+        set_rng_state(rng, self._state.gpus)
+        state.write(before)
+        done = {
+            id(found) for other in self._loaders.values() for found in other.generators().values()
+        }
+        state.restore(saved, done, is_reproducible=self._is_reproducible)
+        return state
+
+    def _convert_format_1(self, loader: Any, turn: int) -> None:
+        at, generators = self._at, generators_of(loader)
+        paths = {id(found): path for path, found in LoaderState(loader, {}).generators().items()}
+
+        def by_path(states: list[torch.Tensor]) -> dict[str, Value]:
+            pairs = zip(generators, states, strict=False)
+            return {paths[id(g)]: state.numpy().tobytes() for g, state in pairs if id(g) in paths}
+
+        at.loaders[turn] = {p: (None, v, True) for p, v in by_path(at.generators.pop(turn)).items()}
+        if turn == at.turn:
+            at.loader_at_start, at.generators_at_start = by_path(at.generators_at_start), []
 
     def _redistribute(self, samples_per_batch: int | None) -> None:
         at = self._at

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from ckpt.runs import identity
+from ckpt.runs import identity, ownership
 from ckpt.runs.current import CurrentRun
 from ckpt.store import directory
 from ckpt.store.directory import Checkpoint
@@ -68,8 +68,36 @@ class Home:
         return self.mirror.fetch(copy, self._take_lease())
 
     def begin(self, manifest: Manifest) -> Path:
+        assert self._lease and self._run
         with self._lock:
+            if self._lease.renew_if_deleted():
+                self._lease.has_vanished = False
+                ownership.note_owner(self.path, self.job_run.text, self._run)
+                self.warn(
+                    f"{self.path} has been deleted or moved, and its checkpoints with it; "
+                    f"making it again, to save {manifest.label}"
+                )
             return self.writer.begin(manifest.label)
+
+    def has_just_vanished(self) -> bool:
+        """True once after the directory has been deleted, which leaves the run unsaved."""
+        if not (self._lease and self._lease.has_vanished):
+            return False
+        self._lease.has_vanished = False
+        return True
+
+    def what_is_kept(self) -> str:
+        """For a message about a save that has failed."""
+        try:
+            newest = directory.steps(self.path)[:1]
+        except OSError:
+            return "the directory cannot be read"
+        return f"the newest checkpoint is {newest[0].label}" if newest else "there is no checkpoint"
+
+    def disown(self) -> None:
+        """Training has ended, so any job may have the directory."""
+        if self._lease:
+            ownership.forget_owner(self.path)
 
     def commit(self, folder: Path, manifest: Manifest, started: float) -> Path:
         with self._lock:
@@ -151,7 +179,10 @@ class Home:
             run=self.job_run.text, attempt=self._run.attempt, restarts=own_slot().restarts
         )
         try:
-            self._lease = self._lease or Lease(self.path, holder)
+            if not self._lease:
+                ownership.require_unowned(self.path, self.job_run.text, self._run)
+                self._lease = Lease(self.path, holder)
+            ownership.note_owner(self.path, self.job_run.text, self._run)
         except OSError as error:
             problem = f"cannot write in {self.path}: {error.strerror}"
             if is_lack_of_room(error):

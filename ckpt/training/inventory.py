@@ -5,17 +5,23 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor
 
-from ckpt.training.dcp_format import Shape, shard_offsets
+from ckpt.training.shards import (
+    Distribution,
+    FlatShard,
+    Shape,
+    Sharding,
+    distribution_of,
+    offsets_of,
+    sharding_of,
+)
 from ckpt.training.state import TrainingState
 from ckpt.training.tree import Leaves, Route
 
 # Small tensors outside the model often agree across ranks by chance, and are cheap to keep apart.
 _WORTH_SHARING_BYTES = 64 << 10
 _TRAITS = attrgetter("shape", "dtype", "requires_grad")
-
-Group = tuple[int, ...]
 
 
 class Item(NamedTuple):
@@ -24,22 +30,27 @@ class Item(NamedTuple):
     dtype: torch.dtype
     shape: Shape
     device: torch.device
-    # This rank's part. It is the whole, except in a DTensor.
+    stored_device: str  # with a GPU's position among the rank's own in the place of its index
+    # This rank's part. It is the whole, unless the tensor is sharded.
     offsets: Shape
     sizes: Shape
+    strides: Shape
+    is_flat: bool  # the part is a range of the flattened tensor
     same_as: int  # the first item with the same memory, as with tied weights; else its own number
+    requires_grad: bool
     is_parameter: bool
     is_frozen: bool
+    changes_in_forward: bool
     waits_for_optimizer: bool  # nothing but an optimizer's step should change it
     must_be_finite: bool
     may_be_shared: bool
-    sharding: "Sharding | None"
+    sharding: Sharding | None
+    distribution: Distribution | None
 
-
-class Sharding(NamedTuple):
-    dims: tuple[int | None, ...]  # for each dimension of the mesh, the one that it splits
-    first_rank: int
-    replicas: Group  # the ranks that hold the same part as we do
+    @property
+    def has_replicas(self) -> bool:
+        """Whether it is sharded, and other ranks should have the same part."""
+        return bool(self.sharding and len(self.sharding.replicas) > 1 and 0 not in self.sizes)
 
 
 def signature(leaves: Leaves, parts: list[torch.Tensor]) -> list[Any]:
@@ -50,22 +61,23 @@ def signature(leaves: Leaves, parts: list[torch.Tensor]) -> list[Any]:
         pairs = ((number, last_at[address]) for number, address in enumerate(addresses))
         sharers = [(a, b, parts[a].stride(), parts[b].stride()) for a, b in pairs if a != b]
     devices = list(map(attrgetter("device"), parts))
-    return [leaves.routes, list(map(_TRAITS, leaves.tensors)), devices, sharers]
+    kinds = list(map(type, leaves.tensors))
+    return [leaves.routes, list(map(_TRAITS, leaves.tensors)), kinds, devices, sharers]
 
 
 def take_inventory(leaves: Leaves, parts: list[torch.Tensor], state: TrainingState) -> list[Item]:
     roles = state.roles()
+    positions = {gpu: f"cuda:{position}" for position, gpu in enumerate(state.gpus)}
     first_with: dict[Any, int] = {}
     items = []
     for number, (key, tensor) in enumerate(leaves.by_key().items()):
-        part, route, sharding = parts[number], leaves.routes[number], _sharding(tensor)
+        part, route, sharding = parts[number], leaves.routes[number], sharding_of(tensor)
         address = part.device, part.data_ptr()
-        # Ranks must see the same aliases in a DTensor, also one whose local part is empty.
+        # Ranks must see the same aliases in a sharded tensor, also one whose local part is empty.
         view = address, part.dtype, part.shape, part.stride(), part.is_conj(), part.is_neg()
         memory = id(tensor) if sharding or not part.numel() else view
         is_parameter = address in roles.parameters
-        is_frozen = is_parameter and not roles.parameters[address]
-        is_optimizer_state = route[0] in roles.optimizers and route[1] == "state"
+        is_optimizer_state = route[0] in state.optimizers and route[1] == "state"
         is_model = is_parameter or is_optimizer_state
         changes_in_forward = address in roles.changed_by_forward
         items.append(
@@ -75,11 +87,16 @@ def take_inventory(leaves: Leaves, parts: list[torch.Tensor], state: TrainingSta
                 dtype=tensor.dtype,
                 shape=tuple(tensor.shape),
                 device=part.device,
-                offsets=shard_offsets(tensor),
+                stored_device=positions.get(part.device, part.device.type),
+                offsets=offsets_of(tensor),
                 sizes=tuple(part.shape),
+                strides=part.stride(),
+                is_flat=isinstance(tensor, FlatShard),
                 same_as=first_with.setdefault(memory, number),
+                requires_grad=part.requires_grad and part.is_leaf,
                 is_parameter=is_parameter,
-                is_frozen=is_frozen,
+                is_frozen=is_parameter and not roles.parameters[address],
+                changes_in_forward=changes_in_forward,
                 waits_for_optimizer=(is_optimizer_state or address in roles.optimized)
                 and not changes_in_forward,
                 must_be_finite=(is_model or route[0] in state.modules)
@@ -87,21 +104,7 @@ def take_inventory(leaves: Leaves, parts: list[torch.Tensor], state: TrainingSta
                 may_be_shared=(is_model or part.nbytes >= _WORTH_SHARING_BYTES)
                 and not (sharding or changes_in_forward or route[0] in state.per_rank),
                 sharding=sharding,
+                distribution=distribution_of(key, tensor) if isinstance(tensor, DTensor) else None,
             )
         )
     return items
-
-
-def _sharding(tensor: torch.Tensor) -> Sharding | None:
-    if not isinstance(tensor, DTensor):
-        return None
-    mesh, placements = tensor.device_mesh, tensor.placements
-    along_replicas = tuple(
-        slice(None) if placement.is_replicate() else index
-        for placement, index in zip(placements, mesh.get_coordinate() or (), strict=False)
-    )
-    return Sharding(
-        dims=tuple(place.dim if isinstance(place, Shard) else None for place in placements),
-        first_rank=int(mesh.mesh.min()),
-        replicas=tuple(sorted(mesh.mesh[along_replicas].flatten().tolist())),
-    )

@@ -2,17 +2,19 @@
 
 import math
 import pickle
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
-
-import torch
 
 from ckpt.store.buffer import PAGE, Span
 from ckpt.store.files import LARGE_BYTES
-from ckpt.training.dcp_format import Chunk, Shape, Stored, tensor_frame
-from ckpt.training.inventory import Group, Item
-from ckpt.training.state import RESERVED_NAME
+from ckpt.store.manifest import Manifest
+from ckpt.training.dcp_format import Chunk, Stored, tensor_frame
+from ckpt.training.inventory import Item
+from ckpt.training.outline import Entry
+from ckpt.training.shards import Group, Shape, boxes_of_range
+from ckpt.training.tree import RESERVED_NAME
 from slurm_hooks.core.errors import ResurgeError
 
 PIECE_BYTES = 16 << 20
@@ -34,6 +36,9 @@ class Box(NamedTuple):
     corner: Shape
     sizes: Shape
     size: int
+    # Where it lies in the whole tensor
+    whole_offsets: Shape
+    whole_sizes: Shape
 
 
 class Piece(NamedTuple):
@@ -42,18 +47,6 @@ class Piece(NamedTuple):
     cut: tuple[slice, ...] | None  # None for the whole tensor
     start: int  # of its elements in the buffer
     frame: bytes  # goes right before them
-
-
-class Entry(NamedTuple):
-    """What an outline says about one of its tensors. It is stored as a plain tuple."""
-
-    key: str
-    dtype: torch.dtype
-    shape: Shape
-    device: str
-    holder: int  # the lowest rank that has this very tensor
-    same_as: int
-    shard_dims: tuple[int | None, ...] | None
 
 
 class Share(NamedTuple):
@@ -68,11 +61,19 @@ class Layout:
         self, items: list[Item], groups: Mapping[str, Group], rank: int, world_size: int
     ) -> None:
         self.items, self.groups = items, groups
+        self.gpu = next((item.device for item in items if item.device.type == "cuda"), None)
         self.pieces: list[Piece] = []
         self.spans: dict[str, Span] = {}
         self.gaps: list[tuple[int, int]] = []
         self.size = PAGE
         sharers = [i.sharding.replicas if i.sharding else groups.get(i.key, (rank,)) for i in items]
+        # The items that other ranks save a part of, with all the ranks that must have them alike
+        self.shared = {
+            number: sharers[number]
+            for number, item in enumerate(items)
+            if item.same_as == number
+            and (item.has_replicas if item.sharding else item.key in groups)
+        }
         self._holders = [
             item.sharding.first_rank if item.sharding else sharers[item.same_as][0]
             for item in items
@@ -80,11 +81,7 @@ class Layout:
         self.share = Share({}, {})
         entries = []
         for number, (item, holder) in enumerate(zip(items, self._holders, strict=True)):
-            dims = item.sharding.dims if item.sharding else None
-            entry = Entry(
-                item.key, item.dtype, item.shape, item.device.type, holder, item.same_as, dims
-            )
-            entries.append(tuple(entry))
+            entries.append(tuple(_entry(item, holder)))
             stored = Stored(item.route, item.dtype, item.shape, [])
             if item.same_as != number:
                 self.share.aliases[item.key] = stored, (items[item.same_as].key, holder)
@@ -110,7 +107,7 @@ class Layout:
 
     def _add_piece(self, box: Box, file: str, file_start: int) -> None:
         item = self.items[box.number]
-        frame = tensor_frame(item.dtype, box.sizes)
+        frame = tensor_frame(item.dtype, box.whole_sizes)
         self._pad(-(self.size + len(frame)) % _ALIGNMENT)
         cut = tuple(slice(at, at + n) for at, n in zip(box.corner, box.sizes, strict=True))
         self.pieces.append(
@@ -118,8 +115,8 @@ class Layout:
                 box, file, None if box.sizes == item.sizes else cut, self.size + len(frame), frame
             )
         )
-        offsets = tuple(map(sum, zip(item.offsets, box.corner, strict=True)))
-        chunk = Chunk(offsets, box.sizes, file, self.size - file_start, len(frame) + box.size)
+        start, length = self.size - file_start, len(frame) + box.size
+        chunk = Chunk(box.whole_offsets, box.whole_sizes, file, start, length)
         stored = Stored(item.route, item.dtype, item.shape, [])
         key = item.key, self._holders[box.number]
         self.share.tensors.setdefault(key, stored).chunks.append(chunk)
@@ -133,6 +130,12 @@ class Layout:
 def own_key(key: str, holder: int) -> str:
     """The key of a tensor that differs from the one which a lower rank has under the same name."""
     return f"{RESERVED_NAME}.rank_{holder}.{key}"
+
+
+def share_bytes(manifest: Manifest, rank: int) -> int:
+    """The size of the buffer from which that rank has written its tensors."""
+    own = (blocks for name, blocks in manifest.files.items() if re.match(rf"__{rank}_\d", name))
+    return PAGE + sum(block.size for blocks in own for block in blocks)
 
 
 def merge(shares: Sequence[Share]) -> dict[str, Stored]:
@@ -158,10 +161,10 @@ def merge(shares: Sequence[Share]) -> dict[str, Stored]:
 def _own_boxes(items: list[Item], sharers: list[Group], rank: int) -> list[Box]:
     """The ranks that share a tensor each run this, and deal its pieces out alike."""
     boxes = [
-        Box(number, corner, sizes, math.prod(sizes) * item.dtype.itemsize)
+        box
         for number, item in enumerate(items)
         if item.same_as == number and not (item.sharding and 0 in item.sizes)
-        for corner, sizes in _split(item.sizes, item.dtype.itemsize)
+        for box in _boxes(number, item)
     ]
     turns: Counter[Group] = Counter()
     own = []
@@ -171,6 +174,35 @@ def _own_boxes(items: list[Item], sharers: list[Group], rank: int) -> list[Box]:
             own.append(box)
         turns[group] += 1
     return sorted(own)
+
+
+def _entry(item: Item, holder: int) -> Entry:
+    return Entry(
+        item.key,
+        item.dtype,
+        item.shape,
+        item.stored_device,
+        holder,
+        item.same_as,
+        distribution=item.distribution,
+        strides=None if item.sharding else item.strides,
+        requires_grad=item.requires_grad,
+        is_parameter=item.is_parameter and not item.changes_in_forward,
+    )
+
+
+def _boxes(number: int, item: Item) -> Iterator[Box]:
+    regions: Iterable[tuple[Shape, Shape]] = [(item.offsets, item.sizes)]
+    if item.is_flat:
+        regions = boxes_of_range(item.shape, item.offsets[0], item.offsets[0] + item.sizes[0])
+    done = 0
+    for offsets, region_sizes in regions:
+        for corner, sizes in _split(region_sizes, item.dtype.itemsize):
+            count = math.prod(sizes)
+            local = ((done,), (count,)) if item.is_flat else (corner, sizes)
+            whole_offsets = tuple(map(sum, zip(offsets, corner, strict=True)))
+            yield Box(number, *local, count * item.dtype.itemsize, whole_offsets, sizes)
+            done += count
 
 
 def _split(sizes: Shape, item_bytes: int) -> list[tuple[Shape, Shape]]:

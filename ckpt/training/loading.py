@@ -1,55 +1,56 @@
 """From a checkpoint to this rank's tree of state. Tensors are loaded in place where they fit."""
 
-import pickle
-from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
-from torch.distributed import tensor as dtensor
-from torch.distributed.tensor import DTensor
 
-from ckpt.training.dcp_format import Stored
-from ckpt.training.layout import Entry, own_key
+from ckpt.training.optimizers import rekey
+from ckpt.training.outline import Entry, Notes, Outline
 from ckpt.training.reader import Reader, StockReader
-from ckpt.training.state import RESERVED_NAME, TrainingState, rekey
-from ckpt.training.tree import Route, key_of, leaves_of, local_part, unpickle_outline
+from ckpt.training.state import TrainingState
+from ckpt.training.targets import Targets
+from ckpt.training.tree import RESERVED_NAME, Route, key_of, whole_leaves_of
 from slurm_hooks.core.errors import ResurgeError
 
 
-@torch.no_grad()
-def load_outlined(reader: Reader, state: TrainingState, rank: int) -> tuple[dict[str, Any], Any]:
-    """The tree that `rank` saved, and what the Checkpointer saved beside it."""
-    live, outline = state.capture(), reader.outline(rank)
-    entries = [Entry(*fields) for fields in pickle.load(outline)]
-    templates = _Templates(state, live, entries)
-    made: dict[int, torch.Tensor] = {}
-
-    def tensor(number: int) -> torch.Tensor:
-        entry = entries[number]
-        if number not in made:
-            is_twin = entry.same_as != number and not templates.has_live(entry)
-            made[number] = tensor(entry.same_as) if is_twin else templates.make(entry)
-        return made[number]
-
-    def stored_key(entry: Entry) -> str:
-        key = entries[entry.same_as].key
-        return own if (own := own_key(key, entry.holder)) in reader.tensors else key
-
-    tree, extras = unpickle_outline(outline, tensor)
-    state.check(live, tree)
-    wanted = {id(target): (stored_key(entries[n]), target) for n, target in made.items()}
-    reader.fill(wanted.values())
-    return tree, extras
+class Loaded(NamedTuple):
+    tree: dict[str, Any]
+    notes: Notes = Outline.of([]).notes
+    ids: Collection[int] = ()  # of the tensors and arrays in the tree that have been read
+    extras: dict[str, Any] | None = None  # what the Checkpointer saved beside the script's state
 
 
 @torch.no_grad()
-def load_stock(reader: StockReader, state: TrainingState) -> dict[str, Any]:
+def load_outlined(reader: Reader, state: TrainingState, rank: int, world_size: int) -> Loaded:
+    """What this rank saved, or rank r mod the old world size."""
+    outline, is_resized = reader.outline(rank), reader.manifest.world_size != world_size
+    gradients = {k: p.grad for k, p in state.trained_parameters().items() if p.grad is not None}
+    live = state.capture(gradients)
+    targets = Targets(
+        outline,
+        live,
+        dicts=state.dicts,
+        parameters=state.optimized_parameters(outline.notes.changes) | state.trained_parameters(),
+        gpus=state.gpus,
+        is_resized=is_resized,
+    )
+    tree, extras = outline.load_tree(targets.make)
+    if is_resized:
+        _require_resizable(reader, state, live, extras["per_rank"], rank, world_size)
+    state.check(live, tree, outline.notes.changes)
+    targets.fill(reader)
+    return Loaded(tree, outline.notes, targets.ids, extras)
+
+
+@torch.no_grad()
+def load_stock(reader: StockReader, state: TrainingState) -> Loaded:
     """It has no outline, so the live state gives the form, as it does for `dcp.load`."""
-    live = state.capture()
+    live = state.capture({})
+    live.pop(RESERVED_NAME, None)
     for name in state.optimizers:
         live[name] = live[name] | {"state": {}}
-    leaves = leaves_of(live)
+    leaves = whole_leaves_of(live)
     routes = [*leaves.routes, *(route for route, _ in leaves.values)]
     stored_keys = {*reader.tensors, *reader.value_routes}
     if missing := [key for key in map(key_of, routes) if key not in stored_keys]:
@@ -63,99 +64,145 @@ def load_stock(reader: StockReader, state: TrainingState) -> dict[str, Any]:
             _place(tree, reader.value_routes[key], value)
     # `optimizer.state_dict()` goes by position, and DCP's `get_state_dict` by name.
     names: dict[str, dict[Any, str]] = {}
-    for name in state.optimizers:
-        keys = state.parameter_names(name)
-        groups = tree[name]["param_groups"]
+    parameters = state.optimized_parameters()
+    for name, optimizer in state.optimizers.items():
+        keys, groups = list(optimizer.named()), tree[name]["param_groups"]
         positions = [p for group in groups for p in group["params"] if isinstance(p, int)]
         names[name] = {str(p): keys[p] for p in positions if p < len(keys)}
         as_named = {p: names[name].get(str(p), p) for group in groups for p in group["params"]}
         tree[name] = rekey(tree[name], as_named)
-    templates, targets = _Templates(state, live, []), {}
-    for key, stored in reader.tensors.items():
-        top, *rest = route = stored.route
+        parameters |= {f"{name}.state.{p}": optimizer.named()[k] for p, k in names[name].items()}
+    outline = _outline_of_index(reader)
+    targets = Targets(outline, live, dicts=state.dicts, parameters=parameters, gpus=state.gpus)
+    for key, number in outline.wholes().items():
+        top, *rest = route = reader.tensors[key].route
         if top in names and rest[0] == "state":
             route = (top, "state", names[str(top)].get(rest[1], rest[1]), *rest[2:])
         if top in live:
-            targets[key] = templates.make(_entry(key_of(route), stored))
-            _place(tree, route, targets[key])
-    state.check(live, tree)
-    reader.fill(targets.items())
-    return tree
+            _place(tree, route, targets.make(number))
+    state.check(live, tree, {})
+    targets.fill(reader)
+    return Loaded(tree, ids=targets.ids)
 
 
 @torch.no_grad()
-def load_weights(reader: Reader | StockReader, state: TrainingState) -> dict[str, Any]:
+def load_weights(
+    reader: Reader | StockReader, state: TrainingState, rank: int, world_size: int
+) -> Loaded:
     """The modules' tensors, under whichever prefix the checkpoint has them."""
     live = state.capture_modules()
     if not live:
         raise ResurgeError("init_from= loads modules, and state has none; add the model to it")
+    saved, leaves = SavedTensors(reader, rank), {n: whole_leaves_of(t) for n, t in live.items()}
+    prefixes = {
+        name: _prefix(name, list(found.by_key()), saved.keys, is_only_module=len(live) == 1)
+        for name, found in leaves.items()
+    }
+    renamed = {prefixes[n] + key: t for n in live for key, t in leaves[n].by_key().items()}
+    is_resized = isinstance(reader, Reader) and reader.manifest.world_size != world_size
+    if is_resized and rank == 0 and isinstance(reader, Reader):
+        for name in live:
+            _require_alike(reader, state.parameter_keys(live[name], prefixes[name]), world_size)
+    tensors = saved.make(renamed, renamed, is_resized=is_resized)
     tree: dict[str, Any] = _copy_of_branches(live)
-    templates, targets = _Templates(state, live, []), []
-    for name, weights in live.items():
-        leaves = leaves_of(weights)
-        prefix = _prefix(name, list(leaves.by_key()), reader.tensors, is_only_module=len(live) == 1)
-        for key, route in zip(leaves.by_key(), leaves.routes, strict=True):
-            target = templates.make(_entry(f"{name}.{key}", reader.tensors[prefix + key]))
-            targets.append((prefix + key, target))
-            _place(tree[name], route, target)
-    state.check(live, tree)
-    reader.fill(targets)
-    return tree
+    for name, found in leaves.items():
+        for key, route in zip(found.by_key(), found.routes, strict=True):
+            _place(tree[name], route, tensors[prefixes[name] + key])
+    state.check(live, tree, None)
+    saved.fill()
+    return Loaded(tree)
 
 
-class _Templates:
-    """Makes the tensors to load into."""
+class SavedTensors:
+    """A checkpoint's tensors by key, read without unpickling the rest of its state.
 
-    def __init__(self, state: TrainingState, live: dict[str, Any], saved: list[Entry]) -> None:
-        self._live = leaves_of(live).by_key()
-        self._parameters = state.optimized_parameters()
-        self._meshes = [t.device_mesh for t in self._live.values() if isinstance(t, DTensor)]
-        # Then what was on the CPU was there on purpose, as offloaded optimizer state is.
-        self._saved_from_gpu = any(entry.device != "cpu" for entry in saved)
-        sharing = defaultdict(list)
-        for key, tensor in self._live.items():
-            if (part := local_part(tensor)).numel():
-                sharing[part.device, part.data_ptr()].append(key)
-        originals = {entry.key: entry.same_as for entry in saved}
-        # Two keys that share memory now, but did not then, would overwrite each other.
-        for keys in sharing.values():
-            if len({originals.get(key, key) for key in keys}) > 1:
-                self._live |= {key: torch.empty_like(self._live[key]) for key in keys}
+    A key that `rank` has saved gives its tensor. Any other gives that of the lowest rank with one.
+    """
 
-    def has_live(self, entry: Entry) -> bool:
-        like = self._live.get(entry.key)
-        return like is not None and (like.shape, like.dtype) == (entry.shape, entry.dtype)
+    def __init__(self, reader: Reader | StockReader, rank: int) -> None:
+        self._reader, self._targets = reader, list[Targets]()
+        self._outlines = [*_outlines_with_all_modules(reader, rank), _outline_of_index(reader)]
+        self.keys: dict[str, tuple[int, int]] = {}  # the number of an outline, and a reference
+        covered: set[str] = set()
+        for number, outline in enumerate(self._outlines):
+            wholes = outline.wholes().items()
+            self.keys |= {key: (number, at) for key, at in wholes if key not in covered}
+            covered |= {*self.keys, *(entry.key for entry in outline.entries)}
 
-    def make(self, entry: Entry) -> torch.Tensor:
-        if self.has_live(entry):
-            like = self._live[entry.key]
-            part = local_part(like)
-            is_expanded = any(
-                n > 1 and not s for n, s in zip(part.shape, part.stride(), strict=True)
-            )
-            return torch.empty_like(like) if is_expanded else like
-        device = entry.device if torch.cuda.is_available() else "cpu"
-        owner, _, _ = entry.key.removeprefix(f"{RESERVED_NAME}.").rpartition(".")
-        parameter = self._parameters.get(owner)
-        if parameter is not None and entry.shape:
-            if entry.device != "cpu" or not self._saved_from_gpu:
-                device = str(local_part(parameter).device)
-            if parameter.shape == entry.shape:  # sharded as its parameter is
-                return torch.empty_like(parameter, dtype=entry.dtype, device=device)
-        dims = entry.shard_dims or ()
-        if mesh := next((mesh for mesh in self._meshes if mesh.ndim == len(dims)), None):
-            places = [dtensor.Replicate() if dim is None else dtensor.Shard(dim) for dim in dims]
-            return dtensor.empty(
-                entry.shape, dtype=entry.dtype, device_mesh=mesh, placements=places
-            )
-        return torch.empty(entry.shape, dtype=entry.dtype, device=device)
+    def parameter_keys(self) -> set[str]:
+        """Format 1 does not say which they are."""
+        entries = (entry for outline in self._outlines for entry in outline.entries)
+        return {entry.key for entry in entries if entry.is_parameter}
+
+    def make(
+        self, keys: Iterable[str], live: Mapping[str, Any], *, is_resized: bool
+    ) -> dict[str, Any]:
+        self._targets = [
+            Targets(outline, live, is_resized=is_resized) for outline in self._outlines
+        ]
+        return {key: self._targets[self.keys[key][0]].make(self.keys[key][1]) for key in keys}
+
+    def fill(self) -> None:
+        for targets in self._targets:
+            targets.fill(self._reader)
 
 
-def _entry(key: str, stored: Stored) -> Entry:
-    return Entry(key, stored.dtype, stored.shape, "cpu", holder=0, same_as=0, shard_dims=None)
+def _outlines_with_all_modules(reader: Reader | StockReader, rank: int) -> Iterator[Outline]:
+    """One is enough, unless the ranks hold different layers, as in a pipeline."""
+    if isinstance(reader, StockReader):
+        return
+    modules = reader.manifest.modules
+    missing = {key for key, stored in reader.tensors.items() if stored.route[0] in modules}
+    for other in (rank, *range(reader.manifest.world_size)):
+        yield (outline := reader.outline(other))
+        if not (missing := missing - {entry.key for entry in outline.entries}):
+            return
 
 
-def _prefix(name: str, keys: list[str], stored: Mapping[str, Any], *, is_only_module: bool) -> str:
+def _outline_of_index(reader: Reader | StockReader) -> Outline:
+    return Outline.of(
+        [
+            Entry(key, stored.dtype, stored.shape, "cpu", holder=0, same_as=number)
+            for number, (key, stored) in enumerate(reader.tensors.items())
+        ]
+    )
+
+
+def _require_resizable(
+    reader: Reader,
+    state: TrainingState,
+    live: Mapping[str, Any],
+    saved_per_rank: list[str],
+    rank: int,
+    world_size: int,
+) -> None:
+    bound = {*saved_per_rank, *state.bound_to_world_size()}
+    if names := [name for name in state.objects if name in bound]:
+        raise ResurgeError(
+            f"{reader.folder} was saved with a world size of {reader.manifest.world_size}, this "
+            f"job's is {world_size}, and {names[0]!r} belongs to one rank; run it on as many ranks "
+            "as before, or leave that out of state"
+        )
+    if rank == 0:
+        keys = [
+            key for name in state.modules for key in state.parameter_keys(live[name], f"{name}.")
+        ]
+        owners = tuple(f"{name}.state." for name in state.optimizers)
+        keys += [
+            key for key, found in reader.tensors.items() if key.startswith(owners) and found.shape
+        ]
+        _require_alike(reader, keys, world_size)
+
+
+def _require_alike(reader: Reader, keys: Iterable[str], world_size: int) -> None:
+    if key := next(filter(reader.differs_between_ranks, keys), None):
+        raise ResurgeError(
+            f"{key} differs between the {reader.manifest.world_size} ranks that saved "
+            f"{reader.folder}, so it cannot be given to {world_size}; use as many ranks as before"
+        )
+
+
+def _prefix(name: str, keys: list[str], stored: Collection[str], *, is_only_module: bool) -> str:
     """Such as "model.", "app.model.module." or none at all."""
     longest = max(keys, key=len, default="")
     found = {key.removesuffix(longest) for key in stored if f".{key}".endswith(f".{longest}")}

@@ -49,7 +49,7 @@ class Ranks:
             store = store.underlying_store
         if isinstance(store, dist.TCPStore):  # the other kinds hold no lock while they wait
             store = dist.TCPStore(
-                store.host, store.port, timeout=store.timeout, wait_for_workers=False
+                store.host, store.port, timeout=self._shared.timeout, wait_for_workers=False
             )
         return dist.PrefixStore(f"{self._prefix}/{purpose}", store)
 

@@ -13,15 +13,17 @@ import torch
 from ckpt.store.blocks import BlockReader
 from ckpt.store.buffer import Buffer
 from ckpt.store.directory import INDEX, is_stock, outline_name
-from ckpt.store.manifest import Damaged, read_manifest
+from ckpt.store.manifest import Block, Damaged, read_manifest
 from ckpt.store.memory import local_rank, ranks_on_node
 from ckpt.store.threads import in_threads
 from ckpt.training import dcp_format
-from ckpt.training.dcp_format import Chunk, Shape
-from ckpt.training.tree import local_part
+from ckpt.training.dcp_format import Chunk
+from ckpt.training.outline import Outline
+from ckpt.training.shards import FlatShard, Leaf, Shape, regions_of
+from ckpt.training.tree import RESERVED_NAME
 from slurm_hooks.core.errors import ResurgeError
 
-Targets = Iterable[tuple[str, torch.Tensor]]
+Wanted = Iterable[tuple[str, Leaf]]
 
 _DIRECT_READS_WORTH_ONE_CACHED = 2
 
@@ -34,14 +36,30 @@ class Reader:
     """No byte reaches a tensor before its block has passed its checksum."""
 
     def __init__(self, folder: Path, buffers: Iterable[Buffer] = ()) -> None:
-        self.manifest = read_manifest(folder)
+        self.folder, self.manifest = folder, read_manifest(folder)
         if framework := self.manifest.framework:
             raise ResurgeError(f"{folder} is in the format of {framework}; load it with that")
         self._blocks = BlockReader(folder, self.manifest, buffers)
         self.tensors, _ = dcp_format.decode_index(self._blocks.read(INDEX, 0))
+        self._other_ranks_keys = defaultdict(list)
+        for key, (route, *_) in self.tensors.items():
+            if route[0] == RESERVED_NAME and str(route[1]).startswith("rank_"):
+                self._other_ranks_keys[route[2]].append(key)
 
-    def outline(self, rank: int) -> io.BytesIO:
-        return io.BytesIO(self._blocks.read(outline_name(rank), 0))
+    def outline(self, rank: int) -> Outline:
+        name = outline_name(rank % self.manifest.world_size)
+        return Outline.read(io.BytesIO(self._blocks.read(name, 0)), self.manifest.version)
+
+    def differs_between_ranks(self, key: str) -> bool:
+        """By its bytes, since ranks also keep their own copy of what has differed before."""
+        others = self._other_ranks_keys.get(key, [])
+        first = self._contents(key) if others else None
+        return any(self._contents(other) != first for other in others)
+
+    def _contents(self, key: str) -> object:
+        _, dtype, shape, _ = self.tensors[key]
+        self.fill([(key, tensor := torch.empty(shape, dtype=dtype))])
+        return dtype, shape, Block.of(tensor.view(-1).view(torch.uint8).numpy().data)
 
     def check_files(self, rank: int, world_size: int) -> None:
         """Between them the ranks notice damage also where none of them would read."""
@@ -50,11 +68,13 @@ class Reader:
             self._blocks.read(dcp_format.VALUES_FILE, 0)
 
     @torch.no_grad()
-    def fill(self, targets: Targets) -> None:
+    def fill(self, wanted: Wanted) -> None:
         copies, in_demand = defaultdict(list), set()
         is_crowded = ranks_on_node() > _DIRECT_READS_WORTH_ONE_CACHED
-        for key, target in targets:
-            part, offsets = local_part(target), dcp_format.shard_offsets(target)
+        regions = ((key, target, *found) for key, target in wanted for found in regions_of(target))
+        for key, target, offsets, part in regions:
+            if 0 in (strides := part.stride()):  # an expanded tensor takes each value once
+                part = part[tuple(slice(None if stride else 1) for stride in strides)]
             for chunk in self.tensors[key].chunks:
                 if cuts := _overlap(chunk, offsets, tuple(part.shape)):
                     starts = self._blocks.starts[chunk.file]
@@ -94,8 +114,14 @@ class StockReader:
         dcp_format.load_stock(self._folder, flat)
         return flat
 
-    def fill(self, targets: Targets) -> None:
-        dcp_format.load_stock(self._folder, dict(targets))
+    def fill(self, wanted: Wanted) -> None:
+        tensors = dict(wanted)
+        flat = {key: shard for key, shard in tensors.items() if isinstance(shard, FlatShard)}
+        dcp_format.load_stock(self._folder, {k: t for k, t in tensors.items() if k not in flat})
+        for key, shard in flat.items():  # one by one, as each is read whole
+            whole = torch.empty(shard.shape, dtype=shard.dtype)
+            dcp_format.load_stock(self._folder, {key: whole})
+            shard.part.copy_(whole.view(-1)[shard.start :][: len(shard.part)])
 
 
 def _overlap(chunk: Chunk, offsets: Shape, sizes: Shape) -> tuple[Any, Any] | None:

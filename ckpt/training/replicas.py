@@ -5,6 +5,7 @@ Nothing is taken on trust: every snapshot compares a fingerprint of all the byte
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import torch
 
@@ -12,8 +13,9 @@ from ckpt.store.buffer import Proof
 from ckpt.store.files import LARGE_BYTES
 from ckpt.store.manifest import Block
 from ckpt.store.threads import in_threads
-from ckpt.training.inventory import Group, Item
+from ckpt.training.inventory import Item
 from ckpt.training.ranks import Ranks
+from ckpt.training.shards import Group
 
 _FOLD_WIDTH = 4096
 
@@ -55,27 +57,50 @@ class Diverged(Exception):
     """Tensors that the ranks had alike now differ, so their parts would not fit together."""
 
 
+class _Offer(NamedTuple):
+    digests: list[str]
+    parts: dict[tuple[str, object], str]  # the digests of sharded tensors, by key and place
+    local_keys: set[str]
+
+
 class Replicas:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self.groups: dict[str, Group] = {}
-        self.is_stale = True  # the same on every rank
+        # Sharded tensors that each rank saves for itself, as when their replicas differ
+        self.local_keys: set[str] = set()
+        self.is_stale = ranks.size > 1  # the same on every rank
         self._planned_for: list[str] | None = None
         self._diverged: set[str] = set()
 
-    def plan(self, topic: str, items: list[Item], parts: list[torch.Tensor]) -> None:
-        """A meeting. A tensor that has once differed between ranks is never shared again."""
-        if self._ranks.size == 1:
-            self.is_stale = False
-            return
+    def fingerprint(self, items: list[Item], parts: list[torch.Tensor]) -> dict[int, Fingerprint]:
+        """What `plan` compares. This does not wait for the GPU."""
         numbers = [n for n, item in _candidates(items) if item.key not in self._diverged]
-        marks = fingerprints(parts, numbers)
-        digests = {items[n].key: _digest(items[n], mark) for n, mark in marks.items()}
-        offer = list(digests.values()), self.has_news(items)
-        shared, self.is_stale = self._ranks.decide(topic, lambda: offer, _match)
+        return fingerprints(parts, numbers) if self._ranks.size > 1 else {}
+
+    def plan(
+        self, topic: str, items: list[Item], marks: Mapping[int, Fingerprint], local_keys: set[str]
+    ) -> None:
+        """A meeting. A tensor that has once differed between ranks is never shared again.
+
+        What one rank has among its `local_keys`, all save for themselves.
+        """
+        if self._ranks.size == 1:
+            return
+        digests, offer = {}, _Offer([], {}, local_keys)
+        for item, digest in ((items[n], _digest(items[n], mark)) for n, mark in marks.items()):
+            if item.sharding:
+                offer.parts[item.key, (item.sharding.first_rank, item.offsets)] = digest
+            else:
+                digests[item.key] = digest
+        offer.digests.extend(digests.values())
+        shared, differing, local = self._ranks.decide(topic, lambda: offer, _match)
         groups = {key: shared[digest] for key, digest in digests.items() if digest in shared}
-        self._diverged |= {key for key in self.groups if key not in groups}
+        self._diverged |= differing | {key for key in self.groups if key not in groups}
+        sharded = {item.key for item in items if item.sharding}
+        self.local_keys = self.local_keys | differing | (local & sharded)
         self.groups, self._planned_for = groups, [item.key for _, item in _candidates(items)]
+        self.is_stale = False
 
     def has_news(self, items: list[Item]) -> bool:
         """Such as the state that an optimizer makes at its first step."""
@@ -84,12 +109,11 @@ class Replicas:
 
 
 def prove(
-    items: list[Item], groups: Mapping[str, Group], marks: Mapping[int, Fingerprint]
+    items: list[Item], shared: Mapping[int, Group], marks: Mapping[int, Fingerprint]
 ) -> Proof:
-    digests: dict[Group, list[str]] = {group: [] for group in groups.values()}
-    for number, mark in marks.items():
-        if group := groups.get(items[number].key):
-            digests[group].append(_digest(items[number], mark))
+    digests = defaultdict(list)
+    for number, group in shared.items():
+        digests[group].append(_digest(items[number], marks[number]))
     return {_short(group): _short(sorted(lines)) for group, lines in digests.items()}
 
 
@@ -98,14 +122,22 @@ def _short(thing: object) -> str:
 
 
 def _candidates(items: list[Item]) -> list[tuple[int, Item]]:
-    return [(n, item) for n, item in enumerate(items) if item.may_be_shared and item.same_as == n]
+    return [
+        (number, item)
+        for number, item in enumerate(items)
+        if (item.may_be_shared or item.has_replicas) and item.same_as == number
+    ]
 
 
-def _match(offers: list[tuple[list[str], bool]]) -> tuple[dict[str, Group], bool]:
-    holders = defaultdict(list)
-    for rank, (digests, _) in enumerate(offers):
-        for digest in digests:
+def _match(offers: list[_Offer]) -> tuple[dict[str, Group], set[str], set[str]]:
+    """The ranks that share each digest, the keys whose replicas differ, and all local keys."""
+    holders, first, differing = defaultdict(list), dict[object, str](), set()
+    for rank, offer in enumerate(offers):
+        for digest in offer.digests:
             holders[digest].append(rank)
+        for place, digest in offer.parts.items():
+            if first.setdefault(place, digest) != digest:
+                differing.add(place[0])
     groups = {group: group for group in map(tuple, holders.values())}  # pickled once each
     shared = {digest: groups[tuple(ranks)] for digest, ranks in holders.items() if len(ranks) > 1}
-    return shared, any(has_news for _, has_news in offers)
+    return shared, differing, {key for offer in offers for key in offer.local_keys}

@@ -7,39 +7,48 @@ from ckpt.runs import identity
 from ckpt.store import directory
 from ckpt.store.buffer import Buffer
 from ckpt.store.directory import Checkpoint
-from ckpt.store.manifest import Damaged
+from ckpt.store.manifest import Damaged, Manifest
+from ckpt.training.config_change import describe_change, settings_in
 from ckpt.training.epochs import Epochs
 from ckpt.training.home import Home
-from ckpt.training.loading import load_outlined, load_stock, load_weights
+from ckpt.training.layout import share_bytes
+from ckpt.training.loading import Loaded, load_outlined, load_stock, load_weights
 from ckpt.training.ranks import Ranks
 from ckpt.training.reader import StockReader, open_checkpoint
 from ckpt.training.restore import newest_whole
 from ckpt.training.rng import get_rng_state, set_rng_state
 from ckpt.training.state import TrainingState
+from ckpt.training.updates import Updates
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.log import log
 
 
 class _Loaded(NamedTuple):
     step: int
-    tree: dict[str, Any]
-    extras: dict[str, Any] | None  # a stock checkpoint has none
-    world_size: int
-    run: str | None
+    contents: Loaded
+    manifest: Manifest | None = None  # a stock checkpoint has none
+    warning: str | None = None
 
 
 class Restorer:
     """Each public method but `extras` is a meeting."""
 
-    def __init__(self, state: TrainingState, epochs: Epochs, ranks: Ranks, home: Home) -> None:
-        self._state, self._epochs, self._ranks, self._home = state, epochs, ranks, home
+    def __init__(
+        self, state: TrainingState, epochs: Epochs, updates: Updates, ranks: Ranks, home: Home
+    ) -> None:
+        self._state, self._epochs, self._updates = state, epochs, updates
+        self._ranks, self._home = ranks, home
+        self._bound_to_world_size = sorted(state.bound_to_world_size())
+        self.share_bytes = 0  # of this rank, in the checkpoint that the run has gone on from
 
     def extras(self) -> dict[str, Any]:
         """What is saved beside the script's own state."""
         return {
-            "rng": get_rng_state(),
+            "rng": get_rng_state(self._state.gpus),
             "epochs": self._epochs.state(),
-            "per_rank": sorted(self._state.per_rank),
+            "per_rank": self._bound_to_world_size,
+            "gradients": self._updates.habits,
+            "accelerators": self._state.accelerators.state(),
         }
 
     def newest(
@@ -55,7 +64,9 @@ class Restorer:
         if loaded is None:
             return None
         self._apply(loaded)
-        home.note_restored(loaded.step, loaded.run)
+        home.note_restored(loaded.step, loaded.manifest.run if loaded.manifest else None)
+        if loaded.manifest and loaded.manifest.world_size == self._ranks.size:
+            self.share_bytes = share_bytes(loaded.manifest, self._ranks.rank)
         return loaded.step
 
     def named(self, name: str, buffers: list[Buffer]) -> int:
@@ -73,12 +84,15 @@ class Restorer:
     def weights(self, source: str) -> None:
         folder = self._ranks.first("init_from=", lambda: directory.one_checkpoint(Path(source)))
         try:
-            tree = self._ranks.each(
-                "init_from=", lambda: load_weights(open_checkpoint(folder), self._state)
+            loaded = self._ranks.each(
+                "init_from=",
+                lambda: load_weights(
+                    open_checkpoint(folder), self._state, self._ranks.rank, self._ranks.size
+                ),
             )
         except Damaged as damage:
             raise ResurgeError(f"{folder} is damaged ({damage}); start from another") from None
-        self._state.apply(tree)
+        self._state.apply(loaded.tree, loaded.notes)
         if self._ranks.rank == 0:
             log.info("starting from the weights in %s", folder)
 
@@ -104,10 +118,11 @@ class Restorer:
         ranks, folder = self._ranks, checkpoint.folder
         reader = open_checkpoint(folder, buffers)
         if isinstance(reader, StockReader):
-            return _Loaded(checkpoint.step or 0, load_stock(reader, self._state), None, 0, None)
+            return _Loaded(checkpoint.step or 0, load_stock(reader, self._state))
         manifest = reader.manifest
         if checkpoint.step not in (None, manifest.step):
             raise Damaged(f"it holds step {manifest.step}")
+        settings = None
         if expected and ranks.rank == 0:  # whose config was saved
             self._home.require_own(checkpoint, manifest)
             if difference := identity.config_difference(manifest.config, expected[0]):
@@ -116,30 +131,31 @@ class Restorer:
                         f"the config differs from that of {folder} ({difference}); use a new "
                         "directory, or pass allow_config_change=True"
                     )
-                self._home.warn(f"the config has changed ({difference})")
+                settings = settings_in(self._state.capture({}), self._state)
         reader.check_files(ranks.rank, ranks.size)
-        tree, extras = load_outlined(reader, self._state, ranks.rank % manifest.world_size)
-        per_rank = [
-            n for n in self._state.objects if n in {*extras["per_rank"], *self._state.per_rank}
-        ]
-        if per_rank and manifest.world_size != ranks.size:
-            raise ResurgeError(
-                f"{folder} was saved with a world size of {manifest.world_size}, this job's is "
-                f"{ranks.size}, and {per_rank[0]!r} belongs to one rank; run it on as many ranks "
-                "as before, or leave that out of state"
+        contents, warning = load_outlined(reader, self._state, ranks.rank, ranks.size), None
+        if expected and settings is not None:
+            saved_settings = settings_in(contents.tree, self._state)
+            warning = describe_change(
+                manifest.config or {}, expected[0] or {}, saved_settings, settings
             )
-        return _Loaded(manifest.step, tree, extras, manifest.world_size, manifest.run)
+        return _Loaded(manifest.step, contents, manifest, warning)
 
     def _apply(self, loaded: _Loaded) -> None:
-        self._state.apply(loaded.tree)
-        if loaded.extras is None:
+        tree, notes, ids, extras = loaded.contents
+        self._state.apply(tree, notes, ids)
+        self._updates.restore(tree, notes, (extras or {}).get("gradients", ()))
+        if loaded.warning:
+            self._home.warn(loaded.warning)
+        if extras is None or loaded.manifest is None:
             return
-        was_resized = loaded.world_size != self._ranks.size
-        if was_resized:
+        world_size = loaded.manifest.world_size
+        if was_resized := world_size != self._ranks.size:
             self._home.warn(
-                f"the world size was {loaded.world_size} and is {self._ranks.size}; each rank r "
-                f"takes the state of rank r mod {loaded.world_size} unless it is sharded"
+                f"the world size was {world_size} and is {self._ranks.size}; each rank r "
+                f"takes the state of rank r mod {world_size} unless it is sharded"
             )
-        if self._ranks.rank < loaded.world_size:  # a new rank must not repeat another's stream
-            set_rng_state(loaded.extras["rng"])
-        self._epochs.load(loaded.extras["epochs"], was_resized=was_resized)
+        if self._ranks.rank < world_size:  # a new rank must not repeat another's stream
+            set_rng_state(extras["rng"], self._state.gpus)
+        self._state.accelerators.load(extras.get("accelerators", []))
+        self._epochs.load(extras["epochs"], was_resized=was_resized)

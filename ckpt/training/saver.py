@@ -2,29 +2,37 @@
 
 import gc
 import time
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from ckpt.store.buffer import Proof
 from ckpt.store.directory import outline_name
 from ckpt.training import dcp_format
 from ckpt.training.areas import Areas
-from ckpt.training.committer import Committer, Order, Outcome, Staged
-from ckpt.training.finite import NotFinite
+from ckpt.training.committer import Checks, Committer, Order, Outcome, Staged
+from ckpt.training.composites import Form
+from ckpt.training.gpus import SideStreams
 from ckpt.training.heartbeat import Heartbeat
 from ckpt.training.home import Home
+from ckpt.training.in_place import find_views
 from ckpt.training.inventory import Item, signature, take_inventory
 from ckpt.training.layout import Layout
+from ckpt.training.outline import Notes, pickle_notes, pickle_tree, recipe_of
 from ckpt.training.ranks import Ranks
 from ckpt.training.replicas import Replicas
+from ckpt.training.shards import local_part
 from ckpt.training.slot import Activity
 from ckpt.training.stager import Course, Mixed, Staging
 from ckpt.training.state import TrainingState
-from ckpt.training.tree import Leaves, leaves_of, local_part, pickle_outline
+from ckpt.training.tree import Leaves, key_of, leaves_of
 from ckpt.training.updates import Updates
 from slurm_hooks.core.log import log
+
+# On GPUs, snapshots are spaced so that their work in the background takes a tenth of the time.
+_BACKGROUND_WORK_AS_LOST = 0.1
 
 
 class Saver:
@@ -40,20 +48,54 @@ class Saver:
         blocking: bool,
     ) -> None:
         self._state, self._ranks, self._blocking = state, ranks, blocking
-        self._heartbeat = heartbeat
+        self._heartbeat, self._home = heartbeat, home
         self.areas = Areas(home.path)
         self._replicas = Replicas(ranks)
         self.committer = Committer(ranks, home, self.areas, self._replicas)
-        self.job: Future[Outcome] | None = None
+        self.job: Future[Outcome | None] | None = None
         self._serial = 0
         self._copier = ThreadPoolExecutor(1, "resurge-copier")
         self._writer = ThreadPoolExecutor(1, "resurge-writer")
         self._signature: list[Any] = []
         self._items: list[Item] = []
+        self._changes: dict[str, tuple[Any, Any]] = {}
+        self._in_dicts: set[int] = set()  # the items that lie in plain dicts
+        self._has_saved_in_doubt = False  # with gradients that the loop may turn out to clear
+        self._warned_of: set[str] = set()
+        self._side_streams = SideStreams()
         self._layout: Layout | None = None
         self._courses: dict[bool, Course] = {}
         self._staging: Staging | None = None
         self.updates = Updates(state, self._await_copy)
+
+    @property
+    def has_plan(self) -> bool:
+        """Whether the ranks know what each saves. It is the same on every rank."""
+        return self._layout is not None and not self._replicas.is_stale
+
+    def reserve(self, size: int) -> None:
+        """Make memory ready in the background. A save will say so if there is none."""
+        with suppress(OSError):
+            self.areas.reserve(size, next(iter(self._state.gpus), None))
+
+    @torch.no_grad()
+    def prepare(self, extras: dict[str, Any]) -> None:
+        """Do in the background what a first save would stall for. The last save must be settled."""
+        with self._heartbeat.during(Activity.SAVING):
+            gradients, _ = self.updates.gradients(assume_cleared=True)
+            leaves, parts, _ = self._take_stock(self._state.capture(gradients), extras)
+            marks = self._replicas.fingerprint(self._items, parts)
+        gpus = {item.device for item in self._items if item.device.type == "cuda"}
+        on_side_streams, local_keys = self._side_streams.after_this_step(gpus), _local_keys(leaves)
+
+        def plan() -> None:
+            with on_side_streams():
+                self._replicas.plan("the plan for saving", self._items, marks, local_keys)
+            layout = self._course(at_once=False).layout
+            with suppress(OSError):
+                self.areas.reserve(layout.size, layout.gpu)
+
+        self.job = self._writer.submit(plan)
 
     def start(self, order: Order) -> None:
         """The last save must be settled."""
@@ -67,7 +109,8 @@ class Saver:
             if was_collecting:
                 gc.enable()
         # Last of all, since from here on the threads compete with us.
-        checked = self._copier.submit(self._copy_and_check, order, staged, started)
+        stall = time.monotonic() - started
+        checked = self._copier.submit(self._copy_and_check, order, staged, started, stall)
         self.job = self._writer.submit(self.committer.finish, order, staged, checked, started)
 
     def settle(self) -> Outcome | None:
@@ -97,14 +140,28 @@ class Saver:
 
     @torch.no_grad()
     def _stage(self, order: Order) -> Staged | OSError:
-        tree = self._state.capture(with_gradients=self.updates.are_accumulating())
-        leaves = leaves_of(tree)
-        parts = list(map(local_part, leaves.tensors))
-        self._take_stock(leaves, parts)
-        if plans := order.must_succeed or self._replicas.is_stale:
-            self._replicas.plan(order.topic, self._items, parts)
-        course = self._course(at_once=order.must_succeed or self._blocking)
-        outline = course.layout.entries + pickle_outline((tree, order.extras), leaves)
+        gradients, applied = self.updates.gradients()
+        if self._has_saved_in_doubt and self.updates.knows_the_loop:
+            self.areas.reconsider()
+        self._has_saved_in_doubt = bool(gradients) and not self.updates.knows_the_loop
+        tree, replicas = self._state.capture(gradients), self._replicas
+        leaves, parts, pickled = self._take_stock(tree, order.extras)
+        if plans := order.must_succeed or replicas.is_stale:
+            before, marks = replicas.local_keys, replicas.fingerprint(self._items, parts)
+            replicas.plan(order.topic, self._items, marks, _local_keys(leaves))
+            if replicas.local_keys != before:
+                leaves, parts, pickled = self._take_stock(tree, order.extras)
+        # An optimizer in a CUDA graph steps without its hook, and so would not wait for the copy.
+        may_defer = self.updates.ended_with_update and not (order.must_succeed or self._blocking)
+        course = self._course(at_once=not may_defer)
+        notes = Notes(
+            recipes=[recipe_of(*pair) for pair in leaves.composites_by_key().items()],
+            views=find_views(parts, self._in_dicts),
+            rebound=self._state.origins.rebound(parts),
+            changes=self._changes,
+            applied=applied,
+        )
+        outline = course.layout.entries + pickle_notes(notes) + pickled
         small_files = {outline_name(self._ranks.rank): outline}
         ranges: list[dcp_format.ValueRange] = []
         if self._ranks.rank == 0:
@@ -113,12 +170,33 @@ class Saver:
             area = self.areas.next(course.layout)
         except OSError as error:  # the other ranks learn of it at the meeting
             return error
-        self._staging = Staging(course, area, leaves.tensors, parts, compare=not plans)
+        self._staging = Staging(
+            course, area, leaves.tensors, parts, order.losses, self._side_streams, compare=not plans
+        )
         return Staged(self._serial, self._staging, small_files, ranges, plans)
 
-    def _take_stock(self, leaves: Leaves, parts: list[torch.Tensor]) -> None:
-        if (current := signature(leaves, parts)) != self._signature:
+    def _take_stock(
+        self, tree: Mapping[str, Any], extras: dict[str, Any]
+    ) -> tuple[Leaves, list[torch.Tensor], bytes]:
+        """Return the tree's leaves, their local parts, and the pickle of all the rest."""
+        leaves = leaves_of(tree, self._replicas.local_keys)
+        pickled = pickle_tree((tree, extras), leaves)
+        parts = list(map(local_part, leaves.tensors))
+        groups = [len(each.optimizer.param_groups) for each in self._state.optimizers.values()]
+        if (current := [*signature(leaves, parts), groups]) != self._signature:
             self._signature, self._items = current, take_inventory(leaves, parts, self._state)
+            self._in_dicts = {n for n, at in enumerate(leaves.routes) if at[0] in self._state.dicts}
+            self._changes = self._state.changes()
+            self._warn_of_additions(tree)
+        return leaves, parts, pickled
+
+    def _warn_of_additions(self, tree: Mapping[str, Any]) -> None:
+        if added := sorted(set(self._state.added_for_good(tree)) - self._warned_of):
+            self._warned_of.update(added)
+            self._home.warn(
+                f"{added[0]} was made after training began, and a restore cannot make it; "
+                "to resume from here on, the script must build it before restore()"
+            )
 
     def _course(self, *, at_once: bool) -> Course:
         layout, groups = self._layout, self._replicas.groups
@@ -128,9 +206,8 @@ class Saver:
         return self._courses[at_once]
 
     def _copy_and_check(
-        self, order: Order, staged: Staged | OSError, started: float
-    ) -> tuple[Proof, float]:
-        """Also return how long all that has taken, which is the most that training has lost."""
+        self, order: Order, staged: Staged | OSError, started: float, stall: float
+    ) -> Checks:
         if isinstance(staged, OSError):
             raise staged
         staging = staged.staging
@@ -144,9 +221,14 @@ class Saver:
                 mixed,
             )
             raise
-        culprits = staging.non_finite()
-        if order.loss is not None and not local_part(torch.as_tensor(order.loss)).isfinite().all():
-            culprits.append("the loss")
-        if culprits:
-            raise NotFinite(culprits[0], order.manifest.step)
-        return proof, time.monotonic() - started
+        staging.require_finite(order.manifest.step)
+        seconds = lost = time.monotonic() - started  # on CPUs, all of it competes with training
+        if staging.is_on_gpus:
+            lost = max(
+                stall + staging.seconds_lost, staging.seconds_worked * _BACKGROUND_WORK_AS_LOST
+            )
+        return Checks(proof, seconds, lost)
+
+
+def _local_keys(leaves: Leaves) -> set[str]:
+    return {key_of(found.route) for found in leaves.composites if found.parts.form is Form.LOCAL}

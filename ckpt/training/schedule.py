@@ -44,14 +44,17 @@ class Schedule:
         is_near_save = self._every.steps and -step % self._every.steps < lead
         return Wish.NOTHING if is_near_save else Wish.SNAPSHOT, lead
 
-    def took(self, step: int, cost: float, *, is_durable: bool, is_warm: bool) -> None:
-        """The first use of a buffer costs many times what later ones do."""
+    def took(self, step: int, save_cost: float | None, snapshot_cost: float) -> None:
+        """`save_cost` is None unless it was one of the run's own durable saves."""
         self._mark = now, _ = time.monotonic(), step
-        self._snapshot_at = now + interval.seconds_until_snapshot(cost * is_warm)
-        if is_durable:
+        self._snapshot_at = now + interval.seconds_until_snapshot(snapshot_cost)
+        if save_cost is not None:
             self._save_at = now + self._every.seconds_until_due(
-                cost, self._seconds_between_failures
+                save_cost, self._seconds_between_failures
             )
+
+    def save_soon(self) -> None:
+        self._save_at = time.monotonic()
 
     def failed(self, seconds_until_retry: float, *, is_durable: bool) -> None:
         retry_at = time.monotonic() + seconds_until_retry

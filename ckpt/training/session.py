@@ -116,14 +116,20 @@ class Session:
         if before + 1 == self.first_step:
             self.home.note_training(step)
 
-    def agree(self, *, is_saving: bool = False, snapshots: bool = False) -> Wish:
+    def agree(
+        self, *, is_saving: bool = False, snapshots: bool = False, prepares: bool = False
+    ) -> Wish:
         """What all ranks do after the step that they have reached."""
         schedule, step = self.schedule, self.step
         wish, lead = Wish.NOTHING, 0
         if self.is_asked_to_leave:
             wish = Wish.LEAVE
         elif self.ranks.rank == 0 and not is_saving:
+            if self.home.has_just_vanished():
+                schedule.save_soon()
             wish, lead = schedule.wish(step, snapshots=snapshots)
+            if prepares and not wish:
+                wish, lead = Wish.PREPARE, 0
         agreed = self._agreement.after_step(wish, lead)
         is_due = schedule.is_save_step(step) or schedule.is_milestone(step)
         return max(agreed, Wish.SAVE) if is_due else agreed

@@ -6,24 +6,25 @@ the optimizer's pre-hook waits for that thread. Everything else is copied at onc
 
 import functools
 import threading
+import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from ckpt.store.buffer import Proof
-from ckpt.training import dcp_format
+from ckpt.training import gpus
 from ckpt.training.areas import Area
-from ckpt.training.dcp_format import Shape
-from ckpt.training.finite import non_finite
+from ckpt.training.finite import Losses, NotFinite, non_finite
 from ckpt.training.layout import Layout
 from ckpt.training.replicas import fingerprints, prove
+from ckpt.training.shards import Leaf, Shape
+from ckpt.training.torch_internals import foreach_copy, version_of
 
 # Less than this is copied sooner than it is handed over.
 WORTH_DEFERRING_BYTES = 4 << 20
-_SAMPLES = 8
+_SAMPLES = (8,)
 
 
 class Mixed(Exception):
@@ -39,12 +40,15 @@ class Course:
         if at_once or layout.size < WORTH_DEFERRING_BYTES:
             waiting = set()
         self.waiting = waiting
-        self.shared = {n for n, item in enumerate(items) if item.key in layout.groups}
+        self.shared = set(layout.shared)
         # To learn that one is unchanged takes a third of the time of copying and summing it.
         self.frozen = {
             n for n, item in enumerate(items) if item.is_frozen and item.device.type == "cpu"
         }
         self.gpus = {item.device for item in items if item.device.type == "cuda"}
+        self.is_on_gpus = bool(self.gpus) and not any(
+            item.waits_for_optimizer and item.shape and item.device.type == "cpu" for item in items
+        )
         self.reads_offloaded_at_once = any(
             item.waits_for_optimizer and item.shape and item.device.type == "cpu" and not waiting
             for item in items
@@ -55,7 +59,8 @@ class Course:
         for index, piece in enumerate(layout.pieces):
             item = items[piece.box.number]
             (self.later[piece.file] if piece.box.number in waiting else self.now).append(index)
-            if piece.box.number in waiting and item.is_parameter and piece.box.size:
+            is_worth_it = piece.box.size and (item.is_parameter or item.shape)  # no count of steps
+            if piece.box.number in waiting and is_worth_it:
                 self.sampled[item.device, item.dtype].append(index)
 
 
@@ -66,8 +71,10 @@ class Staging:
         self,
         course: Course,
         area: Area,
-        tensors: list[torch.Tensor],
+        tensors: list[Leaf],
         parts: list[torch.Tensor],
+        losses: Losses,
+        side_streams: gpus.SideStreams,
         *,
         compare: bool,
     ) -> None:
@@ -85,17 +92,31 @@ class Staging:
         self._held, area.marks = area.marks, {}
         if course.reads_offloaded_at_once:  # it may still be on its way from the GPU
             self._await_gpus()
+        self._timestamps = [gpus.timestamps(course.gpus)]
         self._marks = fingerprints(parts, self._marked - course.waiting)
         self._copy(course.now)
-        self._watched = [tensors[number] for number in course.waiting]
-        self._versions = dcp_format.versions(self._watched)
-        self._samples = [_sample(self._sources, pieces) for pieces in course.sampled.values()]
-        self._step_ends = {
-            gpu: torch.cuda.current_stream(gpu).record_event() for gpu in course.gpus
-        }
+        # A DTensor has a version of its own, and a flat shard only that of its part.
+        watched = ((tensors[number], parts[number]) for number in course.waiting)
+        self._watched = [whole if torch.is_tensor(whole) else part for whole, part in watched]
+        self._versions = list(map(version_of, self._watched))
+        self._samples = self._sample(self._sources)
+        self._timestamps.append(gpus.timestamps(course.gpus))
+        self._losses = losses
+        self._verdict_on_losses: tuple[bool, int | None] = False, None
+        losses.gather()
+        self._on_side_streams = side_streams.after_this_step(course.gpus | losses.gpus)
+        self._awaited_at: float | None = None
+        self._step_ended_at = 0.0  # on the GPUs, which may be far behind
+        self.is_on_gpus = course.is_on_gpus
+        self.seconds_lost = 0.0  # to training on GPUs, after step() has returned
+
+    @property
+    def seconds_worked(self) -> float:
+        return time.monotonic() - self._step_ended_at
 
     def await_copy(self) -> None:
         if self._course.waiting:
+            self._awaited_at = self._awaited_at or time.monotonic()
             self._copied.wait()
 
     def await_file(self, name: str) -> None:
@@ -106,29 +127,37 @@ class Staging:
         course = self._course
         try:
             with self._on_side_streams():
+                self._step_ended_at = time.monotonic()
                 self._marks |= fingerprints(self._parts, course.frozen & course.waiting)
                 for name in self.layout.spans:
                     self._copy(course.later.get(name, []))
                     self._await_gpus()
                     self._announce([name])
                 self._marks |= fingerprints(self._parts, self._marked - self._marks.keys())
+                samples = self._sample(self._sources)
                 self._await_gpus()
-                versions = dcp_format.versions(self._watched)
+                versions = list(map(version_of, self._watched))
                 self._let_go()
-                self._check_unchanged(versions)
-                proof = prove(self.layout.items, self.layout.groups, self._marks)
+                self._count_time_lost()
+                self._check_unchanged(versions, samples)
+                self._verdict_on_losses = self._losses.judge()
+                shared = self.layout.shared if self._compare else {}
+                proof = prove(self.layout.items, shared, self._marks)
         finally:
             self._let_go()
         self.area.marks = {number: str(self._marks[number]) for number in course.frozen}
-        return proof if self._compare else {}
+        return proof
 
-    def non_finite(self) -> list[str]:
+    def require_finite(self, step: int) -> None:
         items, unchanged = self.layout.items, self._unchanged()
-        return non_finite(
+        culprits = non_finite(
             (items[box.number].key, tensor)
             for (box, *_), tensor in zip(self.layout.pieces, self.area.tensors, strict=True)
             if items[box.number].must_be_finite and box.number not in unchanged
         )
+        has_applied_bad_loss, since = self._verdict_on_losses
+        if culprits or has_applied_bad_loss:
+            raise NotFinite([*culprits, "the loss"][0], step, since)
 
     def _unchanged(self) -> set[int]:
         """The items that the area holds already."""
@@ -139,8 +168,9 @@ class Staging:
         indices = [index for index in indices if pieces[index].box.number not in unchanged]
         for file in {pieces[index].file for index in indices}:
             self.area.checksums.pop(file, None)
-        targets = [self.area.tensors[index] for index in indices]
-        dcp_format.copy_all(targets, [self._sources[index] for index in indices])
+        if targets := [self.area.tensors[index] for index in indices]:
+            with torch.inference_mode():  # in one call, which does not fight for the GIL
+                foreach_copy(targets, [self._sources[i] for i in indices], non_blocking=True)
 
     def _await_gpus(self) -> None:
         for gpu in self._course.gpus:
@@ -156,39 +186,44 @@ class Staging:
             self._filled.update(files)
             self._progress.notify_all()
 
-    def _check_unchanged(self, versions: list[int]) -> None:
-        items = self.layout.items
-        for number, before, after in zip(
-            self._course.waiting, self._versions, versions, strict=True
-        ):
+    def _count_time_lost(self) -> None:
+        """A wait for the GPU to finish its own work loses nothing."""
+        now = time.monotonic()
+        waited = now - max(self._awaited_at or now, self._step_ended_at)
+        copies = (
+            start.elapsed_time(end) / 1000 for start, end in zip(*self._timestamps, strict=True)
+        )
+        self.seconds_lost = waited + max(copies, default=0)
+
+    def _sample(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        """A few elements from the diagonal of each piece, as a write to `.data` has no version."""
+        groups = ([tensors[index] for index in pieces] for pieces in self._course.sampled.values())
+        return [
+            torch.cat([t.as_strided(_SAMPLES, _diagonal(t.shape, t.stride())) for t in group])
+            for group in groups
+        ]
+
+    def _check_unchanged(self, versions: list[int], samples: list[torch.Tensor]) -> None:
+        """The sources show a change that has lasted, and the copies one that has been undone."""
+        items, course = self.layout.items, self._course
+        for number, before, after in zip(course.waiting, self._versions, versions, strict=True):
             if before != after:
                 raise Mixed(items[number].key)
-        for pieces, sample in zip(self._course.sampled.values(), self._samples, strict=True):
-            then = sample.cpu().view(torch.uint8).view(len(pieces), -1)
-            staged = _sample(self.area.tensors, pieces).view(torch.uint8).view(len(pieces), -1)
-            if changed := (then != staged).any(1).nonzero().flatten().tolist():
+        staged = self._sample(self.area.tensors)
+        for pieces, *taken in zip(
+            course.sampled.values(), self._samples, samples, staged, strict=True
+        ):
+            first, *later = (t.cpu().view(torch.uint8).view(len(pieces), -1) for t in taken)
+            differs = (torch.stack(later) != first).any(2).any(0)
+            if changed := differs.nonzero().flatten().tolist():
                 raise Mixed(items[self.layout.pieces[pieces[changed[0]]].box.number].key)
-
-    @contextmanager
-    def _on_side_streams(self) -> Iterator[None]:
-        """They start where the step ended, and run beside the next one."""
-        with ExitStack() as stack:
-            stack.enter_context(torch.no_grad())
-            for gpu, step_end in self._step_ends.items():
-                torch.cuda.set_device(gpu)  # or this thread would open a context on GPU 0
-                step_end.synchronize()  # on the host, which reads offloaded state
-                stack.enter_context(torch.cuda.stream(torch.cuda.Stream(gpu)))
-            yield
-
-
-def _sample(tensors: list[torch.Tensor], indices: list[int]) -> torch.Tensor:
-    """A few elements from the diagonal of each, which a write to `.data` would change."""
-    chosen = (tensors[index] for index in indices)
-    return torch.cat([t.as_strided((_SAMPLES,), _diagonal(t.shape, t.stride())) for t in chosen])
 
 
 @functools.lru_cache(4096)
 def _diagonal(sizes: Shape, strides: Shape) -> Shape:
     return (
-        sum((size - 1) // (_SAMPLES - 1) * step for size, step in zip(sizes, strides, strict=True)),
+        sum(
+            (size - 1) // (_SAMPLES[0] - 1) * step
+            for size, step in zip(sizes, strides, strict=True)
+        ),
     )

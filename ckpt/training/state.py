@@ -1,27 +1,30 @@
-"""The user's objects as a tree of plain state, and back.
+"""The script's objects as a tree of plain state, and back.
 
 Modules and optimizers get the names that DCP's own `get_state_dict` would give them. That
 function itself is no use here: it steps a fresh optimizer, which changes the training.
 """
 
-import functools
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
-from ckpt.training.adapters import adapted, is_zero
+from ckpt.training.adapters import Accelerators, adapted, is_zero, refuse_deepspeed
+from ckpt.training.composites import is_transparent
 from ckpt.training.finite import non_finite
-from ckpt.training.tree import key_of, leaves_of, local_part
+from ckpt.training.in_place import Origins, iterators_in, restore_in_place
+from ckpt.training.modules import UNSET, ModuleState, traits_of
+from ckpt.training.optimizers import OptimizerState, groups_in
+from ckpt.training.outline import Notes
+from ckpt.training.shards import FlatShard, Leaf, local_part
+from ckpt.training.tree import RESERVED_NAME, key_of, leaves_of, whole_leaves_of
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import one_line
 
-RESERVED_NAME = "_resurge"
 _BUILD_AS_BEFORE = "build it as before, or use a new directory"
 
 Address = tuple[torch.device, int]
+Changes = Mapping[str, tuple[Any, Any]]
 
 
 class PerRank:
@@ -35,7 +38,6 @@ class PerRank:
 
 
 class Roles(NamedTuple):
-    optimizers: set[str]
     parameters: dict[Address, bool]  # whether each is trained
     optimized: set[Address]
     changed_by_forward: set[Address]
@@ -53,170 +55,244 @@ class TrainingState:
             self.objects[name] = adapted(item)
             if item is not given or is_zero(item) or isinstance(item, torch.utils.data.DataLoader):
                 self.per_rank.add(name)
-        self.modules = self._of_kind(nn.Module)
-        self.optimizers = self._of_kind(torch.optim.Optimizer)
-        self.has_scaler = bool(self._of_kind(torch.amp.GradScaler))
-        self._plain = {name: _plain_names(module) for name, module in self.modules.items()}
-        self._names: dict[str, tuple[list[int], list[str]]] = {}
+        self.modules = {name: ModuleState(m) for name, m in self._of_kind(nn.Module).items()}
+        self.optimizers = {
+            name: OptimizerState(optimizer, self.modules)
+            for name, optimizer in self._of_kind(torch.optim.Optimizer).items()
+        }
+        self.dicts = {name: item for name, item in self.objects.items() if not _is_stateful(item)}
+        self.accelerators = Accelerators(self.objects.values())
+        self.has_scaler = bool(self._of_kind(torch.amp.GradScaler)) or self.accelerators.have_scaler
         self.born_non_finite = self._born_non_finite()
+        self.note_start()
 
     @torch.no_grad()
-    def capture(self, *, with_gradients: bool = False) -> dict[str, Any]:
+    def note_start(self) -> None:
+        """Remember the objects as every start of the script builds them, before any restore."""
+        self.origins = Origins(self.dicts)
+        tensors = self._tensors()
+        self._start = {key: traits_of(tensor) for key, tensor in tensors.items()}
+        self._groups_at_start = {
+            n: len(o.optimizer.param_groups) for n, o in self.optimizers.items()
+        }
+        self._loose_at_start = {id(p) for o in self.optimizers.values() for p in o.loose().values()}
+        self._find_unoptimized(tensors)
+        found = [*tensors.values(), *self.optimized_parameters().values()]
+        devices = (local_part(tensor).device for tensor in found if tensor is not None)
+        # Not the current device, which is cuda:0 on every rank of a script without `set_device`.
+        self.gpus = [device for device in dict.fromkeys(devices) if device.type == "cuda"]
+
+    @torch.no_grad()
+    def capture(self, gradients: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         """The tree shares its tensors with the objects."""
         tree = self.capture_modules()  # first, as this gives FSDP2's modules their shards back
-        tree |= {name: self._capture(name) for name in self.objects if name not in tree}
-        if with_gradients:
-            parameters = self.optimized_parameters().items()
-            tree[RESERVED_NAME] = {key: {"grad": parameter.grad} for key, parameter in parameters}
-        return tree
+        for name, item in self.objects.items():
+            if name in self.optimizers:
+                tree[name] = self.optimizers[name].capture()
+            elif name not in tree:
+                tree[name] = dict(item) if name in self.dicts else item.state_dict()
+        own = {key: {"grad": gradient} for key, gradient in gradients.items()}
+        for name, optimizer in self.optimizers.items():
+            for key, parameter in optimizer.loose().items():
+                own.setdefault(f"{name}.state.{key}", {})["value"] = parameter
+        return tree | {RESERVED_NAME: own} if own else tree
 
     def capture_modules(self) -> dict[str, Any]:
-        return {name: self._capture(name) for name in self.modules}
+        return {name: module.capture() for name, module in self.modules.items()}
 
-    def check(self, live: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
-        """Refuse a tree that does not fit, before a byte of it is loaded."""
-        for name in live:
+    @torch.no_grad()
+    def changes(self) -> dict[str, tuple[Any, Any]]:
+        """How each tensor was at the start and how it is now, where that differs.
+
+        An optimizer that has gained groups is listed with their number at the start, and the
+        parameters of the new ones.
+        """
+        tensors = self._tensors()
+        self._find_unoptimized(tensors)
+        start, now = self._start, {key: traits_of(tensor) for key, tensor in tensors.items()}
+        pairs = ((key, (start.get(key), now.get(key))) for key in start | now)
+        changes: dict[str, tuple[Any, Any]] = {
+            key: pair for key, pair in pairs if pair[0] != pair[1]
+        }
+        for name, count in self._groups_at_start.items():
+            if added := self.optimizers[name].groups_after(count):
+                changes[name] = count, added
+        return changes
+
+    def added_for_good(self, tree: Mapping[str, Any]) -> Iterator[str]:
+        """What the script has added since its start, and a restore cannot add."""
+        for name, module in self.modules.items():
+            keys = (f"{name}.{key}" for key in module.tensors() if key in tree[name])
+            yield from (key for key in keys if key not in self._start)
+        for name, optimizer in self.optimizers.items():
+            for key, parameter in optimizer.loose().items():
+                if id(parameter) not in self._loose_at_start:
+                    yield f"parameter {key} of {name!r}"
+
+    def iterators(self) -> list[str]:
+        return [key for name, item in self.dicts.items() for key in iterators_in(name, dict(item))]
+
+    def check(
+        self, live: Mapping[str, Any], saved: Mapping[str, Any], changes: Changes | None
+    ) -> None:
+        """Refuse a tree that does not fit, before a byte of it is loaded.
+
+        `changes` is None for weights that a new run starts from, which may be converted.
+        """
+        grown = self._grown(changes or {})
+        for name in filter(self.objects.__contains__, live):
             if name not in saved:
-                raise ResurgeError(f"the checkpoint has no {name!r}; it has {sorted(saved)}")
-            if name in self.modules and (differing := set(live[name]) ^ set(saved[name])):
-                raise ResurgeError(
-                    f"{name}.{min(differing)} is in only one of the model and the checkpoint; "
-                    + _BUILD_AS_BEFORE
-                )
-            if name in self.optimizers and _groups(live[name]) != _groups(saved[name]):
-                raise ResurgeError(
-                    f"{name!r} has other parameters than in the checkpoint; {_BUILD_AS_BEFORE}"
-                )
-            if name in self.modules or not _is_stateful(self.objects[name]):
-                _check_tensors({name: live[name]}, {name: saved[name]}, name in self.modules)
-
-    def apply(self, tree: Mapping[str, Any]) -> None:
-        """Entries that the tree lacks are left alone."""
-        for name in filter(tree.__contains__, self.objects):
-            item, saved = self.objects[name], tree[name]
+                names = sorted(saved.keys() - {RESERVED_NAME})
+                raise ResurgeError(f"the checkpoint has no {name!r}; it has {names}")
             if name in self.modules:
-                current = item.state_dict()  # it has the version marks that load_state_dict wants
-                current.update({key: saved[self._plain[name](key)] for key in current})
-                try:
-                    item.load_state_dict(current)
-                except RuntimeError as error:  # a buffer's shape, which some modules adapt to
-                    raise ResurgeError(f"{name}: {one_line(str(error))}") from None
-            elif name in self.optimizers and _groups(saved) is not None:
-                self._load_optimizer(name, saved)
-            elif _is_stateful(item):
-                item.load_state_dict(saved)
-            else:
-                item.clear()
-                item.update(saved)
-        if gradients := tree.get(RESERVED_NAME):
-            for key, parameter in self.optimized_parameters().items():
-                parameter.grad = gradients.get(key, {}).get("grad")
+                differing = {f"{name}.{key}" for key in set(live[name]) ^ set(saved[name])}
+                if differing := {
+                    key for key in differing if not (key in grown and UNSET in (changes or {})[key])
+                }:
+                    raise ResurgeError(
+                        f"{min(differing)} is in only one of the model and the checkpoint; "
+                        + _BUILD_AS_BEFORE
+                    )
+            if name in self.optimizers:
+                added = self._groups_to_add(name, changes or {})
+                if groups_in(self.optimizers[name].capture(added)) != groups_in(saved[name]):
+                    raise ResurgeError(
+                        f"{name!r} has other parameters than in the checkpoint; {_BUILD_AS_BEFORE}"
+                    )
+            if name in self.modules or name in self.dicts:
+                trees = {name: live[name]}, {name: saved[name]}
+                _check_tensors(*trees, grown, name in self.modules, may_convert=changes is None)
 
-    def optimized_parameters(self) -> dict[str, torch.Tensor]:
+    @torch.no_grad()
+    def apply(self, tree: Mapping[str, Any], notes: Notes, loaded: Collection[int] = ()) -> None:
+        """Entries that the tree lacks are left alone. `loaded` has the ids of its tensors."""
+        grown = self._grown(notes.changes)
+        for name, module in self.modules.items():
+            if name in tree:
+                keys = (key for key in grown if key.startswith(f"{name}."))
+                changed = {key.removeprefix(f"{name}."): notes.changes[key] for key in keys}
+                module.load(name, tree[name], changed)
+        for name, item in self.objects.items():
+            if name in self.optimizers and name in tree:
+                self.optimizers[name].load(tree[name], self._groups_to_add(name, notes.changes))
+            elif name in tree and name not in self.modules and name not in self.dicts:
+                item.load_state_dict(tree[name])
+        dicts = {name: item for name, item in self.dicts.items() if name in tree}
+        restore_in_place(dicts, tree, notes.rebound, loaded)
+        self._find_unoptimized(self._tensors())
+        for key, parameter in self.optimized_parameters().items():
+            value = tree.get(RESERVED_NAME, {}).get(key, {}).get("value", parameter)
+            if value is not parameter:
+                parameter.copy_(value)
+
+    def optimized_parameters(self, changes: Changes | None = None) -> dict[str, torch.Tensor]:
         """Each optimizer's parameters, under the key that their state has in a checkpoint."""
         return {
             f"{name}.state.{key}": parameter
             for name, optimizer in self.optimizers.items()
-            for key, parameter in zip(self.parameter_names(name), _owned(optimizer), strict=True)
+            for key, parameter in optimizer.named(self._groups_to_add(name, changes or {})).items()
         }
 
-    def parameter_names(self, optimizer: str) -> list[str]:
-        """In the optimizer's order. One that is in none of the modules goes by its position."""
-        owned = list(map(id, _owned(self.optimizers[optimizer])))
-        if optimizer not in self._names or self._names[optimizer][0] != owned:
-            names: dict[int, tuple[str, str]] = {}
-            for owner, module in self.modules.items():
-                for key, parameter in module.named_parameters():
-                    names.setdefault(id(parameter), (owner, self._plain[owner](key)))
-            pairs = [names.get(number, ("", str(index))) for index, number in enumerate(owned)]
-            # Two modules under one optimizer may each have a "weight".
-            ambiguous = len({key for _, key in pairs}) < len(pairs)
-            keys = [f"{owner}.{key}" if ambiguous else key for owner, key in pairs]
-            self._names[optimizer] = owned, keys
-        return self._names[optimizer][1]
+    def trained_parameters(self) -> dict[str, torch.Tensor]:
+        """All that can have a gradient, also those that the script updates by hand."""
+        return self.optimized_parameters() | self._unoptimized
 
+    @torch.no_grad()
+    def parameter_keys(self, tree: Mapping[str, Any], prefix: str) -> Iterator[str]:
+        """Those in a module's tree that ranks must hold alike, unless they are sharded."""
+        roles = self.roles()
+        for key, tensor in leaves_of(tree).by_key().items():
+            address = (part := local_part(tensor)).device, part.data_ptr()
+            if address in roles.parameters and address not in roles.changed_by_forward:
+                yield prefix + key
+
+    def bound_to_world_size(self) -> set[str]:
+        """The entries that cannot be restored on another number of ranks."""
+        split = {id(p) for module in self.modules.values() for p in module.fsdp.split_parameters()}
+        return self.per_rank | {
+            name
+            for name, optimizer in self.optimizers.items()
+            if split and not split.isdisjoint(map(id, optimizer.named().values()))
+        }
+
+    @torch.no_grad()
     def roles(self) -> Roles:
-        layers = [layer for module in self.modules.values() for layer in module.modules()]
-        optimized = [p for optimizer in self.optimizers.values() for p in _owned(optimizer)]
+        layers = [layer for module in self.modules.values() for layer in module.root.modules()]
+        shards = [s for module in self.modules.values() for s in module.fsdp.shards().values()]
+        optimized: list[Leaf] = [*self.optimized_parameters().values()]
         parameters = [p for layer in layers for p in layer.parameters(recurse=False)] + optimized
+        optimized += [shard for shard in shards if shard.requires_grad and self.optimizers]
+        embeddings = (
+            layer for layer in layers if isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+        )
         return Roles(
-            optimizers=set(self.optimizers),
-            parameters={_address(parameter): parameter.requires_grad for parameter in parameters},
-            optimized=set(map(_address, optimized)),
-            changed_by_forward={
-                _address(layer.weight)
-                for layer in layers
-                if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None
+            parameters={
+                a: p.requires_grad for p in [*parameters, *shards] for a in _addresses([p])
             },
+            optimized=set(_addresses(optimized)),
+            changed_by_forward=set(
+                _addresses(e.weight for e in embeddings if e.max_norm is not None)
+            ),
         )
 
     def _of_kind(self, kind: type) -> dict[str, Any]:
         return {name: item for name, item in self.objects.items() if isinstance(item, kind)}
 
+    def _tensors(self) -> dict[str, Any]:
+        """Those of the modules and the plain dicts. Asking other objects may have side effects."""
+        return whole_leaves_of(self.dicts).by_key() | {
+            f"{name}.{key}": tensor
+            for name, module in self.modules.items()
+            for key, tensor in module.tensors().items()
+        }
+
+    def _find_unoptimized(self, tensors: Mapping[str, Any]) -> None:
+        optimized = set(map(id, self.optimized_parameters().values()))
+        trained = {id(t): (k, t) for k, t in tensors.items() if t is not None and t.requires_grad}
+        self._unoptimized = {
+            key: t for key, t in trained.values() if t.is_leaf and id(t) not in optimized
+        }
+
+    def _grown(self, changes: Changes) -> set[str]:
+        """The saved run's changes that can be made again, since this one has begun as it did."""
+        tensors = self._tensors() if changes else {}
+        return {
+            key
+            for key, (start, _) in changes.items()
+            if key in tensors and traits_of(tensors[key]) == start
+        }
+
+    def _groups_to_add(self, name: str, changes: Changes) -> list[list[Any]]:
+        count, added = changes.get(name, (0, []))
+        present = len(self.optimizers[name].optimizer.param_groups) - count
+        return added[present:] if present >= 0 else []
+
     @torch.no_grad()
     def _born_non_finite(self) -> set[str]:
         """Such as an attention mask. A parameter that holds NaN is merely not filled in yet."""
-        found = set()
-        for name, module in self.modules.items():
-            named = [*module.named_parameters(), *module.named_buffers()]
-            tensors = leaves_of({name: {self._plain[name](k): t for k, t in named}}).by_key()
-            for key in non_finite((key, local_part(tensor)) for key, tensor in tensors.items()):
-                if not (tensors[key].requires_grad and local_part(tensors[key]).isnan().any()):
-                    found.add(key)
-        return found
-
-    def _capture(self, name: str) -> Any:
-        item = self.objects[name]
-        if name in self.modules:
-            # Detaching takes longer than all the rest, but a module's own method may insist.
-            is_usual = type(item).state_dict is nn.Module.state_dict
-            tree = item.state_dict(keep_vars=True) if is_usual else item.state_dict()
-            return dict(zip(map(self._plain[name], tree), tree.values(), strict=True))
-        tree = item.state_dict() if _is_stateful(item) else dict(item)
-        if name in self.optimizers and _groups(tree) is not None:
-            return rekey(tree, dict(enumerate(self.parameter_names(name))))
-        return tree
-
-    def _load_optimizer(self, name: str, saved: Any) -> None:
-        optimizer, keys = self.optimizers[name], self.parameter_names(name)
-        live_groups = self._capture(name)["param_groups"]
-        for group, live_group in zip(saved["param_groups"], live_groups, strict=True):
-            group["params"] = live_group["params"]  # torch matches them by position
-        optimizer.load_state_dict(rekey(saved, {key: index for index, key in enumerate(keys)}))
-        # torch gives all state its parameter's type and device, which spoils offloaded state, and
-        # FP32 moments beside BF16 weights.
-        for key, parameter in zip(keys, _owned(optimizer), strict=True):
-            for field, value in saved["state"].get(key, {}).items():
-                loaded = optimizer.state.get(parameter, {}).get(field)
-                if field != "step" and torch.is_tensor(value) and torch.is_tensor(loaded):
-                    optimizer.state[parameter][field] = value
+        trees = {name: module.tensors() for name, module in self.modules.items()}
+        tensors = leaves_of(trees).by_key()
+        return {
+            key
+            for key in non_finite((key, local_part(tensor)) for key, tensor in tensors.items())
+            if not (tensors[key].requires_grad and local_part(tensors[key]).isnan().any())
+        }
 
 
 def _is_stateful(item: Any) -> bool:
-    has_methods = hasattr(item, "state_dict") and hasattr(item, "load_state_dict")
-    return has_methods or isinstance(item, torch.Generator)
+    return hasattr(item, "state_dict") and hasattr(item, "load_state_dict")
 
 
-def _owned(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _groups(tree: Any) -> list[list[str]] | None:
-    """None for an optimizer whose state has a form of its own."""
-    if not (isinstance(tree, Mapping) and {"state", "param_groups"} <= tree.keys()):
-        return None
-    return [sorted(group["params"]) for group in tree["param_groups"]]
-
-
-def _address(tensor: torch.Tensor) -> Address:
-    part = local_part(tensor)
-    return part.device, -1 if nn.parameter.is_lazy(part) else part.data_ptr()
+def _addresses(tensors: Iterable[Leaf]) -> Iterator[Address]:
+    for leaf in leaves_of({str(number): t for number, t in enumerate(tensors)}).tensors:
+        yield (part := local_part(leaf)).device, part.data_ptr()
 
 
 def _check_entry(name: object, item: Any) -> None:
     if not isinstance(name, str) or name.startswith(RESERVED_NAME):
         raise ResurgeError(f"{name!r} cannot be a name in state; choose another string")
-    if _is_stateful(item):
+    refuse_deepspeed(name, item)
+    if _is_stateful(item) or isinstance(item, torch.Generator):
         return
     if not isinstance(item, MutableMapping):
         raise ResurgeError(
@@ -227,7 +303,7 @@ def _check_entry(name: object, item: Any) -> None:
 
 
 def _refuse_nested_objects(place: str, item: Any) -> None:
-    """A plain dict gets copies back, so the script would go on with its untrained original."""
+    """In a plain dict they would be pickled whole, and not asked for their `state_dict`."""
     if _is_stateful(item) or isinstance(item, PerRank):
         raise ResurgeError(f"{place} cannot be restored there; give it a name of its own in state")
     if isinstance(item, Mapping | list | tuple):
@@ -235,54 +311,36 @@ def _refuse_nested_objects(place: str, item: Any) -> None:
             _refuse_nested_objects(f"{place}[{key!r}]", value)
 
 
-def rekey(state: dict[str, Any], keys: Mapping[Any, Any]) -> dict[str, Any]:
-    return state | {
-        "state": {keys[key]: value for key, value in state["state"].items()},
-        "param_groups": [
-            group | {"params": [keys[key] for key in group["params"]]}
-            for group in state["param_groups"]
-        ],
-    }
-
-
-def _plain_names(root: nn.Module) -> Callable[[str], str]:
-    """Return a function that drops from a key what DDP and torch.compile have added to it."""
-    wrappers = {
-        f"{path}.module".lstrip(".")
-        for path, module in root.named_modules()
-        if isinstance(module, DistributedDataParallel | nn.DataParallel)
-    }
-
-    @functools.cache
-    def plain(key: str) -> str:
-        parts = key.split(".")
-        return ".".join(
-            part
-            for end, part in enumerate(parts, 1)
-            if part not in ("_orig_mod", "_checkpoint_wrapped_module")
-            and not (part == "module" and ".".join(parts[:end]) in wrappers)
-        )
-
-    return plain
-
-
-def _check_tensors(live: dict[str, Any], saved: dict[str, Any], is_module: bool) -> None:
-    now, then = leaves_of(live), leaves_of(saved)
+def _check_tensors(
+    live: dict[str, Any],
+    saved: dict[str, Any],
+    grown: Collection[str],
+    is_module: bool,
+    *,
+    may_convert: bool,
+) -> None:
+    now, then = whole_leaves_of(live), whole_leaves_of(saved)
     saved_tensors, saved_values = then.by_key(), {key_of(route) for route, _ in then.values}
     for key, tensor in now.by_key().items():
-        if not (is_module or tensor.numel()) or key in saved_values or "._extra_state" in key:
-            continue  # an empty tensor is there to grow, and extra state is the module's business
-        if key not in saved_tensors:
+        if key in grown or key in saved_values or "._extra_state" in key:
+            continue  # extra state is the module's business
+        if not (is_module or tensor.shape.numel()):
+            continue  # an empty tensor is there to grow
+        if (other := saved_tensors.get(key)) is None:
             raise ResurgeError(f"{key} is not in the checkpoint; {_BUILD_AS_BEFORE}")
-        is_buffer = is_module and not isinstance(tensor, nn.Parameter)
-        if tensor.dtype != saved_tensors[key].dtype or (
-            tensor.shape != saved_tensors[key].shape and not is_buffer
+        is_buffer = is_module and not isinstance(tensor, nn.Parameter | FlatShard)
+        is_same_kind = type(local_part(tensor)) is type(local_part(other)) or is_transparent(other)
+        if (
+            tensor.dtype != other.dtype
+            or (tensor.shape != other.shape and not is_buffer)
+            or (is_module and not is_same_kind and not may_convert)
         ):
             raise ResurgeError(
-                f"{key} is {_describe(tensor)} but was saved as {_describe(saved_tensors[key])}; "
+                f"{key} is {_describe(tensor)} but was saved as {_describe(other)}; "
                 + _BUILD_AS_BEFORE
             )
 
 
-def _describe(tensor: torch.Tensor) -> str:
-    return f"{tensor.dtype}{list(tensor.shape)}"
+def _describe(tensor: Leaf) -> str:
+    kind = "" if is_transparent(tensor) else f" in a {type(local_part(tensor)).__name__}"
+    return f"{tensor.dtype}{list(tensor.shape)}{kind}"

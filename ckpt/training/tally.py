@@ -34,7 +34,8 @@ class Tally:
             return
         name, is_durable = outcome.order.manifest.name, outcome.order.is_durable
         is_own_save, is_warm = is_durable and name is None, self._outcomes > _COLD_SNAPSHOTS
-        self._schedule.took(step, outcome.cost, is_durable=is_own_save, is_warm=is_warm)
+        snapshot_cost = outcome.snapshot_cost if is_warm else 0
+        self._schedule.took(step, outcome.cost if is_own_save else None, snapshot_cost)
         if is_own_save:
             self.has_checkpoint, own_slot().save_cost = True, outcome.cost
         if is_durable:
@@ -61,7 +62,7 @@ class Tally:
         outlook = (
             f"{manifest.name} stays as it was until you save it again"
             if manifest.name
-            else f"earlier checkpoints are kept, and the next try is within {seconds:.0f} s"
+            else f"{self._home.what_is_kept()}, and the next try is within {seconds:.0f} s"
         )
         if is_news or manifest.name:
             self._home.warn(f"could not save {manifest.label}: {problem}; {outlook}")
@@ -78,6 +79,6 @@ class Tally:
 
     def _cannot_save(self, what: str, problem: Exception) -> FinalError:
         return FinalError(
-            f"could not save {what}: {problem}; earlier checkpoints in {self._home.path} are "
-            "whole, so make room there or mend it, and resume"
+            f"could not save {what}: {problem}; {self._home.what_is_kept()}; make room in "
+            f"{self._home.path} or mend it, and resume"
         )

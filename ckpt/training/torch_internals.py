@@ -37,6 +37,7 @@ if RELEASE < OLDEST:
     )
 
 StorageInfo = _find("torch.distributed.checkpoint.filesystem:_StorageInfo")
+StridedShard = _find("torch.distributed.tensor.placement_types:_StridedShard")
 chunks_of = _find("torch.distributed.tensor:DTensor.__create_chunk_list__")
 current_backward_pass = _find("torch._C:_current_graph_task_id")
 default_store = _find("torch.distributed.distributed_c10d:_get_default_store")

@@ -1,110 +1,116 @@
-"""A tree of state, taken apart as DCP does it, and the outline that puts it together again.
+"""A tree of state, taken apart into plain tensors and other values as DCP does it."""
 
-Left to itself, DCP keeps one rank's value for a key, turns keys into strings and drops what is
-empty. So each rank also stores its outline: its whole tree, pickled, with a number in the place of
-each tensor.
-"""
-
-import io
-import pickle
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Collection, Iterable, Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.tensor import DTensor
+from torch import nn
 from torch.nn.parameter import is_lazy
 
+from ckpt.training.composites import Parts, is_large_array, take_apart
+from ckpt.training.shards import FlatShard, Leaf
 from slurm_hooks.core.errors import ResurgeError
 
 Route = tuple[str | int, ...]
+# Holds what is Resurge's own, such as gradients. No entry of `state` may have this name.
+RESERVED_NAME = "_resurge"
 
 # Any other kind of tensor is pickled, like a value.
 _KIND = attrgetter("layout", "is_quantized", "is_nested", "is_meta")
 _DENSE = torch.strided, False, False, False
+_PLAIN = frozenset({torch.Tensor, nn.Parameter})
 
 
-class Leaves(NamedTuple):
-    routes: list[Route]
-    tensors: list[torch.Tensor]
-    values: list[tuple[Route, Any]]
+class Composite(NamedTuple):
+    route: Route
+    whole: Any
+    parts: Parts  # with a reference in the place of each inner tensor
 
-    def by_key(self) -> dict[str, torch.Tensor]:
-        """Under DCP's keys. DCP would refuse two that read alike, such as 1 and "1"."""
-        keyed: dict[str, torch.Tensor] = {}
-        for route, tensor in zip(self.routes, self.tensors, strict=True):
-            key = key_of(route)
-            while key in keyed:
-                key += "~"
-            keyed[key] = tensor
-        return keyed
+
+class Leaves:
+    """A reference n stands for `tensors[n]`, and ~n for `composites[n]`."""
+
+    def __init__(self, local_keys: Collection[str] = (), *, splits: bool = True) -> None:
+        """Sharded tensors under `local_keys` are saved rank by rank."""
+        self.routes: list[Route] = []
+        self.tensors: list[Leaf] = []
+        self.composites: list[Composite] = []
+        self.values: list[tuple[Route, Any]] = []
+        self._local_keys, self._splits = local_keys, splits
+
+    def by_key(self) -> dict[str, Leaf]:
+        return dict(zip(_unique_keys(self.routes), self.tensors, strict=True))
+
+    def composites_by_key(self) -> dict[str, Composite]:
+        keys = _unique_keys(composite.route for composite in self.composites)
+        return dict(zip(keys, self.composites, strict=True))
+
+    def walk(self, route: Route, branch: Mapping[Any, Any] | list[Any]) -> None:
+        children: Iterable[tuple[str | int, Any]]
+        if isinstance(branch, list):
+            children = enumerate(branch)
+        else:
+            children = zip(map(str, branch), branch.values(), strict=True)
+        for key, child in children:
+            if (kind := type(child)) in _PLAIN and _KIND(child) == _DENSE:  # as add(), but sooner
+                self.routes.append((*route, key))
+                self.tensors.append(child)
+            elif kind is dict or _is_branch(child):
+                self.walk((*route, key), child)
+            elif is_dense(child) or (self._splits and is_large_array(child)):
+                self.add((*route, key), child)
+            else:
+                self.values.append(((*route, key), child))
+
+    def add(self, route: Route, item: Any) -> int:
+        """Add a dense tensor or an array, and return its reference."""
+        key = key_of(route)
+        parts = take_apart(key, item, is_local=key in self._local_keys) if self._splits else None
+        if parts is None:
+            self.routes.append(route)
+            self.tensors.append(item)
+            return len(self.tensors) - 1
+        references = {}
+        for name, inner in parts.inner.items():
+            if not is_dense(inner):
+                raise ResurgeError(
+                    f"cannot save {key}, whose {name} is not a dense tensor; leave it out of state"
+                )
+            references[name] = self.add(route if name == parts.main else (*route, name), inner)
+        self.composites.append(Composite(route, item, parts._replace(inner=references)))
+        return ~(len(self.composites) - 1)
 
 
 def key_of(route: Route) -> str:
     return ".".join(map(str, route))
 
 
-def leaves_of(tree: Mapping[str, Any]) -> Leaves:
-    leaves = Leaves([], [], [])
-    _walk((), tree, leaves)
+def leaves_of(tree: Mapping[str, Any], local_keys: Collection[str] = ()) -> Leaves:
+    (leaves := Leaves(local_keys)).walk((), tree)
     return leaves
 
 
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """Call it without gradients, or a DTensor makes a new one each time."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+def whole_leaves_of(tree: Mapping[str, Any]) -> Leaves:
+    """With each tensor as the script sees it, whatever it is made of."""
+    (leaves := Leaves(splits=False)).walk((), tree)
+    return leaves
 
 
-class ValuePickler(pickle.Pickler):
-    def reducer_override(self, item: Any) -> Any:
-        """A tensor's own way of pickling cannot read the newer types back, such as FP8."""
-        if type(item) is not torch.Tensor:
-            return NotImplemented
-        torch.save(item, file := io.BytesIO())
-        return partial(torch.load, weights_only=False), (io.BytesIO(file.getvalue()),)
+def is_dense(item: object) -> bool:
+    if not isinstance(item, torch.Tensor):
+        return isinstance(item, FlatShard)
+    return not is_lazy(item) and _KIND(item) == _DENSE
 
 
-def pickle_outline(outline: object, leaves: Leaves) -> bytes:
-    numbers = {id(tensor): number for number, tensor in enumerate(leaves.tensors)}
-
-    class Pickler(ValuePickler):
-        def persistent_id(self, item: Any) -> int | None:
-            return numbers.get(id(item))
-
-    file = io.BytesIO()
-    try:
-        Pickler(file, protocol=5).dump(outline)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        culprits = (key_of(route) for route, value in leaves.values if not _can_pickle(value))
-        raise ResurgeError(
-            f"cannot save {next(culprits, 'the state')}: {error}; leave it out of state"
-        ) from None
-    return file.getvalue()
-
-
-def unpickle_outline(file: io.BytesIO, tensor: Callable[[int], torch.Tensor]) -> Any:
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, pid: Any) -> torch.Tensor:
-            return tensor(pid)
-
-    return Unpickler(file).load()
-
-
-def _walk(route: Route, branch: Mapping[Any, Any] | list[Any], leaves: Leaves) -> None:
-    children: Iterable[tuple[str | int, Any]]
-    if isinstance(branch, list):
-        children = enumerate(branch)
-    else:
-        children = zip(map(str, branch), branch.values(), strict=True)
-    for key, child in children:
-        if isinstance(child, torch.Tensor) and not is_lazy(child) and _KIND(child) == _DENSE:
-            leaves.routes.append((*route, key))
-            leaves.tensors.append(child)
-        elif type(child) is dict or _is_branch(child):
-            _walk((*route, key), child, leaves)
-        else:
-            leaves.values.append(((*route, key), child))
+def _unique_keys(routes: Iterable[Route]) -> list[str]:
+    """DCP's keys. DCP would refuse two that read alike, such as 1 and "1"."""
+    keys: dict[str, None] = {}
+    for key in map(key_of, routes):
+        while key in keys:
+            key += "~"
+        keys[key] = None
+    return list(keys)
 
 
 def _is_branch(item: Any) -> bool:
@@ -115,10 +121,3 @@ def _is_branch(item: Any) -> bool:
     if any(issubclass(kind, torch.Tensor | Mapping) for kind in kinds):
         return True
     return any(issubclass(kind, list) for kind in kinds) and any(map(_is_branch, item))
-
-
-def _can_pickle(value: object) -> bool:
-    try:
-        return bool(pickle.dumps(value))
-    except (pickle.PicklingError, TypeError, AttributeError):
-        return False

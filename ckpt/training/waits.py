@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.utils.hooks import RemovableHandle
 
 from ckpt.training.torch_internals import current_backward_pass, queue_callback
+from ckpt.training.updates import first_and_last_trained
 
 _NO_PASS = -1
 
@@ -28,17 +29,18 @@ class Waits:
         self._began: Any = None
         self._on_gpu: deque[tuple[Any, Any]] = deque()
         self._watched_pass = _NO_PASS
+        self.gpu: torch.device | None = None  # None for the current one
 
     def __enter__(self) -> None:
         self._depth += 1
         if self._depth == 1:
-            self._began = _mark()
+            self._began = _mark(self.gpu)
 
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
         if self._depth:
             return
-        marks = self._began, _mark()
+        marks = self._began, _mark(self.gpu)
         if all(isinstance(mark, float) for mark in marks):
             self._seconds += marks[1] - marks[0]
         elif not any(isinstance(mark, float) for mark in marks):
@@ -53,9 +55,9 @@ class Waits:
 
     def watch_backward(self, modules: Iterable[torch.nn.Module]) -> list[RemovableHandle]:
         """DDP waits for its sums in a callback at the end of the pass. Ours go around it."""
-        trained = ([p for p in module.parameters() if p.requires_grad] for module in modules)
         hook = torch.compiler.disable(self._on_gradient)
-        ends = (parameter for found in trained for parameter in found[:1] + found[-1:])
+        ends = [p for module in modules for p in first_and_last_trained(module.parameters())]
+        self.gpu = next((p.device for p in ends if p.is_cuda), None)
         return [parameter.register_post_accumulate_grad_hook(hook) for parameter in ends]
 
     def _on_gradient(self, _parameter: torch.Tensor) -> None:
@@ -89,9 +91,9 @@ def own_waits() -> Waits:
     return waits
 
 
-def _mark() -> Any:
+def _mark(gpu: torch.device | None) -> Any:
     if not torch.cuda.is_initialized() or torch.cuda.is_current_stream_capturing():
         return time.perf_counter()
     event = torch.cuda.Event(enable_timing=True)
-    event.record()
+    event.record(torch.cuda.current_stream(gpu))
     return event

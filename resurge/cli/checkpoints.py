@@ -60,9 +60,17 @@ def verify(path: Path, as_json: bool) -> None:
 @click.option(
     "--module", metavar="NAME", help="Its name in `state`. Default: the only one, or model."
 )
+@click.option(
+    "--rank",
+    type=click.IntRange(0),
+    metavar="RANK",
+    help="Whose weights to write, where the ranks hold different ones.",
+)
 @click.option("--force", is_flag=True, help="Replace FILE if it exists.")
 @json_option
-def export(path: Path, target: Path, module: str | None, force: bool, as_json: bool) -> None:
+def export(
+    path: Path, target: Path, module: str | None, rank: int | None, force: bool, as_json: bool
+) -> None:
     """Write the weights alone to FILE, a .safetensors or a .pt."""
     if target.suffix not in (".safetensors", ".pt", ".pth"):
         raise ResurgeError(f"cannot tell the format of {target}; end it in .safetensors or .pt")
@@ -77,7 +85,7 @@ def export(path: Path, target: Path, module: str | None, force: bool, as_json: b
     importlib.import_module("ckpt.training.torch_internals")  # refuses an unsuitable torch
     from ckpt.training.export import export_weights
 
-    count, size = len(export_weights(folder, target, module)), target.stat().st_size
+    count, size = len(export_weights(folder, target, module, rank)), target.stat().st_size
     if as_json:
         print_json(
             {"checkpoint": str(folder), "file": str(target), "tensors": count, "bytes": size}

@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from training import assert_identical, build, flip_a_byte, names, needs_cuda, restored_step, train
 
+from ckpt.store import manifest
 from resurge import Checkpointer, ResurgeError
 
 
@@ -162,7 +163,7 @@ def test_a_run_whose_checkpoints_are_all_damaged_stops_every_time(folder):
 
 def test_a_newer_format_is_refused_and_left_in_place(folder):
     train(folder, 4)
-    (folder / "step_4/manifest.json").write_text(json.dumps({"version": 2}))
+    (folder / "step_4/manifest.json").write_text(json.dumps({"version": manifest.VERSION + 1}))
     with pytest.raises(ResurgeError, match="upgrade Resurge"):
         train(folder, 6)
     assert names(folder) == ["step_2", "step_4"]

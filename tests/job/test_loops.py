@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 from training import assert_identical
 
-from ckpt.training.tree import local_part
+from ckpt.training.shards import local_part
 from resurge import Checkpointer, ResurgeError
 
 

@@ -21,12 +21,12 @@ from ckpt.store.failures import Failures
 from ckpt.store.manifest import Damaged, Files, Manifest, read_manifest
 from ckpt.training.agreement import Wish
 from ckpt.training.committer import Order, Outcome
-from ckpt.training.finite import NotFinite, non_finite
+from ckpt.training.finite import Losses, NotFinite, non_finite
 from ckpt.training.home import path_of, run_in
 from ckpt.training.restore import newest_whole
 from ckpt.training.session import Session, Settings
+from ckpt.training.shards import local_part
 from ckpt.training.slot import Activity, own_slot
-from ckpt.training.tree import local_part
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
@@ -146,6 +146,7 @@ class Keeper:
     def finish(self) -> None:
         """Training has ended on every rank."""
         if self.is_open:
+            self._session.home.disown()
             self._session.ranks.part()
             self._release()
 
@@ -181,7 +182,7 @@ class Keeper:
 
     def _save(self) -> None:
         session, started = self._session, time.monotonic()
-        order = Order(session.manifest(framework=self._framework), {}, None, True, True)
+        order = Order(session.manifest(framework=self._framework), {}, Losses(), True, True)
         try:
             with session.heartbeat.during(Activity.SAVING):
                 self._write_and_commit(order, started)

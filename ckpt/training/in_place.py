@@ -1,0 +1,261 @@
+"""Restoring the contents of plain dicts into the objects that the script already holds.
+
+A script keeps its own names for the lists, arrays and generators that it has put into a dict, so
+these must be filled and not replaced. But an object that the script has since taken out of the
+dict, such as a row of its dataset, may be in use elsewhere, and must be left alone.
+"""
+
+import array
+import copyreg
+import random
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from types import ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+
+from ckpt.training.composites import is_wrapper
+from ckpt.training.outline import View
+from ckpt.training.shards import Shape, local_part
+from ckpt.training.tree import is_dense
+
+_IMMUTABLE = frozenset({int, float, complex, bool, str, bytes, frozenset, range, type(None)})
+_SEQUENCES = (list, tuple, deque)
+_NEW_OBJECT: Any = vars(copyreg)["__newobj__"]
+
+
+class _Origin(NamedTuple):
+    identity: int
+    # For a tensor or an array: its memory, as long as anything holds that, and its address
+    memory: Callable[[], object] | None
+    address: int
+    children: dict[Any, "_Origin"]
+
+
+class Origins:
+    """Which objects the plain dicts held at the start. It keeps none of them alive."""
+
+    def __init__(self, dicts: Mapping[str, Any]) -> None:
+        self._dicts, seen = dicts, set[int]()
+        self._origins = {name: _origin(dict(item), seen) for name, item in dicts.items()}
+
+    def rebound(self, parts: Sequence[torch.Tensor]) -> dict[str, bool]:
+        """The keys that hold another object now, and whether the first may be overwritten.
+
+        It may if it is a tensor that nothing holds any more, or one that is elsewhere in the state,
+        whose tensors are `parts`. A script with `x = state["x"] = f(x)` needs that.
+        """
+        found, addresses = {}, set(map(torch.Tensor.data_ptr, parts if self._dicts else ()))
+
+        def compare(key: str, origin: _Origin, item: Any) -> None:
+            children = _children(item) if origin.children else {}
+            for name in origin.children.keys() & children.keys():
+                first, child, place = origin.children[name], children[name], f"{key}.{name}"
+                if first.memory is None:
+                    if id(child) != first.identity:
+                        found[place] = False
+                elif first.memory() is None:
+                    found[place] = True
+                elif _memory(child)[1] != first.address:
+                    found[place] = isinstance(child, torch.Tensor) and first.address in addresses
+                compare(place, first, child)
+
+        for name, item in self._dicts.items():
+            compare(name, self._origins[name], dict(item))
+        return found
+
+
+def iterators_in(key: str, item: Any) -> Iterator[str]:
+    """Their position is pickled, but cannot be set."""
+    if isinstance(item, Iterator) and not _has_plain_state(item):
+        yield key
+    elif isinstance(item, dict):
+        for name, child in item.items():
+            yield from iterators_in(f"{key}.{name}", child)
+
+
+def restore_in_place(
+    live: Mapping[str, Any],
+    saved: Mapping[str, Any],
+    rebound: Mapping[str, bool],
+    loaded: Collection[int],
+) -> None:
+    """Give each dict in `live` the saved contents. The objects with ids in `loaded` are final."""
+    targets: dict[int, Any] = {}  # by the id of a saved object
+    taken, paired = set[int](), set(loaded)
+    results: dict[int, Any] = {}
+
+    def pair(key: str, old: Any, new: Any) -> None:
+        if type(old) is not type(new) or old is new or id(new) in paired:
+            return
+        paired.add(id(new))
+        if rebound.get(key, True) and id(old) not in taken and _can_fill(old, new):
+            targets[id(new)] = old
+            taken.add(id(old))
+        pair_children(key, old, new)
+
+    def pair_children(key: str, old: Any, new: Any) -> None:
+        theirs = _children(old)
+        for name, child in _children(new).items() if theirs else ():
+            if name in theirs:
+                pair(f"{key}.{name}", theirs[name], child)
+
+    def resolve(new: Any) -> Any:
+        if type(new) in _IMMUTABLE or id(new) in loaded:
+            return new
+        if id(new) not in results:
+            # The saved object is kept, so that no other gets its id.
+            results[id(new)] = new, targets.get(id(new), new)
+            results[id(new)] = new, _fill(results[id(new)][1], new, resolve)
+        return results[id(new)][1]
+
+    for name, item in live.items():
+        pair_children(name, dict(item), saved[name])
+    for name, item in live.items():
+        contents = {key: resolve(value) for key, value in saved[name].items()}
+        item.clear()
+        item.update(contents)
+
+
+def find_views(parts: Sequence[torch.Tensor], wanted: Collection[int]) -> dict[int, View]:
+    """The tensors that overlap in memory, in those groups that have one of the `wanted`."""
+    if not wanted:
+        return {}
+    groups: list[list[tuple[int, int]]] = []
+    end = 0
+    for address, number in sorted((part.data_ptr(), number) for number, part in enumerate(parts)):
+        part = parts[number]
+        if not part.numel() or part.is_conj() or part.is_neg():
+            continue
+        if address >= end:
+            groups.append([])
+        groups[-1].append((number, address))
+        size = (
+            part.nbytes if part.is_contiguous() else extent(part.shape, part.stride(), part.dtype)
+        )
+        end = max(end, address + size)
+    return {
+        number: View(min(group)[0], address - group[0][1], parts[number].stride())
+        for group in groups
+        if len(group) > 1 and any(number in wanted for number, _ in group)
+        for number, address in group
+    }
+
+
+def extent(shape: Shape, strides: Shape, dtype: torch.dtype) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return (last + 1) * dtype.itemsize
+
+
+def _origin(item: Any, seen: set[int]) -> _Origin:
+    memory, address = _memory(item)
+    children = {} if id(item) in seen else _children(item)
+    seen.update(map(id, [item] if children else []))
+    origins = {name: _origin(child, seen) for name, child in children.items()}
+    return _Origin(id(item), None if memory is None else weakref.ref(memory), address, origins)
+
+
+@torch.no_grad()
+def _memory(item: Any) -> tuple[object, int]:
+    """The object that owns the elements of a tensor or an array, and their address."""
+    if isinstance(item, numpy.ndarray):
+        return item.base if isinstance(item.base, numpy.ndarray) else item, item.ctypes.data
+    if not is_dense(item):
+        return None, 0
+    part = local_part(item)
+    return (part, id(part)) if is_wrapper(part) else (part.untyped_storage(), part.data_ptr())
+
+
+def _children(item: Any) -> dict[Any, Any]:
+    """Those that may be mutable."""
+    pairs: Any = ()
+    if isinstance(item, dict):
+        pairs = item.items()
+    elif isinstance(item, _SEQUENCES):
+        pairs = () if _IMMUTABLE.issuperset(map(type, item)) else enumerate(item)
+    elif not isinstance(item, type | ModuleType):
+        pairs = getattr(item, "__dict__", {}).items()
+    return {name: child for name, child in pairs if type(child) not in _IMMUTABLE}
+
+
+def _has_plain_state(item: Any) -> bool:
+    """Whether pickle makes a blank object of this kind, and then sets its state."""
+    if type(item) is SimpleNamespace:
+        return True
+    with suppress(TypeError):
+        if type(item).__module__ != "builtins" and not isinstance(item, type | torch.Tensor):
+            return bool(item.__reduce_ex__(2)[:2] == (_NEW_OBJECT, (type(item),)))
+    return False
+
+
+def _can_fill(old: Any, new: Any) -> bool:
+    if isinstance(old, numpy.ndarray):
+        is_plain = type(old) is numpy.ndarray and old.flags.writeable
+        return is_plain and (old.shape, old.dtype) == (new.shape, new.dtype)
+    if isinstance(old, torch.Tensor):
+        is_plain = is_dense(old) and is_dense(new) and not is_wrapper(old) and 0 not in old.stride()
+        return is_plain and (old.shape, old.dtype) == (new.shape, new.dtype)
+    if isinstance(old, numpy.random.Generator):
+        return type(old.bit_generator) is type(new.bit_generator)
+    if isinstance(old, torch.Generator):
+        return bool(old.device.type == new.device.type)
+    for fixed in ("maxlen", "typecode"):
+        if isinstance(old, deque | array.array) and hasattr(old, fixed):
+            return bool(getattr(old, fixed) == getattr(new, fixed))
+    generators = random.Random, numpy.random.RandomState, numpy.random.BitGenerator
+    return isinstance(old, (dict, list, set, bytearray, *generators)) or _has_plain_state(old)
+
+
+def _fill(target: Any, new: Any, resolve: Callable[[Any], Any]) -> Any:
+    """Give `target`, which may be `new` itself, the contents of `new`. Return the result."""
+    if isinstance(new, tuple):
+        items = list(map(resolve, new))
+        is_same = all(item is own for item, own in zip(items, new, strict=True))
+        return new if is_same else getattr(type(new), "_make", type(new))(items)
+    if isinstance(new, dict):
+        base: Any = (
+            OrderedDict if isinstance(new, OrderedDict) else dict
+        )  # a subclass may be frozen
+        contents = {key: resolve(value) for key, value in base.items(new)}
+        base.clear(target)
+        for key, value in contents.items():
+            base.__setitem__(target, key, value)
+    elif isinstance(new, list | deque | set):
+        items = list(map(resolve, new))
+        target.clear()
+        (target.update if isinstance(new, set) else target.extend)(items)
+    elif target is not new and not _has_plain_state(new):
+        _copy_value(target, new)
+        return target
+    if _has_plain_state(new) and (target is not new or not hasattr(new, "__setstate__")):
+        _copy_attributes(target, new, resolve)
+    return target
+
+
+@torch.no_grad()
+def _copy_value(target: Any, new: Any) -> None:
+    if isinstance(new, torch.Tensor):
+        target.copy_(new)
+    elif isinstance(new, numpy.ndarray):
+        target[...] = new
+    elif isinstance(new, bytearray | array.array):
+        target[:] = new
+    elif isinstance(new, numpy.random.Generator):
+        _copy_value(target.bit_generator, new.bit_generator)
+    else:  # the other generators
+        target.__setstate__(new.__reduce__()[2])
+
+
+def _copy_attributes(target: Any, new: Any, resolve: Callable[[Any], Any]) -> None:
+    state = vars(new) if type(new) is SimpleNamespace else new.__reduce_ex__(2)[2]
+    if hasattr(target, "__setstate__"):
+        target.__setstate__(resolve(dict(state) if type(state) is dict else state))
+        return
+    for attributes in state if isinstance(state, tuple) else [state]:  # the dict, and the slots
+        for name, value in list((attributes or {}).items()):
+            object.__setattr__(target, name, resolve(value))
