@@ -29,6 +29,8 @@ class Framework(NamedTuple):
     weights_file: str
     last_step: int
     on_four_ranks: dict
+    too_old: dict
+    private_method: str
 
     def train(self, folder=None, on_step=id, every=1, **options):
         callbacks = [getattr(resurge, self.callback)(folder, every=every)] if folder else []
@@ -41,9 +43,17 @@ LIGHTNING = Framework(
     "lightning.ckpt",
     6,
     {"devices": 4, "strategy": "ddp_find_unused_parameters_true"},
+    {"lightning": "2.4.0"},
+    "lightning.pytorch.loops._TrainingEpochLoop._num_ready_batches_reached",
 )
 HUGGING_FACE = Framework(
-    "scripts.with_huggingface", "HuggingFaceCallback", "model.safetensors", 8, {}
+    "scripts.with_huggingface",
+    "HuggingFaceCallback",
+    "model.safetensors",
+    8,
+    {},
+    {"transformers": "4.56.2", "accelerate": "1.9.0"},
+    "transformers.Trainer._save_checkpoint",
 )
 
 
@@ -71,7 +81,12 @@ def run_checks(framework, top):
     check_failing_writes(framework, top / "full", expected)
     check_a_start_on_a_full_disk(framework, top / "no room", expected)
     check_a_bug_that_comes_back(framework, top / "bug")
-    (check_lightnings_refusals if framework == LIGHTNING else check_trainers_refusals)(top / "no")
+    check_unsupported_releases(framework, top / "unsupported")
+    if framework == LIGHTNING:
+        check_lightnings_refusals(top / "no")
+    else:
+        check_renamed_weights(top / "renamed")
+        check_trainers_refusals(top / "no")
 
 
 def check_four_ranks(framework, folder):
@@ -170,6 +185,31 @@ def check_a_bug_that_comes_back(framework, folder):
     assert "step_2.suspect" in names(folder)
 
 
+def check_unsupported_releases(framework, folder):
+    for package, version in framework.too_old.items():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sys.modules[package], "__version__", version)
+            with pytest.raises(ResurgeError, match=f"{package} {version} is too old"):
+                framework.train(folder, pytest.fail)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(framework.private_method)
+        with pytest.raises(
+            ResurgeError, match=f"has no .*{framework.private_method.split('.')[-1]}"
+        ):
+            framework.train(folder, pytest.fail)
+    assert not folder.exists()
+
+
+def check_renamed_weights(folder):
+    from transformers import LlavaForConditionalGeneration as Llava
+
+    options = {"name": "llava", "eval_strategy": "no"}
+    weights = HUGGING_FACE.train(folder, max_steps=1, **options)
+    assert_identical(Llava.from_pretrained(folder / "step_1").state_dict(), weights)
+    with pytest.raises(ResurgeError, match="the Trainer would leave weights unloaded"):
+        HUGGING_FACE.train(folder, pytest.fail)  # another model
+
+
 def check_lightnings_refusals(folder):
     from lightning import Trainer
 
@@ -178,11 +218,13 @@ def check_lightnings_refusals(folder):
 
 
 def check_trainers_refusals(folder):
-    from transformers import EarlyStoppingCallback
+    from transformers import EarlyStoppingCallback, __version__
 
     build = sys.modules[HUGGING_FACE.script].build
     callback = resurge.HuggingFaceCallback(folder)
     for setting in ("enable_jit_checkpoint", "ignore_data_skip", "auto_find_batch_size"):
+        if setting == "enable_jit_checkpoint" and __version__.startswith("4."):
+            continue  # it came with 5.0
         with pytest.raises(ResurgeError, match=f"{setting}=True would"):
             callback.checkpoint_for(build(**{setting: True}))
     with pytest.raises(ResurgeError, match="restore_callback_states_from_checkpoint=True"):
@@ -195,6 +237,12 @@ def check_trainers_refusals(folder):
     assert callback.checkpoint_for(trainer) == str(folder / "step_1")
     with pytest.raises(ResurgeError, match="holds step 1, but the trainer is at step 0"):
         trainer.train()
+    trainer = build()
+    checkpoint = callback.checkpoint_for(trainer)
+    trainer.args.ignore_data_skip = True  # like a subclass whose loop never calls the usual skip
+    with pytest.raises(ResurgeError, match="skips batches in its own way"):
+        trainer.train(checkpoint)
+    trainer = build()
     os.environ["WORLD_SIZE"] = "2"
     with pytest.raises(ResurgeError, match="WORLD_SIZE is 2, but the trainer is not distributed"):
         callback.checkpoint_for(trainer)

@@ -5,6 +5,7 @@ import random
 import lightning
 import torch
 import torchmetrics
+from lightning.pytorch.plugins import AsyncCheckpointIO
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -60,13 +61,14 @@ class Model(lightning.LightningModule):
             scheduler.optimizer.param_groups[0]["lr"] *= 1 + float(metric.tanh()) / 10
 
 
-def train(callbacks, on_step=id, *, data=Noisy, loader=DataLoader, loading=(), **options):
+def train(callbacks, on_step=id, *, data=Noisy, loader=DataLoader, loading=(), io=None, **options):
     """Two epochs. Return the weights."""
     lightning.seed_everything(0, verbose=False)
     usual = {"max_epochs": 2, "accumulate_grad_batches": 2, "val_check_interval": 3}
     trainer = lightning.Trainer(
         accelerator="cpu",
         callbacks=callbacks,
+        plugins=io and io(),
         logger=False,
         enable_checkpointing=False,
         enable_model_summary=False,
@@ -87,4 +89,5 @@ VARIANTS = [
     {"loading": {"num_workers": 1}, "max_steps": 5},
     {"loading": {"num_workers": 1, "persistent_workers": True}, "data": lambda: torch.randn(40, 4)},
     {"loader": StatefulDataLoader},
+    {"io": AsyncCheckpointIO, "max_steps": 3},
 ]

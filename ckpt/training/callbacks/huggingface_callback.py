@@ -4,21 +4,37 @@ It saves at the beginning of a step or an epoch. The step before has then had it
 those are the two places at which the Trainer puts the random streams back when it resumes.
 """
 
+import json
 import os
 import pickle
+import sys
 from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback
-from transformers.trainer_callback import ExportableState
+import torch
+from transformers import PreTrainedModel, TrainerCallback, trainer_callback
 
 from ckpt.training.callbacks.huggingface_position import Position
 from ckpt.training.callbacks.keeper import Keeper
-from ckpt.training.callbacks.overrides import Overrides
+from ckpt.training.callbacks.overrides import Overrides, require_attributes, require_release
 from ckpt.training.session import Settings
 from slurm_hooks.core.errors import ResurgeError
 
+OLDEST_TRANSFORMERS = "4.57.1"
+OLDEST_ACCELERATE = "1.12.0"
+
+_TRAINER_ATTRIBUTES = (
+    "_inner_training_loop",
+    "_issue_warnings_after_load",
+    "_save_checkpoint",
+    "accelerator.unwrap_model",
+    "get_batch_samples",
+    "model_wrapped",
+    "set_initial_training_values",
+)
+_AFTER_TORCHS_DEVICES = 975  # a priority, which must differ from every other package's
 _CONFLICTS = {
     "enable_jit_checkpoint": "answer TERM in the callback's place",
     "ignore_data_skip": "train on the same batches again after each interruption",
@@ -56,6 +72,10 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
 
     def checkpoint_for(self, trainer: Any) -> str | None:
         """The newest whole checkpoint, or None for a new run. Call it on every rank."""
+        require_release("transformers", OLDEST_TRANSFORMERS)
+        require_release("accelerate", OLDEST_ACCELERATE)
+        require_attributes(trainer, *_TRAINER_ATTRIBUTES)
+        require_attributes(*_batch_skipper(trainer))
         _refuse_conflicts(trainer)
         if self not in trainer.callback_handler.callbacks:
             trainer.add_callback(self)
@@ -63,11 +83,15 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         self._position = Position(trainer.args, self._keeper.beat)
         overrides.close()
         overrides.wrap(trainer, "_inner_training_loop", self._train)
-        overrides.wrap(trainer, "get_resumed_dataloader", self._position.skip)
+        overrides.wrap(trainer, "set_initial_training_values", self._plan)
         overrides.wrap(trainer, "get_batch_samples", self._position.fetch)
+        self._saved_step, self._has_begun = 0, False
         if not (folder := self._keeper.open()):
             return None
         self._position.streams = pickle.loads(self._keeper.own_file(folder).read_bytes())
+        self._saved_step = json.loads((folder / "trainer_state.json").read_bytes())["global_step"]
+        overrides.wrap(trainer, "_issue_warnings_after_load", partial(self._check_load, folder))
+        _allow_loading_to_numbered_cpus()
         return str(folder)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -77,8 +101,8 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
                 "trainer.train(resume_from_checkpoint=callback.checkpoint_for(trainer))"
             )
         self._keeper.begin(state.global_step, self._trainer.model, self._write)
-        if state.global_step >= state.max_steps:  # the Trainer would take one step more
-            self._overrides.wrap(self._trainer, "_run_epoch", lambda *_, **__: None)
+        self._has_begun = True
+        state.num_train_epochs = self._epochs  # `_plan` gives a finished run none
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._keeper.reach(state.global_step)
@@ -106,9 +130,30 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
     def _train(self, train: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """The Trainer has no hook for an exception."""
         with self._overrides, self._keeper.closing_on_error():
+            # Only now, since a change to the Trainer's module would outlast a trainer never used.
+            self._overrides.wrap(*_batch_skipper(self._trainer), self._position.skip)
             result = train(*arguments, **options)
         self._keeper.finish()
         return result
+
+    def _check_load(self, folder: Path, warn: Callable[[Any], None], result: Any) -> None:
+        """The Trainer only warns of weights that it could not load, and trains on without them."""
+        with self._keeper.closing_on_error():
+            # Once training has begun, what it loads is the best of its own checkpoints.
+            if not self._has_begun and result.missing_keys and result.unexpected_keys:
+                raise ResurgeError(
+                    f"{folder} holds {result.unexpected_keys[0]}, which the model lacks, so the "
+                    "Trainer would leave weights unloaded; load it with from_pretrained, and "
+                    "train on in a new directory"
+                )
+        warn(result)
+
+    def _plan(self, plan: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Give a finished run no epochs. The Trainer would take one step more."""
+        self._epochs, steps_per_epoch, *others, max_steps = plan(*arguments, **options)
+        self._position.resume_at(*divmod(self._saved_step, steps_per_epoch))
+        epochs = 0 if self._saved_step >= max_steps else self._epochs
+        return epochs, steps_per_epoch, *others, max_steps
 
     def _write(self, folder: Path) -> None:
         """None of the settings for the Trainer's own saves applies to this one."""
@@ -123,15 +168,39 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
                 save_on_each_node=False,
                 push_to_hub=False,
             )
+            model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+            if isinstance(model, PreTrainedModel):
+                # By default some models are saved under their weights' former names, which the
+                # Trainer cannot load. The mapping does that in 4.57, and the option from 5.0 on.
+                save = partial(model.save_pretrained, save_original_format=False)
+                overrides.set(model, save_pretrained=save, _checkpoint_conversion_mapping={})
             trainer._save_checkpoint(trainer.model_wrapped, None)
         self._keeper.own_file(folder).write_bytes(pickle.dumps(self._position.streams))
+
+
+def _batch_skipper(trainer: Any) -> tuple[object, str]:
+    """The owner and name of the function that the Trainer calls to resume within an epoch."""
+    if hasattr(trainer, "get_resumed_dataloader"):  # from transformers 5.25 on
+        return trainer, "get_resumed_dataloader"
+    return sys.modules["transformers.trainer"], "skip_first_batches"
+
+
+@cache
+def _allow_loading_to_numbered_cpus() -> None:
+    """Before 5.18, CPU ranks load the optimizer to "cpu:0", which `torch.load` does not know."""
+
+    def restore(storage: Any, location: str) -> Any:
+        return storage if location.startswith("cpu:") else None
+
+    torch.serialization.register_package(_AFTER_TORCHS_DEVICES, lambda _: None, restore)
 
 
 def _refuse_conflicts(trainer: Any) -> None:
     for setting, harm in _CONFLICTS.items():
         if getattr(trainer.args, setting, False):
             raise ResurgeError(f"{setting}=True would {harm}; drop it from TrainingArguments")
-    stateful = [c for c in trainer.callback_handler.callbacks if isinstance(c, ExportableState)]
+    kind = trainer_callback.ExportableState
+    stateful = [c for c in trainer.callback_handler.callbacks if isinstance(c, kind)]
     if stateful and not trainer.args.restore_callback_states_from_checkpoint:
         raise ResurgeError(
             f"{type(stateful[0]).__name__} would start afresh after an interruption; "

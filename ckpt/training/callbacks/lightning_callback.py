@@ -11,12 +11,13 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
 from ckpt.training.callbacks.keeper import Keeper
 from ckpt.training.callbacks.lightning_position import Position
-from ckpt.training.callbacks.overrides import Overrides
+from ckpt.training.callbacks.overrides import Overrides, require_attributes, require_release
 from ckpt.training.session import Settings
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
@@ -28,6 +29,35 @@ else:
     from lightning.pytorch import Callback
 
 FILE = "lightning.ckpt"
+OLDEST_LIGHTNING = "2.5.0"
+
+# Checked at the start, since most are first used in a save or a resume.
+_TRAINER_ATTRIBUTES = (
+    "_checkpoint_connector._restore_modules_and_callbacks",
+    "_checkpoint_connector.dump_checkpoint",
+    "_logger_connector._callback_metrics",
+    "_logger_connector._first_loop_iter",
+    "_signal_connector.register_signal_handlers",
+    "fit_loop._combined_loader",
+    "fit_loop._data_fetcher",
+    "fit_loop._load_combined_loader_states",
+    "fit_loop.on_iteration_done",
+    "fit_loop.epoch_loop._num_ready_batches_reached",
+    "fit_loop.epoch_loop._results",
+    "fit_loop.epoch_loop.advance",
+    "fit_loop.epoch_loop.on_run_start",
+    "fit_loop.epoch_loop.val_loop._combined_loader",
+    "fit_loop.epoch_loop.val_loop._has_run",
+    "fit_loop.epoch_loop.val_loop.setup_data",
+)
+# These exist only once Lightning has set up the training data.
+_FIT_LOOP_ATTRIBUTES = (
+    "_combined_loader._load_state_dicts",
+    "_combined_loader._state_dicts",
+    "_data_fetcher.done",
+    "_data_fetcher.fetched",
+    "_data_fetcher.iterator",
+)
 
 
 class LightningCallback(Callback):  # type: ignore[misc]
@@ -59,6 +89,8 @@ class LightningCallback(Callback):  # type: ignore[misc]
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit" or trainer.fast_dev_run:
             return
+        require_release(_package_of(trainer), OLDEST_LIGHTNING)
+        require_attributes(trainer, *_TRAINER_ATTRIBUTES)
         if _is_a(trainer.strategy.launcher, "_MultiProcessingLauncher"):
             raise ResurgeError(
                 "ranks that Lightning spawns or forks cannot save before an interruption; "
@@ -76,11 +108,12 @@ class LightningCallback(Callback):  # type: ignore[misc]
             self._overrides.wrap(
                 trainer._checkpoint_connector,
                 "_restore_modules_and_callbacks",
-                lambda restore, *_: restore(str(folder / FILE), weights_only=False),
+                lambda restore, *_: _restore_from(folder / FILE, restore),
             )
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._keeper.is_open:
+            require_attributes(trainer.fit_loop, *_FIT_LOOP_ATTRIBUTES)
             self._keeper.begin(trainer.global_step, pl_module, partial(self._write, trainer))
             epoch_loop = trainer.fit_loop.epoch_loop
             self._overrides.wrap(epoch_loop, "on_run_start", partial(self._open, trainer))
@@ -144,10 +177,26 @@ class LightningCallback(Callback):  # type: ignore[misc]
         """As `trainer.save_checkpoint`, whose barrier would hang if one rank could not write."""
         strategy = trainer.strategy
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-        strategy.save_checkpoint(checkpoint, folder / FILE)
-        if _is_a(strategy.checkpoint_io, "AsyncCheckpointIO"):
-            strategy.checkpoint_io.teardown()  # waits for its thread
+        plugin = strategy.checkpoint_io
+        if _is_a(plugin, "AsyncCheckpointIO"):  # the file must be whole before it is committed
+            strategy.checkpoint_io = plugin.checkpoint_io
+        try:
+            strategy.save_checkpoint(checkpoint, folder / FILE)
+        finally:
+            strategy.checkpoint_io = plugin
         self._keeper.own_file(folder).write_bytes(self._position.dump())
+
+
+def _restore_from(file: Path, restore: Callable[..., None]) -> None:
+    """Load the whole checkpoint. From 2.6 on, Lightning may otherwise admit only weights."""
+    has_choice = "weights_only" in signature(restore).parameters
+    restore(str(file), **({"weights_only": False} if has_choice else {}))
+
+
+def _package_of(trainer: object) -> str:
+    """The package that the trainer's class, or its base class, comes from."""
+    packages = {kind.__module__.partition(".")[0] for kind in type(trainer).__mro__}
+    return "pytorch_lightning" if "pytorch_lightning" in packages else "lightning"
 
 
 def _require_written(folder: Path) -> None:
