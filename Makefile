@@ -3,16 +3,75 @@ VENV ?= .venv
 PYTHON ?= /usr/bin/python3
 WORKERS ?= 6
 # The tests start Python thousands of times, so it must be allowed to cache bytecode.
-PYTEST = env PYTHONDONTWRITEBYTECODE= $(VENV)/bin/pytest --numprocesses=$(WORKERS) --dist=load --maxschedchunk=1
+export PYTHONDONTWRITEBYTECODE =
+PYTEST_ARGS = -m pytest --numprocesses=$(WORKERS) --dist=load --maxschedchunk=1
+PYTEST = $(VENV)/bin/python $(PYTEST_ARGS)
 
-.PHONY: demo test soak lint benchmark setup system
+.PHONY: demo test test-fast test-frameworks test-gpu soak lint benchmark setup system
 
 demo: setup
 	$(VENV)/bin/resurge demo
 
-test: setup $(VENV)/seaweedfs
+test: setup $(VENV)/seaweedfs $(VENV)/deepspeed
 	@sh .ci/install-system-packages --tests
 	$(PYTEST)
+
+# Under a minute. It installs nothing, and uses the python3 on PATH unless $(VENV) has been made.
+FAST_TESTS = \
+	$(addprefix tests/job/test_,agreement.py checkpointer.py cuda.py verdict.py warnings.py) \
+	tests/job/test_exact_resume.py \
+	$(addprefix tests/node/test_,config.py decisions.py parsing.py) \
+	$(addprefix tests/cluster/test_,arguments.py docs.py ownership.py policy.py records.py) \
+	$(addprefix tests/release/test_,checkpoints.py cluster.py surface.py)
+test-fast:
+	$(firstword $(wildcard $(VENV)/bin/python) python3) $(PYTEST_ARGS) --numprocesses=2 \
+		-m 'not gpu' -k 'not ranks and not generated and not never_wait and not collective' $(FAST_TESTS)
+
+# The job's tests on another release of torch, such as test-torch-2.6, in a venv of its own.
+# PYTHON= chooses the interpreter.
+JOB_TESTS = tests/job $(addprefix tests/release/test_,checkpoints.py ranks.py) \
+	$(addprefix --ignore=tests/job/test_,frameworks.py mirror.py)
+test-torch-%: .venv-torch-%/installed
+	.venv-torch-$*/bin/python $(PYTEST_ARGS) $(JOB_TESTS)
+
+.PRECIOUS: .venv-torch-%/installed
+.venv-torch-%/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet 'torch==$*.*' --editable '.[test]' '$(or $(TORCHAO_$*),torchao)'
+	@touch $@
+
+# The last releases of torchao that work with these of torch
+TORCHAO_2.6 = torchao==0.12.*
+TORCHAO_2.7 = torchao==0.13.*
+TORCHAO_2.8 = torchao==0.13.*
+TORCHAO_2.9 = torchao==0.15.*
+TORCHAO_2.10 = torchao==0.16.*
+
+# The callbacks on the oldest supported Lightning and transformers. `make test` has the newest.
+OLDEST_FRAMEWORKS = lightning==2.5.0 transformers==4.57.1 accelerate==1.12.0
+test-frameworks: .venv-frameworks/installed
+	.venv-frameworks/bin/python $(PYTEST_ARGS) --numprocesses=2 \
+		tests/job/test_frameworks.py tests/job/test_other_libraries.py -k 'not zero'
+
+.venv-frameworks/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.13.0 --editable '.[test]' $(OLDEST_FRAMEWORKS)
+	@touch $@
+
+# All that needs one GPU and no Slurm, with the torch that GPU_PYTHON has.
+GPU_PYTHON ?= python3
+test-gpu: .venv-gpu/installed
+	.venv-gpu/bin/python $(PYTEST_ARGS) --numprocesses=0 -m gpu $(JOB_TESTS)
+	.venv-gpu/bin/python benchmarks/gpu.py
+
+# This venv sees that Python's packages, and gets only what they lack.
+.venv-gpu/installed: pyproject.toml
+	$(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU")'
+	$(GPU_PYTHON) -m venv --without-pip $(@D)
+	$(GPU_PYTHON) -c 'import site; print(*site.getsitepackages(), site.USER_SITE, sep="\n")' \
+		>"$$(echo $(@D)/lib/python*/site-packages)/host.pth"
+	$(@D)/bin/python -m pip install --quiet --editable '.[test]'
+	@touch $@
 
 # 30 to 45 minutes. `make test` plays eight faults.
 FAULTS ?= 200
@@ -55,6 +114,11 @@ setup: $(VENV)/installed
 # The S3 server for the mirror's test. Without it that test is skipped, and fails in CI.
 $(VENV)/seaweedfs: | setup
 	if command -v micromamba; then micromamba create -qy -p $(abspath $@) -c conda-forge seaweedfs; fi
+
+# Apart from the other packages, since Accelerate and Lightning import it if they can.
+$(VENV)/deepspeed: | setup
+	$(VENV)/bin/pip install --quiet einops hjson msgpack ninja py-cpuinfo pydantic
+	DS_BUILD_OPS=0 $(VENV)/bin/pip install --quiet --no-deps --target $@ deepspeed==0.20.4
 
 system:
 	@sh .ci/install-system-packages

@@ -3,6 +3,8 @@
 import copy
 import io
 import random
+import threading
+from contextlib import contextmanager
 
 import numpy
 import pytest
@@ -10,6 +12,7 @@ import torch
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+from ckpt.training.stager import Staging
 from resurge import Checkpointer
 
 
@@ -56,7 +59,18 @@ def assert_identical(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_cuda = pytest.mark.gpu
+
+
+@contextmanager
+def copy_held_back():
+    gate, finish = threading.Event(), Staging.finish
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Staging, "finish", lambda staging: gate.wait() and finish(staging))
+        try:
+            yield gate
+        finally:
+            gate.set()
 
 
 def flip_a_byte(path):

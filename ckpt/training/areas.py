@@ -86,10 +86,7 @@ class Areas:
         self._areas = self._new_areas()
         self._largest = 0
         self._thread = ThreadPoolExecutor(1, "resurge-memory")
-
-    @property
-    def are_ready(self) -> bool:
-        return all(area.growth is None or area.growth.done() for area in self._areas)
+        self.growing: set[Future[None]] = set()
 
     @property
     def outlive_us(self) -> bool:
@@ -108,6 +105,8 @@ class Areas:
             if not area.fits(size, gpu):
                 area.is_awaited.clear()
                 area.growth = self._thread.submit(area.grow, size, gpu)
+                self.growing.add(area.growth)
+                area.growth.add_done_callback(self.growing.discard)
 
     def next(self, layout: Layout) -> Area:
         self.reserve(layout.size, layout.gpu)

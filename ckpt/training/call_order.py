@@ -19,6 +19,10 @@ _SAVE_BEFORE_STEP = (
     "{label} holds an update that step() has not counted yet, so a run that resumes from it makes "
     "that update twice; call step() before save(), and before leaving the loop"
 )
+_SAVE_BEFORE_BATCH = (
+    "{label} counts a batch that no step() has followed yet, so a run that resumes from it skips "
+    "the rest of that iteration; call save() right after step()"
+)
 
 
 class CallOrder:
@@ -63,8 +67,9 @@ class CallOrder:
         self._has_backward = self._is_first = False
         return self._take() if self._found else []
 
-    def note_save_before_step(self, label: str) -> list[str]:
-        self._found[_SAVE_BEFORE_STEP] = _SAVE_BEFORE_STEP.format(label=label)
+    def note_save_before_step(self, label: str, *, has_updated: bool) -> list[str]:
+        template = _SAVE_BEFORE_STEP if has_updated else _SAVE_BEFORE_BATCH
+        self._found[template] = template.format(label=label)
         return self._take()
 
     def _take(self) -> list[str]:

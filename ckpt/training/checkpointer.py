@@ -95,7 +95,7 @@ class Checkpointer:
         self._losses = Losses()
         self._put_off = Wish.NOTHING  # until the state can be saved exactly
         self._is_as_restored = self._is_inspecting = False
-        self._has_planned_for_updates = False
+        self._has_planned_for_updates = self._is_save_asked_for = False
         for key in self._state.iterators():
             self._home.warn(
                 f"{key} is an iterator, which a restore replaces; read it from its dict after that"
@@ -160,11 +160,13 @@ class Checkpointer:
             self._settle()
         wish = session.agree(
             is_saving=bool(saver.job),
-            snapshots=saver.committer.snapshots_are_useful and saver.areas.are_ready,
+            snapshots=saver.committer.snapshots_are_useful and not saver.areas.growing,
             # The optimizers' state has its full size only after their first step.
             prepares=updates.ended_with_update and not self._has_planned_for_updates,
         )
-        self._act(wish)
+        self._is_as_restored = self._epochs.awaits_step = False
+        if wish or self._put_off:
+            self._act(wish)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -183,14 +185,17 @@ class Checkpointer:
         else:
             self._require_ready()
         if name is None and (self._epochs.in_tail or self._holds_gradients()):
-            self._put_off = max(self._put_off, Wish.SAVE)
+            self._put_off, self._is_save_asked_for = max(self._put_off, Wish.SAVE), True
         else:
             self._start(name=name)
 
     def wait(self) -> None:
         """Return when all saves are durable, or raise. A mirror that fails only warns."""
         self._settle()
-        if not self._session.is_closed and (self._tally.owes_a_save or self._put_off >= Wish.SAVE):
+        is_put_off = self._put_off >= Wish.SAVE and (
+            self._is_save_asked_for or self._epochs.in_tail
+        )
+        if not self._session.is_closed and (self._tally.owes_a_save or is_put_off):
             self._start()
         self._require_saved()
 
@@ -270,7 +275,7 @@ class Checkpointer:
         is_milestone = self._session.schedule.is_milestone(self._session.step)
         if not is_milestone and self._holds_gradients():
             return
-        wish, self._put_off = self._put_off, Wish.NOTHING
+        wish, self._put_off, self._is_save_asked_for = self._put_off, Wish.NOTHING, False
         self._has_planned_for_updates |= self._updates.ended_with_update or wish is Wish.PREPARE
         if wish is Wish.PREPARE or (wish is Wish.SNAPSHOT and not self._is_planned()):
             self._settle()
@@ -298,8 +303,9 @@ class Checkpointer:
         self._settle()
         modules = list(self._state.modules)
         manifest = self._session.manifest(name=name, config=self._config, modules=modules)
-        if self._updates.has_updated and not self._epochs.in_tail:
-            for warning in self._updates.order.note_save_before_step(manifest.label):
+        order, has_updated = self._updates.order, self._updates.has_updated
+        if (has_updated or self._epochs.awaits_step) and not self._epochs.in_tail:
+            for warning in order.note_save_before_step(manifest.label, has_updated=has_updated):
                 self._home.warn(warning)
         if must_succeed and self._holds_gradients():
             self._home.warn(

@@ -46,6 +46,7 @@ class Epochs:
         self._at = _Position()
         self._next_turn: int | None = None  # None outside epochs()
         self._is_exhausted = False
+        self.awaits_step = False  # a batch has been handed out since the last step()
         self._loaders: dict[int, LoaderState] = {}  # those that were opened since the last restore
         self._rng_at_save: dict[str, Any] | None = None  # set until a resumed turn is under way
         self._was_resized = False
@@ -101,12 +102,13 @@ class Epochs:
         try:
             for batch in iterator:
                 self._at.batches += 1
+                self.awaits_step = True
                 yield self._at.batches - 1, batch
             self._is_exhausted = True
             if self._next_turn is None:
                 self._end_turn(epochs=0)
         finally:
-            self.in_tail = self._next_turn is not None
+            self.in_tail, self.awaits_step = self._next_turn is not None, False
 
     def _end_turn(self, *, epochs: int) -> None:
         self._at = self._at.following(epochs)
@@ -167,6 +169,8 @@ class Epochs:
             iter(loader)
         set_rng_state(rng, self._state.gpus)
         state.write(before)
+        if self._rng_at_save:  # this is the interrupted turn, which goes back to its own start
+            return state
         done = {
             id(found) for other in self._loaders.values() for found in other.generators().values()
         }

@@ -1,7 +1,7 @@
 """Finding NaN and infinity, in the state and in the losses that led to it."""
 
+import cmath
 import functools
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -46,7 +46,9 @@ class Losses:
         self._applied_step = step if is_applied else None
         if loss is None:
             return
-        if type(loss) is not float and not (type(loss) is torch.Tensor and _is_at_hand(loss)):
+        if type(loss) is torch.Tensor and loss.is_cpu and not loss.ndim:
+            loss = loss.item()
+        elif type(loss) is not float:
             # The sum is a copy. A CUDA graph's own output is gone after its next replay.
             tensor = local_part(torch.as_tensor(loss).detach())
             loss = (tensor.abs() if tensor.is_complex() else tensor).sum(dtype=torch.float64)
@@ -55,7 +57,7 @@ class Losses:
                 if len(self._latest) >= _LOSSES_AT_ONCE:
                     self.gather()
                 return
-        if not math.isfinite(loss if type(loss) is float else loss.item()):
+        if not cmath.isfinite(loss):
             self._steps.append(step)
 
     def gather(self) -> None:
@@ -90,10 +92,6 @@ def non_finite(named: Iterable[tuple[str, torch.Tensor]]) -> list[str]:
             suspects = (pair for pair, is_finite in zip(here, finite, strict=True) if not is_finite)
             found += [key for key, tensor in suspects if not tensor.isfinite().all()]
     return found
-
-
-def _is_at_hand(loss: torch.Tensor) -> bool:
-    return loss.is_cpu and loss.numel() == 1 and not loss.is_complex()
 
 
 def _has_non_finite_byte(tensor: torch.Tensor) -> bool:

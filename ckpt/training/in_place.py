@@ -85,40 +85,51 @@ def restore_in_place(
     loaded: Collection[int],
 ) -> None:
     """Give each dict in `live` the saved contents. The objects with ids in `loaded` are final."""
-    targets: dict[int, Any] = {}  # by the id of a saved object
-    taken, paired = set[int](), set(loaded)
-    results: dict[int, Any] = {}
+    merger = _Merger(rebound, loaded)
+    for name, item in live.items():
+        merger.pair_children(name, dict(item), saved[name])
+    for name, item in live.items():
+        contents = {key: merger.resolve(value) for key, value in saved[name].items()}
+        item.clear()
+        item.update(contents)
 
-    def pair(key: str, old: Any, new: Any) -> None:
-        if type(old) is not type(new) or old is new or id(new) in paired:
-            return
-        paired.add(id(new))
-        if rebound.get(key, True) and id(old) not in taken and _can_fill(old, new):
-            targets[id(new)] = old
-            taken.add(id(old))
-        pair_children(key, old, new)
 
-    def pair_children(key: str, old: Any, new: Any) -> None:
+class _Merger:
+    """First pairs saved objects with live ones, and then fills each, so that aliases stay."""
+
+    def __init__(self, rebound: Mapping[str, bool], loaded: Collection[int]) -> None:
+        self._rebound, self._loaded = rebound, loaded
+        self._taken: set[int] = set()  # the ids of live objects
+        # By the id of a saved object
+        self._paired = set(loaded)
+        self._targets: dict[int, Any] = {}
+        self._results: dict[int, Any] = {}
+        self._kept: list[Any] = []  # so that no other object gets one of those ids
+
+    def pair_children(self, key: str, old: Any, new: Any) -> None:
         theirs = _children(old)
         for name, child in _children(new).items() if theirs else ():
             if name in theirs:
-                pair(f"{key}.{name}", theirs[name], child)
+                self._pair(f"{key}.{name}", theirs[name], child)
 
-    def resolve(new: Any) -> Any:
-        if type(new) in _IMMUTABLE or id(new) in loaded:
+    def resolve(self, new: Any) -> Any:
+        """Return the object that stands for a saved one from now on."""
+        if type(new) in _IMMUTABLE or id(new) in self._loaded:
             return new
-        if id(new) not in results:
-            # The saved object is kept, so that no other gets its id.
-            results[id(new)] = new, targets.get(id(new), new)
-            results[id(new)] = new, _fill(results[id(new)][1], new, resolve)
-        return results[id(new)][1]
+        if id(new) not in self._results:
+            self._kept.append(new)
+            self._results[id(new)] = target = self._targets.get(id(new), new)  # for cycles
+            self._results[id(new)] = _fill(target, new, self.resolve)
+        return self._results[id(new)]
 
-    for name, item in live.items():
-        pair_children(name, dict(item), saved[name])
-    for name, item in live.items():
-        contents = {key: resolve(value) for key, value in saved[name].items()}
-        item.clear()
-        item.update(contents)
+    def _pair(self, key: str, old: Any, new: Any) -> None:
+        if type(old) is not type(new) or old is new or id(new) in self._paired:
+            return
+        self._paired.add(id(new))
+        if self._rebound.get(key, True) and id(old) not in self._taken and _can_fill(old, new):
+            self._targets[id(new)] = old
+            self._taken.add(id(old))
+        self.pair_children(key, old, new)
 
 
 def find_views(parts: Sequence[torch.Tensor], wanted: Collection[int]) -> dict[int, View]:

@@ -25,13 +25,13 @@ class Loaded(NamedTuple):
 def load_outlined(reader: Reader, state: TrainingState, rank: int, world_size: int) -> Loaded:
     """What this rank saved, or rank r mod the old world size."""
     outline, is_resized = reader.outline(rank), reader.manifest.world_size != world_size
-    gradients = {k: p.grad for k, p in state.trained_parameters().items() if p.grad is not None}
-    live = state.capture(gradients)
+    trained = {k: p for found in state.trained_parameters().values() for k, p in found.items()}
+    live = state.capture({key: p.grad for key, p in trained.items() if p.grad is not None})
     targets = Targets(
         outline,
         live,
         dicts=state.dicts,
-        parameters=state.optimized_parameters(outline.notes.changes) | state.trained_parameters(),
+        parameters=state.optimized_parameters(outline.notes.changes) | trained,
         gpus=state.gpus,
         is_resized=is_resized,
     )

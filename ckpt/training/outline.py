@@ -19,6 +19,7 @@ from ckpt.training.shards import Distribution, Shape
 from ckpt.training.tree import RESERVED_NAME, Composite, Leaves, is_dense, key_of
 from slurm_hooks.core.errors import ResurgeError
 
+NESTED = RESERVED_NAME, "nested"  # where large tensors go that were found within other values
 _UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, RuntimeError, ValueError)
 
 
@@ -103,12 +104,8 @@ class Outline(NamedTuple):
         return {key: reference for reference, key in keys.items() if reference not in inner}
 
     def load_tree(self, make: Callable[[int], Any]) -> Any:
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, pid: Any) -> Any:
-                return make(pid)
-
         try:
-            return Unpickler(self.tree).load()
+            return _TreeUnpickler(self.tree, make).load()
         except (ImportError, AttributeError) as error:
             raise ResurgeError(
                 f"the checkpoint holds an object whose class cannot be imported ({error}); "
@@ -131,25 +128,39 @@ def is_too_large_to_pickle(item: Any) -> bool:
     return is_large_array(item)
 
 
+class _TreePickler(ValuePickler):
+    def __init__(self, file: io.BytesIO, leaves: Leaves) -> None:
+        super().__init__(file, protocol=5)
+        objects = [*leaves.tensors, *(composite.whole for composite in leaves.composites)]
+        numbers = [*range(len(leaves.tensors)), *range(-1, ~len(leaves.composites), -1)]
+        # An object that is there twice gets its first reference, which is a module's if any is.
+        self._references = dict(zip(map(id, reversed(objects)), reversed(numbers), strict=True))
+        self._leaves = leaves
+
+    def persistent_id(self, item: Any) -> int | None:
+        return self._references.get(id(item))
+
+    def reducer_override(self, item: Any) -> Any:
+        if not is_too_large_to_pickle(item):
+            return super().reducer_override(item)
+        route = (*NESTED, str(len(self._leaves.tensors)))
+        self._references[id(item)] = self._leaves.add(route, item)
+        return operator.getitem, ([item], 0)
+
+
+class _TreeUnpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, make: Callable[[int], Any]) -> None:
+        super().__init__(file)
+        self._make = make
+
+    def persistent_load(self, pid: Any) -> Any:
+        return self._make(pid)
+
+
 def pickle_tree(tree: object, leaves: Leaves) -> bytes:
     """Large tensors and arrays within other values, such as tuples, are added to `leaves`."""
-    objects = [*leaves.tensors, *(composite.whole for composite in leaves.composites)]
-    numbers = [*range(len(leaves.tensors)), *range(-1, ~len(leaves.composites), -1)]
-    references = dict(zip(map(id, reversed(objects)), reversed(numbers), strict=True))
-
-    class Pickler(ValuePickler):
-        def persistent_id(self, item: Any) -> int | None:
-            return references.get(id(item))
-
-        def reducer_override(self, item: Any) -> Any:
-            if not is_too_large_to_pickle(item):
-                return super().reducer_override(item)
-            route = RESERVED_NAME, "nested", str(len(leaves.tensors))
-            references[id(item)] = leaves.add(route, item)
-            return operator.getitem, ([item], 0)
-
     try:
-        Pickler(file := io.BytesIO(), protocol=5).dump(tree)
+        _TreePickler(file := io.BytesIO(), leaves).dump(tree)
     except _UNPICKLABLE as error:
         culprits = (key_of(route) for route, value in leaves.values if not _can_pickle(value))
         raise _cannot_save(next(culprits, "the state"), error) from None

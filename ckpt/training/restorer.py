@@ -47,7 +47,7 @@ class Restorer:
             "rng": get_rng_state(self._state.gpus),
             "epochs": self._epochs.state(),
             "per_rank": self._bound_to_world_size,
-            "gradients": self._updates.habits,
+            "gradients": self._updates.habits(),
             "accelerators": self._state.accelerators.state(),
         }
 
@@ -144,7 +144,7 @@ class Restorer:
     def _apply(self, loaded: _Loaded) -> None:
         tree, notes, ids, extras = loaded.contents
         self._state.apply(tree, notes, ids)
-        self._updates.restore(tree, notes, (extras or {}).get("gradients", ()))
+        self._updates.restore(tree, notes, (extras or {}).get("gradients", {}))
         if loaded.warning:
             self._home.warn(loaded.warning)
         if extras is None or loaded.manifest is None:

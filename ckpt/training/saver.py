@@ -23,7 +23,6 @@ from ckpt.training.layout import Layout
 from ckpt.training.outline import Notes, pickle_notes, pickle_tree, recipe_of
 from ckpt.training.ranks import Ranks
 from ckpt.training.replicas import Replicas
-from ckpt.training.shards import local_part
 from ckpt.training.slot import Activity
 from ckpt.training.stager import Course, Mixed, Staging
 from ckpt.training.state import TrainingState
@@ -82,7 +81,7 @@ class Saver:
     def prepare(self, extras: dict[str, Any]) -> None:
         """Do in the background what a first save would stall for. The last save must be settled."""
         with self._heartbeat.during(Activity.SAVING):
-            gradients, _ = self.updates.gradients(assume_cleared=True)
+            gradients = self.updates.gradients(assume_cleared=True).needed
             leaves, parts, _ = self._take_stock(self._state.capture(gradients), extras)
             marks = self._replicas.fingerprint(self._items, parts)
         gpus = {item.device for item in self._items if item.device.type == "cuda"}
@@ -140,10 +139,10 @@ class Saver:
 
     @torch.no_grad()
     def _stage(self, order: Order) -> Staged | OSError:
-        gradients, applied = self.updates.gradients()
-        if self._has_saved_in_doubt and self.updates.knows_the_loop:
+        gradients, applied, are_in_doubt = self.updates.gradients()
+        if self._has_saved_in_doubt and not are_in_doubt:
             self.areas.reconsider()
-        self._has_saved_in_doubt = bool(gradients) and not self.updates.knows_the_loop
+        self._has_saved_in_doubt = are_in_doubt
         tree, replicas = self._state.capture(gradients), self._replicas
         leaves, parts, pickled = self._take_stock(tree, order.extras)
         if plans := order.must_succeed or replicas.is_stale:
@@ -181,7 +180,7 @@ class Saver:
         """Return the tree's leaves, their local parts, and the pickle of all the rest."""
         leaves = leaves_of(tree, self._replicas.local_keys)
         pickled = pickle_tree((tree, extras), leaves)
-        parts = list(map(local_part, leaves.tensors))
+        parts = leaves.local_parts()
         groups = [len(each.optimizer.param_groups) for each in self._state.optimizers.values()]
         if (current := [*signature(leaves, parts), groups]) != self._signature:
             self._signature, self._items = current, take_inventory(leaves, parts, self._state)

@@ -28,8 +28,9 @@ class Schedule:
     def is_milestone(self, step: int) -> bool:
         return self._keep_every > 0 and step % self._keep_every == 0
 
-    def is_save_step(self, step: int) -> bool:
-        return self._every.steps is not None and step % self._every.steps == 0
+    def is_due_by_step(self, step: int) -> bool:
+        steps, milestones = self._every.steps, self._keep_every
+        return bool((steps and not step % steps) or (milestones and not step % milestones))
 
     def wish(self, step: int, *, snapshots: bool) -> tuple[Wish, int]:
         """And how many steps ahead to propose it."""

@@ -131,8 +131,7 @@ class Session:
             if prepares and not wish:
                 wish, lead = Wish.PREPARE, 0
         agreed = self._agreement.after_step(wish, lead)
-        is_due = schedule.is_save_step(step) or schedule.is_milestone(step)
-        return max(agreed, Wish.SAVE) if is_due else agreed
+        return max(agreed, Wish.SAVE) if schedule.is_due_by_step(step) else agreed
 
     def manifest(self, **fields: Any) -> Manifest:
         return Manifest(

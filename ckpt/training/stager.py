@@ -4,7 +4,6 @@ Parameters and optimizer state do not change until an optimizer steps, so a thre
 the optimizer's pre-hook waits for that thread. Everything else is copied at once.
 """
 
-import functools
 import threading
 import time
 from collections import defaultdict
@@ -19,12 +18,12 @@ from ckpt.training.areas import Area
 from ckpt.training.finite import Losses, NotFinite, non_finite
 from ckpt.training.layout import Layout
 from ckpt.training.replicas import fingerprints, prove
-from ckpt.training.shards import Leaf, Shape
+from ckpt.training.samples import sample
+from ckpt.training.shards import Leaf
 from ckpt.training.torch_internals import foreach_copy, version_of
 
 # Less than this is copied sooner than it is handed over.
 WORTH_DEFERRING_BYTES = 4 << 20
-_SAMPLES = (8,)
 
 
 class Mixed(Exception):
@@ -40,6 +39,8 @@ class Course:
         if at_once or layout.size < WORTH_DEFERRING_BYTES:
             waiting = set()
         self.waiting = waiting
+        self.flat = [number for number in waiting if items[number].is_flat]
+        self.whole = [number for number in waiting if not items[number].is_flat]
         self.shared = set(layout.shared)
         # To learn that one is unchanged takes a third of the time of copying and summing it.
         self.frozen = {
@@ -53,6 +54,7 @@ class Course:
             item.waits_for_optimizer and item.shape and item.device.type == "cpu" and not waiting
             for item in items
         )
+        self.cuts = [(piece.box.number, piece.cut) for piece in layout.pieces]
         self.now: list[int] = []
         self.later: dict[str, list[int]] = defaultdict(list)  # by file
         self.sampled: dict[Any, list[int]] = defaultdict(list)  # by device and type
@@ -62,6 +64,9 @@ class Course:
             is_worth_it = piece.box.size and (item.is_parameter or item.shape)  # no count of steps
             if piece.box.number in waiting and is_worth_it:
                 self.sampled[item.device, item.dtype].append(index)
+        self.sampled_sizes = [
+            [layout.pieces[index].box.sizes for index in pieces] for pieces in self.sampled.values()
+        ]
 
 
 class Staging:
@@ -86,8 +91,7 @@ class Staging:
         self._parts, self._compare = parts, compare
         self._marked = course.frozen | course.shared if compare else course.frozen
         self._sources = [
-            parts[piece.box.number][piece.cut] if piece.cut else parts[piece.box.number]
-            for piece in self.layout.pieces
+            parts[number][cut] if cut else parts[number] for number, cut in course.cuts
         ]
         self._held, area.marks = area.marks, {}
         if course.reads_offloaded_at_once:  # it may still be on its way from the GPU
@@ -96,8 +100,10 @@ class Staging:
         self._marks = fingerprints(parts, self._marked - course.waiting)
         self._copy(course.now)
         # A DTensor has a version of its own, and a flat shard only that of its part.
-        watched = ((tensors[number], parts[number]) for number in course.waiting)
-        self._watched = [whole if torch.is_tensor(whole) else part for whole, part in watched]
+        self._watched = [
+            *map(tensors.__getitem__, course.whole),
+            *map(parts.__getitem__, course.flat),
+        ]
         self._versions = list(map(version_of, self._watched))
         self._samples = self._sample(self._sources)
         self._timestamps.append(gpus.timestamps(course.gpus))
@@ -128,14 +134,18 @@ class Staging:
         try:
             with self._on_side_streams():
                 self._step_ended_at = time.monotonic()
+                # Held, or `weight.data = ...` in the script would free what is being read.
+                storages = list(map(torch.Tensor.untyped_storage, self._sources))
                 self._marks |= fingerprints(self._parts, course.frozen & course.waiting)
                 for name in self.layout.spans:
                     self._copy(course.later.get(name, []))
                     self._await_gpus()
                     self._announce([name])
                 self._marks |= fingerprints(self._parts, self._marked - self._marks.keys())
+                storages += map(torch.Tensor.untyped_storage, self._sources)
                 samples = self._sample(self._sources)
                 self._await_gpus()
+                storages.clear()
                 versions = list(map(version_of, self._watched))
                 self._let_go()
                 self._count_time_lost()
@@ -196,34 +206,21 @@ class Staging:
         self.seconds_lost = waited + max(copies, default=0)
 
     def _sample(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        """A few elements from the diagonal of each piece, as a write to `.data` has no version."""
-        groups = ([tensors[index] for index in pieces] for pieces in self._course.sampled.values())
-        return [
-            torch.cat([t.as_strided(_SAMPLES, _diagonal(t.shape, t.stride())) for t in group])
-            for group in groups
-        ]
+        groups = zip(self._course.sampled.values(), self._course.sampled_sizes, strict=True)
+        return [sample([tensors[index] for index in pieces], sizes) for pieces, sizes in groups]
 
     def _check_unchanged(self, versions: list[int], samples: list[torch.Tensor]) -> None:
         """The sources show a change that has lasted, and the copies one that has been undone."""
         items, course = self.layout.items, self._course
-        for number, before, after in zip(course.waiting, self._versions, versions, strict=True):
+        watched = [*course.whole, *course.flat]
+        for number, before, after in zip(watched, self._versions, versions, strict=True):
             if before != after:
                 raise Mixed(items[number].key)
         staged = self._sample(self.area.tensors)
         for pieces, *taken in zip(
             course.sampled.values(), self._samples, samples, staged, strict=True
         ):
-            first, *later = (t.cpu().view(torch.uint8).view(len(pieces), -1) for t in taken)
+            first, *later = (rows.cpu() for rows in taken)
             differs = (torch.stack(later) != first).any(2).any(0)
             if changed := differs.nonzero().flatten().tolist():
                 raise Mixed(items[self.layout.pieces[pieces[changed[0]]].box.number].key)
-
-
-@functools.lru_cache(4096)
-def _diagonal(sizes: Shape, strides: Shape) -> Shape:
-    return (
-        sum(
-            (size - 1) // (_SAMPLES[0] - 1) * step
-            for size, step in zip(sizes, strides, strict=True)
-        ),
-    )

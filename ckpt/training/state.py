@@ -193,9 +193,12 @@ class TrainingState:
             for key, parameter in optimizer.named(self._groups_to_add(name, changes or {})).items()
         }
 
-    def trained_parameters(self) -> dict[str, torch.Tensor]:
-        """All that can have a gradient, also those that the script updates by hand."""
-        return self.optimized_parameters() | self._unoptimized
+    def trained_parameters(self) -> dict[str, dict[str, torch.Tensor]]:
+        """All that can have a gradient, by the optimizer that has them, or else by their entry."""
+        return self._unoptimized | {
+            name: {f"{name}.state.{key}": parameter for key, parameter in optimizer.named().items()}
+            for name, optimizer in self.optimizers.items()
+        }
 
     @torch.no_grad()
     def parameter_keys(self, tree: Mapping[str, Any], prefix: str) -> Iterator[str]:
@@ -247,11 +250,19 @@ class TrainingState:
         }
 
     def _find_unoptimized(self, tensors: Mapping[str, Any]) -> None:
-        optimized = set(map(id, self.optimized_parameters().values()))
-        trained = {id(t): (k, t) for k, t in tensors.items() if t is not None and t.requires_grad}
-        self._unoptimized = {
-            key: t for key, t in trained.values() if t.is_leaf and id(t) not in optimized
-        }
+        """Such as those that the script updates by hand."""
+        seen = set(map(id, self.optimized_parameters().values()))
+        self._unoptimized: dict[str, dict[str, torch.Tensor]] = {}
+        for key, tensor in tensors.items():
+            if (
+                tensor is not None
+                and tensor.requires_grad
+                and tensor.is_leaf
+                and id(tensor) not in seen
+            ):
+                seen.add(id(tensor))
+                name = next(name for name in self.objects if key.startswith(f"{name}."))
+                self._unoptimized.setdefault(name, {})[key] = tensor
 
     def _grown(self, changes: Changes) -> set[str]:
         """The saved run's changes that can be made again, since this one has begun as it did."""

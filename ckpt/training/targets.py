@@ -16,10 +16,10 @@ from ckpt.training import composites, shards
 from ckpt.training.composites import Form, Parts, is_wrapper
 from ckpt.training.in_place import extent, find_views
 from ckpt.training.layout import own_key
-from ckpt.training.outline import Entry, Outline, Recipe
+from ckpt.training.outline import NESTED, Entry, Outline, Recipe
 from ckpt.training.reader import Reader, StockReader
 from ckpt.training.shards import Distribution, FlatShard, Leaf, local_part
-from ckpt.training.tree import RESERVED_NAME, leaves_of
+from ckpt.training.tree import RESERVED_NAME, key_of, leaves_of
 from slurm_hooks.core.errors import ResurgeError
 
 
@@ -60,7 +60,14 @@ class Targets:
 
     @property
     def ids(self) -> set[int]:
-        return set(map(id, self._made.values()))
+        """Of the objects that have found their place. Nested ones may still be copied to theirs."""
+        return {
+            id(made)
+            for n, made in self._made.items()
+            if not (self._entries[n] if n >= 0 else self._notes.recipes[~n]).key.startswith(
+                key_of(NESTED)
+            )
+        }
 
     def make(self, reference: int) -> Any:
         if reference not in self._made:

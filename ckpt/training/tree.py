@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from ckpt.training.composites import Parts, is_large_array, take_apart
-from ckpt.training.shards import FlatShard, Leaf
+from ckpt.training.shards import FlatShard, Leaf, local_part
 from slurm_hooks.core.errors import ResurgeError
 
 Route = tuple[str | int, ...]
@@ -42,6 +42,10 @@ class Leaves:
     def by_key(self) -> dict[str, Leaf]:
         return dict(zip(_unique_keys(self.routes), self.tensors, strict=True))
 
+    def local_parts(self) -> list[torch.Tensor]:
+        tensors: list[Any] = self.tensors
+        return list(tensors if _PLAIN.issuperset(map(type, tensors)) else map(local_part, tensors))
+
     def composites_by_key(self) -> dict[str, Composite]:
         keys = _unique_keys(composite.route for composite in self.composites)
         return dict(zip(keys, self.composites, strict=True))
@@ -53,7 +57,7 @@ class Leaves:
         else:
             children = zip(map(str, branch), branch.values(), strict=True)
         for key, child in children:
-            if (kind := type(child)) in _PLAIN and _KIND(child) == _DENSE:  # as add(), but sooner
+            if (kind := type(child)) in _PLAIN and _KIND(child) == _DENSE:  # add(), but quicker
                 self.routes.append((*route, key))
                 self.tensors.append(child)
             elif kind is dict or _is_branch(child):

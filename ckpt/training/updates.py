@@ -5,7 +5,10 @@ loop has been seen to clear such gradients before its next backward pass.
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,9 +23,20 @@ from ckpt.training.torch_internals import version_of
 from ckpt.training.tree import RESERVED_NAME
 
 
-class _Mark(NamedTuple):
-    gradient: Callable[[], torch.Tensor | None]
-    version: int
+@dataclass
+class _Habit:
+    """What the loop has been seen to do with the applied gradients of one entry of `state`."""
+
+    clears: bool = False
+    zeroes: bool = False  # in place, instead of dropping them
+    carries_over: bool = False
+
+
+class Gradients(NamedTuple):
+    needed: dict[str, torch.Tensor]
+    applied: dict[str, bool]  # as in an outline's notes
+    # Some are needed only because it is too early to say whether the loop clears them.
+    are_in_doubt: bool
 
 
 class Updates:
@@ -31,33 +45,21 @@ class Updates:
         self.order = CallOrder(state.objects)
         self.has_updated = False  # in the iteration that is under way
         self.ended_with_update = self._is_loss_applied = False
-        self._applied: dict[int, _Mark] = {}  # by the id of the parameter
-        # What the loop has been seen to do with applied gradients
-        self._clears = self._zeroes = self._carries_over = False
-        parameters = state.trained_parameters().values()
-        self._mark(parameters)  # left by a warm-up, or by the capture of a CUDA graph
-        self._clears = bool(self._applied)
-        groups = [optimizer.named().values() for optimizer in state.optimizers.values()]
-        on_gradient = torch.compiler.disable(self._on_gradient)
+        # By the id of its parameter: each applied gradient, its version at the time, and whether it
+        # is another tensor than the one that was applied before
+        self._applied: dict[int, tuple[weakref.ref[torch.Tensor], int, bool]] = {}
+        self._habits: dict[str, _Habit] = defaultdict(_Habit)
         self._hooks = [
             optimizers.register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step)),
             optimizers.register_optimizer_step_post_hook(torch.compiler.disable(self._after_step)),
-            *(
-                parameter.register_post_accumulate_grad_hook(on_gradient)
-                for group in groups or [parameters]
-                for parameter in first_and_last_trained(group)
-            ),
         ]
-
-    @property
-    def knows_the_loop(self) -> bool:
-        """Whether it has been seen what becomes of a gradient that has been applied."""
-        return self._clears or self._carries_over
-
-    @property
-    def habits(self) -> tuple[bool, bool, bool]:
-        """What has been seen of that, for the next process of the run."""
-        return self._clears, self._zeroes, self._carries_over
+        for name, parameters in state.trained_parameters().items():
+            # Those that exist already are left from a warm-up, or from the capture of a CUDA graph.
+            self._mark(parameters.values())
+            self._habits[name].clears = any(p.grad is not None for p in parameters.values())
+            hook = torch.compiler.disable(partial(self._on_gradient, self._habits[name]))
+            watched = first_and_last_trained(parameters.values())
+            self._hooks += [p.register_post_accumulate_grad_hook(hook) for p in watched]
 
     def end_iteration(self) -> bool:
         """Return whether its loss has surely reached the weights."""
@@ -66,35 +68,39 @@ class Updates:
         self.has_updated = self._is_loss_applied = False
         return is_applied
 
-    def gradients(
-        self, *, assume_cleared: bool = False
-    ) -> tuple[dict[str, torch.Tensor], dict[str, bool]]:
-        """Those to save, and `Notes.applied` for the others."""
-        needed, applied = {}, {}
-        may_leave_out = (self._clears or assume_cleared) and not self._carries_over
-        for key, parameter in self._state.trained_parameters().items():
-            if (gradient := parameter.grad) is None:
-                continue
-            if may_leave_out and self._changes_since_applied(parameter) == 0:
-                applied[key] = self._zeroes
-            else:
-                needed[key] = gradient
-        return needed, applied
+    def gradients(self, *, assume_cleared: bool = False) -> Gradients:
+        needed, applied, are_in_doubt = {}, {}, False
+        for name, parameters in self._state.trained_parameters().items():
+            habit = self._habits[name]
+            for key, parameter in parameters.items():
+                if (gradient := parameter.grad) is None:
+                    continue
+                if habit.carries_over or self._changes_since_applied(parameter, gradient) != 0:
+                    needed[key] = gradient
+                elif habit.clears or assume_cleared or self._applied[id(parameter)][2]:
+                    applied[key] = habit.zeroes
+                else:
+                    needed[key], are_in_doubt = gradient, True
+        return Gradients(needed, applied, are_in_doubt)
 
-    def restore(self, tree: Mapping[str, Any], notes: Notes, habits: Sequence[bool]) -> None:
-        if habits:
-            self._clears, self._zeroes, self._carries_over = map(max, self.habits, habits)
+    def habits(self) -> dict[str, tuple[bool, ...]]:
+        """For the next process of the run."""
+        return {name: tuple(vars(habit).values()) for name, habit in self._habits.items()}
+
+    def restore(self, tree: Mapping[str, Any], notes: Notes, habits: Mapping[str, Any]) -> None:
+        for name, flags in habits.items():
+            own = vars(self._habits[name])
+            own.update({field: own[field] or flag for field, flag in zip(own, flags, strict=True)})
         saved = tree.get(RESERVED_NAME, {})
-        for key, parameter in self._state.trained_parameters().items():
-            if is_lazy(parameter):
-                continue
-            if notes.applied is None:  # format 1 has all of the optimizers' gradients, or none
-                parameter.grad = saved.get(key, {}).get("grad") if saved else parameter.grad
-            elif key not in notes.applied:
-                parameter.grad = saved.get(key, {}).get("grad")
-            elif notes.applied[key] and parameter.grad is None:
-                # An optimizer passes over a parameter without a gradient, but not one with zeros.
-                parameter.grad = torch.zeros_like(parameter)
+        for parameters in self._state.trained_parameters().values():
+            for key, parameter in parameters.items():
+                if is_lazy(parameter) or not (saved or notes.applied is not None):
+                    continue  # format 1 has all of the optimizers' gradients, or says nothing
+                if key not in (applied := notes.applied or {}):
+                    parameter.grad = saved.get(key, {}).get("grad")
+                elif applied[key] and parameter.grad is None:
+                    # An optimizer skips a parameter without a gradient, but not one with zeros.
+                    parameter.grad = torch.zeros_like(parameter)
         self.has_updated = False
         self.order.begin()
 
@@ -117,29 +123,29 @@ class Updates:
         self.order.note_update()
         self._mark(p for group in optimizer.param_groups for p in group["params"])
 
-    def _on_gradient(self, parameter: torch.Tensor) -> None:
+    def _on_gradient(self, habit: _Habit, parameter: torch.Tensor) -> None:
         self.order.note_backward()
         if id(parameter) in self._applied:
             # Adding this pass's gradient was one change. Zeroing it before was another.
-            changes = self._changes_since_applied(parameter)
-            self._carries_over |= changes == 1
-            self._clears |= changes != 1
-            self._zeroes |= changes is not None
+            changes = self._changes_since_applied(parameter, parameter.grad)
+            habit.carries_over |= changes == 1
+            habit.clears |= changes != 1
+            habit.zeroes |= changes is not None
             del self._applied[id(parameter)]
 
     def _mark(self, parameters: Iterable[torch.Tensor]) -> None:
         for parameter in parameters:
             if (gradient := parameter.grad) is not None:
-                if not self._clears and (old := self._applied.get(id(parameter))):
-                    self._clears = old.gradient() is not gradient
-                self._applied[id(parameter)] = _Mark(weakref.ref(gradient), _version(gradient))
+                old = self._applied.get(id(parameter))
+                is_new = old is not None and old[0]() is not gradient
+                self._applied[id(parameter)] = weakref.ref(gradient), _version(gradient), is_new
 
-    def _changes_since_applied(self, parameter: torch.Tensor) -> int | None:
+    def _changes_since_applied(self, parameter: torch.Tensor, gradient: Any) -> int | None:
         """None if its gradient is not the tensor that was applied."""
-        mark, gradient = self._applied.get(id(parameter)), parameter.grad
-        if mark is None or gradient is None or mark.gradient() is not gradient:
+        mark = self._applied.get(id(parameter))
+        if mark is None or gradient is None or mark[0]() is not gradient:
             return None
-        return _version(gradient) - mark.version
+        return _version(gradient) - mark[1]
 
 
 def first_and_last_trained(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
@@ -151,7 +157,7 @@ def first_and_last_trained(parameters: Iterable[torch.Tensor]) -> list[torch.Ten
 def _version(gradient: torch.Tensor) -> int:
     """FSDP2 adds to the local tensor, which the DTensor's own version does not show."""
     version: int = version_of(gradient)
-    if isinstance(gradient, DTensor):
+    if type(gradient) is DTensor:
         with torch.no_grad():
             version += version_of(gradient.to_local())
     return version

@@ -3,6 +3,14 @@ import signal
 import pytest
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            (pytest.fail if item.config.option.markexpr == "gpu" else pytest.skip)("needs a GPU")
+
+
 @pytest.fixture(autouse=True)
 def own_signal_handlers():
     handlers = {number: signal.getsignal(number) for number in (signal.SIGUSR1, signal.SIGTERM)}

@@ -207,3 +207,15 @@ with resurge.Checkpointer("checkpoints", {}) as checkpointer:
         assert launcher.wait(120) == 75
     assert "rank 0 did not leave within 1 s; end the phase 'eval'" in log()
     assert "from the workers' memory" in log()
+
+
+def test_a_variable_that_torch_reads_at_import_makes_the_workers_start_cold(script):
+    name = script("""
+print("warm" if "torch" in sys.modules else "cold", os.getcwd())
+os.chdir("/")
+os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+import torch
+os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and os.kill(os.getpid(), signal.SIGKILL)""")
+    done = run(RESURGE, "run", name)
+    assert done.stdout.splitlines() == [f"{way} {Path.cwd()}" for way in ("warm", "cold", "cold")]
+    assert done.stderr.count("the script sets PYTORCH_CUDA_ALLOC_CONF") == 1

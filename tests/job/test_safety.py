@@ -16,7 +16,7 @@ from support import assert_one_line_error, run
 from torch import nn
 from training import build, flip_a_byte, names, restored_step, train
 
-from ckpt.store import interval
+from ckpt.store import interval, lease
 from ckpt.training import checkpointer as checkpointer_module
 from ckpt.training.slot import Activity, own_slot
 from resurge import Checkpointer, ResurgeError
@@ -317,3 +317,59 @@ def test_two_checkpointers_in_one_loop_are_warned_of(caplog):
     with Checkpointer("a", {}), Checkpointer("b", {}) as second:
         second.step()
     assert caplog.text.count("give all the state to one") == 1
+
+
+FLOAT8 = [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz]
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128, *FLOAT8], ids=str)
+def test_nan_is_found_in_every_type_that_has_it(folder, dtype):
+    model = nn.ParameterList([torch.full((9,), -3.0).to(dtype)])
+    nan = torch.tensor(complex(0, math.nan) if dtype.is_complex else math.nan)
+    with (
+        pytest.raises(ResurgeError, match=r"model\.0 is not finite at step 2"),
+        Checkpointer(folder, {"model": model}, every=1) as checkpointer,
+    ):
+        checkpointer.step()
+        checkpointer.wait()
+        model[0].data[7] = nan.to(dtype)
+        checkpointer.step()
+    assert names(folder) == ["step_1"]
+
+
+def go_non_finite(folder):
+    """Rank 1 is first, and one loss before that was a passing overflow."""
+    with Checkpointer(folder, {}, every=9) as checkpointer:
+        for step in range(1, 10):
+            is_bad = step == 2 or step >= 6 - dist.get_rank()
+            checkpointer.step(torch.tensor([1, math.nan if is_bad else 1]))
+
+
+def test_the_step_at_which_the_loss_first_went_non_finite_is_named(folder):
+    with pytest.raises(ResurgeError, match=r"at step 9, .*first went non-finite at step 5,"):
+        on_ranks(2, go_non_finite, folder)
+
+
+def test_a_deleted_directory_is_made_again_and_saved_to_at_once(folder, monkeypatch, caplog):
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.01)
+    with Checkpointer(folder, build(), every=10**9) as checkpointer:
+        checkpointer.save()
+        checkpointer.wait()
+        folder.rename(folder.with_name("trash"))
+        wait_until(lambda: checkpointer.step() or list(folder.glob("*/manifest.json")), "a save")
+    assert caplog.text.count("has been deleted or moved, and its checkpoints with it") == 1
+    assert restored_step(folder) > 0
+
+
+def test_a_deleted_directory_that_another_run_has_made_again_is_left_to_it(folder):
+    with pytest.raises(ResurgeError, match="taken over"), Checkpointer(folder, {}) as checkpointer:
+        checkpointer.step()
+        folder.rename(folder.with_name("trash"))
+        train(folder, 2)
+    assert [path.parent.name for path in folder.glob("*/manifest.json")] == ["step_2"]
+
+
+def test_a_failed_save_says_whether_there_is_a_checkpoint(folder, monkeypatch):
+    SimulatedDisk(monkeypatch).is_full = True
+    with pytest.raises(ResurgeError, match="; there is no checkpoint; make room"):
+        train(folder, 3)

@@ -1,19 +1,25 @@
 """The copy that runs behind the next step, and the memory that it goes to."""
 
 import os
-import threading
-from contextlib import contextmanager
 
 import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
 from torch import nn
-from training import assert_identical, copy_of, names, needs_cuda, restored_step, stock_load
+from training import (
+    assert_identical,
+    copy_held_back,
+    copy_of,
+    names,
+    needs_cuda,
+    restored_step,
+    stock_load,
+)
 
 from ckpt.store import memory
 from ckpt.store.manifest import read_manifest
-from ckpt.training import areas, slot
+from ckpt.training import areas, gpus, slot
 from ckpt.training.replicas import fold
 from ckpt.training.stager import Staging
 from resurge import Checkpointer
@@ -39,17 +45,6 @@ def forward_and_backward(state):
 def train_a_step(state):
     forward_and_backward(state)
     state["optimizer"].step()
-
-
-@contextmanager
-def copy_held_back():
-    gate, finish = threading.Event(), Staging.finish
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Staging, "finish", lambda staging: gate.wait() and finish(staging))
-        try:
-            yield gate
-        finally:
-            gate.set()
 
 
 @on_each_device
@@ -178,14 +173,14 @@ def test_too_little_memory_is_said_and_worked_around(folder, monkeypatch, caplog
 
 @needs_cuda
 def test_the_buffer_is_pinned_and_step_does_not_wait_for_the_gpu(folder, monkeypatch):
-    state, pinned, pin = large("cuda"), [], areas._pin
-    monkeypatch.setattr(areas, "_pin", lambda raw: pinned.append(pin(raw)) or pinned[-1])
+    state, pinned, pin = large("cuda"), [], gpus.pin
+    monkeypatch.setattr(gpus, "pin", lambda *where: pinned.append(pin(*where)) or pinned[-1])
     with Checkpointer(folder, state, every=1) as checkpointer:
         for _ in range(3):
             train_a_step(state)
             checkpointer.wait()
             torch.cuda._sleep(1 << 31)
             busy = torch.cuda.current_stream().record_event()
-            checkpointer.step()
+            checkpointer.step(state["ema"]["x"].sum())
         assert not busy.query()
     assert pinned and all(pinned)

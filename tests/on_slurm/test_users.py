@@ -143,3 +143,19 @@ def test_under_roots_controller_the_successor_is_wholly_its_owners(start_cluster
     assert {path.lstat().st_uid for path in (cluster.work / ".resurge").rglob("*")} == {
         PLAIN_USER.pw_uid
     }
+
+
+def test_a_second_job_is_kept_out_of_a_preempted_runs_directory(alone):
+    body = "srun resurge run --nproc-per-node=1 train.py"
+    alone.submit(body, "--nodelist=n1 --open-mode=append")
+    alone.await_events("training")
+    urgent = alone.submit("sleep 600", "-p urgent -w n1 --exclusive", sbatch="sbatch")
+    successor = alone.await_events("resubmitted")["figures"]["successor"]
+    alone.await_state(urgent, "RUNNING")
+
+    alone.submit(body, "--nodelist=n2 --output=second.log")
+    assert f"goes on in job {successor} (pending)" in alone.await_events("failed")["reason"]
+    alone.shell(f"scancel {urgent}")
+    alone.await_events("training", 2)
+    assert_no_step_lost(alone.finish())
+    assert not list(alone.work.rglob("owner.json"))

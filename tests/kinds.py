@@ -1,0 +1,630 @@
+"""Kinds of training state, and loops that train any mix of them with interruptions.
+
+A kind is a function that builds its objects and returns three things: its entries for `state`, a
+function for one iteration, and the objects that the script holds by its own names. Each start has
+another seed, so whatever a restore leaves out shows as a difference.
+"""
+
+import argparse
+import array
+import dataclasses
+import os
+import random
+import signal
+from collections import Counter, OrderedDict, defaultdict, deque
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader
+
+from ckpt.training.slot import own_slot
+from resurge import Checkpointer
+
+STEPS, BATCHES = 9, 3
+KINDS, SHARDED_KINDS = {}, {}
+
+
+def kind(function):
+    KINDS[function.__name__] = function
+    return function
+
+
+def sharded_kind(function):
+    SHARDED_KINDS[function.__name__] = function
+    return function
+
+
+class Loop(NamedTuple):
+    accumulation: int = 1
+    # When gradients are cleared: "before" the backward pass, "after" the update, or "never"
+    clears: str = "after"
+    set_to_none: bool = True
+    loader: str | None = None  # a key of LOADERS, for a loop over epochs
+    every: int = 1
+
+    def learn(self, optimizer, step, loss, accumulation=None):
+        period = accumulation or self.accumulation
+        if self.clears == "before" and step % period == 0:
+            optimizer.zero_grad(self.set_to_none)
+        loss().backward()
+        if (step + 1) % period == 0:
+            optimizer.step()
+            if self.clears == "after":
+                optimizer.zero_grad(self.set_to_none)
+
+
+class Crash(Exception):
+    pass
+
+
+def attempt(folder, kinds, loop, seed, interruption=None, steps=STEPS):
+    """Return the bits of everything at the end. `interruption` is "crash" or "leave", and when."""
+    for set_seed in (torch.manual_seed, numpy.random.seed, random.seed):
+        set_seed(seed + 100 * (dist.get_rank() if dist.is_initialized() else 0))
+    built = {kind.__name__: kind(loop) for kind in kinds}
+    state = {f"{k}-{name}": item for k, parts in built.items() for name, item in parts[0].items()}
+    state["log"] = log = {"batches": []}
+    loader_for = LOADERS[loop.loader]() if loop.loader else None
+
+    def iterate(step, batch=None):
+        if interruption == ("crash", step):
+            raise Crash
+        log["batches"].append(batch)
+        for _, iterate_kind, _ in built.values():
+            iterate_kind(step)
+        if interruption == ("leave", step):
+            os.kill(os.getpid(), signal.SIGUSR1)
+        checkpointer.step()
+
+    with Checkpointer(folder, state, every=loop.every) as checkpointer:
+        first = checkpointer.restore()
+        if loader_for:
+            for epoch in checkpointer.epochs(steps // BATCHES):
+                for index, batch in checkpointer.batches(loader_for(epoch)):
+                    iterate(epoch * BATCHES + index, batch)
+        for step in () if loader_for else range(first, steps):
+            iterate(step)
+    return {name: bits((parts[0], parts[2])) for name, parts in built.items()} | {"log": bits(log)}
+
+
+def interrupted(folder, kinds, loop, interruptions):
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGUSR1, signal.SIGTERM)}
+    for number, interruption in enumerate([*interruptions, None]):
+        seed = number if any(Path(folder).glob("step_*")) else 0
+        try:
+            return attempt(folder, kinds, loop, seed, interruption)
+        except (Crash, SystemExit):
+            continue
+        finally:  # a process that has left would exit
+            own_slot().signal = own_slot().activity = 0
+            for signal_number, handler in handlers.items():
+                signal.signal(signal_number, handler)
+    raise AssertionError("the last attempt was interrupted")
+
+
+def assert_resumes_exactly(folder, kinds, loop=None, interruptions=None):
+    loop = loop or Loop()
+    if interruptions is None:
+        interruptions = [("crash", 1), ("leave", 2), ("crash", 4), ("leave", 5), ("crash", 8)]
+    whole = attempt(f"{folder}-whole", kinds, loop, 0)
+    resumed = interrupted(f"{folder}-resumed", kinds, loop, interruptions)
+    differing = [name for name in whole if resumed[name] != whole[name]]
+    assert not differing, differing
+
+
+def bits(item):
+    """Something that is equal only for the same types, shapes and bytes."""
+    if isinstance(item, DTensor):
+        return str(item.placements), item.shape, bits(item.detach().to_local())
+    if hasattr(item, "__tensor_flatten__"):
+        return type(item), [bits(getattr(item, name)) for name in item.__tensor_flatten__()[0]]
+    if isinstance(item, Bare):
+        return bits(item.inner), item.gain
+    if torch.is_tensor(item):
+        flat = item.detach().to_dense().flatten()
+        dense = torch.empty(len(flat), dtype=item.dtype, device="cpu").copy_(flat)
+        return type(item), item.dtype, item.shape, dense.view(torch.uint8).numpy().tobytes()
+    if isinstance(item, numpy.ndarray):
+        return item.dtype, item.shape, item.tobytes()
+    if isinstance(item, nn.Module):
+        parameters = {k: (p, p.requires_grad) for k, p in item.named_parameters()}
+        return bits((parameters, dict(item.named_buffers())))
+    if hasattr(item, "state_dict"):
+        tree = item.state_dict()
+        return bits(tree | {"state": sorted(tree["state"].items())} if "state" in tree else tree)
+    if isinstance(item, dict):
+        return type(item), [(key, bits(value)) for key, value in item.items()]
+    if isinstance(item, list | tuple | deque):
+        return type(item), list(map(bits, item))
+    if isinstance(item, torch.Generator | random.Random | numpy.random.RandomState):
+        return bits((getattr(item, "get_state", None) or item.getstate)())
+    if isinstance(item, numpy.random.Generator):
+        return bits(item.bit_generator.state)
+    return bits(vars(item)) if isinstance(item, Memory | argparse.Namespace) else item
+
+
+def network(width=4):
+    return nn.Sequential(nn.Linear(4, width), nn.Dropout(0.2), nn.Tanh(), nn.Linear(width, 4))
+
+
+def fit(model, *shape):
+    return lambda: model(torch.randn(*shape or (3, 4))).square().mean()
+
+
+def trained(loop, model, optimizer=None, loss=None):
+    optimizer = optimizer or torch.optim.AdamW(model.parameters(), 0.05)
+
+    def iterate(step):
+        loop.learn(optimizer, step, loss or fit(model))
+
+    return {"model": model, "optimizer": optimizer}, iterate, None
+
+
+# Modules, optimizers and gradients
+
+
+@kind
+def tied_weights_and_statistics(loop):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))
+    model[2].weight = model[0].weight
+    return trained(loop, model)
+
+
+@kind
+def two_optimizers_at_their_own_pace(loop):
+    generator, critic = network(), network()
+    slow, fast = (torch.optim.Adam(model.parameters(), 0.05) for model in (generator, critic))
+
+    def iterate(step):
+        loop.learn(fast, step, fit(critic), accumulation=1)
+        loop.learn(slow, step, fit(nn.Sequential(generator, critic)), accumulation=4)
+
+    return {"generator": generator, "critic": critic, "slow": slow, "fast": fast}, iterate, None
+
+
+@kind
+def experts_that_take_turns(loop):
+    experts = nn.ModuleList(network() for _ in range(3))
+    optimizer = torch.optim.SGD(experts.parameters(), 0.1, momentum=0.9)
+
+    def iterate(step):
+        loop.learn(optimizer, step, fit(experts[step // 2 % 3]))
+
+    return {"experts": experts, "optimizer": optimizer}, iterate, None
+
+
+@kind
+def an_optimizer_that_is_not_in_state(loop):
+    model = network()
+    _, iterate, _ = trained(loop, model, torch.optim.SGD(model.parameters(), 0.1))
+    return {"model": model}, iterate, None
+
+
+@kind
+def updates_by_hand(_loop):
+    weight = torch.randn(4, requires_grad=True)
+
+    def iterate(step):
+        (weight * torch.randn(4)).square().sum().backward()
+        if step % 3 == 2:
+            weight.data -= 0.1 * weight.grad
+            weight.grad = None
+
+    return {"weights": {"w": weight}}, iterate, weight
+
+
+@kind
+def a_parameter_in_no_module(loop):
+    model, temperature = network(), torch.randn((), requires_grad=True)
+    optimizer = torch.optim.Adam([*model.parameters(), temperature], 0.05)
+    state, iterate, _ = trained(loop, model, optimizer, lambda: fit(model)() * temperature.exp())
+    return state, iterate, temperature
+
+
+@kind
+def lazy_layers(loop):
+    return trained(loop, nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d()))
+
+
+@kind
+def sparse_parameters_and_gradients(loop):
+    table = nn.Embedding(5, 4, sparse=True)
+    model = nn.ParameterList([table, nn.Parameter((torch.eye(4) * torch.rand(4)).to_sparse())])
+
+    def loss():
+        return torch.sparse.mm(model[1], table(torch.randint(5, [4]))).square().mean()
+
+    return trained(loop, model, torch.optim.SGD(model.parameters(), 0.1), loss)
+
+
+@kind
+def a_compressed_buffer_that_fills_up(_loop):
+    model = nn.Module()
+    model.register_buffer("graph", torch.eye(STEPS).to_sparse_csr())
+
+    def iterate(step):
+        dense = model.graph.to_dense()
+        dense[0, step] += torch.rand(())
+        model.graph = dense.to_sparse_csr()
+
+    return {"model": model}, iterate, None
+
+
+@kind
+def layers_unfrozen_in_mid_run(loop):
+    model = nn.Sequential(network().requires_grad_(False), network())
+    optimizer = torch.optim.Adam(model[1].parameters(), 0.05)
+
+    def iterate(step):
+        if step == 3:
+            optimizer.add_param_group({"params": model[0].requires_grad_().parameters(), "lr": 0.1})
+        loop.learn(optimizer, step, fit(model))
+
+    return {"model": model, "optimizer": optimizer}, iterate, None
+
+
+@kind
+def buffers_that_appear_and_grow(_loop):
+    model = nn.Module()
+    model.register_buffer("centre", None)
+    model.register_buffer("queue", torch.randn(1))
+
+    def iterate(_step):
+        model.centre = torch.randn(2) + (0 if model.centre is None else model.centre)
+        model.queue = torch.cat([model.queue, model.centre])
+
+    return {"model": model}, iterate, None
+
+
+@kind
+def a_scheduler_and_a_tensor_for_a_rate(loop):
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters(), torch.tensor(0.05), foreach=False)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+    state, learn, _ = trained(loop, model, optimizer)
+
+    def iterate(step):
+        learn(step)
+        if (step + 1) % loop.accumulation == 0:
+            schedule.step()
+
+    return state | {"schedule": schedule}, iterate, None
+
+
+@kind
+def text_and_lists_in_optimizer_state(loop):
+    state, learn, _ = trained(loop, network().bfloat16(), loss=lambda: loss())
+    model, optimizer = state.values()
+
+    def loss():
+        return model(torch.randn(3, 4).bfloat16()).square().mean()
+
+    def iterate(step):
+        learn(step)
+        if own := optimizer.state.get(model[0].weight):
+            own["phase"] = own.get("phase", "") + "x"
+            own.setdefault("history", []).append(torch.randn(2))
+
+    return state, iterate, None
+
+
+@kind
+def complex_and_float8_weights(loop):
+    model = nn.Linear(4, 4, dtype=torch.complex64)
+    model.register_buffer("coarse", torch.randn(4).to(torch.float8_e4m3fn))
+    return trained(loop, model, loss=lambda: model(torch.randn(4) * 1j).abs().sum())
+
+
+# Subclasses of Tensor
+
+
+class Bare(torch.Tensor):
+    """A wrapper without `__tensor_flatten__`. As with torchao's, its address is 0."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, inner, gain=1):
+        self = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+        self.inner, self.gain = inner, gain
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.detach.default:
+            return cls(args[0].inner, args[0].gain)
+        args, kwargs = tree_map_only(cls, lambda t: t.inner * t.gain, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+class Labelled(torch.Tensor):
+    """With elements of its own, as torchvision's images and boxes."""
+
+
+@kind
+def wrappers_of_one_shape(_loop):
+    model = nn.ParameterList(nn.Parameter(Bare(torch.randn(2, 2)), False) for _ in range(3))
+
+    def iterate(step):
+        model[step % 3].inner.add_(torch.randn(2, 2))
+        model[step % 3].gain += 1
+
+    return {"model": model}, iterate, None
+
+
+@kind
+def wrappers_of_two_tensors(loop):
+    model = nn.ParameterList(TwoTensor(torch.randn(4), torch.randn(4)) for _ in range(2))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, foreach=False)
+
+    def iterate(step):
+        for parameter in model:
+            parameter.grad = TwoTensor(torch.randn(4), torch.randn(4))
+        optimizer.step()
+
+    return {"model": model, "optimizer": optimizer}, iterate, None
+
+
+@kind
+def subclasses_made_in_mid_run(_loop):
+    made, seen = {}, []
+
+    def iterate(step):
+        if made:
+            seen.append([made["image"].label, made["image"].tolist(), made["pair"].b.tolist()])
+        made["image"] = torch.randn(2).as_subclass(Labelled)
+        made["image"].label = step
+        made["pair"] = TwoTensor(torch.randn(2), torch.randn(2))
+
+    return {"made": made, "seen": {"all": seen}}, iterate, seen
+
+
+# What plain dicts hold
+
+
+@dataclasses.dataclass
+class Memory:
+    rows: numpy.ndarray
+    count: int = 0
+
+
+@kind
+def containers(_loop):
+    held = [], deque(maxlen=3), set(), Counter(), defaultdict(list), OrderedDict(), bytearray()
+    history, recent, seen, counts, lists, ordered, raw = held
+    numbers, options = array.array("d"), argparse.Namespace(best=0)
+
+    def iterate(step):
+        draw = random.randrange(256)
+        for sequence in (history, recent, lists[step % 2], raw, numbers):
+            sequence.append(draw)
+        seen.add(draw)
+        counts[draw % 3] += 1
+        ordered[draw % 4] = step
+        ordered.move_to_end(draw % 4, last=False)
+        options.best = max(options.best, draw)
+
+    entries = dict(enumerate(held)) | {
+        "nested": ({"numbers": numbers}, [options]),
+        "again": history,
+    }
+    return {"all": entries}, iterate, (held, numbers, options)
+
+
+@kind
+def generators(_loop):
+    seed = random.randrange(99)
+    modern, legacy = numpy.random.default_rng(seed), numpy.random.RandomState(seed)
+    own, torchs, draws = random.Random(seed), torch.Generator().manual_seed(seed), []
+
+    def iterate(_step):
+        draws.append(
+            (modern.random(), legacy.randn(), own.gauss(0, 1), torch.rand(1, generator=torchs))
+        )
+
+    return {"all": {"generators": [modern, legacy, own, torchs], "draws": draws}}, iterate, draws
+
+
+@kind
+def arrays_of_all_sizes(_loop):
+    small, large = numpy.random.rand(4), numpy.random.rand(STEPS, 1 << 14)
+    records = numpy.zeros(1 << 17, [("reward", ">f4"), ("when", "M8[s]")])
+    memory, pair = Memory(numpy.asfortranarray(large)), (large + 1, torch.randn(3))
+
+    def iterate(step):
+        for target in (small, large[step], records["reward"], memory.rows[step], pair[0], pair[1]):
+            target[step % 3] += random.random()
+        memory.count += 1
+
+    entries = {"small": small, "large": large, "records": records, "memory": memory, "pair": pair}
+    return {"all": entries}, iterate, dict(entries)
+
+
+@kind
+def views_of_one_buffer(_loop):
+    buffer, table = torch.randn(STEPS, 4), numpy.random.rand(STEPS, 1 << 15)
+    views = {"columns": buffer[:, :3], "buffer": buffer, "turned": buffer.T, "row": table[2]}
+    views |= {"table": table, "half": table[:, ::2], "wide": buffer[0].expand(2, 4)}
+
+    def iterate(step):
+        buffer[step] += views["columns"].sum() + views["wide"].sum()
+        table[2] += views["half"].sum() % 1
+        views.setdefault("window", buffer[0]).add_(1)
+        views["window"] = buffer[step, 1:]
+
+    return {"views": views}, iterate, (buffer, table)
+
+
+@kind
+def views_made_in_mid_run(_loop):
+    made = {}
+
+    def iterate(_step):
+        if not made:
+            made["flat"] = torch.randn(6)
+            made["tail"] = made["flat"][2:].view(2, 2).T
+        made["tail"].add_(torch.randn(2, 2))
+
+    return {"made": made}, iterate, None
+
+
+@kind
+def a_batch_that_is_a_slice_of_the_dataset(_loop):
+    data, defaults = torch.arange(12.0).view(3, 4), {"size": [1]}
+    rows = data.numpy().copy()
+    ahead = {"batch": data[0], "row": rows[0], "options": defaults, "sum": 0}
+
+    def iterate(step):
+        ahead["sum"] = 2 * ahead["sum"] + ahead["batch"].sum().item() + ahead["row"].sum()
+        ahead.update(batch=data[(step + 1) % 3], row=rows[(step + 1) % 3], options={"size": [step]})
+
+    return {"ahead": ahead}, iterate, (data, rows, defaults)
+
+
+@kind
+def tensors_that_the_script_binds_anew(_loop):
+    average, best = torch.randn(3), torch.randn(3)
+    entries = {"previous": best, "best": best, "average": average, "grows": torch.randn(1)}
+
+    def iterate(_step):
+        nonlocal average
+        average = entries["average"] = 0.9 * average + torch.randn(3)
+        entries.update(previous=best.clone(), grows=torch.cat([entries["grows"], average]))
+        best.add_(average)
+
+    return {"entries": entries}, iterate, best
+
+
+# Loaders. Each function returns another, which gives an epoch's loader.
+
+
+class Shuffler:
+    """A sampler that counts the epochs itself, and has a generator of its own."""
+
+    def __init__(self):
+        self.passes, self.generator = 0, numpy.random.default_rng(random.randrange(99))
+
+    def __iter__(self):
+        self.passes += 1
+        return iter((self.generator.permutation(BATCHES) + 10 * self.passes).tolist())
+
+
+def same_each_epoch(**options):
+    loader = DataLoader(range(99), **options)
+    return lambda _epoch: loader
+
+
+def with_a_generator():
+    generator = torch.Generator().manual_seed(random.randrange(99))
+    return lambda _: DataLoader(range(2 * BATCHES), 2, shuffle=True, generator=generator)
+
+
+def with_set_epoch():
+    sampler = torch.utils.data.DistributedSampler(range(2 * BATCHES), 1, 0)
+    loader = DataLoader(range(2 * BATCHES), 2, sampler=sampler)
+    return lambda epoch: sampler.set_epoch(3 * epoch) or loader
+
+
+LOADERS = {
+    "shuffled": lambda: lambda _: DataLoader(range(2 * BATCHES), 2, shuffle=True),
+    "a generator": with_a_generator,
+    "set_epoch": with_set_epoch,
+    "own sampler": lambda: same_each_epoch(sampler=Shuffler()),
+}
+
+
+# On two ranks or more
+
+
+def mesh(*shape):
+    names = ("replicas", "shards")[-len(shape or [0]) :]
+    return dist.init_device_mesh("cpu", shape or (dist.get_world_size(),), mesh_dim_names=names)
+
+
+def fsdp1(model, **options):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **options)
+
+
+@sharded_kind
+def ddp_without_sync(loop):
+    model = nn.parallel.DistributedDataParallel(network(), find_unused_parameters=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.05)
+
+    def iterate(step):
+        model.require_backward_grad_sync = (step + 1) % loop.accumulation == 0
+        loop.learn(optimizer, step, fit(model))
+
+    return {"model": model, "optimizer": optimizer}, iterate, None
+
+
+@sharded_kind
+def weights_of_each_ranks_own(loop):
+    return trained(loop, network(4 + dist.get_rank()))
+
+
+@sharded_kind
+def fsdp2(loop):
+    from torch.distributed.fsdp import fully_shard
+
+    return trained(loop, fully_shard(network(5), mesh=mesh()))
+
+
+@sharded_kind
+def fsdp2_without_sync(loop):
+    state, learn, _ = fsdp2(loop)
+
+    def iterate(step):
+        state["model"].set_requires_gradient_sync((step + 1) % loop.accumulation == 0)
+        learn(step)
+
+    return state, iterate, None
+
+
+@sharded_kind
+def fsdp1_with_flat_parameters(loop):
+    return trained(loop, fsdp1(nn.Sequential(fsdp1(network(5)), nn.BatchNorm1d(4))))
+
+
+@sharded_kind
+def fsdp1_with_original_parameters(loop):
+    model = network(4)
+    model[3].weight = model[0].weight
+    return trained(loop, fsdp1(model, use_orig_params=True))
+
+
+@sharded_kind
+def sequence_parallel_with_partial_gradients(loop):
+    from torch.distributed.tensor import Shard, parallel
+
+    model = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 8), nn.Linear(8, 4))
+    plan = {
+        "0": parallel.SequenceParallel(),
+        "1": parallel.ColwiseParallel(input_layouts=Shard(1)),
+        "2": parallel.RowwiseParallel(output_layouts=Shard(1)),
+    }
+    parallel.parallelize_module(model, mesh(), plan)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, foreach=False)
+    return trained(loop, model, optimizer, fit(model, 2, 2, 4))
+
+
+@sharded_kind
+def replicas_that_drift_apart(_loop):
+    from torch.distributed.tensor import Partial, Replicate
+
+    own_mesh, tensors = mesh(), {}
+    tensors["replicated"] = DTensor.from_local(torch.zeros(3), own_mesh, [Replicate()])
+
+    def iterate(step):
+        tensors["replicated"].to_local().add_(1 if step < 3 else dist.get_rank() + step)
+        partial = DTensor.from_local(torch.randn(3) + dist.get_rank(), own_mesh, [Partial()])
+        tensors["sum"] = tensors["sum"] + partial if "sum" in tensors else partial
+
+    return {"tensors": tensors}, iterate, tensors["replicated"]
