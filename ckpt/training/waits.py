@@ -29,18 +29,20 @@ class Waits:
         self._began: Any = None
         self._on_gpu: deque[tuple[Any, Any]] = deque()
         self._watched_pass = _NO_PASS
-        self.gpu: torch.device | None = None  # None for the current one
+        self._gpu: torch.device | None = (
+            None  # until the modules are known, the host's clock counts
+        )
 
     def __enter__(self) -> None:
         self._depth += 1
         if self._depth == 1:
-            self._began = _mark(self.gpu)
+            self._began = _mark(self._gpu)
 
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
         if self._depth:
             return
-        marks = self._began, _mark(self.gpu)
+        marks = self._began, _mark(self._gpu)
         if all(isinstance(mark, float) for mark in marks):
             self._seconds += marks[1] - marks[0]
         elif not any(isinstance(mark, float) for mark in marks):
@@ -57,7 +59,8 @@ class Waits:
         """DDP waits for its sums in a callback at the end of the pass. Ours go around it."""
         hook = torch.compiler.disable(self._on_gradient)
         ends = [p for module in modules for p in first_and_last_trained(module.parameters())]
-        self.gpu = next((p.device for p in ends if p.is_cuda), None)
+        # Only offloaded weights leave the choice to the current device.
+        self._gpu = next((p.device for p in ends if p.is_cuda), torch.device("cuda"))
         return [parameter.register_post_accumulate_grad_hook(hook) for parameter in ends]
 
     def _on_gradient(self, _parameter: torch.Tensor) -> None:
@@ -92,7 +95,7 @@ def own_waits() -> Waits:
 
 
 def _mark(gpu: torch.device | None) -> Any:
-    if not torch.cuda.is_initialized() or torch.cuda.is_current_stream_capturing():
+    if gpu is None or not torch.cuda.is_initialized() or torch.cuda.is_current_stream_capturing():
         return time.perf_counter()
     event = torch.cuda.Event(enable_timing=True)
     event.record(torch.cuda.current_stream(gpu))
