@@ -75,7 +75,9 @@ class TorchBoard:
         return list(self._store.multi_get((self._read("launchers") or b"").decode().split()))
 
     def post(self, number: int, order: bytes) -> bool:
-        return bool(self._store.compare_set(f"order/{number}", "", order) == order)
+        standing = self._store.compare_set(f"order/{number}", "", order)
+        self._store.set(f"order/{number}", standing)  # or torch's older server would wake nobody
+        return bool(standing == order)
 
     def order(self, number: int) -> bytes | None:
         return self._read(f"order/{number}")
