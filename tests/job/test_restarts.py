@@ -92,7 +92,7 @@ was_loaded = "torch" in sys.modules
 os.environ["OMP_NUM_THREADS"] = "2"
 import numpy, torch, torch.distributed as dist
 dist.init_process_group("gloo")
-store = dist.group.WORLD.get_group_store()
+store = dist.distributed_c10d._get_default_store()
 facts = {
     "signals": [repr(signal.getsignal(n)) for n in (2, 17)] + [*signal.pthread_sigmask(0, [])],
     "keys": store.check(["left behind"]),
