@@ -20,8 +20,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
-from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+from torch.distributed.checkpoint import staging, state_dict_saver
 
 from ckpt.training import slot
 from resurge import Checkpointer
@@ -29,7 +28,9 @@ from resurge import Checkpointer
 GIB = 1 << 30
 LAYERS = 98  # with AdamW's two moments, 588 tensors
 ROUNDS = 5
-STEPS_PER_SAVE = 8
+DEVICE = torch.device(os.environ.get("BENCHMARK_DEVICE", "cpu"))
+IS_ON_GPU = DEVICE.type == "cuda"
+STEPS_PER_SAVE = 200 if IS_ON_GPU else 8
 NEVER = 10**9
 
 figures: dict[str, list[float]] = defaultdict(list)
@@ -52,7 +53,7 @@ class Training:
 
     def __init__(self, size: float = GIB, layers: int = LAYERS, frozen_share: float = 0) -> None:
         torch.manual_seed(0)
-        self.network = Network(size * (1 - frozen_share) / 3, layers)
+        self.network = Network(size * (1 - frozen_share) / 3, layers).to(DEVICE)
         self.model: nn.Module = self.network
         if dist.get_world_size() > 1:
             self.model = nn.parallel.DistributedDataParallel(self.network)
@@ -65,7 +66,7 @@ class Training:
 
     def step(self) -> None:
         self.optimizer.zero_grad(set_to_none=False)
-        self.model(torch.randn(64, self.network.width)).backward()
+        self.model(torch.randn(64, self.network.width, device=DEVICE)).backward()
         self.optimizer.step()
 
     def state_dict(self) -> dict[str, Any]:
@@ -78,10 +79,19 @@ def slowest(value: float) -> float:
     return values.item()
 
 
+def await_gpu() -> None:
+    if IS_ON_GPU:
+        torch.cuda.synchronize(DEVICE)
+
+
 def timed(name: str, work: Callable[[], object]) -> None:
+    """With what `work` has queued for the training's stream, which stalls training as well."""
+    await_gpu()
     dist.barrier()
     started = time.perf_counter()
     work()
+    if IS_ON_GPU:
+        torch.cuda.current_stream(DEVICE).synchronize()
     figures[name].append(slowest(time.perf_counter() - started))
 
 
@@ -102,11 +112,6 @@ def save_durably(checkpointer: Checkpointer) -> None:
 def stalls(top: Path) -> None:
     """Each way saves at the start of a stretch of training that outlasts its write."""
     training, group = Training(), dist.new_group(backend="gloo")
-    options = StagingOptions(False, True, use_async_staging=False, use_non_blocking_copy=False)
-    tuned = {
-        "async_checkpointer_type": AsyncCheckpointerType.PROCESS,
-        "async_stager": DefaultStager(options),
-    }
 
     def peer(**settings: Any) -> Callable[[], Any]:
         def save() -> Any:
@@ -117,7 +122,12 @@ def stalls(top: Path) -> None:
 
     with Checkpointer(top / "ours", training.state, every=1, keep=100) as checkpointer:
         ways = {"none": lambda: None, "resurge": checkpointer.step}
-        ways |= {"default": peer(), "tuned": peer(**tuned)}
+        ways["default"] = peer()
+        if hasattr(staging, "DefaultStager"):  # older releases of torch cannot be tuned so
+            options = staging.StagingOptions(IS_ON_GPU, True, False, IS_ON_GPU)  # pinned, shared
+            process = state_dict_saver.AsyncCheckpointerType.PROCESS
+            stager = staging.DefaultStager(options)
+            ways["tuned"] = peer(async_checkpointer_type=process, async_stager=stager)
         for _ in range(2 + ROUNDS):
             for name, save in ways.items():
                 pending = []
@@ -125,6 +135,7 @@ def stalls(top: Path) -> None:
                 started = time.perf_counter()
                 for _ in range(STEPS_PER_SAVE):
                     training.step()
+                await_gpu()
                 checkpointer.wait()
                 for future in filter(None, pending):
                     getattr(future, "upload_completion", future).result()
@@ -207,7 +218,7 @@ def loads(top: Path) -> None:
 
 
 def idle_steps(top: Path) -> None:
-    state, loss = {"model": nn.Linear(8, 8)}, torch.ones((), requires_grad=True) * 2
+    state, loss = {"model": nn.Linear(8, 8)}, torch.ones((), requires_grad=True, device=DEVICE) * 2
     with Checkpointer(top, state) as checkpointer:
         for _ in range(ROUNDS):
             timed("100,000 steps", lambda: [checkpointer.step(loss) for _ in range(100_000)])

@@ -33,33 +33,40 @@ def measure(trial: str, ranks: int, place: Path) -> dict[str, float]:
         return json.loads(Path(folder, "figures.json").read_text())
 
 
-def report(medians: Medians, ranks: int) -> Iterator[str]:
-    def beside(what: str, ours: float, peer: str, theirs: float) -> str:
-        ratio = f"1/{theirs / ours:.1f}" if 1.5 * ours < theirs else f"{ours / theirs:.2f} times"
-        return f"{what:26}{ours * 1e3:8.1f} ms  {ratio:>11}  {peer} ({theirs * 1e3:.1f} ms)"
+def beside(what: str, ours: float, peer: str, theirs: float) -> str:
+    ratio = f"1/{theirs / ours:.1f}" if 1.5 * ours < theirs else f"{ours / theirs:.2f} times"
+    return f"{what:26}{ours * 1e3:8.1f} ms  {ratio:>11}  {peer} ({theirs * 1e3:.1f} ms)"
 
+
+def report_basics(medians: Medians) -> Iterator[str]:
     stalls, full, loads = medians["stalls"], medians["durability"], medians["loads"]
-    for peer in ("tuned", "default"):
+    peers = [peer for peer in ("tuned", "default") if f"stall {peer}" in stalls]
+    for peer in peers:
         yield beside(
             "stall", stalls["stall resurge"], f"{peer} async_save", stalls[f"stall {peer}"]
         )
+    lost = (f"{way} {stalls[f'lost {way}'] * 1e3:.0f} ms" for way in ("resurge", *peers))
+    yield f"training lost per save: {', '.join(lost)}"
     yield beside("until durable", full["durable"], "a raw write", full["raw write"])
-    yield beside("3% changed", medians["increments"]["3% changed"], "a full save", full["durable"])
     yield beside("cold load", loads["load cold"], "cold dcp.load", loads["dcp.load cold"])
     for cache in ("warm", "cold"):
         peer = f"{cache} dcp.load", loads[f"dcp.load {cache}"]
         yield beside("load from memory", loads["load from memory"], *peer)
+    yield f"step() with nothing due: {medians['idle steps']['100,000 steps'] * 10:.1f} µs"
+
+
+def report(medians: Medians, ranks: int) -> Iterator[str]:
+    yield from report_basics(medians)
+    full = medians["durability"]
+    yield beside("3% changed", medians["increments"]["3% changed"], "a full save", full["durable"])
     for trial in ("many tensors", "4 GiB"):
         for name in ("stall", "durable"):
             yield beside(f"{trial}: {name}", medians[trial][name], "the usual state", full[name])
         raw = medians[trial]["raw write"]
         yield beside(f"{trial}: durable", medians[trial]["durable"], "a raw write", raw)
-    lost = {way: stalls[f"lost {way}"] for way in ("resurge", "tuned", "default")}
-    yield "training lost per save: " + ", ".join(f"{w} {s * 1e3:.0f} ms" for w, s in lost.items())
     pause = medians["pace"]["between snapshots"]
-    share = lost["resurge"] / pause
+    share = medians["stalls"]["lost resurge"] / pause
     yield f"a snapshot every {pause:.1f} s; if each cost a save, {share:.2%} is lost"
-    yield f"step() with nothing due: {medians['idle steps']['100,000 steps'] * 10:.1f} µs"
     yield f"extra memory: {medians['footprint']['extra memory'] / (GIB / ranks):.2f} times a share"
 
 

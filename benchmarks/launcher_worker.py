@@ -12,14 +12,14 @@ import torch.distributed as dist
 from torch import nn
 
 saver, width = sys.argv[1], int(sys.argv[2])
-rank = int(os.environ["RANK"])
+rank, device = int(os.environ["RANK"]), os.environ.get("BENCHMARK_DEVICE", "cpu")
 with Path("starts").open("a") as starts:
     starts.write("." * (rank == 0))
 dist.init_process_group("gloo")
 Path(f"pid-{rank}").write_text(str(os.getpid()))
 torch.manual_seed(0)
 network = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width))
-model = nn.parallel.DistributedDataParallel(network)
+model = nn.parallel.DistributedDataParallel(network.to(device))
 optimizer = torch.optim.AdamW(model.parameters())
 state, step, checkpointer = {"model": model, "optimizer": optimizer}, 0, None
 
@@ -39,7 +39,7 @@ elif Path("state.pt").exists():
 with checkpointer or nullcontext(), Path("steps").open("a", buffering=1) as notes:
     while True:
         optimizer.zero_grad()
-        model(torch.randn(width, width)).square().mean().backward()
+        model(torch.randn(width, width, device=device)).square().mean().backward()
         optimizer.step()
         step += 1
         if rank == 0:

@@ -13,6 +13,7 @@ import random
 import signal
 from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
+from types import MethodType
 from typing import NamedTuple
 
 import numpy
@@ -140,14 +141,16 @@ def bits(item):
         tree = item.state_dict()
         return bits(tree | {"state": sorted(tree["state"].items())} if "state" in tree else tree)
     if isinstance(item, dict):
-        return type(item), [(key, bits(value)) for key, value in item.items()]
+        return type(item), [(bits(key), bits(value)) for key, value in item.items()]
     if isinstance(item, list | tuple | deque):
         return type(item), list(map(bits, item))
     if isinstance(item, torch.Generator | random.Random | numpy.random.RandomState):
         return bits((getattr(item, "get_state", None) or item.getstate)())
     if isinstance(item, numpy.random.Generator):
         return bits(item.bit_generator.state)
-    return bits(vars(item)) if isinstance(item, Memory | argparse.Namespace) else item
+    if isinstance(item, MethodType):
+        return bits(item.__self__)
+    return bits(vars(item)) if isinstance(item, Memory | Meter | argparse.Namespace) else item
 
 
 def network(width=4):
@@ -320,6 +323,31 @@ def complex_and_float8_weights(loop):
     model = nn.Linear(4, 4, dtype=torch.complex64)
     model.register_buffer("coarse", torch.randn(4).to(torch.float8_e4m3fn))
     return trained(loop, model, loss=lambda: model(torch.randn(4) * 1j).abs().sum())
+
+
+@kind
+def a_scripted_module(loop):
+    return trained(loop, nn.Sequential(torch.jit.trace(nn.Linear(4, 4), torch.ones(4))))
+
+
+@kind
+def sparse_adam(loop):
+    model = nn.Embedding(9, 4, sparse=True)
+    optimizer = torch.optim.SparseAdam(model.parameters(), 0.1)
+    return trained(loop, model, optimizer, lambda: model(torch.randint(9, [5])).square().sum())
+
+
+class Wrapper:
+    """As torchtitan's, through which a model is no module to the Checkpointer."""
+
+    def __init__(self, model):
+        self.state_dict, self.load_state_dict = model.state_dict, model.load_state_dict
+
+
+@kind
+def a_model_within_another_object(loop):
+    state, iterate, _ = trained(loop, network())
+    return state | {"model": Wrapper(state["model"])}, iterate, None
 
 
 # Subclasses of Tensor
@@ -501,6 +529,70 @@ def tensors_that_the_script_binds_anew(_loop):
     return {"entries": entries}, iterate, best
 
 
+class Meter:
+    def __init__(self):
+        self.total, self.is_warming_up = 0, True
+
+    def add(self, amount):
+        self.total += amount
+        vars(self).pop("is_warming_up", None)
+
+
+class Window(deque):
+    seen = 0
+
+
+class Ranking(dict):
+    """With its own way of being pickled, and an index to keep in step."""
+
+    def __init__(self, entries=()):
+        super().__init__(entries)
+        self.order = sorted(self)
+
+    def __reduce__(self):
+        return Ranking, (dict(self),)
+
+
+@kind
+def objects_that_refer_to_each_other(_loop):
+    meter, window = Meter(), Window()
+    entries = {"hooks": (meter.add,), "meter": meter, "uses": Counter(), "window": window}
+    entries |= {"ranking": Ranking(), "seen": []}
+
+    def iterate(step):
+        entries["hooks"][0](random.random())
+        entries["uses"][meter] += 1
+        window.seen += 1
+        entries["ranking"][step] = meter
+        entries["ranking"].order.append(step)
+        ranked = [entries["ranking"][key].total for key in entries["ranking"].order]
+        entries["seen"].append([dict(vars(meter)), entries["uses"][meter], window.seen, ranked])
+
+    return {"entries": entries}, iterate, None
+
+
+class Shards:
+    def __init__(self):
+        self.all = [numpy.full(1 << 17, number / 3) for number in range(3)]
+        self.current, self.total = self.all[0], 0
+
+    def state_dict(self):
+        return {"current": self.current, "total": self.total}
+
+    def load_state_dict(self, saved):
+        vars(self).update(saved)
+
+
+@kind
+def an_object_that_hands_out_a_part_of_its_dataset(_loop):
+    shards = Shards()
+
+    def iterate(step):
+        shards.total, shards.current = 2 * shards.total + shards.current[0], shards.all[step % 3]
+
+    return {"shards": shards}, iterate, shards.all
+
+
 # Loaders. Each function returns another, which gives an epoch's loader.
 
 
@@ -531,7 +623,23 @@ def with_set_epoch():
     return lambda epoch: sampler.set_epoch(3 * epoch) or loader
 
 
+class Curriculum:
+    size = None
+
+    def __len__(self):
+        return BATCHES
+
+    def __getitem__(self, index):
+        return self.size + index
+
+
+def with_a_curriculum():
+    loader = DataLoader(dataset := Curriculum())
+    return lambda epoch: setattr(dataset, "size", [8, 8, 64][epoch]) or loader
+
+
 LOADERS = {
+    "a curriculum": with_a_curriculum,
     "shuffled": lambda: lambda _: DataLoader(range(2 * BATCHES), 2, shuffle=True),
     "a generator": with_a_generator,
     "set_epoch": with_set_epoch,

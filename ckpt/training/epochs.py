@@ -98,6 +98,7 @@ class Epochs:
         if self._rng_at_save and turn < (self._at.turn or 0):
             return  # it was finished before the interruption
         iterator = self._open(loader, turn)
+        state = self._loaders[turn]
         self.in_tail = self._is_exhausted = False
         try:
             for batch in iterator:
@@ -108,6 +109,7 @@ class Epochs:
             if self._next_turn is None:
                 self._end_turn(epochs=0)
         finally:
+            state.note_closing()
             self.in_tail, self.awaits_step = self._next_turn is not None, False
 
     def _end_turn(self, *, epochs: int) -> None:
@@ -131,12 +133,14 @@ class Epochs:
             at.turn, at.batches, at.rng_at_start = turn, 0, get_rng_state(gpus)
             at.is_in_epochs = self._next_turn is not None
             at.samples_per_batch, at.loader_at_start = _samples_per_batch(inner), state.values()
+            state.note_opening()
             return iter(loader)
         if self._was_resized:
             self._redistribute(_samples_per_batch(inner))
         assert at.rng_at_start
         set_rng_state(at.rng_at_start, gpus)
         state.write(at.loader_at_start)
+        state.note_opening()
         if saves_itself:  # opens it now, whereas a wrapper would wait for the first batch
             cast(Any, inner).state_dict()
         iterator = iter(loader)
@@ -185,7 +189,9 @@ class Epochs:
             pairs = zip(generators, states, strict=False)
             return {paths[id(g)]: state.numpy().tobytes() for g, state in pairs if id(g) in paths}
 
-        at.loaders[turn] = {p: (None, v, True) for p, v in by_path(at.generators.pop(turn)).items()}
+        at.loaders[turn] = {
+            p: (None, v, "left") for p, v in by_path(at.generators.pop(turn)).items()
+        }
         if turn == at.turn:
             at.loader_at_start, at.generators_at_start = by_path(at.generators_at_start), []
 

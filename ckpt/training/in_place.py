@@ -6,10 +6,11 @@ dict, such as a row of its dataset, may be in use elsewhere, and must be left al
 """
 
 import array
+import copy
 import copyreg
 import random
 import weakref
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from types import ModuleType, SimpleNamespace
@@ -23,8 +24,9 @@ from ckpt.training.outline import View
 from ckpt.training.shards import Shape, local_part
 from ckpt.training.tree import is_dense
 
-_IMMUTABLE = frozenset({int, float, complex, bool, str, bytes, frozenset, range, type(None)})
+_IMMUTABLE = frozenset({int, float, complex, bool, str, bytes, range, type(None)})
 _SEQUENCES = (list, tuple, deque)
+_CONTAINERS = (OrderedDict, defaultdict, Counter, dict, deque, list, set)
 _NEW_OBJECT: Any = vars(copyreg)["__newobj__"]
 
 
@@ -34,6 +36,9 @@ class _Origin(NamedTuple):
     memory: Callable[[], object] | None
     address: int
     children: dict[Any, "_Origin"]
+
+
+_NOTHING = _Origin(0, None, 0, {})
 
 
 class Origins:
@@ -68,6 +73,24 @@ class Origins:
             compare(name, self._origins[name], dict(item))
         return found
 
+    def newcomers(self) -> Iterator[str]:
+        """The keys whose present object was not there at the start, and may be in use elsewhere.
+
+        A tensor that is no view is taken to be the dict's own.
+        """
+        pending = [(name, self._origins[name], dict(item)) for name, item in self._dicts.items()]
+        seen = set()
+        while pending:
+            key, origin, item = pending.pop()
+            for name, child in _children(item).items():
+                first = origin.children.get(name, _NOTHING)
+                is_own = isinstance(child, torch.Tensor) and child._base is None
+                if id(child) != first.identity and not is_own:
+                    yield f"{key}.{name}"
+                if id(child) not in seen:
+                    seen.add(id(child))
+                    pending.append((f"{key}.{name}", first, child))
+
 
 def iterators_in(key: str, item: Any) -> Iterator[str]:
     """Their position is pickled, but cannot be set."""
@@ -81,15 +104,19 @@ def iterators_in(key: str, item: Any) -> Iterator[str]:
 def restore_in_place(
     live: Mapping[str, Any],
     saved: Mapping[str, Any],
-    rebound: Mapping[str, bool],
-    loaded: Collection[int],
+    rebound: Mapping[str, bool] | None,
+    loaded: Collection[Any],
 ) -> None:
-    """Give each dict in `live` the saved contents. The objects with ids in `loaded` are final."""
-    merger = _Merger(rebound, loaded)
-    for name, item in live.items():
+    """Give each dict in `live` the saved contents. The `loaded` tensors and arrays are final.
+
+    Without `rebound` nothing else is known to be safe to fill, so it is replaced.
+    """
+    merger = _Merger(rebound or {}, loaded)
+    for name, item in live.items() if rebound is not None else ():
         merger.pair_children(name, dict(item), saved[name])
+    merger.fill_pairs()
     for name, item in live.items():
-        contents = {key: merger.resolve(value) for key, value in saved[name].items()}
+        contents = {merger.resolve(k): merger.resolve(value) for k, value in saved[name].items()}
         item.clear()
         item.update(contents)
 
@@ -97,13 +124,14 @@ def restore_in_place(
 class _Merger:
     """First pairs saved objects with live ones, and then fills each, so that aliases stay."""
 
-    def __init__(self, rebound: Mapping[str, bool], loaded: Collection[int]) -> None:
-        self._rebound, self._loaded = rebound, loaded
+    def __init__(self, rebound: Mapping[str, bool], loaded: Collection[Any]) -> None:
+        self._rebound = rebound
         self._taken: set[int] = set()  # the ids of live objects
-        # By the id of a saved object
-        self._paired = set(loaded)
-        self._targets: dict[int, Any] = {}
-        self._results: dict[int, Any] = {}
+        # By the id of a saved object: what stands for it, and whether it has been seen, or awaits
+        # being copied to a live one
+        self._results = {id(item): item for item in loaded}
+        self._seen = set(self._results)
+        self._unfilled: dict[int, Any] = {}
         self._kept: list[Any] = []  # so that no other object gets one of those ids
 
     def pair_children(self, key: str, old: Any, new: Any) -> None:
@@ -112,22 +140,37 @@ class _Merger:
             if name in theirs:
                 self._pair(f"{key}.{name}", theirs[name], child)
 
+    def fill_pairs(self) -> None:
+        for new in list(self._unfilled.values()):
+            self.resolve(new)
+
     def resolve(self, new: Any) -> Any:
         """Return the object that stands for a saved one from now on."""
-        if type(new) in _IMMUTABLE or id(new) in self._loaded:
+        if type(new) in _IMMUTABLE or not self._taken:
             return new
-        if id(new) not in self._results:
-            self._kept.append(new)
-            self._results[id(new)] = target = self._targets.get(id(new), new)  # for cycles
-            self._results[id(new)] = _fill(target, new, self.resolve)
+        if id(new) in self._results and id(new) not in self._unfilled:
+            return self._results[id(new)]
+        self._kept.append(new)
+        if (
+            self._unfilled.pop(id(new), None) is not None
+            or _container(new)
+            or _has_plain_state(new)
+        ):
+            _fill(self._results.setdefault(id(new), new), new, self.resolve)
+        elif type(new) is tuple:
+            self._results[id(new)] = tuple(map(self.resolve, new))
+        elif isinstance(new, torch.Tensor | numpy.ndarray | numpy.generic):
+            return new
+        else:  # such as a bound method, which may refer to a saved object
+            self._results[id(new)] = copy.deepcopy(new, self._results)
         return self._results[id(new)]
 
     def _pair(self, key: str, old: Any, new: Any) -> None:
-        if type(old) is not type(new) or old is new or id(new) in self._paired:
+        if type(old) is not type(new) or old is new or id(new) in self._seen:
             return
-        self._paired.add(id(new))
+        self._seen.add(id(new))
         if self._rebound.get(key, True) and id(old) not in self._taken and _can_fill(old, new):
-            self._targets[id(new)] = old
+            self._results[id(new)], self._unfilled[id(new)] = old, new
             self._taken.add(id(old))
         self.pair_children(key, old, new)
 
@@ -198,9 +241,11 @@ def _has_plain_state(item: Any) -> bool:
     """Whether pickle makes a blank object of this kind, and then sets its state."""
     if type(item) is SimpleNamespace:
         return True
-    with suppress(TypeError):
+    with suppress(TypeError, ValueError):
         if type(item).__module__ != "builtins" and not isinstance(item, type | torch.Tensor):
-            return bool(item.__reduce_ex__(2)[:2] == (_NEW_OBJECT, (type(item),)))
+            make, arguments, *rest = item.__reduce_ex__(2)  # a name, for a global object
+            has_items = any(items is not None for items in rest[1:])
+            return make is _NEW_OBJECT and arguments == (type(item),) and not has_items
     return False
 
 
@@ -215,37 +260,41 @@ def _can_fill(old: Any, new: Any) -> bool:
         return type(old.bit_generator) is type(new.bit_generator)
     if isinstance(old, torch.Generator):
         return bool(old.device.type == new.device.type)
-    for fixed in ("maxlen", "typecode"):
-        if isinstance(old, deque | array.array) and hasattr(old, fixed):
-            return bool(getattr(old, fixed) == getattr(new, fixed))
+    if isinstance(old, array.array):
+        return type(old) is array.array and old.typecode == new.typecode
+    if isinstance(old, deque) and old.maxlen != new.maxlen:
+        return False
     generators = random.Random, numpy.random.RandomState, numpy.random.BitGenerator
-    return isinstance(old, (dict, list, set, bytearray, *generators)) or _has_plain_state(old)
+    is_known = type(old) is bytearray or isinstance(old, generators)
+    return is_known or bool(_container(old)) or _has_plain_state(old)
 
 
-def _fill(target: Any, new: Any, resolve: Callable[[Any], Any]) -> Any:
-    """Give `target`, which may be `new` itself, the contents of `new`. Return the result."""
-    if isinstance(new, tuple):
-        items = list(map(resolve, new))
-        is_same = all(item is own for item, own in zip(items, new, strict=True))
-        return new if is_same else getattr(type(new), "_make", type(new))(items)
-    if isinstance(new, dict):
-        base: Any = (
-            OrderedDict if isinstance(new, OrderedDict) else dict
-        )  # a subclass may be frozen
-        contents = {key: resolve(value) for key, value in base.items(new)}
+def _container(item: Any) -> Any:
+    """The standard container that it is, unless its class has its own way of being pickled."""
+    kind = type(item)
+    base: Any = next((base for base in _CONTAINERS if isinstance(item, base)), None)
+    names = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
+    is_usual = kind is base or all(getattr(kind, n, None) is getattr(base, n, None) for n in names)
+    return base if base and is_usual else None
+
+
+def _fill(target: Any, new: Any, resolve: Callable[[Any], Any]) -> None:
+    """Give `target`, which may be `new` itself, the contents of `new`."""
+    base = _container(new)
+    # Through the standard class's methods, since a subclass may be frozen.
+    if base and isinstance(new, dict):
+        contents = [(resolve(key), resolve(value)) for key, value in base.items(new)]
         base.clear(target)
-        for key, value in contents.items():
+        for key, value in contents:
             base.__setitem__(target, key, value)
-    elif isinstance(new, list | deque | set):
-        items = list(map(resolve, new))
-        target.clear()
-        (target.update if isinstance(new, set) else target.extend)(items)
-    elif target is not new and not _has_plain_state(new):
+    elif base:
+        items = list(map(resolve, base.__iter__(new)))
+        base.clear(target)
+        (set.update if base is set else base.extend)(target, items)
+    elif not _has_plain_state(new):
         _copy_value(target, new)
-        return target
-    if _has_plain_state(new) and (target is not new or not hasattr(new, "__setstate__")):
-        _copy_attributes(target, new, resolve)
-    return target
+        return
+    _copy_attributes(target, new, resolve)
 
 
 @torch.no_grad()
@@ -263,10 +312,15 @@ def _copy_value(target: Any, new: Any) -> None:
 
 
 def _copy_attributes(target: Any, new: Any, resolve: Callable[[Any], Any]) -> None:
-    state = vars(new) if type(new) is SimpleNamespace else new.__reduce_ex__(2)[2]
+    is_plain = _has_plain_state(new) and type(new) is not SimpleNamespace
+    state = new.__reduce_ex__(2)[2] if is_plain else getattr(new, "__dict__", None)
     if hasattr(target, "__setstate__"):
-        target.__setstate__(resolve(dict(state) if type(state) is dict else state))
+        if state is not None:
+            target.__setstate__(resolve(dict(state) if type(state) is dict else state))
         return
-    for attributes in state if isinstance(state, tuple) else [state]:  # the dict, and the slots
-        for name, value in list((attributes or {}).items()):
-            object.__setattr__(target, name, resolve(value))
+    own, slots = state if isinstance(state, tuple) else (state, None)
+    attributes = {name: resolve(value) for name, value in {**(own or {}), **(slots or {})}.items()}
+    if getattr(type(new), "__getstate__", None) is getattr(object, "__getstate__", None):
+        getattr(target, "__dict__", {}).clear()  # else what it leaves out is meant to stay
+    for name, value in attributes.items():
+        object.__setattr__(target, name, value)

@@ -7,7 +7,7 @@ epochs themselves, and give the sampler a generator of its own.
 import pickle
 import random
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy
 import torch
@@ -23,15 +23,18 @@ class Saved(NamedTuple):
 
     first: Value | None  # when that process first opened the loader
     last: Value
-    # Whether an epoch goes on from where the one before has left it, once that has been seen
-    goes_on: bool | None
+    # How the last epoch has found it, once that has been seen: as the epoch before left it, as it
+    # was at first, or otherwise
+    found: Literal["left", "first", "other"] | None
 
 
 def should_restore(saved: Saved, live: Value, *, is_reproducible: bool) -> bool:
     """At the start of an epoch. Not if the script has just set it, as with `set_epoch`."""
-    if saved.goes_on is not None:
-        return saved.goes_on
-    return live == saved.first or (isinstance(live, bytes) and not is_reproducible)
+    if saved.found in ("left", "first"):
+        return saved.found == "left"
+    # In a script without a fixed seed, a generator that is untouched differs all the same.
+    may_be_untouched = isinstance(live, bytes) and not is_reproducible and saved.found is None
+    return live == saved.first or may_be_untouched
 
 
 class LoaderState:
@@ -40,7 +43,10 @@ class LoaderState:
     def __init__(self, loader: object, saved: Mapping[str, Saved]) -> None:
         self._loader = loader
         self._first = self._at_boundary = self.read()
-        self._goes_on = {path: found.goes_on for path, found in saved.items()}
+        self._found = {path: each.found for path, each in saved.items()}
+        # Those that a pass over the loader has changed. Other numbers are the script's to set.
+        self._counters = set(saved)
+        self._at_opening: dict[str, Value] | None = None
 
     def generators(self) -> dict[str, Any]:
         found = ((path, vars(owner)[name]) for path, owner, name in _attributes(self._loader))
@@ -51,36 +57,41 @@ class LoaderState:
         live, generators = self.read(), self.generators()
         self.write(
             {
-                path: found.last
-                for path, found in saved.items()
+                path: each.last
+                for path, each in saved.items()
                 if path in live
                 and id(generators.get(path)) not in done
-                and should_restore(found, live[path], is_reproducible=is_reproducible)
+                and should_restore(each, live[path], is_reproducible=is_reproducible)
             }
         )
 
     def reopen(self, loader: object) -> None:
         self._loader = loader
         for path, value in self.read().items():
-            if value in (self._at_boundary.get(path), self._first.get(path)):
-                self._goes_on[path] = value == self._at_boundary.get(path)
+            if value == self._at_boundary.get(path):
+                self._found[path] = "left"
+            else:
+                self._found[path] = "first" if value == self._first.get(path) else "other"
+
+    def note_opening(self) -> None:
+        self._at_opening = self.read()
+
+    def note_closing(self) -> None:
+        self.values()
+        self._at_opening = None
 
     def note_boundary(self) -> None:
         self._at_boundary = self.read()
 
     def values(self) -> dict[str, Value]:
-        """A number that has never changed is a setting, which the script may want to change."""
-        return {
-            path: value
-            for path, value in self.read().items()
-            if isinstance(value, bytes) or value != self._first.get(path)
-        }
+        """Of the generators and the counters."""
+        now, before = self.read(), self._at_opening
+        self._counters |= {path for path in now if before and now[path] != before.get(path)}
+        return {p: v for p, v in now.items() if isinstance(v, bytes) or p in self._counters}
 
     def saved(self) -> dict[str, tuple[Any, ...]]:
         values = self.values().items()
-        return {
-            path: (self._first.get(path), last, self._goes_on.get(path)) for path, last in values
-        }
+        return {path: (self._first.get(path), last, self._found.get(path)) for path, last in values}
 
     def write(self, values: Mapping[str, Value]) -> None:
         for path, owner, name in _attributes(self._loader):

@@ -17,7 +17,7 @@ from slurm_hooks.core.errors import ResurgeError
 class Loaded(NamedTuple):
     tree: dict[str, Any]
     notes: Notes = Outline.of([]).notes
-    ids: Collection[int] = ()  # of the tensors and arrays in the tree that have been read
+    read: Collection[Any] = ()  # the tensors and arrays in the tree that have been read
     extras: dict[str, Any] | None = None  # what the Checkpointer saved beside the script's state
 
 
@@ -25,6 +25,8 @@ class Loaded(NamedTuple):
 def load_outlined(reader: Reader, state: TrainingState, rank: int, world_size: int) -> Loaded:
     """What this rank saved, or rank r mod the old world size."""
     outline, is_resized = reader.outline(rank), reader.manifest.world_size != world_size
+    if outline.notes.rebound is not None:  # in mid-run, this process has bound keys anew too
+        outline.notes.rebound.update(dict.fromkeys(state.origins.newcomers(), False))
     trained = {k: p for found in state.trained_parameters().values() for k, p in found.items()}
     live = state.capture({key: p.grad for key, p in trained.items() if p.grad is not None})
     targets = Targets(
@@ -40,7 +42,7 @@ def load_outlined(reader: Reader, state: TrainingState, rank: int, world_size: i
         _require_resizable(reader, state, live, extras["per_rank"], rank, world_size)
     state.check(live, tree, outline.notes.changes)
     targets.fill(reader)
-    return Loaded(tree, outline.notes, targets.ids, extras)
+    return Loaded(tree, outline.notes, targets.loaded, extras)
 
 
 @torch.no_grad()
@@ -82,7 +84,7 @@ def load_stock(reader: StockReader, state: TrainingState) -> Loaded:
             _place(tree, route, targets.make(number))
     state.check(live, tree, {})
     targets.fill(reader)
-    return Loaded(tree, ids=targets.ids)
+    return Loaded(tree, read=targets.loaded)
 
 
 @torch.no_grad()

@@ -77,7 +77,10 @@ class ModuleState:
         return {
             self._key(f"{path}.{name}".lstrip(".")): (layer, name)
             for path, layer in self.root.named_modules(remove_duplicate=False)
-            for name in (*layer._parameters, *layer._buffers)
+            for name in (
+                *layer._parameters.keys(),
+                *layer._buffers.keys(),
+            )  # TorchScript's lack iter
         }
 
 

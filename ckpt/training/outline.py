@@ -68,7 +68,7 @@ class Notes(NamedTuple):
     views: dict[int, View]
     # For each key of a plain dict that the script has bound to another object since its start,
     # whether the first object may be overwritten.
-    rebound: dict[str, bool]
+    rebound: dict[str, bool] | None
     # How tensors and optimizers were at the start and how they are now, where that differs.
     changes: dict[str, tuple[Any, Any]]
     # For each parameter whose gradient has been applied, and so is not saved, whether the loop
@@ -94,7 +94,7 @@ class Outline(NamedTuple):
     @classmethod
     def of(cls, entries: list[Entry]) -> "Outline":
         """For tensors of which nothing else is known."""
-        return cls(entries, Notes([], {}, {}, {}, None), 1, io.BytesIO())
+        return cls(entries, Notes([], {}, None, {}, None), 1, io.BytesIO())
 
     def wholes(self) -> dict[str, int]:
         """The key and the reference of each tensor as the script saw it."""

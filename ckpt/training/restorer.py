@@ -142,8 +142,8 @@ class Restorer:
         return _Loaded(manifest.step, contents, manifest, warning)
 
     def _apply(self, loaded: _Loaded) -> None:
-        tree, notes, ids, extras = loaded.contents
-        self._state.apply(tree, notes, ids)
+        tree, notes, read, extras = loaded.contents
+        self._state.apply(tree, notes, read)
         self._updates.restore(tree, notes, (extras or {}).get("gradients", {}))
         if loaded.warning:
             self._home.warn(loaded.warning)

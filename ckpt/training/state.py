@@ -92,9 +92,19 @@ class TrainingState:
             elif name not in tree:
                 tree[name] = dict(item) if name in self.dicts else item.state_dict()
         own = {key: {"grad": gradient} for key, gradient in gradients.items()}
-        for name, optimizer in self.optimizers.items():
-            for key, parameter in optimizer.loose().items():
-                own.setdefault(f"{name}.state.{key}", {})["value"] = parameter
+        loose = {
+            f"{name}.state.{key}": parameter
+            for name, optimizer in self.optimizers.items()
+            for key, parameter in optimizer.loose().items()
+        }
+        # Such as those in a plain dict, or in an object that wraps the model
+        others = (
+            tree[n] for n in self.objects if n not in self.modules and n not in self.optimizers
+        )
+        saved = _places(others) if loose else set()
+        for key, parameter in loose.items():
+            if not (saved and (places := _places([parameter])) and places <= saved):
+                own.setdefault(key, {})["value"] = parameter
         return tree | {RESERVED_NAME: own} if own else tree
 
     def capture_modules(self) -> dict[str, Any]:
@@ -164,13 +174,15 @@ class TrainingState:
                 _check_tensors(*trees, grown, name in self.modules, may_convert=changes is None)
 
     @torch.no_grad()
-    def apply(self, tree: Mapping[str, Any], notes: Notes, loaded: Collection[int] = ()) -> None:
-        """Entries that the tree lacks are left alone. `loaded` has the ids of its tensors."""
+    def apply(self, tree: Mapping[str, Any], notes: Notes, loaded: Collection[Any] = ()) -> None:
+        """Entries that the tree lacks are left alone. `loaded` has its tensors and arrays."""
         grown = self._grown(notes.changes)
         for name, module in self.modules.items():
             if name in tree:
-                keys = (key for key in grown if key.startswith(f"{name}."))
-                changed = {key.removeprefix(f"{name}."): notes.changes[key] for key in keys}
+                keys = (
+                    [key for key in module.tensors() if f"{name}.{key}" in grown] if grown else []
+                )
+                changed = {key: notes.changes[f"{name}.{key}"] for key in keys}
                 module.load(name, tree[name], changed)
         for name, item in self.objects.items():
             if name in self.optimizers and name in tree:
@@ -297,6 +309,12 @@ def _is_stateful(item: Any) -> bool:
 def _addresses(tensors: Iterable[Leaf]) -> Iterator[Address]:
     for leaf in leaves_of({str(number): t for number, t in enumerate(tensors)}).tensors:
         yield (part := local_part(leaf)).device, part.data_ptr()
+
+
+def _places(items: Iterable[Any]) -> set[tuple[object, int, int]]:
+    """Of their tensors. Unlike an address, this also tells the empty shards of a rank apart."""
+    parts = leaves_of({str(number): item for number, item in enumerate(items)}).local_parts()
+    return {(part.untyped_storage(), int(part.storage_offset()), part.numel()) for part in parts}
 
 
 def _check_entry(name: object, item: Any) -> None:

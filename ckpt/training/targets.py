@@ -59,15 +59,12 @@ class Targets:
         self._made: dict[int, Any] = {}
 
     @property
-    def ids(self) -> set[int]:
-        """Of the objects that have found their place. Nested ones may still be copied to theirs."""
-        return {
-            id(made)
-            for n, made in self._made.items()
-            if not (self._entries[n] if n >= 0 else self._notes.recipes[~n]).key.startswith(
-                key_of(NESTED)
-            )
+    def loaded(self) -> list[Any]:
+        """The objects that have found their place. Nested ones may still be copied to theirs."""
+        keys = {
+            n: (self._entries[n] if n >= 0 else self._notes.recipes[~n]).key for n in self._made
         }
+        return [made for n, made in self._made.items() if not keys[n].startswith(key_of(NESTED))]
 
     def make(self, reference: int) -> Any:
         if reference not in self._made:
@@ -91,7 +88,7 @@ class Targets:
 
     def _choose_in_place(self) -> set[int]:
         """Live tensors that overlap must have done so in the checkpoint, and in the same way."""
-        rebound, views = self._notes.rebound, self._notes.views
+        rebound, views = self._notes.rebound or {}, self._notes.views
         parts = {key: local_part(tensor) for key, tensor in self._live.items()}
         # Format 1 says nothing of overlaps.
         in_dicts = self._in_dicts if self._outline.version > 1 else set()
@@ -125,20 +122,21 @@ class Targets:
         if like is None or (like.shape, like.dtype) != (entry.shape, entry.dtype):
             return False
         if entry.key in self._are_arrays and entry.key not in self._in_dicts:
-            # What an object's state_dict() hands out may be a slice of its dataset.
-            return self._wholes[entry.key].base is None
+            return False  # what an object's state_dict() hands out may be a part of its dataset
         part = local_part(like)
         is_expanded = any(n > 1 and not s for n, s in zip(part.shape, part.stride(), strict=True))
-        return self._notes.rebound.get(entry.key, True) and (was_view or not is_expanded)
+        return (self._notes.rebound or {}).get(entry.key, True) and (was_view or not is_expanded)
 
     def _untied(self, parts: Mapping[str, torch.Tensor]) -> set[str]:
         """Keys that share memory now, but did not then, and so would overwrite each other."""
-        sharing = defaultdict(list)
+        sharing, originals = (
+            defaultdict(list),
+            {entry.key: entry.same_as for entry in self._entries},
+        )
         for key, part in parts.items():
-            if part.numel() and not isinstance(self._live[key], FlatShard):
+            if key in originals and part.numel() and not isinstance(self._live[key], FlatShard):
                 sharing[part.device, part.data_ptr()].append(key)
-        originals = {entry.key: entry.same_as for entry in self._entries}
-        groups = (keys for keys in sharing.values() if len({originals.get(k, k) for k in keys}) > 1)
+        groups = (keys for keys in sharing.values() if len({originals[key] for key in keys}) > 1)
         return {key for keys in groups for key in keys}
 
     def _offer_anchor(self, group: int, storage: torch.UntypedStorage, address: int) -> None:

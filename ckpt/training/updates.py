@@ -75,7 +75,8 @@ class Updates:
             for key, parameter in parameters.items():
                 if (gradient := parameter.grad) is None:
                     continue
-                if habit.carries_over or self._changes_since_applied(parameter, gradient) != 0:
+                is_applied = self._changes_since_applied(parameter, gradient) == 0
+                if habit.carries_over or not is_applied or gradient.is_sparse:  # zeros are dense
                     needed[key] = gradient
                 elif habit.clears or assume_cleared or self._applied[id(parameter)][2]:
                     applied[key] = habit.zeroes

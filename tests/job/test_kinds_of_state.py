@@ -3,8 +3,10 @@
 import gc
 import math
 import shutil
+import weakref
 from pathlib import Path
 
+import numpy
 import psutil
 import pytest
 import torch
@@ -16,6 +18,7 @@ from torch.ao.quantization import PerChannelMinMaxObserver
 from torch.utils._pytree import tree_map
 from training import assert_identical, copy_of, needs_cuda, restored_step, stock_load
 
+from ckpt.store.manifest import read_manifest
 from ckpt.training import layout
 from resurge import Checkpointer, ResurgeError
 
@@ -166,3 +169,37 @@ def test_a_buffer_may_have_another_shape_only_if_its_module_adapts(folder):
     assert_identical(loaded.state_dict(), saved["adapts"].state_dict())
     with pytest.raises(ResurgeError, match="size mismatch for running_mean"):
         restored_step(folder, {"fixed": nn.BatchNorm1d(2, affine=False)})
+
+
+def test_going_back_in_mid_run_leaves_the_dataset_alone(folder):
+    rows, tensors = numpy.arange(4.0).reshape(4, 1), torch.arange(4.0).view(4, 1)
+    ahead = {"row": None, "tensor": None}
+    with Checkpointer(folder, {"ahead": ahead}) as checkpointer:
+        for step in range(4):
+            ahead.update(row=rows[step], tensor=tensors[step])
+            checkpointer.step()
+            if step == 1:
+                checkpointer.save("best")
+        checkpointer.restore("best")
+    assert ahead["row"].item() == ahead["tensor"].item() == 1
+    assert rows.flatten().tolist() == tensors.flatten().tolist() == [0, 1, 2, 3]
+
+
+def test_a_large_array_is_stored_once_as_a_tensor_wherever_it_lies(folder):
+    ring, other = numpy.random.rand(2, 1 << 18)
+    Checkpointer(folder, {"replay": {"ring": ring, "pair": (other.copy(), 1)}}).close()
+    assert read_manifest(folder / "step_0").size < 2.1 * ring.nbytes
+    assert_identical(stock_load(folder / "step_0")["replay"]["ring"], torch.from_numpy(ring))
+
+
+def test_a_save_keeps_no_tensor_alive(folder):
+    entries = {"average": torch.ones(3)}
+    gc.disable()
+    try:
+        with Checkpointer(folder, {"entries": entries}, every=1) as checkpointer:
+            checkpointer.step()
+            checkpointer.wait()
+            first, entries["average"] = weakref.ref(entries["average"]), torch.zeros(3)
+            assert first() is None
+    finally:
+        gc.enable()

@@ -60,7 +60,7 @@ def test_ranks_agree_while_one_is_blocked_on_the_groups_store(script):
     name = script("""
 import torch.distributed as dist, resurge
 dist.init_process_group("gloo")
-store = dist.group.WORLD.get_group_store()
+store = dist.distributed_c10d._get_default_store()
 with resurge.Checkpointer("checkpoints", {}) as checkpointer:
     checkpointer.restore()
     if dist.get_rank() == 0:

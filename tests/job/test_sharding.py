@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
-from kinds import SHARDED_KINDS, Loop, attempt, fit, fsdp1, mesh, network
+from kinds import SHARDED_KINDS, Loop, Wrapper, attempt, fit, fsdp1, mesh, network
 from ranks import on_ranks
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
@@ -207,3 +207,16 @@ def with_a_replica_that_drifts(folder):
 def test_one_replica_of_a_shard_that_differs_is_kept(folder):
     assert on_ranks(4, with_a_replica_that_drifts, folder) == [0, 0, 0, 1]
     assert on_ranks(4, with_a_replica_that_drifts, folder) == [0, 0, 0, 1]
+
+
+def save_a_wrapped_model(folder):
+    from torch.distributed.fsdp import fully_shard
+
+    model = fully_shard(nn.Linear(512, 511), mesh=mesh())
+    optimizer = torch.optim.SGD(model.parameters())
+    Checkpointer(folder, {"model": Wrapper(model), "optimizer": optimizer}).close()
+
+
+def test_the_shards_of_a_model_within_another_object_are_stored_once(folder):
+    on_ranks(2, save_a_wrapped_model, folder)
+    assert read_manifest(folder / "step_0").size < 1.2 * 512 * 512 * 4
