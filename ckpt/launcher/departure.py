@@ -1,10 +1,10 @@
 """Why the workers of a round are to save and leave, and how long they get."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ckpt.diagnosis.hangs import name_ranks
-from ckpt.launcher.messages import Leave, Status, WorkerState
+from ckpt.launcher.messages import Leave, Report, Status, WorkerState
 from ckpt.launcher.office import Office
 from ckpt.launcher.verdict import Scope, Verdict, interrupted, signal_request, signalled
 from ckpt.training.leaving import LEAVE_SIGNALS
@@ -44,10 +44,15 @@ class Departure:
             asked = interrupted(drain.cause, drain.reason, scope)
         return ending or asked
 
-    def press(self, asked: Verdict, workers: Sequence[WorkerState]) -> bool:
-        """Ask them to leave. Return whether there is no use in waiting for them any longer."""
-        if self._has_nothing_to_wait_for(asked, workers):
+    def press(self, asked: Verdict, look: Callable[[], Sequence[WorkerState]]) -> bool:
+        """Ask the workers to leave. Return whether there is no use in waiting any longer."""
+        if asked.kind is Kind.FAILED:
             return True
+        if self._has_nothing_to_wait_for(asked, look()):
+            self._roster.command(Report())  # they may have begun to train since their last status
+            if self._has_nothing_to_wait_for(asked, look()):
+                return True
+        workers = look()
         received = [s.signalled.signal for s in self._roster.living.values() if s.signalled]
         received += [worker.signal for worker in workers]
         number = _TERM if _TERM in received else _USR1
@@ -78,9 +83,8 @@ class Departure:
     def _has_nothing_to_wait_for(self, asked: Verdict, workers: Sequence[WorkerState]) -> bool:
         unknown = [worker for worker in workers if worker.activity is Activity.UNKNOWN]
         return (
-            asked.kind is Kind.FAILED
             # TERM reached our handler, not one of the script's own, before any Checkpointer.
-            or any(worker.signal == _TERM for worker in unknown)
+            any(worker.signal == _TERM for worker in unknown)
             or (self._office.hang_watch.has_seen_a_step and not any(w.steps for w in workers))
             or (asked.is_optional and len(unknown) == len(workers))
         )

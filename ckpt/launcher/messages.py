@@ -145,6 +145,10 @@ class Leave(Order, frozen=True):
     signal: int
 
 
+class Report(Order, frozen=True):
+    """Asks for nothing but the fresh status that follows any order."""
+
+
 class Dump(Order, frozen=True):
     pass
 
@@ -161,6 +165,6 @@ class Exit(Order, frozen=True):
     code: int
 
 
-AnyOrder = Convene | Start | Write | Proceed | Leave | Dump | Halt | Check | Exit
+AnyOrder = Convene | Start | Write | Proceed | Leave | Report | Dump | Halt | Check | Exit
 decode_order = msgspec.json.Decoder(AnyOrder).decode
 decode_status = msgspec.json.Decoder(Status).decode

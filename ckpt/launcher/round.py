@@ -84,7 +84,7 @@ class Round:
         asked = departure.reason(self._seated())
         if asked:
             self._notice()
-        return bool(asked and departure.press(asked, workers))
+        return bool(asked and departure.press(asked, lambda: self.workers))
 
     def _time_limit(self, workers: Sequence[WorkerState]) -> Verdict | None:
         if not any(worker.activity.is_open for worker in workers):
