@@ -1,5 +1,7 @@
 """The manifest. A checkpoint exists from the moment that its manifest does."""
 
+import re
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -66,14 +68,16 @@ def encode_manifest(manifest: Manifest) -> bytes:
 
 
 def decode_manifest(text: bytes, origin: object) -> Manifest:
-    try:
+    """The checksum comes first, or damage to the version would pass for a newer format."""
+    if found := re.search(rb'"checksum": "([0-9a-f]{32})"', text):
+        blank = text.replace(found[1], _BLANK.encode(), 1)
+        if Block.of(blank).xxh3.encode() != found[1]:
+            raise Damaged(f"{NAME} fails its checksum")
+    with suppress(ValueError):
         manifest = decode_versioned(text, Manifest, VERSION, origin)
-    except ValueError:
-        raise Damaged(f"{NAME} is garbled") from None
-    blank = text.replace(manifest.checksum.encode(), _BLANK.encode(), 1)
-    if Block.of(blank).xxh3 != manifest.checksum:
-        raise Damaged(f"{NAME} fails its checksum")
-    return manifest
+        if found:
+            return manifest
+    raise Damaged(f"{NAME} is garbled")
 
 
 def read_manifest(folder: Path) -> Manifest:
