@@ -22,13 +22,13 @@ class SimulatedDisk:
 
 
 def fill_the_disk_for_folders(patch):
-    disk, mkdir = SimulatedDisk(patch), os.mkdir
+    disk, mkdir = SimulatedDisk(patch), Path.mkdir
 
-    def make_folder(path, *mode):
-        if disk.is_full and not Path(path).exists():
+    def make_folder(path, *arguments, **options):
+        if disk.is_full and not path.exists():
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        mkdir(path, *mode)
+        mkdir(path, *arguments, **options)
 
-    patch.setattr(os, "mkdir", make_folder)
+    patch.setattr(Path, "mkdir", make_folder)  # Python 3.10's does not look os.mkdir up again
     disk.is_full = True
     return disk

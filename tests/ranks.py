@@ -65,6 +65,8 @@ def on_ranks(size, work, *arguments):
 
 
 def _rank(env, listener, pipe, work, arguments):
+    import scripts.fsdp_on_cpus  # noqa: F401
+
     os.environ.clear()
     os.environ.update(env)
     torch.set_num_threads(1)

@@ -144,9 +144,10 @@ class Updates:
     def _changes_since_applied(self, parameter: torch.Tensor, gradient: Any) -> int | None:
         """None if its gradient is not the tensor that was applied."""
         mark = self._applied.get(id(parameter))
-        if mark is None or gradient is None or mark[0]() is not gradient:
+        applied = mark and mark[0]()
+        if mark is None or applied is None or applied is not gradient:
             return None
-        return _version(gradient) - mark[1]
+        return _version(applied) - mark[1]
 
 
 def first_and_last_trained(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:

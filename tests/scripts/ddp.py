@@ -16,6 +16,7 @@ rank = dist.get_rank()
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(4, 64), nn.BatchNorm1d(64), nn.Dropout(), nn.Linear(64, 4))
 if sharding == "fsdp":
+    import fsdp_on_cpus  # noqa: F401
     from torch.distributed.fsdp import fully_shard
 
     fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
