@@ -325,9 +325,12 @@ def complex_and_float8_weights(loop):
     return trained(loop, model, loss=lambda: model(torch.randn(4) * 1j).abs().sum())
 
 
-@kind
 def a_scripted_module(loop):
     return trained(loop, nn.Sequential(torch.jit.trace(nn.Linear(4, 4), torch.ones(4))))
+
+
+if hasattr(torch.jit, "trace"):  # the newest releases have dropped TorchScript
+    kind(a_scripted_module)
 
 
 @kind

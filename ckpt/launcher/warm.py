@@ -1,5 +1,6 @@
 """Importing torch once for all workers, and making each fork like a process that is new."""
 
+import atexit
 import builtins
 import gc
 import importlib
@@ -45,6 +46,8 @@ def make_fresh(start_cold: Callable[[], NoReturn]) -> None:
 
     numpy.random.seed()  # Python's own generator does this by itself
     torch.default_generator.seed()
+    if "triton" in sys.modules:  # or its bindings would list each frozen object as a leak
+        atexit.register(gc.unfreeze)
     for number, name in ((1, "stdout"), (2, "stderr")):  # as with python -u
         old, raw = getattr(sys, name), io.FileIO(number, "w", closefd=False)
         raw.name = f"<{name}>"

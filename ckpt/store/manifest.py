@@ -12,7 +12,7 @@ from slurm_hooks.core.events import Attempt
 from slurm_hooks.core.formats import decode_versioned
 
 NAME = "manifest.json"
-VERSION = 2  # 2 added the notes to each rank's outline
+VERSION = 2  # 2 frames tensors as zip archives, and adds the notes to each rank's outline
 _BLANK = "0" * 32
 
 

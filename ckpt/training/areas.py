@@ -62,8 +62,9 @@ class Area:
         assert isinstance(self.memory, mmap.mmap)
         raw = torch.frombuffer(self.memory, dtype=torch.uint8)
         self.tensors, self.marks, self.checksums = [], {}, {}
-        for box, _, _, start, frame in layout.pieces:
-            self.memory[start - len(frame) : start] = frame
+        for box, _, _, start, (head, tail) in layout.pieces:
+            self.memory[start - len(head) : start] = head
+            self.memory[start + box.size : start + box.size + len(tail)] = tail
             dtype = layout.items[box.number].dtype
             self.tensors.append(raw[start : start + box.size].view(dtype).view(box.sizes))
         for start, size in layout.gaps:  # or equal tensors would not make equal files

@@ -1,8 +1,9 @@
 """torch.distributed.checkpoint's files.
 
 DCP's index gives a file and a byte range for each chunk of a tensor, and its reader hands that
-range to `torch.load`. In torch's older format a tensor is a short frame and then its raw bytes. So
-a buffer of frames and tensors is a DCP file as it stands, and needs no serializing.
+range to `torch.load`. To that, a tensor is its raw bytes within a short frame, which makes a zip
+archive of them. So a buffer of frames and tensors is a DCP file as it stands, and needs no
+serializing.
 """
 
 import functools
@@ -36,9 +37,16 @@ _SYSTEM = {
 }
 _PREAMBLE = b"".join(pickle.dumps(part, 2) for part in (MAGIC_NUMBER, PROTOCOL_VERSION, _SYSTEM))
 
+_RECORDS = (b"t/data.pkl", b"t/version", b"t/data/0")
+# Of a zip archive: before each record, for each in the directory, and at the end
+_LOCAL_HEADER = struct.Struct("<4sH12xIIH2x")
+_DIRECTORY_ENTRY = struct.Struct("<4sHH12xIIH12xI")
+_END = struct.Struct("<4s4xHHII2x")
+_ZIP_VERSION = 20
+
 
 class Chunk(NamedTuple):
-    """A box within a tensor, and the byte range whose end holds its elements."""
+    """A box within a tensor, and the byte range that holds its elements within their frame."""
 
     offsets: Shape
     sizes: Shape
@@ -61,8 +69,8 @@ class ValueRange(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def tensor_frame(dtype: torch.dtype, sizes: Shape) -> bytes:
-    """What precedes a contiguous tensor's bytes in a file of torch's older format."""
+def tensor_frame(dtype: torch.dtype, sizes: Shape) -> tuple[bytes, bytes]:
+    """What precedes and follows a contiguous tensor's bytes. torch reads no CRC, so they are 0."""
     size, storage = math.prod(sizes) * dtype.itemsize, object()
     strides = tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
 
@@ -74,12 +82,24 @@ def tensor_frame(dtype: torch.dtype, sizes: Shape) -> bytes:
     class Pickler(pickle.Pickler):
         def persistent_id(self, item: Any) -> Any:
             if item is storage:
-                return "storage", torch.ByteStorage, "0", "cpu", size, None
+                return "storage", torch.ByteStorage, "0", "cpu", size
             return None
 
     file = io.BytesIO()
     Pickler(file, 2).dump(Frame())
-    return _PREAMBLE + file.getvalue() + pickle.dumps(["0"], 2) + struct.pack("<q", size)
+    contents, head, directory = (file.getvalue(), b"3\n", b""), b"", b""
+    for name, text in zip(_RECORDS, contents, strict=True):
+        sizes_and_name = len(text) or size, len(text) or size, len(name)
+        versions = _ZIP_VERSION, _ZIP_VERSION
+        directory += _DIRECTORY_ENTRY.pack(b"PK\1\2", *versions, *sizes_and_name, len(head)) + name
+        head += _LOCAL_HEADER.pack(b"PK\3\4", _ZIP_VERSION, *sizes_and_name) + name + text
+    count = len(_RECORDS)
+    return head, directory + _END.pack(b"PK\5\6", count, count, len(directory), len(head) + size)
+
+
+def tail_bytes(version: int) -> int:
+    """How many follow a chunk's elements. Format 1 used torch's older kind of file, with none."""
+    return 0 if version == 1 else len(tensor_frame(torch.uint8, ())[1])
 
 
 def encode_values(values: Iterable[tuple[Route, Any]]) -> tuple[bytes, list[ValueRange]]:

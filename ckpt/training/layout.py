@@ -46,7 +46,7 @@ class Piece(NamedTuple):
     file: str
     cut: tuple[slice, ...] | None  # None for the whole tensor
     start: int  # of its elements in the buffer
-    frame: bytes  # goes right before them
+    frame: tuple[bytes, bytes]  # goes right before and after them
 
 
 class Share(NamedTuple):
@@ -107,15 +107,13 @@ class Layout:
 
     def _add_piece(self, box: Box, file: str, file_start: int) -> None:
         item = self.items[box.number]
-        frame = tensor_frame(item.dtype, box.whole_sizes)
-        self._pad(-(self.size + len(frame)) % _ALIGNMENT)
+        head, tail = frame = tensor_frame(item.dtype, box.whole_sizes)
+        self._pad(-(self.size + len(head)) % _ALIGNMENT)
         cut = tuple(slice(at, at + n) for at, n in zip(box.corner, box.sizes, strict=True))
         self.pieces.append(
-            Piece(
-                box, file, None if box.sizes == item.sizes else cut, self.size + len(frame), frame
-            )
+            Piece(box, file, None if box.sizes == item.sizes else cut, self.size + len(head), frame)
         )
-        start, length = self.size - file_start, len(frame) + box.size
+        start, length = self.size - file_start, len(head) + box.size + len(tail)
         chunk = Chunk(box.whole_offsets, box.whole_sizes, file, start, length)
         stored = Stored(item.route, item.dtype, item.shape, [])
         key = item.key, self._holders[box.number]

@@ -113,13 +113,25 @@ class Outline(NamedTuple):
             ) from None
 
 
+class _Call:
+    """It is unpickled as the result of the call."""
+
+    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
 class ValuePickler(pickle.Pickler):
     def reducer_override(self, item: Any) -> Any:
         """A tensor's own way of pickling cannot read the newer types back, such as FP8."""
         if type(item) is not torch.Tensor:
             return NotImplemented
         torch.save(item, file := io.BytesIO())
-        return partial(torch.load, weights_only=False), (io.BytesIO(file.getvalue()),)
+        load = partial(torch.load, weights_only=False), (io.BytesIO(file.getvalue()),)
+        # A sparse tensor must be able to grow, and what torch.load has read cannot.
+        return load if item.layout is torch.strided else (torch.clone, (_Call(*load),))
 
 
 def is_too_large_to_pickle(item: Any) -> bool:

@@ -70,6 +70,7 @@ class Reader:
     @torch.no_grad()
     def fill(self, wanted: Wanted) -> None:
         copies, in_demand = defaultdict(list), set()
+        tail = dcp_format.tail_bytes(self.manifest.version)
         is_crowded = ranks_on_node() > _DIRECT_READS_WORTH_ONE_CACHED
         regions = ((key, target, *found) for key, target in wanted for found in regions_of(target))
         for key, target, offsets, part in regions:
@@ -79,7 +80,7 @@ class Reader:
                 if cuts := _overlap(chunk, offsets, tuple(part.shape)):
                     starts = self._blocks.starts[chunk.file]
                     block = bisect_right(starts, chunk.start) - 1
-                    end = chunk.start + chunk.length - starts[block]
+                    end = chunk.start + chunk.length - tail - starts[block]
                     copies[chunk.file, block].append((part, end, chunk.sizes, *cuts))
                     if is_crowded and part.shape == target.shape:
                         in_demand.add((chunk.file, block))

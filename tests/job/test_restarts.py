@@ -93,12 +93,13 @@ os.environ["OMP_NUM_THREADS"] = "2"
 import numpy, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 store = dist.distributed_c10d._get_default_store()
+loader = torch.utils.data.DataLoader(range(4), 2, num_workers=2, multiprocessing_context="fork")
 facts = {
     "signals": [repr(signal.getsignal(n)) for n in (2, 17)] + [*signal.pthread_sigmask(0, [])],
     "keys": store.check(["left behind"]),
     "threads": torch.get_num_threads(),
     "product": (torch.ones(300, 300) @ torch.ones(300, 300)).sum().item(),
-    "batches": [b.tolist() for b in torch.utils.data.DataLoader(range(4), 2, num_workers=2)],
+    "batches": [b.tolist() for b in loader],
     "main": [__name__, __file__, sys.modules["__main__"].__dict__ is globals(), sys.argv],
     "gpus": [os.environ["CUDA_VISIBLE_DEVICES"], torch.cuda.is_initialized()],
     "stdout": [sys.stdout.write_through, sys.stdout.name],
@@ -180,7 +181,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_loaders_outlive_a_signal_to_every_process(script, method):
     with started(RESURGE, "run", script(LOADING), method, once="ready") as launcher:
         family = psutil.Process(launcher.pid).children(recursive=True)

@@ -7,6 +7,7 @@ from release import loops
 from release.host import command_json
 from release.stored import assert_holds, copy_checkpoints, describe, for_each_release
 
+from ckpt.training.torch_internals import RELEASE
 from resurge import Checkpointer, ResurgeError
 
 pytestmark = for_each_release
@@ -81,5 +82,7 @@ def test_the_weights_alone_are_read(release, way, tmp_path):
         command_json("ckpt", "export", folder, tmp_path / "weights.pt")
         state["model"].load_state_dict(torch.load(tmp_path / "weights.pt"))
     else:
+        if release.name == "61d87ba" and RELEASE >= (2, 16):
+            pytest.skip("this torch's DCP refuses the non-zip files of format 1")
         dcp.load(state, checkpoint_id=folder / "step_5")
     assert describe(state) == weights_in(stored["5"])
