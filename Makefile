@@ -25,7 +25,7 @@ FAST_TESTS = \
 	$(addprefix tests/release/test_,checkpoints.py cluster.py surface.py)
 test-fast:
 	$(firstword $(wildcard $(VENV)/bin/python) python3) $(PYTEST_ARGS) --numprocesses=2 \
-		-m 'not gpu' -k 'not ranks and not generated and not never_wait and not collective' $(FAST_TESTS)
+		-m 'not gpu' -k 'not ranks and not generated and not never_wait and not collective and not fsdp' $(FAST_TESTS)
 
 # The job's tests on another release of torch, such as test-torch-2.6, in a venv of its own.
 # PYTHON= chooses the interpreter.

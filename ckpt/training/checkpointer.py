@@ -293,7 +293,8 @@ class Checkpointer:
     def _holds_gradients(self) -> bool:
         """FSDP has no way to take back gradients that it has not reduced."""
         modules = self._state.modules.values()
-        return not self._updates.ended_with_update and any(
+        # What is left after a full update is never applied, and must not hold up saves for good.
+        return not self._updates.have_all_stepped() and any(
             m.fsdp.holds_gradients() for m in modules
         )
 

@@ -48,6 +48,9 @@ class Updates:
         # By the id of its parameter: each applied gradient, its version at the time, and whether it
         # is another tensor than the one that was applied before
         self._applied: dict[int, tuple[weakref.ref[torch.Tensor], int, bool]] = {}
+        # The ids of the first parameters of the optimizers that have stepped, which a wrapper
+        # shares with what it wraps: in this iteration, and in the last
+        self._stepped, self._stepped_last = set[int](), set[int]()
         self._habits: dict[str, _Habit] = defaultdict(_Habit)
         self._hooks = [
             optimizers.register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step)),
@@ -65,8 +68,15 @@ class Updates:
         """Return whether its loss has surely reached the weights."""
         is_applied = self._is_loss_applied or not self._state.optimizers
         self.ended_with_update = self.has_updated
+        if self._stepped or self._stepped_last:
+            self._stepped, self._stepped_last = set(), self._stepped
         self.has_updated = self._is_loss_applied = False
         return is_applied
+
+    def have_all_stepped(self) -> bool:
+        """Whether each optimizer has stepped in the iteration that has just ended."""
+        firsts = (_first(each.optimizer) for each in self._state.optimizers.values())
+        return self.ended_with_update and self._stepped_last.issuperset(firsts)
 
     def gradients(self, *, assume_cleared: bool = False) -> Gradients:
         needed, applied, are_in_doubt = {}, {}, False
@@ -116,6 +126,7 @@ class Updates:
 
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self.has_updated = True
+        self._stepped.add(_first(optimizer))
         # GradScaler may skip a fused optimizer's step from within.
         self._is_loss_applied = not (self._state.has_scaler or hasattr(optimizer, "found_inf"))
         self._before_update()
@@ -154,6 +165,10 @@ def first_and_last_trained(parameters: Iterable[torch.Tensor]) -> list[torch.Ten
     """Hooks on these two stand for hooks on all, which would slow a backward pass."""
     trained = [p for p in parameters if p.requires_grad and not is_lazy(p)]
     return trained[:1] + trained[1:][-1:]
+
+
+def _first(optimizer: torch.optim.Optimizer) -> int:
+    return id(next((p for group in optimizer.param_groups for p in group["params"]), None))
 
 
 def _version(gradient: torch.Tensor) -> int:

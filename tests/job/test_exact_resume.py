@@ -60,6 +60,11 @@ def test_each_kind_of_state_on_two_ranks(folder, name):
     on_ranks(2, assert_resumes_exactly, folder, [SHARDED_KINDS[name]], Loop(accumulation=3))
 
 
+def test_fsdp_holds_a_save_back_although_another_optimizer_has_stepped(folder):
+    kinds = [SHARDED_KINDS["fsdp2_without_sync"], KINDS["two_optimizers_at_their_own_pace"]]
+    on_ranks(2, assert_resumes_exactly, folder, kinds, Loop(accumulation=3), [("leave", 3)])
+
+
 @generated(60)
 @given(kinds=mixes(KINDS), loop=loops, interruptions=interruptions)
 def test_generated_trainings(tmp_path, kinds, loop, interruptions):
