@@ -20,6 +20,9 @@ class Weight(IntEnum):
 class Clue(NamedTuple):
     cause: Cause
     weight: Weight
+    is_permanent: bool = False  # no retry can help, although this cause is usually worth one
+    is_cuda_startup: bool = False  # the node's fault for certain, if the run has used GPUs before
+    may_be_echo: bool = False  # a GPU also reports it when a neighbour's process is killed
 
 
 _SLURM = r"\*\*\* (JOB|STEP) .* CANCELLED AT "
