@@ -1,5 +1,7 @@
 import json
 import os
+import re
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from slurm_hooks.core.config import KernelConfig
 from slurm_hooks.core.findings import Action
 from slurm_hooks.health.kernel_log import Cursor, KernelLog
 from slurm_hooks.health.kernel_messages import judge_kernel_log
+from slurm_hooks.health.kernel_rules import RULES
 
 XID = "NVRM: Xid (PCI:0000:1b:00): "
 FATAL = f"{XID}79, pid=1, GPU has fallen off the bus."
@@ -40,6 +43,100 @@ def test_every_reference_case_gets_its_verdict(tmp_path):
     for case in cases:
         (tmp_path / "log").write_text(case["text"] + "\n")
         assert both_verdicts(tmp_path / "log") == (case["node_action"],) * 2, case
+
+
+def test_every_reported_case_gets_an_accepted_verdict(tmp_path):
+    lines = reference_data("reported_kernel_logs.jsonl").read_text().splitlines()
+    assert len(lines) > 20
+    for case in map(json.loads, lines):
+        (tmp_path / "log").write_text(case["text"])
+        of_node, of_explain = both_verdicts(tmp_path / "log")
+        assert of_node == of_explain, case
+        assert of_node in case["accept"], case
+
+
+@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.example[:60])
+def test_each_rule_matches_its_example_and_the_reader_finds_it(rule, tmp_path):
+    lines = [f"{{2}}[Hardware Error]:  Error 0, type: {name}" for name in rule.severities[:1]]
+    path = tmp_path / "log"
+    path.write_text("".join(f"3,1,2,-;{line}\n" for line in [*lines, rule.example]))
+    (finding,) = judge_kernel_log(KernelLog(path).new_lines(), KernelConfig())
+    assert (finding.action, finding.reading) == (rule.action, rule.meaning)
+    assert finding.cause is rule.part.cause
+    first = next(other for other in RULES if re.match(other.pattern, rule.example))
+    assert first.pattern == rule.pattern
+    of_node, of_explain = both_verdicts(path)
+    assert of_node == of_explain
+
+
+def apei(record, *lines):
+    return "".join(f"{{{record}}}[Hardware Error]: {line}\n" for line in lines)
+
+
+MEMORY = "  section_type: memory error"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (apei(1, "event severity: recoverable", MEMORY), "reboot_later"),
+        (apei(1, "event severity: corrected", MEMORY, "  error_type: 3, multi-bit ECC"), "warn"),
+        (apei(1, "event severity: fatal", " Error 0, type: corrected", MEMORY), "warn"),
+        (apei(1, "event severity: recoverable", "  section_type: PCIe error"), "ignore"),
+        (apei(1, "event severity: recoverable") + apei(2, MEMORY), "ignore"),
+        # At boot the kernel prints the last boot's record, without a number.
+        (f"[Hardware Error]: event severity: fatal\n[Hardware Error]: {MEMORY}", "ignore"),
+    ],
+)
+def test_host_memory_drains_by_the_severity_of_its_own_section(text, expected):
+    assert action(text) == expected
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "pcieport 0000:30:01.0: AER: Multiple Corrected error received: 0000:30:01.0",
+        "pcieport 0000:30:01.0: PCIe Bus Error: severity=Corrected, type=Physical Layer",
+        "pcieport 0000:30:01.0: PCIe Bus Error: severity=Uncorrectable (Non-Fatal), type=x",
+        "nvme nvme0: I/O 5 QID 3 timeout, reset controller",
+        "I/O error, dev loop3, sector 0 op 0x0:(READ)",
+        "NVRM: API mismatch: the client has the version 1, but",
+        "mlx5_core 0000:0c:00.0: cmd_out_err:8:(pid 9): CREATE_MKEY(0x200) failed, status limits",
+    ],
+)
+def test_what_was_corrected_or_what_a_job_can_cause_does_not_drain(message):
+    assert not any(finding.is_fault for finding in judge(message))
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        "{} invoked oom-killer: gfp_mask=0x1",
+        "{}: page allocation failure: order:0, mode:0x1(GFP_KERNEL), cpuset=x on y",
+        "{} (12): drop_caches: 3",
+        "{}[12]: segfault at 0 ip 0 sp 0 error 4 in {example}[400000+1000]",
+        "[: page allocation failure: order:0, mode:0x1(GFP_KERNEL), cpuset=]{example}",
+        "amdgpu 0000:1b:00.0: amdgpu:  for process {0} pid 12 thread {0} pid 12",
+        "Out of memory: Killed process 12 ({}) total-vm:1kB",
+    ],
+)
+def test_no_name_of_a_process_or_a_file_drains(frame):
+    lines = [
+        "6,1,2,-;" + frame.format(rule.example[start : start + 15], example=rule.example)
+        for rule in RULES
+        for start in range(len(rule.example))
+    ]
+    lines.append("6,1,2,-;" + frame.format("EDAC x: 1 UE on", example=FATAL))
+    assert [f.reason for f in judge_kernel_log(lines, KernelConfig()) if f.is_fault] == []
+
+
+def test_no_long_line_takes_long():
+    parts = [*(rule.example[:40] for rule in RULES), "[", "{", "a:", "kernel: ", " ", "1,"]
+    for part in parts:
+        for line in (part * 2000)[:2000], (part + part[-1] * 2000)[:2000]:
+            start = time.process_time()
+            judge(line)
+            assert time.process_time() - start < 0.1, part
 
 
 @pytest.mark.parametrize(
