@@ -1,149 +1,139 @@
-"""What one line of a log, or of an exception, says about the cause of a failure."""
+"""What the lines of a log, or of an exception, say about the cause of a failure."""
 
 import re
-from enum import IntEnum
+from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
+from ckpt.diagnosis.clues import Clue, Weight
+from ckpt.diagnosis.logs import MAX_LINE
+from ckpt.diagnosis.rules import KEYWORDS, RULES, SCRIPTS_ERROR, SLURMS_WORD, Rule
 from slurm_hooks.core.causes import Cause
 
+__all__ = ["KEYWORDS", "Clue", "Weight", "diagnose", "read_clue", "weigh"]
 
-class Weight(IntEnum):
-    """Of two clues the weightier names the cause, and of two equal ones the earlier."""
+_TRACEBACK_LINES = 300  # the most that lie between a traceback's heading and its exception
+_EXCEPTION = re.compile(
+    r"(?:^|[\s:\]])(?!LustreError|LNetError)"
+    r"(?:\w+\.)*(?:[A-Z]\w*)?(?:[A-Za-z]Error|Exception)(?:: |$)"
+)
+# Their text is about a value, so a network error that they quote is not one that they met.
+_ABOUT_A_VALUE = re.compile(r"(?:^|[\s:\]])(?:Value|Type|Index|Assertion)Error: ")
+_OUTAGES = (Cause.NETWORK, Cause.RENDEZVOUS)
+# These count only before the name of an exception, whose own text may hold anything.
+_NOT_A_FAILURE = re.compile(
+    r"Warning: |\bWARNING\b|\bW\d{3,4} \d\d:|\[W |NCCL INFO|HTTP Request: |resurge: attempt \d"
+    r"|failed call to cuInit|(?:^|:)\s{3}\s*(?:raise|except|#) "
+)
+_WAS_HANDLED = re.compile(
+    r"retrying (?:in \d|\(|after conn)|retrying\.\.\.|entering retry loop|thrown while requesting"
+    r"|trying to resume download|net/ib.{0,80}(?:non-fatal|not fatal|ignoring)"
+)
+_IGNORES_THE_NEXT = re.compile(r"Exception ignored (?:in|while|on)|--- Logging error ---")
+_CHAINS = re.compile(r"During handling of the above exception|exception was the direct cause")
+_WRAPS_THE_NEXT = re.compile(
+    r"Error: Caught \w+ in |BackendCompilerFailed: |CheckpointException ranks"
+    r"|exceptions\.RayTaskError\b|raised in its creation task"
+)
+_SLURMS_WORD = re.compile(SLURMS_WORD)
 
-    WRAPPER = 0  # only says that something else failed
-    ECHO = 1  # what others see once a rank is gone
-    ENDING = 2  # it ended the job, but may itself be due to an earlier error
-    ERROR = 3
-    PRECISE = 4
+
+class Evidence(NamedTuple):
+    clue: Clue
+    chain: int  # the same for exceptions that cause or wrap one another
+    is_generic: bool = False  # only its type is known, so the rest of its chain may say more
+
+    def outweighs(self, earlier: "Evidence") -> bool:
+        """Whether this names the cause better than an earlier line does."""
+        if self.clue.cause is earlier.clue.cause:
+            return self.clue.weight > earlier.clue.weight
+        if earlier.is_generic and earlier.chain == self.chain:
+            return self._weight >= earlier._weight
+        return self._weight > earlier._weight
+
+    @property
+    def _weight(self) -> Weight:
+        return Weight.ENDING if self.clue.may_be_echo else self.clue.weight
 
 
-class Clue(NamedTuple):
-    cause: Cause
-    weight: Weight
-    is_permanent: bool = False  # no retry can help, although this cause is usually worth one
-    is_cuda_startup: bool = False  # the node's fault for certain, if the run has used GPUs before
-    may_be_echo: bool = False  # a GPU also reports it when a neighbour's process is killed
+class ClueReader:
+    """Reads the lines of one text in order, since what a line means can depend on earlier ones."""
+
+    def __init__(self) -> None:
+        self._chain = 0
+        self._last_error = ""
+        self._chained_until = self._ignored_until = -1  # line numbers
+        self._has_ignored = False
+
+    def read(self, line: str, number: int) -> Evidence | None:
+        if len(line) > MAX_LINE:
+            line = line[: MAX_LINE // 2] + line[-MAX_LINE // 2 :]
+        lower = line.lower()
+        if "exception" in lower or "error" in lower:
+            if _IGNORES_THE_NEXT.search(line):
+                self._ignored_until = number + _TRACEBACK_LINES
+                return None
+            if _CHAINS.search(line):
+                self._chained_until = number + _TRACEBACK_LINES
+                self._ignored_until = self._chained_until if self._has_ignored else -1
+                return None
+        rule = find_rule(lower, self._last_error)
+        if not (rule or "error" in lower or "exception" in lower or "failed" in lower):
+            return None
+        exception, wraps = _EXCEPTION.search(line), _WRAPS_THE_NEXT.search(line)
+        if not (rule or exception or wraps):
+            return None
+        head = line[: exception.end()] if exception else line
+        if _NOT_A_FAILURE.search(head) or _WAS_HANDLED.search(lower):
+            return None
+        is_raised = bool(exception) or line.endswith("KeyboardInterrupt")
+        self._has_ignored = is_raised and number <= self._ignored_until
+        if self._has_ignored:
+            self._ignored_until = -1
+            return None
+        if rule and rule.clue.cause in _OUTAGES and _ABOUT_A_VALUE.search(head):
+            rule = None
+        clue = rule.clue if rule else SCRIPTS_ERROR
+        self._chain += number > self._chained_until
+        self._chained_until = number + _TRACEBACK_LINES if wraps else -1
+        if clue.weight >= Weight.ENDING and not (rule and rule.after):
+            self._last_error = lower
+        return Evidence(clue, self._chain, rule is None or rule.is_generic)
 
 
-_SLURM = r"\*\*\* (JOB|STEP) .* CANCELLED AT "
-# The first match wins, so the specific come before the general.
-_RULES = [
-    (Cause.NODE_FAILURE, Weight.PRECISE, rf"{_SLURM}.*NODE FAILURE|error: Node failure on"),
-    (Cause.TIME_LIMIT, Weight.ENDING, rf"{_SLURM}.*TIME LIMIT"),
-    (Cause.PREEMPTED, Weight.ENDING, rf"{_SLURM}.*PREEMPTION"),
-    (Cause.SIGNAL, Weight.ECHO, rf"{_SLURM}.*JOB REQUEUE"),
-    (Cause.UNKNOWN, Weight.WRAPPER, rf"{_SLURM}.*TASK FAILURE"),
-    (Cause.CANCELLED, Weight.ECHO, rf"{_SLURM}|\bKeyboardInterrupt$"),
-    (
-        Cause.GPU_OOM,
-        Weight.PRECISE,
-        r"\b(cuda|hip)\b.{0,40}out of memory|OutOfMemoryError|cu(blas|dnn)_status_alloc_failed"
-        r"|cudaErrorMemoryAllocation",
-    ),
-    (
-        Cause.HOST_OOM,
-        Weight.PRECISE,
-        r"\b(_Array)?MemoryError(:|$)|can(no|')t allocate memory|killed by signal: Killed"
-        r"|oom.kill event|task \d+: Out Of Memory|out of memory: Kill|exceeded (job )?memory limit"
-        r"|std::bad_alloc|error.*out of shared memory|error.*insufficient shared memory",
-    ),
-    (
-        Cause.GPU_FAULT,
-        Weight.PRECISE,
-        r"uncorrectable (ECC|NVLink)|GPU is lost|fallen off the bus|unspecified launch failure"
-        r"|(CUDA error:|Cuda failure \d* ?') ?unknown error|CUDA unknown error|busy or unavailable"
-        r"|over nvlink or a hardware error|CUDA error: (uncontained|contained|system not yet init)",
-    ),
-    (
-        Cause.STORAGE,
-        Weight.PRECISE,
-        r"No space left on device|Disk quota exceeded|Stale (NFS )?file handle|Input/output error"
-        r"|file write failed|enforce fail.*unexpected pos|transport endpoint shutdown"
-        r"|Errno 30\] Read-only file system",
-    ),
-    (
-        Cause.NUMERICS,
-        Weight.PRECISE,
-        r"returned nan values|FloatingPointError|is not finite at step"
-        r"|error\b.*\b(loss|grad\w*|norm)\b.*\b(nan|inf|non-finite)\b"
-        r"|error\b.*\b(nan|non-finite)\b.*\b(loss|grad)|tensor contains either .inf., .nan.",
-    ),
-    (
-        Cause.USER_ERROR,
-        Weight.ERROR,
-        r"device-side assert|illegal memory access|misaligned address|invalid device ordinal"
-        r"|ncclInvalid(Usage|Argument)|Duplicate GPU detected|no kernel image is available"
-        r"|: command not found$|python[\d.]*: (can't open file|No module named)",
-    ),
-    (Cause.GPU_FAULT, Weight.ENDING, r"ncclUnhandledCudaError"),
-    (
-        Cause.NETWORK,
-        Weight.ERROR,
-        r"NET/IB.*(error|fail|fatal)|ibv_\w+ failed|Network is unreachable|No route to host"
-        r"|failure in name resolution",
-    ),
-    (Cause.NETWORK, Weight.ENDING, r"ncclSystemError"),
-    (
-        Cause.COLLECTIVE_TIMEOUT,
-        Weight.ENDING,
-        r"collective operation timeout|Timed out waiting \d+ms|watchdog got stuck"
-        r"|failed to pass monitoredBarrier",
-    ),
-    (
-        Cause.RENDEZVOUS,
-        Weight.ENDING,
-        r"DistStoreError|Rendezvous(Timeout|Connection|Closed)Error|connectFullMesh failed"
-        r"|client socket has timed out|EADDRINUSE|server socket has failed to (listen|bind)",
-    ),
-    (
-        Cause.PEER_DIED,
-        Weight.ECHO,
-        r"Connection (closed|reset) by (remote )?peer|ncclRemoteError|DistNetworkError"
-        r"|gloo/transport|communicator was aborted|remote process exited",
-    ),
-    (
-        Cause.UNKNOWN,
-        Weight.ENDING,
-        r"Segmentation fault|Bus error|Signal (6|7|9|11) \(SIG\w+\) received|task \d+: Killed",
-    ),
-    (
-        Cause.UNKNOWN,
-        Weight.WRAPPER,
-        r"(ChildFailed|DistBackend|CalledProcess|BrokenPipe)Error|SignalException"
-        r"|Process(Raised|Exited)Exception|DataLoader worker .*(killed by signal|exited unexp)",
-    ),
-]
-_PATTERNS = [(Clue(cause, weight), re.compile(text, re.I)) for cause, weight, text in _RULES]
-_EXCEPTION = re.compile(r"(?:^|[\s:\]])(?:\w+\.)*(?:[A-Z]\w*)?(?:[a-zS]Error|Exception)(?:: |$)")
-_NOT_A_FAILURE = re.compile(r"Warning: |NCCL INFO|^(\S+:)?\s{3,}(raise|except|#) ")
-_SLURMS_WORD = re.compile(_SLURM)
+@cache
+def _searches() -> list[tuple[Callable[[str], object], Rule]]:
+    """Compiled on first use: every worker imports this module, and few of them fail."""
+    return [(re.compile(pattern).search, rule) for rule in RULES for pattern in rule.wordings]
 
-# A line that holds none of these, in lower case, is no clue. Searching for them is much quicker.
-KEYWORDS = (
-    "error", "exception", "cancelled at", "interrupt", "memory", "nccl", "gpu", "cuda", "fail",
-    "assert", "timeout", "timed out", "peer", "gloo", "fault", "sig", "killed", "space left",
-    "quota", "stale", "unreachable", "route to", "bad_alloc", "not found", "python", "finite",
-    "nan values", "eaddrinuse", "watchdog", "remote process", "endpoint", "net/ib",
-)  # fmt: skip
+
+def find_rule(line: str, last_error: str = "") -> Rule | None:
+    """The first rule that matches. Both texts are in lower case."""
+    for search, rule in _searches():
+        if search(line) and (not rule.after or re.search(rule.after[0], last_error)):
+            return rule
+    return None
 
 
 def read_clue(line: str) -> Clue | None:
-    if _NOT_A_FAILURE.search(line):
-        return None
-    clue = next((clue for clue, pattern in _PATTERNS if pattern.search(line)), None)
-    # An exception that points nowhere else is the script's own.
-    return clue or (Clue(Cause.USER_ERROR, Weight.ERROR) if _EXCEPTION.search(line) else None)
+    """What one line says by itself."""
+    return found.clue if (found := ClueReader().read(line, 0)) else None
 
 
 def is_slurms_word(line: str) -> bool:
     """From here on, errors come from the job's being killed."""
-    return bool(_SLURMS_WORD.search(line))
+    return bool(_SLURMS_WORD.search(line.lower()))
 
 
 def weigh(text: str) -> tuple[Clue, str] | None:
     """The clue that names the cause, and its line."""
-    found = ((clue, line) for line in text.splitlines() if (clue := read_clue(line.rstrip())))
-    return max(found, key=lambda pair: pair[0].weight, default=None)
+    reader = ClueReader()
+    best: tuple[Evidence, str] | None = None
+    for number, line in enumerate(text.splitlines()):
+        found = reader.read(line.rstrip(), number)
+        if found and (best is None or found.outweighs(best[0])):
+            best = found, line
+    return (best[0].clue, best[1]) if best else None
 
 
 def diagnose(error: str) -> Clue:

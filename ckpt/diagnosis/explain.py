@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from ckpt.diagnosis import errors
-from ckpt.diagnosis.errors import Clue, Weight
+from ckpt.diagnosis.errors import Clue, Evidence, Weight
 from ckpt.diagnosis.logs import Found
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import KernelConfig
@@ -15,28 +15,45 @@ from slurm_hooks.core.events import one_line
 from slurm_hooks.core.findings import Action, Finding, Remedy
 from slurm_hooks.health import kernel_messages
 
-KEYWORDS = (*errors.KEYWORDS, "resurge: ", *map(str.lower, kernel_messages.KEYWORDS))
+_WORDS = (*errors.KEYWORDS, "resurge: ", *map(str.lower, kernel_messages.KEYWORDS))
+# Each costs a pass over the log, so one that holds another is left out.
+KEYWORDS = tuple(word for word in _WORDS if not any(w != word and w in word for w in _WORDS))
 # A job that wrote so many ordinary lines after an error had got over it.
 _LINES_UNTIL_FORGOTTEN = 200
+# So had one that went on training. The other ranks can still report the step that one died in.
+_STEPS_UNTIL_FORGOTTEN = 2
+_STEP = re.compile(r"(?:step|iter(?:ation)?s?|batch|epoch)\W{1,12}(\d[\d.]*)|\| *(\d+)/\d")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_PROCESS_ENDED = re.compile(r"exited with exit code|closing signal|failed \(exitcode")
 _SHOWN_LINES = 5
 _END_OF_JOB = "*** JOB "
 _NEVER_FROM_A_KILL = (Cause.GPU_OOM, Cause.GPU_FAULT, Cause.STORAGE, Cause.NUMERICS)
 _RANK = re.compile(r"\b[Rr]ank ?(\d{1,9})\b")
 _LAUNCHERS_VERDICT = re.compile(rf"resurge: .* \[({'|'.join(cause.value for cause in Cause)})\]$")
+_LAUNCHERS_ACTION = re.compile(r"resurge: (restart|waiting|failed|attempt|restored step|)")
 
 ADVICE = {
     Cause.USER_ERROR: "Mend the script or its input; another attempt would fail in the same way.",
     Cause.GPU_OOM: "Use a smaller micro-batch, activation checkpointing or more sharding.",
     Cause.HOST_OOM: "Ask for more --mem, or use fewer DataLoader workers and less prefetching.",
     Cause.GPU_FAULT: "Run it again on other nodes, and have an admin read that node's kernel log.",
-    Cause.NETWORK: "Run it again. If the same hosts appear, have an admin check their links.",
+    Cause.NETWORK: (
+        "Run it again; `resurge run` waits out an outage. "
+        "If the same hosts appear, have an admin check their links."
+    ),
     Cause.COLLECTIVE_TIMEOUT: "One rank came late or never. `resurge run` names it, by its stack.",
     Cause.HANG: "See the odd rank's stack. Put long stretches inside `checkpointer.phase()`.",
     Cause.STRAGGLER: "Have an admin check that node's clocks and cooling, or keep --spares.",
     Cause.RESIZED: "Nothing is wrong: the job changed its size.",
     Cause.PEER_DIED: "Another rank died first, and this log does not say why; look in its log.",
-    Cause.RENDEZVOUS: "Check that all nodes start, and reach the same free address and port.",
-    Cause.STORAGE: "Make room, raise the quota or have the file system mended, and resume.",
+    Cause.RENDEZVOUS: (
+        "Run it again. If it repeats, check that all nodes start, "
+        "and reach the same free address and port."
+    ),
+    Cause.STORAGE: (
+        "Run it again; `resurge run` waits out an outage of the file system. "
+        "Keep compile caches on a local disk."
+    ),
     Cause.NUMERICS: "Go on from an earlier checkpoint, with a lower rate or clipped gradients.",
     Cause.PREEMPTED: "Run it again. With `resurge sbatch` it saves and comes back by itself.",
     Cause.TIME_LIMIT: "Ask for more --time, or let `resurge sbatch` save it and bring it back.",
@@ -45,6 +62,7 @@ ADVICE = {
     Cause.SIGNAL: "A signal or a requeue ended the job; run it again if it has not come back.",
     Cause.UNKNOWN: "The log names no cause. Try `sacct -j JOB`, and the nodes' kernel logs.",
 }
+_ADVICE_FOR_A_FULL_DISK = "Make room, raise the quota or have the file system mended, and resume."
 _REMEDIES = {
     Remedy.NONE: "",
     Remedy.CAP: " and cap the GPU's clocks",
@@ -71,32 +89,72 @@ class _Incident:
     """One failure, and all that followed from it. A log may hold several attempts."""
 
     def __init__(self) -> None:
-        self.clue: Clue | None = None
+        self.best: Evidence | None = None
         self.lines: dict[Cause, list[Line]] = {}
         self.passed = 0
-        self.is_killed = self.is_judged = self.job_has_ended = False
+        self.launchers_action = ""
+        self.is_killed = self.is_judged = self.job_has_ended = self.has_lost_a_process = False
+        self._later_steps: set[tuple[object, ...]] = set()
+
+    @property
+    def was_survived(self) -> bool:
+        return len(self._later_steps) >= _STEPS_UNTIL_FORGOTTEN
+
+    def follow(self, found: Found) -> None:
+        """Note whether the job went on training after its error, or a process ended."""
+        if self.best is None or self.has_lost_a_process or self.was_survived:
+            return
+        text = found.text.lower()
+        for line in (*found.before.decode(errors="replace").splitlines(), text):
+            if "loss" in line and (counters := _STEP.findall(_COLOUR.sub("", line))):
+                self._later_steps.add(tuple(counters))
+        self.has_lost_a_process = bool(_PROCESS_ENDED.search(text))
 
     def is_over_by(self, clue: Clue, found: Found) -> bool:
         """Whether that clue belongs to a later failure."""
-        if found.passed - self.passed > _LINES_UNTIL_FORGOTTEN:
-            return clue.weight >= Weight.ENDING or errors.is_slurms_word(found.text)
+        is_slurms = errors.is_slurms_word(found.text)
+        if self.was_survived or found.passed - self.passed > _LINES_UNTIL_FORGOTTEN:
+            return clue.weight >= Weight.ENDING or is_slurms
         if self.job_has_ended and _END_OF_JOB in found.text:
             return True
-        return self.is_killed and clue.cause in _NEVER_FROM_A_KILL
+        if self.launchers_action == "waiting" and is_slurms:
+            return True
+        return self.is_killed and clue.cause in _NEVER_FROM_A_KILL and not clue.may_be_echo
 
-    def add(self, clue: Clue, found: Found, *, is_verdict: bool) -> None:
-        line = Line(found.number, one_line(found.text))
+    def is_over_by_verdict(self, action: str) -> bool:
+        """The launcher announces a delayed restart twice: before the delay, and after it."""
+        return self.is_judged and (self.launchers_action, action) != ("waiting", "restart")
+
+    def add(self, evidence: Evidence, found: Found, launchers_action: str | None) -> None:
+        clue, line = evidence.clue, Line(found.number, one_line(found.text))
         is_heard = clue.cause in (Cause.HOST_OOM, Cause.NODE_FAILURE) or not self.is_killed
         is_slurms = errors.is_slurms_word(line.text)
-        outweighs = self.clue is None or clue.weight > self.clue.weight
-        if is_verdict or (outweighs and (is_heard or is_slurms) and not self.is_judged):
-            self.clue = clue
+        outweighs = self.best is None or evidence.outweighs(self.best)
+        if launchers_action is not None:
+            self.best, self.is_judged, self.launchers_action = evidence, True, launchers_action
+        elif outweighs and (is_heard or is_slurms) and not self.is_judged:
+            self.best = evidence
         shown = self.lines.setdefault(clue.cause, [])
         shown[_SHOWN_LINES - 1 :] = shown[_SHOWN_LINES - 1 :] or [line]
         self.passed = found.passed
         self.job_has_ended |= _END_OF_JOB in found.text
         self.is_killed |= is_slurms
-        self.is_judged |= is_verdict
+        self.has_lost_a_process |= clue.weight <= Weight.ECHO or is_slurms
+        # A rank that dies of its peer's death first flushes the steps that it had buffered.
+        if clue.weight > Weight.WRAPPER:
+            self._later_steps.clear()
+
+    def explanation(self) -> Explanation:
+        if self.best is None:
+            return Explanation(Cause.UNKNOWN, "none", None, [], ADVICE[Cause.UNKNOWN])
+        clue = self.best.clue
+        shown = self.lines[clue.cause]
+        rank = next((int(match[1]) for line in shown if (match := _RANK.search(line.text))), None)
+        is_hopeless = clue.is_permanent or clue.needs_a_person or self.launchers_action == "failed"
+        can_retry = clue.cause.worth_retrying and not is_hopeless
+        is_full = clue.cause is Cause.STORAGE and clue.needs_a_person
+        advice = _ADVICE_FOR_A_FULL_DISK if is_full else ADVICE[clue.cause]
+        return Explanation(clue.cause, "restart_job" if can_retry else "none", rank, shown, advice)
 
 
 class _KernelsWord:
@@ -134,29 +192,33 @@ class _KernelsWord:
 def explain(lines: Iterable[Found], config: KernelConfig) -> Explanation:
     """The last failure in the log, unless the kernel condemns the node."""
     incident, kernel, has_begun_anew = _Incident(), _KernelsWord(config), False
+    reader = errors.ClueReader()
     for found in lines:
+        incident.follow(found)
         if kernel.hear(found):
             continue
-        text = found.text
-        has_begun_anew |= "resurge: restored step" in text
-        verdict = _LAUNCHERS_VERDICT.search(text)
-        clue = Clue(Cause(verdict[1]), Weight.PRECISE) if verdict else errors.read_clue(text)
-        if not clue:
-            continue
-        if has_begun_anew or (incident.is_judged if verdict else incident.is_over_by(clue, found)):
-            incident = _Incident()
-        incident.add(clue, found, is_verdict=bool(verdict))
-        has_begun_anew = bool(verdict and "resurge: restart " in text)
+        launchers = _LAUNCHERS_ACTION.search(found.text)
+        action = launchers[1] if launchers else ""
+        if action in ("attempt", "restored step"):
+            reader, has_begun_anew = errors.ClueReader(), True
+        elif launchers and (verdict := _LAUNCHERS_VERDICT.search(found.text)):
+            if has_begun_anew or incident.is_over_by_verdict(action):
+                incident = _Incident()
+            incident.add(_from_verdict(Cause(verdict[1]), found.text), found, action)
+            reader, has_begun_anew = errors.ClueReader(), action == "restart"
+        elif evidence := reader.read(found.text, found.number):
+            if has_begun_anew or incident.is_over_by(evidence.clue, found):
+                incident, has_begun_anew = _Incident(), False
+            incident.add(evidence, found, None)
     # Only the node's own evidence drains it, never a job's word.
     kernels = kernel.explanation()
-    if kernels and (kernels.node_action != "none" or incident.clue is None):
+    if kernels and (kernels.node_action != "none" or incident.best is None):
         return kernels
-    if incident.clue is None:
-        return Explanation(Cause.UNKNOWN, "none", None, [], ADVICE[Cause.UNKNOWN])
-    cause = incident.clue.cause
-    shown = incident.lines[cause]
-    rank = next((int(match[1]) for line in shown if (match := _RANK.search(line.text))), None)
-    needs_a_person = not cause.worth_retrying or cause in (Cause.STORAGE, Cause.NUMERICS)
-    return Explanation(
-        cause, "none" if needs_a_person else "restart_job", rank, shown, ADVICE[cause]
-    )
+    return incident.explanation()
+
+
+def _from_verdict(cause: Cause, line: str) -> Evidence:
+    """The launcher names the cause, and the error that it quotes says whether a retry can help."""
+    quoted = errors.read_clue(line.removesuffix(f" [{cause.value}]"))
+    clue = quoted if quoted and quoted.cause is cause else Clue(cause, Weight.PRECISE)
+    return Evidence(clue, chain=-1)

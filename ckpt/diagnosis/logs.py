@@ -11,6 +11,7 @@ from slurm_hooks.core.scan import spans
 
 MAX_LINE = 2000  # characters; the middle of a longer one is dropped
 _CHUNK = 1 << 18
+_BEFORE = 4000  # bytes
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # UTF-32's marks begin with UTF-16's.
 _MARKS = [
@@ -25,11 +26,12 @@ class Found(NamedTuple):
     number: int
     passed: int  # how many lines without a keyword came before it
     text: str
+    before: bytes = b""  # the last lines since the previous one found, in lower case
 
 
 def lines_with(keywords: Iterable[str], file: io.BufferedReader) -> Iterator[Found]:
     """A carriage return ends a line too, but `number` counts as an editor does."""
-    passed = 0
+    passed, before = 0, b""
     needles, number, rest = [keyword.encode() for keyword in keywords], 1, b""
     for chunk in _as_utf8(file):
         text = rest + chunk
@@ -40,9 +42,12 @@ def lines_with(keywords: Iterable[str], file: io.BufferedReader) -> Iterator[Fou
         for start, end in spans(rows + b"\n", needles):
             number, counted = number + text.count(b"\n", counted, start), start
             line = _shortened(text[start:end]).decode(errors="replace")
+            before += rows[max(seen, start - _BEFORE) : start]
             passed, seen = passed + rows.count(b"\n", seen, start), end + 1
-            yield Found(number, passed, _COLOUR.sub("", line).rstrip())
+            yield Found(number, passed, _COLOUR.sub("", line).rstrip(), before)
+            before = b""
         passed += rows.count(b"\n", seen)
+        before = (before + rows[max(seen, len(rows) - _BEFORE) :])[-_BEFORE:]
         number += text.count(b"\n", counted)
 
 
