@@ -100,7 +100,8 @@ BY_DETAIL: dict[int, list[tuple[str, Action, str]]] = {
 }
 
 SXIDS = {
-    12028: (Action.REBOOT_LATER, "egress error, which stalls jobs"),
+    # Healthy switches log it when a job is killed during an NVLS collective.
+    12028: (Action.WARN, "egress error, as after a killed job"),
     22013: (Action.IGNORE, "link interrupt"),
 }
 

@@ -226,10 +226,7 @@ def test_a_processes_name_neither_raises_a_fault_nor_hides_one(name, rest):
         (f"{XID}74, NVLink: fatal error detected on link 7(0x40000002, 0x0, 0x0)", "reset"),
         (f"{XID}74, NVLink: fatal error detected on link 7(0x0, 0x0, 0x10000)", "reset"),
         ("nvidia-nvswitch0: SXid (PCI:0000:c5:00.0): 22013, Non-fatal, Link 1 Minion", "ignore"),
-        (
-            "nvidia-nvswitch0: SXid (PCI:0000:c5:00.0): 12028, Non-fatal, Link 1 egress",
-            "reboot_later",
-        ),
+        ("nvidia-nvswitch0: SXid (PCI:0000:c5:00.0): 12028, Non-fatal, Link 1 egress", "warn"),
         (
             "nvidia-nvswitch0: SXid (PCI:0000:c5:00.0): 20034, Severity 1 Engine instance 17",
             "ignore",
@@ -247,6 +244,15 @@ def test_a_processes_name_neither_raises_a_fault_nor_hides_one(name, rest):
 )
 def test_the_rest_of_the_line_can_decide_but_a_process_name_cannot(message, expected):
     assert action(message) == expected
+
+
+def test_killing_a_job_in_an_nvls_collective_drains_nothing():
+    burst = [
+        "nvidia-nvswitch0: SXid (PCI:0000:c5:00.0): 12028, Non-fatal, Link 1 egress non-posted",
+        f"{XID}137, pid=1, name=python, TLC RX interrupt hit on link 2",
+        f"{XID}94, pid=1, name=python, Contained: SM (0x1). RST: No, D-RST: No",
+    ]
+    assert [finding.action.value for finding in judge("\n".join(burst))] == ["warn", "restart"]
 
 
 def test_a_site_overrides_the_table():
