@@ -22,6 +22,7 @@ FAST_TESTS = \
 	tests/job/test_exact_resume.py \
 	$(addprefix tests/node/test_,config.py decisions.py parsing.py) \
 	$(addprefix tests/cluster/test_,arguments.py docs.py ownership.py policy.py records.py) \
+	tests/cluster/test_retry_policy.py \
 	$(addprefix tests/release/test_,checkpoints.py cluster.py surface.py)
 test-fast:
 	$(firstword $(wildcard $(VENV)/bin/python) python3) $(PYTEST_ARGS) --numprocesses=2 \

@@ -14,12 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from ckpt.launcher.board import TorchBoard
+from ckpt.launcher.clerk import Resubmitter
 from ckpt.launcher.member import Launch, Member
 from ckpt.launcher.options import Endpoint, Options, Rendezvous, Size
 from ckpt.launcher.place import find_place
 from ckpt.launcher.rendezvous import meet
 from ckpt.launcher.workers import Workers
-from requeue.resubmit.resume import resume
+from requeue.resubmit.dependants import ignore_exit_code
+from requeue.resubmit.resume import leave
 from resurge.rehearsal.waiting import wait_until
 from slurm_hooks.core.config import Config
 
@@ -38,7 +40,9 @@ def launcher(
     if go:
         go.wait()
     exit_code = Member(
-        Launch(options, place, Config(), resume), meet(wish, place, ""), workers
+        Launch(options, place, Config(), Resubmitter(leave, ignore_exit_code)),
+        meet(wish, place, ""),
+        workers,
     ).run()
     ends.put((exit_code, time.monotonic()))
     done.wait()  # tearing down 256 processes on one machine is no part of it

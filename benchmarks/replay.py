@@ -5,7 +5,7 @@ fault_type: {Class}}, as in github.com/stepfun-ai/InfiniteHBD-Trace (Shou, Liu, 
 "InfiniteHBD", SIGCOMM 2025; Apache-2.0). A larger cluster gets copies, each shifted in time.
 Every fault on one of the job's nodes interrupts it, also in the middle of a recovery.
 
-Resurge's policy, retry budget, breaker and checkpoint interval are the real ones. The clock is not,
+Resurge's policy, retry policy, breaker and checkpoint interval are the real ones. The clock is not,
 and every cost is an assumption, which a flag can change.
 """
 
@@ -144,7 +144,7 @@ class Resurge:
         )
         rules = self.config.controller
         incident = Survey([node] if node else [], rules.late_fault_window).incident(job)
-        decision = decide(incident, History(self.events), rules, now)
+        decision = decide(incident, History(self.events), rules, self.config.retry, now)
         note(Kind.RESUBMITTED, decision.cause, step=step, successor=self.job + 1)
         self.needed_a_person += not decision.action.brings_back
         return decision.action.brings_back

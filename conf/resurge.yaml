@@ -227,6 +227,20 @@ checkpoint:
   # this cluster. A Checkpointer with every="auto" works out its interval from this.
   gpu_hours_between_failures: 150000
 
+retry:
+  # After a failure of the network or of storage, the wait is a quarter to a half of the time that
+  # the outage has lasted, within these bounds. `resurge run --retry` overrides this section.
+  first_delay: 1s
+  max_delay: 15m
+  # After so long without progress a batch job gives its nodes back, and waits in the queue.
+  wait_in_place: 5m
+  # After so long without progress the run stops. A wait for free nodes does not count.
+  give_up_after: 6h
+  # New starts for one cause without a newer checkpoint, after crashes, hangs and nodes' faults.
+  max_without_progress: 3
+  # Where Resurge sees no checkpoints, an attempt that ran this long counts as progress.
+  long_attempt: 20m
+
 report:
   # The three objectives: MFU, runs that end without a person's help, and P95 of the time to recover.
   # The alert rules repeat the alert values, so change them there too.

@@ -139,9 +139,3 @@ def weigh(text: str) -> tuple[Clue, str] | None:
 def diagnose(error: str) -> Clue:
     """For the text of one exception, whatever its type is called."""
     return found[0] if (found := weigh(error)) else Clue(Cause.USER_ERROR, Weight.ERROR)
-
-
-def is_scripts_own(error: BaseException) -> bool:
-    """Whether it could stem from the state, and not from the cluster or a person."""
-    cause = diagnose(f"{type(error).__name__}: {error}").cause
-    return isinstance(error, Exception) and cause in (Cause.USER_ERROR, Cause.NUMERICS)

@@ -9,11 +9,18 @@ from typing import NamedTuple
 from slurm_hooks.slurm.hostlist import ranges
 
 STOPPED = "stopped by a signal"
+TRACED = "stopped by a debugger"
 NO_ANSWER = "gave no stack"
 _TIMES_THE_LONGEST_STEP = 5
 # A stretch that the script has not marked looks like a hang each time, so patience grows.
 _TIMES_AFTER_A_HANG = 4
 _IN_A_COLLECTIVE = re.compile(r"torch/(distributed|autograd|nn/parallel)/|ckpt/training/")
+
+# Where pdb and its kin, debugpy, PyCharm, and an embedded Python or IPython wait for a person
+_AT_A_PROMPT = re.compile(
+    rf"interaction \(\S*db\.py|do_wait_suspend \(|wait_for_client \(|interact \(\S*code\.py"
+    rf"|mainloop \(IPython/|{TRACED}"
+)
 
 
 class Stage(IntEnum):
@@ -48,6 +55,10 @@ def group_stacks(nodes: Iterable[Mapping[str, list[int]]]) -> list[Group]:
         return not group.stack.startswith(STOPPED), waits, len(group.ranks), group.ranks[0]
 
     return sorted((Group(stack, sorted(holders)) for stack, holders in ranks.items()), key=oddness)
+
+
+def is_in_debugger(stack: str) -> bool:
+    return bool(_AT_A_PROMPT.search(stack))
 
 
 def name_ranks(ranks: list[int]) -> str:

@@ -5,20 +5,32 @@ from pathlib import Path
 
 from ckpt.launcher.clerk import announce
 from ckpt.launcher.figures import gpus
-from ckpt.launcher.ladder import final_verdict
 from ckpt.launcher.messages import Check, Exit, Halt, Proceed, Seat, Share, Start
 from ckpt.launcher.office import Office
 from ckpt.launcher.rescue import rescue
 from ckpt.launcher.round import Round
 from ckpt.launcher.seating import whole_nodes
-from ckpt.launcher.verdict import Ended, Scope, Verdict, interrupted, signalled
-from ckpt.runs.budget import stalled_comebacks
+from ckpt.launcher.verdict import (
+    Ended,
+    Scope,
+    Verdict,
+    blame_cuda_startup,
+    interrupted,
+    signalled,
+    unusable,
+)
+from ckpt.runs import retry
 from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.durations import format_duration
 from slurm_hooks.core.events import Figures, Kind, one_line
 from slurm_hooks.core.log import log
 
 # A failing GPU kills its worker a moment before the agent has drained the node.
 _NOTICE_SECONDS = 1
+# The driver can take this long to free the memory of a process that has gone.
+_RELEASE_SECONDS = 50
+# Workers that ran for so long had got past the start of CUDA.
+_START_UP_SECONDS = 300
 
 
 class Chair:
@@ -27,11 +39,12 @@ class Chair:
         self._address_file = address_file
         self._variables = office.clerk.variables(office.options.rendezvous.id)
         self._restarts = self._failures = 0
-        self._must_resume = False
+        self._must_resume = self._has_had_oom_kill = False
         self._offers: dict[int, list[Share]] = {}
 
     def preside(self) -> None:
         try:
+            self._office.hang_watch.start(len(self._clerk.past().stalled(Cause.HANG)))
             current = self._take_over() or self._open()
             while True:
                 current = self._follow(current)
@@ -42,19 +55,28 @@ class Chair:
             log.error("not starting: %s", verdict.reason)
             self._adjourn(verdict.exit_code)
         else:
-            self._adjourn(self._clerk.conclude(verdict, show_traceback=is_buried))
+            is_upset = (
+                self._has_had_oom_kill or self._roster.has_lost_any or self._office.revival.has_run
+            )
+            self._adjourn(
+                self._clerk.conclude(verdict, show_traceback=is_buried, may_upset_srun=is_upset)
+            )
 
     def _take_over(self) -> Round | None:
         """The round that a lost chair has left, unless all of its launchers are gone too."""
         since: set[type] = set()
         living = self._roster.living
         for order in self._roster.earlier_orders():
+            if isinstance(order, Proceed | Start):
+                self._must_resume |= order.must_resume
             if isinstance(order, Start):
                 if not any(seat.launcher in living for seat in order.seats):
+                    self._must_resume = False
                     return None
                 self._variables, self._restarts = order.variables, order.restarts
+                self._failures = order.failures
                 if Proceed not in since:
-                    self._roster.command(Proceed())
+                    self._roster.command(Proceed(must_resume=self._must_resume))
                 return Round(self._office, order.seats, is_halted=Halt in since)
             since.add(type(order))
         return None
@@ -65,7 +87,7 @@ class Chair:
             self._withdraw_address()
         if objection := self._clerk.objection_to_starting():
             raise Ended(Verdict(Kind.STOPPED, None, objection, 1))
-        self._clerk.note_start(f"started {self._describe(seats)}", self._size(seats))
+        self._clerk.note_start(self._describe(seats), self._size(seats))
         self._start(seats)
         self._roster.command(Proceed())
         return Round(self._office, seats)
@@ -100,39 +122,101 @@ class Chair:
         current.watch()
         self._offers = {i: reply.shares for i, reply in roster.command(Halt()).items()}
         saved_step = max((worker.saved_step for worker in current.workers), default=-1)
-        self._clerk.note_progress(saved_step)
+        self._clerk.note_progress(saved_step, has_trained=office.hang_watch.has_seen_a_step)
         self._must_resume |= saved_step >= 0
-        verdict = current.verdict()
-        if verdict.culprit and verdict.cause in (Cause.GPU_FAULT, Cause.STRAGGLER):
-            office.suspects.add(verdict.culprit.unit)
-        if self._final(verdict, current):
+        if current.request_to_end():  # before slurmctld is asked why, which can take the grace time
+            self._rescue()
+        verdict = self._judge(current)
+        if verdict.kind is Kind.FINISHED:
+            self._rescue()
+            raise Ended(verdict)
+        decision = self._decide(verdict, current)
+        self._has_had_oom_kill |= verdict.cause is Cause.HOST_OOM
+        if decision != retry.Decision(retry.Action.RESTART) or verdict.cause is Cause.HOST_OOM:
             # Only now is it worth waiting: for the snapshot, which is progress, and for a drain.
             self._rescue()
-            verdict = self._reconsider(verdict, current)
-            if final := self._final(verdict, current):
-                raise Ended(final)
-        return self._restart(verdict, current)
+            self._await_drain(verdict)
+            verdict = self._judge(current)
+            decision = self._decide(verdict, current)
+        if decision.action is retry.Action.RESTART and (
+            news := self._wait(current, verdict, decision.delay)
+        ):
+            self._rescue()
+            verdict, decision = news, self._decide(news, current)._replace(delay=0)
+        if decision.action is retry.Action.RESTART:
+            return self._restart(verdict, current, decision.delay)
+        # For an interruption the clerk asks the policy again, as it does wherever one ends.
+        raise Ended(verdict.ending_by(decision) if verdict.kind is Kind.FAILED else verdict)
 
-    def _final(self, verdict: Verdict, current: Round) -> Verdict | None:
-        allowed = self._office.options.max_restarts
-        return final_verdict(
+    def _judge(self, current: Round) -> Verdict:
+        verdict = current.verdict()
+        if not (verdict.clue and verdict.clue.is_cuda_startup and verdict.culprit):
+            return verdict
+        past = self._clerk.past()
+        failures = (earlier.failure for earlier in past.retries)
+        has_run = any(f.cause is Cause.GPU_FAULT or f.ran > _START_UP_SECONDS for f in failures)
+        return blame_cuda_startup(
             verdict,
-            self._clerk.history(),
-            has_nodes=bool(self._office.seat(current.seats)),
-            restarts_left=None if allowed is None else allowed - self._failures,
-            can_come_back=self._clerk.can_come_back,
+            has_worked=past.sees_checkpoints or has_run,
+            may_have_gpus=bool(verdict.culprit.gpus or not self._clerk.run.job),
         )
 
-    def _reconsider(self, verdict: Verdict, current: Round) -> Verdict:
+    def _decide(self, verdict: Verdict, current: Round) -> retry.Decision:
+        office, culprit, allowed = self._office, verdict.culprit, self._office.options.max_restarts
+        if culprit and verdict.cause in (Cause.GPU_FAULT, Cause.NODE_FAILURE, Cause.STRAGGLER):
+            office.suspects.add(culprit.unit)
+            if verdict.is_node_unusable:
+                office.unusable.add(culprit.unit)
+        past, seats = self._clerk.past(), office.seat(current.seats)
+        is_counted = allowed is not None and verdict.scope is Scope.WORKERS
+        means = retry.Means(
+            can_restart=bool(seats) and verdict.scope is not Scope.JOB,
+            can_resubmit=self._clerk.can_come_back,
+            can_replace_node=bool(culprit and all(seat.unit != culprit.unit for seat in seats)),
+            restarts_left=max((allowed or 0) - self._failures, 0) if is_counted else None,
+        )
+        return retry.decide(past, verdict.failure, means, self._clerk.limits)
+
+    def _await_drain(self, verdict: Verdict) -> None:
         if not (culprit := verdict.culprit):
-            return verdict
+            return
         reply = self._roster.command(Check(culprit.id)).get(culprit.id)
         deadline = self._roster.clock() + _NOTICE_SECONDS * bool(reply and reply.has_agent)
         while self._roster.clock() < deadline and not self._roster.known[culprit.id].drained:
             self._roster.pause()
-        return current.verdict()
 
-    def _restart(self, verdict: Verdict, current: Round) -> Round:
+    def _wait(self, current: Round, verdict: Verdict, delay: float) -> Verdict | None:
+        """Sit out the backoff, and wait for the old workers' GPU memory to be freed.
+
+        Return the new verdict, if something stands in the way of the restart.
+        """
+        roster, began = self._roster, self._roster.clock()
+        if delay:
+            waiting = f"waiting {format_duration(delay)} before restart {self._restarts + 1}"
+            announce(waiting, verdict)
+            self._clerk.note(
+                Kind.WAITING, f"{waiting}: {verdict.reason}", verdict.cause, delay=delay
+            )
+        has_announced = False
+        while True:
+            seats = self._office.seat(current.seats)
+            if current.request_to_end() or not seats:
+                return current.verdict()._replace(ran=0)
+            waited, launchers = roster.clock() - began, (roster.known[s.launcher] for s in seats)
+            blocked = next((status for status in launchers if status.leftovers), None)
+            if not (blocked and (held := blocked.leftovers)):
+                if waited >= delay:
+                    return None
+            elif waited >= max(delay, _RELEASE_SECONDS):
+                reason = f"on {blocked.node}, {held.reason} after {waited:.0f} s; {verdict.reason}"
+                return unusable(blocked, held.cause, reason, verdict)
+            elif waited >= max(delay, 1) and not has_announced:
+                log.info("waiting to restart, since on %s %s", blocked.node, held.reason)
+                has_announced = True
+            current.mind_time_limit()
+            roster.pause()
+
+    def _restart(self, verdict: Verdict, current: Round, delay: float) -> Round:
         seats = self._office.seat(current.seats)
         self._restarts += 1
         self._failures += verdict.scope is Scope.WORKERS
@@ -141,19 +225,16 @@ class Chair:
         # The snapshot is written while the new workers start. Their Checkpointer waits for it.
         self._start(seats)
         self._rescue()
-        step = self._clerk.history().saved_step or 0
+        this = retry.Retry(verdict.failure, self._clerk.history().saved_step or 0, delay)
         if verdict.culprit:
             self._roster.post(Check(verdict.culprit.id))
-        self._clerk.note(  # before their first step can be
-            Kind.RESTARTED,
-            f"restarted {where}: {verdict.reason}",
-            verdict.cause,
-            step=step,
-            exception=verdict.exception,
-            **self._size(seats) | (verdict.figures or {}),
+        figures = this.figures | self._size(seats) | (verdict.figures or {})
+        self._clerk.note(
+            Kind.RESTARTED, f"restarted {where}: {verdict.reason}", verdict.cause, **figures
         )
+        past = self._clerk.past()  # which has that event written before their first step can be
         self._roster.command(Proceed(must_resume=self._must_resume))
-        self._office.hang_watch.start(stalled_comebacks(self._clerk.history(), Cause.HANG))
+        self._office.hang_watch.start(len(past.stalled(Cause.HANG)))
         return Round(self._office, seats)
 
     def _start(self, seats: list[Seat]) -> None:
@@ -167,6 +248,8 @@ class Chair:
             venue=roster.known[seats[0].launcher].venue,
             deputy=next(others, None),
             variables=self._variables,
+            failures=self._failures,
+            must_resume=self._must_resume,
         )
         roster.post(order)
 

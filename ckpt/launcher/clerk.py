@@ -1,47 +1,68 @@
 """What one launcher does for all: it keeps the run's record, and deals with Slurm."""
 
-import functools
 import os
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
 
 from ckpt.launcher import deadline
 from ckpt.launcher.messages import Status
+from ckpt.launcher.recorder import Recorder
 from ckpt.launcher.verdict import Verdict
-from ckpt.runs import identity
-from ckpt.runs.budget import budget_objection
+from ckpt.runs import identity, retry
 from ckpt.runs.container import record_outside
-from ckpt.runs.current import CurrentRun
-from ckpt.runs.history import History
+from ckpt.runs.current import CurrentRun, retry_limits
+from ckpt.runs.history import COMEBACKS, History
 from ckpt.runs.record import RunRecord
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Attempt, Event, Figures, Kind, one_line
+from slurm_hooks.core.events import Attempt, Figures, Kind, one_line
 from slurm_hooks.core.log import log
 from slurm_hooks.slurm.client import Slurm, SlurmError
 
-# Sees to it that an attempt comes back, alone or through the controller, and says what it did.
-BringBack = Callable[[Slurm, RunRecord, Attempt, Cause, bool], str]
-
 _SECONDS_BETWEEN_QUERIES = 300
 _SLURMS_KILL_WAIT = 30
+# For how long a slow slurmctld may hold up the watch over running workers
+_PATIENCE_SECONDS = 1
+
+
+class Resubmitter(NamedTuple):
+    """What the launcher needs of `requeue`, which it may not import."""
+
+    # Sees to it that an attempt comes back, alone or through the controller, and says what it did.
+    bring_back: Callable[[Slurm, RunRecord, Attempt, Cause, bool], str]
+    # Says whether the job's `afterok` dependants are to start whatever its exit code.
+    ignore_exit_code: Callable[[Slurm, RunRecord, Attempt, bool], None]
 
 
 class Clerk:
-    def __init__(self, config: Config, bring_back: BringBack) -> None:
+    def __init__(self, config: Config, resubmitter: Resubmitter) -> None:
         self.run = run = CurrentRun(config, create=True)
+        self.limits = retry_limits(config)
+        self._config, self._resubmitter, self._recorder = config, resubmitter, Recorder(run)
         self._is_batch = bool(run.job and run.job.batch)
+        self._is_recorded = bool(run.record and os.access(run.record.submission_file, os.F_OK))
         # In a container nobody else may see the record, nor count the comebacks that it holds.
-        is_seen = not run.is_cut_off or record_outside()
-        self.can_come_back = bool(run.record and self._is_batch and is_seen)
-        self._config, self._bring_back = config, bring_back
-        self._events: list[Event] = []  # what there is to go by without a record
-        self._job, self._asked_at = run.job, time.monotonic()
+        self._is_seen = bool(run.record and (not run.is_cut_off or record_outside()))
+        # What Slurm last said, which a thread keeps up to date
+        self._job, self._kill_wait, self._asked_at = run.job, _SLURMS_KILL_WAIT, time.monotonic()
+        self._asker = ThreadPoolExecutor(1, "resurge-slurm")
+        self._question: Future[None] | None = None
 
-    def variables(self, rendezvous_id: str) -> dict[str, str]:
+    @property
+    def can_come_back(self) -> bool:
+        """Not while the record is out of reach, since a successor is made through it."""
+        job = self.run.job
+        may = job and job.batch and not job.heterogeneous and (job.requeueable or self._is_recorded)
+        return bool(may and self._is_seen and self._recorder.is_up_to_date)
+
+    def variables(self, rendezvous_id: str) -> dict[str, bytes]:
         """For the workers. If the user's own run id will not do, the Checkpointer says so."""
         record, launch = self.run.record, os.urandom(4).hex()
         variables = {
@@ -52,34 +73,46 @@ class Clerk:
             if record:
                 variables[identity.VARIABLE] = identity.run_id(record).text
                 variables["TORCH_FR_DUMP_TEMP_FILE"] = str(record.folder / "flight_recorder_rank_")
-        return variables
+        return {name: os.fsencode(value) for name, value in variables.items()}
 
     def history(self) -> History:
-        return self.run.history() if self.run.record else History(self._events)
+        return self._recorder.history()
+
+    def past(self) -> retry.Past:
+        return retry.Past.of(self.history(), self.limits)
 
     def note(
         self, kind: Kind, reason: str, cause: Cause | None = None, **figures: int | float | str
     ) -> None:
-        self.run.note(kind, reason, cause, **figures)
-        if not self.run.record:
-            self._events.append(Event(kind=kind, reason=reason, cause=cause, figures=figures))
+        """It returns before the event is written, unless `flush` follows."""
+        self._recorder.note(kind, reason, cause, figures)
 
-    def note_start(self, reason: str, figures: Figures) -> None:
+    def flush(self) -> None:
+        self._recorder.flush()
+
+    def note_start(self, where: str, figures: Figures) -> None:
+        """`where` names the ranks and their nodes."""
         if job := self.run.job:
             since = {"since": job.start_time} if job.start_time else {}
             figures = figures | {"name": one_line(job.name)} | since
-        self.note(Kind.STARTED, reason, None, **figures)
+        self.note(Kind.STARTED, f"started {where}", None, **figures)
+        self._mark_attempt(where, self.history())
         if self.run.is_cut_off:
             self._say_what_the_container_lacks()
+        elif self._is_batch:
+            self._ignore_exit_code(False)  # as an earlier stage of the script may have
+            self._asker.submit(self._warn_if_log_is_emptied)
 
-    def note_progress(self, saved_step: int) -> None:
+    def note_progress(self, saved_step: int, *, has_trained: bool) -> None:
         """Where there is a record, the workers have told it themselves."""
+        if has_trained and not self.run.record:
+            self.note(Kind.TRAINING, "finished a step")
         if saved_step >= 0 and not self.run.record:
             self.note(Kind.SAVED, "saved", step=saved_step)
 
     def objection_to_starting(self) -> str | None:
         """Slurm can revive a job that was cancelled, or that has a successor already."""
-        history, attempt = self.run.history(), self.run.attempt
+        history, attempt = self.history(), self.run.attempt
         if attempt is None:
             return None
         if successor := history.successors.get(attempt.job):
@@ -105,41 +138,63 @@ class Clerk:
     def seconds_until_time_limit(self, longest_step: float) -> float | None:
         """None until it is time to save. An admin can move the limit, so Slurm is asked again."""
         is_due = time.time() > deadline.time_to_save(self._job, longest_step)
-        if time.monotonic() - self._asked_at > (1 if is_due else _SECONDS_BETWEEN_QUERIES):
-            self._ask()
-            if self._job and time.time() > deadline.time_to_save(self._job, longest_step):
-                return self._job.end_time - time.time()
+        if self._ask(1 if is_due else _SECONDS_BETWEEN_QUERIES, _PATIENCE_SECONDS):
+            job = self._job
+            if job and time.time() > deadline.time_to_save(job, longest_step):
+                return job.end_time - time.time()
         return None
 
-    def seconds_to_leave(self, given: float | None) -> float:
-        self._ask()
-        kill_wait = self._kill_wait if self._job else 0
-        return deadline.seconds_to_leave(self._job, kill_wait, time.time(), given)
+    def ask_about_signal(self) -> None:
+        """Have the job's state and KillWait looked up. `has_answer` tells when they are."""
+        if self.run.attempt:
+            self._asker.submit(self._look_up_job)
+            self._question = self._asker.submit(self._look_up_kill_wait)
+
+    @property
+    def has_answer(self) -> bool:
+        return not self._question or self._question.done()
+
+    def seconds_to_leave(self, given: float | None, age: float, *, may_be_killed: bool) -> float:
+        """From a signal that came `age` seconds ago."""
+        job = self._job
+        if job and may_be_killed and not self.has_answer:
+            job = msgspec.structs.replace(job, state="COMPLETING")
+        return deadline.seconds_to_leave(job, self._kill_wait, time.time() - age, given)
 
     def explain(self, asked: Verdict | None) -> Verdict | None:
         if not (asked and asked.cause is Cause.SIGNAL and self.run.attempt):
             return asked
-        self._ask()
+        self._ask(0, None)
         job, attempt = self._job, self.run.attempt
         return deadline.explain_signal(asked, attempt, job, time.time()) if job else asked
 
-    def conclude(self, verdict: Verdict, *, show_traceback: bool = False) -> int:
-        """Apply the budget, record the verdict and, with no controller, bring the job back."""
-        cause = verdict.cause or Cause.UNKNOWN
-        if verdict.kind is Kind.INTERRUPTED and (
-            objection := budget_objection(self.history(), cause)
-        ):
-            reason = f"{objection}: {verdict.reason}"
-            verdict = verdict._replace(kind=Kind.FAILED, reason=reason, exit_code=1)
-        culprit = verdict.culprit if cause in (Cause.GPU_FAULT, Cause.NODE_FAILURE) else None
-        figures = (verdict.figures or {}) | ({"suspect": culprit.node} if culprit else {})
+    def conclude(
+        self, verdict: Verdict, *, show_traceback: bool = False, may_upset_srun: bool = False
+    ) -> int:
+        """Record the attempt's verdict and, with no controller, bring the job back.
+
+        `may_upset_srun` says that srun will report a failure which the run has got over.
+        """
+        cause, figures = verdict.cause or Cause.UNKNOWN, dict(verdict.figures or {})
+        if verdict.kind is Kind.INTERRUPTED:
+            past, means = self.past(), retry.Means(can_resubmit=self.can_come_back)
+            decision = retry.decide(past, verdict.failure, means, self.limits)
+            verdict = verdict.ending_by(decision)
+            figures |= {"ran": round(verdict.ran, 3), "delay": round(decision.delay, 3)}
+        if verdict.kind is Kind.FINISHED and may_upset_srun:
+            figures |= {"upset_srun": 1}
+        if verdict.culprit and retry.class_of(cause) is retry.FailureClass.NODE:
+            figures |= {"suspect": verdict.culprit.node}
         if os.environ.get("SLURM_TASK_PID") == str(os.getpid()):  # so the step ends with us
             figures |= {"slurm_step": os.environ.get("SLURM_STEP_ID", "")}
         self.note(verdict.kind, verdict.reason, verdict.cause, **figures)
+        self.flush()
         if show_traceback and verdict.kind is Kind.FAILED:
             sys.stderr.write(verdict.traceback)
         if verdict.kind is not Kind.FINISHED:
             announce(verdict.kind.value, verdict)
+        elif may_upset_srun and self._is_batch and not self.run.is_cut_off:
+            self._ignore_exit_code(True)
         if verdict.kind is Kind.INTERRUPTED:
             self.bring_back(cause)
         return verdict.exit_code
@@ -149,7 +204,8 @@ class Clerk:
         if not (run.record and run.attempt):
             return
         try:
-            log.info("%s", self._bring_back(run.slurm, run.record, run.attempt, cause, is_alone))
+            bring_back = self._resubmitter.bring_back
+            log.info("%s", bring_back(run.slurm, run.record, run.attempt, cause, is_alone))
         except (ResurgeError, OSError) as error:
             by_hand = f"`resurge resume {run.attempt.job}`"
             if is_alone and not run.is_cut_off:
@@ -181,17 +237,56 @@ class Clerk:
         if not (notices := node.path(node.run_dir)).exists():
             log.info("to save when a node is drained, mount %s if the nodes have it", notices)
 
-    def _ask(self) -> None:
+    def _mark_attempt(self, where: str, history: History) -> None:
+        """One log may hold many attempts."""
+        if not ((attempt := self.run.attempt) and self._is_batch):
+            return
+        earlier = [other for other in history.attempts if other != attempt]
+        end = (
+            history.last(Kind.INTERRUPTED, Kind.FAILED, *COMEBACKS, attempt=earlier[-1])
+            if earlier
+            else None
+        )
+        after = f", after {end.cause.value}" if end and end.cause else ""
+        log.info("attempt %d (job %s): %s%s", len(earlier) + 1, attempt.job, one_line(where), after)
+
+    def _warn_if_log_is_emptied(self) -> None:
+        mode, job = os.environ.get("SLURM_OPEN_MODE"), self.run.job
+        if mode == "a" or self._is_recorded or not (job and job.requeueable):
+            return
+        with suppress(SlurmError):
+            if mode or not self.run.slurm.settings().number("JobFileAppend"):
+                log.warning("a requeue will empty this log; give sbatch --open-mode=append")
+
+    def _ignore_exit_code(self, ignores: bool) -> None:
+        if (run := self.run).record and run.attempt:
+            try:
+                self._resubmitter.ignore_exit_code(run.slurm, run.record, run.attempt, ignores)
+            except (ResurgeError, OSError) as error:
+                log.warning("cannot update the jobs that depend on this one: %s", error)
+
+    def _ask(self, max_age: float, patience: float | None) -> bool:
+        """Look the job up, unless that was done within `max_age` seconds. Return whether it was."""
+        if not self.run.attempt or time.monotonic() - self._asked_at < max_age:
+            return False
+        if self.has_answer:
+            self._question = self._asker.submit(self._look_up_job)
+        elif patience is not None:
+            return True  # slurmctld is slow, so the last answer must do
+        assert self._question
+        wait([self._question], patience)
+        return True
+
+    def _look_up_job(self) -> None:
         if self.run.attempt:
             self._job = self.run.ask_slurm(self.run.attempt.job) or self._job
         self._asked_at = time.monotonic()
 
-    @functools.cached_property
-    def _kill_wait(self) -> float:
+    def _look_up_kill_wait(self) -> None:
         with suppress(SlurmError):
-            if (seconds := self.run.slurm.settings().number("KillWait")) is not None:
-                return seconds
-        return _SLURMS_KILL_WAIT
+            if not self.run.is_cut_off:
+                seconds = self.run.slurm.settings().number("KillWait")
+                self._kill_wait = self._kill_wait if seconds is None else seconds
 
 
 def announce(what: str, verdict: Verdict) -> None:

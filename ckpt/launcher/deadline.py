@@ -34,7 +34,7 @@ def explain_signal(asked: Verdict, attempt: Attempt, job: Job, now: float) -> Ve
 
 
 def seconds_to_leave(job: Job | None, kill_wait: float, now: float, given: float | None) -> float:
-    """On a preemption, Slurm moves the job's end to the end of the grace time."""
+    """From a signal at `now`. A preemption moves the job's end to the end of the grace time."""
     until_killed, is_announced = math.inf, False
     if job and not job.running:
         until_killed, is_announced = kill_wait, True

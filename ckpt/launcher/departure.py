@@ -1,19 +1,21 @@
 """Why the workers of a round are to save and leave, and how long they get."""
 
 import math
+import signal
 from collections.abc import Callable, Sequence
 
 from ckpt.diagnosis.hangs import name_ranks
+from ckpt.launcher import signals as launcher_signals
 from ckpt.launcher.messages import Leave, Report, Status, WorkerState
 from ckpt.launcher.office import Office
 from ckpt.launcher.verdict import Scope, Verdict, interrupted, signal_request, signalled
-from ckpt.training.leaving import LEAVE_SIGNALS
+from ckpt.training.leaving import LEAVE_SIGNALS, WARNING_SIGNAL
 from ckpt.training.slot import Activity
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import EXIT_INTERRUPTED, Kind
 from slurm_hooks.core.log import log
 
-_USR1, _TERM = LEAVE_SIGNALS
+_TERM = signal.SIGTERM
 
 
 class Departure:
@@ -22,6 +24,8 @@ class Departure:
         self._office, self._roster = office, office.roster
         self._signal_sent = self._passed_on = self._timed_signal = 0
         self._deadline = self._seconds = math.inf
+        self._unanswered_since: float | None = None  # a signal about which Slurm has been asked
+        self._has_warned = False
 
     def reason(self, seated: Sequence[Status]) -> Verdict | None:
         """The weightiest one."""
@@ -55,7 +59,8 @@ class Departure:
         workers = look()
         received = [s.signalled.signal for s in self._roster.living.values() if s.signalled]
         received += [worker.signal for worker in workers]
-        number = _TERM if _TERM in received else _USR1
+        others = (number for number in received if number in LEAVE_SIGNALS)
+        number = _TERM if _TERM in received else self._signal_sent or next(others, WARNING_SIGNAL)
         if not self._signal_sent:
             log.info("%s; asking all ranks to save and leave", asked.reason)
         if number != self._signal_sent:
@@ -63,22 +68,51 @@ class Departure:
             # A script without a Checkpointer is about to get it from us.
             self._passed_on = 0 if number in received else number
             self._roster.post(Leave(number))
-        if not asked.is_optional and number != self._timed_signal:  # TERM after USR1 leaves less
-            self._timed_signal = number
-            seconds = self._office.clerk.seconds_to_leave(self._office.options.shutdown_timeout)
-            if (deadline := self._roster.clock() + seconds) < self._deadline:
-                self._deadline, self._seconds = deadline, seconds
-        if self._roster.clock() <= self._deadline:
+        deadline, seconds = (math.inf, math.inf) if asked.is_optional else self._time(number)
+        if self._roster.clock() <= deadline:
+            self._warn_if_ignored(workers, deadline)
             return False
         late = [worker for worker in workers if worker.exit_code is None]
         phase = next((worker.phase for worker in late if worker.phase), "")
         log.error(
             "%s did not leave within %.0f s%s",
             name_ranks([worker.rank for worker in late]),
-            self._seconds,
+            seconds,
             phase and f"; end the phase {phase!r} once checkpointer.is_asked_to_leave",
         )
         return True
+
+    def _time(self, number: int) -> tuple[float, float]:
+        """Return the deadline, and the seconds that it gives from the signal on."""
+        clerk, now = self._office.clerk, self._roster.clock()
+        if number != self._timed_signal:  # TERM after USR1 leaves less
+            self._timed_signal = number
+            self._unanswered_since = now - launcher_signals.seconds_since(number)
+            clerk.ask_about_signal()
+        if (since := self._unanswered_since) is None:
+            return self._deadline, self._seconds
+        is_known, given = clerk.has_answer, self._office.options.shutdown_timeout
+        # Until Slurm has answered, a TERM may be the start of KillWait.
+        seconds = clerk.seconds_to_leave(given, now - since, may_be_killed=number == _TERM)
+        earliest = min((self._deadline, self._seconds), (since + seconds, seconds))
+        if is_known:
+            self._unanswered_since, (self._deadline, self._seconds) = None, earliest
+        return earliest
+
+    def _warn_if_ignored(self, workers: Sequence[WorkerState], deadline: float) -> None:
+        """The signal has reached the launcher's own handler, so the script has none."""
+        deaf = [
+            w for w in workers if w.signal and w.activity is Activity.UNKNOWN and not w.exit_code
+        ]
+        if deaf and not self._has_warned and deadline < math.inf:
+            self._has_warned = True
+            log.warning(
+                "the script has no Checkpointer yet and no handler for %s, so it will not save, "
+                "and %s will be killed within %.0f s; handle that signal: save, and exit with 75",
+                signal.Signals(deaf[0].signal).name,
+                name_ranks([worker.rank for worker in deaf]),
+                deadline - self._roster.clock(),
+            )
 
     def _has_nothing_to_wait_for(self, asked: Verdict, workers: Sequence[WorkerState]) -> bool:
         unknown = [worker for worker in workers if worker.activity is Activity.UNKNOWN]

@@ -1,11 +1,15 @@
 """What a worker finds in its environment: torchrun's variables, and defaults for NCCL. Pure."""
 
 from collections.abc import Mapping
+from typing import TypeVar
 
 from ckpt.launcher.messages import Seat, Start
 from ckpt.launcher.options import Options
-from ckpt.runs.budget import MAX_STALLED_COMEBACKS
+from slurm_hooks.core.config import RetryConfig
 
+T = TypeVar("T")
+
+_USUAL_RESTARTS = RetryConfig().max_without_progress
 # A collective that times out then ends its process, and leaves a record of the last 2,000.
 _NCCL_DEFAULTS = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
@@ -25,7 +29,7 @@ _OTHER_NAMES = {
 }
 
 
-def unless_given(defaults: Mapping[str, str], given: Mapping[str, str]) -> dict[str, str]:
+def unless_given(defaults: Mapping[str, T], given: Mapping[str, str]) -> dict[str, T]:
     return {
         name: value
         for name, value in defaults.items()
@@ -60,8 +64,15 @@ def torchrun_variables(
         "MASTER_ADDR": start.venue.host,
         "MASTER_PORT": start.venue.port,
         "TORCHELASTIC_RESTART_COUNT": start.restarts,
-        "TORCHELASTIC_MAX_RESTARTS": MAX_STALLED_COMEBACKS if restarts is None else restarts,
+        "TORCHELASTIC_MAX_RESTARTS": _USUAL_RESTARTS if restarts is None else restarts,
         # A launcher serves the store on that port, so nobody can take it before rank 0 starts.
         "TORCHELASTIC_USE_AGENT_STORE": True,
     }
     return {name: str(value) for name, value in variables.items()}
+
+
+def with_virtual_local_rank(variables: Mapping[str, str], visible: str | None) -> dict[str, str]:
+    """For --virtual-local-rank: the worker sees its own GPU alone, as device 0."""
+    local_rank = int(variables["LOCAL_RANK"])
+    gpus = [str(local_rank)] if visible is None else visible.split(",")[local_rank:][:1]
+    return {**variables, "LOCAL_RANK": "0", "CUDA_VISIBLE_DEVICES": "".join(gpus).strip()}

@@ -3,11 +3,13 @@
 import importlib.util
 import logging
 import os
+import resource
 import sys
 from typing import NoReturn
 
+from ckpt.diagnosis.exceptions import classify
 from ckpt.launcher import environment, signals, warm
-from ckpt.launcher.clerk import BringBack, announce
+from ckpt.launcher.clerk import Resubmitter, announce
 from ckpt.launcher.nursery import NurseryLost
 from ckpt.launcher.options import Options
 from ckpt.launcher.place import count_workers, find_place, guess_store, sees_only_its_own_gpus
@@ -15,31 +17,33 @@ from ckpt.launcher.verdict import Ended, interrupted
 from ckpt.launcher.workers import Workers
 from ckpt.runs.container import has_commands, record_outside
 from ckpt.runs.current import config_or_defaults
+from ckpt.runs.retry import FailureClass, class_of
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import EXIT_INTERRUPTED
 from slurm_hooks.core.log import log
 from slurm_hooks.core.processes import allow_all_descriptors
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import current_attempt
 
-_WORKERS_WITHIN_USUAL_LIMITS = 64  # each takes five descriptors
+_DESCRIPTORS, _DESCRIPTORS_PER_WORKER = 64, 16
 
 
-def launch(options: Options, bring_back: BringBack) -> NoReturn:
+def launch(options: Options, resubmitter: Resubmitter) -> NoReturn:
     """Exit with 0, 75 or a code of failure."""
     signals.listen()
+    _open_closed_streams()
     if not importlib.util.find_spec("torch"):
         raise ResurgeError("`resurge run` needs PyTorch; install Resurge with its [torch] extra")
     place = find_place(options)
     if current_attempt() and "SLURM_STEP_NUM_TASKS" not in os.environ:
         log.warning("started without srun, so Slurm's --signal will not reach this process")
     count = count_workers(options.nproc_per_node, place.siblings)
+    _require_descriptors(_DESCRIPTORS + count * _DESCRIPTORS_PER_WORKER)
     os.environ.update(environment.defaults_for_all(os.environ, count, place.siblings))
     is_warm = options.warm_start and options.kind != "program"
     if is_warm and not (is_warm := warm.preload()):
         log.warning("importing torch has started the GPU's driver, so workers start cold")
-    if count > _WORKERS_WITHIN_USUAL_LIMITS:
-        allow_all_descriptors()
     has_own_gpus = sees_only_its_own_gpus(count, place.siblings)
     workers = Workers(options, count, is_warm=is_warm, has_own_gpus=has_own_gpus)
 
@@ -54,7 +58,7 @@ def launch(options: Options, bring_back: BringBack) -> NoReturn:
         is_in_container = record_outside() or not has_commands(Slurm(config.slurm))
         guess = guess_store(place) if is_in_container else None
         meeting = meet(options.rendezvous, place, config.node.address, guess)
-        exit_code = Member(Launch(options, place, config, bring_back), meeting, workers).run()
+        exit_code = Member(Launch(options, place, config, resubmitter), meeting, workers).run()
     except (Ended, NurseryLost) as end:
         lost = interrupted(Cause.UNKNOWN, "the workers' parent process was killed")
         verdict = end.verdict if isinstance(end, Ended) else lost
@@ -62,10 +66,32 @@ def launch(options: Options, bring_back: BringBack) -> NoReturn:
         exit_code = verdict.exit_code
     except (ResurgeError, OSError) as error:
         log.error("error: %s", error)
-        exit_code = 1
+        is_transient = class_of(classify(error).cause) is FailureClass.TRANSIENT
+        exit_code = EXIT_INTERRUPTED if is_transient and place.step else 1
     finally:
         workers.close()
     os._exit(exit_code)  # a thread may be stuck in a call to a store that is gone
+
+
+def _open_closed_streams() -> None:
+    """Or the next files that we open would take their numbers, and get the workers' output."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), number)
+            os.set_inheritable(number, True)
+            setattr(sys, name, os.fdopen(number, "w" if number else "r", closefd=False))
+    _log_to_stderr()
+
+
+def _require_descriptors(needed: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard < needed:
+        raise ResurgeError(
+            f"the launcher needs {needed} open files, but the hard limit is {hard}; "
+            "raise it with `ulimit -n`, or start fewer workers"
+        )
+    if soft < needed:  # otherwise the workers keep the limit that they were meant to have
+        allow_all_descriptors()
 
 
 def _prepare_to_serve() -> None:
@@ -74,6 +100,10 @@ def _prepare_to_serve() -> None:
     # torch's C++ prints a page of frames for each connection that breaks. We say it in a line.
     sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    _log_to_stderr()
+
+
+def _log_to_stderr() -> None:
     for handler in log.handlers:
         if isinstance(handler, logging.StreamHandler):
             handler.setStream(sys.stderr)

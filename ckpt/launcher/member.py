@@ -14,7 +14,7 @@ import msgspec
 from ckpt.launcher import signals
 from ckpt.launcher.board import serve
 from ckpt.launcher.chair import Chair
-from ckpt.launcher.clerk import BringBack, Clerk
+from ckpt.launcher.clerk import Clerk, Resubmitter
 from ckpt.launcher.clock import Clock, Stillness
 from ckpt.launcher.figures import ending
 from ckpt.launcher.link import Link
@@ -61,7 +61,7 @@ class Launch:
     options: Options
     place: Place
     config: Config
-    bring_back: BringBack
+    resubmitter: Resubmitter
 
 
 class Member:
@@ -130,12 +130,12 @@ class Member:
                 return self._memory.write(order)
             case Proceed():
                 self._is_needed = self._workers.are_running
-                self._memory.settle(keep=self._is_needed)
+                self._memory.settle(keep=self._is_needed and not self._workers.is_short_of_memory)
                 self._workers.release(must_resume=order.must_resume)
             case Leave():
                 self._workers.ask_to_leave(order.signal)
             case Dump():
-                return Reply(stacks=self._workers.stacks())
+                return Reply(stacks=self._workers.stacks(), collectives=self._workers.collectives())
             case Halt():
                 self._workers.halt()
                 self._workers_store = None
@@ -158,7 +158,7 @@ class Member:
 
     def _preside(self, number: int) -> None:
         launch, meeting = self._launch, self._meeting
-        options, clerk = launch.options, Clerk(launch.config, launch.bring_back)
+        options, clerk = launch.options, Clerk(launch.config, launch.resubmitter)
         while not self._link.reported:
             self._link.has_reported.wait()
         board, nudge = meeting.connect(), self._link.has_reported
@@ -181,6 +181,7 @@ class Member:
             workers=self._workers.look(self._clock()),
             signalled=signals.latest(),
             drained=notice and Request(notice.cause or Cause.UNKNOWN, notice.reason),
+            leftovers=self._workers.leftovers(),
             **changes,
         )
         workers = [(w.exit_code, w.failure, w.signal) for w in status.workers]
@@ -229,7 +230,7 @@ class Member:
             raise Ended(interrupted(Cause.RENDEZVOUS, f"cannot join {store}: {problem}"))
         if self._start.deputy == self._status.id:
             noticed = time.time()
-            clerk = Clerk(self._launch.config, self._launch.bring_back)
+            clerk = Clerk(self._launch.config, self._launch.resubmitter)
             if not clerk.has_given_up_on(self._status.id):
                 return clerk.conclude(
                     verdict._replace(figures=ending(self._status.workers, noticed))

@@ -4,6 +4,8 @@ import signal
 
 import msgspec
 
+from ckpt.diagnosis.errors import Clue
+from ckpt.diagnosis.flight_recorder import Call
 from ckpt.launcher.options import Endpoint
 from ckpt.store.buffer import Proof
 from ckpt.store.manifest import Files, Manifest
@@ -18,7 +20,7 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Request(Message, frozen=True):
-    """Why the workers are asked to leave."""
+    """Why the workers are asked to leave, or to do without a node."""
 
     cause: Cause
     reason: str
@@ -31,6 +33,7 @@ class Failure(Message, frozen=True):
     traceback: str = ""
     origin: str = ""
     is_final: bool = False
+    clue: Clue | None = None  # None where the text is all that there is
 
 
 class WorkerState(Message, frozen=True):
@@ -81,6 +84,7 @@ class Reply(Message, frozen=True):
     files: Files = {}
     error: str = ""
     stacks: dict[str, list[int]] = {}
+    collectives: dict[int, list[Call]] = {}  # by rank, from the flight recorder
     has_agent: bool = False
 
 
@@ -99,6 +103,7 @@ class Status(Message, frozen=True, kw_only=True):
     workers: list[WorkerState] = []
     signalled: Request | None = None
     drained: Request | None = None
+    leftovers: Request | None = None  # what its killed workers still hold
     is_gone: bool = False
 
 
@@ -127,12 +132,15 @@ class Start(Order, frozen=True):
     world_size: int
     venue: Endpoint
     deputy: int | None  # who gives the verdict if the chair is lost with the store
-    variables: dict[str, str]
+    variables: dict[str, bytes]  # since msgspec refuses text that is not UTF-8
+    # For a chair that takes over
+    failures: int = 0  # those that --max-restarts counts
+    must_resume: bool = False
 
 
 class Write(Order, frozen=True):
     sealed: Sealed
-    folder: str
+    folder: bytes
 
 
 class Proceed(Order, frozen=True):

@@ -27,7 +27,8 @@ _MAX_MESSAGE = 1 << 17
 
 class Birth(msgspec.Struct):
     index: int
-    variables: dict[str, str]
+    variables: dict[str, bytes]
+    cpus: frozenset[int]  # to bind it to, if any
 
 
 class NurseryLost(Exception):
@@ -50,21 +51,22 @@ class Nursery:
     def start(self, birth: Birth, stdout: int, stderr: int) -> None:
         self._ask(msgspec.json.encode(birth), [stdout, stderr])
 
-    def kill_all(self) -> None:
+    def kill_all(self) -> list[int]:
+        """Return the processes that have not died."""
         try:
-            self._ask(b"null", [])
+            return msgspec.json.decode(self._ask(b"null", []), type=list[int])
         except NurseryLost:
-            kill_descendants(_KILL_SECONDS)
+            return kill_descendants(_KILL_SECONDS)
 
     def check(self) -> None:
         if _readable([self._line.fileno()], 0):
             raise NurseryLost
 
-    def _ask(self, message: bytes, descriptors: list[int]) -> None:
+    def _ask(self, message: bytes, descriptors: list[int]) -> bytes:
         with suppress(OSError):
             socket.send_fds(self._line, [message], descriptors)
-            if self._line.recv(1):
-                return
+            if answer := self._line.recv(_MAX_MESSAGE):
+                return answer
         raise NurseryLost
 
 
@@ -83,7 +85,7 @@ def _serve(line: socket.socket, slots: Sequence[Slot], doorbell: int) -> int:
         _reap(running, doorbell)
         if line.fileno() not in ready:
             continue
-        message, descriptors = b"", list[int]()
+        message, descriptors, survivors = b"", list[int](), list[int]()
         with suppress(ConnectionError):
             message, descriptors, _, _ = socket.recv_fds(line, _MAX_MESSAGE, 2)
         if birth := msgspec.json.decode(message or b"null", type=Birth | None):
@@ -96,14 +98,14 @@ def _serve(line: socket.socket, slots: Sequence[Slot], doorbell: int) -> int:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             running[pid], slots[birth.index].pid = slots[birth.index], pid
         else:
-            kill_descendants(_KILL_SECONDS)
+            survivors = kill_descendants(_KILL_SECONDS)
             running.clear()
         if not message:
             os._exit(0)
         for descriptor in descriptors:
             os.close(descriptor)
         with suppress(ConnectionError):
-            line.send(b".")
+            line.send(msgspec.json.encode(survivors))
 
 
 def _readable(descriptors: list[int], milliseconds: int | None) -> list[int]:
@@ -123,6 +125,8 @@ def _reap(running: dict[int, Slot], doorbell: int) -> None:
 
 def _prepare(birth: Birth, streams: list[int], not_needed: list[int]) -> None:
     die_with_parent()
+    if birth.cpus:
+        os.sched_setaffinity(0, birth.cpus)
     signal.set_wakeup_fd(-1)
     for number, handler in {**signals.handlers_before, signal.SIGCHLD: signal.SIG_DFL}.items():
         signal.signal(number, handler)
@@ -130,4 +134,4 @@ def _prepare(birth: Birth, streams: list[int], not_needed: list[int]) -> None:
         os.dup2(descriptor, number)
     for descriptor in (*streams, *not_needed):
         os.close(descriptor)
-    os.environ.update(birth.variables)
+    os.environ.update({name: os.fsdecode(value) for name, value in birth.variables.items()})

@@ -23,8 +23,11 @@ class Office:
     revival: Revival
     serves_store: bool
     suspects: set[str] = field(default_factory=set)  # nodes to do without, if we can
+    unusable: set[str] = field(default_factory=set)  # and those to shrink for, if we may
     moved_ranks: set[int] = field(default_factory=set)
 
     def seat(self, before: Sequence[Seat], *also_suspect: str) -> list[Seat]:
         suspects = self.suspects.union(also_suspect)
-        return seat(self.roster.living.values(), before, self.place.size, suspects)
+        launchers, size = self.roster.living.values(), self.place.size
+        usable = (status for status in launchers if status.unit not in self.unusable)
+        return seat(usable, before, size, suspects) or seat(launchers, before, size, suspects)

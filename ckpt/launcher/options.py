@@ -33,6 +33,7 @@ class Rendezvous:
     # From --rdzv-conf
     join_timeout: float = 600
     last_call_timeout: float = 10
+    read_timeout: float | None = None  # accepted; --peer-timeout says when a store is lost
     is_host: bool | None = None
     protocol: Literal["http", "https"] = "http"
     cacert: str | None = None
@@ -64,6 +65,8 @@ class Options:
     peer_timeout: float = 15
     shutdown_timeout: float | None = None
     peak_tflops: float | None = None
+    numa_binding: str | None = None
+    virtual_local_rank: bool = False
     role: str = "default"
     rendezvous: Rendezvous = Rendezvous()
     logs: Logs = Logs()

@@ -9,7 +9,8 @@ from pathlib import Path
 from ckpt.launcher.options import Logs
 
 _NAMES = {1: "stdout.log", 2: "stderr.log"}
-_TAIL_BYTES = 8192
+_TAIL_BYTES = 1 << 17  # faulthandler's stacks of all threads come after NCCL's last words
+_LONGEST_LINE = 8192
 _DRAIN_SECONDS = 1
 
 
@@ -52,7 +53,7 @@ class Stream:
                 _write(self._file.fileno(), chunk)
             if self._prefix:  # whole lines, so that ranks do not mix
                 *lines, unfinished = (unfinished + chunk).splitlines(keepends=True)
-                if unfinished.endswith((b"\n", b"\r")) or len(unfinished) > _TAIL_BYTES:
+                if unfinished.endswith((b"\n", b"\r")) or len(unfinished) > _LONGEST_LINE:
                     lines, unfinished = [*lines, unfinished], b""
                 chunk = b"".join(self._prefix + line for line in lines)
             self._show(chunk)

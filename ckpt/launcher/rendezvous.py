@@ -17,6 +17,7 @@ from ckpt.launcher.clock import Clock, pauses
 from ckpt.launcher.options import Endpoint, Rendezvous
 from ckpt.launcher.place import Place
 from ckpt.launcher.verdict import Ended, signalled
+from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError, is_lack_of_room
 from slurm_hooks.core.log import log
 
@@ -146,7 +147,7 @@ def _await(
         if request := signals.latest():
             raise Ended(signalled(request))
         if clock() > seconds:
-            raise ResurgeError(f"waited {seconds:g} s for {what}; {remedy}")
+            raise ResurgeError(f"waited {seconds:g} s for {what}; {remedy}", cause=Cause.RENDEZVOUS)
         if clock() > _SECONDS_UNTIL_SAYING_SO and not has_said_so:
             log.info("waiting for %s", what)
             has_said_so = True

@@ -1,5 +1,6 @@
 """Writing out the newest snapshot that all ranks completed, once the workers are dead."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from ckpt.store import directory, files, lease
 from ckpt.store.buffer import Buffer, Snapshot, all_alike
 from ckpt.store.failures import Failures
 from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import one_line
 from slurm_hooks.core.log import log
 
 
@@ -45,16 +47,17 @@ class Memory:
         ]
 
     def write(self, order: Write) -> Reply:
+        folder = Path(os.fsdecode(order.folder))
         written = (
             file
             for snapshot, buffer in self._held
             if _name(snapshot) == order.sealed
-            for file in files.write_files(Path(order.folder), snapshot, files.Source(buffer.view()))
+            for file in files.write_files(folder, snapshot, files.Source(buffer.view()))
         )
         try:
             return Reply(files=files.checksums(written))
         except OSError as error:
-            return Reply(error=str(error))
+            return Reply(error=one_line(str(error)))
 
     def settle(self, *, keep: bool) -> None:
         """What is kept, the next workers restore from, but it is not offered again."""
@@ -87,7 +90,7 @@ def _commit(
     if any((checkpoint.step or 0) >= sealed.step for checkpoint in directory.steps(writer.path)):
         return None
     folder = writer.begin(manifest.label)
-    replies = roster.command(Write(sealed, str(folder)))
+    replies = roster.command(Write(sealed, os.fsencode(folder)))
     for launcher, _ in holders:
         lost = f"lost contact with {roster.known[launcher].node}"
         if problem := replies[launcher].error if launcher in replies else lost:
@@ -96,7 +99,7 @@ def _commit(
     sums = {name: blocks for reply in replies.values() for name, blocks in reply.files.items()}
     writer.commit(folder, msgspec.structs.replace(manifest, files=sums))
     Failures(writer.path).forget_before(sealed.step)
-    return sealed.step, writer.place
+    return sealed.step, str(writer.path)
 
 
 def _is_rank_0s(snapshot: Snapshot) -> bool:

@@ -13,7 +13,6 @@ from ckpt.launcher.place import Place
 from ckpt.launcher.roster import Roster
 from ckpt.runs.current import CurrentRun
 from slurm_hooks.core.log import log
-from slurm_hooks.core.processes import die_with_parent
 from slurm_hooks.slurm.client import SlurmError
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 5, 600
@@ -34,6 +33,11 @@ class Revival:
         """`place` is that of a latecomer."""
         self._place, self._roster, self._run = place, roster, run
         self._invitations: dict[str, _Invitation] = {}
+
+    @property
+    def has_run(self) -> bool:
+        """Whether any launcher has had to be replaced."""
+        return bool(self._invitations)
 
     def look(self, now: float) -> None:
         roster = self._roster
@@ -70,5 +74,4 @@ class Revival:
             env=slurm.environment(environment),
             stdin=subprocess.DEVNULL,
             stderr=sys.stderr,
-            preexec_fn=die_with_parent,
         )

@@ -4,7 +4,8 @@ import math
 import time
 from collections.abc import Sequence
 
-from ckpt.diagnosis.hangs import group_stacks
+from ckpt.diagnosis.flight_recorder import find_culprit
+from ckpt.diagnosis.hangs import STOPPED, Group, group_stacks, is_in_debugger, name_ranks
 from ckpt.diagnosis.pace import Straggler
 from ckpt.launcher.departure import Departure
 from ckpt.launcher.figures import ending
@@ -30,6 +31,8 @@ class Round:
         self._hang: Verdict | None = None
         self._failed_at = math.inf
         self._noticed = 0.0  # that the round must end
+        self._began, self._ran = self._roster.clock(), 0.0
+        self._has_met_debugger = False
         self._warned: set[tuple[int, bool]] = set()
 
     @property
@@ -41,6 +44,7 @@ class Round:
         while not (self._is_halted or self._is_over()):
             self._roster.pause()
         self._notice()
+        self._ran = self._roster.clock() - self._began
 
     def verdict(self) -> Verdict:
         """Once the workers are halted."""
@@ -49,7 +53,16 @@ class Round:
         verdict = judge(self._seated(), self._lost(), asked, self._hang)
         drained = (status for status in self._seated() if status.drained)
         blamed = next(iter([*drained, *self._lost()]), verdict.culprit)
-        return verdict._replace(figures=ending(self.workers, self._noticed, blamed))
+        return verdict._replace(figures=ending(self.workers, self._noticed, blamed), ran=self._ran)
+
+    def request_to_end(self) -> Verdict | None:
+        """A signal or the time limit, if one has asked the whole job to leave."""
+        asked = self._departure.reason(self._seated())
+        return asked if asked and asked.scope is Scope.JOB else None
+
+    def mind_time_limit(self) -> None:
+        """For a wait between two rounds."""
+        self._departure.wish = self._time_limit() or self._departure.wish
 
     def _notice(self) -> None:
         self._noticed = self._noticed or time.time()
@@ -70,25 +83,26 @@ class Round:
             self._notice()
             self._failed_at = min(self._failed_at, now)
             failure = first_failure(self._seated())
-            is_echo = failure and failure.cause is Cause.PEER_DIED
-            return not is_echo or now > self._failed_at + _SECONDS_FOR_THE_CAUSE
+            return (
+                not (failure and failure.is_echo) or now > self._failed_at + _SECONDS_FOR_THE_CAUSE
+            )
         if how := self._office.hang_watch.look(workers):
-            self._notice()
-            self._hang = self._diagnose_hang(how)
-            return True
+            noticed, self._hang = time.time(), self._diagnose_hang(how)
+            if self._hang:
+                self._noticed = self._noticed or noticed
+                return True
         self._report_pace(is_last=False)
         self._office.revival.look(now)
         departure = self._departure
         if not departure.wish or departure.wish.is_optional:
-            departure.wish = self._time_limit(workers) or departure.wish or self._move(workers)
+            time_limit = self._time_limit() if any(w.activity.is_open for w in workers) else None
+            departure.wish = time_limit or departure.wish or self._move(workers)
         asked = departure.reason(self._seated())
         if asked:
             self._notice()
         return bool(asked and departure.press(asked, lambda: self.workers))
 
-    def _time_limit(self, workers: Sequence[WorkerState]) -> Verdict | None:
-        if not any(worker.activity.is_open for worker in workers):
-            return None
+    def _time_limit(self) -> Verdict | None:
         left = self._office.clerk.seconds_until_time_limit(self._office.hang_watch.longest_step)
         if left is None:
             return None
@@ -125,9 +139,24 @@ class Round:
         office.moved_ranks.add(rank)
         return interrupted(Cause.STRAGGLER, reason, Scope.NODES, status)
 
-    def _diagnose_hang(self, how: str) -> Verdict:
-        groups = group_stacks(reply.stacks for reply in self._roster.command(Dump()).values())
+    def _diagnose_hang(self, how: str) -> Verdict | None:
+        """None if it is no hang after all."""
+        replies = self._roster.command(Dump()).values()
+        groups = group_stacks(reply.stacks for reply in replies)
+        if debugged := next((group for group in groups if is_in_debugger(group.stack)), None):
+            if not self._has_met_debugger:
+                log.info("%s: in a debugger, which is no hang", name_ranks(debugged.ranks))
+            self._has_met_debugger = True
+            self._office.hang_watch.excuse(self.workers)
+            return None
         show_stacks(groups)
+        culprit = find_culprit({r: calls for x in replies for r, calls in x.collectives.items()})
+        if culprit:
+            how = f"{culprit.reason}; {how}"
+            if not groups[0].stack.startswith(STOPPED):  # it knows better than the stacks do
+                rank = culprit.ranks[0]
+                stack = next((group.stack for group in groups if rank in group.ranks), "")
+                groups = [Group(stack, culprit.ranks)]
         if not groups:
             return interrupted(Cause.HANG, how, Scope.WORKERS)
         odd, place = groups[0], groups[0].stack.partition("\n")[0]

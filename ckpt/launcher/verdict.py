@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from ckpt.diagnosis.errors import Clue, Weight, diagnose
 from ckpt.launcher.messages import Failure, Request, Status, WorkerState
+from ckpt.runs import retry
+from ckpt.training.leaving import LEAVE_SIGNALS
 from ckpt.training.slot import Activity
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import EXIT_INTERRUPTED, Figures, Kind
 
 # These mean that a person wants the run ended, not saved and brought back.
-STOP_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+STOP_SIGNALS = {signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}.difference(LEAVE_SIGNALS)
 
 
 class Scope(Enum):
@@ -33,11 +35,39 @@ class Verdict(NamedTuple):
     exception: str = ""  # the script's own, by type, line and step
     traceback: str = ""
     figures: Figures | None = None  # how far the workers had got
+    clue: Clue | None = None
+    ran: float = 0  # the seconds for which they had run
+    is_node_unusable: bool = False  # the culprit's
 
     @property
     def is_optional(self) -> bool:
         """The workers could as well have gone on."""
         return self.cause in (Cause.RESIZED, Cause.STRAGGLER)
+
+    @property
+    def is_echo(self) -> bool:
+        """Whether another rank's failure, which may have yet to show, could have caused it."""
+        return self.cause is Cause.PEER_DIED or bool(self.clue and self.clue.may_be_echo)
+
+    @property
+    def failure(self) -> retry.Failure:
+        if self.cause is Cause.CANCELLED and self.scope is Scope.NODES:  # for one node alone
+            return retry.Failure(Cause.SIGNAL, self.ran)
+        return retry.Failure(
+            self.cause or Cause.UNKNOWN,
+            self.ran,
+            is_permanent=self.kind is Kind.FAILED,
+            signature=self.exception,
+            node=self.culprit.node if self.culprit else "",
+            is_node_unusable=self.is_node_unusable,
+        )
+
+    def ending_by(self, decision: retry.Decision) -> "Verdict":
+        """The attempt's last word, once the policy has decided against a restart."""
+        reason = f"{decision.reason}: {self.reason}" if decision.reason else self.reason
+        if decision.action is retry.Action.STOP and self.kind is Kind.INTERRUPTED:
+            return self._replace(kind=Kind.FAILED, reason=reason, exit_code=1)
+        return self._replace(reason=reason)
 
 
 class Ended(Exception):
@@ -81,7 +111,7 @@ def judge(
         names = ", ".join(dict.fromkeys(status.node for status in lost))
         failure = interrupted(Cause.NODE_FAILURE, f"lost contact with {names}", Scope.NODES)
     # A drain explains whatever else went wrong, and a signal excuses the failures after it.
-    if asked and not (asked.is_optional and failure and failure.cause is not Cause.PEER_DIED):
+    if asked and not (asked.is_optional and failure and not failure.is_echo):
         unsaved = failure.reason if failure else "left without a new checkpoint"
         outcome = f"saved step {saved[0]}" if saved else unsaved
         return asked._replace(reason=f"{asked.reason}; {outcome}")
@@ -96,7 +126,8 @@ def first_failure(seated: Sequence[Status]) -> Verdict | None:
 
     def precedence(failure: Failure) -> tuple[int, float]:
         # What a rank sees once its peer is gone is never the cause, whatever the clocks say.
-        return -min(_clue(failure).weight, Weight.ERROR), failure.time
+        clue = _clue(failure)
+        return -min(clue.weight, Weight.ENDING if clue.may_be_echo else Weight.ERROR), failure.time
 
     verdict = _failure(*min(failures, key=lambda found: precedence(found[0])))
     early = next(((status, worker) for status, worker in pairs if worker.exit_code == 0), None)
@@ -106,34 +137,52 @@ def first_failure(seated: Sequence[Status]) -> Verdict | None:
     return verdict
 
 
+def blame_cuda_startup(verdict: Verdict, *, has_worked: bool, may_have_gpus: bool) -> Verdict:
+    """CUDA that does not start is the node's fault, unless the job was never set up to use it."""
+    if not (verdict.clue and verdict.clue.is_cuda_startup and verdict.culprit):
+        return verdict
+    if has_worked or (may_have_gpus and verdict.cause is Cause.GPU_FAULT):
+        return unusable(verdict.culprit, Cause.GPU_FAULT, verdict.reason, verdict)
+    return verdict._replace(kind=Kind.FAILED, cause=Cause.USER_ERROR, exit_code=1)
+
+
+def unusable(culprit: Status, cause: Cause, reason: str, before: Verdict) -> Verdict:
+    """`before` is what the workers' end had seemed to mean."""
+    return interrupted(cause, reason, before.scope, culprit)._replace(
+        traceback=before.traceback, figures=before.figures, ran=before.ran, is_node_unusable=True
+    )
+
+
 def _clue(failure: Failure) -> Clue:
+    if failure.clue:
+        return failure.clue
     return diagnose(failure.error) if failure.error else Clue(Cause.UNKNOWN, Weight.ERROR)
 
 
 def _failure(failure: Failure, status: Status, worker: WorkerState) -> Verdict:
     who, code = f"rank {worker.rank} on {status.node}", worker.exit_code or 1
-    cause = _clue(failure).cause
+    clue = _clue(failure)
+    cause = clue.cause
     if failure.error:
         reason = f"{who} failed: {failure.error}"
     elif code < 0:
         reason = f"{who} was killed by {_signal_name(-code)}"
     else:
         cause, reason = Cause.USER_ERROR, f"{who} exited with {code}"
-    if cause.worth_retrying and not failure.is_final:
-        return interrupted(cause, reason, Scope.WORKERS, status)._replace(
-            traceback=failure.traceback
-        )
+    verdict = interrupted(cause, reason, Scope.WORKERS, status)
+    verdict = verdict._replace(traceback=failure.traceback, clue=clue)
+    if cause.worth_retrying and not (failure.is_final or clue.is_permanent):
+        return verdict
+    signature = f"{failure.origin} in step {worker.step + 1}" if failure.origin else ""
     # Without a Checkpointer there is no step to compare, and a retry might repeat days of work.
-    can_compare = failure.origin and worker.activity is not Activity.UNKNOWN
-    return Verdict(
-        Kind.FAILED,
-        cause,
-        reason,
-        code if code > 0 else 1,
-        Scope.JOB if failure.is_final else Scope.WORKERS,
-        status,
-        f"{failure.origin} in step {worker.step + 1}" if can_compare else "",
-        failure.traceback,
+    # An OOM kill gets one all the same: it is often a leak, which a new start outlives.
+    if worker.activity is Activity.UNKNOWN and failure.traceback:
+        signature = ""
+    return verdict._replace(
+        kind=Kind.FAILED,
+        exit_code=code if code > 0 else 1,
+        scope=Scope.JOB if failure.is_final else Scope.WORKERS,
+        exception=signature,
     )
 
 

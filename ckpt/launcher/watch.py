@@ -27,10 +27,15 @@ class HangWatch:
         self.longest_step = 0.0
         self.has_seen_a_step = False
         self._options = options
-        self._quiet, self._hangs_here = 0.0, 0
+        self.start(0)
 
     def start(self, hangs_here: int) -> None:
         self._quiet, self._hangs_here = 0.0, hangs_here
+        self._excused = 0.0
+
+    def excuse(self, workers: Sequence[WorkerState]) -> None:
+        """The silence so far is no hang, and no step to learn from either."""
+        self._excused = min((w.quiet for w in workers if w.exit_code is None), default=0)
 
     def look(self, workers: Sequence[WorkerState]) -> str | None:
         """Return in what way they hang, if they do."""
@@ -44,11 +49,13 @@ class HangWatch:
             return None
         # While any rank gets on, the others may just be waiting for it.
         quiet = min(worker.quiet for worker in running)
+        if quiet < self._excused:
+            self._quiet = self._excused = 0
         if quiet < self._quiet:  # only a silence that has ended was a step
             self.longest_step = max(self.longest_step, self._quiet)
         is_a_step = stage in (Stage.START, Stage.STEP) and all(w.steps for w in running)
         self._quiet = quiet if is_a_step else 0
-        if not least or quiet <= hangs.silence_allowed(
+        if not least or quiet - self._excused <= hangs.silence_allowed(
             stage, least, self.longest_step, self._hangs_here
         ):
             return None

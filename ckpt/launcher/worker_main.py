@@ -1,8 +1,8 @@
-"""What a worker runs: the user's script, as `python script.py` would, with three additions.
+"""What a worker runs: the user's script, as `python script.py` would, with four additions.
 
 USR1 and TERM set a flag from the first instant. An exception is left in the slot, with its time,
-so that the launcher can tell the first failure from those that it caused. And a signal dumps the
-stack.
+so that the launcher can tell the first failure from those that it caused. A signal dumps the
+stack, and a thread reads the flight recorder on request.
 """
 
 import faulthandler
@@ -19,26 +19,39 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ckpt.diagnosis.errors import diagnose
+import msgspec
+
+from ckpt.diagnosis.exceptions import classify, describe
+from ckpt.launcher import flight_recorder
 from ckpt.launcher.stacks import DUMP_SIGNAL
 from ckpt.training import leaving, slot
-from slurm_hooks.core.errors import FinalError, ResurgeError
+from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
 from slurm_hooks.core.processes import name_process
 
 _OUR_FILES = f"{Path(__file__).parent}/"
 
 
-def run(kind: str, dump_file: int, command: Sequence[str]) -> NoReturn:
+def run(kind: str, dump_file: int, channel: int, command: Sequence[str]) -> NoReturn:
     leaving.listen(until_a_checkpointer=True)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, leaving.LEAVE_SIGNALS)
     faulthandler.register(DUMP_SIGNAL, dump_file)
     faulthandler.enable()
+    flight_recorder.answer_requests(channel)
     name_process(f"worker-{os.environ['LOCAL_RANK']}")
     sys.argv, pid = list(command), os.getpid()
     try:
         (_run_module if kind == "module" else _run_script)(command[0])
-    except Exception as error:
+    except SystemExit as leaving_by:  # Hydra prints an exception, and then exits
+        behind = leaving_by.__context__
+        is_failure = leaving_by.code not in (None, 0, EXIT_INTERRUPTED)
+        is_error = behind and not isinstance(behind, SystemExit | KeyboardInterrupt)
+        if is_failure and behind and is_error and os.getpid() == pid:
+            leave_in_slot(behind)
+        raise
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BaseException as error:  # DCP's CheckpointException is no Exception
         error.with_traceback(_without_our_frames(error.__traceback__))
         if os.getpid() == pid:  # not a child that the script has forked
             leave_in_slot(error)
@@ -46,26 +59,17 @@ def run(kind: str, dump_file: int, command: Sequence[str]) -> NoReturn:
         if not isinstance(error, ResurgeError):
             sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1)
-    except SystemExit as leaving_by:  # Hydra prints an exception, and then exits
-        error_behind = leaving_by.__context__
-        is_failure = leaving_by.code not in (None, 0, EXIT_INTERRUPTED)
-        if is_failure and isinstance(error_behind, Exception) and os.getpid() == pid:
-            leave_in_slot(error_behind)
-        raise
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
     sys.exit(0)
 
 
-def leave_in_slot(error: Exception) -> None:
-    own = slot.own_slot()
+def leave_in_slot(error: BaseException) -> None:
+    own, clue = slot.own_slot(), classify(error)
+    own.clue = msgspec.json.encode(clue)
     if isinstance(error, ResurgeError):
         own.write("error", str(error))
-        own.is_final = (
-            isinstance(error, FinalError) or not diagnose(str(error)).cause.worth_retrying
-        )
+        own.is_final = clue.is_permanent or not clue.cause.worth_retrying
     else:
-        own.write("error", "".join(traceback.format_exception_only(error)).strip())
+        own.write("error", describe(error))
         own.write("traceback", "".join(traceback.format_exception(error))[-7000:])
         for frame in traceback.extract_tb(error.__traceback__)[-1:]:
             own.write(
@@ -77,7 +81,7 @@ def leave_in_slot(error: Exception) -> None:
 def _run_script(script: str) -> None:
     # Here, not in the launcher, so that all nodes learn of a script that only one lacks.
     if not Path(script).is_file():
-        raise FinalError(f"there is no script {script!r} in {Path.cwd()}; check the path")
+        raise ResurgeError(f"there is no script {script!r} in {Path.cwd()}; check the path")
     path = Path(script).absolute()
     _import_first_from(path.resolve().parent, unless=path.stem)
     loader = importlib.machinery.SourceFileLoader("__main__", str(path))
@@ -94,7 +98,9 @@ def _run_module(name: str) -> None:
     if spec and spec.submodule_search_locations is not None:
         spec = importlib.util.find_spec(f"{name}.__main__")
     if not spec:
-        raise FinalError(f"there is no module {name!r}; check the name, and the working directory")
+        raise ResurgeError(
+            f"there is no module {name!r}; check the name, and the working directory"
+        )
     sys.argv[0] = spec.origin
     names = {"__file__": spec.origin, "__loader__": spec.loader, "__package__": spec.parent}
     _run_as_main(spec.loader.get_code(spec.name), __spec__=spec, **names)
@@ -131,4 +137,4 @@ def _without_our_frames(entry: types.TracebackType | None) -> types.TracebackTyp
 
 
 if __name__ == "__main__":
-    run(sys.argv[1], int(sys.argv[2]), sys.argv[3:])
+    run(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:])

@@ -9,33 +9,41 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+import msgspec
 import psutil
 
 from ckpt.diagnosis import errors, hangs
-from ckpt.launcher import environment, warm, worker_main
+from ckpt.diagnosis.errors import Clue, Weight
+from ckpt.diagnosis.flight_recorder import Call
+from ckpt.launcher import environment, flight_recorder, numa, warm, worker_main
 from ckpt.launcher.clock import Stillness
-from ckpt.launcher.messages import Failure, Seat, Start, WorkerState
+from ckpt.launcher.leftovers import Leftovers
+from ckpt.launcher.messages import Failure, Request, Seat, Start, WorkerState
 from ckpt.launcher.nursery import Birth, Nursery
 from ckpt.launcher.options import Options
 from ckpt.launcher.output import Stream
 from ckpt.launcher.stacks import stack_of
 from ckpt.store.buffer import Buffer
+from ckpt.store.memory import Cgroup
 from ckpt.training import slot as slots
 from ckpt.training.leaving import LEAVE_SIGNALS
 from ckpt.training.slot import BUFFERS_PER_WORKER, Activity, Slot
-from slurm_hooks.core.errors import FinalError, ResurgeError
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
 from slurm_hooks.core.log import log
 from slurm_hooks.core.processes import allow_tracing, memory_file
 
 # After an exception a worker can hang in its exit handlers, or wait for a thread for ever.
 _CLEAN_UP_SECONDS = 5
+_SHARE_WORTH_DROPPING = 0.01  # of the memory limit
 _QUIET_SECONDS = 2  # after which it is worth asking whether a worker is stopped
 
 
@@ -45,6 +53,7 @@ class Workers:
         self._options, self._is_warm, self._has_own_gpus = options, is_warm, has_own_gpus
         self._slot_files = [memory_file("resurge-slot") for _ in range(count)]
         self._dump_files = [memory_file("resurge-stack") for _ in range(count)]
+        self._channels = [flight_recorder.open_channel() for _ in range(count)]
         for descriptor in self._slot_files:
             os.ftruncate(descriptor, ctypes.sizeof(Slot))
         self.slots = list(map(slots.map_slot, self._slot_files))
@@ -55,16 +64,21 @@ class Workers:
         self.are_running = False
         self._workers: list[_Worker] = []
         self._folder = _log_folder(options)
+        self._leftovers, self._survivors = Leftovers(), list[int]()
+        self._cpus = numa.cpus_by_gpu(options.numa_binding) if options.numa_binding else []
+        self._cgroup, self._oom_kills = Cgroup(), 0
+        self.is_short_of_memory = False  # so its workers are to do without snapshots
 
     def start(self, start: Start, seat: Seat | None) -> None:
         self._workers, self.are_running = [], seat is not None
         if seat is None:
             return
-        options = self._options
+        options, self._oom_kills = self._options, self._cgroup.oom_kills()
         for index, slot in enumerate(self.slots):
             needs_cold_start = slot.needs_cold_start
             ctypes.memset(ctypes.addressof(slot), 0, ctypes.sizeof(slot))
             slot.needs_cold_start = needs_cold_start
+            slot.is_short_of_memory = self.is_short_of_memory
             slot.restarts, slot.saved_step, slot.on_hold = start.restarts, -1, True
             local_rank = seat.first_local_rank + index
             folder = self._folder / f"attempt_{start.restarts}" / str(local_rank)
@@ -76,13 +90,21 @@ class Workers:
                 streams,
                 folder / "error.json",
                 is_program=options.kind == "program",
+                find_oom_kill=self._find_oom_kill,
             )
-            variables = environment.unless_given(start.variables, os.environ)
-            variables |= {"TORCHELASTIC_ERROR_FILE": str(worker.error_file)}
-            variables |= environment.torchrun_variables(
+            own = environment.torchrun_variables(
                 options, start, seat, index, has_own_gpus=self._has_own_gpus
             )
-            self._nursery.start(Birth(index, variables), *(s.descriptor for s in streams))
+            gpu = int(own["LOCAL_RANK"])
+            cpus = self._cpus[gpu] if gpu < len(self._cpus) else frozenset()
+            own |= {"TORCHELASTIC_ERROR_FILE": str(worker.error_file)}
+            if options.virtual_local_rank:
+                own = environment.with_virtual_local_rank(
+                    own, os.environ.get("CUDA_VISIBLE_DEVICES")
+                )
+            variables = environment.unless_given(start.variables, os.environ)
+            variables |= {name: os.fsencode(value) for name, value in own.items()}
+            self._nursery.start(Birth(index, variables, cpus), *(s.descriptor for s in streams))
             for stream in streams:
                 stream.hand_over()
             self._workers.append(worker)
@@ -107,6 +129,8 @@ class Workers:
     def stacks(self) -> dict[str, list[int]]:
         def stack(index: int) -> str:
             pid = self.slots[index].pid
+            if _status(pid) == psutil.STATUS_TRACING_STOP:
+                return hangs.TRACED
             is_stopped = _is_stopped(pid)
             can_answer = not is_stopped and self._options.kind != "program"
             text = stack_of(pid, self._dump_files[index], can_answer=can_answer)
@@ -119,10 +143,26 @@ class Workers:
                 ranks[text].append(self._workers[index].rank)
         return ranks
 
+    def collectives(self) -> dict[int, list[Call]]:
+        """By rank, what the flight recorders of those that answer hold."""
+        asked = {
+            worker.rank: ours
+            for worker, (ours, _) in zip(self._workers, self._channels, strict=False)
+            if not (worker.slot.exited_at or _is_stopped(worker.slot.pid))
+            and self._options.kind != "program"
+        }
+        answers = zip(asked, flight_recorder.request([*asked.values()]), strict=True)
+        return {rank: calls for rank, calls in answers if calls is not None}
+
+    def leftovers(self) -> Request | None:
+        if self.are_running or not self._workers:
+            return None
+        return self._leftovers.find([w.slot.pid for w in self._workers], self._survivors)
+
     def halt(self) -> None:
         if self.are_running:
             self.are_running = False
-            self._nursery.kill_all()
+            self._survivors = self._nursery.kill_all()
             for stream in (stream for worker in self._workers for stream in worker.streams):
                 stream.drain()
 
@@ -131,6 +171,22 @@ class Workers:
         logs = self._options.logs
         if not (logs.folder or any(logs.tee.values()) or any(logs.redirects.values())):
             shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _find_oom_kill(self, time_of_death: float) -> Failure | None:
+        """The failure to report, if the kernel has killed one of the job's processes."""
+        if self._cgroup.oom_kills() <= self._oom_kills:
+            return None
+        error, origin = "the kernel killed it, since the node had no memory left", "OOM kill"
+        held = sum(buffer.size_in_memory() for buffer in self.buffers)
+        if limit := self._cgroup.limit():
+            peak = f", with a peak of {limit.peak >> 20} MiB" if limit.peak else ""
+            error = (
+                f"the kernel killed it at the job's memory limit of {limit.size >> 20} MiB{peak}"
+            )
+        if held > (limit.size if limit else psutil.virtual_memory().total) * _SHARE_WORTH_DROPPING:
+            self.is_short_of_memory, origin = True, "OOM kill beside snapshots"
+            error += f"; snapshots took {held >> 20} MiB, and are off on this node from now on"
+        return Failure(time_of_death, error, origin=origin, clue=Clue(Cause.HOST_OOM, Weight.ERROR))
 
     def _become(self, index: int) -> NoReturn:
         """In the new process."""
@@ -141,14 +197,18 @@ class Workers:
         allow_tracing(self._launcher)
         if self._is_warm and not self.slots[index].needs_cold_start:
             warm.make_fresh(partial(self._start_cold, index, buffers))
-            worker_main.run(kind, self._dump_files[index], command)
+            worker_main.run(kind, self._dump_files[index], self._channel(index), command)
         self._start_cold(index, buffers)
+
+    def _channel(self, index: int) -> int:
+        return self._channels[index][1].fileno()
 
     def _start_cold(self, index: int, buffers: list[int]) -> NoReturn:
         kind, command = self._options.kind, self._options.command
         self.slots[index].needs_cold_start = True
         signal.pthread_sigmask(signal.SIG_BLOCK, LEAVE_SIGNALS)  # until it has its handlers
-        for descriptor in (self._slot_files[index], self._dump_files[index], *buffers):
+        dump_file, channel = self._dump_files[index], self._channel(index)
+        for descriptor in (self._slot_files[index], dump_file, channel, *buffers):
             os.set_inheritable(descriptor, True)
         if kind == "program":
             for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
@@ -156,20 +216,27 @@ class Workers:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, LEAVE_SIGNALS)
         else:
             python = [sys.executable, "-u", worker_main.__file__]
-            command = [*python, kind, str(self._dump_files[index]), *command]
+            command = [*python, kind, str(dump_file), str(channel), *command]
         try:
             os.execvp(command[0], list(command))
         except OSError as error:
             problem = f"cannot run {command[0]!r}: {error.strerror}; check its path and its mode"
-            worker_main.leave_in_slot(FinalError(problem))
+            worker_main.leave_in_slot(ResurgeError(problem))
             os._exit(1)
 
 
 class _Worker:
     def __init__(
-        self, rank: int, slot: Slot, streams: list[Stream], error_file: Path, *, is_program: bool
+        self,
+        rank: int,
+        slot: Slot,
+        streams: list[Stream],
+        error_file: Path,
+        *,
+        is_program: bool,
+        find_oom_kill: Callable[[float], Failure | None],
     ) -> None:
-        self._is_program = is_program
+        self._is_program, self._find_oom_kill = is_program, find_oom_kill
         self.rank, self.slot, self.streams, self.error_file = rank, slot, streams, error_file
         self._quiet, self._stopped = Stillness(), Stillness()
         self._failure: Failure | None = None
@@ -211,11 +278,18 @@ class _Worker:
         slot = self.slot
         if slot.failed_at:
             error, traceback, origin = map(slot.read, ("error", "traceback", "origin"))
-            return Failure(slot.failed_at, error, traceback, origin, slot.is_final)
+            clue = msgspec.json.decode(slot.clue, type=Clue)
+            # A DataLoader raises for its worker that was killed.
+            killed = self._find_oom_kill(slot.failed_at) if clue.cause is Cause.HOST_OOM else None
+            return killed or Failure(slot.failed_at, error, traceback, origin, slot.is_final, clue)
+        was_killed = slot.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL)  # or under a shell
+        if was_killed and (killed := self._find_oom_kill(slot.exited_at)):
+            return killed
         with suppress(OSError, ValueError, LookupError, TypeError):  # as torch's @record writes it
             recorded = json.loads(self.error_file.read_bytes())["message"]
-            traceback = str(recorded["extraInfo"]["py_callstack"])[-7000:]
-            return Failure(slot.exited_at, str(recorded["message"])[:4000], traceback)
+            slot.write("error", str(recorded["message"]))
+            slot.write("traceback", str(recorded["extraInfo"]["py_callstack"])[-7000:])
+            return Failure(slot.exited_at, slot.read("error"), slot.read("traceback"))
         # NCCL's watchdog aborts, and says why on standard error alone.
         if slot.exit_code == -signal.SIGABRT or (self._is_program and slot.exit_code > 0):
             self.streams[1].drain()
@@ -226,9 +300,13 @@ class _Worker:
 
 def _is_stopped(pid: int) -> bool:
     """By a signal, not by a debugger."""
+    return _status(pid) == psutil.STATUS_STOPPED
+
+
+def _status(pid: int) -> str | None:
     with suppress(psutil.Error):
-        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
-    return False
+        return psutil.Process(pid).status()
+    return None
 
 
 def _log_folder(options: Options) -> Path:

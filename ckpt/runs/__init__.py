@@ -1,1 +1,1 @@
-"""A run's record, its id and its retry budget, and how a job finds them."""
+"""A run's record, its id and its retry policy, and how a job finds them."""

@@ -1,15 +1,22 @@
 """The Slurm job that this process runs in. No trouble of Resurge's own may fail that job."""
 
+import os
+
+import msgspec
+
 from ckpt.runs.container import has_commands, job_from_environment, record_inside, record_outside
 from ckpt.runs.history import History
 from ckpt.runs.record import RunRecord
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.config import Config, load_config
+from slurm_hooks.core.config import Config, RetryConfig, load_config
+from slurm_hooks.core.config_values import parse_value
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Kind
 from slurm_hooks.core.log import log
 from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
 from slurm_hooks.slurm.model import Job, current_attempt
+
+RETRY_VARIABLE = "RESURGE_RETRY"
 
 
 def config_or_defaults() -> Config:
@@ -18,6 +25,21 @@ def config_or_defaults() -> Config:
     except ResurgeError as error:
         log.warning("going on with the default config: %s", error)
         return Config()
+
+
+def retry_limits(config: Config) -> RetryConfig:
+    """The config's, with what `resurge run --retry` has changed, such as "give_up_after=1d"."""
+    text, limits = os.environ.get(RETRY_VARIABLE, ""), config.retry
+    types = RetryConfig.__annotations__
+    for setting in filter(None, text.split(",")):
+        key, _, value = map(str.strip, setting.partition("="))
+        if (key := key.replace("-", "_")) not in types:
+            raise ResurgeError(f"--retry has no {key[:100]!r}; the keys are {', '.join(types)}")
+        try:
+            limits = msgspec.structs.replace(limits, **{key: parse_value(types[key], value, key)})
+        except ValueError as error:
+            raise ResurgeError(f"--retry is not understood: {error}") from None
+    return limits
 
 
 class CurrentRun:

@@ -1,10 +1,7 @@
-"""Questions about a run, answered from its events.
-
-Hosts' clocks differ, so no answer depends on the order of two events from different attempts
-unless minutes lie between them.
-"""
+"""Questions about a run, answered from its events."""
 
 from collections.abc import Iterable
+from itertools import accumulate
 
 from slurm_hooks.core.events import Attempt, Event, Kind
 
@@ -14,7 +11,11 @@ COMEBACKS = (Kind.RESUBMITTED, Kind.REQUEUED, Kind.SLURM_REQUEUED)
 
 class History:
     def __init__(self, events: Iterable[Event]) -> None:
-        self.events = sorted(events, key=lambda event: event.time)
+        """Order them by sequence. One without follows those that are older by the clock."""
+        by_time = sorted(events, key=lambda event: event.time)
+        highest = accumulate((event.sequence or 0 for event in by_time), max)
+        pairs = zip(by_time, highest, strict=True)
+        self.events = [event for event, _ in sorted(pairs, key=lambda p: p[0].sequence or p[1])]
 
     def all(self, *kinds: Kind, attempt: Attempt | None = None) -> list[Event]:
         return [e for e in self.events if e.kind in kinds and attempt in (None, e.attempt)]

@@ -14,7 +14,8 @@ import msgspec
 from ckpt.runs.current import CurrentRun
 from ckpt.runs.record import RunRecord
 from ckpt.store.lease import FOLDER
-from slurm_hooks.core.errors import FinalError
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import one_line
 from slurm_hooks.core.formats import decode_versioned
 from slurm_hooks.core.log import log
 from slurm_hooks.slurm.client import SlurmError
@@ -31,14 +32,14 @@ class Owner(msgspec.Struct, frozen=True, kw_only=True):
     # With the id they tell a job, since ids are reused.
     uid: int
     job_name: str
-    record: str | None  # the folder that names the job's successors
+    record: bytes | None  # the folder that names the job's successors; it need not be UTF-8
 
 
 def job_that_returns(owner: Owner, jobs: Iterable[Job], newcomer: Job | None) -> Job | None:
     """The one among the owner's `jobs` that will go on in its directory."""
     for job in jobs:
         is_leaving = job.state == "COMPLETING" and not (job.preempted or job.cut_short)
-        is_owners = job.batch and (job.uid, job.name) == (owner.uid, owner.job_name)
+        is_owners = job.batch and (job.uid, one_line(job.name)) == (owner.uid, owner.job_name)
         if not is_owners or job.ended or is_leaving:
             continue
         # The jobs of a chain take turns at one training, as does one job's series of scripts.
@@ -57,7 +58,7 @@ def require_unowned(directory: Path, run: str, current: CurrentRun) -> None:
         log.warning("cannot tell whether run %s will return to %s: %s", owner.run, directory, error)
         return
     if job := job_that_returns(owner, jobs, current.job):
-        raise FinalError(
+        raise ResurgeError(
             f"{directory} belongs to run {owner.run}, which goes on in job {job.handle} "
             f"({job.state.lower()}); give each run a directory of its own, for instance with "
             f"{{run}} in the path, or end that one with `scancel {job.handle}`"
@@ -69,8 +70,8 @@ def note_owner(directory: Path, run: str, current: CurrentRun) -> None:
     if not (job := current.job):
         forget_owner(directory)
         return
-    record = str(current.record.folder) if current.record else None
-    owner = Owner(run=run, job=job.id, uid=job.uid, job_name=job.name, record=record)
+    record = os.fsencode(current.record.folder) if current.record else None
+    owner = Owner(run=run, job=job.id, uid=job.uid, job_name=one_line(job.name), record=record)
     draft = directory / FOLDER / f".{_NAME}.{os.getpid()}"
     draft.write_bytes(msgspec.json.encode(owner))
     draft.replace(draft.with_name(_NAME))
@@ -91,5 +92,5 @@ def _read(directory: Path) -> Owner | None:
 def _latest_jobs(owner: Owner) -> set[int]:
     with suppress(OSError):  # it has been deleted, or is another user's
         if owner.record:
-            return {owner.job, *RunRecord(Path(owner.record)).history().jobs[-1:]}
+            return {owner.job, *RunRecord(Path(os.fsdecode(owner.record))).history().jobs[-1:]}
     return {owner.job}

@@ -10,6 +10,7 @@ import os
 import re
 import socket
 import stat
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ from slurm_hooks.slurm.model import Job
 
 FOLDER = ".resurge"
 _LINK_VERSION = 1
+_TAIL_BYTES = 8192  # holds a few events
 # Any other error may pass, and must not be taken to mean that a job has no record.
 _NOT_OURS = (FileNotFoundError, NotADirectoryError, PermissionError)
 _SUCCESSOR_SCRIPT = re.compile(r"/\.resurge/([^/]+)/after-([0-9]{1,10})\.([0-9]{1,9})/script/")
@@ -44,6 +46,11 @@ class RunRecord:
     @property
     def id(self) -> str:
         return self.folder.name
+
+    @property
+    def submission_file(self) -> Path:
+        """It exists if the run came from `resurge sbatch`."""
+        return self.folder / "submission.json"
 
     @classmethod
     def of(cls, job: Job) -> "RunRecord | None":
@@ -128,14 +135,17 @@ class RunRecord:
         cause: Cause | None = None,
         **figures: int | float | str,
     ) -> Event:
-        event = Event(
-            run=self.id,
-            attempt=attempt,
-            kind=kind,
-            cause=cause,
-            reason=one_line(reason),
-            figures=figures,
+        reason = one_line(reason)
+        return self.store(
+            Event(
+                run=self.id, attempt=attempt, kind=kind, cause=cause, reason=reason, figures=figures
+            )
         )
+
+    def store(self, event: Event) -> Event:
+        """Write an event, numbered so that it follows all that any host has written."""
+        last = max(map(_last_sequence, self._event_files()), default=0)
+        event = msgspec.structs.replace(event, sequence=last + 1)
         # One file for each host, because appends from several are not atomic on NFS.
         path = self.folder / f"events.{socket.gethostname()}.jsonl"
         with os.fdopen(os.open(path, os.O_CREAT | os.O_RDWR | os.O_APPEND, 0o600), "ab") as file:
@@ -147,13 +157,11 @@ class RunRecord:
         return event
 
     def history(self) -> History:
-        events = []
+        return History(e for path in self._event_files() for e in _events_in(path.read_bytes()))
+
+    def _event_files(self) -> list[Path]:
         # Not glob, which takes a folder that it cannot read for an empty one.
-        for path in (path for path in self.folder.iterdir() if path.match("events.*.jsonl")):
-            for line in path.read_bytes().splitlines():
-                with suppress(ValueError):  # torn by a crash or a full disk
-                    events.append(decode_event(line))
-        return History(events)
+        return [path for path in self.folder.iterdir() if path.match("events.*.jsonl")]
 
 
 def predecessor_of(job: Job) -> tuple[str, Attempt] | None:
@@ -169,6 +177,18 @@ def write_private(path: Path, content: bytes) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
+
+
+def _events_in(text: bytes) -> Iterator[Event]:
+    for line in text.splitlines():
+        with suppress(ValueError):  # torn by a crash or a full disk
+            yield decode_event(line)
+
+
+def _last_sequence(path: Path) -> int:
+    with path.open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
+        return max((event.sequence or 0 for event in _events_in(file.read())), default=0)
 
 
 def _read_link(root: Path, job: int | str) -> _Link | None:

@@ -79,5 +79,9 @@ class Buffer:
             return None
         return msgspec.msgpack.decode(os.pread(self.descriptor, size, start), type=Snapshot)
 
+    def size_in_memory(self) -> int:
+        """Whoever has mapped it, as after a restart nobody has."""
+        return os.fstat(self.descriptor).st_blocks * 512
+
     def free(self) -> None:
         os.ftruncate(self.descriptor, 0)

@@ -5,29 +5,12 @@ A checkpoint can pass every check and still lead to the same failure each time.
 
 import re
 from contextlib import suppress
-from enum import Enum, auto
 from pathlib import Path
 
 from ckpt.store.lease import FOLDER
 
-FAILURES_UNTIL_GOING_BACK = 3
-FAILURES_UNTIL_STOPPING = 5
 _MARK = re.compile(r"failed\.([0-9]+)\.\w+")
 _WENT_BACK = "failed.went-back"
-
-
-class Remedy(Enum):
-    RESUME = auto()
-    GO_BACK = auto()
-    STOP = auto()
-
-
-def choose_remedy(failures: int, went_back: bool, checkpoints: int) -> Remedy:
-    if failures >= FAILURES_UNTIL_STOPPING and checkpoints:
-        return Remedy.STOP
-    if failures >= FAILURES_UNTIL_GOING_BACK and not went_back and checkpoints > 1:
-        return Remedy.GO_BACK
-    return Remedy.RESUME
 
 
 class Failures:

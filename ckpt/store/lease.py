@@ -18,7 +18,8 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from slurm_hooks.core.errors import FinalError, ResurgeError
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt
 from slurm_hooks.core.formats import decode_versioned
 
@@ -104,9 +105,10 @@ def held(directory: Path, token: str) -> Iterator[Path]:
     except FileNotFoundError:
         if folder.exists() or not folder.parent.exists():
             raise
-        raise FinalError(
+        raise ResurgeError(
             f"another process has taken over {directory}, so this one may no longer save there; "
-            "give each run a directory of its own"
+            "give each run a directory of its own",
+            cause=Cause.USER_ERROR,
         ) from None
 
 

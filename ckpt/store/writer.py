@@ -17,13 +17,13 @@ from slurm_hooks.core.log import log
 class Writer(msgspec.Struct, frozen=True):
     """Plain data, so that the launcher can finish what a dead worker began."""
 
-    place: str
+    place: bytes  # since msgspec refuses text that is not UTF-8
     token: str
     keep: int
 
     @property
     def path(self) -> Path:
-        return Path(self.place)
+        return Path(os.fsdecode(self.place))
 
     def begin(self, label: str) -> Path:
         """Make the folder for a save, and sweep away earlier ones that were cut short."""

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import sys
 import tempfile
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +20,9 @@ from slurm_hooks.core.log import log
 
 _GRAIN = 1 << 20  # so that a tensor that grows a little does not cost a new mapping
 _TOUCHED_AT_ONCE = 16 << 20
+# Free memory is looked at so often that a script which fills it at this rate does not get ahead.
+_BYTES_A_SECOND = 8 << 30
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 1
 
 
 class Area:
@@ -88,6 +92,12 @@ class Areas:
         self._largest = 0
         self._thread = ThreadPoolExecutor(1, "resurge-memory")
         self.growing: set[Future[None]] = set()
+        self._cgroup = memory.Cgroup()
+        self._least_room = 0 if slot.own_slot().is_short_of_memory else sys.maxsize
+        self._lock = threading.RLock()  # keeps `_watch_memory` from changing the areas
+        self._in_use: Area | None = None  # by the save in flight
+        self._is_closed = threading.Event()
+        self._watcher = threading.Thread(target=self._watch_memory, name="resurge-oom", daemon=True)
 
     @property
     def outlive_us(self) -> bool:
@@ -99,19 +109,24 @@ class Areas:
 
     def reserve(self, size: int, gpu: torch.device | None) -> None:
         """Make the buffers ready for snapshots of this size, in the background."""
-        if size > self._largest + _GRAIN and not self._has_spilled:
-            self._fit(size)
-            self._largest = size
-        for area in self._areas:
-            if not area.fits(size, gpu):
-                area.is_awaited.clear()
-                area.growth = self._thread.submit(area.grow, size, gpu)
-                self.growing.add(area.growth)
-                area.growth.add_done_callback(self.growing.discard)
+        with self._lock:
+            if size > self._largest + _GRAIN and not self._has_spilled:
+                self._fit(size)
+                self._largest = size
+                if not self._watcher.ident:
+                    self._watcher.start()
+            for area in self._areas:
+                if not area.fits(size, gpu):
+                    area.is_awaited.clear()
+                    area.growth = self._thread.submit(area.grow, size, gpu)
+                    self.growing.add(area.growth)
+                    area.growth.add_done_callback(self.growing.discard)
 
     def next(self, layout: Layout) -> Area:
-        self.reserve(layout.size, layout.gpu)
-        area = self._areas[0]
+        """The area for a save, which keeps it until `finish`."""
+        with self._lock:
+            self.reserve(layout.size, layout.gpu)
+            area = self._in_use = self._areas[0]
         if growth := area.growth:
             for each in self._areas if not growth.done() else ():  # it may be second in line
                 each.is_awaited.set()
@@ -120,20 +135,48 @@ class Areas:
         area.arrange(layout)
         return area
 
+    def finish(self) -> None:
+        self._in_use = None
+
     def rotate(self) -> None:
         """Once every rank has sealed a snapshot, the one before may be overwritten."""
-        self._areas.reverse()
+        with self._lock:
+            self._areas.reverse()
 
     def reconsider(self) -> None:
         """After a save that was larger than the next ones will be, if memory was short for it."""
-        if self._remedy:
-            self._close_areas(leave_to_launcher=False)
-            self._areas, self._largest, self._has_spilled = self._new_areas(), 0, False
+        with self._lock:
+            if self._remedy:
+                self._close_areas(leave_to_launcher=False)
+                self._areas, self._largest, self._has_spilled = self._new_areas(), 0, False
 
     def close(self, *, leave_to_launcher: bool) -> None:
+        self._is_closed.set()
+        if self._watcher.ident:
+            self._watcher.join()
         self._close_areas(leave_to_launcher=leave_to_launcher)
         self._thread.shutdown()
         slot.return_buffers(self._lent)
+
+    def _watch_memory(self) -> None:
+        """Free the buffers before the kernel would kill the job for them. The next save refits."""
+        pause = 0.0
+        while not self._is_closed.wait(pause):
+            with self._lock:
+                held, room = self._measure()
+                idle = [area for area in self._areas if area is not self._in_use]
+                if held > _GRAIN and memory.is_under_pressure(held, room):
+                    self._free(idle)
+                    self._largest, self._least_room = 0, min(self._least_room, room)
+                elif self._least_room < sys.maxsize:  # how high the peak goes on to rise
+                    self._least_room = min(self._least_room, room)
+            seconds = (room - held) * memory.ranks_on_node() / _BYTES_A_SECOND if held else 1
+            pause = min(max(seconds, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+
+    def _measure(self) -> tuple[int, int]:
+        """The bytes in this rank's buffers, and those that it would have without them."""
+        held = 0 if self._has_spilled else sum(b.size_in_memory() for b in self.buffers)
+        return held, memory.room_for_snapshots(held, self._cgroup)
 
     def _new_areas(self) -> list[Area]:
         """Without a launcher nobody could use a snapshot after our death, so one buffer will do."""
@@ -153,9 +196,13 @@ class Areas:
         for area in areas:  # in that thread, after their growth
             self._thread.submit(area.release).result()
 
+    def _free(self, areas: list[Area]) -> None:
+        self._release(areas)
+        for area in areas:
+            area.buffer.free()
+
     def _fit(self, size: int) -> None:
-        held = sum(len(area.memory) for area in self._areas)
-        fitting = memory.buffers_that_fit(size, held, memory.spare_bytes(), memory.ranks_on_node())
+        fitting = memory.buffers_that_fit(size, min(self._measure()[1], self._least_room))
         if fitting >= len(self._areas):
             return
         if fitting > 0:
@@ -168,9 +215,7 @@ class Areas:
             with tempfile.TemporaryFile(dir=self._spill_folder) as file:
                 dropped, self._areas = self._areas, [Area(Buffer(os.dup(file.fileno())))]
             self._has_spilled = True
-        self._release(dropped)
-        for area in dropped:
-            area.buffer.free()
+        self._free(dropped)
         if remedy != self._remedy:
             log.warning("memory is short for snapshots of %d MiB a rank; %s", size >> 20, remedy)
         self._remedy = remedy

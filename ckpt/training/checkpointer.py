@@ -153,6 +153,7 @@ class Checkpointer:
         self._require_ready()
         session, saver, updates = self._session, self._saver, self._updates
         session.reach(session.step + 1)
+        session.check_handlers()
         self._losses.note(session.step, loss, is_applied=updates.end_iteration())
         for warning in updates.order.end_iteration():
             self._home.warn(warning)

@@ -106,6 +106,7 @@ class Committer:
             raise
         finally:
             checked.exception()  # the next save reuses its area
+            self._areas.finish()
 
     def _finish(
         self, order: Order, staged: Staged | OSError, checked: Checked, started: float
@@ -120,6 +121,7 @@ class Committer:
             order.topic,
             partial(self._store, order, staged, checked, folder, written),
             partial(self._commit, order, folder, started),
+            uses_storage=True,
         )
         if kept:
             self._earlier = files.Earlier(kept, written)

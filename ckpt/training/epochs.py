@@ -146,7 +146,7 @@ class Epochs:
         iterator = iter(loader)
         # Replaying the batches also replays the random streams of the loader's workers.
         for _ in islice(iterator, 0 if saves_itself else at.batches):
-            pass
+            own_slot().beats += 1  # or a long replay would be taken for a hang
         set_rng_state(rng_at_save, gpus)
         at_save = (path for path in state.generators() if path in at.loaders[turn])
         state.write({path: Saved(*at.loaders[turn][path]).last for path in at_save})

@@ -9,6 +9,7 @@ import torch
 
 from ckpt.training.shards import local_part
 from ckpt.training.torch_internals import foreach_norm
+from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 
 _HAVE_NORMS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -19,7 +20,7 @@ _LOSSES_AT_ONCE = 256
 class NotFinite(ResurgeError):
     def __init__(self, what: str, step: int, since: int | None = None) -> None:
         """`since` is the step at which the loss went non-finite, if it did."""
-        super().__init__(what, step, since)
+        super().__init__(what, step, since, cause=Cause.NUMERICS)
         self.since = since
 
     def __str__(self) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from ckpt.runs import identity, ownership
-from ckpt.runs.current import CurrentRun
+from ckpt.runs.current import CurrentRun, retry_limits
 from ckpt.store import directory
 from ckpt.store.directory import Checkpoint
 from ckpt.store.failures import Failures
@@ -21,12 +21,12 @@ from ckpt.training.ranks import Ranks
 from ckpt.training.restore import check_against_record
 from ckpt.training.slot import own_slot
 from slurm_hooks.core.config import Config
-from slurm_hooks.core.errors import FinalError, ResurgeError, is_lack_of_room
+from slurm_hooks.core.errors import ResurgeError, is_lack_of_room
 from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.core.log import log
 
 
-class NoRoom(FinalError):
+class NoRoom(ResurgeError):
     """The directory's disk is full, or the owner's quota used up."""
 
 
@@ -41,14 +41,14 @@ class Home:
         run: identity.RunId | None,
     ) -> None:
         """`run` is the job's, if that has been worked out before."""
-        self._ranks = ranks
+        self._ranks, self.limits = ranks, retry_limits(config)
         self._run = CurrentRun(config, create=False) if ranks.rank == 0 else None
         self._lease: Lease | None = None
         self.mirror: Mirror | None = None
         self.path, self.job_run, self.run_id = ranks.first(
             "Checkpointer()", lambda: self._find(place, mirror, run)
         )
-        self.writer = Writer(str(self.path), "", keep)
+        self.writer = Writer(os.fsencode(self.path), "", keep)
         self._lock = self.mirror.lock if self.mirror else threading.Lock()
         self._in_use: set[Path] = self.mirror.in_use if self.mirror else set()
 

@@ -9,22 +9,37 @@ import os
 import pickle
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
+from ckpt.diagnosis.exceptions import classify
 from ckpt.training.torch_internals import default_store
+from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _PART_BYTES = 4 << 20  # TCPStore refuses values over 8 MiB
+# One rank's write or load can take this much longer than another's, as in a file server's failover.
+_STORAGE_SECONDS = 3600
 _PROPOSAL = "resurge/proposed-prefix"
+_RULE = "every rank must call each method of the Checkpointer"
+_HINT = f"one is stuck, or has left that call out: {_RULE}"
+_STORAGE_HINT = "one is stuck in a read or a write; check the file system"
 
 
 class Absent(ResurgeError):
     """Some ranks did not come to a meeting. No later one can take place."""
+
+
+class _Patience(NamedTuple):
+    """How long to wait for other ranks, and what to make of their absence."""
+
+    seconds: float
+    cause: Cause
+    hint: str
 
 
 class Ranks:
@@ -41,6 +56,12 @@ class Ranks:
         self._shared: Any = default_store() if self.size > 1 else dist.HashStore()
         self._prefix = self._agree_on_prefix()
         self._store = self.connect("meetings")
+
+    @property
+    def _patience(self) -> _Patience:
+        """The process group's timeout."""
+        seconds = self._shared.timeout.total_seconds() or math.inf
+        return _Patience(seconds, Cause.COLLECTIVE_TIMEOUT, _HINT)
 
     def connect(self, purpose: str) -> dist.Store:
         """A connection of our own, since the script may block the shared one in new_group()."""
@@ -60,24 +81,33 @@ class Ranks:
         judge: Callable[[list[T]], R],
         *,
         alone_seconds: float | None = None,
+        uses_storage: bool = False,
     ) -> R:
         """Each rank makes an offer, and rank 0 judges them. All get its verdict, or one error.
 
-        Rank 0 gives up after `alone_seconds` if no other rank has come.
+        Rank 0 gives up after `alone_seconds` if no other rank has come. `uses_storage` says that
+        all ranks are known to be making an offer, and that it reads or writes files.
         """
         if self.size == 1:
             return judge([offer()])
         self._meetings += 1
         own = _outcome(offer)
+        patience = self._patience
+        if uses_storage:
+            patience = _Patience(
+                max(patience.seconds, _STORAGE_SECONDS), Cause.STORAGE, _STORAGE_HINT
+            )
         if self.rank:
             self._put(f"{self._meetings}/{self.rank}", (topic, own))
             self._store.add(f"{self._meetings}/arrivals", 1)
-            self._await(topic, lambda: not self._store.check([f"{self._meetings}/arrivals"]))
+            arrivals, verdict_key = f"{self._meetings}/arrivals", f"{self._meetings}/0"
+            self._await(topic, lambda: not self._store.check([arrivals]), patience)
             # All are here, and rank 0 may take its time, as to fetch from a mirror.
-            self._await(topic, lambda: self._store.check([f"{self._meetings}/0"]), math.inf)
-            verdict: R | Exception = self._get(f"{self._meetings}/0")
+            for_ever = patience._replace(seconds=math.inf)
+            self._await(topic, lambda: self._store.check([verdict_key]), for_ever)
+            verdict: R | Exception = self._get(verdict_key)
         else:
-            offers = [(topic, own), *self._collect(topic, alone_seconds)]
+            offers = [(topic, own), *self._collect(topic, patience, alone_seconds)]
             verdict = _outcome(lambda: judge(_unpack(offers)))
             self._put(f"{self._meetings}/0", verdict)
         if isinstance(verdict, Exception):
@@ -93,7 +123,7 @@ class Ranks:
     def each(self, topic: str, work: Callable[[], T]) -> T:
         """Run `work` on every rank, which keeps its result. If any rank fails, all raise."""
         results: list[T] = []
-        self.decide(topic, lambda: results.append(work()), lambda _: None)
+        self.decide(topic, lambda: results.append(work()), lambda _: None, uses_storage=True)
         return results[0]
 
     def part(self) -> None:
@@ -129,12 +159,16 @@ class Ranks:
         self._await(topic, is_confirmed)
         return joined[-1]
 
-    def _collect(self, topic: str, alone_seconds: float | None) -> list[tuple[str, Any]]:
+    def _collect(
+        self, topic: str, patience: _Patience, alone_seconds: float | None
+    ) -> list[tuple[str, Any]]:
         def arrivals() -> int:
             return self._store.add(f"{self._meetings}/arrivals", 0)
 
-        self._await(topic, lambda: arrivals() > 0, alone_seconds)
-        self._await(topic, lambda: arrivals() == self.size - 1)
+        if alone_seconds:
+            alone = _Patience(alone_seconds, Cause.USER_ERROR, _RULE)
+            self._await(topic, lambda: arrivals() > 0, alone)
+        self._await(topic, lambda: arrivals() == self.size - 1, patience)
         offers = [self._get(f"{self._meetings}/{r}", delete=True) for r in range(1, self.size)]
         self._store.delete_key(f"{self._meetings}/arrivals")
         if self._meetings > 1:  # everyone is here, so everyone has read the last verdict
@@ -142,15 +176,16 @@ class Ranks:
         return offers
 
     def _await(
-        self, topic: str, is_ready: Callable[[], bool], seconds: float | None = None
+        self, topic: str, is_ready: Callable[[], bool], patience: _Patience | None = None
     ) -> None:
         started, pause = time.monotonic(), 0.0002
-        seconds = seconds or self._shared.timeout.total_seconds() or math.inf
+        seconds, cause, hint = patience or self._patience
         while not is_ready():
             if (now := time.monotonic()) > min(started + seconds, self.deadline):
                 raise Absent(
                     f"rank {self.rank} has waited {now - started:.0f} s for the other ranks in "
-                    f"{topic}; every rank must call each method of the Checkpointer"
+                    f"{topic}; {hint}",
+                    cause=cause,
                 )
             time.sleep(pause)
             pause = min(pause * 1.2, self.poll_seconds)
@@ -176,6 +211,8 @@ def _outcome(work: Callable[[], T]) -> T | Exception:
     try:
         return work()
     except Exception as error:
+        if isinstance(error, ResurgeError):  # a pickle loses the exceptions behind it
+            error.cause = classify(error).cause
         return error
 
 
@@ -184,7 +221,8 @@ def _unpack(offers: list[tuple[str, Any]]) -> list[Any]:
         if topic != offers[0][0]:
             raise Absent(
                 f"rank 0 is in {offers[0][0]}, but rank {rank} is in {topic}; "
-                "every rank must call each method of the Checkpointer, in the same order"
+                f"{_RULE}, in the same order",
+                cause=Cause.USER_ERROR,
             )
         if isinstance(offer, Exception):
             raise offer

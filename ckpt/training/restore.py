@@ -4,15 +4,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from ckpt.runs import retry
 from ckpt.runs.history import History
 from ckpt.store import directory
 from ckpt.store.directory import Checkpoint
-from ckpt.store.failures import Failures, Remedy, choose_remedy
+from ckpt.store.failures import Failures
 from ckpt.store.manifest import Damaged
 from ckpt.store.mirror import Mirror
 from ckpt.store.writer import Writer
 from ckpt.training.ranks import Ranks
-from slurm_hooks.core.errors import FinalError, ResurgeError
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.config import RetryConfig
+from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Kind
 from slurm_hooks.core.log import log
 
@@ -25,7 +28,11 @@ class _Candidate(NamedTuple):
 
 
 def newest_whole(
-    writer: Writer, mirror: Mirror | None, ranks: Ranks, load: Callable[[Checkpoint], T]
+    writer: Writer,
+    mirror: Mirror | None,
+    ranks: Ranks,
+    limits: RetryConfig,
+    load: Callable[[Checkpoint], T],
 ) -> T | None:
     """What `load` returns for it, or None if nothing was ever committed. Rank 0 has the mirror."""
     damaged: dict[_Candidate, Damaged] = {}
@@ -45,7 +52,7 @@ def newest_whole(
         if candidate.is_mirrored:
             writer.prune()  # gives the copy its plain name
 
-    for candidate in ranks.first("restore()", lambda: _candidates(writer, mirror)):
+    for candidate in ranks.first("restore()", lambda: _candidates(writer, mirror, limits)):
         try:
             checkpoint = ranks.first("restore()", partial(fetch, candidate))
             loaded = ranks.each("restore()", partial(load, checkpoint))
@@ -90,8 +97,8 @@ def check_against_record(
     return None
 
 
-def _candidates(writer: Writer, mirror: Mirror | None) -> list[_Candidate]:
-    _get_over_failures(writer)
+def _candidates(writer: Writer, mirror: Mirror | None, limits: RetryConfig) -> list[_Candidate]:
+    _get_over_failures(writer, limits)
     found = [_Candidate(checkpoint, False) for checkpoint in directory.steps(writer.path)]
     try:
         copies = mirror.checkpoints() if mirror else []
@@ -104,21 +111,24 @@ def _candidates(writer: Writer, mirror: Mirror | None) -> list[_Candidate]:
     return sorted(found, key=lambda candidate: -(candidate.checkpoint.step or 0))
 
 
-def _get_over_failures(writer: Writer) -> None:
+def _get_over_failures(writer: Writer, limits: RetryConfig) -> None:
+    """The failures are counted beside the checkpoints, since there may be no launcher or record."""
     failures, checkpoints = Failures(writer.path), directory.steps(writer.path)
-    count = failures.count()
-    remedy = choose_remedy(count, failures.went_back, len(checkpoints))
-    if remedy is Remedy.STOP:
-        raise FinalError(
-            f"this run has failed {count} times without getting any further; mend the cause, "
+    if not (count := failures.count()):
+        return
+    failure = retry.Failure(Cause.USER_ERROR)
+    past = retry.Past([retry.Retry(failure)] * (count - 1), has_rolled_back=failures.went_back)
+    decision = retry.decide(past, failure, retry.Means(checkpoints=len(checkpoints)), limits)
+    if decision.action is retry.Action.STOP:
+        raise ResurgeError(
+            f"{decision.reason}; mend the cause, "
             f"then delete {failures.folder}/failed.* to try again"
         )
-    if remedy is Remedy.GO_BACK:
+    if decision.action is retry.Action.ROLL_BACK:
         failures.note_going_back()
         log.warning(
-            "this run has failed %d times without getting any further; going back to %s, and "
-            "keeping the newer checkpoint as %s",
-            count,
+            "%s; going back to %s, and keeping the newer checkpoint as %s",
+            decision.reason,
             checkpoints[1].label,
             writer.set_aside(checkpoints[0].folder, "suspect"),
         )

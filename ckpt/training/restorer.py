@@ -59,7 +59,7 @@ class Restorer:
         def load(checkpoint: Checkpoint) -> _Loaded:
             return self._load(checkpoint, buffers, (config, allow_change))
 
-        loaded = newest_whole(home.writer, home.mirror, self._ranks, load)
+        loaded = newest_whole(home.writer, home.mirror, self._ranks, home.limits, load)
         self._ranks.first("restore()", lambda: home.check_against_record(loaded and loaded.step))
         if loaded is None:
             return None

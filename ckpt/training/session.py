@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ckpt.diagnosis.errors import is_scripts_own
+from ckpt.diagnosis.exceptions import classify
 from ckpt.runs import identity
 from ckpt.runs.current import config_or_defaults
 from ckpt.store import interval
@@ -17,18 +17,19 @@ from ckpt.store.interval import Interval
 from ckpt.store.manifest import Manifest
 from ckpt.training import leaving, slot
 from ckpt.training.agreement import Agreement, Wish
-from ckpt.training.finite import NotFinite
 from ckpt.training.heartbeat import Heartbeat
 from ckpt.training.home import Home, NoRoom, as_text
 from ckpt.training.ranks import Absent, Ranks
 from ckpt.training.schedule import Schedule
 from ckpt.training.slot import Activity
 from ckpt.training.tally import Tally
+from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.slurm.model import current_attempt
 
 # How long a failing rank waits for the others.
 _PARTING_SECONDS = 10
+_STEPS_OF_SET_UP = 3  # in which libraries start, and may take signals
 
 
 class Settings(NamedTuple):
@@ -78,6 +79,8 @@ class Session:
         )
         self._slot = slot.own_slot()
         self._old_handlers = leaving.listen()
+        self._displaced: set[signal.Signals] = set()
+        self._check_handlers_at = 0.0
         self.step = 0
         self.first_step: int | None = None  # None until it is known where the run goes on
         self.is_closed = False
@@ -115,6 +118,22 @@ class Session:
         self.heartbeat.step(step)
         if before + 1 == self.first_step:
             self.home.note_training(step)
+
+    def check_handlers(self) -> None:
+        """Warn, once, if the script or a library has replaced our handler for a signal."""
+        slot = self._slot
+        if slot.steps > _STEPS_OF_SET_UP and slot.seconds < self._check_handlers_at:
+            return
+        self._check_handlers_at = slot.seconds + 1
+        for number in self._old_handlers.keys() - self._displaced:
+            if not leaving.is_a_checkpointers(handler := signal.getsignal(number)):
+                self._displaced.add(number)
+                name = getattr(handler, "__qualname__", None) or getattr(handler, "name", handler)
+                self.home.warn(
+                    f"the Checkpointer's handler for {number.name} has been replaced by {name}, so "
+                    "that signal may not lead to a save; set other handlers before making the "
+                    "Checkpointer, or have them call the one that they replace"
+                )
 
     def agree(
         self, *, is_saving: bool = False, snapshots: bool = False, prepares: bool = False
@@ -155,22 +174,26 @@ class Session:
                 leave()
 
     def count_failure(self, error: BaseException) -> None:
-        is_ours = isinstance(error, ResurgeError)
+        """If it could stem from the restored state, and not from the cluster or a person."""
+        cause, is_ours = classify(error).cause, isinstance(error, ResurgeError)
+        is_bug = cause is Cause.USER_ERROR and isinstance(error, Exception) and not is_ours
         if (
             self.tally.has_checkpoint
             and self.home.writer.token
-            and (isinstance(error, NotFinite) if is_ours else is_scripts_own(error))
+            and (is_bug or cause is Cause.NUMERICS)
         ):
             Failures(self.home.path).note(self.step, self.home.writer.token)
 
     def leave(self) -> None:
-        """A meeting, after the last save. What is left is to close, and to exit with 75."""
+        """A meeting, after the last save. What is left is to close, and to exit with 75.
+
+        It does not wait for the mirror, which the next start brings up to date.
+        """
         if self.home.writer.token and not self.tally.owes_a_save:
             self._slot.activity = Activity.LEFT
         # Slurm may send TERM again, which must not turn the exit code into 143.
-        self._old_handlers = dict.fromkeys(leaving.LEAVE_SIGNALS, signal.SIG_IGN)
+        self._old_handlers = dict.fromkeys(self._old_handlers, signal.SIG_IGN)
         self.ranks.part()
-        self.home.await_mirror()
 
     def fail(self, error: BaseException, settle: Callable[[], None] = lambda: None) -> None:
         """`settle` waits for a save in flight. The other ranks may be gone."""

@@ -37,6 +37,7 @@ class Slot(ctypes.Structure):
         ("leave", ctypes.c_bool),
         ("on_hold", ctypes.c_bool),  # the last workers' snapshot is still being written out
         ("must_resume", ctypes.c_bool),  # they left a checkpoint
+        ("is_short_of_memory", ctypes.c_bool),  # an OOM kill, while there were snapshots
         # From the worker's parent
         ("pid", ctypes.c_int64),
         ("exit_code", ctypes.c_int64),
@@ -46,7 +47,7 @@ class Slot(ctypes.Structure):
         # From the worker: its progress
         ("activity", ctypes.c_uint8),
         ("in_tail", ctypes.c_bool),  # of an epoch
-        ("signal", ctypes.c_uint8),  # the last of USR1 and TERM that it received
+        ("signal", ctypes.c_uint8),  # the last request to leave that it received
         ("beats", ctypes.c_int64),
         ("step", ctypes.c_int64),
         ("saved_step", ctypes.c_int64),  # on rank 0; -1 for none
@@ -61,7 +62,8 @@ class Slot(ctypes.Structure):
         ("phase", ctypes.c_char * 100),
         # and its exception
         ("failed_at", ctypes.c_double),
-        ("is_final", ctypes.c_bool),  # another attempt would not mend it
+        ("is_final", ctypes.c_bool),  # one of Resurge's own errors, which no new start would mend
+        ("clue", ctypes.c_char * 200),  # its cause, as JSON
         ("origin", ctypes.c_char * 400),  # its type and line; empty for Resurge's own errors
         ("error", ctypes.c_char * 4000),
         ("traceback", ctypes.c_char * 8000),

@@ -1,11 +1,12 @@
 """What became of the saves: which are still owed, when to try again, and when to give up."""
 
+from ckpt.diagnosis.exceptions import classify
 from ckpt.store import interval
 from ckpt.training.committer import Outcome
 from ckpt.training.home import Home
 from ckpt.training.schedule import Schedule
 from ckpt.training.slot import own_slot
-from slurm_hooks.core.errors import FinalError
+from slurm_hooks.core.errors import ResurgeError
 
 # Each of the two buffers has its pages mapped by its first snapshot.
 _COLD_SNAPSHOTS = 2
@@ -77,8 +78,9 @@ class Tally:
         self._retry_at = failed_at + interval.seconds_until_retry(self._failures_in_a_row)
         return True
 
-    def _cannot_save(self, what: str, problem: Exception) -> FinalError:
-        return FinalError(
+    def _cannot_save(self, what: str, problem: Exception) -> ResurgeError:
+        return ResurgeError(
             f"could not save {what}: {problem}; {self._home.what_is_kept()}; make room in "
-            f"{self._home.path} or mend it, and resume"
+            f"{self._home.path} or mend it, and resume",
+            cause=classify(problem).cause,
         )

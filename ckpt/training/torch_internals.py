@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from slurm_hooks.core.errors import FinalError
+from slurm_hooks.core.errors import ResurgeError
 
 OLDEST = 2, 6
 # A pre-release, such as NGC's 2.6.0a0+ecf3bae40a.nv25.1, counts as its release.
 RELEASE = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
 
 
-def moved(name: str) -> FinalError:
-    return FinalError(
+def moved(name: str) -> ResurgeError:
+    return ResurgeError(
         f"torch {torch.__version__} has no {name}, which Resurge needs; "
         "upgrade Resurge, or use an earlier release of torch"
     )
@@ -32,7 +32,7 @@ def _find(name: str) -> Any:
 
 
 if RELEASE < OLDEST:
-    raise FinalError(
+    raise ResurgeError(
         f"torch {torch.__version__} is too old; Resurge needs {OLDEST[0]}.{OLDEST[1]} or newer"
     )
 

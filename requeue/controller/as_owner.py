@@ -13,14 +13,13 @@ from ckpt.runs.record import RunRecord
 from requeue.controller.incidents import Incident
 from requeue.controller.policy import Action, Decision, decide, opts_in, overdue_step
 from requeue.resubmit.cancel import cancel_jobs
-from requeue.resubmit.resume import CannotResume, Comeback, resume
+from requeue.resubmit.resume import CannotResume, Comeback, hurry_requeued, resume
 from requeue.resubmit.successor import cancel_strays, is_stray
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.config import ControllerConfig, SlurmConfig
+from slurm_hooks.core.config import ControllerConfig, RetryConfig, SlurmConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, Kind, one_line
 from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
-from slurm_hooks.slurm.hurry import start_now
 from slurm_hooks.slurm.model import Job
 
 MAX_EVENTS = 200
@@ -32,6 +31,7 @@ class Request(msgspec.Struct):
     slurm: SlurmConfig
     rules: ControllerConfig
     incidents: list[Incident]
+    limits: RetryConfig = RetryConfig()
 
 
 class Report(msgspec.Struct):
@@ -39,7 +39,9 @@ class Report(msgspec.Struct):
     error: str = ""  # why it must be tried again
 
 
-def deal_with(slurm: Slurm, rules: ControllerConfig, incident: Incident) -> list[Event]:
+def deal_with(
+    slurm: Slurm, rules: ControllerConfig, limits: RetryConfig, incident: Incident
+) -> list[Event]:
     """Return the job's latest events."""
     if incident.job.from_accounting:
         incident = _with_restart_count(incident)
@@ -57,10 +59,12 @@ def deal_with(slurm: Slurm, rules: ControllerConfig, incident: Incident) -> list
     if job.state == "PENDING" and not job.waiting_after:
         return []
     history = record.history() if record else History([])
-    decision = decide(incident, history, rules, time.time())
+    decision = decide(incident, history, rules, limits, time.time())
     if decision.avoid and slurm.job(job.id):  # only now is this worth a call
         job = msgspec.structs.replace(job, excluded=slurm.excluded_nodes(job))
-        decision = decide(msgspec.structs.replace(incident, job=job), history, rules, time.time())
+        decision = decide(
+            msgspec.structs.replace(incident, job=job), history, rules, limits, time.time()
+        )
     if record is None:
         if decision.action is Action.NOTHING or decision.cause is Cause.CANCELLED:
             return []
@@ -92,7 +96,11 @@ def _end_overdue_step(slurm: Slurm, record: RunRecord, job: Job) -> None:
 
 
 def _carry_out(slurm: Slurm, record: RunRecord, incident: Incident, decision: Decision) -> None:
-    job, attempt, (action, cause, reason, avoid) = incident.job, incident.attempt, decision
+    job, attempt, (action, cause, reason, avoid, ran, delay) = (
+        incident.job,
+        incident.attempt,
+        decision,
+    )
 
     def note_once(kind: Kind, reason: str) -> None:
         earlier = record.history().all(kind, attempt=attempt)
@@ -101,7 +109,8 @@ def _carry_out(slurm: Slurm, record: RunRecord, incident: Incident, decision: De
 
     if action.brings_back:
         try:
-            resume(slurm, record, Comeback(attempt, cause, reason, avoid, job.running), wait=False)
+            comeback = Comeback(attempt, cause, reason, avoid, job.running, ran=ran, delay=delay)
+            resume(slurm, record, comeback, wait=False)
         except CannotResume as error:
             note_once(Kind.STOPPED, f"not brought back: {error}")
             return
@@ -110,7 +119,7 @@ def _carry_out(slurm: Slurm, record: RunRecord, incident: Incident, decision: De
                 note_once(Kind.TROUBLE, f"not back yet, and will be tried again: {error}")
             raise
         if job.waiting_after and (fresh := slurm.job(job.id)) and fresh.waiting_after == attempt:
-            start_now(slurm, fresh)
+            hurry_requeued(slurm, record, fresh, attempt)
         if action is Action.FROM_ZERO and record.history().last(Kind.TRAINING):
             note_once(Kind.TROUBLE, "ALL PROGRESS IS LOST: it never saved; save sooner")
     elif job.state == "CANCELLED" and action is Action.STOP:
@@ -147,7 +156,9 @@ def main() -> None:
         # Its default action, since nothing milder ends a wait for a dead mount.
         signal.alarm(int(_SECONDS_FOR_FILES + 3 * request.slurm.timeout))
         try:
-            events = [] if unreachable else deal_with(slurm, request.rules, incident)
+            events = (
+                [] if unreachable else deal_with(slurm, request.rules, request.limits, incident)
+            )
             reports.append(Report(events[-MAX_EVENTS:], unreachable))
         except (ResurgeError, OSError) as error:
             reports.append(Report(error=one_line(str(error))))

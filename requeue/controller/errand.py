@@ -17,8 +17,8 @@ from slurm_hooks.slurm.client import Slurm
 _CLOCK_SKEW_SECONDS = 3600
 _TEXTS = ("name", "node")
 _NUMBERS = (
-    "by_hand", "gpus", "mfu", "noticed", "ranks", "reached", "save_cost", "saving", "seconds",
-    "since", "spare_gpus", "step", "stepped", "successor",
+    "by_hand", "delay", "gpus", "mfu", "noticed", "ranks", "reached", "save_cost", "saving",
+    "seconds", "since", "spare_gpus", "step", "stepped", "successor",
 )  # fmt: skip
 _LARGEST = 2**63  # what SQLite can hold
 
@@ -27,7 +27,9 @@ def run_errand(config: Config, incidents: list[Incident]) -> list[Report]:
     """One report for each incident."""
     slurm = Slurm(config.slurm)
     try:
-        reports = _ask_owner(slurm, Request(config.slurm, config.controller, incidents))
+        reports = _ask_owner(
+            slurm, Request(config.slurm, config.controller, incidents, config.retry)
+        )
     except ResurgeError as error:
         return [Report(error=str(error))] * len(incidents)
     checked = []
@@ -49,6 +51,7 @@ def bounded(event: Event) -> Event:
             figures[name] = value
     return Event(
         time=event.time,
+        sequence=event.sequence if 0 < (event.sequence or 0) < _LARGEST else msgspec.UNSET,
         run=one_line(event.run)[:64] if event.run else None,
         attempt=event.attempt,
         kind=event.kind,

@@ -10,12 +10,25 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Attempt, one_line
 from slurm_hooks.slurm.model import Job, Node
 
+_LONGEST_DYING_SECONDS = 3 * 3600
+
 
 class Fault(msgspec.Struct, frozen=True):
     node: str
     time: int
     cause: Cause
     reason: str
+    is_mild: bool = False  # the node's jobs were left to finish
+    attempt: str = ""  # the one that had the faulty GPU, if that is known
+
+    def may_explain(self, attempt: Attempt, ended: float, window: float) -> bool:
+        """Whether it can be why that attempt ended. `window` is how late a fault may show."""
+        if self.time > ended + window:
+            return False
+        # A job can wait out a collective's timeout for long after its GPU was lost.
+        is_recent = self.time >= ended - (window if self.is_mild else _LONGEST_DYING_SECONDS)
+        is_anothers = self.attempt and self.attempt != str(attempt)
+        return is_recent and not (is_anothers and self.time < ended - window)
 
 
 class Incident(msgspec.Struct, frozen=True):
@@ -76,17 +89,20 @@ class Survey:
 
     def incident(self, job: Job) -> Incident:
         faults = [self._faults[name] for name in job.hosts if name in self._faults]
-        first = min(faults, key=lambda fault: fault.time, default=None)
         ended = job.end_time if job.ended else job.submit_time  # which a requeue sets
-        if first and first.time > ended + self._window:
-            first = None
+        attempt = job.waiting_after or job.attempt
+        related = (fault for fault in faults if fault.may_explain(attempt, ended, self._window))
+        first = min(related, key=lambda fault: fault.time, default=None)
         return Incident(job, first, self._room[job.partition])
 
 
 def _fault_of(node: Node) -> Fault | None:
     if node.drained_by_resurge:
-        reason = f"{node.name} was drained: {one_line(node.fault)}"
-        return Fault(node.name, node.drained_at, node.case.cause, reason)
+        case, reason = node.case, f"{node.name} was drained: {one_line(node.fault)}"
+        # The case names the job of its first fault, which says nothing of a later, graver one.
+        attempt = case.attempt if case.evicted <= case.drained else ""
+        when = case.evicted or node.drained_at
+        return Fault(node.name, when, case.cause, reason, not case.evicted, attempt)
     if "down" in node.states:
         reason = f"{node.name} is down: {one_line(node.reason)}"
         return Fault(node.name, node.reason_time, Cause.NODE_FAILURE, reason)

@@ -4,18 +4,16 @@ import signal
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ckpt.runs.budget import budget_objection
+from ckpt.runs import retry
 from ckpt.runs.history import VERDICTS, History
 from requeue.controller.incidents import Incident
+from requeue.resubmit.resume import node_to_avoid
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.config import ControllerConfig
+from slurm_hooks.core.config import ControllerConfig, RetryConfig
 from slurm_hooks.core.events import EXIT_INTERRUPTED, Event, Kind
-from slurm_hooks.slurm.hostlist import expand
 from slurm_hooks.slurm.model import Job
 
 _CERTAIN_CAUSES = (Cause.GPU_FAULT, Cause.PREEMPTED, Cause.TIME_LIMIT, Cause.CANCELLED)
-# Without a launcher's word, the cause is unknown only for a job that asked to come back.
-_NOT_ITS_DOING = (Cause.GPU_FAULT, Cause.NODE_FAILURE, Cause.TIME_LIMIT, Cause.UNKNOWN)
 _SECONDS_TO_END_A_STEP = 120
 
 
@@ -36,6 +34,8 @@ class Decision(NamedTuple):
     cause: Cause
     reason: str
     avoid: str = ""  # a node that is in service, but that the job suspects
+    ran: float = 0  # the seconds for which the attempt's last workers ran
+    delay: float = 0  # before the next attempt
 
 
 def opts_in(job: Job, rules: ControllerConfig) -> bool:
@@ -43,7 +43,9 @@ def opts_in(job: Job, rules: ControllerConfig) -> bool:
     return job.batch and (job.asks_for_resurge or _is_in(job, rules.opt_in_partitions))
 
 
-def decide(incident: Incident, history: History, rules: ControllerConfig, now: float) -> Decision:
+def decide(
+    incident: Incident, history: History, rules: ControllerConfig, limits: RetryConfig, now: float
+) -> Decision:
     job, attempt, fault = incident.job, incident.attempt, incident.fault
     if job.state == "CANCELLED" and not history.last(Kind.CANCELLED):
         return Decision(Action.STOP, Cause.CANCELLED, f"job {job.handle} was cancelled")
@@ -61,24 +63,33 @@ def decide(incident: Incident, history: History, rules: ControllerConfig, now: f
 
     if not (blame := _blame(incident, history, verdict)):
         return _nothing("it has finished")
-    retry, cause, reason = blame
+    may_retry, cause, reason = blame
     # A failing GPU can look like any error, and only the node knows better.
     if fault and cause not in _CERTAIN_CAUSES:
-        retry, cause, reason = True, fault.cause, fault.reason
-    if not retry:
+        may_retry, cause, reason = True, fault.cause, fault.reason
+    if not may_retry:
         return Decision(Action.STOP, cause, reason)
     if not is_served:
         return Decision(Action.STOP, cause, f"controller.partitions leaves it out: {reason}")
     if not job.waiting_after and (objection := _objection(job, history, cause, rules, now)):
         return Decision(Action.STOP, cause, f"{objection}: {reason}")
+    ran, (action, objection, delay) = _ask_retry_policy(job, history, verdict, cause, limits)
+    if action is retry.Action.STOP and not job.waiting_after:
+        return Decision(Action.STOP, cause, f"{objection}: {reason}")
 
-    avoid = _node_to_avoid(incident, verdict)
+    suspect = str(verdict.figures.get("suspect", "")) if verdict else ""
+    avoid = "" if fault and fault.node == suspect else node_to_avoid(job, suspect, incident.room)
     if avoid:
         reason += f"; it avoids {avoid}"
     if history.saved_step is None:
-        return Decision(Action.FROM_ZERO, cause, reason, avoid)
+        return Decision(Action.FROM_ZERO, cause, reason, avoid, ran, delay)
     return Decision(
-        Action.OTHER_NODES if fault or avoid else Action.SAME_NODES, cause, reason, avoid
+        Action.OTHER_NODES if fault or avoid else Action.SAME_NODES,
+        cause,
+        reason,
+        avoid,
+        ran,
+        delay,
     )
 
 
@@ -107,8 +118,8 @@ def _blame(
         return True, Cause.NODE_FAILURE, "its batch host is lost"
     # Batch scripts and srun garble exit codes, so the launcher's word outranks them.
     if verdict and verdict.cause:
-        retry = verdict.kind is Kind.INTERRUPTED or job.waiting_after is not None
-        return retry, verdict.cause, verdict.reason
+        may_retry = verdict.kind is Kind.INTERRUPTED or job.waiting_after is not None
+        return may_retry, verdict.cause, verdict.reason
     if job.waiting_after:
         return True, Cause.UNKNOWN, ""
     if verdict and not job.cut_short:  # else the batch script had more to do
@@ -122,6 +133,7 @@ def _blame(
 def _objection(
     job: Job, history: History, cause: Cause, rules: ControllerConfig, now: float
 ) -> str | None:
+    """What the site's rules have against another attempt."""
     has_asked = job.asks_for_resurge or history.last(Kind.SUBMITTED, Kind.STARTED, Kind.SAVED)
     if cause is Cause.TIME_LIMIT and not has_asked:
         return "it might only start over; if it goes on from a checkpoint, give --comment=resurge"
@@ -132,19 +144,23 @@ def _objection(
     age = now - min(filter(None, starts), default=now)
     if rules.max_run_time and age > rules.max_run_time:
         return f"the run began {age / 3600:.1f} h ago (controller.max_run_time)"
-    if cause in _NOT_ITS_DOING and not history.last(Kind.STARTED, Kind.SAVED):
-        # It may be saving in its own way, so only a quick run of failures counts against it.
-        history = History(event for event in history.events if event.time > now - 3600)
-    return budget_objection(history, cause)
+    return None
 
 
-def _node_to_avoid(incident: Incident, verdict: Event | None) -> str:
-    """A job's word steers that job alone, and never so that it cannot run."""
-    job, suspect = incident.job, str(verdict.figures.get("suspect", "")) if verdict else ""
-    excluded = expand(job.excluded)
-    is_out = suspect in excluded or (incident.fault and incident.fault.node == suspect)
-    fits = incident.room - len(excluded) > job.node_count
-    return suspect if suspect in job.hosts and fits and not is_out else ""
+def _ask_retry_policy(
+    job: Job, history: History, verdict: Event | None, cause: Cause, limits: RetryConfig
+) -> tuple[float, retry.Decision]:
+    """Return for how long the attempt ran, and the decision."""
+    if verdict and "delay" in verdict.figures:
+        said = retry.Retry.of(verdict)
+        ran = said.failure.ran
+        if verdict.kind is Kind.INTERRUPTED and verdict.cause is cause:
+            # The launcher has asked, with its owner's --retry.
+            return ran, retry.Decision(retry.Action.RESUBMIT, delay=said.delay)
+    else:
+        ran = max(job.end_time - job.start_time, 0) if job.ended and job.start_time else 0
+    past, means = retry.Past.of(history, limits), retry.Means(can_resubmit=True)
+    return ran, retry.decide(past, retry.Failure(cause, ran), means, limits)
 
 
 def _hides_an_interruption(incident: Incident, history: History) -> bool:

@@ -9,14 +9,15 @@ from contextlib import suppress
 
 import msgspec
 
-from ckpt.launcher.clerk import Clerk
+from ckpt.launcher.clerk import Clerk, Resubmitter
 from ckpt.launcher.deadline import is_near_time_limit
 from ckpt.runs.container import hand_in
-from ckpt.runs.history import History
+from ckpt.runs.history import VERDICTS, History
 from requeue.controller.incidents import Survey
 from requeue.controller.policy import Action, Decision, decide
+from requeue.resubmit.dependants import ignore_exit_code
 from requeue.resubmit.resume import leave
-from slurm_hooks.core.config import Config, ControllerConfig
+from slurm_hooks.core.config import Config, ControllerConfig, RetryConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED, Kind
 from slurm_hooks.core.log import log
@@ -26,7 +27,7 @@ from slurm_hooks.slurm.model import Job, Node
 
 def srun(config: Config, words: Sequence[str]) -> int:
     """Return srun's exit code."""
-    clerk = Clerk(config, leave)
+    clerk = Clerk(config, Resubmitter(leave, ignore_exit_code))
     run, slurm = clerk.run, clerk.run.slurm
     if not run.job:
         raise ResurgeError("`resurge srun` belongs in a batch script; outside one, use srun")
@@ -42,15 +43,18 @@ def srun(config: Config, words: Sequence[str]) -> int:
     job, history, nodes = run.ask_slurm(run.job.id) or run.job, run.history(), {}
     if job.attempt != run.attempt:  # Slurm has requeued it
         return code
+    last = history.last(Kind.STARTED, *VERDICTS, attempt=run.attempt)
+    if last and last.kind is Kind.FINISHED and last.figures.get("upset_srun"):
+        code = 0  # srun reports an OOM kill or a lost task, which the run has got over
     if code:
         with suppress(SlurmError):
             nodes = slurm.nodes()
-    action, cause, reason, _ = judge_step(
-        code, job, nodes.values(), history, config.controller, time.time()
+    action, cause, reason, _, ran, delay = judge_step(
+        code, job, nodes.values(), history, config.controller, clerk.limits, time.time()
     )
     if action.brings_back:
         if not history.last(Kind.INTERRUPTED, attempt=job.attempt):
-            run.note(Kind.INTERRUPTED, reason, cause)
+            run.note(Kind.INTERRUPTED, reason, cause, ran=ran, delay=delay)
         clerk.bring_back(cause)
     elif action is Action.STOP:
         log.warning("not brought back: %s", reason)
@@ -63,6 +67,7 @@ def judge_step(
     nodes: Iterable[Node],
     history: History,
     rules: ControllerConfig,
+    limits: RetryConfig,
     now: float,
 ) -> Decision:
     """What the controller would decide if the job had ended with its step. Pure."""
@@ -72,7 +77,9 @@ def judge_step(
     ended = msgspec.structs.replace(
         job, state=state, exit_code=code, highest_step_exit_code=code, end_time=int(now)
     )
-    return decide(Survey(nodes, rules.late_fault_window).incident(ended), history, rules, now)
+    return decide(
+        Survey(nodes, rules.late_fault_window).incident(ended), history, rules, limits, now
+    )
 
 
 def _outlast(argv: list[str], environment: dict[str, str]) -> int:

@@ -28,7 +28,11 @@ _GPU_FAULTS = {
     r"(?i)temperature|thermal|slowdown|power(:| is| smoothing)": "hot-gpu",
     r"": "gpu-off-the-bus",
 }
-_NODE_FAILURES = {r"host memory kernel": "ecc-errors", r"lost contact with": "collective-timeout"}
+_NODE_FAILURES = {
+    r"host memory kernel": "ecc-errors",
+    r"(PCIe device|disk) \S+ kernel": "gpu-off-the-bus",
+    r"lost contact with": "collective-timeout",
+}
 _RUN_WARNINGS = {
     r"^could not save|^ALL PROGRESS IS LOST": "no-checkpoint",
     r"^not back yet|^not brought back|\(controller\.max_\w+\)": "slow-recovery",
@@ -37,7 +41,7 @@ _RUN_WARNINGS = {
 _SUBJECTS = {
     r"(^|: )(GPUs?|NVSwitch) ": Cause.GPU_FAULT,
     r"(^|: )(ports?|network card) ": Cause.NETWORK,
-    r"(^|: )host memory ": Cause.NODE_FAILURE,
+    r"(^|: )(host memory|PCIe device|disk) ": Cause.NODE_FAILURE,
     r"(^|: )/\S* [\w ]+: ": Cause.STORAGE,
 }
 _REFUSAL = re.compile(r"faulty \(.*\) but stays in service")

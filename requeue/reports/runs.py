@@ -1,10 +1,12 @@
 """Where a run stands, as a fold over its events and Slurm's view of its latest job. Pure."""
 
+import time
 from collections.abc import Mapping
 
 import msgspec
+from msgspec.structs import replace
 
-from ckpt.runs.history import History
+from ckpt.runs.history import COMEBACKS, History
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Attempt, Event, Kind
 from slurm_hooks.slurm.model import Job
@@ -55,5 +57,15 @@ def _state(history: History, attempt: Attempt, job: Job | None) -> tuple[str, Ev
     if job.ended:
         return "ended", f"job {job.handle} is {job.state} with exit code {job.exit_code}"
     if job.state == "PENDING":
+        comeback = history.last(*COMEBACKS)
+        if comeback and comeback.figures.get("delay") and job.reason == "BeginTime":
+            until = time.strftime("%H:%M:%S", time.localtime(job.start_time))
+            why = history.last(Kind.INTERRUPTED) or comeback
+            return "queued", replace(
+                why, reason=f"job {job.handle} is waiting until {until}: {why.reason}"
+            )
         return "queued", f"job {job.handle} is pending ({job.reason})"
+    latest = history.last(Kind.STARTED, Kind.RESTARTED, Kind.WAITING, attempt=attempt)
+    if latest and latest.kind is Kind.WAITING:
+        return "running", replace(latest, reason=f"job {job.handle} is {latest.reason}")
     return "running", f"job {job.handle} runs on {job.nodes}"

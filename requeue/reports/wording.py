@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from requeue.reports.course import Use
 from requeue.reports.figures import Cost, FailureRate, Objective, Report
+from slurm_hooks.core.durations import format_duration
 
 UNKNOWN = "unknown"
 USES = {
@@ -30,12 +31,7 @@ class Table(NamedTuple):
 
 
 def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return UNKNOWN
-    for unit, size, least in (("d", 86400, 3), ("h", 3600, 2), ("min", 60, 2)):
-        if seconds >= least * size:
-            return f"{seconds / size:.1f}".removesuffix(".0") + f" {unit}"
-    return f"{seconds:.1f} s"
+    return UNKNOWN if seconds is None else format_duration(seconds)
 
 
 def amount(number: float) -> str:

@@ -53,14 +53,15 @@ def split_command_line(words: Sequence[str]) -> CommandLine:
     return CommandLine(options, rest[0] if rest else None, rest[1:])
 
 
-def has_directive(script: str, name: str) -> bool:
-    """Whether an #SBATCH line gives `--name`. sbatch reads them up to the first command."""
+def directive(script: str, name: str) -> str | None:
+    """What the last #SBATCH line sets `--name` to. sbatch reads them up to the first command."""
+    value = None
     for line in script.splitlines():
         if line.strip() and not line.lstrip().startswith("#"):
             break
-        if re.match(rf"#SBATCH[^#]*\s--{name}\b", line):
-            return True
-    return False
+        if match := re.match(rf"#SBATCH[^#]*\s--{name}\b[=\s]*(\S*)", line):
+            value = match[1].strip("\"'")
+    return value
 
 
 def _long_option(word: str, rest: list[str]) -> str:

@@ -39,6 +39,29 @@ def hold_dependants(slurm: Slurm, record: RunRecord, attempt: Attempt) -> None:
                     slurm.hold(job)
 
 
+def ignore_exit_code(slurm: Slurm, record: RunRecord, attempt: Attempt, ignores: bool) -> None:
+    """Have the dependants start whatever the job's exit code is, or take that back.
+
+    srun reports an OOM kill or a lost task as a failure, although the run went on to finish.
+    """
+    notes = record.history().all(Kind.NOTED, attempt=attempt)
+    changed = {event.figures.get("dependant"): str(event.figures.get("clauses")) for event in notes}
+    if not (ignores or changed):
+        return
+    jobs, any_end = slurm.jobs(owner=os.geteuid()), f"afterany:{attempt.job}"
+    for job in (job for job in jobs if job.state == "PENDING"):
+        # An array's dependants wait for its other tasks too, and are left alone.
+        ours = clauses_on(job.dependency, attempt.job)
+        with _forgiving(record, attempt, job):
+            if ignores and ours:
+                reason = f"the run has finished, so job {job.handle} starts whatever srun returns"
+                record.append(Kind.NOTED, attempt, reason, dependant=job.id, clauses=",".join(ours))
+                slurm.update_job(job, Dependency=repointed(job.dependency, ours, [any_end]))
+            elif not ignores and job.id in changed:
+                before = changed[job.id].split(",")
+                slurm.update_job(job, Dependency=repointed(job.dependency, [any_end], before))
+
+
 def follow(
     slurm: Slurm, record: RunRecord, attempt: Attempt, jobs: Iterable[Job], successor: int | None
 ) -> None:

@@ -1,12 +1,18 @@
 """Bringing an attempt back, exactly once, whoever asks and however often."""
 
+import math
 import os
 import signal
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from ckpt.runs.history import COMEBACKS, History
 from ckpt.runs.record import RunRecord
+from ckpt.runs.retry import Failure, Retry
 from requeue.resubmit import dependants
 from requeue.resubmit.cancel import cancel_jobs
 from requeue.resubmit.claim import Busy, claim, is_first, is_lost
@@ -15,13 +21,17 @@ from requeue.resubmit.submission import Submission
 from requeue.resubmit.successor import cancel_strays, ensure_successor
 from requeue.resubmit.way import Way, choose_way
 from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.durations import format_duration
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Kind
 from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
+from slurm_hooks.slurm.hostlist import expand
 from slurm_hooks.slurm.hurry import await_requeue, start_now
 from slurm_hooks.slurm.model import Job, current_attempt
 
 _REQUEUE_PATIENCE_SECONDS = 60
+# Slurm's own wait. A start time that is past when the job has ended would only set that off anew.
+_REQUEUE_WAIT_SECONDS = 120
 
 
 class CannotResume(ResurgeError):
@@ -35,6 +45,8 @@ class Comeback(NamedTuple):
     avoid: str = ""  # a node that the next attempt is to do without
     is_headless: bool = False
     by_hand: bool = False
+    ran: float = 0  # the seconds for which the attempt's last workers ran
+    delay: float = 0  # the seconds for which the next attempt is to wait
 
 
 def resume(slurm: Slurm, record: RunRecord, comeback: Comeback, *, wait: bool = True) -> str:
@@ -54,8 +66,27 @@ def resume(slurm: Slurm, record: RunRecord, comeback: Comeback, *, wait: bool = 
     # The job cannot wait for its own end.
     hurry = wait and way in (Way.HURRY, Way.REQUEUE) and current_attempt() != attempt
     if hurry and (job := await_requeue(slurm, attempt, _REQUEUE_PATIENCE_SECONDS)):
-        start_now(slurm, job)
+        hurry_requeued(slurm, record, job, attempt, by_hand=comeback.by_hand)
     return said
+
+
+def hurry_requeued(
+    slurm: Slurm, record: RunRecord, job: Job, after: Attempt, *, by_hand: bool = False
+) -> None:
+    """Put what is left of the retry policy's delay in the place of Slurm's own wait."""
+    event = record.history().last(*COMEBACKS, attempt=after)
+    delay = Retry.of(event).delay if event and not by_hand else 0
+    start_now(slurm, job, min(max(event.time + delay - time.time(), 0), delay) if event else 0)
+
+
+def node_to_avoid(job: Job, suspect: str, room: int) -> str:
+    """A job's word steers that job alone, and never so that it cannot run.
+
+    `room` is the number of nodes in service in its partition.
+    """
+    excluded = expand(job.excluded)
+    fits = room - len(excluded) > job.node_count
+    return suspect if suspect in job.hosts and suspect not in excluded and fits else ""
 
 
 def resume_latest(slurm: Slurm, record: RunRecord) -> str:
@@ -82,11 +113,28 @@ def leave(slurm: Slurm, record: RunRecord, attempt: Attempt, cause: Cause, alone
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         if alone:
-            return resume(slurm, record, Comeback(attempt, cause))
+            return resume(slurm, record, _as_in_verdict(slurm, record, Comeback(attempt, cause)))
         dependants.hold_dependants(slurm, record, attempt)
         return "the controller will bring this run back"
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _as_in_verdict(slurm: Slurm, record: RunRecord, comeback: Comeback) -> Comeback:
+    """With the delay that the launcher has chosen, and without the node that it suspects."""
+    if not (verdict := record.history().verdict(comeback.attempt)):
+        return comeback
+    chosen, suspect, avoid = Retry.of(verdict), str(verdict.figures.get("suspect", "")), ""
+    with suppress(SlurmError):
+        if suspect and (job := slurm.job(comeback.attempt.job)):
+            in_service = {n.name: n for n in slurm.nodes().values() if not n.out_of_service}
+            room = sum(job.partition in node.partitions for node in in_service.values())
+            job = msgspec.structs.replace(job, excluded=slurm.excluded_nodes(job))
+            avoid = node_to_avoid(job, suspect, room) if suspect in in_service else ""
+    because = f"it avoids {avoid}" if avoid else ""
+    return comeback._replace(
+        because=because, avoid=avoid, ran=chosen.failure.ran, delay=chosen.delay
+    )
 
 
 def _act(slurm: Slurm, record: RunRecord, comeback: Comeback, claimed: Path) -> tuple[Way, str]:
@@ -105,8 +153,9 @@ def _act(slurm: Slurm, record: RunRecord, comeback: Comeback, claimed: Path) -> 
     successor, is_held = None, bool(job and job.held_by_resurge)
     if way is Way.RESUBMIT and submission:
         try:
-            first = is_first(claimed)
-            successor = ensure_successor(slurm, record, attempt, submission, is_first=first)
+            successor = ensure_successor(
+                slurm, record, attempt, submission, delay=comeback.delay, is_first=is_first(claimed)
+            )
         except SlurmError as error:
             if forbidding and not isinstance(error, Unreachable):  # surely there is no successor
                 slurm.update_job(forbidding, Requeue="1")
@@ -121,8 +170,10 @@ def _act(slurm: Slurm, record: RunRecord, comeback: Comeback, claimed: Path) -> 
     if record.history().last(*COMEBACKS, attempt=attempt):  # by someone who has taken over
         return way, said
     kind = {Way.RESUBMIT: Kind.RESUBMITTED, Way.REQUEUE: Kind.REQUEUED}.get(way)
-    said = (said if kind else "requeued by Slurm") + _outlook(history, comeback.because, is_held)
-    figures = {"step": history.saved_step or 0} | ({"successor": successor} if successor else {})
+    said = (said if kind else "requeued by Slurm") + _outlook(history, comeback, is_held)
+    failure = Failure(comeback.cause, comeback.ran)
+    figures = Retry(failure, history.saved_step or 0, comeback.delay).figures
+    figures |= {"successor": successor} if successor else {}
     figures |= {"by_hand": 1} if comeback.by_hand and kind else {}
     record.append(kind or Kind.SLURM_REQUEUED, attempt, said, _cause(comeback, job), **figures)
     return way, said
@@ -144,7 +195,13 @@ def _prepare_start(
     job = next((job for job in jobs if job.id == (successor or comeback.attempt.job)), None)
     if job and successor:
         record.link(job)
-    if job and job.state == "PENDING":
+    # A job that has requeued itself is COMPLETING until its own end.
+    is_own = job and job.state == "COMPLETING" and job.restarts > comeback.attempt.restarts
+    if job and is_own and comeback.delay:
+        slurm.update_job(
+            job, StartTime=f"now+{math.ceil(max(comeback.delay, _REQUEUE_WAIT_SECONDS))}"
+        )
+    if job and (job.state == "PENDING" or is_own):
         if comeback.avoid:
             excluded = f"{slurm.excluded_nodes(job)},{comeback.avoid}"
             slurm.update_job(job, ExcNodeList=excluded.lstrip(","))
@@ -152,7 +209,7 @@ def _prepare_start(
             slurm.release(job)
 
 
-def _outlook(history: History, because: str, is_held: bool) -> str:
+def _outlook(history: History, comeback: Comeback, is_held: bool) -> str:
     if history.saved_step is not None:
         start = f", to go on from step {history.saved_step}"
     elif history.last(Kind.TRAINING):
@@ -160,7 +217,8 @@ def _outlook(history: History, because: str, is_held: bool) -> str:
     else:
         start = ", with no checkpoint that Resurge knows of"
     hold = "; it is held, since drains follow it, until `scontrol release`"
-    return start + (because and f": {because}") + hold * is_held
+    wait = f", after a wait of {format_duration(comeback.delay)}" if comeback.delay else ""
+    return wait + start + (comeback.because and f": {comeback.because}") + hold * is_held
 
 
 def _requeue(slurm: Slurm, job: Job) -> bool:

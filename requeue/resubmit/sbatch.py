@@ -9,10 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckpt.runs.record import RunRecord
-from requeue.resubmit.arguments import CommandLine, has_directive, split_command_line
+from ckpt.training.leaving import SIGNAL_VARIABLE, parse_signal
+from requeue.resubmit.arguments import CommandLine, directive, split_command_line
 from requeue.resubmit.submission import Submission, capture_submission, without_job_variables
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Kind
+from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.core.log import log
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.parsing import submitted_id
@@ -29,13 +30,18 @@ def sbatch(slurm: Slurm, words: Sequence[str]) -> int:
         return subprocess.call([slurm.command("sbatch"), *words], env=slurm.environment(os.environ))
     name, script = _read_script(line)
     environment = slurm.environment(without_job_variables(os.environ))
-    added = [
-        f"--{option}={value}"
-        for option, value in _DEFAULTS.items()
-        if line.value(option) is None
-        and f"SBATCH_{option.upper().replace('-', '_')}" not in environment
-        and not has_directive(script, option)
-    ]
+    given = {
+        option: line.value(option)
+        or environment.get(f"SBATCH_{option.upper().replace('-', '_')}")
+        or directive(script, option)
+        for option in _DEFAULTS
+    }
+    added = [f"--{option}={value}" for option, value in _DEFAULTS.items() if given[option] is None]
+    environment.pop(SIGNAL_VARIABLE, None)  # of a job that this one is submitted from
+    if given["signal"]:
+        environment[SIGNAL_VARIABLE] = given["signal"]
+        if not parse_signal(given["signal"]):
+            log.warning("the job cannot save on --signal=%s; use USR1", one_line(given["signal"]))
     options = added + line.without(*_FIRST_TIME_ONLY)
     submission = capture_submission(options, name, script, line.arguments, environment)
 

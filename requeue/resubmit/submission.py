@@ -1,6 +1,7 @@
 """All that it takes to submit a job again exactly as its owner did."""
 
 import json
+import math
 import os
 import re
 import resource
@@ -16,7 +17,6 @@ from slurm_hooks.core.formats import require_known
 from slurm_hooks.slurm.client import Slurm
 
 VERSION = 1
-_FILE = "submission.json"
 # sbatch hands these on to the job, so a successor would otherwise get the controller's.
 _LIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "RSS", "STACK")
 _JOB_SCOPED = re.compile(
@@ -38,11 +38,11 @@ class Submission(msgspec.Struct, kw_only=True):
 
     def store(self, record: RunRecord) -> None:
         # The standard library's JSON can carry bytes that are not UTF-8; msgspec's cannot.
-        write_private(record.folder / _FILE, json.dumps(msgspec.structs.asdict(self)).encode())
+        write_private(record.submission_file, json.dumps(msgspec.structs.asdict(self)).encode())
 
     @classmethod
     def load(cls, record: RunRecord) -> "Submission | None":
-        path = record.folder / _FILE
+        path = record.submission_file
         try:
             fields = json.loads(path.read_bytes())
             require_known(fields["version"], VERSION, path)
@@ -52,26 +52,32 @@ class Submission(msgspec.Struct, kw_only=True):
         except (ValueError, KeyError, TypeError):
             raise ResurgeError(f"{path} is damaged; submit the job again") from None
 
-    def submit_after(self, slurm: Slurm, record: RunRecord, predecessor: Attempt) -> int:
+    def submit_after(
+        self, slurm: Slurm, record: RunRecord, predecessor: Attempt, delay: float
+    ) -> int:
         """Held. The script's place in the record tags the new job, and leaves its comment alone."""
         script = record.after(predecessor) / "script" / self.script_name
         script.parent.mkdir(exist_ok=True)
         write_private(script, os.fsencode(self.script))
-        ours = [f"--dependency=afterany:{predecessor.job}", "--begin=now", "--hold"]
+        ours = [
+            f"--dependency=afterany:{predecessor.job}",
+            f"--begin=now+{math.ceil(delay)}",
+            "--hold",
+        ]
         return slurm.submit(
             [*self.options, *ours, str(script), *self.arguments],
             env=self.environment,
             cwd=self.cwd,
             umask=self.umask,
-            preexec_fn=self._apply_limits,
+            limits=self._limits_within_ours(),
         )
 
-    def _apply_limits(self) -> None:
+    def _limits_within_ours(self) -> dict[str, int]:
+        limits = {}
         for name, soft in self.limits.items():
-            kind = getattr(resource, f"RLIMIT_{name}")
-            hard = resource.getrlimit(kind)[1]
-            fits = hard == resource.RLIM_INFINITY or 0 <= soft <= hard
-            resource.setrlimit(kind, (soft if fits else hard, hard))
+            hard = resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))[1]
+            limits[name] = soft if hard == resource.RLIM_INFINITY or 0 <= soft <= hard else hard
+        return limits
 
 
 def capture_submission(

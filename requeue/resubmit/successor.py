@@ -15,14 +15,20 @@ from slurm_hooks.slurm.model import Job
 
 
 def ensure_successor(
-    slurm: Slurm, record: RunRecord, attempt: Attempt, submission: Submission, *, is_first: bool
+    slurm: Slurm,
+    record: RunRecord,
+    attempt: Attempt,
+    submission: Submission,
+    *,
+    delay: float,
+    is_first: bool,
 ) -> int:
     """Return its id. An earlier caller may have died at any point."""
     if chosen := record.successor_of(attempt):
         return chosen
     earlier = [] if is_first else slurm.jobs(owner=os.geteuid())
     found = (job.id for job in earlier if predecessor_of(job) == (record.id, attempt))
-    candidate = min(found, default=0) or submission.submit_after(slurm, record, attempt)
+    candidate = min(found, default=0) or submission.submit_after(slurm, record, attempt, delay)
     return record.name_successor(attempt, candidate)
 
 

@@ -1,5 +1,6 @@
 """`resurge run`, with torchrun's flags."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -8,11 +9,15 @@ from typing import Any
 import click
 import msgspec
 
+from ckpt.launcher.clerk import Resubmitter
 from ckpt.launcher.main import launch
 from ckpt.launcher.options import MAX_WORKERS, Endpoint, Logs, Options, Rendezvous, Size
+from ckpt.runs.current import RETRY_VARIABLE, retry_limits
+from requeue.resubmit.dependants import ignore_exit_code
 from requeue.resubmit.resume import leave
 from resurge.cli.main import config_option
 from resurge.cli.values import complete_files, read_with
+from slurm_hooks.core.config import Config
 from slurm_hooks.core.durations import parse_duration
 from slurm_hooks.core.errors import ResurgeError
 
@@ -20,14 +25,18 @@ _Decorator = Callable[[Any], Any]
 
 _MAX_NODES = 100_000
 _PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379}
-_CONF_KEYS = ("join_timeout", "last_call_timeout", "is_host", "protocol", "cacert", "cert", "key")
+_CONF_KEYS = (
+    *("join_timeout", "last_call_timeout", "read_timeout", "is_host"),
+    *("protocol", "cacert", "cert", "key"),
+)
+_OUR_FLAGS = (
+    *("spares", "retry", "hang-timeout", "peer-timeout", "no-warm-start", "peak-tflops", "config"),
+)
 # With what to do instead
 _UNSUPPORTED = {
     "start-method": "workers are forked warm, or with --no-warm-start run as new processes",
     "run-path": "the script already runs as `python script.py` would run it",
     "signals-to-handle": "USR1 and TERM ask for a save, and INT, HUP and QUIT end the run",
-    "numa-binding": "use srun's --cpu-bind, with one task for each GPU",
-    "virtual-local-rank": "use srun's --gpus-per-task",
     "logs-specs": "use --log-dir, --redirects and --tee",
     "duplicate-stdout-filters": "use --tee, and grep",
     "duplicate-stderr-filters": "use --tee, and grep",
@@ -54,7 +63,7 @@ def _seconds(name: str, least: float, text: str, default: float | None = None) -
 
 class _Run(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        ctx.token_normalize_func = lambda name: name.replace("_", "-")  # both spellings
+        ctx.token_normalize_func = self._full_name
         try:
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
@@ -62,6 +71,19 @@ class _Run(click.Command):
             if name in _UNSUPPORTED:
                 raise ResurgeError(f"--{name} is not supported: {_UNSUPPORTED[name]}") from None
             raise
+
+    def _full_name(self, typed: str) -> str:
+        """Like torchrun, take both spellings, and any start of a name that only one flag has."""
+        name = typed.replace("_", "-")
+        flags = [flag[2:] for param in self.params for flag in param.opts if flag.startswith("--")]
+        known = [flag for flag in (*flags, *_UNSUPPORTED, "help") if flag.startswith(name)]
+        if len(name) == 1 or name in known or not known:  # a short flag, or nothing to complete
+            return name
+        # A flag of our own must not spoil an abbreviation that works with torchrun.
+        first, *others = [flag for flag in known if flag not in _OUR_FLAGS] or known
+        if others:
+            raise ResurgeError(f"--{name} could be --{first} or --{others[0]}; write it out")
+        return first
 
 
 @click.command(cls=_Run, context_settings={"allow_interspersed_args": False})
@@ -83,6 +105,12 @@ class _Run(click.Command):
     metavar="N",
     type=click.IntRange(0, 10**9),
     help="Restarts after failures, in all. Default: any number, while the run gets further.",
+)
+@_flag(
+    "retry",
+    metavar="KEY=VALUE,...",
+    default="",
+    help="Changes the config's `retry` section, such as give_up_after=1d.",
 )
 @_seconds("hang-timeout", 0, "The shortest silence that is a hang; 0 for none. Default: 60.", 60)
 @_seconds("peer-timeout", 3, "The silence after which a launcher is lost. Default: 15.", 15)
@@ -119,6 +147,12 @@ class _Run(click.Command):
 @_flag("redirects", "-r", metavar="STREAMS", default="0", help="To files: 1, 2, 3, or 0:1,1:3.")
 @_flag("tee", "-t", metavar="STREAMS", default="0", help="To files and to the console.")
 @_flag("local-ranks-filter", metavar="RANKS", default="", help="Show these alone, such as 0,1.")
+@_flag(
+    "numa-binding",
+    type=click.Choice(["node", "socket", "exclusive", "core-complex"]),
+    help="Bind each worker to CPUs near its GPU.",
+)
+@_flag("virtual-local-rank", is_flag=True, help="Show each worker its own GPU alone, as device 0.")
 @_flag("role", default="default", hidden=True)
 @_flag("monitor-interval", type=float, hidden=True, expose_value=False)  # exits are seen at once
 @config_option
@@ -146,9 +180,15 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> None:
         warm_start=not flags["no_warm_start"],
         rendezvous=Rendezvous() if flags["standalone"] else _rendezvous(flags),
         logs=_logs(flags),
-        **{name: flags[name] for name in (*same, "peak_tflops", "role")},
+        **{
+            name: flags[name]
+            for name in (*same, "peak_tflops", "role", "numa_binding", "virtual_local_rank")
+        },
     )
-    launch(options, leave)
+    if flags["retry"]:  # through the environment, since the Checkpointer asks the policy too
+        os.environ[RETRY_VARIABLE] = flags["retry"]
+    retry_limits(Config())  # so that a mistake shows at once
+    launch(options, Resubmitter(leave, ignore_exit_code))
 
 
 def _require(pattern: str, flag: str, text: str, wanted: str) -> re.Match[str]:

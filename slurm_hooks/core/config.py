@@ -181,6 +181,15 @@ class CheckpointConfig(Section, frozen=True):
     gpu_hours_between_failures: Hours = 150_000
 
 
+class RetryConfig(Section, frozen=True):
+    first_delay: Duration = Duration(1)
+    max_delay: Duration = Duration(15 * 60)
+    wait_in_place: Duration = Duration(5 * 60)
+    give_up_after: Duration = Duration(6 * 3600)
+    max_without_progress: Positive = 3
+    long_attempt: Duration = Duration(20 * 60)
+
+
 class ReportConfig(Section, frozen=True):
     mfu_target_percent: Percent = 60
     mfu_alert_percent: Percent = 50
@@ -211,6 +220,7 @@ class Config(Section, frozen=True):
     alerts: AlertConfig = AlertConfig()
     notify: NotifyConfig = NotifyConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    retry: RetryConfig = RetryConfig()
     report: ReportConfig = ReportConfig()
 
 

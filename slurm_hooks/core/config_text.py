@@ -2,10 +2,13 @@
 
 import codecs
 import re
+from itertools import chain
 from typing import Any
 
 import yaml
 
+# A file of the largest size has about half as many, and reading takes a few seconds then.
+_MAX_NODES = 1_000_000
 # What people type in YAML's place, and what to say. The groups fill the advice.
 _SLIPS = {
     r" *\t": "YAML takes no tabs before a key; indent with spaces",
@@ -60,7 +63,20 @@ def compose(text: bytes) -> yaml.Node | None:
             "indent a section's keys alike, and put a value with special characters in quotes",
             suspects=range(1, last + 1),
         ) from None
+    if root and _size(root, {}) > _MAX_NODES:
+        raise Mistake(root, f"its aliases expand to over {_MAX_NODES:,} values; nest fewer of them")
     return root
+
+
+def _size(node: yaml.Node, known: dict[int, int]) -> int:
+    """The number of nodes, with each alias counted as all that it stands for."""
+    if isinstance(node, yaml.ScalarNode):
+        return 1
+    if id(node) not in known:
+        is_mapping = isinstance(node, yaml.MappingNode)
+        children = chain.from_iterable(node.value) if is_mapping else node.value
+        known[id(node)] = 1 + sum(_size(child, known) for child in children)
+    return known[id(node)]
 
 
 def _loader() -> Any:

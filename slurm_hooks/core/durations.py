@@ -47,6 +47,14 @@ def parse_duration(text: str, bare_unit: str = "") -> float:
     raise ValueError(f"{text!r} is not a duration; write one such as 30s, 1h30m or 1-12:00:00")
 
 
+def format_duration(seconds: float) -> str:
+    """Such as "8.0 s", "12 min" or "6.5 h"."""
+    for unit, size, least in (("d", 86400, 3), ("h", 3600, 2), ("min", 60, 2)):
+        if seconds >= least * size:
+            return f"{seconds / size:.1f}".removesuffix(".0") + f" {unit}"
+    return f"{seconds:.1f} s"
+
+
 def _seconds(text: str) -> float:
     """NaN for what is not a duration."""
     if parts := re.findall(_PART, text):

@@ -2,13 +2,19 @@
 
 import errno
 
+from slurm_hooks.core.causes import Cause
+
 
 class ResurgeError(Exception):
-    """A problem whose message names the cause and the remedy, shown without a traceback."""
+    """A problem whose message names the cause and the remedy, shown without a traceback.
 
+    `cause` tells the retry policy what kind of failure it is. Without one, the exception that was
+    being handled tells, and without that the run stops.
+    """
 
-class FinalError(ResurgeError):
-    """One after which the job is not brought back, whatever its text seems to blame."""
+    def __init__(self, *args: object, cause: Cause | None = None) -> None:
+        super().__init__(*args)
+        self.cause = cause
 
 
 def is_lack_of_room(error: OSError) -> bool:

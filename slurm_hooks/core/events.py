@@ -38,6 +38,7 @@ class Kind(str, Enum):
     SAVED = "saved"
     PACE = "pace"
     RESTARTED = "restarted"  # the workers, within the attempt
+    WAITING = "waiting"  # for an outage to pass, before such a restart
     # The launcher's verdicts
     FINISHED = "finished"
     INTERRUPTED = "interrupted"
@@ -51,7 +52,7 @@ class Kind(str, Enum):
     BOOSTED = "boosted"
     # Nodes, and Resurge itself
     DRAINED = "drained"
-    NOTED = "noted"  # where a drained node stands
+    NOTED = "noted"  # where a drained node, or a job that waits for a run, stands
     REMEDIED = "remedied"
     RETURNED = "returned"
     HELD = "held"  # a job that drains follow around, or one that waits for a run
@@ -64,6 +65,8 @@ class Kind(str, Enum):
 class Event(msgspec.Struct, frozen=True, kw_only=True):
     version: int = VERSION
     time: float = msgspec.field(default_factory=time.time)
+    # Its place in a run's record, which no clock can upset. Other logs have none.
+    sequence: int | msgspec.UnsetType = msgspec.UNSET
     run: str | None = None
     attempt: Attempt | None = None
     node: str | None = None

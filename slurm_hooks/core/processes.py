@@ -56,13 +56,15 @@ def reap_children() -> bool:
     return True
 
 
-def kill_descendants(patience: float) -> None:
-    """Kill and reap them all. One that is stuck in a driver is left behind after `patience`."""
+def kill_descendants(patience: float) -> list[int]:
+    """Kill and reap them all. Return those that are left after `patience`, as in a driver."""
     import psutil  # here, because the hooks use this module and must start quickly
 
     deadline = time.monotonic() + patience
-    while reap_children() and time.monotonic() < deadline:
+    while reap_children():
         descendants = psutil.Process().children(recursive=True)  # which reads all of /proc
+        if time.monotonic() > deadline:
+            return [process.pid for process in descendants]
         # All are stopped first, so that none reacts to another's death. Children go before their
         # parents, because the kernel wakes a stopped group that is orphaned, with SIGHUP.
         for number in (signal.SIGSTOP, signal.SIGKILL):
@@ -70,3 +72,4 @@ def kill_descendants(patience: float) -> None:
                 with suppress(psutil.Error):
                     process.send_signal(number)
         time.sleep(0.01)
+    return []

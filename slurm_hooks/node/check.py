@@ -1,5 +1,6 @@
 """One check of this node, as every hook and the agent run it: judge the readings, and act."""
 
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -144,6 +145,8 @@ def _add_to_case(
     if fault.cause is Cause.GPU_FAULT:
         faults = case.faults + (case.cause is Cause.STORAGE)
         case = msgspec.structs.replace(case, cause=fault.cause, faults=faults)
+    if fault.action.is_urgent and not case.evicted:
+        case = msgspec.structs.replace(case, evicted=int(time.time()))
     is_gravest = all(fault.action.gravity > charge.action.gravity for charge in charges)
     if case != node.case or (charges and is_gravest):
         restate(slurm, config, node, fault, case)

@@ -17,6 +17,7 @@ class Case(msgspec.Struct, frozen=True, omit_defaults=True):
     tried: Remedy = Remedy.NONE
     probation_ends: int = 0  # set once Resurge has returned the node
     drill: int = 0  # until when `resurge drill` wants it to count as faulty
+    evicted: int = 0  # when a fault had its jobs asked to leave, if one has
     # The job that had the faulty GPU
     work: str = ""
     attempt: str = ""

@@ -137,9 +137,20 @@ class Slurm:
     def cancel(self, job: Job) -> None:
         self.run("scancel", self._target(job))
 
-    def submit(self, arguments: Sequence[str], **options: Any) -> int:
-        """Return the new job's id. `options` go to subprocess.run."""
-        printed = self.run("sbatch", "--parsable", *arguments, **options)
+    def submit(
+        self, arguments: Sequence[str], limits: Mapping[str, int] | None = None, **options: Any
+    ) -> int:
+        """Return the new job's id. `options` go to subprocess.run.
+
+        `limits` are the soft limits that sbatch hands on to the job, by names such as "NOFILE".
+        """
+        argv = [self.command("sbatch"), "--parsable", *arguments]
+        if limits:  # a preexec_fn could deadlock in a process with threads
+            soft = [
+                f"--{name.lower()}={n if n >= 0 else 'unlimited'}:" for name, n in limits.items()
+            ]
+            argv = [shutil.which("prlimit") or "/usr/bin/prlimit", *soft, "--", *argv]
+        printed = self._output("sbatch", argv, **options)
         if not (job_id := submitted_id(printed)):
             raise SlurmError(f"the output of sbatch was not understood: {one_line(printed)}")
         return job_id

@@ -1,5 +1,6 @@
 """Lifting the two minutes that Slurm makes a requeued job wait."""
 
+import math
 import time
 
 from slurm_hooks.core.events import Attempt
@@ -33,6 +34,7 @@ def await_requeue(slurm: Slurm, ended: Attempt, patience: float) -> Job | None:
     return None
 
 
-def start_now(slurm: Slurm, job: Job) -> None:
+def start_now(slurm: Slurm, job: Job, delay: float = 0) -> None:
+    """Or after `delay` seconds."""
     if job.start_time < time.time() + _LONGEST_REQUEUE_WAIT:  # a later one is someone's choice
-        slurm.update_job(job, StartTime="now")
+        slurm.update_job(job, StartTime=f"now+{math.ceil(delay)}")

@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from requeue.resubmit.arguments import has_directive, split_command_line
+from requeue.resubmit.arguments import directive, split_command_line
 from requeue.resubmit.submission import without_job_variables
 
 
@@ -29,14 +29,15 @@ def test_sbatchs_command_line(tmp_path, monkeypatch, typed, options, script, arg
 @pytest.mark.parametrize(
     ("script", "found"),
     [
-        ("#!/bin/sh\n\n#SBATCH -N2 --signal=B:USR1@60\n", True),
-        ("#!/bin/sh\n##SBATCH --signal=USR1\n", False),
-        ("#!/bin/sh\n#SBATCH -N2 # --signal=USR1\n", False),
-        ("#!/bin/sh\ntrue\n#SBATCH --signal=USR1\n", False),
+        ("#!/bin/sh\n\n#SBATCH -N2 --signal=B:USR1@60\n", "B:USR1@60"),
+        ("#!/bin/sh\n#SBATCH --signal=USR1\n#SBATCH --signal 'USR2'\n", "USR2"),
+        ("#!/bin/sh\n##SBATCH --signal=USR1\n", None),
+        ("#!/bin/sh\n#SBATCH -N2 # --signal=USR1\n", None),
+        ("#!/bin/sh\ntrue\n#SBATCH --signal=USR1\n", None),
     ],
 )
 def test_directives_count_as_sbatch_counts_them(script, found):
-    assert has_directive(script, "signal") is found
+    assert directive(script, "signal") == found
 
 
 def test_only_a_jobs_variables_are_dropped_and_only_inside_a_job():

@@ -11,7 +11,7 @@ from requeue.controller.policy import Action, opts_in
 from requeue.resubmit.dependants import clauses_on, repointed
 from requeue.resubmit.way import Way, choose_way
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.config import ControllerConfig
+from slurm_hooks.core.config import ControllerConfig, RetryConfig
 from slurm_hooks.core.events import Attempt, Kind
 from slurm_hooks.slurm.model import ENDED_STATES, Node
 
@@ -27,7 +27,7 @@ def decide(job, history, sick, now=100, **rules):
     well = {f"n{n}": Node(f"n{n}", frozenset({"idle"}), partitions={"main"}) for n in (1, 2, 3, 4)}
     nodes = well | {node.name: node for node in sick}
     incident = Survey(nodes.values(), late_fault_window=30).incident(job)
-    return policy.decide(incident, history, ControllerConfig(**rules), now)
+    return policy.decide(incident, history, ControllerConfig(**rules), RetryConfig(), now)
 
 
 def comeback(job, cause=Cause.SIGNAL, step=0):
@@ -78,7 +78,9 @@ def test_the_verdict_outranks_exit_codes_and_cancellation_outranks_both(job, eve
 
 def test_the_nodes_evidence_explains_what_looked_like_a_bug():
     decision = decide(make_job(exit_code=1), make_history(SAVED, BUG), DRAINED)
-    assert decision == (Action.OTHER_NODES, Cause.GPU_FAULT, "n2 was drained: GPU 1 is lost", "")
+    assert decision == policy.Decision(
+        Action.OTHER_NODES, Cause.GPU_FAULT, "n2 was drained: GPU 1 is lost"
+    )
 
 
 def test_the_nodes_evidence_does_not_revive_a_run_that_a_person_stopped():
@@ -214,11 +216,36 @@ def test_opting_in(job, is_in):
     assert opts_in(make_job(**job), ControllerConfig(opt_in_partitions=("train",))) is is_in
 
 
-@pytest.mark.parametrize(("now", "comes_back"), [(100, False), (9999, True)])
-def test_a_job_that_saves_in_its_own_way_may_reach_its_time_limit_for_ever(now, comes_back):
-    history = make_history(*(comeback(job, Cause.TIME_LIMIT) for job in (4, 5, 6)))
-    job = make_job(state="TIMEOUT", comment="resurge")
-    assert decide(job, history, [], now).action.brings_back is comes_back
+@pytest.mark.parametrize("launcher", [[], [Kind.STARTED]], ids=["torchrun", "resurge run"])
+def test_a_job_that_saves_in_its_own_way_may_reach_its_time_limit_for_ever(launcher):
+    earlier = [comeback(job, Cause.TIME_LIMIT) for job in range(1, 7)]
+    job = make_job(state="TIMEOUT", comment="resurge", start_time=40)
+    assert decide(job, make_history(*launcher, *earlier), []).action.brings_back
+    assert decide(job, make_history(Kind.TRAINING, *earlier), []).action is Action.STOP
+
+
+def test_the_delay_that_the_launcher_chose_stands_unless_a_node_knows_better():
+    verdict = Kind.INTERRUPTED, {"cause": Cause.NETWORK, "figures": {"delay": 90, "ran": 2}}
+    assert decide(make_job(), make_history(verdict), []).delay == 90
+    assert decide(make_job(), make_history(verdict), DRAINED).delay == 0
+
+
+@pytest.mark.parametrize(
+    ("before_the_end", "case", "excuses"),
+    [
+        (10, "faults=1", True),
+        (1800, "faults=1", False),
+        (1800, "evicted={0} attempt=7.0", True),  # it has waited for a collective's timeout since
+        (1800, "evicted={0} attempt=6.0", False),
+        (3 * 86400, "evicted={0}", False),
+        (3 * 86400, "evicted=999000 attempt=6.0", True),
+    ],
+)
+def test_an_old_or_unrelated_drain_excuses_no_bug(before_the_end, case, excuses):
+    end, drained = 10**6, 10**6 - before_the_end
+    node = replace(DRAINED[0], comment=f"[resurge/1 drained={drained} {case.format(drained)}]")
+    decision = decide(make_job(end_time=end), make_history(SAVED, BUG), [node], now=end)
+    assert decision.action.brings_back is excuses
 
 
 def test_scancel_after_a_job_has_resubmitted_itself_cancels_the_run():

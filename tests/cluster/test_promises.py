@@ -222,7 +222,9 @@ class Cluster(RuleBasedStateMachine):
         incidents = list(survey.incidents(self.slurm.table.values(), {}))
         self.stale += incidents
         for incident in self.stale[:] if as_a_paused_leader else incidents:
-            self.suffer(mishap, deal_with, self.slurm, self.config.controller, incident)
+            self.suffer(
+                mishap, deal_with, self.slurm, self.config.controller, self.config.retry, incident
+            )
         del self.stale[:-5]
 
     def suffer(self, mishap, function, *arguments):

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import PLAIN_USER, make_job, needs_root
 
+from ckpt.runs.history import History
 from ckpt.runs.record import RunRecord
 from requeue.controller.errand import bounded
 from requeue.ledger.ledger import Ledger
@@ -130,3 +131,14 @@ def test_what_an_owner_reports_is_bounded_and_cannot_speak_for_a_node():
         Event(node="n1", kind=Kind.DRAINED, reason="\x1b" + "x" * 9999, figures=figures)
     )
     assert (event.node, event.figures, event.reason) == (None, {}, "x" * 497 + "...")
+
+
+def test_events_are_ordered_by_sequence_whatever_the_hosts_clocks_say(tmp_path, monkeypatch):
+    record = RunRecord(tmp_path)
+    for step, (host, now) in enumerate([("a", 5000), ("b", 100), ("a", 50), ("b", 9000), ("c", 1)]):
+        monkeypatch.setattr("socket.gethostname", lambda host=host: host)
+        record.store(Event(time=now, kind=Kind.SAVED, reason="", figures={"step": step}))
+    assert [event.figures["step"] for event in record.history().events] == [0, 1, 2, 3, 4]
+    unnumbered = [Event(time=now, kind=Kind.TROUBLE, reason="") for now in (0, 9001)]
+    events = History([*unnumbered, *record.history().events]).events
+    assert [events[0], events[-1]] == unnumbered

@@ -10,7 +10,9 @@ from launching import RESURGE, RESURGE_RUN, TORCHRUN
 from support import assert_one_line_error, run
 
 from ckpt.launcher.environment import defaults_for_all
+from ckpt.launcher.numa import choose_cpus
 from ckpt.launcher.place import count_workers
+from slurm_hooks.slurm.hostlist import ranges
 
 # Nothing here imports torch in a worker, so there is no use in waiting for it.
 COLD_RUN = ["resurge", *RESURGE_RUN[1:], "--no-warm-start"]
@@ -101,6 +103,10 @@ print(ckpt.WHOSE)""")
     ("words", "said"),
     [
         ("--start_method=spawn x", "--start-method is not supported"),
+        ("--start=spawn x", "--start-method is not supported"),
+        ("--rdzv=x x", "could be --rdzv-backend or --rdzv-endpoint"),
+        ("--retry=patience=1h x", "the keys are first_delay"),
+        ("--retry=give_up_after=5 x", "has no unit"),
         ("--nnodes=3:2 x", "N or MIN:MAX"),
         ("--nnodes=2 x", "--rdzv-endpoint"),
         ("--nproc-per-node=9999 x", "1 to 1024"),
@@ -118,3 +124,58 @@ print(ckpt.WHOSE)""")
 )
 def test_a_mistake_gets_one_line(words, said):
     assert_one_line_error(run(*COLD_RUN, *words.split(), check=False), said)
+
+
+def test_torchruns_abbreviations_and_newer_flags_work(script, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
+    name = script("print(*map(os.getenv, ['RANK', 'LOCAL_RANK', 'CUDA_VISIBLE_DEVICES']), end=';')")
+    flags = (
+        "--nnode=1 --nproc 2 --max_r=0 --rdzv-conf=read_timeout=600 --virtual --numa-b=node -t 1"
+    )
+    done = run("resurge", "run", "--no-warm-start", *flags.split(), name)
+    assert sorted(done.stdout.split("\n")) == ["", "[default0]:0 0 5;", "[default1]:1 0 3;"]
+    assert "--numa-binding has no effect" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("mode", "cpus"),
+    [
+        ("node", ["0-3,16-19", "0-3,16-19", "8-10,24-27"]),
+        ("socket", ["0-7,16-23", "0-7,16-23", "8-10,12-15,24-31"]),
+        ("exclusive", ["0-1,16-17", "2-3,18-19", "8-10,24-27"]),
+        ("core-complex", ["0-1,16-17", "2-3,18-19", "8-9,24-25"]),
+    ],
+)
+def test_numa_binding_on_a_simulated_topology(tmp_path, mode, cpus):
+    """Two sockets of two NUMA nodes, each with two caches of two cores. CPU 11 is not the job's."""
+
+    def write(path, core, size):
+        first = core - core % size
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(
+            f"{first}-{first + size - 1},{first + 16}-{first + size + 15}\n"
+        )
+
+    lists = {"topology/thread_siblings_list": 1, "topology/core_siblings_list": 8}
+    lists |= {"cache/index0/shared_cpu_list": 1, "cache/index3/shared_cpu_list": 2}
+    for cpu in range(32):
+        for name, size in lists.items():
+            write(f"devices/system/cpu/cpu{cpu}/{name}", cpu % 16, size)
+    for gpu, core in {"a": 0, "b": 0, "c": 8}.items():
+        write(f"bus/pci/devices/{gpu}/local_cpulist", core, 4)
+    chosen = choose_cpus(mode, "abc", frozenset(range(32)) - {11}, tmp_path)
+    assert [ranges(sorted(each)) for each in chosen] == cpus
+
+
+@pytest.mark.parametrize("closed", [">&-", "<&- >&- 2>&-"])
+def test_closed_streams_do_no_harm(script, closed):
+    name = script("print('lost'); open('ran', 'w')")
+    assert not run("sh", "-c", f"resurge run --no-warm-start {name} {closed}").stderr
+    assert Path("ran").exists()
+
+
+def test_too_low_a_limit_on_open_files_gets_one_line_and_the_stated_one_will_do(script):
+    launch = f"exec {' '.join(COLD_RUN)} --tee=3 --log-dir=logs {script('')}"
+    done = run("sh", "-c", f"ulimit -n 16; {launch}", check=False)
+    assert_one_line_error(done, "needs 96 open files", "ulimit -n")
+    run("sh", "-c", f"ulimit -n 96; {launch}")

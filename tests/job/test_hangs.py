@@ -1,18 +1,20 @@
 """Telling a hang from a long wait, and a slow rank from those that wait for it."""
 
 import re
+import subprocess
 import time
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from launching import LEARN, RESURGE, RESURGE_RUN, await_steps, log, started
+from launching import LEARN, RESURGE, RESURGE_RUN, await_log, await_steps, log, started
 from ranks import on_ranks
 from support import run
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
+from ckpt.diagnosis.flight_recorder import Call, find_culprit
 from ckpt.diagnosis.hangs import STOPPED, group_stacks, name_ranks
 from ckpt.diagnosis.pace import Lap, describe_pace, find_straggler, peak_tflops
 from ckpt.launcher import stacks
@@ -165,3 +167,66 @@ with resurge.Checkpointer("checkpoints", {}, flops_per_step=1e9) as checkpointer
     milliseconds, percent = map(float, re.search(r"takes (\S+) ms, .* MFU (\S+)%", report).groups())
     assert milliseconds >= 10
     assert percent == pytest.approx(500 / milliseconds, abs=0.1)
+
+
+has_gloo_recorder = pytest.mark.skipif(
+    not hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json"),
+    reason="this torch has no flight recorder for gloo",
+)
+
+
+@has_gloo_recorder
+@pytest.mark.parametrize(
+    ("odd_call", "said"),
+    [
+        ("time.sleep(600)", "rank 1 never entered all_reduce of Float[3], collective 6"),
+        ("dist.broadcast(x, 0)", "rank 1 called broadcast of Float[3], but ranks 0, 2 called all_"),
+    ],
+)
+def test_the_flight_recorder_names_the_rank_that_a_collective_waits_for(script, odd_call, said):
+    name = script(f"""
+import torch, torch.distributed as dist, resurge
+dist.init_process_group("gloo")
+x = torch.ones(3)
+with resurge.Checkpointer("checkpoints", {{}}) as checkpointer:
+    for step in range(9):
+        {odd_call} if (step, dist.get_rank()) == (5, 1) else dist.all_reduce(x)
+        checkpointer.step()""")
+    flags = ["--nproc-per-node=3", "--hang-timeout=2", "--max-restarts=0"]
+    verdict = run(RESURGE, "run", *flags, name, check=False).stderr.splitlines()[-1]
+    assert verdict.startswith("resurge: interrupted: rank 1 on ")
+    assert said in verdict
+
+
+def test_a_rank_that_waits_in_another_group_is_not_the_one_to_blame():
+    def calls(a, b):
+        return [Call(name, *call) for name, call in {"a": a, "b": b}.items() if call]
+
+    done, waiting = (4, "barrier", True), (5, "barrier", False)
+    ranks = {0: calls(waiting, None), 1: calls(done, waiting), 2: calls(None, done)}
+    assert find_culprit(ranks).ranks == [2]
+    assert find_culprit({0: calls(waiting, done), 1: calls(waiting, done)}) is None
+
+
+def test_a_debuggers_prompt_is_no_hang(script):
+    name = script("""
+import resurge
+with resurge.Checkpointer("checkpoints", {}) as checkpointer:
+    for step in range(8):
+        if step == 6:
+            breakpoint()
+        checkpointer.step()""")
+    with started("resurge", "run", "--hang-timeout=1", name, stdin=subprocess.PIPE) as launcher:
+        await_log("rank 0: in a debugger")
+        launcher.communicate(b"continue\n", 120)
+        assert launcher.returncode == 0
+    assert "restart" not in log()
+
+
+def test_time_in_a_debugger_is_not_learned_as_a_step():
+    watch = HangWatch(Options(command=[]))
+    assert hangs(watch, 61)
+    watch.excuse([WorkerState(0, quiet=61)])
+    assert not hangs(watch, 120)
+    assert not hangs(watch, 0)
+    assert hangs(watch, 61)

@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 from launching import RESURGE, RESURGE_RUN, TORCHRUN, TRAIN, started, worker_pid
+from processes import signal_all
 from support import SCRIPTS, assert_no_step_lost, assert_one_line_error, printed_steps, run
 
 from resurge.rehearsal.waiting import wait_until
@@ -133,6 +134,18 @@ def test_exit_codes(script, text, exit_code, said):
         ("", signal.SIGINT, 130, "failed: received SIGINT"),
         ("", signal.SIGUSR1, 75, "did not leave within 1 s"),
         (
+            "",
+            signal.SIGUSR1,
+            75,
+            "no handler for SIGUSR1, so it will not save, and rank 0 will be killed within",
+        ),
+        (
+            "signal.signal(12, lambda *_: sys.exit(print('USR2!') or 75))",
+            signal.SIGUSR2,
+            75,
+            "USR2!",
+        ),
+        (
             "signal.signal(10, lambda *_: sys.exit(print('my own') or 75))",
             signal.SIGUSR1,
             75,
@@ -148,3 +161,12 @@ def test_signals_to_a_script_without_a_checkpointer(script, handler, number, exi
         process.send_signal(number)
         assert process.wait(120) == exit_code
     assert said in Path("log").read_text()
+
+
+@pytest.mark.parametrize(("option", "number"), [("", signal.SIGUSR2), ("B:INT@60", signal.SIGINT)])
+def test_usr2_and_the_signal_that_slurm_was_given_ask_for_a_save(monkeypatch, option, number):
+    monkeypatch.setenv("RESURGE_SIGNAL", option)
+    with started("resurge", "run", TRAIN, once="step 3\n") as process:
+        signal_all([*psutil.Process(process.pid).children(recursive=True), process], number)
+        assert process.wait(120) == 75
+    assert f"received {number.name}; saved step" in Path("log").read_text()

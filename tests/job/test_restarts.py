@@ -45,7 +45,7 @@ def test_the_same_exception_at_the_same_step_twice_stops_with_its_traceback():
     assert done.stderr.count("resurge: restart ") == 1
     *_, source, error, verdict = done.stderr.splitlines()
     assert (source.strip(), error) == ('raise KeyError("labels")', "KeyError: 'labels'")
-    assert re.match(r"resurge: failed: twice at the same step, rank 1 .* KeyError", verdict)
+    assert re.match(r"resurge: failed: twice at the same step: rank 1 .* KeyError", verdict)
 
 
 def test_exceptions_that_do_not_repeat_are_got_over(script):
@@ -141,6 +141,7 @@ print(warm.preload())"""
 def test_a_native_crash_is_explained_by_its_last_words(script):
     name = script("""
 os.write(2, b"what():  watchdog thread terminated: CUDA error: device-side assert triggered\\n")
+os.write(2, b"frame #1: c10d::ProcessGroupNCCL::watchdogHandler() + 0x1\\n" * 1000)
 os.abort()""")
     done = run(RESURGE, "run", "--no-warm-start", name, check=False)
     assert done.returncode == 1

@@ -154,12 +154,12 @@ def test_a_frozen_tensor_is_linked_until_it_changes_and_outlives_its_parents(fol
 
 
 @pytest.mark.parametrize(
-    ("spare_mib", "said"), [(20, "one snapshot in memory instead of two"), (1, "in a file under")]
+    ("spare_mib", "said"), [(30, "one snapshot in memory instead of two"), (1, "in a file under")]
 )
 def test_too_little_memory_is_said_and_worked_around(folder, monkeypatch, caplog, spare_mib, said):
     lent = [areas.Buffer(), areas.Buffer()]
     monkeypatch.setattr(slot, "node_buffers", lambda: lent)
-    monkeypatch.setattr(memory, "spare_bytes", lambda: spare_mib << 20)
+    monkeypatch.setattr(memory, "room_for_snapshots", lambda *_: spare_mib << 20)
     state = large()
     with Checkpointer(folder, state, every=1) as checkpointer:
         for _ in range(3):

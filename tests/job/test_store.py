@@ -3,13 +3,11 @@
 import errno
 import fcntl
 import os
-from pathlib import Path
 
 import pytest
 
 from ckpt.store import directory, files, interval, lease, memory
 from ckpt.store.buffer import PAGE, Buffer, Snapshot, Span
-from ckpt.store.failures import Remedy, choose_remedy
 from ckpt.store.interval import Interval
 from ckpt.store.lease import Holder, Lease, gives_way
 from ckpt.store.manifest import Block, Damaged, Manifest, decode_manifest, encode_manifest
@@ -28,7 +26,7 @@ def writer_of(monkeypatch):
     def make(path, keep=1, **holder):
         held = Lease(path, Holder(**{"run": "a", "attempt": None} | holder))
         leases[held.token] = held
-        return Writer(str(path), held.token, keep)
+        return Writer(bytes(path), held.token, keep)
 
     make.leases = leases
     yield make
@@ -134,7 +132,7 @@ def write(folder, contents, earlier=None):
     snapshot = Snapshot(
         serial=1,
         manifest=Manifest(step=1, world_size=1),
-        writer=Writer("", "", 1),
+        writer=Writer(b"", "", 1),
         spans={str(n): Span(PAGE + n * MIB, [MIB]) for n in range(len(contents))},
         small_files={},
     )
@@ -202,8 +200,14 @@ def test_the_limit_of_a_cgroup_above_ours_counts(tmp_path, line, job, contents):
     for name, text in contents.items():
         (tmp_path / job / name).write_text(f"{text}\n")
         (tmp_path / job / "step_0" / name).write_text("max\n")
-    assert memory.spare_bytes(tmp_path / "cgroup", tmp_path) == 500
-    assert memory.spare_bytes(tmp_path / "absent", Path("/")) > MIB
+    events, peak = ("events", "peak") if line[0] == "0" else ("oom_control", "max_usage_in_bytes")
+    (tmp_path / job / f"step_0/memory.{events}").write_text("oom 3\noom_kill 2\n")
+    (tmp_path / job / f"memory.{peak}").write_text("899\n")
+    cgroup, none = memory.Cgroup(tmp_path / "cgroup", tmp_path), memory.Cgroup(tmp_path / "absent")
+    assert memory.room_for_snapshots(30, cgroup) == 530
+    assert (cgroup.limit(), cgroup.oom_kills()) == ((900, 899), 2)
+    assert memory.room_for_snapshots(0, none) > MIB
+    assert (none.limit(), none.oom_kills()) == (None, 0)
 
 
 def test_auto_follows_young_and_daly_up_to_half_an_hour():
@@ -217,9 +221,3 @@ def test_auto_follows_young_and_daly_up_to_half_an_hour():
 def test_snapshots_and_saves_together_cost_under_two_percent(cost, gpus):
     between_saves = Interval.parse("auto").seconds_until_due(cost, 150_000 * 3600 / gpus)
     assert cost / between_saves + cost / interval.seconds_until_snapshot(cost) < 0.02
-
-
-def test_failures_lead_back_once_and_then_to_a_stop():
-    remedies = [choose_remedy(count, count > 3, checkpoints=3) for count in range(6)]
-    assert remedies == [Remedy.RESUME] * 3 + [Remedy.GO_BACK, Remedy.RESUME, Remedy.STOP]
-    assert choose_remedy(3, went_back=False, checkpoints=1) is Remedy.RESUME

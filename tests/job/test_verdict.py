@@ -1,18 +1,24 @@
-"""The launcher's pure decisions: the verdict, the restart, and the deadline."""
+"""The launcher's pure decisions: the verdict and the deadline."""
 
 import math
 
 import pytest
-from support import make_history, make_job
+from support import make_job
 
 from ckpt.launcher.deadline import explain_signal, seconds_to_leave, time_to_save
-from ckpt.launcher.ladder import final_verdict
 from ckpt.launcher.messages import Failure, Status, WorkerState
 from ckpt.launcher.options import Endpoint
-from ckpt.launcher.verdict import Scope, interrupted, judge, signal_request, signalled
+from ckpt.launcher.verdict import (
+    Scope,
+    blame_cuda_startup,
+    interrupted,
+    judge,
+    signal_request,
+    signalled,
+)
 from ckpt.training.slot import Activity
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.events import Attempt, Kind
+from slurm_hooks.core.events import Attempt
 
 PEER = "RuntimeError: [gloo/transport/tcp/pair.cc] Connection closed by peer"
 USR1 = signalled(signal_request(10))
@@ -64,44 +70,43 @@ def test_a_rank_that_saved_to_leave_is_interrupted_however_it_exits(exit_code):
     assert (verdict.exit_code, verdict.reason) == (75, "received SIGUSR1; saved step 9")
 
 
-def restarts(verdict, *events, **changes):
-    facts = {"has_nodes": True, "restarts_left": None, "can_come_back": False} | changes
-    return final_verdict(verdict, make_history(*events), **facts) is None
+def test_an_nvlink_error_is_an_echo_of_a_neighbours_death_and_a_fault_by_itself():
+    error = "CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error"
+    neighbour = {"exit_code": 1, "failure": Failure(1, error)}
+    killed = judge(node(neighbour, {"exit_code": -9, "failure": Failure(2)}), [], None, None)
+    assert killed.reason == "rank 1 on n1 was killed by SIGKILL"
+    alone = judge(node({"failure": Failure(0, PEER)}, neighbour), [], None, None)
+    assert (alone.cause, alone.is_echo) == (Cause.GPU_FAULT, True)
 
 
-def restarted(cause, kind=Kind.RESTARTED, attempt=Attempt(7), **figures):  # noqa: B008
-    return kind, {"cause": cause, "attempt": attempt, "figures": {"step": 0} | figures}
+@pytest.mark.parametrize(
+    ("error", "has_worked", "may_have_gpus", "is_the_nodes"),
+    [
+        ("CUDA error: invalid device ordinal", True, True, True),
+        ("CUDA error: invalid device ordinal", False, True, False),
+        ("No CUDA GPUs are available", False, True, True),
+        ("No CUDA GPUs are available", False, False, False),
+        ("CUDA error: device-side assert triggered", True, True, False),
+    ],
+)
+def test_cuda_that_does_not_start_where_it_should_is_the_nodes_fault(
+    error, has_worked, may_have_gpus, is_the_nodes
+):
+    ends = node({"exit_code": 1, "failure": Failure(1, f"RuntimeError: {error}")})
+    verdict = judge(ends, [], None, None)
+    verdict = blame_cuda_startup(verdict, has_worked=has_worked, may_have_gpus=may_have_gpus)
+    expected = (Cause.GPU_FAULT, 75, True) if is_the_nodes else (Cause.USER_ERROR, 1, False)
+    assert (verdict.cause, verdict.exit_code, verdict.is_node_unusable) == expected
 
 
-def test_the_budget_is_by_cause_and_spans_jobs():
-    hang = interrupted(Cause.HANG, "", Scope.WORKERS)
-    earlier = [restarted(Cause.HANG, attempt=Attempt(6)), restarted(Cause.HANG, Kind.REQUEUED)]
-    assert restarts(hang, *earlier, *[restarted(Cause.NETWORK)] * 3)
-    assert not restarts(hang, *earlier, can_come_back=True)  # the last try is another job's
-    assert not restarts(hang, *earlier, restarted(Cause.HANG))
-    assert restarts(hang, *earlier * 2, (Kind.SAVED, {"figures": {"step": 1}}))
-    assert restarts(interrupted(Cause.RESIZED, "", Scope.NODES), *[restarted(Cause.RESIZED)] * 9)
+def test_an_exception_can_be_recognised_again_only_with_a_checkpointer():
+    def signature(activity):
+        failure = Failure(1, "KeyError: 1", "Traceback", origin="KeyError at a.py:3")
+        ends = node({"exit_code": 1, "failure": failure, "activity": activity, "step": 4})
+        return judge(ends, [], None, None).failure.signature
 
-
-def test_what_is_never_restarted_in_place():
-    lost = interrupted(Cause.NODE_FAILURE, "", Scope.NODES)
-    assert restarts(lost, restarts_left=0)
-    assert not restarts(lost, has_nodes=False)
-    assert not restarts(USR1, restarts_left=9)
-
-
-def test_an_exception_is_tried_again_once_and_only_with_a_checkpointer():
-    def failed(activity, step):
-        failure = Failure(1, "KeyError: 1", origin="KeyError at a.py:3")
-        ends = node({"exit_code": 1, "failure": failure, "activity": activity, "step": step})
-        return judge(ends, [], None, None)
-
-    first = failed(Activity.CLOSED, 4)
-    before = restarted(Cause.USER_ERROR, attempt=Attempt(6), exception=first.exception)
-    assert restarts(first)
-    assert not restarts(first, before, restarts_left=9)
-    assert restarts(failed(Activity.CLOSED, 5), before)
-    assert not restarts(failed(Activity.UNKNOWN, 0))
+    assert signature(Activity.CLOSED) == "KeyError at a.py:3 in step 5"
+    assert not signature(Activity.UNKNOWN)
 
 
 @pytest.mark.parametrize(

@@ -179,3 +179,10 @@ def test_commands_report_a_mistyped_key_in_one_line(tmp_path, command):
 
 def test_a_named_file_must_exist():
     assert_one_line_error(run("resurge", "status", "--config", "no.yaml", check=False), "no.yaml")
+
+
+def test_aliases_that_expand_without_bound_are_refused(tmp_path):
+    levels = (f"  h{n}: &a{n} {{<<: [{','.join([f'*a{n - 1}'] * 9)}]}}\n" for n in range(1, 30))
+    (tmp_path / "nested.yaml").write_text("nodes:\n  h0: &a0 {node.gpus: 2}\n" + "".join(levels))
+    with pytest.raises(ResurgeError, match="aliases expand to over"):
+        load_config(tmp_path / "nested.yaml")

@@ -17,7 +17,7 @@ from requeue.controller.policy import Action
 from requeue.controller.stand_in import judge_step
 from resurge.rehearsal.waiting import wait_until
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.config import ControllerConfig
+from slurm_hooks.core.config import ControllerConfig, RetryConfig
 from slurm_hooks.core.events import Attempt, Kind
 from slurm_hooks.slurm.model import Node
 
@@ -104,7 +104,9 @@ def test_a_step_that_left_no_word_is_judged_by_its_exit_code_and_its_nodes():
     def judged(code, nodes=(), history=(), now=100, **job):
         job = make_job(**{"state": "RUNNING", "nodes": "n1"} | job)
         events = make_history(Kind.SUBMITTED, *history)
-        action, cause, *_ = judge_step(code, job, nodes, events, ControllerConfig(), now)
+        action, cause, *_ = judge_step(
+            code, job, nodes, events, ControllerConfig(), RetryConfig(), now
+        )
         return cause if action.brings_back else action
 
     assert judged(0, highest_step_exit_code=75) is Action.NOTHING
@@ -114,8 +116,8 @@ def test_a_step_that_left_no_word_is_judged_by_its_exit_code_and_its_nodes():
     assert judged(1, end_time=220) is Action.STOP
     assert judged(143, state="COMPLETING", reason="TimeLimit") is Cause.TIME_LIMIT
     assert judged(1, [Node("n1", frozenset({"down"}))]) is Cause.NODE_FAILURE
-    # Its progress cannot be seen, so only a quick run of comebacks ends it.
+    # Its progress cannot be seen, so an attempt that ran long counts as progress.
     fields = {"cause": Cause.UNKNOWN, "figures": {"step": 0}}
     thrice = [(Kind.RESUBMITTED, fields | {"attempt": Attempt(job)}) for job in (4, 5, 6)]
     assert judged(75, history=thrice) is Action.STOP
-    assert judged(75, history=thrice, now=86400) is Cause.UNKNOWN
+    assert judged(75, history=thrice, start_time=1, now=86400) is Cause.UNKNOWN

@@ -1,12 +1,14 @@
 """DDP training until a file called `finish` appears. Other files make it go wrong.
 
 `deadlock-<rank>` and `evaluate-<rank>` act once. `slow-<rank or node>` holds while it is there.
+Each step reads $DATA_URL, if that is set.
 """
 
 import os
 import sys
 import threading
 import time
+import urllib.request
 from pathlib import Path
 
 import torch
@@ -56,6 +58,8 @@ def learn(directory, dropout, last_step=None):
 def misbehave(rank, checkpointer):
     node = os.environ.get("SLURMD_NODENAME")
     time.sleep(0.4 if Path(f"slow-{rank}").exists() or Path(f"slow-{node}").exists() else 0.08)
+    if url := os.environ.get("DATA_URL"):
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url).close()
     if (order := Path(f"deadlock-{rank}")).exists():
         order.unlink()
         wait_for_nobody()

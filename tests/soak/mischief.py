@@ -3,13 +3,15 @@
 import os
 import signal
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import psutil
+from outages import can_lose_mounts, lost_mount
 from services import kill
 
 from resurge.rehearsal.faults import inject, repair
 from resurge.rehearsal.layout import NODES
+from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Kind
 
 # How often each comes up in a round of them all. Those that take long are rare.
@@ -23,6 +25,9 @@ HARMFUL = {
     "preempt": 2,
     "power_off": 1,
     "damage_checkpoint": 2,
+    "server_outage": 2,
+    "mount_outage": 2,
+    "oom_kill": 2,
 }
 # Alone, none of these may disturb the run.
 HARMLESS = {
@@ -70,7 +75,7 @@ class Mischief:
         return self._signal("resurge", signal.SIGKILL)
 
     def kill_job_on_node(self):
-        """As the kernel does when memory runs out."""
+        """As a cgroup does that kills all its processes together."""
         if not (node := self._await_process("worker-")[0]):
             return None
         for process in self.stage.sandbox.machine(node).processes():
@@ -125,6 +130,32 @@ class Mischief:
         self._spoilt.add(victim.with_name("manifest.json").read_text())
         self.damaged.append((self.run, time.time(), steps[-1]))
         return f"step {steps[-1]}: {victim.name} {how}"
+
+    def server_outage(self):
+        server = self.stage.data_server
+        server.status = self.dice.choice([429, 500, 503])
+        self._mend_first.append(lambda: setattr(server, "status", 200))
+        return f"HTTP {server.status}, {self._let_it_last()}"
+
+    def mount_outage(self):
+        if not can_lose_mounts():
+            return None
+        (outage := ExitStack()).enter_context(lost_mount(self.stage.data_file.parent))
+        self._mend_first.append(outage.close)
+        return f"under the data, {self._let_it_last()}"
+
+    def oom_kill(self):
+        """One worker fills its node's cgroup. Twice at one step would rightly stop the run."""
+        last = self.run.history.last(Kind.SAVED, Kind.RESTARTED, Kind.INTERRUPTED, Kind.STARTED)
+        if not (self.stage.has_cgroups and last.kind is Kind.SAVED) or self._is_disk_full():
+            return None
+        (order := self.stage.data_file.parents[1] / "leak").touch()
+        with suppress(ResurgeError):  # the run may be on its way out
+            self.run.wait(lambda: not order.exists() or self.run.has_finished, "the leak", 20)
+        with suppress(FileNotFoundError):
+            order.unlink()
+            return None
+        return "by a leak"
 
     def fill_disk(self):
         if not self.stage.has_own_disk or self._is_disk_full():
@@ -193,6 +224,12 @@ class Mischief:
             for name in self.sick
             if self._mend_later or not nodes[name].states <= {"idle", "mixed", "allocated"}
         }
+
+    def _let_it_last(self):
+        """Some outages outlast the wait in place. One in a recovery may meet no worker at all."""
+        seconds = self.dice.choice([2, 5, 25])
+        time.sleep(seconds)
+        return f"for {seconds} s and on"
 
     def _side_job(self, its_kind, script):
         if self._is_disk_full():

@@ -4,12 +4,15 @@ import os
 import shlex
 import shutil
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from string import digits
 
+from outages import memory_limit, own_memory_cgroup
 from processes import those
 from services import Redis, Site, kill
-from support import run
+from support import SCRIPTS, run
+from web import Endpoint
 
 from ckpt.runs.record import RunRecord
 from resurge.rehearsal.example import ExampleRun
@@ -22,6 +25,8 @@ _NEVER = 10_000
 _CONTROLLERS = ("first", "second")
 # A launcher that is killed before it has met the others costs this long, by default ten minutes.
 _JOIN = "PET_RDZV_CONF=join_timeout=60"
+_RETRY = "PET_RETRY=wait_in_place=15s,max_delay=10s"
+_NODES_MEMORY_MIB = 1200
 
 
 class Stage(Site):
@@ -31,6 +36,14 @@ class Stage(Site):
         options = f"size=48m,uid={cluster.work.stat().st_uid},mode=755"
         mount = run("mount", "-t", "tmpfs", "-o", options, "soak", self.disk, check=False)
         self.has_own_disk = mount.returncode == 0
+        self._exits = ExitStack()
+        self.data_server = self._exits.enter_context(Endpoint())
+        (data := cluster.top / "input/data").mkdir(parents=True)
+        data.parent.chmod(0o777)
+        self.data_file, self.has_cgroups = data / "shard", bool(own_memory_cgroup())
+        self.data_file.touch()
+        self.variables = f"{_JOIN} {_RETRY} DATA_FILE={self.data_file}"
+        self.variables += f" DATA_PORT={self.data_server.port} {self._limit_memory()}"
         self.redis, self.controllers = Redis(self.daemons), {}
         cluster.configure(
             redis=self.redis.config | {"lease": "4s"},
@@ -42,6 +55,22 @@ class Stage(Site):
         for node in NODES:  # an agent looks for Redis when it starts
             self.sandbox.machine(node).restart()
         self.start_controllers()
+
+    def _limit_memory(self):
+        """Return the variable that puts each task into its node's cgroup, as Slurm would."""
+        if not self.has_cgroups:
+            return ""
+        for node in NODES:
+            members = self._exits.enter_context(
+                memory_limit(_NODES_MEMORY_MIB, self.disk.stat().st_uid)
+            )
+            (self.cluster.top / f"cgroup-{node}").symlink_to(members)
+        prolog = self.cluster.top / "task-prolog"
+        prolog.write_text(
+            f"#!/bin/sh\necho $SLURM_TASK_PID >{self.cluster.top}/cgroup-$SLURMD_NODENAME\n"
+        )
+        prolog.chmod(0o755)
+        return f"SLURM_TASK_PROLOG={prolog}"
 
     def start_controllers(self):
         """Their ledgers share the disk that fills up."""
@@ -70,6 +99,8 @@ class Stage(Site):
 
     def remove(self):
         self.daemons.end_all()
+        self.sandbox.down()  # or its jobs would still be in the cgroups
+        self._exits.close()
         if self.has_own_disk:
             run("umount", "--lazy", self.disk)
 
@@ -79,13 +110,17 @@ class UsersRun(ExampleRun):
 
     def __init__(self, stage, name, on_look=lambda: None):
         super().__init__(stage.sandbox, stage.disk / name, on_look)
-        self.cluster, owner = stage.cluster, stage.disk.stat()
+        self.cluster, self._variables, owner = stage.cluster, stage.variables, stage.disk.stat()
+        (self.folder / "train.py").rename(self.folder / "example.py")
+        shutil.copy(SCRIPTS / "with_input.py", self.folder / "train.py")
         for path in (self.folder, *self.folder.iterdir()):
             os.chown(path, owner.st_uid, -1)
 
     def command(self, *argv):
         words = ["python" if word == sys.executable else word for word in argv]
-        return self.cluster.shell(f"cd {self.folder} && {_JOIN} {shlex.join(words)}").stdout
+        return self.cluster.shell(
+            f"cd {self.folder} && {self._variables} {shlex.join(words)}"
+        ).stdout
 
     def train(self, step_seconds, *, plain=False):
         options = [f"--steps={STEPS}", f"--step-seconds={step_seconds}", "--save-every=5", "--cpu"]

@@ -11,7 +11,7 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from ckpt.diagnosis.errors import diagnose
+from ckpt.diagnosis.exceptions import classify
 from ckpt.runs import identity
 from ckpt.runs.current import CurrentRun, config_or_defaults
 from ckpt.store import foreign
@@ -68,7 +68,7 @@ class Keeper:
         self.is_open, home = True, session.home
         with self.closing_on_error(), session.heartbeat.during(Activity.PHASE):
             session.claim(self._leave)
-            found = newest_whole(home.writer, None, session.ranks, self._verify)
+            found = newest_whole(home.writer, None, session.ranks, home.limits, self._verify)
             step = found[1].step if found else None
             session.ranks.first("the start of training", lambda: home.check_against_record(step))
         if found is None:
@@ -204,9 +204,11 @@ class Keeper:
             files = {name: blocks for share in shares for name, blocks in share.items()}
             home.commit(folder, msgspec.structs.replace(order.manifest, files=files), started)
 
-        names = ranks.decide(topic, lambda: self._write_or_os_error(folder), collect)
+        names = ranks.decide(
+            topic, lambda: self._write_or_os_error(folder), collect, uses_storage=True
+        )
         own = names[ranks.rank :: ranks.size]
-        ranks.decide(topic, lambda: foreign.seal_files(folder, own), commit)
+        ranks.decide(topic, lambda: foreign.seal_files(folder, own), commit, uses_storage=True)
 
     @torch.no_grad()
     def _require_finite(self) -> None:
@@ -219,6 +221,6 @@ class Keeper:
         try:
             self._write(folder)
         except Exception as error:
-            if isinstance(error, OSError) or diagnose(str(error)).cause is not Cause.STORAGE:
+            if isinstance(error, OSError) or classify(error).cause is not Cause.STORAGE:
                 raise
             raise OSError(str(error)) from None

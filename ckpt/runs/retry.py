@@ -1,0 +1,246 @@
+"""The retry policy: what follows a failure, for the launcher, the job and the controller. Pure.
+
+docs/retries.md has it as a table.
+"""
+
+import random
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ckpt.runs.history import COMEBACKS, History
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.config import RetryConfig
+from slurm_hooks.core.durations import format_duration
+from slurm_hooks.core.events import Event, Figures, Kind
+
+# Each delay is this share of the time that the outage has lasted, drawn anew so that jobs spread.
+_JITTER = (0.25, 0.5)
+# A collective that timed out has waited for up to this long, gloo's default, without any work.
+_COLLECTIVE_TIMEOUT_SECONDS = 30 * 60
+_RETRIES_AFTER_ROLLBACK = 2
+
+
+class FailureClass(Enum):
+    SCRIPT = auto()  # the same job would fail again
+    TRANSIENT = auto()  # an outage, which passes
+    NODE = auto()
+    CRASH = auto()  # may be any of those
+    PLANNED = auto()
+
+
+_CLASSES = {
+    **{cause: FailureClass.SCRIPT for cause in Cause if not cause.worth_retrying},
+    **dict.fromkeys((Cause.NETWORK, Cause.STORAGE, Cause.RENDEZVOUS), FailureClass.TRANSIENT),
+    **dict.fromkeys((Cause.GPU_FAULT, Cause.NODE_FAILURE), FailureClass.NODE),
+    **dict.fromkeys(
+        (Cause.PREEMPTED, Cause.TIME_LIMIT, Cause.RESIZED, Cause.STRAGGLER), FailureClass.PLANNED
+    ),
+}
+
+
+def class_of(cause: Cause) -> FailureClass:
+    return _CLASSES.get(cause, FailureClass.CRASH)
+
+
+class Failure(NamedTuple):
+    """Why the workers, or the job, have ended."""
+
+    cause: Cause
+    ran: float = 0  # seconds since they started
+    is_permanent: bool = False  # it counts as the script's own, whatever its cause
+    signature: str = ""  # tells whether it has happened before, such as a type, line and step
+    node: str = ""  # on which it happened
+    is_node_unusable: bool = False
+
+
+class Retry(NamedTuple):
+    """An earlier failure, and the new start that followed it."""
+
+    failure: Failure
+    step: int = 0  # of the checkpoint that the run went on from
+    delay: float = 0
+    is_new_job: bool = False
+
+    @classmethod
+    def of(cls, event: Event) -> "Retry":
+        def number(name: str) -> float:
+            value = event.figures.get(name, 0)
+            return 0 if isinstance(value, str) else value  # users write their own records
+
+        signature, node = (str(event.figures.get(name, "")) for name in ("exception", "node"))
+        cause = event.cause or Cause.UNKNOWN
+        failure = Failure(cause, number("ran"), signature=signature, node=node)
+        return cls(failure, int(number("step")), number("delay"), event.kind in COMEBACKS)
+
+    @property
+    def figures(self) -> Figures:
+        """What an event needs for `of` to read it back."""
+        failure = self.failure
+        others: Figures = {"ran": round(failure.ran, 3), "delay": round(self.delay, 3)}
+        others |= {"exception": failure.signature, "node": failure.node}
+        return {"step": self.step} | {name: value for name, value in others.items() if value}
+
+
+class Past(NamedTuple):
+    """As much of a run's history as the policy needs."""
+
+    retries: Sequence[Retry] = ()  # oldest first
+    step: int = 0  # of the newest checkpoint
+    sees_checkpoints: bool = True  # false for a script that saves for itself, or not at all
+    has_rolled_back: bool = False
+    run: str = ""  # seeds the jitter
+
+    @classmethod
+    def of(cls, history: History, limits: RetryConfig) -> "Past":
+        sees_checkpoints = bool(history.last(Kind.SAVED, Kind.RESTORED, Kind.TRAINING))
+        retries: list[Retry] = []
+        for event in history.all(Kind.RESTARTED, *COMEBACKS):
+            retry = Retry.of(event)
+            if not sees_checkpoints and _ran_long(retry.failure, limits):
+                retries = []
+            if event.figures.get("by_hand"):  # a person has looked, and wants it tried anew
+                retries = []
+            elif event.kind is not Kind.SLURM_REQUEUED:
+                retries.append(retry)
+        run = next((event.run for event in history.events if event.run), "")
+        return cls(retries, history.saved_step or 0, sees_checkpoints, run=run)
+
+    def stalled(self, *causes: Cause) -> list[Retry]:
+        """The retries that went on from what is still the newest checkpoint, for any cause."""
+        found = (retry for retry in self.retries if retry.step == self.step)
+        return [retry for retry in found if not causes or retry.failure.cause in causes]
+
+
+class Means(NamedTuple):
+    """What the caller is able to do."""
+
+    can_restart: bool = False  # start the workers again within this allocation
+    can_resubmit: bool = False
+    can_replace_node: bool = False  # a restart would do without the failure's node
+    restarts_left: int | None = None  # None without --max-restarts
+    # Given by the job alone, at a restore, since nobody else can roll back.
+    checkpoints: int | None = None
+
+
+class Action(Enum):
+    RESTART = auto()
+    RESUBMIT = auto()  # leave with 75, also where nobody will bring the job back
+    ROLL_BACK = auto()
+    STOP = auto()
+
+
+class Decision(NamedTuple):
+    action: Action
+    reason: str = ""  # empty where the failure itself is reason enough
+    delay: float = 0  # seconds before the new start
+
+
+def decide(past: Past, failure: Failure, means: Means, limits: RetryConfig) -> Decision:
+    """Choose what follows a failure. The failure's class sets the response."""
+    if not past.sees_checkpoints and _ran_long(failure, limits):
+        past = past._replace(retries=())
+    if means.checkpoints is not None:
+        return _at_restore(past, means.checkpoints, limits)
+    match FailureClass.SCRIPT if failure.is_permanent else class_of(failure.cause):
+        case FailureClass.SCRIPT:
+            return _confirm(past, failure, means, limits)
+        case FailureClass.TRANSIENT:
+            return _back_off(past, failure, means, limits)
+        case FailureClass.NODE:
+            return _change_nodes(past, failure, means, limits)
+        case FailureClass.PLANNED if not _is_stuck_at_time_limit(past, failure):
+            return Decision(Action.RESTART if means.can_restart else Action.RESUBMIT)
+        case _:
+            return _within_budget(past, failure, means, limits)
+
+
+def _ran_long(failure: Failure, limits: RetryConfig) -> bool:
+    """Whether an attempt has probably saved, if its script saves at all."""
+    if failure.cause is Cause.TIME_LIMIT:
+        return failure.ran > 0
+    if failure.cause in (Cause.COLLECTIVE_TIMEOUT, Cause.RENDEZVOUS):
+        return failure.ran >= limits.long_attempt + _COLLECTIVE_TIMEOUT_SECONDS
+    return failure.ran >= limits.long_attempt
+
+
+def _is_stuck_at_time_limit(past: Past, failure: Failure) -> bool:
+    """A job that is too short to reach a save would come back for ever."""
+    return failure.cause is Cause.TIME_LIMIT and past.sees_checkpoints
+
+
+def _confirm(past: Past, failure: Failure, means: Means, limits: RetryConfig) -> Decision:
+    """The script's own error gets one more start, if a repeat of it could be recognised."""
+    if not means.can_restart:
+        return Decision(Action.STOP)
+    if failure.signature and any(r.failure.signature == failure.signature for r in past.retries):
+        return Decision(Action.STOP, "twice at the same step" if past.sees_checkpoints else "twice")
+    if means.restarts_left is not None:
+        return Decision(Action.RESTART if means.restarts_left > 0 else Action.STOP)
+    if not failure.signature:
+        return Decision(Action.STOP)
+    return _within_budget(past, failure, means._replace(can_resubmit=False), limits)
+
+
+def _back_off(past: Past, failure: Failure, means: Means, limits: RetryConfig) -> Decision:
+    """Wait for an outage to pass: first in place, and then in the queue."""
+    stalled = past.stalled()
+    job_begins = max((i for i, retry in enumerate(stalled, 1) if retry.is_new_job), default=0)
+    lasted, lasted_here = _outage(stalled, failure), _outage(stalled[job_begins:], failure)
+    may_restart = means.can_restart and means.restarts_left != 0
+    is_idle_too_long = means.can_resubmit and lasted_here >= limits.wait_in_place
+    if lasted >= limits.give_up_after and not (may_restart and means.restarts_left):
+        return Decision(Action.STOP, f"no progress in {format_duration(lasted)} of retries")
+
+    def delay(seconds: float) -> float:
+        share = random.Random(f"{past.run}/{len(past.retries)}").uniform(*_JITTER)
+        return max(min(seconds, limits.max_delay / _JITTER[1]) * share, limits.first_delay)
+
+    if may_restart and not is_idle_too_long:
+        return Decision(Action.RESTART, delay=delay(lasted_here))
+    reason = f"no progress in {format_duration(lasted)} of retries" if lasted else ""
+    return Decision(Action.RESUBMIT, reason, delay(lasted))
+
+
+def _outage(stalled: Sequence[Retry], failure: Failure) -> float:
+    """Seconds since the first transient failure, without time in the queue or any host's clock."""
+    retries = [r for r in stalled if class_of(r.failure.cause) is FailureClass.TRANSIENT]
+    failures = [*(retry.failure for retry in retries), failure]
+    return sum(retry.delay for retry in retries) + sum(later.ran for later in failures[1:])
+
+
+def _change_nodes(past: Past, failure: Failure, means: Means, limits: RetryConfig) -> Decision:
+    """A GPU's first error gets a restart on its node, which takes seconds and often suffices."""
+    earlier = [retry.failure.node for retry in past.stalled(failure.cause)]
+    must_leave_node = failure.is_node_unusable or (failure.node and failure.node in earlier)
+    if must_leave_node and means.can_resubmit and not means.can_replace_node:
+        means = means._replace(can_restart=False)
+    decision = _within_budget(past, failure, means, limits)
+    if decision.action is Action.STOP and not means.can_resubmit:
+        return Decision(Action.RESUBMIT, "it needs other nodes")  # which were never tried
+    return decision
+
+
+def _within_budget(past: Past, failure: Failure, means: Means, limits: RetryConfig) -> Decision:
+    """Start again at once, a few times for each cause and checkpoint."""
+    if means.can_restart and means.restarts_left:
+        return Decision(Action.RESTART)
+    stalled = len(past.stalled(failure.cause))
+    if stalled >= limits.max_without_progress:
+        reason = f"it came back {stalled} times without a checkpoint past step {past.step}"
+        return Decision(Action.STOP, reason)
+    # The last try is kept for a new job, which may get other nodes.
+    is_for_new_job = means.can_resubmit and stalled + 1 == limits.max_without_progress
+    may_restart = means.can_restart and means.restarts_left is None and not is_for_new_job
+    return Decision(Action.RESTART if may_restart else Action.RESUBMIT)
+
+
+def _at_restore(past: Past, checkpoints: int, limits: RetryConfig) -> Decision:
+    """A checkpoint can pass every check, and still lead to the same failure each time."""
+    failures = len(past.stalled()) + 1
+    reason = f"this run has failed {failures} times without getting any further"
+    if checkpoints and failures >= limits.max_without_progress + _RETRIES_AFTER_ROLLBACK:
+        return Decision(Action.STOP, reason)
+    if checkpoints > 1 and failures >= limits.max_without_progress and not past.has_rolled_back:
+        return Decision(Action.ROLL_BACK, reason)
+    return Decision(Action.RESTART)

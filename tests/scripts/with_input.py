@@ -1,0 +1,28 @@
+"""Runs example.py, and has each of its steps read from a server and from a file.
+
+The worker that finds a file called `leak` above the data's folder then fills all memory.
+"""
+
+import os
+import runpy
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+from resurge import Checkpointer
+
+data, step = Path(os.environ["DATA_FILE"]), Checkpointer.step
+direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def step_with_input(*arguments, **options):
+    step(*arguments, **options)
+    direct.open(f"http://127.0.0.1:{os.environ['DATA_PORT']}").close()
+    data.read_bytes()
+    with suppress(FileNotFoundError):
+        (data.parents[1] / "leak").unlink()
+        bytearray(2 << 30)
+
+
+Checkpointer.step = step_with_input
+runpy.run_path("example.py", run_name="__main__")
