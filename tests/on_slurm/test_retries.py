@@ -20,8 +20,7 @@ def write(cluster, text):
 
 
 def state_of_run(cluster):
-    (run,) = cluster.status()["runs"]
-    return f"{run['state']}: {run['reason']}"
+    return "".join(f"{run['state']}: {run['reason']}" for run in cluster.status()["runs"])
 
 
 @pytest.mark.parametrize(
