@@ -16,13 +16,13 @@ from slurm_hooks.core.errors import ResurgeError
 _MAX_CHAIN = 100
 _MAX_TEXT = 20_000
 _CAUSES = "\nThe above exception was the direct cause of the following exception:\n"
+_BUGS = (AssertionError, AttributeError, LookupError, NameError, TypeError, ValueError)
 _BEHIND_A_RESET = (Cause.GPU_FAULT, Cause.GPU_OOM, Cause.HOST_OOM)
 
 _ERRNO_NAMES = {
     Cause.STORAGE: "EIO ESTALE ENOTCONN ESHUTDOWN EREMOTEIO ENOSPC EDQUOT ENOLCK ENOLINK ECOMM",
     Cause.NETWORK: "ETIMEDOUT ECONNRESET ECONNREFUSED ECONNABORTED ENETDOWN ENETUNREACH ENETRESET "
     "EHOSTDOWN EHOSTUNREACH",
-    Cause.RENDEZVOUS: "EADDRINUSE",
     Cause.HOST_OOM: "ENOMEM",
 }
 _ERRNOS = {
@@ -68,6 +68,12 @@ def classify(error: BaseException) -> Clue:
     return by_type if by_type and not (is_deeper and by_type.cause is Cause.NETWORK) else by_text
 
 
+def cause_to_carry(error: BaseException) -> Cause:
+    """For a ResurgeError that stands in for this exception, and must get the same response."""
+    clue = classify(error)
+    return Cause.USER_ERROR if clue.is_permanent else clue.cause
+
+
 def describe(error: BaseException) -> str:
     """The type and the message. For an exception that only holds others, those of the first."""
     inner = next(iter(_members(error)), error)
@@ -83,7 +89,7 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
         seen.add(id(link))
         yield link
         # A KeyError in the code that handles an outage is a bug all the same.
-        is_bug = isinstance(link, LookupError | NameError | AttributeError | TypeError)
+        is_bug = isinstance(link, _BUGS)
         is_hidden = link.__suppress_context__ and not isinstance(link, ResurgeError)
         context = None if is_hidden or is_bug else link.__context__
         inner = [*_members(link), link.__cause__, context, _attribute(link, "reason")]

@@ -113,7 +113,7 @@ class Chair:
                     f"only {nodes} of {place.size.least} nodes arrived in {wish.join_timeout:g} s; "
                     "check that all are started alike, and reach this one"
                 )
-                raise Ended(interrupted(Cause.RENDEZVOUS, reason))
+                raise Ended(interrupted(Cause.RENDEZVOUS, reason)._replace(ran=now))
             roster.pause()
 
     def _follow(self, current: Round) -> Round:

@@ -58,7 +58,9 @@ class Clerk:
     @property
     def can_come_back(self) -> bool:
         """Not while the record is out of reach, since a successor is made through it."""
-        job = self.run.job
+        job, rules = self.run.job, self._config.controller
+        if job and rules.enabled and rules.partitions and job.partition not in rules.partitions:
+            return False
         may = job and job.batch and not job.heterogeneous and (job.requeueable or self._is_recorded)
         return bool(may and self._is_seen and self._recorder.is_up_to_date)
 
@@ -99,9 +101,9 @@ class Clerk:
         self._mark_attempt(where, self.history())
         if self.run.is_cut_off:
             self._say_what_the_container_lacks()
-        elif self._is_batch:
+        elif job:
             self._ignore_exit_code(False)  # as an earlier stage of the script may have
-            self._asker.submit(self._warn_if_log_is_emptied)
+            self._asker.submit(self._read_slurms_settings)
 
     def note_progress(self, saved_step: int, *, has_trained: bool) -> None:
         """Where there is a record, the workers have told it themselves."""
@@ -145,10 +147,9 @@ class Clerk:
         return None
 
     def ask_about_signal(self) -> None:
-        """Have the job's state and KillWait looked up. `has_answer` tells when they are."""
+        """Have the job's state looked up. `has_answer` tells when it is."""
         if self.run.attempt:
-            self._asker.submit(self._look_up_job)
-            self._question = self._asker.submit(self._look_up_kill_wait)
+            self._question = self._asker.submit(self._look_up_job)
 
     @property
     def has_answer(self) -> bool:
@@ -193,8 +194,10 @@ class Clerk:
             sys.stderr.write(verdict.traceback)
         if verdict.kind is not Kind.FINISHED:
             announce(verdict.kind.value, verdict)
-        elif may_upset_srun and self._is_batch and not self.run.is_cut_off:
-            self._ignore_exit_code(True)
+            self._ignore_exit_code(False)  # as a step that ran beside this one may have
+        elif may_upset_srun:
+            ends = self.history().all(Kind.FAILED, Kind.INTERRUPTED, attempt=self.run.attempt)
+            self._ignore_exit_code(not ends)
         if verdict.kind is Kind.INTERRUPTED:
             self.bring_back(cause)
         return verdict.exit_code
@@ -250,16 +253,19 @@ class Clerk:
         after = f", after {end.cause.value}" if end and end.cause else ""
         log.info("attempt %d (job %s): %s%s", len(earlier) + 1, attempt.job, one_line(where), after)
 
-    def _warn_if_log_is_emptied(self) -> None:
-        mode, job = os.environ.get("SLURM_OPEN_MODE"), self.run.job
-        if mode == "a" or self._is_recorded or not (job and job.requeueable):
-            return
+    def _read_slurms_settings(self) -> None:
+        """Now, since in a wave of preemptions there is no time to ask for KillWait."""
         with suppress(SlurmError):
-            if mode or not self.run.slurm.settings().number("JobFileAppend"):
+            settings, job = self.run.slurm.settings(), self.run.job
+            if (seconds := settings.number("KillWait")) is not None:
+                self._kill_wait = seconds
+            mode = os.environ.get("SLURM_OPEN_MODE")
+            appends = mode == "a" if mode else settings.number("JobFileAppend")
+            if job and job.batch and job.requeueable and not (appends or self._is_recorded):
                 log.warning("a requeue will empty this log; give sbatch --open-mode=append")
 
     def _ignore_exit_code(self, ignores: bool) -> None:
-        if (run := self.run).record and run.attempt:
+        if (run := self.run).record and run.attempt and self._is_batch and not run.is_cut_off:
             try:
                 self._resubmitter.ignore_exit_code(run.slurm, run.record, run.attempt, ignores)
             except (ResurgeError, OSError) as error:
@@ -281,12 +287,6 @@ class Clerk:
         if self.run.attempt:
             self._job = self.run.ask_slurm(self.run.attempt.job) or self._job
         self._asked_at = time.monotonic()
-
-    def _look_up_kill_wait(self) -> None:
-        with suppress(SlurmError):
-            if not self.run.is_cut_off:
-                seconds = self.run.slurm.settings().number("KillWait")
-                self._kill_wait = self._kill_wait if seconds is None else seconds
 
 
 def announce(what: str, verdict: Verdict) -> None:

@@ -68,7 +68,9 @@ class Departure:
             # A script without a Checkpointer is about to get it from us.
             self._passed_on = 0 if number in received else number
             self._roster.post(Leave(number))
-        deadline, seconds = (math.inf, math.inf) if asked.is_optional else self._time(number)
+        # A resize can wait for a long phase, but not for a rank that is stuck in its exit.
+        can_wait = asked.is_optional and not any(w.activity is Activity.LEFT for w in workers)
+        deadline, seconds = (math.inf, math.inf) if can_wait else self._time(number)
         if self._roster.clock() <= deadline:
             self._warn_if_ignored(workers, deadline)
             return False

@@ -71,6 +71,7 @@ class Member:
         self._clock, self._silence = Clock(), Stillness()
         self._attempt = current_attempt()
         self._start: Start | None = None
+        self._started_at = 0.0
         self._is_needed = False  # it has workers, or holds their snapshot
         self._workers_store: object = None
         self._chairing: Future[None] | None = None
@@ -147,7 +148,7 @@ class Member:
         return None
 
     def _begin(self, start: Start) -> None:
-        self._start = start
+        self._start, self._started_at = start, self._clock()
         seat = next((seat for seat in start.seats if seat.launcher == self._status.id), None)
         self._is_needed |= seat is not None
         if start.venue == self._venue:
@@ -232,9 +233,9 @@ class Member:
             noticed = time.time()
             clerk = Clerk(self._launch.config, self._launch.resubmitter)
             if not clerk.has_given_up_on(self._status.id):
-                return clerk.conclude(
-                    verdict._replace(figures=ending(self._status.workers, noticed))
-                )
+                figures = ending(self._status.workers, noticed)
+                ran = self._clock() - self._started_at
+                return clerk.conclude(verdict._replace(figures=figures, ran=ran))
         raise Ended(verdict)
 
     def _say_goodbye(self) -> None:

@@ -141,6 +141,8 @@ def blame_cuda_startup(verdict: Verdict, *, has_worked: bool, may_have_gpus: boo
     """CUDA that does not start is the node's fault, unless the job was never set up to use it."""
     if not (verdict.clue and verdict.clue.is_cuda_startup and verdict.culprit):
         return verdict
+    if "reached" in (verdict.figures or {}):  # it has trained in this round, so CUDA did start
+        return verdict
     if has_worked or (may_have_gpus and verdict.cause is Cause.GPU_FAULT):
         return unusable(verdict.culprit, Cause.GPU_FAULT, verdict.reason, verdict)
     return verdict._replace(kind=Kind.FAILED, cause=Cause.USER_ERROR, exit_code=1)
@@ -175,7 +177,7 @@ def _failure(failure: Failure, status: Status, worker: WorkerState) -> Verdict:
         return verdict
     signature = f"{failure.origin} in step {worker.step + 1}" if failure.origin else ""
     # Without a Checkpointer there is no step to compare, and a retry might repeat days of work.
-    # An OOM kill gets one all the same: it is often a leak, which a new start outlives.
+    # An OOM kill gets one all the same: its cause may have been another process's peak.
     if worker.activity is Activity.UNKNOWN and failure.traceback:
         signature = ""
     return verdict._replace(

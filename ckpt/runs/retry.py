@@ -4,7 +4,7 @@ docs/retries.md has it as a table.
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -88,23 +88,25 @@ class Past(NamedTuple):
     retries: Sequence[Retry] = ()  # oldest first
     step: int = 0  # of the newest checkpoint
     sees_checkpoints: bool = True  # false for a script that saves for itself, or not at all
+    signatures: Collection[str] = ()  # of all earlier failures, whatever progress came after
     has_rolled_back: bool = False
     run: str = ""  # seeds the jitter
 
     @classmethod
     def of(cls, history: History, limits: RetryConfig) -> "Past":
         sees_checkpoints = bool(history.last(Kind.SAVED, Kind.RESTORED, Kind.TRAINING))
-        retries: list[Retry] = []
+        retries, signatures = list[Retry](), set[str]()
         for event in history.all(Kind.RESTARTED, *COMEBACKS):
             retry = Retry.of(event)
             if not sees_checkpoints and _ran_long(retry.failure, limits):
                 retries = []
             if event.figures.get("by_hand"):  # a person has looked, and wants it tried anew
-                retries = []
+                retries, signatures = [], set()
             elif event.kind is not Kind.SLURM_REQUEUED:
                 retries.append(retry)
+                signatures.add(retry.failure.signature)
         run = next((event.run for event in history.events if event.run), "")
-        return cls(retries, history.saved_step or 0, sees_checkpoints, run=run)
+        return cls(retries, history.saved_step or 0, sees_checkpoints, signatures, run=run)
 
     def stalled(self, *causes: Cause) -> list[Retry]:
         """The retries that went on from what is still the newest checkpoint, for any cause."""
@@ -173,7 +175,7 @@ def _confirm(past: Past, failure: Failure, means: Means, limits: RetryConfig) ->
     """The script's own error gets one more start, if a repeat of it could be recognised."""
     if not means.can_restart:
         return Decision(Action.STOP)
-    if failure.signature and any(r.failure.signature == failure.signature for r in past.retries):
+    if failure.signature and failure.signature in past.signatures:
         return Decision(Action.STOP, "twice at the same step" if past.sees_checkpoints else "twice")
     if means.restarts_left is not None:
         return Decision(Action.RESTART if means.restarts_left > 0 else Action.STOP)

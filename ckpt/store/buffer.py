@@ -75,9 +75,10 @@ class Buffer:
     def snapshot(self) -> Snapshot | None:
         header = os.pread(self.descriptor, _HEADER.size, 0)
         start, size = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
-        if not size:
+        text = os.pread(self.descriptor, size, start)
+        if not size or len(text) < size:  # its owner can free it at any moment
             return None
-        return msgspec.msgpack.decode(os.pread(self.descriptor, size, start), type=Snapshot)
+        return msgspec.msgpack.decode(text, type=Snapshot)
 
     def size_in_memory(self) -> int:
         """Whoever has mapped it, as after a restart nobody has."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from ckpt.diagnosis.exceptions import classify
+from ckpt.diagnosis.exceptions import cause_to_carry
 from ckpt.training.torch_internals import default_store
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
@@ -212,7 +212,7 @@ def _outcome(work: Callable[[], T]) -> T | Exception:
         return work()
     except Exception as error:
         if isinstance(error, ResurgeError):  # a pickle loses the exceptions behind it
-            error.cause = classify(error).cause
+            error.cause = cause_to_carry(error)
         return error
 
 

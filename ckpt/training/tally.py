@@ -1,6 +1,6 @@
 """What became of the saves: which are still owed, when to try again, and when to give up."""
 
-from ckpt.diagnosis.exceptions import classify
+from ckpt.diagnosis.exceptions import cause_to_carry
 from ckpt.store import interval
 from ckpt.training.committer import Outcome
 from ckpt.training.home import Home
@@ -82,5 +82,5 @@ class Tally:
         return ResurgeError(
             f"could not save {what}: {problem}; {self._home.what_is_kept()}; make room in "
             f"{self._home.path} or mend it, and resume",
-            cause=classify(problem).cause,
+            cause=cause_to_carry(problem),
         )

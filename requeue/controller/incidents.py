@@ -99,10 +99,9 @@ class Survey:
 def _fault_of(node: Node) -> Fault | None:
     if node.drained_by_resurge:
         case, reason = node.case, f"{node.name} was drained: {one_line(node.fault)}"
-        # The case names the job of its first fault, which says nothing of a later, graver one.
-        attempt = case.attempt if case.evicted <= case.drained else ""
-        when = case.evicted or node.drained_at
-        return Fault(node.name, when, case.cause, reason, not case.evicted, attempt)
+        if case.evicted:  # the job that the case names had the first fault, not this one
+            return Fault(node.name, case.evicted, case.cause, reason)
+        return Fault(node.name, node.drained_at, case.cause, reason, bool(case.mild), case.attempt)
     if "down" in node.states:
         reason = f"{node.name} is down: {one_line(node.reason)}"
         return Fault(node.name, node.reason_time, Cause.NODE_FAILURE, reason)

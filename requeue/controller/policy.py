@@ -73,7 +73,7 @@ def decide(
         return Decision(Action.STOP, cause, f"controller.partitions leaves it out: {reason}")
     if not job.waiting_after and (objection := _objection(job, history, cause, rules, now)):
         return Decision(Action.STOP, cause, f"{objection}: {reason}")
-    ran, (action, objection, delay) = _ask_retry_policy(job, history, verdict, cause, limits)
+    ran, (action, objection, delay) = _ask_retry_policy(job, history, verdict, cause, limits, now)
     if action is retry.Action.STOP and not job.waiting_after:
         return Decision(Action.STOP, cause, f"{objection}: {reason}")
 
@@ -148,7 +148,7 @@ def _objection(
 
 
 def _ask_retry_policy(
-    job: Job, history: History, verdict: Event | None, cause: Cause, limits: RetryConfig
+    job: Job, history: History, verdict: Event | None, cause: Cause, limits: RetryConfig, now: float
 ) -> tuple[float, retry.Decision]:
     """Return for how long the attempt ran, and the decision."""
     if verdict and "delay" in verdict.figures:
@@ -158,7 +158,8 @@ def _ask_retry_policy(
             # The launcher has asked, with its owner's --retry.
             return ran, retry.Decision(retry.Action.RESUBMIT, delay=said.delay)
     else:
-        ran = max(job.end_time - job.start_time, 0) if job.ended and job.start_time else 0
+        ended = job.end_time if job.ended else now  # one that has lost its batch host runs on
+        ran = max(ended - job.start_time, 0) if job.start_time and not job.waiting_after else 0
     past, means = retry.Past.of(history, limits), retry.Means(can_resubmit=True)
     return ran, retry.decide(past, retry.Failure(cause, ran), means, limits)
 

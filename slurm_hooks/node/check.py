@@ -145,7 +145,7 @@ def _add_to_case(
     if fault.cause is Cause.GPU_FAULT:
         faults = case.faults + (case.cause is Cause.STORAGE)
         case = msgspec.structs.replace(case, cause=fault.cause, faults=faults)
-    if fault.action.is_urgent and not case.evicted:
+    if fault.action.is_urgent and case.mild and not case.evicted:
         case = msgspec.structs.replace(case, evicted=int(time.time()))
     is_gravest = all(fault.action.gravity > charge.action.gravity for charge in charges)
     if case != node.case or (charges and is_gravest):

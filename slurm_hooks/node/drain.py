@@ -26,8 +26,8 @@ def drain(slurm: Slurm, config: Config, fault: Finding) -> Node | str:
     earlier = _faults_so_far(before.case, config.recovery, now)
     # A file system's trouble says nothing about the node's hardware.
     case = Case(earlier + (fault.cause is not Cause.STORAGE), fault.cause, int(now))
-    evicted = case.drained if fault.action.is_urgent else 0
-    case = msgspec.structs.replace(case, drill=before.case.drill, evicted=evicted)
+    mild = int(not fault.action.is_urgent)
+    case = msgspec.structs.replace(case, drill=before.case.drill, mild=mild)
     restate(slurm, config, before, fault, case)
     # Nodes that raise the same false alarm at once all pass the first look. Not the second.
     nodes = slurm.nodes()

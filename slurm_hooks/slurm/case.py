@@ -17,7 +17,8 @@ class Case(msgspec.Struct, frozen=True, omit_defaults=True):
     tried: Remedy = Remedy.NONE
     probation_ends: int = 0  # set once Resurge has returned the node
     drill: int = 0  # until when `resurge drill` wants it to count as faulty
-    evicted: int = 0  # when a fault had its jobs asked to leave, if one has
+    mild: int = 0  # 1 if the drain left the node's jobs to finish
+    evicted: int = 0  # when a later fault had them asked to leave after all
     # The job that had the faulty GPU
     work: str = ""
     attempt: str = ""

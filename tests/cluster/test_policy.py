@@ -224,6 +224,13 @@ def test_a_job_that_saves_in_its_own_way_may_reach_its_time_limit_for_ever(launc
     assert decide(job, make_history(Kind.TRAINING, *earlier), []).action is Action.STOP
 
 
+def test_a_long_attempt_that_loses_its_batch_host_counts_as_progress():
+    history = make_history(*(comeback(job, Cause.NODE_FAILURE) for job in (4, 5, 6)))
+    job = make_job(state="RUNNING", start_time=1)
+    assert decide(job, history, [], now=86400).action.brings_back
+    assert decide(job, history, [], now=60).action is Action.STOP
+
+
 def test_the_delay_that_the_launcher_chose_stands_unless_a_node_knows_better():
     verdict = Kind.INTERRUPTED, {"cause": Cause.NETWORK, "figures": {"delay": 90, "ran": 2}}
     assert decide(make_job(), make_history(verdict), []).delay == 90
@@ -233,17 +240,17 @@ def test_the_delay_that_the_launcher_chose_stands_unless_a_node_knows_better():
 @pytest.mark.parametrize(
     ("before_the_end", "case", "excuses"),
     [
-        (10, "faults=1", True),
-        (1800, "faults=1", False),
-        (1800, "evicted={0} attempt=7.0", True),  # it has waited for a collective's timeout since
-        (1800, "evicted={0} attempt=6.0", False),
-        (3 * 86400, "evicted={0}", False),
-        (3 * 86400, "evicted=999000 attempt=6.0", True),
+        (10, "mild=1", True),
+        (1800, "mild=1", False),
+        (1800, "attempt=7.0", True),  # it has waited for a collective's timeout since
+        (1800, "attempt=6.0", False),
+        (3 * 86400, "faults=1", False),
+        (3 * 86400, "mild=1 evicted=999000 attempt=6.0", True),
     ],
 )
 def test_an_old_or_unrelated_drain_excuses_no_bug(before_the_end, case, excuses):
     end, drained = 10**6, 10**6 - before_the_end
-    node = replace(DRAINED[0], comment=f"[resurge/1 drained={drained} {case.format(drained)}]")
+    node = replace(DRAINED[0], comment=f"[resurge/1 drained={drained} {case}]")
     decision = decide(make_job(end_time=end), make_history(SAVED, BUG), [node], now=end)
     assert decision.action.brings_back is excuses
 

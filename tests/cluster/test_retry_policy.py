@@ -65,6 +65,11 @@ def test_a_bug_is_confirmed_once_if_it_can_be_recognised():
     assert run.fail(bug).action is STOP
 
 
+def test_a_second_oom_kill_stops_a_run_without_checkpoints_however_long_it_ran():
+    killed = Failure(Cause.HOST_OOM, ran=86400, signature="OOM kill")
+    assert actions(Run(has_checkpointer=False).until_stopped(killed)) == [RESTART, STOP]
+
+
 def test_the_budget_for_crashes_is_by_cause_and_spans_jobs():
     hang, run = Failure(Cause.HANG), Run()
     assert actions(Run(ALONE).until_stopped(hang)) == [RESTART] * 3 + [STOP]

@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from launching import free_port
 from web import Endpoint
 
-from ckpt.diagnosis.exceptions import classify, describe
+from ckpt.diagnosis.exceptions import cause_to_carry, classify, describe
 from ckpt.training.finite import NotFinite
 from resurge import ResurgeError
 from slurm_hooks.core.causes import Cause
@@ -81,6 +81,7 @@ def hiding(outer, inner):
         (os_error(errno.ETIMEDOUT, "/mnt/a"), Cause.STORAGE),
         (os_error(errno.ETIMEDOUT), Cause.NETWORK),
         (os_error(errno.ENOENT, "/data/503 timeout"), Cause.USER_ERROR),
+        (OSError(errno.EADDRINUSE, "Address already in use"), Cause.USER_ERROR),
         (KeyError("Connection timed out"), Cause.USER_ERROR),
         (behind(RuntimeError("cannot load"), os_error(errno.EIO)), Cause.STORAGE),
         (behind(RuntimeError("cannot load"), TimeoutError(), "__context__"), Cause.NETWORK),
@@ -104,6 +105,12 @@ def hiding(outer, inner):
 )
 def test_the_cause_is_found_along_the_chain(error, cause):
     assert classify(error).cause is cause
+
+
+def test_a_read_only_directory_is_not_waited_for_on_any_rank():
+    error = hiding(ResurgeError("cannot make it"), os_error(errno.EROFS))
+    assert classify(error).is_permanent
+    assert cause_to_carry(error) is Cause.USER_ERROR
 
 
 def test_a_chain_that_loops_ends():

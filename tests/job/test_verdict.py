@@ -99,6 +99,17 @@ def test_cuda_that_does_not_start_where_it_should_is_the_nodes_fault(
     assert (verdict.cause, verdict.exit_code, verdict.is_node_unusable) == expected
 
 
+def test_a_wrong_device_after_some_steps_is_the_scripts_error():
+    ends = node({"exit_code": 1, "failure": Failure(1, "CUDA error: invalid device ordinal")})
+    verdict = judge(ends, [], None, None)._replace(figures={"reached": 9})
+    assert blame_cuda_startup(verdict, has_worked=True, may_have_gpus=True) == verdict
+
+
+def test_ctrl_c_on_one_node_of_several_is_no_error_of_the_script():
+    assert not signalled(signal_request(2), Scope.NODES).failure.is_permanent
+    assert signalled(signal_request(2)).failure.is_permanent
+
+
 def test_an_exception_can_be_recognised_again_only_with_a_checkpointer():
     def signature(activity):
         failure = Failure(1, "KeyError: 1", "Traceback", origin="KeyError at a.py:3")
