@@ -188,12 +188,13 @@ def _judge_by_slurm(job: Job) -> tuple[Cause, str]:
     if job.state == "OUT_OF_MEMORY":
         return Cause.HOST_OOM, "it ran out of memory"
     code = job.exit_code or _step_exit_code(job)
+    # Before 75, with which the launchers leave that have waited for a killed one.
+    if 128 < code <= 128 + 64 and code != 128 + signal.SIGINT:
+        return Cause.SIGNAL, f"it was killed by signal {code - 128}"
     if EXIT_INTERRUPTED in (job.exit_code, _step_exit_code(job)):
         return Cause.UNKNOWN, f"it exited with {EXIT_INTERRUPTED}"
     if code == 128 + signal.SIGINT:
         return Cause.CANCELLED, "it was stopped by SIGINT"
-    if 128 < code <= 128 + 64:
-        return Cause.SIGNAL, f"it was killed by signal {code - 128}"
     if job.state == "COMPLETED":
         return Cause.UNKNOWN, "its launcher died without a verdict"
     return Cause.USER_ERROR, f"it ended as {job.state} with exit code {code}"
