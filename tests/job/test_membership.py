@@ -110,6 +110,24 @@ def test_with_etcd_no_node_is_special(etcd, start):
     assert_learned_as_if_undisturbed(".", 2)
 
 
+def test_a_new_leader_knows_how_many_restarts_are_left(etcd, start, script):
+    name = script("""
+if os.environ["TORCHELASTIC_RESTART_COUNT"] != "1":
+    sys.exit(3)
+print("asleep")
+time.sleep(600)""")
+    flags = ["--rdzv-backend=etcd", f"--rdzv-endpoint={etcd}", "--rdzv-id=job", "--max-restarts=1"]
+    flags += ["--local-addr=127.0.0.1", "--nnodes=2", "--spares=1", "--peer-timeout=6"]
+    flags += ["--rdzv-conf=last_call_timeout=60"]
+    chair = start(RESURGE, "run", *flags, "--node-rank=0", name)
+    wait_until(lambda: "order/1" in etcd_keys(etcd), "the first launcher to take the chair")
+    others = [start(RESURGE, "run", *flags, name) for _ in range(2)]
+    await_log("asleep")
+    chair.kill()
+    assert [launcher.wait(120) for launcher in others] == [3, 3]
+    assert log().count("resurge: restart ") == 2
+
+
 def etcd_keys(endpoint):
     from etcd3gw.client import Etcd3Client
     from etcd3gw.exceptions import Etcd3Exception

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import threading
+import time
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,22 +25,30 @@ from launching import (
 )
 from outages import lost_mount
 from ranks import on_ranks
-from support import run
+from support import make_job, run
 from web import Endpoint
 
 from ckpt.diagnosis.exceptions import classify
-from ckpt.launcher import recorder
+from ckpt.launcher import recorder, signals
+from ckpt.launcher.clerk import Clerk
+from ckpt.launcher.departure import Departure
+from ckpt.launcher.messages import WorkerState
+from ckpt.launcher.options import Options
+from ckpt.launcher.verdict import signalled
+from ckpt.launcher.watch import HangWatch
 from ckpt.runs.record import RunRecord
 from ckpt.store import files
 from ckpt.store.mirror import Mirror
 from ckpt.training.ranks import Absent, Ranks
-from ckpt.training.slot import own_slot
+from ckpt.training.slot import Activity, own_slot
 from resurge import Checkpointer
 from resurge.rehearsal.hardware import SimulatedHardware
 from resurge.rehearsal.native import build_libraries
 from resurge.rehearsal.waiting import wait_until
 from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Attempt, Kind
+from slurm_hooks.slurm.client import Slurm
 
 QUICKLY = "--retry=first_delay=10ms,max_delay=100ms"
 
@@ -182,6 +191,34 @@ def test_a_displaced_handler_is_named_once(folder, caplog):
             signal.signal(signal.SIGUSR1, librarys_handler)
             checkpointer.step()
     assert len(re.findall(r"SIGUSR1 has been replaced by \S+librarys_handler", caplog.text)) == 1
+
+
+def test_the_grace_time_runs_from_the_signal_while_slurmctld_is_slow(monkeypatch):
+    answers, now = threading.Event(), [100]
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    job = make_job(state="RUNNING", work_dir=str(Path.cwd()))
+    monkeypatch.setattr(Slurm, "job", lambda *_: job)
+    clerk = Clerk(Config(), None)
+    monkeypatch.setattr(Slurm, "job", lambda *_: answers.wait() and job)
+    monkeypatch.setattr(signals, "_received", [(signal.SIGTERM, time.monotonic() - 10)])
+    launcher = SimpleNamespace(signalled=signals.latest())
+    roster = SimpleNamespace(clock=lambda: now[0], living={1: launcher}, post=lambda order: None)
+    options = Options(command=[])
+    office = SimpleNamespace(
+        roster=roster, clerk=clerk, options=options, hang_watch=HangWatch(options)
+    )
+    departure, workers = Departure(office), [WorkerState(0, activity=Activity.SAVING)]
+
+    def is_over_at(seconds_after_the_signal):
+        now[0] = 90 + seconds_after_the_signal
+        return departure.press(signalled(launcher.signalled), lambda: workers)
+
+    try:
+        assert [is_over_at(10), is_over_at(15), is_over_at(25)] == [False, False, True]
+    finally:
+        answers.set()
+    wait_until(lambda: clerk.has_answer, "Slurm's answer")
+    assert not is_over_at(25)  # the job is still running, so no KILL is on its way
 
 
 def test_the_leader_keeps_its_history_while_the_record_hangs_or_fails(tmp_path, monkeypatch):
