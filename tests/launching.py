@@ -32,7 +32,8 @@ def started(*argv, once="", **options):
         start = forked.Process if argv[0] == RESURGE else start
         process = start(argv, stdout=file, stderr=file, **options)
     try:
-        await_log(once)
+        wait_until(lambda: process.poll() is not None or once in log(), repr(once))
+        assert once in log(), f"it exited with {process.returncode}"
         yield process
     finally:
         process.kill()
