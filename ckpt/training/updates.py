@@ -88,6 +88,8 @@ class Updates:
                 is_applied = self._changes_since_applied(parameter, gradient) == 0
                 if habit.carries_over or not is_applied or gradient.is_sparse:  # zeros are dense
                     needed[key] = gradient
+                elif habit.zeroes and not _is_like_its_parameter(gradient, parameter):
+                    needed[key] = gradient  # a restore could not make its zeros
                 elif habit.clears or assume_cleared or self._applied[id(parameter)][2]:
                     applied[key] = habit.zeroes
                 else:
@@ -165,6 +167,13 @@ def first_and_last_trained(parameters: Iterable[torch.Tensor]) -> list[torch.Ten
     """Hooks on these two stand for hooks on all, which would slow a backward pass."""
     trained = [p for p in parameters if p.requires_grad and not is_lazy(p)]
     return trained[:1] + trained[1:][-1:]
+
+
+def _is_like_its_parameter(gradient: torch.Tensor, parameter: torch.Tensor) -> bool:
+    """Under sequence parallelism, for one, a replicated parameter has a partial gradient."""
+    if isinstance(gradient, DTensor) and isinstance(parameter, DTensor):
+        return (gradient.placements, gradient.dtype) == (parameter.placements, parameter.dtype)
+    return gradient.dtype == parameter.dtype
 
 
 def _first(optimizer: torch.optim.Optimizer) -> int:

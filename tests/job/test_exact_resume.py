@@ -65,6 +65,14 @@ def test_fsdp_holds_a_save_back_although_another_optimizer_has_stepped(folder):
     on_ranks(2, assert_resumes_exactly, folder, kinds, Loop(accumulation=3), [("leave", 3)])
 
 
+def test_partial_gradients_that_the_loop_zeroes_in_place_stay_partial_on_two_ranks(folder):
+    kinds, loop = (
+        [SHARDED_KINDS["sequence_parallel_with_partial_gradients"]],
+        Loop(2, "before", False),
+    )
+    on_ranks(2, assert_resumes_exactly, folder, kinds, loop, [("crash", 4), ("crash", 6)])
+
+
 @generated(60)
 @given(kinds=mixes(KINDS), loop=loops, interruptions=interruptions)
 def test_generated_trainings(tmp_path, kinds, loop, interruptions):
