@@ -1,4 +1,4 @@
-"""What saves, loads and restarts cost on one GPU, beside DCP and torchrun. It takes five minutes.
+"""What saves, loads and restarts cost on one GPU, beside DCP and torchrun.
 
 These are trials of checkpoints.py and launcher.py, with the state on the GPU.
 """

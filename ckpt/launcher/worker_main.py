@@ -24,6 +24,7 @@ import msgspec
 from ckpt.diagnosis.exceptions import classify, describe
 from ckpt.launcher import flight_recorder
 from ckpt.launcher.stacks import DUMP_SIGNAL
+from ckpt.store.paths import is_file
 from ckpt.training import leaving, slot
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
@@ -80,7 +81,7 @@ def leave_in_slot(error: BaseException) -> None:
 
 def _run_script(script: str) -> None:
     # Here, not in the launcher, so that all nodes learn of a script that only one lacks.
-    if not Path(script).is_file():
+    if not is_file(Path(script)):
         raise ResurgeError(f"there is no script {script!r} in {Path.cwd()}; check the path")
     path = Path(script).absolute()
     _import_first_from(path.resolve().parent, unless=path.stem)

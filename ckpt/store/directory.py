@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckpt.store import manifest
+from ckpt.store.paths import exists, is_dir
 from slurm_hooks.core.errors import ResurgeError
 
 # Marks a folder that is being written or deleted. Only such folders are ever swept away, so one
@@ -56,8 +57,8 @@ def parse(folders: Iterable[Path]) -> list[Checkpoint]:
 def entries(directory: Path) -> list[Checkpoint]:
     """Whatever is named like a checkpoint."""
     # Not glob, which takes a folder that it cannot read for an empty one.
-    folders = directory.iterdir() if directory.exists() else []
-    return [entry for entry in parse(folders) if entry.folder.is_dir()]
+    folders = directory.iterdir() if exists(directory) else []
+    return [entry for entry in parse(folders) if is_dir(entry.folder)]
 
 
 def checkpoints(directory: Path) -> list[Checkpoint]:
@@ -75,14 +76,14 @@ def steps(directory: Path) -> list[Checkpoint]:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    return (folder / manifest.NAME).exists() or (folder / INDEX).exists()
+    return exists(folder / manifest.NAME) or exists(folder / INDEX)
 
 
 def one_checkpoint(path: Path) -> Path:
     """`path` itself, or the newest step in it."""
     if is_checkpoint(path):
         return path.resolve()
-    if found := steps(path) if path.is_dir() else None:
+    if found := steps(path) if is_dir(path) else None:
         return found[0].folder.resolve()
     raise ResurgeError(f"{path} is not a checkpoint, and holds none; check the path")
 
@@ -104,7 +105,7 @@ def is_unfinished(entry: Checkpoint) -> bool:
 def is_stock(folder: Path) -> bool:
     """Whether `dcp.save` wrote it. One of ours that has lost its manifest is damaged instead."""
     ours = (folder / manifest.NAME, folder / outline_name(0), folder / UNFINISHED)
-    return (folder / INDEX).exists() and not any(path.exists() for path in ours)
+    return exists(folder / INDEX) and not any(exists(path) for path in ours)
 
 
 def superseded(
@@ -123,7 +124,7 @@ def superseded(
 
 def _holds(entry: Checkpoint, name: str) -> bool:
     try:
-        return (entry.folder / name).exists()
+        return exists(entry.folder / name)
     except PermissionError:  # such as lost+found
         if entry.step is not None:
             raise

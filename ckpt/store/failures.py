@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckpt.store.lease import FOLDER
+from ckpt.store.paths import exists
 
 _MARK = re.compile(r"failed\.([0-9]+)\.\w+")
 _WENT_BACK = "failed.went-back"
@@ -23,7 +24,7 @@ class Failures:
 
     @property
     def went_back(self) -> bool:
-        return (self.folder / _WENT_BACK).exists()
+        return exists(self.folder / _WENT_BACK)
 
     def note_going_back(self) -> None:
         (self.folder / _WENT_BACK).touch()

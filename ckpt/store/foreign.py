@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ckpt.store.directory import UNFINISHED
 from ckpt.store.manifest import Block, Files
+from ckpt.store.paths import is_file
 from ckpt.store.threads import in_threads
 from ckpt.store.writer import sync
 
@@ -15,7 +16,7 @@ def list_files(folder: Path) -> list[str]:
     return sorted(
         str(path.relative_to(folder))
         for path in folder.rglob("*")
-        if path.is_file() and path.name != UNFINISHED
+        if is_file(path) and path.name != UNFINISHED
     )
 
 

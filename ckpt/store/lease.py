@@ -18,6 +18,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from ckpt.store.paths import exists
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt
@@ -61,11 +62,9 @@ class Lease:
 
     def renew_if_deleted(self) -> bool:
         """Make the directory and the lease again, if both are gone. Return whether they were."""
-        if (self._directory / FOLDER).exists():
+        if exists(self._directory / FOLDER):
             return False
-        nearest = next(
-            path for path in (self._directory, *self._directory.parents) if path.exists()
-        )
+        nearest = next(path for path in (self._directory, *self._directory.parents) if exists(path))
         if nearest.stat().st_dev != self._device:
             raise OSError(errno.ENODEV, "its file system is not mounted", str(self._directory))
         self._make()
@@ -89,7 +88,7 @@ class Lease:
         was_there = True
         for count in itertools.count():
             with suppress(OSError):  # a full disk, or a lost lease, shows at the next save
-                is_there = folder.parent.exists()
+                is_there = exists(folder.parent)
                 self.has_vanished |= was_there and not is_there
                 was_there = is_there
                 (folder / "beat").write_text(str(count))
@@ -103,7 +102,7 @@ def held(directory: Path, token: str) -> Iterator[Path]:
     try:
         yield folder
     except FileNotFoundError:
-        if folder.exists() or not folder.parent.exists():
+        if exists(folder) or not exists(folder.parent):
             raise
         raise ResurgeError(
             f"another process has taken over {directory}, so this one may no longer save there; "
@@ -153,8 +152,8 @@ def _is_beating(folder: Path) -> bool:
     for _ in range(4 * _BEATS_UNTIL_DEAD):
         with suppress(FileNotFoundError):
             seen.add((folder / "beat").read_text())
-        if len(seen - {""}) > 1 or not folder.exists():
-            return folder.exists()
+        if len(seen - {""}) > 1 or not exists(folder):
+            return exists(folder)
         time.sleep(BEAT_SECONDS / 4)
     return False
 

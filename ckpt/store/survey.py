@@ -9,6 +9,7 @@ import msgspec
 from ckpt.store import directory
 from ckpt.store.blocks import BlockReader
 from ckpt.store.manifest import Damaged, read_manifest
+from ckpt.store.paths import exists, is_dir
 from slurm_hooks.core.errors import ResurgeError
 
 State = Literal["committed", "whole", "damaged", "stock", "set_aside", "deleted"]
@@ -29,7 +30,7 @@ class Listed(msgspec.Struct, frozen=True, kw_only=True):
 
 def survey(path: Path) -> list[Listed]:
     """Reads the manifests and the files' sizes, and no data."""
-    if not path.is_dir():
+    if not is_dir(path):
         raise ResurgeError(f"there is no directory {path}; check the path")
     if directory.is_checkpoint(path):
         return [_listed(path.resolve())]
@@ -78,6 +79,6 @@ def _listed(folder: Path) -> Listed:
 def _after(damage: Damaged, entry: Listed) -> Listed:
     """A run that is still going may have rotated the checkpoint away meanwhile."""
     folder = Path(entry.path)
-    if (folder / directory.UNFINISHED).exists() or not folder.exists():
+    if exists(folder / directory.UNFINISHED) or not exists(folder):
         return msgspec.structs.replace(entry, state="deleted")
     return msgspec.structs.replace(entry, state="damaged", reason=str(damage))

@@ -11,6 +11,7 @@ import msgspec
 from ckpt.store import directory, lease, manifest
 from ckpt.store.directory import UNFINISHED, Checkpoint
 from ckpt.store.manifest import Damaged, Manifest, read_manifest
+from ckpt.store.paths import exists, is_dir
 from slurm_hooks.core.log import log
 
 
@@ -59,7 +60,7 @@ class Writer(msgspec.Struct, frozen=True):
             self.prune(in_use, rotate=contents.name is None)
         except OSError as error:  # the save itself is safe
             log.warning("cannot delete old checkpoints in %s: %s", self.path, error)
-        return folder if folder.exists() else self.path / contents.label
+        return folder if exists(folder) else self.path / contents.label
 
     def prune(self, in_use: Container[Path] = (), *, rotate: bool = True) -> None:
         committed = self._committed()
@@ -75,15 +76,13 @@ class Writer(msgspec.Struct, frozen=True):
     def set_aside(self, folder: Path, reason: str) -> Path:
         """Move a checkpoint out of the way. It is kept for its owner to look at."""
         target = folder.with_name(f"{folder.name}.{reason}")
-        while target.exists():
+        while exists(target):
             target = target.with_name(f"{target.name}.again")
         return folder.rename(target)
 
     def was_rejected(self, entry: Checkpoint) -> bool:
         """Whether the run has gone back from a checkpoint of this step."""
-        return any(
-            (self.path / f"{entry.label}.{why}").exists() for why in ("suspect", "abandoned")
-        )
+        return any(exists(self.path / f"{entry.label}.{why}") for why in ("suspect", "abandoned"))
 
     def _committed(self) -> list[Checkpoint]:
         return list(filter(directory.is_committed, directory.entries(self.path)))
@@ -107,7 +106,7 @@ class Writer(msgspec.Struct, frozen=True):
         self._deliver(marker)
         (folder / manifest.NAME).unlink(missing_ok=True)
         for path in folder.iterdir():
-            if path.is_dir() and not path.is_symlink():
+            if is_dir(path) and not path.is_symlink():
                 shutil.rmtree(path)
             elif path != marker:
                 with suppress(OSError):  # NFS keeps a file that someone has open

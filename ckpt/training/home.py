@@ -16,6 +16,7 @@ from ckpt.store.failures import Failures
 from ckpt.store.lease import Holder, Lease
 from ckpt.store.manifest import Damaged, Manifest, read_manifest
 from ckpt.store.mirror import Mirror
+from ckpt.store.paths import is_dir
 from ckpt.store.writer import Writer
 from ckpt.training.ranks import Ranks
 from ckpt.training.restore import check_against_record
@@ -199,7 +200,8 @@ class Home:
         if mirror:
             self.mirror = Mirror(mirror.replace("{run}", run.text))
         try:  # now, so that a wrong path does not come to light only at the first save
-            path.mkdir(parents=True, exist_ok=True)
+            if not is_dir(path):
+                path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             if not is_lack_of_room(error):  # which the claim waits out
                 raise ResurgeError(
@@ -218,7 +220,7 @@ def path_of(place: str, run: identity.RunId) -> Path:
 
 def run_in(path: Path, run: identity.RunId) -> str:
     """A directory's run goes on, whichever job runs it."""
-    for checkpoint in [] if run.chosen or not path.is_dir() else directory.steps(path):
+    for checkpoint in [] if run.chosen or not is_dir(path) else directory.steps(path):
         with suppress(Damaged):
             return read_manifest(checkpoint.folder).run
     return run.text

@@ -30,6 +30,7 @@ def test_the_environment_is_torchruns(script):
     for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_ERROR_FILE"):
         assert theirs.pop(name) and ours.pop(name)
     theirs.pop("TORCHELASTIC_SIGNALS_TO_HANDLE", None)
+    theirs.pop("PWD", None)  # conda's torchrun starts as a shell script
     assert ours.items() >= theirs.items()
     assert ours["TORCH_NCCL_DUMP_ON_TIMEOUT"] == "1"
 

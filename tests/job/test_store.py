@@ -5,6 +5,7 @@ import fcntl
 import os
 
 import pytest
+from outages import lost_mount
 
 from ckpt.store import directory, files, interval, lease, memory
 from ckpt.store.buffer import PAGE, Buffer, Snapshot, Span
@@ -221,3 +222,9 @@ def test_auto_follows_young_and_daly_up_to_half_an_hour():
 def test_snapshots_and_saves_together_cost_under_two_percent(cost, gpus):
     between_saves = Interval.parse("auto").seconds_until_due(cost, 150_000 * 3600 / gpus)
     assert cost / between_saves + cost / interval.seconds_until_snapshot(cost) < 0.02
+
+
+def test_a_directory_that_cannot_be_read_is_not_taken_for_an_empty_one(tmp_path):
+    (tmp_path / "mount/run").mkdir(parents=True)
+    with lost_mount(tmp_path / "mount"), pytest.raises(OSError, match="not connected"):
+        directory.steps(tmp_path / "mount/run")
