@@ -13,7 +13,7 @@ from resurge.rehearsal.layout import find_program, variables, write_cluster
 from resurge.rehearsal.machine import Machine
 from resurge.rehearsal.waiting import wait_until
 from slurm_hooks.core.config import Config, load_config
-from slurm_hooks.slurm.case import Case, with_case
+from slurm_hooks.slurm.case import DrainRecord, with_drain_record
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import DRAIN_PREFIX
 
@@ -85,7 +85,7 @@ def _fill(slurm: Slurm, root: Path, nodes: int, jobs: int) -> None:
 
     for number in range(100, nodes + 1, 100):
         reason = f"{DRAIN_PREFIX}GPU {number % 8}: XID 79, fallen off the bus"
-        comment = with_case("", Case(faults=1, drained=int(time.time()) - number))
+        comment = with_drain_record("", DrainRecord(faults=1, drained=int(time.time()) - number))
         slurm.update_node(f"n{number}", State="DRAIN", Reason=reason, Comment=comment)
 
     if started := min(nodes // 2 // _NODES_PER_JOB, jobs, _ARRAY_SIZE):

@@ -13,15 +13,15 @@ from multiprocessing.synchronize import Event
 from pathlib import Path
 from typing import Any
 
-from ckpt.launcher.board import TorchBoard
+from ckpt.launcher.board import TCPStoreBackend
 from ckpt.launcher.clerk import Resubmitter
-from ckpt.launcher.member import Launch, Member
+from ckpt.launcher.member import Launch, LauncherAgent
 from ckpt.launcher.options import Endpoint, Options, Rendezvous, Size
-from ckpt.launcher.place import find_place
+from ckpt.launcher.place import find_topology
 from ckpt.launcher.rendezvous import meet
-from ckpt.launcher.workers import Workers
+from ckpt.launcher.workers import WorkerGroup
 from requeue.resubmit.dependants import ignore_exit_code
-from requeue.resubmit.resume import leave
+from requeue.resubmit.resume import on_interrupted
 from resurge.rehearsal.waiting import wait_until
 from slurm_hooks.core.config import Config
 
@@ -36,11 +36,14 @@ def launcher(
 ) -> None:
     wish = Rendezvous(endpoints=[store], node_rank=rank, last_call_timeout=600)
     options = Options(command=[], size=Size(size, size), rendezvous=wish)
-    place, workers = find_place(options), Workers(options, 0, is_warm=True, has_own_gpus=False)
+    place, workers = (
+        find_topology(options),
+        WorkerGroup(options, 0, is_warm=True, has_own_gpus=False),
+    )
     if go:
         go.wait()
-    exit_code = Member(
-        Launch(options, place, Config(), Resubmitter(leave, ignore_exit_code)),
+    exit_code = LauncherAgent(
+        Launch(options, place, Config(), Resubmitter(on_interrupted, ignore_exit_code)),
         meet(wish, place, ""),
         workers,
     ).run()
@@ -66,7 +69,7 @@ def trial(size: int) -> tuple[float, float]:
     ]
     for process in launchers:
         process.start()
-    board = TorchBoard(store, "")
+    board = TCPStoreBackend(store, "")
     wait_until(lambda: len(board.statuses()) == size - 1, "the launchers")
     before = cpu_seconds(launchers[0].pid)
     time.sleep(IDLE_SECONDS)

@@ -22,12 +22,12 @@ from typing import NamedTuple
 
 from ckpt.runs.history import History
 from ckpt.store.interval import Interval
-from requeue.controller.incidents import Survey
+from requeue.controller.incidents import ClusterSnapshot
 from requeue.controller.policy import decide
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Attempt, Event, Kind
-from slurm_hooks.node.breaker import breaker_objection
+from slurm_hooks.node.breaker import breaker_refusal
 from slurm_hooks.slurm.model import DRAIN_PREFIX, Job, Node
 
 DAY = 86400
@@ -111,7 +111,7 @@ class Resurge:
         node = Node(name, states, DRAIN_PREFIX + change.kind, int(change.time))
         if change.kind not in SHOW_IN_A_CHECK:
             return None
-        if breaker_objection(node, self.drained, self.config.breaker, change.time):
+        if breaker_refusal(node, self.drained, self.config.breaker, change.time):
             return None
         self.drained.append(node)
         return node
@@ -143,7 +143,7 @@ class Resurge:
             end_time=int(now),
         )
         rules = self.config.controller
-        incident = Survey([node] if node else [], rules.late_fault_window).incident(job)
+        incident = ClusterSnapshot([node] if node else [], rules.late_fault_window).incident(job)
         decision = decide(incident, History(self.events), rules, self.config.retry, now)
         note(Kind.RESUBMITTED, decision.cause, step=step, successor=self.job + 1)
         self.needed_a_person += not decision.action.brings_back

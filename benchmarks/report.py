@@ -17,7 +17,7 @@ from pathlib import Path
 
 from requeue.ledger.ledger import Ledger
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.events import Attempt, Entry, Event, Kind
+from slurm_hooks.core.events import Attempt, Event, Kind, LedgerEntry
 
 HOUR, YEAR = 3600, 365 * 86400
 NODE_HOURS_BETWEEN_FAULTS = 400 * 345 * 24 / 584  # as in the trace that replay.py reads
@@ -69,7 +69,7 @@ def generate(path: Path, nodes: int) -> None:
     dice, start = random.Random(0), time.time() - YEAR
     runs = int(nodes * YEAR / (statistics.mean(SIZES) * 20 * HOUR))
     entries = [
-        Entry(event, 1000 + job % 200 if event.run else None)
+        LedgerEntry(event, 1000 + job % 200 if event.run else None)
         for job in range(1, runs + 1)
         for event in one_run(dice, job, dice.choice(SIZES), start + YEAR * job / runs, nodes)
         if event.time < start + YEAR

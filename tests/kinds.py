@@ -25,7 +25,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
-from ckpt.training.slot import own_slot
+from ckpt.training.slot import own_status_block
 from resurge import Checkpointer
 
 STEPS, BATCHES = 9, 3
@@ -104,7 +104,7 @@ def interrupted(folder, kinds, loop, interruptions):
         except (Crash, SystemExit):
             continue
         finally:  # a process that has left would exit
-            own_slot().signal = own_slot().activity = 0
+            own_status_block().signal = own_status_block().activity = 0
             for signal_number, handler in handlers.items():
                 signal.signal(signal_number, handler)
     raise AssertionError("the last attempt was interrupted")

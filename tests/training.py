@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from ckpt.training.stager import Staging
+from ckpt.training.stager import StagingJob
 from resurge import Checkpointer
 
 
@@ -64,9 +64,9 @@ needs_cuda = pytest.mark.gpu
 
 @contextmanager
 def copy_held_back():
-    gate, finish = threading.Event(), Staging.finish
+    gate, finish = threading.Event(), StagingJob.finish
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Staging, "finish", lambda staging: gate.wait() and finish(staging))
+        patch.setattr(StagingJob, "finish", lambda staging: gate.wait() and finish(staging))
         try:
             yield gate
         finally:

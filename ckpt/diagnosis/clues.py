@@ -6,7 +6,7 @@ from typing import NamedTuple
 from slurm_hooks.core.causes import Cause
 
 
-class Weight(IntEnum):
+class Priority(IntEnum):
     """Of two clues the weightier names the cause, and of two equal ones the earlier."""
 
     WRAPPER = 0  # only says that something else failed
@@ -16,9 +16,9 @@ class Weight(IntEnum):
     PRECISE = 4
 
 
-class Clue(NamedTuple):
+class Classification(NamedTuple):
     cause: Cause
-    weight: Weight
+    weight: Priority
     is_permanent: bool = False  # no retry can help, although this cause is usually worth one
     is_cuda_startup: bool = False  # the node's fault for certain, if the run has used GPUs before
     may_be_echo: bool = False  # a GPU also reports it when a neighbour's process is killed

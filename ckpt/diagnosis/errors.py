@@ -5,12 +5,12 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from ckpt.diagnosis.clues import Clue, Weight
+from ckpt.diagnosis.clues import Classification, Priority
 from ckpt.diagnosis.logs import MAX_LINE
-from ckpt.diagnosis.rules import KEYWORDS, RULES, SCRIPTS_ERROR, SLURMS_WORD, Rule
+from ckpt.diagnosis.rules import KEYWORDS, RULES, SCRIPTS_ERROR, SLURMS_WORD, LogRule
 from slurm_hooks.core.causes import Cause
 
-__all__ = ["KEYWORDS", "Clue", "Weight", "diagnose", "read_clue", "weigh"]
+__all__ = ["KEYWORDS", "Classification", "Priority", "diagnose", "read_clue", "weigh"]
 
 _TRACEBACK_LINES = 300  # the most that lie between a traceback's heading and its exception
 _EXCEPTION = re.compile(
@@ -39,7 +39,7 @@ _SLURMS_WORD = re.compile(SLURMS_WORD)
 
 
 class Evidence(NamedTuple):
-    clue: Clue
+    clue: Classification
     chain: int  # the same for exceptions that cause or wrap one another
     is_generic: bool = False  # only its type is known, so the rest of its chain may say more
 
@@ -52,8 +52,8 @@ class Evidence(NamedTuple):
         return self._weight > earlier._weight
 
     @property
-    def _weight(self) -> Weight:
-        return Weight.ENDING if self.clue.may_be_echo else self.clue.weight
+    def _weight(self) -> Priority:
+        return Priority.ENDING if self.clue.may_be_echo else self.clue.weight
 
 
 class ClueReader:
@@ -96,18 +96,18 @@ class ClueReader:
         clue = rule.clue if rule else SCRIPTS_ERROR
         self._chain += number > self._chained_until
         self._chained_until = number + _TRACEBACK_LINES if wraps else -1
-        if clue.weight >= Weight.ENDING and not (rule and rule.after):
+        if clue.weight >= Priority.ENDING and not (rule and rule.after):
             self._last_error = lower
         return Evidence(clue, self._chain, rule is None or rule.is_generic)
 
 
 @cache
-def _searches() -> list[tuple[Callable[[str], object], Rule]]:
+def _searches() -> list[tuple[Callable[[str], object], LogRule]]:
     """Compiled on first use: every worker imports this module, and few of them fail."""
     return [(re.compile(pattern).search, rule) for rule in RULES for pattern in rule.wordings]
 
 
-def find_rule(line: str, last_error: str = "") -> Rule | None:
+def find_rule(line: str, last_error: str = "") -> LogRule | None:
     """The first rule that matches. Both texts are in lower case."""
     for search, rule in _searches():
         if search(line) and (not rule.after or re.search(rule.after[0], last_error)):
@@ -115,7 +115,7 @@ def find_rule(line: str, last_error: str = "") -> Rule | None:
     return None
 
 
-def read_clue(line: str) -> Clue | None:
+def read_clue(line: str) -> Classification | None:
     """What one line says by itself."""
     return found.clue if (found := ClueReader().read(line, 0)) else None
 
@@ -125,7 +125,7 @@ def is_slurms_word(line: str) -> bool:
     return bool(_SLURMS_WORD.search(line.lower()))
 
 
-def weigh(text: str) -> tuple[Clue, str] | None:
+def weigh(text: str) -> tuple[Classification, str] | None:
     """The clue that names the cause, and its line."""
     reader = ClueReader()
     best: tuple[Evidence, str] | None = None
@@ -136,6 +136,6 @@ def weigh(text: str) -> tuple[Clue, str] | None:
     return (best[0].clue, best[1]) if best else None
 
 
-def diagnose(error: str) -> Clue:
+def diagnose(error: str) -> Classification:
     """For the text of one exception, whatever its type is called."""
-    return found[0] if (found := weigh(error)) else Clue(Cause.USER_ERROR, Weight.ERROR)
+    return found[0] if (found := weigh(error)) else Classification(Cause.USER_ERROR, Priority.ERROR)

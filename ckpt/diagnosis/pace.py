@@ -19,7 +19,7 @@ _PEAKS = {
 }  # fmt: skip
 
 
-class Lap(NamedTuple):
+class StepTiming(NamedTuple):
     """One rank's mean step in one window."""
 
     seconds: float
@@ -32,7 +32,7 @@ class Straggler(NamedTuple):
     should_move: bool
 
 
-def find_straggler(windows: Sequence[Mapping[int, Lap]]) -> Straggler | None:
+def find_straggler(windows: Sequence[Mapping[int, StepTiming]]) -> Straggler | None:
     """The worst one. The newest window is last."""
     ratios = [_ratios(laps) for laps in windows[-WINDOWS_UNTIL_MOVING:]]
     for count, limit in (
@@ -60,7 +60,7 @@ def describe_pace(seconds: float, tflops: float, peak: float | None) -> str:
     return f"{text}, {tflops:.4g} TFLOP/s a rank, {use}"
 
 
-def _ratios(laps: Mapping[int, Lap]) -> dict[int, float]:
+def _ratios(laps: Mapping[int, StepTiming]) -> dict[int, float]:
     # The lower of two, or one rank of a pair could never be twice the median.
     median = max(statistics.median_low(lap.own_seconds for lap in laps.values()), 1e-6)
     return {

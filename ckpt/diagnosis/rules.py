@@ -6,12 +6,12 @@ matched against the line in lower case. One that starts with plain text is much 
 
 from typing import NamedTuple
 
-from ckpt.diagnosis.clues import Clue, Weight
+from ckpt.diagnosis.clues import Classification, Priority
 from slurm_hooks.core.causes import Cause
 
 
-class Rule(NamedTuple):
-    clue: Clue
+class LogRule(NamedTuple):
+    clue: Classification
     wordings: dict[str, str]  # each pattern, and an example of a line that it matches
     after: tuple[str, str] | None = None  # the same for the error that must come before
     is_generic: bool = False  # libraries also raise and catch it, as on a miss in a cache
@@ -26,7 +26,7 @@ KEYWORDS = (
     "could not resolve", "interface found", "many requests", "remotedisconnected", "incompleteread",
 )  # fmt: skip
 
-SCRIPTS_ERROR = Clue(Cause.USER_ERROR, Weight.ERROR)
+SCRIPTS_ERROR = Classification(Cause.USER_ERROR, Priority.ERROR)
 SLURMS_WORD = r"\*\*\* (?:job|step) .{0,200} cancelled at "
 
 _STEP = "error: *** STEP 8.0 ON n1 CANCELLED AT 2026-03-01T08:00:00"
@@ -58,27 +58,27 @@ def _http(status: str, example: int) -> dict[str, str]:
 
 
 _SLURM = [
-    Rule(Clue(Cause.NODE_FAILURE, Weight.PRECISE), {
+    LogRule(Classification(Cause.NODE_FAILURE, Priority.PRECISE), {
         rf"{SLURMS_WORD}.*node failure": f"{_STEP} DUE TO NODE FAILURE ***",
         r"error: node failure on": "srun: error: Node failure on n2",
     }),
-    Rule(Clue(Cause.TIME_LIMIT, Weight.ENDING), {
+    LogRule(Classification(Cause.TIME_LIMIT, Priority.ENDING), {
         rf"{SLURMS_WORD}.*time limit": f"{_STEP} DUE TO TIME LIMIT ***",
     }),
-    Rule(Clue(Cause.PREEMPTED, Weight.ENDING), {
+    LogRule(Classification(Cause.PREEMPTED, Priority.ENDING), {
         rf"{SLURMS_WORD}.*preemption": f"{_STEP} DUE TO PREEMPTION ***",
     }),
-    Rule(Clue(Cause.SIGNAL, Weight.ECHO), {
+    LogRule(Classification(Cause.SIGNAL, Priority.ECHO), {
         rf"{SLURMS_WORD}.*job requeue": f"{_STEP} DUE TO JOB REQUEUE ***",
     }),
-    Rule(Clue(Cause.UNKNOWN, Weight.WRAPPER), {
+    LogRule(Classification(Cause.UNKNOWN, Priority.WRAPPER), {
         rf"{SLURMS_WORD}.*task failure": f"{_STEP} DUE TO TASK FAILURE ***",
     }),
-    Rule(Clue(Cause.CANCELLED, Weight.ECHO), {
+    LogRule(Classification(Cause.CANCELLED, Priority.ECHO), {
         SLURMS_WORD: f"{_STEP} ***",
         r"keyboardinterrupt$": "KeyboardInterrupt",
     }),
-    Rule(Clue(Cause.NETWORK, Weight.ERROR), {
+    LogRule(Classification(Cause.NETWORK, Priority.ERROR), {
         rf"{_SRUN}.*(?:timed out|communication \w+ failure|zero bytes|unable to contact)": (
             "srun: error: Unable to confirm allocation for job 8: Zero Bytes were transmitted"
         ),
@@ -86,18 +86,18 @@ _SLURM = [
             "srun: error: Application launch failed: Connection refused"
         ),
     }),
-    Rule(Clue(Cause.NODE_FAILURE, Weight.ERROR), {
+    LogRule(Classification(Cause.NODE_FAILURE, Priority.ERROR), {
         rf"{_SRUN}.*(?:credential|prolog|slurmd could not|node not available)": (
             "srun: error: Task launch for StepId=8.0 failed on node n2: Job credential expired"
         ),
     }),
     # The job is ending already, so this only follows from something else.
-    Rule(Clue(Cause.UNKNOWN, Weight.WRAPPER), {
+    LogRule(Classification(Cause.UNKNOWN, Priority.WRAPPER), {
         rf"{_SRUN}.*(?:already complet|has expired|unspecified error)": (
             "srun: error: Unable to create step for job 8: Job/step already completing or completed"
         ),
     }),
-    Rule(SCRIPTS_ERROR, {
+    LogRule(SCRIPTS_ERROR, {
         _SRUN: "srun: error: Unable to create step for job 8: Memory required is not available",
         r"srun: (?:unrecognized option|invalid option|fatal: |error: invalid )": (
             "srun: unrecognized option '--gpu'"
@@ -107,10 +107,10 @@ _SLURM = [
 
 # These quote a name, a key or an argument, which may hold the words of any other rule.
 _BUGS = [
-    Rule(SCRIPTS_ERROR, {
+    LogRule(SCRIPTS_ERROR, {
         r"keyerror: ": "KeyError: 'Read timed out'",
     }, is_generic=True),
-    Rule(SCRIPTS_ERROR, {
+    LogRule(SCRIPTS_ERROR, {
         r"attributeerror: ": "AttributeError: module 'torch' has no attribute 'OutOfMemoryError'",
         r"nameerror: ": "NameError: name 'DistStoreError' is not defined",
         r"importerror: cannot import name": "ImportError: cannot import name 'DistNetworkError'",
@@ -127,7 +127,7 @@ _BUGS = [
 
 # These read like a lack of memory or a fault of the network, but would fail the same way again.
 _COLLECTIVES_SET_UP = [
-    Rule(SCRIPTS_ERROR, {
+    LogRule(SCRIPTS_ERROR, {
         # `ulimit -l` is too low.
         r"ibv_(?:reg|create)_\w+ failed.{0,40}cannot allocate memory": (
             "NCCL WARN Call to ibv_create_cq failed with error Cannot allocate memory"
@@ -154,7 +154,7 @@ _COLLECTIVES_SET_UP = [
 ]  # fmt: skip
 
 _MEMORY = [
-    Rule(Clue(Cause.HOST_OOM, Weight.PRECISE), {
+    LogRule(Classification(Cause.HOST_OOM, Priority.PRECISE), {
         r"ray\.exceptions\.outofmemoryerror": "ray.exceptions.OutOfMemoryError: 1 worker was lost",
         r"rayoutofmemoryerror": "RayOutOfMemoryError: More than 95% of the memory on n1 is used",
         r"killed due to (?:memory pressure|the node running low on memory)": (
@@ -179,7 +179,7 @@ _MEMORY = [
             "RuntimeError: unable to write to file </torch_7_1_0>: No space left on device (28)"
         ),
     }),
-    Rule(Clue(Cause.GPU_OOM, Weight.PRECISE), {
+    LogRule(Classification(Cause.GPU_OOM, Priority.PRECISE), {
         r"cuda\b.{0,40}out of memory": "RuntimeError: CUDA error: out of memory",
         r"hip(?<!\whip)\b.{0,40}out of memory": "RuntimeError: HIP out of memory.",
         r"outofmemoryerror": "torch.OutOfMemoryError: Allocation on device",
@@ -199,18 +199,18 @@ _MEMORY = [
 ]  # fmt: skip
 
 _GPUS = [
-    Rule(Clue(Cause.GPU_FAULT, Weight.PRECISE, may_be_echo=True), {
+    LogRule(Classification(Cause.GPU_FAULT, Priority.PRECISE, may_be_echo=True), {
         r"over nvlink or a hardware error": (
             "CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error"
         ),
         r"cuda(?: error: |_error_|error)contained": "Search for `cudaErrorContained' in the docs",
     }),
-    Rule(Clue(Cause.COLLECTIVE_TIMEOUT, Weight.ENDING), {
+    LogRule(Classification(Cause.COLLECTIVE_TIMEOUT, Priority.ENDING), {
         r"unspecified launch failure|cudaerrorlaunchfailure": (
             "CUDA error: unspecified launch failure"
         ),
     }, after=(r"deepep .{0,60}timeout", "DeepEP timeout for combine senders, rank 2")),  # it traps
-    Rule(Clue(Cause.GPU_FAULT, Weight.PRECISE), {
+    LogRule(Classification(Cause.GPU_FAULT, Priority.PRECISE), {
         r"uncorrectable (?:ecc|nvlink)": "CUDA error: uncorrectable NVLink error detected",
         r"ecc_?(?:uncorrectable|notcorrectable)": "RuntimeError: hipErrorECCNotCorrectable",
         r"gpu is lost": "Unable to determine the device handle for GPU 3: GPU is lost.",
@@ -220,7 +220,7 @@ _GPUS = [
         r"cuda error: uncontained": "RuntimeError: CUDA error: uncontained error",
         r"hw exception by gpu": "HW Exception by GPU node-2 (Agent handle: 0x10) reason :ECC",
     }),
-    Rule(Clue(Cause.USER_ERROR, Weight.ERROR, is_cuda_startup=True), {
+    LogRule(Classification(Cause.USER_ERROR, Priority.ERROR, is_cuda_startup=True), {
         r"driver version is insufficient": "CUDA driver version is insufficient for CUDA runtime",
         r"nvidia driver on your system is too old": (
             "RuntimeError: The NVIDIA driver on your system is too old (found version 11040)."
@@ -231,17 +231,17 @@ _GPUS = [
         r"(?:cuda|hip)_?error_?insufficient_?driver": "RuntimeError: hipErrorInsufficientDriver",
     }),
     # A forked DataLoader worker that uses CUDA gets this, in a run that has used GPUs.
-    Rule(SCRIPTS_ERROR, {
+    LogRule(SCRIPTS_ERROR, {
         r"(?:cuda|hip) error: initialization error": (
             "RuntimeError: CUDA error: initialization error"
         ),
     }),
-    Rule(Clue(Cause.GPU_FAULT, Weight.PRECISE, is_cuda_startup=True), {
+    LogRule(Classification(Cause.GPU_FAULT, Priority.PRECISE, is_cuda_startup=True), {
         r"busy or unavailable": "CUDA error: all CUDA-capable devices are busy or unavailable",
         r"system not yet init": "RuntimeError: CUDA error: system not yet initialized",
         r"cuda unknown error": "RuntimeError: CUDA unknown error - this may be due to",
     }),
-    Rule(Clue(Cause.GPU_FAULT, Weight.ERROR, is_cuda_startup=True), {
+    LogRule(Classification(Cause.GPU_FAULT, Priority.ERROR, is_cuda_startup=True), {
         r"no (?:cuda|hip) gpus are available": "RuntimeError: No HIP GPUs are available",
         r"-capable device is detected": "HIP error: no ROCm-capable device is detected",
         r"only supported with gpus, no gpus found": (
@@ -267,12 +267,12 @@ _GPUS = [
             "NVMLError_LibRmVersionMismatch: Driver/library version mismatch"
         ),
     }),
-    Rule(Clue(Cause.USER_ERROR, Weight.ERROR, is_cuda_startup=True), {
+    LogRule(Classification(Cause.USER_ERROR, Priority.ERROR, is_cuda_startup=True), {
         r"invalid device ordinal": "RuntimeError: CUDA error: invalid device ordinal",
         r"(?:cuda|hip)_?error_?invalid_?device\b": "RuntimeError: HIP error: hipErrorInvalidDevice",
         r"device >= 0 && device < num_gpus": "RuntimeError: device >= 0 && device < num_gpus",
     }),
-    Rule(SCRIPTS_ERROR, {
+    LogRule(SCRIPTS_ERROR, {
         r"device-side assert(?!ions)": "RuntimeError: CUDA error: device-side assert triggered",
         r"illegal memory access": "CUDA error: an illegal memory access was encountered",
         r"misaligned address": "RuntimeError: CUDA error: misaligned address",
@@ -282,24 +282,24 @@ _GPUS = [
             "Callback: Queue 0x10 aborting with error : HSA_STATUS_ERROR_MEMORY_APERTURE_VIOLATION"
         ),
     }),
-    Rule(Clue(Cause.GPU_FAULT, Weight.ERROR), {
+    LogRule(Classification(Cause.GPU_FAULT, Priority.ERROR), {
         r"failed to bind nvlink sharp": "NCCL WARN Failed to bind NVLink SHARP (NVLS) Multicast",
     }),
-    Rule(Clue(Cause.GPU_FAULT, Weight.ENDING), {
+    LogRule(Classification(Cause.GPU_FAULT, Priority.ENDING), {
         r"ncclunhandledcudaerror": "ncclUnhandledCudaError: Call to CUDA function failed.",
         r"nccl error 1: unhandled cuda": "RuntimeError: NCCL Error 1: unhandled cuda error",
     }),
 ]  # fmt: skip
 
 _STORAGE = [
-    Rule(Clue(Cause.STORAGE, Weight.PRECISE, needs_a_person=True), {
+    LogRule(Classification(Cause.STORAGE, Priority.PRECISE, needs_a_person=True), {
         r"no space left on device": "OSError: [Errno 28] No space left on device",
         r"disk quota exceeded": "cp: error writing 'a': Disk quota exceeded",
         r"file write failed": "PytorchStreamWriter failed writing file data/3: file write failed",
         r"enforce fail.*unexpected pos": "[enforce fail at inline_container.cc:9] . unexpected pos",
         r"errno 30\] read-only file system": "OSError: [Errno 30] Read-only file system: '/a'",
     }),
-    Rule(Clue(Cause.STORAGE, Weight.PRECISE), {
+    LogRule(Classification(Cause.STORAGE, Priority.PRECISE), {
         r"stale (?:nfs )?file handle": "OSError: [Errno 116] Stale file handle",
         r"input/output error": "SafetensorError: I/O error: Input/output error (os error 5)",
         r"remote i/o error": "OSError: [Errno 121] Remote I/O error",
@@ -312,7 +312,7 @@ _STORAGE = [
             "ConnectionAbortedError: [Errno 103] Software caused connection abort: '/data/a'"
         ),
     }),
-    Rule(Clue(Cause.STORAGE, Weight.ERROR), {
+    LogRule(Classification(Cause.STORAGE, Priority.ERROR), {
         # Ranks that compile the same kernel replace each other's files.
         rf"errno (?:2|16|17|26|39)\] [\w ]{{1,40}}: .{{0,400}}{_COMPILE_CACHE}": (
             "OSError: [Errno 16] Device or resource busy: '/home/a/.triton/cache/K/utils.so'"
@@ -324,10 +324,10 @@ _STORAGE = [
         rf"inductorerror: {_TORN_FILE}": "InductorError: JSONDecodeError: Extra data: line 1",
         r"dataloader timed out after": "RuntimeError: DataLoader timed out after 5 seconds",
     }),
-    Rule(Clue(Cause.STORAGE, Weight.ERROR), {
+    LogRule(Classification(Cause.STORAGE, Priority.ERROR), {
         _TORN_FILE: "EOFError: Ran out of input",
     }, after=(r"backend='inductor' raised:$", "BackendCompilerFailed: backend='inductor' raised:")),
-    Rule(Clue(Cause.STORAGE, Weight.ENDING), {
+    LogRule(Classification(Cause.STORAGE, Priority.ENDING), {
         r"lustreerror: .{0,200}(?:was evicted|rc = -(?:5|107|108|110)\b)": (
             "LustreError: 167-0: scratch-OST0001-osc-ff: This client was evicted by scratch-OST0001"
         ),
@@ -339,11 +339,11 @@ _STORAGE = [
 ]  # fmt: skip
 
 _NUMERICS = [
-    Rule(Clue(Cause.NUMERICS, Weight.PRECISE, is_permanent=True), {
+    LogRule(Classification(Cause.NUMERICS, Priority.PRECISE, is_permanent=True), {
         r"loss scale already at minimum": "Exception: Current loss scale already at minimum",
         r"minimum loss scale reached": "FloatingPointError: Minimum loss scale reached (0.0001).",
     }),
-    Rule(Clue(Cause.NUMERICS, Weight.PRECISE), {
+    LogRule(Classification(Cause.NUMERICS, Priority.PRECISE), {
         r"returned nan values": "RuntimeError: Function 'DivBackward0' returned nan values in",
         r"floatingpointerror": "FloatingPointError: overflow encountered in exp",
         r"is not finite at step": "the loss is not finite at step 40",
@@ -361,10 +361,10 @@ _NUMERICS = [
 
 # Before the rules on the network, whose words these may quote or whose exceptions they raise.
 _MISTAKES = [
-    Rule(SCRIPTS_ERROR, {
+    LogRule(SCRIPTS_ERROR, {
         r"errno (?:2|13|20|21)\] ": "FileNotFoundError: [Errno 2] No such file: 'HTTP Error 503'",
     }, is_generic=True),
-    Rule(SCRIPTS_ERROR, {
+    LogRule(SCRIPTS_ERROR, {
         **_http(_REFUSED, 404),
         r"an error occurred \((?:accessdenied|nosuch|invalid|expiredtoken|signature)": (
             "ClientError: An error occurred (AccessDenied) when calling the GetObject operation"
@@ -380,7 +380,7 @@ _MISTAKES = [
         r"error while loading shared libraries": "a.out: error while loading shared libraries: x",
     }),
     # A line that follows may say that the registry was down.
-    Rule(Clue(Cause.USER_ERROR, Weight.ENDING), {
+    LogRule(Classification(Cause.USER_ERROR, Priority.ENDING), {
         r"pyxis: (?:failed to import|couldn't start container)": (
             "error: pyxis: couldn't start container"
         ),
@@ -388,7 +388,7 @@ _MISTAKES = [
 ]  # fmt: skip
 
 _SERVICES = [
-    Rule(Clue(Cause.NETWORK, Weight.ERROR), {
+    LogRule(Classification(Cause.NETWORK, Priority.ERROR), {
         **_http(_PASSING, 429),
         r"error\b.{0,200}\b(?:429 too many requests|50\d (?:internal s|bad g|service u|gate))": (
             "huggingface_hub.errors.HfHubHTTPError: 429 Too Many Requests for url: u"
@@ -469,7 +469,7 @@ _SERVICES = [
 ]  # fmt: skip
 
 _CLUSTER = [
-    Rule(Clue(Cause.NETWORK, Weight.ERROR), {
+    LogRule(Classification(Cause.NETWORK, Priority.ERROR), {
         r"net/ib.{0,40}got completion (?:from peer|with error)": (
             "NET/IB: Got completion from peer 10.0.0.2<1> with status=IBV_WC_RETRY_EXC_ERR(12)"
         ),
@@ -491,14 +491,14 @@ _CLUSTER = [
         r"network is unreachable": "OSError: [Errno 101] Network is unreachable",
         r"no route to host": "NCCL WARN Connect to 10.0.0.2<1> failed : No route to host",
     }),
-    Rule(Clue(Cause.COLLECTIVE_TIMEOUT, Weight.ENDING), {
+    LogRule(Classification(Cause.COLLECTIVE_TIMEOUT, Priority.ENDING), {
         r"collective operation timeout": "[Rank 0] Watchdog caught collective operation timeout",
         r"timed out waiting \d+ms": "RuntimeError: Timed out waiting 1800000ms for recv operation",
         r"watchdog got stuck": "ProcessGroupNCCL's watchdog got stuck for 600 seconds",
         r"failed to pass monitoredbarrier": "RuntimeError: Ranks 1 failed to pass monitoredBarrier",
         r"deepep .{0,60}timeout": "RuntimeError: DeepEP error: CPU recv timeout",
     }),
-    Rule(Clue(Cause.RENDEZVOUS, Weight.ENDING), {
+    LogRule(Classification(Cause.RENDEZVOUS, Priority.ENDING), {
         r"diststoreerror": "torch.distributed.DistStoreError: wait timeout after 600000ms",
         r"rendezvous(?:timeout|connection|closed)error": "api.RendezvousTimeoutError",
         r"connectfullmesh failed": "RuntimeError: Gloo connectFullMesh failed with timeout",
@@ -511,7 +511,7 @@ _CLUSTER = [
             "RuntimeError: Timed out initializing process group"
         ),
     }),
-    Rule(Clue(Cause.NETWORK, Weight.ENDING), {
+    LogRule(Classification(Cause.NETWORK, Priority.ENDING), {
         r"ncclsystemerror": "ncclSystemError: System call (e.g. socket, malloc) failed.",
         r"nccl error 2: unhandled system": "RuntimeError: NCCL Error 2: unhandled system error",
         # An earlier operation on it has met an error in the transport.
@@ -521,7 +521,7 @@ _CLUSTER = [
         r"connectionrefusederror: ": "ConnectionRefusedError: [Errno 111] Connection refused",
         r"timeouterror(?<!\wtimeouterror)$": "asyncio.exceptions.TimeoutError",
     }),
-    Rule(Clue(Cause.PEER_DIED, Weight.ECHO), {
+    LogRule(Classification(Cause.PEER_DIED, Priority.ECHO), {
         r"connection (?:closed|reset) by (?:remote )?peer": (
             "RuntimeError: Connection reset by peer"
         ),
@@ -534,12 +534,12 @@ _CLUSTER = [
 ]  # fmt: skip
 
 _PROCESSES = [
-    Rule(Clue(Cause.NODE_FAILURE, Weight.ENDING), {
+    LogRule(Classification(Cause.NODE_FAILURE, Priority.ENDING), {
         r"ray\.exceptions\.(?:node|localraylet)diederror": (
             "ray.exceptions.NodeDiedError: Task failed"
         ),
     }),
-    Rule(Clue(Cause.UNKNOWN, Weight.ENDING), {
+    LogRule(Classification(Cause.UNKNOWN, Priority.ENDING), {
         r"segmentation fault": "Fatal Python error: Segmentation fault",
         r"bus error(?<!pcie bus error)": "srun: error: n1: task 2: Bus error (core dumped)",
         r"signal (?:6|7|9|11) \(sig\w+\) received": "Signal 11 (SIGSEGV) received by PID 5",
@@ -551,7 +551,7 @@ _PROCESSES = [
             "ray.exceptions.WorkerCrashedError: The worker died unexpectedly"
         ),
     }),
-    Rule(Clue(Cause.UNKNOWN, Weight.WRAPPER), {
+    LogRule(Classification(Cause.UNKNOWN, Priority.WRAPPER), {
         r"childfailederror": "torch.distributed.elastic.multiprocessing.errors.ChildFailedError:",
         r"distbackenderror": "terminate called after throwing 'c10::DistBackendError'",
         r"error: nccl error(?: in)?: ": (

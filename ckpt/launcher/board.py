@@ -14,7 +14,7 @@ from ckpt.training.torch_internals import RELEASE
 _FOR_EVER = timedelta(days=20)
 
 
-class Board(Protocol):
+class CoordinationStore(Protocol):
     def report(self, launcher: int, status: bytes, *, is_news: bool) -> None:
         """Return once the store has it."""
 
@@ -36,7 +36,7 @@ class Board(Protocol):
         """For a store that outlives the job."""
 
 
-Connect = Callable[[], Board]
+Connect = Callable[[], CoordinationStore]
 
 
 def serve(endpoint: Endpoint, listener: int) -> dist.Store:
@@ -50,7 +50,7 @@ def serve(endpoint: Endpoint, listener: int) -> dist.Store:
     )
 
 
-class TorchBoard:
+class TCPStoreBackend:
     """In torch's own store, which one of the launchers serves."""
 
     def __init__(self, endpoint: Endpoint, job: str) -> None:

@@ -5,15 +5,23 @@ from pathlib import Path
 
 from ckpt.launcher.clerk import announce
 from ckpt.launcher.figures import gpus
-from ckpt.launcher.messages import Check, Exit, Halt, Proceed, Seat, Share, Start
+from ckpt.launcher.messages import (
+    Exit,
+    KillWorkers,
+    RankAssignment,
+    ReleaseWorkers,
+    RequestHealthCheck,
+    ShardInfo,
+    StartWorkers,
+)
 from ckpt.launcher.office import Office
-from ckpt.launcher.rescue import rescue
-from ckpt.launcher.round import Round
+from ckpt.launcher.rescue import flush_snapshot
+from ckpt.launcher.round import Generation
 from ckpt.launcher.seating import whole_nodes
 from ckpt.launcher.verdict import (
-    Ended,
+    LauncherExit,
+    RunResult,
     Scope,
-    Verdict,
     blame_cuda_startup,
     interrupted,
     signalled,
@@ -33,14 +41,14 @@ _RELEASE_SECONDS = 50
 _START_UP_SECONDS = 300
 
 
-class Chair:
+class Leader:
     def __init__(self, office: Office, address_file: Path | None) -> None:
         self._office, self._roster, self._clerk = office, office.roster, office.clerk
         self._address_file = address_file
         self._variables = office.clerk.variables(office.options.rendezvous.id)
         self._restarts = self._failures = 0
         self._must_resume = self._has_had_oom_kill = False
-        self._offers: dict[int, list[Share]] = {}
+        self._offers: dict[int, list[ShardInfo]] = {}
 
     def preside(self) -> None:
         try:
@@ -48,7 +56,7 @@ class Chair:
             current = self._take_over() or self._open()
             while True:
                 current = self._follow(current)
-        except Ended as ended:
+        except LauncherExit as ended:
             verdict = ended.verdict
         is_buried = bool(self._restarts or any(self._office.options.logs.redirects.values()))
         if verdict.kind is Kind.STOPPED:
@@ -62,43 +70,43 @@ class Chair:
                 self._clerk.conclude(verdict, show_traceback=is_buried, may_upset_srun=is_upset)
             )
 
-    def _take_over(self) -> Round | None:
+    def _take_over(self) -> Generation | None:
         """The round that a lost chair has left, unless all of its launchers are gone too."""
         since: set[type] = set()
         living = self._roster.living
         for order in self._roster.earlier_orders():
-            if isinstance(order, Proceed | Start):
+            if isinstance(order, ReleaseWorkers | StartWorkers):
                 self._must_resume |= order.must_resume
-            if isinstance(order, Start):
+            if isinstance(order, StartWorkers):
                 if not any(seat.launcher in living for seat in order.seats):
                     self._must_resume = False
                     return None
                 self._variables, self._restarts = order.variables, order.restarts
                 self._failures = order.failures
-                if Proceed not in since:
-                    self._roster.command(Proceed(must_resume=self._must_resume))
-                return Round(self._office, order.seats, is_halted=Halt in since)
+                if ReleaseWorkers not in since:
+                    self._roster.command(ReleaseWorkers(must_resume=self._must_resume))
+                return Generation(self._office, order.seats, is_halted=KillWorkers in since)
             since.add(type(order))
         return None
 
-    def _open(self) -> Round:
+    def _open(self) -> Generation:
         seats = self._gather()
         if len(whole_nodes(self._roster.known.values())) >= self._office.place.nodes:
             self._withdraw_address()
         if objection := self._clerk.objection_to_starting():
-            raise Ended(Verdict(Kind.STOPPED, None, objection, 1))
+            raise LauncherExit(RunResult(Kind.STOPPED, None, objection, 1))
         self._clerk.note_start(self._describe(seats), self._size(seats))
         self._start(seats)
-        self._roster.command(Proceed())
-        return Round(self._office, seats)
+        self._roster.command(ReleaseWorkers())
+        return Generation(self._office, seats)
 
-    def _gather(self) -> list[Seat]:
+    def _gather(self) -> list[RankAssignment]:
         roster, place, wish = self._roster, self._office.place, self._office.options.rendezvous
         arrived, last_arrival = 0, 0.0
         while True:
             heard = roster.living.values() if place.step else [roster.known[roster.chair]]
             if request := next((status.signalled for status in heard if status.signalled), None):
-                raise Ended(self._clerk.explain(signalled(request)) or signalled(request))
+                raise LauncherExit(self._clerk.explain(signalled(request)) or signalled(request))
             nodes, now = len(whole_nodes(roster.living.values())), roster.clock()
             if nodes > arrived:
                 arrived, last_arrival = nodes, now
@@ -107,20 +115,20 @@ class Chair:
                     return seats
                 drains = (status.drained for status in roster.living.values() if status.drained)
                 if drain := next(drains, None):
-                    raise Ended(interrupted(drain.cause, drain.reason))
+                    raise LauncherExit(interrupted(drain.cause, drain.reason))
             if now > wish.join_timeout:
                 reason = (
                     f"only {nodes} of {place.size.least} nodes arrived in {wish.join_timeout:g} s; "
                     "check that all are started alike, and reach this one"
                 )
-                raise Ended(interrupted(Cause.RENDEZVOUS, reason)._replace(ran=now))
+                raise LauncherExit(interrupted(Cause.RENDEZVOUS, reason)._replace(ran=now))
             roster.pause()
 
-    def _follow(self, current: Round) -> Round:
+    def _follow(self, current: Generation) -> Generation:
         """See a round to its end, and return the next."""
         roster, office = self._roster, self._office
         current.watch()
-        self._offers = {i: reply.shares for i, reply in roster.command(Halt()).items()}
+        self._offers = {i: reply.shares for i, reply in roster.command(KillWorkers()).items()}
         saved_step = max((worker.saved_step for worker in current.workers), default=-1)
         self._clerk.note_progress(saved_step, has_trained=office.hang_watch.has_seen_a_step)
         self._must_resume |= saved_step >= 0
@@ -129,26 +137,29 @@ class Chair:
         verdict = self._judge(current)
         if verdict.kind is Kind.FINISHED:
             self._rescue()
-            raise Ended(verdict)
+            raise LauncherExit(verdict)
         decision = self._decide(verdict, current)
         self._has_had_oom_kill |= verdict.cause is Cause.HOST_OOM
-        if decision != retry.Decision(retry.Action.RESTART) or verdict.cause is Cause.HOST_OOM:
+        if (
+            decision != retry.RetryDecision(retry.RetryAction.RESTART)
+            or verdict.cause is Cause.HOST_OOM
+        ):
             # Only now is it worth waiting: for the snapshot, which is progress, and for a drain.
             self._rescue()
             self._await_drain(verdict)
             verdict = self._judge(current)
             decision = self._decide(verdict, current)
-        if decision.action is retry.Action.RESTART and (
+        if decision.action is retry.RetryAction.RESTART and (
             news := self._wait(current, verdict, decision.delay)
         ):
             self._rescue()
             verdict, decision = news, self._decide(news, current)._replace(delay=0)
-        if decision.action is retry.Action.RESTART:
+        if decision.action is retry.RetryAction.RESTART:
             return self._restart(verdict, current, decision.delay)
         # For an interruption the clerk asks the policy again, as it does wherever one ends.
-        raise Ended(verdict.ending_by(decision) if verdict.kind is Kind.FAILED else verdict)
+        raise LauncherExit(verdict.ending_by(decision) if verdict.kind is Kind.FAILED else verdict)
 
-    def _judge(self, current: Round) -> Verdict:
+    def _judge(self, current: Generation) -> RunResult:
         verdict = current.verdict()
         if not (verdict.clue and verdict.clue.is_cuda_startup and verdict.culprit):
             return verdict
@@ -161,7 +172,7 @@ class Chair:
             may_have_gpus=bool(verdict.culprit.gpus or not self._clerk.run.job),
         )
 
-    def _decide(self, verdict: Verdict, current: Round) -> retry.Decision:
+    def _decide(self, verdict: RunResult, current: Generation) -> retry.RetryDecision:
         office, culprit, allowed = self._office, verdict.culprit, self._office.options.max_restarts
         if culprit and verdict.cause in (Cause.GPU_FAULT, Cause.NODE_FAILURE, Cause.STRAGGLER):
             office.suspects.add(culprit.unit)
@@ -169,23 +180,23 @@ class Chair:
                 office.unusable.add(culprit.unit)
         past, seats = self._clerk.past(), office.seat(current.seats)
         is_counted = allowed is not None and verdict.scope is Scope.WORKERS
-        means = retry.Means(
+        means = retry.RetryOptions(
             can_restart=bool(seats) and verdict.scope is not Scope.JOB,
             can_resubmit=self._clerk.can_come_back,
             can_replace_node=bool(culprit and all(seat.unit != culprit.unit for seat in seats)),
             restarts_left=max((allowed or 0) - self._failures, 0) if is_counted else None,
         )
-        return retry.decide(past, verdict.failure, means, self._clerk.limits)
+        return retry.decide_retry(past, verdict.failure, means, self._clerk.limits)
 
-    def _await_drain(self, verdict: Verdict) -> None:
+    def _await_drain(self, verdict: RunResult) -> None:
         if not (culprit := verdict.culprit):
             return
-        reply = self._roster.command(Check(culprit.id)).get(culprit.id)
+        reply = self._roster.command(RequestHealthCheck(culprit.id)).get(culprit.id)
         deadline = self._roster.clock() + _NOTICE_SECONDS * bool(reply and reply.has_agent)
         while self._roster.clock() < deadline and not self._roster.known[culprit.id].drained:
             self._roster.pause()
 
-    def _wait(self, current: Round, verdict: Verdict, delay: float) -> Verdict | None:
+    def _wait(self, current: Generation, verdict: RunResult, delay: float) -> RunResult | None:
         """Sit out the backoff, and wait for the old workers' GPU memory to be freed.
 
         Return the new verdict, if something stands in the way of the restart.
@@ -216,7 +227,7 @@ class Chair:
             current.mind_time_limit()
             roster.pause()
 
-    def _restart(self, verdict: Verdict, current: Round, delay: float) -> Round:
+    def _restart(self, verdict: RunResult, current: Generation, delay: float) -> Generation:
         seats = self._office.seat(current.seats)
         self._restarts += 1
         self._failures += verdict.scope is Scope.WORKERS
@@ -227,21 +238,21 @@ class Chair:
         self._rescue()
         this = retry.Retry(verdict.failure, self._clerk.history().saved_step or 0, delay)
         if verdict.culprit:
-            self._roster.post(Check(verdict.culprit.id))
+            self._roster.post(RequestHealthCheck(verdict.culprit.id))
         figures = this.figures | self._size(seats) | (verdict.figures or {})
         self._clerk.note(
             Kind.RESTARTED, f"restarted {where}: {verdict.reason}", verdict.cause, **figures
         )
         past = self._clerk.past()  # which has that event written before their first step can be
-        self._roster.command(Proceed(must_resume=self._must_resume))
+        self._roster.command(ReleaseWorkers(must_resume=self._must_resume))
         self._office.hang_watch.start(len(past.stalled(Cause.HANG)))
-        return Round(self._office, seats)
+        return Generation(self._office, seats)
 
-    def _start(self, seats: list[Seat]) -> None:
+    def _start(self, seats: list[RankAssignment]) -> None:
         roster = self._roster
         own = roster.known[roster.chair].unit
         others = (status.id for status in roster.living.values() if status.unit != own)
-        order = Start(
+        order = StartWorkers(
             restarts=self._restarts,
             seats=seats,
             world_size=self._world_size(seats),
@@ -255,7 +266,7 @@ class Chair:
 
     def _rescue(self) -> None:
         offers, self._offers = self._offers, {}
-        if rescued := rescue(self._roster, offers):
+        if rescued := flush_snapshot(self._roster, offers):
             step, directory = rescued
             reason = f"saved step {step} from the workers' memory"
             log.info("%s", reason)
@@ -276,13 +287,13 @@ class Chair:
         if self._address_file:
             self._address_file.unlink(missing_ok=True)
 
-    def _world_size(self, seats: Sequence[Seat]) -> int:
+    def _world_size(self, seats: Sequence[RankAssignment]) -> int:
         return seats[-1].first_rank + self._roster.known[seats[-1].launcher].capacity
 
-    def _size(self, seats: Sequence[Seat]) -> Figures:
+    def _size(self, seats: Sequence[RankAssignment]) -> Figures:
         return {"ranks": self._world_size(seats)} | gpus(self._roster.living.values(), seats)
 
-    def _describe(self, seats: Sequence[Seat]) -> str:
+    def _describe(self, seats: Sequence[RankAssignment]) -> str:
         ranks = self._world_size(seats)
         nodes = {seat.unit: self._roster.known[seat.launcher].node for seat in seats}
         return f"{ranks} rank{'s' * (ranks > 1)} on {', '.join(nodes.values())}"

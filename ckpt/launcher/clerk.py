@@ -11,11 +11,11 @@ from typing import NamedTuple
 import msgspec
 
 from ckpt.launcher import deadline
-from ckpt.launcher.messages import Status
+from ckpt.launcher.messages import AgentStatus
 from ckpt.launcher.recorder import Recorder
-from ckpt.launcher.verdict import Verdict
+from ckpt.launcher.verdict import RunResult
 from ckpt.runs import identity, retry
-from ckpt.runs.container import record_outside
+from ckpt.runs.container import host_record_path
 from ckpt.runs.current import CurrentRun, retry_limits
 from ckpt.runs.history import COMEBACKS, History
 from ckpt.runs.record import RunRecord
@@ -41,7 +41,7 @@ class Resubmitter(NamedTuple):
     ignore_exit_code: Callable[[Slurm, RunRecord, Attempt, bool], None]
 
 
-class Clerk:
+class JobReporter:
     def __init__(self, config: Config, resubmitter: Resubmitter) -> None:
         self.run = run = CurrentRun(config, create=True)
         self.limits = retry_limits(config)
@@ -49,7 +49,7 @@ class Clerk:
         self._is_batch = bool(run.job and run.job.batch)
         self._is_recorded = bool(run.record and os.access(run.record.submission_file, os.F_OK))
         # In a container nobody else may see the record, nor count the comebacks that it holds.
-        self._is_seen = bool(run.record and (not run.is_cut_off or record_outside()))
+        self._is_seen = bool(run.record and (not run.is_cut_off or host_record_path()))
         # What Slurm last said, which a thread keeps up to date
         self._job, self._kill_wait, self._asked_at = run.job, _SLURMS_KILL_WAIT, time.monotonic()
         self._asker = ThreadPoolExecutor(1, "resurge-slurm")
@@ -80,8 +80,8 @@ class Clerk:
     def history(self) -> History:
         return self._recorder.history()
 
-    def past(self) -> retry.Past:
-        return retry.Past.of(self.history(), self.limits)
+    def past(self) -> retry.RetryHistory:
+        return retry.RetryHistory.of(self.history(), self.limits)
 
     def note(
         self, kind: Kind, reason: str, cause: Cause | None = None, **figures: int | float | str
@@ -130,7 +130,7 @@ class Clerk:
                 return f"job {former}, which this one continues, was cancelled"
         return "this run was cancelled; submit it anew to go on" if cancelled else None
 
-    def note_loss(self, status: Status) -> None:
+    def note_loss(self, status: AgentStatus) -> None:
         self.note(Kind.TROUBLE, f"lost contact with {status.node}", launcher=status.id)
 
     def has_given_up_on(self, launcher: int) -> bool:
@@ -162,7 +162,7 @@ class Clerk:
             job = msgspec.structs.replace(job, state="COMPLETING")
         return deadline.seconds_to_leave(job, self._kill_wait, time.time() - age, given)
 
-    def explain(self, asked: Verdict | None) -> Verdict | None:
+    def explain(self, asked: RunResult | None) -> RunResult | None:
         if not (asked and asked.cause is Cause.SIGNAL and self.run.attempt):
             return asked
         self._ask(0, None)
@@ -170,7 +170,7 @@ class Clerk:
         return deadline.explain_signal(asked, attempt, job, time.time()) if job else asked
 
     def conclude(
-        self, verdict: Verdict, *, show_traceback: bool = False, may_upset_srun: bool = False
+        self, verdict: RunResult, *, show_traceback: bool = False, may_upset_srun: bool = False
     ) -> int:
         """Record the attempt's verdict and, with no controller, bring the job back.
 
@@ -178,8 +178,8 @@ class Clerk:
         """
         cause, figures = verdict.cause or Cause.UNKNOWN, dict(verdict.figures or {})
         if verdict.kind is Kind.INTERRUPTED:
-            past, means = self.past(), retry.Means(can_resubmit=self.can_come_back)
-            decision = retry.decide(past, verdict.failure, means, self.limits)
+            past, means = self.past(), retry.RetryOptions(can_resubmit=self.can_come_back)
+            decision = retry.decide_retry(past, verdict.failure, means, self.limits)
             verdict = verdict.ending_by(decision)
             figures |= {"ran": round(verdict.ran, 3), "delay": round(decision.delay, 3)}
         if verdict.kind is Kind.FINISHED and may_upset_srun:
@@ -213,7 +213,7 @@ class Clerk:
             by_hand = f"`resurge resume {run.attempt.job}`"
             if is_alone and not run.is_cut_off:
                 log.error("not brought back: %s; try %s", error, by_hand)
-            elif is_alone and not record_outside():
+            elif is_alone and not host_record_path():
                 log.warning("unless a controller brings this run back, type %s", by_hand)
 
     def cancel_step(self) -> None:
@@ -225,13 +225,13 @@ class Clerk:
 
     def _say_what_the_container_lacks(self) -> None:
         node, is_watched = self._config.node, self._config.controller.enabled
-        if not (record_outside() or (is_watched and self.history().last(Kind.SUBMITTED))):
+        if not (host_record_path() or (is_watched and self.history().last(Kind.SUBMITTED))):
             log.warning(
                 "Slurm is out of reach, as in a container, so THIS JOB MAY NOT COME BACK; "
                 "in the batch script, put `resurge srun` in the place of `srun`"
             )
         if not self.run.record:
-            outside = record_outside()
+            outside = host_record_path()
             log.warning(
                 "the run's record is out of reach, so Resurge will not see this job's progress; "
                 "mount %s in the container",
@@ -289,7 +289,7 @@ class Clerk:
         self._asked_at = time.monotonic()
 
 
-def announce(what: str, verdict: Verdict) -> None:
+def announce(what: str, verdict: RunResult) -> None:
     """`resurge explain` reads the cause back."""
     cause = verdict.cause or Cause.UNKNOWN
     log.warning("%s: %s [%s]", what, one_line(verdict.reason), cause.value)

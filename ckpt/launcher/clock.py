@@ -6,7 +6,7 @@ from collections.abc import Iterator
 _LONGEST_TICK = 2
 
 
-class Clock:
+class SuspendAwareClock:
     """Stands still while its reader does, so a job that Slurm suspends runs into no timeout."""
 
     def __init__(self) -> None:
@@ -19,7 +19,7 @@ class Clock:
         return self._seconds
 
 
-class Stillness:
+class StalenessTimer:
     """For how long something has not changed."""
 
     def __init__(self) -> None:
@@ -31,7 +31,7 @@ class Stillness:
         return now - self._since
 
 
-def pauses(first: float, longest: float) -> Iterator[float]:
+def backoff(first: float, longest: float) -> Iterator[float]:
     while True:
         yield first
         first = min(first * 1.3, longest)

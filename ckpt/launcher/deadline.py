@@ -2,7 +2,7 @@
 
 import math
 
-from ckpt.launcher.verdict import Verdict
+from ckpt.launcher.verdict import RunResult
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Attempt
 from slurm_hooks.slurm.model import Job
@@ -19,7 +19,7 @@ def is_near_time_limit(job: Job, now: float) -> bool:
     return bool(job.running and job.end_time and job.end_time - now < _NEAR_TIME_LIMIT_SECONDS)
 
 
-def explain_signal(asked: Verdict, attempt: Attempt, job: Job, now: float) -> Verdict:
+def explain_signal(asked: RunResult, attempt: Attempt, job: Job, now: float) -> RunResult:
     if job.preempted:
         cause, reason = Cause.PREEMPTED, "preempted"
     elif job.reason == "TimeLimit":

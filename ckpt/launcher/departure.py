@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 
 from ckpt.diagnosis.hangs import name_ranks
 from ckpt.launcher import signals as launcher_signals
-from ckpt.launcher.messages import Leave, Report, Status, WorkerState
+from ckpt.launcher.messages import AgentStatus, ReportProgress, SaveAndExit, WorkerState
 from ckpt.launcher.office import Office
-from ckpt.launcher.verdict import Scope, Verdict, interrupted, signal_request, signalled
+from ckpt.launcher.verdict import RunResult, Scope, interrupted, signal_request, signalled
 from ckpt.training.leaving import LEAVE_SIGNALS, WARNING_SIGNAL
-from ckpt.training.slot import Activity
+from ckpt.training.slot import WorkerPhase
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import EXIT_INTERRUPTED, Kind
 from slurm_hooks.core.log import log
@@ -18,16 +18,16 @@ from slurm_hooks.core.log import log
 _TERM = signal.SIGTERM
 
 
-class Departure:
+class GracefulShutdown:
     def __init__(self, office: Office) -> None:
-        self.wish: Verdict | None = None  # a reason of the chair's own
+        self.wish: RunResult | None = None  # a reason of the chair's own
         self._office, self._roster = office, office.roster
         self._signal_sent = self._passed_on = self._timed_signal = 0
         self._deadline = self._seconds = math.inf
         self._unanswered_since: float | None = None  # a signal about which Slurm has been asked
         self._has_warned = False
 
-    def reason(self, seated: Sequence[Status]) -> Verdict | None:
+    def reason(self, seated: Sequence[AgentStatus]) -> RunResult | None:
         """The weightiest one."""
         office, chair = self._office, self._roster.known[self._roster.chair]
         # Slurm's signals are meant for the job. Elsewhere, one node may be told to go.
@@ -48,12 +48,14 @@ class Departure:
             asked = interrupted(drain.cause, drain.reason, scope)
         return ending or asked
 
-    def press(self, asked: Verdict, look: Callable[[], Sequence[WorkerState]]) -> bool:
+    def press(self, asked: RunResult, look: Callable[[], Sequence[WorkerState]]) -> bool:
         """Ask the workers to leave. Return whether there is no use in waiting any longer."""
         if asked.kind is Kind.FAILED:
             return True
         if self._has_nothing_to_wait_for(asked, look()):
-            self._roster.command(Report())  # they may have begun to train since their last status
+            self._roster.command(
+                ReportProgress()
+            )  # they may have begun to train since their last status
             if self._has_nothing_to_wait_for(asked, look()):
                 return True
         workers = look()
@@ -67,9 +69,9 @@ class Departure:
             self._signal_sent = number
             # A script without a Checkpointer is about to get it from us.
             self._passed_on = 0 if number in received else number
-            self._roster.post(Leave(number))
+            self._roster.post(SaveAndExit(number))
         # A resize can wait for a long phase, but not for a rank that is stuck in its exit.
-        can_wait = asked.is_optional and not any(w.activity is Activity.LEFT for w in workers)
+        can_wait = asked.is_optional and not any(w.activity is WorkerPhase.LEFT for w in workers)
         deadline, seconds = (math.inf, math.inf) if can_wait else self._time(number)
         if self._roster.clock() <= deadline:
             self._warn_if_ignored(workers, deadline)
@@ -104,7 +106,7 @@ class Departure:
     def _warn_if_ignored(self, workers: Sequence[WorkerState], deadline: float) -> None:
         """The signal has reached the launcher's own handler, so the script has none."""
         deaf = [
-            w for w in workers if w.signal and w.activity is Activity.UNKNOWN and not w.exit_code
+            w for w in workers if w.signal and w.activity is WorkerPhase.UNKNOWN and not w.exit_code
         ]
         if deaf and not self._has_warned and deadline < math.inf:
             self._has_warned = True
@@ -116,8 +118,8 @@ class Departure:
                 deadline - self._roster.clock(),
             )
 
-    def _has_nothing_to_wait_for(self, asked: Verdict, workers: Sequence[WorkerState]) -> bool:
-        unknown = [worker for worker in workers if worker.activity is Activity.UNKNOWN]
+    def _has_nothing_to_wait_for(self, asked: RunResult, workers: Sequence[WorkerState]) -> bool:
+        unknown = [worker for worker in workers if worker.activity is WorkerPhase.UNKNOWN]
         return (
             # TERM reached our handler, not one of the script's own, before any Checkpointer.
             any(worker.signal == _TERM for worker in unknown)

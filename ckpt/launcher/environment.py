@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
-from ckpt.launcher.messages import Seat, Start
+from ckpt.launcher.messages import RankAssignment, StartWorkers
 from ckpt.launcher.options import Options
 from slurm_hooks.core.config import RetryConfig
 
@@ -46,7 +46,7 @@ def defaults_for_all(given: Mapping[str, str], workers: int, siblings: int) -> d
 
 
 def torchrun_variables(
-    options: Options, start: Start, seat: Seat, index: int, *, has_own_gpus: bool
+    options: Options, start: StartWorkers, seat: RankAssignment, index: int, *, has_own_gpus: bool
 ) -> dict[str, str]:
     """For a launcher's worker number `index`."""
     rank, restarts = seat.first_rank + index, options.max_restarts

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from etcd3gw.client import Etcd3Client
 from etcd3gw.exceptions import ConnectionFailedError, ConnectionTimeoutError, InternalServerError
 
-from ckpt.launcher.clock import pauses
+from ckpt.launcher.clock import backoff
 from ckpt.launcher.options import Rendezvous
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ _REQUEST_SECONDS = 3
 _POLL_SECONDS = 0.25
 
 
-class EtcdBoard:
+class EtcdBackend:
     """A call goes round the endpoints until one answers."""
 
     def __init__(self, rendezvous: Rendezvous, job: str) -> None:
@@ -57,7 +57,7 @@ class EtcdBoard:
         return self._read(f"order/{number}")
 
     def await_order(self, number: int) -> bytes:
-        delays = pauses(0.005, _POLL_SECONDS)
+        delays = backoff(0.005, _POLL_SECONDS)
         while not (order := self.order(number)):
             time.sleep(next(delays))
         return order

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-from ckpt.launcher.messages import Seat, Status, WorkerState
+from ckpt.launcher.messages import AgentStatus, RankAssignment, WorkerState
 from slurm_hooks.core.events import Figures
 
 
-def gpus(launchers: Iterable[Status], seats: Sequence[Seat]) -> Figures:
+def gpus(launchers: Iterable[AgentStatus], seats: Sequence[RankAssignment]) -> Figures:
     held = {status.unit: status.gpus for status in launchers}
     in_use = sum(held.get(unit, 0) for unit in {seat.unit for seat in seats})
     return {"gpus": in_use, "spare_gpus": sum(held.values()) - in_use}
@@ -16,7 +16,9 @@ def progress(worker: WorkerState) -> Figures:
     return {"reached": worker.step, "stepped": worker.stepped_at, "saving": worker.saving}
 
 
-def ending(workers: Sequence[WorkerState], noticed: float, blamed: Status | None = None) -> Figures:
+def ending(
+    workers: Sequence[WorkerState], noticed: float, blamed: AgentStatus | None = None
+) -> Figures:
     """For a round that is over."""
     figures: Figures = {"noticed": noticed}
     if stepping := [worker for worker in workers if worker.steps]:

@@ -14,7 +14,7 @@ import msgspec
 
 from ckpt.diagnosis.flight_recorder import Call, summarize
 
-_SECONDS = 5
+_DUMP_TIMEOUT_SECONDS = 5
 _MAX_ANSWER = 1 << 17
 # A torch that lacks them has no recorder for that backend; gloo's came with 2.8.
 _DUMPS = ("_dump_nccl_trace_json", "_dump_fr_trace_json")
@@ -39,7 +39,7 @@ def request(channels: Sequence[socket.socket]) -> list[list[Call] | None]:
             pass
         with suppress(BlockingIOError):
             channel.send(b"?", socket.MSG_DONTWAIT)
-    deadline = time.monotonic() + _SECONDS
+    deadline = time.monotonic() + _DUMP_TIMEOUT_SECONDS
     return [_answer(channel, max(deadline - time.monotonic(), 0)) for channel in channels]
 
 

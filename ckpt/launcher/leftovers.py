@@ -9,7 +9,7 @@ import psutil
 import pynvml
 
 from ckpt.launcher.gpus import visible_gpus
-from ckpt.launcher.messages import Request
+from ckpt.launcher.messages import StopRequest
 from slurm_hooks.core.causes import Cause
 
 _TOLERANCE_MIB = 1024
@@ -24,13 +24,13 @@ class Leftovers:
         self._gpus: list[Any] = []
         self._baseline = self._reading = self._thread.submit(self._first_reading)
 
-    def find(self, workers: Collection[int], survivors: Collection[int]) -> Request | None:
+    def find(self, workers: Collection[int], survivors: Collection[int]) -> StopRequest | None:
         """Say what stands in the way of new workers. Both arguments are ids of killed processes."""
         for gpu, mib in self._read(workers).items():
             if (held := mib - self._baseline.result().get(gpu, mib)) > _TOLERANCE_MIB:
-                return Request(Cause.GPU_FAULT, f"GPU {gpu} has not freed {held} MiB")
+                return StopRequest(Cause.GPU_FAULT, f"GPU {gpu} has not freed {held} MiB")
         if stuck := next(filter(psutil.pid_exists, survivors), None):
-            return Request(Cause.NODE_FAILURE, f"process {stuck} has outlived SIGKILL")
+            return StopRequest(Cause.NODE_FAILURE, f"process {stuck} has outlived SIGKILL")
         return None
 
     def _first_reading(self) -> dict[int, int]:

@@ -8,21 +8,28 @@ from collections.abc import Callable
 
 import msgspec
 
-from ckpt.launcher.board import Board
-from ckpt.launcher.clock import Clock, Stillness
-from ckpt.launcher.messages import AnyOrder, Convene, Exit, Status, decode_order, decode_status
-from ckpt.launcher.rendezvous import Meeting
+from ckpt.launcher.board import CoordinationStore
+from ckpt.launcher.clock import StalenessTimer, SuspendAwareClock
+from ckpt.launcher.messages import (
+    AgentStatus,
+    AnyOrder,
+    ClaimLeadership,
+    Exit,
+    decode_order,
+    decode_status,
+)
+from ckpt.launcher.rendezvous import RendezvousInfo
 
 BEAT_SECONDS = 1.0
 
 
-class Link:
-    def __init__(self, meeting: Meeting, status: Status, peer_timeout: float) -> None:
+class StoreClient:
+    def __init__(self, meeting: RendezvousInfo, status: AgentStatus, peer_timeout: float) -> None:
         self.orders: queue.SimpleQueue[tuple[int, AnyOrder]] = queue.SimpleQueue()
         self.doorbell = os.eventfd(0, os.EFD_NONBLOCK)  # rings for each order
         self.has_reported = threading.Event()  # spares a chair in this process its polling
         self.is_closed = threading.Event()
-        self.reported: Status | None = None
+        self.reported: AgentStatus | None = None
         self.failure: Exception | None = None
         self._meeting, self._status, self._peer_timeout = meeting, status, peer_timeout
         self._has_news, self._has_caught_up = threading.Event(), threading.Event()
@@ -31,21 +38,21 @@ class Link:
         for work in (self._beat, self._listen):
             threading.Thread(target=self._run, args=[work], daemon=True).start()
 
-    def publish(self, status: Status, *, is_news: bool) -> None:
+    def publish(self, status: AgentStatus, *, is_news: bool) -> None:
         """News goes out at once, and anything else with the next beat."""
         self._status = status
         if is_news:
             self._has_news.set()
 
-    def _run(self, work: Callable[[Board], None]) -> None:
+    def _run(self, work: Callable[[CoordinationStore], None]) -> None:
         try:
             work(self._meeting.connect())
         except Exception as error:
             self.failure = error
         os.eventfd_write(self.doorbell, 1)
 
-    def _beat(self, board: Board) -> None:
-        clock, stillness = Clock(), Stillness()
+    def _beat(self, board: CoordinationStore) -> None:
+        clock, stillness = SuspendAwareClock(), StalenessTimer()
         self._has_caught_up.wait()  # or it might be given a seat by an order that it then skips
         for beat in itertools.count():
             if is_news := self._has_news.wait(BEAT_SECONDS):
@@ -65,7 +72,7 @@ class Link:
                 if stillness.seconds((order.chair, chair_beat), clock()) > self._peer_timeout:
                     self._convene(board, number + 1)
 
-    def _listen(self, board: Board) -> None:
+    def _listen(self, board: CoordinationStore) -> None:
         # A latecomer starts from the last order. In etcd that may be the end of an earlier job.
         number, order = 0, None
         while text := board.order(number + 1):
@@ -81,5 +88,5 @@ class Link:
             if isinstance(order, Exit):
                 return
 
-    def _convene(self, board: Board, number: int) -> None:
-        board.post(number, msgspec.json.encode(Convene(chair=self._status.id)))
+    def _convene(self, board: CoordinationStore, number: int) -> None:
+        board.post(number, msgspec.json.encode(ClaimLeadership(chair=self._status.id)))

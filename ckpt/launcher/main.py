@@ -10,12 +10,12 @@ from typing import NoReturn
 from ckpt.diagnosis.exceptions import classify
 from ckpt.launcher import environment, signals, warm
 from ckpt.launcher.clerk import Resubmitter, announce
-from ckpt.launcher.nursery import NurseryLost
+from ckpt.launcher.nursery import ForkServerDied
 from ckpt.launcher.options import Options
-from ckpt.launcher.place import count_workers, find_place, guess_store, sees_only_its_own_gpus
-from ckpt.launcher.verdict import Ended, interrupted
-from ckpt.launcher.workers import Workers
-from ckpt.runs.container import has_commands, record_outside
+from ckpt.launcher.place import count_workers, find_topology, guess_store, sees_only_its_own_gpus
+from ckpt.launcher.verdict import LauncherExit, interrupted
+from ckpt.launcher.workers import WorkerGroup
+from ckpt.runs.container import has_commands, host_record_path
 from ckpt.runs.current import config_or_defaults
 from ckpt.runs.retry import FailureClass, class_of
 from slurm_hooks.core.causes import Cause
@@ -35,7 +35,7 @@ def launch(options: Options, resubmitter: Resubmitter) -> NoReturn:
     _open_closed_streams()
     if not importlib.util.find_spec("torch"):
         raise ResurgeError("`resurge run` needs PyTorch; install Resurge with its [torch] extra")
-    place = find_place(options)
+    place = find_topology(options)
     if current_attempt() and "SLURM_STEP_NUM_TASKS" not in os.environ:
         log.warning("started without srun, so Slurm's --signal will not reach this process")
     count = count_workers(options.nproc_per_node, place.siblings)
@@ -45,23 +45,25 @@ def launch(options: Options, resubmitter: Resubmitter) -> NoReturn:
     if is_warm and not (is_warm := warm.preload()):
         log.warning("importing torch has started the GPU's driver, so workers start cold")
     has_own_gpus = sees_only_its_own_gpus(count, place.siblings)
-    workers = Workers(options, count, is_warm=is_warm, has_own_gpus=has_own_gpus)
+    workers = WorkerGroup(options, count, is_warm=is_warm, has_own_gpus=has_own_gpus)
 
     _prepare_to_serve()
     config = config_or_defaults()
     try:
         # After the fork, so that cold workers have not imported torch
         importlib.import_module("ckpt.training.torch_internals")
-        from ckpt.launcher.member import Launch, Member
+        from ckpt.launcher.member import Launch, LauncherAgent
         from ckpt.launcher.rendezvous import meet
 
-        is_in_container = record_outside() or not has_commands(Slurm(config.slurm))
+        is_in_container = host_record_path() or not has_commands(Slurm(config.slurm))
         guess = guess_store(place) if is_in_container else None
         meeting = meet(options.rendezvous, place, config.node.address, guess)
-        exit_code = Member(Launch(options, place, config, resubmitter), meeting, workers).run()
-    except (Ended, NurseryLost) as end:
+        exit_code = LauncherAgent(
+            Launch(options, place, config, resubmitter), meeting, workers
+        ).run()
+    except (LauncherExit, ForkServerDied) as end:
         lost = interrupted(Cause.UNKNOWN, "the workers' parent process was killed")
-        verdict = end.verdict if isinstance(end, Ended) else lost
+        verdict = end.verdict if isinstance(end, LauncherExit) else lost
         announce(verdict.kind.value, verdict)
         exit_code = verdict.exit_code
     except (ResurgeError, OSError) as error:

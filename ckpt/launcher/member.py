@@ -13,41 +13,41 @@ import msgspec
 
 from ckpt.launcher import signals
 from ckpt.launcher.board import serve
-from ckpt.launcher.chair import Chair
-from ckpt.launcher.clerk import Clerk, Resubmitter
-from ckpt.launcher.clock import Clock, Stillness
+from ckpt.launcher.chair import Leader
+from ckpt.launcher.clerk import JobReporter, Resubmitter
+from ckpt.launcher.clock import StalenessTimer, SuspendAwareClock
 from ckpt.launcher.figures import ending
-from ckpt.launcher.link import Link
+from ckpt.launcher.link import StoreClient
 from ckpt.launcher.messages import (
+    AgentStatus,
     AnyOrder,
-    Check,
-    Convene,
-    Dump,
+    ClaimLeadership,
+    CommandReply,
+    DumpStacks,
     Exit,
-    Halt,
-    Leave,
-    Proceed,
-    Reply,
-    Request,
-    Start,
-    Status,
-    Write,
+    FlushSnapshot,
+    KillWorkers,
+    ReleaseWorkers,
+    RequestHealthCheck,
+    SaveAndExit,
+    StartWorkers,
+    StopRequest,
 )
 from ckpt.launcher.office import Office
 from ckpt.launcher.options import Options
-from ckpt.launcher.place import Place, gpus_on_node
-from ckpt.launcher.rendezvous import Meeting
-from ckpt.launcher.rescue import Memory
-from ckpt.launcher.revival import Revival
-from ckpt.launcher.roster import Deposed, Roster
-from ckpt.launcher.verdict import Ended, interrupted, signalled
-from ckpt.launcher.watch import HangWatch
-from ckpt.launcher.workers import Workers
+from ckpt.launcher.place import Topology, gpus_on_node
+from ckpt.launcher.rendezvous import RendezvousInfo
+from ckpt.launcher.rescue import NodeSnapshots
+from ckpt.launcher.revival import LauncherRespawner
+from ckpt.launcher.roster import LeadershipLost, Membership
+from ckpt.launcher.verdict import LauncherExit, interrupted, signalled
+from ckpt.launcher.watch import HangDetector
+from ckpt.launcher.workers import WorkerGroup
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
-from slurm_hooks.node.notices import read_notice
+from slurm_hooks.node.notices import read_eviction
 from slurm_hooks.node.requests import ask_for_check
 from slurm_hooks.slurm.model import current_attempt
 
@@ -59,18 +59,18 @@ _TIMES_THE_CHAIRS_PATIENCE = 1.5
 @dataclass(frozen=True)
 class Launch:
     options: Options
-    place: Place
+    place: Topology
     config: Config
     resubmitter: Resubmitter
 
 
-class Member:
-    def __init__(self, launch: Launch, meeting: Meeting, workers: Workers) -> None:
+class LauncherAgent:
+    def __init__(self, launch: Launch, meeting: RendezvousInfo, workers: WorkerGroup) -> None:
         self._launch, self._meeting, self._workers = launch, meeting, workers
-        self._memory = Memory(workers.buffers)
-        self._clock, self._silence = Clock(), Stillness()
+        self._memory = NodeSnapshots(workers.buffers)
+        self._clock, self._silence = SuspendAwareClock(), StalenessTimer()
         self._attempt = current_attempt()
-        self._start: Start | None = None
+        self._start: StartWorkers | None = None
         self._started_at = 0.0
         self._is_needed = False  # it has workers, or holds their snapshot
         self._workers_store: object = None
@@ -84,7 +84,7 @@ class Member:
         wish = launch.options.rendezvous
         is_given = meeting.server and wish.endpoints and wish.backend == "static"
         self._venue = venue
-        self._status = Status(
+        self._status = AgentStatus(
             id=own,
             node=node,
             unit=node if place.step else str(own),
@@ -94,7 +94,7 @@ class Member:
             gpus=gpus_on_node() or 0,
             venue=meeting.store if is_given and meeting.store else venue,
         )
-        self._link = Link(meeting, self._status, launch.options.peer_timeout)
+        self._link = StoreClient(meeting, self._status, launch.options.peer_timeout)
 
     def run(self) -> int:
         """Return the exit code, which is the same on every node that stays to the end."""
@@ -107,7 +107,7 @@ class Member:
                     os.read(bell, 8)
                 while not self._link.orders.empty():
                     number, order = self._link.orders.get()
-                    self._report(obeyed=number, reply=self._obey(number, order) or Reply())
+                    self._report(obeyed=number, reply=self._obey(number, order) or CommandReply())
                 self._report()
                 self._check_lines()
         finally:
@@ -121,33 +121,35 @@ class Member:
             self._cancel_step()
         return self._exit_code
 
-    def _obey(self, number: int, order: AnyOrder) -> Reply | None:
+    def _obey(self, number: int, order: AnyOrder) -> CommandReply | None:
         match order:
-            case Convene() if order.chair == self._status.id:
+            case ClaimLeadership() if order.chair == self._status.id:
                 self._chairing = _in_background(lambda: self._preside(number), self._link.doorbell)
-            case Start():
+            case StartWorkers():
                 self._begin(order)
-            case Write():
+            case FlushSnapshot():
                 return self._memory.write(order)
-            case Proceed():
+            case ReleaseWorkers():
                 self._is_needed = self._workers.are_running
                 self._memory.settle(keep=self._is_needed and not self._workers.is_short_of_memory)
                 self._workers.release(must_resume=order.must_resume)
-            case Leave():
+            case SaveAndExit():
                 self._workers.ask_to_leave(order.signal)
-            case Dump():
-                return Reply(stacks=self._workers.stacks(), collectives=self._workers.collectives())
-            case Halt():
+            case DumpStacks():
+                return CommandReply(
+                    stacks=self._workers.stacks(), collectives=self._workers.collectives()
+                )
+            case KillWorkers():
                 self._workers.halt()
                 self._workers_store = None
-                return Reply(shares=self._memory.offer())
-            case Check() if order.launcher == self._status.id:
-                return Reply(has_agent=ask_for_check(self._launch.config.node))
+                return CommandReply(shares=self._memory.offer())
+            case RequestHealthCheck() if order.launcher == self._status.id:
+                return CommandReply(has_agent=ask_for_check(self._launch.config.node))
             case Exit():
                 self._exit_code = order.code
         return None
 
-    def _begin(self, start: Start) -> None:
+    def _begin(self, start: StartWorkers) -> None:
         self._start, self._started_at = start, self._clock()
         seat = next((seat for seat in start.seats if seat.launcher == self._status.id), None)
         self._is_needed |= seat is not None
@@ -159,29 +161,35 @@ class Member:
 
     def _preside(self, number: int) -> None:
         launch, meeting = self._launch, self._meeting
-        options, clerk = launch.options, Clerk(launch.config, launch.resubmitter)
+        options, clerk = launch.options, JobReporter(launch.config, launch.resubmitter)
         while not self._link.reported:
             self._link.has_reported.wait()
         board, nudge = meeting.connect(), self._link.has_reported
-        roster = Roster(board, self._status.id, number, options, nudge, clerk.note_loss)
+        roster = Membership(board, self._status.id, number, options, nudge, clerk.note_loss)
         latecomer = msgspec.structs.replace(launch.place, position=None, store=meeting.store)
-        revival = Revival(latecomer, roster, clerk.run)
+        revival = LauncherRespawner(latecomer, roster, clerk.run)
         office = Office(
-            options, launch.place, roster, clerk, HangWatch(options), revival, bool(meeting.server)
+            options,
+            launch.place,
+            roster,
+            clerk,
+            HangDetector(options),
+            revival,
+            bool(meeting.server),
         )
-        with suppress(Deposed):
-            Chair(office, meeting.address_file).preside()
+        with suppress(LeadershipLost):
+            Leader(office, meeting.address_file).preside()
             if launch.place.step and roster.has_lost_any:
                 self._cancel_step = clerk.cancel_step
 
     def _report(self, **changes: object) -> None:
         node = self._launch.config.node
-        notice = read_notice(node, self._attempt) if self._attempt else None
+        notice = read_eviction(node, self._attempt) if self._attempt else None
         self._status = status = msgspec.structs.replace(
             self._status,
             workers=self._workers.look(self._clock()),
             signalled=signals.latest(),
-            drained=notice and Request(notice.cause or Cause.UNKNOWN, notice.reason),
+            drained=notice and StopRequest(notice.cause or Cause.UNKNOWN, notice.reason),
             leftovers=self._workers.leftovers(),
             **changes,
         )
@@ -201,7 +209,7 @@ class Member:
             self._chairing = None
         elif (request := self._status.signalled) and self._may_go():
             self._say_goodbye()
-            raise Ended(signalled(request))
+            raise LauncherExit(signalled(request))
         elif not self._status.obeyed and self._clock() > self._join_timeout:
             raise ResurgeError(
                 f"nobody at {self._meeting.store} has answered in {self._join_timeout:g} s; "
@@ -228,15 +236,15 @@ class Member:
         verdict = interrupted(Cause.NODE_FAILURE, f"lost contact with {store}")
         if not self._start:
             problem = str(self._link.failure or "no answer").partition("\n")[0]
-            raise Ended(interrupted(Cause.RENDEZVOUS, f"cannot join {store}: {problem}"))
+            raise LauncherExit(interrupted(Cause.RENDEZVOUS, f"cannot join {store}: {problem}"))
         if self._start.deputy == self._status.id:
             noticed = time.time()
-            clerk = Clerk(self._launch.config, self._launch.resubmitter)
+            clerk = JobReporter(self._launch.config, self._launch.resubmitter)
             if not clerk.has_given_up_on(self._status.id):
                 figures = ending(self._status.workers, noticed)
                 ran = self._clock() - self._started_at
                 return clerk.conclude(verdict._replace(figures=figures, ran=ran))
-        raise Ended(verdict)
+        raise LauncherExit(verdict)
 
     def _say_goodbye(self) -> None:
         self._report(is_gone=True)

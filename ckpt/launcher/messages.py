@@ -9,8 +9,8 @@ from ckpt.diagnosis.flight_recorder import Call
 from ckpt.launcher.options import Endpoint
 from ckpt.store.buffer import Proof
 from ckpt.store.manifest import Files, Manifest
-from ckpt.store.writer import Writer
-from ckpt.training.slot import Activity
+from ckpt.store.writer import DirectoryWriter
+from ckpt.training.slot import WorkerPhase
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import EXIT_INTERRUPTED
 
@@ -19,7 +19,7 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True):
     pass
 
 
-class Request(Message, frozen=True):
+class StopRequest(Message, frozen=True):
     """Why the workers are asked to leave, or to do without a node."""
 
     cause: Cause
@@ -27,7 +27,7 @@ class Request(Message, frozen=True):
     signal: int = signal.SIGUSR1.value
 
 
-class Failure(Message, frozen=True):
+class WorkerFailure(Message, frozen=True):
     time: float
     error: str = ""  # empty for a worker that died without a word
     traceback: str = ""
@@ -39,9 +39,9 @@ class Failure(Message, frozen=True):
 class WorkerState(Message, frozen=True):
     rank: int
     exit_code: int | None = None  # negative for a signal; None while it runs, or if we killed it
-    failure: Failure | None = None
+    failure: WorkerFailure | None = None
     signal: int = 0
-    activity: Activity = Activity.UNKNOWN
+    activity: WorkerPhase = WorkerPhase.UNKNOWN
     phase: str = ""
     quiet: float = 0  # seconds since its last sign of progress
     stopped: float = 0  # seconds for which a signal has kept it stopped
@@ -59,10 +59,10 @@ class WorkerState(Message, frozen=True):
     @property
     def has_failed(self) -> bool:
         is_clean = self.exit_code in (None, 0, EXIT_INTERRUPTED)
-        return not is_clean and self.activity is not Activity.LEFT
+        return not is_clean and self.activity is not WorkerPhase.LEFT
 
 
-class Sealed(Message, frozen=True, order=True):
+class SnapshotId(Message, frozen=True, order=True):
     """Names one snapshot, of which each rank has a share."""
 
     step: int
@@ -71,16 +71,16 @@ class Sealed(Message, frozen=True, order=True):
     world_size: int
 
 
-class Share(Message, frozen=True):
-    sealed: Sealed
+class ShardInfo(Message, frozen=True):
+    sealed: SnapshotId
     proof: Proof
-    head: tuple[Manifest, Writer] | None = None  # with rank 0's
+    head: tuple[Manifest, DirectoryWriter] | None = None  # with rank 0's
 
 
-class Reply(Message, frozen=True):
+class CommandReply(Message, frozen=True):
     """What came of the last order."""
 
-    shares: list[Share] = []
+    shares: list[ShardInfo] = []
     files: Files = {}
     error: str = ""
     stacks: dict[str, list[int]] = {}
@@ -88,7 +88,7 @@ class Reply(Message, frozen=True):
     has_agent: bool = False
 
 
-class Status(Message, frozen=True, kw_only=True):
+class AgentStatus(Message, frozen=True, kw_only=True):
     id: int
     node: str
     unit: str  # launchers with the same one are seated together or not at all
@@ -99,15 +99,15 @@ class Status(Message, frozen=True, kw_only=True):
     venue: Endpoint  # where it would serve the next workers' store
     beat: int = 0
     obeyed: int = 0  # the number of the last order that it has carried out
-    reply: Reply = Reply()
+    reply: CommandReply = CommandReply()
     workers: list[WorkerState] = []
-    signalled: Request | None = None
-    drained: Request | None = None
-    leftovers: Request | None = None  # what its killed workers still hold
+    signalled: StopRequest | None = None
+    drained: StopRequest | None = None
+    leftovers: StopRequest | None = None  # what its killed workers still hold
     is_gone: bool = False
 
 
-class Seat(Message, frozen=True, array_like=True):
+class RankAssignment(Message, frozen=True, array_like=True):
     launcher: int
     unit: str
     node_rank: int
@@ -116,19 +116,19 @@ class Seat(Message, frozen=True, array_like=True):
     local_size: int
 
 
-class Order(Message, frozen=True, kw_only=True, tag=True):
+class Command(Message, frozen=True, kw_only=True, tag=True):
     """Orders are numbered from 1, and the first that is posted under a number stands."""
 
     chair: int = 0
 
 
-class Convene(Order, frozen=True):
+class ClaimLeadership(Command, frozen=True):
     """Whoever posts it takes the chair."""
 
 
-class Start(Order, frozen=True):
+class StartWorkers(Command, frozen=True):
     restarts: int
-    seats: list[Seat]
+    seats: list[RankAssignment]
     world_size: int
     venue: Endpoint
     deputy: int | None  # who gives the verdict if the chair is lost with the store
@@ -138,41 +138,52 @@ class Start(Order, frozen=True):
     must_resume: bool = False
 
 
-class Write(Order, frozen=True):
-    sealed: Sealed
+class FlushSnapshot(Command, frozen=True):
+    sealed: SnapshotId
     folder: bytes
 
 
-class Proceed(Order, frozen=True):
+class ReleaseWorkers(Command, frozen=True):
     """Whatever the last workers left in memory has been dealt with."""
 
     must_resume: bool = False
 
 
-class Leave(Order, frozen=True):
+class SaveAndExit(Command, frozen=True):
     signal: int
 
 
-class Report(Order, frozen=True):
+class ReportProgress(Command, frozen=True):
     """Asks for nothing but the fresh status that follows any order."""
 
 
-class Dump(Order, frozen=True):
+class DumpStacks(Command, frozen=True):
     pass
 
 
-class Halt(Order, frozen=True):
+class KillWorkers(Command, frozen=True):
     pass
 
 
-class Check(Order, frozen=True):
+class RequestHealthCheck(Command, frozen=True):
     launcher: int
 
 
-class Exit(Order, frozen=True):
+class Exit(Command, frozen=True):
     code: int
 
 
-AnyOrder = Convene | Start | Write | Proceed | Leave | Report | Dump | Halt | Check | Exit
+AnyOrder = (
+    ClaimLeadership
+    | StartWorkers
+    | FlushSnapshot
+    | ReleaseWorkers
+    | SaveAndExit
+    | ReportProgress
+    | DumpStacks
+    | KillWorkers
+    | RequestHealthCheck
+    | Exit
+)
 decode_order = msgspec.json.Decoder(AnyOrder).decode
-decode_status = msgspec.json.Decoder(Status).decode
+decode_status = msgspec.json.Decoder(AgentStatus).decode

@@ -17,7 +17,7 @@ import msgspec
 
 from ckpt.launcher import signals
 from ckpt.training.leaving import LEAVE_SIGNALS
-from ckpt.training.slot import Slot
+from ckpt.training.slot import WorkerStatusBlock
 from slurm_hooks.core.processes import adopt_orphans, die_with_parent, kill_descendants
 
 # A process with much GPU memory takes seconds to die, and the next one needs that memory.
@@ -25,18 +25,20 @@ _KILL_SECONDS = 30
 _MAX_MESSAGE = 1 << 17
 
 
-class Birth(msgspec.Struct):
+class SpawnRequest(msgspec.Struct):
     index: int
     variables: dict[str, bytes]
     cpus: frozenset[int]  # to bind it to, if any
 
 
-class NurseryLost(Exception):
+class ForkServerDied(Exception):
     pass
 
 
-class Nursery:
-    def __init__(self, slots: Sequence[Slot], become: Callable[[int], NoReturn]) -> None:
+class ForkServer:
+    def __init__(
+        self, slots: Sequence[WorkerStatusBlock], become: Callable[[int], NoReturn]
+    ) -> None:
         """`become` is called in each new worker, with its index."""
         self.doorbell = os.eventfd(0, os.EFD_NONBLOCK)  # rings when a worker has exited
         self._line, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -48,31 +50,31 @@ class Nursery:
         far_end.close()
         adopt_orphans()
 
-    def start(self, birth: Birth, stdout: int, stderr: int) -> None:
+    def start(self, birth: SpawnRequest, stdout: int, stderr: int) -> None:
         self._ask(msgspec.json.encode(birth), [stdout, stderr])
 
     def kill_all(self) -> list[int]:
         """Return the processes that have not died."""
         try:
             return msgspec.json.decode(self._ask(b"null", []), type=list[int])
-        except NurseryLost:
+        except ForkServerDied:
             return kill_descendants(_KILL_SECONDS)
 
     def check(self) -> None:
         if _readable([self._line.fileno()], 0):
-            raise NurseryLost
+            raise ForkServerDied
 
     def _ask(self, message: bytes, descriptors: list[int]) -> bytes:
         with suppress(OSError):
             socket.send_fds(self._line, [message], descriptors)
             if answer := self._line.recv(_MAX_MESSAGE):
                 return answer
-        raise NurseryLost
+        raise ForkServerDied
 
 
-def _serve(line: socket.socket, slots: Sequence[Slot], doorbell: int) -> int:
+def _serve(line: socket.socket, slots: Sequence[WorkerStatusBlock], doorbell: int) -> int:
     """Returns only in a worker."""
-    launcher, running = os.getppid(), dict[int, Slot]()
+    launcher, running = os.getppid(), dict[int, WorkerStatusBlock]()
     adopt_orphans()
     woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(waker)
@@ -88,7 +90,7 @@ def _serve(line: socket.socket, slots: Sequence[Slot], doorbell: int) -> int:
         message, descriptors, survivors = b"", list[int](), list[int]()
         with suppress(ConnectionError):
             message, descriptors, _, _ = socket.recv_fds(line, _MAX_MESSAGE, 2)
-        if birth := msgspec.json.decode(message or b"null", type=Birth | None):
+        if birth := msgspec.json.decode(message or b"null", type=SpawnRequest | None):
             # Until the worker has its handlers
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, LEAVE_SIGNALS)
             if (pid := os.fork()) == 0:
@@ -115,7 +117,7 @@ def _readable(descriptors: list[int], milliseconds: int | None) -> list[int]:
     return [descriptor for descriptor, _ in poll.poll(milliseconds)]
 
 
-def _reap(running: dict[int, Slot], doorbell: int) -> None:
+def _reap(running: dict[int, WorkerStatusBlock], doorbell: int) -> None:
     with suppress(ChildProcessError):
         while (found := os.waitpid(-1, os.WNOHANG))[0]:
             if slot := running.pop(found[0], None):
@@ -123,7 +125,7 @@ def _reap(running: dict[int, Slot], doorbell: int) -> None:
                 os.eventfd_write(doorbell, 1)
 
 
-def _prepare(birth: Birth, streams: list[int], not_needed: list[int]) -> None:
+def _prepare(birth: SpawnRequest, streams: list[int], not_needed: list[int]) -> None:
     die_with_parent()
     if birth.cpus:
         os.sched_setaffinity(0, birth.cpus)

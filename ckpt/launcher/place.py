@@ -18,7 +18,7 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 _STORE_PORTS = range(15_000, 19_000)  # below those that the kernel hands out
 
 
-class Place(msgspec.Struct, frozen=True, kw_only=True):
+class Topology(msgspec.Struct, frozen=True, kw_only=True):
     position: int | None  # its wish for a place in the order of ranks
     nodes: int  # that are expected, spares included
     size: Size
@@ -27,10 +27,10 @@ class Place(msgspec.Struct, frozen=True, kw_only=True):
     store: Endpoint | None = None  # where a latecomer finds the others
 
 
-def find_place(options: Options) -> Place:
+def find_topology(options: Options) -> Topology:
     env, size, spares = os.environ, options.size, options.spares
     if given := env.pop(VARIABLE, None):
-        return msgspec.json.decode(given, type=Place)
+        return msgspec.json.decode(given, type=Topology)
     in_step = 0 <= int(env.get("SLURM_STEP_ID", -1)) < _FIRST_SPECIAL_STEP
     in_step &= "SLURM_PTY_PORT" not in env  # a shell, in which only one task does anything
     if options.standalone or not in_step or env["SLURM_STEP_NUM_TASKS"] == "1":
@@ -40,7 +40,7 @@ def find_place(options: Options) -> Place:
                 "the nodes cannot find each other; give --rdzv-endpoint or --master-addr, "
                 "or start all launchers with one srun"
             )
-        return Place(position=options.rendezvous.node_rank, nodes=size.most + spares, size=size)
+        return Topology(position=options.rendezvous.node_rank, nodes=size.most + spares, size=size)
 
     nodes = int(env["SLURM_STEP_NUM_NODES"])
     size = size or Size(nodes - spares, nodes - spares)
@@ -51,7 +51,7 @@ def find_place(options: Options) -> Place:
         )
     # srun's port is random, which keeps a file left by a killed job from matching.
     names = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT")
-    return Place(
+    return Topology(
         position=int(env["SLURM_PROCID"]),
         nodes=nodes,
         size=Size(size.least, min(size.most, nodes - spares)),
@@ -60,7 +60,7 @@ def find_place(options: Options) -> Place:
     )
 
 
-def guess_store(place: Place) -> Endpoint | None:
+def guess_store(place: Topology) -> Endpoint | None:
     """Where the first launcher listens in a container, which may share no folder with the rest."""
     if not place.step:
         return None

@@ -13,7 +13,7 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, Figures, Kind, one_line
 from slurm_hooks.core.log import log
 
-_PATIENCE_SECONDS = 30
+_RECORD_TIMEOUT_SECONDS = 30
 
 
 class Recorder:
@@ -56,7 +56,7 @@ class Recorder:
         is_stuck = not all(future.done() for future in self._overdue)
         if not is_stuck:
             future = self._thread.submit(self._sync, read=read)
-            self._overdue = wait([future], _PATIENCE_SECONDS).not_done
+            self._overdue = wait([future], _RECORD_TIMEOUT_SECONDS).not_done
 
     def history(self) -> History:
         self.flush(read=True)

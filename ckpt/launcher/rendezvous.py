@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from ckpt.launcher import signals
-from ckpt.launcher.board import Connect, TorchBoard, serve
-from ckpt.launcher.clock import Clock, pauses
+from ckpt.launcher.board import Connect, TCPStoreBackend, serve
+from ckpt.launcher.clock import SuspendAwareClock, backoff
 from ckpt.launcher.options import Endpoint, Rendezvous
-from ckpt.launcher.place import Place
-from ckpt.launcher.verdict import Ended, signalled
+from ckpt.launcher.place import Topology
+from ckpt.launcher.verdict import LauncherExit, signalled
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.errors import ResurgeError, is_lack_of_room
+from slurm_hooks.core.errors import ResurgeError, is_disk_full
 from slurm_hooks.core.log import log
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ class Address:
 
 
 @dataclass(frozen=True)
-class Meeting:
+class RendezvousInfo:
     connect: Connect
     address: Address
     store: Endpoint | None = None  # None for etcd
@@ -60,8 +60,8 @@ class Meeting:
 
 
 def meet(
-    wish: Rendezvous, place: Place, configured_address: str, guess: Endpoint | None
-) -> Meeting:
+    wish: Rendezvous, place: Topology, configured_address: str, guess: Endpoint | None
+) -> RendezvousInfo:
     """Under Slurm, with no endpoint given, the first launcher leaves its address in a file.
 
     `guess` is for those that may not see that file.
@@ -78,23 +78,23 @@ def meet(
     address = Address(chosen or socket.gethostname(), is_exclusive=bool(chosen))
     if wish.backend == "etcd":
         _await(lambda: any(map(_answers, wish.endpoints)), f"etcd at {given}", wish.join_timeout)
-        return Meeting(_etcd(wish, job), address)
+        return RendezvousInfo(_etcd(wish, job), address)
     if not place.store and (listening := _host(wish, place, address, guess)):
         store, listener = listening
         address = Address(chosen or store.host, address.is_exclusive)
         server = serve(store, listener.detach())
         needs_file = place.step and not given
         file = _publish(place, store, guess, wish.join_timeout) if needs_file else None
-        return Meeting(partial(TorchBoard, store, job), address, store, server, file)
+        return RendezvousInfo(partial(TCPStoreBackend, store, job), address, store, server, file)
     what = "the first node's address, which it leaves in the folder that the job came from"
     what = f"the first node at {guess} (or give --rdzv-endpoint)" if guess else what
     store = place.store or given or _await(partial(_look_up, place, guess), what, wish.join_timeout)
     _await(partial(_answers, store), f"the first node at {store}", wish.join_timeout)
-    return Meeting(partial(TorchBoard, store, job), address, store)
+    return RendezvousInfo(partial(TCPStoreBackend, store, job), address, store)
 
 
 def _host(
-    wish: Rendezvous, place: Place, address: Address, guess: Endpoint | None
+    wish: Rendezvous, place: Topology, address: Address, guess: Endpoint | None
 ) -> tuple[Endpoint, socket.socket] | None:
     if not wish.endpoints:
         if place.position and place.step:
@@ -118,10 +118,10 @@ def _host(
 
 def _etcd(wish: Rendezvous, job: str) -> Connect:
     try:
-        from ckpt.launcher.etcd import EtcdBoard
+        from ckpt.launcher.etcd import EtcdBackend
     except ImportError:
         raise ResurgeError("etcd needs etcd3gw; install Resurge with its [etcd] extra") from None
-    return partial(EtcdBoard, wish, job)
+    return partial(EtcdBackend, wish, job)
 
 
 def _is_loopback(host: str) -> bool:
@@ -142,10 +142,10 @@ def _await(
     seconds: float,
     remedy: str = "check that this node reaches it",
 ) -> T:
-    clock, delays, has_said_so = Clock(), pauses(0.02, 0.5), False
+    clock, delays, has_said_so = SuspendAwareClock(), backoff(0.02, 0.5), False
     while not (found := look()):
         if request := signals.latest():
-            raise Ended(signalled(request))
+            raise LauncherExit(signalled(request))
         if clock() > seconds:
             raise ResurgeError(f"waited {seconds:g} s for {what}; {remedy}", cause=Cause.RENDEZVOUS)
         if clock() > _SECONDS_UNTIL_SAYING_SO and not has_said_so:
@@ -155,14 +155,16 @@ def _await(
     return found
 
 
-def _publish(place: Place, store: Endpoint, guess: Endpoint | None, seconds: float) -> Path | None:
+def _publish(
+    place: Topology, store: Endpoint, guess: Endpoint | None, seconds: float
+) -> Path | None:
     can_be_guessed = guess and guess.port == store.port
 
     def write(path: Path) -> Path | None:
         try:
             path.write_text(f"{store.host} {store.port}\n")
         except OSError as error:
-            if can_be_guessed or not is_lack_of_room(error):
+            if can_be_guessed or not is_disk_full(error):
                 raise
             return None
         return path
@@ -179,7 +181,7 @@ def _publish(place: Place, store: Endpoint, guess: Endpoint | None, seconds: flo
     )
 
 
-def _look_up(place: Place, guess: Endpoint | None) -> Endpoint | None:
+def _look_up(place: Topology, guess: Endpoint | None) -> Endpoint | None:
     for path in _address_files(place):
         with suppress(OSError):
             # Opening the folder makes NFS forget that the file was missing a moment ago.
@@ -190,6 +192,6 @@ def _look_up(place: Place, guess: Endpoint | None) -> Endpoint | None:
     return guess if guess and _answers(guess) else None
 
 
-def _address_files(place: Place) -> list[Path]:
+def _address_files(place: Topology) -> list[Path]:
     folders = (os.environ.get("SLURM_SUBMIT_DIR", "."), ".")
     return [Path(folder, f".resurge-address-{place.step}").absolute() for folder in folders]

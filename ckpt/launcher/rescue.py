@@ -7,33 +7,33 @@ from pathlib import Path
 
 import msgspec
 
-from ckpt.launcher.messages import Reply, Sealed, Share, Write
-from ckpt.launcher.roster import Roster
+from ckpt.launcher.messages import CommandReply, FlushSnapshot, ShardInfo, SnapshotId
+from ckpt.launcher.roster import Membership
 from ckpt.store import directory, files, lease
-from ckpt.store.buffer import Buffer, Snapshot, all_alike
-from ckpt.store.failures import Failures
+from ckpt.store.buffer import Snapshot, SnapshotBuffer, digests_match
+from ckpt.store.failures import CrashLoopGuard
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import one_line
 from slurm_hooks.core.log import log
 
 
-def newest_complete(shares: Iterable[Share]) -> Sealed | None:
+def newest_complete(shares: Iterable[ShardInfo]) -> SnapshotId | None:
     proofs = defaultdict(list)
     for share in shares:
         proofs[share.sealed].append(share.proof)
-    complete = (s for s in proofs if len(proofs[s]) == s.world_size and all_alike(proofs[s]))
+    complete = (s for s in proofs if len(proofs[s]) == s.world_size and digests_match(proofs[s]))
     return max(complete, default=None)
 
 
-class Memory:
+class NodeSnapshots:
     """What one launcher's workers have left in their buffers."""
 
-    def __init__(self, buffers: Sequence[Buffer]) -> None:
+    def __init__(self, buffers: Sequence[SnapshotBuffer]) -> None:
         self._buffers = buffers
-        self._held: list[tuple[Snapshot, Buffer]] = []
+        self._held: list[tuple[Snapshot, SnapshotBuffer]] = []
         self._dealt_with: set[str] = set()
 
-    def offer(self) -> list[Share]:
+    def offer(self) -> list[ShardInfo]:
         found = ((buffer.snapshot(), buffer) for buffer in self._buffers)
         self._held = [
             (snapshot, buffer)
@@ -42,11 +42,11 @@ class Memory:
             and not (snapshot.manifest.name or snapshot.writer.token in self._dealt_with)
         ]
         return [
-            Share(_name(s), s.proof, (s.manifest, s.writer) if _is_rank_0s(s) else None)
+            ShardInfo(_name(s), s.proof, (s.manifest, s.writer) if _is_rank_0s(s) else None)
             for s, _ in self._held
         ]
 
-    def write(self, order: Write) -> Reply:
+    def write(self, order: FlushSnapshot) -> CommandReply:
         folder = Path(os.fsdecode(order.folder))
         written = (
             file
@@ -55,9 +55,9 @@ class Memory:
             for file in files.write_files(folder, snapshot, files.Source(buffer.view()))
         )
         try:
-            return Reply(files=files.checksums(written))
+            return CommandReply(files=files.checksums(written))
         except OSError as error:
-            return Reply(error=one_line(str(error)))
+            return CommandReply(error=one_line(str(error)))
 
     def settle(self, *, keep: bool) -> None:
         """What is kept, the next workers restore from, but it is not offered again."""
@@ -67,7 +67,9 @@ class Memory:
             buffer.free()
 
 
-def rescue(roster: Roster, offers: dict[int, list[Share]]) -> tuple[int, str] | None:
+def flush_snapshot(
+    roster: Membership, offers: dict[int, list[ShardInfo]]
+) -> tuple[int, str] | None:
     """The chair's part. Return the step and its directory, if one was written."""
     shares = [share for offer in offers.values() for share in offer]
     try:
@@ -81,7 +83,7 @@ def rescue(roster: Roster, offers: dict[int, list[Share]]) -> tuple[int, str] | 
 
 
 def _commit(
-    roster: Roster, offers: dict[int, list[Share]], sealed: Sealed
+    roster: Membership, offers: dict[int, list[ShardInfo]], sealed: SnapshotId
 ) -> tuple[int, str] | None:
     holders = [
         (i, share) for i, offer in offers.items() for share in offer if share.sealed == sealed
@@ -90,7 +92,7 @@ def _commit(
     if any((checkpoint.step or 0) >= sealed.step for checkpoint in directory.steps(writer.path)):
         return None
     folder = writer.begin(manifest.label)
-    replies = roster.command(Write(sealed, os.fsencode(folder)))
+    replies = roster.command(FlushSnapshot(sealed, os.fsencode(folder)))
     for launcher, _ in holders:
         lost = f"lost contact with {roster.known[launcher].node}"
         if problem := replies[launcher].error if launcher in replies else lost:
@@ -98,7 +100,7 @@ def _commit(
             raise ResurgeError(problem)
     sums = {name: blocks for reply in replies.values() for name, blocks in reply.files.items()}
     writer.commit(folder, msgspec.structs.replace(manifest, files=sums))
-    Failures(writer.path).forget_before(sealed.step)
+    CrashLoopGuard(writer.path).forget_before(sealed.step)
     return sealed.step, str(writer.path)
 
 
@@ -106,6 +108,6 @@ def _is_rank_0s(snapshot: Snapshot) -> bool:
     return directory.outline_name(0) in snapshot.small_files
 
 
-def _name(snapshot: Snapshot) -> Sealed:
+def _name(snapshot: Snapshot) -> SnapshotId:
     manifest = snapshot.manifest
-    return Sealed(manifest.step, snapshot.serial, snapshot.writer.token, manifest.world_size)
+    return SnapshotId(manifest.step, snapshot.serial, snapshot.writer.token, manifest.world_size)

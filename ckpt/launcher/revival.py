@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import msgspec
 
 from ckpt.launcher import place as places
-from ckpt.launcher.place import Place
-from ckpt.launcher.roster import Roster
+from ckpt.launcher.place import Topology
+from ckpt.launcher.roster import Membership
 from ckpt.runs.current import CurrentRun
 from slurm_hooks.core.log import log
 from slurm_hooks.slurm.client import SlurmError
@@ -28,8 +28,8 @@ class _Invitation:
     srun: "subprocess.Popen[bytes] | None" = None
 
 
-class Revival:
-    def __init__(self, place: Place, roster: Roster, run: CurrentRun) -> None:
+class LauncherRespawner:
+    def __init__(self, place: Topology, roster: Membership, run: CurrentRun) -> None:
         """`place` is that of a latecomer."""
         self._place, self._roster, self._run = place, roster, run
         self._invitations: dict[str, _Invitation] = {}

@@ -7,10 +7,17 @@ from collections.abc import Callable, Iterator
 import msgspec
 
 from ckpt.diagnosis.hangs import Stage
-from ckpt.launcher.board import Board
-from ckpt.launcher.clock import Clock, Stillness, pauses
+from ckpt.launcher.board import CoordinationStore
+from ckpt.launcher.clock import StalenessTimer, SuspendAwareClock, backoff
 from ckpt.launcher.link import BEAT_SECONDS
-from ckpt.launcher.messages import AnyOrder, Exit, Reply, Status, decode_order, decode_status
+from ckpt.launcher.messages import (
+    AgentStatus,
+    AnyOrder,
+    CommandReply,
+    Exit,
+    decode_order,
+    decode_status,
+)
 from ckpt.launcher.options import Options
 
 _TICK = 0.25
@@ -20,34 +27,34 @@ _LEAST_ORDER_SECONDS = 600
 _PAUSE_FOR_EACH_LAUNCHER = 0.0002
 
 
-class Deposed(Exception):
+class LeadershipLost(Exception):
     """Another launcher has taken the chair."""
 
 
-class Roster:
+class Membership:
     def __init__(
         self,
-        board: Board,
+        board: CoordinationStore,
         chair: int,
         number: int,
         options: Options,
         nudge: threading.Event,
-        on_loss: Callable[[Status], None],
+        on_loss: Callable[[AgentStatus], None],
     ) -> None:
         self.board, self.chair, self.number = board, chair, number
-        self.clock = Clock()
-        self.known: dict[int, Status] = {}
-        self.living: dict[int, Status] = {}
+        self.clock = SuspendAwareClock()
+        self.known: dict[int, AgentStatus] = {}
+        self.living: dict[int, AgentStatus] = {}
         self._peer_timeout, self._nudge, self._on_loss = options.peer_timeout, nudge, on_loss
         self._order_timeout = max(options.hang_timeout * Stage.SAVE, _LEAST_ORDER_SECONDS)
         self._stuck: dict[int, int] = {}  # as on a dead mount, with the order that each owes
-        self._silence: dict[int, Stillness] = defaultdict(Stillness)
+        self._silence: dict[int, StalenessTimer] = defaultdict(StalenessTimer)
         self._news, self._read_at = object(), 0.0
-        self._pauses = pauses(_TICK, _TICK)
+        self._pauses = backoff(_TICK, _TICK)
         self._look()
         if number > 1:  # some of those in the store have died, perhaps long ago
             for launcher, status in self.known.items():
-                self._silence[launcher] = Stillness()
+                self._silence[launcher] = StalenessTimer()
                 self._silence[launcher].seconds(
                     status.beat, _ROLL_CALL_SECONDS - self._peer_timeout
                 )
@@ -70,11 +77,11 @@ class Roster:
     def post(self, order: AnyOrder) -> None:
         text = msgspec.json.encode(msgspec.structs.replace(order, chair=self.chair))
         if not self.board.post(self.number + 1, text):
-            raise Deposed
+            raise LeadershipLost
         self.number += 1
-        self._pauses = pauses(0.001, _TICK)
+        self._pauses = backoff(0.001, _TICK)
 
-    def command(self, order: AnyOrder) -> dict[int, Reply]:
+    def command(self, order: AnyOrder) -> dict[int, CommandReply]:
         """Return once every launcher has obeyed, or is lost."""
         self.post(order)
         deadline = self.clock() + self._order_timeout

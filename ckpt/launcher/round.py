@@ -7,13 +7,19 @@ from collections.abc import Sequence
 from ckpt.diagnosis.flight_recorder import find_culprit
 from ckpt.diagnosis.hangs import STOPPED, Group, group_stacks, is_in_debugger, name_ranks
 from ckpt.diagnosis.pace import Straggler
-from ckpt.launcher.departure import Departure
+from ckpt.launcher.departure import GracefulShutdown
 from ckpt.launcher.figures import ending
-from ckpt.launcher.messages import Check, Dump, Seat, Status, WorkerState
+from ckpt.launcher.messages import (
+    AgentStatus,
+    DumpStacks,
+    RankAssignment,
+    RequestHealthCheck,
+    WorkerState,
+)
 from ckpt.launcher.office import Office
-from ckpt.launcher.verdict import Scope, Verdict, first_failure, interrupted, judge
-from ckpt.launcher.watch import PaceWatch, show_stacks
-from ckpt.training.slot import Activity
+from ckpt.launcher.verdict import RunResult, Scope, attribute_failure, first_failure, interrupted
+from ckpt.launcher.watch import StragglerDetector, show_stacks
+from ckpt.training.slot import WorkerPhase
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Kind
 from slurm_hooks.core.log import log
@@ -22,13 +28,15 @@ from slurm_hooks.core.log import log
 _SECONDS_FOR_THE_CAUSE = 2
 
 
-class Round:
-    def __init__(self, office: Office, seats: Sequence[Seat], *, is_halted: bool = False) -> None:
+class Generation:
+    def __init__(
+        self, office: Office, seats: Sequence[RankAssignment], *, is_halted: bool = False
+    ) -> None:
         self.seats, self._is_halted = seats, is_halted
         self._office, self._roster = office, office.roster
-        self._pace = PaceWatch(office.options.peak_tflops)
-        self._departure = Departure(office)
-        self._hang: Verdict | None = None
+        self._pace = StragglerDetector(office.options.peak_tflops)
+        self._departure = GracefulShutdown(office)
+        self._hang: RunResult | None = None
         self._failed_at = math.inf
         self._noticed = 0.0  # that the round must end
         self._began, self._ran = self._roster.clock(), 0.0
@@ -46,16 +54,16 @@ class Round:
         self._notice()
         self._ran = self._roster.clock() - self._began
 
-    def verdict(self) -> Verdict:
+    def verdict(self) -> RunResult:
         """Once the workers are halted."""
         self._report_pace(is_last=True)
         asked = self._office.clerk.explain(self._departure.reason(self._seated()))
-        verdict = judge(self._seated(), self._lost(), asked, self._hang)
+        verdict = attribute_failure(self._seated(), self._lost(), asked, self._hang)
         drained = (status for status in self._seated() if status.drained)
         blamed = next(iter([*drained, *self._lost()]), verdict.culprit)
         return verdict._replace(figures=ending(self.workers, self._noticed, blamed), ran=self._ran)
 
-    def request_to_end(self) -> Verdict | None:
+    def request_to_end(self) -> RunResult | None:
         """A signal or the time limit, if one has asked the whole job to leave."""
         asked = self._departure.reason(self._seated())
         return asked if asked and asked.scope is Scope.JOB else None
@@ -67,11 +75,11 @@ class Round:
     def _notice(self) -> None:
         self._noticed = self._noticed or time.time()
 
-    def _seated(self) -> list[Status]:
+    def _seated(self) -> list[AgentStatus]:
         living = self._roster.living
         return [living[seat.launcher] for seat in self.seats if seat.launcher in living]
 
-    def _lost(self) -> list[Status]:
+    def _lost(self) -> list[AgentStatus]:
         roster = self._roster
         return [roster.known[s.launcher] for s in self.seats if s.launcher not in roster.living]
 
@@ -102,16 +110,16 @@ class Round:
             self._notice()
         return bool(asked and departure.press(asked, lambda: self.workers))
 
-    def _time_limit(self) -> Verdict | None:
+    def _time_limit(self) -> RunResult | None:
         left = self._office.clerk.seconds_until_time_limit(self._office.hang_watch.longest_step)
         if left is None:
             return None
         return interrupted(Cause.TIME_LIMIT, f"{max(left, 0):.0f} s from the time limit")
 
-    def _move(self, workers: Sequence[WorkerState]) -> Verdict | None:
+    def _move(self, workers: Sequence[WorkerState]) -> RunResult | None:
         """To more nodes, or to quicker ones."""
         office = self._office
-        if any(worker.activity > Activity.PHASE for worker in workers):
+        if any(worker.activity > WorkerPhase.PHASE for worker in workers):
             return None  # they are finishing
         has_room = self.seats[-1].node_rank + 1 < office.place.size.most
         if has_room and len(seats := office.seat(self.seats)) > len(self.seats):
@@ -120,7 +128,7 @@ class Round:
         straggler = self._pace.straggler(workers)
         return self._deal_with(straggler) if straggler else None
 
-    def _deal_with(self, straggler: Straggler) -> Verdict | None:
+    def _deal_with(self, straggler: Straggler) -> RunResult | None:
         office, (rank, ratio, should_move) = self._office, straggler
         status = self._host_of(rank)
         reason = f"rank {rank} on {status.node} takes {ratio:.1f} times the median for its own work"
@@ -130,7 +138,7 @@ class Round:
             log.warning("%s", warning)
             office.clerk.note(Kind.TROUBLE, warning, Cause.STRAGGLER, rank=rank, ratio=ratio)
             if should_move:
-                self._roster.post(Check(status.id))
+                self._roster.post(RequestHealthCheck(status.id))
         # A rank that is slow on a second node too has more to do, as a pipeline's stage may.
         if not should_move or rank in office.moved_ranks:
             return None
@@ -139,9 +147,9 @@ class Round:
         office.moved_ranks.add(rank)
         return interrupted(Cause.STRAGGLER, reason, Scope.NODES, status)
 
-    def _diagnose_hang(self, how: str) -> Verdict | None:
+    def _diagnose_hang(self, how: str) -> RunResult | None:
         """None if it is no hang after all."""
-        replies = self._roster.command(Dump()).values()
+        replies = self._roster.command(DumpStacks()).values()
         groups = group_stacks(reply.stacks for reply in replies)
         if debugged := next((group for group in groups if is_in_debugger(group.stack)), None):
             if not self._has_met_debugger:
@@ -167,7 +175,7 @@ class Round:
         reason = f"rank {odd.ranks[0]} on {status.node} hangs{others}: {place}; {how}"
         return interrupted(Cause.HANG, reason, Scope.WORKERS, status)
 
-    def _host_of(self, rank: int) -> Status:
+    def _host_of(self, rank: int) -> AgentStatus:
         seat = next(seat for seat in reversed(self.seats) if seat.first_rank <= rank)
         return self._roster.known[seat.launcher]
 

@@ -4,11 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
-from ckpt.launcher.messages import Seat, Status
+from ckpt.launcher.messages import AgentStatus, RankAssignment
 from ckpt.launcher.options import Size
 
 
-def whole_nodes(launchers: Iterable[Status]) -> dict[str, list[Status]]:
+def whole_nodes(launchers: Iterable[AgentStatus]) -> dict[str, list[AgentStatus]]:
     """Those whose launchers are all there, in the order that they have asked for."""
     nodes = defaultdict(list)
     for status in sorted(launchers, key=lambda s: math.inf if s.position is None else s.position):
@@ -20,9 +20,12 @@ def whole_nodes(launchers: Iterable[Status]) -> dict[str, list[Status]]:
     }
 
 
-def seat(
-    launchers: Iterable[Status], before: Sequence[Seat], size: Size, suspects: Collection[str] = ()
-) -> list[Seat]:
+def assign_ranks(
+    launchers: Iterable[AgentStatus],
+    before: Sequence[RankAssignment],
+    size: Size,
+    suspects: Collection[str] = (),
+) -> list[RankAssignment]:
     """Empty if too few nodes are left. A node keeps its ranks, whose state is in its memory."""
     nodes = whole_nodes(status for status in launchers if not (status.drained or status.signalled))
     seated = dict.fromkeys(seat.unit for seat in before)
@@ -42,6 +45,6 @@ def seat(
     for node_rank, unit in enumerate(chosen):
         first, local_size = rank, sum(status.capacity for status in nodes[unit])
         for status in nodes[unit]:
-            seats.append(Seat(status.id, unit, node_rank, rank, rank - first, local_size))
+            seats.append(RankAssignment(status.id, unit, node_rank, rank, rank - first, local_size))
             rank += status.capacity
     return seats

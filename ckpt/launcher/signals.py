@@ -4,7 +4,7 @@ import signal
 import time
 from typing import Any
 
-from ckpt.launcher.messages import Request
+from ckpt.launcher.messages import StopRequest
 from ckpt.launcher.verdict import STOP_SIGNALS, signal_request
 from ckpt.training.leaving import LEAVE_SIGNALS
 
@@ -18,7 +18,7 @@ def listen() -> None:
             handlers_before[number] = signal.signal(number, _note)
 
 
-def latest() -> Request | None:
+def latest() -> StopRequest | None:
     """A signal that stops the run outranks any that only asks it to leave."""
     numbers = [number for number, _ in _received]
     numbers = [number for number in numbers if number in STOP_SIGNALS] or numbers

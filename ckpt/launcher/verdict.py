@@ -6,10 +6,10 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ckpt.diagnosis.errors import Clue, Weight, diagnose
-from ckpt.launcher.messages import Failure, Request, Status, WorkerState
+from ckpt.launcher.messages import AgentStatus, StopRequest, WorkerFailure, WorkerState
 from ckpt.runs import retry
 from ckpt.training.leaving import LEAVE_SIGNALS
-from ckpt.training.slot import Activity
+from ckpt.training.slot import WorkerPhase
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import EXIT_INTERRUPTED, Figures, Kind
 
@@ -25,13 +25,13 @@ class Scope(Enum):
     JOB = auto()
 
 
-class Verdict(NamedTuple):
+class RunResult(NamedTuple):
     kind: Kind
     cause: Cause | None
     reason: str
     exit_code: int
     scope: Scope = Scope.JOB
-    culprit: Status | None = None
+    culprit: AgentStatus | None = None
     exception: str = ""  # the script's own, by type, line and step
     traceback: str = ""
     figures: Figures | None = None  # how far the workers had got
@@ -62,48 +62,53 @@ class Verdict(NamedTuple):
             is_node_unusable=self.is_node_unusable,
         )
 
-    def ending_by(self, decision: retry.Decision) -> "Verdict":
+    def ending_by(self, decision: retry.RetryDecision) -> "RunResult":
         """The attempt's last word, once the policy has decided against a restart."""
         reason = f"{decision.reason}: {self.reason}" if decision.reason else self.reason
-        if decision.action is retry.Action.STOP and self.kind is Kind.INTERRUPTED:
+        if decision.action is retry.RetryAction.STOP and self.kind is Kind.INTERRUPTED:
             return self._replace(kind=Kind.FAILED, reason=reason, exit_code=1)
         return self._replace(reason=reason)
 
 
-class Ended(Exception):
+class LauncherExit(Exception):
     """The launcher can go no further."""
 
-    def __init__(self, verdict: Verdict) -> None:
+    def __init__(self, verdict: RunResult) -> None:
         self.verdict = verdict
 
 
 def interrupted(
-    cause: Cause, reason: str, scope: Scope = Scope.JOB, culprit: Status | None = None
-) -> Verdict:
-    return Verdict(Kind.INTERRUPTED, cause, reason, EXIT_INTERRUPTED, scope, culprit)
+    cause: Cause, reason: str, scope: Scope = Scope.JOB, culprit: AgentStatus | None = None
+) -> RunResult:
+    return RunResult(Kind.INTERRUPTED, cause, reason, EXIT_INTERRUPTED, scope, culprit)
 
 
-def signalled(request: Request, scope: Scope = Scope.JOB) -> Verdict:
+def signalled(request: StopRequest, scope: Scope = Scope.JOB) -> RunResult:
     if request.signal in STOP_SIGNALS:
-        return Verdict(Kind.FAILED, Cause.CANCELLED, request.reason, 128 + request.signal, scope)
+        return RunResult(Kind.FAILED, Cause.CANCELLED, request.reason, 128 + request.signal, scope)
     return interrupted(request.cause, request.reason, scope)
 
 
-def signal_request(number: int) -> Request:
-    return Request(Cause.SIGNAL, f"received {_signal_name(number)}", number)
+def signal_request(number: int) -> StopRequest:
+    return StopRequest(Cause.SIGNAL, f"received {_signal_name(number)}", number)
 
 
-def judge(
-    seated: Sequence[Status], lost: Sequence[Status], asked: Verdict | None, hang: Verdict | None
-) -> Verdict:
+def attribute_failure(
+    seated: Sequence[AgentStatus],
+    lost: Sequence[AgentStatus],
+    asked: RunResult | None,
+    hang: RunResult | None,
+) -> RunResult:
     """`asked` is why the workers were asked to leave, if they were."""
     workers = [worker for status in seated for worker in status.workers]
-    saved = [worker.step for worker in workers if worker.activity is Activity.LEFT]
+    saved = [worker.step for worker in workers if worker.activity is WorkerPhase.LEFT]
     # A script with a handler of its own, and no Checkpointer, may answer a signal with exit code 0.
-    has_answered = asked and all(w.activity is Activity.UNKNOWN and not w.signal for w in workers)
+    has_answered = asked and all(
+        w.activity is WorkerPhase.UNKNOWN and not w.signal for w in workers
+    )
     has_left = saved or (has_answered and asked and not asked.is_optional)
     if not (lost or has_left) and all(worker.exit_code == 0 for worker in workers):
-        return Verdict(Kind.FINISHED, None, "all ranks finished", 0)
+        return RunResult(Kind.FINISHED, None, "all ranks finished", 0)
     if asked and asked.kind is Kind.FAILED:
         return asked
     failure = hang or first_failure(seated)  # ending a hang makes the others lose their peers
@@ -118,13 +123,13 @@ def judge(
     return failure or interrupted(Cause.UNKNOWN, "the workers were ended", Scope.NODES)
 
 
-def first_failure(seated: Sequence[Status]) -> Verdict | None:
+def first_failure(seated: Sequence[AgentStatus]) -> RunResult | None:
     pairs = [(status, worker) for status in seated for worker in status.workers]
     failures = [(worker.failure, status, worker) for status, worker in pairs if worker.failure]
     if not failures:
         return None
 
-    def precedence(failure: Failure) -> tuple[int, float]:
+    def precedence(failure: WorkerFailure) -> tuple[int, float]:
         # What a rank sees once its peer is gone is never the cause, whatever the clocks say.
         clue = _clue(failure)
         return -min(clue.weight, Weight.ENDING if clue.may_be_echo else Weight.ERROR), failure.time
@@ -133,11 +138,11 @@ def first_failure(seated: Sequence[Status]) -> Verdict | None:
     early = next(((status, worker) for status, worker in pairs if worker.exit_code == 0), None)
     if early and verdict.cause is Cause.PEER_DIED:
         reason = f"rank {early[1].rank} on {early[0].node} exited with 0 while others needed it"
-        return Verdict(Kind.FAILED, Cause.USER_ERROR, reason, 1, Scope.WORKERS)
+        return RunResult(Kind.FAILED, Cause.USER_ERROR, reason, 1, Scope.WORKERS)
     return verdict
 
 
-def blame_cuda_startup(verdict: Verdict, *, has_worked: bool, may_have_gpus: bool) -> Verdict:
+def blame_cuda_startup(verdict: RunResult, *, has_worked: bool, may_have_gpus: bool) -> RunResult:
     """CUDA that does not start is the node's fault, unless the job was never set up to use it."""
     if not (verdict.clue and verdict.clue.is_cuda_startup and verdict.culprit):
         return verdict
@@ -148,20 +153,20 @@ def blame_cuda_startup(verdict: Verdict, *, has_worked: bool, may_have_gpus: boo
     return verdict._replace(kind=Kind.FAILED, cause=Cause.USER_ERROR, exit_code=1)
 
 
-def unusable(culprit: Status, cause: Cause, reason: str, before: Verdict) -> Verdict:
+def unusable(culprit: AgentStatus, cause: Cause, reason: str, before: RunResult) -> RunResult:
     """`before` is what the workers' end had seemed to mean."""
     return interrupted(cause, reason, before.scope, culprit)._replace(
         traceback=before.traceback, figures=before.figures, ran=before.ran, is_node_unusable=True
     )
 
 
-def _clue(failure: Failure) -> Clue:
+def _clue(failure: WorkerFailure) -> Clue:
     if failure.clue:
         return failure.clue
     return diagnose(failure.error) if failure.error else Clue(Cause.UNKNOWN, Weight.ERROR)
 
 
-def _failure(failure: Failure, status: Status, worker: WorkerState) -> Verdict:
+def _failure(failure: WorkerFailure, status: AgentStatus, worker: WorkerState) -> RunResult:
     who, code = f"rank {worker.rank} on {status.node}", worker.exit_code or 1
     clue = _clue(failure)
     cause = clue.cause
@@ -178,7 +183,7 @@ def _failure(failure: Failure, status: Status, worker: WorkerState) -> Verdict:
     signature = f"{failure.origin} in step {worker.step + 1}" if failure.origin else ""
     # Without a Checkpointer there is no step to compare, and a retry might repeat days of work.
     # An OOM kill gets one all the same: its cause may have been another process's peak.
-    if worker.activity is Activity.UNKNOWN and failure.traceback:
+    if worker.activity is WorkerPhase.UNKNOWN and failure.traceback:
         signature = ""
     return verdict._replace(
         kind=Kind.FAILED,

@@ -39,7 +39,7 @@ def preload() -> bool:
     return devices.isdisjoint({"nvidia-uvm", "kfd"})
 
 
-def make_fresh(start_cold: Callable[[], NoReturn]) -> None:
+def reinit_after_fork(start_cold: Callable[[], NoReturn]) -> None:
     """`start_cold` replaces this process, if the script turns out to need an import of its own."""
     import numpy
     import torch

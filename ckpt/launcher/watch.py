@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 
 from ckpt.diagnosis import hangs, pace
 from ckpt.diagnosis.hangs import Stage
-from ckpt.diagnosis.pace import Lap, Straggler
+from ckpt.diagnosis.pace import StepTiming, Straggler
 from ckpt.launcher.figures import progress
 from ckpt.launcher.messages import WorkerState
 from ckpt.launcher.options import Options
-from ckpt.training.slot import Activity
+from ckpt.training.slot import WorkerPhase
 from slurm_hooks.core.events import Figures, one_line
 from slurm_hooks.core.log import log
 
@@ -20,7 +20,7 @@ _FIRST_REPORT_SECONDS, _REPORT_SECONDS = 60, 600
 _LEAST_STEPS_TO_REPORT = 10
 
 
-class HangWatch:
+class HangDetector:
     """What it learns about the steps holds for the whole job."""
 
     def __init__(self, options: Options) -> None:
@@ -66,13 +66,13 @@ class HangWatch:
         activities = {worker.activity for worker in running}
         if not any(activity.is_open for activity in activities):
             # Before its Checkpointer, a script is known to have one only from an earlier start.
-            is_starting = activities == {Activity.UNKNOWN} and self.has_seen_a_step
+            is_starting = activities == {WorkerPhase.UNKNOWN} and self.has_seen_a_step
             return Stage.START if is_starting and not running[0].steps else None
-        if Activity.PHASE in activities:
+        if WorkerPhase.PHASE in activities:
             return Stage.PHASE
         if min(worker.steps for worker in running) < _STEPS_OF_START_UP:
             return Stage.START
-        return Stage.STEP if activities == {Activity.TRAINING} else Stage.SAVE
+        return Stage.STEP if activities == {WorkerPhase.TRAINING} else Stage.SAVE
 
 
 def show_stacks(groups: Iterable[hangs.Group]) -> None:
@@ -81,12 +81,12 @@ def show_stacks(groups: Iterable[hangs.Group]) -> None:
         log.warning("%s:%s", one_line(hangs.name_ranks(group.ranks)), frames)
 
 
-class PaceWatch:
+class StragglerDetector:
     """For one start of the workers."""
 
     def __init__(self, peak_tflops: float | None) -> None:
         self._peak_tflops = peak_tflops
-        self._windows: deque[dict[int, Lap]] = deque(maxlen=pace.WINDOWS_UNTIL_MOVING)
+        self._windows: deque[dict[int, StepTiming]] = deque(maxlen=pace.WINDOWS_UNTIL_MOVING)
         self._before: Sequence[WorkerState] = []
         self._reported = WorkerState(0, steps=1)
 
@@ -123,7 +123,7 @@ class PaceWatch:
         return pace.describe_pace(seconds, tflops, peak), figures
 
 
-def _lap(old: WorkerState, new: WorkerState) -> Lap:
+def _lap(old: WorkerState, new: WorkerState) -> StepTiming:
     steps = max(new.steps - old.steps, 1)
     seconds = max(new.seconds - old.seconds, 1e-9)
-    return Lap(seconds / steps, (new.own_seconds - old.own_seconds) / steps)
+    return StepTiming(seconds / steps, (new.own_seconds - old.own_seconds) / steps)

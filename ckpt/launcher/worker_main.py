@@ -64,7 +64,7 @@ def run(kind: str, dump_file: int, channel: int, command: Sequence[str]) -> NoRe
 
 
 def leave_in_slot(error: BaseException) -> None:
-    own, clue = slot.own_slot(), classify(error)
+    own, clue = slot.own_status_block(), classify(error)
     own.clue = msgspec.json.encode(clue)
     if isinstance(error, ResurgeError):
         own.write("error", str(error))

@@ -23,18 +23,24 @@ from ckpt.diagnosis import errors, hangs
 from ckpt.diagnosis.errors import Clue, Weight
 from ckpt.diagnosis.flight_recorder import Call
 from ckpt.launcher import environment, flight_recorder, numa, warm, worker_main
-from ckpt.launcher.clock import Stillness
+from ckpt.launcher.clock import StalenessTimer
 from ckpt.launcher.leftovers import Leftovers
-from ckpt.launcher.messages import Failure, Request, Seat, Start, WorkerState
-from ckpt.launcher.nursery import Birth, Nursery
+from ckpt.launcher.messages import (
+    RankAssignment,
+    StartWorkers,
+    StopRequest,
+    WorkerFailure,
+    WorkerState,
+)
+from ckpt.launcher.nursery import ForkServer, SpawnRequest
 from ckpt.launcher.options import Options
 from ckpt.launcher.output import Stream
 from ckpt.launcher.stacks import stack_of
-from ckpt.store.buffer import Buffer
+from ckpt.store.buffer import SnapshotBuffer
 from ckpt.store.memory import Cgroup
 from ckpt.training import slot as slots
 from ckpt.training.leaving import LEAVE_SIGNALS
-from ckpt.training.slot import BUFFERS_PER_WORKER, Activity, Slot
+from ckpt.training.slot import BUFFERS_PER_WORKER, WorkerPhase, WorkerStatusBlock
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
@@ -47,7 +53,7 @@ _SHARE_WORTH_DROPPING = 0.01  # of the memory limit
 _QUIET_SECONDS = 2  # after which it is worth asking whether a worker is stopped
 
 
-class Workers:
+class WorkerGroup:
     def __init__(self, options: Options, count: int, *, is_warm: bool, has_own_gpus: bool) -> None:
         """Make it before any thread."""
         self._options, self._is_warm, self._has_own_gpus = options, is_warm, has_own_gpus
@@ -55,11 +61,11 @@ class Workers:
         self._dump_files = [memory_file("resurge-stack") for _ in range(count)]
         self._channels = [flight_recorder.open_channel() for _ in range(count)]
         for descriptor in self._slot_files:
-            os.ftruncate(descriptor, ctypes.sizeof(Slot))
-        self.slots = list(map(slots.map_slot, self._slot_files))
-        self.buffers = [Buffer() for _ in range(count * BUFFERS_PER_WORKER)]
+            os.ftruncate(descriptor, ctypes.sizeof(WorkerStatusBlock))
+        self.slots = list(map(slots.map_status_block, self._slot_files))
+        self.buffers = [SnapshotBuffer() for _ in range(count * BUFFERS_PER_WORKER)]
         self._launcher = os.getpid()
-        self._nursery = Nursery(self.slots, self._become)
+        self._nursery = ForkServer(self.slots, self._become)
         self.doorbell = self._nursery.doorbell
         self.are_running = False
         self._workers: list[_Worker] = []
@@ -69,7 +75,7 @@ class Workers:
         self._cgroup, self._oom_kills = Cgroup(), 0
         self.is_short_of_memory = False  # so its workers are to do without snapshots
 
-    def start(self, start: Start, seat: Seat | None) -> None:
+    def start(self, start: StartWorkers, seat: RankAssignment | None) -> None:
         self._workers, self.are_running = [], seat is not None
         if seat is None:
             return
@@ -104,7 +110,9 @@ class Workers:
                 )
             variables = environment.unless_given(start.variables, os.environ)
             variables |= {name: os.fsencode(value) for name, value in own.items()}
-            self._nursery.start(Birth(index, variables, cpus), *(s.descriptor for s in streams))
+            self._nursery.start(
+                SpawnRequest(index, variables, cpus), *(s.descriptor for s in streams)
+            )
             for stream in streams:
                 stream.hand_over()
             self._workers.append(worker)
@@ -122,7 +130,7 @@ class Workers:
         for worker in self._workers if self.are_running else ():
             worker.slot.leave = True
             # A script without a Checkpointer may have a handler of its own.
-            if worker.slot.activity == Activity.UNKNOWN and not worker.slot.exited_at:
+            if worker.slot.activity == WorkerPhase.UNKNOWN and not worker.slot.exited_at:
                 with suppress(ProcessLookupError):
                     os.kill(worker.slot.pid, number)
 
@@ -154,7 +162,7 @@ class Workers:
         answers = zip(asked, flight_recorder.request([*asked.values()]), strict=True)
         return {rank: calls for rank, calls in answers if calls is not None}
 
-    def leftovers(self) -> Request | None:
+    def leftovers(self) -> StopRequest | None:
         if self.are_running or not self._workers:
             return None
         return self._leftovers.find([w.slot.pid for w in self._workers], self._survivors)
@@ -172,7 +180,7 @@ class Workers:
         if not (logs.folder or any(logs.tee.values()) or any(logs.redirects.values())):
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _find_oom_kill(self, time_of_death: float) -> Failure | None:
+    def _find_oom_kill(self, time_of_death: float) -> WorkerFailure | None:
         """The failure to report, if the kernel has killed one of the job's processes."""
         if self._cgroup.oom_kills() <= self._oom_kills:
             return None
@@ -186,7 +194,9 @@ class Workers:
         if held > (limit.size if limit else psutil.virtual_memory().total) * _SHARE_WORTH_DROPPING:
             self.is_short_of_memory, origin = True, "OOM kill beside snapshots"
             error += f"; snapshots took {held >> 20} MiB, and are off on this node from now on"
-        return Failure(time_of_death, error, origin=origin, clue=Clue(Cause.HOST_OOM, Weight.ERROR))
+        return WorkerFailure(
+            time_of_death, error, origin=origin, clue=Clue(Cause.HOST_OOM, Weight.ERROR)
+        )
 
     def _become(self, index: int) -> NoReturn:
         """In the new process."""
@@ -196,7 +206,7 @@ class Workers:
         os.environ[slots.BUFFERS_VARIABLE] = " ".join(map(str, buffers))
         allow_tracing(self._launcher)
         if self._is_warm and not self.slots[index].needs_cold_start:
-            warm.make_fresh(partial(self._start_cold, index, buffers))
+            warm.reinit_after_fork(partial(self._start_cold, index, buffers))
             worker_main.run(kind, self._dump_files[index], self._channel(index), command)
         self._start_cold(index, buffers)
 
@@ -229,36 +239,36 @@ class _Worker:
     def __init__(
         self,
         rank: int,
-        slot: Slot,
+        slot: WorkerStatusBlock,
         streams: list[Stream],
         error_file: Path,
         *,
         is_program: bool,
-        find_oom_kill: Callable[[float], Failure | None],
+        find_oom_kill: Callable[[float], WorkerFailure | None],
     ) -> None:
         self._is_program, self._find_oom_kill = is_program, find_oom_kill
         self.rank, self.slot, self.streams, self.error_file = rank, slot, streams, error_file
-        self._quiet, self._stopped = Stillness(), Stillness()
-        self._failure: Failure | None = None
+        self._quiet, self._stopped = StalenessTimer(), StalenessTimer()
+        self._failure: WorkerFailure | None = None
 
     def state(self, now: float, *, is_running: bool) -> WorkerState:
         slot = self.slot
         exit_code = slot.exit_code if slot.exited_at else None
         if exit_code is None and 0 < slot.failed_at < time.time() - _CLEAN_UP_SECONDS:
             exit_code = 1
-        activity = Activity(slot.activity)
-        has_died = exit_code not in (None, 0, EXIT_INTERRUPTED) and activity is not Activity.LEFT
+        activity = WorkerPhase(slot.activity)
+        has_died = exit_code not in (None, 0, EXIT_INTERRUPTED) and activity is not WorkerPhase.LEFT
         if slot.failed_at or has_died:
             self._failure = self._failure or self._read_failure()
         quiet = self._quiet.seconds(slot.beats, now)
         is_stopped = is_running and quiet > _QUIET_SECONDS and _is_stopped(slot.pid)
-        in_phase = activity is Activity.PHASE
+        in_phase = activity is WorkerPhase.PHASE
         return WorkerState(
             rank=self.rank,
             exit_code=exit_code,
             failure=self._failure,
             signal=slot.signal,
-            activity=Activity.PHASE if slot.in_tail and activity.is_open else activity,
+            activity=WorkerPhase.PHASE if slot.in_tail and activity.is_open else activity,
             phase=slot.read("phase") if in_phase else "",
             quiet=quiet,
             stopped=self._stopped.seconds(is_stopped, now) * is_stopped,
@@ -274,14 +284,16 @@ class _Worker:
             device=slot.read("device"),
         )
 
-    def _read_failure(self) -> Failure:
+    def _read_failure(self) -> WorkerFailure:
         slot = self.slot
         if slot.failed_at:
             error, traceback, origin = map(slot.read, ("error", "traceback", "origin"))
             clue = msgspec.json.decode(slot.clue, type=Clue)
             # A DataLoader raises for its worker that was killed.
             killed = self._find_oom_kill(slot.failed_at) if clue.cause is Cause.HOST_OOM else None
-            return killed or Failure(slot.failed_at, error, traceback, origin, slot.is_final, clue)
+            return killed or WorkerFailure(
+                slot.failed_at, error, traceback, origin, slot.is_final, clue
+            )
         was_killed = slot.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL)  # or under a shell
         if was_killed and (killed := self._find_oom_kill(slot.exited_at)):
             return killed
@@ -289,13 +301,13 @@ class _Worker:
             recorded = json.loads(self.error_file.read_bytes())["message"]
             slot.write("error", str(recorded["message"]))
             slot.write("traceback", str(recorded["extraInfo"]["py_callstack"])[-7000:])
-            return Failure(slot.exited_at, slot.read("error"), slot.read("traceback"))
+            return WorkerFailure(slot.exited_at, slot.read("error"), slot.read("traceback"))
         # NCCL's watchdog aborts, and says why on standard error alone.
         if slot.exit_code == -signal.SIGABRT or (self._is_program and slot.exit_code > 0):
             self.streams[1].drain()
             if found := errors.weigh(self.streams[1].tail.decode(errors="replace")):
-                return Failure(slot.exited_at, found[1].strip())
-        return Failure(slot.exited_at)
+                return WorkerFailure(slot.exited_at, found[1].strip())
+        return WorkerFailure(slot.exited_at)
 
 
 def _is_stopped(pid: int) -> bool:

@@ -12,10 +12,10 @@ from slurm_hooks.health.amd import read_amd_gpus
 from slurm_hooks.health.gpus import Gpu, GpuReading, gpu_label, remember_gpus
 from slurm_hooks.health.infiniband import Ports
 from slurm_hooks.health.probes import Meanwhile, Reading, collect
-from slurm_hooks.node.examine import glance
+from slurm_hooks.node.examine import evaluate_readonly
 from slurm_hooks.node.plan import gpu_probe, probes_before_run, routine_probes
 from slurm_hooks.node.state import read_state
-from slurm_hooks.node.tenants import tenant_of
+from slurm_hooks.node.tenants import local_job
 
 _HEAT = ("temperature", "hardware slowdown", "thermal throttling")
 
@@ -81,7 +81,7 @@ class Hardware:
         return [Finding(Verdict.COULD_NOT_CHECK, "", Trial.DIAGNOSIS.value, problem, advice=advice)]
 
     def _judge(self, readings: Sequence[Reading]) -> list[Finding]:
-        findings = glance(self._config, self._state, readings)
+        findings = evaluate_readonly(self._config, self._state, readings)
         if self._share.of_job == 0:
             return [found for found in findings if not found.subject.startswith("GPU")]
         if self._share.of_job and self._share.of_job == self._share.of_node:
@@ -95,7 +95,7 @@ def own_gpus(seen: GpuReading, share: Share, numbering: str) -> list[Gpu]:
     if share.of_job == 0:
         return []
     listed = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "")}
-    tenant = tenant_of({"SLURM_JOB_ID": "0", **listed}, 0)
+    tenant = local_job({"SLURM_JOB_ID": "0", **listed}, 0)
     if not tenant or len(seen.gpus) <= (share.of_job or 0):
         return seen.gpus
     known = remember_gpus(seen, [], numbering)

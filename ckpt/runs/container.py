@@ -19,13 +19,13 @@ def has_commands(slurm: Slurm) -> bool:
         return False
 
 
-def hand_in(job: Job, record: RunRecord) -> dict[str, str]:
+def container_env(job: Job, record: RunRecord) -> dict[str, str]:
     """The variables that `resurge srun` adds."""
     times = {_START: str(job.start_time), _END: str(job.end_time)}
     return times | {_record_variable(str(job.id)): str(record.folder)}
 
 
-def record_outside() -> Path | None:
+def host_record_path() -> Path | None:
     """Where `resurge srun` keeps the record, if it has started this process."""
     folder = os.environ.get(_record_variable(os.environ.get("SLURM_JOB_ID", "")))
     return Path(folder) if folder else None
@@ -48,7 +48,7 @@ def job_from_environment(attempt: Attempt) -> Job:
 
 def record_inside(job: Job, *, create: bool) -> RunRecord | None:
     """A working directory that is mounted at another path is usually the current one."""
-    outside = record_outside()
+    outside = host_record_path()
     usual, name = (outside.parents[1], outside.name) if outside else (job.work_dir, str(job.id))
     if record := RunRecord.find(Path(usual), name) or RunRecord.find(Path.cwd(), name):
         return record

@@ -4,7 +4,7 @@ import os
 
 import msgspec
 
-from ckpt.runs.container import has_commands, job_from_environment, record_inside, record_outside
+from ckpt.runs.container import has_commands, host_record_path, job_from_environment, record_inside
 from ckpt.runs.history import History
 from ckpt.runs.record import RunRecord
 from slurm_hooks.core.causes import Cause
@@ -65,7 +65,7 @@ class CurrentRun:
                 log.warning("this job has no record, so it will not be brought back: %s", error)
 
     def ask_slurm(self, job_id: int) -> Job | None:
-        if self.is_cut_off and record_outside():
+        if self.is_cut_off and host_record_path():
             return None  # without munge's socket, each try takes seconds
         try:
             job = self.slurm.job(job_id)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from ckpt.runs.container import record_outside
+from ckpt.runs.container import host_record_path
 from ckpt.runs.record import RunRecord
 from ckpt.store.manifest import Manifest
 from slurm_hooks.core.errors import ResurgeError
@@ -27,7 +27,7 @@ class RunId(NamedTuple):
 
 def run_id(record: RunRecord | None) -> RunId:
     given, task = os.environ.get(VARIABLE), array_task()
-    folder = record.folder if record else record_outside()
+    folder = record.folder if record else host_record_path()
     if folder and given in (None, "", folder.name):
         return RunId(folder.name)
     if given:
@@ -63,7 +63,7 @@ def flatten_config(config: object) -> dict[str, str]:
     raise ResurgeError("config= is over 1 MiB as text; pass the run's settings alone")
 
 
-def objection(saved: Manifest, run: RunId, task: str | None) -> str | None:
+def refusal_reason(saved: Manifest, run: RunId, task: str | None) -> str | None:
     """Why a checkpoint is not this run's to go on from."""
     if task and saved.array_task and task != saved.array_task:
         return f"array task {saved.array_task} saved it, and this is task {task}"

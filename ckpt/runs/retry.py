@@ -82,7 +82,7 @@ class Retry(NamedTuple):
         return {"step": self.step} | {name: value for name, value in others.items() if value}
 
 
-class Past(NamedTuple):
+class RetryHistory(NamedTuple):
     """As much of a run's history as the policy needs."""
 
     retries: Sequence[Retry] = ()  # oldest first
@@ -93,7 +93,7 @@ class Past(NamedTuple):
     run: str = ""  # seeds the jitter
 
     @classmethod
-    def of(cls, history: History, limits: RetryConfig) -> "Past":
+    def of(cls, history: History, limits: RetryConfig) -> "RetryHistory":
         sees_checkpoints = bool(history.last(Kind.SAVED, Kind.RESTORED, Kind.TRAINING))
         retries, signatures = list[Retry](), set[str]()
         for event in history.all(Kind.RESTARTED, *COMEBACKS):
@@ -114,7 +114,7 @@ class Past(NamedTuple):
         return [retry for retry in found if not causes or retry.failure.cause in causes]
 
 
-class Means(NamedTuple):
+class RetryOptions(NamedTuple):
     """What the caller is able to do."""
 
     can_restart: bool = False  # start the workers again within this allocation
@@ -125,20 +125,22 @@ class Means(NamedTuple):
     checkpoints: int | None = None
 
 
-class Action(Enum):
+class RetryAction(Enum):
     RESTART = auto()
     RESUBMIT = auto()  # leave with 75, also where nobody will bring the job back
     ROLL_BACK = auto()
     STOP = auto()
 
 
-class Decision(NamedTuple):
-    action: Action
+class RetryDecision(NamedTuple):
+    action: RetryAction
     reason: str = ""  # empty where the failure itself is reason enough
     delay: float = 0  # seconds before the new start
 
 
-def decide(past: Past, failure: Failure, means: Means, limits: RetryConfig) -> Decision:
+def decide_retry(
+    past: RetryHistory, failure: Failure, means: RetryOptions, limits: RetryConfig
+) -> RetryDecision:
     """Choose what follows a failure. The failure's class sets the response."""
     if not past.sees_checkpoints and _ran_long(failure, limits):
         past = past._replace(retries=())
@@ -152,7 +154,7 @@ def decide(past: Past, failure: Failure, means: Means, limits: RetryConfig) -> D
         case FailureClass.NODE:
             return _change_nodes(past, failure, means, limits)
         case FailureClass.PLANNED if not _is_stuck_at_time_limit(past, failure):
-            return Decision(Action.RESTART if means.can_restart else Action.RESUBMIT)
+            return RetryDecision(RetryAction.RESTART if means.can_restart else RetryAction.RESUBMIT)
         case _:
             return _within_budget(past, failure, means, limits)
 
@@ -166,25 +168,31 @@ def _ran_long(failure: Failure, limits: RetryConfig) -> bool:
     return failure.ran >= limits.long_attempt
 
 
-def _is_stuck_at_time_limit(past: Past, failure: Failure) -> bool:
+def _is_stuck_at_time_limit(past: RetryHistory, failure: Failure) -> bool:
     """A job that is too short to reach a save would come back for ever."""
     return failure.cause is Cause.TIME_LIMIT and past.sees_checkpoints
 
 
-def _confirm(past: Past, failure: Failure, means: Means, limits: RetryConfig) -> Decision:
+def _confirm(
+    past: RetryHistory, failure: Failure, means: RetryOptions, limits: RetryConfig
+) -> RetryDecision:
     """The script's own error gets one more start, if a repeat of it could be recognised."""
     if not means.can_restart:
-        return Decision(Action.STOP)
+        return RetryDecision(RetryAction.STOP)
     if failure.signature and failure.signature in past.signatures:
-        return Decision(Action.STOP, "twice at the same step" if past.sees_checkpoints else "twice")
+        return RetryDecision(
+            RetryAction.STOP, "twice at the same step" if past.sees_checkpoints else "twice"
+        )
     if means.restarts_left is not None:
-        return Decision(Action.RESTART if means.restarts_left > 0 else Action.STOP)
+        return RetryDecision(RetryAction.RESTART if means.restarts_left > 0 else RetryAction.STOP)
     if not failure.signature:
-        return Decision(Action.STOP)
+        return RetryDecision(RetryAction.STOP)
     return _within_budget(past, failure, means._replace(can_resubmit=False), limits)
 
 
-def _back_off(past: Past, failure: Failure, means: Means, limits: RetryConfig) -> Decision:
+def _back_off(
+    past: RetryHistory, failure: Failure, means: RetryOptions, limits: RetryConfig
+) -> RetryDecision:
     """Wait for an outage to pass: first in place, and then in the queue."""
     stalled = past.stalled()
     job_begins = max((i for i, retry in enumerate(stalled, 1) if retry.is_new_job), default=0)
@@ -192,16 +200,18 @@ def _back_off(past: Past, failure: Failure, means: Means, limits: RetryConfig) -
     may_restart = means.can_restart and means.restarts_left != 0
     is_idle_too_long = means.can_resubmit and lasted_here >= limits.wait_in_place
     if lasted >= limits.give_up_after and not (may_restart and means.restarts_left):
-        return Decision(Action.STOP, f"no progress in {format_duration(lasted)} of retries")
+        return RetryDecision(
+            RetryAction.STOP, f"no progress in {format_duration(lasted)} of retries"
+        )
 
     def delay(seconds: float) -> float:
         share = random.Random(f"{past.run}/{len(past.retries)}").uniform(*_JITTER)
         return max(min(seconds, limits.max_delay / _JITTER[1]) * share, limits.first_delay)
 
     if may_restart and not is_idle_too_long:
-        return Decision(Action.RESTART, delay=delay(lasted_here))
+        return RetryDecision(RetryAction.RESTART, delay=delay(lasted_here))
     reason = f"no progress in {format_duration(lasted)} of retries" if lasted else ""
-    return Decision(Action.RESUBMIT, reason, delay(lasted))
+    return RetryDecision(RetryAction.RESUBMIT, reason, delay(lasted))
 
 
 def _outage(stalled: Sequence[Retry], failure: Failure) -> float:
@@ -211,38 +221,42 @@ def _outage(stalled: Sequence[Retry], failure: Failure) -> float:
     return sum(retry.delay for retry in retries) + sum(later.ran for later in failures[1:])
 
 
-def _change_nodes(past: Past, failure: Failure, means: Means, limits: RetryConfig) -> Decision:
+def _change_nodes(
+    past: RetryHistory, failure: Failure, means: RetryOptions, limits: RetryConfig
+) -> RetryDecision:
     """A GPU's first error gets a restart on its node, which takes seconds and often suffices."""
     earlier = [retry.failure.node for retry in past.stalled(failure.cause)]
     must_leave_node = failure.is_node_unusable or (failure.node and failure.node in earlier)
     if must_leave_node and means.can_resubmit and not means.can_replace_node:
         means = means._replace(can_restart=False)
     decision = _within_budget(past, failure, means, limits)
-    if decision.action is Action.STOP and not means.can_resubmit:
-        return Decision(Action.RESUBMIT, "it needs other nodes")  # which were never tried
+    if decision.action is RetryAction.STOP and not means.can_resubmit:
+        return RetryDecision(RetryAction.RESUBMIT, "it needs other nodes")  # which were never tried
     return decision
 
 
-def _within_budget(past: Past, failure: Failure, means: Means, limits: RetryConfig) -> Decision:
+def _within_budget(
+    past: RetryHistory, failure: Failure, means: RetryOptions, limits: RetryConfig
+) -> RetryDecision:
     """Start again at once, a few times for each cause and checkpoint."""
     if means.can_restart and means.restarts_left:
-        return Decision(Action.RESTART)
+        return RetryDecision(RetryAction.RESTART)
     stalled = len(past.stalled(failure.cause))
     if stalled >= limits.max_without_progress:
         reason = f"it came back {stalled} times without a checkpoint past step {past.step}"
-        return Decision(Action.STOP, reason)
+        return RetryDecision(RetryAction.STOP, reason)
     # The last try is kept for a new job, which may get other nodes.
     is_for_new_job = means.can_resubmit and stalled + 1 == limits.max_without_progress
     may_restart = means.can_restart and means.restarts_left is None and not is_for_new_job
-    return Decision(Action.RESTART if may_restart else Action.RESUBMIT)
+    return RetryDecision(RetryAction.RESTART if may_restart else RetryAction.RESUBMIT)
 
 
-def _at_restore(past: Past, checkpoints: int, limits: RetryConfig) -> Decision:
+def _at_restore(past: RetryHistory, checkpoints: int, limits: RetryConfig) -> RetryDecision:
     """A checkpoint can pass every check, and still lead to the same failure each time."""
     failures = len(past.stalled()) + 1
     reason = f"this run has failed {failures} times without getting any further"
     if checkpoints and failures >= limits.max_without_progress + _RETRIES_AFTER_ROLLBACK:
-        return Decision(Action.STOP, reason)
+        return RetryDecision(RetryAction.STOP, reason)
     if checkpoints > 1 and failures >= limits.max_without_progress and not past.has_rolled_back:
-        return Decision(Action.ROLL_BACK, reason)
-    return Decision(Action.RESTART)
+        return RetryDecision(RetryAction.ROLL_BACK, reason)
+    return RetryDecision(RetryAction.RESTART)

@@ -9,8 +9,8 @@ from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 
-from ckpt.store.buffer import PAGE, Buffer
-from ckpt.store.manifest import Block, Damaged, Manifest
+from ckpt.store.buffer import PAGE, SnapshotBuffer
+from ckpt.store.manifest import Block, CorruptCheckpoint, Manifest
 from ckpt.store.threads import in_threads
 
 _SCRATCH_GRAIN = 32 << 20
@@ -19,14 +19,16 @@ _SCRATCH_GRAIN = 32 << 20
 class BlockReader:
     """Hands out verified blocks, from memory if a snapshot has them. Any thread may call it."""
 
-    def __init__(self, folder: Path, manifest: Manifest, buffers: Iterable[Buffer] = ()) -> None:
+    def __init__(
+        self, folder: Path, manifest: Manifest, buffers: Iterable[SnapshotBuffer] = ()
+    ) -> None:
         self._folder, self._files = folder, manifest.files
         self.starts = {
             name: list(accumulate((block.size for block in blocks), initial=0))
             for name, blocks in manifest.files.items()
         }
         self._scratch = threading.local()
-        self._in_memory: dict[str, tuple[Buffer, int]] = {}
+        self._in_memory: dict[str, tuple[SnapshotBuffer, int]] = {}
         for buffer in buffers:
             # A wrong guess fails its checksum, and the block is then read from disk.
             if (snapshot := buffer.snapshot()) and snapshot.manifest.step == manifest.step:
@@ -37,9 +39,9 @@ class BlockReader:
             try:
                 size = (self._folder / name).stat().st_size
             except FileNotFoundError:
-                raise Damaged(f"{name} is missing") from None
+                raise CorruptCheckpoint(f"{name} is missing") from None
             if size != self.starts[name][-1]:
-                raise Damaged(f"{name} has {size} bytes, not {self.starts[name][-1]}")
+                raise CorruptCheckpoint(f"{name} has {size} bytes, not {self.starts[name][-1]}")
 
     def read(self, name: str, index: int, *, through_cache: bool = False) -> memoryview:
         """The view is good until this thread's next call.
@@ -57,9 +59,9 @@ class BlockReader:
         try:
             size = _read_into(data, self._folder / name, start, is_direct=is_direct)
         except FileNotFoundError:
-            raise Damaged(f"{name} is missing") from None
+            raise CorruptCheckpoint(f"{name} is missing") from None
         if Block.of(data[:size]) != block:
-            raise Damaged(f"{name} fails its checksum")
+            raise CorruptCheckpoint(f"{name} fails its checksum")
         return data
 
     def verify(self, advance: Callable[[int], object] = id, share: slice = slice(None)) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 import msgspec
 
 from ckpt.store.manifest import Manifest
-from ckpt.store.writer import Writer
+from ckpt.store.writer import DirectoryWriter
 from slurm_hooks.core.processes import memory_file
 
 # What O_DIRECT asks of addresses and sizes. A buffer's first page says where its seal is.
@@ -23,7 +23,7 @@ _HEADER = struct.Struct("QQ")
 Proof = dict[str, str]
 
 
-class Span(msgspec.Struct, frozen=True):
+class FileExtent(msgspec.Struct, frozen=True):
     """Where a file lies in a buffer."""
 
     start: int
@@ -35,20 +35,20 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
 
     serial: int
     manifest: Manifest
-    writer: Writer
-    spans: dict[str, Span]
+    writer: DirectoryWriter
+    spans: dict[str, FileExtent]
     small_files: dict[str, bytes]
     proof: Proof = {}
 
 
-def all_alike(proofs: Iterable[Proof]) -> bool:
+def digests_match(proofs: Iterable[Proof]) -> bool:
     """If not, the ranks' shares do not fit together."""
     seen: Proof = {}
     pairs = (pair for proof in proofs for pair in proof.items())
     return all(seen.setdefault(group, digest) == digest for group, digest in pairs)
 
 
-class Buffer:
+class SnapshotBuffer:
     def __init__(self, descriptor: int | None = None) -> None:
         self.descriptor = memory_file("resurge-snapshot") if descriptor is None else descriptor
 

@@ -102,7 +102,7 @@ def is_unfinished(entry: Checkpoint) -> bool:
     return manifest.NAME not in names and (UNFINISHED in names or not names)
 
 
-def is_stock(folder: Path) -> bool:
+def is_native_dcp(folder: Path) -> bool:
     """Whether `dcp.save` wrote it. One of ours that has lost its manifest is damaged instead."""
     ours = (folder / manifest.NAME, folder / outline_name(0), folder / UNFINISHED)
     return exists(folder / INDEX) and not any(exists(path) for path in ours)

@@ -14,7 +14,7 @@ _MARK = re.compile(r"failed\.([0-9]+)\.\w+")
 _WENT_BACK = "failed.went-back"
 
 
-class Failures:
+class CrashLoopGuard:
     def __init__(self, directory: Path) -> None:
         self.folder = directory / FOLDER
 

@@ -26,7 +26,7 @@ class Written(NamedTuple):
     stamp: tuple[int, int]
 
 
-class Earlier(NamedTuple):
+class PreviousSave(NamedTuple):
     """This rank's last save, to whose files the next one may link."""
 
     folder: Path
@@ -43,7 +43,7 @@ class Source:
 
 
 def write_files(
-    folder: Path, snapshot: Snapshot, source: Source, earlier: Earlier | None = None
+    folder: Path, snapshot: Snapshot, source: Source, earlier: PreviousSave | None = None
 ) -> list[Written]:
     """The files are on disk when this returns."""
     known = {file.blocks: file for file in earlier.files} if earlier else {}

@@ -39,7 +39,7 @@ class Holder(msgspec.Struct, frozen=True, kw_only=True):
     restarts: int = 0  # of the workers, within that attempt
 
 
-def gives_way(old: Holder, new: Holder, old_pid_is_alive: bool) -> bool:
+def can_preempt(old: Holder, new: Holder, old_pid_is_alive: bool) -> bool:
     """Whether `new` may take over at once. If not, only silence lets it."""
     if old.host == new.host and (old.pid == new.pid or not old_pid_is_alive):
         return True
@@ -128,7 +128,7 @@ def _take_from(folder: Path, new: Holder) -> None:
     old = None
     with suppress(FileNotFoundError, ValueError):  # it was killed while it took the lease
         old = decode_versioned((folder / "holder.json").read_bytes(), Holder, VERSION, folder)
-    if old and not gives_way(old, new, _is_alive(old.pid)) and _is_beating(folder):
+    if old and not can_preempt(old, new, _is_alive(old.pid)) and _is_beating(folder):
         job = f" of job {old.attempt.job}" if old.attempt else ""
         raise _taken(folder.parents[1], f"process {old.pid}{job} on {old.host}")
     with suppress(FileNotFoundError):

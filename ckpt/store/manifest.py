@@ -16,7 +16,7 @@ VERSION = 2  # 2 frames tensors as zip archives, and adds the notes to each rank
 _BLANK = "0" * 32
 
 
-class Damaged(ResurgeError):
+class CorruptCheckpoint(ResurgeError):
     """A checkpoint is not what was committed. An error in reading it proves no such thing."""
 
 
@@ -72,16 +72,16 @@ def decode_manifest(text: bytes, origin: object) -> Manifest:
     if found := re.search(rb'"checksum": "([0-9a-f]{32})"', text):
         blank = text.replace(found[1], _BLANK.encode(), 1)
         if Block.of(blank).xxh3.encode() != found[1]:
-            raise Damaged(f"{NAME} fails its checksum")
+            raise CorruptCheckpoint(f"{NAME} fails its checksum")
     with suppress(ValueError):
         manifest = decode_versioned(text, Manifest, VERSION, origin)
         if found:
             return manifest
-    raise Damaged(f"{NAME} is garbled")
+    raise CorruptCheckpoint(f"{NAME} is garbled")
 
 
 def read_manifest(folder: Path) -> Manifest:
     try:
         return decode_manifest((folder / NAME).read_bytes(), folder)
     except FileNotFoundError:
-        raise Damaged(f"{NAME} is missing") from None
+        raise CorruptCheckpoint(f"{NAME} is missing") from None

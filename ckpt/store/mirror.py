@@ -8,9 +8,9 @@ from pathlib import Path
 from ckpt.store import directory, manifest
 from ckpt.store.blocks import BlockReader
 from ckpt.store.directory import Checkpoint
-from ckpt.store.manifest import Damaged, Manifest, decode_manifest, read_manifest
+from ckpt.store.manifest import CorruptCheckpoint, Manifest, decode_manifest, read_manifest
 from ckpt.store.threads import in_threads
-from ckpt.store.writer import Writer, is_milestone, sync
+from ckpt.store.writer import DirectoryWriter, is_milestone, sync
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.log import log
 
@@ -41,7 +41,7 @@ class Mirror:
         with self._explained("list"):
             return [entry for entry, names in self._listing().items() if manifest.NAME in names]
 
-    def fetch(self, entry: Checkpoint, writer: Writer) -> Path:
+    def fetch(self, entry: Checkpoint, writer: DirectoryWriter) -> Path:
         """Copy a checkpoint into the directory, if it is whole."""
         with self._explained("read"):
             contents = self._manifest(entry)
@@ -50,11 +50,11 @@ class Mirror:
 
         def fetch_file(name: str) -> None:
             if Path(name).name != name:
-                raise Damaged(f"{name!r} is not a file of its own")
+                raise CorruptCheckpoint(f"{name!r} is not a file of its own")
             try:
                 self._store.get_file(self._path(entry.folder, name), str(folder / name))
             except FileNotFoundError:
-                raise Damaged(f"{name} is missing") from None
+                raise CorruptCheckpoint(f"{name} is missing") from None
             sync(folder / name)
 
         with self._explained("read"):
@@ -63,7 +63,7 @@ class Mirror:
         writer.publish(folder, contents)
         return folder
 
-    def follow(self, writer: Writer, entry: Checkpoint) -> None:
+    def follow(self, writer: DirectoryWriter, entry: Checkpoint) -> None:
         """Copy it in the background. A step that still waits gives way to a newer one."""
         is_for_good = entry.step is None or is_milestone(entry)
         with self.lock:
@@ -76,7 +76,7 @@ class Mirror:
         if thread := self._thread:
             thread.join()
 
-    def _catch_up(self, writer: Writer) -> None:
+    def _catch_up(self, writer: DirectoryWriter) -> None:
         failed: dict[str | None, str] = {}
         while True:
             with self.lock:
@@ -93,7 +93,7 @@ class Mirror:
                 failed[queue] = label
                 log.warning("%s is not mirrored, and waits for the next save: %s", label, error)
 
-    def _copy(self, label: str, writer: Writer) -> None:
+    def _copy(self, label: str, writer: DirectoryWriter) -> None:
         with self.lock:
             local = [entry for entry in directory.checkpoints(writer.path) if entry.label == label]
             if not local:
@@ -118,7 +118,7 @@ class Mirror:
         self._store.rm_file(self._path(target, directory.UNFINISHED))
         self._prune(writer)
 
-    def _prune(self, writer: Writer) -> None:
+    def _prune(self, writer: DirectoryWriter) -> None:
         listing = self._listing()
         newest = max((entry.step or 0 for entry in directory.steps(writer.path)), default=0)
         copies = [entry for entry, names in listing.items() if manifest.NAME in names]
@@ -146,7 +146,7 @@ class Mirror:
     def _is_milestone(self, entry: Checkpoint) -> bool:
         try:
             return self._manifest(entry).is_milestone
-        except Damaged:
+        except CorruptCheckpoint:
             return False
 
     def _listing(self) -> dict[Checkpoint, set[str]]:

@@ -8,7 +8,7 @@ import msgspec
 
 from ckpt.store import directory
 from ckpt.store.blocks import BlockReader
-from ckpt.store.manifest import Damaged, read_manifest
+from ckpt.store.manifest import CorruptCheckpoint, read_manifest
 from ckpt.store.paths import exists, is_dir
 from slurm_hooks.core.errors import ResurgeError
 
@@ -16,7 +16,7 @@ State = Literal["committed", "whole", "damaged", "stock", "set_aside", "deleted"
 _SET_ASIDE = ("damaged", "suspect", "abandoned")
 
 
-class Listed(msgspec.Struct, frozen=True, kw_only=True):
+class ListedCheckpoint(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     path: str
     step: int | None = None
@@ -28,7 +28,7 @@ class Listed(msgspec.Struct, frozen=True, kw_only=True):
     reason: str | None = None
 
 
-def survey(path: Path) -> list[Listed]:
+def list_checkpoints(path: Path) -> list[ListedCheckpoint]:
     """Reads the manifests and the files' sizes, and no data."""
     if not is_dir(path):
         raise ResurgeError(f"there is no directory {path}; check the path")
@@ -36,27 +36,27 @@ def survey(path: Path) -> list[Listed]:
         return [_listed(path.resolve())]
     found = [_listed(checkpoint.folder) for checkpoint in directory.checkpoints(path)]
     return found + [
-        Listed(name=folder.name, path=str(folder), state="set_aside", reason=reason)
+        ListedCheckpoint(name=folder.name, path=str(folder), state="set_aside", reason=reason)
         for reason in _SET_ASIDE
         for folder in sorted(path.glob(f"step_*.{reason}*"))
     ]
 
 
-def verified(entry: Listed, advance: Callable[[int], object]) -> Listed:
+def verified(entry: ListedCheckpoint, advance: Callable[[int], object]) -> ListedCheckpoint:
     if entry.state != "committed":
         return entry
     folder = Path(entry.path)
     try:
         BlockReader(folder, read_manifest(folder)).verify(advance)
-    except Damaged as damage:
+    except CorruptCheckpoint as damage:
         return _after(damage, entry)
     return msgspec.structs.replace(entry, state="whole")
 
 
-def _listed(folder: Path) -> Listed:
+def _listed(folder: Path) -> ListedCheckpoint:
     step = directory.step_of(folder.name.partition(".")[0])
-    entry = Listed(name=folder.name, path=str(folder), step=step, state="committed")
-    if directory.is_stock(folder):
+    entry = ListedCheckpoint(name=folder.name, path=str(folder), step=step, state="committed")
+    if directory.is_native_dcp(folder):
         return msgspec.structs.replace(entry, state="stock", reason="it has no checksums")
     try:
         manifest = read_manifest(folder)
@@ -69,14 +69,14 @@ def _listed(folder: Path) -> Listed:
             run=manifest.run,
         )
         if step not in (None, manifest.step):
-            raise Damaged(f"it holds step {manifest.step}")
+            raise CorruptCheckpoint(f"it holds step {manifest.step}")
         BlockReader(folder, manifest).check_sizes(manifest.files)
-    except Damaged as damage:
+    except CorruptCheckpoint as damage:
         return _after(damage, entry)
     return entry
 
 
-def _after(damage: Damaged, entry: Listed) -> Listed:
+def _after(damage: CorruptCheckpoint, entry: ListedCheckpoint) -> ListedCheckpoint:
     """A run that is still going may have rotated the checkpoint away meanwhile."""
     folder = Path(entry.path)
     if exists(folder / directory.UNFINISHED) or not exists(folder):

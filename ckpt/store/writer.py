@@ -10,12 +10,12 @@ import msgspec
 
 from ckpt.store import directory, lease, manifest
 from ckpt.store.directory import UNFINISHED, Checkpoint
-from ckpt.store.manifest import Damaged, Manifest, read_manifest
+from ckpt.store.manifest import CorruptCheckpoint, Manifest, read_manifest
 from ckpt.store.paths import exists, is_dir
 from slurm_hooks.core.log import log
 
 
-class Writer(msgspec.Struct, frozen=True):
+class DirectoryWriter(msgspec.Struct, frozen=True):
     """Plain data, so that the launcher can finish what a dead worker began."""
 
     place: bytes  # since msgspec refuses text that is not UTF-8
@@ -120,7 +120,7 @@ def is_milestone(entry: Checkpoint) -> bool:
     """The checkpoint itself says so, whatever `keep_every` is today."""
     try:
         return read_manifest(entry.folder).is_milestone
-    except Damaged:
+    except CorruptCheckpoint:
         return False
 
 

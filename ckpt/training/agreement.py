@@ -14,7 +14,7 @@ from enum import IntEnum
 import torch.distributed as dist
 
 
-class Wish(IntEnum):
+class SaveKind(IntEnum):
     """In rising order of precedence."""
 
     NOTHING = 0
@@ -24,7 +24,7 @@ class Wish(IntEnum):
     LEAVE = 4
 
 
-class Agreement:
+class SaveStepConsensus:
     def __init__(self, store: dist.Store, rank: int, world_size: int, poll_seconds: float) -> None:
         self._store, self._rank, self._world_size = store, rank, world_size
         self._poll_seconds = poll_seconds
@@ -33,20 +33,20 @@ class Agreement:
         self._earliest = 1  # counted in calls of after_step, which a restore does not wind back
         self._leaving = False
         self._bid: int | None = None
-        self._outcome: tuple[int, Wish] | None = None
+        self._outcome: tuple[int, SaveKind] | None = None
         self._error: Exception | None = None
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="resurge-agreement", daemon=True)
         if world_size > 1:
             self._thread.start()
 
-    def after_step(self, wish: Wish, lead: int = 0) -> Wish:
+    def after_step(self, wish: SaveKind, lead: int = 0) -> SaveKind:
         """Every rank calls this after every step, and all get the same answer."""
         with self._changed:
-            step, self._leaving = self._earliest, wish is Wish.LEAVE
+            step, self._leaving = self._earliest, wish is SaveKind.LEAVE
             if wish and self._bid is None:
                 self._place_bid(step + lead, wish)
-            agreed = Wish.NOTHING
+            agreed = SaveKind.NOTHING
             if self._bid is not None and step >= self._bid:
                 while self._outcome is None:
                     if self._error:
@@ -63,7 +63,7 @@ class Agreement:
         if self._thread.is_alive():
             self._thread.join(timeout=5)
 
-    def _place_bid(self, step: int, wish: Wish) -> None:
+    def _place_bid(self, step: int, wish: SaveKind) -> None:
         self._bid = step
         self._store.set(f"{self._round}/bid/{self._rank}", f"{step} {wish.value}")
         # Whoever bids last settles the round, so that the work grows linearly with the ranks.
@@ -92,16 +92,16 @@ class Agreement:
         with self._changed:
             if self._bid is None and self._store.check([f"{self._round}/bids"]):
                 proposed, _ = self._read("bid/0") or (0, None)
-                wish = Wish.LEAVE if self._leaving else Wish.NOTHING
+                wish = SaveKind.LEAVE if self._leaving else SaveKind.NOTHING
                 self._place_bid(max(self._earliest, proposed), wish)
             self._outcome = self._outcome or self._read("outcome")
             self._changed.notify()
 
-    def _read(self, name: str) -> tuple[int, Wish] | None:
+    def _read(self, name: str) -> tuple[int, SaveKind] | None:
         key = f"{self._round}/{name}"
         return _decode(self._store.get(key)) if self._store.check([key]) else None
 
 
-def _decode(text: bytes) -> tuple[int, Wish]:
+def _decode(text: bytes) -> tuple[int, SaveKind]:
     step, wish = map(int, text.split())
-    return step, Wish(wish)
+    return step, SaveKind(wish)

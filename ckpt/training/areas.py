@@ -12,10 +12,10 @@ import numpy
 import torch
 
 from ckpt.store import memory
-from ckpt.store.buffer import PAGE, Buffer
+from ckpt.store.buffer import PAGE, SnapshotBuffer
 from ckpt.store.manifest import Files
 from ckpt.training import gpus, slot
-from ckpt.training.layout import Layout
+from ckpt.training.layout import SavePlan
 from slurm_hooks.core.log import log
 
 _GRAIN = 1 << 20  # so that a tensor that grows a little does not cost a new mapping
@@ -25,10 +25,10 @@ _BYTES_A_SECOND = 8 << 30
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 1
 
 
-class Area:
+class StagingBuffer:
     """A buffer, and a tensor in it for each piece of a layout."""
 
-    def __init__(self, buffer: Buffer) -> None:
+    def __init__(self, buffer: SnapshotBuffer) -> None:
         self.buffer = buffer
         self.memory: mmap.mmap | bytes = b""
         self.tensors: list[torch.Tensor] = []
@@ -37,7 +37,7 @@ class Area:
         self.checksums: Files = {}
         self.growth: Future[None] | None = None  # the last call of `grow`
         self.is_awaited = threading.Event()
-        self._layout: Layout | None = None
+        self._layout: SavePlan | None = None
         self._gpu: torch.device | None = None
         self._pinned_at: int | None = None
 
@@ -59,7 +59,7 @@ class Area:
             if not self.is_awaited.is_set():  # the copy will touch the rest
                 raw[start : start + _TOUCHED_AT_ONCE : PAGE].max()
 
-    def arrange(self, layout: Layout) -> None:
+    def arrange(self, layout: SavePlan) -> None:
         self.buffer.unseal()
         if layout is self._layout:
             return
@@ -83,7 +83,7 @@ class Area:
         self._pinned_at = self._gpu = None
 
 
-class Areas:
+class StagingPool:
     def __init__(self, spill_folder: Path) -> None:
         self._spill_folder, self._has_spilled = spill_folder, False
         self._remedy: str | None = None  # for a shortage of memory
@@ -93,9 +93,9 @@ class Areas:
         self._thread = ThreadPoolExecutor(1, "resurge-memory")
         self.growing: set[Future[None]] = set()
         self._cgroup = memory.Cgroup()
-        self._least_room = 0 if slot.own_slot().is_short_of_memory else sys.maxsize
+        self._least_room = 0 if slot.own_status_block().is_short_of_memory else sys.maxsize
         self._lock = threading.RLock()  # keeps `_watch_memory` from changing the areas
-        self._in_use: Area | None = None  # by the save in flight
+        self._in_use: StagingBuffer | None = None  # by the save in flight
         self._is_closed = threading.Event()
         self._watcher = threading.Thread(target=self._watch_memory, name="resurge-oom", daemon=True)
 
@@ -104,7 +104,7 @@ class Areas:
         return self._areas[0].buffer in self._lent
 
     @property
-    def buffers(self) -> list[Buffer]:
+    def buffers(self) -> list[SnapshotBuffer]:
         return [area.buffer for area in self._areas]
 
     def reserve(self, size: int, gpu: torch.device | None) -> None:
@@ -122,7 +122,7 @@ class Areas:
                     self.growing.add(area.growth)
                     area.growth.add_done_callback(self.growing.discard)
 
-    def next(self, layout: Layout) -> Area:
+    def next(self, layout: SavePlan) -> StagingBuffer:
         """The area for a save, which keeps it until `finish`."""
         with self._lock:
             self.reserve(layout.size, layout.gpu)
@@ -178,9 +178,9 @@ class Areas:
         held = 0 if self._has_spilled else sum(b.size_in_memory() for b in self.buffers)
         return held, memory.room_for_snapshots(held, self._cgroup)
 
-    def _new_areas(self) -> list[Area]:
+    def _new_areas(self) -> list[StagingBuffer]:
         """Without a launcher nobody could use a snapshot after our death, so one buffer will do."""
-        return [Area(buffer) for buffer in self._lent or [Buffer()]]
+        return [StagingBuffer(buffer) for buffer in self._lent or [SnapshotBuffer()]]
 
     def _close_areas(self, *, leave_to_launcher: bool) -> None:
         self._release(self._areas)
@@ -190,13 +190,13 @@ class Areas:
             elif not leave_to_launcher:
                 area.buffer.free()
 
-    def _release(self, areas: list[Area]) -> None:
+    def _release(self, areas: list[StagingBuffer]) -> None:
         for area in areas:
             area.is_awaited.set()
         for area in areas:  # in that thread, after their growth
             self._thread.submit(area.release).result()
 
-    def _free(self, areas: list[Area]) -> None:
+    def _free(self, areas: list[StagingBuffer]) -> None:
         self._release(areas)
         for area in areas:
             area.buffer.free()
@@ -213,7 +213,10 @@ class Areas:
                 f"staging saves in a file under {self._spill_folder}, with no snapshots in memory"
             )
             with tempfile.TemporaryFile(dir=self._spill_folder) as file:
-                dropped, self._areas = self._areas, [Area(Buffer(os.dup(file.fileno())))]
+                dropped, self._areas = (
+                    self._areas,
+                    [StagingBuffer(SnapshotBuffer(os.dup(file.fileno())))],
+                )
             self._has_spilled = True
         self._free(dropped)
         if remedy != self._remedy:

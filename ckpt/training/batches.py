@@ -53,7 +53,7 @@ class GlobalBatches:
     def at(self, step: int) -> list[MicroBatch]:
         """This rank's part of a step, counted from 0. Every rank gets equally many."""
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        return deal(self._batch(step), self._most, rank, ranks)
+        return shard_batch(self._batch(step), self._most, rank, ranks)
 
     def _batch(self, step: int) -> list[int]:
         epoch, place = divmod(step, self._samples // self._size)
@@ -65,7 +65,7 @@ class GlobalBatches:
         return batch
 
 
-def deal(batch: list[int], most: int, rank: int, ranks: int) -> list[MicroBatch]:
+def shard_batch(batch: list[int], most: int, rank: int, ranks: int) -> list[MicroBatch]:
     hands = ranks * math.ceil(len(batch) / (ranks * most))
     shares = (batch[hand::hands] for hand in range(rank, hands, ranks))
     # A rank with nothing left must still join the collectives of a pass.

@@ -14,17 +14,17 @@ import torch.distributed as dist
 
 from ckpt.runs import identity
 from ckpt.store import directory as checkpoint_directory
-from ckpt.store.failures import Failures
+from ckpt.store.failures import CrashLoopGuard
 from ckpt.training import slot
-from ckpt.training.agreement import Wish
-from ckpt.training.committer import Order
-from ckpt.training.epochs import Epochs
+from ckpt.training.agreement import SaveKind
+from ckpt.training.committer import SaveRequest
+from ckpt.training.epochs import DataloaderResume
 from ckpt.training.finite import Losses, NotFinite
 from ckpt.training.home import as_text
-from ckpt.training.restorer import Restorer
+from ckpt.training.restorer import CheckpointLoader
 from ckpt.training.saver import Saver
-from ckpt.training.session import Session, Settings
-from ckpt.training.slot import Activity
+from ckpt.training.session import RankRuntime, RuntimeOptions
+from ckpt.training.slot import WorkerPhase
 from ckpt.training.state import TrainingState
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
@@ -72,7 +72,7 @@ class Checkpointer:
         mirror: str | os.PathLike[str] | None = None,
         flops_per_step: float = 0,
     ) -> None:
-        settings = Settings.parse(directory, every, keep, keep_every)
+        settings = RuntimeOptions.parse(directory, every, keep, keep_every)
         if not (isinstance(flops_per_step, int | float) and 0 <= flops_per_step < math.inf):
             raise ResurgeError(f"flops_per_step={flops_per_step!r} must be a number from 0 up")
         if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -82,7 +82,9 @@ class Checkpointer:
         self._init_from = None if init_from is None else as_text("init_from", init_from)
         self._state = TrainingState(state)
         mirror = None if mirror is None else as_text("mirror", mirror)
-        self._session = session = Session(settings, mirror=mirror, flops_per_step=flops_per_step)
+        self._session = session = RankRuntime(
+            settings, mirror=mirror, flops_per_step=flops_per_step
+        )
         self._ranks, self._home, self._tally = session.ranks, session.home, session.tally
         self._heartbeat = session.heartbeat
         self._heartbeat.watch(module.root for module in self._state.modules.values())
@@ -90,10 +92,12 @@ class Checkpointer:
             self._state, self._ranks, self._home, self._heartbeat, blocking=blocking
         )
         self._updates = updates = self._saver.updates
-        self._epochs = Epochs(self._state, updates.end_epoch)
-        self._restorer = Restorer(self._state, self._epochs, updates, self._ranks, self._home)
+        self._epochs = DataloaderResume(self._state, updates.end_epoch)
+        self._restorer = CheckpointLoader(
+            self._state, self._epochs, updates, self._ranks, self._home
+        )
         self._losses = Losses()
-        self._put_off = Wish.NOTHING  # until the state can be saved exactly
+        self._put_off = SaveKind.NOTHING  # until the state can be saved exactly
         self._is_as_restored = self._is_inspecting = False
         self._has_planned_for_updates = self._is_save_asked_for = False
         for key in self._state.iterators():
@@ -136,7 +140,7 @@ class Checkpointer:
     def epochs(self, count: int) -> Iterator[int]:
         """Like `range(count)`, from the epoch that the run was in. Restores, if need be."""
         self._restore_if_new()
-        return self._epochs.epochs(count, lambda: self._act(Wish.NOTHING))
+        return self._epochs.epochs(count, lambda: self._act(SaveKind.NOTHING))
 
     def batches(self, loader: Iterable[T]) -> Iterator[tuple[int, T]]:
         """Like `enumerate(loader)`, from the batch after the last one that was trained on."""
@@ -172,8 +176,8 @@ class Checkpointer:
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """Mark a long stretch without steps, so that it is no hang. One rank alone may do so."""
-        slot.own_slot().write("phase", str(name))
-        with self._heartbeat.during(Activity.PHASE):
+        slot.own_status_block().write("phase", str(name))
+        with self._heartbeat.during(WorkerPhase.PHASE):
             yield
 
     def save(self, name: str | None = None) -> None:
@@ -186,14 +190,14 @@ class Checkpointer:
         else:
             self._require_ready()
         if name is None and (self._epochs.in_tail or self._holds_gradients()):
-            self._put_off, self._is_save_asked_for = max(self._put_off, Wish.SAVE), True
+            self._put_off, self._is_save_asked_for = max(self._put_off, SaveKind.SAVE), True
         else:
             self._start(name=name)
 
     def wait(self) -> None:
         """Return when all saves are durable, or raise. A mirror that fails only warns."""
         self._settle()
-        is_put_off = self._put_off >= Wish.SAVE and (
+        is_put_off = self._put_off >= SaveKind.SAVE and (
             self._is_save_asked_for or self._epochs.in_tail
         )
         if not self._session.is_closed and (self._tally.owes_a_save or is_put_off):
@@ -230,12 +234,12 @@ class Checkpointer:
         if has_begun and not (self._is_inspecting or self._is_as_restored):
             self._start()  # the state that is about to be replaced
             self._require_saved()
-        with self._heartbeat.during(Activity.SAVING):
+        with self._heartbeat.during(WorkerPhase.SAVING):
             self._session.step = self._restorer.named(name, self._buffers())
         if not has_begun:  # a script that only evaluates makes no steps to wait for
-            slot.own_slot().activity = Activity.UNKNOWN
+            slot.own_status_block().activity = WorkerPhase.UNKNOWN
         self._saver.unseal()
-        self._losses, self._put_off = Losses(), Wish.NOTHING
+        self._losses, self._put_off = Losses(), SaveKind.NOTHING
         self._tally.has_checkpoint = self._is_inspecting = True
         return self._session.step
 
@@ -268,7 +272,7 @@ class Checkpointer:
         self._session.claim(self._leave)
         self._begin()
 
-    def _act(self, wish: Wish) -> None:
+    def _act(self, wish: SaveKind) -> None:
         """A checkpoint from an epoch's tail would have to skip that tail, or run it twice."""
         self._put_off, self._is_as_restored = max(self._put_off, wish), False
         if not self._put_off or self._epochs.in_tail:
@@ -276,15 +280,15 @@ class Checkpointer:
         is_milestone = self._session.schedule.is_milestone(self._session.step)
         if not is_milestone and self._holds_gradients():
             return
-        wish, self._put_off, self._is_save_asked_for = self._put_off, Wish.NOTHING, False
-        self._has_planned_for_updates |= self._updates.ended_with_update or wish is Wish.PREPARE
-        if wish is Wish.PREPARE or (wish is Wish.SNAPSHOT and not self._is_planned()):
+        wish, self._put_off, self._is_save_asked_for = self._put_off, SaveKind.NOTHING, False
+        self._has_planned_for_updates |= self._updates.ended_with_update or wish is SaveKind.PREPARE
+        if wish is SaveKind.PREPARE or (wish is SaveKind.SNAPSHOT and not self._is_planned()):
             self._settle()
             self._saver.prepare(self._restorer.extras())
             return
-        must_succeed = wish is Wish.LEAVE or is_milestone
-        self._start(is_durable=wish is not Wish.SNAPSHOT, must_succeed=must_succeed)
-        if wish is Wish.LEAVE:
+        must_succeed = wish is SaveKind.LEAVE or is_milestone
+        self._start(is_durable=wish is not SaveKind.SNAPSHOT, must_succeed=must_succeed)
+        if wish is SaveKind.LEAVE:
             self._leave()
 
     def _is_planned(self) -> bool:
@@ -316,7 +320,7 @@ class Checkpointer:
             )
         losses, self._losses = self._losses, Losses()
         self._saver.start(
-            Order(manifest, self._restorer.extras(), losses, is_durable, must_succeed)
+            SaveRequest(manifest, self._restorer.extras(), losses, is_durable, must_succeed)
         )
 
     def _settle(self) -> None:
@@ -335,7 +339,7 @@ class Checkpointer:
 
     def _require_saved(self) -> None:
         self._settle()
-        with self._heartbeat.during(Activity.PHASE if self._home.mirror else Activity.SAVING):
+        with self._heartbeat.during(WorkerPhase.PHASE if self._home.mirror else WorkerPhase.SAVING):
             self._home.await_mirror()
         self._tally.require_saved(self._session.step)
 
@@ -362,7 +366,7 @@ class Checkpointer:
                 self._session.insist_on(self._save_and_settle, self._leave)
             self._require_saved()
             if has_trained:
-                Failures(self._home.path).forget_before(math.inf)
+                CrashLoopGuard(self._home.path).forget_before(math.inf)
             self._home.disown()
             self._ranks.part()
         except BaseException as failure:

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ckpt.store import files
-from ckpt.store.buffer import Proof, Snapshot, all_alike
+from ckpt.store.buffer import Proof, Snapshot, digests_match
 from ckpt.store.directory import INDEX
 from ckpt.store.manifest import Files, Manifest
 from ckpt.store.threads import in_threads
-from ckpt.training.areas import Areas
+from ckpt.training.areas import StagingPool
 from ckpt.training.dcp_format import ValueRange, encode_index
 from ckpt.training.finite import Losses, NotFinite
-from ckpt.training.home import Home
-from ckpt.training.layout import Incomplete, Layout, Share, merge
-from ckpt.training.ranks import Ranks
-from ckpt.training.replicas import Diverged, Replicas
-from ckpt.training.stager import Mixed, Staging
+from ckpt.training.home import CheckpointDirectory
+from ckpt.training.layout import Incomplete, LocalIndex, SavePlan, merge
+from ckpt.training.ranks import StoreCollectives
+from ckpt.training.replicas import ReplicaDedup, ReplicaMismatch
+from ckpt.training.stager import StagingJob, TensorMutatedError
 
 
 class Checks(NamedTuple):
@@ -35,7 +35,7 @@ class Checks(NamedTuple):
 Checked = Future[Checks]
 
 
-class Order(NamedTuple):
+class SaveRequest(NamedTuple):
     manifest: Manifest
     extras: dict[str, Any]
     losses: Losses
@@ -50,29 +50,34 @@ class Order(NamedTuple):
 
 class Staged(NamedTuple):
     serial: int
-    staging: Staging
+    staging: StagingJob
     small_files: dict[str, bytes]
     value_ranges: list[ValueRange]
     is_freshly_planned: bool
 
 
-class Outcome(NamedTuple):
+class SaveResult(NamedTuple):
     """The same on every rank."""
 
-    order: Order
+    order: SaveRequest
     cost: float = 0  # in seconds of training time, at most
-    problem: OSError | Mixed | Diverged | None = None
+    problem: OSError | TensorMutatedError | ReplicaMismatch | None = None
     failed_at: float = 0  # by rank 0's clock
     snapshot_cost: float = 0  # the training time that its copy has taken
 
     @classmethod
-    def failure(cls, order: Order, problem: OSError | Mixed | Diverged, ranks: Ranks) -> "Outcome":
+    def failure(
+        cls,
+        order: SaveRequest,
+        problem: OSError | TensorMutatedError | ReplicaMismatch,
+        ranks: StoreCollectives,
+    ) -> "SaveResult":
         """A meeting."""
         return cls(order, problem=problem, failed_at=ranks.first(order.topic, time.monotonic))
 
 
 class _Offer(NamedTuple):
-    share: Share | None  # None if rank 0 has it already
+    share: LocalIndex | None  # None if rank 0 has it already
     has_news: bool
     outlives_us: bool
 
@@ -83,24 +88,30 @@ class _Result(NamedTuple):
 
 
 class Committer:
-    def __init__(self, ranks: Ranks, home: Home, areas: Areas, replicas: Replicas) -> None:
+    def __init__(
+        self,
+        ranks: StoreCollectives,
+        home: CheckpointDirectory,
+        areas: StagingPool,
+        replicas: ReplicaDedup,
+    ) -> None:
         self._ranks, self._home, self._areas, self._replicas = ranks, home, areas, replicas
         self.snapshots_are_useful = areas.outlive_us
-        self._announced: Layout | None = None
-        self._shares: dict[int, Share] = {}
+        self._announced: SavePlan | None = None
+        self._shares: dict[int, LocalIndex] = {}
         self._index: tuple[list[ValueRange] | None, bytes] = None, b""
-        self._earlier: files.Earlier | None = None
+        self._earlier: files.PreviousSave | None = None
 
     def finish(
-        self, order: Order, staged: Staged | OSError, checked: Checked, started: float
-    ) -> Outcome:
+        self, order: SaveRequest, staged: Staged | OSError, checked: Checked, started: float
+    ) -> SaveResult:
         try:
             cost, lost = self._finish(order, staged, checked, started)
-            return Outcome(order, cost, snapshot_cost=lost)
-        except (OSError, Mixed, Diverged) as problem:
-            self._replicas.is_stale |= isinstance(problem, Diverged)
+            return SaveResult(order, cost, snapshot_cost=lost)
+        except (OSError, TensorMutatedError, ReplicaMismatch) as problem:
+            self._replicas.is_stale |= isinstance(problem, ReplicaMismatch)
             self._home.sweep()
-            return Outcome.failure(order, problem, self._ranks)
+            return SaveResult.failure(order, problem, self._ranks)
         except NotFinite:
             self._home.sweep()
             raise
@@ -109,7 +120,7 @@ class Committer:
             self._areas.finish()
 
     def _finish(
-        self, order: Order, staged: Staged | OSError, checked: Checked, started: float
+        self, order: SaveRequest, staged: Staged | OSError, checked: Checked, started: float
     ) -> tuple[float, float]:
         folder, self._replicas.is_stale, self.snapshots_are_useful = self._ranks.decide(
             order.topic, partial(self._offer, staged), partial(self._open, order, staged)
@@ -124,7 +135,7 @@ class Committer:
             uses_storage=True,
         )
         if kept:
-            self._earlier = files.Earlier(kept, written)
+            self._earlier = files.PreviousSave(kept, written)
         if order.manifest.name is None:
             self._areas.rotate()
         return cost, lost
@@ -137,7 +148,7 @@ class Committer:
         return _Offer(share, self._replicas.has_news(layout.items), self._areas.outlive_us)
 
     def _open(
-        self, order: Order, staged: Staged | OSError, offers: list[_Offer]
+        self, order: SaveRequest, staged: Staged | OSError, offers: list[_Offer]
     ) -> tuple[Path | None, bool, bool]:
         assert isinstance(staged, Staged)
         if news := {rank: offer.share for rank, offer in enumerate(offers) if offer.share}:
@@ -148,7 +159,7 @@ class Committer:
             except Incomplete:
                 if staged.is_freshly_planned:
                     raise
-                raise Diverged from None
+                raise ReplicaMismatch from None
             self._index = staged.value_ranges, encode_index(tensors, staged.value_ranges)
         staged.small_files[INDEX] = self._index[1]
         folder = self._home.begin(order.manifest) if order.is_durable else None
@@ -156,7 +167,7 @@ class Committer:
 
     def _store(
         self,
-        order: Order,
+        order: SaveRequest,
         staged: Staged,
         checked: Checked,
         folder: Path | None,
@@ -188,13 +199,13 @@ class Committer:
         return _Result(files.checksums(written), checked.result())
 
     def _commit(
-        self, order: Order, folder: Path | None, started: float, results: list[_Result]
+        self, order: SaveRequest, folder: Path | None, started: float, results: list[_Result]
     ) -> tuple[Path | None, float, float]:
         if errors := [r.checks for r in results if isinstance(r.checks, NotFinite)]:
             raise min(errors, key=lambda error: error.since or math.inf)  # where it began
         checks = [result.checks for result in results if isinstance(result.checks, Checks)]
-        if not all_alike(found.proof for found in checks):
-            raise Diverged
+        if not digests_match(found.proof for found in checks):
+            raise ReplicaMismatch
         if folder:
             sums = {name: blocks for result in results for name, blocks in result.files.items()}
             manifest = msgspec.structs.replace(order.manifest, files=sums)

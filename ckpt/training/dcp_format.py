@@ -22,7 +22,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
 from torch.serialization import MAGIC_NUMBER, PROTOCOL_VERSION
 
-from ckpt.store.manifest import Damaged
+from ckpt.store.manifest import CorruptCheckpoint
 from ckpt.training.outline import ValuePickler, is_too_large_to_pickle
 from ckpt.training.shards import Shape
 from ckpt.training.torch_internals import StorageInfo, rebuild_tensor
@@ -173,7 +173,7 @@ def decode_index(text: bytes | memoryview) -> tuple[dict[str, Stored], dict[str,
     return tensors, values
 
 
-def load_stock(folder: Path, flat: dict[str, Any]) -> None:
+def load_with_dcp(folder: Path, flat: dict[str, Any]) -> None:
     """Through DCP's own reader, for files that `dcp.save` wrote. Each rank reads for itself.
 
     In torch 2.6 `dcp.load` is always a collective, so this takes its steps one by one.
@@ -188,4 +188,4 @@ def load_stock(folder: Path, flat: dict[str, Any]) -> None:
     except Exception as error:  # a broken pickle can raise anything
         if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
             raise ResurgeError(f"cannot read {folder}: {error}") from None
-        raise Damaged(f"DCP cannot load it: {error}") from None
+        raise CorruptCheckpoint(f"DCP cannot load it: {error}") from None

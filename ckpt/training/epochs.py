@@ -10,7 +10,7 @@ from torch.utils.data import DistributedSampler
 
 from ckpt.training.loaders import LoaderState, Saved, Value
 from ckpt.training.rng import get_rng_state, set_rng_state
-from ckpt.training.slot import own_slot
+from ckpt.training.slot import own_status_block
 from ckpt.training.state import TrainingState
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.log import log
@@ -38,7 +38,7 @@ class _Position:
         return _Position(self.epoch + epochs, loaders=self.loaders, generators=self.generators)
 
 
-class Epochs:
+class DataloaderResume:
     def __init__(self, state: TrainingState, between_turns: Callable[[], None]) -> None:
         self.in_tail = False
         self._state, self._between_turns = state, between_turns
@@ -59,8 +59,8 @@ class Epochs:
 
     @in_tail.setter
     def in_tail(self, value: bool) -> None:
-        self._in_tail = own_slot().in_tail = value
-        own_slot().beats += 1
+        self._in_tail = own_status_block().in_tail = value
+        own_status_block().beats += 1
 
     def state(self) -> dict[str, Any]:
         """A save that the script insists on in an epoch's tail counts that epoch as done."""
@@ -146,7 +146,7 @@ class Epochs:
         iterator = iter(loader)
         # Replaying the batches also replays the random streams of the loader's workers.
         for _ in islice(iterator, 0 if saves_itself else at.batches):
-            own_slot().beats += 1  # or a long replay would be taken for a hang
+            own_status_block().beats += 1  # or a long replay would be taken for a hang
         set_rng_state(rng_at_save, gpus)
         at_save = (path for path in state.generators() if path in at.loaders[turn])
         state.write({path: Saved(*at.loaders[turn][path]).last for path in at_save})

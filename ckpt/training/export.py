@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
-from ckpt.store.manifest import Damaged
+from ckpt.store.manifest import CorruptCheckpoint
 from ckpt.training.composites import is_transparent, is_wrapper
 from ckpt.training.loading import SavedTensors
-from ckpt.training.reader import Reader, StockReader, open_checkpoint
+from ckpt.training.reader import NativeDcpReader, Reader, open_checkpoint
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.log import log
 
@@ -20,7 +20,7 @@ def export_weights(
     """Under the keys that the module's `load_state_dict` takes."""
     try:
         weights = _read(open_checkpoint(folder), folder, module, rank)
-    except Damaged as damage:
+    except CorruptCheckpoint as damage:
         raise ResurgeError(f"{folder} is damaged ({damage}); export another") from None
     for key, tensor in weights.items():
         if is_transparent(tensor):  # the copy also parts tied weights, which safetensors refuses
@@ -44,7 +44,7 @@ def export_weights(
 
 
 def _read(
-    reader: Reader | StockReader, folder: Path, module: str | None, rank: int | None
+    reader: Reader | NativeDcpReader, folder: Path, module: str | None, rank: int | None
 ) -> dict[str, torch.Tensor]:
     tops = sorted({str(stored.route[0]) for stored in reader.tensors.values()})
     choices = reader.manifest.modules if isinstance(reader, Reader) else tops

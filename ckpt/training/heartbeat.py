@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ckpt.training.slot import Activity, own_slot
+from ckpt.training.slot import WorkerPhase, own_status_block
 from ckpt.training.waits import own_waits
 
 _HOLD_SECONDS = 0.002
@@ -15,8 +15,8 @@ _HOLD_SECONDS = 0.002
 
 class Heartbeat:
     def __init__(self, flops_per_step: float, world_size: int) -> None:
-        self._slot = slot = own_slot()
-        slot.activity, slot.flops_per_step, slot.steps = Activity.TRAINING, flops_per_step, 0
+        self._slot = slot = own_status_block()
+        slot.activity, slot.flops_per_step, slot.steps = WorkerPhase.TRAINING, flops_per_step, 0
         if flops_per_step and torch.cuda.is_initialized():
             slot.write("device", torch.cuda.get_device_name())
         # Only a launcher compares ranks.
@@ -40,29 +40,29 @@ class Heartbeat:
         slot.beats += 1
 
     @contextmanager
-    def during(self, activity: Activity) -> Iterator[None]:
+    def during(self, activity: WorkerPhase) -> Iterator[None]:
         """That time is not held against this rank."""
         slot, before, began = self._slot, self._slot.activity, time.perf_counter()
         slot.beats += 1
-        if Activity(before).is_open:
+        if WorkerPhase(before).is_open:
             slot.activity = max(before, activity)
         try:
             with self._waits or nullcontext():
                 yield
         finally:
             slot.beats += 1
-            if activity is Activity.SAVING and before != Activity.SAVING:
+            if activity is WorkerPhase.SAVING and before != WorkerPhase.SAVING:
                 self._saving += time.perf_counter() - began
-            if Activity(slot.activity).is_open:
+            if WorkerPhase(slot.activity).is_open:
                 slot.activity = before
 
     def await_launcher(self) -> None:
         """Until it has written out the snapshot that this worker is to go on from."""
-        with self.during(Activity.SAVING):
+        with self.during(WorkerPhase.SAVING):
             while self._slot.on_hold:
                 time.sleep(_HOLD_SECONDS)
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        self._slot.activity = max(self._slot.activity, Activity.CLOSED)
+        self._slot.activity = max(self._slot.activity, WorkerPhase.CLOSED)

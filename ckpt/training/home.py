@@ -12,32 +12,32 @@ from ckpt.runs import identity, ownership
 from ckpt.runs.current import CurrentRun, retry_limits
 from ckpt.store import directory
 from ckpt.store.directory import Checkpoint
-from ckpt.store.failures import Failures
+from ckpt.store.failures import CrashLoopGuard
 from ckpt.store.lease import Holder, Lease
-from ckpt.store.manifest import Damaged, Manifest, read_manifest
+from ckpt.store.manifest import CorruptCheckpoint, Manifest, read_manifest
 from ckpt.store.mirror import Mirror
 from ckpt.store.paths import is_dir
-from ckpt.store.writer import Writer
-from ckpt.training.ranks import Ranks
+from ckpt.store.writer import DirectoryWriter
+from ckpt.training.ranks import StoreCollectives
 from ckpt.training.restore import check_against_record
-from ckpt.training.slot import own_slot
+from ckpt.training.slot import own_status_block
 from slurm_hooks.core.config import Config
-from slurm_hooks.core.errors import ResurgeError, is_lack_of_room
+from slurm_hooks.core.errors import ResurgeError, is_disk_full
 from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.core.log import log
 
 
-class NoRoom(ResurgeError):
+class DiskFull(ResurgeError):
     """The directory's disk is full, or the owner's quota used up."""
 
 
-class Home:
+class CheckpointDirectory:
     def __init__(
         self,
         place: str,
         mirror: str | None,
         keep: int,
-        ranks: Ranks,
+        ranks: StoreCollectives,
         config: Config,
         run: identity.RunId | None,
     ) -> None:
@@ -49,7 +49,7 @@ class Home:
         self.path, self.job_run, self.run_id = ranks.first(
             "Checkpointer()", lambda: self._find(place, mirror, run)
         )
-        self.writer = Writer(os.fsencode(self.path), "", keep)
+        self.writer = DirectoryWriter(os.fsencode(self.path), "", keep)
         self._lock = self.mirror.lock if self.mirror else threading.Lock()
         self._in_use: set[Path] = self.mirror.in_use if self.mirror else set()
 
@@ -108,7 +108,7 @@ class Home:
             log.info("%s as %s", reason, manifest.name)
         else:
             self.report(Kind.SAVED, reason, manifest.step)
-            Failures(self.path).forget_before(manifest.step)
+            CrashLoopGuard(self.path).forget_before(manifest.step)
         if self.mirror:
             self.mirror.follow(self.writer, Checkpoint(manifest.label, 0, folder))
         return folder
@@ -134,7 +134,7 @@ class Home:
 
     def check_against_record(self, found: int | None) -> None:
         assert self._run
-        must_resume, own_slot().must_resume = own_slot().must_resume, False
+        must_resume, own_status_block().must_resume = own_status_block().must_resume, False
         if must_resume and found is None:
             raise ResurgeError(
                 f"the workers saved before their restart, but {self.path} has no checkpoint; "
@@ -145,7 +145,7 @@ class Home:
             self.warn(warning)
 
     def require_own(self, checkpoint: Checkpoint, manifest: Manifest) -> None:
-        if reason := identity.objection(manifest, self.job_run, identity.array_task()):
+        if reason := identity.refusal_reason(manifest, self.job_run, identity.array_task()):
             raise ResurgeError(
                 f"{checkpoint.folder} is another run's: {reason}; "
                 "put {run} in the directory's path"
@@ -157,7 +157,7 @@ class Home:
 
     def report(self, kind: Kind, reason: str, step: int) -> None:
         if self._run:
-            own_slot().saved_step = step
+            own_status_block().saved_step = step
             log.info("%s", reason)
             self._run.note(kind, reason, step=step, directory=one_line(str(self.path)))
 
@@ -174,10 +174,10 @@ class Home:
         if self._lease:
             self._lease.close(leave_to_launcher=leave_to_launcher)
 
-    def _take_lease(self) -> Writer:
+    def _take_lease(self) -> DirectoryWriter:
         assert self._run
         holder = Holder(
-            run=self.job_run.text, attempt=self._run.attempt, restarts=own_slot().restarts
+            run=self.job_run.text, attempt=self._run.attempt, restarts=own_status_block().restarts
         )
         try:
             if not self._lease:
@@ -186,8 +186,8 @@ class Home:
             ownership.note_owner(self.path, self.job_run.text, self._run)
         except OSError as error:
             problem = f"cannot write in {self.path}: {error.strerror}"
-            if is_lack_of_room(error):
-                raise NoRoom(f"{problem}; make room there, and resume") from None
+            if is_disk_full(error):
+                raise DiskFull(f"{problem}; make room there, and resume") from None
             raise ResurgeError(f"{problem}; get permission, or choose another directory") from None
         return msgspec.structs.replace(self.writer, token=self._lease.token)
 
@@ -203,7 +203,7 @@ class Home:
             if not is_dir(path):
                 path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            if not is_lack_of_room(error):  # which the claim waits out
+            if not is_disk_full(error):  # which the claim waits out
                 raise ResurgeError(
                     f"cannot make {path}: {error.strerror}; choose another directory"
                 ) from None
@@ -221,7 +221,7 @@ def path_of(place: str, run: identity.RunId) -> Path:
 def run_in(path: Path, run: identity.RunId) -> str:
     """A directory's run goes on, whichever job runs it."""
     for checkpoint in [] if run.chosen or not is_dir(path) else directory.steps(path):
-        with suppress(Damaged):
+        with suppress(CorruptCheckpoint):
             return read_manifest(checkpoint.folder).run
     return run.text
 

@@ -17,14 +17,14 @@ from ckpt.training.shards import (
     sharding_of,
 )
 from ckpt.training.state import TrainingState
-from ckpt.training.tree import Leaves, Route
+from ckpt.training.tree import FlatStateDict, Route
 
 # Small tensors outside the model often agree across ranks by chance, and are cheap to keep apart.
 _WORTH_SHARING_BYTES = 64 << 10
 _TRAITS = attrgetter("shape", "dtype", "requires_grad")
 
 
-class Item(NamedTuple):
+class TensorMeta(NamedTuple):
     key: str
     route: Route
     dtype: torch.dtype
@@ -53,7 +53,7 @@ class Item(NamedTuple):
         return bool(self.sharding and len(self.sharding.replicas) > 1 and 0 not in self.sizes)
 
 
-def signature(leaves: Leaves, parts: list[torch.Tensor]) -> list[Any]:
+def signature(leaves: FlatStateDict, parts: list[torch.Tensor]) -> list[Any]:
     """While this stays the same, so does the inventory. `parts` are the local tensors."""
     addresses = list(map(torch.Tensor.data_ptr, parts))
     sharers = []
@@ -65,7 +65,9 @@ def signature(leaves: Leaves, parts: list[torch.Tensor]) -> list[Any]:
     return [leaves.routes, list(map(_TRAITS, leaves.tensors)), kinds, devices, sharers]
 
 
-def take_inventory(leaves: Leaves, parts: list[torch.Tensor], state: TrainingState) -> list[Item]:
+def collect_metadata(
+    leaves: FlatStateDict, parts: list[torch.Tensor], state: TrainingState
+) -> list[TensorMeta]:
     roles = state.roles()
     positions = {gpu: f"cuda:{position}" for position, gpu in enumerate(state.gpus)}
     first_with: dict[Any, int] = {}
@@ -81,7 +83,7 @@ def take_inventory(leaves: Leaves, parts: list[torch.Tensor], state: TrainingSta
         is_model = is_parameter or is_optimizer_state
         changes_in_forward = address in roles.changed_by_forward
         items.append(
-            Item(
+            TensorMeta(
                 key=key,
                 route=route,
                 dtype=tensor.dtype,

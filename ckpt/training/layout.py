@@ -7,11 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ckpt.store.buffer import PAGE, Span
+from ckpt.store.buffer import PAGE, FileExtent
 from ckpt.store.files import LARGE_BYTES
 from ckpt.store.manifest import Manifest
 from ckpt.training.dcp_format import Chunk, Stored, tensor_frame
-from ckpt.training.inventory import Item
+from ckpt.training.inventory import TensorMeta
 from ckpt.training.outline import Entry
 from ckpt.training.shards import Group, Shape, boxes_of_range
 from ckpt.training.tree import RESERVED_NAME
@@ -29,7 +29,7 @@ class Incomplete(ResurgeError):
     """The ranks' pieces of a tensor do not add up to it."""
 
 
-class Box(NamedTuple):
+class ChunkSpec(NamedTuple):
     """A part of one item's local tensor."""
 
     number: int
@@ -41,29 +41,29 @@ class Box(NamedTuple):
     whole_sizes: Shape
 
 
-class Piece(NamedTuple):
-    box: Box
+class WriteItem(NamedTuple):
+    box: ChunkSpec
     file: str
     cut: tuple[slice, ...] | None  # None for the whole tensor
     start: int  # of its elements in the buffer
     frame: tuple[bytes, bytes]  # goes right before and after them
 
 
-class Share(NamedTuple):
+class LocalIndex(NamedTuple):
     """What rank 0 needs from a rank to write the index."""
 
     tensors: dict[tuple[str, int], Stored]  # by key and holder
     aliases: dict[str, tuple[Stored, tuple[str, int]]]
 
 
-class Layout:
+class SavePlan:
     def __init__(
-        self, items: list[Item], groups: Mapping[str, Group], rank: int, world_size: int
+        self, items: list[TensorMeta], groups: Mapping[str, Group], rank: int, world_size: int
     ) -> None:
         self.items, self.groups = items, groups
         self.gpu = next((item.device for item in items if item.device.type == "cuda"), None)
-        self.pieces: list[Piece] = []
-        self.spans: dict[str, Span] = {}
+        self.pieces: list[WriteItem] = []
+        self.spans: dict[str, FileExtent] = {}
         self.gaps: list[tuple[int, int]] = []
         self.size = PAGE
         sharers = [i.sharding.replicas if i.sharding else groups.get(i.key, (rank,)) for i in items]
@@ -78,7 +78,7 @@ class Layout:
             item.sharding.first_rank if item.sharding else sharers[item.same_as][0]
             for item in items
         ]
-        self.share = Share({}, {})
+        self.share = LocalIndex({}, {})
         entries = []
         for number, (item, holder) in enumerate(zip(items, self._holders, strict=True)):
             entries.append(tuple(_entry(item, holder)))
@@ -96,8 +96,8 @@ class Layout:
             for file in _runs(family, file_bytes):
                 self._add_file(f"__{rank}_{len(self.spans)}.distcp", file)
 
-    def _add_file(self, name: str, boxes: list[Box]) -> None:
-        span = self.spans[name] = Span(self.size, [])
+    def _add_file(self, name: str, boxes: list[ChunkSpec]) -> None:
+        span = self.spans[name] = FileExtent(self.size, [])
         for block in _runs(boxes, _BLOCK_BYTES):
             block_start = self.size
             for box in block:
@@ -105,13 +105,15 @@ class Layout:
             self._pad(-self.size % PAGE)
             span.block_sizes.append(self.size - block_start)
 
-    def _add_piece(self, box: Box, file: str, file_start: int) -> None:
+    def _add_piece(self, box: ChunkSpec, file: str, file_start: int) -> None:
         item = self.items[box.number]
         head, tail = frame = tensor_frame(item.dtype, box.whole_sizes)
         self._pad(-(self.size + len(head)) % _ALIGNMENT)
         cut = tuple(slice(at, at + n) for at, n in zip(box.corner, box.sizes, strict=True))
         self.pieces.append(
-            Piece(box, file, None if box.sizes == item.sizes else cut, self.size + len(head), frame)
+            WriteItem(
+                box, file, None if box.sizes == item.sizes else cut, self.size + len(head), frame
+            )
         )
         start, length = self.size - file_start, len(head) + box.size + len(tail)
         chunk = Chunk(box.whole_offsets, box.whole_sizes, file, start, length)
@@ -136,7 +138,7 @@ def share_bytes(manifest: Manifest, rank: int) -> int:
     return PAGE + sum(block.size for blocks in own for block in blocks)
 
 
-def merge(shares: Sequence[Share]) -> dict[str, Stored]:
+def merge(shares: Sequence[LocalIndex]) -> dict[str, Stored]:
     """All ranks' tensors, under the keys that they have in the index."""
     whole: dict[tuple[str, int], Stored] = {}
     for share in shares:
@@ -156,7 +158,7 @@ def merge(shares: Sequence[Share]) -> dict[str, Stored]:
     return merged
 
 
-def _own_boxes(items: list[Item], sharers: list[Group], rank: int) -> list[Box]:
+def _own_boxes(items: list[TensorMeta], sharers: list[Group], rank: int) -> list[ChunkSpec]:
     """The ranks that share a tensor each run this, and deal its pieces out alike."""
     boxes = [
         box
@@ -174,7 +176,7 @@ def _own_boxes(items: list[Item], sharers: list[Group], rank: int) -> list[Box]:
     return sorted(own)
 
 
-def _entry(item: Item, holder: int) -> Entry:
+def _entry(item: TensorMeta, holder: int) -> Entry:
     return Entry(
         item.key,
         item.dtype,
@@ -189,7 +191,7 @@ def _entry(item: Item, holder: int) -> Entry:
     )
 
 
-def _boxes(number: int, item: Item) -> Iterator[Box]:
+def _boxes(number: int, item: TensorMeta) -> Iterator[ChunkSpec]:
     regions: Iterable[tuple[Shape, Shape]] = [(item.offsets, item.sizes)]
     if item.is_flat:
         regions = boxes_of_range(item.shape, item.offsets[0], item.offsets[0] + item.sizes[0])
@@ -199,7 +201,7 @@ def _boxes(number: int, item: Item) -> Iterator[Box]:
             count = math.prod(sizes)
             local = ((done,), (count,)) if item.is_flat else (corner, sizes)
             whole_offsets = tuple(map(sum, zip(offsets, corner, strict=True)))
-            yield Box(number, *local, count * item.dtype.itemsize, whole_offsets, sizes)
+            yield ChunkSpec(number, *local, count * item.dtype.itemsize, whole_offsets, sizes)
             done += count
 
 
@@ -214,7 +216,7 @@ def _split(sizes: Shape, item_bytes: int) -> list[tuple[Shape, Shape]]:
     ]
 
 
-def _families(boxes: list[Box], items: list[Item]) -> list[list[Box]]:
+def _families(boxes: list[ChunkSpec], items: list[TensorMeta]) -> list[list[ChunkSpec]]:
     """What is likely to change together, or to stay the same together, shares files."""
     families = defaultdict(list)
     for box in boxes:
@@ -229,7 +231,7 @@ def _families(boxes: list[Box], items: list[Item]) -> list[list[Box]]:
     return [*large, rest]
 
 
-def _runs(boxes: list[Box], least_bytes: int) -> Iterator[list[Box]]:
+def _runs(boxes: list[ChunkSpec], least_bytes: int) -> Iterator[list[ChunkSpec]]:
     run, size = [], 0
     for box in boxes:
         run.append(box)

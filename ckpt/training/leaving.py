@@ -33,7 +33,7 @@ LEAVE_SIGNALS = (*{*_CHECKPOINTERS, signal.SIGUSR2},)
 
 def listen(*, until_a_checkpointer: bool = False) -> dict[signal.Signals, Any]:
     """Return the handlers that the signals had before."""
-    slot.own_slot()
+    slot.own_status_block()
     slot.node_buffers()
     _look_after_children()
     if until_a_checkpointer:
@@ -50,7 +50,7 @@ def _is_ours(number: int) -> bool:
 
 
 def _set_flag(number: int, _frame: FrameType | None) -> None:
-    slot.own_slot().signal = number
+    slot.own_status_block().signal = number
 
 
 def _set_flag_meanwhile(number: int, frame: FrameType | None) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from ckpt.training.optimizers import rekey
 from ckpt.training.outline import Entry, Notes, Outline
-from ckpt.training.reader import Reader, StockReader
+from ckpt.training.reader import NativeDcpReader, Reader
 from ckpt.training.state import TrainingState
 from ckpt.training.targets import Targets
 from ckpt.training.tree import RESERVED_NAME, Route, key_of, whole_leaves_of
@@ -46,7 +46,7 @@ def load_outlined(reader: Reader, state: TrainingState, rank: int, world_size: i
 
 
 @torch.no_grad()
-def load_stock(reader: StockReader, state: TrainingState) -> Loaded:
+def load_native_dcp(reader: NativeDcpReader, state: TrainingState) -> Loaded:
     """It has no outline, so the live state gives the form, as it does for `dcp.load`."""
     live = state.capture({})
     live.pop(RESERVED_NAME, None)
@@ -89,7 +89,7 @@ def load_stock(reader: StockReader, state: TrainingState) -> Loaded:
 
 @torch.no_grad()
 def load_weights(
-    reader: Reader | StockReader, state: TrainingState, rank: int, world_size: int
+    reader: Reader | NativeDcpReader, state: TrainingState, rank: int, world_size: int
 ) -> Loaded:
     """The modules' tensors, under whichever prefix the checkpoint has them."""
     live = state.capture_modules()
@@ -121,7 +121,7 @@ class SavedTensors:
     A key that `rank` has saved gives its tensor. Any other gives that of the lowest rank with one.
     """
 
-    def __init__(self, reader: Reader | StockReader, rank: int) -> None:
+    def __init__(self, reader: Reader | NativeDcpReader, rank: int) -> None:
         self._reader, self._targets = reader, list[Targets]()
         self._outlines = [*_outlines_with_all_modules(reader, rank), _outline_of_index(reader)]
         self.keys: dict[str, tuple[int, int]] = {}  # the number of an outline, and a reference
@@ -149,9 +149,9 @@ class SavedTensors:
             targets.fill(self._reader)
 
 
-def _outlines_with_all_modules(reader: Reader | StockReader, rank: int) -> Iterator[Outline]:
+def _outlines_with_all_modules(reader: Reader | NativeDcpReader, rank: int) -> Iterator[Outline]:
     """One is enough, unless the ranks hold different layers, as in a pipeline."""
-    if isinstance(reader, StockReader):
+    if isinstance(reader, NativeDcpReader):
         return
     modules = reader.manifest.modules
     missing = {key for key, stored in reader.tensors.items() if stored.route[0] in modules}
@@ -161,7 +161,7 @@ def _outlines_with_all_modules(reader: Reader | StockReader, rank: int) -> Itera
             return
 
 
-def _outline_of_index(reader: Reader | StockReader) -> Outline:
+def _outline_of_index(reader: Reader | NativeDcpReader) -> Outline:
     return Outline.of(
         [
             Entry(key, stored.dtype, stored.shape, "cpu", holder=0, same_as=number)

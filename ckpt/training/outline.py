@@ -16,7 +16,7 @@ import torch
 
 from ckpt.training.composites import LARGE_ARRAY_BYTES, Form, is_large_array
 from ckpt.training.shards import Distribution, Shape
-from ckpt.training.tree import RESERVED_NAME, Composite, Leaves, is_dense, key_of
+from ckpt.training.tree import RESERVED_NAME, Composite, FlatStateDict, is_dense, key_of
 from slurm_hooks.core.errors import ResurgeError
 
 NESTED = RESERVED_NAME, "nested"  # where large tensors go that were found within other values
@@ -141,7 +141,7 @@ def is_too_large_to_pickle(item: Any) -> bool:
 
 
 class _TreePickler(ValuePickler):
-    def __init__(self, file: io.BytesIO, leaves: Leaves) -> None:
+    def __init__(self, file: io.BytesIO, leaves: FlatStateDict) -> None:
         super().__init__(file, protocol=5)
         objects = [*leaves.tensors, *(composite.whole for composite in leaves.composites)]
         numbers = [*range(len(leaves.tensors)), *range(-1, ~len(leaves.composites), -1)]
@@ -169,7 +169,7 @@ class _TreeUnpickler(pickle.Unpickler):
         return self._make(pid)
 
 
-def pickle_tree(tree: object, leaves: Leaves) -> bytes:
+def pickle_tree(tree: object, leaves: FlatStateDict) -> bytes:
     """Large tensors and arrays within other values, such as tuples, are added to `leaves`."""
     try:
         _TreePickler(file := io.BytesIO(), leaves).dump(tree)

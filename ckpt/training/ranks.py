@@ -30,7 +30,7 @@ _HINT = f"one is stuck, or has left that call out: {_RULE}"
 _STORAGE_HINT = "one is stuck in a read or a write; check the file system"
 
 
-class Absent(ResurgeError):
+class CollectiveError(ResurgeError):
     """Some ranks did not come to a meeting. No later one can take place."""
 
 
@@ -42,7 +42,7 @@ class _Patience(NamedTuple):
     hint: str
 
 
-class Ranks:
+class StoreCollectives:
     """All ranks hold the same meetings in the same order, from one thread at a time."""
 
     def __init__(self) -> None:
@@ -182,7 +182,7 @@ class Ranks:
         seconds, cause, hint = patience or self._patience
         while not is_ready():
             if (now := time.monotonic()) > min(started + seconds, self.deadline):
-                raise Absent(
+                raise CollectiveError(
                     f"rank {self.rank} has waited {now - started:.0f} s for the other ranks in "
                     f"{topic}; {hint}",
                     cause=cause,
@@ -219,7 +219,7 @@ def _outcome(work: Callable[[], T]) -> T | Exception:
 def _unpack(offers: list[tuple[str, Any]]) -> list[Any]:
     for rank, (topic, offer) in enumerate(offers):
         if topic != offers[0][0]:
-            raise Absent(
+            raise CollectiveError(
                 f"rank 0 is in {offers[0][0]}, but rank {rank} is in {topic}; "
                 f"{_RULE}, in the same order",
                 cause=Cause.USER_ERROR,

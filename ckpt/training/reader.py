@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from ckpt.store.blocks import BlockReader
-from ckpt.store.buffer import Buffer
-from ckpt.store.directory import INDEX, is_stock, outline_name
-from ckpt.store.manifest import Block, Damaged, read_manifest
+from ckpt.store.buffer import SnapshotBuffer
+from ckpt.store.directory import INDEX, is_native_dcp, outline_name
+from ckpt.store.manifest import Block, CorruptCheckpoint, read_manifest
 from ckpt.store.memory import local_rank, ranks_on_node
 from ckpt.store.threads import in_threads
 from ckpt.training import dcp_format
@@ -28,14 +28,16 @@ Wanted = Iterable[tuple[str, Leaf]]
 _DIRECT_READS_WORTH_ONE_CACHED = 2
 
 
-def open_checkpoint(folder: Path, buffers: Iterable[Buffer] = ()) -> "Reader | StockReader":
-    return StockReader(folder) if is_stock(folder) else Reader(folder, buffers)
+def open_checkpoint(
+    folder: Path, buffers: Iterable[SnapshotBuffer] = ()
+) -> "Reader | NativeDcpReader":
+    return NativeDcpReader(folder) if is_native_dcp(folder) else Reader(folder, buffers)
 
 
 class Reader:
     """No byte reaches a tensor before its block has passed its checksum."""
 
-    def __init__(self, folder: Path, buffers: Iterable[Buffer] = ()) -> None:
+    def __init__(self, folder: Path, buffers: Iterable[SnapshotBuffer] = ()) -> None:
         self.folder, self.manifest = folder, read_manifest(folder)
         if framework := self.manifest.framework:
             raise ResurgeError(f"{folder} is in the format of {framework}; load it with that")
@@ -100,7 +102,7 @@ class Reader:
         in_threads(fill_from, blocks)
 
 
-class StockReader:
+class NativeDcpReader:
     """For what `dcp.save` wrote, which has no checksums."""
 
     def __init__(self, folder: Path) -> None:
@@ -108,20 +110,20 @@ class StockReader:
         try:
             self.tensors, self.value_routes = dcp_format.decode_index(text)
         except Exception as error:  # a broken pickle can raise anything
-            raise Damaged(f"{INDEX} is garbled: {error}") from None
+            raise CorruptCheckpoint(f"{INDEX} is garbled: {error}") from None
 
     def values(self) -> dict[str, Any]:
         flat = dict.fromkeys(self.value_routes)
-        dcp_format.load_stock(self._folder, flat)
+        dcp_format.load_with_dcp(self._folder, flat)
         return flat
 
     def fill(self, wanted: Wanted) -> None:
         tensors = dict(wanted)
         flat = {key: shard for key, shard in tensors.items() if isinstance(shard, FlatShard)}
-        dcp_format.load_stock(self._folder, {k: t for k, t in tensors.items() if k not in flat})
+        dcp_format.load_with_dcp(self._folder, {k: t for k, t in tensors.items() if k not in flat})
         for key, shard in flat.items():  # one by one, as each is read whole
             whole = torch.empty(shard.shape, dtype=shard.dtype)
-            dcp_format.load_stock(self._folder, {key: whole})
+            dcp_format.load_with_dcp(self._folder, {key: whole})
             shard.part.copy_(whole.view(-1)[shard.start :][: len(shard.part)])
 
 

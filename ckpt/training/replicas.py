@@ -13,8 +13,8 @@ from ckpt.store.buffer import Proof
 from ckpt.store.files import LARGE_BYTES
 from ckpt.store.manifest import Block
 from ckpt.store.threads import in_threads
-from ckpt.training.inventory import Item
-from ckpt.training.ranks import Ranks
+from ckpt.training.inventory import TensorMeta
+from ckpt.training.ranks import StoreCollectives
 from ckpt.training.shards import Group
 
 _FOLD_WIDTH = 4096
@@ -48,12 +48,12 @@ def fold(raw: torch.Tensor) -> torch.Tensor:
     return torch.cat([*sums, raw[whole:]])
 
 
-def _digest(item: Item, mark: Fingerprint) -> str:
+def _digest(item: TensorMeta, mark: Fingerprint) -> str:
     text = mark if isinstance(mark, str) else fingerprint(mark.cpu())
     return f"{item.key} {item.dtype} {item.shape} {text}"
 
 
-class Diverged(Exception):
+class ReplicaMismatch(Exception):
     """Tensors that the ranks had alike now differ, so their parts would not fit together."""
 
 
@@ -63,8 +63,8 @@ class _Offer(NamedTuple):
     local_keys: set[str]
 
 
-class Replicas:
-    def __init__(self, ranks: Ranks) -> None:
+class ReplicaDedup:
+    def __init__(self, ranks: StoreCollectives) -> None:
         self._ranks = ranks
         self.groups: dict[str, Group] = {}
         # Sharded tensors that each rank saves for itself, as when their replicas differ
@@ -73,13 +73,19 @@ class Replicas:
         self._planned_for: list[str] | None = None
         self._diverged: set[str] = set()
 
-    def fingerprint(self, items: list[Item], parts: list[torch.Tensor]) -> dict[int, Fingerprint]:
+    def fingerprint(
+        self, items: list[TensorMeta], parts: list[torch.Tensor]
+    ) -> dict[int, Fingerprint]:
         """What `plan` compares. This does not wait for the GPU."""
         numbers = [n for n, item in _candidates(items) if item.key not in self._diverged]
         return fingerprints(parts, numbers) if self._ranks.size > 1 else {}
 
     def plan(
-        self, topic: str, items: list[Item], marks: Mapping[int, Fingerprint], local_keys: set[str]
+        self,
+        topic: str,
+        items: list[TensorMeta],
+        marks: Mapping[int, Fingerprint],
+        local_keys: set[str],
     ) -> None:
         """A meeting. A tensor that has once differed between ranks is never shared again.
 
@@ -102,14 +108,14 @@ class Replicas:
         self.groups, self._planned_for = groups, [item.key for _, item in _candidates(items)]
         self.is_stale = False
 
-    def has_news(self, items: list[Item]) -> bool:
+    def has_news(self, items: list[TensorMeta]) -> bool:
         """Such as the state that an optimizer makes at its first step."""
         keys = [item.key for _, item in _candidates(items)] if self._ranks.size > 1 else None
         return keys != self._planned_for
 
 
-def prove(
-    items: list[Item], shared: Mapping[int, Group], marks: Mapping[int, Fingerprint]
+def digest_replicas(
+    items: list[TensorMeta], shared: Mapping[int, Group], marks: Mapping[int, Fingerprint]
 ) -> Proof:
     digests = defaultdict(list)
     for number, group in shared.items():
@@ -121,7 +127,7 @@ def _short(thing: object) -> str:
     return Block.of(ascii(thing).encode()).xxh3
 
 
-def _candidates(items: list[Item]) -> list[tuple[int, Item]]:
+def _candidates(items: list[TensorMeta]) -> list[tuple[int, TensorMeta]]:
     return [
         (number, item)
         for number, item in enumerate(items)

@@ -8,11 +8,11 @@ from ckpt.runs import retry
 from ckpt.runs.history import History
 from ckpt.store import directory
 from ckpt.store.directory import Checkpoint
-from ckpt.store.failures import Failures
-from ckpt.store.manifest import Damaged
+from ckpt.store.failures import CrashLoopGuard
+from ckpt.store.manifest import CorruptCheckpoint
 from ckpt.store.mirror import Mirror
-from ckpt.store.writer import Writer
-from ckpt.training.ranks import Ranks
+from ckpt.store.writer import DirectoryWriter
+from ckpt.training.ranks import StoreCollectives
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import RetryConfig
 from slurm_hooks.core.errors import ResurgeError
@@ -27,15 +27,15 @@ class _Candidate(NamedTuple):
     is_mirrored: bool
 
 
-def newest_whole(
-    writer: Writer,
+def newest_valid(
+    writer: DirectoryWriter,
     mirror: Mirror | None,
-    ranks: Ranks,
+    ranks: StoreCollectives,
     limits: RetryConfig,
     load: Callable[[Checkpoint], T],
 ) -> T | None:
     """What `load` returns for it, or None if nothing was ever committed. Rank 0 has the mirror."""
-    damaged: dict[_Candidate, Damaged] = {}
+    damaged: dict[_Candidate, CorruptCheckpoint] = {}
 
     def fetch(candidate: _Candidate) -> Checkpoint:
         if not (mirror and candidate.is_mirrored):
@@ -56,7 +56,7 @@ def newest_whole(
         try:
             checkpoint = ranks.first("restore()", partial(fetch, candidate))
             loaded = ranks.each("restore()", partial(load, checkpoint))
-        except Damaged as damage:
+        except CorruptCheckpoint as damage:
             damaged[candidate] = damage
         else:
             ranks.first("restore()", tidy_up)
@@ -97,7 +97,9 @@ def check_against_record(
     return None
 
 
-def _candidates(writer: Writer, mirror: Mirror | None, limits: RetryConfig) -> list[_Candidate]:
+def _candidates(
+    writer: DirectoryWriter, mirror: Mirror | None, limits: RetryConfig
+) -> list[_Candidate]:
     _get_over_failures(writer, limits)
     found = [_Candidate(checkpoint, False) for checkpoint in directory.steps(writer.path)]
     try:
@@ -111,20 +113,24 @@ def _candidates(writer: Writer, mirror: Mirror | None, limits: RetryConfig) -> l
     return sorted(found, key=lambda candidate: -(candidate.checkpoint.step or 0))
 
 
-def _get_over_failures(writer: Writer, limits: RetryConfig) -> None:
+def _get_over_failures(writer: DirectoryWriter, limits: RetryConfig) -> None:
     """The failures are counted beside the checkpoints, since there may be no launcher or record."""
-    failures, checkpoints = Failures(writer.path), directory.steps(writer.path)
+    failures, checkpoints = CrashLoopGuard(writer.path), directory.steps(writer.path)
     if not (count := failures.count()):
         return
     failure = retry.Failure(Cause.USER_ERROR)
-    past = retry.Past([retry.Retry(failure)] * (count - 1), has_rolled_back=failures.went_back)
-    decision = retry.decide(past, failure, retry.Means(checkpoints=len(checkpoints)), limits)
-    if decision.action is retry.Action.STOP:
+    past = retry.RetryHistory(
+        [retry.Retry(failure)] * (count - 1), has_rolled_back=failures.went_back
+    )
+    decision = retry.decide_retry(
+        past, failure, retry.RetryOptions(checkpoints=len(checkpoints)), limits
+    )
+    if decision.action is retry.RetryAction.STOP:
         raise ResurgeError(
             f"{decision.reason}; mend the cause, "
             f"then delete {failures.folder}/failed.* to try again"
         )
-    if decision.action is retry.Action.ROLL_BACK:
+    if decision.action is retry.RetryAction.ROLL_BACK:
         failures.note_going_back()
         log.warning(
             "%s; going back to %s, and keeping the newer checkpoint as %s",

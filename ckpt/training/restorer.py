@@ -5,20 +5,20 @@ from typing import Any, NamedTuple
 
 from ckpt.runs import identity
 from ckpt.store import directory
-from ckpt.store.buffer import Buffer
+from ckpt.store.buffer import SnapshotBuffer
 from ckpt.store.directory import Checkpoint
-from ckpt.store.manifest import Damaged, Manifest
+from ckpt.store.manifest import CorruptCheckpoint, Manifest
 from ckpt.training.config_change import describe_change, settings_in
-from ckpt.training.epochs import Epochs
-from ckpt.training.home import Home
+from ckpt.training.epochs import DataloaderResume
+from ckpt.training.home import CheckpointDirectory
 from ckpt.training.layout import share_bytes
-from ckpt.training.loading import Loaded, load_outlined, load_stock, load_weights
-from ckpt.training.ranks import Ranks
-from ckpt.training.reader import StockReader, open_checkpoint
-from ckpt.training.restore import newest_whole
+from ckpt.training.loading import Loaded, load_native_dcp, load_outlined, load_weights
+from ckpt.training.ranks import StoreCollectives
+from ckpt.training.reader import NativeDcpReader, open_checkpoint
+from ckpt.training.restore import newest_valid
 from ckpt.training.rng import get_rng_state, set_rng_state
 from ckpt.training.state import TrainingState
-from ckpt.training.updates import Updates
+from ckpt.training.updates import OptimizerStepHook
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.log import log
 
@@ -30,11 +30,16 @@ class _Loaded(NamedTuple):
     warning: str | None = None
 
 
-class Restorer:
+class CheckpointLoader:
     """Each public method but `extras` is a meeting."""
 
     def __init__(
-        self, state: TrainingState, epochs: Epochs, updates: Updates, ranks: Ranks, home: Home
+        self,
+        state: TrainingState,
+        epochs: DataloaderResume,
+        updates: OptimizerStepHook,
+        ranks: StoreCollectives,
+        home: CheckpointDirectory,
     ) -> None:
         self._state, self._epochs, self._updates = state, epochs, updates
         self._ranks, self._home = ranks, home
@@ -52,14 +57,14 @@ class Restorer:
         }
 
     def newest(
-        self, config: dict[str, str] | None, allow_change: bool, buffers: list[Buffer]
+        self, config: dict[str, str] | None, allow_change: bool, buffers: list[SnapshotBuffer]
     ) -> int | None:
         home = self._home
 
         def load(checkpoint: Checkpoint) -> _Loaded:
             return self._load(checkpoint, buffers, (config, allow_change))
 
-        loaded = newest_whole(home.writer, home.mirror, self._ranks, home.limits, load)
+        loaded = newest_valid(home.writer, home.mirror, self._ranks, home.limits, load)
         self._ranks.first("restore()", lambda: home.check_against_record(loaded and loaded.step))
         if loaded is None:
             return None
@@ -69,12 +74,12 @@ class Restorer:
             self.share_bytes = share_bytes(loaded.manifest, self._ranks.rank)
         return loaded.step
 
-    def named(self, name: str, buffers: list[Buffer]) -> int:
+    def named(self, name: str, buffers: list[SnapshotBuffer]) -> int:
         topic = f"restore({name!r})"
         checkpoint = self._ranks.first(topic, lambda: self._find(name))
         try:
             loaded = self._ranks.each(topic, lambda: self._load(checkpoint, buffers, None))
-        except Damaged as damage:
+        except CorruptCheckpoint as damage:
             raise ResurgeError(f"{checkpoint.folder} is damaged ({damage}); use another") from None
         self._apply(loaded)
         if self._ranks.rank == 0:
@@ -90,7 +95,7 @@ class Restorer:
                     open_checkpoint(folder), self._state, self._ranks.rank, self._ranks.size
                 ),
             )
-        except Damaged as damage:
+        except CorruptCheckpoint as damage:
             raise ResurgeError(f"{folder} is damaged ({damage}); start from another") from None
         self._state.apply(loaded.tree, loaded.notes)
         if self._ranks.rank == 0:
@@ -112,16 +117,16 @@ class Restorer:
     def _load(
         self,
         checkpoint: Checkpoint,
-        buffers: list[Buffer],
+        buffers: list[SnapshotBuffer],
         expected: tuple[dict[str, str] | None, bool] | None,
     ) -> _Loaded:
         ranks, folder = self._ranks, checkpoint.folder
         reader = open_checkpoint(folder, buffers)
-        if isinstance(reader, StockReader):
-            return _Loaded(checkpoint.step or 0, load_stock(reader, self._state))
+        if isinstance(reader, NativeDcpReader):
+            return _Loaded(checkpoint.step or 0, load_native_dcp(reader, self._state))
         manifest = reader.manifest
         if checkpoint.step not in (None, manifest.step):
-            raise Damaged(f"it holds step {manifest.step}")
+            raise CorruptCheckpoint(f"it holds step {manifest.step}")
         settings = None
         if expected and ranks.rank == 0:  # whose config was saved
             self._home.require_own(checkpoint, manifest)

@@ -11,23 +11,23 @@ import torch
 
 from ckpt.store.directory import outline_name
 from ckpt.training import dcp_format
-from ckpt.training.areas import Areas
-from ckpt.training.committer import Checks, Committer, Order, Outcome, Staged
+from ckpt.training.areas import StagingPool
+from ckpt.training.committer import Checks, Committer, SaveRequest, SaveResult, Staged
 from ckpt.training.composites import Form
 from ckpt.training.gpus import SideStreams
 from ckpt.training.heartbeat import Heartbeat
-from ckpt.training.home import Home
+from ckpt.training.home import CheckpointDirectory
 from ckpt.training.in_place import find_views
-from ckpt.training.inventory import Item, signature, take_inventory
-from ckpt.training.layout import Layout
+from ckpt.training.inventory import TensorMeta, collect_metadata, signature
+from ckpt.training.layout import SavePlan
 from ckpt.training.outline import Notes, pickle_notes, pickle_tree, recipe_of
-from ckpt.training.ranks import Ranks
-from ckpt.training.replicas import Replicas
-from ckpt.training.slot import Activity
-from ckpt.training.stager import Course, Mixed, Staging
+from ckpt.training.ranks import StoreCollectives
+from ckpt.training.replicas import ReplicaDedup
+from ckpt.training.slot import WorkerPhase
+from ckpt.training.stager import CopyPlan, StagingJob, TensorMutatedError
 from ckpt.training.state import TrainingState
-from ckpt.training.tree import Leaves, key_of, leaves_of
-from ckpt.training.updates import Updates
+from ckpt.training.tree import FlatStateDict, key_of, leaves_of
+from ckpt.training.updates import OptimizerStepHook
 from slurm_hooks.core.log import log
 
 # On GPUs, snapshots are spaced so that their work in the background takes a tenth of the time.
@@ -40,32 +40,32 @@ class Saver:
     def __init__(
         self,
         state: TrainingState,
-        ranks: Ranks,
-        home: Home,
+        ranks: StoreCollectives,
+        home: CheckpointDirectory,
         heartbeat: Heartbeat,
         *,
         blocking: bool,
     ) -> None:
         self._state, self._ranks, self._blocking = state, ranks, blocking
         self._heartbeat, self._home = heartbeat, home
-        self.areas = Areas(home.path)
-        self._replicas = Replicas(ranks)
+        self.areas = StagingPool(home.path)
+        self._replicas = ReplicaDedup(ranks)
         self.committer = Committer(ranks, home, self.areas, self._replicas)
-        self.job: Future[Outcome | None] | None = None
+        self.job: Future[SaveResult | None] | None = None
         self._serial = 0
         self._copier = ThreadPoolExecutor(1, "resurge-copier")
         self._writer = ThreadPoolExecutor(1, "resurge-writer")
         self._signature: list[Any] = []
-        self._items: list[Item] = []
+        self._items: list[TensorMeta] = []
         self._changes: dict[str, tuple[Any, Any]] = {}
         self._in_dicts: set[int] = set()  # the items that lie in plain dicts
         self._has_saved_in_doubt = False  # with gradients that the loop may turn out to clear
         self._warned_of: set[str] = set()
         self._side_streams = SideStreams()
-        self._layout: Layout | None = None
-        self._courses: dict[bool, Course] = {}
-        self._staging: Staging | None = None
-        self.updates = Updates(state, self._await_copy)
+        self._layout: SavePlan | None = None
+        self._courses: dict[bool, CopyPlan] = {}
+        self._staging: StagingJob | None = None
+        self.updates = OptimizerStepHook(state, self._await_copy)
 
     @property
     def has_plan(self) -> bool:
@@ -80,7 +80,7 @@ class Saver:
     @torch.no_grad()
     def prepare(self, extras: dict[str, Any]) -> None:
         """Do in the background what a first save would stall for. The last save must be settled."""
-        with self._heartbeat.during(Activity.SAVING):
+        with self._heartbeat.during(WorkerPhase.SAVING):
             gradients = self.updates.gradients(assume_cleared=True).needed
             leaves, parts, _ = self._take_stock(self._state.capture(gradients), extras)
             marks = self._replicas.fingerprint(self._items, parts)
@@ -96,13 +96,13 @@ class Saver:
 
         self.job = self._writer.submit(plan)
 
-    def start(self, order: Order) -> None:
+    def start(self, order: SaveRequest) -> None:
         """The last save must be settled."""
         started, was_collecting = time.monotonic(), gc.isenabled()
         self._serial += 1
         gc.disable()  # the many short-lived tuples would set off collections for nothing
         try:
-            with self._heartbeat.during(Activity.SAVING):
+            with self._heartbeat.during(WorkerPhase.SAVING):
                 staged = self._stage(order)
         finally:
             if was_collecting:
@@ -112,11 +112,11 @@ class Saver:
         checked = self._copier.submit(self._copy_and_check, order, staged, started, stall)
         self.job = self._writer.submit(self.committer.finish, order, staged, checked, started)
 
-    def settle(self) -> Outcome | None:
+    def settle(self) -> SaveResult | None:
         """Wait for the save in flight, if there is one."""
         if self.job is None:
             return None
-        with self._heartbeat.during(Activity.SAVING):
+        with self._heartbeat.during(WorkerPhase.SAVING):
             self.job.exception()  # Ctrl-C in here leaves the job to be waited for again
         job, self.job, self._staging = self.job, None, None
         return job.result()
@@ -134,11 +134,11 @@ class Saver:
 
     def _await_copy(self) -> None:
         if staging := self._staging:
-            with self._heartbeat.during(Activity.SAVING):
+            with self._heartbeat.during(WorkerPhase.SAVING):
                 staging.await_copy()
 
     @torch.no_grad()
-    def _stage(self, order: Order) -> Staged | OSError:
+    def _stage(self, order: SaveRequest) -> Staged | OSError:
         gradients, applied, are_in_doubt = self.updates.gradients()
         if self._has_saved_in_doubt and not are_in_doubt:
             self.areas.reconsider()
@@ -169,21 +169,21 @@ class Saver:
             area = self.areas.next(course.layout)
         except OSError as error:  # the other ranks learn of it at the meeting
             return error
-        self._staging = Staging(
+        self._staging = StagingJob(
             course, area, leaves.tensors, parts, order.losses, self._side_streams, compare=not plans
         )
         return Staged(self._serial, self._staging, small_files, ranges, plans)
 
     def _take_stock(
         self, tree: Mapping[str, Any], extras: dict[str, Any]
-    ) -> tuple[Leaves, list[torch.Tensor], bytes]:
+    ) -> tuple[FlatStateDict, list[torch.Tensor], bytes]:
         """Return the tree's leaves, their local parts, and the pickle of all the rest."""
         leaves = leaves_of(tree, self._replicas.local_keys)
         pickled = pickle_tree((tree, extras), leaves)
         parts = leaves.local_parts()
         groups = [len(each.optimizer.param_groups) for each in self._state.optimizers.values()]
         if (current := [*signature(leaves, parts), groups]) != self._signature:
-            self._signature, self._items = current, take_inventory(leaves, parts, self._state)
+            self._signature, self._items = current, collect_metadata(leaves, parts, self._state)
             self._in_dicts = {n for n, at in enumerate(leaves.routes) if at[0] in self._state.dicts}
             self._changes = self._state.changes()
             self._warn_of_additions(tree)
@@ -197,22 +197,24 @@ class Saver:
                 "to resume from here on, the script must build it before restore()"
             )
 
-    def _course(self, *, at_once: bool) -> Course:
+    def _course(self, *, at_once: bool) -> CopyPlan:
         layout, groups = self._layout, self._replicas.groups
         if not layout or layout.items is not self._items or layout.groups != groups:
-            layout = self._layout = Layout(self._items, groups, self._ranks.rank, self._ranks.size)
-            self._courses = {flag: Course(layout, at_once=flag) for flag in (False, True)}
+            layout = self._layout = SavePlan(
+                self._items, groups, self._ranks.rank, self._ranks.size
+            )
+            self._courses = {flag: CopyPlan(layout, at_once=flag) for flag in (False, True)}
         return self._courses[at_once]
 
     def _copy_and_check(
-        self, order: Order, staged: Staged | OSError, started: float, stall: float
+        self, order: SaveRequest, staged: Staged | OSError, started: float, stall: float
     ) -> Checks:
         if isinstance(staged, OSError):
             raise staged
         staging = staged.staging
         try:
             proof = staging.finish()
-        except Mixed as mixed:
+        except TensorMutatedError as mixed:
             self._blocking = True
             log.warning(
                 "%s changed outside an optimizer's step, so a snapshot was dropped and copies "
@@ -229,5 +231,5 @@ class Saver:
         return Checks(proof, seconds, lost)
 
 
-def _local_keys(leaves: Leaves) -> set[str]:
+def _local_keys(leaves: FlatStateDict) -> set[str]:
     return {key_of(found.route) for found in leaves.composites if found.parts.form is Form.LOCAL}

@@ -5,7 +5,7 @@ import time
 
 from ckpt.store import interval
 from ckpt.store.interval import Interval
-from ckpt.training.agreement import Wish
+from ckpt.training.agreement import SaveKind
 
 # A round takes one poll for the bids and one for the outcome.
 _POLLS_AHEAD = 3
@@ -32,18 +32,18 @@ class Schedule:
         steps, milestones = self._every.steps, self._keep_every
         return bool((steps and not step % steps) or (milestones and not step % milestones))
 
-    def wish(self, step: int, *, snapshots: bool) -> tuple[Wish, int]:
+    def wish(self, step: int, *, snapshots: bool) -> tuple[SaveKind, int]:
         """And how many steps ahead to propose it."""
         now = time.monotonic()
         if now < self._save_at and (now < self._snapshot_at or not snapshots):
-            return Wish.NOTHING, 0
+            return SaveKind.NOTHING, 0
         steps_per_second = (step - self._mark[1]) / (now - self._mark[0])
         lead = math.ceil(_POLLS_AHEAD * self._poll_seconds * steps_per_second)
         if now >= self._save_at:
-            return Wish.SAVE, lead
+            return SaveKind.SAVE, lead
         # A snapshot right behind a save would have to wait for its write.
         is_near_save = self._every.steps and -step % self._every.steps < lead
-        return Wish.NOTHING if is_near_save else Wish.SNAPSHOT, lead
+        return SaveKind.NOTHING if is_near_save else SaveKind.SNAPSHOT, lead
 
     def took(self, step: int, save_cost: float | None, snapshot_cost: float) -> None:
         """`save_cost` is None unless it was one of the run's own durable saves."""

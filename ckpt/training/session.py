@@ -12,17 +12,17 @@ from ckpt.diagnosis.exceptions import classify
 from ckpt.runs import identity
 from ckpt.runs.current import config_or_defaults
 from ckpt.store import interval
-from ckpt.store.failures import Failures
+from ckpt.store.failures import CrashLoopGuard
 from ckpt.store.interval import Interval
 from ckpt.store.manifest import Manifest
 from ckpt.training import leaving, slot
-from ckpt.training.agreement import Agreement, Wish
+from ckpt.training.agreement import SaveKind, SaveStepConsensus
 from ckpt.training.heartbeat import Heartbeat
-from ckpt.training.home import Home, NoRoom, as_text
-from ckpt.training.ranks import Absent, Ranks
+from ckpt.training.home import CheckpointDirectory, DiskFull, as_text
+from ckpt.training.ranks import CollectiveError, StoreCollectives
 from ckpt.training.schedule import Schedule
-from ckpt.training.slot import Activity
-from ckpt.training.tally import Tally
+from ckpt.training.slot import WorkerPhase
+from ckpt.training.tally import SaveRetryState
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.slurm.model import current_attempt
@@ -32,7 +32,7 @@ _PARTING_SECONDS = 10
 _STEPS_OF_SET_UP = 3  # in which libraries start, and may take signals
 
 
-class Settings(NamedTuple):
+class RuntimeOptions(NamedTuple):
     directory: str
     every: Interval
     keep: int
@@ -41,7 +41,7 @@ class Settings(NamedTuple):
     @classmethod
     def parse(
         cls, directory: str | os.PathLike[str], every: int | str, keep: int, keep_every: int | None
-    ) -> "Settings":
+    ) -> "RuntimeOptions":
         counts = {"keep": keep, "keep_every": 1 if keep_every is None else keep_every}
         for name, count in counts.items():
             if type(count) is not int or count < 1:
@@ -49,12 +49,12 @@ class Settings(NamedTuple):
         return cls(as_text("directory", directory), Interval.parse(every), keep, keep_every or 0)
 
 
-class Session:
+class RankRuntime:
     """Making one is a meeting. From then until it is closed, USR1 and TERM ask it to leave."""
 
     def __init__(
         self,
-        settings: Settings,
+        settings: RuntimeOptions,
         *,
         mirror: str | None = None,
         flops_per_step: float = 0,
@@ -63,21 +63,21 @@ class Session:
         if threading.current_thread() is not threading.main_thread():
             raise ResurgeError("train in the main thread, where signals arrive")
         site = config_or_defaults()
-        self.ranks = ranks = Ranks()
+        self.ranks = ranks = StoreCollectives()
         self.heartbeat = Heartbeat(flops_per_step, ranks.size)
         self.heartbeat.await_launcher()
-        self.home = Home(settings.directory, mirror, settings.keep, ranks, site, run)
+        self.home = CheckpointDirectory(settings.directory, mirror, settings.keep, ranks, site, run)
         self.schedule = Schedule(
             settings.every,
             settings.keep_every,
             site.checkpoint.gpu_hours_between_failures * 3600 / ranks.size,
             ranks.poll_seconds if ranks.size > 1 else 0,
         )
-        self.tally = Tally(self.home, self.schedule)
-        self._agreement = Agreement(
+        self.tally = SaveRetryState(self.home, self.schedule)
+        self._agreement = SaveStepConsensus(
             ranks.connect("bids"), ranks.rank, ranks.size, ranks.poll_seconds
         )
-        self._slot = slot.own_slot()
+        self._slot = slot.own_status_block()
         self._old_handlers = leaving.listen()
         self._displaced: set[signal.Signals] = set()
         self._check_handlers_at = 0.0
@@ -92,7 +92,7 @@ class Session:
     def claim(self, leave: Callable[[], None]) -> None:
         """A meeting. On a full disk it waits for room as long as a save would, or must leave."""
         for look in range(interval.LOOKS_FOR_ROOM):
-            with suppress(NoRoom):
+            with suppress(DiskFull):
                 self.home.claim()
                 return
             if not look:
@@ -104,7 +104,7 @@ class Session:
     def begin(self) -> None:
         """Training goes on from `step`."""
         self.first_step = self.step + 1
-        self._slot.step, self._slot.activity = self.step, Activity.TRAINING
+        self._slot.step, self._slot.activity = self.step, WorkerPhase.TRAINING
         self.schedule.start(self.step)
         self.home.catch_up_mirror()
         if leaving.is_a_checkpointers(self._old_handlers[signal.SIGUSR1]):
@@ -137,20 +137,20 @@ class Session:
 
     def agree(
         self, *, is_saving: bool = False, snapshots: bool = False, prepares: bool = False
-    ) -> Wish:
+    ) -> SaveKind:
         """What all ranks do after the step that they have reached."""
         schedule, step = self.schedule, self.step
-        wish, lead = Wish.NOTHING, 0
+        wish, lead = SaveKind.NOTHING, 0
         if self.is_asked_to_leave:
-            wish = Wish.LEAVE
+            wish = SaveKind.LEAVE
         elif self.ranks.rank == 0 and not is_saving:
             if self.home.has_just_vanished():
                 schedule.save_soon()
             wish, lead = schedule.wish(step, snapshots=snapshots)
             if prepares and not wish:
-                wish, lead = Wish.PREPARE, 0
+                wish, lead = SaveKind.PREPARE, 0
         agreed = self._agreement.after_step(wish, lead)
-        return max(agreed, Wish.SAVE) if schedule.is_due_by_step(step) else agreed
+        return max(agreed, SaveKind.SAVE) if schedule.is_due_by_step(step) else agreed
 
     def manifest(self, **fields: Any) -> Manifest:
         return Manifest(
@@ -182,7 +182,7 @@ class Session:
             and self.home.writer.token
             and (is_bug or cause is Cause.NUMERICS)
         ):
-            Failures(self.home.path).note(self.step, self.home.writer.token)
+            CrashLoopGuard(self.home.path).note(self.step, self.home.writer.token)
 
     def leave(self) -> None:
         """A meeting, after the last save. What is left is to close, and to exit with 75.
@@ -190,7 +190,7 @@ class Session:
         It does not wait for the mirror, which the next start brings up to date.
         """
         if self.home.writer.token and not self.tally.owes_a_save:
-            self._slot.activity = Activity.LEFT
+            self._slot.activity = WorkerPhase.LEFT
         # Slurm may send TERM again, which must not turn the exit code into 143.
         self._old_handlers = dict.fromkeys(self._old_handlers, signal.SIG_IGN)
         self.ranks.part()
@@ -202,8 +202,8 @@ class Session:
             settle()
         self.count_failure(error)
         # Our own errors reach all ranks through the store, which may end with rank 0.
-        if isinstance(error, ResurgeError) and not isinstance(error, Absent):
-            with suppress(Absent, RuntimeError):
+        if isinstance(error, ResurgeError) and not isinstance(error, CollectiveError):
+            with suppress(CollectiveError, RuntimeError):
                 self.ranks.part()
 
     def close(
@@ -221,7 +221,7 @@ class Session:
         """A meeting, once it is time for another look. Return whether the job must leave."""
         retry_at = time.monotonic() + interval.seconds_until_retry(1)
         self._slot.write("phase", "the wait for room to save")
-        with self.heartbeat.during(Activity.PHASE):
+        with self.heartbeat.during(WorkerPhase.PHASE):
             while time.monotonic() < retry_at and not self.is_asked_to_leave:
                 time.sleep(self.ranks.poll_seconds)
         return self.ranks.decide("the wait for room", lambda: self.is_asked_to_leave, any)

@@ -7,16 +7,16 @@ import os
 from enum import IntEnum
 from pathlib import Path
 
-from ckpt.store.buffer import Buffer
+from ckpt.store.buffer import SnapshotBuffer
 
 DESCRIPTOR_VARIABLE = "RESURGE_SLOT"
 BUFFERS_VARIABLE = "RESURGE_BUFFERS"  # those of the whole node, beginning with this worker's own
 BUFFERS_PER_WORKER = 2
 
-_borrowed: list[Buffer] = []
+_borrowed: list[SnapshotBuffer] = []
 
 
-class Activity(IntEnum):
+class WorkerPhase(IntEnum):
     UNKNOWN = 0  # the script has made no Checkpointer, so far or at all
     TRAINING = 1
     SAVING = 2  # or restoring
@@ -27,10 +27,10 @@ class Activity(IntEnum):
     @property
     def is_open(self) -> bool:
         """Whether there is a Checkpointer to answer a request."""
-        return Activity.UNKNOWN < self < Activity.CLOSED
+        return WorkerPhase.UNKNOWN < self < WorkerPhase.CLOSED
 
 
-class Slot(ctypes.Structure):
+class WorkerStatusBlock(ctypes.Structure):
     _fields_ = (
         # From the launcher
         ("restarts", ctypes.c_int64),
@@ -71,35 +71,37 @@ class Slot(ctypes.Structure):
 
     def write(self, field: str, text: str) -> None:
         """As much as fits."""
-        setattr(self, field, text.encode(errors="replace")[: getattr(Slot, field).size])
+        setattr(
+            self, field, text.encode(errors="replace")[: getattr(WorkerStatusBlock, field).size]
+        )
 
     def read(self, field: str) -> str:
         return str(getattr(self, field), errors="replace")
 
 
-def map_slot(descriptor: int) -> Slot:
-    return Slot.from_buffer(mmap.mmap(descriptor, ctypes.sizeof(Slot)))
+def map_status_block(descriptor: int) -> WorkerStatusBlock:
+    return WorkerStatusBlock.from_buffer(mmap.mmap(descriptor, ctypes.sizeof(WorkerStatusBlock)))
 
 
 @functools.cache
-def own_slot() -> Slot:
+def own_status_block() -> WorkerStatusBlock:
     """This process's slot. Without a launcher, nobody is at the other end."""
-    return map_slot(next(iter(_inherited(DESCRIPTOR_VARIABLE)), -1))
+    return map_status_block(next(iter(_inherited(DESCRIPTOR_VARIABLE)), -1))
 
 
 @functools.cache
-def node_buffers() -> list[Buffer]:
-    return [Buffer(descriptor) for descriptor in _inherited(BUFFERS_VARIABLE)]
+def node_buffers() -> list[SnapshotBuffer]:
+    return [SnapshotBuffer(descriptor) for descriptor in _inherited(BUFFERS_VARIABLE)]
 
 
-def borrow_buffers() -> list[Buffer]:
+def borrow_buffers() -> list[SnapshotBuffer]:
     """This worker's buffers, unless it has no launcher, or another Checkpointer has them."""
     lent = [] if _borrowed else node_buffers()[:BUFFERS_PER_WORKER]
     _borrowed.extend(lent)
     return lent
 
 
-def return_buffers(lent: list[Buffer]) -> None:
+def return_buffers(lent: list[SnapshotBuffer]) -> None:
     if lent:
         _borrowed.clear()
 

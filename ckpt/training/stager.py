@@ -14,10 +14,10 @@ import torch
 
 from ckpt.store.buffer import Proof
 from ckpt.training import gpus
-from ckpt.training.areas import Area
+from ckpt.training.areas import StagingBuffer
 from ckpt.training.finite import Losses, NotFinite, non_finite
-from ckpt.training.layout import Layout
-from ckpt.training.replicas import fingerprints, prove
+from ckpt.training.layout import SavePlan
+from ckpt.training.replicas import digest_replicas, fingerprints
 from ckpt.training.samples import sample
 from ckpt.training.shards import Leaf
 from ckpt.training.torch_internals import foreach_copy, version_of
@@ -26,14 +26,14 @@ from ckpt.training.torch_internals import foreach_copy, version_of
 WORTH_DEFERRING_BYTES = 4 << 20
 
 
-class Mixed(Exception):
+class TensorMutatedError(Exception):
     """The tensor of this name changed while it was being copied."""
 
 
-class Course:
+class CopyPlan:
     """Which of a layout's pieces are copied when. Worked out once, since `step()` is in a hurry."""
 
-    def __init__(self, layout: Layout, *, at_once: bool) -> None:
+    def __init__(self, layout: SavePlan, *, at_once: bool) -> None:
         self.layout, items = layout, layout.items
         waiting = {n for n, item in enumerate(items) if item.waits_for_optimizer}
         if at_once or layout.size < WORTH_DEFERRING_BYTES:
@@ -69,13 +69,13 @@ class Course:
         ]
 
 
-class Staging:
+class StagingJob:
     """One snapshot on its way into an area. `step()` makes it, and a thread finishes it."""
 
     def __init__(
         self,
-        course: Course,
-        area: Area,
+        course: CopyPlan,
+        area: StagingBuffer,
         tensors: list[Leaf],
         parts: list[torch.Tensor],
         losses: Losses,
@@ -152,7 +152,7 @@ class Staging:
                 self._check_unchanged(versions, samples)
                 self._verdict_on_losses = self._losses.judge()
                 shared = self.layout.shared if self._compare else {}
-                proof = prove(self.layout.items, shared, self._marks)
+                proof = digest_replicas(self.layout.items, shared, self._marks)
         finally:
             self._let_go()
         self.area.marks = {number: str(self._marks[number]) for number in course.frozen}
@@ -215,7 +215,7 @@ class Staging:
         watched = [*course.whole, *course.flat]
         for number, before, after in zip(watched, self._versions, versions, strict=True):
             if before != after:
-                raise Mixed(items[number].key)
+                raise TensorMutatedError(items[number].key)
         staged = self._sample(self.area.tensors)
         for pieces, *taken in zip(
             course.sampled.values(), self._samples, samples, staged, strict=True
@@ -223,4 +223,6 @@ class Staging:
             first, *later = (rows.cpu() for rows in taken)
             differs = (torch.stack(later) != first).any(2).any(0)
             if changed := differs.nonzero().flatten().tolist():
-                raise Mixed(items[self.layout.pieces[pieces[changed[0]]].box.number].key)
+                raise TensorMutatedError(
+                    items[self.layout.pieces[pieces[changed[0]]].box.number].key
+                )

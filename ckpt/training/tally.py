@@ -2,18 +2,18 @@
 
 from ckpt.diagnosis.exceptions import cause_to_carry
 from ckpt.store import interval
-from ckpt.training.committer import Outcome
-from ckpt.training.home import Home
+from ckpt.training.committer import SaveResult
+from ckpt.training.home import CheckpointDirectory
 from ckpt.training.schedule import Schedule
-from ckpt.training.slot import own_slot
+from ckpt.training.slot import own_status_block
 from slurm_hooks.core.errors import ResurgeError
 
 # Each of the two buffers has its pages mapped by its first snapshot.
 _COLD_SNAPSHOTS = 2
 
 
-class Tally:
-    def __init__(self, home: Home, schedule: Schedule) -> None:
+class SaveRetryState:
+    def __init__(self, home: CheckpointDirectory, schedule: Schedule) -> None:
         self._home, self._schedule = home, schedule
         self.has_checkpoint = False
         self._outcomes = self._failures_in_a_row = 0
@@ -28,7 +28,7 @@ class Tally:
     def awaits_room(self) -> bool:
         return isinstance(self._unsaved.get(None), OSError)
 
-    def note(self, outcome: Outcome, step: int) -> None:
+    def note(self, outcome: SaveResult, step: int) -> None:
         self._outcomes += 1
         if outcome.problem:
             self._note_failure(outcome, outcome.problem)
@@ -38,7 +38,7 @@ class Tally:
         snapshot_cost = outcome.snapshot_cost if is_warm else 0
         self._schedule.took(step, outcome.cost if is_own_save else None, snapshot_cost)
         if is_own_save:
-            self.has_checkpoint, own_slot().save_cost = True, outcome.cost
+            self.has_checkpoint, own_status_block().save_cost = True, outcome.cost
         if is_durable:
             self._unsaved.pop(name, None)
             self._failures_in_a_row, self._retry_at = 0, 0
@@ -48,7 +48,7 @@ class Tally:
             name, problem = self._unsaved.popitem()
             raise self._cannot_save(name or f"step {step}", problem)
 
-    def _note_failure(self, outcome: Outcome, problem: Exception) -> None:
+    def _note_failure(self, outcome: SaveResult, problem: Exception) -> None:
         manifest, is_durable = outcome.order.manifest, outcome.order.is_durable
         if is_durable:
             self._unsaved[manifest.name] = problem

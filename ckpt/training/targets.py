@@ -17,7 +17,7 @@ from ckpt.training.composites import Form, Parts, is_wrapper
 from ckpt.training.in_place import extent, find_views
 from ckpt.training.layout import own_key
 from ckpt.training.outline import NESTED, Entry, Outline, Recipe
-from ckpt.training.reader import Reader, StockReader
+from ckpt.training.reader import NativeDcpReader, Reader
 from ckpt.training.shards import Distribution, FlatShard, Leaf, local_part
 from ckpt.training.tree import RESERVED_NAME, key_of, leaves_of
 from slurm_hooks.core.errors import ResurgeError
@@ -72,7 +72,7 @@ class Targets:
             self._made[reference] = make(reference)
         return self._made[reference]
 
-    def fill(self, reader: Reader | StockReader) -> None:
+    def fill(self, reader: Reader | NativeDcpReader) -> None:
         wanted = {}
         for number, target in self._made.items():
             if number >= 0:

@@ -28,7 +28,7 @@ class Composite(NamedTuple):
     parts: Parts  # with a reference in the place of each inner tensor
 
 
-class Leaves:
+class FlatStateDict:
     """A reference n stands for `tensors[n]`, and ~n for `composites[n]`."""
 
     def __init__(self, local_keys: Collection[str] = (), *, splits: bool = True) -> None:
@@ -90,14 +90,14 @@ def key_of(route: Route) -> str:
     return ".".join(map(str, route))
 
 
-def leaves_of(tree: Mapping[str, Any], local_keys: Collection[str] = ()) -> Leaves:
-    (leaves := Leaves(local_keys)).walk((), tree)
+def leaves_of(tree: Mapping[str, Any], local_keys: Collection[str] = ()) -> FlatStateDict:
+    (leaves := FlatStateDict(local_keys)).walk((), tree)
     return leaves
 
 
-def whole_leaves_of(tree: Mapping[str, Any]) -> Leaves:
+def whole_leaves_of(tree: Mapping[str, Any]) -> FlatStateDict:
     """With each tensor as the script sees it, whatever it is made of."""
-    (leaves := Leaves(splits=False)).walk((), tree)
+    (leaves := FlatStateDict(splits=False)).walk((), tree)
     return leaves
 
 

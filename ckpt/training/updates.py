@@ -39,7 +39,7 @@ class Gradients(NamedTuple):
     are_in_doubt: bool
 
 
-class Updates:
+class OptimizerStepHook:
     def __init__(self, state: TrainingState, before_update: Callable[[], None]) -> None:
         self._state, self._before_update = state, before_update
         self.order = CallOrder(state.objects)

@@ -20,7 +20,7 @@ from ckpt.training.updates import first_and_last_trained
 _NO_PASS = -1
 
 
-class Waits:
+class CommWaitTimer:
     """Entered for each wait. Only the outermost counts."""
 
     def __init__(self) -> None:
@@ -75,9 +75,9 @@ class Waits:
 
 
 @functools.cache
-def own_waits() -> Waits:
+def own_waits() -> CommWaitTimer:
     """With the collectives that Python waits for, and DDP's broadcast of buffers, timed."""
-    waits = Waits()
+    waits = CommWaitTimer()
 
     def timed(wait: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(wait)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from requeue.controller.incidents import Incident
+from requeue.controller.incidents import WorkItem
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.formats import require_known
 from slurm_hooks.slurm.hurry import SETTLE_SECONDS
@@ -23,12 +23,12 @@ _YOUNG_SECONDS, _MOST_YOUNG = 3, 16
 _MOST_FOR_AN_OWNER, _CROWD = 4, 32
 
 
-class Bookmark(msgspec.Struct):
+class ControllerCursor(msgspec.Struct):
     """What a controller needs to pick up where another has stopped, and Slurm may forget."""
 
     time: float
     seen_until: float  # each job that had ended by then is settled, or is open
-    open: list[Incident]
+    open: list[WorkItem]
     version: int = VERSION
 
     def as_text(self) -> str:
@@ -36,7 +36,7 @@ class Bookmark(msgspec.Struct):
         return json.dumps(msgspec.to_builtins(self))
 
     @classmethod
-    def from_text(cls, text: str | None) -> "Bookmark | None":
+    def from_text(cls, text: str | None) -> "ControllerCursor | None":
         try:
             fields = json.loads(text or "")
             require_known(fields["version"], VERSION, "the controller's bookmark")
@@ -47,15 +47,15 @@ class Bookmark(msgspec.Struct):
 
 @dataclass(slots=True)
 class _Item:
-    incident: Incident
+    incident: WorkItem
     due: float
     failures: int = 0
     complaint: str = ""
 
 
 @dataclass(eq=False)
-class Errand:
-    incidents: list[Incident]  # of one owner
+class Batch:
+    incidents: list[WorkItem]  # of one owner
     started: float
 
     @property
@@ -63,22 +63,22 @@ class Errand:
         return self.incidents[0].job.uid
 
 
-class Agenda:
+class WorkQueue:
     def __init__(self) -> None:
         self._items: dict[object, _Item] = {}
 
     @property
-    def open(self) -> list[Incident]:
+    def open(self) -> list[WorkItem]:
         return [item.incident for item in self._items.values() if item.due < math.inf]
 
-    def add(self, incidents: Iterable[Incident], now: float) -> None:
+    def add(self, incidents: Iterable[WorkItem], now: float) -> None:
         for incident in incidents:
             due = now + SETTLE_SECONDS * bool(incident.job.waiting_after)
             self._items.setdefault(incident.occasion, _Item(incident, due)).incident = incident
 
     def update(
-        self, incidents: list[Incident], known: Container[int], now: float
-    ) -> list[Incident]:
+        self, incidents: list[WorkItem], known: Container[int], now: float
+    ) -> list[WorkItem]:
         """`known` are the ids that Slurm still has. Return the incidents that are given up."""
         self.add(incidents, now)
         current, given_up = {incident.occasion for incident in incidents}, []
@@ -91,14 +91,14 @@ class Agenda:
                 del self._items[occasion]
         return given_up
 
-    def settle(self, incident: Incident) -> None:
+    def settle(self, incident: WorkItem) -> None:
         if item := self._items.get(incident.occasion):
             item.due = math.inf
 
-    def forget(self, incident: Incident) -> None:
+    def forget(self, incident: WorkItem) -> None:
         self._items.pop(incident.occasion, None)
 
-    def postpone(self, incident: Incident, complaint: str, now: float) -> bool:
+    def postpone(self, incident: WorkItem, complaint: str, now: float) -> bool:
         """Return whether the complaint is news."""
         if not (item := self._items.get(incident.occasion)):
             return False
@@ -107,7 +107,7 @@ class Agenda:
         is_news, item.complaint = complaint != item.complaint, complaint
         return is_news
 
-    def next_errands(self, running: Collection[Errand], now: float) -> list[Errand]:
+    def next_errands(self, running: Collection[Batch], now: float) -> list[Batch]:
         """Owners take turns, and one whose files hang uses up only their own share."""
         busy = {incident.job.id for errand in running for incident in errand.incidents}
         load = Counter(errand.owner for errand in running)
@@ -121,7 +121,7 @@ class Agenda:
         waiting = []
         for (owner, _, _), incidents in groups.items():
             for start in range(0, len(incidents), _JOBS_IN_AN_ERRAND):
-                errand = Errand(incidents[start : start + _JOBS_IN_AN_ERRAND], now)
+                errand = Batch(incidents[start : start + _JOBS_IN_AN_ERRAND], now)
                 waiting.append((load[owner], errand))
                 load[owner] += 1
         share = _MOST_FOR_AN_OWNER if len(running) < _CROWD else 1

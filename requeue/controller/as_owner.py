@@ -10,10 +10,10 @@ import msgspec
 
 from ckpt.runs.history import History
 from ckpt.runs.record import RunRecord
-from requeue.controller.incidents import Incident
-from requeue.controller.policy import Action, Decision, decide, opts_in, overdue_step
+from requeue.controller.incidents import WorkItem
+from requeue.controller.policy import JobAction, JobDecision, decide, opts_in, overdue_step
 from requeue.resubmit.cancel import cancel_jobs
-from requeue.resubmit.resume import CannotResume, Comeback, hurry_requeued, resume
+from requeue.resubmit.resume import CannotResume, ResumeRequest, hurry_requeued, resume
 from requeue.resubmit.successor import cancel_strays, is_stray
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import ControllerConfig, RetryConfig, SlurmConfig
@@ -27,20 +27,20 @@ _SECONDS_FOR_FILES = 30
 _MAX_MEMORY = 2 << 30  # a record is its owner's, and can be of any size
 
 
-class Request(msgspec.Struct):
+class ReconcileRequest(msgspec.Struct):
     slurm: SlurmConfig
     rules: ControllerConfig
-    incidents: list[Incident]
+    incidents: list[WorkItem]
     limits: RetryConfig = RetryConfig()
 
 
-class Report(msgspec.Struct):
+class ReconcileResult(msgspec.Struct):
     events: list[Event] = []
     error: str = ""  # why it must be tried again
 
 
-def deal_with(
-    slurm: Slurm, rules: ControllerConfig, limits: RetryConfig, incident: Incident
+def reconcile(
+    slurm: Slurm, rules: ControllerConfig, limits: RetryConfig, incident: WorkItem
 ) -> list[Event]:
     """Return the job's latest events."""
     if incident.job.from_accounting:
@@ -66,10 +66,10 @@ def deal_with(
             msgspec.structs.replace(incident, job=job), history, rules, limits, time.time()
         )
     if record is None:
-        if decision.action is Action.NOTHING or decision.cause is Cause.CANCELLED:
+        if decision.action is JobAction.NOTHING or decision.cause is Cause.CANCELLED:
             return []
         # No litter in the folders of those who have not asked. An array's dependants need it.
-        if decision.action is Action.STOP and not (job.asks_for_resurge or job.in_array):
+        if decision.action is JobAction.STOP and not (job.asks_for_resurge or job.in_array):
             return [_stopped(incident, decision.cause, decision.reason)]
         try:
             record = RunRecord.open(job)
@@ -95,7 +95,7 @@ def _end_overdue_step(slurm: Slurm, record: RunRecord, job: Job) -> None:
         record.append(Kind.TROUBLE, job.attempt, reason)
 
 
-def _carry_out(slurm: Slurm, record: RunRecord, incident: Incident, decision: Decision) -> None:
+def _carry_out(slurm: Slurm, record: RunRecord, incident: WorkItem, decision: JobDecision) -> None:
     job, attempt, (action, cause, reason, avoid, ran, delay) = (
         incident.job,
         incident.attempt,
@@ -109,7 +109,9 @@ def _carry_out(slurm: Slurm, record: RunRecord, incident: Incident, decision: De
 
     if action.brings_back:
         try:
-            comeback = Comeback(attempt, cause, reason, avoid, job.running, ran=ran, delay=delay)
+            comeback = ResumeRequest(
+                attempt, cause, reason, avoid, job.running, ran=ran, delay=delay
+            )
             resume(slurm, record, comeback, wait=False)
         except CannotResume as error:
             note_once(Kind.STOPPED, f"not brought back: {error}")
@@ -120,22 +122,22 @@ def _carry_out(slurm: Slurm, record: RunRecord, incident: Incident, decision: De
             raise
         if job.waiting_after and (fresh := slurm.job(job.id)) and fresh.waiting_after == attempt:
             hurry_requeued(slurm, record, fresh, attempt)
-        if action is Action.FROM_ZERO and record.history().last(Kind.TRAINING):
+        if action is JobAction.FROM_ZERO and record.history().last(Kind.TRAINING):
             note_once(Kind.TROUBLE, "ALL PROGRESS IS LOST: it never saved; save sooner")
-    elif job.state == "CANCELLED" and action is Action.STOP:
+    elif job.state == "CANCELLED" and action is JobAction.STOP:
         note_once(Kind.CANCELLED, reason)
         if record.successor_of(attempt):  # it had resubmitted itself
             cancel_jobs(slurm, record)
-    elif action is Action.STOP:
+    elif action is JobAction.STOP:
         note_once(Kind.STOPPED, f"not brought back: {reason}")
 
 
-def _stopped(incident: Incident, cause: Cause, reason: str) -> Event:
+def _stopped(incident: WorkItem, cause: Cause, reason: str) -> Event:
     when, said = float(incident.job.end_time), one_line(f"not brought back: {reason}")
     return Event(time=when, attempt=incident.attempt, kind=Kind.STOPPED, cause=cause, reason=said)
 
 
-def _with_restart_count(incident: Incident) -> Incident:
+def _with_restart_count(incident: WorkItem) -> WorkItem:
     """Accounting does not tell it, so it is that of the job's latest start in the record."""
     job = incident.job
     record = RunRecord.of(msgspec.structs.replace(job, submit_time=0))
@@ -149,7 +151,7 @@ def main() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_DATA)
     if most == resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, most))
-    request = msgspec.convert(json.load(sys.stdin), Request)
+    request = msgspec.convert(json.load(sys.stdin), ReconcileRequest)
     slurm, reports = Slurm(request.slurm), []
     unreachable = ""  # once slurmctld is silent, each further job would only wait as long
     for incident in request.incidents:
@@ -157,11 +159,11 @@ def main() -> None:
         signal.alarm(int(_SECONDS_FOR_FILES + 3 * request.slurm.timeout))
         try:
             events = (
-                [] if unreachable else deal_with(slurm, request.rules, request.limits, incident)
+                [] if unreachable else reconcile(slurm, request.rules, request.limits, incident)
             )
-            reports.append(Report(events[-MAX_EVENTS:], unreachable))
+            reports.append(ReconcileResult(events[-MAX_EVENTS:], unreachable))
         except (ResurgeError, OSError) as error:
-            reports.append(Report(error=one_line(str(error))))
+            reports.append(ReconcileResult(error=one_line(str(error))))
             unreachable = reports[-1].error if isinstance(error, Unreachable) else ""
     sys.stdout.buffer.write(b"\n" + msgspec.json.encode(reports))
 

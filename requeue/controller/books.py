@@ -7,15 +7,15 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from requeue.controller.agenda import Bookmark
+from requeue.controller.agenda import ControllerCursor
 from requeue.controller.digest import subject_of
 from requeue.controller.notifier import Notifier
 from requeue.ledger.ledger import Ledger, ledger_path
-from requeue.ledger.peers import Peers
+from requeue.ledger.peers import LeaderElection
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Entry, Event, Kind
+from slurm_hooks.core.events import Event, Kind, LedgerEntry
 from slurm_hooks.core.log import log
 
 _SECONDS_BETWEEN_PRUNES = 600
@@ -23,21 +23,21 @@ _SECONDS_BETWEEN_BOOKMARKS = 10  # unless the open incidents change
 _ROUTINE = (Kind.SAVED, Kind.PACE)  # every running job has them every few minutes
 
 
-class Books:
+class EventSink:
     def __init__(self, config: Config, leads: Callable[[], bool]) -> None:
         self._rules, self.leads = config.controller, leads
         self.notifier = Notifier(config.notify, leads) if config.notify.urls_file else None
         self.counts = Counter[tuple[Kind, Cause | None]]()
         self.ledger, self._is_on_disk = Ledger(None, write=True), False
-        self.peers = Peers(config.redis) if config.redis.url else None
+        self.peers = LeaderElection(config.redis) if config.redis.url else None
         self.trouble = ""
         self._next_prune = 0.0
-        self._bookmark = Bookmark(0, 0, [])
+        self._bookmark = ControllerCursor(0, 0, [])
         self._open()
         if self.peers and self.peers.server.is_open_to_all():
             log.error("any user can write to Redis; give it a password, in redis.password_file")
 
-    def record(self, entries: list[Entry]) -> None:
+    def record(self, entries: list[LedgerEntry]) -> None:
         events = [entry.event for entry in entries]
         with self._guarded():
             events = self.ledger.add(entries, unsent=self.peers is not None)
@@ -57,15 +57,15 @@ class Books:
             return self.ledger.drained_nodes()
         return set()
 
-    def bookmark(self) -> Bookmark | None:
+    def bookmark(self) -> ControllerCursor | None:
         """The newer of our own and the last leader's."""
         texts = [self.peers.bookmark() if self.peers else None]
         with self._guarded():
             texts.append(self.ledger.note("bookmark"))
-        found = filter(None, map(Bookmark.from_text, texts))
+        found = filter(None, map(ControllerCursor.from_text, texts))
         return max(found, key=lambda bookmark: bookmark.time, default=None)
 
-    def keep(self, bookmark: Bookmark, *, share: bool) -> None:
+    def keep(self, bookmark: ControllerCursor, *, share: bool) -> None:
         is_recent = bookmark.time < self._bookmark.time + _SECONDS_BETWEEN_BOOKMARKS
         if is_recent and bookmark.open == self._bookmark.open:
             return

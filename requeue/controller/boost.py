@@ -6,14 +6,14 @@ import msgspec
 
 from ckpt.runs.history import COMEBACKS, History
 from ckpt.runs.record import predecessor_of
-from requeue.controller.incidents import Incident
+from requeue.controller.incidents import WorkItem
 from slurm_hooks.core.config import ControllerConfig
 from slurm_hooks.core.events import Event, Kind, one_line
 from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.model import Job
 
 
-def deserves_boost(incident: Incident, successor: Job) -> bool:
+def deserves_boost(incident: WorkItem, successor: Job) -> bool:
     """By what Slurm shows alone, since the owner can name any job as the successor."""
     failed = incident.job
     is_alike = successor.uid == failed.uid and successor.node_count <= failed.node_count
@@ -25,7 +25,7 @@ def deserves_boost(incident: Incident, successor: Job) -> bool:
 
 
 def boost(
-    slurm: Slurm, rules: ControllerConfig, incident: Incident, events: list[Event]
+    slurm: Slurm, rules: ControllerConfig, incident: WorkItem, events: list[Event]
 ) -> list[Event]:
     comeback = History(events).last(*COMEBACKS, attempt=incident.attempt)
     if comeback is None:
@@ -38,7 +38,7 @@ def boost(
 
 
 def _apply(
-    slurm: Slurm, rules: ControllerConfig, incident: Incident, comeback: Event
+    slurm: Slurm, rules: ControllerConfig, incident: WorkItem, comeback: Event
 ) -> Iterator[tuple[Kind, str]]:
     settings = {
         "QOS": rules.recovery_qos,

@@ -5,9 +5,9 @@ import time
 
 import msgspec
 
-from requeue.controller.as_owner import MAX_EVENTS, Report, Request
+from requeue.controller.as_owner import MAX_EVENTS, ReconcileRequest, ReconcileResult
 from requeue.controller.boost import boost
-from requeue.controller.incidents import Incident
+from requeue.controller.incidents import WorkItem
 from requeue.resubmit.owner import run_as_owner
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
@@ -23,21 +23,21 @@ _NUMBERS = (
 _LARGEST = 2**63  # what SQLite can hold
 
 
-def run_errand(config: Config, incidents: list[Incident]) -> list[Report]:
+def run_batch(config: Config, incidents: list[WorkItem]) -> list[ReconcileResult]:
     """One report for each incident."""
     slurm = Slurm(config.slurm)
     try:
         reports = _ask_owner(
-            slurm, Request(config.slurm, config.controller, incidents, config.retry)
+            slurm, ReconcileRequest(config.slurm, config.controller, incidents, config.retry)
         )
     except ResurgeError as error:
-        return [Report(error=str(error))] * len(incidents)
+        return [ReconcileResult(error=str(error))] * len(incidents)
     checked = []
     for incident, report in zip(incidents, reports, strict=True):
         events = [bounded(e) for e in report.events[-MAX_EVENTS:] if _is_credible(e, incident)]
         if incident.is_urgent and not report.error:  # else each retry could name another job
             events += boost(slurm, config.controller, incident, events)
-        checked.append(Report(events, one_line(report.error)))
+        checked.append(ReconcileResult(events, one_line(report.error)))
     return checked
 
 
@@ -61,7 +61,7 @@ def bounded(event: Event) -> Event:
     )
 
 
-def _ask_owner(slurm: Slurm, request: Request) -> list[Report]:
+def _ask_owner(slurm: Slurm, request: ReconcileRequest) -> list[ReconcileResult]:
     # The standard library's JSON can carry paths that are not UTF-8; msgspec's cannot.
     text, job = json.dumps(msgspec.to_builtins(request)), request.incidents[0].job
     exit_code, output = run_as_owner(slurm, job, ["requeue.controller.as_owner"], text.encode())
@@ -70,7 +70,7 @@ def _ask_owner(slurm: Slurm, request: Request) -> list[Report]:
         said = one_line(last_line.decode(errors="replace"))
         raise ResurgeError(said or "its errand was killed, or its owner's files did not answer")
     try:
-        reports = msgspec.json.decode(last_line, type=list[Report])
+        reports = msgspec.json.decode(last_line, type=list[ReconcileResult])
     except (msgspec.DecodeError, UnicodeError):
         reports = []
     if len(reports) != len(request.incidents):
@@ -78,7 +78,7 @@ def _ask_owner(slurm: Slurm, request: Request) -> list[Report]:
     return reports
 
 
-def _is_credible(event: Event, incident: Incident) -> bool:
+def _is_credible(event: Event, incident: WorkItem) -> bool:
     job = incident.job
     is_about = event.attempt is not None and event.attempt.job == job.id
     return is_about and 0 <= event.time < time.time() + _CLOCK_SKEW_SECONDS

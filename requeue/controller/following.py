@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from requeue.controller.incidents import Incident
+from requeue.controller.incidents import WorkItem
 from slurm_hooks.core.events import Attempt, Event
 from slurm_hooks.slurm.model import Job
 
@@ -23,15 +23,15 @@ class _Acquaintance:
         return bool(self.newest_event or is_its_turn)
 
 
-class Following:
+class ProgressPoller:
     """All at once, so that an owner's jobs share an errand."""
 
     def __init__(self, interval: float, now: float) -> None:
         self._interval, self._next_sweep = interval, now + interval
         self._known: dict[Attempt, _Acquaintance] = {}
-        self._owed: dict[Attempt, Incident] = {}
+        self._owed: dict[Attempt, WorkItem] = {}
 
-    def owed(self, jobs: Iterable[Job], now: float) -> list[Incident]:
+    def owed(self, jobs: Iterable[Job], now: float) -> list[WorkItem]:
         if now >= self._next_sweep:
             self._next_sweep = now + self._interval
             running = {job.attempt: job for job in jobs if job.running and job.batch}
@@ -39,13 +39,13 @@ class Following:
             for known in self._known.values():
                 known.sweeps += 1
             self._owed = {
-                key: Incident(running[key], news_since=known.newest_event - _CLOCK_SKEW_SECONDS)
+                key: WorkItem(running[key], news_since=known.newest_event - _CLOCK_SKEW_SECONDS)
                 for key, known in self._known.items()
                 if known.is_due
             }
         return list(self._owed.values())
 
-    def heard(self, incident: Incident, events: Iterable[Event]) -> None:
+    def heard(self, incident: WorkItem, events: Iterable[Event]) -> None:
         """Also after an errand that has failed: the next sweep will do."""
         self._owed.pop(incident.attempt, None)
         if known := self._known.get(incident.attempt):

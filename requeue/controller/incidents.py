@@ -13,7 +13,7 @@ from slurm_hooks.slurm.model import Job, Node
 _LONGEST_DYING_SECONDS = 3 * 3600
 
 
-class Fault(msgspec.Struct, frozen=True):
+class NodeFault(msgspec.Struct, frozen=True):
     node: str
     time: int
     cause: Cause
@@ -31,14 +31,14 @@ class Fault(msgspec.Struct, frozen=True):
         return is_recent and not (is_anothers and self.time < ended - window)
 
 
-class Incident(msgspec.Struct, frozen=True):
+class WorkItem(msgspec.Struct, frozen=True):
     """A job that has ended, waits after a requeue, has lost its batch host, or may be a stray.
 
     Or one that runs as it should, and whose events are wanted.
     """
 
     job: Job
-    fault: Fault | None = None  # the first of its nodes'
+    fault: NodeFault | None = None  # the first of its nodes'
     room: int = 0  # the nodes in service in its partition
     news_since: float | None = None  # for one that needs no decision
 
@@ -61,10 +61,10 @@ class Incident(msgspec.Struct, frozen=True):
         return self.job.state != "CANCELLED"
 
 
-class Survey:
+class ClusterSnapshot:
     def __init__(self, nodes: Iterable[Node], late_fault_window: float) -> None:
         self._window = late_fault_window
-        self._faults: dict[str, Fault] = {}
+        self._faults: dict[str, NodeFault] = {}
         self._down: set[str] = set()
         self._room: Counter[str] = Counter()
         for node in nodes:
@@ -75,7 +75,7 @@ class Survey:
             elif not node.out_of_service:
                 self._room.update(node.partitions)
 
-    def incidents(self, jobs: Iterable[Job], ran_on: Mapping[int, str]) -> Iterator[Incident]:
+    def incidents(self, jobs: Iterable[Job], ran_on: Mapping[int, str]) -> Iterator[WorkItem]:
         """`ran_on` has the nodes of requeued jobs, which Slurm no longer shows."""
         for job in jobs:
             if job.ended:
@@ -83,26 +83,28 @@ class Survey:
             elif job.waiting_after:
                 yield self.incident(msgspec.structs.replace(job, nodes=ran_on.get(job.id, "")))
             elif job.running and job.batch and job.batch_host in self._down:
-                yield Incident(job, self._faults[job.batch_host], self._room[job.partition])
+                yield WorkItem(job, self._faults[job.batch_host], self._room[job.partition])
             elif job.held_by_user and predecessor_of(job):
-                yield Incident(job)
+                yield WorkItem(job)
 
-    def incident(self, job: Job) -> Incident:
+    def incident(self, job: Job) -> WorkItem:
         faults = [self._faults[name] for name in job.hosts if name in self._faults]
         ended = job.end_time if job.ended else job.submit_time  # which a requeue sets
         attempt = job.waiting_after or job.attempt
         related = (fault for fault in faults if fault.may_explain(attempt, ended, self._window))
         first = min(related, key=lambda fault: fault.time, default=None)
-        return Incident(job, first, self._room[job.partition])
+        return WorkItem(job, first, self._room[job.partition])
 
 
-def _fault_of(node: Node) -> Fault | None:
+def _fault_of(node: Node) -> NodeFault | None:
     if node.drained_by_resurge:
         case, reason = node.case, f"{node.name} was drained: {one_line(node.fault)}"
         if case.evicted:  # the job that the case names had the first fault, not this one
-            return Fault(node.name, case.evicted, case.cause, reason)
-        return Fault(node.name, node.drained_at, case.cause, reason, bool(case.mild), case.attempt)
+            return NodeFault(node.name, case.evicted, case.cause, reason)
+        return NodeFault(
+            node.name, node.drained_at, case.cause, reason, bool(case.mild), case.attempt
+        )
     if "down" in node.states:
         reason = f"{node.name} is down: {one_line(node.reason)}"
-        return Fault(node.name, node.reason_time, Cause.NODE_FAILURE, reason)
+        return NodeFault(node.name, node.reason_time, Cause.NODE_FAILURE, reason)
     return None

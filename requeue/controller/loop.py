@@ -9,16 +9,16 @@ from typing import NoReturn
 
 from prometheus_client.registry import Collector
 
-from requeue.controller.agenda import LONGEST_WAIT, Agenda, Bookmark, Errand
-from requeue.controller.as_owner import Report
-from requeue.controller.books import Books
-from requeue.controller.errand import run_errand
-from requeue.controller.following import Following
-from requeue.controller.incidents import Incident, Survey
+from requeue.controller.agenda import LONGEST_WAIT, Batch, ControllerCursor, WorkQueue
+from requeue.controller.as_owner import ReconcileResult
+from requeue.controller.books import EventSink
+from requeue.controller.errand import run_batch
+from requeue.controller.following import ProgressPoller
+from requeue.controller.incidents import ClusterSnapshot, WorkItem
 from requeue.controller.metrics import ControllerMetrics
 from requeue.controller.receiver import serve_receiver
 from slurm_hooks.core.config import Config
-from slurm_hooks.core.events import Entry, Event, Kind, one_line
+from slurm_hooks.core.events import Event, Kind, LedgerEntry, one_line
 from slurm_hooks.core.log import log
 from slurm_hooks.core.web import metrics_route, serve
 from slurm_hooks.slurm.client import Slurm, SlurmError
@@ -31,13 +31,13 @@ _ACCOUNTING_RETRY_SECONDS = 60
 class Controller:
     def __init__(self, config: Config) -> None:
         self._config, self._slurm = config, Slurm(config.slurm)
-        self._books = Books(config, leads=lambda: self._leader is None)
+        self._books = EventSink(config, leads=lambda: self._leader is None)
         self._metrics = ControllerMetrics(self._books)
         self._owner = os.geteuid() or None  # root serves everyone
-        self._agenda, self._errands = Agenda(), set[Errand]()
-        self._reports = queue.SimpleQueue[tuple[Errand, list[Report]]]()
+        self._agenda, self._errands = WorkQueue(), set[Batch]()
+        self._reports = queue.SimpleQueue[tuple[Batch, list[ReconcileResult]]]()
         self._leader: str | None = "nobody"  # None while it is this controller
-        self._following = Following(config.controller.follow_interval, time.time())
+        self._following = ProgressPoller(config.controller.follow_interval, time.time())
         self._drained: set[str] = set()
         self._ran_on: dict[int, str] = {}
         self._completing: list[Job] = []
@@ -87,10 +87,12 @@ class Controller:
             self._take_over(now)
         self._record_drains(nodes)
         self._metrics.count_nodes(nodes, now)
-        self._update_agenda(jobs, Survey(nodes, self._config.controller.late_fault_window), now)
+        self._update_agenda(
+            jobs, ClusterSnapshot(nodes, self._config.controller.late_fault_window), now
+        )
         since = min([self._seen_until, *(job.end_time for job in self._completing)])
         urgent = [incident for incident in self._agenda.open if incident.is_urgent]
-        self._books.keep(Bookmark(now, since, urgent), share=True)
+        self._books.keep(ControllerCursor(now, since, urgent), share=True)
         for errand in self._agenda.next_errands(self._errands, time.time()):
             self._errands.add(errand)
             threading.Thread(target=self._run_errand, args=(errand,), daemon=True).start()
@@ -98,20 +100,20 @@ class Controller:
     def _stand_by(self, leader: str) -> None:
         if leader != self._leader:
             log.info("standing by, while %s leads", leader)
-            self._leader, self._agenda = leader, Agenda()
+            self._leader, self._agenda = leader, WorkQueue()
         if bookmark := self._books.bookmark():  # for when Redis is lost along with the leader
             self._books.keep(bookmark, share=False)
 
     def _take_over(self, now: float) -> None:
         self._min_job_age = self._slurm.settings().number("MinJobAge") or 0
-        bookmark = self._books.bookmark() or Bookmark(now, now, [])
+        bookmark = self._books.bookmark() or ControllerCursor(now, now, [])
         self._agenda.add(bookmark.open, now)
         self._seen_until, self._drained = bookmark.seen_until, self._books.drained_nodes()
         self._leader = None
         if self._books.peers:
             log.info("this controller leads")
 
-    def _update_agenda(self, jobs: list[Job], survey: Survey, now: float) -> None:
+    def _update_agenda(self, jobs: list[Job], survey: ClusterSnapshot, now: float) -> None:
         self._ran_on = {j.id: j.nodes if j.running else self._ran_on.get(j.id, "") for j in jobs}
         known = self._ran_on.keys()
         # A job that was long COMPLETING, behind a dead node, can be forgotten as soon as it ends.
@@ -123,7 +125,7 @@ class Controller:
             self._agenda.add((survey.incident(job) for job in past if job.id not in known), now)
             for job in [] if past else vanished:
                 reason = "Slurm forgot it before its end was seen; it may need `resurge resume`"
-                self._complain(Incident(job), reason)
+                self._complain(WorkItem(job), reason)
         else:
             self._seen_until = now
         incidents = [*survey.incidents(jobs, self._ran_on), *self._following.owed(jobs, now)]
@@ -147,10 +149,12 @@ class Controller:
         self._seen_until = now
         return jobs
 
-    def _run_errand(self, errand: Errand) -> None:
-        reports = [Report(error="the controller has a bug; see its log")] * len(errand.incidents)
+    def _run_errand(self, errand: Batch) -> None:
+        reports = [ReconcileResult(error="the controller has a bug; see its log")] * len(
+            errand.incidents
+        )
         try:
-            reports = run_errand(self._config, errand.incidents)
+            reports = run_batch(self._config, errand.incidents)
         finally:
             self._reports.put((errand, reports))
 
@@ -158,7 +162,7 @@ class Controller:
         while not self._reports.empty():
             errand, reports = self._reports.get()
             self._errands.remove(errand)
-            self._books.record([Entry(e, errand.owner) for r in reports for e in r.events])
+            self._books.record([LedgerEntry(e, errand.owner) for r in reports for e in r.events])
             for incident, report in zip(errand.incidents, reports, strict=True):
                 if incident.news_since is not None:
                     self._following.heard(incident, report.events)
@@ -170,9 +174,9 @@ class Controller:
                     reason = f"cannot deal with {name}, and will try again: {report.error}"
                     self._complain(incident, reason)
 
-    def _complain(self, incident: Incident, reason: str) -> None:
+    def _complain(self, incident: WorkItem, reason: str) -> None:
         event = Event(attempt=incident.attempt, kind=Kind.TROUBLE, reason=one_line(reason))
-        self._books.record([Entry(event, incident.job.uid)])
+        self._books.record([LedgerEntry(event, incident.job.uid)])
 
     def _record_drains(self, nodes: Collection[Node]) -> None:
         drained = {node.name: node for node in nodes if node.drained_by_resurge}
@@ -182,4 +186,4 @@ class Controller:
             for name in sorted(self._drained - drained.keys())
         ]
         self._drained = set(drained)
-        self._books.record([Entry(event, None) for event in events])
+        self._books.record([LedgerEntry(event, None) for event in events])

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from requeue.controller.books import Books
+from requeue.controller.books import EventSink
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Kind
 from slurm_hooks.slurm.model import Node
@@ -18,7 +18,7 @@ _NODE_STATES = ("in_service", "on_probation", "drained_by_resurge", "out_by_othe
 class ControllerMetrics(Collector):
     """The loop writes to it, and the server's threads read it."""
 
-    def __init__(self, books: Books) -> None:
+    def __init__(self, books: EventSink) -> None:
         self._books = books
         self.slurm_is_failing = False
         self._last_pass = self._pass_seconds = 0.0

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ckpt.runs import retry
 from ckpt.runs.history import VERDICTS, History
-from requeue.controller.incidents import Incident
+from requeue.controller.incidents import WorkItem
 from requeue.resubmit.resume import node_to_avoid
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import ControllerConfig, RetryConfig
@@ -17,7 +17,7 @@ _CERTAIN_CAUSES = (Cause.GPU_FAULT, Cause.PREEMPTED, Cause.TIME_LIMIT, Cause.CAN
 _SECONDS_TO_END_A_STEP = 120
 
 
-class Action(Enum):
+class JobAction(Enum):
     NOTHING = auto()
     SAME_NODES = auto()  # they are healthy, so it may have them again
     OTHER_NODES = auto()
@@ -26,11 +26,11 @@ class Action(Enum):
 
     @property
     def brings_back(self) -> bool:
-        return self not in (Action.NOTHING, Action.STOP)
+        return self not in (JobAction.NOTHING, JobAction.STOP)
 
 
-class Decision(NamedTuple):
-    action: Action
+class JobDecision(NamedTuple):
+    action: JobAction
     cause: Cause
     reason: str
     avoid: str = ""  # a node that is in service, but that the job suspects
@@ -44,11 +44,11 @@ def opts_in(job: Job, rules: ControllerConfig) -> bool:
 
 
 def decide(
-    incident: Incident, history: History, rules: ControllerConfig, limits: RetryConfig, now: float
-) -> Decision:
+    incident: WorkItem, history: History, rules: ControllerConfig, limits: RetryConfig, now: float
+) -> JobDecision:
     job, attempt, fault = incident.job, incident.attempt, incident.fault
     if job.state == "CANCELLED" and not history.last(Kind.CANCELLED):
-        return Decision(Action.STOP, Cause.CANCELLED, f"job {job.handle} was cancelled")
+        return JobDecision(JobAction.STOP, Cause.CANCELLED, f"job {job.handle} was cancelled")
     if history.last(Kind.CANCELLED) or history.last(Kind.RESUBMITTED, attempt=attempt):
         return _nothing("it is decided already")
     is_served = not rules.partitions or _is_in(job, rules.partitions)
@@ -68,23 +68,23 @@ def decide(
     if fault and cause not in _CERTAIN_CAUSES:
         may_retry, cause, reason = True, fault.cause, fault.reason
     if not may_retry:
-        return Decision(Action.STOP, cause, reason)
+        return JobDecision(JobAction.STOP, cause, reason)
     if not is_served:
-        return Decision(Action.STOP, cause, f"controller.partitions leaves it out: {reason}")
+        return JobDecision(JobAction.STOP, cause, f"controller.partitions leaves it out: {reason}")
     if not job.waiting_after and (objection := _objection(job, history, cause, rules, now)):
-        return Decision(Action.STOP, cause, f"{objection}: {reason}")
+        return JobDecision(JobAction.STOP, cause, f"{objection}: {reason}")
     ran, (action, objection, delay) = _ask_retry_policy(job, history, verdict, cause, limits, now)
-    if action is retry.Action.STOP and not job.waiting_after:
-        return Decision(Action.STOP, cause, f"{objection}: {reason}")
+    if action is retry.RetryAction.STOP and not job.waiting_after:
+        return JobDecision(JobAction.STOP, cause, f"{objection}: {reason}")
 
     suspect = str(verdict.figures.get("suspect", "")) if verdict else ""
     avoid = "" if fault and fault.node == suspect else node_to_avoid(job, suspect, incident.room)
     if avoid:
         reason += f"; it avoids {avoid}"
     if history.saved_step is None:
-        return Decision(Action.FROM_ZERO, cause, reason, avoid, ran, delay)
-    return Decision(
-        Action.OTHER_NODES if fault or avoid else Action.SAME_NODES,
+        return JobDecision(JobAction.FROM_ZERO, cause, reason, avoid, ran, delay)
+    return JobDecision(
+        JobAction.OTHER_NODES if fault or avoid else JobAction.SAME_NODES,
         cause,
         reason,
         avoid,
@@ -101,8 +101,8 @@ def overdue_step(job: Job, history: History, now: float) -> str | None:
     return None
 
 
-def _nothing(reason: str) -> Decision:
-    return Decision(Action.NOTHING, Cause.UNKNOWN, reason)
+def _nothing(reason: str) -> JobDecision:
+    return JobDecision(JobAction.NOTHING, Cause.UNKNOWN, reason)
 
 
 def _is_in(job: Job, partitions: tuple[str, ...]) -> bool:
@@ -110,7 +110,7 @@ def _is_in(job: Job, partitions: tuple[str, ...]) -> bool:
 
 
 def _blame(
-    incident: Incident, history: History, verdict: Event | None
+    incident: WorkItem, history: History, verdict: Event | None
 ) -> tuple[bool, Cause, str] | None:
     """Whether a retry could help, the cause and the reason. None for a job that has succeeded."""
     job = incident.job
@@ -149,22 +149,22 @@ def _objection(
 
 def _ask_retry_policy(
     job: Job, history: History, verdict: Event | None, cause: Cause, limits: RetryConfig, now: float
-) -> tuple[float, retry.Decision]:
+) -> tuple[float, retry.RetryDecision]:
     """Return for how long the attempt ran, and the decision."""
     if verdict and "delay" in verdict.figures:
         said = retry.Retry.of(verdict)
         ran = said.failure.ran
         if verdict.kind is Kind.INTERRUPTED and verdict.cause is cause:
             # The launcher has asked, with its owner's --retry.
-            return ran, retry.Decision(retry.Action.RESUBMIT, delay=said.delay)
+            return ran, retry.RetryDecision(retry.RetryAction.RESUBMIT, delay=said.delay)
     else:
         ended = job.end_time if job.ended else now  # one that has lost its batch host runs on
         ran = max(ended - job.start_time, 0) if job.start_time and not job.waiting_after else 0
-    past, means = retry.Past.of(history, limits), retry.Means(can_resubmit=True)
-    return ran, retry.decide(past, retry.Failure(cause, ran), means, limits)
+    past, means = retry.RetryHistory.of(history, limits), retry.RetryOptions(can_resubmit=True)
+    return ran, retry.decide_retry(past, retry.Failure(cause, ran), means, limits)
 
 
-def _hides_an_interruption(incident: Incident, history: History) -> bool:
+def _hides_an_interruption(incident: WorkItem, history: History) -> bool:
     """A trailing `echo` makes any job COMPLETED."""
     code = _step_exit_code(incident.job)
     launcher_died = history.last(Kind.STARTED, attempt=incident.attempt) is not None

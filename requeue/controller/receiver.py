@@ -16,8 +16,8 @@ from slurm_hooks.core.config import AlertAction, Config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import one_line
 from slurm_hooks.core.log import log
-from slurm_hooks.core.web import Refusal, Request, serve
-from slurm_hooks.node.alerts import Alert, Parcel, read_token, require_bearer, signature
+from slurm_hooks.core.web import HttpError, HttpRequest, serve
+from slurm_hooks.node.alerts import Alert, AlertBatch, read_token, require_bearer, signature
 from slurm_hooks.slurm.addresses import node_addresses
 from slurm_hooks.slurm.client import Slurm
 
@@ -49,7 +49,7 @@ def _require_settings(config: Config) -> None:
         raise ResurgeError("the agents do not listen; set metrics.agent_port")
 
 
-def _receive(config: Config, request: Request) -> str:
+def _receive(config: Config, request: HttpRequest) -> str:
     """An error is answered with 503, after which Alertmanager tries again."""
     token = read_token(config.alerts)
     require_bearer(request, token)
@@ -65,7 +65,7 @@ def _receive(config: Config, request: Request) -> str:
             log.error("passing over %s: Slurm has no node %r", alerts[0].name, one_line(host))
 
     def forward(node: str) -> str:
-        parcel = Parcel(node, time.time(), by_node[node])
+        parcel = AlertBatch(node, time.time(), by_node[node])
         return _deliver(parcel, addresses[node], config.metrics.agent_port, token)
 
     with ThreadPoolExecutor(MAX_NODES) as pool:
@@ -79,7 +79,7 @@ def _chosen_alerts(body: bytes, actions: Mapping[str, AlertAction]) -> dict[str,
     try:
         notices = msgspec.json.decode(body, type=_Webhook).alerts
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise Refusal(HTTPStatus.BAD_REQUEST, f"not Alertmanager's webhook: {error}") from None
+        raise HttpError(HTTPStatus.BAD_REQUEST, f"not Alertmanager's webhook: {error}") from None
     by_host = defaultdict(list)
     for notice in notices:
         labels, name = notice.labels, notice.labels.get("alertname", "")
@@ -89,11 +89,11 @@ def _chosen_alerts(body: bytes, actions: Mapping[str, AlertAction]) -> dict[str,
             by_host[host].append(Alert(name, actions[name], notice.status == "firing", *gpu))
     if len(by_host) > MAX_NODES:
         reason = f"alerts of over {MAX_NODES} nodes at once; let Alertmanager group them by node"
-        raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, reason)
+        raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, reason)
     return by_host
 
 
-def _deliver(parcel: Parcel, address: str, port: int, token: bytes) -> str:
+def _deliver(parcel: AlertBatch, address: str, port: int, token: bytes) -> str:
     """Return what went wrong. http.client follows no redirect and uses no proxy."""
     body = msgspec.json.encode(parcel)
     headers = {"Authorization": b"Bearer " + signature(token, body)}

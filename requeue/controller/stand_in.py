@@ -9,14 +9,14 @@ from contextlib import suppress
 
 import msgspec
 
-from ckpt.launcher.clerk import Clerk, Resubmitter
+from ckpt.launcher.clerk import JobReporter, Resubmitter
 from ckpt.launcher.deadline import is_near_time_limit
-from ckpt.runs.container import hand_in
+from ckpt.runs.container import container_env
 from ckpt.runs.history import VERDICTS, History
-from requeue.controller.incidents import Survey
-from requeue.controller.policy import Action, Decision, decide
+from requeue.controller.incidents import ClusterSnapshot
+from requeue.controller.policy import JobAction, JobDecision, decide
 from requeue.resubmit.dependants import ignore_exit_code
-from requeue.resubmit.resume import leave
+from requeue.resubmit.resume import on_interrupted
 from slurm_hooks.core.config import Config, ControllerConfig, RetryConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED, Kind
@@ -27,7 +27,7 @@ from slurm_hooks.slurm.model import Job, Node
 
 def srun(config: Config, words: Sequence[str]) -> int:
     """Return srun's exit code."""
-    clerk = Clerk(config, Resubmitter(leave, ignore_exit_code))
+    clerk = JobReporter(config, Resubmitter(on_interrupted, ignore_exit_code))
     run, slurm = clerk.run, clerk.run.slurm
     if not run.job:
         raise ResurgeError("`resurge srun` belongs in a batch script; outside one, use srun")
@@ -36,7 +36,7 @@ def srun(config: Config, words: Sequence[str]) -> int:
         return 1
     if not run.history().events:  # the launcher may never get a word in
         run.note(Kind.SUBMITTED, "submitted with a step under `resurge srun`")
-    variables = hand_in(run.job, run.record) if run.record else {}
+    variables = container_env(run.job, run.record) if run.record else {}
     argv = [slurm.command("srun"), *words]
     code = _outlast(argv, slurm.environment({**os.environ, **variables}))
 
@@ -56,7 +56,7 @@ def srun(config: Config, words: Sequence[str]) -> int:
         if not history.last(Kind.INTERRUPTED, attempt=job.attempt):
             run.note(Kind.INTERRUPTED, reason, cause, ran=ran, delay=delay)
         clerk.bring_back(cause)
-    elif action is Action.STOP:
+    elif action is JobAction.STOP:
         log.warning("not brought back: %s", reason)
     return code
 
@@ -69,7 +69,7 @@ def judge_step(
     rules: ControllerConfig,
     limits: RetryConfig,
     now: float,
-) -> Decision:
+) -> JobDecision:
     """What the controller would decide if the job had ended with its step. Pure."""
     was_warned = code == EXIT_INTERRUPTED and is_near_time_limit(job, now)
     is_out_of_time = was_warned or job.reason == "TimeLimit"
@@ -78,7 +78,7 @@ def judge_step(
         job, state=state, exit_code=code, highest_step_exit_code=code, end_time=int(now)
     )
     return decide(
-        Survey(nodes, rules.late_fault_window).incident(ended), history, rules, limits, now
+        ClusterSnapshot(nodes, rules.late_fault_window).incident(ended), history, rules, limits, now
     )
 
 

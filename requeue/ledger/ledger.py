@@ -11,7 +11,7 @@ import xxhash
 
 from slurm_hooks.core.config import ControllerConfig
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Entry, Event, decode_event
+from slurm_hooks.core.events import Event, LedgerEntry, decode_event
 from slurm_hooks.core.formats import require_known
 
 VERSION = 1
@@ -68,7 +68,7 @@ class Ledger:
     def if_readable(cls, path: Path) -> "Ledger | None":
         return cls(path) if os.access(path, os.R_OK) and path.stat().st_size else None
 
-    def add(self, entries: Iterable[Entry], *, unsent: bool = False) -> list[Event]:
+    def add(self, entries: Iterable[LedgerEntry], *, unsent: bool = False) -> list[Event]:
         """Return the events that are new. One that is seen again is stored once.
 
         A routine event takes the place of the one before, or they would be most of the ledger.
@@ -76,11 +76,11 @@ class Ledger:
         with self._database:
             return [entry.event for entry in entries if self._insert(entry, unsent)]
 
-    def send(self, publish: Callable[[list[Entry]], bool]) -> None:
+    def send(self, publish: Callable[[list[LedgerEntry]], bool]) -> None:
         """Offer the oldest entries that are unsent. The ledger is the controller's outbox."""
         query = "SELECT rowid, event, owner FROM events WHERE unsent LIMIT ?"
         rows = self._database.execute(query, (_SENT_AT_ONCE,)).fetchall()
-        if rows and publish([Entry(decode_event(text), owner) for _, text, owner in rows]):
+        if rows and publish([LedgerEntry(decode_event(text), owner) for _, text, owner in rows]):
             with self._database:
                 done = "UPDATE events SET unsent = 0 WHERE rowid = ?"
                 self._database.executemany(done, (row[:1] for row in rows))
@@ -125,7 +125,7 @@ class Ledger:
                    WHERE node NOT NULL AND kind IN ('drained', 'returned') GROUP BY node"""
         return {node for node, kind, _ in self._database.execute(query) if kind == "drained"}
 
-    def _insert(self, entry: Entry, unsent: bool) -> bool:
+    def _insert(self, entry: LedgerEntry, unsent: bool) -> bool:
         event, text = entry.event, msgspec.json.encode(entry.event)
         job, successor = event.attempt and event.attempt.job, event.figures.get("successor")
         row = (event.time, entry.owner, event.run, job, successor, event.node, event.kind.value)

@@ -12,12 +12,12 @@ from requeue.ledger.ledger import Ledger
 from slurm_hooks.core.config import RedisConfig
 from slurm_hooks.core.events import Event, one_line
 from slurm_hooks.stream.events import publish, read_after
-from slurm_hooks.stream.server import Server
+from slurm_hooks.stream.server import RedisClient
 
 
-class Peers:
+class LeaderElection:
     def __init__(self, config: RedisConfig) -> None:
-        self.server = Server(config)
+        self.server = RedisClient(config)
         self._name = f"{socket.gethostname()}:{os.getpid()}".encode()
         self._lease, self._bookmark = self.server.key("leader"), self.server.key("bookmark")
 

@@ -9,7 +9,7 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Attempt, Event, Kind
 
 
-class Use(str, Enum):
+class TimeCategory(str, Enum):
     TRAINING = "training"
     SAVING = "saving"
     START_AND_END = "start_and_end"
@@ -23,10 +23,10 @@ class Use(str, Enum):
     __hash__ = str.__hash__  # Enum's own is slow
 
 
-class Span(msgspec.Struct, gc=False):
+class TimeSpan(msgspec.Struct, gc=False):
     start: float
     end: float
-    use: Use
+    use: TimeCategory
     gpus: float
     spare_gpus: float
     # While training
@@ -43,7 +43,7 @@ class Pace(msgspec.Struct, gc=False):
     covers: float  # the seconds of training since the one before
 
 
-class Failure(msgspec.Struct, gc=False):
+class FailureCost(msgspec.Struct, gc=False):
     """From the last step before an interruption to the first after it. Times are in seconds."""
 
     time: float
@@ -66,15 +66,15 @@ class Failure(msgspec.Struct, gc=False):
         return self.detection + self.queue + self.restart + self.lost_work
 
 
-class Course:
+class RunTimeline:
     """Give it the events in order of time. It makes sense of any, since users write their own."""
 
     def __init__(self, run: str, owner: int | None) -> None:
         self.run, self.owner, self.name = run, owner, ""
         self.state = "queued"  # or running, recovering, finished, failed, cancelled
         self.jobs: list[int] = []
-        self.spans: list[Span] = []
-        self.failures: list[Failure] = []
+        self.spans: list[TimeSpan] = []
+        self.failures: list[FailureCost] = []
         self.paces: list[Pace] = []
         self.gpus = self.last_heard = 0.0
         self.has_launcher = False
@@ -85,8 +85,8 @@ class Course:
         self._mark: float | None = None  # up to which the spans go
         self._step: float | None = None  # while it is training
         self._last_pace = 0.0
-        self._failure: Failure | None = None  # from which it has yet to recover
-        self._could_be_lost: list[Span] = []
+        self._failure: FailureCost | None = None  # from which it has yet to recover
+        self._could_be_lost: list[TimeSpan] = []
 
     def add(self, event: Event) -> None:
         self.last_heard = event.time
@@ -108,7 +108,7 @@ class Course:
             self._died(event, self._mark or event.time)
         since = min(float(event.figures.get("since") or event.time), event.time)
         self._mark = self._mark or since
-        self._advance(since, Use.QUEUE)
+        self._advance(since, TimeCategory.QUEUE)
         self._attempt, self.name = event.attempt, str(event.figures.get("name", ""))
         self.has_launcher = True
         self._begin_round(event)
@@ -155,7 +155,10 @@ class Course:
 
     def _finished(self, event: Event) -> None:
         self._progress(event)
-        self._advance(event.time, Use.UNKNOWN if self.safe_since is None else Use.START_AND_END)
+        self._advance(
+            event.time,
+            TimeCategory.UNKNOWN if self.safe_since is None else TimeCategory.START_AND_END,
+        )
         if self._failure:  # with no step left to make
             self._failure.recovered, self._failure.restart = True, None
         self.state, self._could_be_lost = "finished", []
@@ -166,7 +169,7 @@ class Course:
             self._cancelled(event)
             return
         self._break_off(event)
-        self._advance(event.time, Use.RESTART)
+        self._advance(event.time, TimeCategory.RESTART)
         self.state, self._attempt = (
             "recovering" if event.kind is Kind.INTERRUPTED else "failed",
             None,
@@ -191,7 +194,9 @@ class Course:
         self._progress(event)
         if self._attempt:
             is_measured = "noticed" in event.figures and self.safe_since is not None
-            self._advance(event.time, Use.START_AND_END if is_measured else Use.UNKNOWN)
+            self._advance(
+                event.time, TimeCategory.START_AND_END if is_measured else TimeCategory.UNKNOWN
+            )
         if self._failure and self._failure.cause is Cause.SIGNAL:  # that was scancel's
             self.failures.pop()
         self.state = "cancelled"
@@ -204,12 +209,12 @@ class Course:
             self._advance(noticed, self._waiting_use(has_stepped=self.safe_since is not None))
             self._fail(event, None)
         else:
-            self._fail(event, self._advance(noticed, Use.DETECTION))
+            self._fail(event, self._advance(noticed, TimeCategory.DETECTION))
 
     def _died(self, event: Event, held_until: float) -> None:
         """Without a word from the launcher."""
         if self._attempt:
-            self._advance(held_until, Use.UNKNOWN)
+            self._advance(held_until, TimeCategory.UNKNOWN)
         reason = "it died without a word" if event.kind is Kind.STARTED else event.reason
         self._fail(msgspec.structs.replace(event, reason=reason), None)
         self._attempt, self._mark = None, self._mark or event.time
@@ -219,17 +224,17 @@ class Course:
         """One in the middle of a recovery only makes that recovery longer."""
         cause, node = event.cause or Cause.UNKNOWN, str(event.figures.get("node", "")) or None
         if not (failure := self._failure):
-            self._failure = Failure(event.time, cause, event.reason, node, self.gpus, detection)
+            self._failure = FailureCost(event.time, cause, event.reason, node, self.gpus, detection)
             self.failures.append(self._failure)
         elif failure.cause in (Cause.UNKNOWN, Cause.PEER_DIED) or cause is Cause.GPU_FAULT:
             failure.cause, failure.reason, failure.node = cause, event.reason, node or failure.node
         self._step = None
 
-    def _waiting_use(self, *, has_stepped: bool) -> Use:
+    def _waiting_use(self, *, has_stepped: bool) -> TimeCategory:
         """For the time before a first step."""
         if self._step is not None or not (has_stepped and self._attempt):
-            return Use.UNKNOWN
-        return Use.RESTART if self._failure else Use.START_AND_END
+            return TimeCategory.UNKNOWN
+        return TimeCategory.RESTART if self._failure else TimeCategory.START_AND_END
 
     def _progress(self, event: Event) -> None:
         figures, step = event.figures, self._step
@@ -237,23 +242,23 @@ class Course:
             return
         stepped = min(float(figures.get("stepped", 0)), event.time)
         saving = float(figures.get("saving", 0))
-        if seconds := self._advance(stepped, Use.TRAINING):
+        if seconds := self._advance(stepped, TimeCategory.TRAINING):
             span = self.spans[-1]
             span.after_step, span.last_step = step, reached
             span.saving_share = min(max((saving - self._saving) / seconds, 0), 1)
             self._could_be_lost.append(span)
         self._step, self._saving = reached, saving
 
-    def _advance(self, end: float, use: Use) -> float:
+    def _advance(self, end: float, use: TimeCategory) -> float:
         """Account for the time up to `end`, and return its length."""
         start = self._mark or end
         if end <= start:
             self._mark = start
             return 0
         self._mark = end
-        self.spans.append(Span(start, end, use, self.gpus, self._spare_gpus))
+        self.spans.append(TimeSpan(start, end, use, self.gpus, self._spare_gpus))
         if failure := self._failure:
-            if use is Use.QUEUE:
+            if use is TimeCategory.QUEUE:
                 failure.queue += end - start
             elif failure.restart is not None:
                 failure.restart += end - start
@@ -271,25 +276,25 @@ class Course:
                 self.spans.append(span)
             else:
                 self._could_be_lost.pop()
-            span.use, span.saving_share = Use.LOST_WORK, 0
+            span.use, span.saving_share = TimeCategory.LOST_WORK, 0
             lost += span.end - span.start
         return lost
 
 
-_TAKERS: dict[Kind, Callable[[Course, Event], None]] = {
-    Kind.SUBMITTED: Course._submitted,
-    Kind.STARTED: Course._started,
-    Kind.RESTORED: Course._restored,
-    Kind.TRAINING: Course._training,
-    Kind.SAVED: Course._saved,
-    Kind.PACE: Course._paced,
-    Kind.RESTARTED: Course._restarted,
-    Kind.FINISHED: Course._finished,
-    Kind.INTERRUPTED: Course._ended,
-    Kind.FAILED: Course._ended,
-    Kind.RESUBMITTED: Course._decided,
-    Kind.REQUEUED: Course._decided,
-    Kind.SLURM_REQUEUED: Course._decided,
-    Kind.STOPPED: Course._decided,
-    Kind.CANCELLED: Course._cancelled,
+_TAKERS: dict[Kind, Callable[[RunTimeline, Event], None]] = {
+    Kind.SUBMITTED: RunTimeline._submitted,
+    Kind.STARTED: RunTimeline._started,
+    Kind.RESTORED: RunTimeline._restored,
+    Kind.TRAINING: RunTimeline._training,
+    Kind.SAVED: RunTimeline._saved,
+    Kind.PACE: RunTimeline._paced,
+    Kind.RESTARTED: RunTimeline._restarted,
+    Kind.FINISHED: RunTimeline._finished,
+    Kind.INTERRUPTED: RunTimeline._ended,
+    Kind.FAILED: RunTimeline._ended,
+    Kind.RESUBMITTED: RunTimeline._decided,
+    Kind.REQUEUED: RunTimeline._decided,
+    Kind.SLURM_REQUEUED: RunTimeline._decided,
+    Kind.STOPPED: RunTimeline._decided,
+    Kind.CANCELLED: RunTimeline._cancelled,
 }

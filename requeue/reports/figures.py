@@ -2,7 +2,7 @@
 
 import msgspec
 
-from requeue.reports.course import Use
+from requeue.reports.course import TimeCategory
 from slurm_hooks.core.causes import Cause
 
 
@@ -68,7 +68,7 @@ class Drift(msgspec.Struct):
 class Stretch(msgspec.Struct):
     start: float
     end: float
-    use: Use
+    use: TimeCategory
 
 
 class Interruption(msgspec.Struct):
@@ -103,7 +103,7 @@ class Report(msgspec.Struct):
     until: float
     objectives: Objectives
     recoveries: list[Recoveries]
-    gpu_hours: dict[Use, float]
+    gpu_hours: dict[TimeCategory, float]
     failure_rate: FailureRate
     cost: Cost
     worst_nodes: list[BadNode]

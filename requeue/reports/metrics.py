@@ -9,7 +9,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from requeue.ledger.ledger import Ledger, ledger_path
-from requeue.reports.course import Course
+from requeue.reports.course import RunTimeline
 from requeue.reports.report import Period, objectives, recoveries, user_name
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
@@ -74,7 +74,7 @@ def _recovery_gauges(period: Period) -> Iterator[GaugeMetricFamily]:
     yield from (counts, seconds)
 
 
-def _run_gauges(courses: list[Course]) -> Iterator[GaugeMetricFamily]:
+def _run_gauges(courses: list[RunTimeline]) -> Iterator[GaugeMetricFamily]:
     gauges = [
         GaugeMetricFamily(f"resurge_run_{name}", meaning, labels=["run", "user"])
         for name, meaning in _RUN_GAUGES.items()

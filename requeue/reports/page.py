@@ -5,7 +5,7 @@ from pathlib import Path
 import jinja2
 
 from requeue.reports import wording
-from requeue.reports.course import Use
+from requeue.reports.course import TimeCategory
 from requeue.reports.figures import Report
 
 _TEMPLATES = jinja2.Environment(
@@ -19,5 +19,5 @@ _TEMPLATES = jinja2.Environment(
 
 def render(report: Report) -> str:
     return _TEMPLATES.get_template("page.html").render(
-        report=report, tables=wording.tables(report), words=wording, Use=Use
+        report=report, tables=wording.tables(report), words=wording, Use=TimeCategory
     )

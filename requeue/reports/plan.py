@@ -22,7 +22,7 @@ class Unknown:
 Figure = float | Unknown
 
 
-class Givens(NamedTuple):
+class PlanInputs(NamedTuple):
     """Times are in seconds."""
 
     gpus: Figure
@@ -53,7 +53,7 @@ class Plan(msgspec.Struct):
     money_at_stake: Figure
 
 
-def make_plan(given: Givens) -> Plan:
+def make_plan(given: PlanInputs) -> Plan:
     mtbf = _derive(lambda gpus: given.gpu_mtbf / gpus, given.gpus)
     size = _derive(lambda params: round(params * given.bytes_per_param), given.params)
     save = given.save_time

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from operator import itemgetter
 
-from requeue.reports.course import Course, Failure, Use
+from requeue.reports.course import FailureCost, RunTimeline, TimeCategory
 from requeue.reports.figures import (
     BadNode,
     Cost,
@@ -36,9 +36,9 @@ KINDS = {
     SCHEDULED: (Cause.PREEMPTED, Cause.TIME_LIMIT, Cause.RESIZED),
 }
 KIND_OF = {cause: kind for kind, causes in KINDS.items() for cause in causes}
-WASTE = (Use.DETECTION, Use.RESTART, Use.LOST_WORK)
+WASTE = (TimeCategory.DETECTION, TimeCategory.RESTART, TimeCategory.LOST_WORK)
 MOST_RUNS, MOST_NODES = 50, 10
-_HELD: list[Use] = [use for use in Use if use is not Use.QUEUE]
+_HELD: list[TimeCategory] = [use for use in TimeCategory if use is not TimeCategory.QUEUE]
 _DRIFT = 0.05
 
 
@@ -48,11 +48,11 @@ class Period:
     def __init__(self, entries: Iterable[tuple[Event, int | None]], since: float, until: float):
         self.since, self.until = since, until
         self.node_events: list[Event] = []
-        courses: dict[tuple[str, int | None], Course] = {}
+        courses: dict[tuple[str, int | None], RunTimeline] = {}
         for event, owner in entries:
             if event.run:
                 if not (course := courses.get((event.run, owner))):
-                    course = courses[event.run, owner] = Course(event.run, owner)
+                    course = courses[event.run, owner] = RunTimeline(event.run, owner)
                 course.add(event)
             elif event.node:
                 self.node_events.append(event)
@@ -66,7 +66,10 @@ class Period:
 def make_report(subject: str, period: Period, config: Config) -> Report:
     by_run = [_gpu_hours(course, period.since) for course in period.courses]
     gpu_hours = {use: math.fsum(map(itemgetter(use), by_run)) for use in _HELD}
-    failures, in_use = len(period.unplanned), sum(gpu_hours.values()) - gpu_hours[Use.SPARE]
+    failures, in_use = (
+        len(period.unplanned),
+        sum(gpu_hours.values()) - gpu_hours[TimeCategory.SPARE],
+    )
     shown = heapq.nlargest(
         MOST_RUNS,
         zip(period.courses, by_run, strict=True),
@@ -138,7 +141,7 @@ def _judge(value: float | None, target: float, alert: float, count: int, up: int
     return Objective(value, target, alert, state, count)
 
 
-def _was_unattended(course: Course) -> bool | None:
+def _was_unattended(course: RunTimeline) -> bool | None:
     """None for a run that is not over, or that its own bug has ended."""
     if course.state == "finished":
         return not any(f.by_hand and f.cause.worth_retrying for f in course.failures)
@@ -152,7 +155,7 @@ def _percentile(ordered: Sequence[float], percent: int) -> float | None:
     return ordered[math.ceil(len(ordered) * percent / 100) - 1] if ordered else None
 
 
-def _recoveries(kind: str, failures: list[Failure]) -> Recoveries:
+def _recoveries(kind: str, failures: list[FailureCost]) -> Recoveries:
     measured = [failure for failure in failures if failure.seconds is not None]
     times = sorted(failure.seconds or 0 for failure in measured)
     means = (
@@ -163,25 +166,25 @@ def _recoveries(kind: str, failures: list[Failure]) -> Recoveries:
     return Recoveries(kind, len(failures), len(measured), *percentiles, *means)
 
 
-def _gpu_hours(course: Course, since: float) -> dict[Use, float]:
+def _gpu_hours(course: RunTimeline, since: float) -> dict[TimeCategory, float]:
     hours = dict.fromkeys(_HELD, 0.0)
     saving = spare = 0.0
-    queue = Use.QUEUE  # looking it up takes longer than the rest of the loop
+    queue = TimeCategory.QUEUE  # looking it up takes longer than the rest of the loop
     for span in course.spans:
         if span.end > since and span.use is not queue:
             length = (span.end - (span.start if span.start > since else since)) / 3600
             hours[span.use] += length * span.gpus * (1 - span.saving_share)
             saving += length * span.gpus * span.saving_share
             spare += length * span.spare_gpus
-    hours[Use.SAVING], hours[Use.SPARE] = saving, spare
+    hours[TimeCategory.SAVING], hours[TimeCategory.SPARE] = saving, spare
     return hours
 
 
-def _wasted(gpu_hours: dict[Use, float]) -> float:
+def _wasted(gpu_hours: dict[TimeCategory, float]) -> float:
     return sum(map(gpu_hours.__getitem__, WASTE))
 
 
-def _cost(wasted: float, failures: Iterable[Failure], rules: ReportConfig) -> Cost:
+def _cost(wasted: float, failures: Iterable[FailureCost], rules: ReportConfig) -> Cost:
     gpus = sum(failure.gpus for failure in failures if failure.recovered and not failure.by_hand)
     saved, price = gpus * rules.manual_recovery / 3600, rules.price_per_gpu_hour
     return Cost(
@@ -214,7 +217,7 @@ def _worst_nodes(period: Period) -> list[BadNode]:
     return heapq.nlargest(MOST_NODES, nodes.values(), key=lambda n: (n.drains, n.failures))
 
 
-def _drift(course: Course) -> Drift | None:
+def _drift(course: RunTimeline) -> Drift | None:
     """Its first quarter against its last, at the size that it has now."""
     seconds = [pace.seconds for pace in course.paces if pace.ranks == course.paces[-1].ranks]
     if len(seconds) < 4 or max(seconds) <= min(seconds) * (1 + _DRIFT):
@@ -224,7 +227,9 @@ def _drift(course: Course) -> Drift | None:
     return Drift(course.run, course.name, before, now) if now > before * (1 + _DRIFT) else None
 
 
-def _run_report(course: Course, gpu_hours: dict[Use, float], since: float) -> RunReport:
+def _run_report(
+    course: RunTimeline, gpu_hours: dict[TimeCategory, float], since: float
+) -> RunReport:
     timeline: list[Stretch] = []
     for span in sorted((s for s in course.spans if s.end > since), key=lambda s: s.start):
         if timeline and timeline[-1].use is span.use:
@@ -244,7 +249,7 @@ def _run_report(course: Course, gpu_hours: dict[Use, float], since: float) -> Ru
     )
 
 
-def _interruption(failure: Failure) -> Interruption:
+def _interruption(failure: FailureCost) -> Interruption:
     return Interruption(
         time=failure.time,
         kind=KIND_OF[failure.cause],

@@ -18,7 +18,7 @@ from slurm_hooks.node.journal import read_journal
 from slurm_hooks.slurm.client import Slurm
 
 
-class Story(msgspec.Struct):
+class EventTrail(msgspec.Struct):
     subject: str
     state: str
     cause: Cause | None
@@ -27,13 +27,13 @@ class Story(msgspec.Struct):
     runbook: str | None
 
 
-def why(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -> Story:
+def why(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -> EventTrail:
     if JOB_ID.fullmatch(name) or RUN_ID.fullmatch(name):
         return _run_story(slurm, ledger, config, name)
     return _node_story(slurm, ledger, config.node, name)
 
 
-def _run_story(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -> Story:
+def _run_story(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -> EventTrail:
     history, record = find_run(slurm, ledger, name)
     latest = history.jobs[-1]
     job = job_of_run(slurm, record, latest) if record else slurm.job(latest)
@@ -41,10 +41,12 @@ def _run_story(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -
     subject = f"run {summary.run}" if summary.run else f"job {name}"
     is_held = job is not None and job.held_by_resurge and job.state == "PENDING"
     runbook = runbook_for_run(history, summary, config.report.mfu_alert_percent, is_held=is_held)
-    return Story(subject, summary.state, summary.cause, summary.reason, history.events, runbook)
+    return EventTrail(
+        subject, summary.state, summary.cause, summary.reason, history.events, runbook
+    )
 
 
-def _node_story(slurm: Slurm, ledger: Ledger | None, config: NodeConfig, name: str) -> Story:
+def _node_story(slurm: Slurm, ledger: Ledger | None, config: NodeConfig, name: str) -> EventTrail:
     node = slurm.nodes().get(name)
     if node is None:
         raise ResurgeError(f"{name!r} is neither a job id nor a node; `sinfo -N` lists the nodes")
@@ -58,11 +60,11 @@ def _node_story(slurm: Slurm, ledger: Ledger | None, config: NodeConfig, name: s
     if node.drained_by_resurge:
         tried = f"; a {case.tried.value} has been tried" * (case.tried is not Remedy.NONE)
         runbook = runbook_for_fault(case.cause, node.fault)
-        return Story(subject, "drained", case.cause, node.fault + tried, events, runbook)
+        return EventTrail(subject, "drained", case.cause, node.fault + tried, events, runbook)
     state, reason = "in service", "Resurge holds nothing against it"
     if node.reason:
         state, reason = "out of service", f"not by Resurge: {node.reason}"
     elif node.is_on_probation(time.time()):
         hours = (case.probation_ends - time.time()) / 3600
         reason = f"on probation for {hours:.0f} h more; faults in a row: {case.faults}"
-    return Story(subject, state, None, reason, events, runbook_for_node(events))
+    return EventTrail(subject, state, None, reason, events, runbook_for_node(events))

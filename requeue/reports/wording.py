@@ -3,21 +3,21 @@
 import time
 from typing import NamedTuple
 
-from requeue.reports.course import Use
+from requeue.reports.course import TimeCategory
 from requeue.reports.figures import Cost, FailureRate, Objective, Report
 from slurm_hooks.core.durations import format_duration
 
 UNKNOWN = "unknown"
 USES = {
-    Use.TRAINING: "training",
-    Use.SAVING: "stalled by saves",
-    Use.START_AND_END: "starting and ending",
-    Use.SPARE: "spare nodes",
-    Use.DETECTION: "detection",
-    Use.QUEUE: "queue",
-    Use.RESTART: "restart",
-    Use.LOST_WORK: "lost work",
-    Use.UNKNOWN: UNKNOWN,
+    TimeCategory.TRAINING: "training",
+    TimeCategory.SAVING: "stalled by saves",
+    TimeCategory.START_AND_END: "starting and ending",
+    TimeCategory.SPARE: "spare nodes",
+    TimeCategory.DETECTION: "detection",
+    TimeCategory.QUEUE: "queue",
+    TimeCategory.RESTART: "restart",
+    TimeCategory.LOST_WORK: "lost work",
+    TimeCategory.UNKNOWN: UNKNOWN,
 }
 _PARTS = ["Detection", "Queue", "Restart", "Lost work"]
 _MOST_INTERRUPTIONS = 20

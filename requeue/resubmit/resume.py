@@ -19,7 +19,7 @@ from requeue.resubmit.claim import Busy, claim, is_first, is_lost
 from requeue.resubmit.lookup import job_of_run
 from requeue.resubmit.submission import Submission
 from requeue.resubmit.successor import cancel_strays, ensure_successor
-from requeue.resubmit.way import Way, choose_way
+from requeue.resubmit.way import ResumeMethod, choose_resume_method
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.durations import format_duration
 from slurm_hooks.core.errors import ResurgeError
@@ -38,7 +38,7 @@ class CannotResume(ResurgeError):
     """Asking again will not help."""
 
 
-class Comeback(NamedTuple):
+class ResumeRequest(NamedTuple):
     attempt: Attempt
     cause: Cause
     because: str = ""
@@ -49,7 +49,7 @@ class Comeback(NamedTuple):
     delay: float = 0  # the seconds for which the next attempt is to wait
 
 
-def resume(slurm: Slurm, record: RunRecord, comeback: Comeback, *, wait: bool = True) -> str:
+def resume(slurm: Slurm, record: RunRecord, comeback: ResumeRequest, *, wait: bool = True) -> str:
     """Give an attempt its one successor, and say what was done.
 
     Without `wait`, another's claim is an error, and a requeued job is not hurried.
@@ -57,14 +57,16 @@ def resume(slurm: Slurm, record: RunRecord, comeback: Comeback, *, wait: bool = 
     attempt = comeback.attempt
     with claim(record.after(attempt), wait=wait) as claimed:
         way, said = _act(slurm, record, comeback, claimed)
-    if way is Way.IMPOSSIBLE:
+    if way is ResumeMethod.IMPOSSIBLE:
         raise CannotResume(said)
     # `cancel` records first and then looks for jobs; we do the reverse, so one sees the other.
     if record.history().last(Kind.CANCELLED):
         cancel_jobs(slurm, record)
         raise CannotResume(f"the run of job {attempt.job} was cancelled meanwhile")
     # The job cannot wait for its own end.
-    hurry = wait and way in (Way.HURRY, Way.REQUEUE) and current_attempt() != attempt
+    hurry = (
+        wait and way in (ResumeMethod.HURRY, ResumeMethod.REQUEUE) and current_attempt() != attempt
+    )
     if hurry and (job := await_requeue(slurm, attempt, _REQUEUE_PATIENCE_SECONDS)):
         hurry_requeued(slurm, record, job, attempt, by_hand=comeback.by_hand)
     return said
@@ -103,24 +105,28 @@ def resume_latest(slurm: Slurm, record: RunRecord) -> str:
     verdict = history.verdict(attempt)
     cause = verdict.cause if verdict and verdict.cause else Cause.UNKNOWN
     return resume(
-        slurm, record, Comeback(attempt, cause, "`resurge resume` was called", by_hand=True)
+        slurm, record, ResumeRequest(attempt, cause, "`resurge resume` was called", by_hand=True)
     )
 
 
-def leave(slurm: Slurm, record: RunRecord, attempt: Attempt, cause: Cause, alone: bool) -> str:
+def on_interrupted(
+    slurm: Slurm, record: RunRecord, attempt: Attempt, cause: Cause, alone: bool
+) -> str:
     """What an interrupted job does for itself. `alone` is without a controller."""
     # A requeue sends TERM to all of the job's processes, also to the commands that we run next.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         if alone:
-            return resume(slurm, record, _as_in_verdict(slurm, record, Comeback(attempt, cause)))
+            return resume(
+                slurm, record, _as_in_verdict(slurm, record, ResumeRequest(attempt, cause))
+            )
         dependants.hold_dependants(slurm, record, attempt)
         return "the controller will bring this run back"
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _as_in_verdict(slurm: Slurm, record: RunRecord, comeback: Comeback) -> Comeback:
+def _as_in_verdict(slurm: Slurm, record: RunRecord, comeback: ResumeRequest) -> ResumeRequest:
     """With the delay that the launcher has chosen, and without the node that it suspects."""
     if not (verdict := record.history().verdict(comeback.attempt)):
         return comeback
@@ -137,21 +143,27 @@ def _as_in_verdict(slurm: Slurm, record: RunRecord, comeback: Comeback) -> Comeb
     )
 
 
-def _act(slurm: Slurm, record: RunRecord, comeback: Comeback, claimed: Path) -> tuple[Way, str]:
+def _act(
+    slurm: Slurm, record: RunRecord, comeback: ResumeRequest, claimed: Path
+) -> tuple[ResumeMethod, str]:
     attempt, history, submission = comeback.attempt, record.history(), Submission.load(record)
     job = job_of_run(slurm, record, attempt.job)
-    way, said = choose_way(attempt, job, history, submission is not None, comeback.is_headless)
-    forbidding = job if way is Way.RESUBMIT and job and job.requeueable and not job.ended else None
+    way, said = choose_resume_method(
+        attempt, job, history, submission is not None, comeback.is_headless
+    )
+    forbidding = (
+        job if way is ResumeMethod.RESUBMIT and job and job.requeueable and not job.ended else None
+    )
     if forbidding:
         job = _forbid_requeue(slurm, forbidding)
-        way, said = choose_way(attempt, job, history, recorded=True)
-    if way in (Way.NONE_NEEDED, Way.IMPOSSIBLE):
+        way, said = choose_resume_method(attempt, job, history, recorded=True)
+    if way in (ResumeMethod.NONE_NEEDED, ResumeMethod.IMPOSSIBLE):
         return way, said
     if is_lost(claimed):  # we were paused, so what we have read is old
         raise Busy("someone else has taken over")
 
     successor, is_held = None, bool(job and job.held_by_resurge)
-    if way is Way.RESUBMIT and submission:
+    if way is ResumeMethod.RESUBMIT and submission:
         try:
             successor = ensure_successor(
                 slurm, record, attempt, submission, delay=comeback.delay, is_first=is_first(claimed)
@@ -161,15 +173,18 @@ def _act(slurm: Slurm, record: RunRecord, comeback: Comeback, claimed: Path) -> 
                 slurm.update_job(forbidding, Requeue="1")
             raise
         said += f" as job {successor} with --dependency=afterany:{attempt.job}"
-    elif way is Way.REQUEUE and job and not _requeue(slurm, job):
-        return Way.NONE_NEEDED, f"job {job.handle} was ended meanwhile, so it is left alone"
+    elif way is ResumeMethod.REQUEUE and job and not _requeue(slurm, job):
+        return (
+            ResumeMethod.NONE_NEEDED,
+            f"job {job.handle} was ended meanwhile, so it is left alone",
+        )
     elif history.last(*COMEBACKS, attempt=attempt):
         return way, said  # and what its owner has changed since, stays
     _prepare_start(slurm, record, comeback, successor, is_held)
 
     if record.history().last(*COMEBACKS, attempt=attempt):  # by someone who has taken over
         return way, said
-    kind = {Way.RESUBMIT: Kind.RESUBMITTED, Way.REQUEUE: Kind.REQUEUED}.get(way)
+    kind = {ResumeMethod.RESUBMIT: Kind.RESUBMITTED, ResumeMethod.REQUEUE: Kind.REQUEUED}.get(way)
     said = (said if kind else "requeued by Slurm") + _outlook(history, comeback, is_held)
     failure = Failure(comeback.cause, comeback.ran)
     figures = Retry(failure, history.saved_step or 0, comeback.delay).figures
@@ -179,14 +194,14 @@ def _act(slurm: Slurm, record: RunRecord, comeback: Comeback, claimed: Path) -> 
     return way, said
 
 
-def _cause(comeback: Comeback, job: Job | None) -> Cause:
+def _cause(comeback: ResumeRequest, job: Job | None) -> Cause:
     """A launcher in a container cannot ask what a signal meant, and a preemption is free."""
     is_preempted = comeback.cause is Cause.SIGNAL and job and job.preempted
     return Cause.PREEMPTED if is_preempted else comeback.cause
 
 
 def _prepare_start(
-    slurm: Slurm, record: RunRecord, comeback: Comeback, successor: int | None, is_held: bool
+    slurm: Slurm, record: RunRecord, comeback: ResumeRequest, successor: int | None, is_held: bool
 ) -> None:
     """All of this may be done twice."""
     jobs = slurm.jobs(owner=os.geteuid())
@@ -209,7 +224,7 @@ def _prepare_start(
             slurm.release(job)
 
 
-def _outlook(history: History, comeback: Comeback, is_held: bool) -> str:
+def _outlook(history: History, comeback: ResumeRequest, is_held: bool) -> str:
     if history.saved_step is not None:
         start = f", to go on from step {history.saved_step}"
     elif history.last(Kind.TRAINING):

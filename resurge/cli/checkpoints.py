@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from ckpt.store.directory import one_checkpoint
-from ckpt.store.survey import Listed, survey, verified
+from ckpt.store.survey import ListedCheckpoint, list_checkpoints, verified
 from requeue.reports.wording import clock
 from resurge.cli.main import json_option
 from resurge.cli.output import print_json, print_table
@@ -32,7 +32,7 @@ def ckpt() -> None:
 @json_option
 def ls(path: Path, as_json: bool) -> None:
     """List checkpoints, newest first."""
-    _print(survey(path), as_json)
+    _print(list_checkpoints(path), as_json)
 
 
 @ckpt.command()
@@ -40,7 +40,7 @@ def ls(path: Path, as_json: bool) -> None:
 @json_option
 def verify(path: Path, as_json: bool) -> None:
     """Check every byte against its checksum. It exits with 1 on damage."""
-    found, console = survey(path), Console(stderr=True)
+    found, console = list_checkpoints(path), Console(stderr=True)
     if not found:
         raise ResurgeError(f"{path} is not a checkpoint, and holds none; check the path")
     columns = BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn()
@@ -94,7 +94,7 @@ def export(
         click.echo(f"wrote {count} tensors ({filesize.decimal(size)}) from {folder} to {target}")
 
 
-def _print(found: list[Listed], as_json: bool) -> None:
+def _print(found: list[ListedCheckpoint], as_json: bool) -> None:
     if as_json:
         print_json({"checkpoints": found})
     elif not found:

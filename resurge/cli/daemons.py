@@ -5,7 +5,7 @@ import click
 from resurge.cli.main import config_option
 from slurm_hooks.core.config import load_config
 from slurm_hooks.core.log import log
-from slurm_hooks.node.agent import Agent
+from slurm_hooks.node.agent import NodeAgent
 
 
 @click.command()
@@ -15,7 +15,7 @@ def agent() -> None:
 
     Run it as root on each node. It stays in the foreground, and logs to standard error.
     """
-    Agent(load_config()).run()
+    NodeAgent(load_config()).run()
 
 
 @click.command()

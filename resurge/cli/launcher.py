@@ -14,7 +14,7 @@ from ckpt.launcher.main import launch
 from ckpt.launcher.options import MAX_WORKERS, Endpoint, Logs, Options, Rendezvous, Size
 from ckpt.runs.current import RETRY_VARIABLE, retry_limits
 from requeue.resubmit.dependants import ignore_exit_code
-from requeue.resubmit.resume import leave
+from requeue.resubmit.resume import on_interrupted
 from resurge.cli.main import config_option
 from resurge.cli.values import complete_files, read_with
 from slurm_hooks.core.config import Config
@@ -188,7 +188,7 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> None:
     if flags["retry"]:  # through the environment, since the Checkpointer asks the policy too
         os.environ[RETRY_VARIABLE] = flags["retry"]
     retry_limits(Config())  # so that a mistake shows at once
-    launch(options, Resubmitter(leave, ignore_exit_code))
+    launch(options, Resubmitter(on_interrupted, ignore_exit_code))
 
 
 def _require(pattern: str, flag: str, text: str, wanted: str) -> re.Match[str]:

@@ -11,7 +11,7 @@ from resurge.cli.main import config_option, json_option
 from slurm_hooks.core.config import Config, load_config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.health.probes import Reading, collect
-from slurm_hooks.node.examine import examine
+from slurm_hooks.node.examine import evaluate
 from slurm_hooks.node.plan import deep_probes, routine_probes
 from slurm_hooks.node.state import NodeState, read_state
 from slurm_hooks.slurm import pause as pausing
@@ -35,9 +35,9 @@ def check(deep: bool, as_json: bool) -> None:
             state.gpus_in_slurm or _slurm(config, 2).node(config.node.slurm_name).gpus
         )
     readings = collect(routine_probes(config, is_quick=False), folder)
-    findings = examine(config, state, readings)
+    findings = evaluate(config, state, readings)
     if deep:
-        findings = examine(config, state, readings, list(_deep_checks(config, state)))
+        findings = evaluate(config, state, readings, list(_deep_checks(config, state)))
     conclude(findings, as_json, node=config.node.slurm_name)
 
 

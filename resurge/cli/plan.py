@@ -8,7 +8,7 @@ import click
 import msgspec
 from rich import filesize
 
-from requeue.reports.plan import SPARES_CONFIDENCE, Figure, Givens, Plan, Unknown, make_plan
+from requeue.reports.plan import SPARES_CONFIDENCE, Figure, Plan, PlanInputs, Unknown, make_plan
 from resurge.cli.main import config_option, json_option
 from resurge.cli.output import print_json, print_table
 from slurm_hooks.core.config import load_config
@@ -115,7 +115,7 @@ def plan(as_json: bool, **flags: Any) -> None:
         "price": config.report.price_per_gpu_hour,
     }
     flags |= {k: value for k, value in defaults.items() if value and isinstance(flags[k], Unknown)}
-    given, currency = Givens(**flags), one_line(config.report.currency)
+    given, currency = PlanInputs(**flags), one_line(config.report.currency)
     result = make_plan(given)
     assumptions = list(_assumptions(given, result, currency))
     if as_json:
@@ -158,7 +158,7 @@ def _rows(result: Plan, currency: str) -> Iterator[tuple[str, str]]:
             yield name, show(figure)
 
 
-def _assumptions(given: Givens, result: Plan, currency: str) -> Iterator[str]:
+def _assumptions(given: PlanInputs, result: Plan, currency: str) -> Iterator[str]:
     yield (
         f"A GPU fails every {_duration(given.gpu_mtbf)}, at random, and stops the whole run "
         "(--gpu-mtbf)."

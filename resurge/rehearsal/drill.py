@@ -20,9 +20,9 @@ from resurge.rehearsal.waiting import wait_until
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Kind, one_line
-from slurm_hooks.node.breaker import breaker_objection
+from slurm_hooks.node.breaker import breaker_refusal
 from slurm_hooks.node.drill import DRILL
-from slurm_hooks.slurm.case import Case, with_case
+from slurm_hooks.slurm.case import DrainRecord, with_drain_record
 from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.model import Job, Node
 from slurm_hooks.slurm.pause import is_paused
@@ -50,7 +50,7 @@ def drill_objection(
         return f"the job needs a second idle node in {partition} to come back on; try later"
     if node.is_on_probation(now):
         return f"{name} is on probation after a real fault; choose another node"
-    objection = breaker_objection(node, nodes, config.breaker, now)
+    objection = breaker_refusal(node, nodes, config.breaker, now)
     return objection and f"the breaker would refuse the drain, since {objection}; try later"
 
 
@@ -105,7 +105,7 @@ class Drill:
     def _rehearse(self) -> tuple[float, float]:
         """Return the seconds until the drain, and until the job runs again."""
         run, name, start = self._run, self._name, time.time()
-        self._mark(Case(drill=math.ceil(start + 4 * self._timeout)))
+        self._mark(DrainRecord(drill=math.ceil(start + 4 * self._timeout)))
         self._timeline.tell(f"FAULT: {name} is marked as faulty, for the drill")
         log = f"its agent's log (`journalctl -u resurge-agent` on {name})"
         run.wait(lambda: self._node().out_of_service, f"the drain; see {log}", self._timeout)
@@ -158,9 +158,11 @@ class Drill:
             self._mark(None)
             self._timeline.tell(f"{node.name} is in service")
 
-    def _mark(self, case: Case | None) -> None:
+    def _mark(self, case: DrainRecord | None) -> None:
         try:
-            self._slurm.update_node(self._name, Comment=with_case(self._node().comment, case))
+            self._slurm.update_node(
+                self._name, Comment=with_drain_record(self._node().comment, case)
+            )
         except SlurmError as error:
             raise ResurgeError(f"{error}; a drill takes root, or one of Slurm's admins") from None
 

@@ -7,12 +7,12 @@ import sys
 import time
 
 from ckpt.runs.current import CurrentRun
-from requeue.resubmit.resume import leave
+from requeue.resubmit.resume import on_interrupted
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config, load_config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED, Attempt, Event, Kind
-from slurm_hooks.node.notices import read_notice
+from slurm_hooks.node.notices import read_eviction
 from slurm_hooks.node.requests import ask_for_check
 from slurm_hooks.slurm.client import Slurm
 
@@ -31,7 +31,7 @@ def main(drilled: str) -> int:
     notice = _await_notice(config, run.attempt)
     cause, is_alone = notice.cause or Cause.UNKNOWN, not config.controller.enabled
     run.note(Kind.INTERRUPTED, notice.reason, cause)
-    leave(run.slurm, run.record, run.attempt, cause, is_alone)
+    on_interrupted(run.slurm, run.record, run.attempt, cause, is_alone)
     return EXIT_INTERRUPTED
 
 
@@ -41,7 +41,7 @@ def _await_notice(config: Config, attempt: Attempt) -> Event:
         time.sleep(_POLL_SECONDS)
     if not ask_for_check(config.node):
         raise ResurgeError(f"no agent runs on {node}; there, run `systemctl start resurge-agent`")
-    while not (notice := read_notice(config.node, attempt)):
+    while not (notice := read_eviction(config.node, attempt)):
         time.sleep(_POLL_SECONDS)
     return notice
 

@@ -10,7 +10,7 @@ from resurge.rehearsal.hardware import SimulatedHardware
 from resurge.rehearsal.sandbox import Sandbox
 from slurm_hooks.core.config import NodeConfig
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.node.notices import withdraw_notices
+from slurm_hooks.node.notices import withdraw_evictions
 from slurm_hooks.node.requests import ask_for_check
 
 _LOST = {"error": 15}
@@ -62,7 +62,7 @@ def repair(sandbox: Sandbox, node: str) -> str:
     """New hardware and a new boot. Returning the node is left to its agent."""
     sandbox.require_up()
     sandbox.hardware(node).install()
-    withdraw_notices(_config_of(sandbox, node))  # as a real boot would
+    withdraw_evictions(_config_of(sandbox, node))  # as a real boot would
     if not sandbox.machine(node).is_on:
         sandbox.power_on(node)
     ask_for_check(_config_of(sandbox, node))

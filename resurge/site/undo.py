@@ -16,9 +16,9 @@ from resurge.site.target import THIS_HOST, find_slurm_conf, locate
 from slurm_hooks.core.config import Config, config_path
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.node.likeness import local_nodes
-from slurm_hooks.slurm.case import case_in, with_case
+from slurm_hooks.slurm.case import parse_drain_record, with_drain_record
 from slurm_hooks.slurm.client import Slurm, SlurmError
-from slurm_hooks.slurm.marks import mark_in, read_extras
+from slurm_hooks.slurm.marks import parse_fingerprint, read_extras
 from slurm_hooks.slurm.pause import is_paused, unpause
 
 _IN_RUN_DIR = ("state.json", "state.lock", "check-please", "agent-missed", "leave-*", "probe-*")
@@ -107,13 +107,13 @@ def _clear_slurm(slurm: Slurm) -> Iterator[Step]:
     """For all nodes, since no undo runs on one that boots from an image."""
     try:
         for names, extra in read_extras(slurm).items():
-            if mark_in(extra):
+            if parse_fingerprint(extra):
                 slurm.update_node(names, Extra="")
         if is_paused(slurm):
             unpause(slurm)
         for node in slurm.nodes().values():
-            if case_in(node.comment):
-                slurm.update_node(node.name, Comment=with_case(node.comment, None))
+            if parse_drain_record(node.comment):
+                slurm.update_node(node.name, Comment=with_drain_record(node.comment, None))
             if node.drained_by_resurge:
                 resume = f"scontrol update NodeName={node.name} State=RESUME"
                 yield Step(f"{node.name} stays drained ({node.fault}). Once it is well:", [resume])

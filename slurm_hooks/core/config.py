@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from slurm_hooks.core.config_keys import read_settings, with_settings
-from slurm_hooks.core.config_text import Mistake, compose
+from slurm_hooks.core.config_text import ConfigError, compose
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.findings import Action
 from slurm_hooks.core.sections import (
@@ -248,7 +248,7 @@ def load_config(path: str | Path | None = None) -> Config:
         raise ResurgeError(f"{chosen} is over 1 MiB, too big for a config file; check the path")
     try:
         for_all, for_some = read_settings(Config(), compose(text))
-    except Mistake as mistake:
+    except ConfigError as mistake:
         raise ResurgeError(f"{chosen}, {mistake.in_words(text)}") from None
     except RecursionError:
         raise ResurgeError(f"{chosen} nests without end; check its brackets and aliases") from None

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_args, get_origin
 import msgspec
 import yaml
 
-from slurm_hooks.core.config_text import Mistake, line_of
+from slurm_hooks.core.config_text import ConfigError, line_of
 from slurm_hooks.core.config_values import NO_LIMIT, folded, parse_value
 from slurm_hooks.core.hosts import Hosts
 from slurm_hooks.core.sections import Command, Section
@@ -45,14 +45,14 @@ def read_settings(
     def read_hosts(key: yaml.Node, value: yaml.Node) -> Iterator[tuple[str, Setting]]:
         text = _text(key, f"a key of {_NODES}")
         if f"node.{text}" in reader.fields and not isinstance(value, yaml.MappingNode):
-            raise Mistake(key, f"{_NODES} takes host lists; did you mean 'node.{text}'?")
+            raise ConfigError(key, f"{_NODES} takes host lists; did you mean 'node.{text}'?")
         try:
             hosts = Hosts(text)
         except ValueError as error:
-            raise Mistake(key, str(error)) from None
+            raise ConfigError(key, str(error)) from None
         settings = _mapping(value, text, functools.partial(reader.read, ""))
         if name := settings.get("node.name"):
-            raise Mistake(name.key_node, f"{_NODES} goes by node.name, so it cannot set it")
+            raise ConfigError(name.key_node, f"{_NODES} goes by node.name, so it cannot set it")
         yield text, Setting((hosts, settings), key)
 
     def read(key: yaml.Node, value: yaml.Node) -> Iterable[tuple[str, Setting]]:
@@ -92,7 +92,9 @@ class _Reader:
     def read(self, prefix: str, key: yaml.Node, value: yaml.Node) -> Iterable[tuple[str, Setting]]:
         typed = _text(key, "a key")
         if not (name := self._spellings.get(folded(prefix + typed))):
-            raise Mistake(key, f"unknown key {prefix + typed[:100]!r}; {self._hint(prefix, typed)}")
+            raise ConfigError(
+                key, f"unknown key {prefix + typed[:100]!r}; {self._hint(prefix, typed)}"
+            )
         field = self.fields[name]
         if not isinstance(field.default, Section):
             return [(name, Setting(_setting(field, value, name), key))]
@@ -130,7 +132,7 @@ def _mapping(node: yaml.Node, name: str, read: _ReadLine, advice: str = "") -> d
     if _is_empty(node):
         return {}
     if not isinstance(node, yaml.MappingNode):
-        raise Mistake(
+        raise ConfigError(
             node,
             f"{name} must hold `key: value` lines, indented and without dashes{advice}",
             suspects=range(line_of(node), node.end_mark.line + 2),
@@ -145,7 +147,7 @@ def _mapping(node: yaml.Node, name: str, read: _ReadLine, advice: str = "") -> d
         for key, setting in read(key_node, value):
             if key in own:
                 first = line_of(own[key].key_node)
-                raise Mistake(setting.key_node, f"{key} is set on line {first} too; keep one")
+                raise ConfigError(setting.key_node, f"{key} is set on line {first} too; keep one")
             own[key] = setting
     return merged | own
 
@@ -167,7 +169,7 @@ def _setting(field: Field, node: yaml.Node, key: str) -> Any:
     if field.default == "" and (_is_empty(node) or _is_plain(node, "none", "off", "false")):
         return ""
     if _is_empty(node):
-        raise Mistake(node, f"{key} has no value; give one, or delete the line for the default")
+        raise ConfigError(node, f"{key} has no value; give one, or delete the line for the default")
     return _value(field.type, node, key)
 
 
@@ -180,7 +182,7 @@ def _list(expected: Any, node: yaml.Node, key: str) -> Iterator[Any]:
         return
     for one, other in itertools.pairwise(items):
         if one.end_mark.index + 1 == other.start_mark.index and _is_plain(other):
-            raise Mistake(one, f"within brackets a comma ends a command; put {each} in quotes")
+            raise ConfigError(one, f"within brackets a comma ends a command; put {each} in quotes")
     yield from (_value(expected, item, each) for item in items)
 
 
@@ -188,23 +190,25 @@ def _value(expected: Any, node: yaml.Node, key: str, part: str = "") -> Any:
     try:
         return parse_value(expected, part or _text(node, key), key)
     except ValueError as error:
-        raise Mistake(node, str(error)) from None
+        raise ConfigError(node, str(error)) from None
 
 
 def _text(node: yaml.Node, key: str) -> str:
     if not isinstance(node, yaml.ScalarNode):
-        raise Mistake(
+        raise ConfigError(
             node,
             f"{key} takes a single value; check the indentation, "
             "and put text with `: ` or brackets in quotes",
         )
     text: str = node.value.strip(" \n")
     if node.tag.startswith("!"):
-        raise Mistake(node, f"tags such as {node.tag} are not supported; write the value itself")
+        raise ConfigError(
+            node, f"tags such as {node.tag} are not supported; write the value itself"
+        )
     if _CURLY_QUOTES.intersection(text):
-        raise Mistake(node, f"{key} has curly quotes; use straight ones")
+        raise ConfigError(node, f"{key} has curly quotes; use straight ones")
     if not text.isprintable():
-        raise Mistake(node, f"{key} has an invisible character in {text[:100]!a}; delete it")
+        raise ConfigError(node, f"{key} has an invisible character in {text[:100]!a}; delete it")
     return text
 
 

@@ -22,7 +22,7 @@ _SLIPS = {
 }
 
 
-class Mistake(Exception):
+class ConfigError(Exception):
     """`suspects` are the numbers of the lines in which a slip would explain it better."""
 
     def __init__(self, where: yaml.Node | int, problem: str, suspects: range = range(0)) -> None:
@@ -51,20 +51,22 @@ def compose(text: bytes) -> yaml.Node | None:
         root: yaml.Node | None = yaml.compose(text, Loader=_loader())
     except yaml.reader.ReaderError as error:
         line = text.count(b"\n", 0, error.position) + 1
-        raise Mistake(line, "this is not YAML text; save the file as UTF-8") from None
+        raise ConfigError(line, "this is not YAML text; save the file as UTF-8") from None
     except yaml.MarkedYAMLError as error:
         assert error.problem_mark
         last = error.problem_mark.line + 1
         first = error.context_mark.line + 1 if error.context_mark else last
         began = f", {error.context} from line {first}" if error.context and first < last else ""
-        raise Mistake(
+        raise ConfigError(
             last,
             f"this is not YAML ({error.problem}{began}); write `key: value` lines, "
             "indent a section's keys alike, and put a value with special characters in quotes",
             suspects=range(1, last + 1),
         ) from None
     if root and _size(root, {}) > _MAX_NODES:
-        raise Mistake(root, f"its aliases expand to over {_MAX_NODES:,} values; nest fewer of them")
+        raise ConfigError(
+            root, f"its aliases expand to over {_MAX_NODES:,} values; nest fewer of them"
+        )
     return root
 
 

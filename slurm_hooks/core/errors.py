@@ -17,5 +17,5 @@ class ResurgeError(Exception):
         self.cause = cause
 
 
-def is_lack_of_room(error: OSError) -> bool:
+def is_disk_full(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT)

@@ -85,7 +85,7 @@ class Event(msgspec.Struct, frozen=True, kw_only=True):
         return None
 
 
-class Entry(NamedTuple):
+class LedgerEntry(NamedTuple):
     """An event in the ledger or the stream, with the uid of its job's owner."""
 
     event: Event

@@ -11,7 +11,7 @@ _SECONDS = 3
 _threads: list[threading.Thread] = []
 
 
-def unless_stuck(work: Callable[[], T]) -> T | None:
+def with_io_timeout(work: Callable[[], T]) -> T | None:
     """None if it fails with an OSError, takes too long, or an earlier call has yet to return."""
     results: list[T] = []
 

@@ -24,18 +24,18 @@ SECONDS_TO_ASK = 5  # for a whole request, however it trickles in
 _SECONDS_BETWEEN_BINDS = 5
 
 
-class Request(NamedTuple):
+class HttpRequest(NamedTuple):
     bearer: bytes  # from the Authorization header
     body: bytes
 
 
-class Refusal(ResurgeError):
+class HttpError(ResurgeError):
     def __init__(self, status: HTTPStatus, reason: str) -> None:
         super().__init__(reason)
         self.status = status
 
 
-Routes = Mapping[str, Callable[[Request], str]]  # by method and path, such as "GET /metrics"
+Routes = Mapping[str, Callable[[HttpRequest], str]]  # by method and path, such as "GET /metrics"
 
 
 def serve(host: str, port: int, routes: Routes) -> None:
@@ -106,7 +106,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         try:
             status, text = HTTPStatus.OK, self._answer()
-        except Refusal as refusal:
+        except HttpError as refusal:
             status, text = refusal.status, f"{refusal}\n"
         except (ResurgeError, OSError) as error:
             log.error("cannot answer %s: %s", one_line(self.path), error)
@@ -126,18 +126,18 @@ class _Handler(BaseHTTPRequestHandler):
     def _answer(self) -> str:
         routes, length = self.server.routes, self.headers.get("Content-Length", "0")
         if not (route := routes.get(f"{self.command} {self.path.partition('?')[0]}")):
-            raise Refusal(HTTPStatus.NOT_FOUND, f"this port serves {' and '.join(routes)}")
+            raise HttpError(HTTPStatus.NOT_FOUND, f"this port serves {' and '.join(routes)}")
         if not length.isdecimal() or "Transfer-Encoding" in self.headers:
-            raise Refusal(HTTPStatus.LENGTH_REQUIRED, "give a Content-Length")
+            raise HttpError(HTTPStatus.LENGTH_REQUIRED, "give a Content-Length")
         if float(length) > MAX_BYTES:
-            raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "send at most 1 MiB")
+            raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "send at most 1 MiB")
         body = b""
         with suppress(OSError):
             body = self.rfile.read(int(length))
         if len(body) < int(length):
-            raise Refusal(HTTPStatus.REQUEST_TIMEOUT, f"send it all within {SECONDS_TO_ASK} s")
+            raise HttpError(HTTPStatus.REQUEST_TIMEOUT, f"send it all within {SECONDS_TO_ASK} s")
         bearer = self.headers.get("Authorization", "").removeprefix("Bearer ").strip()
-        return route(Request(bearer.encode("latin-1"), body))
+        return route(HttpRequest(bearer.encode("latin-1"), body))
 
     def _stop_reading(self) -> None:
         with suppress(OSError):

@@ -8,7 +8,7 @@ from typing import Any
 from slurm_hooks.core.events import one_line
 from slurm_hooks.core.findings import Action, Finding, Verdict, verdict_of
 from slurm_hooks.health.gpus import gpu_label
-from slurm_hooks.health.programs import Outcome
+from slurm_hooks.health.programs import ProgramResult
 
 _HARDWARE_IDS = (4, 14, 52, 58, 80, 81, 85, 120)
 _SET_UP_IDS = (25, 28, 29)
@@ -17,7 +17,7 @@ _PERFORMANCE, _HARDWARE, _INTERNAL = (1, 2), range(9, 16), 16  # categories
 _DEPLOYMENT_TESTS_OF_HARDWARE = re.compile("Page Retirement|Inforom", re.I)
 
 
-def judge_diagnosis(outcome: Outcome, bus_ids: Sequence[str]) -> list[Finding]:
+def judge_diagnosis(outcome: ProgramResult, bus_ids: Sequence[str]) -> list[Finding]:
     """Its exit code is the same for a broken GPU as for persistence mode that is off."""
     try:
         root = json.JSONDecoder().raw_decode(outcome.output[outcome.output.index("{") :])[0]

@@ -7,7 +7,7 @@ import msgspec
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import GpuConfig
 from slurm_hooks.core.findings import Action, Finding, Verdict, verdict_of
-from slurm_hooks.health.rules import Device, Kind, Rule
+from slurm_hooks.health.rules import Device, DeviceRule, RuleKind
 
 MEMORY_IN_USE = "leftover memory"
 
@@ -32,35 +32,35 @@ class GpuReading(msgspec.Struct, tag=True):
     has_library: bool = True
 
 
-def gpu_rules(config: GpuConfig) -> list[Rule]:
-    flag, level, hourly, baseline = Kind
+def gpu_rules(config: GpuConfig) -> list[DeviceRule]:
+    flag, level, hourly, baseline = RuleKind
     patience, later = config.patience, Action.RESET_LATER
     return [
-        Rule("lost", flag, Action.REBOOT),
-        Rule("needs a reboot", flag, Action.REBOOT),
-        Rule("needs a reset now", flag, Action.RESET),
-        Rule("needs a reset", flag, later),
-        Rule("uncorrectable ECC errors", level, later, config.max_uncorrectable_errors),
-        Rule("corrected ECC errors", hourly, later, config.max_corrected_errors_an_hour),
-        Rule("memory repair pending", flag, later),
-        Rule("memory repair failed", flag, Action.REPLACE),
-        Rule("retired pages", level, Action.REPLACE, config.max_retired_pages),
-        Rule("too many SRAM errors", flag, Action.REPLACE),
-        Rule("temperature", level, Action.CAP, config.max_temperature, patience, " C"),
-        Rule("power", level, Action.CAP, config.max_power_percent, patience, "%"),
-        Rule("hardware slowdown", flag, Action.CAP, patience=patience),
-        Rule("thermal throttling", flag, Action.WARN),
-        Rule("NVLinks up", baseline, Action.RESET, patience=patience),
-        Rule("NVLink recoveries", hourly, later, config.max_nvlink_recoveries_an_hour),
-        Rule("NVLink CRC errors", hourly, later, config.max_nvlink_crc_errors_an_hour),
-        Rule("fabric down", flag, Action.REBOOT, patience=patience),
-        Rule("fabric limited", flag, Action.WARN),
-        Rule("PCIe lanes", baseline, Action.REBOOT_LATER, patience=patience),
-        Rule("PCIe generation", baseline, Action.REBOOT_LATER, patience=patience),
-        Rule("PCIe lanes unused", level, Action.WARN),
-        Rule("PCIe replays", hourly, Action.REBOOT_LATER, config.max_pcie_replays_an_hour),
-        Rule("leftover processes", level, Action.REBOOT_LATER),
-        Rule(MEMORY_IN_USE, level, later, config.max_leftover_mib, patience, " MiB"),
+        DeviceRule("lost", flag, Action.REBOOT),
+        DeviceRule("needs a reboot", flag, Action.REBOOT),
+        DeviceRule("needs a reset now", flag, Action.RESET),
+        DeviceRule("needs a reset", flag, later),
+        DeviceRule("uncorrectable ECC errors", level, later, config.max_uncorrectable_errors),
+        DeviceRule("corrected ECC errors", hourly, later, config.max_corrected_errors_an_hour),
+        DeviceRule("memory repair pending", flag, later),
+        DeviceRule("memory repair failed", flag, Action.REPLACE),
+        DeviceRule("retired pages", level, Action.REPLACE, config.max_retired_pages),
+        DeviceRule("too many SRAM errors", flag, Action.REPLACE),
+        DeviceRule("temperature", level, Action.CAP, config.max_temperature, patience, " C"),
+        DeviceRule("power", level, Action.CAP, config.max_power_percent, patience, "%"),
+        DeviceRule("hardware slowdown", flag, Action.CAP, patience=patience),
+        DeviceRule("thermal throttling", flag, Action.WARN),
+        DeviceRule("NVLinks up", baseline, Action.RESET, patience=patience),
+        DeviceRule("NVLink recoveries", hourly, later, config.max_nvlink_recoveries_an_hour),
+        DeviceRule("NVLink CRC errors", hourly, later, config.max_nvlink_crc_errors_an_hour),
+        DeviceRule("fabric down", flag, Action.REBOOT, patience=patience),
+        DeviceRule("fabric limited", flag, Action.WARN),
+        DeviceRule("PCIe lanes", baseline, Action.REBOOT_LATER, patience=patience),
+        DeviceRule("PCIe generation", baseline, Action.REBOOT_LATER, patience=patience),
+        DeviceRule("PCIe lanes unused", level, Action.WARN),
+        DeviceRule("PCIe replays", hourly, Action.REBOOT_LATER, config.max_pcie_replays_an_hour),
+        DeviceRule("leftover processes", level, Action.REBOOT_LATER),
+        DeviceRule(MEMORY_IN_USE, level, later, config.max_leftover_mib, patience, " MiB"),
     ]
 
 

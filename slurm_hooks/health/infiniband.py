@@ -8,7 +8,7 @@ import msgspec
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import InfinibandConfig
 from slurm_hooks.core.findings import Action, Finding, verdict_of
-from slurm_hooks.health.rules import Device, Kind, Past, Rule
+from slurm_hooks.health.rules import Baseline, Device, DeviceRule, RuleKind
 from slurm_hooks.health.sysfs import number_in, text_of
 
 _ACTIVE = 4
@@ -48,16 +48,16 @@ def read_ports(sysfs: Path, *, with_counters: bool) -> Ports:
     return ports
 
 
-def port_rules(config: InfinibandConfig) -> list[Rule]:
+def port_rules(config: InfinibandConfig) -> list[DeviceRule]:
     return [
-        Rule(_DOWN, Kind.FLAG, Action.EVACUATE, patience=config.patience),
-        Rule(_RATE, Kind.BASELINE, Action.DRAIN, patience=config.patience, unit=" Gb/s"),
-        Rule("link drops", Kind.HOURLY, Action.DRAIN, config.max_link_drops_an_hour),
-        Rule("link errors", Kind.HOURLY, Action.DRAIN, config.max_errors_an_hour),
+        DeviceRule(_DOWN, RuleKind.FLAG, Action.EVACUATE, patience=config.patience),
+        DeviceRule(_RATE, RuleKind.BASELINE, Action.DRAIN, patience=config.patience, unit=" Gb/s"),
+        DeviceRule("link drops", RuleKind.HOURLY, Action.DRAIN, config.max_link_drops_an_hour),
+        DeviceRule("link errors", RuleKind.HOURLY, Action.DRAIN, config.max_errors_an_hour),
     ]
 
 
-def as_devices(ports: Ports, past: Past) -> Iterator[Device]:
+def as_devices(ports: Ports, past: Baseline) -> Iterator[Device]:
     """Those that are active or have been."""
     before = [name for name, best in past.best.items() if _RATE in best]
     for name in dict.fromkeys([*ports.active, *before]):
@@ -65,7 +65,7 @@ def as_devices(ports: Ports, past: Past) -> Iterator[Device]:
         yield Device(name, f"port {name}", Cause.NETWORK, values)
 
 
-def judge_ports(ports: Ports, past: Past, config: InfinibandConfig) -> Iterator[Finding]:
+def judge_ports(ports: Ports, past: Baseline, config: InfinibandConfig) -> Iterator[Finding]:
     """What the ports' own past cannot tell."""
     for name in (name for name in ports.polling if name not in past.best):
         what = f"port {name}", "state", "polling, and never seen active"

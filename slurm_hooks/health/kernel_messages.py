@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from slurm_hooks.core.config import KernelConfig
 from slurm_hooks.core.findings import Action, Finding, verdict_of
 from slurm_hooks.health.gpus import gpu_label
-from slurm_hooks.health.kernel_rules import APEI, BUS, NVIDIA, RULES, Part, Rule
+from slurm_hooks.health.kernel_rules import APEI, BUS, NVIDIA, RULES, KernelRule, Part
 from slurm_hooks.health.xids import BY_DETAIL, sxid_meaning, xid_meaning
 
 NEW_BOOT = "Linux version "
@@ -77,7 +77,7 @@ class KernelJudge:
                 return self._by_rule(rule, match.groupdict().get("device") or "")
         return None
 
-    def _by_rule(self, rule: Rule, device: str) -> Finding:
+    def _by_rule(self, rule: KernelRule, device: str) -> Finding:
         check, action = "kernel message", rule.action
         if rule.part is Part.GPU and device:
             return self._about_gpu(device, check, action, rule.meaning)

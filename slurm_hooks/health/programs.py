@@ -17,7 +17,7 @@ _MAX_OUTPUT = 4 << 20
 _NAGIOS = {0: Action.IGNORE, 1: Action.WARN, 2: Action.DRAIN}
 
 
-class Outcome(NamedTuple):
+class ProgramResult(NamedTuple):
     exit_code: int
     output: str
 
@@ -26,7 +26,7 @@ def is_installed(command: str) -> bool:
     return shutil.which(shlex.split(command)[0], path=_USUAL_FOLDERS) is not None
 
 
-def run_program(command: str, node: str) -> Outcome:
+def run_program(command: str, node: str) -> ProgramResult:
     """With the same environment under a hook, which has none, as under the agent."""
     kept = {name: os.environ[name] for name in ("SLURM_CONF",) if name in os.environ}
     # A file, since a child that it leaves behind would keep a pipe open.
@@ -41,8 +41,8 @@ def run_program(command: str, node: str) -> Outcome:
                 close_fds=False,  # it holds the probe's lock for as long as it is stuck
             )
         except OSError as error:
-            return Outcome(127, f"cannot run {shlex.split(command)[0]}: {error.strerror}")
-        return Outcome(
+            return ProgramResult(127, f"cannot run {shlex.split(command)[0]}: {error.strerror}")
+        return ProgramResult(
             exit_code, os.pread(output.fileno(), _MAX_OUTPUT, 0).decode(errors="replace")
         )
 
@@ -52,7 +52,7 @@ def script_name(command: str) -> str:
     return shlex.join([Path(program).name, *arguments])
 
 
-def judge_script(command: str, outcome: Outcome) -> Finding:
+def judge_script(command: str, outcome: ProgramResult) -> Finding:
     """By Nagios's convention: a line of text, and figures after a bar."""
     said = outcome.output.strip().partition("\n")[0].partition("|")[0]
     action = _NAGIOS.get(outcome.exit_code)

@@ -17,16 +17,16 @@ _SECONDS_BETWEEN_SAMPLES = 300
 _LONGEST_GAP = 900
 
 
-class Kind(Enum):
+class RuleKind(Enum):
     FLAG = auto()
     LEVEL = auto()
     HOURLY = auto()  # a counter, by its growth
     BASELINE = auto()  # by the best that this device has shown
 
 
-class Rule(NamedTuple):
+class DeviceRule(NamedTuple):
     signal: str
-    kind: Kind
+    kind: RuleKind
     action: Action
     limit: int = 0
     patience: float = 0
@@ -40,36 +40,36 @@ class Device(NamedTuple):
     values: Mapping[str, int]  # what it does not support is absent
 
 
-class Past(msgspec.Struct):
+class Baseline(msgspec.Struct):
     best: dict[str, dict[str, int]] = {}  # by device and signal
     samples: dict[str, list[tuple[float, int]]] = {}
 
 
-def learn(past: Past, device: Device, rules: Iterable[Rule], now: float) -> Past:
+def learn(past: Baseline, device: Device, rules: Iterable[DeviceRule], now: float) -> Baseline:
     best, samples = dict(past.best.get(device.id, {})), dict(past.samples)
     for rule in (rule for rule in rules if rule.signal in device.values):
         value, key = device.values[rule.signal], f"{device.id} {rule.signal}"
-        if rule.kind is Kind.BASELINE:
+        if rule.kind is RuleKind.BASELINE:
             best[rule.signal] = max(best.get(rule.signal, 0), value)
-        elif rule.kind is Kind.HOURLY:  # a counter that has fallen was reset
+        elif rule.kind is RuleKind.HOURLY:  # a counter that has fallen was reset
             kept = [
                 (at, n) for at, n in samples.get(key, ()) if 0 <= now - at <= _HOUR and n <= value
             ]
             is_due = not kept or now - kept[-1][0] >= _SECONDS_BETWEEN_SAMPLES
             samples[key] = kept + [(now, value)] * is_due
-    return Past(past.best | {device.id: best}, samples)
+    return Baseline(past.best | {device.id: best}, samples)
 
 
-def judge(past: Past, device: Device, rules: Iterable[Rule]) -> Iterator[Finding]:
+def judge(past: Baseline, device: Device, rules: Iterable[DeviceRule]) -> Iterator[Finding]:
     """`past` has learned from this reading."""
     for rule in (rule for rule in rules if rule.signal in device.values):
         value, limit, unit = device.values[rule.signal], rule.limit, rule.unit
-        if rule.kind is Kind.HOURLY:
+        if rule.kind is RuleKind.HOURLY:
             value, unit = value - past.samples[f"{device.id} {rule.signal}"][0][1], " an hour"
         is_bad, shown = value > limit, (f"{value}{unit}", f"{limit}{unit}")
-        if rule.kind is Kind.FLAG:
+        if rule.kind is RuleKind.FLAG:
             shown = ("yes" if value else "no", "no")
-        elif rule.kind is Kind.BASELINE:
+        elif rule.kind is RuleKind.BASELINE:
             best = past.best[device.id][rule.signal]
             is_bad, shown = value < best, (f"{value}{unit}", f"{best}{unit}{AS_SEEN_BEFORE}")
         action = rule.action if is_bad else Action.IGNORE
@@ -88,7 +88,7 @@ def judge(past: Past, device: Device, rules: Iterable[Rule]) -> Iterator[Finding
 Sightings = dict[str, tuple[float, float]]  # the first and the last
 
 
-def ripen(
+def debounce(
     findings: list[Finding], before: Sightings, now: float
 ) -> tuple[list[Finding], Sightings]:
     """What has outlasted its patience becomes a fault."""

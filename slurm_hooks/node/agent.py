@@ -18,16 +18,16 @@ from slurm_hooks.core.processes import reap_children
 from slurm_hooks.health.kernel_log import KernelLog
 from slurm_hooks.health.kernel_messages import judge_kernel_log
 from slurm_hooks.health.probes import collect
-from slurm_hooks.node.check import Outcome, check_node, hear_from_slurm, only_observes
+from slurm_hooks.node.check import CheckResult, check_node, hear_from_slurm, only_observes
 from slurm_hooks.node.journal import journal_files
-from slurm_hooks.node.likeness import local_nodes, own_mark
+from slurm_hooks.node.likeness import local_fingerprint, local_nodes
 from slurm_hooks.node.plan import routine_probes
-from slurm_hooks.node.recovery import Recovery
-from slurm_hooks.node.requests import Requests
+from slurm_hooks.node.recovery import Remediator
+from slurm_hooks.node.requests import CheckTrigger
 from slurm_hooks.node.state import node_state, read_state, run_dir
-from slurm_hooks.slurm.case import case_in, with_case
+from slurm_hooks.slurm.case import parse_drain_record, with_drain_record
 from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
-from slurm_hooks.slurm.marks import Mark, post_mark
+from slurm_hooks.slurm.marks import NodeFingerprint, publish_fingerprint
 
 _POLL_SECONDS = 0.1
 _RETRY_SECONDS = 5
@@ -36,7 +36,7 @@ _SECONDS_BETWEEN_CALLS = 3600  # to Slurm, from a node in service
 
 
 @dataclass
-class Vitals:
+class AgentStats:
     """How the agent itself is doing."""
 
     last_check: float = 0
@@ -46,7 +46,7 @@ class Vitals:
     config_error: str = ""
 
 
-class Agent:
+class NodeAgent:
     def __init__(self, config: Config) -> None:
         self._config, node = config, config.node
         _learn_name(config)
@@ -59,12 +59,12 @@ class Agent:
             ) from None
         log.info("the agent of %s follows %s; mode is %s", node.slurm_name, path, config.mode)
         run_dir(node)
-        self._requests, self._recovery = Requests(node), Recovery(self._follow_kernel)
+        self._requests, self._recovery = CheckTrigger(node), Remediator(self._follow_kernel)
         self._next_check = self._next_call = self._next_request = 0.0
         self._is_wanted = False
         self._heard: set[Finding] = set()  # since the last check, so that a flood is one event
-        self._boot_id, self._vitals = "", Vitals()
-        self._posted: Mark | None = None
+        self._boot_id, self._vitals = "", AgentStats()
+        self._posted: NodeFingerprint | None = None
 
     def run(self) -> NoReturn:
         if self._config.redis.url:
@@ -126,7 +126,7 @@ class Agent:
         pause = min(interval, _until_patience_ends(outcome))
         if outcome.state.out_by == "resurge":
             return min(pause, self._recovery.advance(config, outcome))
-        self._recovery = Recovery(self._follow_kernel)
+        self._recovery = Remediator(self._follow_kernel)
         return pause
 
     def _reread_config(self) -> Config:
@@ -145,7 +145,7 @@ class Agent:
         if boot_id == self._boot_id and time.monotonic() < self._next_call:
             return
         if boot_id != self._boot_id:
-            self._boot_id, self._recovery = boot_id, Recovery(self._follow_kernel)
+            self._boot_id, self._recovery = boot_id, Remediator(self._follow_kernel)
         self._next_call = time.monotonic() + config.node.check_interval / 2
         try:
             node = slurm.node(config.node.slurm_name)
@@ -157,21 +157,21 @@ class Agent:
         with node_state(config.node) as state:
             if not state.out_by:  # else each check asks, and under the lock
                 hear_from_slurm(config, state, node)
-        if not (case := case_in(node.comment)):
+        if not (case := parse_drain_record(node.comment)):
             return
         ends = max(case.probation_ends or case.drained + config.recovery.probation, case.drill)
         if time.time() > ends and not (node.out_of_service or only_observes(config, slurm)):
-            slurm.update_node(node.name, Comment=with_case(node.comment, None))
+            slurm.update_node(node.name, Comment=with_drain_record(node.comment, None))
 
     def _post_mark(self) -> None:
         """Only once for each change, and again after each call that Slurm has answered."""
         config = self._config
-        mark = own_mark(None if self._vitals.config_error else config)
+        mark = local_fingerprint(None if self._vitals.config_error else config)
         if mark == self._posted:
             return
         self._posted = mark
         try:
-            post_mark(Slurm(config.slurm), config.node.slurm_name, mark)
+            publish_fingerprint(Slurm(config.slurm), config.node.slurm_name, mark)
         except Unreachable:
             self._next_call = 0
         except SlurmError as error:
@@ -193,12 +193,12 @@ def _learn_name(config: Config) -> None:
 def _stream_journal(config: Config) -> None:
     # Here, because redis would only take memory in an agent that has no use for it.
     from slurm_hooks.stream.outbox import Outbox
-    from slurm_hooks.stream.server import Server
+    from slurm_hooks.stream.server import RedisClient
 
-    Outbox(Server(config.redis), journal_files(config.node, config.node.slurm_name)).run()
+    Outbox(RedisClient(config.redis), journal_files(config.node, config.node.slurm_name)).run()
 
 
-def _until_patience_ends(outcome: Outcome) -> float:
+def _until_patience_ends(outcome: CheckResult) -> float:
     sightings = outcome.state.sightings
     waiting = (f for f in outcome.findings if f.key in sightings and not f.is_fault)
     ends = (sightings[found.key][0] + found.patience - time.time() for found in waiting)

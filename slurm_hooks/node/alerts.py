@@ -15,7 +15,7 @@ from slurm_hooks.core.config import AlertAction, AlertConfig, Config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.findings import Action, Finding, Verdict
 from slurm_hooks.core.secrets import read_secret
-from slurm_hooks.core.web import Refusal, Request
+from slurm_hooks.core.web import HttpError, HttpRequest
 from slurm_hooks.health.gpus import gpu_label
 from slurm_hooks.node.requests import ask_for_check
 from slurm_hooks.node.state import node_state
@@ -34,7 +34,7 @@ class Alert(msgspec.Struct, frozen=True):
     gpu: str = ""
 
 
-class Parcel(msgspec.Struct):
+class AlertBatch(msgspec.Struct):
     node: str
     time: float
     alerts: list[Alert]
@@ -54,19 +54,19 @@ def signature(token: bytes, body: bytes) -> bytes:
     return hmac.digest(token, body, "sha256").hex().encode()
 
 
-def require_bearer(request: Request, expected: bytes) -> None:
+def require_bearer(request: HttpRequest, expected: bytes) -> None:
     if not hmac.compare_digest(request.bearer, expected):
-        raise Refusal(HTTPStatus.UNAUTHORIZED, "the token is not that of alerts.token_file")
+        raise HttpError(HTTPStatus.UNAUTHORIZED, "the token is not that of alerts.token_file")
 
 
-def take_parcel(config: Config, request: Request) -> str:
+def receive_alerts(config: Config, request: HttpRequest) -> str:
     """Note its alerts in the node's state, where each check finds them, and ask for one."""
     require_bearer(request, signature(read_token(config.alerts), request.body))
-    parcel, now = msgspec.json.decode(request.body, type=Parcel), time.time()
+    parcel, now = msgspec.json.decode(request.body, type=AlertBatch), time.time()
     if parcel.node != config.node.slurm_name:
-        raise Refusal(HTTPStatus.MISDIRECTED_REQUEST, f"this is {config.node.slurm_name}")
+        raise HttpError(HTTPStatus.MISDIRECTED_REQUEST, f"this is {config.node.slurm_name}")
     if abs(now - parcel.time) > _CLOCK_SKEW_SECONDS:
-        raise Refusal(HTTPStatus.FORBIDDEN, "the message is stale; check both hosts' clocks")
+        raise HttpError(HTTPStatus.FORBIDDEN, "the message is stale; check both hosts' clocks")
     faults = [alert for alert in parcel.alerts if alert.action != "check"]
     with node_state(config.node) as state:
         # Several can be about one GPU, and one that fires outweighs one that has ended.

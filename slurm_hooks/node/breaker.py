@@ -10,7 +10,7 @@ from slurm_hooks.slurm.model import Job, Node
 _MARGIN_FOR_CHANCE = 4
 
 
-def breaker_objection(
+def breaker_refusal(
     node: Node, nodes: Collection[Node], limits: BreakerConfig, now: float
 ) -> str | None:
     """Why `node` may not be drained as well, if it may not."""
@@ -25,7 +25,7 @@ def breaker_objection(
     return None
 
 
-def work_of(job: Job) -> str:
+def job_signature(job: Job) -> str:
     """Names what a job does, which stays the same when it is submitted anew."""
     parts = job.uid, job.work_dir, job.name, job.handle.partition("_")[2]
     return f"{zlib.crc32(ascii(parts).encode()):08x}"
@@ -33,7 +33,7 @@ def work_of(job: Job) -> str:
 
 def reason_to_hold(job: Job, nodes: Collection[Node], config: Config, now: float) -> str | None:
     """`nodes` has the case that this attempt has just added."""
-    limits, work = config.breaker, work_of(job)
+    limits, work = config.breaker, job_signature(job)
     cases = {node.name: node.case for node in nodes}
     followed = {
         case.attempt: name

@@ -12,21 +12,21 @@ from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Kind
 from slurm_hooks.core.findings import Finding, Remedy, Verdict
 from slurm_hooks.health.probes import Reading
-from slurm_hooks.health.rules import Past
-from slurm_hooks.node.drain import drain, restate, suspect
+from slurm_hooks.health.rules import Baseline
+from slurm_hooks.node.drain import drain, record_job, update_drain
 from slurm_hooks.node.drill import DRILL, admit_drill
-from slurm_hooks.node.examine import examine, faults_among
+from slurm_hooks.node.examine import evaluate, faults_among
 from slurm_hooks.node.journal import note
-from slurm_hooks.node.notices import post_notice, withdraw_notices
+from slurm_hooks.node.notices import post_eviction, withdraw_evictions
 from slurm_hooks.node.state import NodeState, node_state
-from slurm_hooks.node.tenants import Tenant
-from slurm_hooks.slurm.case import with_case
+from slurm_hooks.node.tenants import LocalJob
+from slurm_hooks.slurm.case import with_drain_record
 from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.model import Job, Node
 from slurm_hooks.slurm.pause import is_paused
 
 
-class Outcome(NamedTuple):
+class CheckResult(NamedTuple):
     findings: list[Finding]
     state: NodeState
     fault: Finding | None  # that keeps the node out of service
@@ -36,8 +36,8 @@ def check_node(
     config: Config,
     readings: Sequence[Reading] = (),
     once: Sequence[Reading] = (),
-    newcomer: Tenant | None = None,
-) -> Outcome:
+    newcomer: LocalJob | None = None,
+) -> CheckResult:
     """With no readings, only the kernel log is read. A healthy node makes no call to Slurm."""
     slurm = Slurm(config.slurm)
     with node_state(config.node) as state:
@@ -45,7 +45,7 @@ def check_node(
             hear_from_slurm(config, state, slurm.node(config.node.slurm_name))
         if newcomer and newcomer.gpus:
             state.gpus_in_slurm = max(state.gpus_in_slurm, max(newcomer.gpus) + 1)
-        findings = examine(config, state, readings, once)
+        findings = evaluate(config, state, readings, once)
         doubts = [f for f in findings if f.verdict in (Verdict.WARNING, Verdict.COULD_NOT_CHECK)]
         for doubt in doubts:
             _say_once(config, state, Kind.TROUBLE, doubt.reason, doubt.key)
@@ -57,7 +57,7 @@ def check_node(
         is_out = bool(faults) and _respond(config, slurm, state, faults)
         if newcomer and not is_out:  # only now, since what was logged so far is not its doing
             state.tenants[newcomer.job] = newcomer
-        return Outcome(findings, state, faults[0] if is_out else None)
+        return CheckResult(findings, state, faults[0] if is_out else None)
 
 
 def only_observes(config: Config, slurm: Slurm) -> str | None:
@@ -78,7 +78,9 @@ def hear_from_slurm(config: Config, state: NodeState, node: Node) -> None:
         if state.out_by == "resurge":  # so the admin knew, and takes the node as it is now
             state.pardoned |= {charge.key for charge in state.charges}
             _forget_baselines(state)
-            Slurm(config.slurm).update_node(node.name, Comment=with_case(node.comment, None))
+            Slurm(config.slurm).update_node(
+                node.name, Comment=with_drain_record(node.comment, None)
+            )
         close_case(config, state)
 
 
@@ -86,14 +88,14 @@ def _forget_baselines(state: NodeState) -> None:
     """Only of the devices that it was drained for."""
     devices = {charge.gpu or charge.subject.removeprefix("port ") for charge in state.charges}
     best = {device: best for device, best in state.past.best.items() if device not in devices}
-    state.past = Past(best, state.past.samples)
+    state.past = Baseline(best, state.past.samples)
     if any(charge.key == "GPUs count" for charge in state.charges):
         state.gpus = []
 
 
 def close_case(config: Config, state: NodeState) -> None:
     state.out_by, state.incidents, state.charges, state.said = "", [], [], set()
-    withdraw_notices(config.node)
+    withdraw_evictions(config.node)
 
 
 def _respond(config: Config, slurm: Slurm, state: NodeState, faults: list[Finding]) -> bool:
@@ -129,10 +131,10 @@ def _respond(config: Config, slurm: Slurm, state: NodeState, faults: list[Findin
     jobs_here = slurm.jobs_on(node.name)
     hit = [job for job in jobs_here if job.id in state.tenants and _is_hit(job, gravest, state)]
     if is_new and len(hit) == 1 and gravest.cause is Cause.GPU_FAULT:
-        suspect(slurm, config, node, hit[0])
+        record_job(slurm, config, node, hit[0])
     for job in jobs_here:
         if fault := next((f for f in faults if _must_leave(job, f, state, config)), None):
-            post_notice(config.node, job.attempt, fault)
+            post_eviction(config.node, job.attempt, fault)
     state.charges += news
     return True
 
@@ -149,7 +151,7 @@ def _add_to_case(
         case = msgspec.structs.replace(case, evicted=int(time.time()))
     is_gravest = all(fault.action.gravity > charge.action.gravity for charge in charges)
     if case != node.case or (charges and is_gravest):
-        restate(slurm, config, node, fault, case)
+        update_drain(slurm, config, node, fault, case)
 
 
 def _is_hit(job: Job, fault: Finding, state: NodeState) -> bool:

@@ -10,12 +10,12 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Kind
 from slurm_hooks.core.findings import Action, Finding, Verdict
-from slurm_hooks.node.drain import restate
+from slurm_hooks.node.drain import update_drain
 from slurm_hooks.node.examine import faults_among
 from slurm_hooks.node.journal import note
-from slurm_hooks.node.notices import withdraw_notices
+from slurm_hooks.node.notices import withdraw_evictions
 from slurm_hooks.node.state import node_state
-from slurm_hooks.slurm.case import with_case
+from slurm_hooks.slurm.case import with_drain_record
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import Node
 
@@ -41,9 +41,9 @@ def end_drill(config: Config, slurm: Slurm, node: Node) -> None:
     with node_state(config.node) as state:
         state.charges = [charge for charge in state.charges if charge != DRILL]
         if faults := faults_among(state.charges):
-            restate(slurm, config, node, faults[0], node.case)
+            update_drain(slurm, config, node, faults[0], node.case)
             return
-        slurm.update_node(node.name, State="UNDRAIN", Comment=with_case(node.comment, None))
+        slurm.update_node(node.name, State="UNDRAIN", Comment=with_drain_record(node.comment, None))
         state.out_by = ""
-        withdraw_notices(config.node)
+        withdraw_evictions(config.node)
     note(config.node, Kind.RETURNED, "the drill is over")

@@ -11,11 +11,11 @@ import msgspec
 
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.findings import Finding, Verdict
-from slurm_hooks.core.stuck import unless_stuck
+from slurm_hooks.core.stuck import with_io_timeout
 from slurm_hooks.health.kernel_log import KernelLog
 from slurm_hooks.health.probes import Meanwhile, Probe, collect
 from slurm_hooks.health.programs import is_installed, run_program
-from slurm_hooks.node.check import Outcome
+from slurm_hooks.node.check import CheckResult
 from slurm_hooks.node.journal import read_journal
 from slurm_hooks.node.state import run_dir
 from slurm_hooks.slurm.model import Node
@@ -31,7 +31,9 @@ _REPORTS = {
 }
 
 
-def gather_evidence(config: Config, outcome: Outcome, node: Node, meanwhile: Meanwhile) -> str:
+def write_support_bundle(
+    config: Config, outcome: CheckResult, node: Node, meanwhile: Meanwhile
+) -> str:
     """Return where it is, or why there is none."""
 
     def report(name: str, command: str) -> Probe:
@@ -54,7 +56,7 @@ def gather_evidence(config: Config, outcome: Outcome, node: Node, meanwhile: Mea
         "kernel.txt": _kernel_lines(config.node.path(config.node.kernel_log)),
     }
     folder = config.node.path(config.node.state_dir) / "evidence"
-    if path := unless_stuck(lambda: _write(folder, node.name, files)):
+    if path := with_io_timeout(lambda: _write(folder, node.name, files)):
         return f"the evidence for a ticket is in {path}"
     return f"cannot write the evidence to {folder}; check node.state_dir"
 

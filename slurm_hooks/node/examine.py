@@ -15,25 +15,25 @@ from slurm_hooks.health.kernel_messages import judge_kernel_log
 from slurm_hooks.health.probes import Reading
 from slurm_hooks.health.xids import XIDS
 from slurm_hooks.node.state import NodeState
-from slurm_hooks.node.tenants import blame
+from slurm_hooks.node.tenants import attribute_xids
 
 _MAX_INCIDENTS = 100
 
 
-def examine(
+def evaluate(
     config: Config, state: NodeState, readings: Sequence[Reading], once: Iterable[Reading] = ()
 ) -> list[Finding]:
     """`once` are the results of diagnostics that the next check will not repeat."""
     now = time.time()
     findings = [found for reading in readings for found in _judge(config, state, reading, now)]
     if readings:
-        findings, state.sightings = rules.ripen(findings, state.sightings, now)
+        findings, state.sightings = rules.debounce(findings, state.sightings, now)
         findings += _read_alerts(state, now)
     if time.clock_gettime(time.CLOCK_BOOTTIME) < config.node.boot_grace:
         findings = list(map(_while_booting, findings))
     events = _read_kernel_log(config, state) + [e for e in once if isinstance(e, Finding)]
     tenants = state.tenants.values()
-    state.suspects, repeated = blame(
+    state.suspects, repeated = attribute_xids(
         state.suspects, events, tenants, state.gpus, config.kernel, now
     )
     events, findings = (_heeded(config, found) for found in (events + repeated, findings))
@@ -45,7 +45,9 @@ def examine(
     return state.incidents + [event for event in events if not event.is_fault] + findings
 
 
-def glance(config: Config, state: NodeState, readings: Sequence[Reading]) -> list[Finding]:
+def evaluate_readonly(
+    config: Config, state: NodeState, readings: Sequence[Reading]
+) -> list[Finding]:
     """For a user, who cannot read the kernel log. What the hooks have found in it counts."""
     now = time.time()
     findings = [found for reading in readings for found in _judge(config, state, reading, now)]
@@ -58,7 +60,7 @@ def faults_among(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _judge(config: Config, state: NodeState, reading: Reading, now: float) -> Iterator[Finding]:
-    def apply(table: list[rules.Rule], devices: Iterable[rules.Device]) -> Iterator[Finding]:
+    def apply(table: list[rules.DeviceRule], devices: Iterable[rules.Device]) -> Iterator[Finding]:
         for device in list(devices):
             state.past = rules.learn(state.past, device, table, now)
             yield from rules.judge(state.past, device, table)

@@ -14,12 +14,12 @@ from slurm_hooks.core.log import log
 from slurm_hooks.health.probes import Reading, collect
 from slurm_hooks.node import leftovers
 from slurm_hooks.node.check import check_node
-from slurm_hooks.node.likeness import withdraw_mark_of_dead_agent
+from slurm_hooks.node.likeness import clear_stale_fingerprint
 from slurm_hooks.node.plan import probes_after_failure, routine_probes
-from slurm_hooks.node.refusal import send_elsewhere
+from slurm_hooks.node.refusal import requeue_rejected_job
 from slurm_hooks.node.requests import ask_for_check
 from slurm_hooks.node.state import node_state, read_state, run_dir
-from slurm_hooks.node.tenants import tenant_of
+from slurm_hooks.node.tenants import local_job
 from slurm_hooks.slurm.client import Slurm
 
 # Not 1, which a crash of Python gives too. prolog/resurge-prolog refuses a job on this code alone.
@@ -29,7 +29,7 @@ SECONDS_ALLOWED = {"prolog": 55, "health-check": 55, "epilog": 300}
 
 
 def prolog(config: Config) -> int:
-    tenant = tenant_of(os.environ, read_state(config.node).gpus_in_slurm)
+    tenant = local_job(os.environ, read_state(config.node).gpus_in_slurm)
     outcome = check_node(config, _readings(config, is_quick=True), newcomer=tenant)
     if not (tenant and outcome.fault):
         return 0
@@ -39,7 +39,7 @@ def prolog(config: Config) -> int:
         if not (job and job.running):
             return 0  # it is ending anyway, and a failed prolog would revive a cancelled job
         log.warning("refused job %s on %s: %s", job.handle, node, outcome.fault.reason)
-        send_elsewhere(slurm, job, node)
+        requeue_rejected_job(slurm, job, node)
     except ResurgeError as error:
         log.error("job %s is refused, and Slurm may hold it: %s", tenant.job, error)
     return EXIT_REFUSED
@@ -47,7 +47,7 @@ def prolog(config: Config) -> int:
 
 def epilog(config: Config) -> int:
     state = read_state(config.node)
-    if not (tenant := tenant_of(os.environ, state.gpus_in_slurm)):
+    if not (tenant := local_job(os.environ, state.gpus_in_slurm)):
         check_node(config, _readings(config))
         return 0
     readings, diagnosis = _readings(config), list[Reading]()
@@ -72,7 +72,7 @@ def epilog(config: Config) -> int:
 
 def health_check(config: Config) -> int:
     check_node(config, _readings(config))
-    withdraw_mark_of_dead_agent(config)
+    clear_stale_fingerprint(config)
     return 0
 
 

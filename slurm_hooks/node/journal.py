@@ -11,7 +11,7 @@ from slurm_hooks.core.config import NodeConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, Kind, decode_event, one_line
 from slurm_hooks.core.log import log
-from slurm_hooks.core.stuck import unless_stuck
+from slurm_hooks.core.stuck import with_io_timeout
 
 _MAX_BYTES = 1 << 20
 
@@ -34,14 +34,14 @@ def note_event(node: NodeConfig, event: Event, level: int = logging.WARNING) -> 
             if file.tell() > _MAX_BYTES:
                 newer.replace(older)
 
-    unless_stuck(append)
+    with_io_timeout(append)
 
 
 def read_journal(node: NodeConfig, name: str) -> list[Event]:
     """Empty where that node's state_dir cannot be seen."""
     events = []
     for path in journal_files(node, name):
-        for line in (unless_stuck(path.read_bytes) or b"").splitlines():
+        for line in (with_io_timeout(path.read_bytes) or b"").splitlines():
             with suppress(ValueError, ResurgeError):
                 events.append(decode_event(line))
     return [event for event in events if event.node == name]

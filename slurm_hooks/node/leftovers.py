@@ -17,14 +17,14 @@ from slurm_hooks.node.check import only_observes
 from slurm_hooks.node.journal import note
 from slurm_hooks.node.plan import gpu_probe
 from slurm_hooks.node.state import NodeState, run_dir
-from slurm_hooks.node.tenants import Tenant
+from slurm_hooks.node.tenants import LocalJob
 from slurm_hooks.slurm.client import Slurm
 
 _POLL_SECONDS = 0.25
 
 
 def find_leftovers(
-    config: Config, tenant: Tenant, state: NodeState, readings: Iterable[Reading]
+    config: Config, tenant: LocalJob, state: NodeState, readings: Iterable[Reading]
 ) -> set[int]:
     """In a probe, since reading the environment of a process that is stuck can block."""
     candidates = _gpu_processes(readings)
@@ -44,7 +44,7 @@ def find_leftovers(
     return {int(finding.reading) for finding in found if finding.action is Action.IGNORE}
 
 
-def end_leftovers(config: Config, tenant: Tenant, pids: set[int]) -> set[int]:
+def end_leftovers(config: Config, tenant: LocalJob, pids: set[int]) -> set[int]:
     """Return those that the driver still lists afterwards."""
     what = f"what job {tenant.job} left on the GPUs: process {', '.join(map(str, sorted(pids)))}"
     if why := only_observes(config, Slurm(config.slurm)):
@@ -66,7 +66,7 @@ def _gpu_processes(readings: Iterable[Reading]) -> dict[int, str]:
     return {pid: gpu.identity.bus_id for gpu in gpus for pid in gpu.processes}
 
 
-def _belongs(pid: int, tenant: Tenant, is_presumed: bool) -> bool:
+def _belongs(pid: int, tenant: LocalJob, is_presumed: bool) -> bool:
     """Anyone can set that variable, but only in processes of their own."""
     with suppress(OSError):
         if f"\nUid:\t{tenant.uid}\t".encode() in Path(f"/proc/{pid}/status").read_bytes():

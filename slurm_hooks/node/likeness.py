@@ -11,7 +11,7 @@ from slurm_hooks.core.config import Config, config_path
 from slurm_hooks.node.requests import agent_listens
 from slurm_hooks.node.state import run_dir
 from slurm_hooks.slurm.client import Slurm, SlurmError
-from slurm_hooks.slurm.marks import Mark, post_mark
+from slurm_hooks.slurm.marks import NodeFingerprint, publish_fingerprint
 
 BROKEN = "broken"
 _MAY_DIFFER = {
@@ -33,16 +33,16 @@ def local_nodes(config: Config) -> list[str]:
     return []
 
 
-def own_mark(config: Config | None) -> Mark:
+def local_fingerprint(config: Config | None) -> NodeFingerprint:
     """`config` is None if the file cannot be read."""
     hooks = 0
     with suppress(OSError):
         for hook in sorted(config_path().with_name("hooks").glob("resurge-*")):
             hooks = zlib.crc32(hook.read_bytes(), hooks)
-    return Mark(_release(), _digest(config) if config else BROKEN, f"{hooks:08x}")
+    return NodeFingerprint(_release(), _digest(config) if config else BROKEN, f"{hooks:08x}")
 
 
-def withdraw_mark_of_dead_agent(config: Config) -> None:
+def clear_stale_fingerprint(config: Config) -> None:
     """Once, when a second health check in a row misses it: at the first it may be starting."""
     missed = run_dir(config.node) / "agent-missed"
     if agent_listens(config.node):
@@ -51,7 +51,7 @@ def withdraw_mark_of_dead_agent(config: Config) -> None:
         missed.touch()
     elif not missed.read_text():
         with suppress(SlurmError):  # the next check tries again
-            post_mark(Slurm(config.slurm), config.node.slurm_name, None)
+            publish_fingerprint(Slurm(config.slurm), config.node.slurm_name, None)
             missed.write_text("withdrawn")
 
 

@@ -11,22 +11,22 @@ from prometheus_client.registry import Collector
 from slurm_hooks.core.config import Config, NodeConfig
 from slurm_hooks.core.findings import Verdict
 from slurm_hooks.core.web import metrics_route, serve
-from slurm_hooks.node.alerts import take_parcel
+from slurm_hooks.node.alerts import receive_alerts
 from slurm_hooks.node.state import read_state
 
 if TYPE_CHECKING:
-    from slurm_hooks.node.agent import Vitals
+    from slurm_hooks.node.agent import AgentStats
 
 
-def serve_agent(config: Config, vitals: "Vitals") -> None:
+def serve_agent(config: Config, vitals: "AgentStats") -> None:
     routes = dict(metrics_route([_NodeMetrics(config.node, vitals)]))
     if config.alerts.token_file:
-        routes["POST /alerts"] = partial(take_parcel, config)
+        routes["POST /alerts"] = partial(receive_alerts, config)
     serve(config.metrics.host, config.metrics.agent_port, routes)
 
 
 class _NodeMetrics(Collector):
-    def __init__(self, node: NodeConfig, vitals: "Vitals") -> None:
+    def __init__(self, node: NodeConfig, vitals: "AgentStats") -> None:
         self._node, self._vitals = node, vitals
 
     def collect(self) -> Iterator[Metric]:

@@ -14,7 +14,7 @@ from slurm_hooks.core.findings import Finding
 from slurm_hooks.node.state import replace_file
 
 
-def post_notice(node: NodeConfig, attempt: Attempt, fault: Finding) -> None:
+def post_eviction(node: NodeConfig, attempt: Attempt, fault: Finding) -> None:
     notice = Event(
         attempt=attempt,
         node=node.slurm_name,
@@ -25,14 +25,14 @@ def post_notice(node: NodeConfig, attempt: Attempt, fault: Finding) -> None:
     replace_file(_path(node, attempt), msgspec.json.encode(notice))
 
 
-def read_notice(node: NodeConfig, attempt: Attempt) -> Event | None:
+def read_eviction(node: NodeConfig, attempt: Attempt) -> Event | None:
     try:
         return decode_event(_path(node, attempt).read_bytes())
     except (OSError, ValueError, ResurgeError):
         return None
 
 
-def withdraw_notices(node: NodeConfig) -> None:
+def withdraw_evictions(node: NodeConfig) -> None:
     for path in node.path(node.run_dir).glob("leave-*"):
         path.unlink(missing_ok=True)
 

@@ -13,16 +13,22 @@ from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.core.findings import Finding, Remedy, Verdict
 from slurm_hooks.health.probes import Meanwhile, Probe, Reading, collect
 from slurm_hooks.health.programs import run_program
-from slurm_hooks.node.check import Outcome, check_node, close_case, only_observes
-from slurm_hooks.node.drain import restate
+from slurm_hooks.node.check import CheckResult, check_node, close_case, only_observes
+from slurm_hooks.node.drain import update_drain
 from slurm_hooks.node.drill import DRILL, end_drill
-from slurm_hooks.node.evidence import gather_evidence
+from slurm_hooks.node.evidence import write_support_bundle
 from slurm_hooks.node.examine import faults_among
 from slurm_hooks.node.journal import note
 from slurm_hooks.node.plan import deep_probes, gpu_probe, routine_probes
 from slurm_hooks.node.state import node_state, run_dir
-from slurm_hooks.node.way_back import Move, Situation, Step, next_step, obstacles
-from slurm_hooks.slurm.case import Case, with_case
+from slurm_hooks.node.way_back import (
+    NextAction,
+    NodeContext,
+    RemediationDecision,
+    blockers,
+    decide_remediation,
+)
+from slurm_hooks.slurm.case import DrainRecord, with_drain_record
 from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.model import DRAIN_PREFIX, Node
 
@@ -34,7 +40,7 @@ _SECONDS_TO_COMPLETE = 60
 _SLURMS_OWN = "Kill task failed"
 
 
-class Recovery:
+class Remediator:
     """For one stay out of service. What must outlive a reboot is in the node's case."""
 
     def __init__(self, meanwhile: Meanwhile) -> None:
@@ -44,14 +50,14 @@ class Recovery:
         self._said = ""
         self._documented: set[str] = set()
 
-    def advance(self, config: Config, outcome: Outcome) -> float:
+    def advance(self, config: Config, outcome: CheckResult) -> float:
         """Take one step, and return within how many seconds another could follow."""
         slurm = Slurm(config.slurm)
         self._config, self._slurm = config, slurm
         node, state, now = slurm.node(config.node.slurm_name), outcome.state, time.monotonic()
         is_overwritten = node.reason.startswith(_SLURMS_OWN) and state.charges
         if is_overwritten and not only_observes(config, slurm):
-            restate(slurm, config, node, faults_among(state.charges)[0], node.case)
+            update_drain(slurm, config, node, faults_among(state.charges)[0], node.case)
             return 0
         if not node.drained_by_resurge:
             return math.inf
@@ -61,31 +67,31 @@ class Recovery:
             return _SECONDS_BETWEEN_LOOKS_AT_SLURM
         if self._document(outcome, node):
             return 0  # that can take long, and the node may have changed hands
-        is_calm = not obstacles(outcome.findings, state.incidents)
+        is_calm = not blockers(outcome.findings, state.incidents)
         self._calm_since = min(self._calm_since, now) if is_calm else math.inf
         probes = deep_probes(config, state.bus_ids, node.case.cause)
         jobs = slurm.jobs_on(node.name)
         seen = outcome.findings, state.incidents, state.charges
-        situation = Situation(node, *seen, not jobs, bool(probes), now - self._calm_since)
-        step = next_step(situation, config.recovery)
+        situation = NodeContext(node, *seen, not jobs, bool(probes), now - self._calm_since)
+        step = decide_remediation(situation, config.recovery)
 
-        if step.move in (Move.WAIT, Move.WAIT_FOR_A_PERSON):
+        if step.move in (NextAction.WAIT, NextAction.WAIT_FOR_A_PERSON):
             self._say(Kind.NOTED, step.reason)
             until_calm = self._calm_since + config.recovery.calm - now
             if jobs and all(0 <= time.time() - job.end_time < _SECONDS_TO_COMPLETE for job in jobs):
                 return _SECONDS_BETWEEN_LOOKS_AT_SLURM
             return until_calm if until_calm > 0 else math.inf
         if why := only_observes(config, slurm):
-            what = step.remedy.value if step.move is Move.REMEDY else "test and return"
+            what = step.remedy.value if step.move is NextAction.REMEDY else "test and return"
             self._say(Kind.OBSERVED, f"would {what} it, but {why}")
-        elif step.move is Move.REMEDY:
+        elif step.move is NextAction.REMEDY:
             self._apply(step, node)
             return 0
         elif now >= self._next_test:
             return self._test_and_return(probes, node)
         return math.inf
 
-    def _apply(self, step: Step, node: Node) -> None:
+    def _apply(self, step: RemediationDecision, node: Node) -> None:
         """It counts as tried from the start, in case that it takes the node down."""
         config, remedy, self._next_test = self._config, step.remedy, 0
         self._update(node, msgspec.structs.replace(node.case, tried=remedy))
@@ -136,9 +142,9 @@ class Recovery:
             return 0
         if faults := faults_among(outcome.findings):
             case = msgspec.structs.replace(node.case, faults=node.case.faults + 1)
-            restate(self._slurm, config, node, faults[0], case)
+            update_drain(self._slurm, config, node, faults[0], case)
             note(config.node, Kind.DRAINED, f"failed its test: {faults[0].reason}", faults[0].cause)
-        elif blocking := obstacles(outcome.findings, ()):
+        elif blocking := blockers(outcome.findings, ()):
             self._say(Kind.TROUBLE, f"not returned, and will be tested again: {blocking[0].reason}")
         else:
             self._return(node, len(probes))
@@ -172,16 +178,18 @@ class Recovery:
 
         return is_still_ours
 
-    def _document(self, outcome: Outcome, node: Node) -> bool:
+    def _document(self, outcome: CheckResult, node: Node) -> bool:
         """Before any remedy, which would wipe the traces."""
         keys = {fault.key for fault in faults_among(outcome.findings)}
         if is_new := bool(keys - self._documented):
             self._documented |= keys
-            self._say(Kind.NOTED, gather_evidence(self._config, outcome, node, self._meanwhile))
+            self._say(
+                Kind.NOTED, write_support_bundle(self._config, outcome, node, self._meanwhile)
+            )
         return is_new
 
-    def _update(self, node: Node, case: Case, **changes: str) -> None:
-        self._slurm.update_node(node.name, Comment=with_case(node.comment, case), **changes)
+    def _update(self, node: Node, case: DrainRecord, **changes: str) -> None:
+        self._slurm.update_node(node.name, Comment=with_drain_record(node.comment, case), **changes)
 
     def _say(self, kind: Kind, reason: str) -> None:
         if reason != self._said:

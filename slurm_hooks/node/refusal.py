@@ -16,7 +16,7 @@ from slurm_hooks.slurm.model import Job
 _PATIENCE_SECONDS = 600
 
 
-def send_elsewhere(slurm: Slurm, job: Job, node: str) -> None:
+def requeue_rejected_job(slurm: Slurm, job: Job, node: str) -> None:
     """The job is pending again only after the prolog has exited, so a child does the rest."""
     lend_requeue = not job.requeueable and _script_has_not_started(slurm, job, node)
     if not job.batch or not (job.requeueable or lend_requeue):

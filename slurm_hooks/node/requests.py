@@ -33,7 +33,7 @@ def _send(node: NodeConfig, request: bytes) -> bool:
     return True
 
 
-class Requests:
+class CheckTrigger:
     def __init__(self, node: NodeConfig) -> None:
         path = pipe_path(node)
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -11,11 +11,11 @@ import msgspec
 
 from slurm_hooks.core.config import NodeConfig
 from slurm_hooks.core.findings import Finding
-from slurm_hooks.core.stuck import unless_stuck
+from slurm_hooks.core.stuck import with_io_timeout
 from slurm_hooks.health.gpus import Identity
 from slurm_hooks.health.kernel_log import Cursor
-from slurm_hooks.health.rules import Past, Sightings
-from slurm_hooks.node.tenants import Suspects, Tenant
+from slurm_hooks.health.rules import Baseline, Sightings
+from slurm_hooks.node.tenants import LocalJob, Suspects
 
 
 class NodeState(msgspec.Struct):
@@ -23,9 +23,9 @@ class NodeState(msgspec.Struct):
     cursor: Cursor = Cursor()
     gpus: list[Identity] = []
     gpus_in_slurm: int = 0
-    past: Past = msgspec.field(default_factory=Past)
+    past: Baseline = msgspec.field(default_factory=Baseline)
     sightings: Sightings = {}
-    tenants: dict[int, Tenant] = {}  # by job id
+    tenants: dict[int, LocalJob] = {}  # by job id
     suspects: Suspects = {}
     leftovers: set[int] = set()
     # Faults that are seen once, such as an XID. They hold until a remedy or an admin's resume.
@@ -60,8 +60,8 @@ def read_state(node: NodeConfig) -> NodeState:
         if stored.boot_id == boot_id:
             return stored
     with suppress(msgspec.DecodeError):
-        text = unless_stuck(_baseline_file(node).read_bytes) or b""
-        return NodeState(boot_id, past=Past(msgspec.json.decode(text, type=_Baseline).best))
+        text = with_io_timeout(_baseline_file(node).read_bytes) or b""
+        return NodeState(boot_id, past=Baseline(msgspec.json.decode(text, type=_Baseline).best))
     return NodeState(boot_id)
 
 
@@ -78,7 +78,7 @@ def node_state(node: NodeConfig) -> Iterator[NodeState]:
         finally:
             replace_file(_state_file(node), msgspec.json.encode(state))
             if state.past.best != best:
-                unless_stuck(lambda: _write_baseline(node, state.past))
+                with_io_timeout(lambda: _write_baseline(node, state.past))
 
 
 def run_dir(node: NodeConfig) -> Path:
@@ -97,7 +97,7 @@ def replace_file(path: Path, content: bytes) -> None:
     draft.replace(path)
 
 
-def _write_baseline(node: NodeConfig, past: Past) -> None:
+def _write_baseline(node: NodeConfig, past: Baseline) -> None:
     _baseline_file(node).parent.mkdir(parents=True, exist_ok=True)
     replace_file(_baseline_file(node), msgspec.json.encode(_Baseline(1, past.best)))
 

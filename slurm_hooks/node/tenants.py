@@ -12,7 +12,7 @@ from slurm_hooks.health.gpus import Identity
 Suspects = dict[str, dict[int, float]]  # for each GPU, when each user last had an error on it
 
 
-class Tenant(msgspec.Struct, frozen=True):
+class LocalJob(msgspec.Struct, frozen=True):
     job: int
     uid: int
     gpus: frozenset[int] | None  # by Slurm's numbers; None where Slurm does not say
@@ -23,7 +23,7 @@ class Tenant(msgspec.Struct, frozen=True):
         return numbers is None or self.gpus is None or not numbers.isdisjoint(self.gpus)
 
 
-def tenant_of(environment: Mapping[str, str], gpus_in_slurm: int) -> Tenant | None:
+def local_job(environment: Mapping[str, str], gpus_in_slurm: int) -> LocalJob | None:
     """From a prolog's or an epilog's environment."""
     if "SLURM_JOB_ID" not in environment:
         return None
@@ -33,13 +33,15 @@ def tenant_of(environment: Mapping[str, str], gpus_in_slurm: int) -> Tenant | No
         gpus = frozenset(map(int, listed.split(",")))
     elif gpus_in_slurm and not listed:
         gpus = frozenset()
-    return Tenant(int(environment["SLURM_JOB_ID"]), int(environment.get("SLURM_JOB_UID", -1)), gpus)
+    return LocalJob(
+        int(environment["SLURM_JOB_ID"]), int(environment.get("SLURM_JOB_UID", -1)), gpus
+    )
 
 
-def blame(
+def attribute_xids(
     suspects: Suspects,
     errors: Iterable[Finding],
-    tenants: Collection[Tenant],
+    tenants: Collection[LocalJob],
     known: Sequence[Identity],
     config: KernelConfig,
     now: float,

@@ -17,21 +17,21 @@ _LADDERS = {
 _RANK = list(Remedy).index
 
 
-class Move(Enum):
+class NextAction(Enum):
     WAIT = auto()  # for what will pass by itself
     WAIT_FOR_A_PERSON = auto()
     REMEDY = auto()
     TEST_AND_RETURN = auto()
 
 
-class Step(NamedTuple):
-    move: Move
+class RemediationDecision(NamedTuple):
+    move: NextAction
     reason: str
     remedy: Remedy = Remedy.NONE
     gpus: tuple[str, ...] = ()
 
 
-class Situation(NamedTuple):
+class NodeContext(NamedTuple):
     node: Node
     findings: Sequence[Finding]
     incidents: Sequence[Finding]
@@ -41,7 +41,7 @@ class Situation(NamedTuple):
     calm_seconds: float
 
 
-def obstacles(findings: Sequence[Finding], incidents: Sequence[Finding]) -> list[Finding]:
+def blockers(findings: Sequence[Finding], incidents: Sequence[Finding]) -> list[Finding]:
     """An incident that has no remedy is left to the deep checks."""
     return [
         found
@@ -51,16 +51,20 @@ def obstacles(findings: Sequence[Finding], incidents: Sequence[Finding]) -> list
     ]
 
 
-def next_step(situation: Situation, config: RecoveryConfig) -> Step:
+def decide_remediation(situation: NodeContext, config: RecoveryConfig) -> RemediationDecision:
     node, case = situation.node, situation.node.case
     if node.is_rebooting:
-        return Step(Move.WAIT, "waiting for Slurm to reboot it")
+        return RemediationDecision(NextAction.WAIT, "waiting for Slurm to reboot it")
     if case.faults >= config.max_faults:
-        return Step(Move.WAIT_FOR_A_PERSON, f"stays out after {case.faults} faults in a row")
+        return RemediationDecision(
+            NextAction.WAIT_FOR_A_PERSON, f"stays out after {case.faults} faults in a row"
+        )
     if not config.enabled:
-        return Step(Move.WAIT_FOR_A_PERSON, "stays out, since recovery.enabled is false")
+        return RemediationDecision(
+            NextAction.WAIT_FOR_A_PERSON, "stays out, since recovery.enabled is false"
+        )
 
-    blocking = obstacles(situation.findings, situation.incidents)
+    blocking = blockers(situation.findings, situation.incidents)
     # A GPU that was too hot has cooled by the time that it is idle.
     hot = [charge for charge in situation.charges if charge.action.remedy is Remedy.CAP]
     ailments = [found for found in blocking if found.is_fault] + hot
@@ -71,16 +75,28 @@ def next_step(situation: Situation, config: RecoveryConfig) -> Step:
         is_possible = remedy is Remedy.REBOOT or all(gpus)
         if getattr(config, remedy.value) and is_possible and _RANK(remedy) > _RANK(case.tried):
             if not situation.is_empty:
-                return Step(Move.WAIT, f"waiting for its jobs to end, for a {remedy.value}")
-            return Step(Move.REMEDY, worst.reason if worst else "", remedy, gpus)
+                return RemediationDecision(
+                    NextAction.WAIT, f"waiting for its jobs to end, for a {remedy.value}"
+                )
+            return RemediationDecision(
+                NextAction.REMEDY, worst.reason if worst else "", remedy, gpus
+            )
 
     if worst and worst in blocking and wanted not in (Remedy.NONE, Remedy.CAP):
         need = "a repair" if wanted is Remedy.REPLACE or case.tried is Remedy.REBOOT else "a reboot"
-        return Step(Move.WAIT_FOR_A_PERSON, f"waiting for {need}, or for an admin: {worst.key}")
+        return RemediationDecision(
+            NextAction.WAIT_FOR_A_PERSON, f"waiting for {need}, or for an admin: {worst.key}"
+        )
     if blocking:
-        return Step(Move.WAIT, f"waiting for a healthy reading of {blocking[0].key}")
+        return RemediationDecision(
+            NextAction.WAIT, f"waiting for a healthy reading of {blocking[0].key}"
+        )
     if situation.calm_seconds < config.calm:
-        return Step(Move.WAIT, f"reads as healthy, which must last for {config.calm:g} s")
+        return RemediationDecision(
+            NextAction.WAIT, f"reads as healthy, which must last for {config.calm:g} s"
+        )
     if situation.has_deep_checks and not situation.is_empty:
-        return Step(Move.WAIT, "waiting for its jobs to end, for the deep checks")
-    return Step(Move.TEST_AND_RETURN, "its readings are healthy")
+        return RemediationDecision(
+            NextAction.WAIT, "waiting for its jobs to end, for the deep checks"
+        )
+    return RemediationDecision(NextAction.TEST_AND_RETURN, "its readings are healthy")

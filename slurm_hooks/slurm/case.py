@@ -10,7 +10,7 @@ from slurm_hooks.core.findings import Remedy
 _TAG = re.compile(r" ?\[resurge/1 ([^\]]*)\]")
 
 
-class Case(msgspec.Struct, frozen=True, omit_defaults=True):
+class DrainRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     faults: int = 0  # in a row, each within the probation after the one before
     cause: Cause = Cause.GPU_FAULT
     drained: int = 0
@@ -24,16 +24,16 @@ class Case(msgspec.Struct, frozen=True, omit_defaults=True):
     attempt: str = ""
 
 
-def case_in(comment: str) -> Case | None:
+def parse_drain_record(comment: str) -> DrainRecord | None:
     if not (tag := _TAG.search(comment)):
         return None
     try:
-        return msgspec.convert(dict(re.findall(r"(\w+)=(\S+)", tag[1])), Case, strict=False)
+        return msgspec.convert(dict(re.findall(r"(\w+)=(\S+)", tag[1])), DrainRecord, strict=False)
     except msgspec.ValidationError:
         return None
 
 
-def with_case(comment: str, case: Case | None) -> str:
+def with_drain_record(comment: str, case: DrainRecord | None) -> str:
     """What someone else has written there stays."""
     fields = " ".join(f"{name}={value}" for name, value in msgspec.to_builtins(case or {}).items())
     return (_TAG.sub("", comment) + f" [resurge/1 {fields}]" * bool(case)).strip()

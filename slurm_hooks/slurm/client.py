@@ -13,7 +13,7 @@ from slurm_hooks.core.config import SlurmConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import one_line
 from slurm_hooks.slurm.hostlist import numbers, ranges
-from slurm_hooks.slurm.model import Job, Node, Settings
+from slurm_hooks.slurm.model import Job, Node, SlurmSettings
 from slurm_hooks.slurm.parsing import (
     JOB_COLUMNS,
     NODE_COLUMNS,
@@ -104,8 +104,8 @@ class Slurm:
         found = self._table(["sinfo", "--Node", f"--nodes={name}"], NODE_COLUMNS, parse_nodes)
         return find_node(found, name)
 
-    def settings(self) -> Settings:
-        return Settings(self.run("scontrol", "show", "config"))
+    def settings(self) -> SlurmSettings:
+        return SlurmSettings(self.run("scontrol", "show", "config"))
 
     def has_reservation(self, name: str) -> bool:
         listed = self.run("scontrol", "--oneliner", "show", "reservation")

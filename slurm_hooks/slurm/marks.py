@@ -12,7 +12,7 @@ from slurm_hooks.slurm.client import Slurm
 _MARK = re.compile(r'\{"resurge":"1 (\S+) (\S+) (\S+)"\}')
 
 
-class Mark(NamedTuple):
+class NodeFingerprint(NamedTuple):
     release: str
     config: str  # a digest, as is the next
     hooks: str
@@ -21,9 +21,9 @@ class Mark(NamedTuple):
         return f'{{"resurge":"1 {self.release} {self.config} {self.hooks}"}}'
 
 
-def mark_in(extra: str) -> Mark | None:
+def parse_fingerprint(extra: str) -> NodeFingerprint | None:
     match = _MARK.fullmatch(extra)
-    return Mark(*match.groups()) if match else None
+    return NodeFingerprint(*match.groups()) if match else None
 
 
 def read_extras(slurm: Slurm, *options: str) -> dict[str, str]:
@@ -33,8 +33,12 @@ def read_extras(slurm: Slurm, *options: str) -> dict[str, str]:
     return {nodes: "" if extra == "(null)" else extra for nodes, extra in rows}
 
 
-def post_mark(slurm: Slurm, node: str, mark: Mark | None) -> None:
+def publish_fingerprint(slurm: Slurm, node: str, mark: NodeFingerprint | None) -> None:
     """What a site has put in the field stays, and the node then has no mark."""
     extra = read_extras(slurm, "--Node", f"--nodes={node}").get(node)
-    if extra is not None and mark_in(extra) != mark and (not extra or mark_in(extra)):
+    if (
+        extra is not None
+        and parse_fingerprint(extra) != mark
+        and (not extra or parse_fingerprint(extra))
+    ):
         slurm.update_node(node, Extra=str(mark or ""))

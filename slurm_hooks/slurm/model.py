@@ -6,7 +6,7 @@ import re
 import msgspec
 
 from slurm_hooks.core.events import Attempt, Event, Kind, one_line
-from slurm_hooks.slurm.case import Case, case_in
+from slurm_hooks.slurm.case import DrainRecord, parse_drain_record
 from slurm_hooks.slurm.hostlist import expand
 
 DRAIN_PREFIX = "resurge: "
@@ -122,8 +122,8 @@ class Node(msgspec.Struct, frozen=True):
     gpus: int = 0
 
     @property
-    def case(self) -> Case:
-        return case_in(self.comment) or Case()
+    def case(self) -> DrainRecord:
+        return parse_drain_record(self.comment) or DrainRecord()
 
     @property
     def drained_at(self) -> int:
@@ -165,7 +165,7 @@ class Node(msgspec.Struct, frozen=True):
         return self.reason.removeprefix(DRAIN_PREFIX).partition(" : reboot")[0]
 
 
-class Settings(msgspec.Struct, frozen=True):
+class SlurmSettings(msgspec.Struct, frozen=True):
     """What `scontrol show config` printed."""
 
     text: str

@@ -7,7 +7,7 @@ import tempfile
 from typing import NamedTuple
 
 from slurm_hooks.slurm.client import Slurm, SlurmError
-from slurm_hooks.slurm.model import Settings
+from slurm_hooks.slurm.model import SlurmSettings
 
 Version = tuple[int, int]
 
@@ -43,7 +43,7 @@ def nodes_of_this_host(slurm: Slurm) -> list[str]:
     return []
 
 
-def read_preemptibles(slurm: Slurm, settings: Settings) -> list[Preemptible]:
+def read_preemptibles(slurm: Slurm, settings: SlurmSettings) -> list[Preemptible]:
     if settings["PreemptType"] == "preempt/partition_prio":
         return parse_partitions(slurm.run("scontrol", "--all", "--oneliner", "show", "partition"))
     if settings["PreemptType"] == "preempt/qos":

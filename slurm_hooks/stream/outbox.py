@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import NoReturn
 
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Entry, decode_event
+from slurm_hooks.core.events import LedgerEntry, decode_event
 from slurm_hooks.stream.events import publish
-from slurm_hooks.stream.server import Server
+from slurm_hooks.stream.server import RedisClient
 
 _POLL_SECONDS = 1
 
 
 class Outbox:
-    def __init__(self, server: Server, journal: Sequence[Path]) -> None:
+    def __init__(self, server: RedisClient, journal: Sequence[Path]) -> None:
         """`journal` is its files, oldest first."""
         self._server, self._journal = server, journal
         self._last_sent = journal[-1].with_name("last-sent.json")
@@ -38,7 +38,7 @@ class Outbox:
         entries = []
         for line in unsent:
             with suppress(ValueError, ResurgeError):  # torn by a crash
-                entries.append(Entry(decode_event(line), None))
+                entries.append(LedgerEntry(decode_event(line), None))
         if publish(self._server, entries):
             self._server.hang_up()  # a cluster has more nodes than Redis allows clients
             self._sizes = sizes

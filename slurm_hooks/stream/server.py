@@ -20,7 +20,7 @@ _TIMEOUT_SECONDS = 1
 _PAUSE_SECONDS = 3
 
 
-class Server:
+class RedisClient:
     def __init__(self, config: RedisConfig) -> None:
         self.config = config
         self.trouble = ""

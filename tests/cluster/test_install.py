@@ -17,8 +17,8 @@ from resurge.site.install import make_changes, plan_install
 from resurge.site.slurm_conf import read_site_conf
 from resurge.site.target import Target
 from slurm_hooks.core.config import Config, RecoveryConfig, load_config
-from slurm_hooks.slurm.marks import Mark
-from slurm_hooks.slurm.model import Settings
+from slurm_hooks.slurm.marks import NodeFingerprint
+from slurm_hooks.slurm.model import SlurmSettings
 from slurm_hooks.slurm.settings import parse_qos
 
 SITE = """\
@@ -160,7 +160,7 @@ def test_each_line_that_the_doctor_prints_mends_its_setting():
     }
 
     def troubles(values):
-        settings = Settings("".join(f"{key:24}= {value}\n" for key, value in values.items()))
+        settings = SlurmSettings("".join(f"{key:24}= {value}\n" for key, value in values.items()))
         findings = judge_settings(settings, Config(recovery=RecoveryConfig(reboot=True)))
         return [found.advice.splitlines()[-1] for found in findings if found.verdict != "healthy"]
 
@@ -174,8 +174,14 @@ def test_each_line_that_the_doctor_prints_mends_its_setting():
 
 
 def test_nodes_are_judged_by_their_marks():
-    own = Mark("1.0", "c", "h")
-    marks = own, False, True, Mark("0.9", "x", "h"), Mark("1.0", "broken", "x")
+    own = NodeFingerprint("1.0", "c", "h")
+    marks = (
+        own,
+        False,
+        True,
+        NodeFingerprint("0.9", "x", "h"),
+        NodeFingerprint("1.0", "broken", "x"),
+    )
     assert [[(f.check, f.verdict) for f in judge_mark("n1", mark, own)] for mark in marks] == [
         [("agent", "healthy")],
         [("agent", "faulty")],

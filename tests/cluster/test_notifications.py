@@ -7,12 +7,12 @@ import pytest
 from support import assert_one_line_error, run
 from web import Endpoint, secret_file
 
-from requeue.controller.books import Books
+from requeue.controller.books import EventSink
 from requeue.controller.digest import MAX_LINES, Digest, is_news
 from resurge.rehearsal.waiting import wait_until
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config, ControllerConfig, NotifyConfig
-from slurm_hooks.core.events import Attempt, Entry, Event, Kind
+from slurm_hooks.core.events import Attempt, Event, Kind, LedgerEntry
 
 OF_A_JOB = {"run": "r", "attempt": Attempt(7)}
 
@@ -31,7 +31,7 @@ def open_books(tmp_path, inboxes, leads):
     urls = "\n".join(f"json://127.0.0.1:{inbox.port}/secret" for inbox in inboxes)
     notify = NotifyConfig(secret_file(tmp_path / "urls", urls), wait=0.2)
     ledger = ControllerConfig(ledger=str(tmp_path / "ledger.db"))
-    return Books(Config(controller=ledger, notify=notify), leads)
+    return EventSink(Config(controller=ledger, notify=notify), leads)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_one_incident_is_one_message_from_the_leader_alone(tmp_path, inbox, capl
     monkeypatch.setattr("slurm_hooks.core.log.log.propagate", True)
     asked = []  # it stands by when it is first asked, and then leads
     books = open_books(tmp_path, [inbox], lambda: asked.append(1) or len(asked) > 1)
-    books.record([Entry(event(Kind.DRAINED, node="n4"), None)])
+    books.record([LedgerEntry(event(Kind.DRAINED, node="n4"), None)])
     wait_until(lambda: asked, "the standby to gather a message")
     incident = [
         event(Kind.DRAINED, Cause.GPU_FAULT, "drained: XID 79", node="n1"),
@@ -77,7 +77,7 @@ def test_one_incident_is_one_message_from_the_leader_alone(tmp_path, inbox, capl
         event(Kind.INTERRUPTED, Cause.GPU_FAULT, "n1 was drained", **OF_A_JOB),
         event(Kind.RESUBMITTED, Cause.GPU_FAULT, "resubmitted as job 8", **OF_A_JOB),
     ]
-    books.record([Entry(happened, None) for happened in incident * 2])
+    books.record([LedgerEntry(happened, None) for happened in incident * 2])
     (post,) = wait_until(lambda: inbox.posts, "the message")
     assert post["title"] == "Resurge: n1 drained, job 7.0 interrupted, job 7.0 brought back"
     assert post["message"].splitlines() == [
@@ -93,11 +93,11 @@ def test_only_the_service_that_failed_is_tried_again(tmp_path, inbox):
     with Endpoint() as failing:
         failing.status = 500
         books = open_books(tmp_path, [inbox, failing], lambda: True)
-        books.record([Entry(event(Kind.DRAINED, node="n1"), None)])
+        books.record([LedgerEntry(event(Kind.DRAINED, node="n1"), None)])
         trouble = wait_until(lambda: books.notifier.trouble, "the failure to show")
         assert ("line 2" in trouble, "secret" in trouble) == (True, False)
         failing.status = 200
-        books.record([Entry(event(Kind.DRAINED, node="n2"), None)])
+        books.record([LedgerEntry(event(Kind.DRAINED, node="n2"), None)])
         wait_until(lambda: len(inbox.posts) == 2 and not books.notifier.trouble, "both to pass")
     assert [post["title"] for post in inbox.posts] == ["Resurge: n1 drained", "Resurge: n2 drained"]
     assert failing.posts[1]["title"] == "Resurge: n1 drained"

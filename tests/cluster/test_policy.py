@@ -6,10 +6,10 @@ from support import make_history, make_job
 
 from requeue.controller import policy
 from requeue.controller.boost import deserves_boost
-from requeue.controller.incidents import Incident, Survey
-from requeue.controller.policy import Action, opts_in
+from requeue.controller.incidents import ClusterSnapshot, WorkItem
+from requeue.controller.policy import JobAction, opts_in
 from requeue.resubmit.dependants import clauses_on, repointed
-from requeue.resubmit.way import Way, choose_way
+from requeue.resubmit.way import ResumeMethod, choose_resume_method
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import ControllerConfig, RetryConfig
 from slurm_hooks.core.events import Attempt, Kind
@@ -26,7 +26,7 @@ def decide(job, history, sick, now=100, **rules):
     job = replace(job, nodes="n[1-2]", node_count=2, partition="main", end_time=job.end_time or 100)
     well = {f"n{n}": Node(f"n{n}", frozenset({"idle"}), partitions={"main"}) for n in (1, 2, 3, 4)}
     nodes = well | {node.name: node for node in sick}
-    incident = Survey(nodes.values(), late_fault_window=30).incident(job)
+    incident = ClusterSnapshot(nodes.values(), late_fault_window=30).incident(job)
     return policy.decide(incident, history, ControllerConfig(**rules), RetryConfig(), now)
 
 
@@ -38,38 +38,38 @@ def comeback(job, cause=Cause.SIGNAL, step=0):
 @pytest.mark.parametrize(
     ("job", "events", "action", "cause"),
     [
-        ({"state": "COMPLETED"}, [INTERRUPTED], Action.SAME_NODES, Cause.SIGNAL),
-        ({"exit_code": 137}, [BUG], Action.STOP, Cause.USER_ERROR),
-        ({"exit_code": 137}, [Kind.FINISHED], Action.NOTHING, Cause.UNKNOWN),
-        ({"state": "TIMEOUT"}, [Kind.FINISHED], Action.SAME_NODES, Cause.TIME_LIMIT),
+        ({"state": "COMPLETED"}, [INTERRUPTED], JobAction.SAME_NODES, Cause.SIGNAL),
+        ({"exit_code": 137}, [BUG], JobAction.STOP, Cause.USER_ERROR),
+        ({"exit_code": 137}, [Kind.FINISHED], JobAction.NOTHING, Cause.UNKNOWN),
+        ({"state": "TIMEOUT"}, [Kind.FINISHED], JobAction.SAME_NODES, Cause.TIME_LIMIT),
         (
             {"state": "COMPLETED", "restarts": 1, "highest_step_exit_code": 75},
             [],
-            Action.NOTHING,
+            JobAction.NOTHING,
             Cause.UNKNOWN,
         ),
-        ({"state": "CANCELLED"}, [INTERRUPTED], Action.STOP, Cause.CANCELLED),
-        ({"state": "COMPLETED"}, [], Action.NOTHING, Cause.UNKNOWN),
-        ({"exit_code": 1}, [], Action.STOP, Cause.USER_ERROR),
-        ({"exit_code": 75}, [], Action.SAME_NODES, Cause.UNKNOWN),
+        ({"state": "CANCELLED"}, [INTERRUPTED], JobAction.STOP, Cause.CANCELLED),
+        ({"state": "COMPLETED"}, [], JobAction.NOTHING, Cause.UNKNOWN),
+        ({"exit_code": 1}, [], JobAction.STOP, Cause.USER_ERROR),
+        ({"exit_code": 75}, [], JobAction.SAME_NODES, Cause.UNKNOWN),
         (
             {"state": "COMPLETED", "highest_step_exit_code": 137},
             [Kind.STARTED],
-            Action.SAME_NODES,
+            JobAction.SAME_NODES,
             Cause.SIGNAL,
         ),
-        ({"state": "COMPLETED", "highest_step_exit_code": 1}, [], Action.NOTHING, Cause.UNKNOWN),
+        ({"state": "COMPLETED", "highest_step_exit_code": 1}, [], JobAction.NOTHING, Cause.UNKNOWN),
         (
             {"state": "TIMEOUT"},
             [Kind.STARTED, Kind.FINISHED, Kind.STARTED],
-            Action.SAME_NODES,
+            JobAction.SAME_NODES,
             Cause.TIME_LIMIT,
         ),
-        ({"state": "NODE_FAIL"}, [], Action.SAME_NODES, Cause.NODE_FAILURE),
-        ({"state": "PREEMPTED"}, [], Action.SAME_NODES, Cause.PREEMPTED),
-        ({"state": "OUT_OF_MEMORY"}, [], Action.STOP, Cause.HOST_OOM),
-        ({"state": "PENDING", "restarts": 1}, [INTERRUPTED], Action.SAME_NODES, Cause.SIGNAL),
-        ({"exit_code": 75}, [INTERRUPTED, comeback(7)], Action.NOTHING, Cause.UNKNOWN),
+        ({"state": "NODE_FAIL"}, [], JobAction.SAME_NODES, Cause.NODE_FAILURE),
+        ({"state": "PREEMPTED"}, [], JobAction.SAME_NODES, Cause.PREEMPTED),
+        ({"state": "OUT_OF_MEMORY"}, [], JobAction.STOP, Cause.HOST_OOM),
+        ({"state": "PENDING", "restarts": 1}, [INTERRUPTED], JobAction.SAME_NODES, Cause.SIGNAL),
+        ({"exit_code": 75}, [INTERRUPTED, comeback(7)], JobAction.NOTHING, Cause.UNKNOWN),
     ],
 )
 def test_the_verdict_outranks_exit_codes_and_cancellation_outranks_both(job, events, action, cause):
@@ -78,14 +78,14 @@ def test_the_verdict_outranks_exit_codes_and_cancellation_outranks_both(job, eve
 
 def test_the_nodes_evidence_explains_what_looked_like_a_bug():
     decision = decide(make_job(exit_code=1), make_history(SAVED, BUG), DRAINED)
-    assert decision == policy.Decision(
-        Action.OTHER_NODES, Cause.GPU_FAULT, "n2 was drained: GPU 1 is lost"
+    assert decision == policy.JobDecision(
+        JobAction.OTHER_NODES, Cause.GPU_FAULT, "n2 was drained: GPU 1 is lost"
     )
 
 
 def test_the_nodes_evidence_does_not_revive_a_run_that_a_person_stopped():
     history = make_history((Kind.FAILED, {"cause": Cause.CANCELLED}))
-    assert decide(make_job(exit_code=130), history, DRAINED).action is Action.STOP
+    assert decide(make_job(exit_code=130), history, DRAINED).action is JobAction.STOP
 
 
 def test_a_step_is_overdue_only_well_after_the_last_launchers_verdict():
@@ -102,11 +102,11 @@ def test_the_budget_counts_only_comebacks_without_progress():
         return decide(make_job(), make_history(*earlier, INTERRUPTED), []).action
 
     stalled = [comeback(job) for job in (4, 5, 6)]
-    assert action(*stalled[1:]) is Action.FROM_ZERO
-    assert action(*stalled) is Action.STOP
-    assert action(*stalled[1:], comeback(6, Cause.NETWORK)) is Action.FROM_ZERO
-    assert action(*stalled, SAVED) is Action.SAME_NODES
-    assert action(*(comeback(job, Cause.PREEMPTED) for job in range(1, 7))) is Action.FROM_ZERO
+    assert action(*stalled[1:]) is JobAction.FROM_ZERO
+    assert action(*stalled) is JobAction.STOP
+    assert action(*stalled[1:], comeback(6, Cause.NETWORK)) is JobAction.FROM_ZERO
+    assert action(*stalled, SAVED) is JobAction.SAME_NODES
+    assert action(*(comeback(job, Cause.PREEMPTED) for job in range(1, 7))) is JobAction.FROM_ZERO
 
 
 jobs = st.builds(
@@ -118,44 +118,53 @@ jobs = st.builds(
     requeueable=st.booleans(),
 )
 pasts = st.lists(st.sampled_from([Kind.STARTED, Kind.FINISHED, INTERRUPTED, BUG]))
-ACTIVE = (Way.REQUEUE, Way.RESUBMIT)
+ACTIVE = (ResumeMethod.REQUEUE, ResumeMethod.RESUBMIT)
 
 
 @given(jobs, pasts, st.booleans())
 def test_a_cancelled_run_never_comes_back(job, past, recorded):
     history = make_history(*past, Kind.CANCELLED)
-    assert decide(job, history, DRAINED).action is Action.NOTHING
-    assert choose_way(Attempt(7), job, history, recorded)[0] is Way.IMPOSSIBLE
+    assert decide(job, history, DRAINED).action is JobAction.NOTHING
+    assert choose_resume_method(Attempt(7), job, history, recorded)[0] is ResumeMethod.IMPOSSIBLE
 
 
 @given(jobs, pasts, st.booleans())
 def test_an_attempt_with_a_successor_gets_no_second(job, past, recorded):
-    assert choose_way(Attempt(7), job, make_history(*past, comeback(7)), recorded)[0] not in ACTIVE
+    assert (
+        choose_resume_method(Attempt(7), job, make_history(*past, comeback(7)), recorded)[0]
+        not in ACTIVE
+    )
     if job.restarts:
-        assert choose_way(Attempt(7), job, make_history(*past), recorded)[0] not in ACTIVE
+        assert choose_resume_method(Attempt(7), job, make_history(*past), recorded)[0] not in ACTIVE
 
 
 @pytest.mark.parametrize(
     ("job", "recorded", "way"),
     [
-        (make_job(), True, Way.RESUBMIT),
-        (None, True, Way.RESUBMIT),
-        (make_job(), False, Way.REQUEUE),
-        (None, False, Way.IMPOSSIBLE),
-        (make_job(requeueable=False), False, Way.IMPOSSIBLE),
-        (make_job(batch=False), False, Way.IMPOSSIBLE),
-        (make_job(heterogeneous=True), True, Way.IMPOSSIBLE),
-        (make_job(state="COMPLETING"), True, Way.NONE_NEEDED),
-        (make_job(state="COMPLETING", preempt_time=10, end_time=15), True, Way.NONE_NEEDED),
-        (make_job(state="COMPLETING", preempt_time=10, end_time=10), True, Way.RESUBMIT),
-        (make_job(state="COMPLETING", reason="TimeLimit"), True, Way.RESUBMIT),
+        (make_job(), True, ResumeMethod.RESUBMIT),
+        (None, True, ResumeMethod.RESUBMIT),
+        (make_job(), False, ResumeMethod.REQUEUE),
+        (None, False, ResumeMethod.IMPOSSIBLE),
+        (make_job(requeueable=False), False, ResumeMethod.IMPOSSIBLE),
+        (make_job(batch=False), False, ResumeMethod.IMPOSSIBLE),
+        (make_job(heterogeneous=True), True, ResumeMethod.IMPOSSIBLE),
+        (make_job(state="COMPLETING"), True, ResumeMethod.NONE_NEEDED),
+        (
+            make_job(state="COMPLETING", preempt_time=10, end_time=15),
+            True,
+            ResumeMethod.NONE_NEEDED,
+        ),
+        (make_job(state="COMPLETING", preempt_time=10, end_time=10), True, ResumeMethod.RESUBMIT),
+        (make_job(state="COMPLETING", reason="TimeLimit"), True, ResumeMethod.RESUBMIT),
     ],
 )
 def test_the_way_back(job, recorded, way):
-    assert choose_way(Attempt(7), job, make_history(INTERRUPTED), recorded)[0] is way
+    assert choose_resume_method(Attempt(7), job, make_history(INTERRUPTED), recorded)[0] is way
 
 
-@pytest.mark.parametrize(("ended", "action"), [(70, Action.OTHER_NODES), (69, Action.NOTHING)])
+@pytest.mark.parametrize(
+    ("ended", "action"), [(70, JobAction.OTHER_NODES), (69, JobAction.NOTHING)]
+)
 def test_a_fault_soon_after_the_end_reopens_a_stopped_job(ended, action):
     history = make_history(SAVED, BUG, Kind.STOPPED)
     assert decide(make_job(end_time=ended), history, DRAINED).action is action
@@ -165,7 +174,7 @@ def test_a_node_that_went_down_takes_the_blame_and_an_admins_drain_does_not():
     down = Node("n1", frozenset({"down", "not_responding"}), "Not responding", 110)
     by_admin = Node("n1", frozenset({"idle", "drain"}), "new fans", 100)
     assert decide(make_job(exit_code=1), make_history(), [down]).cause is Cause.NODE_FAILURE
-    assert decide(make_job(exit_code=1), make_history(), [by_admin]).action is Action.STOP
+    assert decide(make_job(exit_code=1), make_history(), [by_admin]).action is JobAction.STOP
 
 
 @pytest.mark.parametrize(
@@ -197,7 +206,7 @@ def test_a_job_avoids_the_node_that_it_suspects_if_it_can(suspect, excluded, sic
 def test_a_sites_limits_stop_a_run_and_name_themselves(rules, stops):
     history = make_history(Kind.SUBMITTED, comeback(6), SAVED, INTERRUPTED)
     decision = decide(make_job(), history, [], **rules)
-    assert (decision.action is Action.STOP) is stops
+    assert (decision.action is JobAction.STOP) is stops
     assert (f"controller.{next(iter(rules))}" in decision.reason) is stops
 
 
@@ -221,14 +230,14 @@ def test_a_job_that_saves_in_its_own_way_may_reach_its_time_limit_for_ever(launc
     earlier = [comeback(job, Cause.TIME_LIMIT) for job in range(1, 7)]
     job = make_job(state="TIMEOUT", comment="resurge", start_time=40)
     assert decide(job, make_history(*launcher, *earlier), []).action.brings_back
-    assert decide(job, make_history(Kind.TRAINING, *earlier), []).action is Action.STOP
+    assert decide(job, make_history(Kind.TRAINING, *earlier), []).action is JobAction.STOP
 
 
 def test_a_long_attempt_that_loses_its_batch_host_counts_as_progress():
     history = make_history(*(comeback(job, Cause.NODE_FAILURE) for job in (4, 5, 6)))
     job = make_job(state="RUNNING", start_time=1)
     assert decide(job, history, [], now=86400).action.brings_back
-    assert decide(job, history, [], now=60).action is Action.STOP
+    assert decide(job, history, [], now=60).action is JobAction.STOP
 
 
 def test_the_delay_that_the_launcher_chose_stands_unless_a_node_knows_better():
@@ -257,11 +266,11 @@ def test_an_old_or_unrelated_drain_excuses_no_bug(before_the_end, case, excuses)
 
 def test_scancel_after_a_job_has_resubmitted_itself_cancels_the_run():
     decision = decide(make_job(state="CANCELLED"), make_history(INTERRUPTED, comeback(7)), [])
-    assert decision[:2] == (Action.STOP, Cause.CANCELLED)
+    assert decision[:2] == (JobAction.STOP, Cause.CANCELLED)
 
 
 def test_only_a_job_that_has_asked_comes_back_from_its_time_limit():
-    assert decide(make_job(state="TIMEOUT"), make_history(), []).action is Action.STOP
+    assert decide(make_job(state="TIMEOUT"), make_history(), []).action is JobAction.STOP
     assert decide(
         make_job(state="TIMEOUT", comment="resurge"), make_history(), []
     ).action.brings_back
@@ -281,7 +290,7 @@ def test_only_a_job_that_has_asked_comes_back_from_its_time_limit():
 )
 def test_an_owner_cannot_talk_a_job_into_a_boost(failed, successor, deserved):
     waiting = make_job(state="PENDING", **successor)
-    assert deserves_boost(Incident(make_job(state=failed)), waiting) is deserved
+    assert deserves_boost(WorkItem(make_job(state=failed)), waiting) is deserved
 
 
 @pytest.mark.parametrize(

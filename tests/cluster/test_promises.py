@@ -26,10 +26,10 @@ from msgspec.structs import replace
 from support import make_job
 
 from ckpt.runs.record import RunRecord
-from requeue.controller.as_owner import deal_with
-from requeue.controller.incidents import Survey
+from requeue.controller.as_owner import reconcile
+from requeue.controller.incidents import ClusterSnapshot
 from requeue.resubmit.cancel import cancel_run
-from requeue.resubmit.resume import leave
+from requeue.resubmit.resume import on_interrupted
 from requeue.resubmit.submission import capture_submission
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import BreakerConfig, Config, NodeConfig
@@ -173,7 +173,9 @@ class Cluster(RuleBasedStateMachine):
         self.excuses, self.is_owed = self.excuses + 1, True
         if how != "signal":
             self.record.append(Kind.INTERRUPTED, job.attempt, "told to leave", Cause.SIGNAL)
-            self.suffer(mishap, leave, self.slurm, self.record, job.attempt, Cause.SIGNAL, alone)
+            self.suffer(
+                mishap, on_interrupted, self.slurm, self.record, job.attempt, Cause.SIGNAL, alone
+            )
         job = self.slurm.table[job.id]
         if job.state == "RUNNING" and how == "slurm" and job.requeueable:
             self.slurm.restart(job.id)
@@ -218,12 +220,12 @@ class Cluster(RuleBasedStateMachine):
 
     @rule(mishap=mishaps, as_a_paused_leader=st.booleans())
     def make_a_pass(self, mishap, as_a_paused_leader):
-        survey = Survey(self.slurm.machines.values(), late_fault_window=3600)
+        survey = ClusterSnapshot(self.slurm.machines.values(), late_fault_window=3600)
         incidents = list(survey.incidents(self.slurm.table.values(), {}))
         self.stale += incidents
         for incident in self.stale[:] if as_a_paused_leader else incidents:
             self.suffer(
-                mishap, deal_with, self.slurm, self.config.controller, self.config.retry, incident
+                mishap, reconcile, self.slurm, self.config.controller, self.config.retry, incident
             )
         del self.stale[:-5]
 

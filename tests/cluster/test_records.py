@@ -15,7 +15,7 @@ from requeue.controller.errand import bounded
 from requeue.ledger.ledger import Ledger
 from requeue.resubmit.claim import claim
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Attempt, Entry, Event, Kind
+from slurm_hooks.core.events import Attempt, Event, Kind, LedgerEntry
 
 
 @pytest.fixture
@@ -82,9 +82,9 @@ def test_the_ledger_stores_an_event_once_and_keeps_owners_apart(tmp_path):
         reason="not mine",
         figures={"successor": 7},
     )
-    assert ledger.add([Entry(real, 1000)]) == [real]
-    assert ledger.add([Entry(real, 1000)]) == []
-    ledger.add([Entry(forged, 1001)])
+    assert ledger.add([LedgerEntry(real, 1000)]) == [real]
+    assert ledger.add([LedgerEntry(real, 1000)]) == []
+    ledger.add([LedgerEntry(forged, 1001)])
     assert Ledger.if_readable(tmp_path / "ledger.db").about_run("7") == [real]
     assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.glob("ledger.db*")} == {0o600}
 
@@ -93,7 +93,7 @@ def test_retention_bounds_the_ledger_by_age_and_by_number(tmp_path):
     ledger = Ledger(tmp_path / "ledger.db", write=True)
     now = time.time()
     events = [Event(time=now - age, node="n1", kind=Kind.NOTED, reason="") for age in (99, 3, 2, 1)]
-    ledger.add(Entry(event, None) for event in events)
+    ledger.add(LedgerEntry(event, None) for event in events)
     ledger.prune(seconds=50, max_events=9)
     assert ledger.about_node("n1") == events[1:]
     ledger.prune(seconds=50, max_events=2)
@@ -107,8 +107,8 @@ def test_the_ledger_keeps_an_attempts_last_save_and_a_pace_for_each_six_hours():
         for hour in range(1, 12)
         for kind in (Kind.PACE, Kind.SAVED)
     ]
-    ledger.add(Entry(event, 1000) for event in events)
-    assert ledger.add(Entry(event, 1000) for event in events) == []
+    ledger.add(LedgerEntry(event, 1000) for event in events)
+    assert ledger.add(LedgerEntry(event, 1000) for event in events) == []
     assert set(map(repr, ledger.about_run("7"))) == set(map(repr, [events[8], *events[-2:]]))
 
 

@@ -10,14 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_one_line_error, make_job, run
 
-from requeue.controller.following import Following
+from requeue.controller.following import ProgressPoller
 from requeue.ledger.ledger import Ledger
 from requeue.reports import page
-from requeue.reports.course import Use
+from requeue.reports.course import TimeCategory
 from requeue.reports.report import KIND_OF, Period, make_report
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config, ReportConfig
-from slurm_hooks.core.events import Attempt, Entry, Event, Kind
+from slurm_hooks.core.events import Attempt, Event, Kind, LedgerEntry
 
 GPUS = 3600  # so that a second is a GPU-hour
 ZERO = 1_000_000
@@ -99,13 +99,13 @@ def test_a_death_without_a_word_is_counted_but_not_estimated():
     report = report_of([event for event in ONE_FAULT if event.kind is not Kind.INTERRUPTED])
     (row,) = report.recoveries
     assert (row.count, row.measured, row.p95, parts(row)) == (1, 0, None, (None,) * 4)
-    assert report.gpu_hours[Use.UNKNOWN] == pytest.approx(111)
+    assert report.gpu_hours[TimeCategory.UNKNOWN] == pytest.approx(111)
     assert report.objectives.recovery_p95.state == report.objectives.mfu.state == "unknown"
 
 
 def test_a_script_that_shows_no_steps_has_unknown_time():
     report = report_of([started(15, 10), at(110, Kind.FINISHED)])
-    assert {use for use, hours in report.gpu_hours.items() if hours} == {Use.UNKNOWN}
+    assert {use for use, hours in report.gpu_hours.items() if hours} == {TimeCategory.UNKNOWN}
 
 
 def test_a_preemption_is_no_failure():
@@ -127,7 +127,7 @@ def test_who_needed_a_person():
     left_out = [ended(Cause.USER_ERROR), ended(Cause.CANCELLED), BEGINNING]
     goal = report_of(*alone, *helped, *left_out).objectives.unattended
     assert (goal.value, goal.samples, goal.state) == (2 / 5, 5, "alert")
-    assert report_of(ended(Cause.NETWORK)).gpu_hours[Use.LOST_WORK] == pytest.approx(100)
+    assert report_of(ended(Cause.NETWORK)).gpu_hours[TimeCategory.LOST_WORK] == pytest.approx(100)
 
 
 def test_percentiles_are_times_that_occurred():
@@ -208,7 +208,7 @@ def test_the_command_reads_the_ledger(tmp_path):
 
     assert "No failures." in report().stdout
     recent = [msgspec.structs.replace(e, time=e.time + shift, figures={}) for e in ONE_FAULT]
-    Ledger(tmp_path / "ledger.db", write=True).add(Entry(e, os.geteuid()) for e in recent)
+    Ledger(tmp_path / "ledger.db", write=True).add(LedgerEntry(e, os.geteuid()) for e in recent)
     counts = {(): 1, ("8",): 1, ("--user=12345",): 0, ("--since=5m",): 0}
     for words, count in counts.items():
         assert json.loads(report("--json", *words).stdout)["run_count"] == count
@@ -219,7 +219,7 @@ def test_the_command_reads_the_ledger(tmp_path):
 
 def test_jobs_without_a_record_are_looked_in_on_less_often():
     jobs = [make_job(id=number, state="RUNNING") for number in (7, 8)] + [make_job(id=9)]
-    following, looks = Following(10, now=0), []
+    following, looks = ProgressPoller(10, now=0), []
     for now in range(1, 241):
         for incident in following.owed(jobs, now):
             looks.append(incident.job.id)

@@ -6,15 +6,24 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from support import make_history
 
 from ckpt.runs.history import History
-from ckpt.runs.retry import Action, Failure, FailureClass, Means, Past, Retry, class_of, decide
+from ckpt.runs.retry import (
+    Failure,
+    FailureClass,
+    Retry,
+    RetryAction,
+    RetryHistory,
+    RetryOptions,
+    class_of,
+    decide_retry,
+)
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import RetryConfig
 from slurm_hooks.core.events import Event, Kind
 
 LIMITS = RetryConfig()
-BATCH = Means(can_restart=True, can_resubmit=True)
-ALONE = Means(can_restart=True)
-RESTART, RESUBMIT, STOP = Action.RESTART, Action.RESUBMIT, Action.STOP
+BATCH = RetryOptions(can_restart=True, can_resubmit=True)
+ALONE = RetryOptions(can_restart=True)
+RESTART, RESUBMIT, STOP = RetryAction.RESTART, RetryAction.RESUBMIT, RetryAction.STOP
 
 
 class Run:
@@ -34,8 +43,8 @@ class Run:
         self.note(Kind.SAVED, step=self.step)
 
     def fail(self, failure, **changes):
-        past = Past.of(History(self.events), self.limits)
-        decision = decide(past, failure, self.means._replace(**changes), self.limits)
+        past = RetryHistory.of(History(self.events), self.limits)
+        decision = decide_retry(past, failure, self.means._replace(**changes), self.limits)
         if decision.action is not STOP:
             kind = Kind.RESTARTED if decision.action is RESTART else Kind.RESUBMITTED
             self.note(kind, failure.cause, **Retry(failure, self.step, decision.delay).figures)
@@ -135,16 +144,19 @@ def test_a_resume_by_hand_starts_the_count_anew():
 def test_failures_at_a_restore_lead_back_once_and_then_to_a_stop():
     def action(count, checkpoints=3):
         failure = Failure(Cause.USER_ERROR)
-        past = Past([Retry(failure)] * (count - 1), has_rolled_back=count > 3)
-        return decide(past, failure, Means(checkpoints=checkpoints), LIMITS).action
+        past = RetryHistory([Retry(failure)] * (count - 1), has_rolled_back=count > 3)
+        return decide_retry(past, failure, RetryOptions(checkpoints=checkpoints), LIMITS).action
 
-    assert [*map(action, range(1, 6))] == [RESTART, RESTART, Action.ROLL_BACK, RESTART, STOP]
+    assert [*map(action, range(1, 6))] == [RESTART, RESTART, RetryAction.ROLL_BACK, RESTART, STOP]
     assert action(3, checkpoints=1) is RESTART
 
 
 def test_a_record_that_its_owner_has_garbled_breaks_nothing():
     history = make_history((Kind.RESTARTED, {"figures": {"step": "x", "ran": "y", "node": 3}}))
-    assert decide(Past.of(history, LIMITS), Failure(Cause.HANG), BATCH, LIMITS).action is RESTART
+    assert (
+        decide_retry(RetryHistory.of(history, LIMITS), Failure(Cause.HANG), BATCH, LIMITS).action
+        is RESTART
+    )
 
 
 FREE = {Cause.PREEMPTED, Cause.RESIZED, Cause.STRAGGLER}
@@ -169,7 +181,7 @@ class AnyRun(RuleBasedStateMachine):
 
     @initialize(can_resubmit=st.booleans(), has_checkpointer=st.booleans())
     def start(self, can_resubmit, has_checkpointer):
-        means = Means(can_restart=True, can_resubmit=can_resubmit)
+        means = RetryOptions(can_restart=True, can_resubmit=can_resubmit)
         self.run = Run(means, has_checkpointer=has_checkpointer, limits=SHORT)
         self.has_checkpointer = has_checkpointer
 

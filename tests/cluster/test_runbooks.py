@@ -8,9 +8,9 @@ import msgspec
 import pytest
 from support import CHECKOUT, run
 
-from ckpt.launcher.messages import Failure, Status, WorkerState
+from ckpt.launcher.messages import AgentStatus, WorkerFailure, WorkerState
 from ckpt.launcher.options import Endpoint
-from ckpt.launcher.verdict import judge
+from ckpt.launcher.verdict import attribute_failure
 from ckpt.runs.history import History
 from requeue.reports.runbooks import runbook_for_fault, runbook_for_node, runbook_for_run
 from requeue.reports.runs import summarize
@@ -95,7 +95,7 @@ def for_finding(finding):
 
 def readings(label, cause, table):
     device = rules.Device("id", label, cause, {rule.signal: 1 for rule in table})
-    return list(rules.judge(rules.learn(rules.Past(), device, table, 0), device, table))
+    return list(rules.judge(rules.learn(rules.Baseline(), device, table, 0), device, table))
 
 
 def test_each_reading_of_a_gpu_has_its_page():
@@ -140,9 +140,9 @@ def test_each_kernel_message_has_its_page(page, messages):
 
 
 def verdict_on(error):
-    worker = WorkerState(0, exit_code=1, failure=Failure(1, error))
-    status = Status(id=1, node="n1", unit="n1", venue=Endpoint("", 0), workers=[worker])
-    verdict = judge([status], [] if error else [status], None, None)
+    worker = WorkerState(0, exit_code=1, failure=WorkerFailure(1, error))
+    status = AgentStatus(id=1, node="n1", unit="n1", venue=Endpoint("", 0), workers=[worker])
+    verdict = attribute_failure([status], [] if error else [status], None, None)
     return event(verdict.kind, verdict.reason, verdict.cause)
 
 

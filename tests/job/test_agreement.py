@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch.distributed as dist
 
-from ckpt.training.agreement import Agreement, Wish
+from ckpt.training.agreement import SaveKind, SaveStepConsensus
 
 RANKS = 5
 
@@ -16,18 +16,24 @@ RANKS = 5
 @pytest.mark.parametrize("seed", range(4))
 def test_all_ranks_get_the_same_answers_at_the_same_steps(seed):
     store = dist.HashStore()
-    agreements = [Agreement(store, rank, RANKS, poll_seconds=0.01) for rank in range(RANKS)]
+    agreements = [SaveStepConsensus(store, rank, RANKS, poll_seconds=0.01) for rank in range(RANKS)]
 
     def live(rank):
         dice, answers = random.Random(seed * RANKS + rank), []
         for step in itertools.count(101):
             time.sleep(dice.random() * 0.002 * (rank + 1))
             leaving = rank == seed and len(answers) >= 5
-            wish = Wish.LEAVE if leaving else Wish.SAVE if dice.random() < 0.05 else Wish.NOTHING
+            wish = (
+                SaveKind.LEAVE
+                if leaving
+                else SaveKind.SAVE
+                if dice.random() < 0.05
+                else SaveKind.NOTHING
+            )
             lead = dice.randrange(5) if rank == 0 and not leaving else 0
             if agreed := agreements[rank].after_step(wish, lead):
                 answers.append((step, agreed))
-            if agreed is Wish.LEAVE:
+            if agreed is SaveKind.LEAVE:
                 break
         return answers
 

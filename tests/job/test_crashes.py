@@ -17,10 +17,10 @@ from support import run
 from torch import nn
 from training import names
 
-from ckpt.launcher.messages import Sealed, Share
+from ckpt.launcher.messages import ShardInfo, SnapshotId
 from ckpt.launcher.rescue import newest_complete
 from ckpt.store import threads
-from ckpt.store.survey import survey, verified
+from ckpt.store.survey import list_checkpoints, verified
 from resurge import Checkpointer
 
 FILE_OPERATIONS = {
@@ -152,17 +152,17 @@ def test_the_launcher_writes_out_the_snapshot_of_dead_workers(script):
     assert done.returncode == 75
     step = int(re.findall(r"saved step (\d+) from the workers' memory", done.stderr)[0])
     assert step >= int(done.stdout.split()[-1]) > 0
-    (entry,) = survey(Path("checkpoints"))
+    (entry,) = list_checkpoints(Path("checkpoints"))
     assert (entry.step, verified(entry, id).state) == (step, "whole")
     assert f"restored step {step} " in run(*TORCHRUN, "script.py").stderr
     assert set(Path("/dev/shm").glob("*resurge*")) == before
 
 
 def test_only_a_snapshot_that_every_rank_has_sealed_alike_is_written_out():
-    older, newer = Sealed(5, 1, "token", 2), Sealed(9, 2, "token", 2)
-    complete, new = [Share(older, {"all": "a"})] * 2, Share(newer, {"all": "a"})
+    older, newer = SnapshotId(5, 1, "token", 2), SnapshotId(9, 2, "token", 2)
+    complete, new = [ShardInfo(older, {"all": "a"})] * 2, ShardInfo(newer, {"all": "a"})
     assert newest_complete([*complete, new]) == older
-    assert newest_complete([*complete, new, Share(newer, {"all": "b"})]) == older
+    assert newest_complete([*complete, new, ShardInfo(newer, {"all": "b"})]) == older
     assert newest_complete([*complete, new, new]) == newer
     assert newest_complete([complete[0], new]) is None
 
@@ -172,4 +172,6 @@ def test_a_script_that_ends_without_closing_finishes_its_save(script):
 import torch, resurge
 resurge.Checkpointer("checkpoints", {"state": {"x": torch.ones(1 << 24)}}, every=1).step()""")
     run(sys.executable, name)
-    assert [verified(entry, id).state for entry in survey(Path("checkpoints"))] == ["whole"]
+    assert [verified(entry, id).state for entry in list_checkpoints(Path("checkpoints"))] == [
+        "whole"
+    ]

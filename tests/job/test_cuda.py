@@ -13,7 +13,7 @@ from ranks import on_ranks
 from torch import nn
 from training import assert_identical, copy_held_back, copy_of, names, needs_cuda, stock_load
 
-from ckpt.store.buffer import Buffer
+from ckpt.store.buffer import SnapshotBuffer
 from ckpt.training import saver, slot, stager
 from resurge import Checkpointer, ResurgeError
 from resurge.rehearsal.waiting import wait_until
@@ -50,7 +50,9 @@ def save_each_step(folder):
     gpu = SimulatedGpu(patch := pytest.MonkeyPatch())
     wrap = nn.parallel.DistributedDataParallel
     state, expected = large(wrap=wrap), {}
-    slot.own_slot().pid = 1  # as under a launcher, which has the waits for other ranks timed
+    slot.own_status_block().pid = (
+        1  # as under a launcher, which has the waits for other ranks timed
+    )
     with Checkpointer(folder, state, every=3, keep=9) as checkpointer:
         gpu.waits.clear()  # making it may wait
         for step in range(1, 11):
@@ -70,7 +72,7 @@ def test_saves_are_whole_use_one_stream_of_the_states_gpu_and_never_wait_in_step
 
 
 def test_the_stand_in_shows_a_missing_synchronization(folder, gpu, monkeypatch):
-    monkeypatch.setattr(stager.Staging, "_await_gpus", lambda _: None)
+    monkeypatch.setattr(stager.StagingJob, "_await_gpus", lambda _: None)
     state = large()
     with Checkpointer(folder, state, every=1) as checkpointer:
         train_a_step(state)
@@ -107,7 +109,7 @@ def make_without_collectives(folder):
 def test_both_buffers_are_pinned_in_the_background_from_the_restore_on(folder, gpu, monkeypatch):
     train_a_step(state := large())
     Checkpointer(folder, state).close()
-    lent = [Buffer(), Buffer()]
+    lent = [SnapshotBuffer(), SnapshotBuffer()]
     monkeypatch.setattr(slot, "node_buffers", lambda: lent)
     gpu.pinned_by.clear()
     with Checkpointer(folder, state := large(), every=1) as checkpointer:

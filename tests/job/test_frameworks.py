@@ -18,8 +18,8 @@ from training import assert_identical, flip_a_byte, names, restored_step
 
 import resurge
 from ckpt.store import interval
-from ckpt.store.survey import survey, verified
-from ckpt.training.slot import Activity, own_slot
+from ckpt.store.survey import list_checkpoints, verified
+from ckpt.training.slot import WorkerPhase, own_status_block
 from resurge import ResurgeError
 
 
@@ -99,8 +99,8 @@ def check_leaving_after_every_step(framework, folder, options):
     expected, steps, weights = framework.train(**options), set(), None
 
     def ask_to_leave(step):
-        assert own_slot().activity == Activity.TRAINING
-        assert own_slot().step in (step - 1, step)
+        assert own_status_block().activity == WorkerPhase.TRAINING
+        assert own_status_block().step in (step - 1, step)
         if step not in steps and step:
             os.kill(os.getpid(), signal.SIGTERM if step % 2 else signal.SIGUSR1)
         steps.add(step)
@@ -122,7 +122,11 @@ def check_damage(framework, folder, expected):
     assert names(folder) == [f"step_{step}" for step in range(last - 2, last + 1)]
     flip_a_byte(folder / f"step_{last}" / framework.weights_file)
     (folder / f"step_{last - 1}/rank_0.pickle").unlink()
-    assert [verified(e, id).state for e in survey(folder)] == ["damaged", "damaged", "whole"]
+    assert [verified(e, id).state for e in list_checkpoints(folder)] == [
+        "damaged",
+        "damaged",
+        "whole",
+    ]
 
     steps = []
     assert_identical(framework.train(folder, steps.append), expected)
@@ -154,7 +158,7 @@ def check_failing_writes(framework, folder, expected):
         assert_identical(framework.train(folder, limit, every=2), expected)
     assert "step_2" not in names(folder)
     assert names(folder)[-1] == f"step_{last}"
-    assert {verified(entry, id).state for entry in survey(folder)} == {"whole"}
+    assert {verified(entry, id).state for entry in list_checkpoints(folder)} == {"whole"}
 
 
 def check_a_start_on_a_full_disk(framework, folder, expected):

@@ -16,16 +16,16 @@ from torch.distributed.fsdp import fully_shard
 
 from ckpt.diagnosis.flight_recorder import Call, find_culprit
 from ckpt.diagnosis.hangs import STOPPED, group_stacks, name_ranks
-from ckpt.diagnosis.pace import Lap, describe_pace, find_straggler, peak_tflops
+from ckpt.diagnosis.pace import StepTiming, describe_pace, find_straggler, peak_tflops
 from ckpt.launcher import stacks
 from ckpt.launcher.messages import WorkerState
 from ckpt.launcher.options import Options
-from ckpt.launcher.watch import HangWatch
-from ckpt.training.slot import Activity
+from ckpt.launcher.watch import HangDetector
+from ckpt.training.slot import WorkerPhase
 from ckpt.training.waits import own_waits
 from slurm_hooks.core.processes import memory_file
 
-TRAINING = {"activity": Activity.TRAINING, "steps": 9}
+TRAINING = {"activity": WorkerPhase.TRAINING, "steps": 9}
 
 
 def hangs(watch, quiet, *others):
@@ -37,21 +37,21 @@ def hangs(watch, quiet, *others):
     ("other", "allowed"),
     [
         ({}, 60),
-        ({"activity": Activity.SAVING}, 600),
+        ({"activity": WorkerPhase.SAVING}, 600),
         ({"steps": 1}, 1800),
-        ({"activity": Activity.PHASE}, 3600),
-        ({"activity": Activity.PHASE, "exit_code": 0}, 60),
+        ({"activity": WorkerPhase.PHASE}, 3600),
+        ({"activity": WorkerPhase.PHASE, "exit_code": 0}, 60),
     ],
 )
 def test_one_rank_alone_relaxes_the_timeout_for_all(other, allowed):
-    watch = HangWatch(Options(command=[]))
+    watch = HangDetector(Options(command=[]))
     assert not hangs(watch, allowed - 1, other)
     assert hangs(watch, allowed + 1, other)
 
 
 def test_the_timeout_is_learned_from_steps_and_not_from_phases_or_hangs():
-    watch = HangWatch(Options(command=[]))
-    for quiet, other in [(3000, {"activity": Activity.PHASE}), (0, {}), (50, {}), (0, {})]:
+    watch = HangDetector(Options(command=[]))
+    for quiet, other in [(3000, {"activity": WorkerPhase.PHASE}), (0, {}), (50, {}), (0, {})]:
         assert not hangs(watch, quiet, other)
     assert not hangs(watch, 249)
     assert hangs(watch, 251)
@@ -62,10 +62,10 @@ def test_the_timeout_is_learned_from_steps_and_not_from_phases_or_hangs():
 
 
 def test_a_script_without_steps_never_hangs_unless_it_is_stopped():
-    watch = HangWatch(Options(command=[]))
+    watch = HangDetector(Options(command=[]))
     assert not watch.look([WorkerState(0, quiet=1e6)])
     assert watch.look([WorkerState(0, quiet=20, stopped=16)])
-    assert not HangWatch(Options(command=[], hang_timeout=0)).look([WorkerState(0, stopped=1e6)])
+    assert not HangDetector(Options(command=[], hang_timeout=0)).look([WorkerState(0, stopped=1e6)])
 
 
 def test_the_odd_rank_is_the_one_that_waits_for_nobody():
@@ -114,7 +114,7 @@ if os.environ["RANK"] + os.environ["TORCHELASTIC_RESTART_COUNT"] == "10":
 
 
 def windows(count, *own):
-    return [{rank: Lap(max(own), seconds) for rank, seconds in enumerate(own)}] * count
+    return [{rank: StepTiming(max(own), seconds) for rank, seconds in enumerate(own)}] * count
 
 
 def test_a_straggler_is_warned_of_at_a_fifth_over_and_moved_at_twice_sustained():
@@ -123,7 +123,7 @@ def test_a_straggler_is_warned_of_at_a_fifth_over_and_moved_at_twice_sustained()
     assert find_straggler(windows(3, 1, 1.25, 1)) == (1, 1.25, False)
     assert find_straggler(windows(1, 1, 1.9) + windows(5, 1, 3)) == (1, 3, False)
     assert find_straggler(windows(6, 1, 2)) == (1, 2, True)
-    assert find_straggler([{0: Lap(1, 0.01), 1: Lap(1, 0.03)}] * 6) is None
+    assert find_straggler([{0: StepTiming(1, 0.01), 1: StepTiming(1, 0.03)}] * 6) is None
 
 
 def waits_of(kind):
@@ -224,7 +224,7 @@ with resurge.Checkpointer("checkpoints", {}) as checkpointer:
 
 
 def test_time_in_a_debugger_is_not_learned_as_a_step():
-    watch = HangWatch(Options(command=[]))
+    watch = HangDetector(Options(command=[]))
     assert hangs(watch, 61)
     watch.excuse([WorkerState(0, quiet=61)])
     assert not hangs(watch, 120)

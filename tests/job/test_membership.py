@@ -22,10 +22,10 @@ from launching import (
 )
 from support import assert_one_line_error, run, unavailable
 
-from ckpt.launcher.messages import Request, Status
+from ckpt.launcher.messages import AgentStatus, StopRequest
 from ckpt.launcher.options import Endpoint, Size
-from ckpt.launcher.seating import seat
-from ckpt.training.batches import GlobalBatches, deal
+from ckpt.launcher.seating import assign_ranks
+from ckpt.training.batches import GlobalBatches, shard_batch
 from resurge import ResurgeError
 from resurge.rehearsal.waiting import wait_until
 from slurm_hooks.core.causes import Cause
@@ -207,7 +207,7 @@ def test_a_spare_that_is_told_to_go_disturbs_nobody(script, start):
 
 def launcher(number, **fields):
     usual = {"node": f"n{number}", "unit": f"n{number}", "venue": Endpoint("", 0), "capacity": 2}
-    return Status(id=number, position=number, **usual | fields)
+    return AgentStatus(id=number, position=number, **usual | fields)
 
 
 def places(seats):
@@ -216,29 +216,31 @@ def places(seats):
 
 def test_a_spare_takes_the_ranks_of_the_node_that_it_replaces():
     nodes, size = [launcher(n) for n in range(4)], Size(3, 3)
-    before = seat(nodes, [], size)
-    drained = launcher(1, drained=Request(Cause.GPU_FAULT, ""))
+    before = assign_ranks(nodes, [], size)
+    drained = launcher(1, drained=StopRequest(Cause.GPU_FAULT, ""))
     expected = [(0, 0), (3, 2), (2, 4)]
-    assert places(seat([nodes[0], *nodes[2:]], before, size)) == expected
-    assert places(seat([nodes[0], drained, *nodes[2:]], before, size)) == expected
-    assert places(seat(nodes, before, size, {"n1"})) == expected
-    assert seat(nodes[:3], before, size, {"n1"}) == before  # a slow node is better than none
-    assert seat(nodes[:2], before, size) == []
-    assert places(seat(nodes[1:3], before, Size(2, 3))) == [(1, 0), (2, 2)]
+    assert places(assign_ranks([nodes[0], *nodes[2:]], before, size)) == expected
+    assert places(assign_ranks([nodes[0], drained, *nodes[2:]], before, size)) == expected
+    assert places(assign_ranks(nodes, before, size, {"n1"})) == expected
+    assert (
+        assign_ranks(nodes[:3], before, size, {"n1"}) == before
+    )  # a slow node is better than none
+    assert assign_ranks(nodes[:2], before, size) == []
+    assert places(assign_ranks(nodes[1:3], before, Size(2, 3))) == [(1, 0), (2, 2)]
 
 
 def test_a_node_is_seated_with_all_its_tasks_or_not_at_all():
     tasks = [launcher(n, unit=f"n{n % 2}", siblings=2, capacity=1) for n in range(4)]
-    seats = seat(tasks, [], Size(1, 2))
+    seats = assign_ranks(tasks, [], Size(1, 2))
     assert [(s.launcher, s.node_rank, s.first_local_rank) for s in seats] == [
         (0, 0, 0), (2, 0, 1), (1, 1, 0), (3, 1, 1),
     ]  # fmt: skip
-    assert places(seat(tasks[1:], seats, Size(1, 2))) == [(1, 0), (3, 1)]
+    assert places(assign_ranks(tasks[1:], seats, Size(1, 2))) == [(1, 0), (3, 1)]
 
 
 @given(st.integers(1, 70), st.integers(1, 9), st.integers(1, 9))
 def test_any_number_of_ranks_weighs_every_sample_alike(size, most, ranks):
-    hands = [deal(list(range(size)), most, rank, ranks) for rank in range(ranks)]
+    hands = [shard_batch(list(range(size)), most, rank, ranks) for rank in range(ranks)]
     weights = [0] * size
     for indices, weight in (part for hand in hands for part in hand):
         assert 0 < len(indices) <= most

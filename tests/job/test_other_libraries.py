@@ -14,7 +14,7 @@ from support import unavailable
 from torch.utils.data import DataLoader
 from training import names
 
-from ckpt.training.slot import own_slot
+from ckpt.training.slot import own_status_block
 from resurge import Checkpointer, ResurgeError
 
 DEEPSPEED = Path(sys.prefix, "deepspeed")  # apart, since other libraries import it if they can
@@ -59,7 +59,7 @@ def resume_with_accelerate(folder, options):
         try:
             resumed = with_accelerate(folder, options, [(0, 1), (0, None), (1, 1), (1, 4), (2, 2)])
         except SystemExit:
-            own_slot().signal, left = 0, left + 1
+            own_status_block().signal, left = 0, left + 1
         else:
             return resumed == whole, left
 

@@ -30,17 +30,17 @@ from web import Endpoint
 
 from ckpt.diagnosis.exceptions import classify
 from ckpt.launcher import recorder, signals
-from ckpt.launcher.clerk import Clerk
-from ckpt.launcher.departure import Departure
+from ckpt.launcher.clerk import JobReporter
+from ckpt.launcher.departure import GracefulShutdown
 from ckpt.launcher.messages import WorkerState
 from ckpt.launcher.options import Options
 from ckpt.launcher.verdict import signalled
-from ckpt.launcher.watch import HangWatch
+from ckpt.launcher.watch import HangDetector
 from ckpt.runs.record import RunRecord
 from ckpt.store import files
 from ckpt.store.mirror import Mirror
-from ckpt.training.ranks import Absent, Ranks
-from ckpt.training.slot import Activity, own_slot
+from ckpt.training.ranks import CollectiveError, StoreCollectives
+from ckpt.training.slot import WorkerPhase, own_status_block
 from resurge import Checkpointer
 from resurge.rehearsal.hardware import SimulatedHardware
 from resurge.rehearsal.native import build_libraries
@@ -141,10 +141,10 @@ def with_one_slow_rank():
             checkpointer.step()
     finally:
         files.write_files = write_files
-    ranks = Ranks()
+    ranks = StoreCollectives()
     if dist.get_rank() == 1:
         return wait_until(Path("gave-up").exists, "rank 0 to give up")
-    with pytest.raises(Absent) as absent:
+    with pytest.raises(CollectiveError) as absent:
         ranks.first("a call that rank 1 leaves out", lambda: None)
     Path("gave-up").touch()
     return classify(absent.value).cause
@@ -162,9 +162,9 @@ def test_a_loaders_replay_shows_progress(folder):
             if index == 49:
                 break
     with Checkpointer(folder, {}) as checkpointer:
-        batches, before = checkpointer.batches(range(99)), own_slot().beats
+        batches, before = checkpointer.batches(range(99)), own_status_block().beats
         assert next(batches) == (50, 50)
-        assert own_slot().beats - before >= 50
+        assert own_status_block().beats - before >= 50
 
 
 def test_leaving_does_not_wait_for_the_mirror_which_the_next_start_catches_up(folder, monkeypatch):
@@ -174,7 +174,7 @@ def test_leaving_does_not_wait_for_the_mirror_which_the_next_start_catches_up(fo
     with pytest.raises(SystemExit), Checkpointer(folder, {}, mirror="mirror") as checkpointer:
         signal.raise_signal(signal.SIGUSR1)
         checkpointer.step()
-    own_slot().signal = 0
+    own_status_block().signal = 0
     is_slow = False
     with Checkpointer(folder, {}, mirror="mirror") as checkpointer:
         assert checkpointer.restore() == 1
@@ -198,16 +198,16 @@ def test_the_grace_time_runs_from_the_signal_while_slurmctld_is_slow(monkeypatch
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     job = make_job(state="RUNNING", work_dir=str(Path.cwd()))
     monkeypatch.setattr(Slurm, "job", lambda *_: job)
-    clerk = Clerk(Config(), None)
+    clerk = JobReporter(Config(), None)
     monkeypatch.setattr(Slurm, "job", lambda *_: answers.wait() and job)
     monkeypatch.setattr(signals, "_received", [(signal.SIGTERM, time.monotonic() - 10)])
     launcher = SimpleNamespace(signalled=signals.latest())
     roster = SimpleNamespace(clock=lambda: now[0], living={1: launcher}, post=lambda order: None)
     options = Options(command=[])
     office = SimpleNamespace(
-        roster=roster, clerk=clerk, options=options, hang_watch=HangWatch(options)
+        roster=roster, clerk=clerk, options=options, hang_watch=HangDetector(options)
     )
-    departure, workers = Departure(office), [WorkerState(0, activity=Activity.SAVING)]
+    departure, workers = GracefulShutdown(office), [WorkerState(0, activity=WorkerPhase.SAVING)]
 
     def is_over_at(seconds_after_the_signal):
         now[0] = 90 + seconds_after_the_signal

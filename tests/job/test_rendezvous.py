@@ -6,13 +6,13 @@ import pytest
 
 from ckpt.launcher import rendezvous
 from ckpt.launcher.options import Endpoint, Size
-from ckpt.launcher.place import Place
+from ckpt.launcher.place import Topology
 from resurge import ResurgeError
 
 
 def test_the_first_launcher_waits_for_room_on_a_full_disk(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    place = Place(position=0, nodes=2, size=Size(2, 2), siblings=1, step="7")
+    place = Topology(position=0, nodes=2, size=Size(2, 2), siblings=1, step="7")
     file = tmp_path / ".resurge-address-7"
     file.symlink_to("/dev/full")
     with pytest.raises(ResurgeError, match=r"room on the disk of .*; make some, and resume"):

@@ -18,7 +18,7 @@ from training import build, flip_a_byte, names, restored_step, train
 
 from ckpt.store import interval, lease
 from ckpt.training import checkpointer as checkpointer_module
-from ckpt.training.slot import Activity, own_slot
+from ckpt.training.slot import WorkerPhase, own_status_block
 from resurge import Checkpointer, ResurgeError
 from resurge.rehearsal.waiting import wait_until
 
@@ -86,7 +86,7 @@ def end_on_a_full_disk(folder, way_out):
     disk = SimulatedDisk(pytest.MonkeyPatch(), 3600)
 
     def end_the_wait():
-        wait_until(lambda: own_slot().activity == Activity.PHASE, "the wait for room")
+        wait_until(lambda: own_status_block().activity == WorkerPhase.PHASE, "the wait for room")
         disk.is_full = disk.is_full and way_out != "room"
         os.kill(os.getpid(), signal.SIGUSR1)
 
@@ -122,7 +122,7 @@ def start_on_a_full_disk(folder, way_out):
             checkpointer.restore()
             checkpointer.step()
     finally:
-        assert own_slot().activity != Activity.LEFT, "its launcher would report a save"
+        assert own_status_block().activity != WorkerPhase.LEFT, "its launcher would report a save"
     return 0
 
 

@@ -21,7 +21,7 @@ from ckpt.store import memory
 from ckpt.store.manifest import read_manifest
 from ckpt.training import areas, gpus, slot
 from ckpt.training.replicas import fold
-from ckpt.training.stager import Staging
+from ckpt.training.stager import StagingJob
 from resurge import Checkpointer
 
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -49,14 +49,14 @@ def train_a_step(state):
 
 @on_each_device
 def test_a_slow_copy_holds_up_the_optimizer_and_nothing_else(folder, device, monkeypatch):
-    state, await_copy = large(device), Staging.await_copy
+    state, await_copy = large(device), StagingJob.await_copy
     with Checkpointer(folder, state, every=1) as checkpointer, copy_held_back() as gate:
         train_a_step(state)
         expected = copy_of(state)
         checkpointer.step()
         forward_and_backward(state)
         assert not (folder / "step_1/manifest.json").exists()
-        monkeypatch.setattr(Staging, "await_copy", lambda self: (gate.set(), await_copy(self)))
+        monkeypatch.setattr(StagingJob, "await_copy", lambda self: (gate.set(), await_copy(self)))
         state["optimizer"].step()
         assert gate.is_set()
         checkpointer.step()

@@ -8,11 +8,11 @@ import pytest
 from outages import lost_mount
 
 from ckpt.store import directory, files, interval, lease, memory
-from ckpt.store.buffer import PAGE, Buffer, Snapshot, Span
+from ckpt.store.buffer import PAGE, FileExtent, Snapshot, SnapshotBuffer
 from ckpt.store.interval import Interval
-from ckpt.store.lease import Holder, Lease, gives_way
-from ckpt.store.manifest import Block, Damaged, Manifest, decode_manifest, encode_manifest
-from ckpt.store.writer import Writer
+from ckpt.store.lease import Holder, Lease, can_preempt
+from ckpt.store.manifest import Block, CorruptCheckpoint, Manifest, decode_manifest, encode_manifest
+from ckpt.store.writer import DirectoryWriter
 from resurge import ResurgeError
 from slurm_hooks.core.events import Attempt
 
@@ -27,7 +27,7 @@ def writer_of(monkeypatch):
     def make(path, keep=1, **holder):
         held = Lease(path, Holder(**{"run": "a", "attempt": None} | holder))
         leases[held.token] = held
-        return Writer(bytes(path), held.token, keep)
+        return DirectoryWriter(bytes(path), held.token, keep)
 
     make.leases = leases
     yield make
@@ -76,7 +76,7 @@ def test_any_changed_byte_of_a_manifest_is_noticed():
     text = encode_manifest(Manifest(step=3, world_size=2, config={"lr": "0.1"}))
     assert decode_manifest(text, "here").config == {"lr": "0.1"}
     for place in range(len(text)):
-        with pytest.raises(Damaged):
+        with pytest.raises(CorruptCheckpoint):
             decode_manifest(text[:place] + bytes([text[place] ^ 1]) + text[place + 1 :], "here")
 
 
@@ -121,27 +121,27 @@ def test_a_writer_that_was_replaced_can_neither_commit_nor_delete(tmp_path, writ
 def test_who_gives_way_at_once(old, is_alive, expected):
     old = Holder(**{"host": "n1", "pid": 1, "run": "a", "attempt": None} | old)
     new = Holder(host="n2", pid=2, run="a", attempt=Attempt(8))
-    assert gives_way(old, new, is_alive) is expected
+    assert can_preempt(old, new, is_alive) is expected
 
 
 def write(folder, contents, earlier=None):
     """One file of 1 MiB for each byte of `contents`."""
     folder.mkdir()
-    buffer = Buffer()
+    buffer = SnapshotBuffer()
     mapped = buffer.allocate(PAGE + len(contents) * MIB)
     mapped[PAGE:] = b"".join(bytes([byte]) * MIB for byte in contents)
     snapshot = Snapshot(
         serial=1,
         manifest=Manifest(step=1, world_size=1),
-        writer=Writer(b"", "", 1),
-        spans={str(n): Span(PAGE + n * MIB, [MIB]) for n in range(len(contents))},
+        writer=DirectoryWriter(b"", "", 1),
+        spans={str(n): FileExtent(PAGE + n * MIB, [MIB]) for n in range(len(contents))},
         small_files={},
     )
     written = files.write_files(folder, snapshot, files.Source(memoryview(mapped)), earlier)
     assert [(folder / name).read_bytes() for name in snapshot.spans] == [
         bytes([byte]) * MIB for byte in contents
     ]
-    return files.Earlier(folder, written)
+    return files.PreviousSave(folder, written)
 
 
 def link_counts(folder):

@@ -6,17 +6,17 @@ import pytest
 from support import make_job
 
 from ckpt.launcher.deadline import explain_signal, seconds_to_leave, time_to_save
-from ckpt.launcher.messages import Failure, Status, WorkerState
+from ckpt.launcher.messages import AgentStatus, WorkerFailure, WorkerState
 from ckpt.launcher.options import Endpoint
 from ckpt.launcher.verdict import (
     Scope,
+    attribute_failure,
     blame_cuda_startup,
     interrupted,
-    judge,
     signal_request,
     signalled,
 )
-from ckpt.training.slot import Activity
+from ckpt.training.slot import WorkerPhase
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Attempt
 
@@ -26,56 +26,68 @@ USR1 = signalled(signal_request(10))
 
 def node(*workers):
     states = [WorkerState(rank, **fields) for rank, fields in enumerate(workers)]
-    return [Status(id=1, node="n1", unit="n1", venue=Endpoint("", 0), workers=states)]
+    return [AgentStatus(id=1, node="n1", unit="n1", venue=Endpoint("", 0), workers=states)]
 
 
 def test_the_cause_is_the_rank_that_failed_not_the_peers_that_noticed():
     ends = node(
-        {"exit_code": 1, "failure": Failure(1, PEER)}, {"failure": Failure(2, "KeyError: 1")}
+        {"exit_code": 1, "failure": WorkerFailure(1, PEER)},
+        {"failure": WorkerFailure(2, "KeyError: 1")},
     )
-    verdict = judge(ends, [], None, None)
+    verdict = attribute_failure(ends, [], None, None)
     assert (verdict.exit_code, verdict.reason) == (1, "rank 1 on n1 failed: KeyError: 1")
 
 
 def test_a_drain_outranks_the_error_that_the_gpu_caused():
     drained = interrupted(Cause.GPU_FAULT, "n1 was drained", Scope.NODES)
-    verdict = judge(node({"exit_code": 1, "failure": Failure(1, "ValueError")}), [], drained, None)
+    verdict = attribute_failure(
+        node({"exit_code": 1, "failure": WorkerFailure(1, "ValueError")}), [], drained, None
+    )
     assert (verdict.exit_code, verdict.cause) == (75, Cause.GPU_FAULT)
 
 
 def test_growing_excuses_no_failure():
     growing = interrupted(Cause.RESIZED, "growing", Scope.NODES)
-    ends = node({"exit_code": 1, "failure": Failure(1, "ValueError")})
-    assert judge(ends, [], growing, None).cause is Cause.USER_ERROR
+    ends = node({"exit_code": 1, "failure": WorkerFailure(1, "ValueError")})
+    assert attribute_failure(ends, [], growing, None).cause is Cause.USER_ERROR
 
 
 def test_ctrl_c_outranks_a_lost_node():
-    assert judge(node({}), node({}), signalled(signal_request(2)), None).exit_code == 130
+    assert (
+        attribute_failure(node({}), node({}), signalled(signal_request(2)), None).exit_code == 130
+    )
 
 
 def test_a_script_that_finishes_although_asked_to_leave_has_finished():
-    assert judge(node({"exit_code": 0, "signal": 10}), [], USR1, None).exit_code == 0
-    assert judge(node({"exit_code": 0, "activity": Activity.CLOSED}), [], USR1, None).exit_code == 0
+    assert attribute_failure(node({"exit_code": 0, "signal": 10}), [], USR1, None).exit_code == 0
+    assert (
+        attribute_failure(
+            node({"exit_code": 0, "activity": WorkerPhase.CLOSED}), [], USR1, None
+        ).exit_code
+        == 0
+    )
 
 
 def test_the_peers_that_a_halt_takes_away_do_not_hide_a_hang():
     hang = interrupted(Cause.HANG, "rank 1 hangs", Scope.WORKERS)
-    assert judge(node({"failure": Failure(1, PEER)}), [], None, hang) == hang
+    assert attribute_failure(node({"failure": WorkerFailure(1, PEER)}), [], None, hang) == hang
 
 
 @pytest.mark.parametrize("exit_code", [0, 75, -6])
 def test_a_rank_that_saved_to_leave_is_interrupted_however_it_exits(exit_code):
-    ends = node({"exit_code": exit_code, "activity": Activity.LEFT, "step": 9})
-    verdict = judge(ends, [], USR1, None)
+    ends = node({"exit_code": exit_code, "activity": WorkerPhase.LEFT, "step": 9})
+    verdict = attribute_failure(ends, [], USR1, None)
     assert (verdict.exit_code, verdict.reason) == (75, "received SIGUSR1; saved step 9")
 
 
 def test_an_nvlink_error_is_an_echo_of_a_neighbours_death_and_a_fault_by_itself():
     error = "CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error"
-    neighbour = {"exit_code": 1, "failure": Failure(1, error)}
-    killed = judge(node(neighbour, {"exit_code": -9, "failure": Failure(2)}), [], None, None)
+    neighbour = {"exit_code": 1, "failure": WorkerFailure(1, error)}
+    killed = attribute_failure(
+        node(neighbour, {"exit_code": -9, "failure": WorkerFailure(2)}), [], None, None
+    )
     assert killed.reason == "rank 1 on n1 was killed by SIGKILL"
-    alone = judge(node({"failure": Failure(0, PEER)}, neighbour), [], None, None)
+    alone = attribute_failure(node({"failure": WorkerFailure(0, PEER)}, neighbour), [], None, None)
     assert (alone.cause, alone.is_echo) == (Cause.GPU_FAULT, True)
 
 
@@ -92,16 +104,16 @@ def test_an_nvlink_error_is_an_echo_of_a_neighbours_death_and_a_fault_by_itself(
 def test_cuda_that_does_not_start_where_it_should_is_the_nodes_fault(
     error, has_worked, may_have_gpus, is_the_nodes
 ):
-    ends = node({"exit_code": 1, "failure": Failure(1, f"RuntimeError: {error}")})
-    verdict = judge(ends, [], None, None)
+    ends = node({"exit_code": 1, "failure": WorkerFailure(1, f"RuntimeError: {error}")})
+    verdict = attribute_failure(ends, [], None, None)
     verdict = blame_cuda_startup(verdict, has_worked=has_worked, may_have_gpus=may_have_gpus)
     expected = (Cause.GPU_FAULT, 75, True) if is_the_nodes else (Cause.USER_ERROR, 1, False)
     assert (verdict.cause, verdict.exit_code, verdict.is_node_unusable) == expected
 
 
 def test_a_wrong_device_after_some_steps_is_the_scripts_error():
-    ends = node({"exit_code": 1, "failure": Failure(1, "CUDA error: invalid device ordinal")})
-    verdict = judge(ends, [], None, None)._replace(figures={"reached": 9})
+    ends = node({"exit_code": 1, "failure": WorkerFailure(1, "CUDA error: invalid device ordinal")})
+    verdict = attribute_failure(ends, [], None, None)._replace(figures={"reached": 9})
     assert blame_cuda_startup(verdict, has_worked=True, may_have_gpus=True) == verdict
 
 
@@ -112,12 +124,12 @@ def test_ctrl_c_on_one_node_of_several_is_no_error_of_the_script():
 
 def test_an_exception_can_be_recognised_again_only_with_a_checkpointer():
     def signature(activity):
-        failure = Failure(1, "KeyError: 1", "Traceback", origin="KeyError at a.py:3")
+        failure = WorkerFailure(1, "KeyError: 1", "Traceback", origin="KeyError at a.py:3")
         ends = node({"exit_code": 1, "failure": failure, "activity": activity, "step": 4})
-        return judge(ends, [], None, None).failure.signature
+        return attribute_failure(ends, [], None, None).failure.signature
 
-    assert signature(Activity.CLOSED) == "KeyError at a.py:3 in step 5"
-    assert not signature(Activity.UNKNOWN)
+    assert signature(WorkerPhase.CLOSED) == "KeyError at a.py:3 in step 5"
+    assert not signature(WorkerPhase.UNKNOWN)
 
 
 @pytest.mark.parametrize(

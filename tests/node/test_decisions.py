@@ -5,9 +5,9 @@ from support import make_job
 
 from slurm_hooks.core.config import BreakerConfig, Config, RecoveryConfig
 from slurm_hooks.core.findings import Action, Finding, Remedy, Verdict, verdict_of
-from slurm_hooks.node.breaker import breaker_objection, reason_to_hold, work_of
-from slurm_hooks.node.way_back import Move, Situation, next_step
-from slurm_hooks.slurm.case import Case, case_in, with_case
+from slurm_hooks.node.breaker import breaker_refusal, job_signature, reason_to_hold
+from slurm_hooks.node.way_back import NextAction, NodeContext, decide_remediation
+from slurm_hooks.slurm.case import DrainRecord, parse_drain_record, with_drain_record
 from slurm_hooks.slurm.model import Node
 
 DRAINED = frozenset({"mixed", "drain", "planned"})
@@ -36,7 +36,7 @@ def fleet(size, drained, reason="resurge: XID 79", at=1000, partition="all"):
     ],
 )
 def test_the_breaker(nodes, objection):
-    said = breaker_objection(nodes[0], nodes, BreakerConfig(), now=1001)
+    said = breaker_refusal(nodes[0], nodes, BreakerConfig(), now=1001)
     assert objection in said if objection else said is None
 
 
@@ -51,16 +51,21 @@ def test_the_breaker(nodes, objection):
     ],
 )
 def test_a_job_is_held_when_chance_does_not_explain_its_drains(attempts, changes, now, is_held):
-    cases = [Case(drained=1, work=work_of(make_job()), attempt=a) for a in attempts.split()]
-    nodes = [Node(f"n{n}", DRAINED, comment=with_case("", c), gpus=8) for n, c in enumerate(cases)]
+    cases = [
+        DrainRecord(drained=1, work=job_signature(make_job()), attempt=a) for a in attempts.split()
+    ]
+    nodes = [
+        Node(f"n{n}", DRAINED, comment=with_drain_record("", c), gpus=8)
+        for n, c in enumerate(cases)
+    ]
     assert bool(reason_to_hold(make_job(**changes), nodes, Config(), now)) is is_held
 
 
 def test_a_case_shares_the_comment_with_the_admins_words():
-    case = Case(faults=2, tried=Remedy.RESET, work="00123456", attempt="7.0")
-    comment = with_case(with_case("rack 4 [top]", Case(faults=1)), case)
-    assert (case_in(comment), with_case(comment, None)) == (case, "rack 4 [top]")
-    assert case_in("[resurge/1 faults=many]") is None
+    case = DrainRecord(faults=2, tried=Remedy.RESET, work="00123456", attempt="7.0")
+    comment = with_drain_record(with_drain_record("rack 4 [top]", DrainRecord(faults=1)), case)
+    assert (parse_drain_record(comment), with_drain_record(comment, None)) == (case, "rack 4 [top]")
+    assert parse_drain_record("[resurge/1 faults=many]") is None
 
 
 def fault(action, gpu="a", patience=0):
@@ -74,45 +79,69 @@ ALL = {"cap": True, "reset": True, "reboot": True}
 @pytest.mark.parametrize(
     ("findings", "case", "changes", "config", "expected"),
     [
-        ([], Case(), {}, {}, Move.TEST_AND_RETURN),
-        ([fault(Action.WARN)], Case(), {}, {}, Move.TEST_AND_RETURN),
-        ([], Case(), {"calm_seconds": 119}, {}, Move.WAIT),
-        ([], Case(), {"is_empty": False}, {}, Move.WAIT),
-        ([], Case(), {"is_empty": False, "has_deep_checks": False}, {}, Move.TEST_AND_RETURN),
-        ([], Case(faults=3), {}, ALL, Move.WAIT_FOR_A_PERSON),
-        ([], Case(), {}, {"enabled": False}, Move.WAIT_FOR_A_PERSON),
-        ([UNCHECKED], Case(), {}, ALL, Move.WAIT),
-        ([fault(Action.REBOOT, patience=9)], Case(), {}, ALL, Move.WAIT),
-        ([fault(Action.DRAIN)], Case(), {}, ALL, Move.WAIT),
+        ([], DrainRecord(), {}, {}, NextAction.TEST_AND_RETURN),
+        ([fault(Action.WARN)], DrainRecord(), {}, {}, NextAction.TEST_AND_RETURN),
+        ([], DrainRecord(), {"calm_seconds": 119}, {}, NextAction.WAIT),
+        ([], DrainRecord(), {"is_empty": False}, {}, NextAction.WAIT),
+        (
+            [],
+            DrainRecord(),
+            {"is_empty": False, "has_deep_checks": False},
+            {},
+            NextAction.TEST_AND_RETURN,
+        ),
+        ([], DrainRecord(faults=3), {}, ALL, NextAction.WAIT_FOR_A_PERSON),
+        ([], DrainRecord(), {}, {"enabled": False}, NextAction.WAIT_FOR_A_PERSON),
+        ([UNCHECKED], DrainRecord(), {}, ALL, NextAction.WAIT),
+        ([fault(Action.REBOOT, patience=9)], DrainRecord(), {}, ALL, NextAction.WAIT),
+        ([fault(Action.DRAIN)], DrainRecord(), {}, ALL, NextAction.WAIT),
         (
             [fault(Action.DRAIN)],
-            Case(),
+            DrainRecord(),
             {"incidents": [fault(Action.DRAIN)]},
             {},
-            Move.TEST_AND_RETURN,
+            NextAction.TEST_AND_RETURN,
         ),
         (
             [fault(Action.RESET)],
-            Case(),
+            DrainRecord(),
             {"incidents": [fault(Action.RESET)]},
             {},
-            Move.WAIT_FOR_A_PERSON,
+            NextAction.WAIT_FOR_A_PERSON,
         ),
-        ([fault(Action.RESET)], Case(), {}, ALL, Remedy.RESET),
-        ([fault(Action.RESET)], Case(), {"is_empty": False}, ALL, Move.WAIT),
-        ([fault(Action.RESET)], Case(), {}, {"reboot": True}, Remedy.REBOOT),
-        ([fault(Action.RESET, gpu="")], Case(), {}, ALL, Remedy.REBOOT),
-        ([fault(Action.RESET)], Case(tried=Remedy.RESET), {}, ALL, Remedy.REBOOT),
-        ([fault(Action.RESET)], Case(tried=Remedy.REBOOT), {}, ALL, Move.WAIT_FOR_A_PERSON),
-        ([fault(Action.REBOOT)], Case(), {}, {"reset": True}, Move.WAIT_FOR_A_PERSON),
-        ([fault(Action.RESET), fault(Action.REPLACE)], Case(), {}, ALL, Move.WAIT_FOR_A_PERSON),
-        ([], Case(), {"charges": [fault(Action.CAP)]}, ALL, Remedy.CAP),
-        ([], Case(), {"charges": [fault(Action.CAP)]}, {}, Move.TEST_AND_RETURN),
-        ([], Case(tried=Remedy.CAP), {"charges": [fault(Action.CAP)]}, ALL, Move.TEST_AND_RETURN),
+        ([fault(Action.RESET)], DrainRecord(), {}, ALL, Remedy.RESET),
+        ([fault(Action.RESET)], DrainRecord(), {"is_empty": False}, ALL, NextAction.WAIT),
+        ([fault(Action.RESET)], DrainRecord(), {}, {"reboot": True}, Remedy.REBOOT),
+        ([fault(Action.RESET, gpu="")], DrainRecord(), {}, ALL, Remedy.REBOOT),
+        ([fault(Action.RESET)], DrainRecord(tried=Remedy.RESET), {}, ALL, Remedy.REBOOT),
+        (
+            [fault(Action.RESET)],
+            DrainRecord(tried=Remedy.REBOOT),
+            {},
+            ALL,
+            NextAction.WAIT_FOR_A_PERSON,
+        ),
+        ([fault(Action.REBOOT)], DrainRecord(), {}, {"reset": True}, NextAction.WAIT_FOR_A_PERSON),
+        (
+            [fault(Action.RESET), fault(Action.REPLACE)],
+            DrainRecord(),
+            {},
+            ALL,
+            NextAction.WAIT_FOR_A_PERSON,
+        ),
+        ([], DrainRecord(), {"charges": [fault(Action.CAP)]}, ALL, Remedy.CAP),
+        ([], DrainRecord(), {"charges": [fault(Action.CAP)]}, {}, NextAction.TEST_AND_RETURN),
+        (
+            [],
+            DrainRecord(tried=Remedy.CAP),
+            {"charges": [fault(Action.CAP)]},
+            ALL,
+            NextAction.TEST_AND_RETURN,
+        ),
     ],
 )
 def test_the_way_back(findings, case, changes, config, expected):
-    node = Node("n1", DRAINED, "resurge: x", comment=with_case("", case))
-    situation = Situation(node, findings, [], [], True, True, 120)._replace(**changes)
-    step = next_step(situation, RecoveryConfig(**config))
-    assert (step.remedy if step.move is Move.REMEDY else step.move) is expected
+    node = Node("n1", DRAINED, "resurge: x", comment=with_drain_record("", case))
+    situation = NodeContext(node, findings, [], [], True, True, 120)._replace(**changes)
+    step = decide_remediation(situation, RecoveryConfig(**config))
+    assert (step.remedy if step.move is NextAction.REMEDY else step.move) is expected

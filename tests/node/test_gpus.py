@@ -239,11 +239,13 @@ def test_amd_gpus_are_read_from_their_ras_counters(node):
 
 
 def verdicts_over_time(signal, readings):
-    table, past, sightings, verdicts = gpu_rules(GpuConfig()), rules.Past(), {}, []
+    table, past, sightings, verdicts = gpu_rules(GpuConfig()), rules.Baseline(), {}, []
     for now, value in readings:
         device = rules.Device("a", "GPU 0", Cause.GPU_FAULT, {signal: value})
         past = rules.learn(past, device, table, now)
-        (finding,), sightings = rules.ripen(list(rules.judge(past, device, table)), sightings, now)
+        (finding,), sightings = rules.debounce(
+            list(rules.judge(past, device, table)), sightings, now
+        )
         verdicts.append(finding.verdict.value[0])
     return "".join(verdicts)
 

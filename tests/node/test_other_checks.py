@@ -17,7 +17,7 @@ from resurge.rehearsal.waiting import wait_until
 from slurm_hooks.core.config import FileSystemConfig
 from slurm_hooks.health.dcgm import judge_diagnosis
 from slurm_hooks.health.file_systems import Mount, judge_mount
-from slurm_hooks.health.programs import Outcome
+from slurm_hooks.health.programs import ProgramResult
 
 
 @pytest.fixture
@@ -190,5 +190,5 @@ SECOND = {"entity_group": "GPU", "entity_id": 1}
     ],
 )
 def test_dcgm_condemns_hardware_but_not_a_configuration(output, verdict, gpu):
-    (finding,) = judge_diagnosis(Outcome(226, output), ["a", "b"])
+    (finding,) = judge_diagnosis(ProgramResult(226, output), ["a", "b"])
     assert (finding.verdict, finding.gpu) == (verdict, gpu)

@@ -13,7 +13,7 @@ from support import (
     unavailable,
 )
 
-from requeue.controller.policy import Action
+from requeue.controller.policy import JobAction
 from requeue.controller.stand_in import judge_step
 from resurge.rehearsal.waiting import wait_until
 from slurm_hooks.core.causes import Cause
@@ -109,15 +109,15 @@ def test_a_step_that_left_no_word_is_judged_by_its_exit_code_and_its_nodes():
         )
         return cause if action.brings_back else action
 
-    assert judged(0, highest_step_exit_code=75) is Action.NOTHING
-    assert judged(1, highest_step_exit_code=75) is judged(130) is Action.STOP
+    assert judged(0, highest_step_exit_code=75) is JobAction.NOTHING
+    assert judged(1, highest_step_exit_code=75) is judged(130) is JobAction.STOP
     assert judged(75) is Cause.UNKNOWN
     assert judged(75, end_time=220) is Cause.TIME_LIMIT
-    assert judged(1, end_time=220) is Action.STOP
+    assert judged(1, end_time=220) is JobAction.STOP
     assert judged(143, state="COMPLETING", reason="TimeLimit") is Cause.TIME_LIMIT
     assert judged(1, [Node("n1", frozenset({"down"}))]) is Cause.NODE_FAILURE
     # Its progress cannot be seen, so an attempt that ran long counts as progress.
     fields = {"cause": Cause.UNKNOWN, "figures": {"step": 0}}
     thrice = [(Kind.RESUBMITTED, fields | {"attempt": Attempt(job)}) for job in (4, 5, 6)]
-    assert judged(75, history=thrice) is Action.STOP
+    assert judged(75, history=thrice) is JobAction.STOP
     assert judged(75, history=thrice, start_time=1, now=86400) is Cause.UNKNOWN

@@ -11,14 +11,14 @@ import pytest
 from release.host import Host
 from release.stored import assert_holds, describe, for_each_release
 
-from requeue.controller.agenda import Bookmark
+from requeue.controller.agenda import ControllerCursor
 from requeue.ledger.ledger import Ledger
 from slurm_hooks.core.config import load_config
-from slurm_hooks.core.events import Entry
+from slurm_hooks.core.events import LedgerEntry
 from slurm_hooks.node.journal import journal_files
 from slurm_hooks.node.state import read_state
-from slurm_hooks.slurm.case import case_in
-from slurm_hooks.slurm.marks import mark_in
+from slurm_hooks.slurm.case import parse_drain_record
+from slurm_hooks.slurm.marks import parse_fingerprint
 from slurm_hooks.stream import outbox
 
 pytestmark = for_each_release
@@ -73,9 +73,11 @@ def test_the_ledger_keeps_its_events_and_its_bookmark(host):
     ledger = Ledger(host.folder / "ledger.db", write=True)
 
     assert_same(list(ledger.since(0)), [[json.loads(event), owner] for event, owner in rows])
-    assert_same(Bookmark.from_text(ledger.note("bookmark")), json.loads(notes["bookmark"]))
+    assert_same(ControllerCursor.from_text(ledger.note("bookmark")), json.loads(notes["bookmark"]))
     assert ledger.drained_nodes() == {"n1"}
-    assert ledger.add([Entry(*entry) for entry in ledger.since(0)]) == []  # each is stored once
+    assert (
+        ledger.add([LedgerEntry(*entry) for entry in ledger.since(0)]) == []
+    )  # each is stored once
     (run,) = host.json("report", "--since=7000d")["runs"]
     assert (run["jobs"], run["interruptions"][-1]["cause"]) == ([1, 2], "gpu_fault")
 
@@ -97,10 +99,10 @@ def test_a_node_keeps_its_case_and_its_mark_in_slurm(host):
     row = read_json(host.folder / "slurm.json")["sinfo"][0]
     stored = dict(word.split("=") for word in row["Comment"].strip("[]").split()[1:])
 
-    case = json.loads(msgspec.json.encode(case_in(row["Comment"])))
+    case = json.loads(msgspec.json.encode(parse_drain_record(row["Comment"])))
 
     assert_holds({key: str(value) for key, value in case.items()}, stored)
-    assert list(mark_in(row["Extra"])) == json.loads(row["Extra"])["resurge"].split()[1:]
+    assert list(parse_fingerprint(row["Extra"])) == json.loads(row["Extra"])["resurge"].split()[1:]
     (drained,) = host.json("status")["drained"]
     assert drained["node"] == "n1"
     assert "XID 79" in drained["reason"]

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import resurge
-from ckpt.training.slot import own_slot
+from ckpt.training.slot import own_status_block
 
 script, callback_name, options = sys.argv[1:]
 train, options = importlib.import_module(script).train, json.loads(options)
@@ -27,7 +27,7 @@ with Path("run-ids").open("a") as file:  # as a tracker would ask, before the pr
 def on_step(step):
     if step == 2 and not Path("checkpoints/step_2").exists():
         Path(f"waiting-{rank}").touch()
-        while not (own_slot().signal or own_slot().leave):
+        while not (own_status_block().signal or own_status_block().leave):
             time.sleep(0.05)
     if step == 4 and rank == last_rank and not Path("killed").exists():
         Path("killed").touch()

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, TrainerCallback, trainer_callback
 
-from ckpt.training.callbacks.huggingface_position import Position
-from ckpt.training.callbacks.keeper import Keeper
+from ckpt.training.callbacks.huggingface_position import TrainerDataState
+from ckpt.training.callbacks.keeper import ExternalCheckpointer
 from ckpt.training.callbacks.overrides import Overrides, require_attributes, require_release
-from ckpt.training.session import Settings
+from ckpt.training.session import RuntimeOptions
 from slurm_hooks.core.errors import ResurgeError
 
 OLDEST_TRANSFORMERS = "4.57.1"
@@ -60,8 +60,8 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         keep: int = 3,
         keep_every: int | None = None,
     ) -> None:
-        settings = Settings.parse(directory, every, keep, keep_every)
-        self._keeper = Keeper(settings, "transformers", _move_up)
+        settings = RuntimeOptions.parse(directory, every, keep, keep_every)
+        self._keeper = ExternalCheckpointer(settings, "transformers", _move_up)
         self._trainer: Any = None
         self._overrides = Overrides()
 
@@ -80,7 +80,7 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         if self not in trainer.callback_handler.callbacks:
             trainer.add_callback(self)
         self._trainer, overrides = trainer, self._overrides
-        self._position = Position(trainer.args, self._keeper.beat)
+        self._position = TrainerDataState(trainer.args, self._keeper.beat)
         overrides.close()
         overrides.wrap(trainer, "_inner_training_loop", self._train)
         overrides.wrap(trainer, "set_initial_training_values", self._plan)

@@ -11,7 +11,7 @@ from ckpt.training.rng import get_rng_state, set_rng_state
 from slurm_hooks.core.errors import ResurgeError
 
 
-class Position:
+class TrainerDataState:
     """A fetch gets the batches of one step. The loader is always one batch ahead of it."""
 
     def __init__(self, args: Any, on_progress: Callable[[], None]) -> None:

@@ -17,29 +17,31 @@ from ckpt.runs.current import CurrentRun, config_or_defaults
 from ckpt.store import foreign
 from ckpt.store.blocks import BlockReader
 from ckpt.store.directory import Checkpoint, outline_name
-from ckpt.store.failures import Failures
-from ckpt.store.manifest import Damaged, Files, Manifest, read_manifest
-from ckpt.training.agreement import Wish
-from ckpt.training.committer import Order, Outcome
+from ckpt.store.failures import CrashLoopGuard
+from ckpt.store.manifest import CorruptCheckpoint, Files, Manifest, read_manifest
+from ckpt.training.agreement import SaveKind
+from ckpt.training.committer import SaveRequest, SaveResult
 from ckpt.training.finite import Losses, NotFinite, non_finite
 from ckpt.training.home import path_of, run_in
-from ckpt.training.restore import newest_whole
-from ckpt.training.session import Session, Settings
+from ckpt.training.restore import newest_valid
+from ckpt.training.session import RankRuntime, RuntimeOptions
 from ckpt.training.shards import local_part
-from ckpt.training.slot import Activity, own_slot
+from ckpt.training.slot import WorkerPhase, own_status_block
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
 
 
-class Keeper:
+class ExternalCheckpointer:
     """Every rank calls every method but `pause`, `go_on` and `beat`, in the same order."""
 
-    _session: Session
+    _session: RankRuntime
     _model: torch.nn.Module
     _write: Callable[[Path], None]
 
-    def __init__(self, settings: Settings, framework: str, tidy: Callable[[Path], None]) -> None:
+    def __init__(
+        self, settings: RuntimeOptions, framework: str, tidy: Callable[[Path], None]
+    ) -> None:
         """Rank 0 calls `tidy` with a checkpoint's folder once every rank has written its part."""
         self._settings, self._framework, self._tidy = settings, framework, tidy
         self._job_run: identity.RunId | None = None
@@ -64,11 +66,11 @@ class Keeper:
                 f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but the trainer is not distributed; "
                 "give it a device for each rank, or start one process"
             )
-        self._session = session = Session(self._settings, run=self._job_run)
+        self._session = session = RankRuntime(self._settings, run=self._job_run)
         self.is_open, home = True, session.home
-        with self.closing_on_error(), session.heartbeat.during(Activity.PHASE):
+        with self.closing_on_error(), session.heartbeat.during(WorkerPhase.PHASE):
             session.claim(self._leave)
-            found = newest_whole(home.writer, None, session.ranks, home.limits, self._verify)
+            found = newest_valid(home.writer, None, session.ranks, home.limits, self._verify)
             step = found[1].step if found else None
             session.ranks.first("the start of training", lambda: home.check_against_record(step))
         if found is None:
@@ -102,25 +104,25 @@ class Keeper:
             if is_last:
                 session.insist_on(self._save, self._leave)
                 session.tally.require_saved(step)
-                Failures(session.home.path).forget_before(math.inf)
+                CrashLoopGuard(session.home.path).forget_before(math.inf)
             elif wish:
                 self._save()
-        if wish is Wish.LEAVE and not is_last:
+        if wish is SaveKind.LEAVE and not is_last:
             self._leave()
 
     def pause(self, phase: str) -> None:
         """No steps are to be expected until `go_on` or `reach`. Each call is progress."""
         if self.is_open:
             self.go_on()
-            own_slot().write("phase", phase)
-            self._pause.enter_context(self._session.heartbeat.during(Activity.PHASE))
+            own_status_block().write("phase", phase)
+            self._pause.enter_context(self._session.heartbeat.during(WorkerPhase.PHASE))
 
     def go_on(self) -> None:
         self._pause.close()
         self.beat()
 
     def beat(self) -> None:
-        own_slot().beats += 1
+        own_status_block().beats += 1
 
     def own_file(self, folder: Path) -> Path:
         """For what this rank saves beside the framework's files."""
@@ -164,7 +166,7 @@ class Keeper:
         ranks, folder = self._session.ranks, checkpoint.folder
         manifest = read_manifest(folder)
         if manifest.step != checkpoint.step:
-            raise Damaged(f"it holds step {manifest.step}")
+            raise CorruptCheckpoint(f"it holds step {manifest.step}")
         if manifest.framework != self._framework:
             raise ResurgeError(
                 f"{folder} is in the format of {manifest.framework or 'the Checkpointer'}, "
@@ -182,17 +184,17 @@ class Keeper:
 
     def _save(self) -> None:
         session, started = self._session, time.monotonic()
-        order = Order(session.manifest(framework=self._framework), {}, Losses(), True, True)
+        order = SaveRequest(session.manifest(framework=self._framework), {}, Losses(), True, True)
         try:
-            with session.heartbeat.during(Activity.SAVING):
+            with session.heartbeat.during(WorkerPhase.SAVING):
                 self._write_and_commit(order, started)
-            outcome = Outcome(order, time.monotonic() - started)
+            outcome = SaveResult(order, time.monotonic() - started)
         except OSError as problem:
             session.home.sweep()
-            outcome = Outcome.failure(order, problem, session.ranks)
+            outcome = SaveResult.failure(order, problem, session.ranks)
         session.tally.note(outcome, session.step)
 
-    def _write_and_commit(self, order: Order, started: float) -> None:
+    def _write_and_commit(self, order: SaveRequest, started: float) -> None:
         ranks, home, topic = self._session.ranks, self._session.home, order.topic
         folder = ranks.decide(topic, self._require_finite, lambda _: home.begin(order.manifest))
 

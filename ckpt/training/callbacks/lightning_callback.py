@@ -15,10 +15,10 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
-from ckpt.training.callbacks.keeper import Keeper
-from ckpt.training.callbacks.lightning_position import Position
+from ckpt.training.callbacks.keeper import ExternalCheckpointer
+from ckpt.training.callbacks.lightning_position import LightningDataState
 from ckpt.training.callbacks.overrides import Overrides, require_attributes, require_release
-from ckpt.training.session import Settings
+from ckpt.training.session import RuntimeOptions
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
 
@@ -76,8 +76,8 @@ class LightningCallback(Callback):  # type: ignore[misc]
         keep: int = 3,
         keep_every: int | None = None,
     ) -> None:
-        settings = Settings.parse(directory, every, keep, keep_every)
-        self._keeper = Keeper(settings, "lightning", _require_written)
+        settings = RuntimeOptions.parse(directory, every, keep, keep_every)
+        self._keeper = ExternalCheckpointer(settings, "lightning", _require_written)
         self._overrides = Overrides()
         self._to_resume: bytes | None = None
 
@@ -97,7 +97,7 @@ class LightningCallback(Callback):  # type: ignore[misc]
                 'use strategy="ddp"'
             )
         folder, loop = self._keeper.open(), trainer.fit_loop
-        self._position = Position(loop, self._keeper.beat)
+        self._position = LightningDataState(loop, self._keeper.beat)
         # Lightning's own handlers would requeue the job, or leave without a save.
         self._overrides.wrap(trainer._signal_connector, "register_signal_handlers", lambda _: None)
         self._overrides.wrap(loop, "_load_combined_loader_states", self._before_opening)

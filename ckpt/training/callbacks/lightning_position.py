@@ -14,7 +14,7 @@ _FETCHERS_PLACE = ("fetched", "done", "batches")
 _LOGGED = ("_callback_metrics", "_first_loop_iter")  # without the second, epoch means start anew
 
 
-class Position:
+class LightningDataState:
     """A loader draws its seeds when it is opened, or for its first batch, so both are noted."""
 
     def __init__(self, fit_loop: Any, on_progress: Callable[[], None]) -> None:

@@ -5,20 +5,20 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from requeue.controller.agenda import Bookmark
+from requeue.controller.agenda import ControllerCursor
 from requeue.ledger.ledger import Ledger, ledger_path
-from requeue.ledger.peers import Peers
+from requeue.ledger.peers import LeaderElection
 from resurge.site.daemons import as_node, controller_pids, start_command
 from resurge.site.doctor.verdicts import finding, unchecked
 from resurge.site.steps import enable_controller_command
 from resurge.site.target import resurge_command
 from slurm_hooks.core.config import Config, config_path
 from slurm_hooks.core.findings import Finding, Verdict
-from slurm_hooks.node.likeness import BROKEN, own_mark
+from slurm_hooks.node.likeness import BROKEN, local_fingerprint
 from slurm_hooks.node.requests import agent_listens, ask_for_check
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.hostlist import expand, host_list
-from slurm_hooks.slurm.marks import Mark, mark_in, read_extras
+from slurm_hooks.slurm.marks import NodeFingerprint, parse_fingerprint, read_extras
 from slurm_hooks.slurm.model import Node
 
 _SECONDS_FOR_AN_AGENT = 8  # it heeds a request within five
@@ -30,7 +30,7 @@ def check_agents(
     config: Config, slurm: Slurm, nodes: Collection[Node], local: Sequence[str]
 ) -> Iterator[Finding]:
     """This host's are asked directly. The others are known by the marks that they have posted."""
-    several, own = local if len(local) > 1 else [], own_mark(config)
+    several, own = local if len(local) > 1 else [], local_fingerprint(config)
     if several:
         advice = f"Under `node` in the config:\nrun_dir: {config.node.run_dir}/{{node}}"
         is_apart = "{node}" in config.node.run_dir
@@ -45,12 +45,12 @@ def check_agents(
     for node in nodes:
         if node.name not in dead and node.states.isdisjoint(_ASLEEP):
             extra = extras.get(node.name, "")
-            groups[mark_in(extra) or bool(extra)].append(node.name)
+            groups[parse_fingerprint(extra) or bool(extra)].append(node.name)
     for mark, names in groups.items():
         yield from judge_mark(host_list(names), mark, own)
 
 
-def judge_mark(nodes: str, mark: Mark | bool, own: Mark) -> Iterator[Finding]:
+def judge_mark(nodes: str, mark: NodeFingerprint | bool, own: NodeFingerprint) -> Iterator[Finding]:
     """In the place of a mark, whether the site uses the nodes' Extra for something else."""
     install, path = resurge_command("install"), shlex.quote(str(config_path()))
     on_each = f"for n in $(scontrol show hostnames {shlex.quote(nodes)}); do"
@@ -80,13 +80,13 @@ def judge_mark(nodes: str, mark: Mark | bool, own: Mark) -> Iterator[Finding]:
 def check_controller(config: Config) -> Iterator[Finding]:
     ledger, is_elsewhere = ledger_path(config.controller), False
     if config.redis.url:
-        peers = Peers(config.redis)
+        peers = LeaderElection(config.redis)
         is_elsewhere = bool(peers.other_leader())
         yield from _judge_redis(peers)
     is_enabled, start = config.controller.enabled, start_command("controller")
     if controller_pids(config):
         book = Ledger.if_readable(ledger)
-        bookmark = Bookmark.from_text(book.note("bookmark")) if book else None
+        bookmark = ControllerCursor.from_text(book.note("bookmark")) if book else None
         age = time.time() - bookmark.time if bookmark else 0
         is_well = age < _SECONDS_FOR_A_PASS + config.controller.poll_interval
         reading = "runs here" if is_well else f"has finished no pass for {age:.0f} s"
@@ -111,7 +111,7 @@ def check_controller(config: Config) -> Iterator[Finding]:
     yield finding("config", "controller.enabled", reading, is_enabled, advice, Verdict.WARNING)
 
 
-def _judge_redis(peers: Peers) -> Iterator[Finding]:
+def _judge_redis(peers: LeaderElection) -> Iterator[Finding]:
     trouble, advice = peers.server.trouble, "Start it, or mend redis.url and redis.password_file."
     yield finding("Redis", "server", trouble or "answers", not trouble, advice, Verdict.WARNING)
     if not trouble and peers.server.is_open_to_all():
@@ -119,12 +119,14 @@ def _judge_redis(peers: Peers) -> Iterator[Finding]:
         yield finding("Redis", "password", "any user can write to it", False, advice)
 
 
-def _fresh_extras(config: Config, slurm: Slurm, local: list[str], own: Mark) -> Mapping[str, str]:
+def _fresh_extras(
+    config: Config, slurm: Slurm, local: list[str], own: NodeFingerprint
+) -> Mapping[str, str]:
     """An admin who has just edited the config should not hear that this very host differs."""
     deadline = time.monotonic() + _SECONDS_FOR_AN_AGENT
     while True:
         extras = {n: extra for names, extra in read_extras(slurm).items() for n in expand(names)}
-        ours = (name for name in local if not extras.get(name) or mark_in(extras[name]))
+        ours = (name for name in local if not extras.get(name) or parse_fingerprint(extras[name]))
         behind = [name for name in ours if extras.get(name) != str(own)]
         if not behind or time.monotonic() > deadline:
             return extras

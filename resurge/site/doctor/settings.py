@@ -13,7 +13,7 @@ from slurm_hooks.core.events import EXIT_INTERRUPTED
 from slurm_hooks.core.findings import Finding, Verdict
 from slurm_hooks.node.hooks import SECONDS_ALLOWED
 from slurm_hooks.slurm.hostlist import numbers
-from slurm_hooks.slurm.model import Settings
+from slurm_hooks.slurm.model import SlurmSettings
 from slurm_hooks.slurm.settings import Preemptible, parse_version
 
 _SECONDS_TO_SAVE = 30  # the least; a large state needs more
@@ -21,7 +21,7 @@ _SECONDS_TO_REBOOT = 600
 _SECONDS_TO_MISS_A_NODE = 300
 
 
-def judge_fragment(settings: Settings, config: Path) -> Iterator[Finding]:
+def judge_fragment(settings: SlurmSettings, config: Path) -> Iterator[Finding]:
     """Whether what the fragment says is in force."""
     advice = "Once slurm.conf ends with the Include line:\nscontrol reconfigure"
     for key in HOOKS:
@@ -33,7 +33,7 @@ def judge_fragment(settings: Settings, config: Path) -> Iterator[Finding]:
         yield finding("Slurm", name, settings[name] or "not set", is_set, advice, Verdict.WARNING)
 
 
-def judge_settings(settings: Settings, config: Config) -> Iterator[Finding]:
+def judge_settings(settings: SlurmSettings, config: Config) -> Iterator[Finding]:
     def judge(
         key: str, is_well: bool, why: str, value: object, verdict: Verdict = Verdict.WARNING
     ) -> Finding:

@@ -16,7 +16,7 @@ from slurm_hooks.core.config import Config, load_config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.findings import Finding, Verdict
 from slurm_hooks.health.probes import collect
-from slurm_hooks.node.examine import examine
+from slurm_hooks.node.examine import evaluate
 from slurm_hooks.node.plan import routine_probes
 from slurm_hooks.node.state import read_state
 from slurm_hooks.slurm.client import Slurm
@@ -34,7 +34,7 @@ def blind_spots(config: Config, gpus_in_slurm: int) -> Iterator[Finding]:
     readings = collect(
         routine_probes(config, is_quick=False), config.node.path(config.node.run_dir)
     )
-    for found in examine(config, state, readings):
+    for found in evaluate(config, state, readings):
         if found.verdict is Verdict.COULD_NOT_CHECK:
             remedy = _REMEDIES.get(found.subject, "See `resurge check`.")
             advice = f'{remedy} Or set, under `node` in the config:\nignore: ["{found.key}"]'

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import msgspec
 
-from ckpt.launcher.clock import Clock
+from ckpt.launcher.clock import SuspendAwareClock
 from ckpt.preflight.messages import MARK, Order, Reply
 from resurge.site.preflight.allocation import Post
 from slurm_hooks.core.events import one_line
@@ -61,7 +61,7 @@ class Crew:
 
     def ask(self, orders: Mapping[str, Order], seconds: float) -> dict[str, Reply]:
         """All at once. A node without a reply is lost from then on."""
-        replies, clock = {}, Clock()
+        replies, clock = {}, SuspendAwareClock()
         with selectors.DefaultSelector() as waiting:
             for node in orders.keys() - self.lost:
                 with suppress(BrokenPipeError):  # its output then ends too

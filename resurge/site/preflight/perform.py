@@ -3,7 +3,7 @@
 import os
 
 from ckpt.launcher.options import Options
-from ckpt.launcher.place import find_place
+from ckpt.launcher.place import find_topology
 from requeue.controller.notifier import read_routes
 from resurge.site.files import shipped
 from resurge.site.preflight.allocation import nodes_of_job, this_machine
@@ -20,7 +20,7 @@ from slurm_hooks.slurm.model import current_attempt
 
 def is_led_by_another() -> bool:
     """Under srun the first task does it all, with steps of its own."""
-    return bool(find_place(Options(command=())).position)
+    return bool(find_topology(Options(command=())).position)
 
 
 def perform(wishes: Wishes, config: Config) -> Report:
