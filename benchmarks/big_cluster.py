@@ -9,13 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from resurge.rehearsal.layout import find_program, variables, write_cluster
-from resurge.rehearsal.machine import Machine
-from resurge.rehearsal.waiting import wait_until
+from resurge.sandbox.layout import find_program, variables, write_cluster
+from resurge.sandbox.machine import Machine
+from resurge.site.run_watcher import wait_until
 from slurm_hooks.core.config import Config, load_config
-from slurm_hooks.slurm.case import DrainRecord, with_drain_record
 from slurm_hooks.slurm.client import Slurm
-from slurm_hooks.slurm.model import DRAIN_PREFIX
+from slurm_hooks.slurm.model import DRAIN_PREFIX, DrainRecord, with_drain_record
 
 _ARRAY_SIZE = 1000
 _NODES_PER_JOB = 32

@@ -22,7 +22,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint import staging, state_dict_saver
 
-from ckpt.training import slot
+from ckpt import ipc
 from resurge import Checkpointer
 
 GIB = 1 << 30
@@ -244,7 +244,7 @@ def pace(top: Path) -> None:
         while slowest(len(times)) < 6:
             training.step()
             checkpointer.step()
-            snapshots = filter(None, (buffer.snapshot() for buffer in slot.node_buffers()))
+            snapshots = filter(None, (buffer.snapshot() for buffer in ipc.node_buffers()))
             times |= {snapshot.manifest.step: snapshot.manifest.time for snapshot in snapshots}
     if dist.get_rank() == 0:
         ordered = sorted(times.values())

@@ -20,8 +20,8 @@ import psutil
 from big_cluster import big_cluster
 
 from requeue.controller.loop import Controller
-from resurge.rehearsal.sandbox import Sandbox
-from resurge.rehearsal.waiting import wait_until
+from resurge.sandbox.cluster import Sandbox
+from resurge.site.run_watcher import wait_until
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.log import log
 from slurm_hooks.slurm.client import Slurm

@@ -13,16 +13,16 @@ from multiprocessing.synchronize import Event
 from pathlib import Path
 from typing import Any
 
-from ckpt.launcher.board import TCPStoreBackend
-from ckpt.launcher.clerk import Resubmitter
-from ckpt.launcher.member import Launch, LauncherAgent
+from ckpt.launcher.agent import Launch, LauncherAgent
+from ckpt.launcher.coordination.rendezvous import meet
+from ckpt.launcher.coordination.store import TCPStoreBackend
 from ckpt.launcher.options import Endpoint, Options, Rendezvous, Size
-from ckpt.launcher.place import find_topology
-from ckpt.launcher.rendezvous import meet
-from ckpt.launcher.workers import WorkerGroup
+from ckpt.launcher.reporter import Resubmitter
+from ckpt.launcher.topology import find_topology
+from ckpt.launcher.workers.group import WorkerGroup
 from requeue.resubmit.dependants import ignore_exit_code
 from requeue.resubmit.resume import on_interrupted
-from resurge.rehearsal.waiting import wait_until
+from resurge.site.run_watcher import wait_until
 from slurm_hooks.core.config import Config
 
 SIZES = (16, 32, 64, 128, 256)

@@ -17,10 +17,10 @@ from typing import NamedTuple
 
 import psutil
 
-from resurge.rehearsal.example import ExampleRun
-from resurge.rehearsal.faults import inject, repair
-from resurge.rehearsal.layout import free_ports
-from resurge.rehearsal.sandbox import Sandbox
+from resurge.sandbox.cluster import Sandbox
+from resurge.sandbox.demo import ExampleRun
+from resurge.sandbox.faults import inject, repair
+from resurge.sandbox.layout import free_ports
 
 WORKER = Path(__file__).with_name("goodput_worker.py")
 FAULT_SECONDS, STEP_SECONDS = 30, 0.2

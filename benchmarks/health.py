@@ -17,10 +17,10 @@ from pathlib import Path
 import psutil
 
 from ckpt.diagnosis import explain
-from resurge.rehearsal import faults
-from resurge.rehearsal.sandbox import Sandbox
-from resurge.rehearsal.waiting import wait_until
-from slurm_hooks.health import kernel_messages
+from resurge.sandbox import faults
+from resurge.sandbox.cluster import Sandbox
+from resurge.site.run_watcher import wait_until
+from slurm_hooks.health import kernel_log
 from slurm_hooks.node.state import replace_file
 
 GB = 10**9
@@ -137,7 +137,7 @@ def scan(box: Sandbox) -> None:
         "grep Xid": [*grep, "Xid", log],
         "grep, the check's words": [
             *grep,
-            *(f"-e{word}" for word in kernel_messages.KEYWORDS),
+            *(f"-e{word}" for word in kernel_log.KEYWORDS),
             log,
         ],
         "resurge check": [*resurge, "check"],

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import psutil
 
-from resurge.rehearsal.waiting import wait_until
+from resurge.site.run_watcher import wait_until
 
 WORKER = str(Path(__file__).with_name("launcher_worker.py").absolute())
 SMALL, LARGE = "64", "448"

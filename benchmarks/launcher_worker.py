@@ -24,11 +24,11 @@ optimizer = torch.optim.AdamW(model.parameters())
 state, step, checkpointer = {"model": model, "optimizer": optimizer}, 0, None
 
 if saver != "torch.save":
-    from ckpt.store import interval
+    from ckpt.storage import save_interval
     from resurge import Checkpointer
 
     if saver == "no snapshots":  # their cost is the checkpoint benchmark's subject
-        interval.SHORTEST_SNAPSHOT_SECONDS = math.inf
+        save_interval.SHORTEST_SNAPSHOT_SECONDS = math.inf
     checkpointer = Checkpointer("checkpoints", state, every="1h")
     step = checkpointer.restore()
 elif Path("state.pt").exists():

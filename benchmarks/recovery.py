@@ -13,8 +13,8 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from resurge.rehearsal.example import ExampleRun
-from resurge.rehearsal.sandbox import Sandbox
+from resurge.sandbox.cluster import Sandbox
+from resurge.sandbox.demo import ExampleRun
 
 PEER = "plain `scontrol requeue`"
 WAYS = ("Resurge, job from `resurge sbatch`", "Resurge, job from `sbatch`", PEER)

@@ -20,14 +20,13 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import NamedTuple
 
-from ckpt.runs.history import History
-from ckpt.store.interval import Interval
-from requeue.controller.incidents import ClusterSnapshot
-from requeue.controller.policy import decide
+from ckpt.runs.record import History
+from ckpt.storage.save_interval import Interval
+from requeue.controller.policy import ClusterSnapshot, decide
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Attempt, Event, Kind
-from slurm_hooks.node.breaker import breaker_refusal
+from slurm_hooks.node.drain import breaker_refusal
 from slurm_hooks.slurm.model import DRAIN_PREFIX, Job, Node
 
 DAY = 86400

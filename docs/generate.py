@@ -10,8 +10,7 @@ import click
 
 from resurge.cli.main import main
 from slurm_hooks.core.config import Config
-from slurm_hooks.core.config_keys import fields_of
-from slurm_hooks.core.config_values import describe
+from slurm_hooks.core.config_parser import describe, fields_of
 
 DOCS = Path(__file__).parent
 MARK = "<!-- `python docs/generate.py` writes all that follows, from {}. -->"

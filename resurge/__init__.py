@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from slurm_hooks.core.errors import ResurgeError
 
 if TYPE_CHECKING:
-    from ckpt.training.batches import GlobalBatches
-    from ckpt.training.callbacks.huggingface_callback import (
+    from ckpt.training.checkpointer import Checkpointer
+    from ckpt.training.data.global_batches import GlobalBatches
+    from ckpt.training.frameworks.huggingface import (
         HuggingFaceCallback as HuggingFaceCallback,
     )
-    from ckpt.training.callbacks.lightning_callback import LightningCallback as LightningCallback
-    from ckpt.training.checkpointer import Checkpointer
-    from ckpt.training.state import PerRank
+    from ckpt.training.frameworks.lightning import LightningCallback as LightningCallback
+    from ckpt.training.state.objects import PerRank
 
 # Without the callbacks, so that `import *` needs no framework.
 __all__ = ["Checkpointer", "GlobalBatches", "PerRank", "ResurgeError"]
@@ -20,10 +20,10 @@ __all__ = ["Checkpointer", "GlobalBatches", "PerRank", "ResurgeError"]
 # Imported on demand, because they import torch, which nodes and the controller do not have.
 _MODULES = {
     "Checkpointer": "checkpointer",
-    "GlobalBatches": "batches",
-    "HuggingFaceCallback": "callbacks.huggingface_callback",
-    "LightningCallback": "callbacks.lightning_callback",
-    "PerRank": "state",
+    "GlobalBatches": "data.global_batches",
+    "HuggingFaceCallback": "frameworks.huggingface",
+    "LightningCallback": "frameworks.lightning",
+    "PerRank": "state.objects",
 }
 _EXTRAS = {"torch": "torch", "transformers": "huggingface", "lightning": "lightning"}
 

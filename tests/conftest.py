@@ -41,7 +41,7 @@ def pytest_collection_modifyitems(config, items):
     """
     if not hasattr(config, "workerinput"):
         return
-    waiting = [item for item in items if item.path.parent.name in ("on_slurm", "soak")]
+    waiting = [item for item in items if item.path.parent.name in ("slurm", "soak")]
     waiting.sort(key=lambda item: not item.get_closest_marker("long"))
     others = [item for item in items if item not in waiting]
     places = {item: n / len(waiting) / 2 for n, item in enumerate(waiting)}

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import torch
 
-from ckpt.training import stager
+from ckpt.training.save import staging
 
 
 class Stream:
@@ -82,7 +82,7 @@ class SimulatedGpu:
         }
         for name, replacement in replacements.items():
             patch.setattr(torch.cuda, name, _to_resurge(replacement, getattr(torch.cuda, name)))
-        patch.setattr(stager, "foreach_copy", self._copy)
+        patch.setattr(staging, "foreach_copy", self._copy)
         self._patch_tensors(patch)
 
     def _patch_tensors(self, patch):

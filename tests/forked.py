@@ -105,8 +105,8 @@ def _become(arguments, folder, environment, stdout, stderr, line):
 
 
 if __name__ == "__main__":
-    import resurge.cli.launcher
-    from ckpt.launcher import warm
+    import resurge.cli.run
+    from ckpt.launcher.workers import forkserver
 
-    warm.preload()
+    forkserver.preload()
     resurge.cli.main.main(_serve(), "resurge")

@@ -4,7 +4,7 @@ import errno
 import os
 from pathlib import Path
 
-from ckpt.store import interval
+from ckpt.storage import save_interval
 
 
 class SimulatedDisk:
@@ -13,7 +13,7 @@ class SimulatedDisk:
     def __init__(self, patch, seconds_until_retry=0):
         self._fsync = os.fsync
         patch.setattr(os, "fsync", self.fsync)
-        patch.setattr(interval, "seconds_until_retry", lambda failures: seconds_until_retry)
+        patch.setattr(save_interval, "seconds_until_retry", lambda failures: seconds_until_retry)
 
     def fsync(self, descriptor):
         if self.is_full:

@@ -25,7 +25,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
-from ckpt.training.slot import own_status_block
+from ckpt.ipc import own_status_block
 from resurge import Checkpointer
 
 STEPS, BATCHES = 9, 3

@@ -15,7 +15,7 @@ from ranks import on_ranks
 from scripts.learn import learn
 from support import SCRIPTS
 
-from resurge.rehearsal.waiting import wait_until
+from resurge.site.run_watcher import wait_until
 
 TRAIN = SCRIPTS / "train.py"
 LEARN = SCRIPTS / "learn.py"

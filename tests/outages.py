@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from resurge.rehearsal.waiting import wait_until
+from resurge.site.run_watcher import wait_until
 
 _MNT_DETACH = 2
 

@@ -10,7 +10,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-from ckpt.launcher.board import serve
+from ckpt.launcher.coordination.store import serve
 
 _FORKS = multiprocessing.get_context("forkserver")
 # Only installed modules: the server does not get our sys.path.
@@ -18,7 +18,7 @@ _FORKS.set_forkserver_preload(
     [
         "pytest",
         "hypothesis.strategies",
-        "resurge.rehearsal.sandbox",
+        "resurge.sandbox.cluster",
         "torch.distributed.checkpoint.format_utils",
         "torch._dynamo",
         "torch.distributed.fsdp",

@@ -14,8 +14,8 @@ import yaml
 from processes import named, signal_all
 from support import run, unavailable
 
-from resurge.rehearsal.layout import free_ports
-from resurge.rehearsal.waiting import wait_until
+from resurge.sandbox.layout import free_ports
+from resurge.site.run_watcher import wait_until
 
 USER = pwd.getpwuid(os.geteuid()).pw_name
 

@@ -15,9 +15,9 @@ import forked
 import pytest
 from processes import signal_all, those
 
-from ckpt.runs.history import History
-from resurge.rehearsal.sandbox import Sandbox
-from resurge.rehearsal.waiting import wait_until
+from ckpt.runs.record import History
+from resurge.sandbox.cluster import Sandbox
+from resurge.site.run_watcher import wait_until
 from slurm_hooks.core.events import Attempt, Event
 from slurm_hooks.slurm.model import Job
 
@@ -213,7 +213,7 @@ class Cluster:
 
 
 def _is_errand(process):
-    return "requeue.controller.as_owner" in process.cmdline()
+    return "requeue.controller.reconcile" in process.cmdline()
 
 
 def assert_no_step_lost(steps):

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from ckpt.training.stager import StagingJob
+from ckpt.training.save.staging import StagingJob
 from resurge import Checkpointer
 
 

@@ -6,16 +6,16 @@ from typing import Literal
 
 import msgspec
 
-from ckpt.diagnosis import errors
-from ckpt.diagnosis.errors import Clue, Evidence, Weight
-from ckpt.diagnosis.logs import Found
+from ckpt.diagnosis import classify, rules
+from ckpt.diagnosis.classify import Evidence, Found
+from ckpt.diagnosis.rules import Classification, Priority
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import KernelConfig
 from slurm_hooks.core.events import one_line
 from slurm_hooks.core.findings import Action, Finding, Remedy
-from slurm_hooks.health import kernel_messages
+from slurm_hooks.health import kernel_log
 
-_WORDS = (*errors.KEYWORDS, "resurge: ", *map(str.lower, kernel_messages.KEYWORDS))
+_WORDS = (*rules.KEYWORDS, "resurge: ", *map(str.lower, kernel_log.KEYWORDS))
 # Each costs a pass over the log, so one that holds another is left out.
 KEYWORDS = tuple(word for word in _WORDS if not any(w != word and w in word for w in _WORDS))
 # A job that wrote so many ordinary lines after an error had got over it.
@@ -110,11 +110,11 @@ class _Incident:
                 self._later_steps.add(tuple(counters))
         self.has_lost_a_process = bool(_PROCESS_ENDED.search(text))
 
-    def is_over_by(self, clue: Clue, found: Found) -> bool:
+    def is_over_by(self, clue: Classification, found: Found) -> bool:
         """Whether that clue belongs to a later failure."""
-        is_slurms = errors.is_slurms_word(found.text)
+        is_slurms = classify.is_slurms_word(found.text)
         if self.was_survived or found.passed - self.passed > _LINES_UNTIL_FORGOTTEN:
-            return clue.weight >= Weight.ENDING or is_slurms
+            return clue.weight >= Priority.ENDING or is_slurms
         if self.job_has_ended and _END_OF_JOB in found.text:
             return True
         if self.launchers_action == "waiting" and is_slurms:
@@ -128,7 +128,7 @@ class _Incident:
     def add(self, evidence: Evidence, found: Found, launchers_action: str | None) -> None:
         clue, line = evidence.clue, Line(found.number, one_line(found.text))
         is_heard = clue.cause in (Cause.HOST_OOM, Cause.NODE_FAILURE) or not self.is_killed
-        is_slurms = errors.is_slurms_word(line.text)
+        is_slurms = classify.is_slurms_word(line.text)
         outweighs = self.best is None or evidence.outweighs(self.best)
         if launchers_action is not None:
             self.best, self.is_judged, self.launchers_action = evidence, True, launchers_action
@@ -139,9 +139,9 @@ class _Incident:
         self.passed = found.passed
         self.job_has_ended |= _END_OF_JOB in found.text
         self.is_killed |= is_slurms
-        self.has_lost_a_process |= clue.weight <= Weight.ECHO or is_slurms
+        self.has_lost_a_process |= clue.weight <= Priority.ECHO or is_slurms
         # A rank that dies of its peer's death first flushes the steps that it had buffered.
-        if clue.weight > Weight.WRAPPER:
+        if clue.weight > Priority.WRAPPER:
             self._later_steps.clear()
 
     def explanation(self) -> Explanation:
@@ -161,12 +161,12 @@ class _KernelsWord:
     """The gravest of the kernel's messages, and one line for each kind that is as grave."""
 
     def __init__(self, config: KernelConfig) -> None:
-        self._judge = kernel_messages.KernelJudge(config)
+        self._judge = kernel_log.KernelJudge(config)
         self._heard: dict[Finding, Line] = {}
 
     def hear(self, found: Found) -> bool:
         """Return whether the line is the kernel's."""
-        message = kernel_messages.message_of(found.text)
+        message = kernel_log.message_of(found.text)
         finding = self._judge.judge(message) if message else None
         if finding and finding.action.gravity > Action.WARN.gravity and finding not in self._heard:
             self._heard[finding] = Line(found.number, one_line(found.text))
@@ -192,7 +192,7 @@ class _KernelsWord:
 def explain(lines: Iterable[Found], config: KernelConfig) -> Explanation:
     """The last failure in the log, unless the kernel condemns the node."""
     incident, kernel, has_begun_anew = _Incident(), _KernelsWord(config), False
-    reader = errors.ClueReader()
+    reader = classify.ClueReader()
     for found in lines:
         incident.follow(found)
         if kernel.hear(found):
@@ -200,12 +200,12 @@ def explain(lines: Iterable[Found], config: KernelConfig) -> Explanation:
         launchers = _LAUNCHERS_ACTION.search(found.text)
         action = launchers[1] if launchers else ""
         if action in ("attempt", "restored step"):
-            reader, has_begun_anew = errors.ClueReader(), True
+            reader, has_begun_anew = classify.ClueReader(), True
         elif launchers and (verdict := _LAUNCHERS_VERDICT.search(found.text)):
             if has_begun_anew or incident.is_over_by_verdict(action):
                 incident = _Incident()
             incident.add(_from_verdict(Cause(verdict[1]), found.text), found, action)
-            reader, has_begun_anew = errors.ClueReader(), action == "restart"
+            reader, has_begun_anew = classify.ClueReader(), action == "restart"
         elif evidence := reader.read(found.text, found.number):
             if has_begun_anew or incident.is_over_by(evidence.clue, found):
                 incident, has_begun_anew = _Incident(), False
@@ -219,6 +219,6 @@ def explain(lines: Iterable[Found], config: KernelConfig) -> Explanation:
 
 def _from_verdict(cause: Cause, line: str) -> Evidence:
     """The launcher names the cause, and the error that it quotes says whether a retry can help."""
-    quoted = errors.read_clue(line.removesuffix(f" [{cause.value}]"))
-    clue = quoted if quoted and quoted.cause is cause else Clue(cause, Weight.PRECISE)
+    quoted = classify.read_clue(line.removesuffix(f" [{cause.value}]"))
+    clue = quoted if quoted and quoted.cause is cause else Classification(cause, Priority.PRECISE)
     return Evidence(clue, chain=-1)

@@ -7,16 +7,16 @@ import resource
 import sys
 from typing import NoReturn
 
-from ckpt.diagnosis.exceptions import classify
-from ckpt.launcher import environment, signals, warm
-from ckpt.launcher.clerk import Resubmitter, announce
-from ckpt.launcher.nursery import ForkServerDied
+from ckpt.diagnosis.classify import classify
+from ckpt.launcher import preemption
+from ckpt.launcher.attribution import LauncherExit, interrupted
 from ckpt.launcher.options import Options
-from ckpt.launcher.place import count_workers, find_topology, guess_store, sees_only_its_own_gpus
-from ckpt.launcher.verdict import LauncherExit, interrupted
-from ckpt.launcher.workers import WorkerGroup
-from ckpt.runs.container import has_commands, host_record_path
-from ckpt.runs.current import config_or_defaults
+from ckpt.launcher.reporter import Resubmitter, announce
+from ckpt.launcher.topology import count_workers, find_topology, guess_store, sees_only_its_own_gpus
+from ckpt.launcher.workers import forkserver, group
+from ckpt.launcher.workers.forkserver import ForkServerDied
+from ckpt.launcher.workers.group import WorkerGroup
+from ckpt.runs.job_context import config_or_defaults, has_commands, host_record_path
 from ckpt.runs.retry import FailureClass, class_of
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
@@ -31,7 +31,7 @@ _DESCRIPTORS, _DESCRIPTORS_PER_WORKER = 64, 16
 
 def launch(options: Options, resubmitter: Resubmitter) -> NoReturn:
     """Exit with 0, 75 or a code of failure."""
-    signals.listen()
+    preemption.listen()
     _open_closed_streams()
     if not importlib.util.find_spec("torch"):
         raise ResurgeError("`resurge run` needs PyTorch; install Resurge with its [torch] extra")
@@ -40,9 +40,9 @@ def launch(options: Options, resubmitter: Resubmitter) -> NoReturn:
         log.warning("started without srun, so Slurm's --signal will not reach this process")
     count = count_workers(options.nproc_per_node, place.siblings)
     _require_descriptors(_DESCRIPTORS + count * _DESCRIPTORS_PER_WORKER)
-    os.environ.update(environment.defaults_for_all(os.environ, count, place.siblings))
+    os.environ.update(group.defaults_for_all(os.environ, count, place.siblings))
     is_warm = options.warm_start and options.kind != "program"
-    if is_warm and not (is_warm := warm.preload()):
+    if is_warm and not (is_warm := forkserver.preload()):
         log.warning("importing torch has started the GPU's driver, so workers start cold")
     has_own_gpus = sees_only_its_own_gpus(count, place.siblings)
     workers = WorkerGroup(options, count, is_warm=is_warm, has_own_gpus=has_own_gpus)
@@ -52,8 +52,8 @@ def launch(options: Options, resubmitter: Resubmitter) -> NoReturn:
     try:
         # After the fork, so that cold workers have not imported torch
         importlib.import_module("ckpt.training.torch_internals")
-        from ckpt.launcher.member import Launch, LauncherAgent
-        from ckpt.launcher.rendezvous import meet
+        from ckpt.launcher.agent import Launch, LauncherAgent
+        from ckpt.launcher.coordination.rendezvous import meet
 
         is_in_container = host_record_path() or not has_commands(Slurm(config.slurm))
         guess = guess_store(place) if is_in_container else None

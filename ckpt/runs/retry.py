@@ -8,11 +8,11 @@ from collections.abc import Collection, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ckpt.runs.history import COMEBACKS, History
+from ckpt.runs.record import COMEBACKS, History
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import RetryConfig
-from slurm_hooks.core.durations import format_duration
 from slurm_hooks.core.events import Event, Figures, Kind
+from slurm_hooks.core.units import format_duration
 
 # Each delay is this share of the time that the outage has lasted, drawn anew so that jobs spread.
 _JITTER = (0.25, 0.5)

@@ -12,20 +12,19 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from ckpt import ipc
+from ckpt.ipc import WorkerPhase
 from ckpt.runs import identity
-from ckpt.store import directory as checkpoint_directory
-from ckpt.store.failures import CrashLoopGuard
-from ckpt.training import slot
-from ckpt.training.agreement import SaveKind
-from ckpt.training.committer import SaveRequest
-from ckpt.training.epochs import DataloaderResume
-from ckpt.training.finite import Losses, NotFinite
-from ckpt.training.home import as_text
-from ckpt.training.restorer import CheckpointLoader
-from ckpt.training.saver import Saver
-from ckpt.training.session import RankRuntime, RuntimeOptions
-from ckpt.training.slot import WorkerPhase
-from ckpt.training.state import TrainingState
+from ckpt.storage import directory as checkpoint_directory
+from ckpt.storage.commit import CrashLoopGuard
+from ckpt.training.checkpoint_directory import as_text
+from ckpt.training.collectives import SaveKind
+from ckpt.training.data.resume import DataloaderResume
+from ckpt.training.load.loader import CheckpointLoader
+from ckpt.training.runtime import RankRuntime, RuntimeOptions
+from ckpt.training.save.saver import Saver, SaveRequest
+from ckpt.training.state.objects import TrainingState
+from ckpt.training.state.tensors import Losses, NotFinite
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
 
@@ -176,7 +175,7 @@ class Checkpointer:
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """Mark a long stretch without steps, so that it is no hang. One rank alone may do so."""
-        slot.own_status_block().write("phase", str(name))
+        ipc.own_status_block().write("phase", str(name))
         with self._heartbeat.during(WorkerPhase.PHASE):
             yield
 
@@ -226,7 +225,7 @@ class Checkpointer:
         self._close(error)
 
     def _buffers(self) -> list[Any]:
-        return [*slot.node_buffers(), *self._saver.areas.buffers]
+        return [*ipc.node_buffers(), *self._saver.areas.buffers]
 
     def _restore_named(self, name: str) -> int:
         self._require_company(f"restore({name!r})")
@@ -237,7 +236,7 @@ class Checkpointer:
         with self._heartbeat.during(WorkerPhase.SAVING):
             self._session.step = self._restorer.named(name, self._buffers())
         if not has_begun:  # a script that only evaluates makes no steps to wait for
-            slot.own_status_block().activity = WorkerPhase.UNKNOWN
+            ipc.own_status_block().activity = WorkerPhase.UNKNOWN
         self._saver.unseal()
         self._losses, self._put_off = Losses(), SaveKind.NOTHING
         self._tally.has_checkpoint = self._is_inspecting = True

@@ -9,18 +9,23 @@ from typing import NoReturn
 
 from prometheus_client.registry import Collector
 
-from requeue.controller.agenda import LONGEST_WAIT, Batch, ControllerCursor, WorkQueue
-from requeue.controller.as_owner import ReconcileResult
-from requeue.controller.books import EventSink
-from requeue.controller.errand import run_batch
-from requeue.controller.following import ProgressPoller
-from requeue.controller.incidents import ClusterSnapshot, WorkItem
+from requeue.controller.alertmanager import serve_receiver
+from requeue.controller.event_sink import EventSink
 from requeue.controller.metrics import ControllerMetrics
-from requeue.controller.receiver import serve_receiver
+from requeue.controller.policy import ClusterSnapshot, WorkItem
+from requeue.controller.privsep import run_batch
+from requeue.controller.reconcile import ReconcileResult
+from requeue.controller.work_queue import (
+    LONGEST_WAIT,
+    Batch,
+    ControllerCursor,
+    ProgressPoller,
+    WorkQueue,
+)
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Event, Kind, LedgerEntry, one_line
+from slurm_hooks.core.http import metrics_route, serve
 from slurm_hooks.core.log import log
-from slurm_hooks.core.web import metrics_route, serve
 from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.model import Job, Node
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from requeue.controller.books import EventSink
+from requeue.controller.event_sink import EventSink
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Kind
 from slurm_hooks.slurm.model import Node

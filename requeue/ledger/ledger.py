@@ -12,7 +12,7 @@ import xxhash
 from slurm_hooks.core.config import ControllerConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, LedgerEntry, decode_event
-from slurm_hooks.core.formats import require_known
+from slurm_hooks.core.files import require_known
 
 VERSION = 1
 _SCHEMA = f"""

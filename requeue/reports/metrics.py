@@ -9,8 +9,8 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from requeue.ledger.ledger import Ledger, ledger_path
-from requeue.reports.course import RunTimeline
 from requeue.reports.report import Period, objectives, recoveries, user_name
+from requeue.reports.timeline import RunTimeline
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.log import log

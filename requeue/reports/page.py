@@ -4,9 +4,9 @@ from pathlib import Path
 
 import jinja2
 
-from requeue.reports import wording
-from requeue.reports.course import TimeCategory
-from requeue.reports.figures import Report
+from requeue.reports import format
+from requeue.reports.report import Report
+from requeue.reports.timeline import TimeCategory
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -19,5 +19,5 @@ _TEMPLATES = jinja2.Environment(
 
 def render(report: Report) -> str:
     return _TEMPLATES.get_template("page.html").render(
-        report=report, tables=wording.tables(report), words=wording, Use=TimeCategory
+        report=report, tables=format.tables(report), words=format, Use=TimeCategory
     )

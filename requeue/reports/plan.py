@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ckpt.store.interval import best_interval
+from ckpt.storage.save_interval import best_interval
 
 SPARES_CONFIDENCE = 0.99
 _HOUR = 3600

@@ -1,21 +1,113 @@
-"""`resurge why`: what happened to a run or a node, and the reason for each action."""
+"""`resurge why`: what happened to a run or a node, and the reason for each action.
 
+Which page of docs/runbooks helps with a run or a node. Pure.
+"""
+
+import re
 import time
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
+from typing import TypeVar
 
 import msgspec
 
+from ckpt.runs.record import COMEBACKS, VERDICTS, History
 from requeue.ledger.ledger import Ledger
-from requeue.reports.runbooks import runbook_for_fault, runbook_for_node, runbook_for_run
-from requeue.reports.runs import summarize
-from requeue.reports.sources import find_run
+from requeue.reports.status import RunSummary, find_run, summarize
 from requeue.resubmit.lookup import JOB_ID, RUN_ID, job_of_run
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config, NodeConfig
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Event
+from slurm_hooks.core.events import Event, Kind
 from slurm_hooks.core.findings import Remedy
-from slurm_hooks.node.journal import read_journal
+from slurm_hooks.node.state import read_journal
 from slurm_hooks.slurm.client import Slurm
+
+T = TypeVar("T")
+
+_BY_CAUSE = {
+    Cause.NETWORK: "collective-timeout",
+    Cause.COLLECTIVE_TIMEOUT: "collective-timeout",
+    Cause.HANG: "collective-timeout",
+    Cause.PEER_DIED: "collective-timeout",
+    Cause.RENDEZVOUS: "collective-timeout",
+    Cause.STRAGGLER: "straggler",
+    Cause.STORAGE: "no-checkpoint",
+}
+# Where the cause says too little, the first pattern that the reason matches decides.
+_GPU_FAULTS = {
+    r"(?i)nvlink|nvswitch|fabric (down|limited)|link training": "nvlink",
+    r"\bECC\b|SRAM|uncorrectable|memory (error|row|repair)|(?i:retire|remap)": "ecc-errors",
+    r"(?i)temperature|thermal|slowdown|power(:| is| smoothing)": "hot-gpu",
+    r"": "gpu-off-the-bus",
+}
+_NODE_FAILURES = {
+    r"host memory kernel": "ecc-errors",
+    r"(PCIe device|disk) \S+ kernel": "gpu-off-the-bus",
+    r"lost contact with": "collective-timeout",
+}
+_RUN_WARNINGS = {
+    r"^could not save|^ALL PROGRESS IS LOST": "no-checkpoint",
+    r"^not back yet|^not brought back|\(controller\.max_\w+\)": "slow-recovery",
+}
+# A node's warnings carry no cause, but they name their subject.
+_SUBJECTS = {
+    r"(^|: )(GPUs?|NVSwitch) ": Cause.GPU_FAULT,
+    r"(^|: )(ports?|network card) ": Cause.NETWORK,
+    r"(^|: )(host memory|PCIe device|disk) ": Cause.NODE_FAILURE,
+    r"(^|: )/\S* [\w ]+: ": Cause.STORAGE,
+}
+_REFUSAL = re.compile(r"faulty \(.*\) but stays in service")
+
+
+def runbook_for_fault(cause: Cause | None, reason: str) -> str | None:
+    if cause is Cause.GPU_FAULT:
+        return _look_up(_GPU_FAULTS, reason)
+    if cause is Cause.NODE_FAILURE:
+        return _look_up(_NODE_FAILURES, reason)
+    return _BY_CAUSE.get(cause) if cause else None
+
+
+def runbook_for_run(
+    history: History, summary: RunSummary, least_mfu_percent: float, *, is_held: bool
+) -> str | None:
+    """For what stopped the run; else for its latest trouble, even if it has recovered since."""
+    if is_held:
+        return "breaker-tripped"
+    if summary.state == "failed":
+        return _for_trouble(summary.cause, summary.reason)
+    pace = history.last(Kind.PACE)
+    is_slow = pace and float(pace.figures.get("mfu", 1)) * 100 < least_mfu_percent
+    # A comeback repeats its verdict's cause, but not always the details.
+    judged = {(e.attempt, e.cause) for e in history.all(*VERDICTS)}
+    troubles = (
+        _for_trouble(e.cause, e.reason)
+        for e in reversed(history.events)
+        if not (e.kind in COMEBACKS and (e.attempt, e.cause) in judged)
+    )
+    return _first(troubles) or ("mfu-falling" if is_slow else None)
+
+
+def runbook_for_node(events: Sequence[Event]) -> str | None:
+    """For one that Resurge has not drained, by what was noted since it was last out."""
+    recent = list(
+        takewhile(lambda e: e.kind not in (Kind.DRAINED, Kind.RETURNED), reversed(events))
+    )
+    if any(_REFUSAL.match(event.reason) for event in recent):
+        return "breaker-tripped"
+    return _first(runbook_for_fault(_look_up(_SUBJECTS, e.reason), e.reason) for e in recent)
+
+
+def _for_trouble(cause: Cause | None, reason: str) -> str | None:
+    return _look_up(_RUN_WARNINGS, reason) or runbook_for_fault(cause, reason)
+
+
+def _look_up(patterns: Mapping[str, T], reason: str) -> T | None:
+    return _first(found for pattern, found in patterns.items() if re.search(pattern, reason))
+
+
+def _first(candidates: Iterable[T | None]) -> T | None:
+    return next(filter(None, candidates), None)
 
 
 class EventTrail(msgspec.Struct):

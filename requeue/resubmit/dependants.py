@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from ckpt.runs.record import RunRecord
 from slurm_hooks.core.events import Attempt, Kind
+from slurm_hooks.core.hostlist import expand
 from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
-from slurm_hooks.slurm.hostlist import expand
 from slurm_hooks.slurm.model import Job
 
 

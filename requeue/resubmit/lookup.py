@@ -1,4 +1,7 @@
-"""From what a person typed to jobs and records, and from a record back to its jobs."""
+"""Ending a whole run. `scancel` alone misses one that is between two jobs.
+
+From what a person typed to jobs and records, and from a record back to its jobs.
+"""
 
 import os
 import re
@@ -6,8 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckpt.runs.record import RunRecord, predecessor_of
+from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Attempt
+from slurm_hooks.core.events import Attempt, Kind
 from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.model import Job
 
@@ -69,3 +73,23 @@ def belongs_to(job: Job, record: RunRecord) -> bool:
 def job_of_run(slurm: Slurm, record: RunRecord, job_id: int) -> Job | None:
     job = slurm.job(job_id)
     return job if job and belongs_to(job, record) else None
+
+
+def cancel_run(slurm: Slurm, record: RunRecord, first: Attempt | None = None) -> str:
+    history = record.history()
+    latest = history.attempts[-1] if history.attempts else first or Attempt(0)
+    verdict = history.verdict(latest)
+    finished = verdict is not None and verdict.kind is Kind.FINISHED
+    if not history.last(Kind.CANCELLED):  # even if finished: its script may have more to do
+        record.append(Kind.CANCELLED, latest, "cancelled by `resurge cancel`", Cause.CANCELLED)
+    said = f"run {record.id} had finished" if finished else f"cancelled run {record.id}"
+    ended = cancel_jobs(slurm, record)
+    return f"{said}; ended job {', '.join(ended)}" if ended else said
+
+
+def cancel_jobs(slurm: Slurm, record: RunRecord) -> list[str]:
+    jobs = slurm.jobs(owner=os.geteuid())
+    live = [job for job in jobs if not job.ended and belongs_to(job, record)]
+    for job in live:
+        slurm.cancel(job)
+    return [job.handle for job in live]

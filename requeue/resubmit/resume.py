@@ -1,33 +1,127 @@
-"""Bringing an attempt back, exactly once, whoever asks and however often."""
+"""Bringing an attempt back, exactly once, whoever asks and however often.
+
+The new job that takes an attempt's place.
+
+It is submitted held, and released only once the record names it, which the record does for one
+job alone. So a second one, from an sbatch that landed late or a caller that was paused, never runs.
+
+How an attempt can be brought back, if it can. Pure.
+"""
 
 import math
 import os
 import signal
 import time
+from collections.abc import Iterable
 from contextlib import suppress
+from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
-from ckpt.runs.history import COMEBACKS, History
-from ckpt.runs.record import RunRecord
+from ckpt.runs.record import COMEBACKS, History, RunRecord, predecessor_of
 from ckpt.runs.retry import Failure, Retry
 from requeue.resubmit import dependants
-from requeue.resubmit.cancel import cancel_jobs
 from requeue.resubmit.claim import Busy, claim, is_first, is_lost
-from requeue.resubmit.lookup import job_of_run
+from requeue.resubmit.lookup import cancel_jobs, job_of_run
 from requeue.resubmit.submission import Submission
-from requeue.resubmit.successor import cancel_strays, ensure_successor
-from requeue.resubmit.way import ResumeMethod, choose_resume_method
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.durations import format_duration
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Kind
-from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
-from slurm_hooks.slurm.hostlist import expand
-from slurm_hooks.slurm.hurry import await_requeue, start_now
+from slurm_hooks.core.hostlist import expand
+from slurm_hooks.core.units import format_duration
+from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable, await_requeue, start_now
 from slurm_hooks.slurm.model import Job, current_attempt
+
+
+class ResumeMethod(Enum):
+    NONE_NEEDED = auto()
+    IMPOSSIBLE = auto()
+    HURRY = auto()  # it is requeued already, so only its wait is left to lift
+    REQUEUE = auto()
+    RESUBMIT = auto()
+
+
+def choose_resume_method(
+    attempt: Attempt, job: Job | None, history: History, recorded: bool, is_headless: bool = False
+) -> tuple[ResumeMethod, str]:
+    """`job` is None if Slurm has forgotten it; `recorded` if it came from `resurge sbatch`.
+
+    A headless job is RUNNING, but has lost the node that ran its script.
+    """
+    name, verdict = f"job {attempt.job}", history.verdict(attempt)
+    if history.last(Kind.CANCELLED) or (job and job.state == "CANCELLED"):
+        return ResumeMethod.IMPOSSIBLE, f"the run of {name} was cancelled; submit it anew to go on"
+    if successor := history.successors.get(attempt.job):
+        return ResumeMethod.NONE_NEEDED, f"{name} has come back already, as job {successor}"
+    if job and job.restarts > attempt.restarts:
+        return ResumeMethod.HURRY, f"{name} is requeued already"
+    if job is None and any(a.job == attempt.job and a > attempt for a in history.attempts):
+        return ResumeMethod.NONE_NEEDED, f"{name} has come back already"
+    is_headless = is_headless and job is not None and job.running
+    if verdict and verdict.kind is Kind.FINISHED and not (is_headless or (job and job.cut_short)):
+        return ResumeMethod.NONE_NEEDED, f"{name} has finished"
+    if job and not job.batch:
+        return ResumeMethod.IMPOSSIBLE, f"{name} is interactive; start it again by hand"
+    if job and job.heterogeneous:
+        return ResumeMethod.IMPOSSIBLE, f"{name} is heterogeneous; submit it again by hand"
+    if job and job.state == "COMPLETING" and not job.cut_short:
+        return (
+            ResumeMethod.NONE_NEEDED,
+            f"Slurm is ending {name}, perhaps by scancel, so it is left alone",
+        )
+    is_leaving = is_headless or (verdict and verdict.kind is Kind.INTERRUPTED)
+    if job and not job.ended and not is_leaving:
+        return ResumeMethod.NONE_NEEDED, f"{name} is still {job.state.lower()}"
+    if recorded:
+        # A headless job never ends by itself, and cancelling it would cancel the run.
+        return (
+            (ResumeMethod.REQUEUE, "requeued")
+            if is_headless
+            else (ResumeMethod.RESUBMIT, "resubmitted")
+        )
+    if job is None:
+        return (
+            ResumeMethod.IMPOSSIBLE,
+            f"Slurm has forgotten {name}; submit it again, with `resurge sbatch`",
+        )
+    if not job.requeueable:
+        return (
+            ResumeMethod.IMPOSSIBLE,
+            f"{name} may not be requeued; use --requeue or `resurge sbatch`",
+        )
+    return ResumeMethod.REQUEUE, "requeued"
+
+
+def ensure_successor(
+    slurm: Slurm,
+    record: RunRecord,
+    attempt: Attempt,
+    submission: Submission,
+    *,
+    delay: float,
+    is_first: bool,
+) -> int:
+    """Return its id. An earlier caller may have died at any point."""
+    if chosen := record.successor_of(attempt):
+        return chosen
+    earlier = [] if is_first else slurm.jobs(owner=os.geteuid())
+    found = (job.id for job in earlier if predecessor_of(job) == (record.id, attempt))
+    candidate = min(found, default=0) or submission.submit_after(slurm, record, attempt, delay)
+    return record.name_successor(attempt, candidate)
+
+
+def is_stray(record: RunRecord, job: Job) -> bool:
+    run, attempt = predecessor_of(job) or ("", Attempt(0))
+    return run == record.id and record.successor_of(attempt) not in (None, job.id)
+
+
+def cancel_strays(slurm: Slurm, record: RunRecord, jobs: Iterable[Job]) -> None:
+    for job in jobs:
+        if not job.ended and is_stray(record, job):
+            slurm.cancel(job)
+
 
 _REQUEUE_PATIENCE_SECONDS = 60
 # Slurm's own wait. A start time that is past when the job has ended would only set that off anew.

@@ -1,22 +1,114 @@
-"""`resurge sbatch`: sbatch itself, and a record from which the job can be submitted again."""
+"""`resurge sbatch`: sbatch itself, and a record from which the job can be submitted again.
+
+sbatch's command line, split into options, the script and the script's arguments.
+"""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
+from ckpt.ipc import SIGNAL_VARIABLE, parse_signal
 from ckpt.runs.record import RunRecord
-from ckpt.training.leaving import SIGNAL_VARIABLE, parse_signal
-from requeue.resubmit.arguments import CommandLine, directive, split_command_line
 from requeue.resubmit.submission import Submission, capture_submission, without_job_variables
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.core.log import log
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.parsing import submitted_id
+
+# The options that never take the next word as their value. All others do.
+_LONG_FLAGS = (
+    *("consolidate-segments", "contiguous", "exclusive", "get-user-env", "help", "hold"),
+    *("ignore-pbs", "nice", "no-kill", "no-requeue", "oom-kill-step", "overcommit"),
+    *("oversubscribe", "parsable", "propagate", "quiet", "reboot", "requeue", "spread-job"),
+    *("spread-segments", "stepmgr", "test-only", "usage", "use-min-nodes", "verbose"),
+    *("version", "wait"),
+)
+_SHORT_FLAGS = {
+    "h": "help",
+    "H": "hold",
+    "O": "overcommit",
+    "Q": "quiet",
+    "s": "oversubscribe",
+    "v": "verbose",
+    "V": "version",
+    "W": "wait",
+}
+
+
+class CommandLine(NamedTuple):
+    options: list[str]  # one word each, such as "--time=5" or "-N2"
+    script: str | None
+    arguments: list[str]
+
+    def value(self, name: str) -> str | None:
+        """What the last `--name` was set to: empty for a flag, None if it was not given."""
+        given = (option.partition("=") for option in reversed(self.options))
+        return next((value for key, _, value in given if key == f"--{name}"), None)
+
+    def without(self, *names: str) -> list[str]:
+        return [option for option in self.options if option.partition("=")[0][2:] not in names]
+
+
+def split_command_line(words: Sequence[str]) -> CommandLine:
+    options: list[str] = []
+    rest = list(words)
+    while rest and re.match(r"-.|:$", rest[0]):
+        word = rest.pop(0)
+        if word == "--":
+            break
+        if word == ":":  # between the parts of a heterogeneous job
+            options.append(word)
+        else:
+            options += [_long_option(word, rest)] if word[1] == "-" else _short_options(word, rest)
+    return CommandLine(options, rest[0] if rest else None, rest[1:])
+
+
+def directive(script: str, name: str) -> str | None:
+    """What the last #SBATCH line sets `--name` to. sbatch reads them up to the first command."""
+    value = None
+    for line in script.splitlines():
+        if line.strip() and not line.lstrip().startswith("#"):
+            break
+        if match := re.match(rf"#SBATCH[^#]*\s--{name}\b[=\s]*(\S*)", line):
+            value = match[1].strip("\"'")
+    return value
+
+
+def _long_option(word: str, rest: list[str]) -> str:
+    name = word[2:]
+    if "=" in name or name in _LONG_FLAGS or not rest:
+        return word
+    # A flag that is abbreviated, or a plugin's, shows by what follows it.
+    if rest[0].startswith("--") or (name not in ("job-name", "wrap") and _is_script(rest[0])):
+        return word
+    return f"{word}={rest.pop(0)}"
+
+
+def _short_options(word: str, rest: list[str]) -> Iterator[str]:
+    for index, letter in enumerate(word[1:], 2):
+        if letter not in _SHORT_FLAGS:
+            attached = word[index:] or letter == "k" or not rest
+            yield f"-{letter}{word[index:] if attached else rest.pop(0)}"
+            return
+        yield f"--{_SHORT_FLAGS[letter]}"
+
+
+def _is_script(word: str) -> bool:
+    try:
+        if not Path(word).is_file():
+            return False
+        with Path(word).open("rb") as file:
+            return file.read(2) == b"#!"
+    except OSError:
+        return False
+
 
 _DEFAULTS = {"signal": "USR1@120", "open-mode": "append"}
 _FIRST_TIME_ONLY = ("hold", "parsable", "quiet", "wait", "wrap")

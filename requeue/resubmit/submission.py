@@ -13,7 +13,7 @@ import msgspec
 from ckpt.runs.record import RunRecord, write_private
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt
-from slurm_hooks.core.formats import require_known
+from slurm_hooks.core.files import require_known
 from slurm_hooks.slurm.client import Slurm
 
 VERSION = 1

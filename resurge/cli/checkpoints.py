@@ -8,12 +8,11 @@ from rich import filesize
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-from ckpt.store.directory import one_checkpoint
-from ckpt.store.survey import ListedCheckpoint, list_checkpoints, verified
-from requeue.reports.wording import clock
-from resurge.cli.main import json_option
+from ckpt.storage.directory import one_checkpoint
+from ckpt.storage.listing import ListedCheckpoint, list_checkpoints, verified
+from requeue.reports.format import clock
+from resurge.cli.main import complete_files, json_option
 from resurge.cli.output import print_json, print_table
-from resurge.cli.values import complete_files
 from slurm_hooks.core.errors import ResurgeError
 
 path_argument = click.argument("path", metavar="DIR", type=Path, shell_complete=complete_files)
@@ -83,7 +82,7 @@ def export(
         raise ResurgeError("exporting needs PyTorch; install Resurge with its [torch] extra")
 
     importlib.import_module("ckpt.training.torch_internals")  # refuses an unsuitable torch
-    from ckpt.training.export import export_weights
+    from ckpt.training.load.export import export_weights
 
     count, size = len(export_weights(folder, target, module, rank)), target.stat().st_size
     if as_json:

@@ -8,11 +8,10 @@ from typing import Any
 import click
 
 from ckpt.diagnosis import explain as explaining
-from ckpt.diagnosis.logs import lines_with
-from ckpt.runs.current import config_or_defaults
-from resurge.cli.main import config_option, json_option
+from ckpt.diagnosis.classify import lines_with
+from ckpt.runs.job_context import config_or_defaults
+from resurge.cli.main import complete_files, config_option, json_option
 from resurge.cli.output import print_json
-from resurge.cli.values import complete_files
 from slurm_hooks.core.errors import ResurgeError
 
 

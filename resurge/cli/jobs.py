@@ -1,4 +1,7 @@
-"""`resurge sbatch`, `resume` and `cancel`."""
+"""`resurge sbatch`, `resume` and `cancel`.
+
+`resurge srun`.
+"""
 
 import json
 import os
@@ -8,20 +11,30 @@ from contextlib import suppress
 
 import click
 
+from ckpt.runs.job_context import config_or_defaults
 from ckpt.runs.record import RunRecord
+from requeue import srun_wrapper
 from requeue.controller.policy import opts_in
 from requeue.resubmit import resume as resuming
 from requeue.resubmit import sbatch as submitting
-from requeue.resubmit.cancel import cancel_run
-from requeue.resubmit.lookup import jobs_named, not_found, records_named
+from requeue.resubmit.lookup import cancel_run, jobs_named, not_found, records_named
 from requeue.resubmit.owner import run_as_owner
-from resurge.cli.main import PASS_THROUGH, config_option, json_option
-from resurge.cli.values import complete_files
+from resurge.cli.main import PASS_THROUGH, complete_files, config_option, json_option
 from slurm_hooks.core.config import load_config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import one_line
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import Job
+
+
+@click.command(context_settings=PASS_THROUGH)
+@click.argument("arguments", nargs=-1, required=True, type=click.UNPROCESSED)
+def srun(arguments: tuple[str, ...]) -> None:
+    """Run a step in a container, and bring its job back.
+
+    It belongs in a batch script, takes srun's arguments, and exits with srun's code.
+    """
+    sys.exit(srun_wrapper.srun(config_or_defaults(), arguments))
 
 
 @click.command(context_settings=PASS_THROUGH)

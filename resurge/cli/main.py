@@ -1,41 +1,64 @@
-"""The root command. It imports only the subcommand that is called."""
+"""The root command. It imports only the subcommand that is called.
+
+How the commands read and complete their values.
+"""
 
 import importlib
 import os
 import signal
 from collections import UserDict
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
-from resurge.cli.values import complete_files
 from slurm_hooks.core.errors import ResurgeError
+
+T = TypeVar("T")
+
+# For `shell_complete`, where an argument may be a file's name but is not checked as one.
+complete_files = click.Path().shell_complete
+
+
+def read_with(
+    parse: Callable[[str], T],
+) -> Callable[[click.Context, click.Parameter, str | None], T | None]:
+    """An option's callback. `parse` raises a ValueError that names the remedy."""
+
+    def read(_context: click.Context, option: click.Parameter, text: str | None) -> T | None:
+        try:
+            return None if text is None else parse(text)
+        except ValueError as error:
+            raise ResurgeError(f"{option.opts[0]}: {error}") from None
+
+    return read
+
 
 # The module of each command, in the order of --help
 _MODULES = {
-    "run": "launcher",
+    "run": "run",
     "sbatch": "jobs",
-    "srun": "srun",
+    "srun": "jobs",
     "resume": "jobs",
     "cancel": "jobs",
     "ckpt": "checkpoints",
-    "status": "status",
-    "why": "why",
-    "report": "report",
+    "status": "reports",
+    "why": "reports",
+    "report": "reports",
     "explain": "explain",
     "preflight": "preflight",
-    "plan": "plan",
-    "install": "site",
-    "doctor": "site",
+    "plan": "reports",
+    "install": "admin",
+    "doctor": "admin",
     "check": "nodes",
     "pause": "nodes",
     "unpause": "nodes",
     "agent": "daemons",
     "controller": "daemons",
-    "notify": "notify",
-    "drill": "rehearsals",
-    "demo": "rehearsals",
+    "notify": "admin",
+    "drill": "sandbox",
+    "demo": "sandbox",
     "sandbox": "sandbox",
 }
 

@@ -6,15 +6,15 @@ from contextlib import suppress
 import click
 import msgspec
 
-from resurge.cli.findings import conclude
 from resurge.cli.main import config_option, json_option
+from resurge.cli.output import conclude
 from slurm_hooks.core.config import Config, load_config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.health.probes import Reading, collect
-from slurm_hooks.node.examine import evaluate
-from slurm_hooks.node.plan import deep_probes, routine_probes
+from slurm_hooks.node.evaluate import evaluate
+from slurm_hooks.node.probe_sets import deep_probes, routine_probes
 from slurm_hooks.node.state import NodeState, read_state
-from slurm_hooks.slurm import pause as pausing
+from slurm_hooks.slurm import client as pausing
 from slurm_hooks.slurm.client import Slurm, SlurmError
 
 

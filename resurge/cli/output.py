@@ -1,6 +1,12 @@
-"""How reports look. Users' text is never taken for markup."""
+"""The one table of `check`, `doctor` and `preflight`.
 
-from collections.abc import Iterable, Sequence
+How reports look. Users' text is never taken for markup.
+"""
+
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NoReturn
 
 import click
 import msgspec
@@ -9,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from slurm_hooks.core.events import one_line
+from slurm_hooks.core.findings import Action, Finding, Verdict
 
 
 def print_json(report: object) -> None:
@@ -28,3 +35,72 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     with console.capture() as capture:
         console.print(table)
     click.echo("\n".join(line.rstrip() for line in capture.get().splitlines()))
+
+
+# From the worst to the best
+_EXIT_CODES = {
+    Verdict.FAULTY: 2,
+    Verdict.COULD_NOT_CHECK: 3,
+    Verdict.WARNING: 0,
+    Verdict.HEALTHY: 0,
+}
+
+
+class Row(msgspec.Struct):
+    subject: str
+    check: str
+    reading: str
+    limit: str
+    verdict: Verdict
+    action: Action
+    advice: str
+
+
+def conclude(findings: Sequence[Finding], as_json: bool, **about: str) -> NoReturn:
+    """Print the findings and exit. `about` names what was checked, as in `node="n1"`."""
+    verdicts = {finding.verdict for finding in findings} | {Verdict.HEALTHY}
+    verdict = next(verdict for verdict in _EXIT_CODES if verdict in verdicts)
+    if as_json:
+        rows = [Row(*(getattr(f, name) for name in Row.__struct_fields__)) for f in findings]
+        print_json(about | {"verdict": verdict, "checks": rows})
+    else:
+        worst_last = sorted(findings, key=lambda f: -list(_EXIT_CODES).index(f.verdict))
+        print_table(["VERDICT", "SUBJECT", "CHECK", "LIMIT", "READING"], _table(worst_last))
+        _print_advice(worst_last)
+        click.echo(f"\n{one_line(' '.join(about.values()))}: {_in_words(verdict)}")
+    sys.exit(_EXIT_CODES[verdict])
+
+
+def _table(findings: Sequence[Finding]) -> Iterator[Sequence[str | None]]:
+    """Healthy devices of a kind share a row."""
+    groups: dict[object, list[Finding]] = {}
+    for found in findings:
+        kind = found.subject.partition(" ")[0], found.check, found.limit
+        groups.setdefault(kind if found.verdict is Verdict.HEALTHY else found, []).append(found)
+    for group in groups.values():
+        first, readings = group[0], sorted({found.reading for found in group}, key=_by_number)
+        subject = f"{len(group)} {first.subject.split()[0]}s" if group[1:] else first.subject
+        reading = " to ".join(dict.fromkeys((readings[0], readings[-1])))
+        if first.action.drains and not first.is_fault:
+            reading += f"; a fault if it lasts {first.patience:g} s"
+        yield _in_words(first.verdict), subject, first.check, first.limit or None, reading
+
+
+def _print_advice(findings: Sequence[Finding]) -> None:
+    """Outside the table, where a line to paste is never wrapped."""
+    keys_by_advice: dict[str, list[str]] = {}
+    for found in findings:
+        if found.advice:
+            keys_by_advice.setdefault(found.advice, []).append(found.key)
+    for advice, keys in keys_by_advice.items():
+        click.secho(f"\n{one_line(', '.join(keys))}:", bold=True)
+        for line in advice.splitlines():
+            click.echo(f"    {one_line(line)}")
+
+
+def _by_number(reading: str) -> int:
+    return int(match[0]) if (match := re.match(r"\d+", reading)) else 0
+
+
+def _in_words(verdict: Verdict) -> str:
+    return verdict.value.replace("_", " ")

@@ -5,14 +5,18 @@ from typing import Any
 
 import click
 
-from resurge.cli.findings import conclude
-from resurge.cli.main import clean_up_on_signals, config_option, json_option
-from resurge.cli.values import complete_files, read_with
-from resurge.site.preflight.perform import is_led_by_another, perform
-from resurge.site.preflight.results import Wishes
+from resurge.cli.main import (
+    clean_up_on_signals,
+    complete_files,
+    config_option,
+    json_option,
+    read_with,
+)
+from resurge.cli.output import conclude
+from resurge.preflight.results import Wishes
+from resurge.preflight.run import is_led_by_another, perform
 from slurm_hooks.core.config import load_config
-from slurm_hooks.core.durations import parse_duration
-from slurm_hooks.core.sizes import parse_speed
+from slurm_hooks.core.units import parse_duration, parse_speed
 
 _LONGEST_SECONDS = 3650 * 86400
 

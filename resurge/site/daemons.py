@@ -12,7 +12,7 @@ import psutil
 from requeue.ledger.ledger import ledger_path
 from resurge.site.target import resurge_command
 from slurm_hooks.core.config import Config, NodeConfig
-from slurm_hooks.node.requests import pipe_path
+from slurm_hooks.node.job_channel import pipe_path
 
 
 def as_node(config: Config, name: str) -> NodeConfig:

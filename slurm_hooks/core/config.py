@@ -7,14 +7,11 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from slurm_hooks.core.config_keys import read_settings, with_settings
-from slurm_hooks.core.config_text import ConfigError, compose
-from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.findings import Action
-from slurm_hooks.core.sections import (
+from slurm_hooks.core.config_parser import (
     AbsolutePath,
     Celsius,
     Command,
+    ConfigError,
     Count,
     Duration,
     Hours,
@@ -26,7 +23,12 @@ from slurm_hooks.core.sections import (
     Price,
     Section,
     Share,
+    compose,
+    read_settings,
+    with_settings,
 )
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.findings import Action
 
 DEFAULT_PATH = Path("/etc/resurge/resurge.yaml")
 MAX_BYTES = 1 << 20

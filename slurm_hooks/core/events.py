@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.formats import decode_versioned
+from slurm_hooks.core.files import decode_versioned
 
 VERSION = 1
 MAX_REASON = 500

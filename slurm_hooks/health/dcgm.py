@@ -8,7 +8,7 @@ from typing import Any
 from slurm_hooks.core.events import one_line
 from slurm_hooks.core.findings import Action, Finding, Verdict, verdict_of
 from slurm_hooks.health.gpus import gpu_label
-from slurm_hooks.health.programs import ProgramResult
+from slurm_hooks.health.probes import ProgramResult
 
 _HARDWARE_IDS = (4, 14, 52, 58, 80, 81, 85, 120)
 _SET_UP_IDS = (25, 28, 29)

@@ -1,13 +1,123 @@
-"""Reading the kernel log onward from where the last reader stopped."""
+"""Reading the kernel log onward from where the last reader stopped.
+
+From the lines of a kernel log, in any of its forms, to findings. Pure.
+
+A message counts only from its first character, since others quote the names of users' files.
+"""
 
 import os
+import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from slurm_hooks.core.config import KernelConfig
+from slurm_hooks.core.findings import Action, Finding, verdict_of
 from slurm_hooks.core.scan import spans
-from slurm_hooks.health.kernel_messages import KEYWORDS
+from slurm_hooks.health.gpus import gpu_label
+from slurm_hooks.health.kernel_rules import APEI, BUS, NVIDIA, RULES, KernelRule, Part
+from slurm_hooks.health.xids import BY_DETAIL, sxid_meaning, xid_meaning
+
+NEW_BOOT = "Linux version "
+# A line that holds none of these says nothing of interest.
+KEYWORDS = ("NVRM: ", "SXid (PCI:", "amdgpu", "mlx5_core ", "EDAC ", "rror", " fail", NEW_BOOT)
+_MAX_KINDS = 256  # of findings, and as many faults again
+
+_FRAME = re.compile(
+    r"""
+    (?: \d+,\d+,\d+,[^;]*;                                    # /dev/kmsg
+      | \s*(?:\{.*?)?"MESSAGE"\s*:\s*" | MESSAGE=             # journalctl's JSON and export
+      | <\d+>1\ \S+\ \S+\ kernel\ \S+\ \S+\ (?:-|\[.*?\])\    # RFC 5424
+      | (?!\d+,\d+,\d+,)(?:[\w.-]+:\s+(?!\s))?                # a label, as from pdsh or srun
+        (?: (?:[^:]|:\S)*?\bkernel(?:\[\d+\])?:\s             # syslog, journalctl
+          | (?:<\d+>|kern\s*:\w+\s*:\ )?(?:\d{4}-\S+\ )? )    # dmesg
+    ) \s*(?!\s) (?:\[[^\]]{0,40}\]\s*(?!\s)){0,2}
+    (?= NVRM: | nvidia-nvswitch | SXid | amdgpu | mlx5_core | EDAC | mce: | Memory\ fail
+      | \{\d+\}\[Hardware\ Error | [\w-]{1,20}\ \w{4,8}:\w\w:\w\w\.\d:\ (?:AER|DPC|PCIe\ Bus)
+      | nvme\ nvme\d | ata\d+[:.] | sd\ \d+:\d | md/raid | (?:\w+:\ )?critical\ medium
+      | LustreError:\ (?:167-0:\ )?\S+\ This\ client | Linux\ version\ \d+\. )
+    (?!.{1,15}(?:\[\d+\]:|\ invoked\ oom))  # these start with the name that a process chose
+    """,
+    re.VERBOSE,
+)
+_XID = re.compile(rf"NVRM: Xid \((?:PCI:)?({BUS})[^)]*\): (\d{{1,4}})\b,?(.*)")
+_SXID = rf"(?:nvidia-nvswitch\d+: )?SXid \(PCI:({BUS})[^)]*\): (\d{{1,6}}), (Fatal|Non-fatal)"
+_NVIDIA = rf"{NVIDIA}({BUS})"
+_PATTERNS = [(re.compile(rule.pattern), rule) for rule in RULES]
+_APEI_SEVERITY = re.compile(rf"{APEI}(?:event severity|Error \d+, type): (\w+)")
+
+
+def message_of(line: str) -> str:
+    """Empty unless it is from a part of the kernel that we listen to."""
+    frame = _FRAME.match(line)
+    return line[frame.end() :] if frame else ""
+
+
+class KernelJudge:
+    def __init__(self, config: KernelConfig, bus_ids: Sequence[str] = ()) -> None:
+        self._config, self._bus_ids = config, bus_ids
+        self._last_named = ""  # a message of several lines names its GPU in the first
+        self._severities: dict[str, str] = {}  # of the APEI record that is being printed
+
+    def judge(self, message: str) -> Finding | None:
+        if match := _XID.match(message):
+            meaning = xid_meaning(int(match[2]), match[3], self._config.xids)
+            return self._about_gpu(match[1], f"XID {match[2]}", *meaning)
+        if match := re.match(_SXID, message):
+            action, text = sxid_meaning(int(match[2]), match[3] == "Fatal", self._config.sxids)
+            subject, check = f"NVSwitch {match[1].lower()}", f"SXid {match[2]}"
+            return Finding(verdict_of(action), subject, check, text, action=action)
+        if match := re.match(_NVIDIA, message):
+            self._last_named = match[1]
+        is_ours = match or message.startswith("NVRM: fallen off")
+        if is_ours and "fallen off the bus" in message:  # the same event, with its XID or without
+            meaning = xid_meaning(79, "", self._config.xids)
+            return self._about_gpu(self._last_named, "XID 79", *meaning)
+        if match := _APEI_SEVERITY.match(message):
+            self._severities = {match["record"]: match[2]}
+            return None
+        for pattern, rule in _PATTERNS:
+            if (match := pattern.match(message)) and (
+                not rule.severities or self._severities.get(match["record"]) in rule.severities
+            ):
+                return self._by_rule(rule, match.groupdict().get("device") or "")
+        return None
+
+    def _by_rule(self, rule: KernelRule, device: str) -> Finding:
+        check, action = "kernel message", rule.action
+        if rule.part is Part.GPU and device:
+            return self._about_gpu(device, check, action, rule.meaning)
+        subject = "GPU driver" if rule.part is Part.GPU else f"{rule.part.value} {device}".strip()
+        verdict, cause = verdict_of(action), rule.part.cause
+        return Finding(verdict, subject, check, rule.meaning, action=action, cause=cause)
+
+    def _about_gpu(self, bus_id: str, check: str, action: Action, text: str) -> Finding:
+        bus_id = bus_id.lower()[-10:]
+        label = gpu_label(bus_id, self._bus_ids)
+        return Finding(verdict_of(action), label, check, text, action=action, gpu=bus_id)
+
+
+def judge_kernel_log(
+    lines: Iterable[str], config: KernelConfig, bus_ids: Sequence[str] = ()
+) -> list[Finding]:
+    """One finding for each kind of event since the last boot, however often it was logged."""
+    judge, findings = KernelJudge(config, bus_ids), dict[Finding, None]()
+    judged = set[tuple[str, ...]]()  # spares a flood the work of taking each line apart
+    for line in lines:
+        xid = _XID.search(line)
+        if (xid and xid.group(1, 2) in judged) or not (message := message_of(line)):
+            continue
+        if message.startswith(NEW_BOOT):
+            findings, judged = {}, set()
+        elif xid and _XID.match(message) and int(xid[2]) not in BY_DETAIL:
+            judged.add(xid.group(1, 2))
+        finding = judge.judge(message)
+        is_news = finding and finding.action is not Action.IGNORE
+        if finding and is_news and len(findings) < _MAX_KINDS * (1 + finding.is_fault):
+            findings[finding] = None
+    return list(findings)
+
 
 _RECORD_BYTES = 8192
 _CHUNK_BYTES = 1 << 18

@@ -15,19 +15,17 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.findings import Finding
 from slurm_hooks.core.log import log
 from slurm_hooks.core.processes import reap_children
-from slurm_hooks.health.kernel_log import KernelLog
-from slurm_hooks.health.kernel_messages import judge_kernel_log
+from slurm_hooks.health.kernel_log import KernelLog, judge_kernel_log
 from slurm_hooks.health.probes import collect
 from slurm_hooks.node.check import CheckResult, check_node, hear_from_slurm, only_observes
-from slurm_hooks.node.journal import journal_files
-from slurm_hooks.node.likeness import local_fingerprint, local_nodes
-from slurm_hooks.node.plan import routine_probes
-from slurm_hooks.node.recovery import Remediator
-from slurm_hooks.node.requests import CheckTrigger
-from slurm_hooks.node.state import node_state, read_state, run_dir
-from slurm_hooks.slurm.case import parse_drain_record, with_drain_record
+from slurm_hooks.node.config_drift import local_fingerprint, local_nodes
+from slurm_hooks.node.job_channel import CheckTrigger
+from slurm_hooks.node.probe_sets import routine_probes
+from slurm_hooks.node.remediation.remediator import Remediator
+from slurm_hooks.node.state import journal_files, node_state, read_state, run_dir
 from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
-from slurm_hooks.slurm.marks import NodeFingerprint, publish_fingerprint
+from slurm_hooks.slurm.model import parse_drain_record, with_drain_record
+from slurm_hooks.slurm.node_fingerprint import NodeFingerprint, publish_fingerprint
 
 _POLL_SECONDS = 0.1
 _RETRY_SECONDS = 5
@@ -70,7 +68,7 @@ class NodeAgent:
         if self._config.redis.url:
             threading.Thread(target=_stream_journal, args=(self._config,), daemon=True).start()
         if self._config.metrics.agent_port:
-            from slurm_hooks.node.metrics import serve_agent  # others need not load its libraries
+            from slurm_hooks.node.api import serve_agent  # others need not load its libraries
 
             serve_agent(self._config, self._vitals)
         while True:
@@ -193,7 +191,7 @@ def _learn_name(config: Config) -> None:
 def _stream_journal(config: Config) -> None:
     # Here, because redis would only take memory in an agent that has no use for it.
     from slurm_hooks.stream.outbox import Outbox
-    from slurm_hooks.stream.server import RedisClient
+    from slurm_hooks.stream.redis_client import RedisClient
 
     Outbox(RedisClient(config.redis), journal_files(config.node, config.node.slurm_name)).run()
 

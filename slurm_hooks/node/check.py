@@ -15,15 +15,12 @@ from slurm_hooks.health.probes import Reading
 from slurm_hooks.health.rules import Baseline
 from slurm_hooks.node.drain import drain, record_job, update_drain
 from slurm_hooks.node.drill import DRILL, admit_drill
-from slurm_hooks.node.examine import evaluate, faults_among
-from slurm_hooks.node.journal import note
-from slurm_hooks.node.notices import post_eviction, withdraw_evictions
-from slurm_hooks.node.state import NodeState, node_state
-from slurm_hooks.node.tenants import LocalJob
-from slurm_hooks.slurm.case import with_drain_record
-from slurm_hooks.slurm.client import Slurm, SlurmError
-from slurm_hooks.slurm.model import Job, Node
-from slurm_hooks.slurm.pause import is_paused
+from slurm_hooks.node.evaluate import evaluate, faults_among
+from slurm_hooks.node.job_channel import post_eviction, withdraw_evictions
+from slurm_hooks.node.jobs import LocalJob
+from slurm_hooks.node.state import NodeState, node_state, note
+from slurm_hooks.slurm.client import Slurm, SlurmError, is_paused
+from slurm_hooks.slurm.model import Job, Node, with_drain_record
 
 
 class CheckResult(NamedTuple):

@@ -11,13 +11,11 @@ from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Kind
 from slurm_hooks.core.findings import Action, Finding, Verdict
 from slurm_hooks.node.drain import update_drain
-from slurm_hooks.node.examine import faults_among
-from slurm_hooks.node.journal import note
-from slurm_hooks.node.notices import withdraw_evictions
-from slurm_hooks.node.state import node_state
-from slurm_hooks.slurm.case import with_drain_record
+from slurm_hooks.node.evaluate import faults_among
+from slurm_hooks.node.job_channel import withdraw_evictions
+from slurm_hooks.node.state import node_state, note
 from slurm_hooks.slurm.client import Slurm
-from slurm_hooks.slurm.model import Node
+from slurm_hooks.slurm.model import Node, with_drain_record
 
 DRILL = Finding(
     Verdict.FAULTY,

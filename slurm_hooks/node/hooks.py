@@ -1,26 +1,143 @@
-"""What the prolog, the epilog and the health check run: `python -m` this module HOOK CONFIG."""
+"""What the prolog, the epilog and the health check run: `python -m` this module HOOK CONFIG.
+
+Sending a job that the prolog refuses to another node.
+
+Left alone, Slurm holds such a job until someone releases it, and cancels one that was submitted
+with --no-requeue.
+
+Ending the processes that a job has left on the GPUs.
+"""
 
 import logging
 import os
+import re
 import signal
 import sys
 import syslog
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 from slurm_hooks.core.config import Config, load_config
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import EXIT_INTERRUPTED
+from slurm_hooks.core.events import EXIT_INTERRUPTED, Attempt, Kind
+from slurm_hooks.core.findings import Action, Finding, Verdict
 from slurm_hooks.core.log import log
-from slurm_hooks.health.probes import Reading, collect
-from slurm_hooks.node import leftovers
-from slurm_hooks.node.check import check_node
-from slurm_hooks.node.likeness import clear_stale_fingerprint
-from slurm_hooks.node.plan import probes_after_failure, routine_probes
-from slurm_hooks.node.refusal import requeue_rejected_job
-from slurm_hooks.node.requests import ask_for_check
-from slurm_hooks.node.state import node_state, read_state, run_dir
-from slurm_hooks.node.tenants import local_job
-from slurm_hooks.slurm.client import Slurm
+from slurm_hooks.health.gpus import GpuReading
+from slurm_hooks.health.probes import Probe, Reading, collect
+from slurm_hooks.node.check import check_node, only_observes
+from slurm_hooks.node.config_drift import clear_stale_fingerprint
+from slurm_hooks.node.job_channel import ask_for_check
+from slurm_hooks.node.jobs import LocalJob, local_job
+from slurm_hooks.node.probe_sets import gpu_probe, probes_after_failure, routine_probes
+from slurm_hooks.node.state import NodeState, node_state, note, read_state, run_dir
+from slurm_hooks.slurm.client import Slurm, SlurmError, await_requeue, start_now
+from slurm_hooks.slurm.model import Job
+
+_POLL_SECONDS = 0.25
+
+
+def find_leftovers(
+    config: Config, tenant: LocalJob, state: NodeState, readings: Iterable[Reading]
+) -> set[int]:
+    """In a probe, since reading the environment of a process that is stuck can block."""
+    candidates = _gpu_processes(readings)
+    others = (other for other in state.tenants.values() if other.job != tenant.job)
+    is_users_last = tenant.gpus is not None and all(other.uid != tenant.uid for other in others)
+    # A process that is stuck in its exit, or has renamed itself, no longer shows its job.
+    presumed = {
+        p for p, gpu in candidates.items() if is_users_last and tenant.holds(gpu, state.gpus)
+    }
+
+    def read() -> list[Finding]:
+        pids = (pid for pid in candidates if _belongs(pid, tenant, pid in presumed))
+        return [Finding(Verdict.WARNING, "job", "leftover", str(pid)) for pid in pids]
+
+    probes = [Probe("job", "leftovers", read, config.node.probe_timeout)] * bool(candidates)
+    found = (f for f in collect(probes, run_dir(config.node)) if isinstance(f, Finding))
+    return {int(finding.reading) for finding in found if finding.action is Action.IGNORE}
+
+
+def end_leftovers(config: Config, tenant: LocalJob, pids: set[int]) -> set[int]:
+    """Return those that the driver still lists afterwards."""
+    what = f"what job {tenant.job} left on the GPUs: process {', '.join(map(str, sorted(pids)))}"
+    if why := only_observes(config, Slurm(config.slurm)):
+        note(config.node, Kind.OBSERVED, f"{why}, or it would kill {what}")
+        return set()
+    note(config.node, Kind.REMEDIED, f"killing {what}")
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    deadline = time.monotonic() + config.gpus.leftover_patience
+    while pids and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+        pids = pids & _gpu_processes(collect([gpu_probe(config)], run_dir(config.node))).keys()
+    return pids
+
+
+def _gpu_processes(readings: Iterable[Reading]) -> dict[int, str]:
+    gpus = (gpu for reading in readings if isinstance(reading, GpuReading) for gpu in reading.gpus)
+    return {pid: gpu.identity.bus_id for gpu in gpus for pid in gpu.processes}
+
+
+def _belongs(pid: int, tenant: LocalJob, is_presumed: bool) -> bool:
+    """Anyone can set that variable, but only in processes of their own."""
+    with suppress(OSError):
+        if f"\nUid:\t{tenant.uid}\t".encode() in Path(f"/proc/{pid}/status").read_bytes():
+            job = re.search(
+                rb"(?:^|\0)SLURM_JOB_ID=(\d+)", Path(f"/proc/{pid}/environ").read_bytes()
+            )
+            # Root's own daemons use GPUs too.
+            return int(job[1]) == tenant.job if job else is_presumed and tenant.uid != 0
+    return False
+
+
+# A slow epilog on any of the job's nodes delays the requeue.
+_PATIENCE_SECONDS = 600
+
+
+def requeue_rejected_job(slurm: Slurm, job: Job, node: str) -> None:
+    """The job is pending again only after the prolog has exited, so a child does the rest."""
+    lend_requeue = not job.requeueable and _script_has_not_started(slurm, job, node)
+    if not job.batch or not (job.requeueable or lend_requeue):
+        return
+    if lend_requeue:
+        slurm.update_job(job, Requeue="1")
+    # Slurm would requeue it too, but late enough for the script to start on a healthy node first.
+    slurm.requeue(job)
+    reader, writer = os.pipe()
+    if os.fork():
+        os.close(writer)
+        os.read(reader, 1)  # Slurm kills the prolog's process group, so let the child leave it
+        return
+    try:
+        os.setsid()
+        os.close(writer)
+        null = os.open(os.devnull, os.O_RDWR)
+        for stream in range(3):
+            os.dup2(null, stream)
+        _restart(slurm, job.attempt, lend_requeue)
+    except SlurmError as error:
+        log.error("could not restart job %s, which the prolog refused: %s", job.handle, error)
+    finally:
+        os._exit(0)
+
+
+def _script_has_not_started(slurm: Slurm, job: Job, node: str) -> bool:
+    """If so, a requeue does not run it twice, which is what --no-requeue forbids."""
+    return job.batch_host == node or "DeferBatch" in slurm.settings()["PrologFlags"]
+
+
+def _restart(slurm: Slurm, refused: Attempt, lent_requeue: bool) -> None:
+    job = await_requeue(slurm, refused, _PATIENCE_SECONDS)
+    if not job:
+        return
+    if lent_requeue:
+        slurm.update_job(job, Requeue="0")
+    start_now(slurm, job)
+
 
 # Not 1, which a crash of Python gives too. prolog/resurge-prolog refuses a job on this code alone.
 EXIT_REFUSED = 10
@@ -52,8 +169,8 @@ def epilog(config: Config) -> int:
         return 0
     readings, diagnosis = _readings(config), list[Reading]()
     try:
-        if pids := leftovers.find_leftovers(config, tenant, state, readings):
-            survivors = leftovers.end_leftovers(config, tenant, pids)
+        if pids := find_leftovers(config, tenant, state, readings):
+            survivors = end_leftovers(config, tenant, pids)
             readings = _readings(config)
             with node_state(config.node) as locked:
                 locked.leftovers |= survivors

@@ -1,18 +1,27 @@
-"""Slurm's commands, behind a small interface."""
+"""The cluster's pause: a reservation in the far future, which Slurm keeps across its restarts.
 
+Lifting the two minutes that Slurm makes a requeued job wait.
+
+Where Slurm reaches its nodes.
+
+Slurm's commands, behind a small interface.
+"""
+
+import math
 import os
+import pwd
 import re
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from slurm_hooks.core.config import SlurmConfig
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import one_line
-from slurm_hooks.slurm.hostlist import numbers, ranges
+from slurm_hooks.core.events import Attempt, one_line
+from slurm_hooks.core.hostlist import numbers, ranges
 from slurm_hooks.slurm.model import Job, Node, SlurmSettings
 from slurm_hooks.slurm.parsing import (
     JOB_COLUMNS,
@@ -219,7 +228,14 @@ class Slurm:
 
     def _from_pyslurm(self, table: str, parse: Callable[[str, str], T]) -> T:
         separator, version = _new_separator(), self.run("sinfo", "--version")
-        argv = [sys.executable, "-m", "slurm_hooks.slurm.library", table, separator, version]
+        argv = [
+            sys.executable,
+            "-m",
+            "slurm_hooks.slurm.pyslurm_backend",
+            table,
+            separator,
+            version,
+        ]
         # Away from the caller's folder, which `python -m` would import from.
         return _understood("pyslurm", parse, self._output("pyslurm", argv, cwd="/"), separator)
 
@@ -246,3 +262,78 @@ def refusal(command: str, complaint: str) -> SlurmError:
     if match := _UNREACHABLE.search(complaint):
         return Unreachable(f"{command}: {match[0]}")
     return SlurmError(f"{command} failed: {one_line(complaint)}")
+
+
+# No range and no list, and no number so long that sinfo runs out of memory over it.
+_PLAIN_NAME = re.compile(r"(?!.*[0-9]{19})[A-Za-z0-9][A-Za-z0-9._-]{0,252}")
+
+
+def node_addresses(slurm: Slurm, names: Iterable[str]) -> dict[str, str]:
+    """The NodeAddr of those `names`, which may be any text, that are Slurm's nodes."""
+    if not (plain := sorted(set(filter(_PLAIN_NAME.fullmatch, names)))):
+        return {}
+    options = "--all", "--Node", "--noheader", "--format=%N %o", f"--nodes={','.join(plain)}"
+    rows = map(str.split, slurm.run("sinfo", *options).splitlines())
+    return {row[0]: row[-1] for row in rows if row and row[0] in plain}
+
+
+# On 22.05 a job that restarts the instant it is pending can fail with "Job credential revoked".
+SETTLE_SECONDS = 2
+_POLL_SECONDS = 0.25
+_LONGEST_REQUEUE_WAIT = 300
+
+
+def await_requeue(slurm: Slurm, ended: Attempt, patience: float) -> Job | None:
+    """Wait until the attempt after `ended` is pending and may be started. None if it is not.
+
+    A start time that is set while the job is still COMPLETING is silently lost.
+    """
+    deadline = time.monotonic() + patience
+    settled = False
+    while (job := slurm.job(ended.job)) and job.restarts <= ended.restarts + 1 and not job.ended:
+        requeued = job.restarts > ended.restarts
+        if requeued and job.state == "PENDING":
+            if settled:
+                return job
+            settled = True
+            time.sleep(SETTLE_SECONDS)
+        elif time.monotonic() > deadline or (requeued and job.state == "RUNNING"):
+            break
+        else:
+            time.sleep(_POLL_SECONDS)
+    return None
+
+
+def start_now(slurm: Slurm, job: Job, delay: float = 0) -> None:
+    """Or after `delay` seconds."""
+    if job.start_time < time.time() + _LONGEST_REQUEUE_WAIT:  # a later one is someone's choice
+        slurm.update_job(job, StartTime=f"now+{math.ceil(delay)}")
+
+
+_NAME = "resurge-paused"
+
+
+def is_paused(slurm: Slurm) -> bool:
+    return slurm.has_reservation(_NAME)
+
+
+def pause(slurm: Slurm) -> None:
+    _as_admin(
+        slurm,
+        *("create", "reservation", f"ReservationName={_NAME}"),
+        *("StartTime=2099-01-01", "Duration=1", "Flags=IGNORE_JOBS,OVERLAP"),
+        *(f"Nodes={min(slurm.nodes())}", f"Users={pwd.getpwuid(os.geteuid()).pw_name}"),
+    )
+
+
+def unpause(slurm: Slurm) -> None:
+    _as_admin(slurm, "delete", f"ReservationName={_NAME}")
+
+
+def _as_admin(slurm: Slurm, *arguments: str) -> None:
+    try:
+        slurm.run("scontrol", *arguments)
+    except Unreachable:
+        raise
+    except SlurmError as error:
+        raise SlurmError(f"{error}; this takes root or one of Slurm's operators") from None

@@ -13,7 +13,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from slurm_hooks.slurm.hostlist import expand, ranges
+from slurm_hooks.core.hostlist import expand, ranges
 from slurm_hooks.slurm.model import Job, Node
 
 # For each of our attributes, Slurm's name for the field and how to read it.

@@ -8,8 +8,7 @@ from typing import NoReturn
 
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import LedgerEntry, decode_event
-from slurm_hooks.stream.events import publish
-from slurm_hooks.stream.server import RedisClient
+from slurm_hooks.stream.redis_client import RedisClient, publish
 
 _POLL_SECONDS = 1
 

@@ -25,11 +25,11 @@ from release.host import Host
 from release.stored import copy_checkpoints
 
 import resurge
-from requeue.reports.figures import Report
+from requeue.reports.report import Report
 from resurge.cli.main import main
-from resurge.rehearsal.demo import DemoResult
-from resurge.rehearsal.drill import DrillResult
-from resurge.rehearsal.waiting import wait_until
+from resurge.sandbox.demo import DemoResult
+from resurge.site.drill import DrillResult
+from resurge.site.run_watcher import wait_until
 from slurm_hooks.core.config import Config, load_config
 from slurm_hooks.core.events import Event
 

@@ -11,14 +11,13 @@ import pytest
 from release.host import Host
 from release.stored import assert_holds, describe, for_each_release
 
-from requeue.controller.agenda import ControllerCursor
+from requeue.controller.work_queue import ControllerCursor
 from requeue.ledger.ledger import Ledger
 from slurm_hooks.core.config import load_config
 from slurm_hooks.core.events import LedgerEntry
-from slurm_hooks.node.journal import journal_files
-from slurm_hooks.node.state import read_state
-from slurm_hooks.slurm.case import parse_drain_record
-from slurm_hooks.slurm.marks import parse_fingerprint
+from slurm_hooks.node.state import journal_files, read_state
+from slurm_hooks.slurm.model import parse_drain_record
+from slurm_hooks.slurm.node_fingerprint import parse_fingerprint
 from slurm_hooks.stream import outbox
 
 pytestmark = for_each_release

@@ -15,8 +15,8 @@ import msgspec
 from ranks import on_ranks
 from release import loops
 
-from resurge.rehearsal.sandbox import Sandbox
-from resurge.rehearsal.waiting import wait_until
+from resurge.sandbox.cluster import Sandbox
+from resurge.site.run_watcher import wait_until
 from slurm_hooks.core.config import load_config
 from slurm_hooks.slurm.parsing import JOB_COLUMNS, NODE_COLUMNS
 from slurm_hooks.stream.outbox import Outbox

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import resurge
-from ckpt.training.slot import own_status_block
+from ckpt.ipc import own_status_block
 
 script, callback_name, options = sys.argv[1:]
 train, options = importlib.import_module(script).train, json.loads(options)

@@ -9,8 +9,8 @@ import psutil
 from outages import can_lose_mounts, lost_mount
 from services import kill
 
-from resurge.rehearsal.faults import inject, repair
-from resurge.rehearsal.layout import NODES
+from resurge.sandbox.faults import inject, repair
+from resurge.sandbox.layout import NODES
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Kind
 

@@ -15,8 +15,8 @@ from support import SCRIPTS, run
 from web import Endpoint
 
 from ckpt.runs.record import RunRecord
-from resurge.rehearsal.example import ExampleRun
-from resurge.rehearsal.layout import NODES
+from resurge.sandbox.demo import ExampleRun
+from resurge.sandbox.layout import NODES
 from slurm_hooks.core.events import Kind
 
 STEPS = 300

@@ -18,9 +18,9 @@ from soak.stage import STEPS, Stage, UsersRun
 from support import PLAIN_USER
 from support import run as run_program
 
-from ckpt.runs.history import COMEBACKS
-from resurge.rehearsal.layout import NODES
-from resurge.rehearsal.waiting import wait_until
+from ckpt.runs.record import COMEBACKS
+from resurge.sandbox.layout import NODES
+from resurge.site.run_watcher import wait_until
 from slurm_hooks.core.config import ControllerConfig
 from slurm_hooks.core.events import Kind
 

@@ -14,10 +14,9 @@ from resurge.site.target import THIS_HOST, find_target, present_config, resurge_
 from slurm_hooks.core.config import Config, config_path
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.findings import Finding, Verdict
-from slurm_hooks.node.likeness import local_nodes
-from slurm_hooks.slurm.client import Slurm, SlurmError
+from slurm_hooks.node.config_drift import local_nodes
+from slurm_hooks.slurm.client import Slurm, SlurmError, is_paused
 from slurm_hooks.slurm.model import Node
-from slurm_hooks.slurm.pause import is_paused
 from slurm_hooks.slurm.settings import read_preemptibles
 
 

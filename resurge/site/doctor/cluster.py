@@ -5,21 +5,21 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from requeue.controller.agenda import ControllerCursor
+from requeue.controller.work_queue import ControllerCursor
+from requeue.ledger.leader_election import LeaderElection
 from requeue.ledger.ledger import Ledger, ledger_path
-from requeue.ledger.peers import LeaderElection
 from resurge.site.daemons import as_node, controller_pids, start_command
 from resurge.site.doctor.verdicts import finding, unchecked
-from resurge.site.steps import enable_controller_command
+from resurge.site.install import enable_controller_command
 from resurge.site.target import resurge_command
 from slurm_hooks.core.config import Config, config_path
 from slurm_hooks.core.findings import Finding, Verdict
-from slurm_hooks.node.likeness import BROKEN, local_fingerprint
-from slurm_hooks.node.requests import agent_listens, ask_for_check
+from slurm_hooks.core.hostlist import expand, host_list
+from slurm_hooks.node.config_drift import BROKEN, local_fingerprint
+from slurm_hooks.node.job_channel import agent_listens, ask_for_check
 from slurm_hooks.slurm.client import Slurm
-from slurm_hooks.slurm.hostlist import expand, host_list
-from slurm_hooks.slurm.marks import NodeFingerprint, parse_fingerprint, read_extras
 from slurm_hooks.slurm.model import Node
+from slurm_hooks.slurm.node_fingerprint import NodeFingerprint, parse_fingerprint, read_extras
 
 _SECONDS_FOR_AN_AGENT = 8  # it heeds a request within five
 _SECONDS_FOR_A_PASS = 60

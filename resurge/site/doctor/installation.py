@@ -19,8 +19,8 @@ from resurge.site.slurm_conf import FRAGMENT, exclude_command, include_command, 
 from resurge.site.target import Target, in_words, resurge_command
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.files import read_secret
 from slurm_hooks.core.findings import Finding, Verdict
-from slurm_hooks.core.secrets import read_secret
 
 _TRIAL_SECONDS = 60
 

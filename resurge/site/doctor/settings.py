@@ -11,8 +11,8 @@ from resurge.site.slurm_conf import preemption_signal
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import EXIT_INTERRUPTED
 from slurm_hooks.core.findings import Finding, Verdict
+from slurm_hooks.core.hostlist import numbers
 from slurm_hooks.node.hooks import SECONDS_ALLOWED
-from slurm_hooks.slurm.hostlist import numbers
 from slurm_hooks.slurm.model import SlurmSettings
 from slurm_hooks.slurm.settings import Preemptible, parse_version
 

@@ -16,8 +16,8 @@ from slurm_hooks.core.config import Config, load_config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.findings import Finding, Verdict
 from slurm_hooks.health.probes import collect
-from slurm_hooks.node.examine import evaluate
-from slurm_hooks.node.plan import routine_probes
+from slurm_hooks.node.evaluate import evaluate
+from slurm_hooks.node.probe_sets import routine_probes
 from slurm_hooks.node.state import read_state
 from slurm_hooks.slurm.client import Slurm
 

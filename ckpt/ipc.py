@@ -1,0 +1,217 @@
+"""The signals that ask a job to leave: they set a flag, and end no DataLoader's worker.
+
+The memory that a worker shares with its launcher: a few bytes, and the snapshots' buffers.
+"""
+
+import ctypes
+import functools
+import mmap
+import os
+import re
+import signal
+import threading
+from collections.abc import Callable
+from enum import IntEnum
+from multiprocessing.process import BaseProcess, parent_process
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from ckpt.storage.io import SnapshotBuffer
+
+DESCRIPTOR_VARIABLE = "RESURGE_SLOT"
+BUFFERS_VARIABLE = "RESURGE_BUFFERS"  # those of the whole node, beginning with this worker's own
+BUFFERS_PER_WORKER = 2
+
+_borrowed: list[SnapshotBuffer] = []
+
+
+class WorkerPhase(IntEnum):
+    UNKNOWN = 0  # the script has made no Checkpointer, so far or at all
+    TRAINING = 1
+    SAVING = 2  # or restoring
+    PHASE = 3
+    CLOSED = 4
+    LEFT = 5  # it saved, as it was asked to, and is exiting
+
+    @property
+    def is_open(self) -> bool:
+        """Whether there is a Checkpointer to answer a request."""
+        return WorkerPhase.UNKNOWN < self < WorkerPhase.CLOSED
+
+
+class WorkerStatusBlock(ctypes.Structure):
+    _fields_ = (
+        # From the launcher
+        ("restarts", ctypes.c_int64),
+        ("leave", ctypes.c_bool),
+        ("on_hold", ctypes.c_bool),  # the last workers' snapshot is still being written out
+        ("must_resume", ctypes.c_bool),  # they left a checkpoint
+        ("is_short_of_memory", ctypes.c_bool),  # an OOM kill, while there were snapshots
+        # From the worker's parent
+        ("pid", ctypes.c_int64),
+        ("exit_code", ctypes.c_int64),
+        ("exited_at", ctypes.c_double),
+        # From the worker, for those that follow it
+        ("needs_cold_start", ctypes.c_bool),
+        # From the worker: its progress
+        ("activity", ctypes.c_uint8),
+        ("in_tail", ctypes.c_bool),  # of an epoch
+        ("signal", ctypes.c_uint8),  # the last request to leave that it received
+        ("beats", ctypes.c_int64),
+        ("step", ctypes.c_int64),
+        ("saved_step", ctypes.c_int64),  # on rank 0; -1 for none
+        ("steps", ctypes.c_int64),  # those of this process
+        ("seconds", ctypes.c_double),  # since the end of the first
+        ("waited", ctypes.c_double),  # the part of them that was not its own work
+        ("saving", ctypes.c_double),  # the part of them for which saves stalled it
+        ("stepped_at", ctypes.c_double),  # the end of the last
+        ("save_cost", ctypes.c_double),  # of the last durable save
+        ("flops_per_step", ctypes.c_double),
+        ("device", ctypes.c_char * 100),
+        ("phase", ctypes.c_char * 100),
+        # and its exception
+        ("failed_at", ctypes.c_double),
+        ("is_final", ctypes.c_bool),  # one of Resurge's own errors, which no new start would mend
+        ("clue", ctypes.c_char * 200),  # its cause, as JSON
+        ("origin", ctypes.c_char * 400),  # its type and line; empty for Resurge's own errors
+        ("error", ctypes.c_char * 4000),
+        ("traceback", ctypes.c_char * 8000),
+    )
+
+    def write(self, field: str, text: str) -> None:
+        """As much as fits."""
+        setattr(
+            self, field, text.encode(errors="replace")[: getattr(WorkerStatusBlock, field).size]
+        )
+
+    def read(self, field: str) -> str:
+        return str(getattr(self, field), errors="replace")
+
+
+def map_status_block(descriptor: int) -> WorkerStatusBlock:
+    return WorkerStatusBlock.from_buffer(mmap.mmap(descriptor, ctypes.sizeof(WorkerStatusBlock)))
+
+
+@functools.cache
+def own_status_block() -> WorkerStatusBlock:
+    """This process's slot. Without a launcher, nobody is at the other end."""
+    return map_status_block(next(iter(_inherited(DESCRIPTOR_VARIABLE)), -1))
+
+
+@functools.cache
+def node_buffers() -> list[SnapshotBuffer]:
+    return [SnapshotBuffer(descriptor) for descriptor in _inherited(BUFFERS_VARIABLE)]
+
+
+def borrow_buffers() -> list[SnapshotBuffer]:
+    """This worker's buffers, unless it has no launcher, or another Checkpointer has them."""
+    lent = [] if _borrowed else node_buffers()[:BUFFERS_PER_WORKER]
+    _borrowed.extend(lent)
+    return lent
+
+
+def return_buffers(lent: list[SnapshotBuffer]) -> None:
+    if lent:
+        _borrowed.clear()
+
+
+def _inherited(variable: str) -> list[int]:
+    """A wrapper that --no-python started may have closed them, and their numbers been reused."""
+    numbers = os.environ.pop(variable, "").split()
+    targets = (Path("/proc/self/fd", number).resolve() for number in numbers)
+    are_ours = all(target.name.startswith("memfd:resurge-") for target in targets)
+    return list(map(int, numbers)) if are_ours else []
+
+
+SIGNAL_VARIABLE = "RESURGE_SIGNAL"  # the value of sbatch's --signal
+# These cannot be caught, or arrive for other reasons too.
+_UNUSABLE = (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT, signal.SIGCHLD, signal.SIGTSTP)
+
+
+def parse_signal(option: str) -> signal.Signals | None:
+    """The signal in a value of Slurm's --signal, such as "B:USR2@120", if we can act on it."""
+    name = re.sub(r"^[RB]*:|@.*", "", option.upper()).removeprefix("SIG")
+    known = (number for number in signal.Signals if name in (number.name[3:], str(number.value)))
+    return next((number for number in known if number not in _UNUSABLE), None)
+
+
+_given = (os.environ.get(name, "") for name in (SIGNAL_VARIABLE, "SBATCH_SIGNAL", "SLURM_SIGNAL"))
+WARNING_SIGNAL = next(filter(None, map(parse_signal, _given)), signal.SIGUSR1)
+_CHECKPOINTERS = (*{signal.SIGUSR1, signal.SIGTERM, WARNING_SIGNAL},)
+# Slurm does not tell a job its --signal, and USR2 is submitit's. A script's own use of it stands.
+LEAVE_SIGNALS = (*{*_CHECKPOINTERS, signal.SIGUSR2},)
+
+
+def listen(*, until_a_checkpointer: bool = False) -> dict[signal.Signals, Any]:
+    """Return the handlers that the signals had before."""
+    own_status_block()
+    node_buffers()
+    _look_after_children()
+    if until_a_checkpointer:
+        return {number: signal.signal(number, _set_flag_meanwhile) for number in LEAVE_SIGNALS}
+    return {number: signal.signal(number, _set_flag) for number in _CHECKPOINTERS}
+
+
+def is_a_checkpointers(handler: object) -> bool:
+    return handler is _set_flag
+
+
+def _is_ours(number: int) -> bool:
+    return signal.getsignal(number) in (_set_flag, _set_flag_meanwhile)
+
+
+def _set_flag(number: int, _frame: FrameType | None) -> None:
+    own_status_block().signal = number
+
+
+def _set_flag_meanwhile(number: int, frame: FrameType | None) -> None:
+    """A script's own handler may call the one that it has replaced, as Lightning's does."""
+    if signal.getsignal(number) is _set_flag_meanwhile:
+        _set_flag(number, frame)
+
+
+@functools.cache
+def _look_after_children() -> None:
+    """Slurm signals every process, and torch's handler would end a loader before the save.
+
+    torch installs it inside the worker, with no hook before or after that we could reach. So the
+    worker starts with the signals blocked.
+    """
+    start = BaseProcess.start
+
+    @functools.wraps(start)
+    def start_shielded(process: Any) -> None:
+        if getattr(getattr(process, "_target", None), "__name__", "") != "_worker_loop":
+            start(process)
+            return
+        numbers = [n for n in LEAVE_SIGNALS if n in _CHECKPOINTERS or _is_ours(n)]
+        process._target = functools.partial(_load_on, numbers, process._target)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        try:
+            start(process)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    setattr(BaseProcess, "start", start_shielded)  # noqa: B010
+    os.register_at_fork(after_in_child=_let_child_be_terminated)
+
+
+def _load_on(
+    numbers: list[signal.Signals], worker_loop: Callable[..., None], *arguments: Any, **options: Any
+) -> None:
+    def answer_signals() -> None:
+        parent = parent_process()
+        while (received := signal.sigwaitinfo(numbers)).si_pid != (parent and parent.pid):
+            _set_flag(received.si_signo, None)
+        os._exit(0)  # the loader itself ends its workers with TERM
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    threading.Thread(target=answer_signals, name="resurge-signals", daemon=True).start()
+    worker_loop(*arguments, **options)
+
+
+def _let_child_be_terminated() -> None:
+    """multiprocessing ends its children with TERM, which is no request to the job."""
+    if _is_ours(signal.SIGTERM):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

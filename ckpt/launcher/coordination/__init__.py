@@ -1,0 +1,1 @@
+"""How the launchers of a job find each other and talk."""

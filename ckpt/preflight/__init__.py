@@ -1,1 +1,0 @@
-"""The side of `resurge preflight` that runs on each node of the job, and collects."""

@@ -1,0 +1,153 @@
+"""The Slurm job that this process runs in. No trouble of Resurge's own may fail that job.
+
+What a job knows of itself where it cannot ask Slurm, as in a container: its variables.
+"""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from ckpt.runs.record import History, RunRecord
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.config import Config, RetryConfig, load_config
+from slurm_hooks.core.config_parser import parse_value
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import Attempt, Kind
+from slurm_hooks.core.log import log
+from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
+from slurm_hooks.slurm.model import Job, current_attempt
+
+# Newer releases of Slurm set these themselves.
+_START, _END = "SLURM_JOB_START_TIME", "SLURM_JOB_END_TIME"
+
+
+def has_commands(slurm: Slurm) -> bool:
+    try:
+        return bool(slurm.command("squeue"))
+    except SlurmError:
+        return False
+
+
+def container_env(job: Job, record: RunRecord) -> dict[str, str]:
+    """The variables that `resurge srun` adds."""
+    times = {_START: str(job.start_time), _END: str(job.end_time)}
+    return times | {_record_variable(str(job.id)): str(record.folder)}
+
+
+def host_record_path() -> Path | None:
+    """Where `resurge srun` keeps the record, if it has started this process."""
+    folder = os.environ.get(_record_variable(os.environ.get("SLURM_JOB_ID", "")))
+    return Path(folder) if folder else None
+
+
+def job_from_environment(attempt: Attempt) -> Job:
+    return Job(
+        id=attempt.job,
+        handle=str(attempt.job),
+        restarts=attempt.restarts,
+        state="RUNNING",
+        uid=os.getuid(),
+        gid=os.getgid(),
+        name=os.environ.get("SLURM_JOB_NAME", ""),
+        work_dir=os.environ.get("SLURM_SUBMIT_DIR") or str(Path.cwd()),
+        start_time=_time(_START),
+        end_time=_time(_END),
+    )
+
+
+def record_inside(job: Job, *, create: bool) -> RunRecord | None:
+    """A working directory that is mounted at another path is usually the current one."""
+    outside = host_record_path()
+    usual, name = (outside.parents[1], outside.name) if outside else (job.work_dir, str(job.id))
+    if record := RunRecord.find(Path(usual), name) or RunRecord.find(Path.cwd(), name):
+        return record
+    return RunRecord.open(job) if create and not outside else None
+
+
+def _record_variable(job_id: str) -> str:
+    """Named for its job, since one that is submitted from within inherits it."""
+    return f"RESURGE_RECORD_{job_id}"
+
+
+def _time(variable: str) -> int:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else 0
+
+
+RETRY_VARIABLE = "RESURGE_RETRY"
+
+
+def config_or_defaults() -> Config:
+    try:
+        return load_config()
+    except ResurgeError as error:
+        log.warning("going on with the default config: %s", error)
+        return Config()
+
+
+def retry_limits(config: Config) -> RetryConfig:
+    """The config's, with what `resurge run --retry` has changed, such as "give_up_after=1d"."""
+    text, limits = os.environ.get(RETRY_VARIABLE, ""), config.retry
+    types = RetryConfig.__annotations__
+    for setting in filter(None, text.split(",")):
+        key, _, value = map(str.strip, setting.partition("="))
+        if (key := key.replace("-", "_")) not in types:
+            raise ResurgeError(f"--retry has no {key[:100]!r}; the keys are {', '.join(types)}")
+        try:
+            limits = msgspec.structs.replace(limits, **{key: parse_value(types[key], value, key)})
+        except ValueError as error:
+            raise ResurgeError(f"--retry is not understood: {error}") from None
+    return limits
+
+
+class CurrentRun:
+    """Outside Slurm, or where the record cannot be written, this records nothing."""
+
+    def __init__(self, config: Config, *, create: bool) -> None:
+        self.slurm = Slurm(config.slurm)
+        self.attempt = current_attempt()
+        self.job: Job | None = None  # as it was at the start
+        self.record: RunRecord | None = None
+        self.is_cut_off = False  # Slurm's commands are missing or useless, as in a container
+        if not self.attempt:
+            return
+        shown = self.ask_slurm(self.attempt.job)
+        self.job = job = shown or job_from_environment(self.attempt)
+        try:
+            if shown:
+                self.record = RunRecord.open(job) if create else RunRecord.of(job)
+            else:
+                self.record = record_inside(job, create=create)
+        except (OSError, ResurgeError) as error:
+            if not self.is_cut_off:  # else the launcher says more
+                log.warning("this job has no record, so it will not be brought back: %s", error)
+
+    def ask_slurm(self, job_id: int) -> Job | None:
+        if self.is_cut_off and host_record_path():
+            return None  # without munge's socket, each try takes seconds
+        try:
+            job = self.slurm.job(job_id)
+        except SlurmError as error:
+            if not self.is_cut_off and has_commands(self.slurm):
+                log.warning("cannot ask Slurm about job %s: %s", job_id, error)
+            self.is_cut_off = not isinstance(error, Unreachable)
+            return None
+        self.is_cut_off = False
+        return job
+
+    def history(self) -> History:
+        try:
+            return self.record.history() if self.record else History([])
+        except (OSError, ResurgeError) as error:
+            log.warning("cannot read the run's record: %s", error)
+            return History([])
+
+    def note(
+        self, kind: Kind, reason: str, cause: Cause | None = None, **figures: int | float | str
+    ) -> None:
+        if self.record and self.attempt:
+            try:
+                self.record.append(kind, self.attempt, reason, cause, **figures)
+            except OSError as error:
+                log.warning("cannot write to the run's record: %s", error)

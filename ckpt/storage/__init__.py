@@ -1,0 +1,1 @@
+"""Checkpoints on disk, in memory and in a mirror. Needs no torch."""

@@ -1,1 +1,0 @@
-"""Checkpoints on disk: format, commit, retention and interval. Needs no torch."""

@@ -1,1 +1,0 @@
-"""The callbacks for Lightning and the Hugging Face Trainer, which write their own files."""

@@ -1,0 +1,1 @@
+"""Resuming the data order."""

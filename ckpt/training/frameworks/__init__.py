@@ -1,0 +1,1 @@
+"""The callbacks for Lightning and the Hugging Face Trainer."""

@@ -1,0 +1,1 @@
+"""Loading a checkpoint into the script's objects."""

@@ -1,0 +1,1 @@
+"""Saving: the save plan, staging in host memory, and the background write."""

@@ -1,0 +1,1 @@
+"""Turning the script's objects into tensors and plain values, and back."""

@@ -1,0 +1,108 @@
+"""Alertmanager's webhook. Each chosen alert goes on to its node, which alone decides on a drain."""
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException
+from typing import Literal
+
+import msgspec
+
+from slurm_hooks.core.config import AlertAction, Config
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import one_line
+from slurm_hooks.core.http import HttpError, HttpRequest, serve
+from slurm_hooks.core.log import log
+from slurm_hooks.node.api import Alert, AlertBatch, read_token, require_bearer, signature
+from slurm_hooks.slurm.client import Slurm, node_addresses
+
+MAX_NODES = 64
+_HOST_LABELS = ("node", "hostname", "Hostname")  # dcgm-exporter has used both of the last two
+_SECONDS_FOR_AN_AGENT = 5
+
+
+class _Notice(msgspec.Struct):
+    status: Literal["firing", "resolved"]
+    labels: dict[str, str]
+
+
+class _Webhook(msgspec.Struct):
+    alerts: list[_Notice]
+
+
+def serve_receiver(config: Config) -> None:
+    try:
+        _require_settings(config)
+    except ResurgeError as error:
+        log.error("alerts will be refused: %s", error)
+    serve(config.alerts.host, config.alerts.port, {"POST /alerts": partial(_receive, config)})
+
+
+def _require_settings(config: Config) -> None:
+    read_token(config.alerts)
+    if not config.metrics.agent_port:
+        raise ResurgeError("the agents do not listen; set metrics.agent_port")
+
+
+def _receive(config: Config, request: HttpRequest) -> str:
+    """An error is answered with 503, after which Alertmanager tries again."""
+    token = read_token(config.alerts)
+    require_bearer(request, token)
+    _require_settings(config)
+    by_host = _chosen_alerts(request.body, config.alerts.actions)
+    names = {host: (host, host.partition(".")[0]) for host in by_host}
+    addresses = node_addresses(Slurm(config.slurm), (n for both in names.values() for n in both))
+    by_node = defaultdict[str, list[Alert]](list)
+    for host, alerts in by_host.items():
+        if node := next((name for name in names[host] if name in addresses), None):
+            by_node[node] += alerts
+        else:
+            log.error("passing over %s: Slurm has no node %r", alerts[0].name, one_line(host))
+
+    def forward(node: str) -> str:
+        parcel = AlertBatch(node, time.time(), by_node[node])
+        return _deliver(parcel, addresses[node], config.metrics.agent_port, token)
+
+    with ThreadPoolExecutor(MAX_NODES) as pool:
+        if problems := list(filter(None, pool.map(forward, by_node))):
+            raise ResurgeError(one_line("; ".join(problems)))
+    return f"passed on to: {', '.join(by_node) or 'no node'}\n"
+
+
+def _chosen_alerts(body: bytes, actions: Mapping[str, AlertAction]) -> dict[str, list[Alert]]:
+    """By the host that their labels name."""
+    try:
+        notices = msgspec.json.decode(body, type=_Webhook).alerts
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise HttpError(HTTPStatus.BAD_REQUEST, f"not Alertmanager's webhook: {error}") from None
+    by_host = defaultdict(list)
+    for notice in notices:
+        labels, name = notice.labels, notice.labels.get("alertname", "")
+        if name in actions:
+            host = next(filter(None, map(labels.get, _HOST_LABELS)), "")
+            gpu = labels.get("pci_bus_id", ""), labels.get("gpu", "")
+            by_host[host].append(Alert(name, actions[name], notice.status == "firing", *gpu))
+    if len(by_host) > MAX_NODES:
+        reason = f"alerts of over {MAX_NODES} nodes at once; let Alertmanager group them by node"
+        raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, reason)
+    return by_host
+
+
+def _deliver(parcel: AlertBatch, address: str, port: int, token: bytes) -> str:
+    """Return what went wrong. http.client follows no redirect and uses no proxy."""
+    body = msgspec.json.encode(parcel)
+    headers = {"Authorization": b"Bearer " + signature(token, body)}
+    try:
+        with closing(HTTPConnection(address, port, timeout=_SECONDS_FOR_AN_AGENT)) as connection:
+            connection.request("POST", "/alerts", body, headers)
+            answer = connection.getresponse()
+            if answer.status == HTTPStatus.OK:
+                return ""
+            problem = answer.read(300).decode(errors="replace").strip()
+    except (OSError, HTTPException) as error:
+        problem = f"{error}; check that it runs, and metrics.host"
+    return f"the agent of {parcel.node} at {address}:{port} did not take its alerts: {problem}"

@@ -1,0 +1,183 @@
+"""Sending notifications through apprise, in a thread of their own.
+
+Which events an admin is told of, and the one message that they share. Pure.
+"""
+
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
+
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.config import NotifyConfig
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import Event, Kind, one_line
+from slurm_hooks.core.files import read_secret
+from slurm_hooks.core.log import log
+
+MAX_LINES = 20
+_MAX_AGE_SECONDS = 3600  # a new ledger is handed all that Redis still holds
+_HEADLINES = {
+    Kind.DRAINED: "drained",
+    Kind.OBSERVED: "only observed",
+    Kind.HELD: "held",
+    Kind.INTERRUPTED: "interrupted",
+    Kind.RESUBMITTED: "brought back",
+    Kind.REQUEUED: "brought back",
+    Kind.SLURM_REQUEUED: "brought back",
+    Kind.STOPPED: "not brought back",
+    Kind.TROUBLE: "in trouble",
+}
+# Not a job's own errors, and not the scheduler's daily business.
+_FAILURES = (
+    *(Cause.GPU_FAULT, Cause.NODE_FAILURE, Cause.NETWORK, Cause.STORAGE, Cause.STRAGGLER),
+    *(Cause.COLLECTIVE_TIMEOUT, Cause.HANG, Cause.PEER_DIED, Cause.RENDEZVOUS),
+)
+# Chat services take these for mentions and links, and a reason can hold a user's text.
+_DEFUSED = str.maketrans("<>@[]", "\u2039\u203a\uff20()")
+
+
+class Message(NamedTuple):
+    title: str
+    body: str
+
+
+def is_news(event: Event, now: float) -> bool:
+    if event.kind not in _HEADLINES or event.time < now - _MAX_AGE_SECONDS:
+        return False
+    if event.kind is Kind.TROUBLE:  # the controller's own, or a fault that stays in service
+        return event.cause is not None if event.node else event.run is None
+    return bool(event.node) or event.cause in _FAILURES
+
+
+def subject_of(event: Event) -> str:
+    return event.node or (f"job {event.attempt}" if event.attempt else "controller")
+
+
+class Digest:
+    """Its size is bounded, however many events it is given."""
+
+    def __init__(self) -> None:
+        self._first: list[Event] = []
+        self._counts = Counter[str]()
+
+    def add(self, event: Event) -> None:
+        self._counts[_HEADLINES[event.kind]] += 1
+        if len(self._first) < MAX_LINES:
+            self._first.append(event)
+
+    def message(self) -> Message:
+        events = sorted(self._first, key=lambda event: event.time)
+        lines = [f"{subject_of(event)}: {event.reason}" for event in events]
+        if left_out := self._counts.total() - len(events):
+            lines.append(f"and {left_out} more; see `resurge status`")
+        subjects = {_HEADLINES[event.kind]: subject_of(event) for event in events}
+        title = ", ".join(
+            f"{subjects[what] if count == 1 and what in subjects else count} {what}"
+            for what, count in self._counts.items()
+        )
+        return Message(_as_text(f"Resurge: {title}"), "\n".join(map(_as_text, lines)))
+
+
+def _as_text(line: str) -> str:
+    return one_line(line).translate(_DEFUSED)
+
+
+if TYPE_CHECKING:
+    from apprise import Apprise
+
+_MOST_WAITS = 5  # after which a message goes out, though events keep coming
+_TRIES = 3
+
+
+class Route(NamedTuple):
+    name: str  # without its URL, which is a secret
+    service: "Apprise"
+
+    def send(self, message: Message) -> bool:
+        # As a warning, since Opsgenie opens no alert for anything milder.
+        return bool(self.service.notify(message.body, message.title, "warning", body_format="text"))
+
+
+def read_routes(config: NotifyConfig) -> list[Route]:
+    """It sends nothing. The error says what keeps notifications from being routed."""
+    path = config.urls_file
+    if not path:
+        raise ResurgeError("nobody is notified; set notify.urls_file to a file of apprise URLs")
+    lines = map(str.strip, read_secret(path, "notify.urls_file").splitlines())
+    try:
+        from apprise import Apprise
+    except ImportError:
+        raise ResurgeError("notifications need apprise; install Resurge's extra `notify`") from None
+    logging.getLogger("apprise").setLevel(logging.CRITICAL)  # it can quote a URL
+    routes = []
+    for number, url in enumerate(lines, 1):
+        if url and not url.startswith("#"):
+            if not (service := Apprise()).add(url):
+                raise ResurgeError(f"{path}, line {number}: not a URL that apprise can use")
+            routes.append(Route(f"{url.partition(':')[0]} (line {number})", service))
+    if not routes:
+        raise ResurgeError(f"{path} is empty; write one apprise URL on each line")
+    return routes
+
+
+class Notifier:
+    def __init__(self, config: NotifyConfig, leads: Callable[[], bool]) -> None:
+        self._config, self._leads = config, leads
+        self._digest, self._lock, self._has_news = Digest(), threading.Lock(), threading.Event()
+        self.trouble = ""
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def hear(self, events: Iterable[Event]) -> None:
+        now = time.time()
+        with self._lock:
+            for event in (event for event in events if is_news(event, now)):
+                self._digest.add(event)
+                self._has_news.set()
+
+    def _run(self) -> NoReturn:
+        self._routes()  # so that a mistake shows before the first incident
+        while True:
+            message = self._gather()
+            # A standby gathers too, and so can speak for a leader that dies meanwhile.
+            if self._leads():
+                self._send(message)
+
+    def _gather(self) -> Message:
+        """Until a whole wait has brought nothing new."""
+        self._has_news.wait()
+        for _ in range(_MOST_WAITS):
+            self._has_news.clear()
+            time.sleep(self._config.wait)
+            if not self._has_news.is_set():
+                break
+        with self._lock:
+            self._has_news.clear()
+            digest, self._digest = self._digest, Digest()
+        return digest.message()
+
+    def _send(self, message: Message) -> None:
+        routes = self._routes()
+        for tries in range(_TRIES if routes else 0):
+            time.sleep(self._config.wait if tries else 0)
+            if not (routes := [route for route in routes if not route.send(message)]):
+                self.trouble = ""
+                return
+            names = ", ".join(route.name for route in routes)
+            self._complain(f"{names} did not take a message; try `resurge notify --test`")
+
+    def _routes(self) -> list[Route]:
+        try:
+            return read_routes(self._config)
+        except ResurgeError as error:
+            self._complain(str(error))
+        except Exception as error:  # from one of apprise's many plugins; its text can quote a URL
+            self._complain(f"apprise raised {type(error).__name__}; check notify.urls_file")
+        return []
+
+    def _complain(self, trouble: str) -> None:
+        if trouble != self.trouble:
+            log.error("notifications are failing: %s", trouble)
+        self.trouble = trouble

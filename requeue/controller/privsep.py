@@ -1,0 +1,132 @@
+"""Root's side of an errand: it hands one owner's incidents to a child, whose word it bounds.
+
+Putting a job that the hardware has failed ahead of lesser work. Only root can.
+"""
+
+import json
+import time
+from collections.abc import Iterator
+
+import msgspec
+
+from ckpt.runs.record import COMEBACKS, History, predecessor_of
+from requeue.controller.policy import WorkItem
+from requeue.controller.reconcile import MAX_EVENTS, ReconcileRequest, ReconcileResult
+from requeue.resubmit.owner import run_as_owner
+from slurm_hooks.core.config import Config, ControllerConfig
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import Event, Figures, Kind, one_line
+from slurm_hooks.slurm.client import Slurm, SlurmError
+from slurm_hooks.slurm.model import Job
+
+
+def deserves_boost(incident: WorkItem, successor: Job) -> bool:
+    """By what Slurm shows alone, since the owner can name any job as the successor."""
+    failed = incident.job
+    is_alike = successor.uid == failed.uid and successor.node_count <= failed.node_count
+    is_hardware = incident.fault is not None or failed.state == "NODE_FAIL"
+    _, predecessor = predecessor_of(successor) or ("", None)
+    is_heir = successor.id == failed.id or predecessor == incident.attempt
+    is_waiting = successor.state == "PENDING" and "[" not in successor.handle
+    return is_hardware and failed.state != "CANCELLED" and is_alike and is_heir and is_waiting
+
+
+def boost(
+    slurm: Slurm, rules: ControllerConfig, incident: WorkItem, events: list[Event]
+) -> list[Event]:
+    comeback = History(events).last(*COMEBACKS, attempt=incident.attempt)
+    if comeback is None:
+        return []
+    # With the comeback's time, so that a boost that is repeated is one event.
+    return [
+        msgspec.structs.replace(comeback, kind=kind, reason=one_line(reason), figures={})
+        for kind, reason in _apply(slurm, rules, incident, comeback)
+    ]
+
+
+def _apply(
+    slurm: Slurm, rules: ControllerConfig, incident: WorkItem, comeback: Event
+) -> Iterator[tuple[Kind, str]]:
+    settings = {
+        "QOS": rules.recovery_qos,
+        "Nice": f"-{rules.priority_boost}" if rules.priority_boost else "",
+        "ReservationName": rules.spare_reservation,  # last, since the job may then start at once
+    }
+    job_id = int(comeback.figures.get("successor", incident.job.id))
+    for name, value in settings.items():
+        try:
+            if value and (job := slurm.job(job_id)) and deserves_boost(incident, job):
+                slurm.update_job(job, **{name: value})
+                yield Kind.BOOSTED, f"gave job {job.handle} {name}={value}, after a node's fault"
+        except SlurmError as error:
+            yield Kind.TROUBLE, f"cannot give job {job_id} {name}={value}: {error}"
+
+
+_CLOCK_SKEW_SECONDS = 3600
+_TEXTS = ("name", "node")
+_NUMBERS = (
+    "by_hand", "delay", "gpus", "mfu", "noticed", "ranks", "reached", "save_cost", "saving",
+    "seconds", "since", "spare_gpus", "step", "stepped", "successor",
+)  # fmt: skip
+_LARGEST = 2**63  # what SQLite can hold
+
+
+def run_batch(config: Config, incidents: list[WorkItem]) -> list[ReconcileResult]:
+    """One report for each incident."""
+    slurm = Slurm(config.slurm)
+    try:
+        reports = _ask_owner(
+            slurm, ReconcileRequest(config.slurm, config.controller, incidents, config.retry)
+        )
+    except ResurgeError as error:
+        return [ReconcileResult(error=str(error))] * len(incidents)
+    checked = []
+    for incident, report in zip(incidents, reports, strict=True):
+        events = [bounded(e) for e in report.events[-MAX_EVENTS:] if _is_credible(e, incident)]
+        if incident.is_urgent and not report.error:  # else each retry could name another job
+            events += boost(slurm, config.controller, incident, events)
+        checked.append(ReconcileResult(events, one_line(report.error)))
+    return checked
+
+
+def bounded(event: Event) -> Event:
+    """The owner can put anything in an event. It may speak of their job, briefly, and no more."""
+    figures: Figures = {}
+    for name, value in event.figures.items():
+        if name in _TEXTS and isinstance(value, str):
+            figures[name] = one_line(value)[:64]
+        elif name in _NUMBERS and not isinstance(value, str) and 0 <= value < _LARGEST:
+            figures[name] = value
+    return Event(
+        time=event.time,
+        sequence=event.sequence if 0 < (event.sequence or 0) < _LARGEST else msgspec.UNSET,
+        run=one_line(event.run)[:64] if event.run else None,
+        attempt=event.attempt,
+        kind=event.kind,
+        cause=event.cause,
+        reason=one_line(event.reason),
+        figures=figures,
+    )
+
+
+def _ask_owner(slurm: Slurm, request: ReconcileRequest) -> list[ReconcileResult]:
+    # The standard library's JSON can carry paths that are not UTF-8; msgspec's cannot.
+    text, job = json.dumps(msgspec.to_builtins(request)), request.incidents[0].job
+    exit_code, output = run_as_owner(slurm, job, ["requeue.controller.reconcile"], text.encode())
+    last_line = output.strip().rpartition(b"\n")[2]
+    if exit_code:
+        said = one_line(last_line.decode(errors="replace"))
+        raise ResurgeError(said or "its errand was killed, or its owner's files did not answer")
+    try:
+        reports = msgspec.json.decode(last_line, type=list[ReconcileResult])
+    except (msgspec.DecodeError, UnicodeError):
+        reports = []
+    if len(reports) != len(request.incidents):
+        raise ResurgeError("the answer about its record was not understood")
+    return reports
+
+
+def _is_credible(event: Event, incident: WorkItem) -> bool:
+    job = incident.job
+    is_about = event.attempt is not None and event.attempt.job == job.id
+    return is_about and 0 <= event.time < time.time() + _CLOCK_SKEW_SECONDS

@@ -1,0 +1,183 @@
+"""The part of the controller that runs as the jobs' owner: read the record, decide, act, report."""
+
+import json
+import resource
+import signal
+import sys
+import time
+
+import msgspec
+
+from ckpt.runs.record import History, RunRecord
+from requeue.controller.policy import (
+    JobAction,
+    JobDecision,
+    WorkItem,
+    decide,
+    opts_in,
+    overdue_step,
+)
+from requeue.resubmit.lookup import cancel_jobs
+from requeue.resubmit.resume import (
+    CannotResume,
+    ResumeRequest,
+    cancel_strays,
+    hurry_requeued,
+    is_stray,
+    resume,
+)
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.config import ControllerConfig, RetryConfig, SlurmConfig
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import Event, Kind, one_line
+from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
+from slurm_hooks.slurm.model import Job
+
+MAX_EVENTS = 200
+_SECONDS_FOR_FILES = 30
+_MAX_MEMORY = 2 << 30  # a record is its owner's, and can be of any size
+
+
+class ReconcileRequest(msgspec.Struct):
+    slurm: SlurmConfig
+    rules: ControllerConfig
+    incidents: list[WorkItem]
+    limits: RetryConfig = RetryConfig()
+
+
+class ReconcileResult(msgspec.Struct):
+    events: list[Event] = []
+    error: str = ""  # why it must be tried again
+
+
+def reconcile(
+    slurm: Slurm, rules: ControllerConfig, limits: RetryConfig, incident: WorkItem
+) -> list[Event]:
+    """Return the job's latest events."""
+    if incident.job.from_accounting:
+        incident = _with_restart_count(incident)
+    job, record = incident.job, RunRecord.of(incident.job)
+    if incident.news_since is not None:
+        if not record:
+            return []
+        _end_overdue_step(slurm, record, job)
+        return _events_of(record, job, incident.news_since)
+    if record is None and not opts_in(job, rules):
+        return []
+    if record and is_stray(record, job):
+        cancel_strays(slurm, record, [job])
+        return []
+    if job.state == "PENDING" and not job.waiting_after:
+        return []
+    history = record.history() if record else History([])
+    decision = decide(incident, history, rules, limits, time.time())
+    if decision.avoid and slurm.job(job.id):  # only now is this worth a call
+        job = msgspec.structs.replace(job, excluded=slurm.excluded_nodes(job))
+        decision = decide(
+            msgspec.structs.replace(incident, job=job), history, rules, limits, time.time()
+        )
+    if record is None:
+        if decision.action is JobAction.NOTHING or decision.cause is Cause.CANCELLED:
+            return []
+        # No litter in the folders of those who have not asked. An array's dependants need it.
+        if decision.action is JobAction.STOP and not (job.asks_for_resurge or job.in_array):
+            return [_stopped(incident, decision.cause, decision.reason)]
+        try:
+            record = RunRecord.open(job)
+        except (PermissionError, FileNotFoundError) as error:
+            return [_stopped(incident, decision.cause, f"it can have no record: {error}")]
+    _carry_out(slurm, record, incident, decision)
+    return _events_of(record, job)
+
+
+def _events_of(record: RunRecord, job: Job, since: float = 0) -> list[Event]:
+    events = [e for e in record.history().events if e.attempt and e.attempt.job == job.id]
+    newest = {event.routine: event for event in events}
+    return [e for e in events if e.time >= since and (not e.routine or e is newest[e.routine])]
+
+
+def _end_overdue_step(slurm: Slurm, record: RunRecord, job: Job) -> None:
+    if not (number := overdue_step(job, record.history(), time.time())):
+        return
+    step = f"{job.handle}.{number}"
+    if step in slurm.run("squeue", "--steps", f"--jobs={job.handle}", "-h", "-o%i").split():
+        slurm.run("scancel", step)
+        reason = f"cancelled step {step}, which had not ended with its launcher"
+        record.append(Kind.TROUBLE, job.attempt, reason)
+
+
+def _carry_out(slurm: Slurm, record: RunRecord, incident: WorkItem, decision: JobDecision) -> None:
+    job, attempt, (action, cause, reason, avoid, ran, delay) = (
+        incident.job,
+        incident.attempt,
+        decision,
+    )
+
+    def note_once(kind: Kind, reason: str) -> None:
+        earlier = record.history().all(kind, attempt=attempt)
+        if all(event.reason != one_line(reason) for event in earlier):
+            record.append(kind, attempt, reason, cause)
+
+    if action.brings_back:
+        try:
+            comeback = ResumeRequest(
+                attempt, cause, reason, avoid, job.running, ran=ran, delay=delay
+            )
+            resume(slurm, record, comeback, wait=False)
+        except CannotResume as error:
+            note_once(Kind.STOPPED, f"not brought back: {error}")
+            return
+        except SlurmError as error:
+            if not isinstance(error, Unreachable):  # such as a limit on submitted jobs
+                note_once(Kind.TROUBLE, f"not back yet, and will be tried again: {error}")
+            raise
+        if job.waiting_after and (fresh := slurm.job(job.id)) and fresh.waiting_after == attempt:
+            hurry_requeued(slurm, record, fresh, attempt)
+        if action is JobAction.FROM_ZERO and record.history().last(Kind.TRAINING):
+            note_once(Kind.TROUBLE, "ALL PROGRESS IS LOST: it never saved; save sooner")
+    elif job.state == "CANCELLED" and action is JobAction.STOP:
+        note_once(Kind.CANCELLED, reason)
+        if record.successor_of(attempt):  # it had resubmitted itself
+            cancel_jobs(slurm, record)
+    elif action is JobAction.STOP:
+        note_once(Kind.STOPPED, f"not brought back: {reason}")
+
+
+def _stopped(incident: WorkItem, cause: Cause, reason: str) -> Event:
+    when, said = float(incident.job.end_time), one_line(f"not brought back: {reason}")
+    return Event(time=when, attempt=incident.attempt, kind=Kind.STOPPED, cause=cause, reason=said)
+
+
+def _with_restart_count(incident: WorkItem) -> WorkItem:
+    """Accounting does not tell it, so it is that of the job's latest start in the record."""
+    job = incident.job
+    record = RunRecord.of(msgspec.structs.replace(job, submit_time=0))
+    attempts = record.history().attempts if record else []
+    seen = (attempt.restarts for attempt in attempts if attempt.job == job.id)
+    job = msgspec.structs.replace(job, restarts=max([job.restarts, *seen]))
+    return msgspec.structs.replace(incident, job=job)
+
+
+def main() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_DATA)
+    if most == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, most))
+    request = msgspec.convert(json.load(sys.stdin), ReconcileRequest)
+    slurm, reports = Slurm(request.slurm), []
+    unreachable = ""  # once slurmctld is silent, each further job would only wait as long
+    for incident in request.incidents:
+        # Its default action, since nothing milder ends a wait for a dead mount.
+        signal.alarm(int(_SECONDS_FOR_FILES + 3 * request.slurm.timeout))
+        try:
+            events = (
+                [] if unreachable else reconcile(slurm, request.rules, request.limits, incident)
+            )
+            reports.append(ReconcileResult(events[-MAX_EVENTS:], unreachable))
+        except (ResurgeError, OSError) as error:
+            reports.append(ReconcileResult(error=one_line(str(error))))
+            unreachable = reports[-1].error if isinstance(error, Unreachable) else ""
+    sys.stdout.buffer.write(b"\n" + msgspec.json.encode(reports))
+
+
+if __name__ == "__main__":
+    main()

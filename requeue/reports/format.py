@@ -1,0 +1,186 @@
+"""A report in words, for the terminal and the page alike. Pure."""
+
+import time
+from typing import NamedTuple
+
+from requeue.reports.report import Cost, FailureRate, Objective, Report
+from requeue.reports.timeline import TimeCategory
+from slurm_hooks.core.units import format_duration
+
+UNKNOWN = "unknown"
+USES = {
+    TimeCategory.TRAINING: "training",
+    TimeCategory.SAVING: "stalled by saves",
+    TimeCategory.START_AND_END: "starting and ending",
+    TimeCategory.SPARE: "spare nodes",
+    TimeCategory.DETECTION: "detection",
+    TimeCategory.QUEUE: "queue",
+    TimeCategory.RESTART: "restart",
+    TimeCategory.LOST_WORK: "lost work",
+    TimeCategory.UNKNOWN: UNKNOWN,
+}
+_PARTS = ["Detection", "Queue", "Restart", "Lost work"]
+_MOST_INTERRUPTIONS = 20
+
+
+class Table(NamedTuple):
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+    if_empty: str = ""
+
+
+def duration(seconds: float | None) -> str:
+    return UNKNOWN if seconds is None else format_duration(seconds)
+
+
+def amount(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{round(number, 4):.3g}"
+
+
+def clock(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def heading(report: Report) -> str:
+    runs = f"{report.run_count:,} run{'s' * (report.run_count != 1)}"
+    return f"{runs} from {clock(report.since)} to {clock(report.until)}"
+
+
+def summary(report: Report) -> list[str]:
+    if not any(report.gpu_hours.values()):
+        return [_rate(report.failure_rate), "No GPU time was recorded, so the cost is unknown."]
+    return [_rate(report.failure_rate), *_cost(report.cost)]
+
+
+def tables(report: Report) -> dict[str, Table]:
+    return {
+        "objectives": _objectives(report),
+        "gpu_hours": _gpu_hours(report),
+        "recoveries": _recoveries(report),
+        "runs": _runs(report),
+        "interruptions": _interruptions(report),
+        "nodes": _nodes(report),
+        "drift": _drift(report),
+    }
+
+
+def _rate(rate: FailureRate) -> str:
+    if not rate.failures:
+        return "No failures."
+    count = f"{rate.failures:,} failure{'s' * (rate.failures > 1)}"
+    if rate.gpu_hours_between is None:
+        return f"{count}, at an unknown rate."
+    return (
+        f"{count}: one in {amount(rate.gpu_hours_between)} GPU-hours, "
+        f"where the config assumes one in {rate.configured:,}."
+    )
+
+
+def _cost(cost: Cost) -> list[str]:
+    def with_money(gpu_hours: float, money: float | None) -> str:
+        price = "" if money is None else f" ({money:,.2f} {cost.currency})"
+        return f"{amount(gpu_hours)} GPU-hours{price}"
+
+    hint = " Give --price for the money." * (cost.price is None)
+    spent = f"Interruptions cost {with_money(cost.gpu_hours, cost.money)}.{hint}"
+    saved = (
+        f"Assuming that each failure would have waited {duration(cost.assumed_manual_recovery)} "
+        f"for a person, Resurge saved "
+        f"{with_money(cost.assumed_saved_gpu_hours, cost.assumed_saved_money)}."
+    )
+    return [spent, saved] if cost.assumed_saved_gpu_hours else [spent]
+
+
+def _objectives(report: Report) -> Table:
+    def share(name: str, goal: Objective) -> list[str]:
+        value = UNKNOWN if goal.value is None else f"{goal.value:.1%}"
+        return [name, value, f"over {goal.target:.0%}", f"under {goal.alert:.0%}", goal.state]
+
+    goals, last = report.objectives, report.objectives.recovery_p95
+    limits = [f"under {duration(last.target)}", f"over {duration(last.alert)}"]
+    rows = [
+        share("MFU", goals.mfu),
+        share("Runs finished without a person", goals.unattended),
+        ["Time to recover, P95", duration(last.value), *limits, last.state],
+    ]
+    return Table("Objectives", ["Objective", "Value", "Target", "Alert", "State"], rows)
+
+
+def _gpu_hours(report: Report) -> Table:
+    total = sum(report.gpu_hours.values())
+    rows = [
+        [USES[use], amount(hours), f"{hours / total:.2%}"]
+        for use, hours in report.gpu_hours.items()
+        if hours
+    ]
+    return Table("Where GPU time went", ["Use", "GPU-hours", "Share"], rows, "None was recorded.")
+
+
+def _recoveries(report: Report) -> Table:
+    rows = [
+        [
+            *(r.kind, f"{r.count:,}", f"{r.measured:,}"),
+            *map(duration, (r.p50, r.p95, r.p99, r.detection, r.queue, r.restart, r.lost_work)),
+        ]
+        for r in report.recoveries
+    ]
+    columns = ["Kind", "Count", "Measured", "P50", "P95", "P99", *_PARTS]
+    return Table("Time to recover, and the mean of each part", columns, rows, "No interruptions.")
+
+
+def _runs(report: Report) -> Table:
+    rows = [
+        [
+            *(run.run, run.user or UNKNOWN, run.state, str(len(run.interruptions))),
+            *(amount(run.gpu_hours), amount(run.wasted_gpu_hours), run.name),
+        ]
+        for run in report.runs
+    ]
+    title = "Runs" if len(rows) == report.run_count else f"The {len(rows)} runs that wasted most"
+    columns = ["Run", "User", "State", "Interruptions", "GPU-hours", "Wasted", "Name"]
+    return Table(title, columns, rows, "None has reported. Start one with `resurge sbatch`.")
+
+
+def _interruptions(report: Report) -> Table:
+    found = sorted(
+        ((i, run.run) for run in report.runs for i in run.interruptions), key=lambda p: p[0].time
+    )
+    is_one_run = report.run_count == 1
+    shown = found if is_one_run else found[-_MOST_INTERRUPTIONS:]
+    rows = [
+        [
+            clock(i.time),
+            *[run] * (not is_one_run),
+            duration(i.seconds) if i.recovered else "not back",
+            *map(duration, (i.detection, i.queue, i.restart, i.lost_work) * is_one_run),
+            i.reason + "; resumed by hand" * i.by_hand,
+        ]
+        for i, run in shown
+    ]
+    columns = ["Time", "Took", *_PARTS] if is_one_run else ["Time", "Run", "Took"]
+    title = "Interruptions" if shown == found else f"Their last {len(shown)} interruptions"
+    return Table(title, [*columns, "Reason"], rows)
+
+
+def _nodes(report: Report) -> Table:
+    rows = [
+        [
+            *(node.node, str(node.failures), str(node.drains) if node.drains else "-"),
+            *(duration(node.hours_out * 3600) if node.drains else "-", node.reason),
+        ]
+        for node in report.worst_nodes
+    ]
+    return Table("Worst nodes", ["Node", "Failures", "Drains", "Out for", "Latest reason"], rows)
+
+
+def _drift(report: Report) -> Table:
+    rows = [
+        [
+            *(d.run, f"{d.step_seconds_before:.3g} s", f"{d.step_seconds_now:.3g} s"),
+            *(f"{d.step_seconds_now / d.step_seconds_before - 1:+.1%}", d.name),
+        ]
+        for d in report.drift
+    ]
+    columns = ["Run", "At first", "Now", "Change", "Name"]
+    return Table("Steps that have grown slower", columns, rows)

@@ -1,0 +1,1 @@
+"""`resurge preflight`: testing an allocation before a big run."""

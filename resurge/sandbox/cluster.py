@@ -1,0 +1,166 @@
+"""A private cluster on this machine: real Slurm and real Resurge, over simulated GPUs."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import yaml
+
+from resurge.sandbox.hardware import SimulatedHardware
+from resurge.sandbox.layout import BIN_FOLDER, NODES, find_program, variables, write_cluster
+from resurge.sandbox.machine import Machine
+from resurge.site.run_watcher import wait_until
+from slurm_hooks.core.config import Config, load_config
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.node.state import replace_file
+from slurm_hooks.slurm.client import Slurm, SlurmError
+
+_MARKER = "resurge-sandbox"
+_START_SECONDS = 60
+_RESURGE = (sys.executable, "-m", "resurge")
+
+
+class Sandbox:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+
+    def up(self, *, bare: bool = False) -> None:
+        """Start a new cluster. A `bare` one has no hooks, agents or controller."""
+        for program in ("munged", "slurmctld", "slurmd", "squeue"):
+            find_program(program)  # before anything is written
+        self._clear_folder()
+        # Socket paths must be short, and slurm.conf cannot hold every name. So they see a link.
+        short = Path(tempfile.mkdtemp(prefix="resurge-", dir="/tmp"))
+        short.chmod(0o755)
+        (short / "s").symlink_to(self.folder)
+        (self.folder / _MARKER).write_text(str(short / "s"))
+        try:
+            write_cluster(self._root, bare)
+            self._start_head()
+            for node in NODES:
+                self.power_on(node)
+            wait_until(
+                self._is_ready, f"the sandbox to start; see {self.folder}/*/*.log", _START_SECONDS
+            )
+        except BaseException:
+            self.down()
+            raise
+
+    def down(self) -> None:
+        """End every process of the sandbox, jobs included. Its folder and logs stay."""
+        root = self._root
+        for name in (*NODES, "head"):
+            self.machine(name).power_off()
+        if root.is_symlink():
+            root.unlink()
+            root.parent.rmdir()
+
+    @property
+    def slurm(self) -> Slurm:
+        return Slurm(self.config.slurm)
+
+    @property
+    def config(self) -> Config:
+        return load_config(self._root / "resurge.yaml")
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """The caller's environment as it would be after `. DIR/env`, outside any other job."""
+        own = {k: v for k, v in os.environ.items() if not re.match("SLURM|SBATCH_|SRUN_", k)}
+        path = f"{BIN_FOLDER}:{os.environ.get('PATH', os.defpath)}"
+        return own | variables(self._root) | {"PATH": path}
+
+    def configure(self, **sections: Mapping[str, object]) -> None:
+        """Set some keys of the config, which hooks and agents may be reading."""
+        path = self.folder / "resurge.yaml"
+        config = yaml.safe_load(path.read_text())
+        config |= {name: config.get(name, {}) | dict(keys) for name, keys in sections.items()}
+        replace_file(path, yaml.safe_dump(config).encode())
+
+    def require_up(self) -> None:
+        if not (self._root.is_symlink() and self.machine("head").is_on):
+            raise ResurgeError(
+                f"the sandbox is down; start it with `resurge sandbox up {self.folder}`"
+            )
+
+    def machine(self, name: str) -> Machine:
+        return Machine(self.folder / name)
+
+    def hardware(self, node: str) -> SimulatedHardware:
+        if node not in NODES:
+            raise ResurgeError(f"the sandbox has no node {node!r}; it has {', '.join(NODES)}")
+        return SimulatedHardware(self.folder / node)
+
+    def power_on(self, node: str) -> None:
+        slurmd = [*self._on_loopback, f"SLURMD_NODENAME={node}", find_program("slurmd")]
+        # The real machine's uptime would not tell Slurm of a simulated reboot.
+        if_rebooted = 'exec "$@" $(rm rebooted 2>/dev/null && echo -b)'
+        daemons = {"slurmd": ["/bin/sh", "-c", if_rebooted, "-", *slurmd, "-D", "-N", node]}
+        if self._has_resurge:
+            daemons["agent"] = ["/bin/sh", "-c", '. ./env; exec "$@"', "-", *_RESURGE, "agent"]
+        self.machine(node).power_on(daemons, self.environment)
+
+    @property
+    def _root(self) -> Path:
+        try:
+            return Path((self.folder / _MARKER).read_text())
+        except (FileNotFoundError, NotADirectoryError):
+            raise ResurgeError(
+                f"{self.folder} is not a sandbox; `resurge sandbox up` makes one"
+            ) from None
+
+    @property
+    def _on_loopback(self) -> list[str]:
+        return ["/usr/bin/env", f"LD_PRELOAD={self._root}/lib/loopback.so"]
+
+    @property
+    def _has_resurge(self) -> bool:
+        return (self.folder / "hooks").exists()
+
+    def _clear_folder(self) -> None:
+        if (self.folder / _MARKER).exists():
+            if self.machine("head").is_on:
+                raise ResurgeError(
+                    f"it is up already; first run `resurge sandbox down {self.folder}`"
+                )
+            self.down()
+            for name in (*NODES, "head", "hooks", "lib", "dev"):  # not what the user has put there
+                shutil.rmtree(self.folder / name, ignore_errors=True)
+        elif self.folder.exists() and any(self.folder.iterdir()):
+            raise ResurgeError(f"{self.folder} is not empty; choose a new folder for the sandbox")
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def _start_head(self) -> None:
+        head = self._root / "head"
+        munged = [
+            *(find_program("munged"), "--foreground", "--force", f"--socket={head}/munge.socket"),
+            *(f"--{kind}-file={head}/munge.{kind}" for kind in ("key", "pid", "seed")),
+        ]
+        munge_is_up = "[ -S munge.socket ]"
+        slurmctld = [*self._on_loopback, find_program("slurmctld"), "-D", "-c", "-i"]
+        daemons = {"munged": munged, "slurmctld": _once(munge_is_up, slurmctld)}
+        if self._has_resurge:
+            slurm_is_up = f"{munge_is_up} && {shlex.quote(find_program('squeue'))} >/dev/null 2>&1"
+            daemons["controller"] = _once(slurm_is_up, [*_RESURGE, "controller"])
+        self.machine("head").power_on(daemons, self.environment)
+        log = f"{self.folder}/head/munged.log"
+        wait_until((head / "munge.socket").exists, f"munged; see {log}", _START_SECONDS)
+
+    def _is_ready(self) -> bool:
+        signs = [f"{node}/run/state.json" for node in NODES] + ["head/ledger.db"]
+        if self._has_resurge and not all((self.folder / sign).exists() for sign in signs):
+            return False
+        try:
+            return all(node.states == {"idle"} for node in self.slurm.nodes().values())
+        except SlurmError:
+            return False
+
+
+def _once(condition: str, argv: list[str]) -> list[str]:
+    """A command that starts `argv` once a shell condition holds."""
+    return ["/bin/sh", "-c", f'until {condition}; do sleep 0.05; done; exec "$@"', "-", *argv]

@@ -1,0 +1,195 @@
+"""The demo's plot: a run survives a dead GPU and a preemption, and ends with the same bits.
+
+The shipped example on a sandbox, and the faults that are aimed at it.
+"""
+
+import hashlib
+import importlib.util
+import json
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import msgspec
+
+from resurge.sandbox.cluster import Sandbox
+from resurge.sandbox.faults import inject
+from resurge.site.files import shipped
+from resurge.site.run_watcher import Moment, Timeline, WatchedRun, wait_until
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import Event, Kind
+
+
+class Fault(NamedTuple):
+    time: float
+    node: str
+    description: str
+
+
+class ExampleRun(WatchedRun):
+    def __init__(
+        self, sandbox: Sandbox, folder: Path, on_look: Callable[[], None] = lambda: None
+    ) -> None:
+        super().__init__(folder, sandbox.environment, on_look)
+        self.sandbox = sandbox
+        folder.mkdir(parents=True)
+        for name in ("train.py", "train.sbatch"):
+            shutil.copyfile(shipped(f"examples/{name}"), folder / name)
+
+    def submit(self, steps: int, step_seconds: float = 0, *, plain: bool = False) -> None:
+        options = ["--cpu", "--save-every=20", f"--steps={steps}", f"--step-seconds={step_seconds}"]
+        self.sbatch("train.sbatch", *options, plain=plain)
+
+    @property
+    def steps_done(self) -> list[int]:
+        """The steps in the order in which the logs show them. One that was lost is there twice."""
+        logs = sorted(self.folder.glob("slurm-*.out"), key=lambda path: int(path.stem[6:]))
+        text = "".join(path.read_text(errors="replace") for path in logs)
+        return [int(step) for step in re.findall(r"^step (\d+) loss", text, re.MULTILINE)]
+
+    @property
+    def steps_lost(self) -> int:
+        steps = self.steps_done
+        return len(steps) - len(set(steps))
+
+    @property
+    def weights(self) -> bytes:
+        return (self.folder / "runs/sums/weights.pt").read_bytes()
+
+    def await_step(self, step: int) -> None:
+        self.wait(lambda: step in self.steps_done, f"step {step}; see the logs in {self.folder}")
+
+    def await_recovery(self, fault: Fault, timeout: float = 120) -> Event:
+        """The first step of the next job. A restart in place may come before the drain."""
+        started = self.await_event(Kind.STARTED, fault.time, timeout)
+        return self.await_event(Kind.TRAINING, started.time)
+
+    def fail_gpu(self) -> Fault:
+        """XID 79 on a GPU that the job uses, on its last node."""
+        job = self.sandbox.slurm.job(self.history.jobs[-1])
+        if job is None or job.state != "RUNNING":
+            raise ResurgeError(f"the job is not running; see the logs in {self.folder}")
+        node = job.hosts[-1]
+        return Fault(time.time(), node, inject(self.sandbox, node, "xid:79", gpu=1))
+
+    def preempt(self) -> str:
+        """Submit a short urgent job that needs every node in service, and return its id."""
+        nodes = sum(not node.out_of_service for node in self.sandbox.slurm.nodes().values())
+        options = ["--partition=urgent", f"--nodes={nodes}", "--exclusive", "--output=/dev/null"]
+        return self.command("sbatch", "--parsable", *options, "--wrap=sleep 2").strip()
+
+
+STEPS = 90
+_FAULT_STEP = 25
+_PREEMPTION_STEP = 35
+# Slurm needs seconds to preempt the job. Slow steps give it those without keeping a core busy.
+_STEP_SECONDS = 0.2
+_PAGE = "resurge-demo.html"
+
+
+class DemoResult(msgspec.Struct):
+    identical: bool
+    drained: list[str]
+    jobs: list[int]
+    recovery_seconds: float
+    steps_lost_to_fault: int
+    steps_lost_to_preemption: int
+    weights_sha256: str
+    reference_sha256: str
+    timeline: list[Moment]
+    report: str  # the page's path
+
+
+class Audience(Protocol):
+    def tell(self, moment: Moment) -> None: ...
+
+    def show_progress(self, label: str, step: int) -> None: ...
+
+
+def run_demo(audience: Audience) -> DemoResult:
+    """The logs are deleted if all went well, and kept if not."""
+    if not importlib.util.find_spec("torch"):
+        raise ResurgeError("the demo needs PyTorch; install Resurge with its [torch] extra")
+    folder = Path(tempfile.mkdtemp(prefix="resurge-demo-"))
+    result = _Demo(audience, folder).play()
+    if result.identical:
+        shutil.rmtree(folder)
+    return result
+
+
+class _Demo:
+    def __init__(self, audience: Audience, folder: Path) -> None:
+        self._audience, self._folder = audience, folder
+        self._sandbox = Sandbox(folder / "sandbox")
+        self._timeline = Timeline(audience.tell)
+
+    def play(self) -> DemoResult:
+        self._timeline.tell(
+            f"starting real Slurm, four nodes with simulated GPUs, in {self._folder}"
+        )
+        self._sandbox.up()
+        try:
+            return self._plot()
+        finally:
+            self._sandbox.down()
+
+    def _plot(self) -> DemoResult:
+        run = self._run = ExampleRun(self._sandbox, self._folder / "interrupted", self._narrate)
+        run.submit(STEPS, _STEP_SECONDS)
+        run.await_step(_FAULT_STEP)
+        fault = run.fail_gpu()
+        self._timeline.tell(f"FAULT: {fault.description}", fault.time)
+        reason = wait_until(lambda: self._drained().get(fault.node), "the drain")
+        self._timeline.tell(f'{fault.node} is drained, with the reason "{reason}"')
+        recovered = run.await_recovery(fault)
+
+        run.await_step(max(_PREEMPTION_STEP, max(run.steps_done) + 1))
+        lost_to_fault = run.steps_lost
+        self._timeline.tell(f"PREEMPTION: urgent job {run.preempt()} wants every healthy node")
+        back = run.await_event(Kind.TRAINING, after=recovered.time)
+        run.await_event(Kind.FINISHED, after=back.time)
+
+        self._timeline.tell("training again from step 0, undisturbed, to compare the weights")
+        reference: ExampleRun = ExampleRun(
+            self._sandbox, self._folder / "reference", lambda: self._show_progress(reference)
+        )
+        reference.submit(STEPS)
+        reference.await_event(Kind.FINISHED)
+        return DemoResult(
+            identical=run.weights == reference.weights,
+            drained=list(self._drained()),
+            jobs=run.history.jobs,
+            recovery_seconds=round(recovered.time - fault.time, 2),
+            steps_lost_to_fault=lost_to_fault,
+            steps_lost_to_preemption=run.steps_lost - lost_to_fault,
+            weights_sha256=hashlib.sha256(run.weights).hexdigest(),
+            reference_sha256=hashlib.sha256(reference.weights).hexdigest(),
+            timeline=self._timeline.moments,
+            report=str(self._write_report(reference)),
+        )
+
+    def _write_report(self, last: ExampleRun) -> Path:
+        def has_all() -> bool:
+            runs = json.loads(last.command("resurge", "report", "--json"))["runs"]
+            return [run["state"] for run in runs] == ["finished"] * 2
+
+        wait_until(has_all, "the ledger to have both runs")
+        folder = Path.cwd() if os.access(".", os.W_OK) else Path(tempfile.mkdtemp())
+        last.command("resurge", "report", "--since=1h", f"--html={folder / _PAGE}")
+        return folder / _PAGE
+
+    def _drained(self) -> dict[str, str]:
+        nodes = self._sandbox.slurm.nodes().values()
+        return {node.name: node.reason for node in nodes if node.drained_by_resurge}
+
+    def _narrate(self) -> None:
+        self._timeline.follow(self._run.history)
+        self._show_progress(self._run)
+
+    def _show_progress(self, run: ExampleRun) -> None:
+        self._audience.show_progress(f"{run.folder.name} run", next(reversed(run.steps_done), 0))

@@ -1,0 +1,145 @@
+"""What the agent tells Prometheus. The counts are in the node's state, so the hooks add to them.
+
+The alerts that the controller passes on to a node, and how they become its readings.
+
+A parcel is signed with the token and does not hold it: while an agent is down, any user of its
+node can listen on its port.
+"""
+
+import hmac
+import time
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from http import HTTPStatus
+from typing import TYPE_CHECKING
+
+import msgspec
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.config import AlertAction, AlertConfig, Config, NodeConfig
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.files import read_secret
+from slurm_hooks.core.findings import Action, Finding, Verdict
+from slurm_hooks.core.http import HttpError, HttpRequest, metrics_route, serve
+from slurm_hooks.health.gpus import gpu_label
+from slurm_hooks.node.job_channel import ask_for_check
+from slurm_hooks.node.state import node_state, read_state
+
+_SHORTEST_TOKEN = 16
+_CLOCK_SKEW_SECONDS = 300  # as munge allows
+_SECONDS_UNLESS_REPEATED = 3600  # in case that word of an alert's end is lost
+
+
+class Alert(msgspec.Struct, frozen=True):
+    name: str
+    action: AlertAction
+    is_firing: bool
+    # As dcgm-exporter's labels have them
+    pci_bus_id: str = ""
+    gpu: str = ""
+
+
+class AlertBatch(msgspec.Struct):
+    node: str
+    time: float
+    alerts: list[Alert]
+
+
+def read_token(config: AlertConfig) -> bytes:
+    token = read_secret(config.token_file, "alerts.token_file")
+    if len(token) < _SHORTEST_TOKEN:
+        raise ResurgeError(
+            f"the token in {config.token_file} has under {_SHORTEST_TOKEN} characters; "
+            "make one with `openssl rand -hex 32`"
+        )
+    return token.encode()
+
+
+def signature(token: bytes, body: bytes) -> bytes:
+    return hmac.digest(token, body, "sha256").hex().encode()
+
+
+def require_bearer(request: HttpRequest, expected: bytes) -> None:
+    if not hmac.compare_digest(request.bearer, expected):
+        raise HttpError(HTTPStatus.UNAUTHORIZED, "the token is not that of alerts.token_file")
+
+
+def receive_alerts(config: Config, request: HttpRequest) -> str:
+    """Note its alerts in the node's state, where each check finds them, and ask for one."""
+    require_bearer(request, signature(read_token(config.alerts), request.body))
+    parcel, now = msgspec.json.decode(request.body, type=AlertBatch), time.time()
+    if parcel.node != config.node.slurm_name:
+        raise HttpError(HTTPStatus.MISDIRECTED_REQUEST, f"this is {config.node.slurm_name}")
+    if abs(now - parcel.time) > _CLOCK_SKEW_SECONDS:
+        raise HttpError(HTTPStatus.FORBIDDEN, "the message is stale; check both hosts' clocks")
+    faults = [alert for alert in parcel.alerts if alert.action != "check"]
+    with node_state(config.node) as state:
+        # Several can be about one GPU, and one that fires outweighs one that has ended.
+        for alert in sorted(faults, key=lambda alert: alert.is_firing):
+            fault = _as_fault(alert, state.bus_ids)
+            state.alerts[fault.key] = fault, (now + _SECONDS_UNLESS_REPEATED) * alert.is_firing
+    ask_for_check(config.node)
+    return "taken\n"
+
+
+def _as_fault(alert: Alert, bus_ids: list[str]) -> Finding:
+    named = alert.pci_bus_id.lower().partition(".")[0][-10:]  # from 00000000:1B:00.0
+    by_number = {str(number): bus_id for number, bus_id in enumerate(bus_ids)}
+    bus_id = named or by_number.get(alert.gpu)
+    gpu = bus_id if bus_id and bus_id in bus_ids else ""
+    return Finding(
+        Verdict.FAULTY,
+        gpu_label(gpu, bus_ids) if gpu else "node",
+        f"alert {alert.name}",
+        "firing",
+        action=Action(alert.action),
+        cause=Cause.GPU_FAULT if gpu else Cause.NODE_FAILURE,
+        gpu=gpu,
+    )
+
+
+if TYPE_CHECKING:
+    from slurm_hooks.node.agent import AgentStats
+
+
+def serve_agent(config: Config, vitals: "AgentStats") -> None:
+    routes = dict(metrics_route([_NodeMetrics(config.node, vitals)]))
+    if config.alerts.token_file:
+        routes["POST /alerts"] = partial(receive_alerts, config)
+    serve(config.metrics.host, config.metrics.agent_port, routes)
+
+
+class _NodeMetrics(Collector):
+    def __init__(self, node: NodeConfig, vitals: "AgentStats") -> None:
+        self._node, self._vitals = node, vitals
+
+    def collect(self) -> Iterator[Metric]:
+        state, vitals = read_state(self._node), self._vitals
+        gauges: list[tuple[str, str, float]] = [
+            ("agent_last_check_timestamp_seconds", "When a check last ended", vitals.last_check),
+            ("agent_check_seconds", "How long it took", vitals.check_seconds),
+            ("agent_config_broken", "1 while an older config is used", bool(vitals.config_error)),
+            ("node_drained", "1 while Resurge keeps it drained", state.out_by == "resurge"),
+            ("node_breaker_tripped", "1 while it is faulty, but kept in service", state.is_refused),
+        ]
+        counters = [
+            ("agent_failed_checks", "Checks that could not be finished", vitals.failed_checks),
+            ("node_drains", "Drains by Resurge since the boot", state.drains),
+            ("node_breaker_refusals", "Faults that the breaker has turned away", state.refusals),
+        ]
+        for name, meaning, value in gauges:
+            yield GaugeMetricFamily(f"resurge_{name}", meaning, value)
+        for name, meaning, value in counters:
+            yield CounterMetricFamily(f"resurge_{name}", meaning, value)
+
+        counts = Counter(finding.verdict for finding in vitals.findings)
+        checks = GaugeMetricFamily("resurge_node_checks", "The last findings", labels=["verdict"])
+        for verdict in Verdict:
+            checks.add_metric([verdict.value], counts[verdict])
+        xids = CounterMetricFamily("resurge_node_xids", "XIDs since the boot", labels=["xid"])
+        for xid, count in state.xids.items():
+            xids.add_metric([xid], count)
+        yield from (checks, xids)

@@ -1,0 +1,1 @@
+"""Repairing a drained node, testing it and returning it to service."""

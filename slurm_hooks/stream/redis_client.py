@@ -1,0 +1,111 @@
+"""The stream of events. One may be in it twice: the ledger keeps it once.
+
+The connection to Redis. Nothing depends on it, so its trouble is said once and waited out.
+"""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from slurm_hooks.core.config import RedisConfig
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import LedgerEntry, decode_event, one_line
+from slurm_hooks.core.log import log
+
+T = TypeVar("T")
+
+_TIMEOUT_SECONDS = 1
+_PAUSE_SECONDS = 3
+
+
+class RedisClient:
+    def __init__(self, config: RedisConfig) -> None:
+        self.config = config
+        self.trouble = ""
+        self._client: redis.Redis | None = None
+        self._next_try = 0.0
+
+    def key(self, name: str) -> str:
+        """With the uid, so that a user's own controller never stands in for the site's."""
+        return f"{self.config.prefix}:{os.geteuid()}:{name}"
+
+    def ask(self, work: Callable[[Any], T]) -> T | None:
+        """Give `work` a client. None while Redis cannot be used."""
+        if time.monotonic() < self._next_try:
+            return None
+        try:
+            self._client = self._client or self._connect()
+            result = work(self._client)
+        except (redis.RedisError, OSError, ValueError, TypeError) as error:  # the last two: the URL
+            self.hang_up()
+            self._next_try = time.monotonic() + _PAUSE_SECONDS
+            if (trouble := one_line(str(error)).rstrip(".")) != self.trouble:
+                log.error("going on without Redis: %s; check the config's redis section", trouble)
+            self.trouble = trouble
+            return None
+        if self.trouble:
+            log.info("Redis is back")
+        self.trouble = ""
+        return result
+
+    def hang_up(self) -> None:
+        if self._client:
+            self._client.close()
+        self._client = None
+
+    def is_open_to_all(self) -> bool:
+        """Whether it obeys someone who knows only what the config file tells every user."""
+        try:
+            with self._connect(anonymously=True) as client:
+                client.delete(self.key("nothing"))
+        except (redis.RedisError, OSError, ValueError, TypeError):
+            return False
+        return not self.config.url.startswith("unix:") and "ssl_keyfile" not in self.config.url
+
+    def _connect(self, *, anonymously: bool = False) -> redis.Redis:
+        file = "" if anonymously else self.config.password_file
+        return redis.Redis.from_url(
+            self.config.url,
+            password=Path(file).read_text().strip() if file else None,
+            protocol=2,
+            socket_timeout=_TIMEOUT_SECONDS,
+            socket_connect_timeout=_TIMEOUT_SECONDS,
+            retry=Retry(NoBackoff(), 0),
+        )
+
+
+_MOST_AT_ONCE = 5000
+
+
+def publish(server: RedisClient, entries: Sequence[LedgerEntry]) -> bool:
+    """Return whether Redis has taken them."""
+
+    def add(client: Any) -> bool:
+        pipeline = client.pipeline(transaction=False)
+        for event, owner in entries:
+            fields = {"event": msgspec.json.encode(event), "owner": "" if owner is None else owner}
+            pipeline.xadd(server.key("events"), fields, maxlen=server.config.max_events)
+        pipeline.execute()
+        return True
+
+    return not entries or bool(server.ask(add))
+
+
+def read_after(server: RedisClient, place: str) -> tuple[list[LedgerEntry], str]:
+    """The next entries and the place after them. The first place is "0"."""
+    key, entries = server.key("events"), []
+    found = server.ask(lambda client: client.xrange(key, f"({place}", count=_MOST_AT_ONCE)) or []
+    for _, fields in found:
+        try:
+            owner = int(fields[b"owner"]) & 0xFFFFFFFF if fields[b"owner"] else None
+            entries.append(LedgerEntry(decode_event(fields[b"event"]), owner))
+        except (KeyError, ValueError, ResurgeError) as error:
+            log.error("passing over an entry of the stream: %s", error)
+    return entries, found[-1][0].decode() if found else place

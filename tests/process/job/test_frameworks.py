@@ -1,0 +1,252 @@
+"""The callbacks, in real trainers. Importing one takes seconds, so each has a single test."""
+
+import gc
+import importlib
+import multiprocessing
+import os
+import resource
+import signal
+import sys
+from typing import NamedTuple
+
+import pytest
+import ranks
+import torch.distributed as dist
+from full_disk import fill_the_disk_for_folders
+from ranks import on_ranks
+from training import assert_identical, flip_a_byte, names, restored_step
+
+import resurge
+from ckpt.ipc import WorkerPhase, own_status_block
+from ckpt.storage import save_interval
+from ckpt.storage.listing import list_checkpoints, verified
+from resurge import ResurgeError
+
+
+class Framework(NamedTuple):
+    script: str
+    callback: str
+    weights_file: str
+    last_step: int
+    on_four_ranks: dict
+    too_old: dict
+    private_method: str
+
+    def train(self, folder=None, on_step=id, every=1, **options):
+        callbacks = [getattr(resurge, self.callback)(folder, every=every)] if folder else []
+        return importlib.import_module(self.script).train(callbacks, on_step, **options)
+
+
+LIGHTNING = Framework(
+    "scripts.with_lightning",
+    "LightningCallback",
+    "lightning.ckpt",
+    6,
+    {"devices": 4, "strategy": "ddp_find_unused_parameters_true"},
+    {"lightning": "2.4.0"},
+    "lightning.pytorch.loops._TrainingEpochLoop._num_ready_batches_reached",
+)
+HUGGING_FACE = Framework(
+    "scripts.with_huggingface",
+    "HuggingFaceCallback",
+    "model.safetensors",
+    8,
+    {},
+    {"transformers": "4.56.2", "accelerate": "1.9.0"},
+    "transformers.Trainer._save_checkpoint",
+)
+
+
+@pytest.mark.parametrize("framework", [LIGHTNING, HUGGING_FACE], ids=lambda f: f.callback)
+def test_a_callback_keeps_the_promises(framework, tmp_path):
+    on_ranks(1, run_checks, framework, tmp_path)
+
+
+def run_checks(framework, top):
+    dist.destroy_process_group()
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        del os.environ[name]
+    os.chdir(top)
+    script = importlib.import_module(framework.script)
+    gc.freeze()
+    ranks._FORKS = multiprocessing.get_context("fork")  # the ranks inherit the import
+
+    on_ranks(4, check_four_ranks, framework, top / "four")
+    with pytest.raises(ResurgeError, match="saved with a world size of 4, and this job's is 1"):
+        framework.train(top / "four")
+    for number, options in enumerate(script.VARIANTS):
+        check_leaving_after_every_step(framework, top / f"variant{number}", options)
+    expected = framework.train()
+    check_damage(framework, top / "damage", expected)
+    check_failing_writes(framework, top / "full", expected)
+    check_a_start_on_a_full_disk(framework, top / "no room", expected)
+    check_a_bug_that_comes_back(framework, top / "bug")
+    check_unsupported_releases(framework, top / "unsupported")
+    if framework == LIGHTNING:
+        check_lightnings_refusals(top / "no")
+    else:
+        check_renamed_weights(top / "renamed")
+        check_trainers_refusals(top / "no")
+
+
+def check_four_ranks(framework, folder):
+    as_launched = {"TORCHELASTIC_RUN_ID": "7", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+    os.environ.update(as_launched, GROUP_RANK="0")
+    check_leaving_after_every_step(framework, folder, framework.on_four_ranks)
+
+
+def check_leaving_after_every_step(framework, folder, options):
+    expected, steps, weights = framework.train(**options), set(), None
+
+    def ask_to_leave(step):
+        assert own_status_block().activity == WorkerPhase.TRAINING
+        assert own_status_block().step in (step - 1, step)
+        if step not in steps and step:
+            os.kill(os.getpid(), signal.SIGTERM if step % 2 else signal.SIGUSR1)
+        steps.add(step)
+
+    exits = []
+    while weights is None:
+        try:
+            weights = framework.train(folder, ask_to_leave, every="1h", **options)
+        except SystemExit as leaving:
+            exits.append(leaving.code)
+    assert exits == [75] * (max(steps) - 1)
+    assert_identical(weights, expected)
+    assert_identical(framework.train(folder, pytest.fail, **options), expected)  # it is finished
+
+
+def check_damage(framework, folder, expected):
+    last = framework.last_step
+    framework.train(folder)
+    assert names(folder) == [f"step_{step}" for step in range(last - 2, last + 1)]
+    flip_a_byte(folder / f"step_{last}" / framework.weights_file)
+    (folder / f"step_{last - 1}/rank_0.pickle").unlink()
+    assert [verified(e, id).state for e in list_checkpoints(folder)] == [
+        "damaged",
+        "damaged",
+        "whole",
+    ]
+
+    steps = []
+    assert_identical(framework.train(folder, steps.append), expected)
+    assert {last - 1, last} <= set(steps) <= {last - 2, last - 1, last}
+    assert (folder / f"step_{last}.damaged").is_dir()
+    with pytest.raises(ResurgeError, match="is in the format of"):
+        restored_step(folder)
+
+    for path in folder.glob(f"step_?/{framework.weights_file}"):
+        flip_a_byte(path)
+    with pytest.raises(ResurgeError, match=r"every checkpoint in .* is damaged"):
+        framework.train(folder, pytest.fail)
+
+
+def check_failing_writes(framework, folder, expected):
+    """The kernel refuses the save of step 2, and the final one until its second try."""
+    limits, last = resource.getrlimit(resource.RLIMIT_FSIZE), framework.last_step
+
+    def limit(step):
+        is_full = step in (2, last)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]) if is_full else limits)
+
+    def make_room(_failures):
+        limit(0)
+        return 0
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(save_interval, "seconds_until_retry", make_room)
+        assert_identical(framework.train(folder, limit, every=2), expected)
+    assert "step_2" not in names(folder)
+    assert names(folder)[-1] == f"step_{last}"
+    assert {verified(entry, id).state for entry in list_checkpoints(folder)} == {"whole"}
+
+
+def check_a_start_on_a_full_disk(framework, folder, expected):
+    """The first start is preempted while it waits for room, and the second gets it."""
+
+    def preempt(_failures):
+        os.kill(os.getpid(), signal.SIGUSR1)
+        return 0
+
+    def make_room(_failures):
+        disk.is_full = False
+        return 0
+
+    with pytest.MonkeyPatch.context() as patch:
+        disk = fill_the_disk_for_folders(patch)
+        patch.setattr(save_interval, "seconds_until_retry", preempt)
+        with pytest.raises(SystemExit, match="75"):
+            framework.train(folder, pytest.fail)
+        patch.setattr(save_interval, "seconds_until_retry", make_room)
+        assert_identical(framework.train(folder, every="1h"), expected)
+    assert names(folder) == [f"step_{framework.last_step}"]
+
+
+def check_a_bug_that_comes_back(framework, folder):
+    for _ in range(4):
+        with pytest.raises(ZeroDivisionError):
+            framework.train(folder, lambda step: 1 / (step - 3))
+    assert "step_2.suspect" in names(folder)
+
+
+def check_unsupported_releases(framework, folder):
+    for package, version in framework.too_old.items():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sys.modules[package], "__version__", version)
+            with pytest.raises(ResurgeError, match=f"{package} {version} is too old"):
+                framework.train(folder, pytest.fail)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(framework.private_method)
+        with pytest.raises(
+            ResurgeError, match=f"has no .*{framework.private_method.split('.')[-1]}"
+        ):
+            framework.train(folder, pytest.fail)
+    assert not folder.exists()
+
+
+def check_renamed_weights(folder):
+    from transformers import LlavaForConditionalGeneration as Llava
+
+    options = {"name": "llava", "eval_strategy": "no"}
+    weights = HUGGING_FACE.train(folder, max_steps=1, **options)
+    assert_identical(Llava.from_pretrained(folder / "step_1").state_dict(), weights)
+    with pytest.raises(ResurgeError, match="the Trainer would leave weights unloaded"):
+        HUGGING_FACE.train(folder, pytest.fail)  # another model
+
+
+def check_lightnings_refusals(folder):
+    from lightning import Trainer
+
+    with pytest.raises(ResurgeError, match='use strategy="ddp"'):
+        resurge.LightningCallback(folder).setup(Trainer(strategy="ddp_fork"), None, "fit")
+
+
+def check_trainers_refusals(folder):
+    from transformers import EarlyStoppingCallback, __version__
+
+    build = sys.modules[HUGGING_FACE.script].build
+    callback = resurge.HuggingFaceCallback(folder)
+    for setting in ("enable_jit_checkpoint", "ignore_data_skip", "auto_find_batch_size"):
+        if setting == "enable_jit_checkpoint" and __version__.startswith("4."):
+            continue  # it came with 5.0
+        with pytest.raises(ResurgeError, match=f"{setting}=True would"):
+            callback.checkpoint_for(build(**{setting: True}))
+    with pytest.raises(ResurgeError, match="restore_callback_states_from_checkpoint=True"):
+        callback.checkpoint_for(build([EarlyStoppingCallback()]))
+    with pytest.raises(ResurgeError, match="would start over"):
+        build([callback]).train()
+
+    HUGGING_FACE.train(folder, max_steps=1)
+    trainer = build()
+    assert callback.checkpoint_for(trainer) == str(folder / "step_1")
+    with pytest.raises(ResurgeError, match="holds step 1, but the trainer is at step 0"):
+        trainer.train()
+    trainer = build()
+    checkpoint = callback.checkpoint_for(trainer)
+    trainer.args.ignore_data_skip = True  # like a subclass whose loop never calls the usual skip
+    with pytest.raises(ResurgeError, match="skips batches in its own way"):
+        trainer.train(checkpoint)
+    trainer = build()
+    os.environ["WORLD_SIZE"] = "2"
+    with pytest.raises(ResurgeError, match="WORLD_SIZE is 2, but the trainer is not distributed"):
+        callback.checkpoint_for(trainer)

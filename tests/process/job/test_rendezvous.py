@@ -1,0 +1,24 @@
+"""How the first launcher of a Slurm step leaves its address. /dev/full is the full disk."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from ckpt.launcher.coordination import rendezvous
+from ckpt.launcher.options import Endpoint, Size
+from ckpt.launcher.topology import Topology
+from resurge import ResurgeError
+
+
+def test_the_first_launcher_waits_for_room_on_a_full_disk(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    place = Topology(position=0, nodes=2, size=Size(2, 2), siblings=1, step="7")
+    file = tmp_path / ".resurge-address-7"
+    file.symlink_to("/dev/full")
+    with pytest.raises(ResurgeError, match=r"room on the disk of .*; make some, and resume"):
+        rendezvous._publish(place, Endpoint("n1", 99), None, 0)
+
+    make_room = SimpleNamespace(sleep=lambda _: file.unlink())
+    monkeypatch.setattr(rendezvous, "time", make_room)
+    assert rendezvous._publish(place, Endpoint("n1", 99), None, 60) == file
+    assert file.read_text() == "n1 99\n"

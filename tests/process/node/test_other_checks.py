@@ -1,0 +1,194 @@
+"""Network ports, file systems, DCGM's reports and a site's scripts."""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+import tarfile
+from contextlib import suppress
+
+import psutil
+import pytest
+from processes import living
+from support import reference_data
+
+from resurge.site.run_watcher import wait_until
+from slurm_hooks.core.config import FileSystemConfig
+from slurm_hooks.health.dcgm import judge_diagnosis
+from slurm_hooks.health.file_systems import Mount, judge_mount
+from slurm_hooks.health.probes import ProgramResult
+
+
+@pytest.fixture
+def cards(node):
+    node.configure(infiniband={"patience": "1ms"})
+    shutil.rmtree(node.folder / "sys/class/infiniband")
+    return node.folder / "sys/class/infiniband"
+
+
+def as_in_ibstat(cards, name):
+    pattern = r"CA '(\w+)'.*?State: (\w+).*?Physical state: (\w+).*?Rate: (\d+)"
+    text = reference_data(f"captures/ibstat_{name}.txt").read_text()
+    for card, state, physical, rate in re.findall(pattern, text, re.S):
+        (port := cards / card / "ports/1").mkdir(parents=True, exist_ok=True)
+        (port / "state").write_text({"Active": "4: ACTIVE\n", "Down": "1: DOWN\n"}[state])
+        (port / "phys_state").write_text(f"0: {physical}\n")
+        (port / "rate").write_text(f"{rate} Gb/sec (4X)\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "active"), [("h100_active", 9), ("unused_ports_down", 9), ("roce_mixed_rates", 12)]
+)
+def test_unused_ports_and_mixed_rates_are_healthy(node, cards, name, active):
+    as_in_ibstat(cards, name)
+    assert node.run() == ""
+    assert [row["verdict"] for row in node.rows() if row["check"] == "rate"] == ["healthy"] * active
+
+
+def test_ports_that_were_up_before_a_reboot_are_missed_after_it(node, cards):
+    as_in_ibstat(cards, "roce_mixed_rates")
+    node.run()
+    as_in_ibstat(cards, "roce_down_polling")
+    (node.folder / "boot_id").write_text("another")
+    node.run()
+    down = ("faulty", "evacuate")
+    assert node.troubles() == {"port mlx5_11/1 down": down, "port mlx5_5/1 down": down}
+    node.configure(node={"ignore": ["port mlx5_5/1"]})
+    assert node.troubles() == {"port mlx5_11/1 down": down}
+
+
+def test_without_a_past_a_polling_port_warns_and_the_configured_count_decides(node, cards):
+    as_in_ibstat(cards, "roce_down_polling")
+    assert node.troubles() == {"port mlx5_11/1 state": ("warning", "warn")}
+    node.configure(infiniband={"ports": 12})
+    node.run()
+    assert node.troubles()["ports count"] == ("faulty", "drain")
+
+
+def test_the_counters_of_a_captured_h100_node_count_from_their_first_reading(node, cards, tmp_path):
+    with tarfile.open(reference_data("captures/sys_class_infiniband_h100.tar.gz")) as capture:
+        for member in filter(tarfile.TarInfo.isfile, capture):
+            path = cards / member.name[member.name.index("mlx5_") :]
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(capture.extractfile(member).read())
+    assert node.run() == ""
+    assert node.troubles() == {}
+    for name, more in (("link_downed", 3), ("symbol_error", 2000)):
+        counter = cards / "mlx5_0/ports/1/counters" / name
+        counter.write_text(str(int(counter.read_text()) + more))
+    assert node.troubles().keys() == {"port mlx5_0/1 link drops", "port mlx5_0/1 link errors"}
+
+
+def test_a_file_system_must_be_mounted(node, tmp_path):
+    mounts = ["/dev/shm", str(tmp_path), "/no/such"]
+    node.configure(file_systems={"mounts": mounts, "max_used_percent": 100})
+    rows = {row["subject"]: row["reading"] for row in node.rows() if row["check"] == "mount"}
+    assert list(rows.values()) == ["tmpfs", "not mounted", "No such file or directory"]
+    assert node.troubles() == {f"{path} mount": ("faulty", "drain") for path in mounts[1:]}
+
+
+@pytest.mark.parametrize(("kind", "verdict"), [("xfs", "faulty"), ("lustre", "warning")])
+def test_a_full_file_system_drains_only_if_it_is_the_nodes_own(kind, verdict):
+    findings = judge_mount(Mount("/scratch", "", kind, 99), FileSystemConfig())
+    assert [finding.verdict for finding in findings] == ["healthy", verdict]
+
+
+def test_no_probe_joins_one_that_is_stuck_on_a_mount(node):
+    node.configure(
+        file_systems={"mounts": ["/dev/shm"], "patience": "1ms", "max_used_percent": 100}
+    )
+    node.run()
+    node.configure(node={"probe_timeout": "2s", "ignore": ["GPUs", "ports"]})
+    locks = [path.open() for path in node.folder.glob("run/probe-*")]
+    for lock in locks:  # as a probe does that no signal reaches
+        fcntl.flock(lock, fcntl.LOCK_EX)
+    assert node.run() == "resurge: n1: /dev/shm mount: no answer in 2 s\n"
+    assert node.troubles() == {"/dev/shm mount": ("faulty", "drain")}
+    for lock in locks:
+        lock.close()
+    assert node.troubles() == {}
+
+
+def test_a_state_folder_that_hangs_holds_up_no_hook(node):
+    (node.folder / "state").mkdir()
+    os.mkfifo(node.folder / "state/events.jsonl")  # opening it blocks
+    node.hardware.log_xid(0, 48)
+    assert "would drain" in node.run("prolog", id=1)
+
+
+def test_a_sites_scripts_speak_by_nagios_exit_codes(node):
+    script = node.script("say", 'echo "$2 on $SLURMD_NODENAME | load=3"; echo more; exit $1')
+    commands = [f"{script} {code} '$HOME; id'" for code in range(4)]
+    node.configure(scripts={"quick": commands[:2], "periodic": [*commands[2:], "/no/such"]})
+    rows = [row for row in node.rows() if row["subject"] == "script"]
+    assert [row["verdict"] for row in rows] == [
+        "healthy",
+        "warning",
+        "faulty",
+        *["could_not_check"] * 2,
+    ]
+    assert {row["reading"] for row in rows[:4]} == {"$HOME; id on n1"}
+    assert "would drain" not in node.run("prolog", id=1)
+    assert "would drain" in node.run("health-check")
+
+
+def test_a_script_that_never_returns_is_ended_with_its_children(node):
+    script = node.script("hang", f"sleep 600 & echo $! >{node.folder}/pid; wait")
+    node.configure(scripts={"quick": [script], "timeout": "2s"})
+    assert node.troubles() == {"script hang": ("could_not_check", "warn")}
+    with suppress(psutil.NoSuchProcess):  # it has ended already
+        child = psutil.Process(int((node.folder / "pid").read_text()))
+        wait_until(lambda: not living([child]), "its end")
+
+
+def report(version, category, name, result):
+    root = {3: "DCGM GPU Diagnostic", 4: "DCGM Diagnostic"}[version]
+    test = {"name": name, "results": [result]}
+    test |= {"test_summary": {"status": result["status"]}} if version == 4 else {}
+    return json.dumps({root: {"test_categories": [{"category": category, "tests": [test]}]}})
+
+
+def failure(key="warning", **numbers):
+    warning = {key: "it says so"} | {f"error_{name}": value for name, value in numbers.items()}
+    return {"status": "Fail", "warnings": [warning]}
+
+
+SECOND = {"entity_group": "GPU", "entity_id": 1}
+
+
+@pytest.mark.parametrize(
+    ("output", "verdict", "gpu"),
+    [
+        (report(3, "Hardware", "GPU Memory", {"gpu_id": "1", "status": "Pass"}), "healthy", "b"),
+        (report(3, "Hardware", "GPU Memory", {"gpu_id": "1"} | failure(id=52)), "faulty", "b"),
+        (report(3, "Hardware", "GPU Memory", {"status": "Fail", "warnings": "bad"}), "faulty", ""),
+        (
+            report(3, "Deployment", "Persistence Mode", {"gpu_id": 0} | failure("warnings", id=29)),
+            "warning",
+            "a",
+        ),
+        (report(3, "Deployment", "NVML Library", {"status": "Fail"}), "warning", ""),
+        (report(3, "Deployment", "Page Retirement/Row Remap", {"status": "Fail"}), "faulty", ""),
+        (report(4, "Deployment", "software", SECOND | failure(id=85, severity=6)), "faulty", "b"),
+        (
+            report(4, "Deployment", "software", SECOND | failure(severity=5, category=9)),
+            "warning",
+            "b",
+        ),
+        (
+            report(4, "Stress", "targeted_power", SECOND | failure(severity=1, category=1)),
+            "faulty",
+            "b",
+        ),
+        (report(4, "Hardware", "memory", SECOND | failure(severity=4, category=6)), "warning", "b"),
+        (report(4, "Hardware", "memory", SECOND | failure(category=16)), "could_not_check", ""),
+        (report(4, "Hardware", "memory", SECOND | {"status": "Skip"}), "could_not_check", ""),
+        ('{"DCGM Diagnostic": {"runtime_error": "already running"}}', "could_not_check", ""),
+        ('{"DCGM Diagnostic": {"test_categories": [7]}}', "could_not_check", ""),
+        ("Error: unable to establish a connection", "could_not_check", ""),
+    ],
+)
+def test_dcgm_condemns_hardware_but_not_a_configuration(output, verdict, gpu):
+    (finding,) = judge_diagnosis(ProgramResult(226, output), ["a", "b"])
+    assert (finding.verdict, finding.gpu) == (verdict, gpu)

@@ -1,0 +1,225 @@
+"""The controller's decisions on real Slurm, for jobs that need no PyTorch."""
+
+import json
+import os
+
+import pytest
+from services import USER, Redis, kill
+from support import PLAIN_USER, needs_root
+
+from requeue.ledger.ledger import Ledger
+from resurge.site.run_watcher import wait_until
+from slurm_hooks.node.state import read_journal
+
+
+def once(ending, then="true"):
+    mark = "$SLURM_JOB_NAME$SLURM_ARRAY_TASK_ID.once"
+    return f"[ -e {mark} ] && {{ {then}; exit; }}; touch {mark}; {ending}"
+
+
+def drain(cluster, node):
+    cluster.slurm.update_node(node, State="DRAIN", Reason="resurge: GPU 0 is lost")
+
+
+def await_stop(cluster, job):
+    def stop():
+        return next((e for e in cluster.events("stopped") if e["attempt"][0] == job), None)
+
+    return wait_until(stop, f"job {job} to be stopped")["reason"]
+
+
+def test_jobs_that_opt_in_are_judged_by_their_signal(site):
+    cluster = site.cluster
+    site.start_controller(controller={"opt_in_partitions": ["urgent"]})
+
+    def plain(name, ending, options):
+        return cluster.submit(once(ending), f"-J {name} {options}", sbatch="sbatch")
+
+    unasked = plain("unasked", "kill -9 $$", "")
+    bug_in_partition = plain("bug-in-partition", "exit 1", "-p urgent")
+    by_comment = plain("by-comment", "kill -9 $$", "--comment=resurge")
+    by_partition = plain("by-partition", "kill -BUS $$", "-p urgent")
+    bug = plain("bug", "exit 1", "--comment=resurge")
+    forbidden = plain("forbidden", "kill -9 $$", "--comment=resurge --no-requeue")
+    array = plain(
+        "array", "exit $((75 * (SLURM_ARRAY_TASK_ID == 1)))", "--comment=resurge -a 0-3%1"
+    )
+    after_array = plain("after", "true", f"-d afterok:{array}")
+    mixed = int(cluster.shell("resurge sbatch --parsable -n1 : -n1 --wrap 'exit 75'").stdout)
+
+    for job in (by_comment, by_partition, f"{array}_1"):
+        assert cluster.await_state(job, "COMPLETED").restarts == 1
+    cluster.await_state(after_array, "COMPLETED")
+    assert "exit code 1" in await_stop(cluster, bug)
+    assert "may not be requeued" in await_stop(cluster, forbidden)
+    assert "is heterogeneous" in await_stop(cluster, mixed)
+    site.daemons.await_log("controller", f"job {bug_in_partition}.0: not brought back")
+    assert sum(job.restarts for job in cluster.slurm.jobs()) == 3
+    for job in (unasked, bug_in_partition):
+        assert not (cluster.work / f".resurge/job-{job}").exists()
+
+
+def test_a_late_fault_brings_a_job_back_on_spare_nodes_ahead_of_others(site):
+    cluster = site.cluster
+    spares = "ReservationName=spares Nodes=n4 Users=-daemon Flags=FLEX"
+    cluster.shell(f"scontrol create reservation {spares} StartTime=now Duration=60")
+    site.start_controller(controller={"spare_reservation": "spares", "priority_boost": 1000})
+    job = cluster.submit(once("exit 1"), "-N3 --exclusive")
+    assert "exit code 1" in await_stop(cluster, job)
+    drain(cluster, "n2")
+
+    comeback = cluster.await_events("resubmitted")
+    assert comeback["cause"] == "gpu_fault"
+    successor = cluster.await_state(comeback["figures"]["successor"], "COMPLETED")
+    assert successor.hosts == ["n1", "n3", "n4"]
+    site.daemons.await_log("controller", "Nice=-1000")
+
+
+def test_a_step_that_outlasts_its_launcher_is_cancelled(site):
+    """As when a node dies between its launcher's goodbye and its word to srun."""
+    cluster = site.cluster
+    site.start_controller(controller={"follow_interval": "1s"})
+    job = cluster.submit(once("srun true; srun sh -c 'touch stuck; sleep 600'; exit 75"))
+    wait_until((cluster.work / "stuck").exists, "the step")
+    verdict = cluster.events("submitted")[0] | {"kind": "interrupted", "cause": "gpu_fault"}
+    verdict |= {"time": verdict["time"] - 600, "figures": {"slurm_step": "1"}}
+    with next(cluster.work.glob(".resurge/*/events.*")).open("a") as events:
+        print(json.dumps(verdict), file=events)
+
+    cluster.await_state(cluster.await_events("resubmitted")["figures"]["successor"], "COMPLETED")
+    assert f"cancelled step {job}.1" in cluster.await_events("trouble")["reason"]
+
+
+def test_slurms_own_requeue_and_a_lost_batch_host(site):
+    cluster = site.cluster
+    site.stop_slurmctld()
+    site.start_slurmctld(SlurmdTimeout=3)
+    site.start_controller()
+    usual = cluster.submit(once("sleep 600"), "-J usual -N2")
+    headless = cluster.submit(once("sleep 600"), "-J headless -N2 --no-kill")
+    wait_until(lambda: len(list(cluster.work.glob("*.once"))) == 2, "both to start")
+    assert {job.batch_host for job in cluster.slurm.jobs()} == {"n1"}
+    cluster.inject("n1", "power-off")
+
+    for job in (usual, headless):
+        assert cluster.await_state(job, "COMPLETED").restarts == 1
+    assert len(cluster.slurm.jobs()) == 2
+    comebacks = cluster.events("requeued", "slurm_requeued")
+    assert {(e["attempt"][0], e["kind"], e["cause"]) for e in comebacks} == {
+        (usual, "slurm_requeued", "node_failure"),
+        (headless, "requeued", "node_failure"),
+    }
+
+
+@pytest.mark.parametrize("sbatch", ["resurge sbatch", "sbatch"])
+def test_a_dependant_waits_for_the_whole_run_despite_a_trailing_echo(site, sbatch):
+    cluster = site.cluster
+    site.start_controller()
+    job = cluster.submit(
+        "srun resurge run train.py\necho done", "--open-mode=append", sbatch=sbatch
+    )
+    dependant = cluster.submit("test -e finish", f"-d afterok:{job}", sbatch="sbatch")
+    cluster.await_events("training")
+    cluster.shell(f"scancel --signal=USR1 {job}")
+
+    cluster.await_events("restored")
+    assert cluster.slurm.job(dependant).state == "PENDING"
+    cluster.finish()
+    assert cluster.slurm.job(dependant).state == "COMPLETED"
+
+
+@pytest.mark.long
+@needs_root
+def test_accounting_brings_forgotten_jobs_limits_and_preemption_by_qos(site):
+    cluster, accounting = site.cluster, site.start_accounting()
+    site.stop_slurmctld()
+    site.start_slurmctld(**accounting, MinJobAge=2, AccountingStorageEnforce="limits,qos")
+    cluster.shell(
+        f"""set -e
+        sacctmgr -i add qos rescue set Preempt=normal Priority=100
+        sacctmgr -i add qos few set MaxSubmitJobsPerUser=1
+        sacctmgr -i modify user {USER} set QOS=normal,few"""
+    )
+    site.stop_slurmctld()
+    site.start_slurmctld(PreemptType="preempt/qos", PreemptMode="CANCEL", SlurmdTimeout=5)
+    cluster.shell("scontrol update PartitionName=main GraceTime=0")
+
+    # While the controller is away, one job fails, one is cancelled, and Slurm forgets both.
+    kill(site.start_controller())
+    failed = cluster.submit(once("exit 75", then="sleep 600"), "-J 'a|b' --qos=few")
+    cancelled = cluster.submit("sleep 600")
+    cluster.await_state(cancelled, "RUNNING")
+    cluster.shell(f"scancel {cancelled}")
+    wait_until(lambda: not cluster.slurm.jobs(), "Slurm to forget")
+    wait_until(lambda: len(cluster.slurm.past_jobs(since=1e9)) == 2, "accounting")
+    blocker = cluster.submit("true", "--qos=few --hold", sbatch="sbatch")
+    site.start_controller(controller={"recovery_qos": "rescue"})
+    assert "QOSMaxSubmitJobPerUserLimit" in cluster.await_events("trouble")["reason"]
+    cluster.shell(f"scancel {blocker}")
+    successor = cluster.await_events("resubmitted")["figures"]["successor"]
+    cluster.await_state(successor, "RUNNING")
+    assert [event["attempt"] for event in cluster.events("cancelled")] == [[cancelled, 0]]
+    assert f"ended job {successor}" in cluster.shell(f"cd /; resurge cancel {failed}").stdout
+
+    # A job that a node has failed takes its place from lesser work, which comes back after it.
+    lesser = cluster.submit(once("sleep 600"), "-J lesser -N2 --exclusive")
+    wait_until((cluster.work / "lesser.once").exists, "the lesser job")
+    until_told = "until [ -e fail ]; do sleep 0.1; done; exit 1"
+    victim = cluster.submit(once(until_told), "-J victim -N2 --exclusive")
+    drain(cluster, cluster.await_state(victim, "RUNNING").hosts[0])
+    (cluster.work / "fail").touch()
+    cluster.await_events("resubmitted", 3)
+    causes = {event["attempt"][0]: event["cause"] for event in cluster.events("resubmitted")}
+    assert causes == {failed: "unknown", victim: "gpu_fault", lesser: "preempted"}
+
+    # Slurm 22.05 lets a job that has lost a node be changed only where there is accounting.
+    headless = cluster.submit(once("sleep 600"), "-J headless -N2 --no-kill --no-requeue")
+    wait_until((cluster.work / "headless.once").exists, "the job to start")
+    cluster.inject(cluster.slurm.job(headless).batch_host, "power-off")
+    assert cluster.await_events("requeued")["attempt"] == [headless, 0]
+
+
+def test_a_plain_user_runs_a_controller_with_no_config_at_all(start_site, wheel_bin):
+    site = start_site(user=PLAIN_USER, bin_folder=wheel_bin)
+    cluster = site.cluster
+    script = f". {cluster.sandbox.folder}/env; unset RESURGE_CONFIG; exec resurge controller"
+    options = {"env": {"HOME": str(cluster.work), "PATH": "/usr/bin:/bin"}, "cwd": "/"}
+    site.daemons.start("own", "/bin/sh", "-c", script, **options, **cluster.ids(PLAIN_USER))
+    job = cluster.submit(once("kill -9 $$"), "--comment=resurge", sbatch="sbatch")
+    assert cluster.await_state(job, "COMPLETED").restarts == 1
+    assert (cluster.work / ".local/state/resurge/ledger.db").exists()
+
+
+def test_cancel_reaches_a_job_that_opted_in_and_has_just_failed(site):
+    cluster = site.cluster
+    cancelled, other = (
+        cluster.submit(once("kill -9 $$"), f"-J {name} --comment=resurge", sbatch="sbatch")
+        for name in "ab"
+    )
+    cluster.await_state(cancelled, "FAILED")
+    cluster.shell(f"resurge cancel {cancelled}")
+    (cluster.top / "controller.db").write_text("a damaged ledger stops no recovery")
+    site.start_controller(until="events are being lost")
+    cluster.await_state(other, "COMPLETED")
+    assert cluster.slurm.job(cancelled).restarts == 0
+
+
+def test_a_nodes_events_outlast_an_outage_of_redis(site):
+    cluster, redis = site.cluster, Redis(site.daemons, tls=True)
+    cluster.configure(redis=redis.config)
+    agent = ["/bin/sh", "-c", f". {cluster.sandbox.folder}/n1/env; exec resurge agent"]
+    first = site.daemons.start("agent", *agent, env=cluster.sandbox.environment)
+    wait_until((cluster.sandbox.folder / "n1/run/state.json").exists, "the agent")
+    kill(redis.process)
+    cluster.inject("n1", "xid:79")
+    cluster.await_drain("n1")
+    site.daemons.await_log("agent", "going on without Redis")
+    kill(first)
+
+    redis.start()
+    site.daemons.start("agent", *agent, env=cluster.sandbox.environment)
+    wait_until(lambda: redis.client.xlen(f"resurge:{os.geteuid()}:events"), "the stream")
+    site.start_controller()
+    ledger, node = Ledger(cluster.top / "controller.db"), cluster.sandbox.config.node
+    wait_until(lambda: ledger.about_node("n1") == read_journal(node, "n1"), "the whole journal")
+    assert [event.kind.value for event in ledger.about_node("n1")].count("drained") == 1

@@ -1,0 +1,226 @@
+"""Real Prometheus, Alertmanager and Slurm. The GPUs and their dcgm-exporter are simulated."""
+
+import json
+import re
+import time
+from urllib.parse import urlencode
+
+import pytest
+import yaml
+from services import kill, program
+from support import CHECKOUT
+from web import TOKEN, Endpoint, ask, scrape, secret_file
+
+from resurge.sandbox.layout import free_ports
+from resurge.site.run_watcher import wait_until
+from slurm_hooks.node.api import signature
+
+CONF = CHECKOUT / "conf"
+# Those that the ledger's collector serves, once there are runs
+OF_THE_LEDGER = re.compile(r"resurge_(run_|mfu_|unattended_|recover)")
+N2_IS_HERE = {
+    "source_labels": ["__address__"],
+    "regex": "n2:(.*)",
+    "replacement": "127.0.0.1:$1",
+    "target_label": "__address__",
+}
+
+
+class Watched:
+    """A controller, and an agent on n2 alone, since the sandbox's nodes share their address."""
+
+    def __init__(self, site, inbox):
+        self.site, self.cluster, self.inbox, ports = site, site.cluster, inbox, free_ports()
+        self.agent, self.controller, self.receiver = next(ports), next(ports), next(ports)
+        self.hardware, top = self.cluster.sandbox.hardware("n2"), self.cluster.top
+        urls = secret_file(top / "urls", f"json://127.0.0.1:{inbox.port}")
+        self.cluster.configure(
+            gpus={"max_temperature": 200},  # so that only an alert can drain a hot node
+            node={"check_interval": "1s"},
+            metrics={"agent_port": self.agent, "controller_port": self.controller},
+            alerts={
+                "token_file": secret_file(top / "token", TOKEN),
+                "port": self.receiver,
+                "actions": {"GpuTooHot": "cap", "Fan": "drain", "GpuNewXid": "check"},
+            },
+            notify={"urls_file": urls, "wait": "500ms"},
+        )
+
+    def start(self):
+        script = f". {self.cluster.sandbox.folder}/n2/env; exec resurge agent"
+        self.agent_process = self.site.daemons.start("agent", "/bin/sh", "-c", script)
+        self.site.start_controller(until="serving POST /alerts")
+
+    def await_metric(self, port, name, value):
+        wait_until(lambda: scrape(port).get(name) == value, f"{name} to be {value}", 60)
+
+    def await_check(self):
+        """One that has begun after this call."""
+        for _ in range(2):
+            now, name = time.time(), "resurge_agent_last_check_timestamp_seconds"
+            wait_until(lambda: scrape(self.agent).get(name, 0) > now, "a check", 60)  # noqa: B023
+
+    def alert(self, name, status="firing", token=TOKEN, **labels):
+        alerts = [{"status": status, "labels": {"alertname": name} | labels}]
+        return ask(self.receiver, "/alerts", {"alerts": alerts}, token)
+
+
+@pytest.fixture
+def watched(site):
+    with Endpoint() as inbox:
+        yield Watched(site, inbox)
+
+
+def simulated_exporter(hardware):
+    return "".join(
+        f'DCGM_FI_DEV_GPU_TEMP{{gpu="{index}",pci_bus_id="00000000:{gpu["bus"]:02X}:00.0",'
+        f'Hostname="n2.cluster"}} {gpu["temperature"]}\n'
+        for index, gpu in enumerate(hardware.gpus())
+    )
+
+
+def start_monitoring(watched, exporter):
+    """From the shipped files, with this test's ports and with seconds for minutes."""
+    top, daemons, ports = watched.cluster.top, watched.site.daemons, free_ports()
+    prometheus, alertmanager = next(ports), next(ports)
+
+    def adapt(name, changes):
+        text = (CONF / name).read_text()
+        for pattern, replacement in changes.items():
+            text, count = re.subn(pattern, str(replacement), text)
+            assert count, pattern
+        (top / name).write_text(text)
+        return f"--config.file={top / name}"
+
+    adapt("alert-rules.yml", {"for: 2m": "for: 1s"})
+    changes = {r"(wait|p_interval): \w+": r"\1: 1s", "9482": watched.receiver}
+    daemons.start(
+        "alertmanager",
+        program("prometheus-alertmanager"),
+        adapt("alertmanager.yml", changes | {"/etc/prometheus/resurge-token": top / "token"}),
+        f"--storage.path={top}/alertmanager",
+        f"--web.listen-address=127.0.0.1:{alertmanager}",
+        "--cluster.listen-address=",
+    )
+    changes = {
+        "30s": "1s",
+        ":9093": f":{alertmanager}",
+        ":9481": f":{watched.controller}",
+        '"n1:9480", "n2:9480"': f'"n2:{watched.agent}"',
+        '"n1:9400", "n2:9400"': f'"n2:{exporter.port}"',
+        "target_label: node": f"target_label: node\n      - {json.dumps(N2_IS_HERE)}",
+    }
+    daemons.start(
+        "prometheus",
+        program("prometheus"),
+        adapt("prometheus.yml", changes),
+        f"--storage.tsdb.path={top}/prometheus",
+        f"--web.listen-address=127.0.0.1:{prometheus}",
+        "--rules.alert.resend-delay=1s",
+    )
+    return prometheus
+
+
+def test_a_hot_gpu_fires_an_alert_that_drains_its_node_and_is_notified(watched):
+    cluster, posts = watched.cluster, watched.inbox.posts
+    with Endpoint(lambda: simulated_exporter(watched.hardware)) as exporter:
+        prometheus = start_monitoring(watched, exporter)
+        watched.start()
+        watched.hardware.log_xid(1, 13)
+        watched.hardware.set_gpu(2, temperature=92)
+        reason = "GPU 2 (0000:3c:00) alert GpuTooHot: firing"
+        assert cluster.await_drain("n2") == f"resurge: {reason}"
+        wait_until(lambda: posts, "a notification")
+        watched.await_metric(watched.controller, "resurge_nodes drained_by_resurge", 1)
+        watched.site.daemons.await_log("agent", "waiting for a healthy reading of GPU 2")
+        figures = scrape(watched.agent)
+        assert figures["resurge_node_drained"] == figures["resurge_node_drains_total"] == 1
+        assert figures["resurge_node_checks faulty"] == figures["resurge_node_xids_total 13"] == 1
+
+        cluster.configure(recovery={"cap": True})  # the simulated cap cools it
+        watched.site.daemons.await_log("agent", "back on probation")
+        assert watched.hardware.gpus()[2]["temperature"] == 70
+        watched.await_metric(watched.controller, "resurge_nodes on_probation", 1)
+        assert_that_prometheus_answers_the_dashboard(prometheus)
+
+    assert [(post["title"], post["message"]) for post in posts] == [
+        ("Resurge: n2 drained", f"n2: drained: {reason}")
+    ]
+    figures = scrape(watched.controller)
+    assert figures["resurge_events_total gpu_fault drained"] == 1
+    assert figures["resurge_controller_leader"] == 1
+    assert time.time() - 60 < figures["resurge_controller_last_pass_timestamp_seconds"]
+    assert not any(value for name, value in figures.items() if "resurge_trouble" in name)
+
+
+def assert_that_prometheus_answers_the_dashboard(port):
+    def query(expression):
+        expression = expression.replace("$node", ".*").replace("$__range", "1m")
+        span = {"start": time.time() - 60, "end": time.time(), "step": 1}
+        status, text = ask(port, f"/api/v1/query_range?{urlencode({'query': expression} | span)}")
+        assert status == 200, text
+        return json.loads(text)["data"]["result"]
+
+    panels = json.loads((CONF / "grafana-dashboard.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel["targets"]]
+    answers = {expression: query(expression) for expression in queries}
+    assert len(next(rows for text, rows in answers.items() if "GPU_TEMP" in text)) == 4
+    rules = yaml.safe_load((CONF / "alert-rules.yml").read_text())["groups"]
+    queries += [rule["expr"] for group in rules for rule in group["rules"]]
+    names = set(re.findall(r"resurge_\w+", " ".join(queries)))
+    assert [name for name in names if not (OF_THE_LEDGER.match(name) or query(name))] == []
+
+
+def test_alerts_pass_every_guard_and_reach_only_slurm_s_nodes(watched):
+    cluster, daemons = watched.cluster, watched.site.daemons
+    with Endpoint(port=watched.agent) as squatter:
+        watched.start()
+        daemons.await_log("agent", "cannot listen")
+        long_numbers = ("n" + "9" * digits for digits in (18, 99))
+        for host in ("127.0.0.1", "localhost", "n[1-4]", "n1,n2", "--help", "", *long_numbers):
+            assert watched.alert("Fan", node=host) == (200, "passed on to: no node\n")
+        assert watched.alert("NotChosen", node="n2") == (200, "passed on to: no node\n")
+        assert watched.alert("Fan", node="n2", token="a wrong token")[0] == 401
+        assert ask(watched.receiver, "/alerts", "[1")[0] == 400
+        many = [
+            {"status": "firing", "labels": {"alertname": "Fan", "node": f"n{n}"}} for n in range(65)
+        ]
+        assert ask(watched.receiver, "/alerts", {"alerts": many})[0] == 413
+        assert squatter.posts == []
+        assert watched.alert("GpuNewXid", Hostname="n2.cluster") == (200, "passed on to: n2\n")
+        assert TOKEN not in str(squatter.posts[0])
+    daemons.await_log("agent", "serving GET /metrics and POST /alerts")
+
+    stale = json.dumps({"node": "n2", "time": time.time() - 3600, "alerts": []})
+    assert ask(watched.agent, "/alerts", stale)[0] == 401
+    signed = signature(TOKEN.encode(), stale.encode()).decode()
+    assert ask(watched.agent, "/alerts", stale, signed)[0] == 403
+    status, text = watched.alert("Fan", node="n3")
+    assert (status, "this is n2" in text) == (503, True)
+    assert watched.alert("GpuNewXid", node="n2")[0] == 200
+    daemons.await_log("agent", "a check was asked for")
+    watched.await_check()
+    assert cluster.drained() == []
+
+    cluster.shell("resurge pause")
+    assert watched.alert("Fan", hostname="n2")[0] == 200
+    daemons.await_log("agent", "would drain it, but Resurge is paused: node alert Fan: firing")
+    cluster.slurm.update_node("n3,n4", State="DRAIN", Reason="resurge: by the test")
+    cluster.shell("resurge unpause")
+    watched.await_metric(watched.agent, "resurge_node_breaker_tripped", 1)
+    watched.alert("Fan", "resolved", node="n2")
+    watched.await_metric(watched.agent, "resurge_node_breaker_tripped", 0)
+    assert scrape(watched.agent)["resurge_node_breaker_refusals_total"] == 1
+    assert cluster.drained() == ["n3", "n4"]
+
+    cluster.slurm.update_node("n3,n4", State="RESUME")
+    watched.alert("Fan", node="n2")
+    assert cluster.await_drain("n2") == "resurge: node alert Fan: firing"
+    watched.await_metric(watched.agent, "resurge_node_drained", 1)
+    cluster.slurm.update_node("n2", State="RESUME")  # an admin overrules the alert
+    watched.alert("Fan", node="n2")
+    watched.await_check()
+    assert cluster.drained() == []
+
+    kill(watched.agent_process)
+    assert watched.alert("Fan", node="n2")[0] == 503

@@ -1,0 +1,125 @@
+"""The real apprise, and an endpoint on this machine."""
+
+import json
+import time
+
+import pytest
+from support import assert_one_line_error, run
+from web import Endpoint, secret_file
+
+from requeue.controller.event_sink import EventSink
+from requeue.controller.notifications import MAX_LINES, Digest, is_news
+from resurge.site.run_watcher import wait_until
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.config import Config, ControllerConfig, NotifyConfig
+from slurm_hooks.core.events import Attempt, Event, Kind, LedgerEntry
+
+OF_A_JOB = {"run": "r", "attempt": Attempt(7)}
+
+
+def event(kind, cause=None, reason="as it happened", **fields):
+    return Event(kind=kind, cause=cause, reason=reason, **fields)
+
+
+@pytest.fixture
+def inbox():
+    with Endpoint() as endpoint:
+        yield endpoint
+
+
+def open_books(tmp_path, inboxes, leads):
+    urls = "\n".join(f"json://127.0.0.1:{inbox.port}/secret" for inbox in inboxes)
+    notify = NotifyConfig(secret_file(tmp_path / "urls", urls), wait=0.2)
+    ledger = ControllerConfig(ledger=str(tmp_path / "ledger.db"))
+    return EventSink(Config(controller=ledger, notify=notify), leads)
+
+
+@pytest.mark.parametrize(
+    ("happened", "is_told"),
+    [
+        (event(Kind.DRAINED, Cause.GPU_FAULT, node="n1"), True),
+        (event(Kind.DRAINED, Cause.GPU_FAULT, node="n1", time=time.time() - 7200), False),
+        (event(Kind.RETURNED, node="n1"), False),
+        (event(Kind.TROUBLE, Cause.GPU_FAULT, node="n1"), True),  # the breaker
+        (event(Kind.TROUBLE, node="n1"), False),  # a warning
+        (event(Kind.TROUBLE, attempt=Attempt(7)), True),  # the controller's own
+        (event(Kind.TROUBLE, **OF_A_JOB), False),
+        (event(Kind.STOPPED, Cause.HANG, **OF_A_JOB), True),
+        (event(Kind.STOPPED, Cause.USER_ERROR, **OF_A_JOB), False),
+        (event(Kind.RESUBMITTED, Cause.PREEMPTED, **OF_A_JOB), False),
+        (event(Kind.SAVED, **OF_A_JOB), False),
+    ],
+)
+def test_what_an_admin_is_told(happened, is_told):
+    assert is_news(happened, time.time()) == is_told
+
+
+def test_a_storm_is_one_short_message_and_users_text_mentions_nobody():
+    digest = Digest()
+    for _ in range(5000):
+        digest.add(event(Kind.STOPPED, Cause.HANG, "<!channel> @everyone\n[a](b)", **OF_A_JOB))
+    title, body = digest.message()
+    assert title == "Resurge: 5000 not brought back"
+    assert body.splitlines()[MAX_LINES:] == ["and 4980 more; see `resurge status`"]
+    assert set(body).isdisjoint("<>@[]")
+
+
+def test_one_incident_is_one_message_from_the_leader_alone(tmp_path, inbox, caplog, monkeypatch):
+    monkeypatch.setattr("slurm_hooks.core.log.log.propagate", True)
+    asked = []  # it stands by when it is first asked, and then leads
+    books = open_books(tmp_path, [inbox], lambda: asked.append(1) or len(asked) > 1)
+    books.record([LedgerEntry(event(Kind.DRAINED, node="n4"), None)])
+    wait_until(lambda: asked, "the standby to gather a message")
+    incident = [
+        event(Kind.DRAINED, Cause.GPU_FAULT, "drained: XID 79", node="n1"),
+        event(Kind.SAVED, reason="routine", **OF_A_JOB),
+        event(Kind.PACE, reason="routine", **OF_A_JOB),
+        event(Kind.INTERRUPTED, Cause.GPU_FAULT, "n1 was drained", **OF_A_JOB),
+        event(Kind.RESUBMITTED, Cause.GPU_FAULT, "resubmitted as job 8", **OF_A_JOB),
+    ]
+    books.record([LedgerEntry(happened, None) for happened in incident * 2])
+    (post,) = wait_until(lambda: inbox.posts, "the message")
+    assert post["title"] == "Resurge: n1 drained, job 7.0 interrupted, job 7.0 brought back"
+    assert post["message"].splitlines() == [
+        "n1: drained: XID 79",
+        "job 7.0: n1 was drained",
+        "job 7.0: resubmitted as job 8",
+    ]
+    assert ("job 8" in caplog.text, "routine" in caplog.text) == (True, False)
+    assert books.counts[Kind.SAVED, None] == 1
+
+
+def test_only_the_service_that_failed_is_tried_again(tmp_path, inbox):
+    with Endpoint() as failing:
+        failing.status = 500
+        books = open_books(tmp_path, [inbox, failing], lambda: True)
+        books.record([LedgerEntry(event(Kind.DRAINED, node="n1"), None)])
+        trouble = wait_until(lambda: books.notifier.trouble, "the failure to show")
+        assert ("line 2" in trouble, "secret" in trouble) == (True, False)
+        failing.status = 200
+        books.record([LedgerEntry(event(Kind.DRAINED, node="n2"), None)])
+        wait_until(lambda: len(inbox.posts) == 2 and not books.notifier.trouble, "both to pass")
+    assert [post["title"] for post in inbox.posts] == ["Resurge: n1 drained", "Resurge: n2 drained"]
+    assert failing.posts[1]["title"] == "Resurge: n1 drained"
+
+
+def test_the_test_command(tmp_path, inbox):
+    def notify(urls, *options):
+        secret_file(tmp_path / "urls", urls)
+        (tmp_path / "empty.yaml").write_text(f"notify: {{urls_file: {tmp_path}/urls}}")
+        return run("resurge", "notify", *options, check=False)
+
+    assert_one_line_error(run("resurge", "notify", check=False), "notify.urls_file")
+    url = f"# On call\njson://127.0.0.1:{inbox.port}/secret"
+    assert "json (line 2)  not tried" in notify(url).stdout
+    done = notify(url, "--test", "--json")
+    assert json.loads(done.stdout) == {"routes": [{"name": "json (line 2)", "sent": True}]}
+    assert [post["title"] for post in inbox.posts] == ["Resurge: a test"]
+    inbox.status = 403
+    done = notify(url, "--test")
+    assert (done.returncode, "FAILED" in done.stdout, done.stderr) == (1, True, "")
+    done = notify("slak://secret")
+    assert_one_line_error(done, "line 1")
+    assert "secret" not in done.stderr
+    (tmp_path / "urls").chmod(0o644)
+    assert_one_line_error(notify(url), "chmod 600")

@@ -1,0 +1,308 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+from support import make_history, make_job
+
+from requeue.controller import policy
+from requeue.controller.policy import ClusterSnapshot, JobAction, WorkItem, opts_in
+from requeue.controller.privsep import deserves_boost
+from requeue.resubmit.dependants import clauses_on, repointed
+from requeue.resubmit.resume import ResumeMethod, choose_resume_method
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.config import ControllerConfig, RetryConfig
+from slurm_hooks.core.events import Attempt, Kind
+from slurm_hooks.slurm.model import ENDED_STATES, Node
+
+DRAINED = [Node("n2", frozenset({"idle", "drain"}), "resurge: GPU 1 is lost", reason_time=100)]
+SAVED = (Kind.SAVED, {"figures": {"step": 10}})
+INTERRUPTED = (Kind.INTERRUPTED, {"cause": Cause.SIGNAL})
+BUG = (Kind.FAILED, {"cause": Cause.USER_ERROR})
+
+
+def decide(job, history, sick, now=100, **rules):
+    """For a job that ended at 100 on n1 and n2, of a partition with four nodes."""
+    job = replace(job, nodes="n[1-2]", node_count=2, partition="main", end_time=job.end_time or 100)
+    well = {f"n{n}": Node(f"n{n}", frozenset({"idle"}), partitions={"main"}) for n in (1, 2, 3, 4)}
+    nodes = well | {node.name: node for node in sick}
+    incident = ClusterSnapshot(nodes.values(), late_fault_window=30).incident(job)
+    return policy.decide(incident, history, ControllerConfig(**rules), RetryConfig(), now)
+
+
+def comeback(job, cause=Cause.SIGNAL, step=0):
+    figures = {"step": step, "successor": job + 1}
+    return Kind.RESUBMITTED, {"attempt": Attempt(job), "cause": cause, "figures": figures}
+
+
+@pytest.mark.parametrize(
+    ("job", "events", "action", "cause"),
+    [
+        ({"state": "COMPLETED"}, [INTERRUPTED], JobAction.SAME_NODES, Cause.SIGNAL),
+        ({"exit_code": 137}, [BUG], JobAction.STOP, Cause.USER_ERROR),
+        ({"exit_code": 137}, [Kind.FINISHED], JobAction.NOTHING, Cause.UNKNOWN),
+        ({"state": "TIMEOUT"}, [Kind.FINISHED], JobAction.SAME_NODES, Cause.TIME_LIMIT),
+        (
+            {"state": "COMPLETED", "restarts": 1, "highest_step_exit_code": 75},
+            [],
+            JobAction.NOTHING,
+            Cause.UNKNOWN,
+        ),
+        ({"state": "CANCELLED"}, [INTERRUPTED], JobAction.STOP, Cause.CANCELLED),
+        ({"state": "COMPLETED"}, [], JobAction.NOTHING, Cause.UNKNOWN),
+        ({"exit_code": 1}, [], JobAction.STOP, Cause.USER_ERROR),
+        ({"exit_code": 75}, [], JobAction.SAME_NODES, Cause.UNKNOWN),
+        (
+            {"state": "COMPLETED", "highest_step_exit_code": 137},
+            [Kind.STARTED],
+            JobAction.SAME_NODES,
+            Cause.SIGNAL,
+        ),
+        ({"state": "COMPLETED", "highest_step_exit_code": 1}, [], JobAction.NOTHING, Cause.UNKNOWN),
+        (
+            {"state": "TIMEOUT"},
+            [Kind.STARTED, Kind.FINISHED, Kind.STARTED],
+            JobAction.SAME_NODES,
+            Cause.TIME_LIMIT,
+        ),
+        ({"state": "NODE_FAIL"}, [], JobAction.SAME_NODES, Cause.NODE_FAILURE),
+        ({"state": "PREEMPTED"}, [], JobAction.SAME_NODES, Cause.PREEMPTED),
+        ({"state": "OUT_OF_MEMORY"}, [], JobAction.STOP, Cause.HOST_OOM),
+        ({"state": "PENDING", "restarts": 1}, [INTERRUPTED], JobAction.SAME_NODES, Cause.SIGNAL),
+        ({"exit_code": 75}, [INTERRUPTED, comeback(7)], JobAction.NOTHING, Cause.UNKNOWN),
+    ],
+)
+def test_the_verdict_outranks_exit_codes_and_cancellation_outranks_both(job, events, action, cause):
+    assert decide(make_job(**job), make_history(SAVED, *events), [])[:2] == (action, cause)
+
+
+def test_the_nodes_evidence_explains_what_looked_like_a_bug():
+    decision = decide(make_job(exit_code=1), make_history(SAVED, BUG), DRAINED)
+    assert decision == policy.JobDecision(
+        JobAction.OTHER_NODES, Cause.GPU_FAULT, "n2 was drained: GPU 1 is lost"
+    )
+
+
+def test_the_nodes_evidence_does_not_revive_a_run_that_a_person_stopped():
+    history = make_history((Kind.FAILED, {"cause": Cause.CANCELLED}))
+    assert decide(make_job(exit_code=130), history, DRAINED).action is JobAction.STOP
+
+
+def test_a_step_is_overdue_only_well_after_the_last_launchers_verdict():
+    verdict = (Kind.FINISHED, {"figures": {"slurm_step": "0"}})
+    assert policy.overdue_step(make_job(), make_history(verdict), 600) == "0"
+    assert policy.overdue_step(make_job(), make_history(verdict), 60) is None
+    assert policy.overdue_step(make_job(restarts=1), make_history(verdict), 600) is None
+    assert policy.overdue_step(make_job(), make_history(verdict, Kind.STARTED), 600) is None
+    assert policy.overdue_step(make_job(), make_history(INTERRUPTED), 600) is None
+
+
+def test_the_budget_counts_only_comebacks_without_progress():
+    def action(*earlier):
+        return decide(make_job(), make_history(*earlier, INTERRUPTED), []).action
+
+    stalled = [comeback(job) for job in (4, 5, 6)]
+    assert action(*stalled[1:]) is JobAction.FROM_ZERO
+    assert action(*stalled) is JobAction.STOP
+    assert action(*stalled[1:], comeback(6, Cause.NETWORK)) is JobAction.FROM_ZERO
+    assert action(*stalled, SAVED) is JobAction.SAME_NODES
+    assert action(*(comeback(job, Cause.PREEMPTED) for job in range(1, 7))) is JobAction.FROM_ZERO
+
+
+jobs = st.builds(
+    make_job,
+    state=st.sampled_from(sorted({*ENDED_STATES, "PENDING", "RUNNING", "COMPLETING"})),
+    restarts=st.integers(0, 1),
+    exit_code=st.sampled_from([0, 1, 75, 137]),
+    preempt_time=st.integers(0, 1),
+    requeueable=st.booleans(),
+)
+pasts = st.lists(st.sampled_from([Kind.STARTED, Kind.FINISHED, INTERRUPTED, BUG]))
+ACTIVE = (ResumeMethod.REQUEUE, ResumeMethod.RESUBMIT)
+
+
+@given(jobs, pasts, st.booleans())
+def test_a_cancelled_run_never_comes_back(job, past, recorded):
+    history = make_history(*past, Kind.CANCELLED)
+    assert decide(job, history, DRAINED).action is JobAction.NOTHING
+    assert choose_resume_method(Attempt(7), job, history, recorded)[0] is ResumeMethod.IMPOSSIBLE
+
+
+@given(jobs, pasts, st.booleans())
+def test_an_attempt_with_a_successor_gets_no_second(job, past, recorded):
+    assert (
+        choose_resume_method(Attempt(7), job, make_history(*past, comeback(7)), recorded)[0]
+        not in ACTIVE
+    )
+    if job.restarts:
+        assert choose_resume_method(Attempt(7), job, make_history(*past), recorded)[0] not in ACTIVE
+
+
+@pytest.mark.parametrize(
+    ("job", "recorded", "way"),
+    [
+        (make_job(), True, ResumeMethod.RESUBMIT),
+        (None, True, ResumeMethod.RESUBMIT),
+        (make_job(), False, ResumeMethod.REQUEUE),
+        (None, False, ResumeMethod.IMPOSSIBLE),
+        (make_job(requeueable=False), False, ResumeMethod.IMPOSSIBLE),
+        (make_job(batch=False), False, ResumeMethod.IMPOSSIBLE),
+        (make_job(heterogeneous=True), True, ResumeMethod.IMPOSSIBLE),
+        (make_job(state="COMPLETING"), True, ResumeMethod.NONE_NEEDED),
+        (
+            make_job(state="COMPLETING", preempt_time=10, end_time=15),
+            True,
+            ResumeMethod.NONE_NEEDED,
+        ),
+        (make_job(state="COMPLETING", preempt_time=10, end_time=10), True, ResumeMethod.RESUBMIT),
+        (make_job(state="COMPLETING", reason="TimeLimit"), True, ResumeMethod.RESUBMIT),
+    ],
+)
+def test_the_way_back(job, recorded, way):
+    assert choose_resume_method(Attempt(7), job, make_history(INTERRUPTED), recorded)[0] is way
+
+
+@pytest.mark.parametrize(
+    ("ended", "action"), [(70, JobAction.OTHER_NODES), (69, JobAction.NOTHING)]
+)
+def test_a_fault_soon_after_the_end_reopens_a_stopped_job(ended, action):
+    history = make_history(SAVED, BUG, Kind.STOPPED)
+    assert decide(make_job(end_time=ended), history, DRAINED).action is action
+
+
+def test_a_node_that_went_down_takes_the_blame_and_an_admins_drain_does_not():
+    down = Node("n1", frozenset({"down", "not_responding"}), "Not responding", 110)
+    by_admin = Node("n1", frozenset({"idle", "drain"}), "new fans", 100)
+    assert decide(make_job(exit_code=1), make_history(), [down]).cause is Cause.NODE_FAILURE
+    assert decide(make_job(exit_code=1), make_history(), [by_admin]).action is JobAction.STOP
+
+
+@pytest.mark.parametrize(
+    ("suspect", "excluded", "sick", "avoid"),
+    [
+        ("n1", "", [], "n1"),
+        ("n1", "n4", [], "n1"),
+        ("n1", "n[3-4]", [], ""),  # too few would be left
+        ("n3", "", [], ""),  # not one of its own
+        ("n2", "", DRAINED, ""),  # it may come back mended
+    ],
+)
+def test_a_job_avoids_the_node_that_it_suspects_if_it_can(suspect, excluded, sick, avoid):
+    verdict = Kind.INTERRUPTED, {"cause": Cause.GPU_FAULT, "figures": {"suspect": suspect}}
+    assert decide(make_job(excluded=excluded), make_history(verdict), sick).avoid == avoid
+
+
+@pytest.mark.parametrize(
+    ("rules", "stops"),
+    [
+        ({"max_comebacks": 1}, True),
+        ({"max_comebacks": 2}, False),
+        ({"max_run_time": 98}, True),
+        ({"max_run_time": 100}, False),
+        ({"partitions": ("other",)}, True),
+        ({"partitions": ("other", "main")}, False),
+    ],
+)
+def test_a_sites_limits_stop_a_run_and_name_themselves(rules, stops):
+    history = make_history(Kind.SUBMITTED, comeback(6), SAVED, INTERRUPTED)
+    decision = decide(make_job(), history, [], **rules)
+    assert (decision.action is JobAction.STOP) is stops
+    assert (f"controller.{next(iter(rules))}" in decision.reason) is stops
+
+
+@pytest.mark.parametrize(
+    ("job", "is_in"),
+    [
+        ({"comment": "resurge"}, True),
+        ({"comment": "sweep 3, Resurge"}, True),
+        ({"comment": "no-resurge"}, False),
+        ({"partition": "short,train"}, True),
+        ({"partition": "training"}, False),
+        ({"partition": "train", "batch": False}, False),
+    ],
+)
+def test_opting_in(job, is_in):
+    assert opts_in(make_job(**job), ControllerConfig(opt_in_partitions=("train",))) is is_in
+
+
+@pytest.mark.parametrize("launcher", [[], [Kind.STARTED]], ids=["torchrun", "resurge run"])
+def test_a_job_that_saves_in_its_own_way_may_reach_its_time_limit_for_ever(launcher):
+    earlier = [comeback(job, Cause.TIME_LIMIT) for job in range(1, 7)]
+    job = make_job(state="TIMEOUT", comment="resurge", start_time=40)
+    assert decide(job, make_history(*launcher, *earlier), []).action.brings_back
+    assert decide(job, make_history(Kind.TRAINING, *earlier), []).action is JobAction.STOP
+
+
+def test_a_long_attempt_that_loses_its_batch_host_counts_as_progress():
+    history = make_history(*(comeback(job, Cause.NODE_FAILURE) for job in (4, 5, 6)))
+    job = make_job(state="RUNNING", start_time=1)
+    assert decide(job, history, [], now=86400).action.brings_back
+    assert decide(job, history, [], now=60).action is JobAction.STOP
+
+
+def test_the_delay_that_the_launcher_chose_stands_unless_a_node_knows_better():
+    verdict = Kind.INTERRUPTED, {"cause": Cause.NETWORK, "figures": {"delay": 90, "ran": 2}}
+    assert decide(make_job(), make_history(verdict), []).delay == 90
+    assert decide(make_job(), make_history(verdict), DRAINED).delay == 0
+
+
+@pytest.mark.parametrize(
+    ("before_the_end", "case", "excuses"),
+    [
+        (10, "mild=1", True),
+        (1800, "mild=1", False),
+        (1800, "attempt=7.0", True),  # it has waited for a collective's timeout since
+        (1800, "attempt=6.0", False),
+        (3 * 86400, "faults=1", False),
+        (3 * 86400, "mild=1 evicted=999000 attempt=6.0", True),
+    ],
+)
+def test_an_old_or_unrelated_drain_excuses_no_bug(before_the_end, case, excuses):
+    end, drained = 10**6, 10**6 - before_the_end
+    node = replace(DRAINED[0], comment=f"[resurge/1 drained={drained} {case}]")
+    decision = decide(make_job(end_time=end), make_history(SAVED, BUG), [node], now=end)
+    assert decision.action.brings_back is excuses
+
+
+def test_scancel_after_a_job_has_resubmitted_itself_cancels_the_run():
+    decision = decide(make_job(state="CANCELLED"), make_history(INTERRUPTED, comeback(7)), [])
+    assert decision[:2] == (JobAction.STOP, Cause.CANCELLED)
+
+
+def test_only_a_job_that_has_asked_comes_back_from_its_time_limit():
+    assert decide(make_job(state="TIMEOUT"), make_history(), []).action is JobAction.STOP
+    assert decide(
+        make_job(state="TIMEOUT", comment="resurge"), make_history(), []
+    ).action.brings_back
+
+
+@pytest.mark.parametrize(
+    ("failed", "successor", "deserved"),
+    [
+        ("NODE_FAIL", {}, True),
+        ("PREEMPTED", {}, False),
+        ("NODE_FAIL", {"id": 8, "command": "/.resurge/7-1/after-7.0/script/job.sh"}, True),
+        ("NODE_FAIL", {"id": 8}, False),
+        ("NODE_FAIL", {"node_count": 2}, False),
+        ("NODE_FAIL", {"uid": 12345}, False),
+        ("NODE_FAIL", {"handle": "8_[0-999]"}, False),
+    ],
+)
+def test_an_owner_cannot_talk_a_job_into_a_boost(failed, successor, deserved):
+    waiting = make_job(state="PENDING", **successor)
+    assert deserves_boost(WorkItem(make_job(state=failed)), waiting) is deserved
+
+
+@pytest.mark.parametrize(
+    ("dependency", "handle", "successor", "then"),
+    [
+        ("afterok:7(failed)", "7", 9, "afterok:9"),
+        ("afterok:7(failed),afterok:77(unfulfilled)", "7", 9, "afterok:77,afterok:9"),
+        ("afterok:7(failed)?afterany:3(unfulfilled)", "7", 9, "afterany:3?afterok:9"),
+        ("singleton(unfulfilled),afterok:5_*(failed)", "5_1", None, "singleton,afterok:5_*"),
+        ("afterany:7(unfulfilled),afterok:5_2(failed)", "5_1", None, None),
+    ],
+)
+def test_only_the_wait_for_success_is_handed_on(dependency, handle, successor, then):
+    ours = clauses_on(dependency, 7, handle)
+    renewed = [f"afterok:{successor}"] if successor else ours
+    assert (repointed(dependency, ours, renewed) if ours else None) == then
