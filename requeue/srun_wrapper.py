@@ -20,6 +20,10 @@ from slurm_hooks.core.config import Config, ControllerConfig, RetryConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED, Kind
 from slurm_hooks.core.log import log
+from slurm_hooks.core.payloads import (
+    ExitInfo,
+    RetryInfo,
+)
 from slurm_hooks.slurm.client import SlurmError
 from slurm_hooks.slurm.model import Job, Node
 
@@ -43,7 +47,7 @@ def srun(config: Config, words: Sequence[str]) -> int:
     if job.attempt != run.attempt:  # Slurm has requeued it
         return code
     last = history.last(Kind.STARTED, *VERDICTS, attempt=run.attempt)
-    if last and last.kind is Kind.FINISHED and last.figures.get("upset_srun"):
+    if last and last.kind is Kind.FINISHED and last.payload(ExitInfo).upset_srun:
         code = 0  # srun reports an OOM kill or a lost task, which the run has got over
     if code:
         with suppress(SlurmError):
@@ -53,7 +57,7 @@ def srun(config: Config, words: Sequence[str]) -> int:
     )
     if action.brings_back:
         if not history.last(Kind.INTERRUPTED, attempt=job.attempt):
-            run.note(Kind.INTERRUPTED, reason, cause, ran=ran, delay=delay)
+            run.note(Kind.INTERRUPTED, reason, cause, [RetryInfo(ran=ran, delay=delay)])
         clerk.bring_back(cause)
     elif action is JobAction.STOP:
         log.warning("not brought back: %s", reason)

@@ -242,9 +242,9 @@ class LauncherAgent:
             noticed = time.time()
             clerk = JobReporter(self._launch.config, self._launch.resubmitter)
             if not clerk.has_given_up_on(self._status.id):
-                figures = ending(self._status.workers, noticed)
+                payloads = ending(self._status.workers, noticed)
                 ran = self._clock() - self._started_at
-                return clerk.conclude(verdict._replace(figures=figures, ran=ran))
+                return clerk.conclude(verdict._replace(payloads=payloads, ran=ran))
         raise LauncherExit(verdict)
 
     def _say_goodbye(self) -> None:

@@ -11,7 +11,8 @@ from ckpt.ipc import LEAVE_SIGNALS, WorkerPhase
 from ckpt.launcher.protocol import AgentStatus, StopRequest, WorkerFailure, WorkerState
 from ckpt.runs import retry
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.events import EXIT_INTERRUPTED, Figures, Kind
+from slurm_hooks.core.events import EXIT_INTERRUPTED, Kind
+from slurm_hooks.core.payloads import Payload, Progress
 
 # These mean that a person wants the run ended, not saved and brought back.
 STOP_SIGNALS = {signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}.difference(LEAVE_SIGNALS)
@@ -34,7 +35,7 @@ class RunResult(NamedTuple):
     culprit: AgentStatus | None = None
     exception: str = ""  # the script's own, by type, line and step
     traceback: str = ""
-    figures: Figures | None = None  # how far the workers had got
+    payloads: Sequence[Payload] = ()  # how far the workers had got
     clue: Classification | None = None
     ran: float = 0  # the seconds for which they had run
     is_node_unusable: bool = False  # the culprit's
@@ -148,7 +149,7 @@ def blame_cuda_startup(verdict: RunResult, *, has_worked: bool, may_have_gpus: b
     """CUDA that does not start is the node's fault, unless the job was never set up to use it."""
     if not (verdict.clue and verdict.clue.is_cuda_startup and verdict.culprit):
         return verdict
-    if "reached" in (verdict.figures or {}):  # it has trained in this round, so CUDA did start
+    if any(isinstance(p, Progress) for p in verdict.payloads):  # it has trained, so CUDA did start
         return verdict
     if has_worked or (may_have_gpus and verdict.cause is Cause.GPU_FAULT):
         return unusable(verdict.culprit, Cause.GPU_FAULT, verdict.reason, verdict)
@@ -158,7 +159,7 @@ def blame_cuda_startup(verdict: RunResult, *, has_worked: bool, may_have_gpus: b
 def unusable(culprit: AgentStatus, cause: Cause, reason: str, before: RunResult) -> RunResult:
     """`before` is what the workers' end had seemed to mean."""
     return interrupted(cause, reason, before.scope, culprit)._replace(
-        traceback=before.traceback, figures=before.figures, ran=before.ran, is_node_unusable=True
+        traceback=before.traceback, payloads=before.payloads, ran=before.ran, is_node_unusable=True
     )
 
 

@@ -9,8 +9,12 @@ from ckpt.diagnosis.stragglers import StepTiming, Straggler
 from ckpt.ipc import WorkerPhase
 from ckpt.launcher.options import Options
 from ckpt.launcher.protocol import WorkerState, progress
-from slurm_hooks.core.events import Figures, one_line
+from slurm_hooks.core.events import one_line
 from slurm_hooks.core.log import log
+from slurm_hooks.core.payloads import (
+    Payload,
+    StepTime,
+)
 
 # The first step compiles, and the next ones show how long a step takes.
 _STEPS_OF_START_UP = 3
@@ -104,8 +108,8 @@ class StragglerDetector:
 
     def report(
         self, first: WorkerState, ranks: int, *, is_last: bool
-    ) -> tuple[str, Figures] | None:
-        """A sentence and its figures, when it is time for them."""
+    ) -> tuple[str, list[Payload]] | None:
+        """A sentence and its payloads, when it is time for them."""
         old = self._reported
         pause = _REPORT_SECONDS if old.seconds else _FIRST_REPORT_SECONDS
         is_due = is_last or first.seconds - old.seconds >= pause
@@ -114,12 +118,10 @@ class StragglerDetector:
         self._reported, seconds = first, _lap(old, first).seconds
         peak = self._peak_tflops or stragglers.peak_tflops(first.device)
         tflops = first.flops_per_step / seconds / ranks / 1e12
-        figures = progress(first) | {"seconds": seconds}
-        if tflops and peak:
-            figures["mfu"] = tflops / peak
-        if first.save_cost:
-            figures["save_cost"] = first.save_cost
-        return stragglers.describe_pace(seconds, tflops, peak), figures
+        speed = StepTime(
+            seconds, tflops / peak if tflops and peak else None, first.save_cost or None
+        )
+        return stragglers.describe_pace(seconds, tflops, peak), [progress(first), speed]
 
 
 def _lap(old: WorkerState, new: WorkerState) -> StepTiming:

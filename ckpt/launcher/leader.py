@@ -59,15 +59,16 @@ from ckpt.launcher.protocol import (
     StartWorkers,
     WorkerState,
     ending,
-    gpus,
+    resources,
 )
 from ckpt.launcher.reporter import JobReporter, announce
 from ckpt.launcher.snapshot_flush import flush_snapshot
 from ckpt.launcher.topology import Topology
 from ckpt.runs import retry
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.events import EXIT_INTERRUPTED, Figures, Kind, one_line
+from slurm_hooks.core.events import EXIT_INTERRUPTED, Kind, one_line
 from slurm_hooks.core.log import log
+from slurm_hooks.core.payloads import CheckpointInfo, Resources, RetryInfo, SlowRank
 from slurm_hooks.core.units import format_duration
 
 
@@ -243,7 +244,7 @@ class Generation:
         verdict = attribute_failure(self._seated(), self._lost(), asked, self._hang)
         drained = (status for status in self._seated() if status.drained)
         blamed = next(iter([*drained, *self._lost()]), verdict.culprit)
-        return verdict._replace(figures=ending(self.workers, self._noticed, blamed), ran=self._ran)
+        return verdict._replace(payloads=ending(self.workers, self._noticed, blamed), ran=self._ran)
 
     def request_to_end(self) -> RunResult | None:
         """A signal or the time limit, if one has asked the whole job to leave."""
@@ -318,7 +319,7 @@ class Generation:
             self._warned.add((rank, should_move))
             warning = reason + "; asking for a check of the node" * should_move
             log.warning("%s", warning)
-            office.clerk.note(Kind.TROUBLE, warning, Cause.STRAGGLER, rank=rank, ratio=ratio)
+            office.clerk.note(Kind.TROUBLE, warning, Cause.STRAGGLER, [SlowRank(rank, ratio)])
             if should_move:
                 self._roster.post(RequestHealthCheck(status.id))
         # A rank that is slow on a second node too has more to do, as a pipeline's stage may.
@@ -364,9 +365,9 @@ class Generation:
     def _report_pace(self, *, is_last: bool) -> None:
         workers = self.workers
         if report := workers and self._pace.report(workers[0], len(workers), is_last=is_last):
-            sentence, figures = report
+            sentence, payloads = report
             log.info("%s", sentence)
-            self._office.clerk.note(Kind.PACE, sentence, None, **figures)
+            self._office.clerk.note(Kind.PACE, sentence, payloads=payloads)
 
 
 # A failing GPU kills its worker a moment before the agent has drained the node.
@@ -542,7 +543,10 @@ class Leader:
             waiting = f"waiting {format_duration(delay)} before restart {self._restarts + 1}"
             announce(waiting, verdict)
             self._clerk.note(
-                Kind.WAITING, f"{waiting}: {verdict.reason}", verdict.cause, delay=delay
+                Kind.WAITING,
+                f"{waiting}: {verdict.reason}",
+                verdict.cause,
+                [RetryInfo(delay=delay)],
             )
         has_announced = False
         while True:
@@ -575,9 +579,9 @@ class Leader:
         this = retry.Retry(verdict.failure, self._clerk.history().saved_step or 0, delay)
         if verdict.culprit:
             self._roster.post(RequestHealthCheck(verdict.culprit.id))
-        figures = this.figures | self._size(seats) | (verdict.figures or {})
+        payloads = [this.payload, self._size(seats), *verdict.payloads]
         self._clerk.note(
-            Kind.RESTARTED, f"restarted {where}: {verdict.reason}", verdict.cause, **figures
+            Kind.RESTARTED, f"restarted {where}: {verdict.reason}", verdict.cause, payloads
         )
         past = self._clerk.past()  # which has that event written before their first step can be
         self._roster.command(ReleaseWorkers(must_resume=self._must_resume))
@@ -606,7 +610,9 @@ class Leader:
             step, directory = rescued
             reason = f"saved step {step} from the workers' memory"
             log.info("%s", reason)
-            self._clerk.note(Kind.SAVED, reason, step=step, directory=one_line(directory))
+            self._clerk.note(
+                Kind.SAVED, reason, payloads=[CheckpointInfo(step, one_line(directory))]
+            )
             self._must_resume = True
 
     def _adjourn(self, code: int) -> None:
@@ -626,8 +632,8 @@ class Leader:
     def _world_size(self, seats: Sequence[RankAssignment]) -> int:
         return seats[-1].first_rank + self._roster.known[seats[-1].launcher].capacity
 
-    def _size(self, seats: Sequence[RankAssignment]) -> Figures:
-        return {"ranks": self._world_size(seats)} | gpus(self._roster.living.values(), seats)
+    def _size(self, seats: Sequence[RankAssignment]) -> Resources:
+        return resources(self._world_size(seats), self._roster.living.values(), seats)
 
     def _describe(self, seats: Sequence[RankAssignment]) -> str:
         ranks = self._world_size(seats)

@@ -16,7 +16,13 @@ from ckpt.storage.commit import DirectoryWriter
 from ckpt.storage.directory import Files, Manifest
 from ckpt.storage.io import Proof
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.events import EXIT_INTERRUPTED, Figures
+from slurm_hooks.core.events import EXIT_INTERRUPTED
+from slurm_hooks.core.payloads import (
+    Detection,
+    Payload,
+    Progress,
+    Resources,
+)
 
 
 class Message(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -193,21 +199,23 @@ decode_order = msgspec.json.Decoder(AnyOrder).decode
 decode_status = msgspec.json.Decoder(AgentStatus).decode
 
 
-def gpus(launchers: Iterable[AgentStatus], seats: Sequence[RankAssignment]) -> Figures:
+def resources(
+    ranks: int, launchers: Iterable[AgentStatus], seats: Sequence[RankAssignment]
+) -> Resources:
     held = {status.unit: status.gpus for status in launchers}
     in_use = sum(held.get(unit, 0) for unit in {seat.unit for seat in seats})
-    return {"gpus": in_use, "spare_gpus": sum(held.values()) - in_use}
+    return Resources(ranks, gpus=in_use, spare_gpus=sum(held.values()) - in_use)
 
 
-def progress(worker: WorkerState) -> Figures:
-    return {"reached": worker.step, "stepped": worker.stepped_at, "saving": worker.saving}
+def progress(worker: WorkerState) -> Progress:
+    return Progress(reached=worker.step, stepped=worker.stepped_at, saving=worker.saving)
 
 
 def ending(
     workers: Sequence[WorkerState], noticed: float, blamed: AgentStatus | None = None
-) -> Figures:
+) -> list[Payload]:
     """For a round that is over."""
-    figures: Figures = {"noticed": noticed}
+    payloads: list[Payload] = [Detection(noticed, blamed.node if blamed else None)]
     if stepping := [worker for worker in workers if worker.steps]:
-        figures |= progress(max(stepping, key=lambda worker: worker.step))
-    return figures | ({"node": blamed.node} if blamed else {})
+        payloads.append(progress(max(stepping, key=lambda worker: worker.step)))
+    return payloads

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import NamedTuple
@@ -24,8 +24,19 @@ from ckpt.runs.record import COMEBACKS, History, RunRecord
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Attempt, Event, Figures, Kind, one_line
+from slurm_hooks.core.events import Attempt, Event, Kind, one_line
 from slurm_hooks.core.log import log
+from slurm_hooks.core.payloads import (
+    CheckpointInfo,
+    ExitInfo,
+    Figures,
+    JobInfo,
+    LostLauncher,
+    Payload,
+    Resources,
+    RetryInfo,
+    to_figures,
+)
 from slurm_hooks.slurm.client import Slurm, SlurmError
 
 _RECORD_TIMEOUT_SECONDS = 30
@@ -158,20 +169,20 @@ class JobReporter:
         return retry.RetryHistory.of(self.history(), self.limits)
 
     def note(
-        self, kind: Kind, reason: str, cause: Cause | None = None, **figures: int | float | str
+        self, kind: Kind, reason: str, cause: Cause | None = None, payloads: Iterable[Payload] = ()
     ) -> None:
         """It returns before the event is written, unless `flush` follows."""
-        self._recorder.note(kind, reason, cause, figures)
+        self._recorder.note(kind, reason, cause, to_figures(*payloads))
 
     def flush(self) -> None:
         self._recorder.flush()
 
-    def note_start(self, where: str, figures: Figures) -> None:
+    def note_start(self, where: str, resources: Resources) -> None:
         """`where` names the ranks and their nodes."""
+        payloads: list[Payload] = [resources]
         if job := self.run.job:
-            since = {"since": job.start_time} if job.start_time else {}
-            figures = figures | {"name": one_line(job.name)} | since
-        self.note(Kind.STARTED, f"started {where}", None, **figures)
+            payloads.append(JobInfo(one_line(job.name), job.start_time or None))
+        self.note(Kind.STARTED, f"started {where}", payloads=payloads)
         self._mark_attempt(where, self.history())
         if self.run.is_cut_off:
             self._say_what_the_container_lacks()
@@ -184,7 +195,7 @@ class JobReporter:
         if has_trained and not self.run.record:
             self.note(Kind.TRAINING, "finished a step")
         if saved_step >= 0 and not self.run.record:
-            self.note(Kind.SAVED, "saved", step=saved_step)
+            self.note(Kind.SAVED, "saved", payloads=[CheckpointInfo(saved_step)])
 
     def objection_to_starting(self) -> str | None:
         """Slurm can revive a job that was cancelled, or that has a successor already."""
@@ -205,11 +216,15 @@ class JobReporter:
         return "this run was cancelled; submit it anew to go on" if cancelled else None
 
     def note_loss(self, status: AgentStatus) -> None:
-        self.note(Kind.TROUBLE, f"lost contact with {status.node}", launcher=status.id)
+        self.note(
+            Kind.TROUBLE, f"lost contact with {status.node}", payloads=[LostLauncher(status.id)]
+        )
 
     def has_given_up_on(self, launcher: int) -> bool:
         """Whether the chair, out of that launcher's reach, is alive and has noted its loss."""
-        return any(e.figures.get("launcher") == launcher for e in self.history().all(Kind.TROUBLE))
+        return any(
+            e.payload(LostLauncher).launcher == launcher for e in self.history().all(Kind.TROUBLE)
+        )
 
     def seconds_until_time_limit(self, longest_step: float) -> float | None:
         """None until it is time to save. An admin can move the limit, so Slurm is asked again."""
@@ -250,19 +265,20 @@ class JobReporter:
 
         `may_upset_srun` says that srun will report a failure which the run has got over.
         """
-        cause, figures = verdict.cause or Cause.UNKNOWN, dict(verdict.figures or {})
+        cause = verdict.cause or Cause.UNKNOWN
+        payloads: list[Payload] = [*verdict.payloads]
         if verdict.kind is Kind.INTERRUPTED:
             past, means = self.past(), retry.RetryOptions(can_resubmit=self.can_come_back)
             decision = retry.decide_retry(past, verdict.failure, means, self.limits)
             verdict = verdict.ending_by(decision)
-            figures |= {"ran": round(verdict.ran, 3), "delay": round(decision.delay, 3)}
+            payloads.append(RetryInfo(ran=round(verdict.ran, 3), delay=round(decision.delay, 3)))
         if verdict.kind is Kind.FINISHED and may_upset_srun:
-            figures |= {"upset_srun": 1}
+            payloads.append(ExitInfo(upset_srun=1))
         if verdict.culprit and retry.class_of(cause) is retry.FailureClass.NODE:
-            figures |= {"suspect": verdict.culprit.node}
+            payloads.append(ExitInfo(suspect=verdict.culprit.node))
         if os.environ.get("SLURM_TASK_PID") == str(os.getpid()):  # so the step ends with us
-            figures |= {"slurm_step": os.environ.get("SLURM_STEP_ID", "")}
-        self.note(verdict.kind, verdict.reason, verdict.cause, **figures)
+            payloads.append(ExitInfo(slurm_step=os.environ.get("SLURM_STEP_ID", "")))
+        self.note(verdict.kind, verdict.reason, verdict.cause, payloads)
         self.flush()
         if show_traceback and verdict.kind is Kind.FAILED:
             sys.stderr.write(verdict.traceback)

@@ -4,6 +4,7 @@ What a job knows of itself where it cannot ask Slurm, as in a container: its var
 """
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -15,6 +16,9 @@ from slurm_hooks.core.config_parser import parse_value
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Kind
 from slurm_hooks.core.log import log
+from slurm_hooks.core.payloads import (
+    Payload,
+)
 from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
 from slurm_hooks.slurm.model import Job, current_attempt
 
@@ -144,10 +148,10 @@ class CurrentRun:
             return History([])
 
     def note(
-        self, kind: Kind, reason: str, cause: Cause | None = None, **figures: int | float | str
+        self, kind: Kind, reason: str, cause: Cause | None = None, payloads: Iterable[Payload] = ()
     ) -> None:
         if self.record and self.attempt:
             try:
-                self.record.append(kind, self.attempt, reason, cause, **figures)
+                self.record.append(kind, self.attempt, reason, cause, payloads)
             except OSError as error:
                 log.warning("cannot write to the run's record: %s", error)

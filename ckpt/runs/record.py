@@ -24,6 +24,7 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Event, Kind, decode_event, one_line
 from slurm_hooks.core.files import decode_versioned
+from slurm_hooks.core.payloads import CheckpointInfo, Payload, Resubmission, to_figures
 from slurm_hooks.slurm.model import Job
 
 VERDICTS = (Kind.INTERRUPTED, Kind.FAILED, Kind.FINISHED)
@@ -58,15 +59,15 @@ class History:
     def saved_step(self) -> int | None:
         """The step from which the next attempt should go on."""
         event = self.last(Kind.SAVED, Kind.RESTORED)
-        return int(event.figures.get("step", 0)) if event else None
+        return event.payload(CheckpointInfo).step if event else None
 
     @property
     def successors(self) -> dict[int, int]:
         """For each job that was resubmitted, the job that took its place."""
         return {
-            event.attempt.job: int(event.figures["successor"])
+            event.attempt.job: successor
             for event in self.all(Kind.RESUBMITTED)
-            if event.attempt and "successor" in event.figures
+            if event.attempt and (successor := event.payload(Resubmission).successor)
         }
 
     @property
@@ -197,9 +198,9 @@ class RunRecord:
         attempt: Attempt,
         reason: str,
         cause: Cause | None = None,
-        **figures: int | float | str,
+        payloads: Iterable[Payload] = (),
     ) -> Event:
-        reason = one_line(reason)
+        reason, figures = one_line(reason), to_figures(*payloads)
         return self.store(
             Event(
                 run=self.id, attempt=attempt, kind=kind, cause=cause, reason=reason, figures=figures

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from ckpt.runs.record import COMEBACKS, History
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import RetryConfig
-from slurm_hooks.core.events import Event, Figures, Kind
+from slurm_hooks.core.events import Event, Kind
+from slurm_hooks.core.payloads import Resubmission, RetryInfo
 from slurm_hooks.core.units import format_duration
 
 # Each delay is this share of the time that the outage has lasted, drawn anew so that jobs spread.
@@ -64,22 +65,22 @@ class Retry(NamedTuple):
 
     @classmethod
     def of(cls, event: Event) -> "Retry":
-        def number(name: str) -> float:
-            value = event.figures.get(name, 0)
-            return 0 if isinstance(value, str) else value  # users write their own records
-
-        signature, node = (str(event.figures.get(name, "")) for name in ("exception", "node"))
-        cause = event.cause or Cause.UNKNOWN
-        failure = Failure(cause, number("ran"), signature=signature, node=node)
-        return cls(failure, int(number("step")), number("delay"), event.kind in COMEBACKS)
+        info, cause = event.payload(RetryInfo), event.cause or Cause.UNKNOWN
+        failure = Failure(
+            cause, info.ran or 0, signature=info.exception or "", node=info.node or ""
+        )
+        return cls(failure, info.step or 0, info.delay or 0, event.kind in COMEBACKS)
 
     @property
-    def figures(self) -> Figures:
+    def payload(self) -> RetryInfo:
         """What an event needs for `of` to read it back."""
-        failure = self.failure
-        others: Figures = {"ran": round(failure.ran, 3), "delay": round(self.delay, 3)}
-        others |= {"exception": failure.signature, "node": failure.node}
-        return {"step": self.step} | {name: value for name, value in others.items() if value}
+        return RetryInfo(
+            step=self.step,
+            ran=round(self.failure.ran, 3) or None,
+            delay=round(self.delay, 3) or None,
+            exception=self.failure.signature or None,
+            node=self.failure.node or None,
+        )
 
 
 class RetryHistory(NamedTuple):
@@ -100,7 +101,7 @@ class RetryHistory(NamedTuple):
             retry = Retry.of(event)
             if not sees_checkpoints and _ran_long(retry.failure, limits):
                 retries = []
-            if event.figures.get("by_hand"):  # a person has looked, and wants it tried anew
+            if event.payload(Resubmission).by_hand:  # a person has looked, and wants a new try
                 retries, signatures = [], set()
             elif event.kind is not Kind.SLURM_REQUEUED:
                 retries.append(retry)

@@ -29,6 +29,9 @@ from slurm_hooks.core.config import Config, RetryConfig
 from slurm_hooks.core.errors import ResurgeError, is_disk_full
 from slurm_hooks.core.events import Attempt, Kind, one_line
 from slurm_hooks.core.log import log
+from slurm_hooks.core.payloads import (
+    CheckpointInfo,
+)
 
 T = TypeVar("T")
 
@@ -86,7 +89,7 @@ def check_against_record(
 ) -> str | None:
     """Compare the step that was found with what the run has saved. Return a warning, if any."""
     saves = history.all(Kind.SAVED, Kind.RESTORED)
-    here = [event for event in saves if event.figures["directory"] == directory]
+    here = [event for event in saves if event.payload(CheckpointInfo).directory == directory]
     if any(event.attempt == attempt for event in here):
         return None  # nothing was interrupted since, so whatever has changed was meant
     # A script may go through several directories, but its first is the same in each attempt.
@@ -97,7 +100,8 @@ def check_against_record(
         return (
             "STARTING OVER FROM STEP 0: this run never committed a checkpoint" if is_lost else None
         )
-    step, place = int(expected.figures["step"]), expected.figures["directory"]
+    saved = expected.payload(CheckpointInfo)
+    step, place = saved.step, saved.directory
     if found is None:
         raise ResurgeError(
             f"this run saved step {step} in {place}, but {directory} has no checkpoint; "
@@ -283,11 +287,11 @@ class CheckpointDirectory:
         if self._run:
             own_status_block().saved_step = step
             log.info("%s", reason)
-            self._run.note(kind, reason, step=step, directory=one_line(str(self.path)))
+            self._run.note(kind, reason, payloads=[CheckpointInfo(step, one_line(str(self.path)))])
 
     def note_training(self, step: int) -> None:
         if self._run:
-            self._run.note(Kind.TRAINING, f"finished step {step}", step=step)
+            self._run.note(Kind.TRAINING, f"finished step {step}", payloads=[CheckpointInfo(step)])
 
     def warn(self, warning: str) -> None:
         if self._run:

@@ -17,6 +17,7 @@ from requeue.resubmit.resume import node_to_avoid
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import ControllerConfig, RetryConfig
 from slurm_hooks.core.events import EXIT_INTERRUPTED, Attempt, Event, Kind, one_line
+from slurm_hooks.core.payloads import ExitInfo, RetryInfo
 from slurm_hooks.slurm.model import Job, Node
 
 _LONGEST_DYING_SECONDS = 3 * 3600
@@ -183,7 +184,7 @@ def decide(
     if action is retry.RetryAction.STOP and not job.waiting_after:
         return JobDecision(JobAction.STOP, cause, f"{objection}: {reason}")
 
-    suspect = str(verdict.figures.get("suspect", "")) if verdict else ""
+    suspect = (verdict.payload(ExitInfo).suspect or "") if verdict else ""
     avoid = "" if fault and fault.node == suspect else node_to_avoid(job, suspect, incident.room)
     if avoid:
         reason += f"; it avoids {avoid}"
@@ -203,7 +204,7 @@ def overdue_step(job: Job, history: History, now: float) -> str | None:
     """One that should have ended with its launcher. srun can wait for ever for a node's word."""
     last = history.last(Kind.STARTED, *VERDICTS, attempt=job.attempt)
     if last and now > last.time + _SECONDS_TO_END_A_STEP:
-        return str(last.figures.get("slurm_step", "")) or None
+        return last.payload(ExitInfo).slurm_step or None
     return None
 
 
@@ -257,7 +258,7 @@ def _ask_retry_policy(
     job: Job, history: History, verdict: Event | None, cause: Cause, limits: RetryConfig, now: float
 ) -> tuple[float, retry.RetryDecision]:
     """Return for how long the attempt ran, and the decision."""
-    if verdict and "delay" in verdict.figures:
+    if verdict and verdict.payload(RetryInfo).delay is not None:
         said = retry.Retry.of(verdict)
         ran = said.failure.ran
         if verdict.kind is Kind.INTERRUPTED and verdict.cause is cause:

@@ -15,7 +15,11 @@ from requeue.controller.reconcile import MAX_EVENTS, ReconcileRequest, Reconcile
 from requeue.resubmit.owner import run_as_owner
 from slurm_hooks.core.config import Config, ControllerConfig
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Event, Figures, Kind, one_line
+from slurm_hooks.core.events import Event, Kind, one_line
+from slurm_hooks.core.payloads import (
+    Figures,
+    Resubmission,
+)
 from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.model import Job
 
@@ -52,7 +56,7 @@ def _apply(
         "Nice": f"-{rules.priority_boost}" if rules.priority_boost else "",
         "ReservationName": rules.spare_reservation,  # last, since the job may then start at once
     }
-    job_id = int(comeback.figures.get("successor", incident.job.id))
+    job_id = comeback.payload(Resubmission).successor or incident.job.id
     for name, value in settings.items():
         try:
             if value and (job := slurm.job(job_id)) and deserves_boost(incident, job):

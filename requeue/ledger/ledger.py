@@ -13,6 +13,7 @@ from slurm_hooks.core.config import ControllerConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, LedgerEntry, decode_event
 from slurm_hooks.core.files import require_known
+from slurm_hooks.core.payloads import Resubmission
 
 VERSION = 1
 _SCHEMA = f"""
@@ -127,7 +128,7 @@ class Ledger:
 
     def _insert(self, entry: LedgerEntry, unsent: bool) -> bool:
         event, text = entry.event, msgspec.json.encode(entry.event)
-        job, successor = event.attempt and event.attempt.job, event.figures.get("successor")
+        job, successor = event.attempt and event.attempt.job, event.payload(Resubmission).successor
         row = (event.time, entry.owner, event.run, job, successor, event.node, event.kind.value)
         identity = msgspec.json.encode((entry.owner, event.routine)) if event.routine else text
         digest = xxhash.xxh3_128_digest(identity)

@@ -23,6 +23,7 @@ from requeue.resubmit.lookup import JOB_ID, RUN_ID, jobs_named, not_found, recor
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Event, Kind
+from slurm_hooks.core.payloads import RetryInfo
 from slurm_hooks.slurm.client import Slurm, SlurmError, is_paused
 from slurm_hooks.slurm.model import Job
 
@@ -73,7 +74,7 @@ def _state(history: History, attempt: Attempt, job: Job | None) -> tuple[str, Ev
         return "ended", f"job {job.handle} is {job.state} with exit code {job.exit_code}"
     if job.state == "PENDING":
         comeback = history.last(*COMEBACKS)
-        if comeback and comeback.figures.get("delay") and job.reason == "BeginTime":
+        if comeback and comeback.payload(RetryInfo).delay and job.reason == "BeginTime":
             until = time.strftime("%H:%M:%S", time.localtime(job.start_time))
             why = history.last(Kind.INTERRUPTED) or comeback
             return "queued", replace(

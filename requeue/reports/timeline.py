@@ -7,6 +7,15 @@ import msgspec
 
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Attempt, Event, Kind
+from slurm_hooks.core.payloads import (
+    CheckpointInfo,
+    Detection,
+    JobInfo,
+    Progress,
+    Resources,
+    Resubmission,
+    StepTime,
+)
 
 
 class TimeCategory(str, Enum):
@@ -106,23 +115,23 @@ class RunTimeline:
     def _started(self, event: Event) -> None:
         if self._attempt and self._attempt != event.attempt:
             self._died(event, self._mark or event.time)
-        since = min(float(event.figures.get("since") or event.time), event.time)
+        job = event.payload(JobInfo)
+        since = min(job.since or event.time, event.time)
         self._mark = self._mark or since
         self._advance(since, TimeCategory.QUEUE)
-        self._attempt, self.name = event.attempt, str(event.figures.get("name", ""))
+        self._attempt, self.name = event.attempt, job.name
         self.has_launcher = True
         self._begin_round(event)
 
     def _begin_round(self, event: Event) -> None:
-        figures = event.figures
-        self.gpus, self._ranks = float(figures.get("gpus", 0)), float(figures.get("ranks", 0))
-        self._spare_gpus = float(figures.get("spare_gpus", 0))
+        size = event.payload(Resources)
+        self.gpus, self._spare_gpus, self._ranks = size.gpus, size.spare_gpus, size.ranks
         self.state, self._step = "running", None
         if self._failure and self.safe_since is None:  # it shows no steps, so its start is all
             self._failure.recovered, self._failure.restart, self._failure = True, None, None
 
     def _training(self, event: Event) -> None:
-        step, failure = float(event.figures.get("step", 0)), self._failure
+        step, failure = event.payload(CheckpointInfo).step, self._failure
         self._advance(event.time, self._waiting_use(has_stepped=True))
         if failure:
             lost = self._lose_after(step - 1)
@@ -134,19 +143,18 @@ class RunTimeline:
         self.safe_since = self._last_pace = event.time
 
     def _saved(self, event: Event) -> None:
-        self.safe_since, self._saved_step = event.time, float(event.figures.get("step", 0))
+        self.safe_since, self._saved_step = event.time, event.payload(CheckpointInfo).step
 
     def _restored(self, event: Event) -> None:
-        self._saved_step = float(event.figures.get("step", 0))
+        self._saved_step = event.payload(CheckpointInfo).step
 
     def _paced(self, event: Event) -> None:
         self._progress(event)
-        figures, covers = event.figures, event.time - self._last_pace
-        if "save_cost" in figures:
-            self.save_cost = float(figures["save_cost"])
-        if self._step is not None and (seconds := float(figures.get("seconds", 0))):
-            mfu = float(figures["mfu"]) if "mfu" in figures else None
-            self.paces.append(Pace(event.time, seconds, self._ranks, mfu, covers))
+        speed, covers = event.payload(StepTime), event.time - self._last_pace
+        if speed.save_cost is not None:
+            self.save_cost = speed.save_cost
+        if self._step is not None and speed.seconds:
+            self.paces.append(Pace(event.time, speed.seconds, self._ranks, speed.mfu, covers))
             self._last_pace = event.time
 
     def _restarted(self, event: Event) -> None:
@@ -177,7 +185,7 @@ class RunTimeline:
 
     def _decided(self, event: Event) -> None:
         """The decision may be noted after the next attempt has begun, and may know the cause."""
-        by_hand = bool(event.figures.get("by_hand"))
+        by_hand = bool(event.payload(Resubmission).by_hand)
         is_late = self._attempt not in (None, event.attempt)
         if not is_late and (self._attempt or not self._failure):
             # Nobody knows for how long it had been dead when a person came.
@@ -193,7 +201,8 @@ class RunTimeline:
     def _cancelled(self, event: Event) -> None:
         self._progress(event)
         if self._attempt:
-            is_measured = "noticed" in event.figures and self.safe_since is not None
+            noticed = event.payload(Detection).noticed
+            is_measured = noticed is not None and self.safe_since is not None
             self._advance(
                 event.time, TimeCategory.START_AND_END if is_measured else TimeCategory.UNKNOWN
             )
@@ -204,8 +213,8 @@ class RunTimeline:
 
     def _break_off(self, event: Event) -> None:
         self._progress(event)
-        noticed = min(float(event.figures.get("noticed") or event.time), event.time)
-        if self._step is None or "reached" not in event.figures:
+        noticed = min(event.payload(Detection).noticed or event.time, event.time)
+        if self._step is None or event.payload(Progress).reached is None:
             self._advance(noticed, self._waiting_use(has_stepped=self.safe_since is not None))
             self._fail(event, None)
         else:
@@ -222,7 +231,7 @@ class RunTimeline:
 
     def _fail(self, event: Event, detection: float | None) -> None:
         """One in the middle of a recovery only makes that recovery longer."""
-        cause, node = event.cause or Cause.UNKNOWN, str(event.figures.get("node", "")) or None
+        cause, node = event.cause or Cause.UNKNOWN, event.payload(Detection).node or None
         if not (failure := self._failure):
             self._failure = FailureCost(event.time, cause, event.reason, node, self.gpus, detection)
             self.failures.append(self._failure)
@@ -237,11 +246,10 @@ class RunTimeline:
         return TimeCategory.RESTART if self._failure else TimeCategory.START_AND_END
 
     def _progress(self, event: Event) -> None:
-        figures, step = event.figures, self._step
-        if step is None or (reached := float(figures.get("reached", 0))) <= step:
+        progress, step = event.payload(Progress), self._step
+        if step is None or (reached := progress.reached or 0) <= step:
             return
-        stepped = min(float(figures.get("stepped", 0)), event.time)
-        saving = float(figures.get("saving", 0))
+        stepped, saving = min(progress.stepped, event.time), progress.saving
         if seconds := self._advance(stepped, TimeCategory.TRAINING):
             span = self.spans[-1]
             span.after_step, span.last_step = step, reached

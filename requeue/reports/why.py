@@ -20,6 +20,9 @@ from slurm_hooks.core.config import Config, NodeConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, Kind
 from slurm_hooks.core.findings import Remedy
+from slurm_hooks.core.payloads import (
+    StepTime,
+)
 from slurm_hooks.node.state import read_journal
 from slurm_hooks.slurm.client import Slurm
 
@@ -77,7 +80,8 @@ def runbook_for_run(
     if summary.state == "failed":
         return _for_trouble(summary.cause, summary.reason)
     pace = history.last(Kind.PACE)
-    is_slow = pace and float(pace.figures.get("mfu", 1)) * 100 < least_mfu_percent
+    mfu = pace.payload(StepTime).mfu if pace else None
+    is_slow = mfu is not None and mfu * 100 < least_mfu_percent
     # A comeback repeats its verdict's cause, but not always the details.
     judged = {(e.attempt, e.cause) for e in history.all(*VERDICTS)}
     troubles = (

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from ckpt.runs.record import RunRecord
 from slurm_hooks.core.events import Attempt, Kind
 from slurm_hooks.core.hostlist import expand
+from slurm_hooks.core.payloads import DependantJob
 from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
 from slurm_hooks.slurm.model import Job
 
@@ -32,9 +33,9 @@ def hold_dependants(slurm: Slurm, record: RunRecord, attempt: Attempt) -> None:
     for job in jobs:
         if job.state == "PENDING" and (ours := clauses_on(job.dependency, attempt.job, handle)):
             reason = f"job {job.handle} depends on this run, and is held until it is back"
-            figures = {"dependant": job.id, "was_held": int(job.reason.startswith("JobHeld"))}
-            record.append(Kind.HELD, attempt, reason, None, clauses=",".join(ours), **figures)
-            if not figures["was_held"]:
+            held = DependantJob(job.id, ",".join(ours), int(job.reason.startswith("JobHeld")))
+            record.append(Kind.HELD, attempt, reason, payloads=[held])
+            if not held.was_held:
                 with _forgiving(record, attempt, job):
                     slurm.hold(job)
 
@@ -45,7 +46,7 @@ def ignore_exit_code(slurm: Slurm, record: RunRecord, attempt: Attempt, ignores:
     srun reports an OOM kill or a lost task as a failure, although the run went on to finish.
     """
     notes = record.history().all(Kind.NOTED, attempt=attempt)
-    changed = {event.figures.get("dependant"): str(event.figures.get("clauses")) for event in notes}
+    changed = {job.dependant: job.clauses for job in (e.payload(DependantJob) for e in notes)}
     if not (ignores or changed):
         return
     jobs, any_end = slurm.jobs(owner=os.geteuid()), f"afterany:{attempt.job}"
@@ -55,7 +56,9 @@ def ignore_exit_code(slurm: Slurm, record: RunRecord, attempt: Attempt, ignores:
         with _forgiving(record, attempt, job):
             if ignores and ours:
                 reason = f"the run has finished, so job {job.handle} starts whatever srun returns"
-                record.append(Kind.NOTED, attempt, reason, dependant=job.id, clauses=",".join(ours))
+                record.append(
+                    Kind.NOTED, attempt, reason, payloads=[DependantJob(job.id, ",".join(ours))]
+                )
                 slurm.update_job(job, Dependency=repointed(job.dependency, ours, [any_end]))
             elif not ignores and job.id in changed:
                 before = changed[job.id].split(",")
@@ -69,11 +72,11 @@ def follow(
     jobs = list(jobs)
     handle = next((job.handle for job in jobs if job.id == attempt.job), "")
     holds = reversed(record.history().all(Kind.HELD, attempt=attempt))
-    held = {event.figures["dependant"]: event.figures for event in holds}
+    held = {job.dependant: job for job in (event.payload(DependantJob) for event in holds)}
     for job in (job for job in jobs if job.state == "PENDING"):
         ours = clauses_on(job.dependency, attempt.job, handle)
         if hold := held.get(job.id):
-            ours = str(hold["clauses"]).split(",")
+            ours = hold.clauses.split(",")
         if not ours:
             continue
         # After a requeue, naming a dependency again revives it.
@@ -82,7 +85,7 @@ def follow(
             renewed = _task_by_task(record, array, jobs) or renewed
         with _forgiving(record, attempt, job):
             slurm.update_job(job, Dependency=repointed(job.dependency, ours, renewed))
-            if hold and not hold["was_held"]:
+            if hold and not hold.was_held:
                 slurm.release(job)
 
 

@@ -30,6 +30,7 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Kind
 from slurm_hooks.core.hostlist import expand
+from slurm_hooks.core.payloads import ExitInfo, Resubmission
 from slurm_hooks.core.units import format_duration
 from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable, await_requeue, start_now
 from slurm_hooks.slurm.model import Job, current_attempt
@@ -224,7 +225,7 @@ def _as_in_verdict(slurm: Slurm, record: RunRecord, comeback: ResumeRequest) -> 
     """With the delay that the launcher has chosen, and without the node that it suspects."""
     if not (verdict := record.history().verdict(comeback.attempt)):
         return comeback
-    chosen, suspect, avoid = Retry.of(verdict), str(verdict.figures.get("suspect", "")), ""
+    chosen, suspect, avoid = Retry.of(verdict), verdict.payload(ExitInfo).suspect or "", ""
     with suppress(SlurmError):
         if suspect and (job := slurm.job(comeback.attempt.job)):
             in_service = {n.name: n for n in slurm.nodes().values() if not n.out_of_service}
@@ -281,10 +282,11 @@ def _act(
     kind = {ResumeMethod.RESUBMIT: Kind.RESUBMITTED, ResumeMethod.REQUEUE: Kind.REQUEUED}.get(way)
     said = (said if kind else "requeued by Slurm") + _outlook(history, comeback, is_held)
     failure = Failure(comeback.cause, comeback.ran)
-    figures = Retry(failure, history.saved_step or 0, comeback.delay).figures
-    figures |= {"successor": successor} if successor else {}
-    figures |= {"by_hand": 1} if comeback.by_hand and kind else {}
-    record.append(kind or Kind.SLURM_REQUEUED, attempt, said, _cause(comeback, job), **figures)
+    payloads = [
+        Retry(failure, history.saved_step or 0, comeback.delay).payload,
+        Resubmission(successor, by_hand=1 if comeback.by_hand and kind else None),
+    ]
+    record.append(kind or Kind.SLURM_REQUEUED, attempt, said, _cause(comeback, job), payloads)
     return way, said
 
 

@@ -8,6 +8,11 @@ import msgspec
 
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.files import decode_versioned
+from slurm_hooks.core.payloads import (
+    Figures,
+    P,
+    from_figures,
+)
 
 VERSION = 1
 MAX_REASON = 500
@@ -16,8 +21,6 @@ MAX_REASON = 500
 EXIT_INTERRUPTED = 75
 
 _SECONDS_BETWEEN_KEPT_PACES = 6 * 3600
-
-Figures = dict[str, int | float | str]
 
 
 class Attempt(NamedTuple):
@@ -73,7 +76,11 @@ class Event(msgspec.Struct, frozen=True, kw_only=True):
     kind: Kind
     cause: Cause | None = None
     reason: str
-    figures: Figures = {}
+    figures: Figures = {}  # the stored form of its payloads
+
+    def payload(self, kind: type[P]) -> P:
+        """Return the payload of that type, with defaults for the fields that the event lacks."""
+        return from_figures(self.figures, kind)
 
     @property
     def routine(self) -> tuple[object, ...] | None:

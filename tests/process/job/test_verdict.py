@@ -19,6 +19,9 @@ from ckpt.launcher.preemption import explain_signal, seconds_to_leave, time_to_s
 from ckpt.launcher.protocol import AgentStatus, WorkerFailure, WorkerState
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Attempt
+from slurm_hooks.core.payloads import (
+    Progress,
+)
 
 PEER = "RuntimeError: [gloo/transport/tcp/pair.cc] Connection closed by peer"
 USR1 = signalled(signal_request(10))
@@ -113,7 +116,7 @@ def test_cuda_that_does_not_start_where_it_should_is_the_nodes_fault(
 
 def test_a_wrong_device_after_some_steps_is_the_scripts_error():
     ends = node({"exit_code": 1, "failure": WorkerFailure(1, "CUDA error: invalid device ordinal")})
-    verdict = attribute_failure(ends, [], None, None)._replace(figures={"reached": 9})
+    verdict = attribute_failure(ends, [], None, None)._replace(payloads=[Progress(reached=9)])
     assert blame_cuda_startup(verdict, has_worked=True, may_have_gpus=True) == verdict
 
 

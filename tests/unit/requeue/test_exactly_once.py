@@ -36,6 +36,9 @@ from slurm_hooks.core.config import BreakerConfig, Config, NodeConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Kind
 from slurm_hooks.core.findings import Finding, Verdict
+from slurm_hooks.core.payloads import (
+    CheckpointInfo,
+)
 from slurm_hooks.node.drain import drain
 from slurm_hooks.slurm.client import SlurmError, Unreachable
 from slurm_hooks.slurm.model import Node
@@ -160,7 +163,9 @@ class Cluster(RuleBasedStateMachine):
                 self.slurm.change(job.id, state="RUNNING", nodes=node)
                 self.starts, self.is_owed = self.starts + 1, False
                 self.record.append(Kind.STARTED, job.attempt, "started")
-                self.record.append(Kind.SAVED, job.attempt, "saved", step=self.starts)
+                self.record.append(
+                    Kind.SAVED, job.attempt, "saved", None, [CheckpointInfo(self.starts)]
+                )
 
     @precondition(lambda self: self.of_run("RUNNING"))
     @rule(

@@ -19,6 +19,9 @@ from ckpt.runs.retry import (
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import RetryConfig
 from slurm_hooks.core.events import Event, Kind
+from slurm_hooks.core.payloads import (
+    to_figures,
+)
 
 LIMITS = RetryConfig()
 BATCH = RetryOptions(can_restart=True, can_resubmit=True)
@@ -47,7 +50,9 @@ class Run:
         decision = decide_retry(past, failure, self.means._replace(**changes), self.limits)
         if decision.action is not STOP:
             kind = Kind.RESTARTED if decision.action is RESTART else Kind.RESUBMITTED
-            self.note(kind, failure.cause, **Retry(failure, self.step, decision.delay).figures)
+            self.note(
+                kind, failure.cause, **to_figures(Retry(failure, self.step, decision.delay).payload)
+            )
         return decision
 
     def until_stopped(self, failure, most=2000):
