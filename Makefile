@@ -18,8 +18,8 @@ test: setup $(VENV)/seaweedfs $(VENV)/deepspeed
 
 # Under a minute. It installs nothing, and uses the python3 on PATH unless $(VENV) has been made.
 FAST_TESTS = \
-	$(addprefix tests/process/test_,agreement.py checkpointer.py cuda.py verdict.py warnings.py) \
-	tests/process/test_exact_resume.py \
+	$(addprefix tests/process/job/test_,agreement.py checkpointer.py cuda.py verdict.py warnings.py) \
+	tests/process/job/test_exact_resume.py \
 	$(addprefix tests/node/test_,config.py decisions.py parsing.py) \
 	$(addprefix tests/cluster/test_,arguments.py docs.py ownership.py policy.py records.py) \
 	tests/cluster/test_retry_policy.py \
@@ -30,8 +30,8 @@ test-fast:
 
 # The job's tests on another release of torch, such as test-torch-2.6, in a venv of its own.
 # PYTHON= chooses the interpreter.
-JOB_TESTS = tests/process $(addprefix tests/release/test_,checkpoints.py ranks.py) \
-	$(addprefix --ignore=tests/process/test_,frameworks.py mirror.py)
+JOB_TESTS = tests/process/job $(addprefix tests/release/test_,checkpoints.py ranks.py) \
+	$(addprefix --ignore=tests/process/job/test_,frameworks.py mirror.py)
 test-torch-%: .venv-torch-%/installed
 	.venv-torch-$*/bin/python $(PYTEST_ARGS) $(JOB_TESTS)
 
@@ -52,7 +52,7 @@ TORCHAO_2.10 = torchao==0.16.*
 OLDEST_FRAMEWORKS = lightning==2.5.0 transformers==4.57.1 accelerate==1.12.0
 test-frameworks: .venv-frameworks/installed
 	.venv-frameworks/bin/python $(PYTEST_ARGS) --numprocesses=2 \
-		tests/process/test_frameworks.py tests/process/test_other_libraries.py -k 'not zero'
+		tests/process/job/test_frameworks.py tests/process/job/test_other_libraries.py -k 'not zero'
 
 .venv-frameworks/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

@@ -20,8 +20,8 @@ from ckpt.diagnosis import explain
 from resurge.sandbox import faults
 from resurge.sandbox.cluster import Sandbox
 from resurge.site.run_watcher import wait_until
+from slurm_hooks.core.files import atomic_write
 from slurm_hooks.health import kernel_log
-from slurm_hooks.node.state import replace_file
 
 GB = 10**9
 NOISE = (
@@ -79,7 +79,7 @@ def prolog(box: Sandbox) -> None:
         )
         (spies / name).chmod(0o755)
     (spies / "calls").touch()
-    replace_file(config, config.read_text().replace(box.config.slurm.bin_dir, str(spies)).encode())
+    atomic_write(config, config.read_text().replace(box.config.slurm.bin_dir, str(spies)).encode())
     commands = [box.folder / "hooks/resurge-prolog"], [sys.executable, "-I", "-c", "pass"]
     rounds = [[timed(*command, environment=job)[0] for command in commands] for _ in range(100)]
     ours, bare = map(statistics.median, zip(*rounds, strict=True))

@@ -24,7 +24,7 @@ from ckpt.storage.directory import Manifest
 from ckpt.storage.lease import FOLDER
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import one_line
-from slurm_hooks.core.files import decode_versioned
+from slurm_hooks.core.files import atomic_write, decode_versioned
 from slurm_hooks.core.log import log
 from slurm_hooks.slurm.client import SlurmError
 from slurm_hooks.slurm.model import Job
@@ -174,9 +174,7 @@ def note_owner(directory: Path, run: str, current: CurrentRun) -> None:
         return
     record = os.fsencode(current.record.folder) if current.record else None
     owner = Owner(run=run, job=job.id, uid=job.uid, job_name=one_line(job.name), record=record)
-    draft = directory / FOLDER / f".{_NAME}.{os.getpid()}"
-    draft.write_bytes(msgspec.json.encode(owner))
-    draft.replace(draft.with_name(_NAME))
+    atomic_write(directory / FOLDER / _NAME, msgspec.json.encode(owner), mode=None)
 
 
 def forget_owner(directory: Path) -> None:

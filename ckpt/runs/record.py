@@ -23,7 +23,7 @@ import msgspec
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Event, Kind, decode_event, one_line
-from slurm_hooks.core.files import decode_versioned
+from slurm_hooks.core.files import atomic_write, decode_versioned
 from slurm_hooks.core.payloads import CheckpointInfo, Payload, Resubmission, to_figures
 from slurm_hooks.slurm.model import Job
 
@@ -236,12 +236,7 @@ def predecessor_of(job: Job) -> tuple[str, Attempt] | None:
 
 
 def write_private(path: Path, content: bytes) -> None:
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    with os.fdopen(os.open(draft, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600), "wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    atomic_write(path, content, 0o600, fsync=True)
 
 
 def _events_in(text: bytes) -> Iterator[Event]:

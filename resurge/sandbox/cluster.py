@@ -17,7 +17,7 @@ from resurge.sandbox.machine import Machine
 from resurge.site.run_watcher import wait_until
 from slurm_hooks.core.config import Config, load_config
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.node.state import replace_file
+from slurm_hooks.core.files import atomic_write
 from slurm_hooks.slurm.client import Slurm, SlurmError
 
 _MARKER = "resurge-sandbox"
@@ -80,7 +80,7 @@ class Sandbox:
         path = self.folder / "resurge.yaml"
         config = yaml.safe_load(path.read_text())
         config |= {name: config.get(name, {}) | dict(keys) for name, keys in sections.items()}
-        replace_file(path, yaml.safe_dump(config).encode())
+        atomic_write(path, yaml.safe_dump(config).encode())
 
     def require_up(self) -> None:
         if not (self._root.is_symlink() and self.machine("head").is_on):

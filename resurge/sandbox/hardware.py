@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from slurm_hooks.core.files import atomic_write
 from slurm_hooks.health.kernel_log import NEW_BOOT
-from slurm_hooks.node.state import replace_file
 
 BUSES = (0x1B, 0x2A, 0x3C, 0x4E)
 _PORT = "sys/class/infiniband/mlx5_0/ports/1"
@@ -68,7 +68,7 @@ class SimulatedHardware:
         self.set_port("4: ACTIVE")
         self.set_mounted(True)
         self.log(f"{NEW_BOOT}0.0 (simulated)")
-        replace_file(self.folder / "boot_id", str(uuid.uuid4()).encode())
+        atomic_write(self.folder / "boot_id", str(uuid.uuid4()).encode())
 
     def gpus(self) -> list[SimulatedGpu]:
         rows = (line.split() for line in self.gpu_file.read_text().splitlines())
@@ -76,7 +76,7 @@ class SimulatedHardware:
 
     def write_gpus(self, gpus: Sequence[Mapping[str, int]]) -> None:
         lines = (" ".join(f"{name}={value}" for name, value in gpu.items()) for gpu in gpus)
-        replace_file(self.gpu_file, "".join(f"{line}\n" for line in lines).encode())
+        atomic_write(self.gpu_file, "".join(f"{line}\n" for line in lines).encode())
 
     def set_gpu(self, index: int, **words: int) -> None:
         gpus = self.gpus()
@@ -94,7 +94,7 @@ class SimulatedHardware:
     def set_port(self, state: str, rate: int = 400) -> None:
         files = {"state": state, "rate": f"{rate} Gb/sec", "counters/link_downed": "0"}
         for name, text in files.items():
-            replace_file(self.folder / _PORT / name, f"{text}\n".encode())
+            atomic_write(self.folder / _PORT / name, f"{text}\n".encode())
 
     def set_mounted(self, is_mounted: bool) -> None:
         """A link to a mount, or to a folder that is none."""

@@ -19,7 +19,7 @@ from resurge.site.slurm_conf import FRAGMENT, chained, fragment_text, include_co
 from resurge.site.target import THIS_HOST, Target, in_words, locate, resurge_command
 from slurm_hooks.core.config import DEFAULT_PATH, Config
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.files import decode_versioned
+from slurm_hooks.core.files import atomic_write, decode_versioned
 
 
 class Step(msgspec.Struct):
@@ -155,13 +155,9 @@ def make_changes(changes: Sequence[Change]) -> None:
             if not folder.exists():
                 folder.mkdir()
                 folder.chmod(0o755)  # whatever root's umask
-        draft = change.path.with_name(f".{change.path.name}.{os.getpid()}")
-        try:
-            draft.write_text(change.new or "", "utf-8", "surrogateescape")
-            draft.chmod(change.mode)
-            draft.replace(change.path)
-        finally:
-            draft.unlink(missing_ok=True)
+        atomic_write(
+            change.path, (change.new or "").encode("utf-8", "surrogateescape"), change.mode
+        )
 
 
 def require_writable(paths: Iterable[Path]) -> None:

@@ -7,8 +7,8 @@ Reading stored JSON, all of which carries a version.
 
 import os
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -35,6 +35,32 @@ def decode_versioned(data: bytes | str, kind: type[T], newest: int, what: object
         return msgspec.json.decode(data, type=kind)
     except msgspec.DecodeError as error:
         raise ValueError(error) from None
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Yield a temporary path beside `path`, and rename it to `path` if the block succeeds."""
+    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        yield temporary
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def atomic_write(
+    path: Path, content: bytes, mode: int | None = 0o644, *, fsync: bool = False
+) -> None:
+    """Write a file that is never seen half written. A `mode` of None leaves it to the umask."""
+    with atomic_path(path) as temporary:
+        descriptor = os.open(temporary, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode or 0o666)
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+            if fsync:
+                file.flush()
+                os.fsync(descriptor)
+        if mode and mode & 0o077:  # which the umask may have taken away
+            temporary.chmod(mode)
 
 
 _MAX_BYTES = 1 << 16

@@ -14,8 +14,8 @@ import msgspec
 from slurm_hooks.core.config import NodeConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Event, Kind, decode_event
+from slurm_hooks.core.files import atomic_write
 from slurm_hooks.core.findings import Finding
-from slurm_hooks.node.state import replace_file
 
 
 def post_eviction(node: NodeConfig, attempt: Attempt, fault: Finding) -> None:
@@ -26,7 +26,7 @@ def post_eviction(node: NodeConfig, attempt: Attempt, fault: Finding) -> None:
         cause=fault.cause,
         reason=f"{node.slurm_name} was drained: {fault.reason}",
     )
-    replace_file(_path(node, attempt), msgspec.json.encode(notice))
+    atomic_write(_path(node, attempt), msgspec.json.encode(notice))
 
 
 def read_eviction(node: NodeConfig, attempt: Attempt) -> Event | None:

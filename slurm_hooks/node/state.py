@@ -17,7 +17,7 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import NodeConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, Kind, decode_event, one_line
-from slurm_hooks.core.files import with_io_timeout
+from slurm_hooks.core.files import atomic_write, with_io_timeout
 from slurm_hooks.core.findings import Finding
 from slurm_hooks.core.log import log
 from slurm_hooks.health.gpus import Identity
@@ -122,7 +122,7 @@ def node_state(node: NodeConfig) -> Iterator[NodeState]:
         try:
             yield state
         finally:
-            replace_file(_state_file(node), msgspec.json.encode(state))
+            atomic_write(_state_file(node), msgspec.json.encode(state))
             if state.past.best != best:
                 with_io_timeout(lambda: _write_baseline(node, state.past))
 
@@ -135,17 +135,9 @@ def run_dir(node: NodeConfig) -> Path:
     return folder
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    """Write a file that anyone may read, and that is never seen half written."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_bytes(content)
-    draft.chmod(0o644)
-    draft.replace(path)
-
-
 def _write_baseline(node: NodeConfig, past: Baseline) -> None:
     _baseline_file(node).parent.mkdir(parents=True, exist_ok=True)
-    replace_file(_baseline_file(node), msgspec.json.encode(_Baseline(1, past.best)))
+    atomic_write(_baseline_file(node), msgspec.json.encode(_Baseline(1, past.best)))
 
 
 def _state_file(node: NodeConfig) -> Path:

@@ -1,6 +1,5 @@
 """A checkpoint's weights alone, in one file."""
 
-import os
 from pathlib import Path
 
 import torch
@@ -10,6 +9,7 @@ from ckpt.training.load.reader import NativeDcpReader, Reader, open_checkpoint
 from ckpt.training.load.state_dict import SavedTensors
 from ckpt.training.state.tensors import is_transparent, is_wrapper
 from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.files import atomic_path
 from slurm_hooks.core.log import log
 
 
@@ -30,16 +30,13 @@ def export_weights(
                 f"{key} is a {type(tensor).__name__}, which safetensors cannot hold; "
                 "export to a .pt file"
             )
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:
-        _write(weights, draft, target.suffix)
-        draft.replace(target)
+        with atomic_path(target) as temporary:
+            _write(weights, temporary, target.suffix)
     except ImportError:
         raise ResurgeError("install safetensors, or export to a .pt file") from None
     except Exception as error:  # neither library raises OSError for a full disk
         raise ResurgeError(f"cannot write {target}: {error}") from None
-    finally:
-        draft.unlink(missing_ok=True)
     return weights
 
 
