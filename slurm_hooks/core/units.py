@@ -105,3 +105,8 @@ def _seconds(text: str) -> float:
         days, hours, minutes, seconds = (float(part or 0) for part in match.groups())
         return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
     return math.nan
+
+
+def plural(count: int, noun: str) -> str:
+    """Return the count with its noun, such as "1 rank" or "2 ranks"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
