@@ -1,4 +1,4 @@
-"""The references follow the code, links lead somewhere, and the shell completes."""
+"""Checks that the generated references, the links and the completion line are up to date."""
 
 import re
 import runpy
@@ -13,7 +13,7 @@ from resurge.cli.main import main
 GENERATE = runpy.run_path(str(CHECKOUT / "docs/generate.py"))
 
 
-def test_the_references_are_in_step_with_the_code():
+def test_the_generated_references_match_the_code():
     for path, text in GENERATE["pages"]().items():
         assert path.read_text() == text, "run: python docs/generate.py"
 
@@ -27,7 +27,7 @@ def test_every_command_has_a_summary_that_fits_and_help_for_each_flag():
 
 
 def read_page(path):
-    """Its anchors, as GitHub makes them, and its links."""
+    """Return a page's anchors, as GitHub generates them, and its links."""
     anchors, links = [], []
     tokens = MarkdownIt().enable("table").parse(path.read_text())
     for before, token in pairwise(tokens):
@@ -53,6 +53,12 @@ def test_every_relative_link_and_anchor_resolves():
     assert broken == []
 
 
+def test_the_readme_links_to_every_page():
+    _, links = read_page(CHECKOUT / "README.md")
+    pages = {f"docs/{path.name}" for path in (CHECKOUT / "docs").glob("*.md")}
+    assert pages - set(links) == set()
+
+
 def test_bash_completes_with_the_line_from_the_docs():
     (setup,) = re.findall(r"`(eval .*bash_source.*)`", (CHECKOUT / "docs/commands.md").read_text())
     expected = {
@@ -63,7 +69,7 @@ def test_bash_completes_with_the_line_from_the_docs():
         "sbatch --nodes=2 jo": "files",
     }
     script = f"""{setup}
-        compopt() {{ COMPREPLY=(files); }}  # which asks readline for them
+        compopt() {{ COMPREPLY=(files); }}  # the real one makes readline complete file names
         for line; do
             read -ra COMP_WORDS <<<"resurge $line"; COMPREPLY=(); spaces=${{line//[^ ]}}
             COMP_CWORD=$((${{#spaces}} + 1)) _resurge_completion resurge; echo "${{COMPREPLY[*]}}"
