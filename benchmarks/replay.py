@@ -142,8 +142,8 @@ class Resurge:
             end_time=int(now),
         )
         rules = self.config.controller
-        incident = ClusterSnapshot([node] if node else [], rules.late_fault_window).incident(job)
-        decision = decide(incident, History(self.events), rules, self.config.retry, now)
+        item = ClusterSnapshot([node] if node else [], rules.late_fault_window).work_item(job)
+        decision = decide(item, History(self.events), rules, self.config.retry, now)
         note(Kind.RESUBMITTED, decision.cause, step=step, successor=self.job + 1)
         self.needed_a_person += not decision.action.brings_back
         return decision.action.brings_back

@@ -12,7 +12,7 @@ import msgspec
 from ckpt.launcher.preemption import is_near_time_limit
 from ckpt.launcher.reporter import JobReporter, Resubmitter
 from ckpt.runs.job_context import container_env
-from ckpt.runs.record import VERDICTS, History
+from ckpt.runs.record import RESULTS, History
 from requeue.controller.policy import ClusterSnapshot, JobAction, JobDecision, decide
 from requeue.resubmit.dependants import ignore_exit_code
 from requeue.resubmit.resume import on_interrupted
@@ -30,35 +30,35 @@ from slurm_hooks.slurm.model import Job, Node
 
 def srun(config: Config, words: Sequence[str]) -> int:
     """Return srun's exit code."""
-    clerk = JobReporter(config, Resubmitter(on_interrupted, ignore_exit_code))
-    run, slurm = clerk.run, clerk.run.slurm
+    reporter = JobReporter(config, Resubmitter(on_interrupted, ignore_exit_code))
+    run, slurm = reporter.run, reporter.run.slurm
     if not run.job:
         raise ResurgeError("`resurge srun` belongs in a batch script; outside one, use srun")
-    if objection := clerk.objection_to_starting():
-        log.error("not starting: %s", objection)
+    if refusal := reporter.objection_to_starting():
+        log.error("not starting: %s", refusal)
         return 1
     if not run.history().events:  # the launcher may never get a word in
         run.note(Kind.SUBMITTED, "submitted with a step under `resurge srun`")
     variables = container_env(run.job, run.record) if run.record else {}
     argv = [slurm.command("srun"), *words]
-    code = _outlast(argv, slurm.environment({**os.environ, **variables}))
+    code = _run_srun(argv, slurm.environment({**os.environ, **variables}))
 
     job, history, nodes = run.ask_slurm(run.job.id) or run.job, run.history(), {}
     if job.attempt != run.attempt:  # Slurm has requeued it
         return code
-    last = history.last(Kind.STARTED, *VERDICTS, attempt=run.attempt)
+    last = history.last(Kind.STARTED, *RESULTS, attempt=run.attempt)
     if last and last.kind is Kind.FINISHED and last.payload(ExitInfo).upset_srun:
         code = 0  # srun reports an OOM kill or a lost task, which the run has got over
     if code:
         with suppress(SlurmError):
             nodes = slurm.nodes()
     action, cause, reason, _, ran, delay = judge_step(
-        code, job, nodes.values(), history, config.controller, clerk.limits, time.time()
+        code, job, nodes.values(), history, config.controller, reporter.limits, time.time()
     )
     if action.brings_back:
         if not history.last(Kind.INTERRUPTED, attempt=job.attempt):
             run.note(Kind.INTERRUPTED, reason, cause, [RetryInfo(ran=ran, delay=delay)])
-        clerk.bring_back(cause)
+        reporter.bring_back(cause)
     elif action is JobAction.STOP:
         log.warning("not brought back: %s", reason)
     return code
@@ -69,7 +69,7 @@ def judge_step(
     job: Job,
     nodes: Iterable[Node],
     history: History,
-    rules: ControllerConfig,
+    config: ControllerConfig,
     limits: RetryConfig,
     now: float,
 ) -> JobDecision:
@@ -81,11 +81,15 @@ def judge_step(
         job, state=state, exit_code=code, highest_step_exit_code=code, end_time=int(now)
     )
     return decide(
-        ClusterSnapshot(nodes, rules.late_fault_window).incident(ended), history, rules, limits, now
+        ClusterSnapshot(nodes, config.late_fault_window).work_item(ended),
+        history,
+        config,
+        limits,
+        now,
     )
 
 
-def _outlast(argv: list[str], environment: dict[str, str]) -> int:
+def _run_srun(argv: list[str], environment: dict[str, str]) -> int:
     """Return the exit code as a shell would. TERM and Ctrl-C reach the step by themselves."""
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)

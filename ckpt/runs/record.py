@@ -27,7 +27,7 @@ from slurm_hooks.core.files import atomic_write, decode_versioned
 from slurm_hooks.core.payloads import CheckpointInfo, Payload, Resubmission, to_figures
 from slurm_hooks.slurm.model import Job
 
-VERDICTS = (Kind.INTERRUPTED, Kind.FAILED, Kind.FINISHED)
+RESULTS = (Kind.INTERRUPTED, Kind.FAILED, Kind.FINISHED)
 COMEBACKS = (Kind.RESUBMITTED, Kind.REQUEUED, Kind.SLURM_REQUEUED)
 
 
@@ -50,9 +50,9 @@ class History:
 
         A batch script may start several launchers. Then the least final word counts.
         """
-        verdicts = self.all(*VERDICTS, attempt=attempt)
-        worst = min(verdicts, key=lambda event: VERDICTS.index(event.kind), default=None)
-        all_spoke = len(verdicts) >= len(self.all(Kind.STARTED, attempt=attempt))
+        results = self.all(*RESULTS, attempt=attempt)
+        worst = min(results, key=lambda event: RESULTS.index(event.kind), default=None)
+        all_spoke = len(results) >= len(self.all(Kind.STARTED, attempt=attempt))
         return worst if worst and (all_spoke or worst.kind is Kind.INTERRUPTED) else None
 
     @property

@@ -140,24 +140,26 @@ class RetryDecision(NamedTuple):
 
 
 def decide_retry(
-    past: RetryHistory, failure: Failure, means: RetryOptions, limits: RetryConfig
+    past: RetryHistory, failure: Failure, options: RetryOptions, limits: RetryConfig
 ) -> RetryDecision:
     """Choose what follows a failure. The failure's class sets the response."""
     if not past.sees_checkpoints and _ran_long(failure, limits):
         past = past._replace(retries=())
-    if means.checkpoints is not None:
-        return _at_restore(past, means.checkpoints, limits)
+    if options.checkpoints is not None:
+        return _at_restore(past, options.checkpoints, limits)
     match FailureClass.SCRIPT if failure.is_permanent else class_of(failure.cause):
         case FailureClass.SCRIPT:
-            return _confirm(past, failure, means, limits)
+            return _confirm(past, failure, options, limits)
         case FailureClass.TRANSIENT:
-            return _back_off(past, failure, means, limits)
+            return _back_off(past, failure, options, limits)
         case FailureClass.NODE:
-            return _change_nodes(past, failure, means, limits)
+            return _change_nodes(past, failure, options, limits)
         case FailureClass.PLANNED if not _is_stuck_at_time_limit(past, failure):
-            return RetryDecision(RetryAction.RESTART if means.can_restart else RetryAction.RESUBMIT)
+            return RetryDecision(
+                RetryAction.RESTART if options.can_restart else RetryAction.RESUBMIT
+            )
         case _:
-            return _within_budget(past, failure, means, limits)
+            return _within_budget(past, failure, options, limits)
 
 
 def _ran_long(failure: Failure, limits: RetryConfig) -> bool:
@@ -175,32 +177,32 @@ def _is_stuck_at_time_limit(past: RetryHistory, failure: Failure) -> bool:
 
 
 def _confirm(
-    past: RetryHistory, failure: Failure, means: RetryOptions, limits: RetryConfig
+    past: RetryHistory, failure: Failure, options: RetryOptions, limits: RetryConfig
 ) -> RetryDecision:
     """The script's own error gets one more start, if a repeat of it could be recognised."""
-    if not means.can_restart:
+    if not options.can_restart:
         return RetryDecision(RetryAction.STOP)
     if failure.signature and failure.signature in past.signatures:
         return RetryDecision(
             RetryAction.STOP, "twice at the same step" if past.sees_checkpoints else "twice"
         )
-    if means.restarts_left is not None:
-        return RetryDecision(RetryAction.RESTART if means.restarts_left > 0 else RetryAction.STOP)
+    if options.restarts_left is not None:
+        return RetryDecision(RetryAction.RESTART if options.restarts_left > 0 else RetryAction.STOP)
     if not failure.signature:
         return RetryDecision(RetryAction.STOP)
-    return _within_budget(past, failure, means._replace(can_resubmit=False), limits)
+    return _within_budget(past, failure, options._replace(can_resubmit=False), limits)
 
 
 def _back_off(
-    past: RetryHistory, failure: Failure, means: RetryOptions, limits: RetryConfig
+    past: RetryHistory, failure: Failure, options: RetryOptions, limits: RetryConfig
 ) -> RetryDecision:
     """Wait for an outage to pass: first in place, and then in the queue."""
     stalled = past.stalled()
     job_begins = max((i for i, retry in enumerate(stalled, 1) if retry.is_new_job), default=0)
     lasted, lasted_here = _outage(stalled, failure), _outage(stalled[job_begins:], failure)
-    may_restart = means.can_restart and means.restarts_left != 0
-    is_idle_too_long = means.can_resubmit and lasted_here >= limits.wait_in_place
-    if lasted >= limits.give_up_after and not (may_restart and means.restarts_left):
+    may_restart = options.can_restart and options.restarts_left != 0
+    is_idle_too_long = options.can_resubmit and lasted_here >= limits.wait_in_place
+    if lasted >= limits.give_up_after and not (may_restart and options.restarts_left):
         return RetryDecision(
             RetryAction.STOP, f"no progress in {format_duration(lasted)} of retries"
         )
@@ -223,32 +225,32 @@ def _outage(stalled: Sequence[Retry], failure: Failure) -> float:
 
 
 def _change_nodes(
-    past: RetryHistory, failure: Failure, means: RetryOptions, limits: RetryConfig
+    past: RetryHistory, failure: Failure, options: RetryOptions, limits: RetryConfig
 ) -> RetryDecision:
     """A GPU's first error gets a restart on its node, which takes seconds and often suffices."""
     earlier = [retry.failure.node for retry in past.stalled(failure.cause)]
     must_leave_node = failure.is_node_unusable or (failure.node and failure.node in earlier)
-    if must_leave_node and means.can_resubmit and not means.can_replace_node:
-        means = means._replace(can_restart=False)
-    decision = _within_budget(past, failure, means, limits)
-    if decision.action is RetryAction.STOP and not means.can_resubmit:
+    if must_leave_node and options.can_resubmit and not options.can_replace_node:
+        options = options._replace(can_restart=False)
+    decision = _within_budget(past, failure, options, limits)
+    if decision.action is RetryAction.STOP and not options.can_resubmit:
         return RetryDecision(RetryAction.RESUBMIT, "it needs other nodes")  # which were never tried
     return decision
 
 
 def _within_budget(
-    past: RetryHistory, failure: Failure, means: RetryOptions, limits: RetryConfig
+    past: RetryHistory, failure: Failure, options: RetryOptions, limits: RetryConfig
 ) -> RetryDecision:
     """Start again at once, a few times for each cause and checkpoint."""
-    if means.can_restart and means.restarts_left:
+    if options.can_restart and options.restarts_left:
         return RetryDecision(RetryAction.RESTART)
     stalled = len(past.stalled(failure.cause))
     if stalled >= limits.max_without_progress:
         reason = f"it came back {stalled} times without a checkpoint past step {past.step}"
         return RetryDecision(RetryAction.STOP, reason)
     # The last try is kept for a new job, which may get other nodes.
-    is_for_new_job = means.can_resubmit and stalled + 1 == limits.max_without_progress
-    may_restart = means.can_restart and means.restarts_left is None and not is_for_new_job
+    is_for_new_job = options.can_resubmit and stalled + 1 == limits.max_without_progress
+    may_restart = options.can_restart and options.restarts_left is None and not is_for_new_job
     return RetryDecision(RetryAction.RESTART if may_restart else RetryAction.RESUBMIT)
 
 

@@ -25,13 +25,13 @@ _HOST_LABELS = ("node", "hostname", "Hostname")  # dcgm-exporter has used both o
 _SECONDS_FOR_AN_AGENT = 5
 
 
-class _Notice(msgspec.Struct):
+class _WebhookAlert(msgspec.Struct):
     status: Literal["firing", "resolved"]
     labels: dict[str, str]
 
 
 class _Webhook(msgspec.Struct):
-    alerts: list[_Notice]
+    alerts: list[_WebhookAlert]
 
 
 def serve_receiver(config: Config) -> None:
@@ -64,8 +64,8 @@ def _receive(config: Config, request: HttpRequest) -> str:
             log.error("passing over %s: Slurm has no node %r", alerts[0].name, one_line(host))
 
     def forward(node: str) -> str:
-        parcel = AlertBatch(node, time.time(), by_node[node])
-        return _deliver(parcel, addresses[node], config.metrics.agent_port, token)
+        batch = AlertBatch(node, time.time(), by_node[node])
+        return _deliver(batch, addresses[node], config.metrics.agent_port, token)
 
     with ThreadPoolExecutor(MAX_NODES) as pool:
         if problems := list(filter(None, pool.map(forward, by_node))):
@@ -76,25 +76,25 @@ def _receive(config: Config, request: HttpRequest) -> str:
 def _chosen_alerts(body: bytes, actions: Mapping[str, AlertAction]) -> dict[str, list[Alert]]:
     """By the host that their labels name."""
     try:
-        notices = msgspec.json.decode(body, type=_Webhook).alerts
+        alerts = msgspec.json.decode(body, type=_Webhook).alerts
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise HttpError(HTTPStatus.BAD_REQUEST, f"not Alertmanager's webhook: {error}") from None
     by_host = defaultdict(list)
-    for notice in notices:
-        labels, name = notice.labels, notice.labels.get("alertname", "")
+    for alert in alerts:
+        labels, name = alert.labels, alert.labels.get("alertname", "")
         if name in actions:
             host = next(filter(None, map(labels.get, _HOST_LABELS)), "")
             gpu = labels.get("pci_bus_id", ""), labels.get("gpu", "")
-            by_host[host].append(Alert(name, actions[name], notice.status == "firing", *gpu))
+            by_host[host].append(Alert(name, actions[name], alert.status == "firing", *gpu))
     if len(by_host) > MAX_NODES:
         reason = f"alerts of over {MAX_NODES} nodes at once; let Alertmanager group them by node"
         raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, reason)
     return by_host
 
 
-def _deliver(parcel: AlertBatch, address: str, port: int, token: bytes) -> str:
+def _deliver(batch: AlertBatch, address: str, port: int, token: bytes) -> str:
     """Return what went wrong. http.client follows no redirect and uses no proxy."""
-    body = msgspec.json.encode(parcel)
+    body = msgspec.json.encode(batch)
     headers = {"Authorization": b"Bearer " + signature(token, body)}
     try:
         with closing(HTTPConnection(address, port, timeout=_SECONDS_FOR_AN_AGENT)) as connection:
@@ -105,4 +105,4 @@ def _deliver(parcel: AlertBatch, address: str, port: int, token: bytes) -> str:
             problem = answer.read(300).decode(errors="replace").strip()
     except (OSError, HTTPException) as error:
         problem = f"{error}; check that it runs, and metrics.host"
-    return f"the agent of {parcel.node} at {address}:{port} did not take its alerts: {problem}"
+    return f"the agent of {batch.node} at {address}:{port} did not take its alerts: {problem}"

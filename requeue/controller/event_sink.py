@@ -28,24 +28,24 @@ class EventSink:
         self.notifier = Notifier(config.notify, leads) if config.notify.urls_file else None
         self.counts = Counter[tuple[Kind, Cause | None]]()
         self.ledger, self._is_on_disk = Ledger(None, write=True), False
-        self.peers = LeaderElection(config.redis) if config.redis.url else None
+        self.election = LeaderElection(config.redis) if config.redis.url else None
         self.trouble = ""
         self._next_prune = 0.0
-        self._bookmark = ControllerCursor(0, 0, [])
+        self._cursor = ControllerCursor(0, 0, [])
         self._open()
-        if self.peers and self.peers.server.is_open_to_all():
+        if self.election and self.election.server.is_open_to_all():
             log.error("any user can write to Redis; give it a password, in redis.password_file")
 
     def record(self, entries: list[LedgerEntry]) -> None:
         events = [entry.event for entry in entries]
         with self._guarded():
-            events = self.ledger.add(entries, unsent=self.peers is not None)
-        self._tell(events)
+            events = self.ledger.add(entries, unsent=self.election is not None)
+        self._publish(events)
 
-    def tend(self) -> None:
+    def sync(self) -> None:
         with self._guarded():
-            if self.peers:
-                self._tell(self.peers.exchange_events(self.ledger))
+            if self.election:
+                self._publish(self.election.exchange_events(self.ledger))
             if time.monotonic() >= self._next_prune:
                 self._next_prune = time.monotonic() + _SECONDS_BETWEEN_PRUNES
                 self._open()
@@ -56,32 +56,32 @@ class EventSink:
             return self.ledger.drained_nodes()
         return set()
 
-    def bookmark(self) -> ControllerCursor | None:
+    def cursor(self) -> ControllerCursor | None:
         """The newer of our own and the last leader's."""
-        texts = [self.peers.bookmark() if self.peers else None]
+        texts = [self.election.cursor() if self.election else None]
         with self._guarded():
             texts.append(self.ledger.note("bookmark"))
         found = filter(None, map(ControllerCursor.from_text, texts))
-        return max(found, key=lambda bookmark: bookmark.time, default=None)
+        return max(found, key=lambda cursor: cursor.time, default=None)
 
-    def keep(self, bookmark: ControllerCursor, *, share: bool) -> None:
-        is_recent = bookmark.time < self._bookmark.time + _SECONDS_BETWEEN_BOOKMARKS
-        if is_recent and bookmark.open == self._bookmark.open:
+    def save_cursor(self, cursor: ControllerCursor, *, share: bool) -> None:
+        is_recent = cursor.time < self._cursor.time + _SECONDS_BETWEEN_BOOKMARKS
+        if is_recent and cursor.open == self._cursor.open:
             return
-        self._bookmark, text = bookmark, bookmark.as_text()
-        if self.peers and share:
-            self.peers.share_bookmark(text)
+        self._cursor, text = cursor, cursor.as_text()
+        if self.election and share:
+            self.election.share_cursor(text)
         with self._guarded():
             self.ledger.set_note("bookmark", text)
             self.trouble = "" if self._is_on_disk else self.trouble
 
-    def _tell(self, events: list[Event]) -> None:
+    def _publish(self, events: list[Event]) -> None:
         self.counts.update((event.kind, event.cause) for event in events)
         for event in (event for event in events if event.kind not in _ROUTINE):
             level = logging.WARNING if event.kind in (Kind.TROUBLE, Kind.STOPPED) else logging.INFO
             log.log(level, "%s: %s", subject_of(event), event.reason)
         if self.notifier:
-            self.notifier.hear(events)
+            self.notifier.add(events)
 
     def _open(self) -> None:
         if not self._is_on_disk:

@@ -16,7 +16,7 @@ from requeue.controller.policy import ClusterSnapshot, WorkItem
 from requeue.controller.privsep import run_batch
 from requeue.controller.reconcile import ReconcileResult
 from requeue.controller.work_queue import (
-    LONGEST_WAIT,
+    MAX_AGE_SECONDS,
     Batch,
     ControllerCursor,
     ProgressPoller,
@@ -36,13 +36,13 @@ _ACCOUNTING_RETRY_SECONDS = 60
 class Controller:
     def __init__(self, config: Config) -> None:
         self._config, self._slurm = config, Slurm(config.slurm)
-        self._books = EventSink(config, leads=lambda: self._leader is None)
-        self._metrics = ControllerMetrics(self._books)
+        self._sink = EventSink(config, leads=lambda: self._leader is None)
+        self._metrics = ControllerMetrics(self._sink)
         self._owner = os.geteuid() or None  # root serves everyone
-        self._agenda, self._errands = WorkQueue(), set[Batch]()
-        self._reports = queue.SimpleQueue[tuple[Batch, list[ReconcileResult]]]()
+        self._queue, self._batches = WorkQueue(), set[Batch]()
+        self._results = queue.SimpleQueue[tuple[Batch, list[ReconcileResult]]]()
         self._leader: str | None = "nobody"  # None while it is this controller
-        self._following = ProgressPoller(config.controller.follow_interval, time.time())
+        self._poller = ProgressPoller(config.controller.follow_interval, time.time())
         self._drained: set[str] = set()
         self._ran_on: dict[int, str] = {}
         self._completing: list[Job] = []
@@ -59,66 +59,66 @@ class Controller:
         if self._config.alerts.token_file:
             serve_receiver(self._config)
         log.info("the controller is watching")
-        complaint = ""
+        last_error = ""
         while True:
             time.sleep(self._config.controller.poll_interval)
             try:
                 self.look()
-                complaint = ""
+                last_error = ""
             except SlurmError as error:
                 self._metrics.slurm_is_failing = True
-                if str(error) != complaint:
-                    log.error("%s", complaint := str(error))
+                if str(error) != last_error:
+                    log.error("%s", last_error := str(error))
 
     def look(self) -> None:
         """One pass: two reads of Slurm, and errands for the jobs that need a decision."""
         started = time.monotonic()
         self._pass()
-        self._metrics.end_pass(time.monotonic() - started, len(self._agenda.open))
+        self._metrics.end_pass(time.monotonic() - started, len(self._queue.open))
 
     def _pass(self) -> None:
-        peers = self._books.peers
-        self._collect_reports()
-        self._books.tend()
-        if peers and (leader := peers.other_leader()):
+        election = self._sink.election
+        self._collect_results()
+        self._sink.sync()
+        if election and (leader := election.other_leader()):
             self._stand_by(leader)
             return
         now = time.time()
         jobs, nodes = self._slurm.jobs(owner=self._owner), self._slurm.nodes().values()
         # Only now, so that a leader that cannot reach Slurm makes way for one that can.
-        if peers and not peers.lead():
+        if election and not election.lead():
             return
         if self._leader:
             self._take_over(now)
         self._record_drains(nodes)
         self._metrics.count_nodes(nodes, now)
-        self._update_agenda(
+        self._update_queue(
             jobs, ClusterSnapshot(nodes, self._config.controller.late_fault_window), now
         )
         since = min([self._seen_until, *(job.end_time for job in self._completing)])
-        urgent = [incident for incident in self._agenda.open if incident.is_urgent]
-        self._books.keep(ControllerCursor(now, since, urgent), share=True)
-        for errand in self._agenda.next_errands(self._errands, time.time()):
-            self._errands.add(errand)
-            threading.Thread(target=self._run_errand, args=(errand,), daemon=True).start()
+        urgent = [item for item in self._queue.open if item.is_urgent]
+        self._sink.save_cursor(ControllerCursor(now, since, urgent), share=True)
+        for batch in self._queue.next_batches(self._batches, time.time()):
+            self._batches.add(batch)
+            threading.Thread(target=self._run_batch, args=(batch,), daemon=True).start()
 
     def _stand_by(self, leader: str) -> None:
         if leader != self._leader:
             log.info("standing by, while %s leads", leader)
-            self._leader, self._agenda = leader, WorkQueue()
-        if bookmark := self._books.bookmark():  # for when Redis is lost along with the leader
-            self._books.keep(bookmark, share=False)
+            self._leader, self._queue = leader, WorkQueue()
+        if cursor := self._sink.cursor():  # for when Redis is lost along with the leader
+            self._sink.save_cursor(cursor, share=False)
 
     def _take_over(self, now: float) -> None:
         self._min_job_age = self._slurm.settings().number("MinJobAge") or 0
-        bookmark = self._books.bookmark() or ControllerCursor(now, now, [])
-        self._agenda.add(bookmark.open, now)
-        self._seen_until, self._drained = bookmark.seen_until, self._books.drained_nodes()
+        cursor = self._sink.cursor() or ControllerCursor(now, now, [])
+        self._queue.add(cursor.open, now)
+        self._seen_until, self._drained = cursor.seen_until, self._sink.drained_nodes()
         self._leader = None
-        if self._books.peers:
+        if self._sink.election:
             log.info("this controller leads")
 
-    def _update_agenda(self, jobs: list[Job], survey: ClusterSnapshot, now: float) -> None:
+    def _update_queue(self, jobs: list[Job], cluster: ClusterSnapshot, now: float) -> None:
         self._ran_on = {j.id: j.nodes if j.running else self._ran_on.get(j.id, "") for j in jobs}
         known = self._ran_on.keys()
         # A job that was long COMPLETING, behind a dead node, can be forgotten as soon as it ends.
@@ -127,21 +127,21 @@ class Controller:
         self._seen_until = min([self._seen_until, *(job.end_time for job in vanished)])
         if vanished or 0 < self._min_job_age < now - self._seen_until + 1:
             past = self._catch_up(now)
-            self._agenda.add((survey.incident(job) for job in past if job.id not in known), now)
+            self._queue.add((cluster.work_item(job) for job in past if job.id not in known), now)
             for job in [] if past else vanished:
                 reason = "Slurm forgot it before its end was seen; it may need `resurge resume`"
-                self._complain(WorkItem(job), reason)
+                self._report_trouble(WorkItem(job), reason)
         else:
             self._seen_until = now
-        incidents = [*survey.incidents(jobs, self._ran_on), *self._following.owed(jobs, now)]
-        for lost in self._agenda.update(incidents, known, now):
-            self._complain(lost, f"gave up on job {lost.job.handle} after a day")
+        items = [*cluster.work_items(jobs, self._ran_on), *self._poller.due_items(jobs, now)]
+        for lost in self._queue.update(items, known, now):
+            self._report_trouble(lost, f"gave up on job {lost.job.handle} after a day")
 
     def _catch_up(self, now: float) -> list[Job]:
         """The jobs that Slurm may have forgotten before a controller saw them end."""
         if now < self._next_catch_up:
             return []
-        since = max(self._seen_until - _ACCOUNTING_LAG_SECONDS, now - LONGEST_WAIT)
+        since = max(self._seen_until - _ACCOUNTING_LAG_SECONDS, now - MAX_AGE_SECONDS)
         away = f"Slurm may have forgotten jobs of the last {now - self._seen_until:.0f} s"
         try:
             jobs = self._slurm.past_jobs(since=since, owner=self._owner)
@@ -154,34 +154,34 @@ class Controller:
         self._seen_until = now
         return jobs
 
-    def _run_errand(self, errand: Batch) -> None:
-        reports = [ReconcileResult(error="the controller has a bug; see its log")] * len(
-            errand.incidents
+    def _run_batch(self, batch: Batch) -> None:
+        results = [ReconcileResult(error="the controller has a bug; see its log")] * len(
+            batch.items
         )
         try:
-            reports = run_batch(self._config, errand.incidents)
+            results = run_batch(self._config, batch.items)
         finally:
-            self._reports.put((errand, reports))
+            self._results.put((batch, results))
 
-    def _collect_reports(self) -> None:
-        while not self._reports.empty():
-            errand, reports = self._reports.get()
-            self._errands.remove(errand)
-            self._books.record([LedgerEntry(e, errand.owner) for r in reports for e in r.events])
-            for incident, report in zip(errand.incidents, reports, strict=True):
-                if incident.news_since is not None:
-                    self._following.heard(incident, report.events)
-                    self._agenda.forget(incident)
-                elif not report.error:
-                    self._agenda.settle(incident)
-                elif self._agenda.postpone(incident, report.error, time.time()):
-                    name = f"job {incident.job.handle}"
-                    reason = f"cannot deal with {name}, and will try again: {report.error}"
-                    self._complain(incident, reason)
+    def _collect_results(self) -> None:
+        while not self._results.empty():
+            batch, results = self._results.get()
+            self._batches.remove(batch)
+            self._sink.record([LedgerEntry(e, batch.owner) for r in results for e in r.events])
+            for item, result in zip(batch.items, results, strict=True):
+                if item.news_since is not None:
+                    self._poller.record(item, result.events)
+                    self._queue.remove(item)
+                elif not result.error:
+                    self._queue.mark_done(item)
+                elif self._queue.retry_later(item, result.error, time.time()):
+                    name = f"job {item.job.handle}"
+                    reason = f"cannot deal with {name}, and will try again: {result.error}"
+                    self._report_trouble(item, reason)
 
-    def _complain(self, incident: WorkItem, reason: str) -> None:
-        event = Event(attempt=incident.attempt, kind=Kind.TROUBLE, reason=one_line(reason))
-        self._books.record([LedgerEntry(event, incident.job.uid)])
+    def _report_trouble(self, item: WorkItem, reason: str) -> None:
+        event = Event(attempt=item.attempt, kind=Kind.TROUBLE, reason=one_line(reason))
+        self._sink.record([LedgerEntry(event, item.job.uid)])
 
     def _record_drains(self, nodes: Collection[Node]) -> None:
         drained = {node.name: node for node in nodes if node.drained_by_resurge}
@@ -191,4 +191,4 @@ class Controller:
             for name in sorted(self._drained - drained.keys())
         ]
         self._drained = set(drained)
-        self._books.record([LedgerEntry(event, None) for event in events])
+        self._sink.record([LedgerEntry(event, None) for event in events])

@@ -18,40 +18,40 @@ _NODE_STATES = ("in_service", "on_probation", "drained_by_resurge", "out_by_othe
 class ControllerMetrics(Collector):
     """The loop writes to it, and the server's threads read it."""
 
-    def __init__(self, books: EventSink) -> None:
-        self._books = books
+    def __init__(self, sink: EventSink) -> None:
+        self._sink = sink
         self.slurm_is_failing = False
         self._last_pass = self._pass_seconds = 0.0
-        self._open_incidents = 0
+        self._open_items = 0
         self._nodes = Counter[str]()
 
     def count_nodes(self, nodes: Iterable[Node], now: float) -> None:
         self._nodes = Counter(_state_of(node, now) for node in nodes)
 
-    def end_pass(self, seconds: float, open_incidents: int) -> None:
+    def end_pass(self, seconds: float, open_items: int) -> None:
         self._last_pass, self._pass_seconds = time.time(), seconds
-        self._open_incidents, self.slurm_is_failing = open_incidents, False
+        self._open_items, self.slurm_is_failing = open_items, False
 
     def collect(self) -> Iterator[Metric]:
-        books, leads = self._books, self._books.leads()
+        sink, leads = self._sink, self._sink.leads()
         gauges: list[tuple[str, str, float]] = [
             ("last_pass_timestamp_seconds", "When a pass last ended", self._last_pass),
             ("pass_seconds", "How long it took", self._pass_seconds),
             ("leader", "1 for the leader, and 0 for a standby", leads),
-            ("open_incidents", "Jobs that await a decision", self._open_incidents),
+            ("open_incidents", "Jobs that await a decision", self._open_items),
         ]
         for name, meaning, value in gauges:
             yield GaugeMetricFamily(f"resurge_controller_{name}", meaning, value)
 
         parts = {
-            "ledger": books.trouble,
-            "redis": books.peers and books.peers.server.trouble,
+            "ledger": sink.trouble,
+            "redis": sink.election and sink.election.server.trouble,
             "slurm": self.slurm_is_failing,
-            "notifications": books.notifier and books.notifier.trouble,
+            "notifications": sink.notifier and sink.notifier.trouble,
         }
         trouble = GaugeMetricFamily("resurge_trouble", "1 while a part fails", labels=["part"])
-        for part, complaint in parts.items():
-            trouble.add_metric([part], bool(complaint))
+        for part, last_error in parts.items():
+            trouble.add_metric([part], bool(last_error))
 
         nodes = GaugeMetricFamily("resurge_nodes", "Slurm's nodes", labels=["state"])
         for state in _NODE_STATES if leads else ():  # a standby does not look
@@ -62,7 +62,7 @@ class ControllerMetrics(Collector):
         for kind in Kind:
             for cause in (None, *Cause):
                 labels = [kind.value, cause.value if cause else ""]
-                events.add_metric(labels, books.counts[kind, cause])
+                events.add_metric(labels, sink.counts[kind, cause])
         yield from (trouble, nodes, events)
 
 

@@ -44,7 +44,7 @@ class Message(NamedTuple):
     body: str
 
 
-def is_news(event: Event, now: float) -> bool:
+def should_notify(event: Event, now: float) -> bool:
     if event.kind not in _HEADLINES or event.time < now - _MAX_AGE_SECONDS:
         return False
     if event.kind is Kind.TROUBLE:  # the controller's own, or a fault that stays in service
@@ -126,16 +126,16 @@ def read_routes(config: NotifyConfig) -> list[Route]:
 class Notifier:
     def __init__(self, config: NotifyConfig, leads: Callable[[], bool]) -> None:
         self._config, self._leads = config, leads
-        self._digest, self._lock, self._has_news = Digest(), threading.Lock(), threading.Event()
+        self._digest, self._lock, self._has_events = Digest(), threading.Lock(), threading.Event()
         self.trouble = ""
         threading.Thread(target=self._run, daemon=True).start()
 
-    def hear(self, events: Iterable[Event]) -> None:
+    def add(self, events: Iterable[Event]) -> None:
         now = time.time()
         with self._lock:
-            for event in (event for event in events if is_news(event, now)):
+            for event in (event for event in events if should_notify(event, now)):
                 self._digest.add(event)
-                self._has_news.set()
+                self._has_events.set()
 
     def _run(self) -> NoReturn:
         self._routes()  # so that a mistake shows before the first incident
@@ -147,14 +147,14 @@ class Notifier:
 
     def _gather(self) -> Message:
         """Until a whole wait has brought nothing new."""
-        self._has_news.wait()
+        self._has_events.wait()
         for _ in range(_MOST_WAITS):
-            self._has_news.clear()
+            self._has_events.clear()
             time.sleep(self._config.wait)
-            if not self._has_news.is_set():
+            if not self._has_events.is_set():
                 break
         with self._lock:
-            self._has_news.clear()
+            self._has_events.clear()
             digest, self._digest = self._digest, Digest()
         return digest.message()
 
@@ -166,18 +166,18 @@ class Notifier:
                 self.trouble = ""
                 return
             names = ", ".join(route.name for route in routes)
-            self._complain(f"{names} did not take a message; try `resurge notify --test`")
+            self._report_trouble(f"{names} did not take a message; try `resurge notify --test`")
 
     def _routes(self) -> list[Route]:
         try:
             return read_routes(self._config)
         except ResurgeError as error:
-            self._complain(str(error))
+            self._report_trouble(str(error))
         except Exception as error:  # from one of apprise's many plugins; its text can quote a URL
-            self._complain(f"apprise raised {type(error).__name__}; check notify.urls_file")
+            self._report_trouble(f"apprise raised {type(error).__name__}; check notify.urls_file")
         return []
 
-    def _complain(self, trouble: str) -> None:
+    def _report_trouble(self, trouble: str) -> None:
         if trouble != self.trouble:
             log.error("notifications are failing: %s", trouble)
         self.trouble = trouble

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 
 from ckpt.runs import retry
-from ckpt.runs.record import VERDICTS, History, predecessor_of
+from ckpt.runs.record import RESULTS, History, predecessor_of
 from requeue.resubmit.resume import node_to_avoid
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import ControllerConfig, RetryConfig
@@ -57,7 +57,7 @@ class WorkItem(msgspec.Struct, frozen=True):
         return self.job.waiting_after or self.job.attempt
 
     @property
-    def occasion(self) -> tuple[Attempt, str, bool]:
+    def key(self) -> tuple[Attempt, str, bool]:
         """What, when it changes, calls for a new decision."""
         return self.job.attempt, self.job.state, self.fault is not None
 
@@ -85,19 +85,19 @@ class ClusterSnapshot:
             elif not node.out_of_service:
                 self._room.update(node.partitions)
 
-    def incidents(self, jobs: Iterable[Job], ran_on: Mapping[int, str]) -> Iterator[WorkItem]:
+    def work_items(self, jobs: Iterable[Job], ran_on: Mapping[int, str]) -> Iterator[WorkItem]:
         """`ran_on` has the nodes of requeued jobs, which Slurm no longer shows."""
         for job in jobs:
             if job.ended:
-                yield self.incident(job)
+                yield self.work_item(job)
             elif job.waiting_after:
-                yield self.incident(msgspec.structs.replace(job, nodes=ran_on.get(job.id, "")))
+                yield self.work_item(msgspec.structs.replace(job, nodes=ran_on.get(job.id, "")))
             elif job.running and job.batch and job.batch_host in self._down:
                 yield WorkItem(job, self._faults[job.batch_host], self._room[job.partition])
             elif job.held_by_user and predecessor_of(job):
                 yield WorkItem(job)
 
-    def incident(self, job: Job) -> WorkItem:
+    def work_item(self, job: Job) -> WorkItem:
         faults = [self._faults[name] for name in job.hosts if name in self._faults]
         ended = job.end_time if job.ended else job.submit_time  # which a requeue sets
         attempt = job.waiting_after or job.attempt
@@ -145,21 +145,21 @@ class JobDecision(NamedTuple):
     delay: float = 0  # before the next attempt
 
 
-def opts_in(job: Job, rules: ControllerConfig) -> bool:
+def opts_in(job: Job, config: ControllerConfig) -> bool:
     """For a job that has no record."""
-    return job.batch and (job.asks_for_resurge or _is_in(job, rules.opt_in_partitions))
+    return job.batch and (job.asks_for_resurge or _is_in(job, config.opt_in_partitions))
 
 
 def decide(
-    incident: WorkItem, history: History, rules: ControllerConfig, limits: RetryConfig, now: float
+    item: WorkItem, history: History, config: ControllerConfig, limits: RetryConfig, now: float
 ) -> JobDecision:
-    job, attempt, fault = incident.job, incident.attempt, incident.fault
+    job, attempt, fault = item.job, item.attempt, item.fault
     if job.state == "CANCELLED" and not history.last(Kind.CANCELLED):
         return JobDecision(JobAction.STOP, Cause.CANCELLED, f"job {job.handle} was cancelled")
     if history.last(Kind.CANCELLED) or history.last(Kind.RESUBMITTED, attempt=attempt):
         return _nothing("it is decided already")
-    is_served = not rules.partitions or _is_in(job, rules.partitions)
-    verdict = history.verdict(attempt)
+    is_served = not config.partitions or _is_in(job, config.partitions)
+    result = history.verdict(attempt)
     if job.waiting_after and not is_served:
         return _nothing("Slurm has requeued it, in a partition that is not served")
     if not job.waiting_after:
@@ -168,7 +168,7 @@ def decide(
         if history.last(*final, attempt=attempt):
             return _nothing("it is decided already")
 
-    if not (blame := _blame(incident, history, verdict)):
+    if not (blame := _blame(item, history, result)):
         return _nothing("it has finished")
     may_retry, cause, reason = blame
     # A failing GPU can look like any error, and only the node knows better.
@@ -178,14 +178,14 @@ def decide(
         return JobDecision(JobAction.STOP, cause, reason)
     if not is_served:
         return JobDecision(JobAction.STOP, cause, f"controller.partitions leaves it out: {reason}")
-    if not job.waiting_after and (objection := _objection(job, history, cause, rules, now)):
-        return JobDecision(JobAction.STOP, cause, f"{objection}: {reason}")
-    ran, (action, objection, delay) = _ask_retry_policy(job, history, verdict, cause, limits, now)
+    if not job.waiting_after and (refusal := _site_refusal(job, history, cause, config, now)):
+        return JobDecision(JobAction.STOP, cause, f"{refusal}: {reason}")
+    ran, (action, refusal, delay) = _ask_retry_policy(job, history, result, cause, limits, now)
     if action is retry.RetryAction.STOP and not job.waiting_after:
-        return JobDecision(JobAction.STOP, cause, f"{objection}: {reason}")
+        return JobDecision(JobAction.STOP, cause, f"{refusal}: {reason}")
 
-    suspect = (verdict.payload(ExitInfo).suspect or "") if verdict else ""
-    avoid = "" if fault and fault.node == suspect else node_to_avoid(job, suspect, incident.room)
+    suspect = (result.payload(ExitInfo).suspect or "") if result else ""
+    avoid = "" if fault and fault.node == suspect else node_to_avoid(job, suspect, item.room)
     if avoid:
         reason += f"; it avoids {avoid}"
     if history.saved_step is None:
@@ -202,7 +202,7 @@ def decide(
 
 def overdue_step(job: Job, history: History, now: float) -> str | None:
     """One that should have ended with its launcher. srun can wait for ever for a node's word."""
-    last = history.last(Kind.STARTED, *VERDICTS, attempt=job.attempt)
+    last = history.last(Kind.STARTED, *RESULTS, attempt=job.attempt)
     if last and now > last.time + _SECONDS_TO_END_A_STEP:
         return last.payload(ExitInfo).slurm_step or None
     return None
@@ -217,65 +217,65 @@ def _is_in(job: Job, partitions: tuple[str, ...]) -> bool:
 
 
 def _blame(
-    incident: WorkItem, history: History, verdict: Event | None
+    item: WorkItem, history: History, result: Event | None
 ) -> tuple[bool, Cause, str] | None:
     """Whether a retry could help, the cause and the reason. None for a job that has succeeded."""
-    job = incident.job
+    job = item.job
     if job.running:
         return True, Cause.NODE_FAILURE, "its batch host is lost"
     # Batch scripts and srun garble exit codes, so the launcher's word outranks them.
-    if verdict and verdict.cause:
-        may_retry = verdict.kind is Kind.INTERRUPTED or job.waiting_after is not None
-        return may_retry, verdict.cause, verdict.reason
+    if result and result.cause:
+        may_retry = result.kind is Kind.INTERRUPTED or job.waiting_after is not None
+        return may_retry, result.cause, result.reason
     if job.waiting_after:
         return True, Cause.UNKNOWN, ""
-    if verdict and not job.cut_short:  # else the batch script had more to do
+    if result and not job.cut_short:  # else the batch script had more to do
         return None
-    if job.state == "COMPLETED" and not _hides_an_interruption(incident, history):
+    if job.state == "COMPLETED" and not _hides_an_interruption(item, history):
         return None
     cause, reason = _judge_by_slurm(job)
     return cause.worth_retrying, cause, reason
 
 
-def _objection(
-    job: Job, history: History, cause: Cause, rules: ControllerConfig, now: float
+def _site_refusal(
+    job: Job, history: History, cause: Cause, config: ControllerConfig, now: float
 ) -> str | None:
     """What the site's rules have against another attempt."""
     has_asked = job.asks_for_resurge or history.last(Kind.SUBMITTED, Kind.STARTED, Kind.SAVED)
     if cause is Cause.TIME_LIMIT and not has_asked:
         return "it might only start over; if it goes on from a checkpoint, give --comment=resurge"
-    comebacks = len(history.all(Kind.RESUBMITTED, Kind.REQUEUED))
-    if rules.max_comebacks is not None and comebacks >= rules.max_comebacks:
-        return f"it has come back {comebacks} times (controller.max_comebacks)"
+    resubmissions = len(history.all(Kind.RESUBMITTED, Kind.REQUEUED))
+    if config.max_comebacks is not None and resubmissions >= config.max_comebacks:
+        return f"it has come back {resubmissions} times (controller.max_comebacks)"
     starts = [e.time for e in history.events if e.kind is not Kind.SUBMITTED] + [job.start_time]
     age = now - min(filter(None, starts), default=now)
-    if rules.max_run_time and age > rules.max_run_time:
+    if config.max_run_time and age > config.max_run_time:
         return f"the run began {age / 3600:.1f} h ago (controller.max_run_time)"
     return None
 
 
 def _ask_retry_policy(
-    job: Job, history: History, verdict: Event | None, cause: Cause, limits: RetryConfig, now: float
+    job: Job, history: History, result: Event | None, cause: Cause, limits: RetryConfig, now: float
 ) -> tuple[float, retry.RetryDecision]:
     """Return for how long the attempt ran, and the decision."""
-    if verdict and verdict.payload(RetryInfo).delay is not None:
-        said = retry.Retry.of(verdict)
-        ran = said.failure.ran
-        if verdict.kind is Kind.INTERRUPTED and verdict.cause is cause:
+    if result and result.payload(RetryInfo).delay is not None:
+        message = retry.Retry.of(result)
+        ran = message.failure.ran
+        if result.kind is Kind.INTERRUPTED and result.cause is cause:
             # The launcher has asked, with its owner's --retry.
-            return ran, retry.RetryDecision(retry.RetryAction.RESUBMIT, delay=said.delay)
+            return ran, retry.RetryDecision(retry.RetryAction.RESUBMIT, delay=message.delay)
     else:
         ended = job.end_time if job.ended else now  # one that has lost its batch host runs on
         ran = max(ended - job.start_time, 0) if job.start_time and not job.waiting_after else 0
-    past, means = retry.RetryHistory.of(history, limits), retry.RetryOptions(can_resubmit=True)
-    return ran, retry.decide_retry(past, retry.Failure(cause, ran), means, limits)
+    past, options = retry.RetryHistory.of(history, limits), retry.RetryOptions(can_resubmit=True)
+    return ran, retry.decide_retry(past, retry.Failure(cause, ran), options, limits)
 
 
-def _hides_an_interruption(incident: WorkItem, history: History) -> bool:
+def _hides_an_interruption(item: WorkItem, history: History) -> bool:
     """A trailing `echo` makes any job COMPLETED."""
-    code = _step_exit_code(incident.job)
-    launcher_died = history.last(Kind.STARTED, attempt=incident.attempt) is not None
-    return launcher_died or code == EXIT_INTERRUPTED or bool(code and incident.fault)
+    code = _step_exit_code(item.job)
+    launcher_died = history.last(Kind.STARTED, attempt=item.attempt) is not None
+    return launcher_died or code == EXIT_INTERRUPTED or bool(code and item.fault)
 
 
 def _step_exit_code(job: Job) -> int:

@@ -24,42 +24,42 @@ from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.model import Job
 
 
-def deserves_boost(incident: WorkItem, successor: Job) -> bool:
+def deserves_boost(item: WorkItem, successor: Job) -> bool:
     """By what Slurm shows alone, since the owner can name any job as the successor."""
-    failed = incident.job
+    failed = item.job
     is_alike = successor.uid == failed.uid and successor.node_count <= failed.node_count
-    is_hardware = incident.fault is not None or failed.state == "NODE_FAIL"
+    is_hardware = item.fault is not None or failed.state == "NODE_FAIL"
     _, predecessor = predecessor_of(successor) or ("", None)
-    is_heir = successor.id == failed.id or predecessor == incident.attempt
+    is_successor = successor.id == failed.id or predecessor == item.attempt
     is_waiting = successor.state == "PENDING" and "[" not in successor.handle
-    return is_hardware and failed.state != "CANCELLED" and is_alike and is_heir and is_waiting
+    return is_hardware and failed.state != "CANCELLED" and is_alike and is_successor and is_waiting
 
 
 def boost(
-    slurm: Slurm, rules: ControllerConfig, incident: WorkItem, events: list[Event]
+    slurm: Slurm, config: ControllerConfig, item: WorkItem, events: list[Event]
 ) -> list[Event]:
-    comeback = History(events).last(*COMEBACKS, attempt=incident.attempt)
-    if comeback is None:
+    resubmission = History(events).last(*COMEBACKS, attempt=item.attempt)
+    if resubmission is None:
         return []
     # With the comeback's time, so that a boost that is repeated is one event.
     return [
-        msgspec.structs.replace(comeback, kind=kind, reason=one_line(reason), figures={})
-        for kind, reason in _apply(slurm, rules, incident, comeback)
+        msgspec.structs.replace(resubmission, kind=kind, reason=one_line(reason), figures={})
+        for kind, reason in _apply(slurm, config, item, resubmission)
     ]
 
 
 def _apply(
-    slurm: Slurm, rules: ControllerConfig, incident: WorkItem, comeback: Event
+    slurm: Slurm, config: ControllerConfig, item: WorkItem, resubmission: Event
 ) -> Iterator[tuple[Kind, str]]:
     settings = {
-        "QOS": rules.recovery_qos,
-        "Nice": f"-{rules.priority_boost}" if rules.priority_boost else "",
-        "ReservationName": rules.spare_reservation,  # last, since the job may then start at once
+        "QOS": config.recovery_qos,
+        "Nice": f"-{config.priority_boost}" if config.priority_boost else "",
+        "ReservationName": config.spare_reservation,  # last, since the job may then start at once
     }
-    job_id = comeback.payload(Resubmission).successor or incident.job.id
+    job_id = resubmission.payload(Resubmission).successor or item.job.id
     for name, value in settings.items():
         try:
-            if value and (job := slurm.job(job_id)) and deserves_boost(incident, job):
+            if value and (job := slurm.job(job_id)) and deserves_boost(item, job):
                 slurm.update_job(job, **{name: value})
                 yield Kind.BOOSTED, f"gave job {job.handle} {name}={value}, after a node's fault"
         except SlurmError as error:
@@ -75,25 +75,25 @@ _NUMBERS = (
 _LARGEST = 2**63  # what SQLite can hold
 
 
-def run_batch(config: Config, incidents: list[WorkItem]) -> list[ReconcileResult]:
+def run_batch(config: Config, items: list[WorkItem]) -> list[ReconcileResult]:
     """One report for each incident."""
     slurm = Slurm(config.slurm)
     try:
-        reports = _ask_owner(
-            slurm, ReconcileRequest(config.slurm, config.controller, incidents, config.retry)
+        results = _ask_owner(
+            slurm, ReconcileRequest(config.slurm, config.controller, items, config.retry)
         )
     except ResurgeError as error:
-        return [ReconcileResult(error=str(error))] * len(incidents)
+        return [ReconcileResult(error=str(error))] * len(items)
     checked = []
-    for incident, report in zip(incidents, reports, strict=True):
-        events = [bounded(e) for e in report.events[-MAX_EVENTS:] if _is_credible(e, incident)]
-        if incident.is_urgent and not report.error:  # else each retry could name another job
-            events += boost(slurm, config.controller, incident, events)
-        checked.append(ReconcileResult(events, one_line(report.error)))
+    for item, result in zip(items, results, strict=True):
+        events = [sanitize(e) for e in result.events[-MAX_EVENTS:] if _is_credible(e, item)]
+        if item.is_urgent and not result.error:  # else each retry could name another job
+            events += boost(slurm, config.controller, item, events)
+        checked.append(ReconcileResult(events, one_line(result.error)))
     return checked
 
 
-def bounded(event: Event) -> Event:
+def sanitize(event: Event) -> Event:
     """The owner can put anything in an event. It may speak of their job, briefly, and no more."""
     figures: Figures = {}
     for name, value in event.figures.items():
@@ -115,22 +115,22 @@ def bounded(event: Event) -> Event:
 
 def _ask_owner(slurm: Slurm, request: ReconcileRequest) -> list[ReconcileResult]:
     # The standard library's JSON can carry paths that are not UTF-8; msgspec's cannot.
-    text, job = json.dumps(msgspec.to_builtins(request)), request.incidents[0].job
+    text, job = json.dumps(msgspec.to_builtins(request)), request.items[0].job
     exit_code, output = run_as_owner(slurm, job, ["requeue.controller.reconcile"], text.encode())
     last_line = output.strip().rpartition(b"\n")[2]
     if exit_code:
-        said = one_line(last_line.decode(errors="replace"))
-        raise ResurgeError(said or "its errand was killed, or its owner's files did not answer")
+        message = one_line(last_line.decode(errors="replace"))
+        raise ResurgeError(message or "its errand was killed, or its owner's files did not answer")
     try:
-        reports = msgspec.json.decode(last_line, type=list[ReconcileResult])
+        results = msgspec.json.decode(last_line, type=list[ReconcileResult])
     except (msgspec.DecodeError, UnicodeError):
-        reports = []
-    if len(reports) != len(request.incidents):
+        results = []
+    if len(results) != len(request.items):
         raise ResurgeError("the answer about its record was not understood")
-    return reports
+    return results
 
 
-def _is_credible(event: Event, incident: WorkItem) -> bool:
-    job = incident.job
+def _is_credible(event: Event, item: WorkItem) -> bool:
+    job = item.job
     is_about = event.attempt is not None and event.attempt.job == job.id
     return is_about and 0 <= event.time < time.time() + _CLOCK_SKEW_SECONDS

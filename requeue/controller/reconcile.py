@@ -21,10 +21,10 @@ from requeue.resubmit.lookup import cancel_jobs
 from requeue.resubmit.resume import (
     CannotResume,
     ResumeRequest,
-    cancel_strays,
-    hurry_requeued,
-    is_stray,
+    cancel_duplicates,
+    is_duplicate,
     resume,
+    shorten_requeue_wait,
 )
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import ControllerConfig, RetryConfig, SlurmConfig
@@ -40,8 +40,8 @@ _MAX_MEMORY = 2 << 30  # a record is its owner's, and can be of any size
 
 class ReconcileRequest(msgspec.Struct):
     slurm: SlurmConfig
-    rules: ControllerConfig
-    incidents: list[WorkItem]
+    config: ControllerConfig
+    items: list[WorkItem]
     limits: RetryConfig = RetryConfig()
 
 
@@ -51,42 +51,42 @@ class ReconcileResult(msgspec.Struct):
 
 
 def reconcile(
-    slurm: Slurm, rules: ControllerConfig, limits: RetryConfig, incident: WorkItem
+    slurm: Slurm, config: ControllerConfig, limits: RetryConfig, item: WorkItem
 ) -> list[Event]:
     """Return the job's latest events."""
-    if incident.job.from_accounting:
-        incident = _with_restart_count(incident)
-    job, record = incident.job, RunRecord.of(incident.job)
-    if incident.news_since is not None:
+    if item.job.from_accounting:
+        item = _with_restart_count(item)
+    job, record = item.job, RunRecord.of(item.job)
+    if item.news_since is not None:
         if not record:
             return []
         _end_overdue_step(slurm, record, job)
-        return _events_of(record, job, incident.news_since)
-    if record is None and not opts_in(job, rules):
+        return _events_of(record, job, item.news_since)
+    if record is None and not opts_in(job, config):
         return []
-    if record and is_stray(record, job):
-        cancel_strays(slurm, record, [job])
+    if record and is_duplicate(record, job):
+        cancel_duplicates(slurm, record, [job])
         return []
     if job.state == "PENDING" and not job.waiting_after:
         return []
     history = record.history() if record else History([])
-    decision = decide(incident, history, rules, limits, time.time())
+    decision = decide(item, history, config, limits, time.time())
     if decision.avoid and slurm.job(job.id):  # only now is this worth a call
         job = msgspec.structs.replace(job, excluded=slurm.excluded_nodes(job))
         decision = decide(
-            msgspec.structs.replace(incident, job=job), history, rules, limits, time.time()
+            msgspec.structs.replace(item, job=job), history, config, limits, time.time()
         )
     if record is None:
         if decision.action is JobAction.NOTHING or decision.cause is Cause.CANCELLED:
             return []
         # No litter in the folders of those who have not asked. An array's dependants need it.
         if decision.action is JobAction.STOP and not (job.asks_for_resurge or job.in_array):
-            return [_stopped(incident, decision.cause, decision.reason)]
+            return [_stopped(item, decision.cause, decision.reason)]
         try:
             record = RunRecord.open(job)
         except (PermissionError, FileNotFoundError) as error:
-            return [_stopped(incident, decision.cause, f"it can have no record: {error}")]
-    _carry_out(slurm, record, incident, decision)
+            return [_stopped(item, decision.cause, f"it can have no record: {error}")]
+    _carry_out(slurm, record, item, decision)
     return _events_of(record, job)
 
 
@@ -106,10 +106,10 @@ def _end_overdue_step(slurm: Slurm, record: RunRecord, job: Job) -> None:
         record.append(Kind.TROUBLE, job.attempt, reason)
 
 
-def _carry_out(slurm: Slurm, record: RunRecord, incident: WorkItem, decision: JobDecision) -> None:
+def _carry_out(slurm: Slurm, record: RunRecord, item: WorkItem, decision: JobDecision) -> None:
     job, attempt, (action, cause, reason, avoid, ran, delay) = (
-        incident.job,
-        incident.attempt,
+        item.job,
+        item.attempt,
         decision,
     )
 
@@ -120,10 +120,10 @@ def _carry_out(slurm: Slurm, record: RunRecord, incident: WorkItem, decision: Jo
 
     if action.brings_back:
         try:
-            comeback = ResumeRequest(
+            request = ResumeRequest(
                 attempt, cause, reason, avoid, job.running, ran=ran, delay=delay
             )
-            resume(slurm, record, comeback, wait=False)
+            resume(slurm, record, request, wait=False)
         except CannotResume as error:
             note_once(Kind.STOPPED, f"not brought back: {error}")
             return
@@ -132,7 +132,7 @@ def _carry_out(slurm: Slurm, record: RunRecord, incident: WorkItem, decision: Jo
                 note_once(Kind.TROUBLE, f"not back yet, and will be tried again: {error}")
             raise
         if job.waiting_after and (fresh := slurm.job(job.id)) and fresh.waiting_after == attempt:
-            hurry_requeued(slurm, record, fresh, attempt)
+            shorten_requeue_wait(slurm, record, fresh, attempt)
         if action is JobAction.FROM_ZERO and record.history().last(Kind.TRAINING):
             note_once(Kind.TROUBLE, "ALL PROGRESS IS LOST: it never saved; save sooner")
     elif job.state == "CANCELLED" and action is JobAction.STOP:
@@ -143,19 +143,19 @@ def _carry_out(slurm: Slurm, record: RunRecord, incident: WorkItem, decision: Jo
         note_once(Kind.STOPPED, f"not brought back: {reason}")
 
 
-def _stopped(incident: WorkItem, cause: Cause, reason: str) -> Event:
-    when, said = float(incident.job.end_time), one_line(f"not brought back: {reason}")
-    return Event(time=when, attempt=incident.attempt, kind=Kind.STOPPED, cause=cause, reason=said)
+def _stopped(item: WorkItem, cause: Cause, reason: str) -> Event:
+    when, message = float(item.job.end_time), one_line(f"not brought back: {reason}")
+    return Event(time=when, attempt=item.attempt, kind=Kind.STOPPED, cause=cause, reason=message)
 
 
-def _with_restart_count(incident: WorkItem) -> WorkItem:
+def _with_restart_count(item: WorkItem) -> WorkItem:
     """Accounting does not tell it, so it is that of the job's latest start in the record."""
-    job = incident.job
+    job = item.job
     record = RunRecord.of(msgspec.structs.replace(job, submit_time=0))
     attempts = record.history().attempts if record else []
     seen = (attempt.restarts for attempt in attempts if attempt.job == job.id)
     job = msgspec.structs.replace(job, restarts=max([job.restarts, *seen]))
-    return msgspec.structs.replace(incident, job=job)
+    return msgspec.structs.replace(item, job=job)
 
 
 def main() -> None:
@@ -163,20 +163,18 @@ def main() -> None:
     if most == resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, most))
     request = msgspec.convert(json.load(sys.stdin), ReconcileRequest)
-    slurm, reports = Slurm(request.slurm), []
+    slurm, results = Slurm(request.slurm), []
     unreachable = ""  # once slurmctld is silent, each further job would only wait as long
-    for incident in request.incidents:
+    for item in request.items:
         # Its default action, since nothing milder ends a wait for a dead mount.
         signal.alarm(int(_SECONDS_FOR_FILES + 3 * request.slurm.timeout))
         try:
-            events = (
-                [] if unreachable else reconcile(slurm, request.rules, request.limits, incident)
-            )
-            reports.append(ReconcileResult(events[-MAX_EVENTS:], unreachable))
+            events = [] if unreachable else reconcile(slurm, request.config, request.limits, item)
+            results.append(ReconcileResult(events[-MAX_EVENTS:], unreachable))
         except (ResurgeError, OSError) as error:
-            reports.append(ReconcileResult(error=one_line(str(error))))
-            unreachable = reports[-1].error if isinstance(error, Unreachable) else ""
-    sys.stdout.buffer.write(b"\n" + msgspec.json.encode(reports))
+            results.append(ReconcileResult(error=one_line(str(error))))
+            unreachable = results[-1].error if isinstance(error, Unreachable) else ""
+    sys.stdout.buffer.write(b"\n" + msgspec.json.encode(results))
 
 
 if __name__ == "__main__":

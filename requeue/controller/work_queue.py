@@ -24,7 +24,7 @@ _CLOCK_SKEW_SECONDS = 60
 
 
 @dataclass(slots=True)
-class _Acquaintance:
+class _PollState:
     sweeps: int = 0
     newest_event: float = 0
 
@@ -39,35 +39,35 @@ class ProgressPoller:
 
     def __init__(self, interval: float, now: float) -> None:
         self._interval, self._next_sweep = interval, now + interval
-        self._known: dict[Attempt, _Acquaintance] = {}
-        self._owed: dict[Attempt, WorkItem] = {}
+        self._states: dict[Attempt, _PollState] = {}
+        self._due: dict[Attempt, WorkItem] = {}
 
-    def owed(self, jobs: Iterable[Job], now: float) -> list[WorkItem]:
+    def due_items(self, jobs: Iterable[Job], now: float) -> list[WorkItem]:
         if now >= self._next_sweep:
             self._next_sweep = now + self._interval
             running = {job.attempt: job for job in jobs if job.running and job.batch}
-            self._known = {key: self._known.get(key) or _Acquaintance() for key in running}
-            for known in self._known.values():
+            self._states = {key: self._states.get(key) or _PollState() for key in running}
+            for known in self._states.values():
                 known.sweeps += 1
-            self._owed = {
+            self._due = {
                 key: WorkItem(running[key], news_since=known.newest_event - _CLOCK_SKEW_SECONDS)
-                for key, known in self._known.items()
+                for key, known in self._states.items()
                 if known.is_due
             }
-        return list(self._owed.values())
+        return list(self._due.values())
 
-    def heard(self, incident: WorkItem, events: Iterable[Event]) -> None:
+    def record(self, item: WorkItem, events: Iterable[Event]) -> None:
         """Also after an errand that has failed: the next sweep will do."""
-        self._owed.pop(incident.attempt, None)
-        if known := self._known.get(incident.attempt):
+        self._due.pop(item.attempt, None)
+        if known := self._states.get(item.attempt):
             known.newest_event = max([known.newest_event, *(event.time for event in events)])
 
 
 VERSION = 1
 # A run that has lain for longer is left to its owner, who may have moved on.
-LONGEST_WAIT = 24 * 3600
+MAX_AGE_SECONDS = 24 * 3600
 _FIRST_RETRY, _LONGEST_RETRY = 2, 120
-_JOBS_IN_AN_ERRAND = 50
+_MAX_BATCH_SIZE = 50
 # An errand that is older than this waits for something, and keeps no one from starting theirs.
 _YOUNG_SECONDS, _MOST_YOUNG = 3, 16
 _MOST_FOR_AN_OWNER, _CROWD = 4, 32
@@ -96,85 +96,83 @@ class ControllerCursor(msgspec.Struct):
 
 
 @dataclass(slots=True)
-class _Item:
-    incident: WorkItem
+class _Entry:
+    item: WorkItem
     due: float
     failures: int = 0
-    complaint: str = ""
+    last_error: str = ""
 
 
 @dataclass(eq=False)
 class Batch:
-    incidents: list[WorkItem]  # of one owner
+    items: list[WorkItem]  # of one owner
     started: float
 
     @property
     def owner(self) -> int:
-        return self.incidents[0].job.uid
+        return self.items[0].job.uid
 
 
 class WorkQueue:
     def __init__(self) -> None:
-        self._items: dict[object, _Item] = {}
+        self._entries: dict[object, _Entry] = {}
 
     @property
     def open(self) -> list[WorkItem]:
-        return [item.incident for item in self._items.values() if item.due < math.inf]
+        return [entry.item for entry in self._entries.values() if entry.due < math.inf]
 
-    def add(self, incidents: Iterable[WorkItem], now: float) -> None:
-        for incident in incidents:
-            due = now + SETTLE_SECONDS * bool(incident.job.waiting_after)
-            self._items.setdefault(incident.occasion, _Item(incident, due)).incident = incident
+    def add(self, items: Iterable[WorkItem], now: float) -> None:
+        for item in items:
+            due = now + SETTLE_SECONDS * bool(item.job.waiting_after)
+            self._entries.setdefault(item.key, _Entry(item, due)).item = item
 
-    def update(
-        self, incidents: list[WorkItem], known: Container[int], now: float
-    ) -> list[WorkItem]:
+    def update(self, items: list[WorkItem], known: Container[int], now: float) -> list[WorkItem]:
         """`known` are the ids that Slurm still has. Return the incidents that are given up."""
-        self.add(incidents, now)
-        current, given_up = {incident.occasion for incident in incidents}, []
-        for occasion in self._items.keys() - current:
-            item = self._items[occasion]
-            job = item.incident.job
-            is_owed = item.due < math.inf and job.ended and job.id not in known
-            if not is_owed or now > job.end_time + LONGEST_WAIT:
-                given_up += [item.incident] * is_owed
-                del self._items[occasion]
+        self.add(items, now)
+        current, given_up = {item.key for item in items}, []
+        for key in self._entries.keys() - current:
+            entry = self._entries[key]
+            job = entry.item.job
+            is_unfinished = entry.due < math.inf and job.ended and job.id not in known
+            if not is_unfinished or now > job.end_time + MAX_AGE_SECONDS:
+                given_up += [entry.item] * is_unfinished
+                del self._entries[key]
         return given_up
 
-    def settle(self, incident: WorkItem) -> None:
-        if item := self._items.get(incident.occasion):
-            item.due = math.inf
+    def mark_done(self, item: WorkItem) -> None:
+        if entry := self._entries.get(item.key):
+            entry.due = math.inf
 
-    def forget(self, incident: WorkItem) -> None:
-        self._items.pop(incident.occasion, None)
+    def remove(self, item: WorkItem) -> None:
+        self._entries.pop(item.key, None)
 
-    def postpone(self, incident: WorkItem, complaint: str, now: float) -> bool:
+    def retry_later(self, item: WorkItem, last_error: str, now: float) -> bool:
         """Return whether the complaint is news."""
-        if not (item := self._items.get(incident.occasion)):
+        if not (entry := self._entries.get(item.key)):
             return False
-        item.due = now + min(_FIRST_RETRY * 2**item.failures, _LONGEST_RETRY)
-        item.failures = min(item.failures + 1, 10)
-        is_news, item.complaint = complaint != item.complaint, complaint
-        return is_news
+        entry.due = now + min(_FIRST_RETRY * 2**entry.failures, _LONGEST_RETRY)
+        entry.failures = min(entry.failures + 1, 10)
+        should_notify, entry.last_error = last_error != entry.last_error, last_error
+        return should_notify
 
-    def next_errands(self, running: Collection[Batch], now: float) -> list[Batch]:
+    def next_batches(self, running: Collection[Batch], now: float) -> list[Batch]:
         """Owners take turns, and one whose files hang uses up only their own share."""
-        busy = {incident.job.id for errand in running for incident in errand.incidents}
-        load = Counter(errand.owner for errand in running)
-        due = [i for i in self._items.values() if i.due <= now and i.incident.job.id not in busy]
-        due.sort(key=lambda item: (not item.incident.is_urgent, item.failures, item.due))
+        busy = {item.job.id for batch in running for item in batch.items}
+        load = Counter(batch.owner for batch in running)
+        due = [i for i in self._entries.values() if i.due <= now and i.item.job.id not in busy]
+        due.sort(key=lambda entry: (not entry.item.is_urgent, entry.failures, entry.due))
         groups = defaultdict(list)
-        for item in due:
-            job = item.incident.job
+        for entry in due:
+            job = entry.item.job
             # After a failure a folder goes alone, so that it cannot hold up the owner's others.
-            groups[job.uid, job.gid, job.work_dir if item.failures else ""].append(item.incident)
+            groups[job.uid, job.gid, job.work_dir if entry.failures else ""].append(entry.item)
         waiting = []
-        for (owner, _, _), incidents in groups.items():
-            for start in range(0, len(incidents), _JOBS_IN_AN_ERRAND):
-                errand = Batch(incidents[start : start + _JOBS_IN_AN_ERRAND], now)
-                waiting.append((load[owner], errand))
+        for (owner, _, _), items in groups.items():
+            for start in range(0, len(items), _MAX_BATCH_SIZE):
+                batch = Batch(items[start : start + _MAX_BATCH_SIZE], now)
+                waiting.append((load[owner], batch))
                 load[owner] += 1
         share = _MOST_FOR_AN_OWNER if len(running) < _CROWD else 1
-        allowed = [errand for turn, errand in sorted(waiting, key=lambda w: w[0]) if turn < share]
-        young = sum(now - errand.started < _YOUNG_SECONDS for errand in running)
+        allowed = [batch for turn, batch in sorted(waiting, key=lambda w: w[0]) if turn < share]
+        young = sum(now - batch.started < _YOUNG_SECONDS for batch in running)
         return allowed[: max(0, _MOST_YOUNG - young)]

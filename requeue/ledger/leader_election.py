@@ -18,7 +18,7 @@ class LeaderElection:
     def __init__(self, config: RedisConfig) -> None:
         self.server = RedisClient(config)
         self._name = f"{socket.gethostname()}:{os.getpid()}".encode()
-        self._lease, self._bookmark = self.server.key("leader"), self.server.key("bookmark")
+        self._lease, self._cursor = self.server.key("leader"), self.server.key("bookmark")
 
     def other_leader(self) -> str | None:
         holder = self.server.ask(lambda client: client.get(self._lease))
@@ -36,19 +36,19 @@ class LeaderElection:
 
         return self.server.ask(take) is not False
 
-    def bookmark(self) -> str | None:
-        text = self.server.ask(lambda client: client.get(self._bookmark))
+    def cursor(self) -> str | None:
+        text = self.server.ask(lambda client: client.get(self._cursor))
         return text.decode(errors="replace") if text else None
 
-    def share_bookmark(self, text: str) -> None:
-        self.server.ask(lambda client: client.set(self._bookmark, text))
+    def share_cursor(self, text: str) -> None:
+        self.server.ask(lambda client: client.set(self._cursor, text))
 
     def exchange_events(self, ledger: Ledger) -> list[Event]:
         """Return those that are new to `ledger`."""
         ledger.send(lambda entries: publish(self.server, entries))
-        place = ledger.note("stream") or "0"
-        entries, next_place = read_after(self.server, place)
+        position = ledger.note("stream") or "0"
+        entries, next_position = read_after(self.server, position)
         events = ledger.add(entries)
-        if next_place != place:
-            ledger.set_note("stream", next_place)
+        if next_position != position:
+            ledger.set_note("stream", next_position)
         return events

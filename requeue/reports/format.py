@@ -8,7 +8,7 @@ from requeue.reports.timeline import TimeCategory
 from slurm_hooks.core.units import format_duration
 
 UNKNOWN = "unknown"
-USES = {
+CATEGORY_NAMES = {
     TimeCategory.TRAINING: "training",
     TimeCategory.SAVING: "stalled by saves",
     TimeCategory.START_AND_END: "starting and ending",
@@ -20,7 +20,7 @@ USES = {
     TimeCategory.UNKNOWN: UNKNOWN,
 }
 _PARTS = ["Detection", "Queue", "Restart", "Lost work"]
-_MOST_INTERRUPTIONS = 20
+_MAX_INTERRUPTIONS = 20
 
 
 class Table(NamedTuple):
@@ -110,8 +110,8 @@ def _objectives(report: Report) -> Table:
 def _gpu_hours(report: Report) -> Table:
     total = sum(report.gpu_hours.values())
     rows = [
-        [USES[use], amount(hours), f"{hours / total:.2%}"]
-        for use, hours in report.gpu_hours.items()
+        [CATEGORY_NAMES[category], amount(hours), f"{hours / total:.2%}"]
+        for category, hours in report.gpu_hours.items()
         if hours
     ]
     return Table("Where GPU time went", ["Use", "GPU-hours", "Share"], rows, "None was recorded.")
@@ -147,7 +147,7 @@ def _interruptions(report: Report) -> Table:
         ((i, run.run) for run in report.runs for i in run.interruptions), key=lambda p: p[0].time
     )
     is_one_run = report.run_count == 1
-    shown = found if is_one_run else found[-_MOST_INTERRUPTIONS:]
+    shown = found if is_one_run else found[-_MAX_INTERRUPTIONS:]
     rows = [
         [
             clock(i.time),

@@ -16,7 +16,7 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.log import log
 
 _WEEK = 7 * 86400
-_MOST_RUNS = 500
+_MAX_RUNS = 500
 _RUN_GAUGES = {
     "checkpoint_age_seconds": "Since its last save, or since it began to train.",
     "save_cost_seconds": "The most training time that its last save can have cost.",
@@ -44,9 +44,9 @@ class ReportMetrics(Collector):
             yield GaugeMetricFamily(f"resurge_{name}", f"{meaning}, last 7 days.", goal.value)
         yield from _recovery_gauges(period)
         running = (
-            c for c in period.courses if c.state == "running" and self._is_running(c.jobs[-1])
+            c for c in period.timelines if c.state == "running" and self._is_running(c.jobs[-1])
         )
-        yield from _run_gauges(heapq.nlargest(_MOST_RUNS, running, key=lambda c: c.gpus))
+        yield from _run_gauges(heapq.nlargest(_MAX_RUNS, running, key=lambda c: c.gpus))
 
     def _read(self) -> Period:
         """However often it is scraped, the ledger has news only so often."""
@@ -74,16 +74,19 @@ def _recovery_gauges(period: Period) -> Iterator[GaugeMetricFamily]:
     yield from (counts, seconds)
 
 
-def _run_gauges(courses: list[RunTimeline]) -> Iterator[GaugeMetricFamily]:
+def _run_gauges(timelines: list[RunTimeline]) -> Iterator[GaugeMetricFamily]:
     gauges = [
         GaugeMetricFamily(f"resurge_run_{name}", meaning, labels=["run", "user"])
         for name, meaning in _RUN_GAUGES.items()
     ]
-    for course in courses:
-        pace, labels = next(reversed(course.paces), None), [course.run, user_name(course.owner)]
-        age = course.safe_since and max(time.time() - course.safe_since, 0)
-        seconds, mfu = (pace.seconds, pace.mfu) if pace else (None, None)
-        values = age, course.save_cost, seconds, mfu, course.gpus
+    for timeline in timelines:
+        sample, labels = (
+            next(reversed(timeline.samples), None),
+            [timeline.run, user_name(timeline.owner)],
+        )
+        age = timeline.safe_since and max(time.time() - timeline.safe_since, 0)
+        seconds, mfu = (sample.seconds, sample.mfu) if sample else (None, None)
+        values = age, timeline.save_cost, seconds, mfu, timeline.gpus
         for gauge, value in zip(gauges, values, strict=True):
             if value is not None:
                 gauge.add_metric(labels, value)

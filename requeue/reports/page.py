@@ -19,5 +19,5 @@ _TEMPLATES = jinja2.Environment(
 
 def render(report: Report) -> str:
     return _TEMPLATES.get_template("page.html").render(
-        report=report, tables=format.tables(report), words=format, Use=TimeCategory
+        report=report, tables=format.tables(report), format=format, TimeCategory=TimeCategory
     )

@@ -94,9 +94,11 @@ def poisson_bound(mean: float) -> int:
     return count
 
 
-def _derive(formula: Callable[..., float], *figures: Figure) -> Figure:
-    missing = [flag for figure in figures if isinstance(figure, Unknown) for flag in figure.flags]
-    return Unknown(*missing) if missing else formula(*figures)
+def _derive(formula: Callable[..., float], *estimates: Figure) -> Figure:
+    missing = [
+        flag for estimate in estimates if isinstance(estimate, Unknown) for flag in estimate.flags
+    ]
+    return Unknown(*missing) if missing else formula(*estimates)
 
 
 def _overhead_percent(save: float, interval: float, mtbf: float) -> float:

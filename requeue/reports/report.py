@@ -81,7 +81,7 @@ class Drift(msgspec.Struct):
 class Stretch(msgspec.Struct):
     start: float
     end: float
-    use: TimeCategory
+    category: TimeCategory = msgspec.field(name="use")
 
 
 class Interruption(msgspec.Struct):
@@ -136,8 +136,10 @@ KINDS = {
 }
 KIND_OF = {cause: kind for kind, causes in KINDS.items() for cause in causes}
 WASTE = (TimeCategory.DETECTION, TimeCategory.RESTART, TimeCategory.LOST_WORK)
-MOST_RUNS, MOST_NODES = 50, 10
-_HELD: list[TimeCategory] = [use for use in TimeCategory if use is not TimeCategory.QUEUE]
+MAX_RUNS, MAX_NODES = 50, 10
+_HELD: list[TimeCategory] = [
+    category for category in TimeCategory if category is not TimeCategory.QUEUE
+]
 _DRIFT = 0.05
 
 
@@ -147,34 +149,38 @@ class Period:
     def __init__(self, entries: Iterable[tuple[Event, int | None]], since: float, until: float):
         self.since, self.until = since, until
         self.node_events: list[Event] = []
-        courses: dict[tuple[str, int | None], RunTimeline] = {}
+        timelines: dict[tuple[str, int | None], RunTimeline] = {}
         for event, owner in entries:
             if event.run:
-                if not (course := courses.get((event.run, owner))):
-                    course = courses[event.run, owner] = RunTimeline(event.run, owner)
-                course.add(event)
+                if not (timeline := timelines.get((event.run, owner))):
+                    timeline = timelines[event.run, owner] = RunTimeline(event.run, owner)
+                timeline.add(event)
             elif event.node:
                 self.node_events.append(event)
-        self.courses = [course for course in courses.values() if course.last_heard > since]
-        for course in self.courses:
-            course.close()
-        self.failures = [f for course in self.courses for f in course.failures if f.time > since]
+        self.timelines = [
+            timeline for timeline in timelines.values() if timeline.last_event_time > since
+        ]
+        for timeline in self.timelines:
+            timeline.close()
+        self.failures = [
+            f for timeline in self.timelines for f in timeline.failures if f.time > since
+        ]
         self.unplanned = [f for f in self.failures if KIND_OF[f.cause] != SCHEDULED]
 
 
 def make_report(subject: str, period: Period, config: Config) -> Report:
-    by_run = [_gpu_hours(course, period.since) for course in period.courses]
-    gpu_hours = {use: math.fsum(map(itemgetter(use), by_run)) for use in _HELD}
+    by_run = [_gpu_hours(timeline, period.since) for timeline in period.timelines]
+    gpu_hours = {category: math.fsum(map(itemgetter(category), by_run)) for category in _HELD}
     failures, in_use = (
         len(period.unplanned),
         sum(gpu_hours.values()) - gpu_hours[TimeCategory.SPARE],
     )
     shown = heapq.nlargest(
-        MOST_RUNS,
-        zip(period.courses, by_run, strict=True),
-        key=lambda pair: (_wasted(pair[1]), pair[0].last_heard),
+        MAX_RUNS,
+        zip(period.timelines, by_run, strict=True),
+        key=lambda pair: (_wasted(pair[1]), pair[0].last_event_time),
     )
-    drifts = filter(None, map(_drift, period.courses))
+    drifts = filter(None, map(_drift, period.timelines))
     return Report(
         subject=subject,
         since=period.since,
@@ -190,30 +196,39 @@ def make_report(subject: str, period: Period, config: Config) -> Report:
         cost=_cost(_wasted(gpu_hours), period.unplanned, config.report),
         worst_nodes=_worst_nodes(period),
         drift=heapq.nlargest(
-            MOST_RUNS, drifts, key=lambda d: d.step_seconds_now / d.step_seconds_before
+            MAX_RUNS, drifts, key=lambda d: d.step_seconds_now / d.step_seconds_before
         ),
-        run_count=len(period.courses),
-        runs=[_run_report(course, hours, period.since) for course, hours in shown],
+        run_count=len(period.timelines),
+        runs=[_run_report(timeline, hours, period.since) for timeline, hours in shown],
     )
 
 
-def objectives(period: Period, rules: ReportConfig) -> Objectives:
-    paces = (pace for course in period.courses for pace in course.paces if pace.time > period.since)
-    weighted = [(pace.mfu, pace.covers * pace.ranks) for pace in paces if pace.mfu is not None]
+def objectives(period: Period, config: ReportConfig) -> Objectives:
+    samples = (
+        sample
+        for timeline in period.timelines
+        for sample in timeline.samples
+        if sample.time > period.since
+    )
+    weighted = [
+        (sample.mfu, sample.covers * sample.ranks) for sample in samples if sample.mfu is not None
+    ]
     weight = sum(weight for _, weight in weighted)
     mfu = sum(mfu * weight for mfu, weight in weighted) / weight if weight else None
-    outcomes = [found for found in map(_was_unattended, period.courses) if found is not None]
+    outcomes = [found for found in map(_was_unattended, period.timelines) if found is not None]
     unattended = sum(outcomes) / len(outcomes) if outcomes else None
     times = sorted(f.seconds for f in period.unplanned if f.seconds is not None)
     return Objectives(
-        _judge(mfu, rules.mfu_target_percent / 100, rules.mfu_alert_percent / 100, len(weighted)),
+        _judge(mfu, config.mfu_target_percent / 100, config.mfu_alert_percent / 100, len(weighted)),
         _judge(
             unattended,
-            rules.unattended_target_percent / 100,
-            rules.unattended_alert_percent / 100,
+            config.unattended_target_percent / 100,
+            config.unattended_alert_percent / 100,
             len(outcomes),
         ),
-        _judge(_percentile(times, 95), rules.recovery_target, rules.recovery_alert, len(times), -1),
+        _judge(
+            _percentile(times, 95), config.recovery_target, config.recovery_alert, len(times), -1
+        ),
     )
 
 
@@ -240,13 +255,13 @@ def _judge(value: float | None, target: float, alert: float, count: int, up: int
     return Objective(value, target, alert, state, count)
 
 
-def _was_unattended(course: RunTimeline) -> bool | None:
+def _was_unattended(timeline: RunTimeline) -> bool | None:
     """None for a run that is not over, or that its own bug has ended."""
-    if course.state == "finished":
-        return not any(f.by_hand and f.cause.worth_retrying for f in course.failures)
+    if timeline.state == "finished":
+        return not any(f.by_hand and f.cause.worth_retrying for f in timeline.failures)
     # Only a launcher reports success, so the failures of other jobs would bias the share.
-    is_let_down = course.state == "failed" and course.failures[-1].cause.worth_retrying
-    return False if is_let_down and course.has_launcher else None
+    is_let_down = timeline.state == "failed" and timeline.failures[-1].cause.worth_retrying
+    return False if is_let_down and timeline.has_launcher else None
 
 
 def _percentile(ordered: Sequence[float], percent: int) -> float | None:
@@ -257,22 +272,22 @@ def _percentile(ordered: Sequence[float], percent: int) -> float | None:
 def _recoveries(kind: str, failures: list[FailureCost]) -> Recoveries:
     measured = [failure for failure in failures if failure.seconds is not None]
     times = sorted(failure.seconds or 0 for failure in measured)
-    means = (
+    options = (
         statistics.fmean(getattr(failure, part) for failure in measured) if measured else None
         for part in ("detection", "queue", "restart", "lost_work")
     )
     percentiles = (_percentile(times, percent) for percent in (50, 95, 99))
-    return Recoveries(kind, len(failures), len(measured), *percentiles, *means)
+    return Recoveries(kind, len(failures), len(measured), *percentiles, *options)
 
 
-def _gpu_hours(course: RunTimeline, since: float) -> dict[TimeCategory, float]:
+def _gpu_hours(timeline: RunTimeline, since: float) -> dict[TimeCategory, float]:
     hours = dict.fromkeys(_HELD, 0.0)
     saving = spare = 0.0
     queue = TimeCategory.QUEUE  # looking it up takes longer than the rest of the loop
-    for span in course.spans:
-        if span.end > since and span.use is not queue:
+    for span in timeline.spans:
+        if span.end > since and span.category is not queue:
             length = (span.end - (span.start if span.start > since else since)) / 3600
-            hours[span.use] += length * span.gpus * (1 - span.saving_share)
+            hours[span.category] += length * span.gpus * (1 - span.saving_share)
             saving += length * span.gpus * span.saving_share
             spare += length * span.spare_gpus
     hours[TimeCategory.SAVING], hours[TimeCategory.SPARE] = saving, spare
@@ -283,15 +298,15 @@ def _wasted(gpu_hours: dict[TimeCategory, float]) -> float:
     return sum(map(gpu_hours.__getitem__, WASTE))
 
 
-def _cost(wasted: float, failures: Iterable[FailureCost], rules: ReportConfig) -> Cost:
+def _cost(wasted: float, failures: Iterable[FailureCost], config: ReportConfig) -> Cost:
     gpus = sum(failure.gpus for failure in failures if failure.recovered and not failure.by_hand)
-    saved, price = gpus * rules.manual_recovery / 3600, rules.price_per_gpu_hour
+    saved, price = gpus * config.manual_recovery / 3600, config.price_per_gpu_hour
     return Cost(
         price=price,
-        currency=rules.currency,
+        currency=config.currency,
         gpu_hours=wasted,
         money=price and price * wasted,
-        assumed_manual_recovery=rules.manual_recovery,
+        assumed_manual_recovery=config.manual_recovery,
         assumed_saved_gpu_hours=saved,
         assumed_saved_money=price and price * saved,
     )
@@ -313,38 +328,40 @@ def _worst_nodes(period: Period) -> list[BadNode]:
             nodes[name].hours_out += (event.time - out_since.pop(name)) / 3600
     for name, time in out_since.items():
         nodes[name].hours_out += max(period.until - time, 0) / 3600
-    return heapq.nlargest(MOST_NODES, nodes.values(), key=lambda n: (n.drains, n.failures))
+    return heapq.nlargest(MAX_NODES, nodes.values(), key=lambda n: (n.drains, n.failures))
 
 
-def _drift(course: RunTimeline) -> Drift | None:
+def _drift(timeline: RunTimeline) -> Drift | None:
     """Its first quarter against its last, at the size that it has now."""
-    seconds = [pace.seconds for pace in course.paces if pace.ranks == course.paces[-1].ranks]
+    seconds = [
+        sample.seconds for sample in timeline.samples if sample.ranks == timeline.samples[-1].ranks
+    ]
     if len(seconds) < 4 or max(seconds) <= min(seconds) * (1 + _DRIFT):
         return None
     count = max(2, len(seconds) // 4)
     before, now = statistics.median(seconds[:count]), statistics.median(seconds[-count:])
-    return Drift(course.run, course.name, before, now) if now > before * (1 + _DRIFT) else None
+    return Drift(timeline.run, timeline.name, before, now) if now > before * (1 + _DRIFT) else None
 
 
 def _run_report(
-    course: RunTimeline, gpu_hours: dict[TimeCategory, float], since: float
+    timeline: RunTimeline, gpu_hours: dict[TimeCategory, float], since: float
 ) -> RunReport:
-    timeline: list[Stretch] = []
-    for span in sorted((s for s in course.spans if s.end > since), key=lambda s: s.start):
-        if timeline and timeline[-1].use is span.use:
-            timeline[-1].end = span.end
+    stretches: list[Stretch] = []
+    for span in sorted((s for s in timeline.spans if s.end > since), key=lambda s: s.start):
+        if stretches and stretches[-1].category is span.category:
+            stretches[-1].end = span.end
         else:
-            timeline.append(Stretch(max(span.start, since), span.end, span.use))
+            stretches.append(Stretch(max(span.start, since), span.end, span.category))
     return RunReport(
-        run=course.run,
-        name=course.name,
-        user=user_name(course.owner),
-        jobs=course.jobs,
-        state=course.state,
+        run=timeline.run,
+        name=timeline.name,
+        user=user_name(timeline.owner),
+        jobs=timeline.jobs,
+        state=timeline.state,
         gpu_hours=sum(gpu_hours.values()),
         wasted_gpu_hours=_wasted(gpu_hours),
-        timeline=timeline,
-        interruptions=[_interruption(f) for f in course.failures if f.time > since],
+        timeline=stretches,
+        interruptions=[_interruption(f) for f in timeline.failures if f.time > since],
     )
 
 

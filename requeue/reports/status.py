@@ -55,28 +55,28 @@ def summarize(history: History, jobs: Mapping[int, Job]) -> RunSummary:
 
 
 def _state(history: History, attempt: Attempt, job: Job | None) -> tuple[str, Event | str]:
-    verdict = history.verdict(attempt)
+    result = history.verdict(attempt)
     is_scancelled = job is not None and job.state == "CANCELLED"
-    has_finished = verdict is not None and verdict.kind is Kind.FINISHED and not is_scancelled
+    has_finished = result is not None and result.kind is Kind.FINISHED and not is_scancelled
     if not has_finished and (cancelled := history.last(Kind.CANCELLED)):
         return "cancelled", cancelled
     if job and is_scancelled:
         return "cancelled", f"job {job.handle} was cancelled"
-    if verdict and verdict.kind is not Kind.INTERRUPTED:
-        return verdict.kind.value, verdict
+    if result and result.kind is not Kind.INTERRUPTED:
+        return result.kind.value, result
     if stopped := history.last(Kind.STOPPED, attempt=attempt):
         return "failed", stopped
-    if verdict:
-        return "interrupted", verdict
+    if result:
+        return "interrupted", result
     if job is None:
         return "ended", f"Slurm has forgotten job {attempt.job}, which left no verdict"
     if job.ended:
         return "ended", f"job {job.handle} is {job.state} with exit code {job.exit_code}"
     if job.state == "PENDING":
-        comeback = history.last(*COMEBACKS)
-        if comeback and comeback.payload(RetryInfo).delay and job.reason == "BeginTime":
+        resubmission = history.last(*COMEBACKS)
+        if resubmission and resubmission.payload(RetryInfo).delay and job.reason == "BeginTime":
             until = time.strftime("%H:%M:%S", time.localtime(job.start_time))
-            why = history.last(Kind.INTERRUPTED) or comeback
+            why = history.last(Kind.INTERRUPTED) or resubmission
             return "queued", replace(
                 why, reason=f"job {job.handle} is waiting until {until}: {why.reason}"
             )

@@ -35,7 +35,7 @@ class TimeCategory(str, Enum):
 class TimeSpan(msgspec.Struct, gc=False):
     start: float
     end: float
-    use: TimeCategory
+    category: TimeCategory
     gpus: float
     spare_gpus: float
     # While training
@@ -44,7 +44,7 @@ class TimeSpan(msgspec.Struct, gc=False):
     saving_share: float = 0
 
 
-class Pace(msgspec.Struct, gc=False):
+class StepTimeSample(msgspec.Struct, gc=False):
     time: float
     seconds: float  # of a step
     ranks: float
@@ -84,25 +84,25 @@ class RunTimeline:
         self.jobs: list[int] = []
         self.spans: list[TimeSpan] = []
         self.failures: list[FailureCost] = []
-        self.paces: list[Pace] = []
-        self.gpus = self.last_heard = 0.0
+        self.samples: list[StepTimeSample] = []
+        self.gpus = self.last_event_time = 0.0
         self.has_launcher = False
         self.safe_since: float | None = None  # the last save, or else the first step
         self.save_cost: float | None = None
         self._spare_gpus = self._ranks = self._saving = self._saved_step = 0.0
         self._attempt: Attempt | None = None  # that holds GPUs
-        self._mark: float | None = None  # up to which the spans go
+        self._accounted_until: float | None = None  # up to which the spans go
         self._step: float | None = None  # while it is training
-        self._last_pace = 0.0
+        self._last_sample = 0.0
         self._failure: FailureCost | None = None  # from which it has yet to recover
         self._could_be_lost: list[TimeSpan] = []
 
     def add(self, event: Event) -> None:
-        self.last_heard = event.time
+        self.last_event_time = event.time
         if event.attempt and event.attempt.job not in self.jobs:
             self.jobs.append(event.attempt.job)
-        if take := _TAKERS.get(event.kind):
-            take(self, event)
+        if handler := _HANDLERS.get(event.kind):
+            handler(self, event)
 
     def close(self) -> None:
         """After the last event."""
@@ -110,20 +110,20 @@ class RunTimeline:
             self._lose_after(self._saved_step)
 
     def _submitted(self, event: Event) -> None:
-        self._mark = self._mark or event.time
+        self._accounted_until = self._accounted_until or event.time
 
     def _started(self, event: Event) -> None:
         if self._attempt and self._attempt != event.attempt:
-            self._died(event, self._mark or event.time)
+            self._died(event, self._accounted_until or event.time)
         job = event.payload(JobInfo)
         since = min(job.since or event.time, event.time)
-        self._mark = self._mark or since
+        self._accounted_until = self._accounted_until or since
         self._advance(since, TimeCategory.QUEUE)
         self._attempt, self.name = event.attempt, job.name
         self.has_launcher = True
-        self._begin_round(event)
+        self._begin_generation(event)
 
-    def _begin_round(self, event: Event) -> None:
+    def _begin_generation(self, event: Event) -> None:
         size = event.payload(Resources)
         self.gpus, self._spare_gpus, self._ranks = size.gpus, size.spare_gpus, size.ranks
         self.state, self._step = "running", None
@@ -132,7 +132,7 @@ class RunTimeline:
 
     def _training(self, event: Event) -> None:
         step, failure = event.payload(CheckpointInfo).step, self._failure
-        self._advance(event.time, self._waiting_use(has_stepped=True))
+        self._advance(event.time, self._waiting_category(has_stepped=True))
         if failure:
             lost = self._lose_after(step - 1)
             failure.lost_work = None if failure.detection is None else lost
@@ -140,7 +140,7 @@ class RunTimeline:
         elif self._could_be_lost:  # another stage, which counts its steps anew
             self._could_be_lost = []
         self.state, self._step, self._saving = "running", step, 0.0
-        self.safe_since = self._last_pace = event.time
+        self.safe_since = self._last_sample = event.time
 
     def _saved(self, event: Event) -> None:
         self.safe_since, self._saved_step = event.time, event.payload(CheckpointInfo).step
@@ -148,18 +148,20 @@ class RunTimeline:
     def _restored(self, event: Event) -> None:
         self._saved_step = event.payload(CheckpointInfo).step
 
-    def _paced(self, event: Event) -> None:
+    def _step_timed(self, event: Event) -> None:
         self._progress(event)
-        speed, covers = event.payload(StepTime), event.time - self._last_pace
+        speed, covers = event.payload(StepTime), event.time - self._last_sample
         if speed.save_cost is not None:
             self.save_cost = speed.save_cost
         if self._step is not None and speed.seconds:
-            self.paces.append(Pace(event.time, speed.seconds, self._ranks, speed.mfu, covers))
-            self._last_pace = event.time
+            self.samples.append(
+                StepTimeSample(event.time, speed.seconds, self._ranks, speed.mfu, covers)
+            )
+            self._last_sample = event.time
 
     def _restarted(self, event: Event) -> None:
-        self._break_off(event)
-        self._begin_round(event)
+        self._interrupt(event)
+        self._begin_generation(event)
 
     def _finished(self, event: Event) -> None:
         self._progress(event)
@@ -176,7 +178,7 @@ class RunTimeline:
         if event.cause is Cause.CANCELLED:
             self._cancelled(event)
             return
-        self._break_off(event)
+        self._interrupt(event)
         self._advance(event.time, TimeCategory.RESTART)
         self.state, self._attempt = (
             "recovering" if event.kind is Kind.INTERRUPTED else "failed",
@@ -189,7 +191,7 @@ class RunTimeline:
         is_late = self._attempt not in (None, event.attempt)
         if not is_late and (self._attempt or not self._failure):
             # Nobody knows for how long it had been dead when a person came.
-            self._died(event, self._mark or event.time if by_hand else event.time)
+            self._died(event, self._accounted_until or event.time if by_hand else event.time)
         if not is_late:
             self.state = "failed" if event.kind is Kind.STOPPED else "recovering"
         if self.failures:
@@ -211,11 +213,11 @@ class RunTimeline:
         self.state = "cancelled"
         self._attempt = self._step = self._failure = None
 
-    def _break_off(self, event: Event) -> None:
+    def _interrupt(self, event: Event) -> None:
         self._progress(event)
         noticed = min(event.payload(Detection).noticed or event.time, event.time)
         if self._step is None or event.payload(Progress).reached is None:
-            self._advance(noticed, self._waiting_use(has_stepped=self.safe_since is not None))
+            self._advance(noticed, self._waiting_category(has_stepped=self.safe_since is not None))
             self._fail(event, None)
         else:
             self._fail(event, self._advance(noticed, TimeCategory.DETECTION))
@@ -226,7 +228,7 @@ class RunTimeline:
             self._advance(held_until, TimeCategory.UNKNOWN)
         reason = "it died without a word" if event.kind is Kind.STARTED else event.reason
         self._fail(msgspec.structs.replace(event, reason=reason), None)
-        self._attempt, self._mark = None, self._mark or event.time
+        self._attempt, self._accounted_until = None, self._accounted_until or event.time
         self.failures[-1].restart = None
 
     def _fail(self, event: Event, detection: float | None) -> None:
@@ -239,7 +241,7 @@ class RunTimeline:
             failure.cause, failure.reason, failure.node = cause, event.reason, node or failure.node
         self._step = None
 
-    def _waiting_use(self, *, has_stepped: bool) -> TimeCategory:
+    def _waiting_category(self, *, has_stepped: bool) -> TimeCategory:
         """For the time before a first step."""
         if self._step is not None or not (has_stepped and self._attempt):
             return TimeCategory.UNKNOWN
@@ -257,16 +259,16 @@ class RunTimeline:
             self._could_be_lost.append(span)
         self._step, self._saving = reached, saving
 
-    def _advance(self, end: float, use: TimeCategory) -> float:
+    def _advance(self, end: float, category: TimeCategory) -> float:
         """Account for the time up to `end`, and return its length."""
-        start = self._mark or end
+        start = self._accounted_until or end
         if end <= start:
-            self._mark = start
+            self._accounted_until = start
             return 0
-        self._mark = end
-        self.spans.append(TimeSpan(start, end, use, self.gpus, self._spare_gpus))
+        self._accounted_until = end
+        self.spans.append(TimeSpan(start, end, category, self.gpus, self._spare_gpus))
         if failure := self._failure:
-            if use is TimeCategory.QUEUE:
+            if category is TimeCategory.QUEUE:
                 failure.queue += end - start
             elif failure.restart is not None:
                 failure.restart += end - start
@@ -284,18 +286,18 @@ class RunTimeline:
                 self.spans.append(span)
             else:
                 self._could_be_lost.pop()
-            span.use, span.saving_share = TimeCategory.LOST_WORK, 0
+            span.category, span.saving_share = TimeCategory.LOST_WORK, 0
             lost += span.end - span.start
         return lost
 
 
-_TAKERS: dict[Kind, Callable[[RunTimeline, Event], None]] = {
+_HANDLERS: dict[Kind, Callable[[RunTimeline, Event], None]] = {
     Kind.SUBMITTED: RunTimeline._submitted,
     Kind.STARTED: RunTimeline._started,
     Kind.RESTORED: RunTimeline._restored,
     Kind.TRAINING: RunTimeline._training,
     Kind.SAVED: RunTimeline._saved,
-    Kind.PACE: RunTimeline._paced,
+    Kind.PACE: RunTimeline._step_timed,
     Kind.RESTARTED: RunTimeline._restarted,
     Kind.FINISHED: RunTimeline._finished,
     Kind.INTERRUPTED: RunTimeline._ended,

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import msgspec
 
-from ckpt.runs.record import COMEBACKS, VERDICTS, History
+from ckpt.runs.record import COMEBACKS, RESULTS, History
 from requeue.ledger.ledger import Ledger
 from requeue.reports.status import RunSummary, find_run, summarize
 from requeue.resubmit.lookup import JOB_ID, RUN_ID, job_of_run
@@ -72,18 +72,18 @@ def runbook_for_fault(cause: Cause | None, reason: str) -> str | None:
 
 
 def runbook_for_run(
-    history: History, summary: RunSummary, least_mfu_percent: float, *, is_held: bool
+    history: History, summary: RunSummary, min_mfu_percent: float, *, is_held: bool
 ) -> str | None:
     """For what stopped the run; else for its latest trouble, even if it has recovered since."""
     if is_held:
         return "breaker-tripped"
     if summary.state == "failed":
         return _for_trouble(summary.cause, summary.reason)
-    pace = history.last(Kind.PACE)
-    mfu = pace.payload(StepTime).mfu if pace else None
-    is_slow = mfu is not None and mfu * 100 < least_mfu_percent
+    sample = history.last(Kind.PACE)
+    mfu = sample.payload(StepTime).mfu if sample else None
+    is_slow = mfu is not None and mfu * 100 < min_mfu_percent
     # A comeback repeats its verdict's cause, but not always the details.
-    judged = {(e.attempt, e.cause) for e in history.all(*VERDICTS)}
+    judged = {(e.attempt, e.cause) for e in history.all(*RESULTS)}
     troubles = (
         _for_trouble(e.cause, e.reason)
         for e in reversed(history.events)
@@ -125,11 +125,11 @@ class EventTrail(msgspec.Struct):
 
 def why(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -> EventTrail:
     if JOB_ID.fullmatch(name) or RUN_ID.fullmatch(name):
-        return _run_story(slurm, ledger, config, name)
-    return _node_story(slurm, ledger, config.node, name)
+        return _run_trail(slurm, ledger, config, name)
+    return _node_trail(slurm, ledger, config.node, name)
 
 
-def _run_story(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -> EventTrail:
+def _run_trail(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -> EventTrail:
     history, record = find_run(slurm, ledger, name)
     latest = history.jobs[-1]
     job = job_of_run(slurm, record, latest) if record else slurm.job(latest)
@@ -142,11 +142,11 @@ def _run_story(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -
     )
 
 
-def _node_story(slurm: Slurm, ledger: Ledger | None, config: NodeConfig, name: str) -> EventTrail:
+def _node_trail(slurm: Slurm, ledger: Ledger | None, config: NodeConfig, name: str) -> EventTrail:
     node = slurm.nodes().get(name)
     if node is None:
         raise ResurgeError(f"{name!r} is neither a job id nor a node; `sinfo -N` lists the nodes")
-    subject, case = f"node {name}", node.case
+    subject, drain = f"node {name}", node.case
     # The node's own journal knows more, for as far back as it goes.
     journal = read_journal(config, name)
     events = ledger.about_node(name) if ledger else []
@@ -154,13 +154,13 @@ def _node_story(slurm: Slurm, ledger: Ledger | None, config: NodeConfig, name: s
         events.append(node.drain_event)
     events = [e for e in events if not journal or e.time < journal[0].time - 2] + journal
     if node.drained_by_resurge:
-        tried = f"; a {case.tried.value} has been tried" * (case.tried is not Remedy.NONE)
-        runbook = runbook_for_fault(case.cause, node.fault)
-        return EventTrail(subject, "drained", case.cause, node.fault + tried, events, runbook)
+        tried = f"; a {drain.tried.value} has been tried" * (drain.tried is not Remedy.NONE)
+        runbook = runbook_for_fault(drain.cause, node.fault)
+        return EventTrail(subject, "drained", drain.cause, node.fault + tried, events, runbook)
     state, reason = "in service", "Resurge holds nothing against it"
     if node.reason:
         state, reason = "out of service", f"not by Resurge: {node.reason}"
     elif node.is_on_probation(time.time()):
-        hours = (case.probation_ends - time.time()) / 3600
-        reason = f"on probation for {hours:.0f} h more; faults in a row: {case.faults}"
+        hours = (drain.probation_ends - time.time()) / 3600
+        reason = f"on probation for {hours:.0f} h more; faults in a row: {drain.faults}"
     return EventTrail(subject, state, None, reason, events, runbook_for_node(events))

@@ -36,7 +36,7 @@ def hold_dependants(slurm: Slurm, record: RunRecord, attempt: Attempt) -> None:
             held = DependantJob(job.id, ",".join(ours), int(job.reason.startswith("JobHeld")))
             record.append(Kind.HELD, attempt, reason, payloads=[held])
             if not held.was_held:
-                with _forgiving(record, attempt, job):
+                with _recording_refusals(record, attempt, job):
                     slurm.hold(job)
 
 
@@ -53,7 +53,7 @@ def ignore_exit_code(slurm: Slurm, record: RunRecord, attempt: Attempt, ignores:
     for job in (job for job in jobs if job.state == "PENDING"):
         # An array's dependants wait for its other tasks too, and are left alone.
         ours = clauses_on(job.dependency, attempt.job)
-        with _forgiving(record, attempt, job):
+        with _recording_refusals(record, attempt, job):
             if ignores and ours:
                 reason = f"the run has finished, so job {job.handle} starts whatever srun returns"
                 record.append(
@@ -65,7 +65,7 @@ def ignore_exit_code(slurm: Slurm, record: RunRecord, attempt: Attempt, ignores:
                 slurm.update_job(job, Dependency=repointed(job.dependency, [any_end], before))
 
 
-def follow(
+def repoint_dependants(
     slurm: Slurm, record: RunRecord, attempt: Attempt, jobs: Iterable[Job], successor: int | None
 ) -> None:
     """`jobs` are the owner's, and `successor` is None after a requeue."""
@@ -83,7 +83,7 @@ def follow(
         renewed = [f"afterok:{successor}"] if successor else ours
         if f"afterok:{(array := handle.partition('_')[0])}_*" in ours and "?" not in job.dependency:
             renewed = _task_by_task(record, array, jobs) or renewed
-        with _forgiving(record, attempt, job):
+        with _recording_refusals(record, attempt, job):
             slurm.update_job(job, Dependency=repointed(job.dependency, ours, renewed))
             if hold and not hold.was_held:
                 slurm.release(job)
@@ -107,7 +107,7 @@ def _clauses(dependency: str) -> list[str]:
 
 
 @contextmanager
-def _forgiving(record: RunRecord, attempt: Attempt, dependant: Job) -> Iterator[None]:
+def _recording_refusals(record: RunRecord, attempt: Attempt, dependant: Job) -> Iterator[None]:
     """The run comes back even if Slurm refuses to change one of its dependants."""
     try:
         yield

@@ -27,15 +27,15 @@ def jobs_named(slurm: Slurm, name: str) -> list[Job]:
         return jobs
     if RunRecord.find(Path.cwd(), name):
         return []
-    heirs = [job for job in slurm.jobs(owner=os.geteuid() or None) if _is_heir(job, name)]
-    if len({job.uid for job in heirs}) == 1:  # anyone can call a script anything
-        return [max(heirs, key=lambda job: job.id)]
+    successors = [job for job in slurm.jobs(owner=os.geteuid() or None) if _is_successor(job, name)]
+    if len({job.uid for job in successors}) == 1:  # anyone can call a script anything
+        return [max(successors, key=lambda job: job.id)]
     with suppress(SlurmError):
         return slurm.past_jobs(name=name.partition("-")[0])
     return []
 
 
-def _is_heir(job: Job, name: str) -> bool:
+def _is_successor(job: Job, name: str) -> bool:
     run, attempt = predecessor_of(job) or ("", Attempt(0))
     return name in (run, run.partition("-")[0], str(attempt.job))
 
@@ -78,13 +78,13 @@ def job_of_run(slurm: Slurm, record: RunRecord, job_id: int) -> Job | None:
 def cancel_run(slurm: Slurm, record: RunRecord, first: Attempt | None = None) -> str:
     history = record.history()
     latest = history.attempts[-1] if history.attempts else first or Attempt(0)
-    verdict = history.verdict(latest)
-    finished = verdict is not None and verdict.kind is Kind.FINISHED
+    result = history.verdict(latest)
+    finished = result is not None and result.kind is Kind.FINISHED
     if not history.last(Kind.CANCELLED):  # even if finished: its script may have more to do
         record.append(Kind.CANCELLED, latest, "cancelled by `resurge cancel`", Cause.CANCELLED)
-    said = f"run {record.id} had finished" if finished else f"cancelled run {record.id}"
+    message = f"run {record.id} had finished" if finished else f"cancelled run {record.id}"
     ended = cancel_jobs(slurm, record)
-    return f"{said}; ended job {', '.join(ended)}" if ended else said
+    return f"{message}; ended job {', '.join(ended)}" if ended else message
 
 
 def cancel_jobs(slurm: Slurm, record: RunRecord) -> list[str]:

@@ -39,29 +39,33 @@ from slurm_hooks.slurm.model import Job, current_attempt
 class ResumeMethod(Enum):
     NONE_NEEDED = auto()
     IMPOSSIBLE = auto()
-    HURRY = auto()  # it is requeued already, so only its wait is left to lift
+    CLEAR_DELAY = auto()  # it is requeued already, so only its wait is left to lift
     REQUEUE = auto()
     RESUBMIT = auto()
 
 
 def choose_resume_method(
-    attempt: Attempt, job: Job | None, history: History, recorded: bool, is_headless: bool = False
+    attempt: Attempt,
+    job: Job | None,
+    history: History,
+    recorded: bool,
+    lost_batch_host: bool = False,
 ) -> tuple[ResumeMethod, str]:
     """`job` is None if Slurm has forgotten it; `recorded` if it came from `resurge sbatch`.
 
     A headless job is RUNNING, but has lost the node that ran its script.
     """
-    name, verdict = f"job {attempt.job}", history.verdict(attempt)
+    name, result = f"job {attempt.job}", history.verdict(attempt)
     if history.last(Kind.CANCELLED) or (job and job.state == "CANCELLED"):
         return ResumeMethod.IMPOSSIBLE, f"the run of {name} was cancelled; submit it anew to go on"
     if successor := history.successors.get(attempt.job):
         return ResumeMethod.NONE_NEEDED, f"{name} has come back already, as job {successor}"
     if job and job.restarts > attempt.restarts:
-        return ResumeMethod.HURRY, f"{name} is requeued already"
+        return ResumeMethod.CLEAR_DELAY, f"{name} is requeued already"
     if job is None and any(a.job == attempt.job and a > attempt for a in history.attempts):
         return ResumeMethod.NONE_NEEDED, f"{name} has come back already"
-    is_headless = is_headless and job is not None and job.running
-    if verdict and verdict.kind is Kind.FINISHED and not (is_headless or (job and job.cut_short)):
+    lost_batch_host = lost_batch_host and job is not None and job.running
+    if result and result.kind is Kind.FINISHED and not (lost_batch_host or (job and job.cut_short)):
         return ResumeMethod.NONE_NEEDED, f"{name} has finished"
     if job and not job.batch:
         return ResumeMethod.IMPOSSIBLE, f"{name} is interactive; start it again by hand"
@@ -72,14 +76,14 @@ def choose_resume_method(
             ResumeMethod.NONE_NEEDED,
             f"Slurm is ending {name}, perhaps by scancel, so it is left alone",
         )
-    is_leaving = is_headless or (verdict and verdict.kind is Kind.INTERRUPTED)
+    is_leaving = lost_batch_host or (result and result.kind is Kind.INTERRUPTED)
     if job and not job.ended and not is_leaving:
         return ResumeMethod.NONE_NEEDED, f"{name} is still {job.state.lower()}"
     if recorded:
         # A headless job never ends by itself, and cancelling it would cancel the run.
         return (
             (ResumeMethod.REQUEUE, "requeued")
-            if is_headless
+            if lost_batch_host
             else (ResumeMethod.RESUBMIT, "resubmitted")
         )
     if job is None:
@@ -113,14 +117,14 @@ def ensure_successor(
     return record.name_successor(attempt, candidate)
 
 
-def is_stray(record: RunRecord, job: Job) -> bool:
+def is_duplicate(record: RunRecord, job: Job) -> bool:
     run, attempt = predecessor_of(job) or ("", Attempt(0))
     return run == record.id and record.successor_of(attempt) not in (None, job.id)
 
 
-def cancel_strays(slurm: Slurm, record: RunRecord, jobs: Iterable[Job]) -> None:
+def cancel_duplicates(slurm: Slurm, record: RunRecord, jobs: Iterable[Job]) -> None:
     for job in jobs:
-        if not job.ended and is_stray(record, job):
+        if not job.ended and is_duplicate(record, job):
             slurm.cancel(job)
 
 
@@ -136,38 +140,40 @@ class CannotResume(ResurgeError):
 class ResumeRequest(NamedTuple):
     attempt: Attempt
     cause: Cause
-    because: str = ""
+    reason: str = ""
     avoid: str = ""  # a node that the next attempt is to do without
-    is_headless: bool = False
+    lost_batch_host: bool = False
     by_hand: bool = False
     ran: float = 0  # the seconds for which the attempt's last workers ran
     delay: float = 0  # the seconds for which the next attempt is to wait
 
 
-def resume(slurm: Slurm, record: RunRecord, comeback: ResumeRequest, *, wait: bool = True) -> str:
+def resume(slurm: Slurm, record: RunRecord, request: ResumeRequest, *, wait: bool = True) -> str:
     """Give an attempt its one successor, and say what was done.
 
     Without `wait`, another's claim is an error, and a requeued job is not hurried.
     """
-    attempt = comeback.attempt
+    attempt = request.attempt
     with claim(record.after(attempt), wait=wait) as claimed:
-        way, said = _act(slurm, record, comeback, claimed)
-    if way is ResumeMethod.IMPOSSIBLE:
-        raise CannotResume(said)
+        method, message = _act(slurm, record, request, claimed)
+    if method is ResumeMethod.IMPOSSIBLE:
+        raise CannotResume(message)
     # `cancel` records first and then looks for jobs; we do the reverse, so one sees the other.
     if record.history().last(Kind.CANCELLED):
         cancel_jobs(slurm, record)
         raise CannotResume(f"the run of job {attempt.job} was cancelled meanwhile")
     # The job cannot wait for its own end.
     hurry = (
-        wait and way in (ResumeMethod.HURRY, ResumeMethod.REQUEUE) and current_attempt() != attempt
+        wait
+        and method in (ResumeMethod.CLEAR_DELAY, ResumeMethod.REQUEUE)
+        and current_attempt() != attempt
     )
     if hurry and (job := await_requeue(slurm, attempt, _REQUEUE_PATIENCE_SECONDS)):
-        hurry_requeued(slurm, record, job, attempt, by_hand=comeback.by_hand)
-    return said
+        shorten_requeue_wait(slurm, record, job, attempt, by_hand=request.by_hand)
+    return message
 
 
-def hurry_requeued(
+def shorten_requeue_wait(
     slurm: Slurm, record: RunRecord, job: Job, after: Attempt, *, by_hand: bool = False
 ) -> None:
     """Put what is left of the retry policy's delay in the place of Slurm's own wait."""
@@ -176,13 +182,13 @@ def hurry_requeued(
     start_now(slurm, job, min(max(event.time + delay - time.time(), 0), delay) if event else 0)
 
 
-def node_to_avoid(job: Job, suspect: str, room: int) -> str:
+def node_to_avoid(job: Job, suspect: str, nodes_in_service: int) -> str:
     """A job's word steers that job alone, and never so that it cannot run.
 
     `room` is the number of nodes in service in its partition.
     """
     excluded = expand(job.excluded)
-    fits = room - len(excluded) > job.node_count
+    fits = nodes_in_service - len(excluded) > job.node_count
     return suspect if suspect in job.hosts and suspect not in excluded and fits else ""
 
 
@@ -197,8 +203,8 @@ def resume_latest(slurm: Slurm, record: RunRecord) -> str:
         between = job.state in ("COMPLETING", "PENDING") and job.restarts > 0
         if between and not history.last(Kind.STARTED, attempt=attempt):
             attempt = Attempt(job.id, job.restarts - 1)
-    verdict = history.verdict(attempt)
-    cause = verdict.cause if verdict and verdict.cause else Cause.UNKNOWN
+    result = history.verdict(attempt)
+    cause = result.cause if result and result.cause else Cause.UNKNOWN
     return resume(
         slurm, record, ResumeRequest(attempt, cause, "`resurge resume` was called", by_hand=True)
     )
@@ -213,7 +219,7 @@ def on_interrupted(
     try:
         if alone:
             return resume(
-                slurm, record, _as_in_verdict(slurm, record, ResumeRequest(attempt, cause))
+                slurm, record, _as_in_result(slurm, record, ResumeRequest(attempt, cause))
             )
         dependants.hold_dependants(slurm, record, attempt)
         return "the controller will bring this run back"
@@ -221,106 +227,108 @@ def on_interrupted(
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _as_in_verdict(slurm: Slurm, record: RunRecord, comeback: ResumeRequest) -> ResumeRequest:
+def _as_in_result(slurm: Slurm, record: RunRecord, request: ResumeRequest) -> ResumeRequest:
     """With the delay that the launcher has chosen, and without the node that it suspects."""
-    if not (verdict := record.history().verdict(comeback.attempt)):
-        return comeback
-    chosen, suspect, avoid = Retry.of(verdict), verdict.payload(ExitInfo).suspect or "", ""
+    if not (result := record.history().verdict(request.attempt)):
+        return request
+    chosen, suspect, avoid = Retry.of(result), result.payload(ExitInfo).suspect or "", ""
     with suppress(SlurmError):
-        if suspect and (job := slurm.job(comeback.attempt.job)):
+        if suspect and (job := slurm.job(request.attempt.job)):
             in_service = {n.name: n for n in slurm.nodes().values() if not n.out_of_service}
-            room = sum(job.partition in node.partitions for node in in_service.values())
+            nodes_in_service = sum(job.partition in node.partitions for node in in_service.values())
             job = msgspec.structs.replace(job, excluded=slurm.excluded_nodes(job))
-            avoid = node_to_avoid(job, suspect, room) if suspect in in_service else ""
-    because = f"it avoids {avoid}" if avoid else ""
-    return comeback._replace(
-        because=because, avoid=avoid, ran=chosen.failure.ran, delay=chosen.delay
-    )
+            avoid = node_to_avoid(job, suspect, nodes_in_service) if suspect in in_service else ""
+    reason = f"it avoids {avoid}" if avoid else ""
+    return request._replace(reason=reason, avoid=avoid, ran=chosen.failure.ran, delay=chosen.delay)
 
 
 def _act(
-    slurm: Slurm, record: RunRecord, comeback: ResumeRequest, claimed: Path
+    slurm: Slurm, record: RunRecord, request: ResumeRequest, claimed: Path
 ) -> tuple[ResumeMethod, str]:
-    attempt, history, submission = comeback.attempt, record.history(), Submission.load(record)
+    attempt, history, submission = request.attempt, record.history(), Submission.load(record)
     job = job_of_run(slurm, record, attempt.job)
-    way, said = choose_resume_method(
-        attempt, job, history, submission is not None, comeback.is_headless
+    method, message = choose_resume_method(
+        attempt, job, history, submission is not None, request.lost_batch_host
     )
     forbidding = (
-        job if way is ResumeMethod.RESUBMIT and job and job.requeueable and not job.ended else None
+        job
+        if method is ResumeMethod.RESUBMIT and job and job.requeueable and not job.ended
+        else None
     )
     if forbidding:
         job = _forbid_requeue(slurm, forbidding)
-        way, said = choose_resume_method(attempt, job, history, recorded=True)
-    if way in (ResumeMethod.NONE_NEEDED, ResumeMethod.IMPOSSIBLE):
-        return way, said
+        method, message = choose_resume_method(attempt, job, history, recorded=True)
+    if method in (ResumeMethod.NONE_NEEDED, ResumeMethod.IMPOSSIBLE):
+        return method, message
     if is_lost(claimed):  # we were paused, so what we have read is old
         raise Busy("someone else has taken over")
 
     successor, is_held = None, bool(job and job.held_by_resurge)
-    if way is ResumeMethod.RESUBMIT and submission:
+    if method is ResumeMethod.RESUBMIT and submission:
         try:
             successor = ensure_successor(
-                slurm, record, attempt, submission, delay=comeback.delay, is_first=is_first(claimed)
+                slurm, record, attempt, submission, delay=request.delay, is_first=is_first(claimed)
             )
         except SlurmError as error:
             if forbidding and not isinstance(error, Unreachable):  # surely there is no successor
                 slurm.update_job(forbidding, Requeue="1")
             raise
-        said += f" as job {successor} with --dependency=afterany:{attempt.job}"
-    elif way is ResumeMethod.REQUEUE and job and not _requeue(slurm, job):
+        message += f" as job {successor} with --dependency=afterany:{attempt.job}"
+    elif method is ResumeMethod.REQUEUE and job and not _requeue(slurm, job):
         return (
             ResumeMethod.NONE_NEEDED,
             f"job {job.handle} was ended meanwhile, so it is left alone",
         )
     elif history.last(*COMEBACKS, attempt=attempt):
-        return way, said  # and what its owner has changed since, stays
-    _prepare_start(slurm, record, comeback, successor, is_held)
+        return method, message  # and what its owner has changed since, stays
+    _prepare_start(slurm, record, request, successor, is_held)
 
     if record.history().last(*COMEBACKS, attempt=attempt):  # by someone who has taken over
-        return way, said
-    kind = {ResumeMethod.RESUBMIT: Kind.RESUBMITTED, ResumeMethod.REQUEUE: Kind.REQUEUED}.get(way)
-    said = (said if kind else "requeued by Slurm") + _outlook(history, comeback, is_held)
-    failure = Failure(comeback.cause, comeback.ran)
+        return method, message
+    kind = {ResumeMethod.RESUBMIT: Kind.RESUBMITTED, ResumeMethod.REQUEUE: Kind.REQUEUED}.get(
+        method
+    )
+    message = (message if kind else "requeued by Slurm") + _outlook(history, request, is_held)
+    failure = Failure(request.cause, request.ran)
     payloads = [
-        Retry(failure, history.saved_step or 0, comeback.delay).payload,
-        Resubmission(successor, by_hand=1 if comeback.by_hand and kind else None),
+        Retry(failure, history.saved_step or 0, request.delay).payload,
+        Resubmission(successor, by_hand=1 if request.by_hand and kind else None),
     ]
-    record.append(kind or Kind.SLURM_REQUEUED, attempt, said, _cause(comeback, job), payloads)
-    return way, said
+    record.append(kind or Kind.SLURM_REQUEUED, attempt, message, _cause(request, job), payloads)
+    return method, message
 
 
-def _cause(comeback: ResumeRequest, job: Job | None) -> Cause:
+def _cause(request: ResumeRequest, job: Job | None) -> Cause:
     """A launcher in a container cannot ask what a signal meant, and a preemption is free."""
-    is_preempted = comeback.cause is Cause.SIGNAL and job and job.preempted
-    return Cause.PREEMPTED if is_preempted else comeback.cause
+    is_preempted = request.cause is Cause.SIGNAL and job and job.preempted
+    return Cause.PREEMPTED if is_preempted else request.cause
 
 
 def _prepare_start(
-    slurm: Slurm, record: RunRecord, comeback: ResumeRequest, successor: int | None, is_held: bool
+    slurm: Slurm, record: RunRecord, request: ResumeRequest, successor: int | None, is_held: bool
 ) -> None:
     """All of this may be done twice."""
     jobs = slurm.jobs(owner=os.geteuid())
-    cancel_strays(slurm, record, jobs)
-    dependants.follow(slurm, record, comeback.attempt, jobs, successor)
-    job = next((job for job in jobs if job.id == (successor or comeback.attempt.job)), None)
+    cancel_duplicates(slurm, record, jobs)
+    dependants.repoint_dependants(slurm, record, request.attempt, jobs, successor)
+    job = next((job for job in jobs if job.id == (successor or request.attempt.job)), None)
     if job and successor:
         record.link(job)
     # A job that has requeued itself is COMPLETING until its own end.
-    is_own = job and job.state == "COMPLETING" and job.restarts > comeback.attempt.restarts
-    if job and is_own and comeback.delay:
+    is_own = job and job.state == "COMPLETING" and job.restarts > request.attempt.restarts
+    if job and is_own and request.delay:
         slurm.update_job(
-            job, StartTime=f"now+{math.ceil(max(comeback.delay, _REQUEUE_WAIT_SECONDS))}"
+            job, StartTime=f"now+{math.ceil(max(request.delay, _REQUEUE_WAIT_SECONDS))}"
         )
     if job and (job.state == "PENDING" or is_own):
-        if comeback.avoid:
-            excluded = f"{slurm.excluded_nodes(job)},{comeback.avoid}"
+        if request.avoid:
+            excluded = f"{slurm.excluded_nodes(job)},{request.avoid}"
             slurm.update_job(job, ExcNodeList=excluded.lstrip(","))
         if successor and not is_held and job.reason != "JobHeldAdmin":
             slurm.release(job)
 
 
-def _outlook(history: History, comeback: ResumeRequest, is_held: bool) -> str:
+def _outlook(history: History, request: ResumeRequest, is_held: bool) -> str:
     if history.saved_step is not None:
         start = f", to go on from step {history.saved_step}"
     elif history.last(Kind.TRAINING):
@@ -328,8 +336,8 @@ def _outlook(history: History, comeback: ResumeRequest, is_held: bool) -> str:
     else:
         start = ", with no checkpoint that Resurge knows of"
     hold = "; it is held, since drains follow it, until `scontrol release`"
-    wait = f", after a wait of {format_duration(comeback.delay)}" if comeback.delay else ""
-    return wait + start + (comeback.because and f": {comeback.because}") + hold * is_held
+    wait = f", after a wait of {format_duration(request.delay)}" if request.delay else ""
+    return wait + start + (request.reason and f": {request.reason}") + hold * is_held
 
 
 def _requeue(slurm: Slurm, job: Job) -> bool:

@@ -225,12 +225,12 @@ class Cluster(RuleBasedStateMachine):
 
     @rule(mishap=mishaps, as_a_paused_leader=st.booleans())
     def make_a_pass(self, mishap, as_a_paused_leader):
-        survey = ClusterSnapshot(self.slurm.machines.values(), late_fault_window=3600)
-        incidents = list(survey.incidents(self.slurm.table.values(), {}))
-        self.stale += incidents
-        for incident in self.stale[:] if as_a_paused_leader else incidents:
+        cluster = ClusterSnapshot(self.slurm.machines.values(), late_fault_window=3600)
+        items = list(cluster.work_items(self.slurm.table.values(), {}))
+        self.stale += items
+        for item in self.stale[:] if as_a_paused_leader else items:
             self.suffer(
-                mishap, reconcile, self.slurm, self.config.controller, self.config.retry, incident
+                mishap, reconcile, self.slurm, self.config.controller, self.config.retry, item
             )
         del self.stale[:-5]
 

@@ -8,7 +8,7 @@ from support import assert_one_line_error, run
 from web import Endpoint, secret_file
 
 from requeue.controller.event_sink import EventSink
-from requeue.controller.notifications import MAX_LINES, Digest, is_news
+from requeue.controller.notifications import MAX_LINES, Digest, should_notify
 from resurge.site.run_watcher import wait_until
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config, ControllerConfig, NotifyConfig
@@ -27,7 +27,7 @@ def inbox():
         yield endpoint
 
 
-def open_books(tmp_path, inboxes, leads):
+def open_sink(tmp_path, inboxes, leads):
     urls = "\n".join(f"json://127.0.0.1:{inbox.port}/secret" for inbox in inboxes)
     notify = NotifyConfig(secret_file(tmp_path / "urls", urls), wait=0.2)
     ledger = ControllerConfig(ledger=str(tmp_path / "ledger.db"))
@@ -51,7 +51,7 @@ def open_books(tmp_path, inboxes, leads):
     ],
 )
 def test_what_an_admin_is_told(happened, is_told):
-    assert is_news(happened, time.time()) == is_told
+    assert should_notify(happened, time.time()) == is_told
 
 
 def test_a_storm_is_one_short_message_and_users_text_mentions_nobody():
@@ -67,17 +67,17 @@ def test_a_storm_is_one_short_message_and_users_text_mentions_nobody():
 def test_one_incident_is_one_message_from_the_leader_alone(tmp_path, inbox, caplog, monkeypatch):
     monkeypatch.setattr("slurm_hooks.core.log.log.propagate", True)
     asked = []  # it stands by when it is first asked, and then leads
-    books = open_books(tmp_path, [inbox], lambda: asked.append(1) or len(asked) > 1)
-    books.record([LedgerEntry(event(Kind.DRAINED, node="n4"), None)])
+    sink = open_sink(tmp_path, [inbox], lambda: asked.append(1) or len(asked) > 1)
+    sink.record([LedgerEntry(event(Kind.DRAINED, node="n4"), None)])
     wait_until(lambda: asked, "the standby to gather a message")
-    incident = [
+    item = [
         event(Kind.DRAINED, Cause.GPU_FAULT, "drained: XID 79", node="n1"),
         event(Kind.SAVED, reason="routine", **OF_A_JOB),
         event(Kind.PACE, reason="routine", **OF_A_JOB),
         event(Kind.INTERRUPTED, Cause.GPU_FAULT, "n1 was drained", **OF_A_JOB),
         event(Kind.RESUBMITTED, Cause.GPU_FAULT, "resubmitted as job 8", **OF_A_JOB),
     ]
-    books.record([LedgerEntry(happened, None) for happened in incident * 2])
+    sink.record([LedgerEntry(happened, None) for happened in item * 2])
     (post,) = wait_until(lambda: inbox.posts, "the message")
     assert post["title"] == "Resurge: n1 drained, job 7.0 interrupted, job 7.0 brought back"
     assert post["message"].splitlines() == [
@@ -86,19 +86,19 @@ def test_one_incident_is_one_message_from_the_leader_alone(tmp_path, inbox, capl
         "job 7.0: resubmitted as job 8",
     ]
     assert ("job 8" in caplog.text, "routine" in caplog.text) == (True, False)
-    assert books.counts[Kind.SAVED, None] == 1
+    assert sink.counts[Kind.SAVED, None] == 1
 
 
 def test_only_the_service_that_failed_is_tried_again(tmp_path, inbox):
     with Endpoint() as failing:
         failing.status = 500
-        books = open_books(tmp_path, [inbox, failing], lambda: True)
-        books.record([LedgerEntry(event(Kind.DRAINED, node="n1"), None)])
-        trouble = wait_until(lambda: books.notifier.trouble, "the failure to show")
+        sink = open_sink(tmp_path, [inbox, failing], lambda: True)
+        sink.record([LedgerEntry(event(Kind.DRAINED, node="n1"), None)])
+        trouble = wait_until(lambda: sink.notifier.trouble, "the failure to show")
         assert ("line 2" in trouble, "secret" in trouble) == (True, False)
         failing.status = 200
-        books.record([LedgerEntry(event(Kind.DRAINED, node="n2"), None)])
-        wait_until(lambda: len(inbox.posts) == 2 and not books.notifier.trouble, "both to pass")
+        sink.record([LedgerEntry(event(Kind.DRAINED, node="n2"), None)])
+        wait_until(lambda: len(inbox.posts) == 2 and not sink.notifier.trouble, "both to pass")
     assert [post["title"] for post in inbox.posts] == ["Resurge: n1 drained", "Resurge: n2 drained"]
     assert failing.posts[1]["title"] == "Resurge: n1 drained"
 

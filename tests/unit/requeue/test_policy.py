@@ -25,8 +25,8 @@ def decide(job, history, sick, now=100, **rules):
     job = replace(job, nodes="n[1-2]", node_count=2, partition="main", end_time=job.end_time or 100)
     well = {f"n{n}": Node(f"n{n}", frozenset({"idle"}), partitions={"main"}) for n in (1, 2, 3, 4)}
     nodes = well | {node.name: node for node in sick}
-    incident = ClusterSnapshot(nodes.values(), late_fault_window=30).incident(job)
-    return policy.decide(incident, history, ControllerConfig(**rules), RetryConfig(), now)
+    item = ClusterSnapshot(nodes.values(), late_fault_window=30).work_item(job)
+    return policy.decide(item, history, ControllerConfig(**rules), RetryConfig(), now)
 
 
 def comeback(job, cause=Cause.SIGNAL, step=0):

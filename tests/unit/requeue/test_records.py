@@ -10,7 +10,7 @@ import pytest
 from support import PLAIN_USER, make_job, needs_root
 
 from ckpt.runs.record import History, RunRecord
-from requeue.controller.privsep import bounded
+from requeue.controller.privsep import sanitize
 from requeue.ledger.ledger import Ledger
 from requeue.resubmit.claim import claim
 from slurm_hooks.core.errors import ResurgeError
@@ -126,7 +126,7 @@ def test_a_newer_ledger_is_left_alone(tmp_path):
 
 def test_what_an_owner_reports_is_bounded_and_cannot_speak_for_a_node():
     figures = {"step": "x", "successor": 2**70, "more": 1}
-    event = bounded(
+    event = sanitize(
         Event(node="n1", kind=Kind.DRAINED, reason="\x1b" + "x" * 9999, figures=figures)
     )
     assert (event.node, event.figures, event.reason) == (None, {}, "x" * 497 + "...")

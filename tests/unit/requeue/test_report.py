@@ -64,7 +64,9 @@ def test_a_recovery_is_split_into_its_parts_and_priced():
     report = report_of(ONE_FAULT, price_per_gpu_hour=2)
     (row,) = report.recoveries
     assert (row.kind, row.p50, parts(row)) == ("hardware", 80, (7, 40, 13, 20))
-    hours = {use.value: round(hours, 6) for use, hours in report.gpu_hours.items() if hours}
+    hours = {
+        category.value: round(hours, 6) for category, hours in report.gpu_hours.items() if hours
+    }
     assert hours == {
         "training": 172,
         "saving": 8,
@@ -77,7 +79,7 @@ def test_a_recovery_is_split_into_its_parts_and_priced():
     assert report.cost.assumed_saved_gpu_hours == 45 * 60
     assert report.failure_rate.gpu_hours_between == pytest.approx(232)
     assert [(node.node, node.failures) for node in report.worst_nodes] == [("n1", 1)]
-    assert [stretch.use.value for stretch in report.runs[0].timeline] == [
+    assert [stretch.category.value for stretch in report.runs[0].timeline] == [
         *("queue", "start_and_end", "training", "lost_work", "detection"),
         *("restart", "queue", "restart", "training", "start_and_end"),
     ]
@@ -105,7 +107,9 @@ def test_a_death_without_a_word_is_counted_but_not_estimated():
 
 def test_a_script_that_shows_no_steps_has_unknown_time():
     report = report_of([started(15, 10), at(110, Kind.FINISHED)])
-    assert {use for use, hours in report.gpu_hours.items() if hours} == {TimeCategory.UNKNOWN}
+    assert {category for category, hours in report.gpu_hours.items() if hours} == {
+        TimeCategory.UNKNOWN
+    }
 
 
 def test_a_preemption_is_no_failure():
@@ -219,9 +223,9 @@ def test_the_command_reads_the_ledger(tmp_path):
 
 def test_jobs_without_a_record_are_looked_in_on_less_often():
     jobs = [make_job(id=number, state="RUNNING") for number in (7, 8)] + [make_job(id=9)]
-    following, looks = ProgressPoller(10, now=0), []
+    poller, looks = ProgressPoller(10, now=0), []
     for now in range(1, 241):
-        for incident in following.owed(jobs, now):
-            looks.append(incident.job.id)
-            following.heard(incident, ONE_FAULT * (incident.job.id == 7))
+        for item in poller.due_items(jobs, now):
+            looks.append(item.job.id)
+            poller.record(item, ONE_FAULT * (item.job.id == 7))
     assert [looks.count(job) for job in (7, 8, 9)] == [24, 4, 0]

@@ -32,8 +32,8 @@ RESTART, RESUBMIT, STOP = RetryAction.RESTART, RetryAction.RESUBMIT, RetryAction
 class Run:
     """It records each decision as the launcher and `resume` do."""
 
-    def __init__(self, means=BATCH, *, has_checkpointer=True, limits=LIMITS, name="run"):
-        self.means, self.limits, self.name, self.step, self.events = means, limits, name, 0, []
+    def __init__(self, options=BATCH, *, has_checkpointer=True, limits=LIMITS, name="run"):
+        self.options, self.limits, self.name, self.step, self.events = options, limits, name, 0, []
         if has_checkpointer:
             self.note(Kind.TRAINING)
 
@@ -47,7 +47,7 @@ class Run:
 
     def fail(self, failure, **changes):
         past = RetryHistory.of(History(self.events), self.limits)
-        decision = decide_retry(past, failure, self.means._replace(**changes), self.limits)
+        decision = decide_retry(past, failure, self.options._replace(**changes), self.limits)
         if decision.action is not STOP:
             kind = Kind.RESTARTED if decision.action is RESTART else Kind.RESUBMITTED
             self.note(
@@ -186,8 +186,8 @@ class AnyRun(RuleBasedStateMachine):
 
     @initialize(can_resubmit=st.booleans(), has_checkpointer=st.booleans())
     def start(self, can_resubmit, has_checkpointer):
-        means = RetryOptions(can_restart=True, can_resubmit=can_resubmit)
-        self.run = Run(means, has_checkpointer=has_checkpointer, limits=SHORT)
+        options = RetryOptions(can_restart=True, can_resubmit=can_resubmit)
+        self.run = Run(options, has_checkpointer=has_checkpointer, limits=SHORT)
         self.has_checkpointer = has_checkpointer
 
     @rule(failure=failures, can_restart=st.booleans(), restarts_left=st.none() | st.integers(0, 2))
@@ -212,7 +212,7 @@ class AnyRun(RuleBasedStateMachine):
         free = FREE if self.has_checkpointer else {*FREE, Cause.TIME_LIMIT}
         cycle = [failure for failure in cycle if failure.cause not in free]
         run, before = self.run, list(self.run.events)
-        ends = {STOP} if run.means.can_resubmit else {STOP, RESUBMIT}
+        ends = {STOP} if run.options.can_resubmit else {STOP, RESUBMIT}
         assert not cycle or any(run.fail(failure).action in ends for failure in cycle * 11)
         run.events = before
 
