@@ -23,9 +23,9 @@ _ROUTINE = (Kind.SAVED, Kind.PACE)  # every running job has them every few minut
 
 
 class EventSink:
-    def __init__(self, config: Config, leads: Callable[[], bool]) -> None:
-        self._rules, self.leads = config.controller, leads
-        self.notifier = Notifier(config.notify, leads) if config.notify.urls_file else None
+    def __init__(self, config: Config, is_leader: Callable[[], bool]) -> None:
+        self._rules, self.is_leader = config.controller, is_leader
+        self.notifier = Notifier(config.notify, is_leader) if config.notify.urls_file else None
         self.counts = Counter[tuple[Kind, Cause | None]]()
         self.ledger, self._is_on_disk = Ledger(None, write=True), False
         self.election = LeaderElection(config.redis) if config.redis.url else None

@@ -5,6 +5,7 @@ import queue
 import threading
 import time
 from collections.abc import Collection
+from enum import Enum, auto
 from typing import NoReturn
 
 from prometheus_client.registry import Collector
@@ -12,7 +13,7 @@ from prometheus_client.registry import Collector
 from requeue.controller.alertmanager import serve_receiver
 from requeue.controller.event_sink import EventSink
 from requeue.controller.metrics import ControllerMetrics
-from requeue.controller.policy import ClusterSnapshot, WorkItem
+from requeue.controller.policy import ClusterSnapshot, WorkItem, WorkKind
 from requeue.controller.privsep import run_batch
 from requeue.controller.reconcile import ReconcileResult
 from requeue.controller.work_queue import (
@@ -31,25 +32,43 @@ from slurm_hooks.slurm.model import Job, Node
 
 _ACCOUNTING_LAG_SECONDS = 60
 _ACCOUNTING_RETRY_SECONDS = 60
+_INTERNAL_ERROR = ReconcileResult(error="the controller has a bug; see its log")
+
+
+class ControllerState(Enum):
+    """Says whether this controller acts on jobs."""
+
+    STARTING = auto()  # it has neither led nor seen another lead
+    STANDBY = auto()  # another controller holds the lease in Redis
+    LEADING = auto()
+
+
+_TRANSITIONS = {
+    ControllerState.STARTING: (ControllerState.STANDBY, ControllerState.LEADING),
+    ControllerState.STANDBY: (ControllerState.STANDBY, ControllerState.LEADING),
+    ControllerState.LEADING: (ControllerState.STANDBY,),
+}
 
 
 class Controller:
     def __init__(self, config: Config) -> None:
         self._config, self._slurm = config, Slurm(config.slurm)
-        self._sink = EventSink(config, leads=lambda: self._leader is None)
+        self._state = ControllerState.STARTING
+        self._other_leader = ""  # its host and pid, while this one stands by
+        self._sink = EventSink(config, is_leader=lambda: self._state is ControllerState.LEADING)
         self._metrics = ControllerMetrics(self._sink)
         self._owner = os.geteuid() or None  # root serves everyone
-        self._queue, self._batches = WorkQueue(), set[Batch]()
+        self._queue = WorkQueue()
+        self._batches: set[Batch] = set()  # those that are running
         self._results = queue.SimpleQueue[tuple[Batch, list[ReconcileResult]]]()
-        self._leader: str | None = "nobody"  # None while it is this controller
         self._poller = ProgressPoller(config.controller.follow_interval, time.time())
         self._drained: set[str] = set()
-        self._ran_on: dict[int, str] = {}
+        self._ran_on: dict[int, str] = {}  # the nodes on which each job was last seen running
         self._completing: list[Job] = []
         self._seen_until = self._min_job_age = self._next_catch_up = 0.0
 
     def sees_running(self, job_id: int) -> bool:
-        return self._leader is None and bool(self._ran_on.get(job_id))
+        return self._state is ControllerState.LEADING and bool(self._ran_on.get(job_id))
 
     def run(self, *collectors: Collector) -> NoReturn:
         """`collectors` are served with its own metrics, and are called in the server's threads."""
@@ -88,13 +107,12 @@ class Controller:
         # Only now, so that a leader that cannot reach Slurm makes way for one that can.
         if election and not election.lead():
             return
-        if self._leader:
+        if self._state is not ControllerState.LEADING:
             self._take_over(now)
         self._record_drains(nodes)
         self._metrics.count_nodes(nodes, now)
-        self._update_queue(
-            jobs, ClusterSnapshot(nodes, self._config.controller.late_fault_window), now
-        )
+        cluster = ClusterSnapshot(nodes, self._config.controller.late_fault_window)
+        self._update_queue(jobs, cluster, now)
         since = min([self._seen_until, *(job.end_time for job in self._completing)])
         urgent = [item for item in self._queue.open if item.is_urgent]
         self._sink.save_cursor(ControllerCursor(now, since, urgent), share=True)
@@ -102,10 +120,15 @@ class Controller:
             self._batches.add(batch)
             threading.Thread(target=self._run_batch, args=(batch,), daemon=True).start()
 
+    def _enter(self, state: ControllerState, other_leader: str = "") -> None:
+        assert state in _TRANSITIONS[self._state]
+        self._state, self._other_leader = state, other_leader
+
     def _stand_by(self, leader: str) -> None:
-        if leader != self._leader:
+        if leader != self._other_leader:
             log.info("standing by, while %s leads", leader)
-            self._leader, self._queue = leader, WorkQueue()
+            self._enter(ControllerState.STANDBY, leader)
+            self._queue = WorkQueue()
         if cursor := self._sink.cursor():  # for when Redis is lost along with the leader
             self._sink.save_cursor(cursor, share=False)
 
@@ -114,7 +137,7 @@ class Controller:
         cursor = self._sink.cursor() or ControllerCursor(now, now, [])
         self._queue.add(cursor.open, now)
         self._seen_until, self._drained = cursor.seen_until, self._sink.drained_nodes()
-        self._leader = None
+        self._enter(ControllerState.LEADING)
         if self._sink.election:
             log.info("this controller leads")
 
@@ -155,9 +178,7 @@ class Controller:
         return jobs
 
     def _run_batch(self, batch: Batch) -> None:
-        results = [ReconcileResult(error="the controller has a bug; see its log")] * len(
-            batch.items
-        )
+        results = [_INTERNAL_ERROR] * len(batch.items)
         try:
             results = run_batch(self._config, batch.items)
         finally:
@@ -169,7 +190,7 @@ class Controller:
             self._batches.remove(batch)
             self._sink.record([LedgerEntry(e, batch.owner) for r in results for e in r.events])
             for item, result in zip(batch.items, results, strict=True):
-                if item.news_since is not None:
+                if item.kind is WorkKind.POLL:
                     self._poller.record(item, result.events)
                     self._queue.remove(item)
                 elif not result.error:

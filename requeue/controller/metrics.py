@@ -33,11 +33,11 @@ class ControllerMetrics(Collector):
         self._open_items, self.slurm_is_failing = open_items, False
 
     def collect(self) -> Iterator[Metric]:
-        sink, leads = self._sink, self._sink.leads()
+        sink, is_leader = self._sink, self._sink.is_leader()
         gauges: list[tuple[str, str, float]] = [
             ("last_pass_timestamp_seconds", "When a pass last ended", self._last_pass),
             ("pass_seconds", "How long it took", self._pass_seconds),
-            ("leader", "1 for the leader, and 0 for a standby", leads),
+            ("leader", "1 for the leader, and 0 for a standby", is_leader),
             ("open_incidents", "Jobs that await a decision", self._open_items),
         ]
         for name, meaning, value in gauges:
@@ -54,7 +54,7 @@ class ControllerMetrics(Collector):
             trouble.add_metric([part], bool(last_error))
 
         nodes = GaugeMetricFamily("resurge_nodes", "Slurm's nodes", labels=["state"])
-        for state in _NODE_STATES if leads else ():  # a standby does not look
+        for state in _NODE_STATES if is_leader else ():  # a standby does not look
             nodes.add_metric([state], self._nodes[state])
 
         # With the zeros, since increase() overlooks the event that brings a series into being.

@@ -124,8 +124,8 @@ def read_routes(config: NotifyConfig) -> list[Route]:
 
 
 class Notifier:
-    def __init__(self, config: NotifyConfig, leads: Callable[[], bool]) -> None:
-        self._config, self._leads = config, leads
+    def __init__(self, config: NotifyConfig, is_leader: Callable[[], bool]) -> None:
+        self._config, self._is_leader = config, is_leader
         self._digest, self._lock, self._has_events = Digest(), threading.Lock(), threading.Event()
         self.trouble = ""
         threading.Thread(target=self._run, daemon=True).start()
@@ -142,7 +142,7 @@ class Notifier:
         while True:
             message = self._gather()
             # A standby gathers too, and so can speak for a leader that dies meanwhile.
-            if self._leads():
+            if self._is_leader():
                 self._send(message)
 
     def _gather(self) -> Message:

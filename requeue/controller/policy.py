@@ -41,16 +41,22 @@ class NodeFault(msgspec.Struct, frozen=True):
         return is_recent and not (is_anothers and self.time < ended - window)
 
 
-class WorkItem(msgspec.Struct, frozen=True):
-    """A job that has ended, waits after a requeue, has lost its batch host, or may be a stray.
+class WorkKind(str, Enum):
+    """Says what the controller wants done about a job."""
 
-    Or one that runs as it should, and whose events are wanted.
-    """
+    # It has ended, waits after a requeue, has lost its batch host, or may be a duplicate.
+    DECIDE = "decide"
+    POLL = "poll"  # it is running, and its new events are wanted for the ledger
+
+
+class WorkItem(msgspec.Struct, frozen=True):
+    """A job to reconcile, with what Slurm shows of its nodes. The cursor stores these."""
 
     job: Job
-    fault: NodeFault | None = None  # the first of its nodes'
-    room: int = 0  # the nodes in service in its partition
-    news_since: float | None = None  # for one that needs no decision
+    fault: NodeFault | None = None  # the earliest on its nodes that may explain its end
+    nodes_in_service: int = msgspec.field(default=0, name="room")  # in its partition
+    kind: WorkKind = WorkKind.DECIDE
+    events_since: float | None = msgspec.field(default=None, name="news_since")  # for a poll
 
     @property
     def attempt(self) -> Attempt:
@@ -64,7 +70,7 @@ class WorkItem(msgspec.Struct, frozen=True):
     @property
     def is_urgent(self) -> bool:
         """Whether it may well have to come back."""
-        if self.news_since is not None:
+        if self.kind is WorkKind.POLL:
             return False
         if self.job.state == "COMPLETED":
             return bool(self.job.highest_step_exit_code or self.fault)
@@ -76,14 +82,14 @@ class ClusterSnapshot:
         self._window = late_fault_window
         self._faults: dict[str, NodeFault] = {}
         self._down: set[str] = set()
-        self._room: Counter[str] = Counter()
+        self._in_service: Counter[str] = Counter()
         for node in nodes:
             if "down" in node.states:
                 self._down.add(node.name)
             if fault := _fault_of(node):
                 self._faults[node.name] = fault
             elif not node.out_of_service:
-                self._room.update(node.partitions)
+                self._in_service.update(node.partitions)
 
     def work_items(self, jobs: Iterable[Job], ran_on: Mapping[int, str]) -> Iterator[WorkItem]:
         """`ran_on` has the nodes of requeued jobs, which Slurm no longer shows."""
@@ -93,7 +99,7 @@ class ClusterSnapshot:
             elif job.waiting_after:
                 yield self.work_item(msgspec.structs.replace(job, nodes=ran_on.get(job.id, "")))
             elif job.running and job.batch and job.batch_host in self._down:
-                yield WorkItem(job, self._faults[job.batch_host], self._room[job.partition])
+                yield WorkItem(job, self._faults[job.batch_host], self._in_service[job.partition])
             elif job.held_by_user and predecessor_of(job):
                 yield WorkItem(job)
 
@@ -103,16 +109,16 @@ class ClusterSnapshot:
         attempt = job.waiting_after or job.attempt
         related = (fault for fault in faults if fault.may_explain(attempt, ended, self._window))
         first = min(related, key=lambda fault: fault.time, default=None)
-        return WorkItem(job, first, self._room[job.partition])
+        return WorkItem(job, first, self._in_service[job.partition])
 
 
 def _fault_of(node: Node) -> NodeFault | None:
     if node.drained_by_resurge:
-        case, reason = node.case, f"{node.name} was drained: {one_line(node.fault)}"
-        if case.evicted:  # the job that the case names had the first fault, not this one
-            return NodeFault(node.name, case.evicted, case.cause, reason)
+        drain, reason = node.case, f"{node.name} was drained: {one_line(node.fault)}"
+        if drain.evicted:  # the job that the case names had the first fault, not this one
+            return NodeFault(node.name, drain.evicted, drain.cause, reason)
         return NodeFault(
-            node.name, node.drained_at, case.cause, reason, bool(case.mild), case.attempt
+            node.name, node.drained_at, drain.cause, reason, bool(drain.mild), drain.attempt
         )
     if "down" in node.states:
         reason = f"{node.name} is down: {one_line(node.reason)}"
@@ -126,9 +132,8 @@ _SECONDS_TO_END_A_STEP = 120
 
 class JobAction(Enum):
     NOTHING = auto()
-    SAME_NODES = auto()  # they are healthy, so it may have them again
-    OTHER_NODES = auto()
-    FROM_ZERO = auto()
+    RESUBMIT = auto()  # or requeue, as `resume` sees fit
+    RESUBMIT_FROM_ZERO = auto()  # the same, with no known checkpoint
     STOP = auto()
 
     @property
@@ -180,24 +185,20 @@ def decide(
         return JobDecision(JobAction.STOP, cause, f"controller.partitions leaves it out: {reason}")
     if not job.waiting_after and (refusal := _site_refusal(job, history, cause, config, now)):
         return JobDecision(JobAction.STOP, cause, f"{refusal}: {reason}")
-    ran, (action, refusal, delay) = _ask_retry_policy(job, history, result, cause, limits, now)
-    if action is retry.RetryAction.STOP and not job.waiting_after:
+    ran, (advice, refusal, delay) = _ask_retry_policy(job, history, result, cause, limits, now)
+    if advice is retry.RetryAction.STOP and not job.waiting_after:
         return JobDecision(JobAction.STOP, cause, f"{refusal}: {reason}")
 
     suspect = (result.payload(ExitInfo).suspect or "") if result else ""
-    avoid = "" if fault and fault.node == suspect else node_to_avoid(job, suspect, item.room)
+    avoid = (
+        ""
+        if fault and fault.node == suspect
+        else node_to_avoid(job, suspect, item.nodes_in_service)
+    )
     if avoid:
         reason += f"; it avoids {avoid}"
-    if history.saved_step is None:
-        return JobDecision(JobAction.FROM_ZERO, cause, reason, avoid, ran, delay)
-    return JobDecision(
-        JobAction.OTHER_NODES if fault or avoid else JobAction.SAME_NODES,
-        cause,
-        reason,
-        avoid,
-        ran,
-        delay,
-    )
+    action = JobAction.RESUBMIT_FROM_ZERO if history.saved_step is None else JobAction.RESUBMIT
+    return JobDecision(action, cause, reason, avoid, ran, delay)
 
 
 def overdue_step(job: Job, history: History, now: float) -> str | None:

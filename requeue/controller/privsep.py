@@ -13,97 +13,60 @@ from ckpt.runs.record import COMEBACKS, History, predecessor_of
 from requeue.controller.policy import WorkItem
 from requeue.controller.reconcile import MAX_EVENTS, ReconcileRequest, ReconcileResult
 from requeue.resubmit.owner import run_as_owner
+from slurm_hooks.core import payloads
 from slurm_hooks.core.config import Config, ControllerConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, Kind, one_line
-from slurm_hooks.core.payloads import (
-    Figures,
-    Resubmission,
-)
 from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.model import Job
 
-
-def deserves_boost(item: WorkItem, successor: Job) -> bool:
-    """By what Slurm shows alone, since the owner can name any job as the successor."""
-    failed = item.job
-    is_alike = successor.uid == failed.uid and successor.node_count <= failed.node_count
-    is_hardware = item.fault is not None or failed.state == "NODE_FAIL"
-    _, predecessor = predecessor_of(successor) or ("", None)
-    is_successor = successor.id == failed.id or predecessor == item.attempt
-    is_waiting = successor.state == "PENDING" and "[" not in successor.handle
-    return is_hardware and failed.state != "CANCELLED" and is_alike and is_successor and is_waiting
-
-
-def boost(
-    slurm: Slurm, config: ControllerConfig, item: WorkItem, events: list[Event]
-) -> list[Event]:
-    resubmission = History(events).last(*COMEBACKS, attempt=item.attempt)
-    if resubmission is None:
-        return []
-    # With the comeback's time, so that a boost that is repeated is one event.
-    return [
-        msgspec.structs.replace(resubmission, kind=kind, reason=one_line(reason), figures={})
-        for kind, reason in _apply(slurm, config, item, resubmission)
-    ]
-
-
-def _apply(
-    slurm: Slurm, config: ControllerConfig, item: WorkItem, resubmission: Event
-) -> Iterator[tuple[Kind, str]]:
-    settings = {
-        "QOS": config.recovery_qos,
-        "Nice": f"-{config.priority_boost}" if config.priority_boost else "",
-        "ReservationName": config.spare_reservation,  # last, since the job may then start at once
-    }
-    job_id = resubmission.payload(Resubmission).successor or item.job.id
-    for name, value in settings.items():
-        try:
-            if value and (job := slurm.job(job_id)) and deserves_boost(item, job):
-                slurm.update_job(job, **{name: value})
-                yield Kind.BOOSTED, f"gave job {job.handle} {name}={value}, after a node's fault"
-        except SlurmError as error:
-            yield Kind.TROUBLE, f"cannot give job {job_id} {name}={value}: {error}"
-
-
+_LEDGER_PAYLOADS = (
+    *(payloads.JobInfo, payloads.Resources, payloads.CheckpointInfo, payloads.Progress),
+    *(payloads.StepTime, payloads.Detection, payloads.RetryInfo, payloads.Resubmission),
+)
+_RECORD_ONLY_FIELDS = ("directory", "exception", "ran")  # no reader of the ledger needs them
+# The type of each field that may reach the ledger, by its stored name.
+_LEDGER_FIELDS = {
+    field.encode_name: str if field.type in (str, str | None) else float
+    for payload in _LEDGER_PAYLOADS
+    for field in msgspec.structs.fields(payload)
+    if field.encode_name not in _RECORD_ONLY_FIELDS
+}
+_MAX_NUMBER = 2**63  # what SQLite can hold
 _CLOCK_SKEW_SECONDS = 3600
-_TEXTS = ("name", "node")
-_NUMBERS = (
-    "by_hand", "delay", "gpus", "mfu", "noticed", "ranks", "reached", "save_cost", "saving",
-    "seconds", "since", "spare_gpus", "step", "stepped", "successor",
-)  # fmt: skip
-_LARGEST = 2**63  # what SQLite can hold
 
 
 def run_batch(config: Config, items: list[WorkItem]) -> list[ReconcileResult]:
     """One report for each incident."""
     slurm = Slurm(config.slurm)
+    request = ReconcileRequest(config.slurm, config.controller, items, config.retry)
     try:
-        results = _ask_owner(
-            slurm, ReconcileRequest(config.slurm, config.controller, items, config.retry)
-        )
+        results = _run_child(slurm, request)
     except ResurgeError as error:
         return [ReconcileResult(error=str(error))] * len(items)
     checked = []
     for item, result in zip(items, results, strict=True):
         events = [sanitize(e) for e in result.events[-MAX_EVENTS:] if _is_credible(e, item)]
-        if item.is_urgent and not result.error:  # else each retry could name another job
-            events += boost(slurm, config.controller, item, events)
+        resubmission = History(events).last(*COMEBACKS, attempt=item.attempt)
+        # Not after an error, since each retry could name another job.
+        if resubmission and item.is_urgent and not result.error:
+            events += _boost(slurm, config.controller, item, resubmission)
         checked.append(ReconcileResult(events, one_line(result.error)))
     return checked
 
 
 def sanitize(event: Event) -> Event:
     """The owner can put anything in an event. It may speak of their job, briefly, and no more."""
-    figures: Figures = {}
+    figures: payloads.Figures = {}
     for name, value in event.figures.items():
-        if name in _TEXTS and isinstance(value, str):
+        expected = _LEDGER_FIELDS.get(name)
+        if expected is str and isinstance(value, str):
             figures[name] = one_line(value)[:64]
-        elif name in _NUMBERS and not isinstance(value, str) and 0 <= value < _LARGEST:
+        elif expected is float and not isinstance(value, str) and 0 <= value < _MAX_NUMBER:
             figures[name] = value
     return Event(
         time=event.time,
-        sequence=event.sequence if 0 < (event.sequence or 0) < _LARGEST else msgspec.UNSET,
+        sequence=event.sequence if 0 < (event.sequence or 0) < _MAX_NUMBER else msgspec.UNSET,
         run=one_line(event.run)[:64] if event.run else None,
         attempt=event.attempt,
         kind=event.kind,
@@ -113,7 +76,7 @@ def sanitize(event: Event) -> Event:
     )
 
 
-def _ask_owner(slurm: Slurm, request: ReconcileRequest) -> list[ReconcileResult]:
+def _run_child(slurm: Slurm, request: ReconcileRequest) -> list[ReconcileResult]:
     # The standard library's JSON can carry paths that are not UTF-8; msgspec's cannot.
     text, job = json.dumps(msgspec.to_builtins(request)), request.items[0].job
     exit_code, output = run_as_owner(slurm, job, ["requeue.controller.reconcile"], text.encode())
@@ -134,3 +97,42 @@ def _is_credible(event: Event, item: WorkItem) -> bool:
     job = item.job
     is_about = event.attempt is not None and event.attempt.job == job.id
     return is_about and 0 <= event.time < time.time() + _CLOCK_SKEW_SECONDS
+
+
+def deserves_boost(item: WorkItem, successor: Job) -> bool:
+    """Return whether `successor` replaces a job that the hardware has failed.
+
+    Only what Slurm shows counts, since the owner can name any job as the successor.
+    """
+    failed = item.job
+    is_alike = successor.uid == failed.uid and successor.node_count <= failed.node_count
+    is_hardware = item.fault is not None or failed.state == "NODE_FAIL"
+    _, predecessor = predecessor_of(successor) or ("", None)
+    is_successor = successor.id == failed.id or predecessor == item.attempt
+    is_waiting = successor.state == "PENDING" and "[" not in successor.handle
+    return is_hardware and failed.state != "CANCELLED" and is_alike and is_successor and is_waiting
+
+
+def _boost(
+    slurm: Slurm, config: ControllerConfig, item: WorkItem, resubmission: Event
+) -> Iterator[Event]:
+    """Give a resubmitted job the site's recovery QOS, priority and reservation. Only root can."""
+
+    def event(kind: Kind, reason: str) -> Event:
+        # It keeps the resubmission's time, so that the ledger stores a repeated boost once.
+        return msgspec.structs.replace(resubmission, kind=kind, reason=one_line(reason), figures={})
+
+    settings = {
+        "QOS": config.recovery_qos,
+        "Nice": f"-{config.priority_boost}" if config.priority_boost else "",
+        "ReservationName": config.spare_reservation,  # last, since the job may then start at once
+    }
+    job_id = resubmission.payload(payloads.Resubmission).successor or item.job.id
+    for name, value in settings.items():
+        try:
+            if value and (job := slurm.job(job_id)) and deserves_boost(item, job):
+                slurm.update_job(job, **{name: value})
+                reason = f"gave job {job.handle} {name}={value}, after a node's fault"
+                yield event(Kind.BOOSTED, reason)
+        except SlurmError as error:
+            yield event(Kind.TROUBLE, f"cannot give job {job_id} {name}={value}: {error}")

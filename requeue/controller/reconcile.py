@@ -13,6 +13,7 @@ from requeue.controller.policy import (
     JobAction,
     JobDecision,
     WorkItem,
+    WorkKind,
     decide,
     opts_in,
     overdue_step,
@@ -57,11 +58,11 @@ def reconcile(
     if item.job.from_accounting:
         item = _with_restart_count(item)
     job, record = item.job, RunRecord.of(item.job)
-    if item.news_since is not None:
+    if item.kind is WorkKind.POLL:
         if not record:
             return []
         _end_overdue_step(slurm, record, job)
-        return _events_of(record, job, item.news_since)
+        return _events_of(record, job, item.events_since or 0)
     if record is None and not opts_in(job, config):
         return []
     if record and is_duplicate(record, job):
@@ -133,7 +134,7 @@ def _carry_out(slurm: Slurm, record: RunRecord, item: WorkItem, decision: JobDec
             raise
         if job.waiting_after and (fresh := slurm.job(job.id)) and fresh.waiting_after == attempt:
             shorten_requeue_wait(slurm, record, fresh, attempt)
-        if action is JobAction.FROM_ZERO and record.history().last(Kind.TRAINING):
+        if action is JobAction.RESUBMIT_FROM_ZERO and record.history().last(Kind.TRAINING):
             note_once(Kind.TROUBLE, "ALL PROGRESS IS LOST: it never saved; save sooner")
     elif job.state == "CANCELLED" and action is JobAction.STOP:
         note_once(Kind.CANCELLED, reason)

@@ -4,73 +4,30 @@ Which running jobs to look in on, so that the ledger knows how they are doing. N
 """
 
 import json
-import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass
 
 import msgspec
 
-from requeue.controller.policy import WorkItem
+from requeue.controller.policy import WorkItem, WorkKind
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Event
 from slurm_hooks.core.files import require_known
 from slurm_hooks.slurm.client import SETTLE_SECONDS
 from slurm_hooks.slurm.model import Job
 
-# Most jobs have no record, but one may get it late, when its script comes to the training.
-_SWEEPS_BETWEEN_LOOKS_AT_OTHERS = 12
-_CLOCK_SKEW_SECONDS = 60
-
-
-@dataclass(slots=True)
-class _PollState:
-    sweeps: int = 0
-    newest_event: float = 0
-
-    @property
-    def is_due(self) -> bool:
-        is_its_turn = self.sweeps <= 2 or self.sweeps % _SWEEPS_BETWEEN_LOOKS_AT_OTHERS == 0
-        return bool(self.newest_event or is_its_turn)
-
-
-class ProgressPoller:
-    """All at once, so that an owner's jobs share an errand."""
-
-    def __init__(self, interval: float, now: float) -> None:
-        self._interval, self._next_sweep = interval, now + interval
-        self._states: dict[Attempt, _PollState] = {}
-        self._due: dict[Attempt, WorkItem] = {}
-
-    def due_items(self, jobs: Iterable[Job], now: float) -> list[WorkItem]:
-        if now >= self._next_sweep:
-            self._next_sweep = now + self._interval
-            running = {job.attempt: job for job in jobs if job.running and job.batch}
-            self._states = {key: self._states.get(key) or _PollState() for key in running}
-            for known in self._states.values():
-                known.sweeps += 1
-            self._due = {
-                key: WorkItem(running[key], news_since=known.newest_event - _CLOCK_SKEW_SECONDS)
-                for key, known in self._states.items()
-                if known.is_due
-            }
-        return list(self._due.values())
-
-    def record(self, item: WorkItem, events: Iterable[Event]) -> None:
-        """Also after an errand that has failed: the next sweep will do."""
-        self._due.pop(item.attempt, None)
-        if known := self._states.get(item.attempt):
-            known.newest_event = max([known.newest_event, *(event.time for event in events)])
-
-
 VERSION = 1
-# A run that has lain for longer is left to its owner, who may have moved on.
+# A job that ended longer ago is left to its owner, who may have moved on.
 MAX_AGE_SECONDS = 24 * 3600
-_FIRST_RETRY, _LONGEST_RETRY = 2, 120
+_FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 2, 120
 _MAX_BATCH_SIZE = 50
-# An errand that is older than this waits for something, and keeps no one from starting theirs.
-_YOUNG_SECONDS, _MOST_YOUNG = 3, 16
-_MOST_FOR_AN_OWNER, _CROWD = 4, 32
+# A batch that is older than this is blocked on something, and does not count against the limit.
+_YOUNG_SECONDS, _MAX_YOUNG_BATCHES = 3, 16
+_MAX_BATCHES_PER_OWNER, _OVERLOAD_BATCHES = 4, 32  # in an overload, each owner gets one
+# Most jobs have no record, but one may get it late, when its script comes to the training.
+_SWEEPS_BETWEEN_POLLS_WITHOUT_RECORD = 12
+_CLOCK_SKEW_SECONDS = 60
 
 
 class ControllerCursor(msgspec.Struct):
@@ -99,6 +56,7 @@ class ControllerCursor(msgspec.Struct):
 class _Entry:
     item: WorkItem
     due: float
+    is_done: bool = False  # it is kept while Slurm shows the job, so as not to be added again
     failures: int = 0
     last_error: str = ""
 
@@ -119,11 +77,11 @@ class WorkQueue:
 
     @property
     def open(self) -> list[WorkItem]:
-        return [entry.item for entry in self._entries.values() if entry.due < math.inf]
+        return [entry.item for entry in self._entries.values() if not entry.is_done]
 
     def add(self, items: Iterable[WorkItem], now: float) -> None:
         for item in items:
-            due = now + SETTLE_SECONDS * bool(item.job.waiting_after)
+            due = now + SETTLE_SECONDS if item.job.waiting_after else now
             self._entries.setdefault(item.key, _Entry(item, due)).item = item
 
     def update(self, items: list[WorkItem], known: Container[int], now: float) -> list[WorkItem]:
@@ -133,15 +91,16 @@ class WorkQueue:
         for key in self._entries.keys() - current:
             entry = self._entries[key]
             job = entry.item.job
-            is_unfinished = entry.due < math.inf and job.ended and job.id not in known
+            is_unfinished = not entry.is_done and job.ended and job.id not in known
             if not is_unfinished or now > job.end_time + MAX_AGE_SECONDS:
-                given_up += [entry.item] * is_unfinished
+                if is_unfinished:
+                    given_up.append(entry.item)
                 del self._entries[key]
         return given_up
 
     def mark_done(self, item: WorkItem) -> None:
         if entry := self._entries.get(item.key):
-            entry.due = math.inf
+            entry.is_done = True
 
     def remove(self, item: WorkItem) -> None:
         self._entries.pop(item.key, None)
@@ -150,16 +109,17 @@ class WorkQueue:
         """Return whether the complaint is news."""
         if not (entry := self._entries.get(item.key)):
             return False
-        entry.due = now + min(_FIRST_RETRY * 2**entry.failures, _LONGEST_RETRY)
+        entry.due = now + min(_FIRST_RETRY_SECONDS * 2**entry.failures, _MAX_RETRY_SECONDS)
         entry.failures = min(entry.failures + 1, 10)
-        should_notify, entry.last_error = last_error != entry.last_error, last_error
-        return should_notify
+        is_new, entry.last_error = last_error != entry.last_error, last_error
+        return is_new
 
     def next_batches(self, running: Collection[Batch], now: float) -> list[Batch]:
         """Owners take turns, and one whose files hang uses up only their own share."""
         busy = {item.job.id for batch in running for item in batch.items}
         load = Counter(batch.owner for batch in running)
-        due = [i for i in self._entries.values() if i.due <= now and i.item.job.id not in busy]
+        ready = (e for e in self._entries.values() if not e.is_done and e.due <= now)
+        due = [entry for entry in ready if entry.item.job.id not in busy]
         due.sort(key=lambda entry: (not entry.item.is_urgent, entry.failures, entry.due))
         groups = defaultdict(list)
         for entry in due:
@@ -172,7 +132,49 @@ class WorkQueue:
                 batch = Batch(items[start : start + _MAX_BATCH_SIZE], now)
                 waiting.append((load[owner], batch))
                 load[owner] += 1
-        share = _MOST_FOR_AN_OWNER if len(running) < _CROWD else 1
+        share = _MAX_BATCHES_PER_OWNER if len(running) < _OVERLOAD_BATCHES else 1
         allowed = [batch for turn, batch in sorted(waiting, key=lambda w: w[0]) if turn < share]
         young = sum(now - batch.started < _YOUNG_SECONDS for batch in running)
-        return allowed[: max(0, _MOST_YOUNG - young)]
+        return allowed[: max(0, _MAX_YOUNG_BATCHES - young)]
+
+
+@dataclass(slots=True)
+class _PollState:
+    sweeps: int = 0
+    newest_event: float = 0  # its time, or 0 while the job has shown no record
+
+    @property
+    def is_due(self) -> bool:
+        is_its_turn = self.sweeps <= 2 or self.sweeps % _SWEEPS_BETWEEN_POLLS_WITHOUT_RECORD == 0
+        return bool(self.newest_event or is_its_turn)
+
+
+class ProgressPoller:
+    """Chooses the running jobs whose new events are to be copied to the ledger.
+
+    It sweeps over all jobs at once, so that an owner's jobs share a batch.
+    """
+
+    def __init__(self, interval: float, now: float) -> None:
+        self._interval, self._next_sweep = interval, now + interval
+        self._states: dict[Attempt, _PollState] = {}
+        self._due: dict[Attempt, WorkItem] = {}
+
+    def due_items(self, jobs: Iterable[Job], now: float) -> list[WorkItem]:
+        """Return the polls of the latest sweep that have no result yet."""
+        if now >= self._next_sweep:
+            self._next_sweep, self._due = now + self._interval, {}
+            running = {job.attempt: job for job in jobs if job.running and job.batch}
+            self._states = {key: self._states.get(key) or _PollState() for key in running}
+            for key, state in self._states.items():
+                state.sweeps += 1
+                if state.is_due:
+                    since = state.newest_event - _CLOCK_SKEW_SECONDS
+                    self._due[key] = WorkItem(running[key], kind=WorkKind.POLL, events_since=since)
+        return list(self._due.values())
+
+    def record(self, item: WorkItem, events: Iterable[Event]) -> None:
+        """Take a poll's result. One that has failed is not retried before the next sweep."""
+        self._due.pop(item.attempt, None)
+        if state := self._states.get(item.attempt):
+            state.newest_event = max([state.newest_event, *(event.time for event in events)])

@@ -27,11 +27,11 @@ def inbox():
         yield endpoint
 
 
-def open_sink(tmp_path, inboxes, leads):
+def open_sink(tmp_path, inboxes, is_leader):
     urls = "\n".join(f"json://127.0.0.1:{inbox.port}/secret" for inbox in inboxes)
     notify = NotifyConfig(secret_file(tmp_path / "urls", urls), wait=0.2)
     ledger = ControllerConfig(ledger=str(tmp_path / "ledger.db"))
-    return EventSink(Config(controller=ledger, notify=notify), leads)
+    return EventSink(Config(controller=ledger, notify=notify), is_leader)
 
 
 @pytest.mark.parametrize(

@@ -37,10 +37,10 @@ def comeback(job, cause=Cause.SIGNAL, step=0):
 @pytest.mark.parametrize(
     ("job", "events", "action", "cause"),
     [
-        ({"state": "COMPLETED"}, [INTERRUPTED], JobAction.SAME_NODES, Cause.SIGNAL),
+        ({"state": "COMPLETED"}, [INTERRUPTED], JobAction.RESUBMIT, Cause.SIGNAL),
         ({"exit_code": 137}, [BUG], JobAction.STOP, Cause.USER_ERROR),
         ({"exit_code": 137}, [Kind.FINISHED], JobAction.NOTHING, Cause.UNKNOWN),
-        ({"state": "TIMEOUT"}, [Kind.FINISHED], JobAction.SAME_NODES, Cause.TIME_LIMIT),
+        ({"state": "TIMEOUT"}, [Kind.FINISHED], JobAction.RESUBMIT, Cause.TIME_LIMIT),
         (
             {"state": "COMPLETED", "restarts": 1, "highest_step_exit_code": 75},
             [],
@@ -50,24 +50,24 @@ def comeback(job, cause=Cause.SIGNAL, step=0):
         ({"state": "CANCELLED"}, [INTERRUPTED], JobAction.STOP, Cause.CANCELLED),
         ({"state": "COMPLETED"}, [], JobAction.NOTHING, Cause.UNKNOWN),
         ({"exit_code": 1}, [], JobAction.STOP, Cause.USER_ERROR),
-        ({"exit_code": 75}, [], JobAction.SAME_NODES, Cause.UNKNOWN),
+        ({"exit_code": 75}, [], JobAction.RESUBMIT, Cause.UNKNOWN),
         (
             {"state": "COMPLETED", "highest_step_exit_code": 137},
             [Kind.STARTED],
-            JobAction.SAME_NODES,
+            JobAction.RESUBMIT,
             Cause.SIGNAL,
         ),
         ({"state": "COMPLETED", "highest_step_exit_code": 1}, [], JobAction.NOTHING, Cause.UNKNOWN),
         (
             {"state": "TIMEOUT"},
             [Kind.STARTED, Kind.FINISHED, Kind.STARTED],
-            JobAction.SAME_NODES,
+            JobAction.RESUBMIT,
             Cause.TIME_LIMIT,
         ),
-        ({"state": "NODE_FAIL"}, [], JobAction.SAME_NODES, Cause.NODE_FAILURE),
-        ({"state": "PREEMPTED"}, [], JobAction.SAME_NODES, Cause.PREEMPTED),
+        ({"state": "NODE_FAIL"}, [], JobAction.RESUBMIT, Cause.NODE_FAILURE),
+        ({"state": "PREEMPTED"}, [], JobAction.RESUBMIT, Cause.PREEMPTED),
         ({"state": "OUT_OF_MEMORY"}, [], JobAction.STOP, Cause.HOST_OOM),
-        ({"state": "PENDING", "restarts": 1}, [INTERRUPTED], JobAction.SAME_NODES, Cause.SIGNAL),
+        ({"state": "PENDING", "restarts": 1}, [INTERRUPTED], JobAction.RESUBMIT, Cause.SIGNAL),
         ({"exit_code": 75}, [INTERRUPTED, comeback(7)], JobAction.NOTHING, Cause.UNKNOWN),
     ],
 )
@@ -78,7 +78,7 @@ def test_the_verdict_outranks_exit_codes_and_cancellation_outranks_both(job, eve
 def test_the_nodes_evidence_explains_what_looked_like_a_bug():
     decision = decide(make_job(exit_code=1), make_history(SAVED, BUG), DRAINED)
     assert decision == policy.JobDecision(
-        JobAction.OTHER_NODES, Cause.GPU_FAULT, "n2 was drained: GPU 1 is lost"
+        JobAction.RESUBMIT, Cause.GPU_FAULT, "n2 was drained: GPU 1 is lost"
     )
 
 
@@ -101,11 +101,14 @@ def test_the_budget_counts_only_comebacks_without_progress():
         return decide(make_job(), make_history(*earlier, INTERRUPTED), []).action
 
     stalled = [comeback(job) for job in (4, 5, 6)]
-    assert action(*stalled[1:]) is JobAction.FROM_ZERO
+    assert action(*stalled[1:]) is JobAction.RESUBMIT_FROM_ZERO
     assert action(*stalled) is JobAction.STOP
-    assert action(*stalled[1:], comeback(6, Cause.NETWORK)) is JobAction.FROM_ZERO
-    assert action(*stalled, SAVED) is JobAction.SAME_NODES
-    assert action(*(comeback(job, Cause.PREEMPTED) for job in range(1, 7))) is JobAction.FROM_ZERO
+    assert action(*stalled[1:], comeback(6, Cause.NETWORK)) is JobAction.RESUBMIT_FROM_ZERO
+    assert action(*stalled, SAVED) is JobAction.RESUBMIT
+    assert (
+        action(*(comeback(job, Cause.PREEMPTED) for job in range(1, 7)))
+        is JobAction.RESUBMIT_FROM_ZERO
+    )
 
 
 jobs = st.builds(
@@ -161,9 +164,7 @@ def test_the_way_back(job, recorded, way):
     assert choose_resume_method(Attempt(7), job, make_history(INTERRUPTED), recorded)[0] is way
 
 
-@pytest.mark.parametrize(
-    ("ended", "action"), [(70, JobAction.OTHER_NODES), (69, JobAction.NOTHING)]
-)
+@pytest.mark.parametrize(("ended", "action"), [(70, JobAction.RESUBMIT), (69, JobAction.NOTHING)])
 def test_a_fault_soon_after_the_end_reopens_a_stopped_job(ended, action):
     history = make_history(SAVED, BUG, Kind.STOPPED)
     assert decide(make_job(end_time=ended), history, DRAINED).action is action
