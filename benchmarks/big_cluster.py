@@ -1,4 +1,4 @@
-"""A real slurmctld with very many nodes and jobs."""
+"""Starts a real slurmctld with very many nodes and jobs."""
 
 import os
 import re
@@ -23,14 +23,16 @@ _A_DAY = 86400
 
 @contextmanager
 def big_cluster(nodes: int, jobs: int) -> Iterator[Config]:
-    """Real: slurmctld, munged, every job's record, and the commands that read them.
+    """Yield the config of a cluster that lasts as long as the block.
+
+    Real: slurmctld, munged, every job's record, and the commands that read them.
 
     Generated: the nodes are cloud nodes that never boot, so no slurmd runs and no job does.
-    - One node in 100 is drained by Resurge, each with a reason and a case of its own.
+    - One node in 100 is drained by Resurge, each with a reason and a drain record of its own.
     - Half the nodes are given to jobs of 32 nodes, which stay CONFIGURING (`Job.running`).
     - Of the other jobs, one in 10 is CANCELLED and the rest are held. They are array tasks, each
       split into a record of its own, since one sbatch for each would take many minutes.
-    No job has a run's record. The config's ledger lies in the cluster's temporary folder.
+    No job has a run's record. The config's ledger lies in the cluster's temporary directory.
     """
     root = Path(tempfile.mkdtemp(prefix="resurge-big-", dir="/tmp"))
     head = Machine(root / "head")

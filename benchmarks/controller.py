@@ -30,7 +30,7 @@ PASSES = 7
 
 
 def time_passes(config: Config) -> tuple[list[float], set[int]]:
-    """In a process of its own. Return each pass's seconds, and its reads of Slurm."""
+    """Return each pass's seconds and its reads of Slurm. Run it in a process of its own."""
     log.setLevel("ERROR")
     commands: list[str] = []
     sys.addaudithook(lambda event, args: event == "subprocess.Popen" and commands.append(args[0]))
@@ -46,7 +46,7 @@ def time_passes(config: Config) -> tuple[list[float], set[int]]:
 
 
 def megabytes(process: psutil.Process) -> float:
-    """With its children: squeue, sinfo and the errands."""
+    """Return the memory of a process and its children: squeue, sinfo and the batches."""
     total = process.memory_info().rss
     for child in process.children(recursive=True):
         with suppress(psutil.Error):
@@ -56,6 +56,7 @@ def megabytes(process: psutil.Process) -> float:
 
 
 def scale(nodes: int, jobs: int) -> float:
+    """Measure passes over a cluster of this size, and return their median seconds."""
     with big_cluster(nodes, jobs) as config:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             process = psutil.Process(pool.submit(os.getpid).result())
@@ -80,7 +81,7 @@ def scale(nodes: int, jobs: int) -> float:
 
 
 def burst(count: int) -> None:
-    """Half of the jobs are resubmitted and half requeued. All have failed before it starts."""
+    """Time the recovery of jobs that have all failed. Half are resubmitted, and half requeued."""
     with tempfile.TemporaryDirectory(prefix="resurge-benchmark-") as folder:
         sandbox = Sandbox(Path(folder, "sandbox"))
         sandbox.up(bare=True)
@@ -122,7 +123,7 @@ def _burst(sandbox: Sandbox, folder: Path, count: int) -> None:
     print(
         f"A burst of {count} failed jobs: all back in the queue after {seconds:.0f} s; "
         f"{starts.count(2)} ran once more, {starts.count(1)} were lost, "
-        f"{sum(number > 2 for number in starts)} were doubled"
+        f"{sum(number > 2 for number in starts)} were duplicated"
     )
 
 

@@ -30,9 +30,9 @@ from slurm_hooks.node.drain import breaker_refusal
 from slurm_hooks.slurm.model import DRAIN_PREFIX, Job, Node
 
 DAY = 86400
-KILL_THE_HOST = ("Power Supply", "Motherboard", "CPU", "System Crash", "Operating System")
-SHOW_IN_A_CHECK = ("GPU", "NIC", "Parameter Plane Cable", "Fan", "File System")
-WAYS = ("manual recovery", "plain requeue", "Resurge")
+HOST_FAULTS = ("Power Supply", "Motherboard", "CPU", "System Crash", "Operating System")
+DETECTABLE_FAULTS = ("GPU", "NIC", "Parameter Plane Cable", "Fan", "File System")
+STRATEGIES = ("manual recovery", "plain requeue", "Resurge")
 
 
 def cost(seconds: float, meaning: str) -> float:
@@ -41,13 +41,15 @@ def cost(seconds: float, meaning: str) -> float:
 
 @dataclass
 class Costs:
+    """Holds the assumed cost of each stage of a recovery, in seconds."""
+
     person: float = cost(2700, "a person notices, drains the node and resubmits")
     slurmd_timeout: float = cost(300, "Slurm gives up on a dead host; its default")
     collective_timeout: float = cost(600, "a job without Resurge gives up; torch's default")
     check: float = cost(30, "the agent finds a fault; its longest interval")
     hang: float = cost(120, "the launcher finds any other")
     requeue: float = cost(145, "plain requeue, with the node drained for free; measured")
-    resubmit: float = cost(10, "Resurge's way back; measured")
+    resubmit: float = cost(10, "Resurge resubmits the job; measured")
     start: float = cost(120, "CUDA, NCCL and the first step")
     transfer: float = cost(140, "writing or loading a checkpoint: 700 GB at 5 GB/s")
     peer_save: float = cost(1.9, "training lost to a tuned async_save of 1 GiB a rank; measured")
@@ -56,6 +58,8 @@ class Costs:
 
 
 class Change(NamedTuple):
+    """Describes the start or the end of a fault on one server."""
+
     time: float
     server: int
     is_start: bool
@@ -63,6 +67,7 @@ class Change(NamedTuple):
 
 
 def read_trace(path: Path, servers: int) -> tuple[list[Change], float]:
+    """Return the trace's changes in order, and its length in seconds."""
     try:
         rows = json.loads(path.read_bytes())
         names = {name: n for n, name in enumerate(sorted({row["node_id"] for row in rows}))}
@@ -84,52 +89,55 @@ def read_trace(path: Path, servers: int) -> tuple[list[Change], float]:
 
 
 def spread(trace: list[Change], span: float, servers: int, pool: int, seed: int) -> list[Change]:
-    """The faults of `pool` nodes. Those that a shift moves past the end come at the start."""
-    chance, copies, changes = random.Random(seed), math.ceil(pool / servers), []
-    places = chance.sample(range(copies * servers), copies * servers)
+    """Return the faults of `pool` nodes. Those that a shift moves past the end come at the start."""
+    rng, copies, changes = random.Random(seed), math.ceil(pool / servers), []
+    places = rng.sample(range(copies * servers), copies * servers)
     for copy in range(copies):
-        shift = chance.uniform(0, span) * bool(copy)
+        shift = rng.uniform(0, span)
+        shifts = (shift - span, shift) if copy else (0,)
         for change in trace:
             if (node := places[copy * servers + change.server]) < pool:
-                times = (change.time + shift - span, change.time + shift)[not copy :]
-                changes += [change._replace(time=time, server=node) for time in times]
+                changes += [change._replace(time=change.time + s, server=node) for s in shifts]
     return sorted((change for change in changes if change.time <= span), key=lambda c: c.time)
 
 
 class Resurge:
-    """The real decisions."""
+    """Makes the decisions with Resurge's real breaker and policy."""
 
     def __init__(self) -> None:
         self.config, self.job, self.needed_a_person = Config(), 0, 0
         self.events, self.drained = deque[Event](maxlen=40), deque[Node](maxlen=20)
 
     def drains(self, change: Change) -> Node | None:
+        """Return the node as Slurm would show it, if the fault takes it out of service."""
         states, name = frozenset({"idle", "drain"}), f"n{change.server}"
-        if change.kind in KILL_THE_HOST:
+        if change.kind in HOST_FAULTS:
             return Node(name, frozenset({"down"}), "Not responding", int(change.time))
         node = Node(name, states, DRAIN_PREFIX + change.kind, int(change.time))
-        if change.kind not in SHOW_IN_A_CHECK:
+        if change.kind not in DETECTABLE_FAULTS:
             return None
         if breaker_refusal(node, self.drained, self.config.breaker, change.time):
             return None
         self.drained.append(node)
         return node
 
-    def brings_back(self, change: Change, node: Node | None, step: int) -> bool:
+    def resubmits(self, change: Change, node: Node | None, step: int) -> bool:
+        """Return whether the controller would resubmit the job after this fault."""
         self.job += 1
         now, attempt = change.time, Attempt(self.job)
 
-        def note(kind: Kind, cause: Cause | None = None, **figures: int) -> None:
+        def record(kind: Kind, cause: Cause | None = None, **fields: int) -> None:
             event = Event(
-                time=now, attempt=attempt, kind=kind, cause=cause, reason="", figures=figures
+                time=now, attempt=attempt, kind=kind, cause=cause, reason="", figures=fields
             )
             self.events.append(event)
 
-        note(Kind.SAVED, step=step)
-        is_dead = change.kind in KILL_THE_HOST
+        record(Kind.SAVED, step=step)
+        is_dead = change.kind in HOST_FAULTS
         if not is_dead:
-            note(
-                Kind.INTERRUPTED, Cause.GPU_FAULT if change.kind in SHOW_IN_A_CHECK else Cause.HANG
+            record(
+                Kind.INTERRUPTED,
+                Cause.GPU_FAULT if change.kind in DETECTABLE_FAULTS else Cause.HANG,
             )
         job = Job(
             id=self.job,
@@ -141,24 +149,24 @@ class Resurge:
             nodes=f"n{change.server}",
             end_time=int(now),
         )
-        rules = self.config.controller
-        item = ClusterSnapshot([node] if node else [], rules.late_fault_window).work_item(job)
-        decision = decide(item, History(self.events), rules, self.config.retry, now)
-        note(Kind.RESUBMITTED, decision.cause, step=step, successor=self.job + 1)
+        controller = self.config.controller
+        item = ClusterSnapshot([node] if node else [], controller.late_fault_window).work_item(job)
+        decision = decide(item, History(self.events), controller, self.config.retry, now)
+        record(Kind.RESUBMITTED, decision.cause, step=step, successor=self.job + 1)
         self.needed_a_person += not decision.action.brings_back
         return decision.action.brings_back
 
 
 def simulate(
-    way: str, changes: list[Change], span: float, size: int, pool: int, costs: Costs
+    strategy: str, changes: list[Change], span: float, size: int, pool: int, costs: Costs
 ) -> tuple[float, int, int]:
     """Return the share of time on kept steps, the interruptions, and those left to a person."""
-    resurge = Resurge() if way == "Resurge" else None
+    resurge = Resurge() if strategy == "Resurge" else None
     faults = sum(change.is_start and change.time >= 0 for change in changes)
     save = costs.save if resurge else costs.peer_save
     between_faults = span / max(1, faults) * pool / size
     interval = max(Interval().seconds_until_due(save, between_faults), costs.transfer)
-    pace = 1 - save / interval - (costs.save / costs.snapshot_interval if resurge else 0)
+    useful_share = 1 - save / interval - (costs.save / costs.snapshot_interval if resurge else 0)
 
     open_faults, free, held = Counter[int](), dict.fromkeys(range(pool)), set[int]()
     kept, interruptions = 0.0, 0
@@ -174,19 +182,18 @@ def simulate(
         if change.is_start and node in held:
             held.remove(node)
             interruptions += 1
-            is_dead, trained = change.kind in KILL_THE_HOST, max(0, now - trains_from)
-            is_rescued = bool(resurge and not is_dead and trained > costs.snapshot_interval)
-            if is_rescued:  # from the snapshots in the hosts' memory
+            is_dead, trained = change.kind in HOST_FAULTS, max(0, now - trains_from)
+            has_snapshot = bool(resurge and not is_dead and trained > costs.snapshot_interval)
+            if has_snapshot:  # from the snapshots in the hosts' memory
                 kept += trained // costs.snapshot_interval * costs.snapshot_interval
             else:
                 kept += max(0, trained - costs.transfer) // interval * interval
-            if resurge and resurge.brings_back(change, drained, int(kept)):
+            if resurge and resurge.resubmits(change, drained, int(kept)):
                 found = costs.slurmd_timeout if is_dead else costs.check if drained else costs.hang
-                wait = found + costs.transfer * is_rescued + costs.resubmit
-            elif way == "plain requeue":
-                wait = (
-                    costs.slurmd_timeout if is_dead else costs.collective_timeout
-                ) + costs.requeue
+                wait = found + (costs.transfer if has_snapshot else 0) + costs.resubmit
+            elif strategy == "plain requeue":
+                found = costs.slurmd_timeout if is_dead else costs.collective_timeout
+                wait = found + costs.requeue
             else:
                 wait = costs.person
             # Until the job is submitted again, another fault costs it nothing more.
@@ -196,8 +203,9 @@ def simulate(
             held.update(free.popitem()[0] for _ in range(size - len(held)))
             trains_from = max(now, submitted) + costs.start + costs.transfer
     kept += max(0, span - trains_from)
-    people = resurge.needed_a_person if resurge else interruptions * (way == WAYS[0])
-    return kept * pace / span, interruptions, people
+    by_hand = interruptions if strategy == "manual recovery" else 0
+    people = resurge.needed_a_person if resurge else by_hand
+    return kept * useful_share / span, interruptions, people
 
 
 def main() -> None:
@@ -226,12 +234,12 @@ def main() -> None:
         pool = math.ceil(size * (1 + options.spare_share))
         draws = [spread(trace, span, options.servers, pool, seed) for seed in range(options.seeds)]
         print(f"\n{size} nodes, simulated; the median of {options.seeds} draws and their range")
-        for way in WAYS:
+        for strategy in STRATEGIES:
             shares, hits, people = zip(
-                *(simulate(way, d, span, size, pool, costs) for d in draws), strict=True
+                *(simulate(strategy, d, span, size, pool, costs) for d in draws), strict=True
             )
             print(
-                f"  {way:16} {statistics.median(shares):6.2%} training "
+                f"  {strategy:16} {statistics.median(shares):6.2%} training "
                 f"({min(shares):.2%} to {max(shares):.2%}), {statistics.median(hits):.0f} "
                 f"interruptions, {statistics.median(people):.0f} of them left to a person"
             )

@@ -25,38 +25,45 @@ SIZES = [1, 2, 4, 8, 16, 32, 64, 256]
 CAUSES = [Cause.GPU_FAULT] * 5 + [Cause.NODE_FAILURE, Cause.NETWORK, Cause.HANG, Cause.PREEMPTED]
 
 
-def one_run(dice: random.Random, job: int, nodes: int, now: float, hosts: int) -> Iterator[Event]:
-    run, step, left = f"{job}-{int(now):x}", 0, dice.expovariate(1 / 20) * HOUR
-    attempt, slowing = Attempt(job), 1.02 if dice.random() < 0.001 else 1
+def one_run(rng: random.Random, job: int, nodes: int, now: float, hosts: int) -> Iterator[Event]:
+    """Yield the events of one run, with random faults."""
+    run, step, left = f"{job}-{int(now):x}", 0, rng.expovariate(1 / 20) * HOUR
+    attempt, slowing = Attempt(job), 1.02 if rng.random() < 0.001 else 1
 
-    def event(kind: Kind, reason: str, cause: Cause | None = None, **figures: float | str) -> Event:
-        fields = {"kind": kind, "cause": cause, "reason": reason, "figures": figures}
+    def event(kind: Kind, reason: str, cause: Cause | None = None, **payload: float | str) -> Event:
+        fields = {"kind": kind, "cause": cause, "reason": reason, "figures": payload}
         return Event(time=now, run=run, attempt=attempt, **fields)
 
     yield event(Kind.SUBMITTED, "submitted job.sh")
     while True:
-        since = now = now + dice.expovariate(1 / 120)
+        since = now = now + rng.expovariate(1 / 120)
         now += 20
         size = {"ranks": nodes * 8, "gpus": nodes * 8, "spare_gpus": 0}
         yield event(Kind.STARTED, "started on generated nodes", name="gpt", since=since, **size)
-        now, step, pace, saving = now + dice.uniform(30, 200), step + 1, 2.0, 0.0
+        now, step, step_time, saving = now + rng.uniform(30, 200), step + 1, 2.0, 0.0
         yield event(Kind.TRAINING, f"finished step {step}", step=step)
-        seconds = min(left, dice.expovariate(nodes / NODE_HOURS_BETWEEN_FAULTS) * HOUR)
-        left, end, far = left - seconds, now + seconds, {}
+        seconds = min(left, rng.expovariate(nodes / NODE_HOURS_BETWEEN_FAULTS) * HOUR)
+        left, end, progress = left - seconds, now + seconds, {}
         while now < end:
-            lap = min(end - now, 6 * HOUR)
-            now, step, saving = now + lap, step + int(lap / pace), saving + lap / 1000
-            far = {"reached": step, "stepped": now, "saving": saving}
-            yield event(Kind.PACE, "a step takes 2 s", seconds=pace, mfu=1.1 / pace, **far)
-            pace *= slowing
-        step = max(step - dice.randrange(20), 0)
+            stretch = min(end - now, 6 * HOUR)
+            now, step, saving = (
+                now + stretch,
+                step + int(stretch / step_time),
+                saving + stretch / 1000,
+            )
+            progress = {"reached": step, "stepped": now, "saving": saving}
+            yield event(
+                Kind.PACE, "a step takes 2 s", seconds=step_time, mfu=1.1 / step_time, **progress
+            )
+            step_time *= slowing
+        step = max(step - rng.randrange(20), 0)
         yield event(Kind.SAVED, f"saved step {step} in 12.00 s", step=step)
-        now += dice.expovariate(1 / 30)
+        now += rng.expovariate(1 / 30)
         if not left:
-            yield event(Kind.FINISHED, "all ranks finished", noticed=now, **far)
+            yield event(Kind.FINISHED, "all ranks finished", noticed=now, **progress)
             return
-        cause, node = dice.choice(CAUSES), f"gpu{dice.randrange(hosts)}"
-        yield event(Kind.INTERRUPTED, f"{node} failed", cause, noticed=now, node=node, **far)
+        cause, node = rng.choice(CAUSES), f"gpu{rng.randrange(hosts)}"
+        yield event(Kind.INTERRUPTED, f"{node} failed", cause, noticed=now, node=node, **progress)
         yield Event(time=now, node=node, kind=Kind.DRAINED, reason="drained: generated fault")
         yield Event(time=now + 5 * HOUR, node=node, kind=Kind.RETURNED, reason="it is well")
         now += 2
@@ -65,13 +72,13 @@ def one_run(dice: random.Random, job: int, nodes: int, now: float, hosts: int) -
 
 
 def generate(path: Path, nodes: int) -> None:
-    """Enough runs, of 20 hours on average, to keep every node busy."""
-    dice, start = random.Random(0), time.time() - YEAR
+    """Fill a ledger with enough runs, of 20 hours on average, to keep every node busy."""
+    rng, start = random.Random(0), time.time() - YEAR
     runs = int(nodes * YEAR / (statistics.mean(SIZES) * 20 * HOUR))
     entries = [
         LedgerEntry(event, 1000 + job % 200 if event.run else None)
         for job in range(1, runs + 1)
-        for event in one_run(dice, job, dice.choice(SIZES), start + YEAR * job / runs, nodes)
+        for event in one_run(rng, job, rng.choice(SIZES), start + YEAR * job / runs, nodes)
         if event.time < start + YEAR
     ]
     Ledger(path, write=True).add(sorted(entries, key=lambda entry: entry.event.time))

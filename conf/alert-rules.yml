@@ -21,7 +21,7 @@ groups:
           summary: "GPU {{ $labels.gpu }} of {{ $labels.node }} draws {{ $value | humanize }}% of its power limit"
           runbook_url: "{{ $externalLabels.resurge_docs }}docs/runbooks/hot-gpu.md"
 
-      # It is held back, or it spins while it waits for another rank.
+      # The GPU is throttled, or it spins while it waits for another rank.
       - alert: GpuPowerTooLow
         expr: |
           100 * DCGM_FI_DEV_POWER_USAGE / DCGM_FI_DEV_ENFORCED_POWER_LIMIT < 25
@@ -176,7 +176,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "The agent of {{ $labels.node }} cannot read its config, and goes on with the old one"
+          summary: "The agent of {{ $labels.node }} cannot read its config, and still uses the old one"
           runbook_url: "{{ $externalLabels.resurge_docs }}docs/runbooks/silent-daemon.md"
 
       - alert: ControllerSilent

@@ -1,1 +1,1 @@
-"""The cluster: bringing jobs back, and saying what happened. Internal."""
+"""Resubmits interrupted jobs, and reports what happened to them. Internal."""

@@ -1,4 +1,4 @@
-"""`resurge srun`: srun itself, and the controller's part for a step that cannot reach Slurm."""
+"""Implements `resurge srun`, which resubmits a job whose step cannot reach Slurm (a container)."""
 
 import os
 import signal
@@ -20,16 +20,13 @@ from slurm_hooks.core.config import Config, ControllerConfig, RetryConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED, Kind
 from slurm_hooks.core.log import log
-from slurm_hooks.core.payloads import (
-    ExitInfo,
-    RetryInfo,
-)
+from slurm_hooks.core.payloads import ExitInfo, RetryInfo
 from slurm_hooks.slurm.client import SlurmError
 from slurm_hooks.slurm.model import Job, Node
 
 
 def srun(config: Config, words: Sequence[str]) -> int:
-    """Return srun's exit code."""
+    """Run srun, resubmit the job if its step was interrupted, and return the exit code."""
     reporter = JobReporter(config, Resubmitter(on_interrupted, ignore_exit_code))
     run, slurm = reporter.run, reporter.run.slurm
     if not run.job:
@@ -37,18 +34,19 @@ def srun(config: Config, words: Sequence[str]) -> int:
     if refusal := reporter.objection_to_starting():
         log.error("not starting: %s", refusal)
         return 1
-    if not run.history().events:  # the launcher may never get a word in
+    if not run.history().events:  # the launcher may never manage to record anything
         run.note(Kind.SUBMITTED, "submitted with a step under `resurge srun`")
     variables = container_env(run.job, run.record) if run.record else {}
     argv = [slurm.command("srun"), *words]
     code = _run_srun(argv, slurm.environment({**os.environ, **variables}))
 
-    job, history, nodes = run.ask_slurm(run.job.id) or run.job, run.history(), {}
+    job, history = run.ask_slurm(run.job.id) or run.job, run.history()
     if job.attempt != run.attempt:  # Slurm has requeued it
         return code
     last = history.last(Kind.STARTED, *RESULTS, attempt=run.attempt)
     if last and last.kind is Kind.FINISHED and last.payload(ExitInfo).upset_srun:
-        code = 0  # srun reports an OOM kill or a lost task, which the run has got over
+        code = 0  # srun reports an OOM kill or a lost task, which the run has survived
+    nodes = {}
     if code:
         with suppress(SlurmError):
             nodes = slurm.nodes()
@@ -60,7 +58,7 @@ def srun(config: Config, words: Sequence[str]) -> int:
             run.note(Kind.INTERRUPTED, reason, cause, [RetryInfo(ran=ran, delay=delay)])
         reporter.bring_back(cause)
     elif action is JobAction.STOP:
-        log.warning("not brought back: %s", reason)
+        log.warning("not resubmitted: %s", reason)
     return code
 
 
@@ -73,24 +71,19 @@ def judge_step(
     limits: RetryConfig,
     now: float,
 ) -> JobDecision:
-    """What the controller would decide if the job had ended with its step. Pure."""
+    """Return what the controller would decide if the job had ended with its step."""
     was_warned = code == EXIT_INTERRUPTED and is_near_time_limit(job, now)
     is_out_of_time = was_warned or job.reason == "TimeLimit"
     state = "COMPLETED" if code == 0 else "TIMEOUT" if is_out_of_time else "FAILED"
     ended = msgspec.structs.replace(
         job, state=state, exit_code=code, highest_step_exit_code=code, end_time=int(now)
     )
-    return decide(
-        ClusterSnapshot(nodes, config.late_fault_window).work_item(ended),
-        history,
-        config,
-        limits,
-        now,
-    )
+    item = ClusterSnapshot(nodes, config.late_fault_window).work_item(ended)
+    return decide(item, history, config, limits, now)
 
 
 def _run_srun(argv: list[str], environment: dict[str, str]) -> int:
-    """Return the exit code as a shell would. TERM and Ctrl-C reach the step by themselves."""
+    """Return srun's exit code as a shell would. TERM and Ctrl-C reach the step by themselves."""
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)
     step = subprocess.Popen(argv, env=environment, close_fds=False)

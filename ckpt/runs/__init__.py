@@ -1,1 +1,1 @@
-"""A run's record, its id and its retry policy, and how a job finds them."""
+"""Defines a run's record, id and retry policy, and how a job finds them."""

@@ -1,9 +1,7 @@
-"""Which run a checkpoint directory belongs to while no process holds its lease.
+"""Tells runs apart, so that a sweep cannot mix up their checkpoints.
 
-A preempted run has no process, but it will come back. So the job that saves in a directory leaves
-its name there, and others stay out for as long as Slurm has a job of that run.
-
-What tells one run from another, so that a sweep cannot mix them up.
+A run is known by its id, its array task and its config. A preempted run has no process to hold its
+directory's lease, so it leaves an owner file there, which counts while Slurm has a job of the run.
 """
 
 import argparse
@@ -30,22 +28,27 @@ from slurm_hooks.slurm.client import SlurmError
 from slurm_hooks.slurm.model import Job
 
 VARIABLE = "RESURGE_RUN_ID"
-LAUNCH_VARIABLE = "RESURGE_LAUNCH_ID"  # holds an id without a job steady across restarts
+LAUNCH_VARIABLE = "RESURGE_LAUNCH_ID"  # outside Slurm, keeps the run's id across restarts
 MAX_CONFIG_BYTES = 1 << 20
 _SHOWN_DIFFERENCES = 10
+_OWNER_FILE = "owner.json"
+_OWNER_VERSION = 1
 
 
 class RunId(NamedTuple):
+    """Holds a run's id, and how it was obtained."""
+
     text: str
     chosen: bool = False  # by the user, and not worked out from the job
-    stable: bool = True
+    stable: bool = True  # the same command would get this id again
 
 
 def run_id(record: RunRecord | None) -> RunId:
+    """Return this run's id: from RESURGE_RUN_ID, its record, its job or its launcher, or random."""
     given, task = os.environ.get(VARIABLE), array_task()
-    folder = record.folder if record else host_record_path()
-    if folder and given in (None, "", folder.name):
-        return RunId(folder.name)
+    directory = record.folder if record else host_record_path()
+    if directory and given in (None, "", directory.name):
+        return RunId(directory.name)
     if given:
         if not re.fullmatch(r"\w[\w.=+,@-]{0,199}", given):
             raise ResurgeError(
@@ -60,11 +63,12 @@ def run_id(record: RunRecord | None) -> RunId:
 
 
 def array_task() -> str | None:
+    """Return this job's index in its array, if it is in one."""
     return os.environ.get("SLURM_ARRAY_TASK_ID")
 
 
 def flatten_config(config: object) -> dict[str, str]:
-    """As text, since that is all that a comparison and a diff need."""
+    """Return a config as dotted keys and text, which is all that a comparison needs."""
     flat, size = {}, 0
     try:
         for key, value in _settings("config", config):
@@ -80,7 +84,7 @@ def flatten_config(config: object) -> dict[str, str]:
 
 
 def refusal_reason(saved: Manifest, run: RunId, task: str | None) -> str | None:
-    """Why a checkpoint is not this run's to go on from."""
+    """Return why this run must not resume from a checkpoint, or None if it may."""
     if task and saved.array_task and task != saved.array_task:
         return f"array task {saved.array_task} saved it, and this is task {task}"
     if run.chosen and run.text != saved.run:
@@ -89,6 +93,7 @@ def refusal_reason(saved: Manifest, run: RunId, task: str | None) -> str | None:
 
 
 def config_difference(saved: Mapping[str, str] | None, now: Mapping[str, str] | None) -> str:
+    """Describe how two flattened configs differ. It is empty if they match or one is unknown."""
     if saved is None or now is None:
         return ""
     changes = [
@@ -101,7 +106,7 @@ def config_difference(saved: Mapping[str, str] | None, now: Mapping[str, str] | 
 
 
 def _is_bare_object(value: object) -> bool:
-    """Its text would say nothing of its settings."""
+    """Return whether its repr says nothing of its settings."""
     return type(value).__repr__ is object.__repr__ and hasattr(value, "__dict__")
 
 
@@ -123,26 +128,24 @@ def _settings(key: str, value: object) -> Iterator[tuple[str, str]]:
         yield key, re.sub(r" at 0x[0-9a-f]+", "", repr(plain))  # addresses differ each time
 
 
-_NAME = "owner.json"
-_VERSION = 1
-
-
 class Owner(msgspec.Struct, frozen=True, kw_only=True):
-    version: int = _VERSION
+    """Names the run and the job that a checkpoint directory belongs to. It is stored there."""
+
+    version: int = _OWNER_VERSION
     run: str
     job: int
-    # With the id they tell a job, since ids are reused.
+    # Job ids are reused, so these two must match as well.
     uid: int
     job_name: str
-    record: bytes | None  # the folder that names the job's successors; it need not be UTF-8
+    record: bytes | None  # the run record's path, which need not be UTF-8
 
 
-def job_that_returns(owner: Owner, jobs: Iterable[Job], newcomer: Job | None) -> Job | None:
-    """The one among the owner's `jobs` that will go on in its directory."""
+def find_owner_job(owner: Owner, jobs: Iterable[Job], newcomer: Job | None) -> Job | None:
+    """Return the job among `jobs` that will go on using the owner's directory, if any."""
     for job in jobs:
-        is_leaving = job.state == "COMPLETING" and not (job.preempted or job.cut_short)
+        is_ending = job.state == "COMPLETING" and not (job.preempted or job.cut_short)
         is_owners = job.batch and (job.uid, one_line(job.name)) == (owner.uid, owner.job_name)
-        if not is_owners or job.ended or is_leaving:
+        if not is_owners or job.ended or is_ending:
             continue
         # The jobs of a chain take turns at one training, as does one job's series of scripts.
         is_chained = newcomer and newcomer.name == job.name and "singleton" in job.dependency
@@ -152,40 +155,42 @@ def job_that_returns(owner: Owner, jobs: Iterable[Job], newcomer: Job | None) ->
 
 
 def require_unowned(directory: Path, run: str, current: CurrentRun) -> None:
-    if (owner := _read(directory)) is None or owner.run == run:
+    """Raise ResurgeError if the directory belongs to another run that Slurm still has."""
+    if (owner := _read_owner(directory)) is None or owner.run == run:
         return
     try:
         jobs = list(filter(None, map(current.slurm.job, _latest_jobs(owner))))
     except SlurmError as error:
-        log.warning("cannot tell whether run %s will return to %s: %s", owner.run, directory, error)
+        log.warning("cannot tell whether run %s still uses %s: %s", owner.run, directory, error)
         return
-    if job := job_that_returns(owner, jobs, current.job):
+    if job := find_owner_job(owner, jobs, current.job):
         raise ResurgeError(
-            f"{directory} belongs to run {owner.run}, which goes on in job {job.handle} "
+            f"{directory} belongs to run {owner.run}, which continues in job {job.handle} "
             f"({job.state.lower()}); give each run a directory of its own, for instance with "
             f"{{run}} in the path, or end that one with `scancel {job.handle}`"
         )
 
 
 def note_owner(directory: Path, run: str, current: CurrentRun) -> None:
-    """Call it with the lease. A run outside Slurm does not come back by itself."""
+    """Write the owner file, while holding the lease. Outside Slurm a run leaves none."""
     if not (job := current.job):
         forget_owner(directory)
         return
     record = os.fsencode(current.record.folder) if current.record else None
     owner = Owner(run=run, job=job.id, uid=job.uid, job_name=one_line(job.name), record=record)
-    atomic_write(directory / FOLDER / _NAME, msgspec.json.encode(owner), mode=None)
+    atomic_write(directory / FOLDER / _OWNER_FILE, msgspec.json.encode(owner), mode=None)
 
 
 def forget_owner(directory: Path) -> None:
+    """Remove the owner file."""
     with suppress(OSError):
-        (directory / FOLDER / _NAME).unlink()
+        (directory / FOLDER / _OWNER_FILE).unlink()
 
 
-def _read(directory: Path) -> Owner | None:
-    path = directory / FOLDER / _NAME
+def _read_owner(directory: Path) -> Owner | None:
+    path = directory / FOLDER / _OWNER_FILE
     with suppress(FileNotFoundError, ValueError):
-        return decode_versioned(path.read_bytes(), Owner, _VERSION, path)
+        return decode_versioned(path.read_bytes(), Owner, _OWNER_VERSION, path)
     return None
 
 

@@ -1,6 +1,6 @@
-"""The Slurm job that this process runs in. No trouble of Resurge's own may fail that job.
+"""Finds the Slurm job and the run that this process belongs to, also from inside a container.
 
-What a job knows of itself where it cannot ask Slurm, as in a container: its variables.
+A failure here is logged and not raised, since Resurge's own trouble must not fail the job.
 """
 
 import os
@@ -16,17 +16,17 @@ from slurm_hooks.core.config_parser import parse_value
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Kind
 from slurm_hooks.core.log import log
-from slurm_hooks.core.payloads import (
-    Payload,
-)
+from slurm_hooks.core.payloads import Payload
 from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
 from slurm_hooks.slurm.model import Job, current_attempt
 
+RETRY_VARIABLE = "RESURGE_RETRY"
 # Newer releases of Slurm set these themselves.
 _START, _END = "SLURM_JOB_START_TIME", "SLURM_JOB_END_TIME"
 
 
 def has_commands(slurm: Slurm) -> bool:
+    """Return whether Slurm's commands are installed here."""
     try:
         return bool(slurm.command("squeue"))
     except SlurmError:
@@ -34,18 +34,18 @@ def has_commands(slurm: Slurm) -> bool:
 
 
 def container_env(job: Job, record: RunRecord) -> dict[str, str]:
-    """The variables that `resurge srun` adds."""
+    """Return the variables by which `resurge srun` describes the job to its step."""
     times = {_START: str(job.start_time), _END: str(job.end_time)}
     return times | {_record_variable(str(job.id)): str(record.folder)}
 
 
 def host_record_path() -> Path | None:
-    """Where `resurge srun` keeps the record, if it has started this process."""
-    folder = os.environ.get(_record_variable(os.environ.get("SLURM_JOB_ID", "")))
-    return Path(folder) if folder else None
+    """Return the run record's path on the host, if `resurge srun` started this process."""
+    path = os.environ.get(_record_variable(os.environ.get("SLURM_JOB_ID", "")))
+    return Path(path) if path else None
 
 
-def job_from_environment(attempt: Attempt) -> Job:
+def _job_from_environment(attempt: Attempt) -> Job:
     return Job(
         id=attempt.job,
         handle=str(attempt.job),
@@ -60,8 +60,8 @@ def job_from_environment(attempt: Attempt) -> Job:
     )
 
 
-def record_inside(job: Job, *, create: bool) -> RunRecord | None:
-    """A working directory that is mounted at another path is usually the current one."""
+def _record_in_container(job: Job, *, create: bool) -> RunRecord | None:
+    """Find the record at its usual path or in the current directory, where it may be mounted."""
     outside = host_record_path()
     usual, name = (outside.parents[1], outside.name) if outside else (job.work_dir, str(job.id))
     if record := RunRecord.find(Path(usual), name) or RunRecord.find(Path.cwd(), name):
@@ -70,7 +70,7 @@ def record_inside(job: Job, *, create: bool) -> RunRecord | None:
 
 
 def _record_variable(job_id: str) -> str:
-    """Named for its job, since one that is submitted from within inherits it."""
+    """Name the variable for its job, since a job that is submitted from within inherits it."""
     return f"RESURGE_RECORD_{job_id}"
 
 
@@ -79,19 +79,17 @@ def _time(variable: str) -> int:
     return int(text) if text.isdecimal() else 0
 
 
-RETRY_VARIABLE = "RESURGE_RETRY"
-
-
 def config_or_defaults() -> Config:
+    """Load the config, or warn and return the defaults."""
     try:
         return load_config()
     except ResurgeError as error:
-        log.warning("going on with the default config: %s", error)
+        log.warning("using the default config: %s", error)
         return Config()
 
 
 def retry_limits(config: Config) -> RetryConfig:
-    """The config's, with what `resurge run --retry` has changed, such as "give_up_after=1d"."""
+    """Return the config's retry limits, with the overrides of `resurge run --retry`."""
     text, limits = os.environ.get(RETRY_VARIABLE, ""), config.retry
     types = RetryConfig.__annotations__
     for setting in filter(None, text.split(",")):
@@ -106,7 +104,7 @@ def retry_limits(config: Config) -> RetryConfig:
 
 
 class CurrentRun:
-    """Outside Slurm, or where the record cannot be written, this records nothing."""
+    """Gives access to this process's job and run record. Outside Slurm it has neither."""
 
     def __init__(self, config: Config, *, create: bool) -> None:
         self.slurm = Slurm(config.slurm)
@@ -116,18 +114,19 @@ class CurrentRun:
         self.is_cut_off = False  # Slurm's commands are missing or useless, as in a container
         if not self.attempt:
             return
-        shown = self.ask_slurm(self.attempt.job)
-        self.job = job = shown or job_from_environment(self.attempt)
+        from_slurm = self.ask_slurm(self.attempt.job)
+        self.job = job = from_slurm or _job_from_environment(self.attempt)
         try:
-            if shown:
+            if from_slurm:
                 self.record = RunRecord.open(job) if create else RunRecord.of(job)
             else:
-                self.record = record_inside(job, create=create)
+                self.record = _record_in_container(job, create=create)
         except (OSError, ResurgeError) as error:
             if not self.is_cut_off:  # else the launcher says more
-                log.warning("this job has no record, so it will not be brought back: %s", error)
+                log.warning("this job has no run record, so it will not be resubmitted: %s", error)
 
     def ask_slurm(self, job_id: int) -> Job | None:
+        """Return a job as Slurm shows it now, or None if Slurm cannot tell."""
         if self.is_cut_off and host_record_path():
             return None  # without munge's socket, each try takes seconds
         try:
@@ -141,6 +140,7 @@ class CurrentRun:
         return job
 
     def history(self) -> History:
+        """Return the run's events, which are none without a readable record."""
         try:
             return self.record.history() if self.record else History([])
         except (OSError, ResurgeError) as error:
@@ -150,6 +150,7 @@ class CurrentRun:
     def note(
         self, kind: Kind, reason: str, cause: Cause | None = None, payloads: Iterable[Payload] = ()
     ) -> None:
+        """Append an event to the run's record, if it has one."""
         if self.record and self.attempt:
             try:
                 self.record.append(kind, self.attempt, reason, cause, payloads)

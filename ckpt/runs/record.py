@@ -1,11 +1,9 @@
-"""A run's record: `.resurge/<run id>/` under the job's working directory. It is the owner's.
+"""Reads and writes a run's record: its owner's private files under the job's working directory.
 
 .resurge/job-<job id>              which run a job belongs to
 .resurge/<run>/events.<host>.jsonl what happened
 .resurge/<run>/submission.json     what `resurge sbatch` was given
 .resurge/<run>/after-<attempt>/    that attempt's successor, its script, and claims on making it
-
-Questions about a run, answered from its events.
 """
 
 import os
@@ -27,43 +25,53 @@ from slurm_hooks.core.files import atomic_write, decode_versioned
 from slurm_hooks.core.payloads import CheckpointInfo, Payload, Resubmission, to_figures
 from slurm_hooks.slurm.model import Job
 
-RESULTS = (Kind.INTERRUPTED, Kind.FAILED, Kind.FINISHED)
+RESULTS = (Kind.INTERRUPTED, Kind.FAILED, Kind.FINISHED)  # a launcher's, least final first
 COMEBACKS = (Kind.RESUBMITTED, Kind.REQUEUED, Kind.SLURM_REQUEUED)
+_ROOT = ".resurge"
+_LINK_VERSION = 1
+_TAIL_BYTES = 8192  # holds a few events
+# Any other error may pass, and must not be taken to mean that a job has no record.
+_NOT_OURS = (FileNotFoundError, NotADirectoryError, PermissionError)
+_SUCCESSOR_SCRIPT = re.compile(r"/\.resurge/([^/]+)/after-([0-9]{1,10})\.([0-9]{1,9})/script/")
 
 
 class History:
+    """Answers questions about a run from its events."""
+
     def __init__(self, events: Iterable[Event]) -> None:
-        """Order them by sequence. One without follows those that are older by the clock."""
+        """Order events by sequence. One without follows those that are older by the clock."""
         by_time = sorted(events, key=lambda event: event.time)
         highest = accumulate((event.sequence or 0 for event in by_time), max)
         pairs = zip(by_time, highest, strict=True)
         self.events = [event for event, _ in sorted(pairs, key=lambda p: p[0].sequence or p[1])]
 
     def all(self, *kinds: Kind, attempt: Attempt | None = None) -> list[Event]:
+        """Return the events of these kinds, oldest first, of one attempt or of all."""
         return [e for e in self.events if e.kind in kinds and attempt in (None, e.attempt)]
 
     def last(self, *kinds: Kind, attempt: Attempt | None = None) -> Event | None:
+        """Return the newest event of these kinds, of one attempt or of all."""
         return next(reversed(self.all(*kinds, attempt=attempt)), None)
 
     def verdict(self, attempt: Attempt) -> Event | None:
-        """The launcher's word on an attempt, or None if it died without one.
+        """Return the launcher's result for an attempt, or None if it died without one.
 
-        A batch script may start several launchers. Then the least final word counts.
+        A batch script may start several launchers. Then the least final result counts.
         """
         results = self.all(*RESULTS, attempt=attempt)
         worst = min(results, key=lambda event: RESULTS.index(event.kind), default=None)
-        all_spoke = len(results) >= len(self.all(Kind.STARTED, attempt=attempt))
-        return worst if worst and (all_spoke or worst.kind is Kind.INTERRUPTED) else None
+        is_complete = len(results) >= len(self.all(Kind.STARTED, attempt=attempt))
+        return worst if worst and (is_complete or worst.kind is Kind.INTERRUPTED) else None
 
     @property
     def saved_step(self) -> int | None:
-        """The step from which the next attempt should go on."""
+        """Return the step from which the next attempt should resume."""
         event = self.last(Kind.SAVED, Kind.RESTORED)
         return event.payload(CheckpointInfo).step if event else None
 
     @property
     def successors(self) -> dict[int, int]:
-        """For each job that was resubmitted, the job that took its place."""
+        """Map each job that was resubmitted to the job that took its place."""
         return {
             event.attempt.job: successor
             for event in self.all(Kind.RESUBMITTED)
@@ -72,11 +80,12 @@ class History:
 
     @property
     def jobs(self) -> list[int]:
+        """List the run's job ids, from the first to the latest."""
         return list(dict.fromkeys(attempt.job for attempt in self.attempts))
 
     @property
     def attempts(self) -> list[Attempt]:
-        """Every attempt, from the first to one that may still be waiting."""
+        """List every attempt, from the first to one that may still be pending."""
         successors = self.successors
         seen = [event.attempt for event in self.events if event.attempt]
         seen += [Attempt(job) for job in successors.values()]
@@ -85,16 +94,8 @@ class History:
             for event in self.all(Kind.REQUEUED, Kind.SLURM_REQUEUED)
             if event.attempt
         ]
-        order = {job: place for place, job in enumerate(successors.values(), 1)}
+        order = {job: index for index, job in enumerate(successors.values(), 1)}
         return sorted(set(seen), key=lambda attempt: (order.get(attempt.job, 0), attempt.restarts))
-
-
-FOLDER = ".resurge"
-_LINK_VERSION = 1
-_TAIL_BYTES = 8192  # holds a few events
-# Any other error may pass, and must not be taken to mean that a job has no record.
-_NOT_OURS = (FileNotFoundError, NotADirectoryError, PermissionError)
-_SUCCESSOR_SCRIPT = re.compile(r"/\.resurge/([^/]+)/after-([0-9]{1,10})\.([0-9]{1,9})/script/")
 
 
 class _Link(msgspec.Struct):
@@ -106,20 +107,24 @@ class _Link(msgspec.Struct):
 
 @dataclass(frozen=True)
 class RunRecord:
+    """Gives access to one run's directory under `.resurge/`."""
+
     folder: Path
 
     @property
     def id(self) -> str:
+        """Return the run's id."""
         return self.folder.name
 
     @property
     def submission_file(self) -> Path:
-        """It exists if the run came from `resurge sbatch`."""
+        """Return the file that exists if the run came from `resurge sbatch`."""
         return self.folder / "submission.json"
 
     @classmethod
     def of(cls, job: Job) -> "RunRecord | None":
-        root = Path(job.work_dir) / FOLDER
+        """Return a job's record, if it has one and it is ours."""
+        root = Path(job.work_dir) / _ROOT
         # A successor can start before its link is written, but its script lies in the record.
         tag = predecessor_of(job)
         if tag and (record := cls._owned(root / tag[0])):
@@ -136,58 +141,60 @@ class RunRecord:
     @classmethod
     def find(cls, work_dir: Path, name: str) -> "RunRecord | None":
         """Look up a run's id, or the id of any of its jobs, without Slurm."""
-        link = _read_link(work_dir / FOLDER, name)
-        return cls._owned(work_dir / FOLDER / (link.run if link else name))
+        link = _read_link(work_dir / _ROOT, name)
+        return cls._owned(work_dir / _ROOT / (link.run if link else name))
 
     @classmethod
     def all_in(cls, work_dir: Path) -> list["RunRecord"]:
-        return [record for path in (work_dir / FOLDER).glob("*") if (record := cls._owned(path))]
+        """Return all our records under a working directory."""
+        return [record for path in (work_dir / _ROOT).glob("*") if (record := cls._owned(path))]
 
     @classmethod
     def open(cls, job: Job) -> "RunRecord":
-        """The job's record, which is made if there is none."""
+        """Return a job's record, creating it if there is none."""
         if record := cls.of(job):
             return record
-        root = Path(job.work_dir) / FOLDER
+        root = Path(job.work_dir) / _ROOT
         with suppress(FileExistsError):
             root.mkdir()
-            root.chmod(stat.S_IMODE(root.parent.stat().st_mode))  # colleagues share folders
+            root.chmod(stat.S_IMODE(root.parent.stat().st_mode))  # colleagues share directories
             (root / ".gitignore").write_text("*\n")  # environments hold tokens
         # `resurge sbatch` and the launcher may both get here, and must choose the same id.
-        folder = root / f"{job.handle}-{job.submit_time:x}"
-        folder.mkdir(mode=0o700, exist_ok=True)
-        record = cls._owned(folder)
+        path = root / f"{job.handle}-{job.submit_time:x}"
+        path.mkdir(mode=0o700, exist_ok=True)
+        record = cls._owned(path)
         if record is None:
-            raise ResurgeError(f"{folder} belongs to someone else; use another working directory")
+            raise ResurgeError(f"{path} belongs to someone else; use another working directory")
         record.link(job)
         return record
 
     @classmethod
-    def _owned(cls, folder: Path) -> "RunRecord | None":
-        """Someone else's record could make us submit their script."""
+    def _owned(cls, path: Path) -> "RunRecord | None":
+        """Return the record only if it is ours, or we could be made to submit another's script."""
         try:
-            status = folder.lstat()
+            status = path.lstat()
         except _NOT_OURS:
             return None
-        return (
-            cls(folder) if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() else None
-        )
+        return cls(path) if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() else None
 
     def link(self, job: Job) -> None:
+        """Mark a job as part of this run."""
         link = _Link(self.id, job.submit_time)
         write_private(self.folder.parent / f"job-{job.id}", msgspec.json.encode(link))
 
     def after(self, attempt: Attempt) -> Path:
+        """Return the directory for an attempt's resubmission."""
         return self.folder / f"after-{attempt}"
 
     def successor_of(self, attempt: Attempt) -> int | None:
+        """Return the job that was named as an attempt's successor, if any."""
         try:
             return int((self.after(attempt) / "successor").readlink().name)
         except FileNotFoundError:
             return None
 
     def name_successor(self, attempt: Attempt, job_id: int) -> int:
-        """The first that is named stands, and is returned. A link is made whole or not at all."""
+        """Name the successor by an atomic symlink, and return whichever job was named first."""
         with suppress(FileExistsError):
             (self.after(attempt) / "successor").symlink_to(str(job_id))
         return self.successor_of(attempt) or job_id
@@ -200,11 +207,10 @@ class RunRecord:
         cause: Cause | None = None,
         payloads: Iterable[Payload] = (),
     ) -> Event:
-        reason, figures = one_line(reason), to_figures(*payloads)
+        """Create an event of this run, and store it."""
+        text, fields = one_line(reason), to_figures(*payloads)
         return self.store(
-            Event(
-                run=self.id, attempt=attempt, kind=kind, cause=cause, reason=reason, figures=figures
-            )
+            Event(run=self.id, attempt=attempt, kind=kind, cause=cause, reason=text, figures=fields)
         )
 
     def store(self, event: Event) -> Event:
@@ -215,27 +221,29 @@ class RunRecord:
         path = self.folder / f"events.{socket.gethostname()}.jsonl"
         with os.fdopen(os.open(path, os.O_CREAT | os.O_RDWR | os.O_APPEND, 0o600), "ab") as file:
             size = file.tell()
-            torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
-            file.write(b"\n" * torn + msgspec.json.encode(event) + b"\n")
+            is_torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+            file.write((b"\n" if is_torn else b"") + msgspec.json.encode(event) + b"\n")
             file.flush()
             os.fsync(file.fileno())
         return event
 
     def history(self) -> History:
+        """Read the events of all hosts."""
         return History(e for path in self._event_files() for e in _events_in(path.read_bytes()))
 
     def _event_files(self) -> list[Path]:
-        # Not glob, which takes a folder that it cannot read for an empty one.
+        # Not glob, which takes a directory that it cannot read for an empty one.
         return [path for path in self.folder.iterdir() if path.match("events.*.jsonl")]
 
 
 def predecessor_of(job: Job) -> tuple[str, Attempt] | None:
-    """For a successor, the run and the attempt that its script's path names."""
+    """Return the run and the attempt that a successor's script path names, or None."""
     tag = _SUCCESSOR_SCRIPT.search(job.command)
     return (tag[1], Attempt(int(tag[2]), int(tag[3]))) if tag else None
 
 
 def write_private(path: Path, content: bytes) -> None:
+    """Write a file atomically and durably, for its owner's eyes only."""
     atomic_write(path, content, 0o600, fsync=True)
 
 

@@ -1,6 +1,6 @@
-"""The retry policy: what follows a failure, for the launcher, the job and the controller. Pure.
+"""Decides whether a failure is retried, for the launcher, the job and the controller alike.
 
-docs/retries.md has it as a table.
+It does no I/O. docs/retries.md has the policy as a table.
 """
 
 import random
@@ -23,6 +23,8 @@ _RETRIES_AFTER_ROLLBACK = 2
 
 
 class FailureClass(Enum):
+    """Groups the causes that get the same response."""
+
     SCRIPT = auto()  # the same job would fail again
     TRANSIENT = auto()  # an outage, which passes
     NODE = auto()
@@ -41,11 +43,12 @@ _CLASSES = {
 
 
 def class_of(cause: Cause) -> FailureClass:
+    """Return the class of a cause."""
     return _CLASSES.get(cause, FailureClass.CRASH)
 
 
 class Failure(NamedTuple):
-    """Why the workers, or the job, have ended."""
+    """Says why the workers, or the job, have ended."""
 
     cause: Cause
     ran: float = 0  # seconds since they started
@@ -56,24 +59,24 @@ class Failure(NamedTuple):
 
 
 class Retry(NamedTuple):
-    """An earlier failure, and the new start that followed it."""
+    """Describes an earlier failure, and the new start that followed it."""
 
     failure: Failure
-    step: int = 0  # of the checkpoint that the run went on from
+    step: int = 0  # of the checkpoint that the run resumed from
     delay: float = 0
     is_new_job: bool = False
 
     @classmethod
     def of(cls, event: Event) -> "Retry":
+        """Read a retry back from its event."""
         info, cause = event.payload(RetryInfo), event.cause or Cause.UNKNOWN
-        failure = Failure(
-            cause, info.ran or 0, signature=info.exception or "", node=info.node or ""
-        )
+        signature, node = info.exception or "", info.node or ""
+        failure = Failure(cause, info.ran or 0, signature=signature, node=node)
         return cls(failure, info.step or 0, info.delay or 0, event.kind in COMEBACKS)
 
     @property
     def payload(self) -> RetryInfo:
-        """What an event needs for `of` to read it back."""
+        """Return what an event needs for `of` to read it back."""
         return RetryInfo(
             step=self.step,
             ran=round(self.failure.ran, 3) or None,
@@ -84,7 +87,7 @@ class Retry(NamedTuple):
 
 
 class RetryHistory(NamedTuple):
-    """As much of a run's history as the policy needs."""
+    """Holds as much of a run's history as the policy needs."""
 
     retries: Sequence[Retry] = ()  # oldest first
     step: int = 0  # of the newest checkpoint
@@ -95,13 +98,14 @@ class RetryHistory(NamedTuple):
 
     @classmethod
     def of(cls, history: History, limits: RetryConfig) -> "RetryHistory":
+        """Extract it from a run's events."""
         sees_checkpoints = bool(history.last(Kind.SAVED, Kind.RESTORED, Kind.TRAINING))
         retries, signatures = list[Retry](), set[str]()
         for event in history.all(Kind.RESTARTED, *COMEBACKS):
             retry = Retry.of(event)
             if not sees_checkpoints and _ran_long(retry.failure, limits):
                 retries = []
-            if event.payload(Resubmission).by_hand:  # a person has looked, and wants a new try
+            if event.payload(Resubmission).by_hand:  # `resurge resume` resets the budget
                 retries, signatures = [], set()
             elif event.kind is not Kind.SLURM_REQUEUED:
                 retries.append(retry)
@@ -110,13 +114,13 @@ class RetryHistory(NamedTuple):
         return cls(retries, history.saved_step or 0, sees_checkpoints, signatures, run=run)
 
     def stalled(self, *causes: Cause) -> list[Retry]:
-        """The retries that went on from what is still the newest checkpoint, for any cause."""
+        """Return the retries since the newest checkpoint, for the given causes or for all."""
         found = (retry for retry in self.retries if retry.step == self.step)
         return [retry for retry in found if not causes or retry.failure.cause in causes]
 
 
 class RetryOptions(NamedTuple):
-    """What the caller is able to do."""
+    """Says what the caller is able to do."""
 
     can_restart: bool = False  # start the workers again within this allocation
     can_resubmit: bool = False
@@ -127,13 +131,17 @@ class RetryOptions(NamedTuple):
 
 
 class RetryAction(Enum):
+    """Says what follows a failure."""
+
     RESTART = auto()
-    RESUBMIT = auto()  # leave with 75, also where nobody will bring the job back
+    RESUBMIT = auto()  # exit with 75, even where nothing will resubmit the job
     ROLL_BACK = auto()
     STOP = auto()
 
 
 class RetryDecision(NamedTuple):
+    """Holds an action, its reason and its delay."""
+
     action: RetryAction
     reason: str = ""  # empty where the failure itself is reason enough
     delay: float = 0  # seconds before the new start
@@ -149,11 +157,11 @@ def decide_retry(
         return _at_restore(past, options.checkpoints, limits)
     match FailureClass.SCRIPT if failure.is_permanent else class_of(failure.cause):
         case FailureClass.SCRIPT:
-            return _confirm(past, failure, options, limits)
+            return _retry_script_error(past, failure, options, limits)
         case FailureClass.TRANSIENT:
             return _back_off(past, failure, options, limits)
         case FailureClass.NODE:
-            return _change_nodes(past, failure, options, limits)
+            return _retry_node_fault(past, failure, options, limits)
         case FailureClass.PLANNED if not _is_stuck_at_time_limit(past, failure):
             return RetryDecision(
                 RetryAction.RESTART if options.can_restart else RetryAction.RESUBMIT
@@ -163,7 +171,7 @@ def decide_retry(
 
 
 def _ran_long(failure: Failure, limits: RetryConfig) -> bool:
-    """Whether an attempt has probably saved, if its script saves at all."""
+    """Return whether an attempt has probably saved, if its script saves at all."""
     if failure.cause is Cause.TIME_LIMIT:
         return failure.ran > 0
     if failure.cause in (Cause.COLLECTIVE_TIMEOUT, Cause.RENDEZVOUS):
@@ -172,20 +180,19 @@ def _ran_long(failure: Failure, limits: RetryConfig) -> bool:
 
 
 def _is_stuck_at_time_limit(past: RetryHistory, failure: Failure) -> bool:
-    """A job that is too short to reach a save would come back for ever."""
+    """Count time limits, or a job that is too short to reach a save would be retried for ever."""
     return failure.cause is Cause.TIME_LIMIT and past.sees_checkpoints
 
 
-def _confirm(
+def _retry_script_error(
     past: RetryHistory, failure: Failure, options: RetryOptions, limits: RetryConfig
 ) -> RetryDecision:
-    """The script's own error gets one more start, if a repeat of it could be recognised."""
+    """Give the script's own error one more start, if a repeat of it could be recognised."""
     if not options.can_restart:
         return RetryDecision(RetryAction.STOP)
     if failure.signature and failure.signature in past.signatures:
-        return RetryDecision(
-            RetryAction.STOP, "twice at the same step" if past.sees_checkpoints else "twice"
-        )
+        where = " at the same step" if past.sees_checkpoints else ""
+        return RetryDecision(RetryAction.STOP, f"the same error twice{where}")
     if options.restarts_left is not None:
         return RetryDecision(RetryAction.RESTART if options.restarts_left > 0 else RetryAction.STOP)
     if not failure.signature:
@@ -202,10 +209,9 @@ def _back_off(
     lasted, lasted_here = _outage(stalled, failure), _outage(stalled[job_begins:], failure)
     may_restart = options.can_restart and options.restarts_left != 0
     is_idle_too_long = options.can_resubmit and lasted_here >= limits.wait_in_place
+    reason = f"no progress in {format_duration(lasted)} of retries"
     if lasted >= limits.give_up_after and not (may_restart and options.restarts_left):
-        return RetryDecision(
-            RetryAction.STOP, f"no progress in {format_duration(lasted)} of retries"
-        )
+        return RetryDecision(RetryAction.STOP, reason)
 
     def delay(seconds: float) -> float:
         share = random.Random(f"{past.run}/{len(past.retries)}").uniform(*_JITTER)
@@ -213,21 +219,23 @@ def _back_off(
 
     if may_restart and not is_idle_too_long:
         return RetryDecision(RetryAction.RESTART, delay=delay(lasted_here))
-    reason = f"no progress in {format_duration(lasted)} of retries" if lasted else ""
-    return RetryDecision(RetryAction.RESUBMIT, reason, delay(lasted))
+    return RetryDecision(RetryAction.RESUBMIT, reason if lasted else "", delay(lasted))
 
 
 def _outage(stalled: Sequence[Retry], failure: Failure) -> float:
-    """Seconds since the first transient failure, without time in the queue or any host's clock."""
+    """Return the seconds since the first transient failure, not counting time in the queue.
+
+    It adds up durations, so that no host's clock matters.
+    """
     retries = [r for r in stalled if class_of(r.failure.cause) is FailureClass.TRANSIENT]
     failures = [*(retry.failure for retry in retries), failure]
     return sum(retry.delay for retry in retries) + sum(later.ran for later in failures[1:])
 
 
-def _change_nodes(
+def _retry_node_fault(
     past: RetryHistory, failure: Failure, options: RetryOptions, limits: RetryConfig
 ) -> RetryDecision:
-    """A GPU's first error gets a restart on its node, which takes seconds and often suffices."""
+    """Restart on the same node after a GPU's first error, which is quick and often suffices."""
     earlier = [retry.failure.node for retry in past.stalled(failure.cause)]
     must_leave_node = failure.is_node_unusable or (failure.node and failure.node in earlier)
     if must_leave_node and options.can_resubmit and not options.can_replace_node:
@@ -246,7 +254,9 @@ def _within_budget(
         return RetryDecision(RetryAction.RESTART)
     stalled = len(past.stalled(failure.cause))
     if stalled >= limits.max_without_progress:
-        reason = f"it came back {stalled} times without a checkpoint past step {past.step}"
+        reason = (
+            f"retry limit reached: {stalled} restarts without a checkpoint past step {past.step}"
+        )
         return RetryDecision(RetryAction.STOP, reason)
     # The last try is kept for a new job, which may get other nodes.
     is_for_new_job = options.can_resubmit and stalled + 1 == limits.max_without_progress
@@ -255,7 +265,7 @@ def _within_budget(
 
 
 def _at_restore(past: RetryHistory, checkpoints: int, limits: RetryConfig) -> RetryDecision:
-    """A checkpoint can pass every check, and still lead to the same failure each time."""
+    """Roll back, then stop: a checkpoint can be valid, and still lead to the same failure."""
     failures = len(past.stalled()) + 1
     reason = f"this run has failed {failures} times without getting any further"
     if checkpoints and failures >= limits.max_without_progress + _RETRIES_AFTER_ROLLBACK:

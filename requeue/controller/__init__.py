@@ -1,1 +1,1 @@
-"""The daemon that watches Slurm and brings interrupted jobs back."""
+"""The controller daemon watches Slurm and resubmits interrupted jobs."""

@@ -1,4 +1,4 @@
-"""Alertmanager's webhook. Each chosen alert goes on to its node, which alone decides on a drain."""
+"""Receives Alertmanager's webhook and forwards each alert to its node, which decides on a drain."""
 
 import time
 from collections import defaultdict
@@ -34,7 +34,8 @@ class _Webhook(msgspec.Struct):
     alerts: list[_WebhookAlert]
 
 
-def serve_receiver(config: Config) -> None:
+def serve_webhook(config: Config) -> None:
+    """Start to serve POST /alerts in background threads."""
     try:
         _require_settings(config)
     except ResurgeError as error:
@@ -45,15 +46,17 @@ def serve_receiver(config: Config) -> None:
 def _require_settings(config: Config) -> None:
     read_token(config.alerts)
     if not config.metrics.agent_port:
-        raise ResurgeError("the agents do not listen; set metrics.agent_port")
+        raise ResurgeError(
+            "the node agents have no port to receive alerts on; set metrics.agent_port"
+        )
 
 
 def _receive(config: Config, request: HttpRequest) -> str:
-    """An error is answered with 503, after which Alertmanager tries again."""
+    """Forward one call's alerts. An error is answered with 503, and Alertmanager then retries."""
     token = read_token(config.alerts)
     require_bearer(request, token)
     _require_settings(config)
-    by_host = _chosen_alerts(request.body, config.alerts.actions)
+    by_host = _alerts_by_host(request.body, config.alerts.actions)
     names = {host: (host, host.partition(".")[0]) for host in by_host}
     addresses = node_addresses(Slurm(config.slurm), (n for both in names.values() for n in both))
     by_node = defaultdict[str, list[Alert]](list)
@@ -61,7 +64,7 @@ def _receive(config: Config, request: HttpRequest) -> str:
         if node := next((name for name in names[host] if name in addresses), None):
             by_node[node] += alerts
         else:
-            log.error("passing over %s: Slurm has no node %r", alerts[0].name, one_line(host))
+            log.error("ignoring alert %s: Slurm has no node %r", alerts[0].name, one_line(host))
 
     def forward(node: str) -> str:
         batch = AlertBatch(node, time.time(), by_node[node])
@@ -73,8 +76,8 @@ def _receive(config: Config, request: HttpRequest) -> str:
     return f"passed on to: {', '.join(by_node) or 'no node'}\n"
 
 
-def _chosen_alerts(body: bytes, actions: Mapping[str, AlertAction]) -> dict[str, list[Alert]]:
-    """By the host that their labels name."""
+def _alerts_by_host(body: bytes, actions: Mapping[str, AlertAction]) -> dict[str, list[Alert]]:
+    """Parse the alerts that have an action in the config, and group them by their host label."""
     try:
         alerts = msgspec.json.decode(body, type=_Webhook).alerts
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -93,10 +96,10 @@ def _chosen_alerts(body: bytes, actions: Mapping[str, AlertAction]) -> dict[str,
 
 
 def _deliver(batch: AlertBatch, address: str, port: int, token: bytes) -> str:
-    """Return what went wrong. http.client follows no redirect and uses no proxy."""
+    """Post a batch to its node's agent, and return the error, if any."""
     body = msgspec.json.encode(batch)
     headers = {"Authorization": b"Bearer " + signature(token, body)}
-    try:
+    try:  # http.client follows no redirect and uses no proxy
         with closing(HTTPConnection(address, port, timeout=_SECONDS_FOR_AN_AGENT)) as connection:
             connection.request("POST", "/alerts", body, headers)
             answer = connection.getresponse()

@@ -1,4 +1,4 @@
-"""The controller's ledger and peers. Their trouble must never keep a job from coming back."""
+"""Sends the controller's events to the ledger, Redis, the log and the admins' notifications."""
 
 import logging
 import sqlite3
@@ -17,19 +17,25 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, Kind, LedgerEntry
 from slurm_hooks.core.log import log
 
+_CURSOR_KEY = "bookmark"
 _SECONDS_BETWEEN_PRUNES = 600
-_SECONDS_BETWEEN_BOOKMARKS = 10  # unless the open incidents change
+_SECONDS_BETWEEN_CURSORS = 10  # unless the open items change
 _ROUTINE = (Kind.SAVED, Kind.PACE)  # every running job has them every few minutes
 
 
 class EventSink:
+    """Stores events and the cursor. It logs storage errors, so that they block no resubmission.
+
+    The main thread owns it. Until the ledger's file can be opened, the ledger is kept in memory.
+    """
+
     def __init__(self, config: Config, is_leader: Callable[[], bool]) -> None:
-        self._rules, self.is_leader = config.controller, is_leader
+        self._config, self.is_leader = config.controller, is_leader
         self.notifier = Notifier(config.notify, is_leader) if config.notify.urls_file else None
         self.counts = Counter[tuple[Kind, Cause | None]]()
         self.ledger, self._is_on_disk = Ledger(None, write=True), False
         self.election = LeaderElection(config.redis) if config.redis.url else None
-        self.trouble = ""
+        self.trouble = ""  # the ledger's last error
         self._next_prune = 0.0
         self._cursor = ControllerCursor(0, 0, [])
         self._open()
@@ -37,42 +43,46 @@ class EventSink:
             log.error("any user can write to Redis; give it a password, in redis.password_file")
 
     def record(self, entries: list[LedgerEntry]) -> None:
+        """Store events, and log, count and notify of those that are new."""
         events = [entry.event for entry in entries]
-        with self._guarded():
+        with self._logging_errors():
             events = self.ledger.add(entries, unsent=self.election is not None)
         self._publish(events)
 
     def sync(self) -> None:
-        with self._guarded():
+        """Exchange events with Redis, and now and then prune the ledger."""
+        with self._logging_errors():
             if self.election:
                 self._publish(self.election.exchange_events(self.ledger))
             if time.monotonic() >= self._next_prune:
                 self._next_prune = time.monotonic() + _SECONDS_BETWEEN_PRUNES
                 self._open()
-                self.ledger.prune(self._rules.retention, self._rules.max_events)
+                self.ledger.prune(self._config.retention, self._config.max_events)
 
     def drained_nodes(self) -> set[str]:
-        with self._guarded():
+        """Return the nodes that the ledger knows as drained."""
+        with self._logging_errors():
             return self.ledger.drained_nodes()
         return set()
 
-    def cursor(self) -> ControllerCursor | None:
-        """The newer of our own and the last leader's."""
-        texts = [self.election.cursor() if self.election else None]
-        with self._guarded():
-            texts.append(self.ledger.note("bookmark"))
+    def load_cursor(self) -> ControllerCursor | None:
+        """Return the newer of the ledger's cursor and the one in Redis."""
+        texts = [self.election.shared_cursor() if self.election else None]
+        with self._logging_errors():
+            texts.append(self.ledger.note(_CURSOR_KEY))
         found = filter(None, map(ControllerCursor.from_text, texts))
         return max(found, key=lambda cursor: cursor.time, default=None)
 
     def save_cursor(self, cursor: ControllerCursor, *, share: bool) -> None:
-        is_recent = cursor.time < self._cursor.time + _SECONDS_BETWEEN_BOOKMARKS
+        """Store the cursor in the ledger, and with `share` in Redis too."""
+        is_recent = cursor.time < self._cursor.time + _SECONDS_BETWEEN_CURSORS
         if is_recent and cursor.open == self._cursor.open:
             return
         self._cursor, text = cursor, cursor.as_text()
         if self.election and share:
             self.election.share_cursor(text)
-        with self._guarded():
-            self.ledger.set_note("bookmark", text)
+        with self._logging_errors():
+            self.ledger.set_note(_CURSOR_KEY, text)
             self.trouble = "" if self._is_on_disk else self.trouble
 
     def _publish(self, events: list[Event]) -> None:
@@ -85,14 +95,16 @@ class EventSink:
 
     def _open(self) -> None:
         if not self._is_on_disk:
-            with self._guarded():
-                self.ledger, self._is_on_disk = Ledger(ledger_path(self._rules), write=True), True
+            with self._logging_errors():
+                self.ledger, self._is_on_disk = Ledger(ledger_path(self._config), write=True), True
 
     @contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def _logging_errors(self) -> Iterator[None]:
         try:
             yield
         except (sqlite3.Error, OverflowError, ResurgeError) as error:
             if str(error) != self.trouble:
-                log.error("events are being lost, though jobs still come back: %s", error)
+                log.error(
+                    "the ledger is losing events, though jobs are still resubmitted: %s", error
+                )
             self.trouble = str(error)

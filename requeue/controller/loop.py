@@ -1,4 +1,4 @@
-"""The controller's loop. It may die at any moment: every errand can safely be run again."""
+"""Runs the controller's main loop. It may die at any moment, since all its work is idempotent."""
 
 import os
 import queue
@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from prometheus_client.registry import Collector
 
-from requeue.controller.alertmanager import serve_receiver
+from requeue.controller.alertmanager import serve_webhook
 from requeue.controller.event_sink import EventSink
 from requeue.controller.metrics import ControllerMetrics
 from requeue.controller.policy import ClusterSnapshot, WorkItem, WorkKind
@@ -51,6 +51,11 @@ _TRANSITIONS = {
 
 
 class Controller:
+    """Polls Slurm, and reconciles each job that needs it in a child that runs as the job's owner.
+
+    The main thread owns all state. A batch's thread only runs its child and queues the results.
+    """
+
     def __init__(self, config: Config) -> None:
         self._config, self._slurm = config, Slurm(config.slurm)
         self._state = ControllerState.STARTING
@@ -65,18 +70,20 @@ class Controller:
         self._drained: set[str] = set()
         self._ran_on: dict[int, str] = {}  # the nodes on which each job was last seen running
         self._completing: list[Job] = []
-        self._seen_until = self._min_job_age = self._next_catch_up = 0.0
+        self._seen_until = 0.0  # every job that had ended by then has been queued
+        self._min_job_age = self._next_catch_up = 0.0
 
     def sees_running(self, job_id: int) -> bool:
+        """Return whether this controller leads and has seen the job run. Any thread may ask."""
         return self._state is ControllerState.LEADING and bool(self._ran_on.get(job_id))
 
     def run(self, *collectors: Collector) -> NoReturn:
-        """`collectors` are served with its own metrics, and are called in the server's threads."""
+        """Loop for ever. `collectors` add to its metrics, and run in the server's threads."""
         if port := self._config.metrics.controller_port:
             routes = metrics_route([self._metrics, *collectors])
             serve(self._config.metrics.host, port, routes)
         if self._config.alerts.token_file:
-            serve_receiver(self._config)
+            serve_webhook(self._config)
         log.info("the controller is watching")
         last_error = ""
         while True:
@@ -90,7 +97,7 @@ class Controller:
                     log.error("%s", last_error := str(error))
 
     def look(self) -> None:
-        """One pass: two reads of Slurm, and errands for the jobs that need a decision."""
+        """Make one pass: read Slurm's jobs and nodes, and start the batches that are due."""
         started = time.monotonic()
         self._pass()
         self._metrics.end_pass(time.monotonic() - started, len(self._queue.open))
@@ -104,8 +111,8 @@ class Controller:
             return
         now = time.time()
         jobs, nodes = self._slurm.jobs(owner=self._owner), self._slurm.nodes().values()
-        # Only now, so that a leader that cannot reach Slurm makes way for one that can.
-        if election and not election.lead():
+        # Only now, so that a leader that cannot reach Slurm loses the lease to one that can.
+        if election and not election.acquire_lease():
             return
         if self._state is not ControllerState.LEADING:
             self._take_over(now)
@@ -129,12 +136,12 @@ class Controller:
             log.info("standing by, while %s leads", leader)
             self._enter(ControllerState.STANDBY, leader)
             self._queue = WorkQueue()
-        if cursor := self._sink.cursor():  # for when Redis is lost along with the leader
+        if cursor := self._sink.load_cursor():  # for when Redis is lost along with the leader
             self._sink.save_cursor(cursor, share=False)
 
     def _take_over(self, now: float) -> None:
         self._min_job_age = self._slurm.settings().number("MinJobAge") or 0
-        cursor = self._sink.cursor() or ControllerCursor(now, now, [])
+        cursor = self._sink.load_cursor() or ControllerCursor(now, now, [])
         self._queue.add(cursor.open, now)
         self._seen_until, self._drained = cursor.seen_until, self._sink.drained_nodes()
         self._enter(ControllerState.LEADING)
@@ -148,6 +155,7 @@ class Controller:
         vanished = [job for job in self._completing if job.id not in known]
         self._completing = [job for job in jobs if job.state == "COMPLETING" and job.end_time]
         self._seen_until = min([self._seen_until, *(job.end_time for job in vanished)])
+        # Slurm forgets a job MinJobAge after its end, so a longer gap between passes loses some.
         if vanished or 0 < self._min_job_age < now - self._seen_until + 1:
             past = self._catch_up(now)
             self._queue.add((cluster.work_item(job) for job in past if job.id not in known), now)
@@ -158,22 +166,23 @@ class Controller:
             self._seen_until = now
         items = [*cluster.work_items(jobs, self._ran_on), *self._poller.due_items(jobs, now)]
         for lost in self._queue.update(items, known, now):
-            self._report_trouble(lost, f"gave up on job {lost.job.handle} after a day")
+            reason = f"gave up on job {lost.job.handle} after a day; it may need `resurge resume`"
+            self._report_trouble(lost, reason)
 
     def _catch_up(self, now: float) -> list[Job]:
-        """The jobs that Slurm may have forgotten before a controller saw them end."""
+        """Ask accounting for jobs that Slurm may have forgotten before we saw them end."""
         if now < self._next_catch_up:
             return []
         since = max(self._seen_until - _ACCOUNTING_LAG_SECONDS, now - MAX_AGE_SECONDS)
-        away = f"Slurm may have forgotten jobs of the last {now - self._seen_until:.0f} s"
+        gap = f"Slurm may have forgotten jobs of the last {now - self._seen_until:.0f} s"
         try:
             jobs = self._slurm.past_jobs(since=since, owner=self._owner)
         except SlurmError as error:
-            log.error("%s, and accounting will be asked again: %s", away, error)
+            log.error("%s, and accounting will be asked again: %s", gap, error)
             self._next_catch_up = now + _ACCOUNTING_RETRY_SECONDS
             return []
         if not jobs:
-            log.warning("%s; without accounting, they need `resurge resume`", away)
+            log.warning("%s; without accounting, they need `resurge resume`", gap)
         self._seen_until = now
         return jobs
 
@@ -196,8 +205,7 @@ class Controller:
                 elif not result.error:
                     self._queue.mark_done(item)
                 elif self._queue.retry_later(item, result.error, time.time()):
-                    name = f"job {item.job.handle}"
-                    reason = f"cannot deal with {name}, and will try again: {result.error}"
+                    reason = f"cannot handle job {item.job.handle}, and will retry: {result.error}"
                     self._report_trouble(item, reason)
 
     def _report_trouble(self, item: WorkItem, reason: str) -> None:

@@ -1,4 +1,4 @@
-"""What the controller tells Prometheus about itself and the nodes."""
+"""Exports the controller's own health and the states of the nodes to Prometheus."""
 
 import time
 from collections import Counter
@@ -16,7 +16,7 @@ _NODE_STATES = ("in_service", "on_probation", "drained_by_resurge", "out_by_othe
 
 
 class ControllerMetrics(Collector):
-    """The loop writes to it, and the server's threads read it."""
+    """Collects the metrics. The main thread writes to it, and the server's threads read it."""
 
     def __init__(self, sink: EventSink) -> None:
         self._sink = sink
@@ -26,17 +26,20 @@ class ControllerMetrics(Collector):
         self._nodes = Counter[str]()
 
     def count_nodes(self, nodes: Iterable[Node], now: float) -> None:
+        """Count the nodes in each state."""
         self._nodes = Counter(_state_of(node, now) for node in nodes)
 
     def end_pass(self, seconds: float, open_items: int) -> None:
+        """Record a pass that has succeeded."""
         self._last_pass, self._pass_seconds = time.time(), seconds
         self._open_items, self.slurm_is_failing = open_items, False
 
     def collect(self) -> Iterator[Metric]:
+        """Yield the metrics for one scrape."""
         sink, is_leader = self._sink, self._sink.is_leader()
         gauges: list[tuple[str, str, float]] = [
             ("last_pass_timestamp_seconds", "When a pass last ended", self._last_pass),
-            ("pass_seconds", "How long it took", self._pass_seconds),
+            ("pass_seconds", "How long the last pass took", self._pass_seconds),
             ("leader", "1 for the leader, and 0 for a standby", is_leader),
             ("open_incidents", "Jobs that await a decision", self._open_items),
         ]
@@ -50,11 +53,11 @@ class ControllerMetrics(Collector):
             "notifications": sink.notifier and sink.notifier.trouble,
         }
         trouble = GaugeMetricFamily("resurge_trouble", "1 while a part fails", labels=["part"])
-        for part, last_error in parts.items():
-            trouble.add_metric([part], bool(last_error))
+        for part, failure in parts.items():
+            trouble.add_metric([part], bool(failure))
 
         nodes = GaugeMetricFamily("resurge_nodes", "Slurm's nodes", labels=["state"])
-        for state in _NODE_STATES if is_leader else ():  # a standby does not look
+        for state in _NODE_STATES if is_leader else ():  # a standby does not poll Slurm
             nodes.add_metric([state], self._nodes[state])
 
         # With the zeros, since increase() overlooks the event that brings a series into being.

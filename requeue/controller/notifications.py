@@ -1,7 +1,4 @@
-"""Sending notifications through apprise, in a thread of their own.
-
-Which events an admin is told of, and the one message that they share. Pure.
-"""
+"""Chooses the events that admins are notified of, and sends digests of them through apprise."""
 
 import logging
 import threading
@@ -17,20 +14,25 @@ from slurm_hooks.core.events import Event, Kind, one_line
 from slurm_hooks.core.files import read_secret
 from slurm_hooks.core.log import log
 
+if TYPE_CHECKING:
+    from apprise import Apprise
+
 MAX_LINES = 20
+_MAX_WAITS = 5  # after which a message goes out, though events keep coming
+_TRIES = 3
 _MAX_AGE_SECONDS = 3600  # a new ledger is handed all that Redis still holds
 _HEADLINES = {
     Kind.DRAINED: "drained",
     Kind.OBSERVED: "only observed",
     Kind.HELD: "held",
     Kind.INTERRUPTED: "interrupted",
-    Kind.RESUBMITTED: "brought back",
-    Kind.REQUEUED: "brought back",
-    Kind.SLURM_REQUEUED: "brought back",
-    Kind.STOPPED: "not brought back",
+    Kind.RESUBMITTED: "resubmitted",
+    Kind.REQUEUED: "requeued",
+    Kind.SLURM_REQUEUED: "requeued",
+    Kind.STOPPED: "not resubmitted",
     Kind.TROUBLE: "in trouble",
 }
-# Not a job's own errors, and not the scheduler's daily business.
+# These leave out a script's own errors, and routine ends such as preemption.
 _FAILURES = (
     *(Cause.GPU_FAULT, Cause.NODE_FAILURE, Cause.NETWORK, Cause.STORAGE, Cause.STRAGGLER),
     *(Cause.COLLECTIVE_TIMEOUT, Cause.HANG, Cause.PEER_DIED, Cause.RENDEZVOUS),
@@ -40,11 +42,14 @@ _DEFUSED = str.maketrans("<>@[]", "\u2039\u203a\uff20()")
 
 
 class Message(NamedTuple):
+    """Holds the text of one notification."""
+
     title: str
     body: str
 
 
 def should_notify(event: Event, now: float) -> bool:
+    """Return whether an event is recent, and of interest to an admin."""
     if event.kind not in _HEADLINES or event.time < now - _MAX_AGE_SECONDS:
         return False
     if event.kind is Kind.TROUBLE:  # the controller's own, or a fault that stays in service
@@ -53,22 +58,25 @@ def should_notify(event: Event, now: float) -> bool:
 
 
 def subject_of(event: Event) -> str:
+    """Return the node or the job that an event is about."""
     return event.node or (f"job {event.attempt}" if event.attempt else "controller")
 
 
 class Digest:
-    """Its size is bounded, however many events it is given."""
+    """Gathers events into one message, whose size is bounded however many they are."""
 
     def __init__(self) -> None:
         self._first: list[Event] = []
         self._counts = Counter[str]()
 
     def add(self, event: Event) -> None:
+        """Count an event, and keep it if it is among the first."""
         self._counts[_HEADLINES[event.kind]] += 1
         if len(self._first) < MAX_LINES:
             self._first.append(event)
 
     def message(self) -> Message:
+        """Return a message with counts in its title and the first events in its body."""
         events = sorted(self._first, key=lambda event: event.time)
         lines = [f"{subject_of(event)}: {event.reason}" for event in events]
         if left_out := self._counts.total() - len(events):
@@ -85,24 +93,20 @@ def _as_text(line: str) -> str:
     return one_line(line).translate(_DEFUSED)
 
 
-if TYPE_CHECKING:
-    from apprise import Apprise
-
-_MOST_WAITS = 5  # after which a message goes out, though events keep coming
-_TRIES = 3
-
-
 class Route(NamedTuple):
+    """Wraps one apprise URL."""
+
     name: str  # without its URL, which is a secret
     service: "Apprise"
 
     def send(self, message: Message) -> bool:
+        """Send a message, and return whether the service took it."""
         # As a warning, since Opsgenie opens no alert for anything milder.
         return bool(self.service.notify(message.body, message.title, "warning", body_format="text"))
 
 
 def read_routes(config: NotifyConfig) -> list[Route]:
-    """It sends nothing. The error says what keeps notifications from being routed."""
+    """Load the routes of notify.urls_file without sending anything, or raise ResurgeError."""
     path = config.urls_file
     if not path:
         raise ResurgeError("nobody is notified; set notify.urls_file to a file of apprise URLs")
@@ -124,6 +128,8 @@ def read_routes(config: NotifyConfig) -> list[Route]:
 
 
 class Notifier:
+    """Sends digests from a thread of its own, while this controller is the leader."""
+
     def __init__(self, config: NotifyConfig, is_leader: Callable[[], bool]) -> None:
         self._config, self._is_leader = config, is_leader
         self._digest, self._lock, self._has_events = Digest(), threading.Lock(), threading.Event()
@@ -131,6 +137,7 @@ class Notifier:
         threading.Thread(target=self._run, daemon=True).start()
 
     def add(self, events: Iterable[Event]) -> None:
+        """Queue the events that merit a notification, without waiting for the network."""
         now = time.time()
         with self._lock:
             for event in (event for event in events if should_notify(event, now)):
@@ -141,14 +148,14 @@ class Notifier:
         self._routes()  # so that a mistake shows before the first incident
         while True:
             message = self._gather()
-            # A standby gathers too, and so can speak for a leader that dies meanwhile.
+            # A standby gathers too, and so can send for a leader that dies meanwhile.
             if self._is_leader():
                 self._send(message)
 
     def _gather(self) -> Message:
-        """Until a whole wait has brought nothing new."""
+        """Collect events until a whole wait has brought none, and return their digest."""
         self._has_events.wait()
-        for _ in range(_MOST_WAITS):
+        for _ in range(_MAX_WAITS):
             self._has_events.clear()
             time.sleep(self._config.wait)
             if not self._has_events.is_set():

@@ -1,7 +1,4 @@
-"""Whether a job should come back, and where. Pure.
-
-From Slurm's jobs and nodes to the jobs that need a decision, each with its evidence. Pure.
-"""
+"""Finds the jobs that need a decision, and decides whether to resubmit each. It does no I/O."""
 
 import signal
 from collections import Counter
@@ -20,10 +17,15 @@ from slurm_hooks.core.events import EXIT_INTERRUPTED, Attempt, Event, Kind, one_
 from slurm_hooks.core.payloads import ExitInfo, RetryInfo
 from slurm_hooks.slurm.model import Job, Node
 
-_LONGEST_DYING_SECONDS = 3 * 3600
+# A job can wait out a collective's timeout for this long after its GPU was lost.
+_MAX_SECONDS_FROM_FAULT_TO_END = 3 * 3600
+_CERTAIN_CAUSES = (Cause.GPU_FAULT, Cause.PREEMPTED, Cause.TIME_LIMIT, Cause.CANCELLED)
+_SECONDS_TO_END_A_STEP = 120
 
 
 class NodeFault(msgspec.Struct, frozen=True):
+    """Describes a node that Resurge has drained, or that is down."""
+
     node: str
     time: int
     cause: Cause
@@ -32,13 +34,12 @@ class NodeFault(msgspec.Struct, frozen=True):
     attempt: str = ""  # the one that had the faulty GPU, if that is known
 
     def may_explain(self, attempt: Attempt, ended: float, window: float) -> bool:
-        """Whether it can be why that attempt ended. `window` is how late a fault may show."""
+        """Return whether it can be why the attempt ended. A fault may show `window` late."""
         if self.time > ended + window:
             return False
-        # A job can wait out a collective's timeout for long after its GPU was lost.
-        is_recent = self.time >= ended - (window if self.is_mild else _LONGEST_DYING_SECONDS)
-        is_anothers = self.attempt and self.attempt != str(attempt)
-        return is_recent and not (is_anothers and self.time < ended - window)
+        max_age = window if self.is_mild else _MAX_SECONDS_FROM_FAULT_TO_END
+        hit_other_job = self.attempt and self.attempt != str(attempt)
+        return self.time >= ended - max_age and not (hit_other_job and self.time < ended - window)
 
 
 class WorkKind(str, Enum):
@@ -60,16 +61,17 @@ class WorkItem(msgspec.Struct, frozen=True):
 
     @property
     def attempt(self) -> Attempt:
+        """Return the attempt to decide on, which after a requeue is the one that ended."""
         return self.job.waiting_after or self.job.attempt
 
     @property
     def key(self) -> tuple[Attempt, str, bool]:
-        """What, when it changes, calls for a new decision."""
+        """Identify the item in the work queue. When this changes, a new decision is due."""
         return self.job.attempt, self.job.state, self.fault is not None
 
     @property
     def is_urgent(self) -> bool:
-        """Whether it may well have to come back."""
+        """Return whether the job is likely to need resubmitting."""
         if self.kind is WorkKind.POLL:
             return False
         if self.job.state == "COMPLETED":
@@ -78,6 +80,8 @@ class WorkItem(msgspec.Struct, frozen=True):
 
 
 class ClusterSnapshot:
+    """Holds the state of the nodes at one pass, and relates their faults to jobs."""
+
     def __init__(self, nodes: Iterable[Node], late_fault_window: float) -> None:
         self._window = late_fault_window
         self._faults: dict[str, NodeFault] = {}
@@ -92,7 +96,7 @@ class ClusterSnapshot:
                 self._in_service.update(node.partitions)
 
     def work_items(self, jobs: Iterable[Job], ran_on: Mapping[int, str]) -> Iterator[WorkItem]:
-        """`ran_on` has the nodes of requeued jobs, which Slurm no longer shows."""
+        """Yield the jobs to decide on. `ran_on` has the nodes that requeued jobs last had."""
         for job in jobs:
             if job.ended:
                 yield self.work_item(job)
@@ -104,6 +108,7 @@ class ClusterSnapshot:
                 yield WorkItem(job)
 
     def work_item(self, job: Job) -> WorkItem:
+        """Return the item for a job that has ended or been requeued."""
         faults = [self._faults[name] for name in job.hosts if name in self._faults]
         ended = job.end_time if job.ended else job.submit_time  # which a requeue sets
         attempt = job.waiting_after or job.attempt
@@ -115,7 +120,7 @@ class ClusterSnapshot:
 def _fault_of(node: Node) -> NodeFault | None:
     if node.drained_by_resurge:
         drain, reason = node.case, f"{node.name} was drained: {one_line(node.fault)}"
-        if drain.evicted:  # the job that the case names had the first fault, not this one
+        if drain.evicted:  # the job that the drain record names had the first fault, not this one
             return NodeFault(node.name, drain.evicted, drain.cause, reason)
         return NodeFault(
             node.name, node.drained_at, drain.cause, reason, bool(drain.mild), drain.attempt
@@ -126,11 +131,9 @@ def _fault_of(node: Node) -> NodeFault | None:
     return None
 
 
-_CERTAIN_CAUSES = (Cause.GPU_FAULT, Cause.PREEMPTED, Cause.TIME_LIMIT, Cause.CANCELLED)
-_SECONDS_TO_END_A_STEP = 120
-
-
 class JobAction(Enum):
+    """Says what the controller does about a job."""
+
     NOTHING = auto()
     RESUBMIT = auto()  # or requeue, as `resume` sees fit
     RESUBMIT_FROM_ZERO = auto()  # the same, with no known checkpoint
@@ -138,10 +141,13 @@ class JobAction(Enum):
 
     @property
     def brings_back(self) -> bool:
+        """Return whether the job gets another attempt."""
         return self not in (JobAction.NOTHING, JobAction.STOP)
 
 
 class JobDecision(NamedTuple):
+    """Holds an action, and the cause and reason to record with it."""
+
     action: JobAction
     cause: Cause
     reason: str
@@ -151,13 +157,14 @@ class JobDecision(NamedTuple):
 
 
 def opts_in(job: Job, config: ControllerConfig) -> bool:
-    """For a job that has no record."""
+    """Return whether the controller should serve a job that has no run record."""
     return job.batch and (job.asks_for_resurge or _is_in(job, config.opt_in_partitions))
 
 
 def decide(
     item: WorkItem, history: History, config: ControllerConfig, limits: RetryConfig, now: float
 ) -> JobDecision:
+    """Decide whether to resubmit a job, by its end, its nodes, the config and the retry policy."""
     job, attempt, fault = item.job, item.attempt, item.fault
     if job.state == "CANCELLED" and not history.last(Kind.CANCELLED):
         return JobDecision(JobAction.STOP, Cause.CANCELLED, f"job {job.handle} was cancelled")
@@ -168,21 +175,21 @@ def decide(
     if job.waiting_after and not is_served:
         return _nothing("Slurm has requeued it, in a partition that is not served")
     if not job.waiting_after:
-        # A fault that is reported after the job has died reopens its case.
-        final = (Kind.REQUEUED, Kind.SLURM_REQUEUED, *[Kind.STOPPED] * (fault is None))
-        if history.last(*final, attempt=attempt):
+        # A fault that is reported after the job has died calls for a new decision.
+        is_stopped = fault is None and history.last(Kind.STOPPED, attempt=attempt)
+        if is_stopped or history.last(Kind.REQUEUED, Kind.SLURM_REQUEUED, attempt=attempt):
             return _nothing("it is decided already")
 
-    if not (blame := _blame(item, history, result)):
+    if not (end := _classify_end(item, history, result)):
         return _nothing("it has finished")
-    may_retry, cause, reason = blame
+    may_retry, cause, reason = end
     # A failing GPU can look like any error, and only the node knows better.
     if fault and cause not in _CERTAIN_CAUSES:
         may_retry, cause, reason = True, fault.cause, fault.reason
     if not may_retry:
         return JobDecision(JobAction.STOP, cause, reason)
     if not is_served:
-        return JobDecision(JobAction.STOP, cause, f"controller.partitions leaves it out: {reason}")
+        return JobDecision(JobAction.STOP, cause, f"it is not in controller.partitions: {reason}")
     if not job.waiting_after and (refusal := _site_refusal(job, history, cause, config, now)):
         return JobDecision(JobAction.STOP, cause, f"{refusal}: {reason}")
     ran, (advice, refusal, delay) = _ask_retry_policy(job, history, result, cause, limits, now)
@@ -190,11 +197,8 @@ def decide(
         return JobDecision(JobAction.STOP, cause, f"{refusal}: {reason}")
 
     suspect = (result.payload(ExitInfo).suspect or "") if result else ""
-    avoid = (
-        ""
-        if fault and fault.node == suspect
-        else node_to_avoid(job, suspect, item.nodes_in_service)
-    )
+    is_out_already = fault and fault.node == suspect  # and may be healthy when it returns
+    avoid = "" if is_out_already else node_to_avoid(job, suspect, item.nodes_in_service)
     if avoid:
         reason += f"; it avoids {avoid}"
     action = JobAction.RESUBMIT_FROM_ZERO if history.saved_step is None else JobAction.RESUBMIT
@@ -202,7 +206,7 @@ def decide(
 
 
 def overdue_step(job: Job, history: History, now: float) -> str | None:
-    """One that should have ended with its launcher. srun can wait for ever for a node's word."""
+    """Return the srun step that outlives its launcher. srun can wait for ever for a node."""
     last = history.last(Kind.STARTED, *RESULTS, attempt=job.attempt)
     if last and now > last.time + _SECONDS_TO_END_A_STEP:
         return last.payload(ExitInfo).slurm_step or None
@@ -217,14 +221,14 @@ def _is_in(job: Job, partitions: tuple[str, ...]) -> bool:
     return not set(partitions).isdisjoint(job.partition.split(","))
 
 
-def _blame(
+def _classify_end(
     item: WorkItem, history: History, result: Event | None
 ) -> tuple[bool, Cause, str] | None:
-    """Whether a retry could help, the cause and the reason. None for a job that has succeeded."""
+    """Return whether a retry could help, the cause and the reason; or None after a success."""
     job = item.job
     if job.running:
         return True, Cause.NODE_FAILURE, "its batch host is lost"
-    # Batch scripts and srun garble exit codes, so the launcher's word outranks them.
+    # Batch scripts and srun garble exit codes, so the launcher's result outranks them.
     if result and result.cause:
         may_retry = result.kind is Kind.INTERRUPTED or job.waiting_after is not None
         return may_retry, result.cause, result.reason
@@ -234,20 +238,20 @@ def _blame(
         return None
     if job.state == "COMPLETED" and not _hides_an_interruption(item, history):
         return None
-    cause, reason = _judge_by_slurm(job)
+    cause, reason = _cause_from_slurm(job)
     return cause.worth_retrying, cause, reason
 
 
 def _site_refusal(
     job: Job, history: History, cause: Cause, config: ControllerConfig, now: float
 ) -> str | None:
-    """What the site's rules have against another attempt."""
+    """Return why the controller's config forbids another attempt, if it does."""
     has_asked = job.asks_for_resurge or history.last(Kind.SUBMITTED, Kind.STARTED, Kind.SAVED)
     if cause is Cause.TIME_LIMIT and not has_asked:
-        return "it might only start over; if it goes on from a checkpoint, give --comment=resurge"
+        return "it might only start over; if it resumes from a checkpoint, give --comment=resurge"
     resubmissions = len(history.all(Kind.RESUBMITTED, Kind.REQUEUED))
     if config.max_comebacks is not None and resubmissions >= config.max_comebacks:
-        return f"it has come back {resubmissions} times (controller.max_comebacks)"
+        return f"it was resubmitted {resubmissions} times (controller.max_comebacks)"
     starts = [e.time for e in history.events if e.kind is not Kind.SUBMITTED] + [job.start_time]
     age = now - min(filter(None, starts), default=now)
     if config.max_run_time and age > config.max_run_time:
@@ -260,20 +264,21 @@ def _ask_retry_policy(
 ) -> tuple[float, retry.RetryDecision]:
     """Return for how long the attempt ran, and the decision."""
     if result and result.payload(RetryInfo).delay is not None:
-        message = retry.Retry.of(result)
-        ran = message.failure.ran
+        chosen = retry.Retry.of(result)
+        ran = chosen.failure.ran
         if result.kind is Kind.INTERRUPTED and result.cause is cause:
-            # The launcher has asked, with its owner's --retry.
-            return ran, retry.RetryDecision(retry.RetryAction.RESUBMIT, delay=message.delay)
+            # The launcher has asked the policy already, with its owner's --retry.
+            return ran, retry.RetryDecision(retry.RetryAction.RESUBMIT, delay=chosen.delay)
     else:
         ended = job.end_time if job.ended else now  # one that has lost its batch host runs on
         ran = max(ended - job.start_time, 0) if job.start_time and not job.waiting_after else 0
-    past, options = retry.RetryHistory.of(history, limits), retry.RetryOptions(can_resubmit=True)
+    past = retry.RetryHistory.of(history, limits)
+    options = retry.RetryOptions(can_resubmit=True)
     return ran, retry.decide_retry(past, retry.Failure(cause, ran), options, limits)
 
 
 def _hides_an_interruption(item: WorkItem, history: History) -> bool:
-    """A trailing `echo` makes any job COMPLETED."""
+    """Return whether a COMPLETED job was interrupted. A trailing `echo` makes any job complete."""
     code = _step_exit_code(item.job)
     launcher_died = history.last(Kind.STARTED, attempt=item.attempt) is not None
     return launcher_died or code == EXIT_INTERRUPTED or bool(code and item.fault)
@@ -284,7 +289,7 @@ def _step_exit_code(job: Job) -> int:
     return 0 if job.restarts else job.highest_step_exit_code
 
 
-def _judge_by_slurm(job: Job) -> tuple[Cause, str]:
+def _cause_from_slurm(job: Job) -> tuple[Cause, str]:
     if job.preempted:
         return Cause.PREEMPTED, "it was preempted"
     if job.state == "TIMEOUT":
@@ -296,7 +301,7 @@ def _judge_by_slurm(job: Job) -> tuple[Cause, str]:
     if job.state == "OUT_OF_MEMORY":
         return Cause.HOST_OOM, "it ran out of memory"
     code = job.exit_code or _step_exit_code(job)
-    # Before 75, with which the launchers leave that have waited for a killed one.
+    # Signals come first, since the peers of a killed launcher exit with 75.
     if 128 < code <= 128 + 64 and code != 128 + signal.SIGINT:
         return Cause.SIGNAL, f"it was killed by signal {code - 128}"
     if EXIT_INTERRUPTED in (job.exit_code, _step_exit_code(job)):
@@ -304,5 +309,5 @@ def _judge_by_slurm(job: Job) -> tuple[Cause, str]:
     if code == 128 + signal.SIGINT:
         return Cause.CANCELLED, "it was stopped by SIGINT"
     if job.state == "COMPLETED":
-        return Cause.UNKNOWN, "its launcher died without a verdict"
+        return Cause.UNKNOWN, "its launcher exited without recording a result"
     return Cause.USER_ERROR, f"it ended as {job.state} with exit code {code}"

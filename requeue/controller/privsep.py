@@ -1,7 +1,4 @@
-"""Root's side of an errand: it hands one owner's incidents to a child, whose word it bounds.
-
-Putting a job that the hardware has failed ahead of lesser work. Only root can.
-"""
+"""Separates privileges: runs `reconcile` as the job's owner, and validates its untrusted output."""
 
 import json
 import time
@@ -37,33 +34,33 @@ _CLOCK_SKEW_SECONDS = 3600
 
 
 def run_batch(config: Config, items: list[WorkItem]) -> list[ReconcileResult]:
-    """One report for each incident."""
+    """Reconcile one owner's items in a child process, and return one validated result for each."""
     slurm = Slurm(config.slurm)
     request = ReconcileRequest(config.slurm, config.controller, items, config.retry)
     try:
         results = _run_child(slurm, request)
     except ResurgeError as error:
         return [ReconcileResult(error=str(error))] * len(items)
-    checked = []
+    validated = []
     for item, result in zip(items, results, strict=True):
         events = [sanitize(e) for e in result.events[-MAX_EVENTS:] if _is_credible(e, item)]
         resubmission = History(events).last(*COMEBACKS, attempt=item.attempt)
         # Not after an error, since each retry could name another job.
         if resubmission and item.is_urgent and not result.error:
             events += _boost(slurm, config.controller, item, resubmission)
-        checked.append(ReconcileResult(events, one_line(result.error)))
-    return checked
+        validated.append(ReconcileResult(events, one_line(result.error)))
+    return validated
 
 
 def sanitize(event: Event) -> Event:
-    """The owner can put anything in an event. It may speak of their job, briefly, and no more."""
-    figures: payloads.Figures = {}
+    """Return an owner's event without a node or unknown fields, and with bounded values."""
+    fields: payloads.Figures = {}
     for name, value in event.figures.items():
         expected = _LEDGER_FIELDS.get(name)
         if expected is str and isinstance(value, str):
-            figures[name] = one_line(value)[:64]
+            fields[name] = one_line(value)[:64]
         elif expected is float and not isinstance(value, str) and 0 <= value < _MAX_NUMBER:
-            figures[name] = value
+            fields[name] = value
     return Event(
         time=event.time,
         sequence=event.sequence if 0 < (event.sequence or 0) < _MAX_NUMBER else msgspec.UNSET,
@@ -72,7 +69,7 @@ def sanitize(event: Event) -> Event:
         kind=event.kind,
         cause=event.cause,
         reason=one_line(event.reason),
-        figures=figures,
+        figures=fields,
     )
 
 
@@ -81,22 +78,22 @@ def _run_child(slurm: Slurm, request: ReconcileRequest) -> list[ReconcileResult]
     text, job = json.dumps(msgspec.to_builtins(request)), request.items[0].job
     exit_code, output = run_as_owner(slurm, job, ["requeue.controller.reconcile"], text.encode())
     last_line = output.strip().rpartition(b"\n")[2]
+    child = f"the process that reads the run records of uid {job.uid}"
     if exit_code:
         message = one_line(last_line.decode(errors="replace"))
-        raise ResurgeError(message or "its errand was killed, or its owner's files did not answer")
+        raise ResurgeError(message or f"{child} was killed or timed out; look for a hung mount")
     try:
         results = msgspec.json.decode(last_line, type=list[ReconcileResult])
     except (msgspec.DecodeError, UnicodeError):
         results = []
     if len(results) != len(request.items):
-        raise ResurgeError("the answer about its record was not understood")
+        raise ResurgeError(f"{child} returned malformed output")
     return results
 
 
 def _is_credible(event: Event, item: WorkItem) -> bool:
-    job = item.job
-    is_about = event.attempt is not None and event.attempt.job == job.id
-    return is_about and 0 <= event.time < time.time() + _CLOCK_SKEW_SECONDS
+    is_about_job = event.attempt is not None and event.attempt.job == item.job.id
+    return is_about_job and 0 <= event.time < time.time() + _CLOCK_SKEW_SECONDS
 
 
 def deserves_boost(item: WorkItem, successor: Job) -> bool:

@@ -1,4 +1,7 @@
-"""The part of the controller that runs as the jobs' owner: read the record, decide, act, report."""
+"""Reconciles jobs as their owner: reads each run's record, decides, acts, and returns the events.
+
+`privsep` starts this module with `python -m`, and trusts nothing that it prints.
+"""
 
 import json
 import resource
@@ -7,17 +10,11 @@ import sys
 import time
 
 import msgspec
+from msgspec.structs import replace
 
 from ckpt.runs.record import History, RunRecord
-from requeue.controller.policy import (
-    JobAction,
-    JobDecision,
-    WorkItem,
-    WorkKind,
-    decide,
-    opts_in,
-    overdue_step,
-)
+from requeue.controller import policy
+from requeue.controller.policy import JobAction, JobDecision, WorkItem, WorkKind
 from requeue.resubmit.lookup import cancel_jobs
 from requeue.resubmit.resume import (
     CannotResume,
@@ -40,6 +37,8 @@ _MAX_MEMORY = 2 << 30  # a record is its owner's, and can be of any size
 
 
 class ReconcileRequest(msgspec.Struct):
+    """Carries one batch from the controller to its child, on stdin."""
+
     slurm: SlurmConfig
     config: ControllerConfig
     items: list[WorkItem]
@@ -47,14 +46,16 @@ class ReconcileRequest(msgspec.Struct):
 
 
 class ReconcileResult(msgspec.Struct):
+    """Carries the outcome of one work item back to the controller."""
+
     events: list[Event] = []
-    error: str = ""  # why it must be tried again
+    error: str = ""  # why the item must be retried
 
 
 def reconcile(
     slurm: Slurm, config: ControllerConfig, limits: RetryConfig, item: WorkItem
 ) -> list[Event]:
-    """Return the job's latest events."""
+    """Do what one job needs, and return its latest events. It can safely be repeated."""
     if item.job.from_accounting:
         item = _with_restart_count(item)
     job, record = item.job, RunRecord.of(item.job)
@@ -63,7 +64,7 @@ def reconcile(
             return []
         _end_overdue_step(slurm, record, job)
         return _events_of(record, job, item.events_since or 0)
-    if record is None and not opts_in(job, config):
+    if record is None and not policy.opts_in(job, config):
         return []
     if record and is_duplicate(record, job):
         cancel_duplicates(slurm, record, [job])
@@ -71,22 +72,20 @@ def reconcile(
     if job.state == "PENDING" and not job.waiting_after:
         return []
     history = record.history() if record else History([])
-    decision = decide(item, history, config, limits, time.time())
-    if decision.avoid and slurm.job(job.id):  # only now is this worth a call
-        job = msgspec.structs.replace(job, excluded=slurm.excluded_nodes(job))
-        decision = decide(
-            msgspec.structs.replace(item, job=job), history, config, limits, time.time()
-        )
+    decision = policy.decide(item, history, config, limits, time.time())
+    if decision.avoid and slurm.job(job.id):  # only now are its excluded nodes worth a call
+        job = replace(job, excluded=slurm.excluded_nodes(job))
+        decision = policy.decide(replace(item, job=job), history, config, limits, time.time())
     if record is None:
         if decision.action is JobAction.NOTHING or decision.cause is Cause.CANCELLED:
             return []
-        # No litter in the folders of those who have not asked. An array's dependants need it.
+        # Create no record for a job that has not asked, unless an array's dependants need it.
         if decision.action is JobAction.STOP and not (job.asks_for_resurge or job.in_array):
             return [_stopped(item, decision.cause, decision.reason)]
         try:
             record = RunRecord.open(job)
         except (PermissionError, FileNotFoundError) as error:
-            return [_stopped(item, decision.cause, f"it can have no record: {error}")]
+            return [_stopped(item, decision.cause, f"cannot create its run record: {error}")]
     _carry_out(slurm, record, item, decision)
     return _events_of(record, job)
 
@@ -98,83 +97,81 @@ def _events_of(record: RunRecord, job: Job, since: float = 0) -> list[Event]:
 
 
 def _end_overdue_step(slurm: Slurm, record: RunRecord, job: Job) -> None:
-    if not (number := overdue_step(job, record.history(), time.time())):
+    if not (number := policy.overdue_step(job, record.history(), time.time())):
         return
     step = f"{job.handle}.{number}"
     if step in slurm.run("squeue", "--steps", f"--jobs={job.handle}", "-h", "-o%i").split():
         slurm.run("scancel", step)
-        reason = f"cancelled step {step}, which had not ended with its launcher"
+        reason = f"cancelled srun step {step}, which had not ended with its launcher"
         record.append(Kind.TROUBLE, job.attempt, reason)
 
 
 def _carry_out(slurm: Slurm, record: RunRecord, item: WorkItem, decision: JobDecision) -> None:
-    job, attempt, (action, cause, reason, avoid, ran, delay) = (
-        item.job,
-        item.attempt,
-        decision,
-    )
+    job, attempt = item.job, item.attempt
+    action, cause, reason, avoid, ran, delay = decision
 
-    def note_once(kind: Kind, reason: str) -> None:
+    def record_once(kind: Kind, reason: str) -> None:
         earlier = record.history().all(kind, attempt=attempt)
         if all(event.reason != one_line(reason) for event in earlier):
             record.append(kind, attempt, reason, cause)
 
     if action.brings_back:
+        request = ResumeRequest(attempt, cause, reason, avoid, job.running, ran=ran, delay=delay)
         try:
-            request = ResumeRequest(
-                attempt, cause, reason, avoid, job.running, ran=ran, delay=delay
-            )
             resume(slurm, record, request, wait=False)
         except CannotResume as error:
-            note_once(Kind.STOPPED, f"not brought back: {error}")
+            record_once(Kind.STOPPED, f"not resubmitted: {error}")
             return
         except SlurmError as error:
             if not isinstance(error, Unreachable):  # such as a limit on submitted jobs
-                note_once(Kind.TROUBLE, f"not back yet, and will be tried again: {error}")
+                record_once(Kind.TROUBLE, f"not resubmitted yet, and will be retried: {error}")
             raise
         if job.waiting_after and (fresh := slurm.job(job.id)) and fresh.waiting_after == attempt:
             shorten_requeue_wait(slurm, record, fresh, attempt)
         if action is JobAction.RESUBMIT_FROM_ZERO and record.history().last(Kind.TRAINING):
-            note_once(Kind.TROUBLE, "ALL PROGRESS IS LOST: it never saved; save sooner")
+            record_once(Kind.TROUBLE, "ALL PROGRESS IS LOST: no checkpoint was saved; save sooner")
     elif job.state == "CANCELLED" and action is JobAction.STOP:
-        note_once(Kind.CANCELLED, reason)
+        record_once(Kind.CANCELLED, reason)
         if record.successor_of(attempt):  # it had resubmitted itself
             cancel_jobs(slurm, record)
     elif action is JobAction.STOP:
-        note_once(Kind.STOPPED, f"not brought back: {reason}")
+        record_once(Kind.STOPPED, f"not resubmitted: {reason}")
 
 
 def _stopped(item: WorkItem, cause: Cause, reason: str) -> Event:
-    when, message = float(item.job.end_time), one_line(f"not brought back: {reason}")
-    return Event(time=when, attempt=item.attempt, kind=Kind.STOPPED, cause=cause, reason=message)
+    """Return the STOPPED event of a job that has no record."""
+    end, reason = float(item.job.end_time), one_line(f"not resubmitted: {reason}")
+    return Event(time=end, attempt=item.attempt, kind=Kind.STOPPED, cause=cause, reason=reason)
 
 
 def _with_restart_count(item: WorkItem) -> WorkItem:
-    """Accounting does not tell it, so it is that of the job's latest start in the record."""
+    """Take the restart count from the record, since accounting does not keep it."""
     job = item.job
-    record = RunRecord.of(msgspec.structs.replace(job, submit_time=0))
+    record = RunRecord.of(replace(job, submit_time=0))
     attempts = record.history().attempts if record else []
     seen = (attempt.restarts for attempt in attempts if attempt.job == job.id)
-    job = msgspec.structs.replace(job, restarts=max([job.restarts, *seen]))
-    return msgspec.structs.replace(item, job=job)
+    job = replace(job, restarts=max([job.restarts, *seen]))
+    return replace(item, job=job)
 
 
 def main() -> None:
+    """Read a request from stdin, and print the results as the last line of stdout."""
     _, most = resource.getrlimit(resource.RLIMIT_DATA)
     if most == resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, most))
     request = msgspec.convert(json.load(sys.stdin), ReconcileRequest)
-    slurm, results = Slurm(request.slurm), []
-    unreachable = ""  # once slurmctld is silent, each further job would only wait as long
+    slurm, results = Slurm(request.slurm), list[ReconcileResult]()
     for item in request.items:
-        # Its default action, since nothing milder ends a wait for a dead mount.
+        # SIGALRM keeps its default action, since nothing milder ends a wait for a dead mount.
         signal.alarm(int(_SECONDS_FOR_FILES + 3 * request.slurm.timeout))
         try:
-            events = [] if unreachable else reconcile(slurm, request.config, request.limits, item)
-            results.append(ReconcileResult(events[-MAX_EVENTS:], unreachable))
+            events = reconcile(slurm, request.config, request.limits, item)
+            results.append(ReconcileResult(events[-MAX_EVENTS:]))
         except (ResurgeError, OSError) as error:
             results.append(ReconcileResult(error=one_line(str(error))))
-            unreachable = results[-1].error if isinstance(error, Unreachable) else ""
+            if isinstance(error, Unreachable):  # each further job would only wait as long
+                results += [results[-1]] * (len(request.items) - len(results))
+                break
     sys.stdout.buffer.write(b"\n" + msgspec.json.encode(results))
 
 

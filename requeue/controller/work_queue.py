@@ -1,7 +1,4 @@
-"""The incidents that await an errand, and whose turn it is. No I/O.
-
-Which running jobs to look in on, so that the ledger knows how they are doing. No I/O.
-"""
+"""Schedules the controller's work: which jobs to reconcile or poll, and when. It does no I/O."""
 
 import json
 from collections import Counter, defaultdict
@@ -31,25 +28,26 @@ _CLOCK_SKEW_SECONDS = 60
 
 
 class ControllerCursor(msgspec.Struct):
-    """What a controller needs to pick up where another has stopped, and Slurm may forget."""
+    """Holds what the next controller needs to go on, and Slurm may forget. It is stored."""
 
     time: float
-    seen_until: float  # each job that had ended by then is settled, or is open
+    seen_until: float  # each job that had ended by then is done, or is in `open`
     open: list[WorkItem]
     version: int = VERSION
 
     def as_text(self) -> str:
-        # The standard library's JSON can carry paths that are not UTF-8; msgspec's cannot.
+        """Return the stored form, using `json` since msgspec refuses paths that are not UTF-8."""
         return json.dumps(msgspec.to_builtins(self))
 
     @classmethod
     def from_text(cls, text: str | None) -> "ControllerCursor | None":
+        """Parse the stored form. Return None if it is missing, corrupt or too new."""
         try:
             fields = json.loads(text or "")
-            require_known(fields["version"], VERSION, "the controller's bookmark")
+            require_known(fields["version"], VERSION, "the controller's cursor")
             return msgspec.convert(fields, cls)
         except (ValueError, KeyError, TypeError, msgspec.ValidationError, ResurgeError):
-            return None  # also a newer leader's, which is no reason not to stand by
+            return None  # a newer leader's cursor must not keep this one from standing by
 
 
 @dataclass(slots=True)
@@ -63,32 +61,42 @@ class _Entry:
 
 @dataclass(eq=False)
 class Batch:
+    """Holds the work items of one owner, for one child process."""
+
     items: list[WorkItem]  # of one owner
     started: float
 
     @property
     def owner(self) -> int:
+        """Return the owner's uid."""
         return self.items[0].job.uid
 
 
 class WorkQueue:
+    """Deduplicates work items, retries them with backoff, and batches them fairly by owner."""
+
     def __init__(self) -> None:
         self._entries: dict[object, _Entry] = {}
 
     @property
     def open(self) -> list[WorkItem]:
+        """List the items that are not done."""
         return [entry.item for entry in self._entries.values() if not entry.is_done]
 
     def add(self, items: Iterable[WorkItem], now: float) -> None:
+        """Queue new items, and refresh those that are queued already."""
         for item in items:
             due = now + SETTLE_SECONDS if item.job.waiting_after else now
             self._entries.setdefault(item.key, _Entry(item, due)).item = item
 
     def update(self, items: list[WorkItem], known: Container[int], now: float) -> list[WorkItem]:
-        """`known` are the ids that Slurm still has. Return the incidents that are given up."""
+        """Add `items`, drop stale entries, and return those that are given up for their age.
+
+        `known` holds the job ids that Slurm still has. Work on a job that it has forgotten is kept.
+        """
         self.add(items, now)
-        current, given_up = {item.key for item in items}, []
-        for key in self._entries.keys() - current:
+        given_up = []
+        for key in self._entries.keys() - {item.key for item in items}:
             entry = self._entries[key]
             job = entry.item.job
             is_unfinished = not entry.is_done and job.ended and job.id not in known
@@ -99,23 +107,26 @@ class WorkQueue:
         return given_up
 
     def mark_done(self, item: WorkItem) -> None:
+        """Finish an item, so that adding it again has no effect."""
         if entry := self._entries.get(item.key):
             entry.is_done = True
 
     def remove(self, item: WorkItem) -> None:
+        """Drop an item, so that it can be added again."""
         self._entries.pop(item.key, None)
 
-    def retry_later(self, item: WorkItem, last_error: str, now: float) -> bool:
-        """Return whether the complaint is news."""
+    def retry_later(self, item: WorkItem, error: str, now: float) -> bool:
+        """Back off after a failure. Return whether the error differs from the last."""
         if not (entry := self._entries.get(item.key)):
             return False
         entry.due = now + min(_FIRST_RETRY_SECONDS * 2**entry.failures, _MAX_RETRY_SECONDS)
         entry.failures = min(entry.failures + 1, 10)
-        is_new, entry.last_error = last_error != entry.last_error, last_error
+        is_new = error != entry.last_error
+        entry.last_error = error
         return is_new
 
     def next_batches(self, running: Collection[Batch], now: float) -> list[Batch]:
-        """Owners take turns, and one whose files hang uses up only their own share."""
+        """Return the batches to start. Owners take turns, so a hung mount blocks only its owner."""
         busy = {item.job.id for batch in running for item in batch.items}
         load = Counter(batch.owner for batch in running)
         ready = (e for e in self._entries.values() if not e.is_done and e.due <= now)
@@ -124,7 +135,7 @@ class WorkQueue:
         groups = defaultdict(list)
         for entry in due:
             job = entry.item.job
-            # After a failure a folder goes alone, so that it cannot hold up the owner's others.
+            # After a failure a directory goes alone, so that it cannot hold up the owner's others.
             groups[job.uid, job.gid, job.work_dir if entry.failures else ""].append(entry.item)
         waiting = []
         for (owner, _, _), items in groups.items():

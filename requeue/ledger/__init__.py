@@ -1,1 +1,1 @@
-"""The cluster's event log."""
+"""Stores the cluster's events, and shares them among controllers."""

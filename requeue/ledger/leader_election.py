@@ -1,8 +1,4 @@
-"""What controllers share through Redis: a lease, the leader's bookmark, and their events.
-
-The lease only saves work. It is `resume` that keeps two controllers from doubling a job, so one
-that cannot reach Redis simply leads.
-"""
+"""Elects a leader among controllers through Redis, where they also share a cursor and events."""
 
 import os
 import socket
@@ -15,18 +11,25 @@ from slurm_hooks.stream.redis_client import RedisClient, publish, read_after
 
 
 class LeaderElection:
+    """Holds this controller's connection to Redis.
+
+    The lease only saves work: `resume` is what keeps two controllers from duplicating a job. So a
+    controller that cannot reach Redis simply leads.
+    """
+
     def __init__(self, config: RedisConfig) -> None:
         self.server = RedisClient(config)
         self._name = f"{socket.gethostname()}:{os.getpid()}".encode()
         self._lease, self._cursor = self.server.key("leader"), self.server.key("bookmark")
 
     def other_leader(self) -> str | None:
+        """Return the host and pid of the controller that holds the lease, unless it is this one."""
         holder = self.server.ask(lambda client: client.get(self._lease))
         is_other = holder not in (None, self._name)
         return one_line(holder.decode(errors="replace")) if holder and is_other else None
 
-    def lead(self) -> bool:
-        """Take or renew the lease. False only if another holds it."""
+    def acquire_lease(self) -> bool:
+        """Take or renew the lease. Return False only if another controller holds it."""
         milliseconds = int(self.server.config.lease * 1000)
 
         def take(client: Any) -> bool:
@@ -36,15 +39,17 @@ class LeaderElection:
 
         return self.server.ask(take) is not False
 
-    def cursor(self) -> str | None:
+    def shared_cursor(self) -> str | None:
+        """Return the cursor that the last leader shared."""
         text = self.server.ask(lambda client: client.get(self._cursor))
         return text.decode(errors="replace") if text else None
 
     def share_cursor(self, text: str) -> None:
+        """Store the cursor for whichever controller leads next."""
         self.server.ask(lambda client: client.set(self._cursor, text))
 
     def exchange_events(self, ledger: Ledger) -> list[Event]:
-        """Return those that are new to `ledger`."""
+        """Publish the ledger's unsent events, add the stream's to it, and return the new ones."""
         ledger.send(lambda entries: publish(self.server, entries))
         position = ledger.note("stream") or "0"
         entries, next_position = read_after(self.server, position)

@@ -1,4 +1,4 @@
-"""The ledger: a SQLite log of the cluster's events. It is the admin's."""
+"""Stores the whole cluster's events in the ledger, a SQLite file that only the admin can read."""
 
 import os
 import sqlite3
@@ -41,6 +41,7 @@ _SENT_AT_ONCE = 5000
 
 
 def ledger_path(config: ControllerConfig) -> Path:
+    """Return the ledger's path: the config's, or else the default for this user."""
     if config.ledger:
         return Path(config.ledger).expanduser()
     own = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
@@ -48,8 +49,9 @@ def ledger_path(config: ControllerConfig) -> Path:
 
 
 class Ledger:
+    """Wraps one thread's connection to the ledger. Without a path, the ledger is in memory."""
+
     def __init__(self, path: Path | None, *, write: bool = False) -> None:
-        """Without a path it is in memory."""
         try:
             if path and write:
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -67,18 +69,19 @@ class Ledger:
 
     @classmethod
     def if_readable(cls, path: Path) -> "Ledger | None":
+        """Open the ledger for reading. Return None if it is missing, empty or not ours to read."""
         return cls(path) if os.access(path, os.R_OK) and path.stat().st_size else None
 
     def add(self, entries: Iterable[LedgerEntry], *, unsent: bool = False) -> list[Event]:
-        """Return the events that are new. One that is seen again is stored once.
+        """Store events, each only once, and return those that are new.
 
-        A routine event takes the place of the one before, or they would be most of the ledger.
+        A routine event replaces the one before, or they would be most of the ledger.
         """
         with self._database:
             return [entry.event for entry in entries if self._insert(entry, unsent)]
 
     def send(self, publish: Callable[[list[LedgerEntry]], bool]) -> None:
-        """Offer the oldest entries that are unsent. The ledger is the controller's outbox."""
+        """Offer the oldest unsent entries to `publish`. The ledger is the controller's outbox."""
         query = "SELECT rowid, event, owner FROM events WHERE unsent LIMIT ?"
         rows = self._database.execute(query, (_SENT_AT_ONCE,)).fetchall()
         if rows and publish([LedgerEntry(decode_event(text), owner) for _, text, owner in rows]):
@@ -87,24 +90,28 @@ class Ledger:
                 self._database.executemany(done, (row[:1] for row in rows))
 
     def prune(self, seconds: float, max_events: int) -> None:
+        """Delete the events that are older than `seconds`, and all but the last `max_events`."""
         with self._database:
             self._database.execute("DELETE FROM events WHERE time < ?", (time.time() - seconds,))
             oldest = "DELETE FROM events WHERE rowid <= (SELECT max(rowid) FROM events) - ?"
             self._database.execute(oldest, (max_events,))
 
     def note(self, name: str) -> str | None:
+        """Read a value that is kept beside the events, such as the controller's cursor."""
         row = self._database.execute("SELECT text FROM notes WHERE name = ?", (name,)).fetchone()
         return str(row[0]) if row else None
 
     def set_note(self, name: str, text: str) -> None:
+        """Store a value beside the events."""
         with self._database:
             self._database.execute("REPLACE INTO notes VALUES (?, ?)", (name, text))
 
     def about_node(self, node: str) -> list[Event]:
+        """Return a node's events, oldest first."""
         return self._select("node = :name", node)
 
     def about_run(self, name: str) -> list[Event]:
-        """The events of a run, given its id or that of any of its jobs."""
+        """Return a run's events, given its id or that of any of its jobs."""
         # Users write their own events and could name another's run. Only job and owner are sure.
         latest = """SELECT run, owner FROM events
                     WHERE run = :name OR successor = :name OR (job = :name AND run NOT NULL)
@@ -112,16 +119,17 @@ class Ledger:
         return self._select(f"(run, owner) = ({latest}) OR (job = :name AND run IS NULL)", name)
 
     def since(self, time: float) -> Iterator[tuple[Event, int | None]]:
-        """Events and their owners, in order. A run that began earlier comes whole."""
+        """Yield later events with their owners, after the earlier events of the same runs."""
         earlier = "+time <= :time AND run IN (SELECT run FROM events WHERE time > :time)"
         has_earlier = self._database.execute("SELECT 1 FROM events WHERE time <= ?", (time,))
-        for condition in [earlier] * bool(has_earlier.fetchone()) + ["time > :time"]:
+        conditions = [earlier, "time > :time"] if has_earlier.fetchone() else ["time > :time"]
+        for condition in conditions:
             query = f"SELECT event, owner FROM events WHERE {condition} ORDER BY time"
             for text, owner in self._database.execute(query, {"time": time}):
                 yield decode_event(text), owner
 
     def drained_nodes(self) -> set[str]:
-        """The nodes that have not returned since their latest drain."""
+        """Return the nodes that have not been returned to service since their latest drain."""
         query = """SELECT node, kind, max(time) FROM events
                    WHERE node NOT NULL AND kind IN ('drained', 'returned') GROUP BY node"""
         return {node for node, kind, _ in self._database.execute(query) if kind == "drained"}

@@ -1,1 +1,1 @@
-"""Folds over events, for people."""
+"""Turns events into `resurge status`, `why`, `report` and `plan`, and into metrics."""

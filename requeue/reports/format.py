@@ -1,4 +1,4 @@
-"""A report in words, for the terminal and the page alike. Pure."""
+"""Formats a report as sentences and tables, for the terminal and the HTML page alike."""
 
 import time
 from typing import NamedTuple
@@ -24,6 +24,8 @@ _MAX_INTERRUPTIONS = 20
 
 
 class Table(NamedTuple):
+    """Holds a table whose cells are text already."""
+
     title: str
     columns: list[str]
     rows: list[list[str]]
@@ -31,29 +33,35 @@ class Table(NamedTuple):
 
 
 def duration(seconds: float | None) -> str:
+    """Format seconds that may be unknown."""
     return UNKNOWN if seconds is None else format_duration(seconds)
 
 
 def amount(number: float) -> str:
+    """Format a number to three digits, or in full from 100 on."""
     return f"{number:,.0f}" if number >= 100 else f"{round(number, 4):.3g}"
 
 
 def clock(seconds: float) -> str:
+    """Format a Unix time as a local date and time."""
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
 
 def heading(report: Report) -> str:
-    runs = f"{report.run_count:,} run{'s' * (report.run_count != 1)}"
+    """Return the line that says which runs and which period a report covers."""
+    runs = f"{report.run_count:,} {'run' if report.run_count == 1 else 'runs'}"
     return f"{runs} from {clock(report.since)} to {clock(report.until)}"
 
 
 def summary(report: Report) -> list[str]:
+    """Return the sentences on the failure rate and the cost."""
     if not any(report.gpu_hours.values()):
         return [_rate(report.failure_rate), "No GPU time was recorded, so the cost is unknown."]
     return [_rate(report.failure_rate), *_cost(report.cost)]
 
 
 def tables(report: Report) -> dict[str, Table]:
+    """Return the report's tables by name, in the order in which they are printed."""
     return {
         "objectives": _objectives(report),
         "gpu_hours": _gpu_hours(report),
@@ -68,7 +76,7 @@ def tables(report: Report) -> dict[str, Table]:
 def _rate(rate: FailureRate) -> str:
     if not rate.failures:
         return "No failures."
-    count = f"{rate.failures:,} failure{'s' * (rate.failures > 1)}"
+    count = f"{rate.failures:,} {'failure' if rate.failures == 1 else 'failures'}"
     if rate.gpu_hours_between is None:
         return f"{count}, at an unknown rate."
     return (
@@ -82,7 +90,7 @@ def _cost(cost: Cost) -> list[str]:
         price = "" if money is None else f" ({money:,.2f} {cost.currency})"
         return f"{amount(gpu_hours)} GPU-hours{price}"
 
-    hint = " Give --price for the money." * (cost.price is None)
+    hint = " Give --price for the money." if cost.price is None else ""
     spent = f"Interruptions cost {with_money(cost.gpu_hours, cost.money)}.{hint}"
     saved = (
         f"Assuming that each failure would have waited {duration(cost.assumed_manual_recovery)} "
@@ -148,16 +156,13 @@ def _interruptions(report: Report) -> Table:
     )
     is_one_run = report.run_count == 1
     shown = found if is_one_run else found[-_MAX_INTERRUPTIONS:]
-    rows = [
-        [
-            clock(i.time),
-            *[run] * (not is_one_run),
-            duration(i.seconds) if i.recovered else "not back",
-            *map(duration, (i.detection, i.queue, i.restart, i.lost_work) * is_one_run),
-            i.reason + "; resumed by hand" * i.by_hand,
-        ]
-        for i, run in shown
-    ]
+    rows = []
+    for i, run in shown:
+        took = duration(i.seconds) if i.recovered else "not recovered"
+        parts = map(duration, (i.detection, i.queue, i.restart, i.lost_work))
+        cells = [took, *parts] if is_one_run else [run, took]
+        reason = f"{i.reason}; resumed by hand" if i.by_hand else i.reason
+        rows.append([clock(i.time), *cells, reason])
     columns = ["Time", "Took", *_PARTS] if is_one_run else ["Time", "Run", "Took"]
     title = "Interruptions" if shown == found else f"Their last {len(shown)} interruptions"
     return Table(title, [*columns, "Reason"], rows)

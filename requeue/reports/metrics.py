@@ -1,4 +1,4 @@
-"""The report's figures for the last week, and each running run's, as Prometheus metrics."""
+"""Exports the last week's report, and the state of each running run, to Prometheus."""
 
 import heapq
 import sqlite3
@@ -18,22 +18,23 @@ from slurm_hooks.core.log import log
 _WEEK = 7 * 86400
 _MAX_RUNS = 500
 _RUN_GAUGES = {
-    "checkpoint_age_seconds": "Since its last save, or since it began to train.",
+    "checkpoint_age_seconds": "Time since its last save, or since it began to train.",
     "save_cost_seconds": "The most training time that its last save can have cost.",
-    "step_seconds": "Its latest mean step.",
+    "step_seconds": "Its latest mean step time.",
     "mfu_ratio": "Its latest MFU.",
     "gpus": "The GPUs that it trains on.",
 }
 
 
 class ReportMetrics(Collector):
-    """What is unknown is left out."""
+    """Collects metrics from the ledger, in the server's threads. Unknown values are left out."""
 
     def __init__(self, config: Config, is_running: Callable[[int], bool]) -> None:
         self._config, self._is_running = config, is_running
         self._period = Period([], 0, 0)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
+        """Yield the metrics for one scrape."""
         period = self._read()
         goals = objectives(period, self._config.report)
         for name, meaning, goal in (
@@ -43,20 +44,19 @@ class ReportMetrics(Collector):
         ):
             yield GaugeMetricFamily(f"resurge_{name}", f"{meaning}, last 7 days.", goal.value)
         yield from _recovery_gauges(period)
-        running = (
-            c for c in period.timelines if c.state == "running" and self._is_running(c.jobs[-1])
-        )
-        yield from _run_gauges(heapq.nlargest(_MAX_RUNS, running, key=lambda c: c.gpus))
+        unfinished = (run for run in period.timelines if run.state == "running")
+        running = (run for run in unfinished if self._is_running(run.jobs[-1]))
+        yield from _run_gauges(heapq.nlargest(_MAX_RUNS, running, key=lambda run: run.gpus))
 
     def _read(self) -> Period:
-        """However often it is scraped, the ledger has news only so often."""
-        now, rules = time.time(), self._config.controller
-        if now - self._period.until > rules.follow_interval / 5:
+        """Return the last week, cached since the ledger changes only when jobs are polled."""
+        now, controller = time.time(), self._config.controller
+        if now - self._period.until > controller.follow_interval / 5:
             try:
-                ledger = Ledger.if_readable(ledger_path(rules))
+                ledger = Ledger.if_readable(ledger_path(controller))
                 self._period = Period(ledger.since(now - _WEEK) if ledger else [], now - _WEEK, now)
             except (ResurgeError, sqlite3.Error, ValueError) as error:
-                log.error("the metrics of runs are left out: %s", error)
+                log.error("cannot read the ledger, so there are no metrics of runs: %s", error)
                 self._period = Period([], now, now)
         return self._period
 

@@ -1,4 +1,4 @@
-"""A report as one HTML page, with no script and nothing to fetch."""
+"""Renders a report as one HTML page, with no script and nothing to fetch."""
 
 from pathlib import Path
 
@@ -18,6 +18,7 @@ _TEMPLATES = jinja2.Environment(
 
 
 def render(report: Report) -> str:
+    """Return the page's HTML."""
     return _TEMPLATES.get_template("page.html").render(
         report=report, tables=format.tables(report), format=format, TimeCategory=TimeCategory
     )

@@ -1,4 +1,4 @@
-"""`resurge plan`: what failures will cost a run that has yet to start. Pure."""
+"""Computes `resurge plan`: what failures will cost a run that has yet to start."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ _HOUR = 3600
 
 
 class Unknown:
-    """Stands for a figure that cannot be worked out until these flags are given."""
+    """Stands for a value that cannot be worked out until these flags are given."""
 
     def __init__(self, *flags: str) -> None:
         self.flags = list(dict.fromkeys(flags))
@@ -23,7 +23,7 @@ Figure = float | Unknown
 
 
 class PlanInputs(NamedTuple):
-    """Times are in seconds."""
+    """Holds what the user has said about the run. Times are in seconds."""
 
     gpus: Figure
     duration: Figure
@@ -39,6 +39,8 @@ class PlanInputs(NamedTuple):
 
 
 class Plan(msgspec.Struct):
+    """Holds the estimates. It is the command's `--json` output."""
+
     hours_between_failures: Figure
     expected_failures: Figure
     spare_nodes: Figure
@@ -54,6 +56,7 @@ class Plan(msgspec.Struct):
 
 
 def make_plan(given: PlanInputs) -> Plan:
+    """Estimate all that the inputs allow."""
     mtbf = _derive(lambda gpus: given.gpu_mtbf / gpus, given.gpus)
     size = _derive(lambda params: round(params * given.bytes_per_param), given.params)
     save = given.save_time
@@ -83,7 +86,7 @@ def make_plan(given: PlanInputs) -> Plan:
 
 
 def poisson_bound(mean: float) -> int:
-    """The least count that a Poisson variable stays within, with SPARES_CONFIDENCE."""
+    """Return the least count that a Poisson variable stays within, with SPARES_CONFIDENCE."""
     count = max(0, int(mean - 6 * math.sqrt(mean)))  # lower counts are too unlikely to matter
     chance = math.exp(count * math.log(mean) - mean - math.lgamma(count + 1))
     total = chance
@@ -102,7 +105,7 @@ def _derive(formula: Callable[..., float], *estimates: Figure) -> Figure:
 
 
 def _overhead_percent(save: float, interval: float, mtbf: float) -> float:
-    """The saves themselves, and the half of an interval that each failure undoes."""
+    """Add up the saves themselves, and the half of an interval that each failure undoes."""
     return min(_percent(save, interval) + _percent(interval / 2, mtbf), 100)
 
 

@@ -1,6 +1,6 @@
-"""`resurge report`: what failures have cost, as a fold over events.
+"""Computes `resurge report`: what failures have cost over a period.
 
-What a report holds, which is also its JSON. Times are in seconds, and None is not measured.
+The structs are its `--json` output. Times are in seconds, and None means not measured.
 """
 
 import heapq
@@ -17,113 +17,6 @@ from requeue.reports.timeline import FailureCost, RunTimeline, TimeCategory
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config, ReportConfig
 from slurm_hooks.core.events import Event, Kind
-
-
-class Objective(msgspec.Struct):
-    value: float | None
-    target: float
-    alert: float
-    state: str  # met, missed, alert or unknown
-    samples: int
-
-
-class Objectives(msgspec.Struct):
-    mfu: Objective
-    unattended: Objective
-    recovery_p95: Objective
-
-
-class Recoveries(msgspec.Struct):
-    kind: str
-    count: int
-    measured: int
-    p50: float | None
-    p95: float | None
-    p99: float | None
-    # Means
-    detection: float | None
-    queue: float | None
-    restart: float | None
-    lost_work: float | None
-
-
-class FailureRate(msgspec.Struct):
-    failures: int
-    gpu_hours_between: float | None
-    configured: int
-
-
-class Cost(msgspec.Struct):
-    price: float | None
-    currency: str
-    gpu_hours: float
-    money: float | None
-    assumed_manual_recovery: float
-    assumed_saved_gpu_hours: float
-    assumed_saved_money: float | None
-
-
-class BadNode(msgspec.Struct):
-    node: str
-    drains: int = 0
-    hours_out: float = 0
-    failures: int = 0
-    reason: str = ""
-
-
-class Drift(msgspec.Struct):
-    run: str
-    name: str
-    step_seconds_before: float
-    step_seconds_now: float
-
-
-class Stretch(msgspec.Struct):
-    start: float
-    end: float
-    category: TimeCategory = msgspec.field(name="use")
-
-
-class Interruption(msgspec.Struct):
-    time: float
-    kind: str
-    cause: Cause
-    reason: str
-    recovered: bool
-    by_hand: bool
-    seconds: float | None
-    detection: float | None
-    queue: float | None
-    restart: float | None
-    lost_work: float | None
-
-
-class RunReport(msgspec.Struct):
-    run: str
-    name: str
-    user: str
-    jobs: list[int]
-    state: str
-    gpu_hours: float
-    wasted_gpu_hours: float
-    timeline: list[Stretch]
-    interruptions: list[Interruption]
-
-
-class Report(msgspec.Struct):
-    subject: str
-    since: float
-    until: float
-    objectives: Objectives
-    recoveries: list[Recoveries]
-    gpu_hours: dict[TimeCategory, float]
-    failure_rate: FailureRate
-    cost: Cost
-    worst_nodes: list[BadNode]
-    drift: list[Drift]
-    run_count: int
-    runs: list[RunReport]  # those that have wasted most
-
 
 SCHEDULED = "scheduled"  # which is no failure, and counts for no objective
 KINDS = {
@@ -143,8 +36,136 @@ _HELD: list[TimeCategory] = [
 _DRIFT = 0.05
 
 
+class Objective(msgspec.Struct):
+    """Compares a measured value with its target and its alert level."""
+
+    value: float | None
+    target: float
+    alert: float
+    state: str  # met, missed, alert or unknown
+    samples: int
+
+
+class Objectives(msgspec.Struct):
+    """Holds the three service-level objectives."""
+
+    mfu: Objective
+    unattended: Objective
+    recovery_p95: Objective
+
+
+class Recoveries(msgspec.Struct):
+    """Sums up the times to recover from one kind of interruption."""
+
+    kind: str
+    count: int
+    measured: int
+    p50: float | None
+    p95: float | None
+    p99: float | None
+    # Means
+    detection: float | None
+    queue: float | None
+    restart: float | None
+    lost_work: float | None
+
+
+class FailureRate(msgspec.Struct):
+    """Compares the measured GPU-hours between failures with the config's assumption."""
+
+    failures: int
+    gpu_hours_between: float | None
+    configured: int
+
+
+class Cost(msgspec.Struct):
+    """Prices the GPU time that was wasted, and what automatic recovery saved."""
+
+    price: float | None
+    currency: str
+    gpu_hours: float
+    money: float | None
+    assumed_manual_recovery: float
+    assumed_saved_gpu_hours: float
+    assumed_saved_money: float | None
+
+
+class BadNode(msgspec.Struct):
+    """Counts a node's drains, and the failures that were attributed to it."""
+
+    node: str
+    drains: int = 0
+    hours_out: float = 0
+    failures: int = 0
+    reason: str = ""
+
+
+class Drift(msgspec.Struct):
+    """Describes a run whose steps have grown slower."""
+
+    run: str
+    name: str
+    step_seconds_before: float
+    step_seconds_now: float
+
+
+class Stretch(msgspec.Struct):
+    """Joins adjacent spans of one category."""
+
+    start: float
+    end: float
+    category: TimeCategory = msgspec.field(name="use")
+
+
+class Interruption(msgspec.Struct):
+    """Describes one interruption of a run, and the parts of its recovery."""
+
+    time: float
+    kind: str
+    cause: Cause
+    reason: str
+    recovered: bool
+    by_hand: bool
+    seconds: float | None
+    detection: float | None
+    queue: float | None
+    restart: float | None
+    lost_work: float | None
+
+
+class RunReport(msgspec.Struct):
+    """Describes one run."""
+
+    run: str
+    name: str
+    user: str
+    jobs: list[int]
+    state: str
+    gpu_hours: float
+    wasted_gpu_hours: float
+    timeline: list[Stretch]
+    interruptions: list[Interruption]
+
+
+class Report(msgspec.Struct):
+    """Holds the whole report."""
+
+    subject: str
+    since: float
+    until: float
+    objectives: Objectives
+    recoveries: list[Recoveries]
+    gpu_hours: dict[TimeCategory, float]
+    failure_rate: FailureRate
+    cost: Cost
+    worst_nodes: list[BadNode]
+    drift: list[Drift]
+    run_count: int
+    runs: list[RunReport]  # those that have wasted most
+
+
 class Period:
-    """The runs and the nodes' events between two times."""
+    """Holds the timelines of the runs, and the events of the nodes, between two times."""
 
     def __init__(self, entries: Iterable[tuple[Event, int | None]], since: float, until: float):
         self.since, self.until = since, until
@@ -169,12 +190,12 @@ class Period:
 
 
 def make_report(subject: str, period: Period, config: Config) -> Report:
+    """Compute the report for a period."""
     by_run = [_gpu_hours(timeline, period.since) for timeline in period.timelines]
     gpu_hours = {category: math.fsum(map(itemgetter(category), by_run)) for category in _HELD}
-    failures, in_use = (
-        len(period.unplanned),
-        sum(gpu_hours.values()) - gpu_hours[TimeCategory.SPARE],
-    )
+    failures = len(period.unplanned)
+    in_use = sum(gpu_hours.values()) - gpu_hours[TimeCategory.SPARE]
+    between = in_use / failures if failures and in_use else None
     shown = heapq.nlargest(
         MAX_RUNS,
         zip(period.timelines, by_run, strict=True),
@@ -188,11 +209,7 @@ def make_report(subject: str, period: Period, config: Config) -> Report:
         objectives=objectives(period, config.report),
         recoveries=recoveries(period),
         gpu_hours=gpu_hours,
-        failure_rate=FailureRate(
-            failures,
-            in_use / failures if failures and in_use else None,
-            config.checkpoint.gpu_hours_between_failures,
-        ),
+        failure_rate=FailureRate(failures, between, config.checkpoint.gpu_hours_between_failures),
         cost=_cost(_wasted(gpu_hours), period.unplanned, config.report),
         worst_nodes=_worst_nodes(period),
         drift=heapq.nlargest(
@@ -204,6 +221,7 @@ def make_report(subject: str, period: Period, config: Config) -> Report:
 
 
 def objectives(period: Period, config: ReportConfig) -> Objectives:
+    """Measure MFU, the share of unattended runs and the time to recover against their targets."""
     samples = (
         sample
         for timeline in period.timelines
@@ -218,21 +236,18 @@ def objectives(period: Period, config: ReportConfig) -> Objectives:
     outcomes = [found for found in map(_was_unattended, period.timelines) if found is not None]
     unattended = sum(outcomes) / len(outcomes) if outcomes else None
     times = sorted(f.seconds for f in period.unplanned if f.seconds is not None)
+    mfu_limits = config.mfu_target_percent / 100, config.mfu_alert_percent / 100
+    run_limits = config.unattended_target_percent / 100, config.unattended_alert_percent / 100
+    time_limits = config.recovery_target, config.recovery_alert
     return Objectives(
-        _judge(mfu, config.mfu_target_percent / 100, config.mfu_alert_percent / 100, len(weighted)),
-        _judge(
-            unattended,
-            config.unattended_target_percent / 100,
-            config.unattended_alert_percent / 100,
-            len(outcomes),
-        ),
-        _judge(
-            _percentile(times, 95), config.recovery_target, config.recovery_alert, len(times), -1
-        ),
+        _judge(mfu, *mfu_limits, len(weighted)),
+        _judge(unattended, *run_limits, len(outcomes)),
+        _judge(_percentile(times, 95), *time_limits, len(times), up=-1),
     )
 
 
 def recoveries(period: Period) -> list[Recoveries]:
+    """Return the times to recover for each kind of interruption that occurred."""
     by_kind = defaultdict(list)
     for failure in period.failures:
         by_kind[KIND_OF[failure.cause]].append(failure)
@@ -240,6 +255,7 @@ def recoveries(period: Period) -> list[Recoveries]:
 
 
 def user_name(uid: int | None) -> str:
+    """Return a user's login name, or the uid as text if this host does not know it."""
     try:
         return "" if uid is None else pwd.getpwuid(uid).pw_name
     except KeyError:
@@ -247,7 +263,7 @@ def user_name(uid: int | None) -> str:
 
 
 def _judge(value: float | None, target: float, alert: float, count: int, up: int = 1) -> Objective:
-    """`up` is -1 where less is better."""
+    """Rate a value against its limits. `up` is -1 where less is better."""
     state = "unknown"
     if value is not None:
         is_met, is_bad = up * value >= up * target, up * value < up * alert
@@ -256,16 +272,16 @@ def _judge(value: float | None, target: float, alert: float, count: int, up: int
 
 
 def _was_unattended(timeline: RunTimeline) -> bool | None:
-    """None for a run that is not over, or that its own bug has ended."""
+    """Return whether a run needed no person; None if it is not over, or its own bug ended it."""
     if timeline.state == "finished":
         return not any(f.by_hand and f.cause.worth_retrying for f in timeline.failures)
     # Only a launcher reports success, so the failures of other jobs would bias the share.
-    is_let_down = timeline.state == "failed" and timeline.failures[-1].cause.worth_retrying
-    return False if is_let_down and timeline.has_launcher else None
+    was_avoidable = timeline.state == "failed" and timeline.failures[-1].cause.worth_retrying
+    return False if was_avoidable and timeline.has_launcher else None
 
 
 def _percentile(ordered: Sequence[float], percent: int) -> float | None:
-    """By nearest rank, so that it is a time that occurred."""
+    """Return a percentile by nearest rank, so that it is a time that occurred."""
     return ordered[math.ceil(len(ordered) * percent / 100) - 1] if ordered else None
 
 
@@ -332,7 +348,7 @@ def _worst_nodes(period: Period) -> list[BadNode]:
 
 
 def _drift(timeline: RunTimeline) -> Drift | None:
-    """Its first quarter against its last, at the size that it has now."""
+    """Compare a run's first quarter with its last, at the size that it has now."""
     seconds = [
         sample.seconds for sample in timeline.samples if sample.ranks == timeline.samples[-1].ranks
     ]

@@ -1,8 +1,6 @@
-"""`resurge status`: the runs that the caller may see, and the nodes that Resurge has drained.
+"""Finds runs and says where each stands, for `resurge status`, `why` and `report`.
 
-Where events come from. Users read their own records; admins read the ledger.
-
-Where a run stands, as a fold over its events and Slurm's view of its latest job. Pure.
+Users read their own run records, and admins read the ledger.
 """
 
 import os
@@ -19,7 +17,7 @@ from msgspec.structs import replace
 from ckpt.runs.record import COMEBACKS, History, RunRecord
 from requeue.ledger.ledger import Ledger
 from requeue.reports.report import Period, user_name
-from requeue.resubmit.lookup import JOB_ID, RUN_ID, jobs_named, not_found, records_named
+from requeue.resubmit.lookup import jobs_named, not_found, records_named
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Event, Kind
@@ -27,8 +25,12 @@ from slurm_hooks.core.payloads import RetryInfo
 from slurm_hooks.slurm.client import Slurm, SlurmError, is_paused
 from slurm_hooks.slurm.model import Job
 
+_LEDGER_SECONDS = 24 * 3600
+
 
 class RunSummary(msgspec.Struct):
+    """Says where one run stands."""
+
     run: str
     jobs: list[int]
     attempts: int
@@ -38,8 +40,25 @@ class RunSummary(msgspec.Struct):
     reason: str
 
 
+class DrainedNode(msgspec.Struct):
+    """Describes a node that Resurge has drained."""
+
+    node: str
+    since: int
+    reason: str
+
+
+class Status(msgspec.Struct):
+    """Holds the output of `resurge status`."""
+
+    runs: list[RunSummary]
+    drained: list[DrainedNode]
+    on_probation: list[str]
+    paused: bool
+
+
 def summarize(history: History, jobs: Mapping[int, Job]) -> RunSummary:
-    """`history` has at least one event, and `jobs` holds those of the run that Slurm remembers."""
+    """Summarize a history that has at least one event, given the jobs that Slurm remembers."""
     latest = history.attempts[-1]
     job = jobs.get(latest.job)
     state, evidence = _state(history, max(latest, job.attempt) if job else latest, job)
@@ -55,6 +74,7 @@ def summarize(history: History, jobs: Mapping[int, Job]) -> RunSummary:
 
 
 def _state(history: History, attempt: Attempt, job: Job | None) -> tuple[str, Event | str]:
+    """Return an attempt's state, and the event or the text that explains it."""
     result = history.verdict(attempt)
     is_scancelled = job is not None and job.state == "CANCELLED"
     has_finished = result is not None and result.kind is Kind.FINISHED and not is_scancelled
@@ -69,7 +89,7 @@ def _state(history: History, attempt: Attempt, job: Job | None) -> tuple[str, Ev
     if result:
         return "interrupted", result
     if job is None:
-        return "ended", f"Slurm has forgotten job {attempt.job}, which left no verdict"
+        return "ended", f"Slurm has forgotten job {attempt.job}, which recorded no result"
     if job.ended:
         return "ended", f"job {job.handle} is {job.state} with exit code {job.exit_code}"
     if job.state == "PENDING":
@@ -77,9 +97,8 @@ def _state(history: History, attempt: Attempt, job: Job | None) -> tuple[str, Ev
         if resubmission and resubmission.payload(RetryInfo).delay and job.reason == "BeginTime":
             until = time.strftime("%H:%M:%S", time.localtime(job.start_time))
             why = history.last(Kind.INTERRUPTED) or resubmission
-            return "queued", replace(
-                why, reason=f"job {job.handle} is waiting until {until}: {why.reason}"
-            )
+            reason = f"job {job.handle} is waiting until {until}: {why.reason}"
+            return "queued", replace(why, reason=reason)
         return "queued", f"job {job.handle} is pending ({job.reason})"
     latest = history.last(Kind.STARTED, Kind.RESTARTED, Kind.WAITING, attempt=attempt)
     if latest and latest.kind is Kind.WAITING:
@@ -88,13 +107,12 @@ def _state(history: History, attempt: Attempt, job: Job | None) -> tuple[str, Ev
 
 
 def find_run(slurm: Slurm, ledger: Ledger | None, name: str) -> tuple[History, RunRecord | None]:
+    """Return the history of the run that an id names, and its record if that is ours."""
     try:
         jobs = jobs_named(slurm, name)
     except SlurmError:
-        is_id = JOB_ID.fullmatch(name) or RUN_ID.fullmatch(name)
-        if not (
-            is_id and (RunRecord.find(Path.cwd(), name) or (ledger and ledger.about_run(name)))
-        ):
+        # Without Slurm, a run can still be found in this directory or in the ledger.
+        if not (RunRecord.find(Path.cwd(), name) or (ledger and ledger.about_run(name))):
             raise
         jobs = []
     if len(jobs) > 1:
@@ -107,8 +125,8 @@ def find_run(slurm: Slurm, ledger: Ledger | None, name: str) -> tuple[History, R
     return history, record
 
 
-def own_runs(jobs: Iterable[Job]) -> dict[RunRecord, dict[int, Job]]:
-    """Those in this folder, and those of our jobs, each with the jobs that Slurm remembers."""
+def _own_runs(jobs: Iterable[Job]) -> dict[RunRecord, dict[int, Job]]:
+    """Return our runs in this directory and in Slurm, each with the jobs that Slurm remembers."""
     runs: dict[RunRecord, dict[int, Job]] = {record: {} for record in RunRecord.all_in(Path.cwd())}
     by_id = {record.id: record for record in runs}
     for job in jobs:
@@ -118,6 +136,7 @@ def own_runs(jobs: Iterable[Job]) -> dict[RunRecord, dict[int, Job]]:
 
 
 def period_of_run(slurm: Slurm, ledger: Ledger | None, name: str) -> tuple[str, Period]:
+    """Return the subject and the period for a report on one run."""
     history, record = find_run(slurm, ledger, name)
     owner, events = os.geteuid() if record else None, history.events
     run = next((event.run for event in events if event.run), None)
@@ -128,7 +147,7 @@ def period_of_run(slurm: Slurm, ledger: Ledger | None, name: str) -> tuple[str, 
 def period_of_all(
     slurm: Slurm, ledger: Ledger | None, user: str | None, seconds: float
 ) -> tuple[str, Period]:
-    """For one user, or else for all that the caller may see."""
+    """Return the subject and the period for a report on one user, or on all that we may see."""
     now, uid, own = time.time(), None if user is None else _uid(user), os.geteuid()
     if ledger:
         subject = "the cluster" if uid is None and not own else f"user {user or user_name(own)}"
@@ -141,8 +160,8 @@ def period_of_all(
     jobs = []
     with suppress(SlurmError):
         jobs = slurm.jobs(owner=own)
-    events = ((event, own) for record in own_runs(jobs) for event in record.history().events)
-    subject = f"user {user_name(own)}: the runs in this folder and in the queue"
+    events = ((event, own) for record in _own_runs(jobs) for event in record.history().events)
+    subject = f"user {user_name(own)}: the runs in this directory and in the queue"
     return subject, Period(events, now - seconds, now)
 
 
@@ -153,26 +172,10 @@ def _uid(user: str) -> int:
         raise ResurgeError(f"there is no user {user!r} here; give a login name or a uid") from None
 
 
-_LEDGER_SECONDS = 24 * 3600
-
-
-class DrainedNode(msgspec.Struct):
-    node: str
-    since: int
-    reason: str
-
-
-class Status(msgspec.Struct):
-    runs: list[RunSummary]
-    drained: list[DrainedNode]
-    on_probation: list[str]
-    paused: bool
-
-
 def status(slurm: Slurm, ledger: Ledger | None) -> Status:
-    """Our runs that Slurm or this folder knows, and for an admin the last day's of everyone."""
+    """Return our runs, the drained nodes, and for an admin everyone's runs of the last day."""
     jobs = {job.id: job for job in slurm.jobs()}
-    own = own_runs(jobs.values())
+    own = _own_runs(jobs.values())
     runs = [(record.history(), its_jobs) for record, its_jobs in own.items()]
     records = {record.id for record in own}
     others = defaultdict(list)

@@ -1,4 +1,4 @@
-"""One run's events, folded into what its time went to and what each failure cost. Pure."""
+"""Folds one run's events into where its time went and what each failure cost. It does no I/O."""
 
 from collections.abc import Callable
 from enum import Enum
@@ -19,6 +19,8 @@ from slurm_hooks.core.payloads import (
 
 
 class TimeCategory(str, Enum):
+    """Says what a run's time was spent on."""
+
     TRAINING = "training"
     SAVING = "saving"
     START_AND_END = "start_and_end"
@@ -33,6 +35,8 @@ class TimeCategory(str, Enum):
 
 
 class TimeSpan(msgspec.Struct, gc=False):
+    """Describes a stretch of a run's time that falls into one category."""
+
     start: float
     end: float
     category: TimeCategory
@@ -45,6 +49,8 @@ class TimeSpan(msgspec.Struct, gc=False):
 
 
 class StepTimeSample(msgspec.Struct, gc=False):
+    """Holds one report of a run's step time."""
+
     time: float
     seconds: float  # of a step
     ranks: float
@@ -53,14 +59,14 @@ class StepTimeSample(msgspec.Struct, gc=False):
 
 
 class FailureCost(msgspec.Struct, gc=False):
-    """From the last step before an interruption to the first after it. Times are in seconds."""
+    """Measures, in seconds, from the last step before an interruption to the first after it."""
 
     time: float
     cause: Cause
     reason: str
     node: str | None
     gpus: float
-    # None is not measured
+    # None means not measured
     detection: float | None = None
     queue: float = 0
     restart: float | None = 0
@@ -70,13 +76,14 @@ class FailureCost(msgspec.Struct, gc=False):
 
     @property
     def seconds(self) -> float | None:
+        """Return the time to recover, or None if a part of it was not measured."""
         if self.detection is None or self.restart is None or self.lost_work is None:
             return None
         return self.detection + self.queue + self.restart + self.lost_work
 
 
 class RunTimeline:
-    """Give it the events in order of time. It makes sense of any, since users write their own."""
+    """Builds a run's timeline. It accepts any series of events, since users write their own."""
 
     def __init__(self, run: str, owner: int | None) -> None:
         self.run, self.owner, self.name = run, owner, ""
@@ -90,14 +97,15 @@ class RunTimeline:
         self.safe_since: float | None = None  # the last save, or else the first step
         self.save_cost: float | None = None
         self._spare_gpus = self._ranks = self._saving = self._saved_step = 0.0
-        self._attempt: Attempt | None = None  # that holds GPUs
-        self._accounted_until: float | None = None  # up to which the spans go
+        self._attempt: Attempt | None = None  # the one that holds GPUs
+        self._accounted_until: float | None = None
         self._step: float | None = None  # while it is training
         self._last_sample = 0.0
         self._failure: FailureCost | None = None  # from which it has yet to recover
         self._could_be_lost: list[TimeSpan] = []
 
     def add(self, event: Event) -> None:
+        """Take the run's next event, in order of time."""
         self.last_event_time = event.time
         if event.attempt and event.attempt.job not in self.jobs:
             self.jobs.append(event.attempt.job)
@@ -105,7 +113,7 @@ class RunTimeline:
             handler(self, event)
 
     def close(self) -> None:
-        """After the last event."""
+        """Finish after the last event: a failed run has lost the steps since its last save."""
         if self.state == "failed":
             self._lose_after(self._saved_step)
 
@@ -127,7 +135,9 @@ class RunTimeline:
         size = event.payload(Resources)
         self.gpus, self._spare_gpus, self._ranks = size.gpus, size.spare_gpus, size.ranks
         self.state, self._step = "running", None
-        if self._failure and self.safe_since is None:  # it shows no steps, so its start is all
+        if (
+            self._failure and self.safe_since is None
+        ):  # it shows no steps, so a start counts as a recovery
             self._failure.recovered, self._failure.restart, self._failure = True, None, None
 
     def _training(self, event: Event) -> None:
@@ -165,10 +175,7 @@ class RunTimeline:
 
     def _finished(self, event: Event) -> None:
         self._progress(event)
-        self._advance(
-            event.time,
-            TimeCategory.UNKNOWN if self.safe_since is None else TimeCategory.START_AND_END,
-        )
+        self._wind_down(event, is_measured=True)
         if self._failure:  # with no step left to make
             self._failure.recovered, self._failure.restart = True, None
         self.state, self._could_be_lost = "finished", []
@@ -180,13 +187,11 @@ class RunTimeline:
             return
         self._interrupt(event)
         self._advance(event.time, TimeCategory.RESTART)
-        self.state, self._attempt = (
-            "recovering" if event.kind is Kind.INTERRUPTED else "failed",
-            None,
-        )
+        self.state = "recovering" if event.kind is Kind.INTERRUPTED else "failed"
+        self._attempt = None
 
     def _decided(self, event: Event) -> None:
-        """The decision may be noted after the next attempt has begun, and may know the cause."""
+        """Take a decision, which may come after the next attempt began, and know the cause."""
         by_hand = bool(event.payload(Resubmission).by_hand)
         is_late = self._attempt not in (None, event.attempt)
         if not is_late and (self._attempt or not self._failure):
@@ -203,15 +208,16 @@ class RunTimeline:
     def _cancelled(self, event: Event) -> None:
         self._progress(event)
         if self._attempt:
-            noticed = event.payload(Detection).noticed
-            is_measured = noticed is not None and self.safe_since is not None
-            self._advance(
-                event.time, TimeCategory.START_AND_END if is_measured else TimeCategory.UNKNOWN
-            )
+            self._wind_down(event, is_measured=event.payload(Detection).noticed is not None)
         if self._failure and self._failure.cause is Cause.SIGNAL:  # that was scancel's
             self.failures.pop()
         self.state = "cancelled"
         self._attempt = self._step = self._failure = None
+
+    def _wind_down(self, event: Event, *, is_measured: bool) -> None:
+        """Account for the time from the last step to the end of the run."""
+        is_known = is_measured and self.safe_since is not None
+        self._advance(event.time, TimeCategory.START_AND_END if is_known else TimeCategory.UNKNOWN)
 
     def _interrupt(self, event: Event) -> None:
         self._progress(event)
@@ -223,16 +229,20 @@ class RunTimeline:
             self._fail(event, self._advance(noticed, TimeCategory.DETECTION))
 
     def _died(self, event: Event, held_until: float) -> None:
-        """Without a word from the launcher."""
+        """End an attempt whose launcher recorded no result."""
         if self._attempt:
             self._advance(held_until, TimeCategory.UNKNOWN)
-        reason = "it died without a word" if event.kind is Kind.STARTED else event.reason
+        reason = (
+            "the job ended without recording a result"
+            if event.kind is Kind.STARTED
+            else event.reason
+        )
         self._fail(msgspec.structs.replace(event, reason=reason), None)
         self._attempt, self._accounted_until = None, self._accounted_until or event.time
         self.failures[-1].restart = None
 
     def _fail(self, event: Event, detection: float | None) -> None:
-        """One in the middle of a recovery only makes that recovery longer."""
+        """Open a failure. One in the middle of a recovery only makes that recovery longer."""
         cause, node = event.cause or Cause.UNKNOWN, event.payload(Detection).node or None
         if not (failure := self._failure):
             self._failure = FailureCost(event.time, cause, event.reason, node, self.gpus, detection)
@@ -242,7 +252,7 @@ class RunTimeline:
         self._step = None
 
     def _waiting_category(self, *, has_stepped: bool) -> TimeCategory:
-        """For the time before a first step."""
+        """Return the category of the time before a first step."""
         if self._step is not None or not (has_stepped and self._attempt):
             return TimeCategory.UNKNOWN
         return TimeCategory.RESTART if self._failure else TimeCategory.START_AND_END
@@ -275,7 +285,7 @@ class RunTimeline:
         return end - start
 
     def _lose_after(self, step: float) -> float:
-        """Return the seconds that the later steps had taken."""
+        """Count the steps after `step` as lost work, and return the seconds that they took."""
         lost = 0.0
         while self._could_be_lost and (span := self._could_be_lost[-1]).last_step > step:
             if span.after_step < step:

@@ -1,7 +1,4 @@
-"""`resurge why`: what happened to a run or a node, and the reason for each action.
-
-Which page of docs/runbooks helps with a run or a node. Pure.
-"""
+"""Computes `resurge why`: what happened to a run or a node, and which runbook helps with it."""
 
 import re
 import time
@@ -20,9 +17,7 @@ from slurm_hooks.core.config import Config, NodeConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, Kind
 from slurm_hooks.core.findings import Remedy
-from slurm_hooks.core.payloads import (
-    StepTime,
-)
+from slurm_hooks.core.payloads import StepTime
 from slurm_hooks.node.state import read_journal
 from slurm_hooks.slurm.client import Slurm
 
@@ -49,72 +44,23 @@ _NODE_FAILURES = {
     r"(PCIe device|disk) \S+ kernel": "gpu-off-the-bus",
     r"lost contact with": "collective-timeout",
 }
+# A run's warnings have neither a cause nor a payload.
 _RUN_WARNINGS = {
     r"^could not save|^ALL PROGRESS IS LOST": "no-checkpoint",
-    r"^not back yet|^not brought back|\(controller\.max_\w+\)": "slow-recovery",
+    r"^not (resubmitted|back) yet": "slow-recovery",  # older records say "back"
 }
-# A node's warnings carry no cause, but they name their subject.
+# A node's warnings have no cause either, but they name their subject.
 _SUBJECTS = {
     r"(^|: )(GPUs?|NVSwitch) ": Cause.GPU_FAULT,
     r"(^|: )(ports?|network card) ": Cause.NETWORK,
     r"(^|: )(host memory|PCIe device|disk) ": Cause.NODE_FAILURE,
     r"(^|: )/\S* [\w ]+: ": Cause.STORAGE,
 }
-_REFUSAL = re.compile(r"faulty \(.*\) but stays in service")
-
-
-def runbook_for_fault(cause: Cause | None, reason: str) -> str | None:
-    if cause is Cause.GPU_FAULT:
-        return _look_up(_GPU_FAULTS, reason)
-    if cause is Cause.NODE_FAILURE:
-        return _look_up(_NODE_FAILURES, reason)
-    return _BY_CAUSE.get(cause) if cause else None
-
-
-def runbook_for_run(
-    history: History, summary: RunSummary, min_mfu_percent: float, *, is_held: bool
-) -> str | None:
-    """For what stopped the run; else for its latest trouble, even if it has recovered since."""
-    if is_held:
-        return "breaker-tripped"
-    if summary.state == "failed":
-        return _for_trouble(summary.cause, summary.reason)
-    sample = history.last(Kind.PACE)
-    mfu = sample.payload(StepTime).mfu if sample else None
-    is_slow = mfu is not None and mfu * 100 < min_mfu_percent
-    # A comeback repeats its verdict's cause, but not always the details.
-    judged = {(e.attempt, e.cause) for e in history.all(*RESULTS)}
-    troubles = (
-        _for_trouble(e.cause, e.reason)
-        for e in reversed(history.events)
-        if not (e.kind in COMEBACKS and (e.attempt, e.cause) in judged)
-    )
-    return _first(troubles) or ("mfu-falling" if is_slow else None)
-
-
-def runbook_for_node(events: Sequence[Event]) -> str | None:
-    """For one that Resurge has not drained, by what was noted since it was last out."""
-    recent = list(
-        takewhile(lambda e: e.kind not in (Kind.DRAINED, Kind.RETURNED), reversed(events))
-    )
-    if any(_REFUSAL.match(event.reason) for event in recent):
-        return "breaker-tripped"
-    return _first(runbook_for_fault(_look_up(_SUBJECTS, e.reason), e.reason) for e in recent)
-
-
-def _for_trouble(cause: Cause | None, reason: str) -> str | None:
-    return _look_up(_RUN_WARNINGS, reason) or runbook_for_fault(cause, reason)
-
-
-def _look_up(patterns: Mapping[str, T], reason: str) -> T | None:
-    return _first(found for pattern, found in patterns.items() if re.search(pattern, reason))
-
-
-def _first(candidates: Iterable[T | None]) -> T | None:
-    return next(filter(None, candidates), None)
 
 
 class EventTrail(msgspec.Struct):
+    """Holds the state of a run or a node, the events that led to it, and the runbook to read."""
+
     subject: str
     state: str
     cause: Cause | None
@@ -124,6 +70,7 @@ class EventTrail(msgspec.Struct):
 
 
 def why(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -> EventTrail:
+    """Explain the run or the node that `name` names."""
     if JOB_ID.fullmatch(name) or RUN_ID.fullmatch(name):
         return _run_trail(slurm, ledger, config, name)
     return _node_trail(slurm, ledger, config.node, name)
@@ -154,13 +101,69 @@ def _node_trail(slurm: Slurm, ledger: Ledger | None, config: NodeConfig, name: s
         events.append(node.drain_event)
     events = [e for e in events if not journal or e.time < journal[0].time - 2] + journal
     if node.drained_by_resurge:
-        tried = f"; a {drain.tried.value} has been tried" * (drain.tried is not Remedy.NONE)
+        tried = "" if drain.tried is Remedy.NONE else f"; a {drain.tried.value} has been tried"
         runbook = runbook_for_fault(drain.cause, node.fault)
         return EventTrail(subject, "drained", drain.cause, node.fault + tried, events, runbook)
-    state, reason = "in service", "Resurge holds nothing against it"
+    state, reason = "in service", "Resurge knows of no fault"
     if node.reason:
         state, reason = "out of service", f"not by Resurge: {node.reason}"
     elif node.is_on_probation(time.time()):
         hours = (drain.probation_ends - time.time()) / 3600
         reason = f"on probation for {hours:.0f} h more; faults in a row: {drain.faults}"
     return EventTrail(subject, state, None, reason, events, runbook_for_node(events))
+
+
+def runbook_for_fault(cause: Cause | None, reason: str) -> str | None:
+    """Return the page of docs/runbooks for a fault, if there is one."""
+    if cause is Cause.GPU_FAULT:
+        return _look_up(_GPU_FAULTS, reason)
+    if cause is Cause.NODE_FAILURE:
+        return _look_up(_NODE_FAILURES, reason)
+    return _BY_CAUSE.get(cause) if cause else None
+
+
+def runbook_for_run(
+    history: History, summary: RunSummary, min_mfu_percent: float, *, is_held: bool
+) -> str | None:
+    """Return the page for what stopped the run, or else for its latest trouble."""
+    if is_held:
+        return "breaker-tripped"
+    if summary.state == "failed":
+        ends = reversed(history.all(Kind.FAILED, Kind.STOPPED))
+        return next((_for_event(end) for end in ends if end.reason == summary.reason), None)
+    sample = history.last(Kind.PACE)
+    mfu = sample.payload(StepTime).mfu if sample else None
+    is_slow = mfu is not None and mfu * 100 < min_mfu_percent
+    # A resubmission repeats the result's cause, but not always the details.
+    judged = {(e.attempt, e.cause) for e in history.all(*RESULTS)}
+    troubles = (
+        _for_event(e)
+        for e in reversed(history.events)
+        if not (e.kind in COMEBACKS and (e.attempt, e.cause) in judged)
+    )
+    return _first(troubles) or ("mfu-falling" if is_slow else None)
+
+
+def runbook_for_node(events: Sequence[Event]) -> str | None:
+    """Return the page for a node that is not drained, by its events since it last was."""
+    recent = list(
+        takewhile(lambda e: e.kind not in (Kind.DRAINED, Kind.RETURNED), reversed(events))
+    )
+    # Of a node's warnings, only the breaker's refusal to drain it has a cause.
+    if any(event.kind is Kind.TROUBLE and event.cause for event in recent):
+        return "breaker-tripped"
+    return _first(runbook_for_fault(_look_up(_SUBJECTS, e.reason), e.reason) for e in recent)
+
+
+def _for_event(event: Event) -> str | None:
+    if event.kind is Kind.STOPPED:
+        return "slow-recovery"
+    return _look_up(_RUN_WARNINGS, event.reason) or runbook_for_fault(event.cause, event.reason)
+
+
+def _look_up(patterns: Mapping[str, T], reason: str) -> T | None:
+    return _first(found for pattern, found in patterns.items() if re.search(pattern, reason))
+
+
+def _first(candidates: Iterable[T | None]) -> T | None:
+    return next(filter(None, candidates), None)

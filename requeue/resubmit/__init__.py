@@ -1,1 +1,1 @@
-"""sbatch, resume and cancel. All of them run as the job's owner."""
+"""Submits, resumes and cancels runs, always as the job's owner."""

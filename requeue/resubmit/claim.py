@@ -1,4 +1,4 @@
-"""Taking turns at bringing an attempt back.
+"""Lets one process at a time resubmit an attempt.
 
 Claims are numbered files, made by exclusive create, which works where flock does not. None is
 ever deleted: whoever finds one expired makes the next, so two can never both take one over.
@@ -21,15 +21,15 @@ LEASE_SECONDS = 60
 
 
 class Busy(ResurgeError):
-    """Someone else holds the claim."""
+    """Raised when another process holds the claim."""
 
 
 @contextmanager
-def claim(folder: Path, *, wait: bool = True) -> Iterator[Path]:
-    """Yield the claim's file."""
-    folder.mkdir(exist_ok=True)
+def claim(directory: Path, *, wait: bool = True) -> Iterator[Path]:
+    """Claim `directory` and yield the claim's file. Without `wait`, raise Busy if it is held."""
+    directory.mkdir(exist_ok=True)
     for number in itertools.count():
-        path = folder / f"claim-{number}"
+        path = directory / f"claim-{number}"
         try:
             with path.open("x") as file:
                 file.write(f"{socket.gethostname()} {os.getpid()}\n")
@@ -37,7 +37,7 @@ def claim(folder: Path, *, wait: bool = True) -> Iterator[Path]:
         except FileExistsError:
             while _is_held(path):
                 if not wait:
-                    raise Busy("someone else is bringing it back") from None
+                    raise Busy("another process is resubmitting it") from None
                 time.sleep(0.1)
     try:
         yield path
@@ -46,10 +46,12 @@ def claim(folder: Path, *, wait: bool = True) -> Iterator[Path]:
 
 
 def is_first(claimed: Path) -> bool:
+    """Return whether no process has held the claim before."""
     return claimed.name == "claim-0"
 
 
 def is_lost(claimed: Path) -> bool:
+    """Return whether another process has taken the claim over."""
     return claimed.with_name(f"claim-{int(claimed.name.removeprefix('claim-')) + 1}").exists()
 
 

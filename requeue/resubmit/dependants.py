@@ -1,8 +1,8 @@
-"""The owner's jobs that wait for a run to succeed, and must wait for its next job instead."""
+"""Keeps jobs that depend on a run's success (`afterok`) waiting for its next job."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ckpt.runs.record import RunRecord
@@ -14,25 +14,25 @@ from slurm_hooks.slurm.model import Job
 
 
 def clauses_on(dependency: str, job_id: int, handle: str = "") -> list[str]:
-    """Those parts of a dependency, as Slurm shows it, that wait for this job's success."""
+    """Return the clauses of a dependency, as Slurm shows it, that wait for this job's success."""
     names = {str(job_id), handle, f"{handle.partition('_')[0]}_*"}
     wanted = {f"{kind}:{name}" for kind in ("afterok", "aftercorr") for name in names}
     return [clause for clause in _clauses(dependency) if clause in wanted]
 
 
 def repointed(dependency: str, ours: list[str], renewed: list[str]) -> str:
-    """`ours` may be gone from `dependency` already."""
+    """Return `dependency` with `renewed` in place of `ours`, which may be gone already."""
     others = [clause for clause in _clauses(dependency) if clause not in ours]
     return ("?" if "?" in dependency else ",").join(dict.fromkeys(others + renewed))
 
 
 def hold_dependants(slurm: Slurm, record: RunRecord, attempt: Attempt) -> None:
-    """Until `follow`: a trailing `echo` makes an interrupted job COMPLETED, and starts them."""
+    """Hold the dependants until they are repointed, or a trailing `echo` would start them."""
     jobs = slurm.jobs(owner=os.geteuid())
     handle = next((job.handle for job in jobs if job.id == attempt.job), "")
     for job in jobs:
         if job.state == "PENDING" and (ours := clauses_on(job.dependency, attempt.job, handle)):
-            reason = f"job {job.handle} depends on this run, and is held until it is back"
+            reason = f"job {job.handle} depends on this run, and is held until its resubmission"
             held = DependantJob(job.id, ",".join(ours), int(job.reason.startswith("JobHeld")))
             record.append(Kind.HELD, attempt, reason, payloads=[held])
             if not held.was_held:
@@ -41,12 +41,12 @@ def hold_dependants(slurm: Slurm, record: RunRecord, attempt: Attempt) -> None:
 
 
 def ignore_exit_code(slurm: Slurm, record: RunRecord, attempt: Attempt, ignores: bool) -> None:
-    """Have the dependants start whatever the job's exit code is, or take that back.
+    """Let the dependants start whatever the job's exit code is, or take that back.
 
     srun reports an OOM kill or a lost task as a failure, although the run went on to finish.
     """
-    notes = record.history().all(Kind.NOTED, attempt=attempt)
-    changed = {job.dependant: job.clauses for job in (e.payload(DependantJob) for e in notes)}
+    events = record.history().all(Kind.NOTED, attempt=attempt)
+    changed = {job.dependant: job.clauses for job in (e.payload(DependantJob) for e in events)}
     if not (ignores or changed):
         return
     jobs, any_end = slurm.jobs(owner=os.geteuid()), f"afterany:{attempt.job}"
@@ -56,9 +56,8 @@ def ignore_exit_code(slurm: Slurm, record: RunRecord, attempt: Attempt, ignores:
         with _recording_refusals(record, attempt, job):
             if ignores and ours:
                 reason = f"the run has finished, so job {job.handle} starts whatever srun returns"
-                record.append(
-                    Kind.NOTED, attempt, reason, payloads=[DependantJob(job.id, ",".join(ours))]
-                )
+                original = DependantJob(job.id, ",".join(ours))
+                record.append(Kind.NOTED, attempt, reason, payloads=[original])
                 slurm.update_job(job, Dependency=repointed(job.dependency, ours, [any_end]))
             elif not ignores and job.id in changed:
                 before = changed[job.id].split(",")
@@ -66,10 +65,9 @@ def ignore_exit_code(slurm: Slurm, record: RunRecord, attempt: Attempt, ignores:
 
 
 def repoint_dependants(
-    slurm: Slurm, record: RunRecord, attempt: Attempt, jobs: Iterable[Job], successor: int | None
+    slurm: Slurm, record: RunRecord, attempt: Attempt, jobs: list[Job], successor: int | None
 ) -> None:
-    """`jobs` are the owner's, and `successor` is None after a requeue."""
-    jobs = list(jobs)
+    """Make the dependants among `jobs` wait for `successor`, or for the requeued job if None."""
     handle = next((job.handle for job in jobs if job.id == attempt.job), "")
     holds = reversed(record.history().all(Kind.HELD, attempt=attempt))
     held = {job.dependant: job for job in (event.payload(DependantJob) for event in holds)}
@@ -90,12 +88,12 @@ def repoint_dependants(
 
 
 def _task_by_task(record: RunRecord, array: str, jobs: list[Job]) -> list[str]:
-    """An array remembers a failure for good, though the task comes back and succeeds.
+    """Return a clause for each unfinished task, since an array remembers a failure for good.
 
-    Empty if one of its tasks has stopped, which Slurm may have forgotten.
+    The list is empty if one of its tasks has been stopped, which Slurm may have forgotten.
     """
-    for folder in record.folder.parent.glob(f"{array}_*"):
-        history = RunRecord(folder).history()
+    for directory in record.folder.parent.glob(f"{array}_*"):
+        history = RunRecord(directory).history()
         if history.attempts and history.last(Kind.STOPPED, attempt=history.attempts[-1]):
             return []
     unfinished = (j for j in jobs if j.handle.startswith(f"{array}_") and j.state != "COMPLETED")
@@ -108,10 +106,10 @@ def _clauses(dependency: str) -> list[str]:
 
 @contextmanager
 def _recording_refusals(record: RunRecord, attempt: Attempt, dependant: Job) -> Iterator[None]:
-    """The run comes back even if Slurm refuses to change one of its dependants."""
+    """Record Slurm's refusal to change a dependant, so that the run is resubmitted anyway."""
     try:
         yield
     except Unreachable:
         raise
     except SlurmError as error:
-        record.append(Kind.TROUBLE, attempt, f"job {dependant.handle} cannot follow: {error}")
+        record.append(Kind.TROUBLE, attempt, f"cannot update job {dependant.handle}: {error}")

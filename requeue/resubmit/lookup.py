@@ -1,7 +1,4 @@
-"""Ending a whole run. `scancel` alone misses one that is between two jobs.
-
-From what a person typed to jobs and records, and from a record back to its jobs.
-"""
+"""Finds the jobs and the record of a run from any of its ids, and cancels whole runs."""
 
 import os
 import re
@@ -20,7 +17,7 @@ RUN_ID = re.compile(rf"{JOB_ID.pattern}-[0-9a-f]{{1,16}}")
 
 
 def jobs_named(slurm: Slurm, name: str) -> list[Job]:
-    """A bare array id names all of its tasks. A forgotten job is found by its run's latest."""
+    """Return the jobs that an id means: all tasks of an array, or a forgotten job's successor."""
     if not (JOB_ID.fullmatch(name) or RUN_ID.fullmatch(name)):
         raise ResurgeError(f"{name!r} is not a job id or a run id; `resurge status` lists both")
     if JOB_ID.fullmatch(name) and (jobs := slurm.jobs(name=name)):
@@ -41,7 +38,7 @@ def _is_successor(job: Job, name: str) -> bool:
 
 
 def records_named(name: str, jobs: list[Job]) -> list[RunRecord]:
-    """Our own records. For a job that Slurm has forgotten, those in the current folder."""
+    """Return our records of `jobs`, or without any, the one in the current directory."""
     found = [RunRecord.of(job) for job in jobs if job.uid == os.geteuid()]
     if not jobs:
         found = [RunRecord.find(Path.cwd(), name)]
@@ -49,6 +46,7 @@ def records_named(name: str, jobs: list[Job]) -> list[RunRecord]:
 
 
 def not_found(name: str, jobs: list[Job]) -> ResurgeError:
+    """Return the error that says why `name` leads to no record."""
     if not jobs:
         return ResurgeError(
             f"neither Slurm nor {Path.cwd()} knows {name}; "
@@ -64,18 +62,20 @@ def not_found(name: str, jobs: list[Job]) -> ResurgeError:
     )
 
 
-def belongs_to(job: Job, record: RunRecord) -> bool:
-    """Slurm may have given an old job's id to another."""
+def _belongs_to(job: Job, record: RunRecord) -> bool:
+    """Return whether a job is part of the run. Slurm may have given an old job's id to another."""
     found = RunRecord.of(job) if job.uid == os.geteuid() else None
     return found is not None and found.id == record.id
 
 
 def job_of_run(slurm: Slurm, record: RunRecord, job_id: int) -> Job | None:
+    """Return Slurm's job of that id, if it is part of the run."""
     job = slurm.job(job_id)
-    return job if job and belongs_to(job, record) else None
+    return job if job and _belongs_to(job, record) else None
 
 
 def cancel_run(slurm: Slurm, record: RunRecord, first: Attempt | None = None) -> str:
+    """Cancel a run for good, and say what was done. `scancel` misses one between two jobs."""
     history = record.history()
     latest = history.attempts[-1] if history.attempts else first or Attempt(0)
     result = history.verdict(latest)
@@ -88,8 +88,9 @@ def cancel_run(slurm: Slurm, record: RunRecord, first: Attempt | None = None) ->
 
 
 def cancel_jobs(slurm: Slurm, record: RunRecord) -> list[str]:
+    """Cancel the run's jobs that have not ended, and return their ids."""
     jobs = slurm.jobs(owner=os.geteuid())
-    live = [job for job in jobs if not job.ended and belongs_to(job, record)]
+    live = [job for job in jobs if not job.ended and _belongs_to(job, record)]
     for job in live:
         slurm.cancel(job)
     return [job.handle for job in live]

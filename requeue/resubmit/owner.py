@@ -1,4 +1,4 @@
-"""Running part of Resurge as a job's owner, so that root never opens a user's files."""
+"""Runs part of Resurge as a job's owner, so that root never opens a user's files."""
 
 import os
 import pwd
@@ -21,7 +21,7 @@ _TIMEOUT_SECONDS = 600
 def run_as_owner(
     slurm: Slurm, job: Job, module_and_arguments: Sequence[str], request: bytes = b""
 ) -> tuple[int, bytes]:
-    """Return the exit code of `python -m ...` and its output, which the owner could forge."""
+    """Run `python -m ...`, and return its exit code and output, which the owner could forge."""
     try:
         user = pwd.getpwuid(job.uid)
     except KeyError:

@@ -1,7 +1,4 @@
-"""`resurge sbatch`: sbatch itself, and a record from which the job can be submitted again.
-
-sbatch's command line, split into options, the script and the script's arguments.
-"""
+"""Implements `resurge sbatch`, which calls sbatch and records all that a resubmission needs."""
 
 import os
 import re
@@ -22,6 +19,9 @@ from slurm_hooks.core.log import log
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.parsing import submitted_id
 
+_DEFAULTS = {"signal": "USR1@120", "open-mode": "append"}
+_FIRST_TIME_ONLY = ("hold", "parsable", "quiet", "wait", "wrap")
+_MAX_SCRIPT_BYTES = 512 << 20  # the most that Slurm can be set to accept
 # The options that never take the next word as their value. All others do.
 _LONG_FLAGS = (
     *("consolidate-segments", "contiguous", "exclusive", "get-user-env", "help", "hold"),
@@ -43,20 +43,24 @@ _SHORT_FLAGS = {
 
 
 class CommandLine(NamedTuple):
+    """Holds sbatch's command line, split into options, the script and the script's arguments."""
+
     options: list[str]  # one word each, such as "--time=5" or "-N2"
     script: str | None
     arguments: list[str]
 
     def value(self, name: str) -> str | None:
-        """What the last `--name` was set to: empty for a flag, None if it was not given."""
+        """Return the value of the last `--name`: empty for a flag, None if it was not given."""
         given = (option.partition("=") for option in reversed(self.options))
         return next((value for key, _, value in given if key == f"--{name}"), None)
 
     def without(self, *names: str) -> list[str]:
+        """Return the options other than the named long ones."""
         return [option for option in self.options if option.partition("=")[0][2:] not in names]
 
 
 def split_command_line(words: Sequence[str]) -> CommandLine:
+    """Split the arguments as sbatch would."""
     options: list[str] = []
     rest = list(words)
     while rest and re.match(r"-.|:$", rest[0]):
@@ -71,7 +75,7 @@ def split_command_line(words: Sequence[str]) -> CommandLine:
 
 
 def directive(script: str, name: str) -> str | None:
-    """What the last #SBATCH line sets `--name` to. sbatch reads them up to the first command."""
+    """Return the last #SBATCH value of `--name`. sbatch reads them up to the first command."""
     value = None
     for line in script.splitlines():
         if line.strip() and not line.lstrip().startswith("#"):
@@ -110,13 +114,8 @@ def _is_script(word: str) -> bool:
         return False
 
 
-_DEFAULTS = {"signal": "USR1@120", "open-mode": "append"}
-_FIRST_TIME_ONLY = ("hold", "parsable", "quiet", "wait", "wrap")
-_MAX_SCRIPT_BYTES = 512 << 20  # the most that Slurm can be set to accept
-
-
 def sbatch(slurm: Slurm, words: Sequence[str]) -> int:
-    """Print what sbatch prints, and return its exit code."""
+    """Submit and record a job. Print what sbatch prints, and return its exit code."""
     line = split_command_line(words)
     if any(line.value(name) is not None for name in ("help", "usage", "version")):
         return subprocess.call([slurm.command("sbatch"), *words], env=slurm.environment(os.environ))
@@ -156,7 +155,7 @@ def sbatch(slurm: Slurm, words: Sequence[str]) -> int:
 
 
 def _read_script(line: CommandLine) -> tuple[str, str]:
-    """The name that Slurm gives its job by default, and its text."""
+    """Return the job's default name, and the text of its script."""
     if (command := line.value("wrap")) is not None:
         return "wrap", f"#!/bin/sh\n{command}\n"
     if line.script is None:

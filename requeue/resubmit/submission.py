@@ -1,4 +1,4 @@
-"""All that it takes to submit a job again exactly as its owner did."""
+"""Stores how a job was submitted, and submits it again exactly as its owner did."""
 
 import json
 import math
@@ -26,6 +26,8 @@ _JOB_SCOPED = re.compile(
 
 
 class Submission(msgspec.Struct, kw_only=True):
+    """Holds sbatch's inputs. It is stored in the run record."""
+
     version: int = VERSION
     options: list[str]
     script_name: str
@@ -37,11 +39,12 @@ class Submission(msgspec.Struct, kw_only=True):
     limits: dict[str, int]
 
     def store(self, record: RunRecord) -> None:
-        # The standard library's JSON can carry bytes that are not UTF-8; msgspec's cannot.
+        """Write it to the record, using `json` since msgspec refuses text that is not UTF-8."""
         write_private(record.submission_file, json.dumps(msgspec.structs.asdict(self)).encode())
 
     @classmethod
     def load(cls, record: RunRecord) -> "Submission | None":
+        """Read it from the record. Return None if the run did not come from `resurge sbatch`."""
         path = record.submission_file
         try:
             fields = json.loads(path.read_bytes())
@@ -50,22 +53,19 @@ class Submission(msgspec.Struct, kw_only=True):
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError):
-            raise ResurgeError(f"{path} is damaged; submit the job again") from None
+            raise ResurgeError(f"{path} is corrupt; submit the job again") from None
 
     def submit_after(
         self, slurm: Slurm, record: RunRecord, predecessor: Attempt, delay: float
     ) -> int:
-        """Held. The script's place in the record tags the new job, and leaves its comment alone."""
+        """Submit the successor with `--hold`, and return its id."""
+        # The script's path tags the new job as a successor, which leaves --comment to its owner.
         script = record.after(predecessor) / "script" / self.script_name
         script.parent.mkdir(exist_ok=True)
         write_private(script, os.fsencode(self.script))
-        ours = [
-            f"--dependency=afterany:{predecessor.job}",
-            f"--begin=now+{math.ceil(delay)}",
-            "--hold",
-        ]
+        after = [f"--dependency=afterany:{predecessor.job}", f"--begin=now+{math.ceil(delay)}"]
         return slurm.submit(
-            [*self.options, *ours, str(script), *self.arguments],
+            [*self.options, *after, "--hold", str(script), *self.arguments],
             env=self.environment,
             cwd=self.cwd,
             umask=self.umask,
@@ -83,6 +83,7 @@ class Submission(msgspec.Struct, kw_only=True):
 def capture_submission(
     options: list[str], name: str, script: str, arguments: list[str], environment: dict[str, str]
 ) -> Submission:
+    """Return a submission with this process's directory, umask and resource limits."""
     umask = os.umask(0)
     os.umask(umask)
     return Submission(
@@ -98,7 +99,7 @@ def capture_submission(
 
 
 def without_job_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """A job submitted from inside another would inherit its CPUs, GPUs and ranks."""
+    """Drop an enclosing job's variables, or the new job would inherit its CPUs, GPUs and ranks."""
     if "SLURM_JOB_ID" not in environment:
         return dict(environment)
     return {name: value for name, value in environment.items() if not _JOB_SCOPED.match(name)}

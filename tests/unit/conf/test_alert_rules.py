@@ -75,7 +75,7 @@ CASES = [
      {"resurge_agent_last_check_timestamp_seconds": "0x99", "resurge_node_drained": "0x99"},
      [{"resurge_agent_last_check_timestamp_seconds": "0+60x99"}, {"resurge_node_drained": "1x99"}]),
     ("AgentConfigBroken", NODE, 5,
-     "The agent of n1 cannot read its config, and goes on with the old one",
+     "The agent of n1 cannot read its config, and still uses the old one",
      {"resurge_agent_config_broken": "1x99"}, [{"resurge_agent_config_broken": "1 1 0x99"}]),
     *[("ControllerSilent", CONTROLLER, 2, "A controller is down, or finishes no pass",
        {"up": values}, [{"up": "1x99"}]) for values in ("0x99", "_x99")],

@@ -59,7 +59,7 @@ def test_a_storm_is_one_short_message_and_users_text_mentions_nobody():
     for _ in range(5000):
         digest.add(event(Kind.STOPPED, Cause.HANG, "<!channel> @everyone\n[a](b)", **OF_A_JOB))
     title, body = digest.message()
-    assert title == "Resurge: 5000 not brought back"
+    assert title == "Resurge: 5000 not resubmitted"
     assert body.splitlines()[MAX_LINES:] == ["and 4980 more; see `resurge status`"]
     assert set(body).isdisjoint("<>@[]")
 
@@ -79,7 +79,7 @@ def test_one_incident_is_one_message_from_the_leader_alone(tmp_path, inbox, capl
     ]
     sink.record([LedgerEntry(happened, None) for happened in item * 2])
     (post,) = wait_until(lambda: inbox.posts, "the message")
-    assert post["title"] == "Resurge: n1 drained, job 7.0 interrupted, job 7.0 brought back"
+    assert post["title"] == "Resurge: n1 drained, job 7.0 interrupted, job 7.0 resubmitted"
     assert post["message"].splitlines() == [
         "n1: drained: XID 79",
         "job 7.0: n1 was drained",

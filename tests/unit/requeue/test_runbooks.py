@@ -185,7 +185,7 @@ def test_a_low_mfu_counts_while_it_lasts_and_nothing_has_failed():
 
 
 def test_the_breakers_refusal_outranks_warnings_until_the_node_has_been_out():
-    refusal = event(Kind.TROUBLE, "faulty (GPU 0 lost: yes) but stays in service: 8 nodes were")
+    refusal = event(Kind.TROUBLE, "faulty (GPU 0 lost: yes) but stays in service", Cause.GPU_FAULT)
     warning = event(Kind.TROUBLE, "GPU 1 thermal throttling: yes")
     assert runbook_for_node([refusal, warning]) == "breaker-tripped"
     assert runbook_for_node([refusal, event(Kind.DRAINED), event(Kind.RETURNED)]) is None

@@ -5,7 +5,7 @@ import os
 import pytest
 from support import make_job
 
-from ckpt.runs.identity import Owner, job_that_returns
+from ckpt.runs.identity import Owner, find_owner_job
 
 OWNER = Owner(run="7-a", job=7, uid=os.geteuid(), job_name="gpt", record=None)
 
@@ -37,5 +37,5 @@ OWNER = Owner(run="7-a", job=7, uid=os.geteuid(), job_name="gpt", record=None)
 )
 def test_a_run_keeps_its_directory_while_a_job_of_it_can_go_on(fields, newcomer, returns):
     job = make_job(**{"name": "gpt"} | fields)
-    found = job_that_returns(OWNER, [job], newcomer and make_job(**newcomer))
+    found = find_owner_job(OWNER, [job], newcomer and make_job(**newcomer))
     assert found == (job if returns else None)
