@@ -89,7 +89,7 @@ def read_trace(path: Path, servers: int) -> tuple[list[Change], float]:
 
 
 def spread(trace: list[Change], span: float, servers: int, pool: int, seed: int) -> list[Change]:
-    """Return the faults of `pool` nodes. Those that a shift moves past the end come at the start."""
+    """Return the faults of `pool` nodes. Those that are shifted past the end wrap around."""
     rng, copies, changes = random.Random(seed), math.ceil(pool / servers), []
     places = rng.sample(range(copies * servers), copies * servers)
     for copy in range(copies):

@@ -19,9 +19,7 @@ from ckpt.runs.retry import (
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import RetryConfig
 from slurm_hooks.core.events import Event, Kind
-from slurm_hooks.core.payloads import (
-    to_figures,
-)
+from slurm_hooks.core.payloads import to_figures
 
 LIMITS = RetryConfig()
 BATCH = RetryOptions(can_restart=True, can_resubmit=True)
@@ -35,22 +33,22 @@ class Run:
     def __init__(self, options=BATCH, *, has_checkpointer=True, limits=LIMITS, name="run"):
         self.options, self.limits, self.name, self.step, self.events = options, limits, name, 0, []
         if has_checkpointer:
-            self.note(Kind.TRAINING)
+            self.record(Kind.TRAINING)
 
-    def note(self, kind, cause=None, **figures):
+    def record(self, kind, cause=None, **figures):
         fields = {"sequence": len(self.events) + 1, "time": -len(self.events), "run": self.name}
         self.events.append(Event(kind=kind, cause=cause, reason="", figures=figures, **fields))
 
     def save(self):
         self.step += 1
-        self.note(Kind.SAVED, step=self.step)
+        self.record(Kind.SAVED, step=self.step)
 
     def fail(self, failure, **changes):
         past = RetryHistory.of(History(self.events), self.limits)
         decision = decide_retry(past, failure, self.options._replace(**changes), self.limits)
         if decision.action is not STOP:
             kind = Kind.RESTARTED if decision.action is RESTART else Kind.RESUBMITTED
-            self.note(
+            self.record(
                 kind, failure.cause, **to_figures(Retry(failure, self.step, decision.delay).payload)
             )
         return decision
@@ -116,7 +114,7 @@ def test_an_outage_is_waited_out_in_place_then_in_the_queue_and_given_up_after_s
     assert set(actions(Run(ALONE).until_stopped(Failure(Cause.STORAGE))[:-1])) == {RESTART}
 
 
-def test_jobs_that_meet_one_outage_do_not_all_come_back_at_once():
+def test_jobs_that_meet_one_outage_do_not_all_retry_at_once():
     runs = [Run(name=str(number)) for number in range(20)]
     delays = [[run.fail(Failure(Cause.NETWORK, ran=60)).delay for _ in range(2)][1] for run in runs]
     assert len(set(delays)) == 20
@@ -142,11 +140,11 @@ def test_without_visible_checkpoints_a_long_attempt_is_progress_but_a_long_wait_
 
 def test_a_resume_by_hand_starts_the_count_anew():
     (run := Run()).until_stopped(Failure(Cause.HANG))
-    run.note(Kind.RESUBMITTED, Cause.HANG, step=0, by_hand=1)
+    run.record(Kind.RESUBMITTED, Cause.HANG, step=0, by_hand=1)
     assert len(run.until_stopped(Failure(Cause.HANG))) == 4
 
 
-def test_failures_at_a_restore_lead_back_once_and_then_to_a_stop():
+def test_failures_at_a_restore_roll_back_once_and_then_stop():
     def action(count, checkpoints=3):
         failure = Failure(Cause.USER_ERROR)
         past = RetryHistory([Retry(failure)] * (count - 1), has_rolled_back=count > 3)

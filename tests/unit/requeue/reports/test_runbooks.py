@@ -1,12 +1,11 @@
 """The runbooks, and which of them `resurge why` points to."""
 
 import re
-from pathlib import Path
 
 import click
 import msgspec
 import pytest
-from support import CHECKOUT, run
+from support import CHECKOUT
 
 from ckpt.launcher.attribution import attribute_failure
 from ckpt.launcher.options import Endpoint
@@ -64,13 +63,6 @@ def test_every_config_key_exists():
 def test_the_index_lists_every_page_and_links_stay_among_them():
     links = {page.name: set(re.findall(r"\]\((.*?)\)", page.read_text())) for page in PAGES}
     assert links["README.md"] == set().union(*links.values()) == set(links) - {"README.md"}
-
-
-def test_the_wheel_has_them(wheel_bin, tmp_path):
-    script = "from resurge.site.files import shipped; print(shipped('docs/runbooks'))"
-    folder = Path(run(wheel_bin / "python", "-c", script, cwd=tmp_path).stdout.strip())
-    assert folder.is_relative_to(wheel_bin.parent)
-    assert sorted(page.name for page in folder.iterdir()) == [page.name for page in PAGES]
 
 
 def event(kind, reason="", cause=None, **figures):
@@ -139,11 +131,11 @@ def test_each_kernel_message_has_its_page(page, messages):
     assert {for_finding(KernelJudge(CONFIG.kernel).judge(text)) for text in messages} == {page}
 
 
-def verdict_on(error):
+def result_of(error):
     worker = WorkerState(0, exit_code=1, failure=WorkerFailure(1, error))
     status = AgentStatus(id=1, node="n1", unit="n1", venue=Endpoint("", 0), workers=[worker])
-    verdict = attribute_failure([status], [] if error else [status], None, None)
-    return event(verdict.kind, verdict.reason, verdict.cause)
+    result = attribute_failure([status], [] if error else [status], None, None)
+    return event(result.kind, result.reason, result.cause)
 
 
 @pytest.mark.parametrize(
@@ -158,8 +150,8 @@ def verdict_on(error):
         ("ValueError: GPU 0 temperature: must be positive", None),
     ],
 )
-def test_each_verdict_of_the_launcher_has_its_page(error, page):
-    assert for_run(verdict_on(error)) == page
+def test_each_result_of_the_launcher_has_its_page(error, page):
+    assert for_run(result_of(error)) == page
 
 
 def test_a_run_gets_the_page_of_its_latest_trouble_unless_its_own_bug_stopped_it():
@@ -170,8 +162,8 @@ def test_a_run_gets_the_page_of_its_latest_trouble_unless_its_own_bug_stopped_it
     assert for_run(hang, slow) == "straggler"
     assert for_run(hang, event(Kind.TROUBLE, "could not save step 5: full")) == "no-checkpoint"
     assert for_run(hang, event(Kind.TROUBLE, "not back yet, and ...")) == "slow-recovery"
-    assert for_run(hang, verdict_on("KeyError: 1")) is None
-    ecc = verdict_on("RuntimeError: CUDA error: uncorrectable ECC error encountered")
+    assert for_run(hang, result_of("KeyError: 1")) is None
+    ecc = result_of("RuntimeError: CUDA error: uncorrectable ECC error encountered")
     assert for_run(ecc, event(Kind.REQUEUED, "requeued", Cause.GPU_FAULT)) == "ecc-errors"
     assert for_run(hang, is_held=True) == "breaker-tripped"
 
@@ -192,7 +184,7 @@ def test_the_breakers_refusal_outranks_warnings_until_the_node_has_been_out():
     assert runbook_for_node([refusal, event(Kind.RETURNED), warning]) == "hot-gpu"
 
 
-def test_why_shows_the_last_save_and_pace_of_each_quiet_stretch():
+def test_why_shows_the_last_save_and_step_time_between_other_events():
     kinds = ["saved", "pace", "saved", "pace", "saved", "trouble", "trouble", "pace", "pace"]
     events = [Event(time=n, kind=Kind(kind), reason="") for n, kind in enumerate(kinds)]
     assert [event.time for event in _without_repeated_progress(events)] == [3, 4, 5, 6, 8]

@@ -1,6 +1,6 @@
 """The real policy, resume, cancel and drain against a model of Slurm that fails at random points.
 
-An interrupted job comes back exactly once, and a cancelled one never. A job's bug drains no node.
+An interrupted job is resubmitted exactly once, and a cancelled one never. A job's bug drains no node.
 Resurge lifts only its own holds, and cannot drain the cluster.
 """
 
@@ -36,9 +36,7 @@ from slurm_hooks.core.config import BreakerConfig, Config, NodeConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Kind
 from slurm_hooks.core.findings import Finding, Verdict
-from slurm_hooks.core.payloads import (
-    CheckpointInfo,
-)
+from slurm_hooks.core.payloads import CheckpointInfo
 from slurm_hooks.node.drain import drain
 from slurm_hooks.slurm.client import SlurmError, Unreachable
 from slurm_hooks.slurm.model import Node
@@ -52,29 +50,34 @@ class Killed(BaseException):
 
 
 class ModelSlurm:
-    def __init__(self, folder):
-        self.table, self.folder, self.in_flight = {}, folder, []
+    def __init__(self, directory):
+        self.table, self.directory, self.in_flight = {}, directory, []
         self.machines = {n: Node(n, frozenset({"idle"}), partitions={"main"}) for n in NODES}
-        self.mishap, self.calls_until_mishap = None, -1
+        self.fault, self.calls_until_fault = None, -1
 
     def change(self, job_id, **fields):
         self.table[job_id] = replace(self.table[job_id], **fields)
 
     def add(self, **fields):
         number = len(self.table) + 1
-        usual = {"state": "PENDING", "partition": "main", "work_dir": str(self.folder), "name": RUN}
+        usual = {
+            "state": "PENDING",
+            "partition": "main",
+            "work_dir": str(self.directory),
+            "name": RUN,
+        }
         self.table[number] = make_job(id=number, handle=str(number), **usual | fields)
         return number
 
     def _call(self, effect, can_land_late=False):
-        self.calls_until_mishap -= 1
-        mishap = self.mishap if self.calls_until_mishap == -1 else None
-        if mishap == "late" and can_land_late:
+        self.calls_until_fault -= 1
+        fault = self.fault if self.calls_until_fault == -1 else None
+        if fault == "late" and can_land_late:
             self.in_flight.append(effect)
-        elif mishap not in ("killed before", "late"):
+        elif fault not in ("killed before", "late"):
             result = effect()
-        if mishap:
-            raise Killed if "killed" in mishap else Unreachable("timed out")
+        if fault:
+            raise Killed if "killed" in fault else Unreachable("timed out")
         return result
 
     def jobs(self, owner=None):
@@ -122,7 +125,7 @@ class ModelSlurm:
         self.machines[name] = replace(self.machines[name], **changes)
 
 
-mishaps = st.tuples(
+faults = st.tuples(
     st.sampled_from([None, "killed before", "killed after", "timed out", "late"]), st.integers(0, 5)
 )
 
@@ -130,12 +133,12 @@ mishaps = st.tuples(
 class Cluster(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.folder = Path(tempfile.mkdtemp())
-        self.slurm, self.stale, self.record = ModelSlurm(self.folder), [], None
-        node = NodeConfig(state_dir=str(self.folder / "{node}"))
+        self.directory = Path(tempfile.mkdtemp())
+        self.slurm, self.stale, self.record = ModelSlurm(self.directory), [], None
+        node = NodeConfig(state_dir=str(self.directory / "{node}"))
         self.config = Config(node=node, breaker=BreakerConfig(max_share=0.25))
-        self.starts = self.excuses = 0
-        self.is_owed = True  # a start
+        self.starts = self.interruptions = 0
+        self.needs_a_start = True
         self.is_cancelled, self.faulty, self.by_admin = False, set(), set()
 
     @initialize(recorded=st.booleans(), dependant_is_held=st.booleans())
@@ -161,7 +164,7 @@ class Cluster(RuleBasedStateMachine):
                 assert not self.is_cancelled
                 node = next(n.name for n in self.slurm.machines.values() if not n.out_of_service)
                 self.slurm.change(job.id, state="RUNNING", nodes=node)
-                self.starts, self.is_owed = self.starts + 1, False
+                self.starts, self.needs_a_start = self.starts + 1, False
                 self.record.append(Kind.STARTED, job.attempt, "started")
                 self.record.append(
                     Kind.SAVED, job.attempt, "saved", None, [CheckpointInfo(self.starts)]
@@ -171,15 +174,15 @@ class Cluster(RuleBasedStateMachine):
     @rule(
         how=st.sampled_from(["exit", "echo", "signal", "slurm"]),
         alone=st.booleans(),
-        mishap=mishaps,
+        fault=faults,
     )
-    def interrupt(self, how, alone, mishap):
+    def interrupt(self, how, alone, fault):
         (job,) = self.of_run("RUNNING")
-        self.excuses, self.is_owed = self.excuses + 1, True
+        self.interruptions, self.needs_a_start = self.interruptions + 1, True
         if how != "signal":
-            self.record.append(Kind.INTERRUPTED, job.attempt, "told to leave", Cause.SIGNAL)
-            self.suffer(
-                mishap, on_interrupted, self.slurm, self.record, job.attempt, Cause.SIGNAL, alone
+            self.record.append(Kind.INTERRUPTED, job.attempt, "told to exit", Cause.SIGNAL)
+            self.call_with_fault(
+                fault, on_interrupted, self.slurm, self.record, job.attempt, Cause.SIGNAL, alone
             )
         job = self.slurm.table[job.id]
         if job.state == "RUNNING" and how == "slurm" and job.requeueable:
@@ -223,29 +226,29 @@ class Cluster(RuleBasedStateMachine):
     def land_a_late_sbatch(self):
         self.slurm.in_flight.pop()()
 
-    @rule(mishap=mishaps, as_a_paused_leader=st.booleans())
-    def make_a_pass(self, mishap, as_a_paused_leader):
+    @rule(fault=faults, as_a_paused_leader=st.booleans())
+    def make_a_pass(self, fault, as_a_paused_leader):
         cluster = ClusterSnapshot(self.slurm.machines.values(), late_fault_window=3600)
         items = list(cluster.work_items(self.slurm.table.values(), {}))
         self.stale += items
         for item in self.stale[:] if as_a_paused_leader else items:
-            self.suffer(
-                mishap, reconcile, self.slurm, self.config.controller, self.config.retry, item
+            self.call_with_fault(
+                fault, reconcile, self.slurm, self.config.controller, self.config.retry, item
             )
         del self.stale[:-5]
 
-    def suffer(self, mishap, function, *arguments):
-        self.slurm.mishap, self.slurm.calls_until_mishap = mishap
+    def call_with_fault(self, fault, function, *arguments):
+        self.slurm.fault, self.slurm.calls_until_fault = fault
         with suppress(Killed, ResurgeError):
             function(*arguments)
-        self.slurm.mishap = None
+        self.slurm.fault = None
 
     @invariant()
-    def no_job_is_doubled(self):
+    def no_job_is_duplicated(self):
         assert len([job for job in self.of_run("PENDING") if not job.held_by_user]) <= 1
         bugs = self.record.history().all(Kind.FAILED)
         blamed_on_nodes = len(bugs) if self.faulty else 0
-        assert self.starts <= 1 + self.excuses + blamed_on_nodes
+        assert self.starts <= 1 + self.interruptions + blamed_on_nodes
 
     @invariant()
     def only_faulty_nodes_are_drained_and_not_too_many(self):
@@ -263,13 +266,13 @@ class Cluster(RuleBasedStateMachine):
             for _ in range(2):
                 self.make_a_pass((None, 0), as_a_paused_leader=False)
                 self.schedule()
-            assert self.is_cancelled or not self.is_owed
+            assert self.is_cancelled or not self.needs_a_start
             if running := self.of_run("RUNNING"):
                 dependant = self.slurm.table[2]
                 assert dependant.dependency.partition("(")[0] == f"afterok:{running[0].id}"
                 assert dependant.held_by_user is self.dependant_is_held
                 assert not self.of_run("PENDING")
-        shutil.rmtree(self.folder)
+        shutil.rmtree(self.directory)
 
 
 @pytest.fixture(autouse=True)
@@ -278,5 +281,5 @@ def no_waiting(monkeypatch):
     monkeypatch.setattr("requeue.resubmit.resume.await_requeue", lambda *arguments: None)
 
 
-def test_the_promises_hold_whatever_happens_in_whatever_order():
+def test_the_invariants_hold_under_any_order_of_faults():
     run_state_machine_as_test(Cluster, settings=settings(max_examples=150, stateful_step_count=30))

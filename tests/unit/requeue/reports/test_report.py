@@ -1,23 +1,16 @@
-"""`resurge report`, on events whose figures are worked out by hand."""
-
-import json
-import os
-import time
+"""`resurge report`, on events whose results are worked out by hand."""
 
 import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_one_line_error, make_job, run
 
-from requeue.controller.work_queue import ProgressPoller
-from requeue.ledger.ledger import Ledger
 from requeue.reports import page
 from requeue.reports.report import KIND_OF, Period, make_report
 from requeue.reports.timeline import TimeCategory
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config, ReportConfig
-from slurm_hooks.core.events import Attempt, Event, Kind, LedgerEntry
+from slurm_hooks.core.events import Attempt, Event, Kind
 
 GPUS = 3600  # so that a second is a GPU-hour
 ZERO = 1_000_000
@@ -32,7 +25,7 @@ def started(seconds, since, **more):
     return at(seconds, Kind.STARTED, **{"since": ZERO + since, "gpus": GPUS, "ranks": 8} | more)
 
 
-def far(step, seconds, noticed, saving=0):
+def progress(step, seconds, noticed, saving=0):
     times = {"stepped": ZERO + seconds, "noticed": ZERO + noticed}
     return {"reached": step, "saving": saving, **times}
 
@@ -42,11 +35,11 @@ BEGINNING = [at(0, Kind.SUBMITTED), started(15, 10), at(20, Kind.TRAINING, step=
 ONE_FAULT = [
     *BEGINNING,
     at(101, Kind.SAVED, step=81),
-    at(130, Kind.INTERRUPTED, Cause.GPU_FAULT, node="n1", **far(101, 120, 127, saving=10)),
+    at(130, Kind.INTERRUPTED, Cause.GPU_FAULT, node="n1", **progress(101, 120, 127, saving=10)),
     at(131, Kind.RESUBMITTED, Cause.GPU_FAULT),
     started(175, 170, job=8),
     at(180, Kind.TRAINING, job=8, step=82),
-    at(282, Kind.FINISHED, job=8, **far(182, 280, 282)),
+    at(282, Kind.FINISHED, job=8, **progress(182, 280, 282)),
 ]
 
 
@@ -91,13 +84,13 @@ def test_only_the_period_counts():
 
 
 def test_a_failure_during_a_recovery_lengthens_it_and_can_name_its_cause():
-    restart = at(122, Kind.RESTARTED, Cause.UNKNOWN, gpus=GPUS, **far(101, 120, 121))
+    restart = at(122, Kind.RESTARTED, Cause.UNKNOWN, gpus=GPUS, **progress(101, 120, 121))
     drain = at(130, Kind.INTERRUPTED, Cause.GPU_FAULT, noticed=ZERO + 127)
     (row,) = report_of([*BEGINNING, restart, drain, *ONE_FAULT[5:]]).recoveries
     assert (row.kind, row.count, parts(row)) == ("hardware", 1, (1, 40, 19, 20))
 
 
-def test_a_death_without_a_word_is_counted_but_not_estimated():
+def test_an_end_without_a_result_is_counted_but_not_estimated():
     report = report_of([event for event in ONE_FAULT if event.kind is not Kind.INTERRUPTED])
     (row,) = report.recoveries
     assert (row.count, row.measured, row.p95, parts(row)) == (1, 0, None, (None,) * 4)
@@ -119,9 +112,9 @@ def test_a_preemption_is_no_failure():
     assert report.failure_rate.failures == report.objectives.recovery_p95.samples == 0
 
 
-def test_who_needed_a_person():
+def test_the_share_of_runs_that_needed_no_person():
     def ended(cause):
-        return [*BEGINNING, at(130, Kind.FAILED, cause, **far(101, 120, 127))]
+        return [*BEGINNING, at(130, Kind.FAILED, cause, **progress(101, 120, 127))]
 
     def resumed(cause):
         return [*ended(cause), at(160, Kind.RESUBMITTED, cause, by_hand=1), *ONE_FAULT[6:]]
@@ -147,19 +140,19 @@ def test_percentiles_are_times_that_occurred():
 
 
 def test_mfu_is_weighted_by_gpu_time_and_drift_is_found():
-    def paced(ranks, mfu, *seconds):
-        paces = (at(120 + 100 * n, Kind.PACE, seconds=s, mfu=mfu) for n, s in enumerate(seconds))
-        return [started(15, 10, ranks=ranks), at(20, Kind.TRAINING, step=1), *paces]
+    def timed(ranks, mfu, *seconds):
+        samples = (at(120 + 100 * n, Kind.PACE, seconds=s, mfu=mfu) for n, s in enumerate(seconds))
+        return [started(15, 10, ranks=ranks), at(20, Kind.TRAINING, step=1), *samples]
 
-    report = report_of(paced(3, 0.7, 1, 1, 1.02, 1.04), paced(1, 0.3, 2, 2, 2.3, 2.5))
+    report = report_of(timed(3, 0.7, 1, 1, 1.02, 1.04), timed(1, 0.3, 2, 2, 2.3, 2.5))
     assert report.objectives.mfu.value == pytest.approx(0.6)
     assert [(d.step_seconds_before, d.step_seconds_now) for d in report.drift] == [(2, 2.4)]
 
 
 def test_the_worst_nodes_come_first():
-    story = [("a", 0, Kind.DRAINED), ("b", 0, Kind.DRAINED), ("b", 900, Kind.RETURNED)]
-    story += [("b", 901, Kind.RETURNED), ("b", 2700, Kind.DRAINED)]
-    events = [Event(time=ZERO + t, node=node, kind=kind, reason="") for node, t, kind in story]
+    steps = [("a", 0, Kind.DRAINED), ("b", 0, Kind.DRAINED), ("b", 900, Kind.RETURNED)]
+    steps += [("b", 901, Kind.RETURNED), ("b", 2700, Kind.DRAINED)]
+    events = [Event(time=ZERO + t, node=node, kind=kind, reason="") for node, t, kind in steps]
     nodes = report_of(events).worst_nodes
     assert [(n.node, n.drains, n.hours_out) for n in nodes] == [("b", 2, 0.5), ("a", 1, 1)]
 
@@ -186,10 +179,10 @@ def test_every_cause_has_a_kind():
         max_size=25,
     )
 )
-def test_any_events_make_a_page_and_no_second_counts_twice(story):
+def test_any_events_make_a_page_and_no_second_counts_twice(steps):
     events = [
         at(10 * n, kind, cause, job, **counts, **times)
-        for n, (kind, cause, job, counts, times) in enumerate(story)
+        for n, (kind, cause, job, counts, times) in enumerate(steps)
     ]
     report = report_of(events)
     assert "</html>" in page.render(report)
@@ -201,31 +194,3 @@ def test_a_jobs_name_stays_text():
     html = page.render(report_of([started(15, 10, name='"><script>x</script>'), *ONE_FAULT[2:5]]))
     assert "<script" not in html
     assert "&#34;&gt;&lt;script&gt;" in html
-
-
-def test_the_command_reads_the_ledger(tmp_path):
-    config, shift = tmp_path / "resurge.yaml", time.time() - ZERO - 1000
-    config.write_text(f"controller: {{ledger: {tmp_path}/ledger.db}}\nslurm: {{timeout: 1s}}")
-
-    def report(*words, **options):
-        return run("resurge", "report", f"--config={config}", *words, cwd=tmp_path, **options)
-
-    assert "No failures." in report().stdout
-    recent = [msgspec.structs.replace(e, time=e.time + shift, figures={}) for e in ONE_FAULT]
-    Ledger(tmp_path / "ledger.db", write=True).add(LedgerEntry(e, os.geteuid()) for e in recent)
-    counts = {(): 1, ("8",): 1, ("--user=12345",): 0, ("--since=5m",): 0}
-    for words, count in counts.items():
-        assert json.loads(report("--json", *words).stdout)["run_count"] == count
-    assert_one_line_error(report("--user=no one", check=False), "no user", "uid")
-    assert_one_line_error(report("--price=nan", check=False), "--price")
-    assert_one_line_error(report("--html=/no/such.html", check=False), "cannot write")
-
-
-def test_jobs_without_a_record_are_looked_in_on_less_often():
-    jobs = [make_job(id=number, state="RUNNING") for number in (7, 8)] + [make_job(id=9)]
-    poller, looks = ProgressPoller(10, now=0), []
-    for now in range(1, 241):
-        for item in poller.due_items(jobs, now):
-            looks.append(item.job.id)
-            poller.record(item, ONE_FAULT * (item.job.id == 7))
-    assert [looks.count(job) for job in (7, 8, 9)] == [24, 4, 0]

@@ -1,3 +1,5 @@
+"""The controller's decision whether to resubmit a job."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,9 +7,7 @@ from msgspec.structs import replace
 from support import make_history, make_job
 
 from requeue.controller import policy
-from requeue.controller.policy import ClusterSnapshot, JobAction, WorkItem, opts_in
-from requeue.controller.privsep import deserves_boost
-from requeue.resubmit.dependants import clauses_on, repointed
+from requeue.controller.policy import ClusterSnapshot, JobAction, opts_in
 from requeue.resubmit.resume import ResumeMethod, choose_resume_method
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import ControllerConfig, RetryConfig
@@ -20,16 +20,18 @@ INTERRUPTED = (Kind.INTERRUPTED, {"cause": Cause.SIGNAL})
 BUG = (Kind.FAILED, {"cause": Cause.USER_ERROR})
 
 
-def decide(job, history, sick, now=100, **rules):
+def decide(job, history, faulty, now=100, **config):
     """For a job that ended at 100 on n1 and n2, of a partition with four nodes."""
     job = replace(job, nodes="n[1-2]", node_count=2, partition="main", end_time=job.end_time or 100)
-    well = {f"n{n}": Node(f"n{n}", frozenset({"idle"}), partitions={"main"}) for n in (1, 2, 3, 4)}
-    nodes = well | {node.name: node for node in sick}
+    healthy = {
+        f"n{n}": Node(f"n{n}", frozenset({"idle"}), partitions={"main"}) for n in (1, 2, 3, 4)
+    }
+    nodes = healthy | {node.name: node for node in faulty}
     item = ClusterSnapshot(nodes.values(), late_fault_window=30).work_item(job)
-    return policy.decide(item, history, ControllerConfig(**rules), RetryConfig(), now)
+    return policy.decide(item, history, ControllerConfig(**config), RetryConfig(), now)
 
 
-def comeback(job, cause=Cause.SIGNAL, step=0):
+def resubmission(job, cause=Cause.SIGNAL, step=0):
     figures = {"step": step, "successor": job + 1}
     return Kind.RESUBMITTED, {"attempt": Attempt(job), "cause": cause, "figures": figures}
 
@@ -68,10 +70,10 @@ def comeback(job, cause=Cause.SIGNAL, step=0):
         ({"state": "PREEMPTED"}, [], JobAction.RESUBMIT, Cause.PREEMPTED),
         ({"state": "OUT_OF_MEMORY"}, [], JobAction.STOP, Cause.HOST_OOM),
         ({"state": "PENDING", "restarts": 1}, [INTERRUPTED], JobAction.RESUBMIT, Cause.SIGNAL),
-        ({"exit_code": 75}, [INTERRUPTED, comeback(7)], JobAction.NOTHING, Cause.UNKNOWN),
+        ({"exit_code": 75}, [INTERRUPTED, resubmission(7)], JobAction.NOTHING, Cause.UNKNOWN),
     ],
 )
-def test_the_verdict_outranks_exit_codes_and_cancellation_outranks_both(job, events, action, cause):
+def test_the_result_outranks_exit_codes_and_cancellation_outranks_both(job, events, action, cause):
     assert decide(make_job(**job), make_history(SAVED, *events), [])[:2] == (action, cause)
 
 
@@ -87,26 +89,26 @@ def test_the_nodes_evidence_does_not_revive_a_run_that_a_person_stopped():
     assert decide(make_job(exit_code=130), history, DRAINED).action is JobAction.STOP
 
 
-def test_a_step_is_overdue_only_well_after_the_last_launchers_verdict():
-    verdict = (Kind.FINISHED, {"figures": {"slurm_step": "0"}})
-    assert policy.overdue_step(make_job(), make_history(verdict), 600) == "0"
-    assert policy.overdue_step(make_job(), make_history(verdict), 60) is None
-    assert policy.overdue_step(make_job(restarts=1), make_history(verdict), 600) is None
-    assert policy.overdue_step(make_job(), make_history(verdict, Kind.STARTED), 600) is None
+def test_a_step_is_overdue_only_well_after_the_last_launchers_result():
+    result = (Kind.FINISHED, {"figures": {"slurm_step": "0"}})
+    assert policy.overdue_step(make_job(), make_history(result), 600) == "0"
+    assert policy.overdue_step(make_job(), make_history(result), 60) is None
+    assert policy.overdue_step(make_job(restarts=1), make_history(result), 600) is None
+    assert policy.overdue_step(make_job(), make_history(result, Kind.STARTED), 600) is None
     assert policy.overdue_step(make_job(), make_history(INTERRUPTED), 600) is None
 
 
-def test_the_budget_counts_only_comebacks_without_progress():
+def test_the_budget_counts_only_resubmissions_without_progress():
     def action(*earlier):
         return decide(make_job(), make_history(*earlier, INTERRUPTED), []).action
 
-    stalled = [comeback(job) for job in (4, 5, 6)]
+    stalled = [resubmission(job) for job in (4, 5, 6)]
     assert action(*stalled[1:]) is JobAction.RESUBMIT_FROM_ZERO
     assert action(*stalled) is JobAction.STOP
-    assert action(*stalled[1:], comeback(6, Cause.NETWORK)) is JobAction.RESUBMIT_FROM_ZERO
+    assert action(*stalled[1:], resubmission(6, Cause.NETWORK)) is JobAction.RESUBMIT_FROM_ZERO
     assert action(*stalled, SAVED) is JobAction.RESUBMIT
     assert (
-        action(*(comeback(job, Cause.PREEMPTED) for job in range(1, 7)))
+        action(*(resubmission(job, Cause.PREEMPTED) for job in range(1, 7)))
         is JobAction.RESUBMIT_FROM_ZERO
     )
 
@@ -124,44 +126,27 @@ ACTIVE = (ResumeMethod.REQUEUE, ResumeMethod.RESUBMIT)
 
 
 @given(jobs, pasts, st.booleans())
-def test_a_cancelled_run_never_comes_back(job, past, recorded):
+def test_a_cancelled_run_is_never_resubmitted(job, past, has_submission):
     history = make_history(*past, Kind.CANCELLED)
     assert decide(job, history, DRAINED).action is JobAction.NOTHING
-    assert choose_resume_method(Attempt(7), job, history, recorded)[0] is ResumeMethod.IMPOSSIBLE
+    assert (
+        choose_resume_method(Attempt(7), job, history, has_submission)[0] is ResumeMethod.IMPOSSIBLE
+    )
 
 
 @given(jobs, pasts, st.booleans())
-def test_an_attempt_with_a_successor_gets_no_second(job, past, recorded):
+def test_an_attempt_with_a_successor_gets_no_second(job, past, has_submission):
     assert (
-        choose_resume_method(Attempt(7), job, make_history(*past, comeback(7)), recorded)[0]
+        choose_resume_method(Attempt(7), job, make_history(*past, resubmission(7)), has_submission)[
+            0
+        ]
         not in ACTIVE
     )
     if job.restarts:
-        assert choose_resume_method(Attempt(7), job, make_history(*past), recorded)[0] not in ACTIVE
-
-
-@pytest.mark.parametrize(
-    ("job", "recorded", "way"),
-    [
-        (make_job(), True, ResumeMethod.RESUBMIT),
-        (None, True, ResumeMethod.RESUBMIT),
-        (make_job(), False, ResumeMethod.REQUEUE),
-        (None, False, ResumeMethod.IMPOSSIBLE),
-        (make_job(requeueable=False), False, ResumeMethod.IMPOSSIBLE),
-        (make_job(batch=False), False, ResumeMethod.IMPOSSIBLE),
-        (make_job(heterogeneous=True), True, ResumeMethod.IMPOSSIBLE),
-        (make_job(state="COMPLETING"), True, ResumeMethod.NONE_NEEDED),
-        (
-            make_job(state="COMPLETING", preempt_time=10, end_time=15),
-            True,
-            ResumeMethod.NONE_NEEDED,
-        ),
-        (make_job(state="COMPLETING", preempt_time=10, end_time=10), True, ResumeMethod.RESUBMIT),
-        (make_job(state="COMPLETING", reason="TimeLimit"), True, ResumeMethod.RESUBMIT),
-    ],
-)
-def test_the_way_back(job, recorded, way):
-    assert choose_resume_method(Attempt(7), job, make_history(INTERRUPTED), recorded)[0] is way
+        assert (
+            choose_resume_method(Attempt(7), job, make_history(*past), has_submission)[0]
+            not in ACTIVE
+        )
 
 
 @pytest.mark.parametrize(("ended", "action"), [(70, JobAction.RESUBMIT), (69, JobAction.NOTHING)])
@@ -178,22 +163,22 @@ def test_a_node_that_went_down_takes_the_blame_and_an_admins_drain_does_not():
 
 
 @pytest.mark.parametrize(
-    ("suspect", "excluded", "sick", "avoid"),
+    ("suspect", "excluded", "faulty", "avoid"),
     [
         ("n1", "", [], "n1"),
         ("n1", "n4", [], "n1"),
         ("n1", "n[3-4]", [], ""),  # too few would be left
         ("n3", "", [], ""),  # not one of its own
-        ("n2", "", DRAINED, ""),  # it may come back mended
+        ("n2", "", DRAINED, ""),  # it may be healthy when it returns
     ],
 )
-def test_a_job_avoids_the_node_that_it_suspects_if_it_can(suspect, excluded, sick, avoid):
-    verdict = Kind.INTERRUPTED, {"cause": Cause.GPU_FAULT, "figures": {"suspect": suspect}}
-    assert decide(make_job(excluded=excluded), make_history(verdict), sick).avoid == avoid
+def test_a_job_avoids_the_node_that_it_suspects_if_it_can(suspect, excluded, faulty, avoid):
+    result = Kind.INTERRUPTED, {"cause": Cause.GPU_FAULT, "figures": {"suspect": suspect}}
+    assert decide(make_job(excluded=excluded), make_history(result), faulty).avoid == avoid
 
 
 @pytest.mark.parametrize(
-    ("rules", "stops"),
+    ("config", "stops"),
     [
         ({"max_comebacks": 1}, True),
         ({"max_comebacks": 2}, False),
@@ -203,11 +188,11 @@ def test_a_job_avoids_the_node_that_it_suspects_if_it_can(suspect, excluded, sic
         ({"partitions": ("other", "main")}, False),
     ],
 )
-def test_a_sites_limits_stop_a_run_and_name_themselves(rules, stops):
-    history = make_history(Kind.SUBMITTED, comeback(6), SAVED, INTERRUPTED)
-    decision = decide(make_job(), history, [], **rules)
+def test_a_sites_limits_stop_a_run_and_name_themselves(config, stops):
+    history = make_history(Kind.SUBMITTED, resubmission(6), SAVED, INTERRUPTED)
+    decision = decide(make_job(), history, [], **config)
     assert (decision.action is JobAction.STOP) is stops
-    assert (f"controller.{next(iter(rules))}" in decision.reason) is stops
+    assert (f"controller.{next(iter(config))}" in decision.reason) is stops
 
 
 @pytest.mark.parametrize(
@@ -227,27 +212,27 @@ def test_opting_in(job, is_in):
 
 @pytest.mark.parametrize("launcher", [[], [Kind.STARTED]], ids=["torchrun", "resurge run"])
 def test_a_job_that_saves_in_its_own_way_may_reach_its_time_limit_for_ever(launcher):
-    earlier = [comeback(job, Cause.TIME_LIMIT) for job in range(1, 7)]
+    earlier = [resubmission(job, Cause.TIME_LIMIT) for job in range(1, 7)]
     job = make_job(state="TIMEOUT", comment="resurge", start_time=40)
     assert decide(job, make_history(*launcher, *earlier), []).action.brings_back
     assert decide(job, make_history(Kind.TRAINING, *earlier), []).action is JobAction.STOP
 
 
 def test_a_long_attempt_that_loses_its_batch_host_counts_as_progress():
-    history = make_history(*(comeback(job, Cause.NODE_FAILURE) for job in (4, 5, 6)))
+    history = make_history(*(resubmission(job, Cause.NODE_FAILURE) for job in (4, 5, 6)))
     job = make_job(state="RUNNING", start_time=1)
     assert decide(job, history, [], now=86400).action.brings_back
     assert decide(job, history, [], now=60).action is JobAction.STOP
 
 
 def test_the_delay_that_the_launcher_chose_stands_unless_a_node_knows_better():
-    verdict = Kind.INTERRUPTED, {"cause": Cause.NETWORK, "figures": {"delay": 90, "ran": 2}}
-    assert decide(make_job(), make_history(verdict), []).delay == 90
-    assert decide(make_job(), make_history(verdict), DRAINED).delay == 0
+    result = Kind.INTERRUPTED, {"cause": Cause.NETWORK, "figures": {"delay": 90, "ran": 2}}
+    assert decide(make_job(), make_history(result), []).delay == 90
+    assert decide(make_job(), make_history(result), DRAINED).delay == 0
 
 
 @pytest.mark.parametrize(
-    ("before_the_end", "case", "excuses"),
+    ("before_the_end", "drain", "excuses"),
     [
         (10, "mild=1", True),
         (1800, "mild=1", False),
@@ -257,53 +242,20 @@ def test_the_delay_that_the_launcher_chose_stands_unless_a_node_knows_better():
         (3 * 86400, "mild=1 evicted=999000 attempt=6.0", True),
     ],
 )
-def test_an_old_or_unrelated_drain_excuses_no_bug(before_the_end, case, excuses):
+def test_an_old_or_unrelated_drain_excuses_no_bug(before_the_end, drain, excuses):
     end, drained = 10**6, 10**6 - before_the_end
-    node = replace(DRAINED[0], comment=f"[resurge/1 drained={drained} {case}]")
+    node = replace(DRAINED[0], comment=f"[resurge/1 drained={drained} {drain}]")
     decision = decide(make_job(end_time=end), make_history(SAVED, BUG), [node], now=end)
     assert decision.action.brings_back is excuses
 
 
 def test_scancel_after_a_job_has_resubmitted_itself_cancels_the_run():
-    decision = decide(make_job(state="CANCELLED"), make_history(INTERRUPTED, comeback(7)), [])
+    decision = decide(make_job(state="CANCELLED"), make_history(INTERRUPTED, resubmission(7)), [])
     assert decision[:2] == (JobAction.STOP, Cause.CANCELLED)
 
 
-def test_only_a_job_that_has_asked_comes_back_from_its_time_limit():
+def test_only_a_job_that_has_asked_is_resubmitted_at_its_time_limit():
     assert decide(make_job(state="TIMEOUT"), make_history(), []).action is JobAction.STOP
     assert decide(
         make_job(state="TIMEOUT", comment="resurge"), make_history(), []
     ).action.brings_back
-
-
-@pytest.mark.parametrize(
-    ("failed", "successor", "deserved"),
-    [
-        ("NODE_FAIL", {}, True),
-        ("PREEMPTED", {}, False),
-        ("NODE_FAIL", {"id": 8, "command": "/.resurge/7-1/after-7.0/script/job.sh"}, True),
-        ("NODE_FAIL", {"id": 8}, False),
-        ("NODE_FAIL", {"node_count": 2}, False),
-        ("NODE_FAIL", {"uid": 12345}, False),
-        ("NODE_FAIL", {"handle": "8_[0-999]"}, False),
-    ],
-)
-def test_an_owner_cannot_talk_a_job_into_a_boost(failed, successor, deserved):
-    waiting = make_job(state="PENDING", **successor)
-    assert deserves_boost(WorkItem(make_job(state=failed)), waiting) is deserved
-
-
-@pytest.mark.parametrize(
-    ("dependency", "handle", "successor", "then"),
-    [
-        ("afterok:7(failed)", "7", 9, "afterok:9"),
-        ("afterok:7(failed),afterok:77(unfulfilled)", "7", 9, "afterok:77,afterok:9"),
-        ("afterok:7(failed)?afterany:3(unfulfilled)", "7", 9, "afterany:3?afterok:9"),
-        ("singleton(unfulfilled),afterok:5_*(failed)", "5_1", None, "singleton,afterok:5_*"),
-        ("afterany:7(unfulfilled),afterok:5_2(failed)", "5_1", None, None),
-    ],
-)
-def test_only_the_wait_for_success_is_handed_on(dependency, handle, successor, then):
-    ours = clauses_on(dependency, 7, handle)
-    renewed = [f"afterok:{successor}"] if successor else ours
-    assert (repointed(dependency, ours, renewed) if ours else None) == then

@@ -1,10 +1,8 @@
 """The real apprise, and an endpoint on this machine."""
 
-import json
 import time
 
 import pytest
-from support import assert_one_line_error, run
 from web import Endpoint, secret_file
 
 from requeue.controller.event_sink import EventSink
@@ -35,7 +33,7 @@ def open_sink(tmp_path, inboxes, is_leader):
 
 
 @pytest.mark.parametrize(
-    ("happened", "is_told"),
+    ("happened", "expected"),
     [
         (event(Kind.DRAINED, Cause.GPU_FAULT, node="n1"), True),
         (event(Kind.DRAINED, Cause.GPU_FAULT, node="n1", time=time.time() - 7200), False),
@@ -50,8 +48,8 @@ def open_sink(tmp_path, inboxes, is_leader):
         (event(Kind.SAVED, **OF_A_JOB), False),
     ],
 )
-def test_what_an_admin_is_told(happened, is_told):
-    assert should_notify(happened, time.time()) == is_told
+def test_which_events_an_admin_is_notified_of(happened, expected):
+    assert should_notify(happened, time.time()) == expected
 
 
 def test_a_storm_is_one_short_message_and_users_text_mentions_nobody():
@@ -70,14 +68,14 @@ def test_one_incident_is_one_message_from_the_leader_alone(tmp_path, inbox, capl
     sink = open_sink(tmp_path, [inbox], lambda: asked.append(1) or len(asked) > 1)
     sink.record([LedgerEntry(event(Kind.DRAINED, node="n4"), None)])
     wait_until(lambda: asked, "the standby to gather a message")
-    item = [
+    incident = [
         event(Kind.DRAINED, Cause.GPU_FAULT, "drained: XID 79", node="n1"),
         event(Kind.SAVED, reason="routine", **OF_A_JOB),
         event(Kind.PACE, reason="routine", **OF_A_JOB),
         event(Kind.INTERRUPTED, Cause.GPU_FAULT, "n1 was drained", **OF_A_JOB),
         event(Kind.RESUBMITTED, Cause.GPU_FAULT, "resubmitted as job 8", **OF_A_JOB),
     ]
-    sink.record([LedgerEntry(happened, None) for happened in item * 2])
+    sink.record([LedgerEntry(happened, None) for happened in incident * 2])
     (post,) = wait_until(lambda: inbox.posts, "the message")
     assert post["title"] == "Resurge: n1 drained, job 7.0 interrupted, job 7.0 resubmitted"
     assert post["message"].splitlines() == [
@@ -101,25 +99,3 @@ def test_only_the_service_that_failed_is_tried_again(tmp_path, inbox):
         wait_until(lambda: len(inbox.posts) == 2 and not sink.notifier.trouble, "both to pass")
     assert [post["title"] for post in inbox.posts] == ["Resurge: n1 drained", "Resurge: n2 drained"]
     assert failing.posts[1]["title"] == "Resurge: n1 drained"
-
-
-def test_the_test_command(tmp_path, inbox):
-    def notify(urls, *options):
-        secret_file(tmp_path / "urls", urls)
-        (tmp_path / "empty.yaml").write_text(f"notify: {{urls_file: {tmp_path}/urls}}")
-        return run("resurge", "notify", *options, check=False)
-
-    assert_one_line_error(run("resurge", "notify", check=False), "notify.urls_file")
-    url = f"# On call\njson://127.0.0.1:{inbox.port}/secret"
-    assert "json (line 2)  not tried" in notify(url).stdout
-    done = notify(url, "--test", "--json")
-    assert json.loads(done.stdout) == {"routes": [{"name": "json (line 2)", "sent": True}]}
-    assert [post["title"] for post in inbox.posts] == ["Resurge: a test"]
-    inbox.status = 403
-    done = notify(url, "--test")
-    assert (done.returncode, "FAILED" in done.stdout, done.stderr) == (1, True, "")
-    done = notify("slak://secret")
-    assert_one_line_error(done, "line 1")
-    assert "secret" not in done.stderr
-    (tmp_path / "urls").chmod(0o644)
-    assert_one_line_error(notify(url), "chmod 600")

@@ -1,0 +1,26 @@
+"""The claim that lets one process at a time resubmit an attempt."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+from requeue.resubmit.claim import claim
+
+
+def test_a_claim_has_one_holder_at_a_time(tmp_path):
+    counter = tmp_path / "counter"
+    counter.write_text("0")
+
+    def increment(_):
+        with claim(tmp_path):
+            counter.write_text(str(int(counter.read_text()) + 1))
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(increment, range(40)))
+    assert counter.read_text() == "40"
+
+
+def test_a_claim_from_another_host_expires(tmp_path):
+    (tmp_path / "claim-0").write_text("elsewhere 1\n")
+    os.utime(tmp_path / "claim-0", (1, 1))
+    with claim(tmp_path):
+        assert (tmp_path / "claim-1").exists()
