@@ -1,7 +1,7 @@
 """The real policy, resume, cancel and drain against a model of Slurm that fails at random points.
 
-An interrupted job is resubmitted exactly once, and a cancelled one never. A job's bug drains no node.
-Resurge lifts only its own holds, and cannot drain the cluster.
+An interrupted job is resubmitted exactly once, and a cancelled one never. A job's bug drains no
+node. Resurge lifts only its own holds, and cannot drain the cluster.
 """
 
 import os

@@ -1,10 +1,12 @@
 """What root accepts from the child process that runs as a job's owner."""
 
+import msgspec
 import pytest
 from support import make_job
 
 from requeue.controller.policy import WorkItem
 from requeue.controller.privsep import deserves_boost, sanitize
+from slurm_hooks.core import payloads
 from slurm_hooks.core.events import Event, Kind
 
 
@@ -31,3 +33,21 @@ def test_what_an_owner_reports_is_bounded_and_cannot_name_a_node():
 def test_an_owner_cannot_get_an_undeserved_boost(failed, successor, deserved):
     waiting = make_job(state="PENDING", **successor)
     assert deserves_boost(WorkItem(make_job(state=failed)), waiting) is deserved
+
+
+def test_just_these_fields_reach_the_ledger():
+    names = {
+        field.encode_name
+        for payload in payloads.Payload.__subclasses__()
+        for field in msgspec.structs.fields(payload)
+    }
+
+    def passing(value):
+        event = Event(kind=Kind.STARTED, reason="", figures=dict.fromkeys(names, value))
+        return set(sanitize(event).figures)
+
+    assert passing("text") == {"name", "node"}
+    assert passing(1) == {
+        *("by_hand", "delay", "gpus", "mfu", "noticed", "ranks", "reached", "save_cost"),
+        *("saving", "seconds", "since", "spare_gpus", "step", "stepped", "successor"),
+    }

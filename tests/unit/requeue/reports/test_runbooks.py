@@ -161,11 +161,18 @@ def test_a_run_gets_the_page_of_its_latest_trouble_unless_its_own_bug_stopped_it
     assert for_run(hang, preempted, finished) == "collective-timeout"
     assert for_run(hang, slow) == "straggler"
     assert for_run(hang, event(Kind.TROUBLE, "could not save step 5: full")) == "no-checkpoint"
-    assert for_run(hang, event(Kind.TROUBLE, "not back yet, and ...")) == "slow-recovery"
+    for reason in ("not resubmitted yet, and ...", "not back yet, and ..."):
+        assert for_run(hang, event(Kind.TROUBLE, reason)) == "slow-recovery"
     assert for_run(hang, result_of("KeyError: 1")) is None
     ecc = result_of("RuntimeError: CUDA error: uncorrectable ECC error encountered")
     assert for_run(ecc, event(Kind.REQUEUED, "requeued", Cause.GPU_FAULT)) == "ecc-errors"
     assert for_run(hang, is_held=True) == "breaker-tripped"
+
+
+@pytest.mark.parametrize("done", ["resubmitted", "brought back"])  # as now, and in older records
+def test_a_run_that_the_controller_has_stopped_gets_the_page_on_recovery(done):
+    stopped = event(Kind.STOPPED, f"not {done}: it hung", Cause.HANG)
+    assert for_run(event(Kind.INTERRUPTED, cause=Cause.HANG), stopped) == "slow-recovery"
 
 
 def test_a_low_mfu_counts_while_it_lasts_and_nothing_has_failed():
