@@ -119,11 +119,11 @@ class ClusterSnapshot:
 
 def _fault_of(node: Node) -> NodeFault | None:
     if node.drained_by_resurge:
-        drain, reason = node.case, f"{node.name} was drained: {one_line(node.fault)}"
-        if drain.evicted:  # the job that the drain record names had the first fault, not this one
-            return NodeFault(node.name, drain.evicted, drain.cause, reason)
+        record, reason = node.case, f"{node.name} was drained: {one_line(node.fault)}"
+        if record.evicted:  # the job that the drain record names had the first fault, not this one
+            return NodeFault(node.name, record.evicted, record.cause, reason)
         return NodeFault(
-            node.name, node.drained_at, drain.cause, reason, bool(drain.mild), drain.attempt
+            node.name, node.drained_at, record.cause, reason, bool(record.mild), record.attempt
         )
     if "down" in node.states:
         reason = f"{node.name} is down: {one_line(node.reason)}"
