@@ -1,4 +1,4 @@
-"""Alertmanager's webhook. Each chosen alert goes on to its node, which alone decides on a drain."""
+"""Receives Alertmanager's webhook and forwards each alert to its node, which decides on a drain."""
 
 import time
 from collections import defaultdict
@@ -25,16 +25,17 @@ _HOST_LABELS = ("node", "hostname", "Hostname")  # dcgm-exporter has used both o
 _SECONDS_FOR_AN_AGENT = 5
 
 
-class _Notice(msgspec.Struct):
+class _WebhookAlert(msgspec.Struct):
     status: Literal["firing", "resolved"]
     labels: dict[str, str]
 
 
 class _Webhook(msgspec.Struct):
-    alerts: list[_Notice]
+    alerts: list[_WebhookAlert]
 
 
-def serve_receiver(config: Config) -> None:
+def serve_webhook(config: Config) -> None:
+    """Start to serve POST /alerts in background threads."""
     try:
         _require_settings(config)
     except ResurgeError as error:
@@ -45,15 +46,17 @@ def serve_receiver(config: Config) -> None:
 def _require_settings(config: Config) -> None:
     read_token(config.alerts)
     if not config.metrics.agent_port:
-        raise ResurgeError("the agents do not listen; set metrics.agent_port")
+        raise ResurgeError(
+            "the node agents have no port to receive alerts on; set metrics.agent_port"
+        )
 
 
 def _receive(config: Config, request: HttpRequest) -> str:
-    """An error is answered with 503, after which Alertmanager tries again."""
+    """Forward one call's alerts. An error is answered with 503, and Alertmanager then retries."""
     token = read_token(config.alerts)
     require_bearer(request, token)
     _require_settings(config)
-    by_host = _chosen_alerts(request.body, config.alerts.actions)
+    by_host = _alerts_by_host(request.body, config.alerts.actions)
     names = {host: (host, host.partition(".")[0]) for host in by_host}
     addresses = node_addresses(Slurm(config.slurm), (n for both in names.values() for n in both))
     by_node = defaultdict[str, list[Alert]](list)
@@ -61,11 +64,11 @@ def _receive(config: Config, request: HttpRequest) -> str:
         if node := next((name for name in names[host] if name in addresses), None):
             by_node[node] += alerts
         else:
-            log.error("passing over %s: Slurm has no node %r", alerts[0].name, one_line(host))
+            log.error("ignoring alert %s: Slurm has no node %r", alerts[0].name, one_line(host))
 
     def forward(node: str) -> str:
-        parcel = AlertBatch(node, time.time(), by_node[node])
-        return _deliver(parcel, addresses[node], config.metrics.agent_port, token)
+        batch = AlertBatch(node, time.time(), by_node[node])
+        return _deliver(batch, addresses[node], config.metrics.agent_port, token)
 
     with ThreadPoolExecutor(MAX_NODES) as pool:
         if problems := list(filter(None, pool.map(forward, by_node))):
@@ -73,30 +76,30 @@ def _receive(config: Config, request: HttpRequest) -> str:
     return f"passed on to: {', '.join(by_node) or 'no node'}\n"
 
 
-def _chosen_alerts(body: bytes, actions: Mapping[str, AlertAction]) -> dict[str, list[Alert]]:
-    """By the host that their labels name."""
+def _alerts_by_host(body: bytes, actions: Mapping[str, AlertAction]) -> dict[str, list[Alert]]:
+    """Parse the alerts that have an action in the config, and group them by their host label."""
     try:
-        notices = msgspec.json.decode(body, type=_Webhook).alerts
+        alerts = msgspec.json.decode(body, type=_Webhook).alerts
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise HttpError(HTTPStatus.BAD_REQUEST, f"not Alertmanager's webhook: {error}") from None
     by_host = defaultdict(list)
-    for notice in notices:
-        labels, name = notice.labels, notice.labels.get("alertname", "")
+    for alert in alerts:
+        labels, name = alert.labels, alert.labels.get("alertname", "")
         if name in actions:
             host = next(filter(None, map(labels.get, _HOST_LABELS)), "")
             gpu = labels.get("pci_bus_id", ""), labels.get("gpu", "")
-            by_host[host].append(Alert(name, actions[name], notice.status == "firing", *gpu))
+            by_host[host].append(Alert(name, actions[name], alert.status == "firing", *gpu))
     if len(by_host) > MAX_NODES:
         reason = f"alerts of over {MAX_NODES} nodes at once; let Alertmanager group them by node"
         raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, reason)
     return by_host
 
 
-def _deliver(parcel: AlertBatch, address: str, port: int, token: bytes) -> str:
-    """Return what went wrong. http.client follows no redirect and uses no proxy."""
-    body = msgspec.json.encode(parcel)
+def _deliver(batch: AlertBatch, address: str, port: int, token: bytes) -> str:
+    """Post a batch to its node's agent, and return the error, if any."""
+    body = msgspec.json.encode(batch)
     headers = {"Authorization": b"Bearer " + signature(token, body)}
-    try:
+    try:  # http.client follows no redirect and uses no proxy
         with closing(HTTPConnection(address, port, timeout=_SECONDS_FOR_AN_AGENT)) as connection:
             connection.request("POST", "/alerts", body, headers)
             answer = connection.getresponse()
@@ -105,4 +108,4 @@ def _deliver(parcel: AlertBatch, address: str, port: int, token: bytes) -> str:
             problem = answer.read(300).decode(errors="replace").strip()
     except (OSError, HTTPException) as error:
         problem = f"{error}; check that it runs, and metrics.host"
-    return f"the agent of {parcel.node} at {address}:{port} did not take its alerts: {problem}"
+    return f"the agent of {batch.node} at {address}:{port} did not take its alerts: {problem}"

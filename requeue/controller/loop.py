@@ -1,22 +1,23 @@
-"""The controller's loop. It may die at any moment: every errand can safely be run again."""
+"""Runs the controller's main loop. It may die at any moment, since all its work is idempotent."""
 
 import os
 import queue
 import threading
 import time
 from collections.abc import Collection
+from enum import Enum, auto
 from typing import NoReturn
 
 from prometheus_client.registry import Collector
 
-from requeue.controller.alertmanager import serve_receiver
+from requeue.controller.alertmanager import serve_webhook
 from requeue.controller.event_sink import EventSink
 from requeue.controller.metrics import ControllerMetrics
-from requeue.controller.policy import ClusterSnapshot, WorkItem
+from requeue.controller.policy import ClusterSnapshot, WorkItem, WorkKind
 from requeue.controller.privsep import run_batch
 from requeue.controller.reconcile import ReconcileResult
 from requeue.controller.work_queue import (
-    LONGEST_WAIT,
+    MAX_AGE_SECONDS,
     Batch,
     ControllerCursor,
     ProgressPoller,
@@ -31,157 +32,185 @@ from slurm_hooks.slurm.model import Job, Node
 
 _ACCOUNTING_LAG_SECONDS = 60
 _ACCOUNTING_RETRY_SECONDS = 60
+_INTERNAL_ERROR = ReconcileResult(error="the controller has a bug; see its log")
+
+
+class ControllerState(Enum):
+    """Says whether this controller acts on jobs."""
+
+    STARTING = auto()  # it has neither led nor seen another lead
+    STANDBY = auto()  # another controller holds the lease in Redis
+    LEADING = auto()
+
+
+_TRANSITIONS = {
+    ControllerState.STARTING: (ControllerState.STANDBY, ControllerState.LEADING),
+    ControllerState.STANDBY: (ControllerState.STANDBY, ControllerState.LEADING),
+    ControllerState.LEADING: (ControllerState.STANDBY,),
+}
 
 
 class Controller:
+    """Polls Slurm, and reconciles each job that needs it in a child that runs as the job's owner.
+
+    The main thread owns all state. A batch's thread only runs its child and queues the results.
+    """
+
     def __init__(self, config: Config) -> None:
         self._config, self._slurm = config, Slurm(config.slurm)
-        self._books = EventSink(config, leads=lambda: self._leader is None)
-        self._metrics = ControllerMetrics(self._books)
+        self._state = ControllerState.STARTING
+        self._other_leader = ""  # its host and pid, while this one stands by
+        self._sink = EventSink(config, is_leader=lambda: self._state is ControllerState.LEADING)
+        self._metrics = ControllerMetrics(self._sink)
         self._owner = os.geteuid() or None  # root serves everyone
-        self._agenda, self._errands = WorkQueue(), set[Batch]()
-        self._reports = queue.SimpleQueue[tuple[Batch, list[ReconcileResult]]]()
-        self._leader: str | None = "nobody"  # None while it is this controller
-        self._following = ProgressPoller(config.controller.follow_interval, time.time())
+        self._queue = WorkQueue()
+        self._batches: set[Batch] = set()  # those that are running
+        self._results = queue.SimpleQueue[tuple[Batch, list[ReconcileResult]]]()
+        self._poller = ProgressPoller(config.controller.follow_interval, time.time())
         self._drained: set[str] = set()
-        self._ran_on: dict[int, str] = {}
+        self._ran_on: dict[int, str] = {}  # the nodes on which each job was last seen running
         self._completing: list[Job] = []
-        self._seen_until = self._min_job_age = self._next_catch_up = 0.0
+        self._seen_until = 0.0  # every job that had ended by then has been queued
+        self._min_job_age = self._next_catch_up = 0.0
 
     def sees_running(self, job_id: int) -> bool:
-        return self._leader is None and bool(self._ran_on.get(job_id))
+        """Return whether this controller leads and has seen the job run. Any thread may ask."""
+        return self._state is ControllerState.LEADING and bool(self._ran_on.get(job_id))
 
     def run(self, *collectors: Collector) -> NoReturn:
-        """`collectors` are served with its own metrics, and are called in the server's threads."""
+        """Loop for ever. `collectors` add to its metrics, and run in the server's threads."""
         if port := self._config.metrics.controller_port:
             routes = metrics_route([self._metrics, *collectors])
             serve(self._config.metrics.host, port, routes)
         if self._config.alerts.token_file:
-            serve_receiver(self._config)
+            serve_webhook(self._config)
         log.info("the controller is watching")
-        complaint = ""
+        last_error = ""
         while True:
             time.sleep(self._config.controller.poll_interval)
             try:
                 self.look()
-                complaint = ""
+                last_error = ""
             except SlurmError as error:
                 self._metrics.slurm_is_failing = True
-                if str(error) != complaint:
-                    log.error("%s", complaint := str(error))
+                if str(error) != last_error:
+                    log.error("%s", last_error := str(error))
 
     def look(self) -> None:
-        """One pass: two reads of Slurm, and errands for the jobs that need a decision."""
+        """Make one pass: read Slurm's jobs and nodes, and start the batches that are due."""
         started = time.monotonic()
         self._pass()
-        self._metrics.end_pass(time.monotonic() - started, len(self._agenda.open))
+        self._metrics.end_pass(time.monotonic() - started, len(self._queue.open))
 
     def _pass(self) -> None:
-        peers = self._books.peers
-        self._collect_reports()
-        self._books.tend()
-        if peers and (leader := peers.other_leader()):
+        election = self._sink.election
+        self._collect_results()
+        self._sink.sync()
+        if election and (leader := election.other_leader()):
             self._stand_by(leader)
             return
         now = time.time()
         jobs, nodes = self._slurm.jobs(owner=self._owner), self._slurm.nodes().values()
-        # Only now, so that a leader that cannot reach Slurm makes way for one that can.
-        if peers and not peers.lead():
+        # Only now, so that a leader that cannot reach Slurm loses the lease to one that can.
+        if election and not election.acquire_lease():
             return
-        if self._leader:
+        if self._state is not ControllerState.LEADING:
             self._take_over(now)
         self._record_drains(nodes)
         self._metrics.count_nodes(nodes, now)
-        self._update_agenda(
-            jobs, ClusterSnapshot(nodes, self._config.controller.late_fault_window), now
-        )
+        cluster = ClusterSnapshot(nodes, self._config.controller.late_fault_window)
+        self._update_queue(jobs, cluster, now)
         since = min([self._seen_until, *(job.end_time for job in self._completing)])
-        urgent = [incident for incident in self._agenda.open if incident.is_urgent]
-        self._books.keep(ControllerCursor(now, since, urgent), share=True)
-        for errand in self._agenda.next_errands(self._errands, time.time()):
-            self._errands.add(errand)
-            threading.Thread(target=self._run_errand, args=(errand,), daemon=True).start()
+        urgent = [item for item in self._queue.open if item.is_urgent]
+        self._sink.save_cursor(ControllerCursor(now, since, urgent), share=True)
+        for batch in self._queue.next_batches(self._batches, time.time()):
+            self._batches.add(batch)
+            threading.Thread(target=self._run_batch, args=(batch,), daemon=True).start()
+
+    def _enter(self, state: ControllerState, other_leader: str = "") -> None:
+        assert state in _TRANSITIONS[self._state]
+        self._state, self._other_leader = state, other_leader
 
     def _stand_by(self, leader: str) -> None:
-        if leader != self._leader:
+        if leader != self._other_leader:
             log.info("standing by, while %s leads", leader)
-            self._leader, self._agenda = leader, WorkQueue()
-        if bookmark := self._books.bookmark():  # for when Redis is lost along with the leader
-            self._books.keep(bookmark, share=False)
+            self._enter(ControllerState.STANDBY, leader)
+            self._queue = WorkQueue()
+        if cursor := self._sink.load_cursor():  # for when Redis is lost along with the leader
+            self._sink.save_cursor(cursor, share=False)
 
     def _take_over(self, now: float) -> None:
         self._min_job_age = self._slurm.settings().number("MinJobAge") or 0
-        bookmark = self._books.bookmark() or ControllerCursor(now, now, [])
-        self._agenda.add(bookmark.open, now)
-        self._seen_until, self._drained = bookmark.seen_until, self._books.drained_nodes()
-        self._leader = None
-        if self._books.peers:
+        cursor = self._sink.load_cursor() or ControllerCursor(now, now, [])
+        self._queue.add(cursor.open, now)
+        self._seen_until, self._drained = cursor.seen_until, self._sink.drained_nodes()
+        self._enter(ControllerState.LEADING)
+        if self._sink.election:
             log.info("this controller leads")
 
-    def _update_agenda(self, jobs: list[Job], survey: ClusterSnapshot, now: float) -> None:
+    def _update_queue(self, jobs: list[Job], cluster: ClusterSnapshot, now: float) -> None:
         self._ran_on = {j.id: j.nodes if j.running else self._ran_on.get(j.id, "") for j in jobs}
         known = self._ran_on.keys()
         # A job that was long COMPLETING, behind a dead node, can be forgotten as soon as it ends.
         vanished = [job for job in self._completing if job.id not in known]
         self._completing = [job for job in jobs if job.state == "COMPLETING" and job.end_time]
         self._seen_until = min([self._seen_until, *(job.end_time for job in vanished)])
+        # Slurm forgets a job MinJobAge after its end, so a longer gap between passes loses some.
         if vanished or 0 < self._min_job_age < now - self._seen_until + 1:
             past = self._catch_up(now)
-            self._agenda.add((survey.incident(job) for job in past if job.id not in known), now)
+            self._queue.add((cluster.work_item(job) for job in past if job.id not in known), now)
             for job in [] if past else vanished:
                 reason = "Slurm forgot it before its end was seen; it may need `resurge resume`"
-                self._complain(WorkItem(job), reason)
+                self._report_trouble(WorkItem(job), reason)
         else:
             self._seen_until = now
-        incidents = [*survey.incidents(jobs, self._ran_on), *self._following.owed(jobs, now)]
-        for lost in self._agenda.update(incidents, known, now):
-            self._complain(lost, f"gave up on job {lost.job.handle} after a day")
+        items = [*cluster.work_items(jobs, self._ran_on), *self._poller.due_items(jobs, now)]
+        for lost in self._queue.update(items, known, now):
+            reason = f"gave up on job {lost.job.handle} after a day; it may need `resurge resume`"
+            self._report_trouble(lost, reason)
 
     def _catch_up(self, now: float) -> list[Job]:
-        """The jobs that Slurm may have forgotten before a controller saw them end."""
+        """Ask accounting for jobs that Slurm may have forgotten before we saw them end."""
         if now < self._next_catch_up:
             return []
-        since = max(self._seen_until - _ACCOUNTING_LAG_SECONDS, now - LONGEST_WAIT)
-        away = f"Slurm may have forgotten jobs of the last {now - self._seen_until:.0f} s"
+        since = max(self._seen_until - _ACCOUNTING_LAG_SECONDS, now - MAX_AGE_SECONDS)
+        gap = f"Slurm may have forgotten jobs of the last {now - self._seen_until:.0f} s"
         try:
             jobs = self._slurm.past_jobs(since=since, owner=self._owner)
         except SlurmError as error:
-            log.error("%s, and accounting will be asked again: %s", away, error)
+            log.error("%s, and accounting will be asked again: %s", gap, error)
             self._next_catch_up = now + _ACCOUNTING_RETRY_SECONDS
             return []
         if not jobs:
-            log.warning("%s; without accounting, they need `resurge resume`", away)
+            log.warning("%s; without accounting, they need `resurge resume`", gap)
         self._seen_until = now
         return jobs
 
-    def _run_errand(self, errand: Batch) -> None:
-        reports = [ReconcileResult(error="the controller has a bug; see its log")] * len(
-            errand.incidents
-        )
+    def _run_batch(self, batch: Batch) -> None:
+        results = [_INTERNAL_ERROR] * len(batch.items)
         try:
-            reports = run_batch(self._config, errand.incidents)
+            results = run_batch(self._config, batch.items)
         finally:
-            self._reports.put((errand, reports))
+            self._results.put((batch, results))
 
-    def _collect_reports(self) -> None:
-        while not self._reports.empty():
-            errand, reports = self._reports.get()
-            self._errands.remove(errand)
-            self._books.record([LedgerEntry(e, errand.owner) for r in reports for e in r.events])
-            for incident, report in zip(errand.incidents, reports, strict=True):
-                if incident.news_since is not None:
-                    self._following.heard(incident, report.events)
-                    self._agenda.forget(incident)
-                elif not report.error:
-                    self._agenda.settle(incident)
-                elif self._agenda.postpone(incident, report.error, time.time()):
-                    name = f"job {incident.job.handle}"
-                    reason = f"cannot deal with {name}, and will try again: {report.error}"
-                    self._complain(incident, reason)
+    def _collect_results(self) -> None:
+        while not self._results.empty():
+            batch, results = self._results.get()
+            self._batches.remove(batch)
+            self._sink.record([LedgerEntry(e, batch.owner) for r in results for e in r.events])
+            for item, result in zip(batch.items, results, strict=True):
+                if item.kind is WorkKind.POLL:
+                    self._poller.record(item, result.events)
+                    self._queue.remove(item)
+                elif not result.error:
+                    self._queue.mark_done(item)
+                elif self._queue.retry_later(item, result.error, time.time()):
+                    reason = f"cannot handle job {item.job.handle}, and will retry: {result.error}"
+                    self._report_trouble(item, reason)
 
-    def _complain(self, incident: WorkItem, reason: str) -> None:
-        event = Event(attempt=incident.attempt, kind=Kind.TROUBLE, reason=one_line(reason))
-        self._books.record([LedgerEntry(event, incident.job.uid)])
+    def _report_trouble(self, item: WorkItem, reason: str) -> None:
+        event = Event(attempt=item.attempt, kind=Kind.TROUBLE, reason=one_line(reason))
+        self._sink.record([LedgerEntry(event, item.job.uid)])
 
     def _record_drains(self, nodes: Collection[Node]) -> None:
         drained = {node.name: node for node in nodes if node.drained_by_resurge}
@@ -191,4 +220,4 @@ class Controller:
             for name in sorted(self._drained - drained.keys())
         ]
         self._drained = set(drained)
-        self._books.record([LedgerEntry(event, None) for event in events])
+        self._sink.record([LedgerEntry(event, None) for event in events])

@@ -1,7 +1,4 @@
-"""Whether a job should come back, and where. Pure.
-
-From Slurm's jobs and nodes to the jobs that need a decision, each with its evidence. Pure.
-"""
+"""Finds the jobs that need a decision, and decides whether to resubmit each. It does no I/O."""
 
 import signal
 from collections import Counter
@@ -12,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from ckpt.runs import retry
-from ckpt.runs.record import VERDICTS, History, predecessor_of
+from ckpt.runs.record import RESULTS, History, predecessor_of
 from requeue.resubmit.resume import node_to_avoid
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import ControllerConfig, RetryConfig
@@ -20,10 +17,15 @@ from slurm_hooks.core.events import EXIT_INTERRUPTED, Attempt, Event, Kind, one_
 from slurm_hooks.core.payloads import ExitInfo, RetryInfo
 from slurm_hooks.slurm.model import Job, Node
 
-_LONGEST_DYING_SECONDS = 3 * 3600
+# A job can wait out a collective's timeout for this long after its GPU was lost.
+_MAX_SECONDS_FROM_FAULT_TO_END = 3 * 3600
+_CERTAIN_CAUSES = (Cause.GPU_FAULT, Cause.PREEMPTED, Cause.TIME_LIMIT, Cause.CANCELLED)
+_SECONDS_TO_END_A_STEP = 120
 
 
 class NodeFault(msgspec.Struct, frozen=True):
+    """Describes a node that Resurge has drained, or that is down."""
+
     node: str
     time: int
     cause: Cause
@@ -32,39 +34,45 @@ class NodeFault(msgspec.Struct, frozen=True):
     attempt: str = ""  # the one that had the faulty GPU, if that is known
 
     def may_explain(self, attempt: Attempt, ended: float, window: float) -> bool:
-        """Whether it can be why that attempt ended. `window` is how late a fault may show."""
+        """Return whether it can be why the attempt ended. A fault may show `window` late."""
         if self.time > ended + window:
             return False
-        # A job can wait out a collective's timeout for long after its GPU was lost.
-        is_recent = self.time >= ended - (window if self.is_mild else _LONGEST_DYING_SECONDS)
-        is_anothers = self.attempt and self.attempt != str(attempt)
-        return is_recent and not (is_anothers and self.time < ended - window)
+        max_age = window if self.is_mild else _MAX_SECONDS_FROM_FAULT_TO_END
+        hit_other_job = self.attempt and self.attempt != str(attempt)
+        return self.time >= ended - max_age and not (hit_other_job and self.time < ended - window)
+
+
+class WorkKind(str, Enum):
+    """Says what the controller wants done about a job."""
+
+    # It has ended, waits after a requeue, has lost its batch host, or may be a duplicate.
+    DECIDE = "decide"
+    POLL = "poll"  # it is running, and its new events are wanted for the ledger
 
 
 class WorkItem(msgspec.Struct, frozen=True):
-    """A job that has ended, waits after a requeue, has lost its batch host, or may be a stray.
-
-    Or one that runs as it should, and whose events are wanted.
-    """
+    """A job to reconcile, with what Slurm shows of its nodes. The cursor stores these."""
 
     job: Job
-    fault: NodeFault | None = None  # the first of its nodes'
-    room: int = 0  # the nodes in service in its partition
-    news_since: float | None = None  # for one that needs no decision
+    fault: NodeFault | None = None  # the earliest on its nodes that may explain its end
+    nodes_in_service: int = msgspec.field(default=0, name="room")  # in its partition
+    kind: WorkKind = WorkKind.DECIDE
+    events_since: float | None = msgspec.field(default=None, name="news_since")  # for a poll
 
     @property
     def attempt(self) -> Attempt:
+        """Return the attempt to decide on, which after a requeue is the one that ended."""
         return self.job.waiting_after or self.job.attempt
 
     @property
-    def occasion(self) -> tuple[Attempt, str, bool]:
-        """What, when it changes, calls for a new decision."""
+    def key(self) -> tuple[Attempt, str, bool]:
+        """Identify the item in the work queue. When this changes, a new decision is due."""
         return self.job.attempt, self.job.state, self.fault is not None
 
     @property
     def is_urgent(self) -> bool:
-        """Whether it may well have to come back."""
-        if self.news_since is not None:
+        """Return whether the job is likely to need resubmitting."""
+        if self.kind is WorkKind.POLL:
             return False
         if self.job.state == "COMPLETED":
             return bool(self.job.highest_step_exit_code or self.fault)
@@ -72,47 +80,50 @@ class WorkItem(msgspec.Struct, frozen=True):
 
 
 class ClusterSnapshot:
+    """Holds the state of the nodes at one pass, and relates their faults to jobs."""
+
     def __init__(self, nodes: Iterable[Node], late_fault_window: float) -> None:
         self._window = late_fault_window
         self._faults: dict[str, NodeFault] = {}
         self._down: set[str] = set()
-        self._room: Counter[str] = Counter()
+        self._in_service: Counter[str] = Counter()
         for node in nodes:
             if "down" in node.states:
                 self._down.add(node.name)
             if fault := _fault_of(node):
                 self._faults[node.name] = fault
             elif not node.out_of_service:
-                self._room.update(node.partitions)
+                self._in_service.update(node.partitions)
 
-    def incidents(self, jobs: Iterable[Job], ran_on: Mapping[int, str]) -> Iterator[WorkItem]:
-        """`ran_on` has the nodes of requeued jobs, which Slurm no longer shows."""
+    def work_items(self, jobs: Iterable[Job], ran_on: Mapping[int, str]) -> Iterator[WorkItem]:
+        """Yield the jobs to decide on. `ran_on` has the nodes that requeued jobs last had."""
         for job in jobs:
             if job.ended:
-                yield self.incident(job)
+                yield self.work_item(job)
             elif job.waiting_after:
-                yield self.incident(msgspec.structs.replace(job, nodes=ran_on.get(job.id, "")))
+                yield self.work_item(msgspec.structs.replace(job, nodes=ran_on.get(job.id, "")))
             elif job.running and job.batch and job.batch_host in self._down:
-                yield WorkItem(job, self._faults[job.batch_host], self._room[job.partition])
+                yield WorkItem(job, self._faults[job.batch_host], self._in_service[job.partition])
             elif job.held_by_user and predecessor_of(job):
                 yield WorkItem(job)
 
-    def incident(self, job: Job) -> WorkItem:
+    def work_item(self, job: Job) -> WorkItem:
+        """Return the item for a job that has ended or been requeued."""
         faults = [self._faults[name] for name in job.hosts if name in self._faults]
         ended = job.end_time if job.ended else job.submit_time  # which a requeue sets
         attempt = job.waiting_after or job.attempt
         related = (fault for fault in faults if fault.may_explain(attempt, ended, self._window))
         first = min(related, key=lambda fault: fault.time, default=None)
-        return WorkItem(job, first, self._room[job.partition])
+        return WorkItem(job, first, self._in_service[job.partition])
 
 
 def _fault_of(node: Node) -> NodeFault | None:
     if node.drained_by_resurge:
-        case, reason = node.case, f"{node.name} was drained: {one_line(node.fault)}"
-        if case.evicted:  # the job that the case names had the first fault, not this one
-            return NodeFault(node.name, case.evicted, case.cause, reason)
+        record, reason = node.case, f"{node.name} was drained: {one_line(node.fault)}"
+        if record.evicted:  # the job that the drain record names had the first fault, not this one
+            return NodeFault(node.name, record.evicted, record.cause, reason)
         return NodeFault(
-            node.name, node.drained_at, case.cause, reason, bool(case.mild), case.attempt
+            node.name, node.drained_at, record.cause, reason, bool(record.mild), record.attempt
         )
     if "down" in node.states:
         reason = f"{node.name} is down: {one_line(node.reason)}"
@@ -120,23 +131,23 @@ def _fault_of(node: Node) -> NodeFault | None:
     return None
 
 
-_CERTAIN_CAUSES = (Cause.GPU_FAULT, Cause.PREEMPTED, Cause.TIME_LIMIT, Cause.CANCELLED)
-_SECONDS_TO_END_A_STEP = 120
-
-
 class JobAction(Enum):
+    """Says what the controller does about a job."""
+
     NOTHING = auto()
-    SAME_NODES = auto()  # they are healthy, so it may have them again
-    OTHER_NODES = auto()
-    FROM_ZERO = auto()
+    RESUBMIT = auto()  # or requeue, as `resume` sees fit
+    RESUBMIT_FROM_ZERO = auto()  # the same, with no known checkpoint
     STOP = auto()
 
     @property
     def brings_back(self) -> bool:
+        """Return whether the job gets another attempt."""
         return self not in (JobAction.NOTHING, JobAction.STOP)
 
 
 class JobDecision(NamedTuple):
+    """Holds an action, and the cause and reason to record with it."""
+
     action: JobAction
     cause: Cause
     reason: str
@@ -145,64 +156,58 @@ class JobDecision(NamedTuple):
     delay: float = 0  # before the next attempt
 
 
-def opts_in(job: Job, rules: ControllerConfig) -> bool:
-    """For a job that has no record."""
-    return job.batch and (job.asks_for_resurge or _is_in(job, rules.opt_in_partitions))
+def opts_in(job: Job, config: ControllerConfig) -> bool:
+    """Return whether the controller should serve a job that has no run record."""
+    return job.batch and (job.asks_for_resurge or _is_in(job, config.opt_in_partitions))
 
 
 def decide(
-    incident: WorkItem, history: History, rules: ControllerConfig, limits: RetryConfig, now: float
+    item: WorkItem, history: History, config: ControllerConfig, limits: RetryConfig, now: float
 ) -> JobDecision:
-    job, attempt, fault = incident.job, incident.attempt, incident.fault
+    """Decide whether to resubmit a job, by its end, its nodes, the config and the retry policy."""
+    job, attempt, fault = item.job, item.attempt, item.fault
     if job.state == "CANCELLED" and not history.last(Kind.CANCELLED):
         return JobDecision(JobAction.STOP, Cause.CANCELLED, f"job {job.handle} was cancelled")
     if history.last(Kind.CANCELLED) or history.last(Kind.RESUBMITTED, attempt=attempt):
         return _nothing("it is decided already")
-    is_served = not rules.partitions or _is_in(job, rules.partitions)
-    verdict = history.verdict(attempt)
+    is_served = not config.partitions or _is_in(job, config.partitions)
+    result = history.verdict(attempt)
     if job.waiting_after and not is_served:
         return _nothing("Slurm has requeued it, in a partition that is not served")
     if not job.waiting_after:
-        # A fault that is reported after the job has died reopens its case.
-        final = (Kind.REQUEUED, Kind.SLURM_REQUEUED, *[Kind.STOPPED] * (fault is None))
-        if history.last(*final, attempt=attempt):
+        # A fault that is reported after the job has died calls for a new decision.
+        is_stopped = fault is None and history.last(Kind.STOPPED, attempt=attempt)
+        if is_stopped or history.last(Kind.REQUEUED, Kind.SLURM_REQUEUED, attempt=attempt):
             return _nothing("it is decided already")
 
-    if not (blame := _blame(incident, history, verdict)):
+    if not (end := _classify_end(item, history, result)):
         return _nothing("it has finished")
-    may_retry, cause, reason = blame
+    may_retry, cause, reason = end
     # A failing GPU can look like any error, and only the node knows better.
     if fault and cause not in _CERTAIN_CAUSES:
         may_retry, cause, reason = True, fault.cause, fault.reason
     if not may_retry:
         return JobDecision(JobAction.STOP, cause, reason)
     if not is_served:
-        return JobDecision(JobAction.STOP, cause, f"controller.partitions leaves it out: {reason}")
-    if not job.waiting_after and (objection := _objection(job, history, cause, rules, now)):
-        return JobDecision(JobAction.STOP, cause, f"{objection}: {reason}")
-    ran, (action, objection, delay) = _ask_retry_policy(job, history, verdict, cause, limits, now)
-    if action is retry.RetryAction.STOP and not job.waiting_after:
-        return JobDecision(JobAction.STOP, cause, f"{objection}: {reason}")
+        return JobDecision(JobAction.STOP, cause, f"it is not in controller.partitions: {reason}")
+    if not job.waiting_after and (refusal := _site_refusal(job, history, cause, config, now)):
+        return JobDecision(JobAction.STOP, cause, f"{refusal}: {reason}")
+    ran, (advice, refusal, delay) = _ask_retry_policy(job, history, result, cause, limits, now)
+    if advice is retry.RetryAction.STOP and not job.waiting_after:
+        return JobDecision(JobAction.STOP, cause, f"{refusal}: {reason}")
 
-    suspect = (verdict.payload(ExitInfo).suspect or "") if verdict else ""
-    avoid = "" if fault and fault.node == suspect else node_to_avoid(job, suspect, incident.room)
+    suspect = (result.payload(ExitInfo).suspect or "") if result else ""
+    is_out_already = fault and fault.node == suspect  # and may be healthy when it returns
+    avoid = "" if is_out_already else node_to_avoid(job, suspect, item.nodes_in_service)
     if avoid:
         reason += f"; it avoids {avoid}"
-    if history.saved_step is None:
-        return JobDecision(JobAction.FROM_ZERO, cause, reason, avoid, ran, delay)
-    return JobDecision(
-        JobAction.OTHER_NODES if fault or avoid else JobAction.SAME_NODES,
-        cause,
-        reason,
-        avoid,
-        ran,
-        delay,
-    )
+    action = JobAction.RESUBMIT_FROM_ZERO if history.saved_step is None else JobAction.RESUBMIT
+    return JobDecision(action, cause, reason, avoid, ran, delay)
 
 
 def overdue_step(job: Job, history: History, now: float) -> str | None:
-    """One that should have ended with its launcher. srun can wait for ever for a node's word."""
-    last = history.last(Kind.STARTED, *VERDICTS, attempt=job.attempt)
+    """Return the srun step that outlives its launcher. srun can wait for ever for a node."""
+    last = history.last(Kind.STARTED, *RESULTS, attempt=job.attempt)
     if last and now > last.time + _SECONDS_TO_END_A_STEP:
         return last.payload(ExitInfo).slurm_step or None
     return None
@@ -216,66 +221,67 @@ def _is_in(job: Job, partitions: tuple[str, ...]) -> bool:
     return not set(partitions).isdisjoint(job.partition.split(","))
 
 
-def _blame(
-    incident: WorkItem, history: History, verdict: Event | None
+def _classify_end(
+    item: WorkItem, history: History, result: Event | None
 ) -> tuple[bool, Cause, str] | None:
-    """Whether a retry could help, the cause and the reason. None for a job that has succeeded."""
-    job = incident.job
+    """Return whether a retry could help, the cause and the reason; or None after a success."""
+    job = item.job
     if job.running:
         return True, Cause.NODE_FAILURE, "its batch host is lost"
-    # Batch scripts and srun garble exit codes, so the launcher's word outranks them.
-    if verdict and verdict.cause:
-        may_retry = verdict.kind is Kind.INTERRUPTED or job.waiting_after is not None
-        return may_retry, verdict.cause, verdict.reason
+    # Batch scripts and srun garble exit codes, so the launcher's result outranks them.
+    if result and result.cause:
+        may_retry = result.kind is Kind.INTERRUPTED or job.waiting_after is not None
+        return may_retry, result.cause, result.reason
     if job.waiting_after:
         return True, Cause.UNKNOWN, ""
-    if verdict and not job.cut_short:  # else the batch script had more to do
+    if result and not job.cut_short:  # else the batch script had more to do
         return None
-    if job.state == "COMPLETED" and not _hides_an_interruption(incident, history):
+    if job.state == "COMPLETED" and not _hides_an_interruption(item, history):
         return None
-    cause, reason = _judge_by_slurm(job)
+    cause, reason = _cause_from_slurm(job)
     return cause.worth_retrying, cause, reason
 
 
-def _objection(
-    job: Job, history: History, cause: Cause, rules: ControllerConfig, now: float
+def _site_refusal(
+    job: Job, history: History, cause: Cause, config: ControllerConfig, now: float
 ) -> str | None:
-    """What the site's rules have against another attempt."""
+    """Return why the controller's config forbids another attempt, if it does."""
     has_asked = job.asks_for_resurge or history.last(Kind.SUBMITTED, Kind.STARTED, Kind.SAVED)
     if cause is Cause.TIME_LIMIT and not has_asked:
-        return "it might only start over; if it goes on from a checkpoint, give --comment=resurge"
-    comebacks = len(history.all(Kind.RESUBMITTED, Kind.REQUEUED))
-    if rules.max_comebacks is not None and comebacks >= rules.max_comebacks:
-        return f"it has come back {comebacks} times (controller.max_comebacks)"
+        return "it might only start over; if it resumes from a checkpoint, give --comment=resurge"
+    resubmissions = len(history.all(Kind.RESUBMITTED, Kind.REQUEUED))
+    if config.max_comebacks is not None and resubmissions >= config.max_comebacks:
+        return f"it was resubmitted {resubmissions} times (controller.max_comebacks)"
     starts = [e.time for e in history.events if e.kind is not Kind.SUBMITTED] + [job.start_time]
     age = now - min(filter(None, starts), default=now)
-    if rules.max_run_time and age > rules.max_run_time:
+    if config.max_run_time and age > config.max_run_time:
         return f"the run began {age / 3600:.1f} h ago (controller.max_run_time)"
     return None
 
 
 def _ask_retry_policy(
-    job: Job, history: History, verdict: Event | None, cause: Cause, limits: RetryConfig, now: float
+    job: Job, history: History, result: Event | None, cause: Cause, limits: RetryConfig, now: float
 ) -> tuple[float, retry.RetryDecision]:
     """Return for how long the attempt ran, and the decision."""
-    if verdict and verdict.payload(RetryInfo).delay is not None:
-        said = retry.Retry.of(verdict)
-        ran = said.failure.ran
-        if verdict.kind is Kind.INTERRUPTED and verdict.cause is cause:
-            # The launcher has asked, with its owner's --retry.
-            return ran, retry.RetryDecision(retry.RetryAction.RESUBMIT, delay=said.delay)
+    if result and result.payload(RetryInfo).delay is not None:
+        chosen = retry.Retry.of(result)
+        ran = chosen.failure.ran
+        if result.kind is Kind.INTERRUPTED and result.cause is cause:
+            # The launcher has asked the policy already, with its owner's --retry.
+            return ran, retry.RetryDecision(retry.RetryAction.RESUBMIT, delay=chosen.delay)
     else:
         ended = job.end_time if job.ended else now  # one that has lost its batch host runs on
         ran = max(ended - job.start_time, 0) if job.start_time and not job.waiting_after else 0
-    past, means = retry.RetryHistory.of(history, limits), retry.RetryOptions(can_resubmit=True)
-    return ran, retry.decide_retry(past, retry.Failure(cause, ran), means, limits)
+    past = retry.RetryHistory.of(history, limits)
+    options = retry.RetryOptions(can_resubmit=True)
+    return ran, retry.decide_retry(past, retry.Failure(cause, ran), options, limits)
 
 
-def _hides_an_interruption(incident: WorkItem, history: History) -> bool:
-    """A trailing `echo` makes any job COMPLETED."""
-    code = _step_exit_code(incident.job)
-    launcher_died = history.last(Kind.STARTED, attempt=incident.attempt) is not None
-    return launcher_died or code == EXIT_INTERRUPTED or bool(code and incident.fault)
+def _hides_an_interruption(item: WorkItem, history: History) -> bool:
+    """Return whether a COMPLETED job was interrupted. A trailing `echo` makes any job complete."""
+    code = _step_exit_code(item.job)
+    launcher_died = history.last(Kind.STARTED, attempt=item.attempt) is not None
+    return launcher_died or code == EXIT_INTERRUPTED or bool(code and item.fault)
 
 
 def _step_exit_code(job: Job) -> int:
@@ -283,7 +289,7 @@ def _step_exit_code(job: Job) -> int:
     return 0 if job.restarts else job.highest_step_exit_code
 
 
-def _judge_by_slurm(job: Job) -> tuple[Cause, str]:
+def _cause_from_slurm(job: Job) -> tuple[Cause, str]:
     if job.preempted:
         return Cause.PREEMPTED, "it was preempted"
     if job.state == "TIMEOUT":
@@ -295,7 +301,7 @@ def _judge_by_slurm(job: Job) -> tuple[Cause, str]:
     if job.state == "OUT_OF_MEMORY":
         return Cause.HOST_OOM, "it ran out of memory"
     code = job.exit_code or _step_exit_code(job)
-    # Before 75, with which the launchers leave that have waited for a killed one.
+    # Signals come first, since the peers of a killed launcher exit with 75.
     if 128 < code <= 128 + 64 and code != 128 + signal.SIGINT:
         return Cause.SIGNAL, f"it was killed by signal {code - 128}"
     if EXIT_INTERRUPTED in (job.exit_code, _step_exit_code(job)):
@@ -303,5 +309,5 @@ def _judge_by_slurm(job: Job) -> tuple[Cause, str]:
     if code == 128 + signal.SIGINT:
         return Cause.CANCELLED, "it was stopped by SIGINT"
     if job.state == "COMPLETED":
-        return Cause.UNKNOWN, "its launcher died without a verdict"
+        return Cause.UNKNOWN, "its launcher exited without recording a result"
     return Cause.USER_ERROR, f"it ended as {job.state} with exit code {code}"

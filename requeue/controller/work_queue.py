@@ -1,180 +1,191 @@
-"""The incidents that await an errand, and whose turn it is. No I/O.
-
-Which running jobs to look in on, so that the ledger knows how they are doing. No I/O.
-"""
+"""Schedules the controller's work: which jobs to reconcile or poll, and when. It does no I/O."""
 
 import json
-import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass
 
 import msgspec
 
-from requeue.controller.policy import WorkItem
+from requeue.controller.policy import WorkItem, WorkKind
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Event
 from slurm_hooks.core.files import require_known
 from slurm_hooks.slurm.client import SETTLE_SECONDS
 from slurm_hooks.slurm.model import Job
 
+VERSION = 1
+# A job that ended longer ago is left to its owner, who may have moved on.
+MAX_AGE_SECONDS = 24 * 3600
+_FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 2, 120
+_MAX_BATCH_SIZE = 50
+# A batch that is older than this is blocked on something, and does not count against the limit.
+_YOUNG_SECONDS, _MAX_YOUNG_BATCHES = 3, 16
+_MAX_BATCHES_PER_OWNER, _OVERLOAD_BATCHES = 4, 32  # in an overload, each owner gets one
 # Most jobs have no record, but one may get it late, when its script comes to the training.
-_SWEEPS_BETWEEN_LOOKS_AT_OTHERS = 12
+_SWEEPS_BETWEEN_POLLS_WITHOUT_RECORD = 12
 _CLOCK_SKEW_SECONDS = 60
 
 
-@dataclass(slots=True)
-class _Acquaintance:
-    sweeps: int = 0
-    newest_event: float = 0
-
-    @property
-    def is_due(self) -> bool:
-        is_its_turn = self.sweeps <= 2 or self.sweeps % _SWEEPS_BETWEEN_LOOKS_AT_OTHERS == 0
-        return bool(self.newest_event or is_its_turn)
-
-
-class ProgressPoller:
-    """All at once, so that an owner's jobs share an errand."""
-
-    def __init__(self, interval: float, now: float) -> None:
-        self._interval, self._next_sweep = interval, now + interval
-        self._known: dict[Attempt, _Acquaintance] = {}
-        self._owed: dict[Attempt, WorkItem] = {}
-
-    def owed(self, jobs: Iterable[Job], now: float) -> list[WorkItem]:
-        if now >= self._next_sweep:
-            self._next_sweep = now + self._interval
-            running = {job.attempt: job for job in jobs if job.running and job.batch}
-            self._known = {key: self._known.get(key) or _Acquaintance() for key in running}
-            for known in self._known.values():
-                known.sweeps += 1
-            self._owed = {
-                key: WorkItem(running[key], news_since=known.newest_event - _CLOCK_SKEW_SECONDS)
-                for key, known in self._known.items()
-                if known.is_due
-            }
-        return list(self._owed.values())
-
-    def heard(self, incident: WorkItem, events: Iterable[Event]) -> None:
-        """Also after an errand that has failed: the next sweep will do."""
-        self._owed.pop(incident.attempt, None)
-        if known := self._known.get(incident.attempt):
-            known.newest_event = max([known.newest_event, *(event.time for event in events)])
-
-
-VERSION = 1
-# A run that has lain for longer is left to its owner, who may have moved on.
-LONGEST_WAIT = 24 * 3600
-_FIRST_RETRY, _LONGEST_RETRY = 2, 120
-_JOBS_IN_AN_ERRAND = 50
-# An errand that is older than this waits for something, and keeps no one from starting theirs.
-_YOUNG_SECONDS, _MOST_YOUNG = 3, 16
-_MOST_FOR_AN_OWNER, _CROWD = 4, 32
-
-
 class ControllerCursor(msgspec.Struct):
-    """What a controller needs to pick up where another has stopped, and Slurm may forget."""
+    """Holds what the next controller needs to go on, and Slurm may forget. It is stored."""
 
     time: float
-    seen_until: float  # each job that had ended by then is settled, or is open
+    seen_until: float  # each job that had ended by then is done, or is in `open`
     open: list[WorkItem]
     version: int = VERSION
 
     def as_text(self) -> str:
-        # The standard library's JSON can carry paths that are not UTF-8; msgspec's cannot.
+        """Return the stored form, using `json` since msgspec refuses paths that are not UTF-8."""
         return json.dumps(msgspec.to_builtins(self))
 
     @classmethod
     def from_text(cls, text: str | None) -> "ControllerCursor | None":
+        """Parse the stored form. Return None if it is missing, corrupt or too new."""
         try:
             fields = json.loads(text or "")
-            require_known(fields["version"], VERSION, "the controller's bookmark")
+            require_known(fields["version"], VERSION, "the controller's cursor")
             return msgspec.convert(fields, cls)
         except (ValueError, KeyError, TypeError, msgspec.ValidationError, ResurgeError):
-            return None  # also a newer leader's, which is no reason not to stand by
+            return None  # a newer leader's cursor must not keep this one from standing by
 
 
 @dataclass(slots=True)
-class _Item:
-    incident: WorkItem
+class _Entry:
+    item: WorkItem
     due: float
+    is_done: bool = False  # it is kept while Slurm shows the job, so as not to be added again
     failures: int = 0
-    complaint: str = ""
+    last_error: str = ""
 
 
 @dataclass(eq=False)
 class Batch:
-    incidents: list[WorkItem]  # of one owner
+    """Holds the work items of one owner, for one child process."""
+
+    items: list[WorkItem]  # of one owner
     started: float
 
     @property
     def owner(self) -> int:
-        return self.incidents[0].job.uid
+        """Return the owner's uid."""
+        return self.items[0].job.uid
 
 
 class WorkQueue:
+    """Deduplicates work items, retries them with backoff, and batches them fairly by owner."""
+
     def __init__(self) -> None:
-        self._items: dict[object, _Item] = {}
+        self._entries: dict[object, _Entry] = {}
 
     @property
     def open(self) -> list[WorkItem]:
-        return [item.incident for item in self._items.values() if item.due < math.inf]
+        """List the items that are not done."""
+        return [entry.item for entry in self._entries.values() if not entry.is_done]
 
-    def add(self, incidents: Iterable[WorkItem], now: float) -> None:
-        for incident in incidents:
-            due = now + SETTLE_SECONDS * bool(incident.job.waiting_after)
-            self._items.setdefault(incident.occasion, _Item(incident, due)).incident = incident
+    def add(self, items: Iterable[WorkItem], now: float) -> None:
+        """Queue new items, and refresh those that are queued already."""
+        for item in items:
+            due = now + SETTLE_SECONDS if item.job.waiting_after else now
+            self._entries.setdefault(item.key, _Entry(item, due)).item = item
 
-    def update(
-        self, incidents: list[WorkItem], known: Container[int], now: float
-    ) -> list[WorkItem]:
-        """`known` are the ids that Slurm still has. Return the incidents that are given up."""
-        self.add(incidents, now)
-        current, given_up = {incident.occasion for incident in incidents}, []
-        for occasion in self._items.keys() - current:
-            item = self._items[occasion]
-            job = item.incident.job
-            is_owed = item.due < math.inf and job.ended and job.id not in known
-            if not is_owed or now > job.end_time + LONGEST_WAIT:
-                given_up += [item.incident] * is_owed
-                del self._items[occasion]
+    def update(self, items: list[WorkItem], known: Container[int], now: float) -> list[WorkItem]:
+        """Add `items`, drop stale entries, and return those that are given up for their age.
+
+        `known` holds the job ids that Slurm still has. Work on a job that it has forgotten is kept.
+        """
+        self.add(items, now)
+        given_up = []
+        for key in self._entries.keys() - {item.key for item in items}:
+            entry = self._entries[key]
+            job = entry.item.job
+            is_unfinished = not entry.is_done and job.ended and job.id not in known
+            if not is_unfinished or now > job.end_time + MAX_AGE_SECONDS:
+                if is_unfinished:
+                    given_up.append(entry.item)
+                del self._entries[key]
         return given_up
 
-    def settle(self, incident: WorkItem) -> None:
-        if item := self._items.get(incident.occasion):
-            item.due = math.inf
+    def mark_done(self, item: WorkItem) -> None:
+        """Finish an item, so that adding it again has no effect."""
+        if entry := self._entries.get(item.key):
+            entry.is_done = True
 
-    def forget(self, incident: WorkItem) -> None:
-        self._items.pop(incident.occasion, None)
+    def remove(self, item: WorkItem) -> None:
+        """Drop an item, so that it can be added again."""
+        self._entries.pop(item.key, None)
 
-    def postpone(self, incident: WorkItem, complaint: str, now: float) -> bool:
-        """Return whether the complaint is news."""
-        if not (item := self._items.get(incident.occasion)):
+    def retry_later(self, item: WorkItem, error: str, now: float) -> bool:
+        """Back off after a failure. Return whether the error differs from the last."""
+        if not (entry := self._entries.get(item.key)):
             return False
-        item.due = now + min(_FIRST_RETRY * 2**item.failures, _LONGEST_RETRY)
-        item.failures = min(item.failures + 1, 10)
-        is_news, item.complaint = complaint != item.complaint, complaint
-        return is_news
+        entry.due = now + min(_FIRST_RETRY_SECONDS * 2**entry.failures, _MAX_RETRY_SECONDS)
+        entry.failures = min(entry.failures + 1, 10)
+        is_new = error != entry.last_error
+        entry.last_error = error
+        return is_new
 
-    def next_errands(self, running: Collection[Batch], now: float) -> list[Batch]:
-        """Owners take turns, and one whose files hang uses up only their own share."""
-        busy = {incident.job.id for errand in running for incident in errand.incidents}
-        load = Counter(errand.owner for errand in running)
-        due = [i for i in self._items.values() if i.due <= now and i.incident.job.id not in busy]
-        due.sort(key=lambda item: (not item.incident.is_urgent, item.failures, item.due))
+    def next_batches(self, running: Collection[Batch], now: float) -> list[Batch]:
+        """Return the batches to start. Owners take turns, so a hung mount blocks only its owner."""
+        busy = {item.job.id for batch in running for item in batch.items}
+        load = Counter(batch.owner for batch in running)
+        ready = (e for e in self._entries.values() if not e.is_done and e.due <= now)
+        due = [entry for entry in ready if entry.item.job.id not in busy]
+        due.sort(key=lambda entry: (not entry.item.is_urgent, entry.failures, entry.due))
         groups = defaultdict(list)
-        for item in due:
-            job = item.incident.job
-            # After a failure a folder goes alone, so that it cannot hold up the owner's others.
-            groups[job.uid, job.gid, job.work_dir if item.failures else ""].append(item.incident)
+        for entry in due:
+            job = entry.item.job
+            # After a failure a directory goes alone, so that it cannot hold up the owner's others.
+            groups[job.uid, job.gid, job.work_dir if entry.failures else ""].append(entry.item)
         waiting = []
-        for (owner, _, _), incidents in groups.items():
-            for start in range(0, len(incidents), _JOBS_IN_AN_ERRAND):
-                errand = Batch(incidents[start : start + _JOBS_IN_AN_ERRAND], now)
-                waiting.append((load[owner], errand))
+        for (owner, _, _), items in groups.items():
+            for start in range(0, len(items), _MAX_BATCH_SIZE):
+                batch = Batch(items[start : start + _MAX_BATCH_SIZE], now)
+                waiting.append((load[owner], batch))
                 load[owner] += 1
-        share = _MOST_FOR_AN_OWNER if len(running) < _CROWD else 1
-        allowed = [errand for turn, errand in sorted(waiting, key=lambda w: w[0]) if turn < share]
-        young = sum(now - errand.started < _YOUNG_SECONDS for errand in running)
-        return allowed[: max(0, _MOST_YOUNG - young)]
+        share = _MAX_BATCHES_PER_OWNER if len(running) < _OVERLOAD_BATCHES else 1
+        allowed = [batch for turn, batch in sorted(waiting, key=lambda w: w[0]) if turn < share]
+        young = sum(now - batch.started < _YOUNG_SECONDS for batch in running)
+        return allowed[: max(0, _MAX_YOUNG_BATCHES - young)]
+
+
+@dataclass(slots=True)
+class _PollState:
+    sweeps: int = 0
+    newest_event: float = 0  # its time, or 0 while the job has shown no record
+
+    @property
+    def is_due(self) -> bool:
+        is_its_turn = self.sweeps <= 2 or self.sweeps % _SWEEPS_BETWEEN_POLLS_WITHOUT_RECORD == 0
+        return bool(self.newest_event or is_its_turn)
+
+
+class ProgressPoller:
+    """Chooses the running jobs whose new events are to be copied to the ledger.
+
+    It sweeps over all jobs at once, so that an owner's jobs share a batch.
+    """
+
+    def __init__(self, interval: float, now: float) -> None:
+        self._interval, self._next_sweep = interval, now + interval
+        self._states: dict[Attempt, _PollState] = {}
+        self._due: dict[Attempt, WorkItem] = {}
+
+    def due_items(self, jobs: Iterable[Job], now: float) -> list[WorkItem]:
+        """Return the polls of the latest sweep that have no result yet."""
+        if now >= self._next_sweep:
+            self._next_sweep, self._due = now + self._interval, {}
+            running = {job.attempt: job for job in jobs if job.running and job.batch}
+            self._states = {key: self._states.get(key) or _PollState() for key in running}
+            for key, state in self._states.items():
+                state.sweeps += 1
+                if state.is_due:
+                    since = state.newest_event - _CLOCK_SKEW_SECONDS
+                    self._due[key] = WorkItem(running[key], kind=WorkKind.POLL, events_since=since)
+        return list(self._due.values())
+
+    def record(self, item: WorkItem, events: Iterable[Event]) -> None:
+        """Take a poll's result. One that has failed is not retried before the next sweep."""
+        self._due.pop(item.attempt, None)
+        if state := self._states.get(item.attempt):
+            state.newest_event = max([state.newest_event, *(event.time for event in events)])

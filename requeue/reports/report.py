@@ -1,6 +1,6 @@
-"""`resurge report`: what failures have cost, as a fold over events.
+"""Computes `resurge report`: what failures have cost over a period.
 
-What a report holds, which is also its JSON. Times are in seconds, and None is not measured.
+The structs are its `--json` output. Times are in seconds, and None means not measured.
 """
 
 import heapq
@@ -18,8 +18,27 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config, ReportConfig
 from slurm_hooks.core.events import Event, Kind
 
+SCHEDULED = "scheduled"  # which is no failure, and counts for no objective
+KINDS = {
+    "hardware": (Cause.GPU_FAULT, Cause.NODE_FAILURE, Cause.STRAGGLER),
+    "network": (Cause.NETWORK, Cause.COLLECTIVE_TIMEOUT, Cause.RENDEZVOUS),
+    "software": (Cause.USER_ERROR, Cause.GPU_OOM, Cause.HOST_OOM, Cause.HANG, Cause.NUMERICS),
+    "infrastructure": (Cause.STORAGE, Cause.SIGNAL),
+    "unknown": (Cause.UNKNOWN, Cause.PEER_DIED, Cause.CANCELLED),
+    SCHEDULED: (Cause.PREEMPTED, Cause.TIME_LIMIT, Cause.RESIZED),
+}
+KIND_OF = {cause: kind for kind, causes in KINDS.items() for cause in causes}
+WASTE = (TimeCategory.DETECTION, TimeCategory.RESTART, TimeCategory.LOST_WORK)
+MAX_RUNS, MAX_NODES = 50, 10
+_HELD: list[TimeCategory] = [
+    category for category in TimeCategory if category is not TimeCategory.QUEUE
+]
+_DRIFT = 0.05
+
 
 class Objective(msgspec.Struct):
+    """Compares a measured value with its target and its alert level."""
+
     value: float | None
     target: float
     alert: float
@@ -28,12 +47,16 @@ class Objective(msgspec.Struct):
 
 
 class Objectives(msgspec.Struct):
+    """Holds the three service-level objectives."""
+
     mfu: Objective
     unattended: Objective
     recovery_p95: Objective
 
 
 class Recoveries(msgspec.Struct):
+    """Sums up the times to recover from one kind of interruption."""
+
     kind: str
     count: int
     measured: int
@@ -48,12 +71,16 @@ class Recoveries(msgspec.Struct):
 
 
 class FailureRate(msgspec.Struct):
+    """Compares the measured GPU-hours between failures with the config's assumption."""
+
     failures: int
     gpu_hours_between: float | None
     configured: int
 
 
 class Cost(msgspec.Struct):
+    """Prices the GPU time that was wasted, and what automatic recovery saved."""
+
     price: float | None
     currency: str
     gpu_hours: float
@@ -64,6 +91,8 @@ class Cost(msgspec.Struct):
 
 
 class BadNode(msgspec.Struct):
+    """Counts a node's drains, and the failures that were attributed to it."""
+
     node: str
     drains: int = 0
     hours_out: float = 0
@@ -72,6 +101,8 @@ class BadNode(msgspec.Struct):
 
 
 class Drift(msgspec.Struct):
+    """Describes a run whose steps have grown slower."""
+
     run: str
     name: str
     step_seconds_before: float
@@ -79,12 +110,16 @@ class Drift(msgspec.Struct):
 
 
 class Stretch(msgspec.Struct):
+    """Joins adjacent spans of one category."""
+
     start: float
     end: float
-    use: TimeCategory
+    category: TimeCategory = msgspec.field(name="use")
 
 
 class Interruption(msgspec.Struct):
+    """Describes one interruption of a run, and the parts of its recovery."""
+
     time: float
     kind: str
     cause: Cause
@@ -99,6 +134,8 @@ class Interruption(msgspec.Struct):
 
 
 class RunReport(msgspec.Struct):
+    """Describes one run."""
+
     run: str
     name: str
     user: str
@@ -111,6 +148,8 @@ class RunReport(msgspec.Struct):
 
 
 class Report(msgspec.Struct):
+    """Holds the whole report."""
+
     subject: str
     since: float
     until: float
@@ -125,56 +164,44 @@ class Report(msgspec.Struct):
     runs: list[RunReport]  # those that have wasted most
 
 
-SCHEDULED = "scheduled"  # which is no failure, and counts for no objective
-KINDS = {
-    "hardware": (Cause.GPU_FAULT, Cause.NODE_FAILURE, Cause.STRAGGLER),
-    "network": (Cause.NETWORK, Cause.COLLECTIVE_TIMEOUT, Cause.RENDEZVOUS),
-    "software": (Cause.USER_ERROR, Cause.GPU_OOM, Cause.HOST_OOM, Cause.HANG, Cause.NUMERICS),
-    "infrastructure": (Cause.STORAGE, Cause.SIGNAL),
-    "unknown": (Cause.UNKNOWN, Cause.PEER_DIED, Cause.CANCELLED),
-    SCHEDULED: (Cause.PREEMPTED, Cause.TIME_LIMIT, Cause.RESIZED),
-}
-KIND_OF = {cause: kind for kind, causes in KINDS.items() for cause in causes}
-WASTE = (TimeCategory.DETECTION, TimeCategory.RESTART, TimeCategory.LOST_WORK)
-MOST_RUNS, MOST_NODES = 50, 10
-_HELD: list[TimeCategory] = [use for use in TimeCategory if use is not TimeCategory.QUEUE]
-_DRIFT = 0.05
-
-
 class Period:
-    """The runs and the nodes' events between two times."""
+    """Holds the timelines of the runs, and the events of the nodes, between two times."""
 
     def __init__(self, entries: Iterable[tuple[Event, int | None]], since: float, until: float):
         self.since, self.until = since, until
         self.node_events: list[Event] = []
-        courses: dict[tuple[str, int | None], RunTimeline] = {}
+        timelines: dict[tuple[str, int | None], RunTimeline] = {}
         for event, owner in entries:
             if event.run:
-                if not (course := courses.get((event.run, owner))):
-                    course = courses[event.run, owner] = RunTimeline(event.run, owner)
-                course.add(event)
+                if not (timeline := timelines.get((event.run, owner))):
+                    timeline = timelines[event.run, owner] = RunTimeline(event.run, owner)
+                timeline.add(event)
             elif event.node:
                 self.node_events.append(event)
-        self.courses = [course for course in courses.values() if course.last_heard > since]
-        for course in self.courses:
-            course.close()
-        self.failures = [f for course in self.courses for f in course.failures if f.time > since]
+        self.timelines = [
+            timeline for timeline in timelines.values() if timeline.last_event_time > since
+        ]
+        for timeline in self.timelines:
+            timeline.close()
+        self.failures = [
+            f for timeline in self.timelines for f in timeline.failures if f.time > since
+        ]
         self.unplanned = [f for f in self.failures if KIND_OF[f.cause] != SCHEDULED]
 
 
 def make_report(subject: str, period: Period, config: Config) -> Report:
-    by_run = [_gpu_hours(course, period.since) for course in period.courses]
-    gpu_hours = {use: math.fsum(map(itemgetter(use), by_run)) for use in _HELD}
-    failures, in_use = (
-        len(period.unplanned),
-        sum(gpu_hours.values()) - gpu_hours[TimeCategory.SPARE],
-    )
+    """Compute the report for a period."""
+    by_run = [_gpu_hours(timeline, period.since) for timeline in period.timelines]
+    gpu_hours = {category: math.fsum(map(itemgetter(category), by_run)) for category in _HELD}
+    failures = len(period.unplanned)
+    in_use = sum(gpu_hours.values()) - gpu_hours[TimeCategory.SPARE]
+    between = in_use / failures if failures and in_use else None
     shown = heapq.nlargest(
-        MOST_RUNS,
-        zip(period.courses, by_run, strict=True),
-        key=lambda pair: (_wasted(pair[1]), pair[0].last_heard),
+        MAX_RUNS,
+        zip(period.timelines, by_run, strict=True),
+        key=lambda pair: (_wasted(pair[1]), pair[0].last_event_time),
     )
-    drifts = filter(None, map(_drift, period.courses))
+    drifts = filter(None, map(_drift, period.timelines))
     return Report(
         subject=subject,
         since=period.since,
@@ -182,42 +209,45 @@ def make_report(subject: str, period: Period, config: Config) -> Report:
         objectives=objectives(period, config.report),
         recoveries=recoveries(period),
         gpu_hours=gpu_hours,
-        failure_rate=FailureRate(
-            failures,
-            in_use / failures if failures and in_use else None,
-            config.checkpoint.gpu_hours_between_failures,
-        ),
+        failure_rate=FailureRate(failures, between, config.checkpoint.gpu_hours_between_failures),
         cost=_cost(_wasted(gpu_hours), period.unplanned, config.report),
         worst_nodes=_worst_nodes(period),
         drift=heapq.nlargest(
-            MOST_RUNS, drifts, key=lambda d: d.step_seconds_now / d.step_seconds_before
+            MAX_RUNS, drifts, key=lambda d: d.step_seconds_now / d.step_seconds_before
         ),
-        run_count=len(period.courses),
-        runs=[_run_report(course, hours, period.since) for course, hours in shown],
+        run_count=len(period.timelines),
+        runs=[_run_report(timeline, hours, period.since) for timeline, hours in shown],
     )
 
 
-def objectives(period: Period, rules: ReportConfig) -> Objectives:
-    paces = (pace for course in period.courses for pace in course.paces if pace.time > period.since)
-    weighted = [(pace.mfu, pace.covers * pace.ranks) for pace in paces if pace.mfu is not None]
+def objectives(period: Period, config: ReportConfig) -> Objectives:
+    """Measure MFU, the share of unattended runs and the time to recover against their targets."""
+    samples = (
+        sample
+        for timeline in period.timelines
+        for sample in timeline.samples
+        if sample.time > period.since
+    )
+    weighted = [
+        (sample.mfu, sample.covers * sample.ranks) for sample in samples if sample.mfu is not None
+    ]
     weight = sum(weight for _, weight in weighted)
     mfu = sum(mfu * weight for mfu, weight in weighted) / weight if weight else None
-    outcomes = [found for found in map(_was_unattended, period.courses) if found is not None]
+    outcomes = [found for found in map(_was_unattended, period.timelines) if found is not None]
     unattended = sum(outcomes) / len(outcomes) if outcomes else None
     times = sorted(f.seconds for f in period.unplanned if f.seconds is not None)
+    mfu_limits = config.mfu_target_percent / 100, config.mfu_alert_percent / 100
+    run_limits = config.unattended_target_percent / 100, config.unattended_alert_percent / 100
+    time_limits = config.recovery_target, config.recovery_alert
     return Objectives(
-        _judge(mfu, rules.mfu_target_percent / 100, rules.mfu_alert_percent / 100, len(weighted)),
-        _judge(
-            unattended,
-            rules.unattended_target_percent / 100,
-            rules.unattended_alert_percent / 100,
-            len(outcomes),
-        ),
-        _judge(_percentile(times, 95), rules.recovery_target, rules.recovery_alert, len(times), -1),
+        _judge(mfu, *mfu_limits, len(weighted)),
+        _judge(unattended, *run_limits, len(outcomes)),
+        _judge(_percentile(times, 95), *time_limits, len(times), up=-1),
     )
 
 
 def recoveries(period: Period) -> list[Recoveries]:
+    """Return the times to recover for each kind of interruption that occurred."""
     by_kind = defaultdict(list)
     for failure in period.failures:
         by_kind[KIND_OF[failure.cause]].append(failure)
@@ -225,6 +255,7 @@ def recoveries(period: Period) -> list[Recoveries]:
 
 
 def user_name(uid: int | None) -> str:
+    """Return a user's login name, or the uid as text if this host does not know it."""
     try:
         return "" if uid is None else pwd.getpwuid(uid).pw_name
     except KeyError:
@@ -232,7 +263,7 @@ def user_name(uid: int | None) -> str:
 
 
 def _judge(value: float | None, target: float, alert: float, count: int, up: int = 1) -> Objective:
-    """`up` is -1 where less is better."""
+    """Rate a value against its limits. `up` is -1 where less is better."""
     state = "unknown"
     if value is not None:
         is_met, is_bad = up * value >= up * target, up * value < up * alert
@@ -240,39 +271,39 @@ def _judge(value: float | None, target: float, alert: float, count: int, up: int
     return Objective(value, target, alert, state, count)
 
 
-def _was_unattended(course: RunTimeline) -> bool | None:
-    """None for a run that is not over, or that its own bug has ended."""
-    if course.state == "finished":
-        return not any(f.by_hand and f.cause.worth_retrying for f in course.failures)
+def _was_unattended(timeline: RunTimeline) -> bool | None:
+    """Return whether a run needed no person; None if it is not over, or its own bug ended it."""
+    if timeline.state == "finished":
+        return not any(f.by_hand and f.cause.worth_retrying for f in timeline.failures)
     # Only a launcher reports success, so the failures of other jobs would bias the share.
-    is_let_down = course.state == "failed" and course.failures[-1].cause.worth_retrying
-    return False if is_let_down and course.has_launcher else None
+    was_avoidable = timeline.state == "failed" and timeline.failures[-1].cause.worth_retrying
+    return False if was_avoidable and timeline.has_launcher else None
 
 
 def _percentile(ordered: Sequence[float], percent: int) -> float | None:
-    """By nearest rank, so that it is a time that occurred."""
+    """Return a percentile by nearest rank, so that it is a time that occurred."""
     return ordered[math.ceil(len(ordered) * percent / 100) - 1] if ordered else None
 
 
 def _recoveries(kind: str, failures: list[FailureCost]) -> Recoveries:
     measured = [failure for failure in failures if failure.seconds is not None]
     times = sorted(failure.seconds or 0 for failure in measured)
-    means = (
+    options = (
         statistics.fmean(getattr(failure, part) for failure in measured) if measured else None
         for part in ("detection", "queue", "restart", "lost_work")
     )
     percentiles = (_percentile(times, percent) for percent in (50, 95, 99))
-    return Recoveries(kind, len(failures), len(measured), *percentiles, *means)
+    return Recoveries(kind, len(failures), len(measured), *percentiles, *options)
 
 
-def _gpu_hours(course: RunTimeline, since: float) -> dict[TimeCategory, float]:
+def _gpu_hours(timeline: RunTimeline, since: float) -> dict[TimeCategory, float]:
     hours = dict.fromkeys(_HELD, 0.0)
     saving = spare = 0.0
     queue = TimeCategory.QUEUE  # looking it up takes longer than the rest of the loop
-    for span in course.spans:
-        if span.end > since and span.use is not queue:
+    for span in timeline.spans:
+        if span.end > since and span.category is not queue:
             length = (span.end - (span.start if span.start > since else since)) / 3600
-            hours[span.use] += length * span.gpus * (1 - span.saving_share)
+            hours[span.category] += length * span.gpus * (1 - span.saving_share)
             saving += length * span.gpus * span.saving_share
             spare += length * span.spare_gpus
     hours[TimeCategory.SAVING], hours[TimeCategory.SPARE] = saving, spare
@@ -283,15 +314,15 @@ def _wasted(gpu_hours: dict[TimeCategory, float]) -> float:
     return sum(map(gpu_hours.__getitem__, WASTE))
 
 
-def _cost(wasted: float, failures: Iterable[FailureCost], rules: ReportConfig) -> Cost:
+def _cost(wasted: float, failures: Iterable[FailureCost], config: ReportConfig) -> Cost:
     gpus = sum(failure.gpus for failure in failures if failure.recovered and not failure.by_hand)
-    saved, price = gpus * rules.manual_recovery / 3600, rules.price_per_gpu_hour
+    saved, price = gpus * config.manual_recovery / 3600, config.price_per_gpu_hour
     return Cost(
         price=price,
-        currency=rules.currency,
+        currency=config.currency,
         gpu_hours=wasted,
         money=price and price * wasted,
-        assumed_manual_recovery=rules.manual_recovery,
+        assumed_manual_recovery=config.manual_recovery,
         assumed_saved_gpu_hours=saved,
         assumed_saved_money=price and price * saved,
     )
@@ -313,38 +344,40 @@ def _worst_nodes(period: Period) -> list[BadNode]:
             nodes[name].hours_out += (event.time - out_since.pop(name)) / 3600
     for name, time in out_since.items():
         nodes[name].hours_out += max(period.until - time, 0) / 3600
-    return heapq.nlargest(MOST_NODES, nodes.values(), key=lambda n: (n.drains, n.failures))
+    return heapq.nlargest(MAX_NODES, nodes.values(), key=lambda n: (n.drains, n.failures))
 
 
-def _drift(course: RunTimeline) -> Drift | None:
-    """Its first quarter against its last, at the size that it has now."""
-    seconds = [pace.seconds for pace in course.paces if pace.ranks == course.paces[-1].ranks]
+def _drift(timeline: RunTimeline) -> Drift | None:
+    """Compare a run's first quarter with its last, at the size that it has now."""
+    seconds = [
+        sample.seconds for sample in timeline.samples if sample.ranks == timeline.samples[-1].ranks
+    ]
     if len(seconds) < 4 or max(seconds) <= min(seconds) * (1 + _DRIFT):
         return None
     count = max(2, len(seconds) // 4)
     before, now = statistics.median(seconds[:count]), statistics.median(seconds[-count:])
-    return Drift(course.run, course.name, before, now) if now > before * (1 + _DRIFT) else None
+    return Drift(timeline.run, timeline.name, before, now) if now > before * (1 + _DRIFT) else None
 
 
 def _run_report(
-    course: RunTimeline, gpu_hours: dict[TimeCategory, float], since: float
+    timeline: RunTimeline, gpu_hours: dict[TimeCategory, float], since: float
 ) -> RunReport:
-    timeline: list[Stretch] = []
-    for span in sorted((s for s in course.spans if s.end > since), key=lambda s: s.start):
-        if timeline and timeline[-1].use is span.use:
-            timeline[-1].end = span.end
+    stretches: list[Stretch] = []
+    for span in sorted((s for s in timeline.spans if s.end > since), key=lambda s: s.start):
+        if stretches and stretches[-1].category is span.category:
+            stretches[-1].end = span.end
         else:
-            timeline.append(Stretch(max(span.start, since), span.end, span.use))
+            stretches.append(Stretch(max(span.start, since), span.end, span.category))
     return RunReport(
-        run=course.run,
-        name=course.name,
-        user=user_name(course.owner),
-        jobs=course.jobs,
-        state=course.state,
+        run=timeline.run,
+        name=timeline.name,
+        user=user_name(timeline.owner),
+        jobs=timeline.jobs,
+        state=timeline.state,
         gpu_hours=sum(gpu_hours.values()),
         wasted_gpu_hours=_wasted(gpu_hours),
-        timeline=timeline,
-        interruptions=[_interruption(f) for f in course.failures if f.time > since],
+        timeline=stretches,
+        interruptions=[_interruption(f) for f in timeline.failures if f.time > since],
     )
 
 

@@ -1,11 +1,7 @@
-"""Bringing an attempt back, exactly once, whoever asks and however often.
+"""Resubmits or requeues an attempt exactly once, whoever asks and however often.
 
-The new job that takes an attempt's place.
-
-It is submitted held, and released only once the record names it, which the record does for one
-job alone. So a second one, from an sbatch that landed late or a caller that was paused, never runs.
-
-How an attempt can be brought back, if it can. Pure.
+A successor is submitted held, and released only once the record names it, which the record does
+for one job alone. So a duplicate, from an sbatch that landed late or a paused caller, never runs.
 """
 
 import math
@@ -35,159 +31,118 @@ from slurm_hooks.core.units import format_duration
 from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable, await_requeue, start_now
 from slurm_hooks.slurm.model import Job, current_attempt
 
-
-class ResumeMethod(Enum):
-    NONE_NEEDED = auto()
-    IMPOSSIBLE = auto()
-    HURRY = auto()  # it is requeued already, so only its wait is left to lift
-    REQUEUE = auto()
-    RESUBMIT = auto()
-
-
-def choose_resume_method(
-    attempt: Attempt, job: Job | None, history: History, recorded: bool, is_headless: bool = False
-) -> tuple[ResumeMethod, str]:
-    """`job` is None if Slurm has forgotten it; `recorded` if it came from `resurge sbatch`.
-
-    A headless job is RUNNING, but has lost the node that ran its script.
-    """
-    name, verdict = f"job {attempt.job}", history.verdict(attempt)
-    if history.last(Kind.CANCELLED) or (job and job.state == "CANCELLED"):
-        return ResumeMethod.IMPOSSIBLE, f"the run of {name} was cancelled; submit it anew to go on"
-    if successor := history.successors.get(attempt.job):
-        return ResumeMethod.NONE_NEEDED, f"{name} has come back already, as job {successor}"
-    if job and job.restarts > attempt.restarts:
-        return ResumeMethod.HURRY, f"{name} is requeued already"
-    if job is None and any(a.job == attempt.job and a > attempt for a in history.attempts):
-        return ResumeMethod.NONE_NEEDED, f"{name} has come back already"
-    is_headless = is_headless and job is not None and job.running
-    if verdict and verdict.kind is Kind.FINISHED and not (is_headless or (job and job.cut_short)):
-        return ResumeMethod.NONE_NEEDED, f"{name} has finished"
-    if job and not job.batch:
-        return ResumeMethod.IMPOSSIBLE, f"{name} is interactive; start it again by hand"
-    if job and job.heterogeneous:
-        return ResumeMethod.IMPOSSIBLE, f"{name} is heterogeneous; submit it again by hand"
-    if job and job.state == "COMPLETING" and not job.cut_short:
-        return (
-            ResumeMethod.NONE_NEEDED,
-            f"Slurm is ending {name}, perhaps by scancel, so it is left alone",
-        )
-    is_leaving = is_headless or (verdict and verdict.kind is Kind.INTERRUPTED)
-    if job and not job.ended and not is_leaving:
-        return ResumeMethod.NONE_NEEDED, f"{name} is still {job.state.lower()}"
-    if recorded:
-        # A headless job never ends by itself, and cancelling it would cancel the run.
-        return (
-            (ResumeMethod.REQUEUE, "requeued")
-            if is_headless
-            else (ResumeMethod.RESUBMIT, "resubmitted")
-        )
-    if job is None:
-        return (
-            ResumeMethod.IMPOSSIBLE,
-            f"Slurm has forgotten {name}; submit it again, with `resurge sbatch`",
-        )
-    if not job.requeueable:
-        return (
-            ResumeMethod.IMPOSSIBLE,
-            f"{name} may not be requeued; use --requeue or `resurge sbatch`",
-        )
-    return ResumeMethod.REQUEUE, "requeued"
-
-
-def ensure_successor(
-    slurm: Slurm,
-    record: RunRecord,
-    attempt: Attempt,
-    submission: Submission,
-    *,
-    delay: float,
-    is_first: bool,
-) -> int:
-    """Return its id. An earlier caller may have died at any point."""
-    if chosen := record.successor_of(attempt):
-        return chosen
-    earlier = [] if is_first else slurm.jobs(owner=os.geteuid())
-    found = (job.id for job in earlier if predecessor_of(job) == (record.id, attempt))
-    candidate = min(found, default=0) or submission.submit_after(slurm, record, attempt, delay)
-    return record.name_successor(attempt, candidate)
-
-
-def is_stray(record: RunRecord, job: Job) -> bool:
-    run, attempt = predecessor_of(job) or ("", Attempt(0))
-    return run == record.id and record.successor_of(attempt) not in (None, job.id)
-
-
-def cancel_strays(slurm: Slurm, record: RunRecord, jobs: Iterable[Job]) -> None:
-    for job in jobs:
-        if not job.ended and is_stray(record, job):
-            slurm.cancel(job)
-
-
-_REQUEUE_PATIENCE_SECONDS = 60
+_REQUEUE_TIMEOUT_SECONDS = 60
 # Slurm's own wait. A start time that is past when the job has ended would only set that off anew.
 _REQUEUE_WAIT_SECONDS = 120
 
 
 class CannotResume(ResurgeError):
-    """Asking again will not help."""
+    """Raised when a run cannot be resumed, and asking again will not help."""
 
 
 class ResumeRequest(NamedTuple):
+    """Says which attempt to resume, why, and on what terms."""
+
     attempt: Attempt
     cause: Cause
-    because: str = ""
+    reason: str = ""
     avoid: str = ""  # a node that the next attempt is to do without
-    is_headless: bool = False
+    lost_batch_host: bool = False  # the job is RUNNING, but the node that ran its script is down
     by_hand: bool = False
     ran: float = 0  # the seconds for which the attempt's last workers ran
     delay: float = 0  # the seconds for which the next attempt is to wait
 
 
-def resume(slurm: Slurm, record: RunRecord, comeback: ResumeRequest, *, wait: bool = True) -> str:
+class ResumeMethod(Enum):
+    """Says how an attempt gets its successor."""
+
+    NONE_NEEDED = auto()
+    IMPOSSIBLE = auto()
+    CLEAR_DELAY = auto()  # it is requeued already, so only Slurm's wait is left to shorten
+    REQUEUE = auto()
+    RESUBMIT = auto()
+
+
+def choose_resume_method(
+    attempt: Attempt,
+    job: Job | None,
+    history: History,
+    has_submission: bool,
+    lost_batch_host: bool = False,
+) -> tuple[ResumeMethod, str]:
+    """Return how to resume an attempt, with a message. `job` is None if Slurm has forgotten it."""
+    name, result = f"job {attempt.job}", history.verdict(attempt)
+    impossible, not_needed = ResumeMethod.IMPOSSIBLE, ResumeMethod.NONE_NEEDED
+    if history.last(Kind.CANCELLED) or (job and job.state == "CANCELLED"):
+        return impossible, f"the run of {name} was cancelled; submit it anew to go on"
+    if successor := history.successors.get(attempt.job):
+        return not_needed, f"{name} was resubmitted already, as job {successor}"
+    if job and job.restarts > attempt.restarts:
+        return ResumeMethod.CLEAR_DELAY, f"{name} is requeued already"
+    if job is None and any(a.job == attempt.job and a > attempt for a in history.attempts):
+        return not_needed, f"{name} was requeued already"
+    lost_batch_host = lost_batch_host and job is not None and job.running
+    is_cut_short = lost_batch_host or (job and job.cut_short)
+    if result and result.kind is Kind.FINISHED and not is_cut_short:
+        return not_needed, f"{name} has finished"
+    if job and not job.batch:
+        return impossible, f"{name} is interactive; start it again by hand"
+    if job and job.heterogeneous:
+        return impossible, f"{name} is heterogeneous; submit it again by hand"
+    if job and job.state == "COMPLETING" and not job.cut_short:
+        return not_needed, f"Slurm is ending {name}, perhaps by scancel, so it is left alone"
+    is_exiting = lost_batch_host or (result and result.kind is Kind.INTERRUPTED)
+    if job and not job.ended and not is_exiting:
+        return not_needed, f"{name} is still {job.state.lower()}"
+    # Without its batch host a job never ends by itself, and cancelling it would cancel the run.
+    if has_submission and not lost_batch_host:
+        return ResumeMethod.RESUBMIT, "resubmitted"
+    if job is None:
+        return impossible, f"Slurm has forgotten {name}; submit it again, with `resurge sbatch`"
+    if not (job.requeueable or has_submission):
+        return impossible, f"{name} may not be requeued; use --requeue or `resurge sbatch`"
+    return ResumeMethod.REQUEUE, "requeued"
+
+
+def resume(slurm: Slurm, record: RunRecord, request: ResumeRequest, *, wait: bool = True) -> str:
     """Give an attempt its one successor, and say what was done.
 
-    Without `wait`, another's claim is an error, and a requeued job is not hurried.
+    Without `wait`, raise Busy if the claim is held, and leave a requeued job's wait as it is.
     """
-    attempt = comeback.attempt
+    attempt = request.attempt
     with claim(record.after(attempt), wait=wait) as claimed:
-        way, said = _act(slurm, record, comeback, claimed)
-    if way is ResumeMethod.IMPOSSIBLE:
-        raise CannotResume(said)
+        method, message = _act(slurm, record, request, claimed)
+    if method is ResumeMethod.IMPOSSIBLE:
+        raise CannotResume(message)
     # `cancel` records first and then looks for jobs; we do the reverse, so one sees the other.
     if record.history().last(Kind.CANCELLED):
         cancel_jobs(slurm, record)
         raise CannotResume(f"the run of job {attempt.job} was cancelled meanwhile")
-    # The job cannot wait for its own end.
-    hurry = (
-        wait and way in (ResumeMethod.HURRY, ResumeMethod.REQUEUE) and current_attempt() != attempt
-    )
-    if hurry and (job := await_requeue(slurm, attempt, _REQUEUE_PATIENCE_SECONDS)):
-        hurry_requeued(slurm, record, job, attempt, by_hand=comeback.by_hand)
-    return said
+    requeued = method in (ResumeMethod.CLEAR_DELAY, ResumeMethod.REQUEUE)
+    can_wait = wait and current_attempt() != attempt  # a job cannot wait for its own end
+    if requeued and can_wait and (job := await_requeue(slurm, attempt, _REQUEUE_TIMEOUT_SECONDS)):
+        shorten_requeue_wait(slurm, record, job, attempt, by_hand=request.by_hand)
+    return message
 
 
-def hurry_requeued(
+def shorten_requeue_wait(
     slurm: Slurm, record: RunRecord, job: Job, after: Attempt, *, by_hand: bool = False
 ) -> None:
-    """Put what is left of the retry policy's delay in the place of Slurm's own wait."""
+    """Replace Slurm's wait after a requeue with what is left of the retry policy's delay."""
     event = record.history().last(*COMEBACKS, attempt=after)
     delay = Retry.of(event).delay if event and not by_hand else 0
     start_now(slurm, job, min(max(event.time + delay - time.time(), 0), delay) if event else 0)
 
 
-def node_to_avoid(job: Job, suspect: str, room: int) -> str:
-    """A job's word steers that job alone, and never so that it cannot run.
-
-    `room` is the number of nodes in service in its partition.
-    """
+def node_to_avoid(job: Job, suspect: str, nodes_in_service: int) -> str:
+    """Return `suspect` for this job alone to exclude, if it ran there and enough nodes are left."""
     excluded = expand(job.excluded)
-    fits = room - len(excluded) > job.node_count
+    fits = nodes_in_service - len(excluded) > job.node_count
     return suspect if suspect in job.hosts and suspect not in excluded and fits else ""
 
 
 def resume_latest(slurm: Slurm, record: RunRecord) -> str:
-    """What a person means by resuming a run. It overrides the verdict and the retry budget."""
+    """Resume a run for `resurge resume`, whatever its result and its retry budget say."""
     history = record.history()
     if not history.attempts:
         raise CannotResume(f"the record in {record.folder} is empty; submit the job again")
@@ -197,150 +152,171 @@ def resume_latest(slurm: Slurm, record: RunRecord) -> str:
         between = job.state in ("COMPLETING", "PENDING") and job.restarts > 0
         if between and not history.last(Kind.STARTED, attempt=attempt):
             attempt = Attempt(job.id, job.restarts - 1)
-    verdict = history.verdict(attempt)
-    cause = verdict.cause if verdict and verdict.cause else Cause.UNKNOWN
-    return resume(
-        slurm, record, ResumeRequest(attempt, cause, "`resurge resume` was called", by_hand=True)
-    )
+    result = history.verdict(attempt)
+    cause = result.cause if result and result.cause else Cause.UNKNOWN
+    request = ResumeRequest(attempt, cause, "`resurge resume` was called", by_hand=True)
+    return resume(slurm, record, request)
 
 
 def on_interrupted(
     slurm: Slurm, record: RunRecord, attempt: Attempt, cause: Cause, alone: bool
 ) -> str:
-    """What an interrupted job does for itself. `alone` is without a controller."""
+    """Resubmit the calling job if it is `alone`, with no controller; else hold its dependants."""
     # A requeue sends TERM to all of the job's processes, also to the commands that we run next.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         if alone:
-            return resume(
-                slurm, record, _as_in_verdict(slurm, record, ResumeRequest(attempt, cause))
-            )
+            return resume(slurm, record, _own_request(slurm, record, attempt, cause))
         dependants.hold_dependants(slurm, record, attempt)
-        return "the controller will bring this run back"
+        return "the controller will resubmit this run"
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _as_in_verdict(slurm: Slurm, record: RunRecord, comeback: ResumeRequest) -> ResumeRequest:
-    """With the delay that the launcher has chosen, and without the node that it suspects."""
-    if not (verdict := record.history().verdict(comeback.attempt)):
-        return comeback
-    chosen, suspect, avoid = Retry.of(verdict), verdict.payload(ExitInfo).suspect or "", ""
+def _own_request(slurm: Slurm, record: RunRecord, attempt: Attempt, cause: Cause) -> ResumeRequest:
+    """Return a request with the delay that the launcher chose, avoiding the node it suspects."""
+    if not (result := record.history().verdict(attempt)):
+        return ResumeRequest(attempt, cause)
+    chosen, suspect, avoid = Retry.of(result), result.payload(ExitInfo).suspect or "", ""
     with suppress(SlurmError):
-        if suspect and (job := slurm.job(comeback.attempt.job)):
+        if suspect and (job := slurm.job(attempt.job)):
             in_service = {n.name: n for n in slurm.nodes().values() if not n.out_of_service}
-            room = sum(job.partition in node.partitions for node in in_service.values())
+            count = sum(job.partition in node.partitions for node in in_service.values())
             job = msgspec.structs.replace(job, excluded=slurm.excluded_nodes(job))
-            avoid = node_to_avoid(job, suspect, room) if suspect in in_service else ""
-    because = f"it avoids {avoid}" if avoid else ""
-    return comeback._replace(
-        because=because, avoid=avoid, ran=chosen.failure.ran, delay=chosen.delay
-    )
+            avoid = node_to_avoid(job, suspect, count) if suspect in in_service else ""
+    reason = f"it avoids {avoid}" if avoid else ""
+    return ResumeRequest(attempt, cause, reason, avoid, ran=chosen.failure.ran, delay=chosen.delay)
+
+
+def is_duplicate(record: RunRecord, job: Job) -> bool:
+    """Return whether a job was submitted as a successor, but the record names another."""
+    run, attempt = predecessor_of(job) or ("", Attempt(0))
+    return run == record.id and record.successor_of(attempt) not in (None, job.id)
+
+
+def cancel_duplicates(slurm: Slurm, record: RunRecord, jobs: Iterable[Job]) -> None:
+    """Cancel the run's duplicate successors among `jobs`."""
+    for job in jobs:
+        if not job.ended and is_duplicate(record, job):
+            slurm.cancel(job)
 
 
 def _act(
-    slurm: Slurm, record: RunRecord, comeback: ResumeRequest, claimed: Path
+    slurm: Slurm, record: RunRecord, request: ResumeRequest, claimed: Path
 ) -> tuple[ResumeMethod, str]:
-    attempt, history, submission = comeback.attempt, record.history(), Submission.load(record)
+    """Do the work of `resume`, while holding the claim."""
+    attempt, history, submission = request.attempt, record.history(), Submission.load(record)
     job = job_of_run(slurm, record, attempt.job)
-    way, said = choose_resume_method(
-        attempt, job, history, submission is not None, comeback.is_headless
+    method, message = choose_resume_method(
+        attempt, job, history, submission is not None, request.lost_batch_host
     )
-    forbidding = (
-        job if way is ResumeMethod.RESUBMIT and job and job.requeueable and not job.ended else None
-    )
-    if forbidding:
-        job = _forbid_requeue(slurm, forbidding)
-        way, said = choose_resume_method(attempt, job, history, recorded=True)
-    if way in (ResumeMethod.NONE_NEEDED, ResumeMethod.IMPOSSIBLE):
-        return way, said
+    no_requeue = None  # the job, once we have set its Requeue=0
+    if method is ResumeMethod.RESUBMIT and job and job.requeueable and not job.ended:
+        no_requeue, job = job, _forbid_requeue(slurm, job)
+        method, message = choose_resume_method(attempt, job, history, has_submission=True)
+    if method in (ResumeMethod.NONE_NEEDED, ResumeMethod.IMPOSSIBLE):
+        return method, message
     if is_lost(claimed):  # we were paused, so what we have read is old
-        raise Busy("someone else has taken over")
+        raise Busy("another process has taken over its resubmission")
 
     successor, is_held = None, bool(job and job.held_by_resurge)
-    if way is ResumeMethod.RESUBMIT and submission:
+    if method is ResumeMethod.RESUBMIT and submission:
         try:
-            successor = ensure_successor(
-                slurm, record, attempt, submission, delay=comeback.delay, is_first=is_first(claimed)
-            )
+            successor = _ensure_successor(slurm, record, request, submission, claimed)
         except SlurmError as error:
-            if forbidding and not isinstance(error, Unreachable):  # surely there is no successor
-                slurm.update_job(forbidding, Requeue="1")
+            if no_requeue and not isinstance(error, Unreachable):  # surely there is no successor
+                slurm.update_job(no_requeue, Requeue="1")
             raise
-        said += f" as job {successor} with --dependency=afterany:{attempt.job}"
-    elif way is ResumeMethod.REQUEUE and job and not _requeue(slurm, job):
-        return (
-            ResumeMethod.NONE_NEEDED,
-            f"job {job.handle} was ended meanwhile, so it is left alone",
-        )
+        message += f" as job {successor} with --dependency=afterany:{attempt.job}"
+    elif method is ResumeMethod.REQUEUE and job and not _requeue(slurm, job):
+        message = f"job {job.handle} was ended meanwhile, so it is left alone"
+        return ResumeMethod.NONE_NEEDED, message
     elif history.last(*COMEBACKS, attempt=attempt):
-        return way, said  # and what its owner has changed since, stays
-    _prepare_start(slurm, record, comeback, successor, is_held)
+        return method, message  # so that what its owner has changed since stays
+    _prepare_start(slurm, record, request, successor, is_held)
 
-    if record.history().last(*COMEBACKS, attempt=attempt):  # by someone who has taken over
-        return way, said
-    kind = {ResumeMethod.RESUBMIT: Kind.RESUBMITTED, ResumeMethod.REQUEUE: Kind.REQUEUED}.get(way)
-    said = (said if kind else "requeued by Slurm") + _outlook(history, comeback, is_held)
-    failure = Failure(comeback.cause, comeback.ran)
+    if record.history().last(*COMEBACKS, attempt=attempt):  # by a process that has taken over
+        return method, message
+    kinds = {ResumeMethod.RESUBMIT: Kind.RESUBMITTED, ResumeMethod.REQUEUE: Kind.REQUEUED}
+    kind = kinds.get(method)
+    message = (message if kind else "requeued by Slurm") + _outlook(history, request, is_held)
+    failure = Failure(request.cause, request.ran)
     payloads = [
-        Retry(failure, history.saved_step or 0, comeback.delay).payload,
-        Resubmission(successor, by_hand=1 if comeback.by_hand and kind else None),
+        Retry(failure, history.saved_step or 0, request.delay).payload,
+        Resubmission(successor, by_hand=1 if request.by_hand and kind else None),
     ]
-    record.append(kind or Kind.SLURM_REQUEUED, attempt, said, _cause(comeback, job), payloads)
-    return way, said
+    record.append(kind or Kind.SLURM_REQUEUED, attempt, message, _cause(request, job), payloads)
+    return method, message
 
 
-def _cause(comeback: ResumeRequest, job: Job | None) -> Cause:
-    """A launcher in a container cannot ask what a signal meant, and a preemption is free."""
-    is_preempted = comeback.cause is Cause.SIGNAL and job and job.preempted
-    return Cause.PREEMPTED if is_preempted else comeback.cause
+def _ensure_successor(
+    slurm: Slurm, record: RunRecord, request: ResumeRequest, submission: Submission, claimed: Path
+) -> int:
+    """Return the successor's id, submitting it if need be. An earlier caller may have died."""
+    attempt, delay = request.attempt, request.delay
+    if chosen := record.successor_of(attempt):
+        return chosen
+    earlier = [] if is_first(claimed) else slurm.jobs(owner=os.geteuid())
+    found = (job.id for job in earlier if predecessor_of(job) == (record.id, attempt))
+    candidate = min(found, default=0) or submission.submit_after(slurm, record, attempt, delay)
+    return record.name_successor(attempt, candidate)
+
+
+def _cause(request: ResumeRequest, job: Job | None) -> Cause:
+    """Correct a signal to a preemption, which is free. A launcher in a container cannot tell."""
+    is_preempted = request.cause is Cause.SIGNAL and job and job.preempted
+    return Cause.PREEMPTED if is_preempted else request.cause
 
 
 def _prepare_start(
-    slurm: Slurm, record: RunRecord, comeback: ResumeRequest, successor: int | None, is_held: bool
+    slurm: Slurm, record: RunRecord, request: ResumeRequest, successor: int | None, is_held: bool
 ) -> None:
-    """All of this may be done twice."""
+    """Repoint dependants, set the delay and exclusions, and release the job. It is idempotent."""
     jobs = slurm.jobs(owner=os.geteuid())
-    cancel_strays(slurm, record, jobs)
-    dependants.follow(slurm, record, comeback.attempt, jobs, successor)
-    job = next((job for job in jobs if job.id == (successor or comeback.attempt.job)), None)
+    cancel_duplicates(slurm, record, jobs)
+    dependants.repoint_dependants(slurm, record, request.attempt, jobs, successor)
+    job = next((job for job in jobs if job.id == (successor or request.attempt.job)), None)
     if job and successor:
         record.link(job)
     # A job that has requeued itself is COMPLETING until its own end.
-    is_own = job and job.state == "COMPLETING" and job.restarts > comeback.attempt.restarts
-    if job and is_own and comeback.delay:
-        slurm.update_job(
-            job, StartTime=f"now+{math.ceil(max(comeback.delay, _REQUEUE_WAIT_SECONDS))}"
-        )
+    is_own = job and job.state == "COMPLETING" and job.restarts > request.attempt.restarts
+    if job and is_own and request.delay:
+        seconds = math.ceil(max(request.delay, _REQUEUE_WAIT_SECONDS))
+        slurm.update_job(job, StartTime=f"now+{seconds}")
     if job and (job.state == "PENDING" or is_own):
-        if comeback.avoid:
-            excluded = f"{slurm.excluded_nodes(job)},{comeback.avoid}"
+        if request.avoid:
+            excluded = f"{slurm.excluded_nodes(job)},{request.avoid}"
             slurm.update_job(job, ExcNodeList=excluded.lstrip(","))
         if successor and not is_held and job.reason != "JobHeldAdmin":
             slurm.release(job)
 
 
-def _outlook(history: History, comeback: ResumeRequest, is_held: bool) -> str:
+def _outlook(history: History, request: ResumeRequest, is_held: bool) -> str:
+    """Return the end of the message: when and from where the next attempt will start."""
+    text = f", after a wait of {format_duration(request.delay)}" if request.delay else ""
     if history.saved_step is not None:
-        start = f", to go on from step {history.saved_step}"
+        text += f", to go on from step {history.saved_step}"
     elif history.last(Kind.TRAINING):
-        start = ", to START OVER FROM STEP 0, since no checkpoint was ever committed"
+        text += ", to START OVER FROM STEP 0, since no checkpoint was ever committed"
     else:
-        start = ", with no checkpoint that Resurge knows of"
-    hold = "; it is held, since drains follow it, until `scontrol release`"
-    wait = f", after a wait of {format_duration(comeback.delay)}" if comeback.delay else ""
-    return wait + start + (comeback.because and f": {comeback.because}") + hold * is_held
+        text += ", with no checkpoint that Resurge knows of"
+    if request.reason:
+        text += f": {request.reason}"
+    if is_held:
+        text += "; it is held until `scontrol release`, since GPUs keep failing under it"
+    return text
 
 
 def _requeue(slurm: Slurm, job: Job) -> bool:
-    if not job.requeueable:  # headless, and its owner has asked for it by `resurge sbatch`
+    """Requeue a job, and return False if it ended instead."""
+    if not job.requeueable:  # it lost its batch host, and `resurge sbatch` is its owner's consent
         slurm.update_job(job, Requeue="1")
     slurm.requeue(job)
     return not (fresh := slurm.job(job.id)) or fresh.restarts > job.restarts
 
 
 def _forbid_requeue(slurm: Slurm, job: Job) -> Job | None:
-    """Slurm's own requeue of a job that is resubmitted too would double it. Return it afresh."""
+    """Keep Slurm from requeueing a job that is also resubmitted, and return its new state."""
     try:
         slurm.update_job(job, Requeue="0")
     except SlurmError:
