@@ -13,21 +13,21 @@ from pathlib import Path
 import click
 
 from requeue.controller.notifications import Message, read_routes
-from resurge.cli.main import config_option, json_option, read_with
-from resurge.cli.output import conclude, print_json, print_table
+from resurge.cli.main import config_option, json_option, parse_with
+from resurge.cli.output import print_json, print_table, report_and_exit
 from resurge.site.install import (
     Change,
-    Step,
+    ManualStep,
+    install_notes,
     make_changes,
     next_steps,
-    notes,
     plan_install,
     read_receipt,
     receipt_path,
 )
 from resurge.site.slurm_conf import FRAGMENT
-from resurge.site.target import THIS_HOST, UNITS_FOLDER, find_target, present_config
-from resurge.site.uninstall import obstacles, plan_removal, remove
+from resurge.site.target import HOST_ROOT, UNITS_DIR, current_config, find_target
+from resurge.site.uninstall import plan_removal, remove, uninstall_blockers
 from slurm_hooks.core.config import config_path, load_config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.slurm.settings import Version, parse_version
@@ -67,12 +67,12 @@ def _version(text: str) -> Version:
     "--root", metavar="DIR", type=_FOLDER, help="Write under this folder, such as a node image."
 )
 @click.option(
-    "--units", metavar="DIR", type=_FOLDER, help=f"For systemd's units. Default: {UNITS_FOLDER}."
+    "--units", metavar="DIR", type=_FOLDER, help=f"For systemd's units. Default: {UNITS_DIR}."
 )
 @click.option(
     "--slurm-version",
     metavar="RELEASE",
-    callback=read_with(_version),
+    callback=parse_with(_version),
     help="Such as 24.11, if not that of this host's Slurm.",
 )
 @json_option
@@ -91,14 +91,14 @@ def install(
     shows the changes and asks first, and then says what is left to do. With --json and no --yes it
     only shows.
     """
-    root = _absolute(root or THIS_HOST)
-    config, receipt = present_config(root), read_receipt(root, config_path())
+    root = _absolute(root or HOST_ROOT)
+    config, receipt = current_config(root), read_receipt(root, config_path())
     if not undo:
-        units = _absolute(units or Path(receipt.units if receipt else UNITS_FOLDER))
+        units = _absolute(units or Path(receipt.units if receipt else UNITS_DIR))
         target = find_target(config, root, units, slurm_version)
-        changes, said = plan_install(target), list(notes(target, config))
+        changes, said = plan_install(target), list(install_notes(target, config))
 
-        def act() -> list[Step]:
+        def act() -> list[ManualStep]:
             make_changes(changes)
             return list(next_steps(target, config))
 
@@ -106,7 +106,7 @@ def install(
     elif not receipt:
         said = [f"Nothing is installed: there is no {receipt_path(config_path())}."]
         _offer(said, [], list, yes, as_json)
-    elif first := list(obstacles(config, root)):
+    elif first := list(uninstall_blockers(config, root)):
         if as_json:
             _print_as_json([], [], False, first)
         else:
@@ -128,9 +128,9 @@ def doctor(as_json: bool) -> None:
     It changes nothing, and prints the line that mends each finding. It exits with 2 if something
     is faulty, and else with 3 if something could not be checked.
     """
-    from resurge.site.doctor.checks import examine_site  # which loads redis and the controller
+    from resurge.site.doctor.checks import check_site  # which loads redis and the controller
 
-    conclude(list(examine_site()), as_json, host=socket.gethostname())
+    report_and_exit(list(check_site()), as_json, host=socket.gethostname())
 
 
 def _absolute(path: Path) -> Path:
@@ -138,7 +138,11 @@ def _absolute(path: Path) -> Path:
 
 
 def _offer(
-    said: list[str], changes: list[Change], act: Callable[[], list[Step]], yes: bool, as_json: bool
+    said: list[str],
+    changes: list[Change],
+    act: Callable[[], list[ManualStep]],
+    yes: bool,
+    as_json: bool,
 ) -> None:
     if as_json:
         is_done = yes or not changes
@@ -165,13 +169,15 @@ def _agrees() -> bool:
     return False
 
 
-def _print_steps(title: str, steps: Sequence[Step]) -> None:
+def _print_steps(title: str, steps: Sequence[ManualStep]) -> None:
     if steps:
         click.secho(title, bold=True)
     for number, step in enumerate(steps, 1):
         click.echo("\n     ".join([f"{number}. {step.what}", *step.commands]))
 
 
-def _print_as_json(said: list[str], changes: list[Change], done: bool, steps: list[Step]) -> None:
+def _print_as_json(
+    said: list[str], changes: list[Change], done: bool, steps: list[ManualStep]
+) -> None:
     rows = [{"action": c.action, "path": str(c.path), "diff": c.diff} for c in changes]
     print_json({"notes": said, "changes": rows, "done": done, "steps": steps})

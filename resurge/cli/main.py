@@ -21,7 +21,7 @@ T = TypeVar("T")
 complete_files = click.Path().shell_complete
 
 
-def read_with(
+def parse_with(
     parse: Callable[[str], T],
 ) -> Callable[[click.Context, click.Parameter, str | None], T | None]:
     """An option's callback. `parse` raises a ValueError that names the remedy."""
@@ -85,7 +85,7 @@ PASS_THROUGH = {
 }
 
 
-def clean_up_on_signals() -> None:
+def interrupt_on_signals() -> None:
     """TERM and HUP then unwind the command, as Ctrl-C does."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)

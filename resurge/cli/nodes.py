@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from resurge.cli.main import config_option, json_option
-from resurge.cli.output import conclude
+from resurge.cli.output import report_and_exit
 from slurm_hooks.core.config import Config, load_config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.health.probes import Reading, collect
@@ -38,7 +38,7 @@ def check(deep: bool, as_json: bool) -> None:
     findings = evaluate(config, state, readings)
     if deep:
         findings = evaluate(config, state, readings, list(_deep_checks(config, state)))
-    conclude(findings, as_json, node=config.node.slurm_name)
+    report_and_exit(findings, as_json, node=config.node.slurm_name)
 
 
 @click.command()

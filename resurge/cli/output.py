@@ -56,7 +56,7 @@ class Row(msgspec.Struct):
     advice: str
 
 
-def conclude(findings: Sequence[Finding], as_json: bool, **about: str) -> NoReturn:
+def report_and_exit(findings: Sequence[Finding], as_json: bool, **about: str) -> NoReturn:
     """Print the findings and exit. `about` names what was checked, as in `node="n1"`."""
     verdicts = {finding.verdict for finding in findings} | {Verdict.HEALTHY}
     verdict = next(verdict for verdict in _EXIT_CODES if verdict in verdicts)

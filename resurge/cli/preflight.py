@@ -6,15 +6,15 @@ from typing import Any
 import click
 
 from resurge.cli.main import (
-    clean_up_on_signals,
     complete_files,
     config_option,
+    interrupt_on_signals,
     json_option,
-    read_with,
+    parse_with,
 )
-from resurge.cli.output import conclude
-from resurge.preflight.results import Wishes
-from resurge.preflight.run import is_led_by_another, perform
+from resurge.cli.output import report_and_exit
+from resurge.preflight.results import PreflightOptions
+from resurge.preflight.run import is_led_by_another, run_preflight
 from slurm_hooks.core.config import load_config
 from slurm_hooks.core.units import parse_duration, parse_speed
 
@@ -43,25 +43,25 @@ def _interval(text: str) -> float | None:
 @click.command()
 @click.argument("directory", default=".", shell_complete=complete_files)
 @click.option(
-    "--state-size", "state_bytes", callback=read_with(_size), metavar="SIZE",
+    "--state-size", "state_bytes", callback=parse_with(_size), metavar="SIZE",
     help="The size of one checkpoint, such as 700GB.",
 )  # fmt: skip
 @click.option(
-    "--every", callback=read_with(_interval), metavar="DURATION", default="auto",
+    "--every", callback=parse_with(_interval), metavar="DURATION", default="auto",
     help="The time between the run's checkpoints. Default: auto.",
 )  # fmt: skip
 @click.option(
-    "--watchdog", callback=read_with(_seconds), metavar="DURATION", default="60s",
+    "--watchdog", callback=parse_with(_seconds), metavar="DURATION", default="60s",
     help="After which the run notices a hang: --hang-timeout of `resurge run`, or else the "
     "timeout of init_process_group. Default: 60s.",
 )  # fmt: skip
 @click.option(
-    "--duration", callback=read_with(_seconds), metavar="DURATION",
+    "--duration", callback=parse_with(_seconds), metavar="DURATION",
     help="How long the run will last, such as 30d.",
 )  # fmt: skip
 @click.option("--no-dcgm", is_flag=True, help="Skip DCGM's diagnosis, which takes minutes.")
 @click.option(
-    "--timeout", callback=read_with(_seconds), metavar="DURATION", default="2m",
+    "--timeout", callback=parse_with(_seconds), metavar="DURATION", default="2m",
     help="How long each check may take on a node. Default: 2m.",
 )  # fmt: skip
 @json_option
@@ -76,8 +76,8 @@ def preflight(no_dcgm: bool, as_json: bool, **flags: Any) -> None:
     """
     if is_led_by_another():
         return
-    clean_up_on_signals()
+    interrupt_on_signals()
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm's notice to save
-    report = perform(Wishes(with_dcgm=not no_dcgm, **flags), load_config())
+    report = run_preflight(PreflightOptions(with_dcgm=not no_dcgm, **flags), load_config())
     about = {"exclude": report.exclude} if as_json else {}
-    conclude(report.findings, as_json, nodes=report.nodes, **about)
+    report_and_exit(report.findings, as_json, nodes=report.nodes, **about)

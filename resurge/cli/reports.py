@@ -25,7 +25,7 @@ from requeue.reports import why as why_report
 from requeue.reports.format import clock
 from requeue.reports.plan import SPARES_CONFIDENCE, Figure, Plan, PlanInputs, Unknown, make_plan
 from requeue.reports.report import Report, make_report
-from resurge.cli.main import config_option, json_option, read_with
+from resurge.cli.main import config_option, json_option, parse_with
 from resurge.cli.output import print_json, print_table
 from resurge.site.files import shipped
 from slurm_hooks.core.config import load_config
@@ -310,13 +310,13 @@ def _price(text: str) -> float:
 @click.option(
     "--since",
     metavar="DURATION",
-    callback=read_with(parse_duration),
+    callback=parse_with(parse_duration),
     help="How far back to look. Default: 7d.",
 )
 @click.option(
     "--price",
     metavar="PRICE",
-    callback=read_with(_price),
+    callback=parse_with(_price),
     help="A GPU-hour's price. Default: report.price_per_gpu_hour.",
 )
 @click.option(

@@ -15,7 +15,7 @@ from ckpt.launcher.reporter import Resubmitter
 from ckpt.runs.job_context import RETRY_VARIABLE, retry_limits
 from requeue.resubmit.dependants import ignore_exit_code
 from requeue.resubmit.resume import on_interrupted
-from resurge.cli.main import complete_files, config_option, read_with
+from resurge.cli.main import complete_files, config_option, parse_with
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.units import parse_duration
@@ -56,7 +56,7 @@ def _seconds(name: str, least: float, text: str, default: float | None = None) -
             raise ValueError(f"give {least:g} seconds or more")
         return seconds
 
-    read = read_with(parse)
+    read = parse_with(parse)
     return _flag(name, type=str, default=default, callback=read, metavar="SECONDS", help=text)
 
 

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 from rich.text import Text
 
-from resurge.cli.main import clean_up_on_signals, config_option, json_option, read_with
+from resurge.cli.main import config_option, interrupt_on_signals, json_option, parse_with
 from resurge.cli.output import print_json, print_table
 from resurge.sandbox import faults
 from resurge.sandbox.cluster import Sandbox
@@ -48,7 +48,7 @@ def demo(as_json: bool) -> None:
     It runs on a private Slurm cluster on this machine, and needs no GPU. It exits with 0 only if
     the final weights are identical to those of an uninterrupted run.
     """
-    clean_up_on_signals()
+    interrupt_on_signals()
     columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn())
     with Progress(*columns, console=Console(stderr=True)) as progress:
         result = run_demo(_Terminal(progress))
@@ -65,7 +65,7 @@ def demo(as_json: bool) -> None:
 @click.option(
     "--timeout",
     metavar="DURATION",
-    callback=read_with(parse_duration),
+    callback=parse_with(parse_duration),
     default="3m",
     help="How long each stage may take. Default: 3m.",
 )
@@ -77,7 +77,7 @@ def drill(node: str, sbatch_options: tuple[str, ...], timeout: float, as_json: b
     It drains NODE under a job of its own, even in observe mode, and returns it afterwards. Run it
     as root or as one of Slurm's admins, from a folder that the nodes and the controller share.
     """
-    clean_up_on_signals()
+    interrupt_on_signals()
     result = Drill(load_config(), node, timeout, partial(_tell, Console(stderr=True))).play(
         sbatch_options
     )

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from ckpt.launcher.coordination.rendezvous import Address
 from ckpt.launcher.coordination.store import serve
-from resurge.preflight.protocol import Order, Seat, Trial
+from resurge.preflight.protocol import Check, GroupSpec, RunnerRequest
 from slurm_hooks.core.processes import die_with_parent
 from slurm_hooks.health.probes import Measurement
 
@@ -106,7 +106,7 @@ def count() -> list[Measurement]:
     return [Measurement(str(torch.__version__), {"gpus": gpus}, model)]
 
 
-class Worker(NamedTuple):
+class DeviceWorker(NamedTuple):
     number: int
     gpus: int  # of this node
     address: str  # node.address
@@ -115,23 +115,23 @@ class Worker(NamedTuple):
     def name(self) -> str:
         return f"device cuda:{self.number}" if self.gpus else "device cpu"
 
-    def run(self, order: Order) -> list[Measurement]:
+    def run(self, order: RunnerRequest) -> list[Measurement]:
         die_with_parent()
         torch.set_num_threads(1)
         device = torch.device("cuda", self.number) if self.gpus else torch.device("cpu")
         if self.gpus:
             torch.cuda.set_device(device)
-        if not order.seat:
+        if not order.group:
             return [Measurement(self.name, multiply(device))]
-        with self._group(order.seat, device, timedelta(seconds=order.timeout)):
-            if order.trial is Trial.ALL_REDUCE:
+        with self._group(order.group, device, timedelta(seconds=order.timeout)):
+            if order.check is Check.ALL_REDUCE:
                 values = all_reduce(device)
             else:
                 values = save_and_restore(device, order.folder, order.bytes_per_rank)
         return [Measurement(self.name, values)]
 
     @contextmanager
-    def _group(self, seat: Seat, device: torch.device, timeout: timedelta) -> Iterator[None]:
+    def _group(self, seat: GroupSpec, device: torch.device, timeout: timedelta) -> Iterator[None]:
         """It is never destroyed, which can hang. The process ends with the trial."""
         rank, server = seat.first_rank + self.number, None
         if rank == 0:

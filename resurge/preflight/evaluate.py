@@ -21,8 +21,8 @@ from ckpt.diagnosis.stragglers import MOVING_RATIO, WARNING_RATIO
 from ckpt.storage.save_interval import Interval
 from requeue.reports.format import duration
 from requeue.reports.why import runbook_for_fault
-from resurge.preflight.protocol import Trial
-from resurge.preflight.results import Outcome, Results, Wishes
+from resurge.preflight.protocol import Check
+from resurge.preflight.results import GroupResult, PreflightOptions, Results
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.findings import Finding, Verdict
@@ -48,31 +48,33 @@ _ROUNDS_FOR_ALL = 3
 ROUNDS = _ROUNDS_FOR_ALL + 2  # then twice those in doubt, in case that cleared partners are few
 
 
-def pairs_for(number: int, nodes: Sequence[str], so_far: Sequence[Outcome]) -> list[Sequence[str]]:
+def choose_pairs(
+    number: int, nodes: Sequence[str], so_far: Sequence[GroupResult]
+) -> list[Sequence[str]]:
     if number < _ROUNDS_FOR_ALL:
         return list(_round_robin(number, nodes))
     best = best_speeds(so_far)
     least = max(best.values(), default=0) / MOVING_RATIO  # the median may still be a slow node's
     cleared = sorted((n for n in nodes if best.get(n, 0) > least), key=lambda node: -best[node])
     # One that is named has had its chances, unless it was only slow, which may have been noise.
-    done = {node for node, outcome in culprits(so_far).items() if not outcome.speed}
+    done = {node for node, outcome in bad_nodes(so_far).items() if not outcome.speed}
     doubted = [node for node in nodes if node not in cleared and node not in done]
     return list(zip(cleared, doubted[:: -1 if number % 2 else 1], strict=False))
 
 
-def best_speeds(outcomes: Sequence[Outcome]) -> dict[str, float]:
+def best_speeds(outcomes: Sequence[GroupResult]) -> dict[str, float]:
     """Each node's, of the sums that were right."""
     right = sorted((o for o in outcomes if not (o.error or o.wrong)), key=lambda o: o.speed)
     return {node: outcome.speed for outcome in right for node in outcome.nodes}
 
 
-def usual_speed(outcomes: Sequence[Outcome]) -> float:
+def median_speed(outcomes: Sequence[GroupResult]) -> float:
     return statistics.median_high(best_speeds(outcomes).values() or [0])
 
 
-def culprits(outcomes: Sequence[Outcome]) -> dict[str, Outcome]:
+def bad_nodes(outcomes: Sequence[GroupResult]) -> dict[str, GroupResult]:
     """Each with its best try beside a cleared partner."""
-    least = usual_speed(outcomes) / MOVING_RATIO
+    least = median_speed(outcomes) / MOVING_RATIO
     cleared = {node for node, speed in best_speeds(outcomes).items() if speed > least}
     tries = sorted(outcomes, key=lambda outcome: (bool(outcome.wrong), outcome.speed))
     return {
@@ -99,7 +101,7 @@ HEALTHY, WARNING, FAULTY, COULD_NOT_CHECK = Verdict
 _SECOND_LOOK = "Run preflight again, and if it stays so, tell an admin."
 
 
-class About(NamedTuple):
+class NodeFinding(NamedTuple):
     """A finding on one node. Its subject is a part of the node, or empty."""
 
     node: str
@@ -108,7 +110,7 @@ class About(NamedTuple):
     may_be_the_setup: bool = False
 
 
-def judge_nodes(results: Results) -> Iterator[About]:
+def judge_nodes(results: Results) -> Iterator[NodeFinding]:
     for judge in (_answers, _hardware, _nvlinks, _ports, _folder, _torch, _products, _all_reduces):
         yield from judge(results)
 
@@ -117,21 +119,21 @@ def tell_an_admin(runbook: str | None) -> str:
     return "Leave the node out, and tell an admin." + f" Runbook: {runbook}.md" * bool(runbook)
 
 
-def _answers(results: Results) -> Iterator[About]:
+def _answers(results: Results) -> Iterator[NodeFinding]:
     advice = (
         "Try `srun --nodelist=NODE hostname`. If the node is only slow, give a longer --timeout."
     )
     for node, how in results.lost.items():
         found = Finding(FAULTY, "", "answer", how, advice=advice)
-        yield About(node, found, may_be_the_setup=len(results.lost) == len(results.nodes))
+        yield NodeFinding(node, found, may_be_the_setup=len(results.lost) == len(results.nodes))
 
 
-def _hardware(results: Results) -> Iterator[About]:
+def _hardware(results: Results) -> Iterator[NodeFinding]:
     """Of two readings, before and after the load, the worse stands."""
     findings: dict[tuple[str, str], Finding] = {}
-    for trial in (Trial.HARDWARE, Trial.DIAGNOSIS, Trial.PRODUCT):
+    for trial in (Check.HARDWARE, Check.DCGM, Check.MATMUL):
         for node, reply in results.replies(trial).items():
-            for found in (f for f in reply.findings if f.check != Trial.PRODUCT.value):
+            for found in (f for f in reply.findings if f.check != Check.MATMUL.value):
                 earlier = findings.setdefault((node, found.key), found)
                 if found.action.gravity >= earlier.action.gravity:
                     findings[node, found.key] = found
@@ -145,13 +147,13 @@ def _hardware(results: Results) -> Iterator[About]:
         elif verdict is not HEALTHY and not advice:
             advice = "Ask an admin to run `resurge check` there."
         judged = msgspec.structs.replace(found, verdict=verdict, advice=advice)
-        yield About(node, judged, may_be_the_setup=found.cause is Cause.STORAGE)
+        yield NodeFinding(node, judged, may_be_the_setup=found.cause is Cause.STORAGE)
 
 
-def _nvlinks(results: Results) -> Iterator[About]:
+def _nvlinks(results: Results) -> Iterator[NodeFinding]:
     """A node's own past shows nothing where a link was never seen up, or there are no hooks."""
     links = {
-        (n, gpu): up for n, s in results.surroundings().items() for gpu, up in s.nvlinks.items()
+        (n, gpu): up for n, s in results.environments().items() for gpu, up in s.nvlinks.items()
     }
     usual = _commonest((results.model(node), up) for (node, _), up in links.items())
     for (node, gpu), up in links.items():
@@ -161,11 +163,11 @@ def _nvlinks(results: Results) -> Iterator[About]:
         elif not up:
             verdict, advice = WARNING, "PCIe cards without a bridge have none. Else tell an admin."
         what = gpu, "NVLinks", f"{up} up", f"{wanted}, as most have"
-        yield About(node, Finding(verdict, *what, advice=advice))
+        yield NodeFinding(node, Finding(verdict, *what, advice=advice))
 
 
-def _ports(results: Results) -> Iterator[About]:
-    ports = {node: found.ports for node, found in results.surroundings().items()}
+def _ports(results: Results) -> Iterator[NodeFinding]:
+    ports = {node: found.ports for node, found in results.environments().items()}
     usual = _commonest((results.model(node), sum(rates)) for node, rates in ports.items())
     for node, rates in ports.items() if len(results.nodes) > 1 else ():
         wanted, verdict, advice = usual[results.model(node)], HEALTHY, ""
@@ -176,28 +178,28 @@ def _ports(results: Results) -> Iterator[About]:
             advice = "NCCL may fall back on TCP. If the nodes have InfiniBand, tell an admin."
         reading = f"{sum(rates)} Gb/s over {len(rates)} active port{'s' * (len(rates) != 1)}"
         limit = f"{wanted} Gb/s, as most have" * bool(wanted)
-        yield About(node, Finding(verdict, "", "InfiniBand", reading, limit, advice=advice))
+        yield NodeFinding(node, Finding(verdict, "", "InfiniBand", reading, limit, advice=advice))
 
 
-def _folder(results: Results) -> Iterator[About]:
+def _folder(results: Results) -> Iterator[NodeFinding]:
     advice = f"Every node must be able to write in {results.folder}. Choose a shared file system."
-    for node, reply in results.replies(Trial.FOLDER).items():
-        found = Finding(HEALTHY, "", Trial.FOLDER.value, "writable")
+    for node, reply in results.replies(Check.DIRECTORY).items():
+        found = Finding(HEALTHY, "", Check.DIRECTORY.value, "writable")
         for failure in reply.findings:
             found = Finding(FAULTY, "", found.check, failure.reading, advice=advice)
-        yield About(node, found, may_be_the_setup=True)
+        yield NodeFinding(node, found, may_be_the_setup=True)
 
 
-def _torch(results: Results) -> Iterator[About]:
-    check, surroundings = Trial.TORCH.value, results.surroundings()
-    counts = {node: results.gpus_seen(node) for node in results.passed(Trial.TORCH)}
+def _torch(results: Results) -> Iterator[NodeFinding]:
+    check, surroundings = Check.TORCH.value, results.environments()
+    counts = {node: results.gpus_seen(node) for node in results.passed(Check.TORCH)}
     some_see_gpus = any(counts.values())
     some_see_all = any(count >= surroundings[node].gpus for node, count in counts.items())
-    for node, reply in results.replies(Trial.TORCH).items():
+    for node, reply in results.replies(Check.TORCH).items():
         for failure in reply.findings:
             advice = "Run preflight in the training's own environment, which has PyTorch."
             found = Finding(FAULTY, "", check, failure.reading, advice=advice)
-            yield About(node, found, may_be_the_setup=True)
+            yield NodeFinding(node, found, may_be_the_setup=True)
         for measurement in reply.measurements:
             seen, wanted = counts[node], surroundings[node].gpus
             verdict, reading, advice = HEALTHY, f"{measurement.subject} on {measurement.model}", ""
@@ -207,11 +209,11 @@ def _torch(results: Results) -> Iterator[About]:
                 reading += ", so the trials ran on the CPU" * (not some_see_gpus)
                 advice = "Install a PyTorch that fits the driver, and check CUDA_VISIBLE_DEVICES."
             found = Finding(verdict, "", check, reading, advice=advice)
-            yield About(node, found, may_be_the_setup=not some_see_all)
+            yield NodeFinding(node, found, may_be_the_setup=not some_see_all)
 
 
-def _products(results: Results) -> Iterator[About]:
-    check, replies = Trial.PRODUCT.value, results.replies(Trial.PRODUCT)
+def _products(results: Results) -> Iterator[NodeFinding]:
+    check, replies = Check.MATMUL.value, results.replies(Check.MATMUL)
     speeds: dict[str, list[float]] = defaultdict(list)
     for node, reply in replies.items():
         speeds[results.model(node)] += [m.values["speed"] for m in reply.measurements]
@@ -219,36 +221,38 @@ def _products(results: Results) -> Iterator[About]:
         for failure in (found for found in reply.findings if found.check == check):
             advice = "If other nodes pass, leave this one out. Else mend what the error names."
             found = Finding(FAULTY, failure.subject, check, failure.reading, advice=advice)
-            yield About(node, found, may_be_the_setup=not results.passed(Trial.PRODUCT))
+            yield NodeFinding(node, found, may_be_the_setup=not results.passed(Check.MATMUL))
         for device, values in ((m.subject, m.values) for m in reply.measurements):
             found = Finding(HEALTHY, device, check, "right")
             if wrong := int(values["wrong"]):
                 advice = "It computes wrongly without any error. " + tell_an_admin(None)
                 found = Finding(FAULTY, device, check, f"{wrong:,} wrong numbers", advice=advice)
-            yield About(node, found)
+            yield NodeFinding(node, found)
             peers = speeds[results.model(node)]
             usual = statistics.median_high(peers) if peers[1:] else 0
-            yield About(node, _speed(device, "matrix speed", values["speed"], usual, "FLOP/s"))
+            yield NodeFinding(
+                node, _speed(device, "matrix speed", values["speed"], usual, "FLOP/s")
+            )
 
 
-def _all_reduces(results: Results) -> Iterator[About]:
-    check, best = Trial.ALL_REDUCE.value, best_speeds(results.pairs)
-    named = culprits(results.pairs)
+def _all_reduces(results: Results) -> Iterator[NodeFinding]:
+    check, best = Check.ALL_REDUCE.value, best_speeds(results.pairs)
+    named = bad_nodes(results.pairs)
     for node, outcome in named.items():
         if outcome.error or outcome.wrong:
             partner = host_list(set(outcome.nodes) - {node})
             how = outcome.error or f"{outcome.wrong:,} wrong numbers"
             reading = f"fails with {partner}, which passes with others: {how}"
             advice = tell_an_admin("collective-timeout")
-            yield About(node, Finding(FAULTY, "", check, reading, advice=advice))
-    usual = usual_speed(results.pairs) if len(best) > 2 else 0
+            yield NodeFinding(node, Finding(FAULTY, "", check, reading, advice=advice))
+    usual = median_speed(results.pairs) if len(best) > 2 else 0
     for node, speed in best.items():
-        yield About(node, _speed("", "all-reduce in pairs", speed, usual, "B/s"))
+        yield NodeFinding(node, _speed("", "all-reduce in pairs", speed, usual, "B/s"))
 
 
 def unexplained_pairs(results: Results) -> Iterator[Finding]:
     """Those that failed, though neither node is named. It may be the path between them."""
-    named = culprits(results.pairs)
+    named = bad_nodes(results.pairs)
     failed = [o for o in results.pairs if (o.error or o.wrong) and named.keys().isdisjoint(o.nodes)]
     if failed:
         first, others = failed[0], len(failed) - 1
@@ -288,18 +292,21 @@ _CHECKPOINTS_ON_DISK = 4  # three are kept, and one is being written
 _MEND_THE_REST = "Mend the other findings, and run preflight again."
 
 
-def judge_run(results: Results, wishes: Wishes, config: Config) -> Iterator[Finding]:
+def judge_run(results: Results, wishes: PreflightOptions, config: Config) -> Iterator[Finding]:
     yield _group(
-        Trial.ALL_REDUCE, results.all_reduce, "right", "Run it again with NCCL_DEBUG_FILE set."
+        Check.ALL_REDUCE,
+        results.all_reduce,
+        "right",
+        "Run it again with NCCL_DEBUG_FILE set.",
     )
     advice = f"Check the quota and the room in {results.folder}, or choose another file system."
-    yield _group(Trial.CHECKPOINT, results.checkpoint, "written and restored", advice)
+    yield _group(Check.CHECKPOINT, results.checkpoint, "written and restored", advice)
 
     speed, size = results.checkpoint.speed if results.checkpoint else 0, wishes.state_bytes
     save = size / speed if size and speed else None
     interval = wishes.every
     if save and not interval:
-        gpus = sum(found.gpus or 1 for found in results.surroundings().values())
+        gpus = sum(found.gpus or 1 for found in results.environments().values())
         between_failures = config.checkpoint.gpu_hours_between_failures * 3600 / gpus
         interval = max(Interval().seconds_until_due(save, between_failures), save)
     yield _storage_speed(save, interval, wishes)
@@ -307,7 +314,7 @@ def judge_run(results: Results, wishes: Wishes, config: Config) -> Iterator[Find
     yield _watchdog(interval, wishes)
 
 
-def _group(trial: Trial, outcome: Outcome | None, success: str, advice: str) -> Finding:
+def _group(trial: Check, outcome: GroupResult | None, success: str, advice: str) -> Finding:
     if not outcome:
         what = "run", trial.value, "no node got that far"
         return Finding(COULD_NOT_CHECK, *what, advice=_MEND_THE_REST)
@@ -315,12 +322,12 @@ def _group(trial: Trial, outcome: Outcome | None, success: str, advice: str) -> 
     if outcome.error or outcome.wrong:
         reading = outcome.error or f"{outcome.wrong:,} wrong numbers"
         return Finding(FAULTY, subject, trial.value, reading, advice=advice)
-    is_alone = trial is Trial.ALL_REDUCE and not outcome.nodes[1:]  # maybe with a single rank
+    is_alone = trial is Check.ALL_REDUCE and not outcome.nodes[1:]  # maybe with a single rank
     reading = success + f", at {amount(outcome.speed, 'B/s')}" * (not is_alone)
     return Finding(HEALTHY, subject, trial.value, reading)
 
 
-def _storage_speed(save: float | None, interval: float | None, wishes: Wishes) -> Finding:
+def _storage_speed(save: float | None, interval: float | None, wishes: PreflightOptions) -> Finding:
     check = "storage speed"
     if not wishes.state_bytes:
         advice = "Give --state-size. With Adam, a checkpoint takes 10 to 14 bytes a parameter."
@@ -339,7 +346,7 @@ def _storage_speed(save: float | None, interval: float | None, wishes: Wishes) -
 
 
 def _room(results: Results, size: float | None) -> Iterator[Finding]:
-    replies = results.replies(Trial.FOLDER).values()
+    replies = results.replies(Check.DIRECTORY).values()
     free = min((m.values["free"] for reply in replies for m in reply.measurements), default=None)
     if size and free is not None:
         wanted = size * _CHECKPOINTS_ON_DISK
@@ -349,7 +356,7 @@ def _room(results: Results, size: float | None) -> Iterator[Finding]:
         yield Finding(verdict, "run", "storage room", reading, amount(wanted, "B"), advice=advice)
 
 
-def _watchdog(interval: float | None, wishes: Wishes) -> Finding:
+def _watchdog(interval: float | None, wishes: PreflightOptions) -> Finding:
     """A hang that is noticed late costs more than the work since the last checkpoint."""
     if not interval:
         reading, advice = "the checkpoint interval is unknown", "Give --every, or --state-size."

@@ -24,7 +24,15 @@ import msgspec
 import psutil
 
 from ckpt.launcher.workers.group import defaults_for_all
-from resurge.preflight.protocol import MARK, Order, Reply, Share, Storage, Surroundings, Trial
+from resurge.preflight.protocol import (
+    REPLY_PREFIX,
+    Check,
+    GpuAllocation,
+    MountInfo,
+    NodeEnvironment,
+    RunnerReply,
+    RunnerRequest,
+)
 from slurm_hooks.core.config import Config, ScriptConfig, load_config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.findings import Finding, Verdict
@@ -41,15 +49,15 @@ from slurm_hooks.node.state import read_state
 _HEAT = ("temperature", "hardware slowdown", "thermal throttling")
 
 
-class Hardware:
-    def __init__(self, config: Config, share: Share, meanwhile: Meanwhile) -> None:
+class NodeHardware:
+    def __init__(self, config: Config, share: GpuAllocation, meanwhile: Meanwhile) -> None:
         """It takes the first readings."""
         self._share, self._meanwhile = share, meanwhile
         self._state = state = read_state(config.node)
         self._bus_ids = state.bus_ids  # of the whole node
         config = msgspec.structs.replace(config, scripts=ScriptConfig())  # they are root's
-        state.gpus_in_slurm = share.of_job or 0
-        if share.of_job != share.of_node and "SLURM_JOB_ID" in os.environ:
+        state.gpus_in_slurm = share.job_gpus or 0
+        if share.job_gpus != share.node_gpus and "SLURM_JOB_ID" in os.environ:
             # A cgroup may hide the other jobs' GPUs, which would then seem to be gone.
             node, state.gpus = msgspec.structs.replace(config.node, gpus=0), []
             config = msgspec.structs.replace(config, node=node)
@@ -62,7 +70,7 @@ class Hardware:
 
     @property
     def gpus(self) -> int:
-        return len(self._own) if self._share.of_job is None else self._share.of_job
+        return len(self._own) if self._share.job_gpus is None else self._share.job_gpus
 
     @property
     def ports(self) -> list[int]:
@@ -87,7 +95,7 @@ class Hardware:
         if not self.gpus or read_amd_gpus(config.node.path(config.node.sysfs)):
             return []
         # DCGM sees the whole node, and loads the GPUs that it is given.
-        is_sure = len(own) == self.gpus and len(self._bus_ids) >= self._share.of_node
+        is_sure = len(own) == self.gpus and len(self._bus_ids) >= self._share.node_gpus
         if not (is_sure and set(own) <= set(self._bus_ids) - {""}):
             problem = "cannot tell which of its GPUs are the job's"
             remedy = "Take whole nodes, with all their GPUs."
@@ -99,25 +107,25 @@ class Hardware:
             problem = f"{config.dcgm.command} is not installed"
             remedy = "Ask an admin for NVIDIA's datacenter-gpu-manager."
         advice = f"{remedy} --no-dcgm does without."
-        return [Finding(Verdict.COULD_NOT_CHECK, "", Trial.DIAGNOSIS.value, problem, advice=advice)]
+        return [Finding(Verdict.COULD_NOT_CHECK, "", Check.DCGM.value, problem, advice=advice)]
 
     def _judge(self, readings: Sequence[Reading]) -> list[Finding]:
         findings = evaluate_readonly(self._config, self._state, readings)
-        if self._share.of_job == 0:
+        if self._share.job_gpus == 0:
             return [found for found in findings if not found.subject.startswith("GPU")]
-        if self._share.of_job and self._share.of_job == self._share.of_node:
+        if self._share.job_gpus and self._share.job_gpus == self._share.node_gpus:
             return findings
         own = {"", *(gpu.identity.bus_id for gpu in self._own)}
         return [found for found in findings if found.gpu in own]
 
 
-def own_gpus(seen: GpuReading, share: Share, numbering: str) -> list[Gpu]:
+def own_gpus(seen: GpuReading, share: GpuAllocation, numbering: str) -> list[Gpu]:
     """In doubt, a GPU is the job's."""
-    if share.of_job == 0:
+    if share.job_gpus == 0:
         return []
     listed = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "")}
     tenant = local_job({"SLURM_JOB_ID": "0", **listed}, 0)
-    if not tenant or len(seen.gpus) <= (share.of_job or 0):
+    if not tenant or len(seen.gpus) <= (share.job_gpus or 0):
         return seen.gpus
     known = remember_gpus(seen, [], numbering)
     return [gpu for gpu in seen.gpus if tenant.holds(gpu.identity.bus_id, known)]
@@ -139,11 +147,11 @@ def read_interfaces() -> dict[str, list[str]]:
     return found
 
 
-def read_storage(folder: str) -> Storage:
+def read_storage(folder: str) -> MountInfo:
     """`folder` has no links in it. This touches no file system, which might hang."""
     mounts = [m for m in psutil.disk_partitions(all=True) if Path(folder).is_relative_to(m[1])]
     mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return Storage(mount.fstype, mount.device, mount.opts) if mount else Storage()
+    return MountInfo(mount.fstype, mount.device, mount.opts) if mount else MountInfo()
 
 
 def try_folder(folder: str) -> list[Measurement]:
@@ -158,41 +166,41 @@ def try_folder(folder: str) -> list[Measurement]:
 _SECONDS_TO_DIE = 5
 
 
-class Scout:
-    def __init__(self, config: Config, first: Order) -> None:
-        self._hardware = Hardware(config, first.share, _is_wanted)
+class NodeRunner:
+    def __init__(self, config: Config, first: RunnerRequest) -> None:
+        self._hardware = NodeHardware(config, first.allocation, _is_wanted)
         self._address = config.node.address
         self._gpus = 0  # that torch sees
         self._reserved: list[socket.socket] = []
 
-    def obey(self, order: Order) -> Reply:
+    def obey(self, order: RunnerRequest) -> RunnerReply:
         readings = self._read(order)
         kill_descendants(_SECONDS_TO_DIE)  # so that the next trial finds the GPUs empty
-        return Reply(
+        return RunnerReply(
             [reading for reading in readings if isinstance(reading, Finding)],
             [reading for reading in readings if isinstance(reading, Measurement)],
-            self._look_around(order) if order.trial is Trial.HARDWARE else None,
+            self._look_around(order) if order.check is Check.HARDWARE else None,
             self._address or socket.gethostname(),
             self._reserve_port(),
         )
 
-    def _read(self, order: Order) -> Sequence[Reading]:
-        match order.trial:
-            case Trial.HARDWARE:
+    def _read(self, order: RunnerRequest) -> Sequence[Reading]:
+        match order.check:
+            case Check.HARDWARE:
                 return self._hardware.findings
-            case Trial.DIAGNOSIS:
+            case Check.DCGM:
                 return self._hardware.diagnose()
-            case Trial.FOLDER:
+            case Check.DIRECTORY:
                 read = partial(try_folder, order.folder)
-                return _collect([Probe("", order.trial.value, read, order.timeout)])
-            case Trial.TORCH:
+                return _collect([Probe("", order.check.value, read, order.timeout)])
+            case Check.TORCH:
                 return self._start_torch(order)
-            case Trial.PRODUCT:  # an idle GPU's temperature says little
+            case Check.MATMUL:  # an idle GPU's temperature says little
                 return self._on_each_device(order) + self._hardware.heat()
         return self._on_each_device(order)
 
-    def _look_around(self, order: Order) -> Surroundings:
-        return Surroundings(
+    def _look_around(self, order: RunnerRequest) -> NodeEnvironment:
+        return NodeEnvironment(
             read_variables(),
             read_interfaces(),
             self._hardware.ports,
@@ -201,24 +209,26 @@ class Scout:
             read_storage(order.folder),
         )
 
-    def _start_torch(self, order: Order) -> Sequence[Reading]:
+    def _start_torch(self, order: RunnerRequest) -> Sequence[Reading]:
         os.environ.update(defaults_for_all(os.environ, workers=1, siblings=1))
         os.environ |= {"OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-        if order.share.of_job == 0:  # those that it sees are other jobs'
+        if order.allocation.job_gpus == 0:  # those that it sees are other jobs'
             os.environ |= {"CUDA_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": ""}
         try:
             devices = importlib.import_module("resurge.preflight.device_checks")
         except (ImportError, OSError) as error:
-            return [Finding(Verdict.COULD_NOT_CHECK, "", order.trial.value, str(error))]
-        readings = _collect([Probe("", order.trial.value, devices.count, order.timeout)])
+            return [Finding(Verdict.COULD_NOT_CHECK, "", order.check.value, str(error))]
+        readings = _collect([Probe("", order.check.value, devices.count, order.timeout)])
         self._gpus = sum(int(r.values["gpus"]) for r in readings if isinstance(r, Measurement))
         return readings
 
-    def _on_each_device(self, order: Order) -> list[Reading]:
-        from resurge.preflight.device_checks import Worker
+    def _on_each_device(self, order: RunnerRequest) -> list[Reading]:
+        from resurge.preflight.device_checks import DeviceWorker
 
-        workers = (Worker(index, self._gpus, self._address) for index in range(self._gpus or 1))
-        check = order.trial.value
+        workers = (
+            DeviceWorker(index, self._gpus, self._address) for index in range(self._gpus or 1)
+        )
+        check = order.check.value
         return _collect(
             [Probe(w.name, check, partial(w.run, order), order.timeout) for w in workers]
         )
@@ -248,9 +258,9 @@ def main() -> None:
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm's notice to save
     scout = None
     for line in sys.stdin.buffer:
-        order = msgspec.json.decode(line, type=Order)
-        scout = scout or Scout(load_config(), order)
-        replies.write(b"\n" + MARK + msgspec.json.encode(scout.obey(order)) + b"\n")
+        order = msgspec.json.decode(line, type=RunnerRequest)
+        scout = scout or NodeRunner(load_config(), order)
+        replies.write(b"\n" + REPLY_PREFIX + msgspec.json.encode(scout.obey(order)) + b"\n")
         replies.flush()
     os._exit(0)  # spares the unloading of torch
 

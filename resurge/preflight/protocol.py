@@ -8,29 +8,29 @@ from slurm_hooks.core.findings import Finding
 from slurm_hooks.health.probes import Measurement
 
 # Starts a reply, since a site's task prolog may print too.
-MARK = b"resurge-scout "
+REPLY_PREFIX = b"resurge-scout "
 
 
-class Trial(str, Enum):
+class Check(str, Enum):
     """Each value names a check."""
 
     HARDWARE = "hardware"
-    DIAGNOSIS = "DCGM diagnosis"
-    FOLDER = "checkpoint folder"
+    DCGM = "DCGM diagnosis"
+    DIRECTORY = "checkpoint folder"
     TORCH = "PyTorch"
-    PRODUCT = "matrix product"
+    MATMUL = "matrix product"
     ALL_REDUCE = "all-reduce"
     CHECKPOINT = "checkpoint"
 
 
-class Share(msgspec.Struct, frozen=True):
+class GpuAllocation(msgspec.Struct, frozen=True):
     """A node's GPUs. Where Slurm does not hand them out, the job has all that it sees."""
 
-    of_job: int | None = None
-    of_node: int = 0
+    job_gpus: int | None = None
+    node_gpus: int = 0
 
 
-class Seat(msgspec.Struct, frozen=True):
+class GroupSpec(msgspec.Struct, frozen=True):
     """A node's place in a process group."""
 
     host: str
@@ -39,16 +39,16 @@ class Seat(msgspec.Struct, frozen=True):
     size: int
 
 
-class Order(msgspec.Struct, frozen=True):
-    trial: Trial
+class RunnerRequest(msgspec.Struct, frozen=True):
+    check: Check
     timeout: float
-    share: Share
+    allocation: GpuAllocation
     folder: str
-    seat: Seat | None = None
+    group: GroupSpec | None = None
     bytes_per_rank: int = 0
 
 
-class Storage(msgspec.Struct, frozen=True):
+class MountInfo(msgspec.Struct, frozen=True):
     """The file system that holds a folder."""
 
     kind: str = ""
@@ -56,19 +56,19 @@ class Storage(msgspec.Struct, frozen=True):
     options: str = ""
 
 
-class Surroundings(msgspec.Struct, frozen=True):
+class NodeEnvironment(msgspec.Struct, frozen=True):
     variables: dict[str, str] = {}  # NCCL's
     interfaces: dict[str, list[str]] = {}  # those that are up, with addresses such as 10.0.0.2/16
     ports: list[int] = []  # the rate of each active one
     nvlinks: dict[str, int] = {}  # those up, by GPU
     gpus: int = 0  # that the job should be able to use
-    storage: Storage = Storage()
+    storage: MountInfo = MountInfo()
 
 
-class Reply(msgspec.Struct, frozen=True):
+class RunnerReply(msgspec.Struct, frozen=True):
     findings: list[Finding] = []
     measurements: list[Measurement] = []
-    surroundings: Surroundings | None = None
+    environment: NodeEnvironment | None = None
     # Where this node can host the next group
     host: str = ""
     port: int = 0

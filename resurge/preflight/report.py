@@ -10,27 +10,30 @@ from resurge.preflight import settings
 from resurge.preflight.evaluate import (
     FAULTY,
     HEALTHY,
-    About,
+    NodeFinding,
     judge_nodes,
     judge_run,
     name_nodes,
     unexplained_pairs,
 )
-from resurge.preflight.results import Results, Wishes
+from resurge.preflight.results import PreflightOptions, Results
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.findings import Finding
 from slurm_hooks.core.hostlist import host_list
 
 
-class Report(NamedTuple):
+class PreflightReport(NamedTuple):
     findings: list[Finding]
     nodes: str
     exclude: str
 
 
 def make_report(
-    results: Results, wishes: Wishes, config: Config, beside: Sequence[Finding] = ()
-) -> Report:
+    results: Results,
+    wishes: PreflightOptions,
+    config: Config,
+    beside: Sequence[Finding] = (),
+) -> PreflightReport:
     """`beside` are findings that were made without the scouts."""
     abouts = [*judge_nodes(results), *settings.judge_environments(results)]
     findings = [*_fold(abouts), *unexplained_pairs(results), *judge_run(results, wishes, config)]
@@ -40,10 +43,10 @@ def make_report(
         reading = f"{len(unfit)} of {len(results.nodes)}: {host_list(unfit)}"
         advice = f"#SBATCH --exclude={host_list(unfit)}"
         findings.append(Finding(FAULTY, "nodes", "to leave out", reading, advice=advice))
-    return Report(findings, host_list(results.nodes), host_list(unfit))
+    return PreflightReport(findings, host_list(results.nodes), host_list(unfit))
 
 
-def _unfit(abouts: Sequence[About], count: int) -> set[str]:
+def _unfit(abouts: Sequence[NodeFinding], count: int) -> set[str]:
     faulty = defaultdict(set)
     for about in (about for about in abouts if about.finding.is_fault):
         faulty[about.finding.check, about.may_be_the_setup].add(about.node)
@@ -55,7 +58,7 @@ def _unfit(abouts: Sequence[About], count: int) -> set[str]:
     }
 
 
-def _fold(abouts: Sequence[About]) -> Iterator[Finding]:
+def _fold(abouts: Sequence[NodeFinding]) -> Iterator[Finding]:
     """Nodes with the same trouble share a finding. The table folds healthy ones by itself."""
     groups: dict[tuple[Finding, str], list[str]] = defaultdict(list)
     for node, found, _ in abouts:

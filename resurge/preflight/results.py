@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from resurge.preflight.protocol import Reply, Surroundings, Trial
+from resurge.preflight.protocol import Check, NodeEnvironment, RunnerReply
 
 
-class Wishes(NamedTuple):
+class PreflightOptions(NamedTuple):
     """Times are in seconds."""
 
     directory: str = "."
@@ -19,7 +19,7 @@ class Wishes(NamedTuple):
     timeout: float = 120
 
 
-class Outcome(NamedTuple):
+class GroupResult(NamedTuple):
     """Of a trial by a group of nodes."""
 
     nodes: tuple[str, ...]
@@ -33,43 +33,43 @@ class Results:
     nodes: list[str]
     folder: str = ""
     lost: dict[str, str] = field(default_factory=dict)  # with how
-    alone: dict[Trial, dict[str, Reply]] = field(default_factory=dict)
-    pairs: list[Outcome] = field(default_factory=list)
-    all_reduce: Outcome | None = None
-    checkpoint: Outcome | None = None
+    node_replies: dict[Check, dict[str, RunnerReply]] = field(default_factory=dict)
+    pairs: list[GroupResult] = field(default_factory=list)
+    all_reduce: GroupResult | None = None
+    checkpoint: GroupResult | None = None
 
-    def replies(self, trial: Trial) -> dict[str, Reply]:
-        return self.alone.get(trial, {})
+    def replies(self, trial: Check) -> dict[str, RunnerReply]:
+        return self.node_replies.get(trial, {})
 
-    def passed(self, trial: Trial) -> list[str]:
+    def passed(self, trial: Check) -> list[str]:
         """The nodes that got to its end, with whatever figures."""
         replies = self.replies(trial).items()
         return [n for n, reply in replies if all(f.check != trial.value for f in reply.findings)]
 
-    def surroundings(self) -> dict[str, Surroundings]:
-        replies = self.replies(Trial.HARDWARE).items()
-        return {node: reply.surroundings for node, reply in replies if reply.surroundings}
+    def environments(self) -> dict[str, NodeEnvironment]:
+        replies = self.replies(Check.HARDWARE).items()
+        return {node: reply.environment for node, reply in replies if reply.environment}
 
     def gpus_seen(self, node: str) -> int:
         """By torch."""
-        return int(self.replies(Trial.TORCH)[node].measurements[0].values["gpus"])
+        return int(self.replies(Check.TORCH)[node].measurements[0].values["gpus"])
 
     def model(self, node: str) -> str:
-        reply = self.replies(Trial.TORCH).get(node, Reply())
+        reply = self.replies(Check.TORCH).get(node, RunnerReply())
         return next((measurement.model for measurement in reply.measurements), "")
 
     def able(self) -> list[str]:
         """Those that can be in one group, where gloo and NCCL cannot meet."""
-        nodes = self.passed(Trial.TORCH)
+        nodes = self.passed(Check.TORCH)
         return [node for node in nodes if self.gpus_seen(node)] or nodes
 
 
-def outcome_of(replies: Mapping[str, Reply]) -> Outcome:
+def group_result(replies: Mapping[str, RunnerReply]) -> GroupResult:
     errors = [(f.reading, node) for node, reply in replies.items() for f in reply.findings]
     if errors:  # a rank's own error says more than the silence of those that waited for it
         error, node = min(errors, key=lambda error: error[0].startswith("no answer"))
         is_silence = error.startswith("no answer")
-        return Outcome(tuple(replies), error=error if is_silence else f"on {node}, {error}")
+        return GroupResult(tuple(replies), error=error if is_silence else f"on {node}, {error}")
     values = [m.values for reply in replies.values() for m in reply.measurements]
     wrong = max(int(value["wrong"]) for value in values)
-    return Outcome(tuple(replies), min(value["speed"] for value in values), wrong)
+    return GroupResult(tuple(replies), min(value["speed"] for value in values), wrong)

@@ -15,10 +15,10 @@ from ckpt.launcher.options import Options
 from ckpt.launcher.topology import find_topology
 from requeue.controller.notifications import read_routes
 from resurge.preflight import evaluate
-from resurge.preflight.protocol import Order, Reply, Seat, Trial
-from resurge.preflight.report import Report, make_report
-from resurge.preflight.results import Outcome, Results, Wishes, outcome_of
-from resurge.preflight.runner_pool import Crew, Post, nodes_of_job, this_machine
+from resurge.preflight.protocol import Check, GroupSpec, RunnerReply, RunnerRequest
+from resurge.preflight.report import PreflightReport, make_report
+from resurge.preflight.results import GroupResult, PreflightOptions, Results, group_result
+from resurge.preflight.runner_pool import RunnerPool, RunnerSpec, job_runners, local_runner
 from resurge.preflight.settings import judge_alert_routing
 from resurge.site.files import shipped
 from slurm_hooks.core.config import Config
@@ -38,20 +38,20 @@ _LEAST_FOR_A_RANK, _MOST_FOR_A_RANK, _MOST_IN_ALL = 8 << 20, 256 << 20, 64 << 30
 _SHARE_OF_TIMEOUT_FOR_A_SAVE = 0.05
 
 
-class Course:
-    def __init__(self, posts: Mapping[str, Post], wishes: Wishes) -> None:
-        self._posts, self._wishes, self._crew = posts, wishes, Crew()
+class CheckSequence:
+    def __init__(self, posts: Mapping[str, RunnerSpec], wishes: PreflightOptions) -> None:
+        self._posts, self._wishes, self._crew = posts, wishes, RunnerPool()
         self._results = Results(list(posts), lost=self._crew.lost)
-        self._latest: dict[str, Reply] = {}
+        self._latest: dict[str, RunnerReply] = {}
         self._scratch = ""
-        self._begun: set[Trial] = set()
+        self._begun: set[Check] = set()
 
     def run(self) -> Results:
         folder = self._results.folder = self._on_storage(partial(_nearest, self._wishes.directory))
         self._scratch = str(Path(folder, f".resurge-preflight-{os.urandom(6).hex()}"))
         try:
             self._on_storage(partial(os.mkdir, self._scratch))
-            self._crew.send_out(self._posts)
+            self._crew.start(self._posts)
             self._try_each_node()
             self._try_groups()
         finally:
@@ -64,44 +64,46 @@ class Course:
 
     def _try_each_node(self) -> None:
         timeout = self._wishes.timeout
-        self._alone(Trial.HARDWARE, self._posts, timeout)
-        self._alone(Trial.FOLDER, self._posts, timeout)
+        self._alone(Check.HARDWARE, self._posts, timeout)
+        self._alone(Check.DIRECTORY, self._posts, timeout)
         if self._wishes.with_dcgm:
-            self._alone(Trial.DIAGNOSIS, self._posts, MEDIUM_DIAGNOSIS_SECONDS)
-        self._alone(Trial.TORCH, self._posts, timeout * _TIMEOUTS_TO_IMPORT_TORCH)
-        self._alone(Trial.PRODUCT, self._results.able(), timeout)
+            self._alone(Check.DCGM, self._posts, MEDIUM_DIAGNOSIS_SECONDS)
+        self._alone(Check.TORCH, self._posts, timeout * _TIMEOUTS_TO_IMPORT_TORCH)
+        self._alone(Check.MATMUL, self._results.able(), timeout)
 
     def _try_groups(self) -> None:
         results = self._results
-        ready = results.passed(Trial.PRODUCT)
+        ready = results.passed(Check.MATMUL)
         for number in range(evaluate.ROUNDS):
             living = [node for node in ready if node not in results.lost]
             results.pairs += self._together(
-                Trial.ALL_REDUCE, evaluate.pairs_for(number, living, results.pairs)
+                Check.ALL_REDUCE, evaluate.choose_pairs(number, living, results.pairs)
             )
-        named = evaluate.culprits(results.pairs)
+        named = evaluate.bad_nodes(results.pairs)
         ready = [node for node in ready if node not in named]
-        results.all_reduce = self._all_together(Trial.ALL_REDUCE, ready)
+        results.all_reduce = self._all_together(Check.ALL_REDUCE, ready)
         if results.all_reduce and not results.all_reduce.error:
-            writers = set(results.passed(Trial.FOLDER))
+            writers = set(results.passed(Check.DIRECTORY))
             self._try_checkpoints([node for node in ready if node in writers])
 
     def _try_checkpoints(self, nodes: Sequence[str]) -> None:
         """A small one shows how large a sample the file system can take in time."""
         results = self._results
-        first = results.checkpoint = self._all_together(Trial.CHECKPOINT, nodes, _LEAST_FOR_A_RANK)
+        first = results.checkpoint = self._all_together(Check.CHECKPOINT, nodes, _LEAST_FOR_A_RANK)
         if first and not (first.error or first.wrong):
             in_time = first.speed * self._wishes.timeout * _SHARE_OF_TIMEOUT_FOR_A_SAVE
             total = min(self._wishes.state_bytes or in_time, in_time, _MOST_IN_ALL)
             size = min(int(total / sum(map(self._ranks, first.nodes))), _MOST_FOR_A_RANK)
             if size > _LEAST_FOR_A_RANK:
-                results.checkpoint = self._all_together(Trial.CHECKPOINT, nodes, size)
+                results.checkpoint = self._all_together(Check.CHECKPOINT, nodes, size)
 
-    def _alone(self, trial: Trial, nodes: Iterable[str], seconds: float) -> None:
+    def _alone(self, trial: Check, nodes: Iterable[str], seconds: float) -> None:
         orders = {node: self._order(trial, node) for node in nodes}
-        self._results.alone[trial] = self._ask(trial, orders, seconds)
+        self._results.node_replies[trial] = self._ask(trial, orders, seconds)
 
-    def _all_together(self, trial: Trial, nodes: Sequence[str], sample: int = 0) -> Outcome | None:
+    def _all_together(
+        self, trial: Check, nodes: Sequence[str], sample: int = 0
+    ) -> GroupResult | None:
         """Again, for as long as it costs a node."""
         while nodes := [node for node in nodes if node not in self._results.lost]:
             for outcome in self._together(trial, [nodes], sample):
@@ -109,8 +111,8 @@ class Course:
         return None
 
     def _together(
-        self, trial: Trial, groups: Sequence[Sequence[str]], sample: int = 0
-    ) -> list[Outcome]:
+        self, trial: Check, groups: Sequence[Sequence[str]], sample: int = 0
+    ) -> list[GroupResult]:
         """All groups at once. One that loses a node has no outcome, since it shows nothing else."""
         orders = {}
         for group in groups:
@@ -119,26 +121,30 @@ class Course:
             for node, count in zip(group, ranks, strict=True):
                 orders[node] = msgspec.structs.replace(
                     self._order(trial, node),
-                    seat=Seat(host.host, host.port, first, size),
+                    group=GroupSpec(host.host, host.port, first, size),
                     bytes_per_rank=sample,
                     folder=f"{self._scratch}/{size}x{sample}",
                 )
                 first += count
         replies = self._ask(trial, orders, self._wishes.timeout)
         whole = (group for group in groups if all(node in replies for node in group))
-        return [outcome_of({node: replies[node] for node in group}) for group in whole]
+        return [group_result({node: replies[node] for node in group}) for group in whole]
 
     def _ranks(self, node: str) -> int:
         return self._results.gpus_seen(node) or 1
 
-    def _order(self, trial: Trial, node: str) -> Order:
-        return Order(trial, self._wishes.timeout, self._posts[node].share, self._scratch)
+    def _order(self, trial: Check, node: str) -> RunnerRequest:
+        return RunnerRequest(
+            trial, self._wishes.timeout, self._posts[node].allocation, self._scratch
+        )
 
-    def _ask(self, trial: Trial, orders: Mapping[str, Order], seconds: float) -> dict[str, Reply]:
+    def _ask(
+        self, trial: Check, orders: Mapping[str, RunnerRequest], seconds: float
+    ) -> dict[str, RunnerReply]:
         if orders and trial not in self._begun:
             self._begun.add(trial)
             log.info("checking: %s", trial.value)
-        replies = self._crew.ask(orders, seconds + _GRACE_SECONDS)
+        replies = self._crew.request(orders, seconds + _GRACE_SECONDS)
         self._latest |= replies
         return replies
 
@@ -177,8 +183,8 @@ def is_led_by_another() -> bool:
     return bool(find_topology(Options(command=())).position)
 
 
-def perform(wishes: Wishes, config: Config) -> Report:
-    posts = this_machine(config)
+def run_preflight(wishes: PreflightOptions, config: Config) -> PreflightReport:
+    posts = local_runner(config)
     beside = [
         judge_alert_routing(config, _trouble_with_routes(config)),
         Finding(Verdict.HEALTHY, "advice", "runbooks", str(shipped("docs/runbooks"))),
@@ -187,11 +193,11 @@ def perform(wishes: Wishes, config: Config) -> Report:
         advice = "Memory and PCIe were not tested. Leave out --no-dcgm to test them."
         beside.append(Finding(Verdict.WARNING, "run", "DCGM diagnosis", "skipped", advice=advice))
     try:
-        posts = nodes_of_job(config) if current_attempt() else posts
+        posts = job_runners(config) if current_attempt() else posts
     except SlurmError as error:
         advice = "Only this machine was checked. Run preflight where Slurm's commands work."
         beside.append(Finding(Verdict.COULD_NOT_CHECK, "job", "nodes", str(error), advice=advice))
-    return make_report(Course(posts, wishes).run(), wishes, config, beside)
+    return make_report(CheckSequence(posts, wishes).run(), wishes, config, beside)
 
 
 def _trouble_with_routes(config: Config) -> str:

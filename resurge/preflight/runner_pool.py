@@ -16,7 +16,7 @@ from typing import NamedTuple
 import msgspec
 
 from ckpt.launcher.clock import SuspendAwareClock
-from resurge.preflight.protocol import MARK, Order, Reply, Share
+from resurge.preflight.protocol import REPLY_PREFIX, GpuAllocation, RunnerReply, RunnerRequest
 from slurm_hooks.core.config import Config, config_path
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import one_line
@@ -36,38 +36,40 @@ _NODES_LINE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(.*)$", re.M)
 _, _count_gpus = NODE_COLUMNS["gpus"]
 
 
-class Post(NamedTuple):
+class RunnerSpec(NamedTuple):
     argv: list[str]
     environment: dict[str, str]
-    share: Share
+    allocation: GpuAllocation
 
 
-def this_machine(config: Config) -> dict[str, Post]:
-    return {config.node.slurm_name: Post(_SCOUT, _environment(), Share())}
+def local_runner(config: Config) -> dict[str, RunnerSpec]:
+    return {config.node.slurm_name: RunnerSpec(_SCOUT, _environment(), GpuAllocation())}
 
 
-def nodes_of_job(config: Config) -> dict[str, Post]:
+def job_runners(config: Config) -> dict[str, RunnerSpec]:
     """A step for each, since one node that is dead would keep a common step from starting."""
     slurm, attempt = Slurm(config.slurm), current_attempt()
     job = slurm.job(attempt.job) if attempt else None
     if not (job and job.running):
         raise ResurgeError("$SLURM_JOB_ID names no running job; unset it, or get a new allocation")
-    allotted = allotted_gpus(slurm.run("scontrol", "--details", "show", "job", job.handle))
+    allotted = allocated_gpus(slurm.run("scontrol", "--details", "show", "job", job.handle))
     given = {k: v for k, v in _environment().items() if not _OF_ANOTHER_SHAPE.match(k)}
     environment, nodes = slurm.environment(given), slurm.nodes()
     srun = [slurm.command("srun"), "--overlap", "--whole", "--nodes=1", "--ntasks=1"]
     srun += ["--export=ALL", "--mpi=none", "--job-name=preflight"]
 
-    def post(node: Node) -> Post:
-        share = Share(allotted.get(node.name, 0), node.gpus) if node.gpus else Share()
+    def post(node: Node) -> RunnerSpec:
+        share = (
+            GpuAllocation(allotted.get(node.name, 0), node.gpus) if node.gpus else GpuAllocation()
+        )
         # Not --gres, which Slurm can refuse in a job whose --gpus are spread unevenly.
-        gpus = [f"--gpus={share.of_job}"] if share.of_job else []
-        return Post([*srun, f"--nodelist={node.name}", *gpus, *_SCOUT], environment, share)
+        gpus = [f"--gpus={share.job_gpus}"] if share.job_gpus else []
+        return RunnerSpec([*srun, f"--nodelist={node.name}", *gpus, *_SCOUT], environment, share)
 
     return {name: post(nodes[name]) for name in job.hosts}
 
 
-def allotted_gpus(details: str) -> dict[str, int]:
+def allocated_gpus(details: str) -> dict[str, int]:
     """From `scontrol --details show job`, which alone tells them node by node."""
     lines = _NODES_LINE.findall(details)
     return {n: _count_gpus(gres) for hosts, gres in lines for n in expand(hosts)}
@@ -82,8 +84,8 @@ def _environment() -> dict[str, str]:
 _PARTING_SECONDS = 5
 
 
-class _Scout:
-    def __init__(self, post: Post) -> None:
+class _RunnerProcess:
+    def __init__(self, post: RunnerSpec) -> None:
         self._complaints, self._heard = memory_file("stderr"), b""
         self.process = subprocess.Popen(
             post.argv,
@@ -98,14 +100,14 @@ class _Scout:
         assert self.process.stdin and self.process.stdout
         self.orders, self.replies = self.process.stdin, self.process.stdout
 
-    def listen(self) -> Reply | None:
+    def listen(self) -> RunnerReply | None:
         if not (part := self.replies.read(1 << 16)):
             with suppress(subprocess.TimeoutExpired):  # for its last words
                 self.process.wait(_PARTING_SECONDS)
             raise EOFError
         *lines, self._heard = (self._heard + part).split(b"\n")
-        texts = [line.removeprefix(MARK) for line in lines if line.startswith(MARK)]
-        return msgspec.json.decode(texts[0], type=Reply) if texts else None
+        texts = [line.removeprefix(REPLY_PREFIX) for line in lines if line.startswith(REPLY_PREFIX)]
+        return msgspec.json.decode(texts[0], type=RunnerReply) if texts else None
 
     def last_words(self) -> str:
         start = max(0, os.fstat(self._complaints).st_size - 4096)
@@ -113,17 +115,19 @@ class _Scout:
         return one_line("; ".join([line for line in lines if line.strip()][-2:]))[-300:]
 
 
-class Crew:
+class RunnerPool:
     def __init__(self) -> None:
-        self._scouts: dict[str, _Scout] = {}
+        self._scouts: dict[str, _RunnerProcess] = {}
         self.lost: dict[str, str] = {}  # with how
 
-    def send_out(self, posts: Mapping[str, Post]) -> None:
+    def start(self, posts: Mapping[str, RunnerSpec]) -> None:
         allow_all_descriptors()
         for node, post in posts.items():
-            self._scouts[node] = _Scout(post)
+            self._scouts[node] = _RunnerProcess(post)
 
-    def ask(self, orders: Mapping[str, Order], seconds: float) -> dict[str, Reply]:
+    def request(
+        self, orders: Mapping[str, RunnerRequest], seconds: float
+    ) -> dict[str, RunnerReply]:
         """All at once. A node without a reply is lost from then on."""
         replies, clock = {}, SuspendAwareClock()
         with selectors.DefaultSelector() as waiting:
@@ -156,8 +160,8 @@ class Crew:
                 except subprocess.TimeoutExpired:
                     end(scout.process)
 
-    def _give_up(self, node: str, how: str, order: Order) -> None:
+    def _give_up(self, node: str, how: str, order: RunnerRequest) -> None:
         scout = self._scouts[node]
         said = scout.last_words()
-        self.lost[node] = f"{how}, during the {order.trial.value} check" + f" ({said})" * bool(said)
+        self.lost[node] = f"{how}, during the {order.check.value} check" + f" ({said})" * bool(said)
         scout.process.terminate()

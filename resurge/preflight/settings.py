@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from requeue.reports.plan import poisson_bound
-from resurge.preflight.evaluate import FAULTY, HEALTHY, WARNING, About
-from resurge.preflight.protocol import Surroundings
-from resurge.preflight.results import Results, Wishes
+from resurge.preflight.evaluate import FAULTY, HEALTHY, WARNING, NodeFinding
+from resurge.preflight.protocol import NodeEnvironment
+from resurge.preflight.results import PreflightOptions, Results
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.findings import Finding
 from slurm_hooks.health.file_systems import LOCAL_KINDS
@@ -17,13 +17,13 @@ _DAY, _WEEK = 86400, 7 * 86400
 _IFNAME = "NCCL_SOCKET_IFNAME"
 
 
-def judge_environments(results: Results) -> Iterator[About]:
-    for node, found in results.surroundings().items():
-        yield About(node, _timeouts(found.variables))
-        yield About(node, _interface(found, len(results.nodes)), may_be_the_setup=True)
+def judge_environments(results: Results) -> Iterator[NodeFinding]:
+    for node, found in results.environments().items():
+        yield NodeFinding(node, _timeouts(found.variables))
+        yield NodeFinding(node, _interface(found, len(results.nodes)), may_be_the_setup=True)
 
 
-def chosen_interfaces(found: Surroundings) -> list[str]:
+def chosen_interfaces(found: NodeEnvironment) -> list[str]:
     """As NCCL reads it: prefixes, whole names after "=", and those to leave out after "^"."""
     text = found.variables.get(_IFNAME) or "^docker,lo"
     is_negated, text = text.startswith("^"), text.removeprefix("^")
@@ -50,9 +50,9 @@ def judge_alert_routing(config: Config, trouble: str) -> Finding:
     return Finding(WARNING, "site", "alert routing set up", reading, advice=advice)
 
 
-def advise(results: Results, wishes: Wishes, config: Config) -> Iterator[Finding]:
+def advise(results: Results, wishes: PreflightOptions, config: Config) -> Iterator[Finding]:
     """None of this can fail a preflight."""
-    surroundings = list(results.surroundings().values())
+    surroundings = list(results.environments().values())
     if surroundings and len(results.nodes) > 1:
         yield _storage_network(surroundings[0])
         yield _spares(sum(found.gpus or 1 for found in surroundings), wishes.duration, config)
@@ -71,7 +71,7 @@ def _timeouts(variables: Mapping[str, str]) -> Finding:
     return Finding(HEALTHY, "", check, "as PyTorch expects")
 
 
-def _interface(found: Surroundings, nodes: int) -> Finding:
+def _interface(found: NodeEnvironment, nodes: int) -> Finding:
     if not (given := found.variables.get(_IFNAME)):
         return Finding(HEALTHY, "", _IFNAME, "unset, so NCCL chooses")
     chosen = chosen_interfaces(found)
@@ -82,7 +82,7 @@ def _interface(found: Surroundings, nodes: int) -> Finding:
     return Finding(FAULTY, "", _IFNAME, f"{given!r} names {what}", advice=advice)
 
 
-def _storage_network(found: Surroundings) -> Finding:
+def _storage_network(found: NodeEnvironment) -> Finding:
     """NCCL's data goes over InfiniBand where there is any, and else over its sockets."""
     storage, check = found.storage, "checkpoint network"
     mount = f"{storage.source} {storage.options}"

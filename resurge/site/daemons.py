@@ -15,12 +15,12 @@ from slurm_hooks.core.config import Config, NodeConfig
 from slurm_hooks.node.job_channel import pipe_path
 
 
-def as_node(config: Config, name: str) -> NodeConfig:
+def node_config(config: Config, name: str) -> NodeConfig:
     return msgspec.structs.replace(config.node, name=name)
 
 
 def agent_pids(config: Config, nodes: Sequence[str]) -> list[int]:
-    return _pids("agent", [pipe_path(as_node(config, name)) for name in nodes])
+    return _pids("agent", [pipe_path(node_config(config, name)) for name in nodes])
 
 
 def controller_pids(config: Config) -> list[int]:

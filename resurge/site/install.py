@@ -15,27 +15,27 @@ import msgspec
 from resurge.site import files
 from resurge.site.daemons import agent_pids, controller_pids, start_command
 from resurge.site.files import HOOKS
-from resurge.site.slurm_conf import FRAGMENT, chained, fragment_text, include_command
-from resurge.site.target import THIS_HOST, Target, in_words, locate, resurge_command
+from resurge.site.slurm_conf import FRAGMENT, add_include_command, chained_program, fragment_text
+from resurge.site.target import HOST_ROOT, Target, format_version, locate, resurge_command
 from slurm_hooks.core.config import DEFAULT_PATH, Config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.files import atomic_write, decode_versioned
 
 
-class Step(msgspec.Struct):
+class ManualStep(msgspec.Struct):
     what: str
     commands: list[str] = []
 
 
-def notes(target: Target, config: Config) -> Iterator[str]:
+def install_notes(target: Target, config: Config) -> Iterator[str]:
     site, conf = target.site, target.slurm_conf
-    yield f"For Slurm {in_words(target.version)}, with {conf} and {target.python}."
+    yield f"For Slurm {format_version(target.version)}, with {conf} and {target.python}."
     if not site.values:
         yield "No slurm.conf was found: if you have a prolog, epilog or NHC, set SLURM_CONF first."
-    if target.is_served:
+    if target.has_cached_conf:
         yield f"Slurm is configless, so {FRAGMENT} comes from the install on slurmctld's host."
     for key in HOOKS:
-        if own := chained(key, site, target.version, conf):
+        if own := chained_program(key, site, target.version, conf):
             yield f"Your {key} goes on running, from Resurge's hook: {own}"
     if locate(target.root, target.config).exists():
         yield f"{target.config} stays as it is. Its mode is {config.mode}."
@@ -43,41 +43,43 @@ def notes(target: Target, config: Config) -> Iterator[str]:
         yield "The mode will be observe, in which no node is drained."
 
 
-def next_steps(target: Target, config: Config) -> Iterator[Step]:
-    yield from (_on_this_host if target.root == THIS_HOST else _in_an_image)(target, config)
+def next_steps(target: Target, config: Config) -> Iterator[ManualStep]:
+    yield from (_on_this_host if target.root == HOST_ROOT else _in_an_image)(target, config)
     if target.config != DEFAULT_PATH:
         line = f"export RESURGE_CONFIG={shlex.quote(str(target.config))}"
-        yield Step("Jobs must find the config, so put this in every user's profile:", [line])
-    if not (target.site.includer or target.is_served):
+        yield ManualStep("Jobs must find the config, so put this in every user's profile:", [line])
+    if not (target.site.including_file or target.has_cached_conf):
         where = "slurmctld's slurm.conf" if target.site.is_configless else "each copy of slurm.conf"
-        yield Step(
+        yield ManualStep(
             f"Once EVERY node has the hooks, or Slurm will drain it, add one line to {where}:",
-            [include_command(target.slurm_conf), "scontrol reconfigure"],
+            [add_include_command(target.slurm_conf), "scontrol reconfigure"],
         )
     else:
-        yield Step(f"If {FRAGMENT} has changed, let Slurm read it:", ["scontrol reconfigure"])
-    yield Step("Check it all:", [resurge_command("doctor")])
+        yield ManualStep(f"If {FRAGMENT} has changed, let Slurm read it:", ["scontrol reconfigure"])
+    yield ManualStep("Check it all:", [resurge_command("doctor")])
 
 
-def _on_this_host(target: Target, config: Config) -> Iterator[Step]:
-    yield Step("Run this install on every other node, and on the hosts that submit jobs.")
+def _on_this_host(target: Target, config: Config) -> Iterator[ManualStep]:
+    yield ManualStep("Run this install on every other node, and on the hosts that submit jobs.")
     if agent_pids(config, target.nodes) or controller_pids(config):
-        yield Step("After an upgrade, restart the daemons.")
+        yield ManualStep("After an upgrade, restart the daemons.")
         return
     several = target.nodes if len(target.nodes) > 1 else []
-    yield Step("Start the agent on each node:", [start_command("agent", several)])
-    yield Step(
+    yield ManualStep("Start the agent on each node:", [start_command("agent", several)])
+    yield ManualStep(
         "Start the controller on one submit host, and then set controller.enabled to true in the "
         "config of all hosts:",
         [start_command("controller"), enable_controller_command(str(target.config))],
     )
 
 
-def _in_an_image(target: Target, _: Config) -> Iterator[Step]:
+def _in_an_image(target: Target, _: Config) -> Iterator[ManualStep]:
     if not (target.root / target.python.relative_to("/")).parent.exists():
-        yield Step(f"The nodes need Resurge's Python at {target.python}; copy or mount it there.")
+        yield ManualStep(
+            f"The nodes need Resurge's Python at {target.python}; copy or mount it there."
+        )
     enable = shlex.join(["systemctl", f"--root={target.root}", "enable", "resurge-agent"])
-    yield Step("Have the agent start at boot, and then deploy the image:", [enable])
+    yield ManualStep("Have the agent start at boot, and then deploy the image:", [enable])
 
 
 def enable_controller_command(config: str) -> str:
@@ -88,7 +90,7 @@ def enable_controller_command(config: str) -> str:
 _VERSION = 1
 
 
-class Receipt(msgspec.Struct):
+class InstallReceipt(msgspec.Struct):
     """What has been installed, so that just that is removed again."""
 
     python: str
@@ -118,10 +120,10 @@ def receipt_path(config: Path) -> Path:
     return config.with_name("installed.json")
 
 
-def read_receipt(root: Path, config: Path) -> Receipt | None:
+def read_receipt(root: Path, config: Path) -> InstallReceipt | None:
     path = locate(root, receipt_path(config))
     try:
-        return decode_versioned(path.read_bytes(), Receipt, _VERSION, path)
+        return decode_versioned(path.read_bytes(), InstallReceipt, _VERSION, path)
     except FileNotFoundError:
         return None
     except ValueError:
@@ -131,7 +133,7 @@ def read_receipt(root: Path, config: Path) -> Receipt | None:
 def plan_install(target: Target) -> list[Change]:
     """In a safe order: the receipt, and last the fragment, once the hooks that it names exist."""
     root, wanted = target.root, _wanted_files(target)
-    before = read_receipt(root, target.config) or Receipt("", "", [], [])
+    before = read_receipt(root, target.config) or InstallReceipt("", "", [], [])
     changes = [_change(locate(root, path), *wanted[path]) for path in wanted]
     for change in changes:
         is_listed = str("/" / change.path.relative_to(root)) in before.files
@@ -141,7 +143,7 @@ def plan_install(target: Target) -> list[Change]:
     made = {*before.files, *map(str, wanted)}
     above = {folder for path in wanted for folder in path.parents}
     folders = {*before.folders, *(str(f) for f in above if not locate(root, f).exists())}
-    receipt = Receipt(str(target.python), str(target.units), sorted(made), sorted(folders))
+    receipt = InstallReceipt(str(target.python), str(target.units), sorted(made), sorted(folders))
     text = msgspec.json.format(msgspec.json.encode(receipt)).decode() + "\n"
     changes.insert(0, _change(locate(root, receipt_path(target.config)), text, 0o644))
     return [change for change in changes if not _is_made(change)]
@@ -175,14 +177,14 @@ def _wanted_files(target: Target) -> dict[Path, tuple[str, int]]:
     config, site, version = target.config, target.site, target.version
     wanted = {}
     if not os.path.lexists(locate(target.root, config)):
-        wanted[config] = files.config_text(target.new_values), 0o644
+        wanted[config] = files.config_text(target.config_values), 0o644
     for key in files.HOOKS:
-        own = chained(key, site, version, target.slurm_conf)
+        own = chained_program(key, site, version, target.slurm_conf)
         text = files.hook_text(key, target.python, config, own)
         wanted[files.hook_path(key, config)] = text, 0o755
     for name in files.UNITS:
         wanted[target.units / name] = files.unit_text(name, target.python, config), 0o644
-    if not target.is_served:
+    if not target.has_cached_conf:
         wanted[target.slurm_conf.with_name(FRAGMENT)] = fragment_text(site, version, config), 0o644
     return wanted
 

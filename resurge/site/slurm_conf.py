@@ -25,9 +25,11 @@ _SEVERAL_PROLOGS = (24, 5)
 @dataclass
 class SiteConf:
     values: dict[str, list[str]] = field(default_factory=dict)  # by the key in lower case
-    includer: Path | None = None  # the file with Resurge's Include line
+    including_file: Path | None = None  # the file with Resurge's Include line
     included_as: str = ""
-    later: set[str] = field(default_factory=set)  # the keys that are set after that line
+    keys_after_include: set[str] = field(
+        default_factory=set
+    )  # the keys that are set after that line
 
     def all(self, key: str) -> list[str]:
         return self.values.get(key.lower(), [])
@@ -56,9 +58,9 @@ def read_site_conf(conf: Path, locate: Callable[[Path], Path] = Path) -> SiteCon
             if not (include := re.match(r"(?i)\s*include\s+(\S+)", line)):
                 for key, quoted, bare in _PAIR.findall(line):
                     site.values.setdefault(key.lower(), []).append(quoted or bare)
-                    site.later |= {key.lower()} if site.includer else set()
+                    site.keys_after_include |= {key.lower()} if site.including_file else set()
             elif Path(include[1]).name == FRAGMENT:
-                site.includer, site.included_as = path, include[1]
+                site.including_file, site.included_as = path, include[1]
             elif "*" not in include[1]:  # Slurm takes no glob here
                 name = include[1].replace("%c", site.last("ClusterName").lower())
                 read(conf.parent / name, depth + 1)
@@ -81,7 +83,7 @@ def _lines(path: Path) -> Iterator[str]:
         yield re.sub(r"\\(.)", r"\1", line)
 
 
-def chained(key: str, site: SiteConf, version: Version, conf: Path) -> str:
+def chained_program(key: str, site: SiteConf, version: Version, conf: Path) -> str:
     """The site's own program that Resurge's hook takes the place of, and so must run."""
     program = site.last(key)
     if not program or Path(program).name == Path(HOOKS[key]).name:
@@ -98,11 +100,11 @@ def chained(key: str, site: SiteConf, version: Version, conf: Path) -> str:
     return str(conf.parent / program)
 
 
-def overriders(site: SiteConf, version: Version, config: Path) -> list[str]:
+def overridden_keys(site: SiteConf, version: Version, config: Path) -> list[str]:
     """The keys that the site sets after the Include line, and so takes from Resurge."""
     added = ("Prolog", "Epilog") if version >= _SEVERAL_PROLOGS else ()
     keys = (line.partition("=")[0] for line in fragment_text(site, version, config).splitlines())
-    return [key for key in keys if key.lower() in site.later and key not in added]
+    return [key for key in keys if key.lower() in site.keys_after_include and key not in added]
 
 
 def preemption_signal(version: Version) -> tuple[str, str]:
@@ -112,7 +114,7 @@ def preemption_signal(version: Version) -> tuple[str, str]:
     return "SlurmctldParameters", "preempt_send_user_signal"
 
 
-def merged(flags: str, wanted: Sequence[str]) -> str:
+def _merge_flags(flags: str, wanted: Sequence[str]) -> str:
     """A list with commas, with those of `wanted` that it lacks."""
     present = [flag for flag in flags.split(",") if flag]
     known = {flag.lower() for flag in present}
@@ -129,7 +131,7 @@ def fragment_text(site: SiteConf, version: Version, config: Path) -> str:
         elif key == "HealthCheckInterval":
             value = site.last(key) if site.runs_health_check else value
         else:
-            value = merged(site.last(key), value.split(","))
+            value = _merge_flags(site.last(key), value.split(","))
         is_added = key in HOOKS and version >= _SEVERAL_PROLOGS
         if value == site.last(key) or (is_added and value in site.all(key)):
             return f"# {key} stays as it is in slurm.conf."
@@ -141,10 +143,10 @@ def fragment_text(site: SiteConf, version: Version, config: Path) -> str:
     return header + re.sub(r"(?m)^(\w+)=(.*)", fit, lines)
 
 
-def include_command(conf: Path) -> str:
+def add_include_command(conf: Path) -> str:
     """The shell's line that adds the Include line. sed, since the last line may have no end."""
     return f"sed -i --follow-symlinks '$a {INCLUDE}' {shlex.quote(str(conf))}"
 
 
-def exclude_command(conf: Path) -> str:
+def remove_include_command(conf: Path) -> str:
     return f"sed -i --follow-symlinks '/^\\s*include.*{FRAGMENT}/Id' {shlex.quote(str(conf))}"

@@ -17,8 +17,8 @@ from slurm_hooks.node.config_drift import local_nodes
 from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.settings import Version, installed_version
 
-THIS_HOST = Path("/")
-UNITS_FOLDER = Path("/etc/systemd/system")
+HOST_ROOT = Path("/")
+UNITS_DIR = Path("/etc/systemd/system")
 
 _OLDEST_SLURM = (22, 5)  # the first with DeferBatch, and to ship included files
 _CACHE = Path("/run/slurm/conf")  # where configless Slurm keeps its copies
@@ -36,12 +36,14 @@ class Target:
     version: Version
     units: Path
     site: SiteConf
-    root: Path = THIS_HOST
+    root: Path = HOST_ROOT
     nodes: list[str] = field(default_factory=list)  # that this host is
-    new_values: dict[str, str] = field(default_factory=dict)  # for a config that is yet to be made
+    config_values: dict[str, str] = field(
+        default_factory=dict
+    )  # for a config that is yet to be made
 
     @property
-    def is_served(self) -> bool:
+    def has_cached_conf(self) -> bool:
         """Whether its slurm.conf is only a copy, which slurmctld has sent."""
         return _is_copy(self.slurm_conf)
 
@@ -56,7 +58,7 @@ def locate(root: Path, path: Path) -> Path:
     return located
 
 
-def present_config(root: Path = THIS_HOST) -> Config:
+def current_config(root: Path = HOST_ROOT) -> Config:
     path = locate(root, config_path())
     return load_config(path) if path.exists() else Config(mode="observe")
 
@@ -70,11 +72,13 @@ def find_target(config: Config, root: Path, units: Path, version: Version | None
     slurm_conf, site = find_slurm_conf(config, root)
     version = version or _version_here(config)
     if version < _OLDEST_SLURM:
-        raise ResurgeError(f"Slurm {in_words(version)} is too old; Resurge needs 22.05 or later")
+        raise ResurgeError(
+            f"Slurm {format_version(version)} is too old; Resurge needs 22.05 or later"
+        )
     python = Path(sys.executable)
     if python.is_relative_to(root):
-        python = THIS_HOST / python.relative_to(root)
-    nodes = local_nodes(config) if root == THIS_HOST else []
+        python = HOST_ROOT / python.relative_to(root)
+    nodes = local_nodes(config) if root == HOST_ROOT else []
     values = _new_values(config, slurm_conf, nodes)
     return Target(config_path(), python, slurm_conf, version, units, site, root, nodes, values)
 
@@ -83,16 +87,16 @@ def find_slurm_conf(config: Config, root: Path) -> tuple[Path, SiteConf]:
     """An image's own, or else this host's. Only for staging may there be none."""
     named = config.slurm.conf or os.environ.get("SLURM_CONF")
     candidates = [Path(named).absolute()] if named else [*_USUAL_CONFS, _CACHE / "slurm.conf"]
-    for top in (root, THIS_HOST):
+    for top in (root, HOST_ROOT):
         for path in candidates:
             if locate(top, path).exists():
                 return path, read_site_conf(path, partial(locate, top))
-    if named or root == THIS_HOST:
+    if named or root == HOST_ROOT:
         raise ResurgeError(f"there is no {candidates[0]}; set SLURM_CONF to your slurm.conf")
     return candidates[0], SiteConf()
 
 
-def in_words(version: Version) -> str:
+def format_version(version: Version) -> str:
     return f"{version[0]}.{version[1]:02}"
 
 

@@ -10,7 +10,7 @@ from resurge.site.doctor import cluster, installation
 from resurge.site.doctor.settings import judge_fragment, judge_grace, judge_settings
 from resurge.site.doctor.verdicts import finding, unchecked
 from resurge.site.install import read_receipt
-from resurge.site.target import THIS_HOST, find_target, present_config, resurge_command
+from resurge.site.target import HOST_ROOT, current_config, find_target, resurge_command
 from slurm_hooks.core.config import Config, config_path
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.findings import Finding, Verdict
@@ -20,9 +20,9 @@ from slurm_hooks.slurm.model import Node
 from slurm_hooks.slurm.settings import read_preemptibles
 
 
-def examine_site() -> Iterator[Finding]:
+def check_site() -> Iterator[Finding]:
     try:
-        config = present_config()
+        config = current_config()
     except ResurgeError as error:
         yield finding("config", "file", "cannot be used, so hooks do nothing", False, str(error))
         return
@@ -62,11 +62,11 @@ def _judge_mode(config: Config) -> Finding:
 
 
 def _check_installation(config: Config) -> Iterator[Finding]:
-    if not (receipt := read_receipt(THIS_HOST, config_path())):
+    if not (receipt := read_receipt(HOST_ROOT, config_path())):
         reading = f"there are none in {config_path().parent}"
         yield finding("install", "files", reading, False, resurge_command("install"))
         return
-    target = find_target(config, THIS_HOST, Path(receipt.units), None)
+    target = find_target(config, HOST_ROOT, Path(receipt.units), None)
     target = replace(target, python=Path(receipt.python))
     yield from installation.check_files(target)
     yield installation.judge_include(target)

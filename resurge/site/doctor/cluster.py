@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from requeue.controller.work_queue import ControllerCursor
 from requeue.ledger.leader_election import LeaderElection
 from requeue.ledger.ledger import Ledger, ledger_path
-from resurge.site.daemons import as_node, controller_pids, start_command
+from resurge.site.daemons import controller_pids, node_config, start_command
 from resurge.site.doctor.verdicts import finding, unchecked
 from resurge.site.install import enable_controller_command
 from resurge.site.target import resurge_command
@@ -35,7 +35,7 @@ def check_agents(
         advice = f"Under `node` in the config:\nrun_dir: {config.node.run_dir}/{{node}}"
         is_apart = "{node}" in config.node.run_dir
         yield finding("config", "node.run_dir", config.node.run_dir, is_apart, advice)
-    dead = [name for name in local if not agent_listens(as_node(config, name))]
+    dead = [name for name in local if not agent_listens(node_config(config, name))]
     if dead:
         advice = start_command("agent", dead if several else [])
         yield finding(host_list(dead), "agent", "does not run", False, advice)
@@ -47,10 +47,12 @@ def check_agents(
             extra = extras.get(node.name, "")
             groups[parse_fingerprint(extra) or bool(extra)].append(node.name)
     for mark, names in groups.items():
-        yield from judge_mark(host_list(names), mark, own)
+        yield from judge_fingerprint(host_list(names), mark, own)
 
 
-def judge_mark(nodes: str, mark: NodeFingerprint | bool, own: NodeFingerprint) -> Iterator[Finding]:
+def judge_fingerprint(
+    nodes: str, mark: NodeFingerprint | bool, own: NodeFingerprint
+) -> Iterator[Finding]:
     """In the place of a mark, whether the site uses the nodes' Extra for something else."""
     install, path = resurge_command("install"), shlex.quote(str(config_path()))
     on_each = f"for n in $(scontrol show hostnames {shlex.quote(nodes)}); do"
@@ -131,5 +133,5 @@ def _fresh_extras(
         if not behind or time.monotonic() > deadline:
             return extras
         for name in behind:
-            ask_for_check(as_node(config, name))
+            ask_for_check(node_config(config, name))
         time.sleep(0.5)

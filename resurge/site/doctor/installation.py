@@ -15,8 +15,13 @@ import msgspec
 from resurge.site.doctor.verdicts import finding, unchecked
 from resurge.site.files import HOOKS, hook_path
 from resurge.site.install import plan_install, receipt_path
-from resurge.site.slurm_conf import FRAGMENT, exclude_command, include_command, overriders
-from resurge.site.target import Target, in_words, resurge_command
+from resurge.site.slurm_conf import (
+    FRAGMENT,
+    add_include_command,
+    overridden_keys,
+    remove_include_command,
+)
+from resurge.site.target import Target, format_version, resurge_command
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.files import read_secret
@@ -30,7 +35,9 @@ def check_files(target: Target) -> Iterator[Finding]:
     changes = plan_install(target)
     stale = [change.path.name for change in changes if change.path != receipt_path(target.config)]
     reading = (
-        f"out of date: {', '.join(stale)}" if stale else f"for Slurm {in_words(target.version)}"
+        f"out of date: {', '.join(stale)}"
+        if stale
+        else f"for Slurm {format_version(target.version)}"
     )
     advice = f"{resurge_command('install')} && scontrol reconfigure"
     yield finding("install", "files", reading, not stale, advice)
@@ -38,19 +45,21 @@ def check_files(target: Target) -> Iterator[Finding]:
 
 def judge_include(target: Target) -> Finding:
     site, conf = target.site, target.slurm_conf
-    commands = [include_command(conf), "scontrol reconfigure"]
-    if not site.includer:
+    commands = [add_include_command(conf), "scontrol reconfigure"]
+    if not site.including_file:
         problem = "is missing"
         commands.insert(0, "Once every node has the hooks:")
     else:
         problem = ""
-        commands.insert(0, exclude_command(site.includer))
-        if keys := overriders(site, target.version, target.config):
+        commands.insert(0, remove_include_command(site.including_file))
+        if keys := overridden_keys(site, target.version, target.config):
             problem = f"comes before {', '.join(keys)}, and so has no say"
         elif site.is_configless and site.included_as != FRAGMENT:
             problem = "has a path, so configless Slurm does not ship the file"
-    advice = "Run this on slurmctld's host." if target.is_served else "\n".join(commands)
-    return finding("install", "Include line", problem or f"in {site.includer}", not problem, advice)
+    advice = "Run this on slurmctld's host." if target.has_cached_conf else "\n".join(commands)
+    return finding(
+        "install", "Include line", problem or f"in {site.including_file}", not problem, advice
+    )
 
 
 def try_hooks(target: Target) -> Iterator[Finding]:
@@ -89,7 +98,7 @@ def _try_hook(target: Target, key: str, environment: dict[str, str]) -> list[Fin
     elif re.search(r"\b(scontrol|sinfo)\b", problem):
         advice = (
             "A hook has no PATH and no SLURM_CONF. Under `slurm` in the config:\n"
-            f'bin_dir: "{target.new_values.get("slurm.bin_dir", "")}"\nconf: "{target.slurm_conf}"'
+            f'bin_dir: "{target.config_values.get("slurm.bin_dir", "")}"\nconf: "{target.slurm_conf}"'
         )
     reading = problem or "runs in an empty environment"
     return [finding("hooks", hook.name, reading, not problem, advice), *found]

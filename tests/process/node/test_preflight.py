@@ -9,10 +9,17 @@ from processes import living
 from support import assert_one_line_error
 
 from resurge.preflight import evaluate
-from resurge.preflight.protocol import Order, Reply, Share, Storage, Surroundings, Trial
+from resurge.preflight.protocol import (
+    Check,
+    GpuAllocation,
+    MountInfo,
+    NodeEnvironment,
+    RunnerReply,
+    RunnerRequest,
+)
 from resurge.preflight.report import make_report
-from resurge.preflight.results import Outcome, Results, Wishes, outcome_of
-from resurge.preflight.runner_pool import Crew, allotted_gpus, this_machine
+from resurge.preflight.results import GroupResult, PreflightOptions, Results, group_result
+from resurge.preflight.runner_pool import RunnerPool, allocated_gpus, local_runner
 from resurge.preflight.settings import chosen_interfaces, judge_alert_routing
 from slurm_hooks.core.config import Config, NotifyConfig
 from slurm_hooks.core.findings import Finding, Verdict
@@ -56,22 +63,25 @@ def test_a_preflight_that_is_broken_off_leaves_nothing(node, tmp_path):
 def test_a_scout_that_hangs_or_dies_is_named_and_the_others_go_on(node, tmp_path):
     node.hardware.write_gpus(node.hardware.gpus()[2:])  # as a cgroup shows a half of the node
     node.configure(node={"gpus": 4})
-    (post,) = this_machine(Config()).values()
+    (post,) = local_runner(Config()).values()
     settings = {"RESURGE_CONFIG": f"{node.folder}/resurge.yaml", "SLURM_JOB_ID": "7"}
     post = post._replace(environment=post.environment | node.environment | settings)
     broken = post._replace(environment=post.environment | {"RESURGE_CONFIG": f"{tmp_path}/none"})
     stopped = post._replace(argv=["sh", "-c", 'kill -STOP $$; exec "$@"', "-", *post.argv])
 
     def ask(trial, *nodes, seconds=300):
-        return crew.ask(dict.fromkeys(nodes, Order(trial, 60, Share(2, 4), str(tmp_path))), seconds)
+        return crew.request(
+            dict.fromkeys(nodes, RunnerRequest(trial, 60, GpuAllocation(2, 4), str(tmp_path))),
+            seconds,
+        )
 
-    crew, before = Crew(), set(psutil.Process().children())
-    crew.send_out({"well": post, "broken": broken, "stopped": stopped})
+    crew, before = RunnerPool(), set(psutil.Process().children())
+    crew.start({"well": post, "broken": broken, "stopped": stopped})
     scouts = set(psutil.Process().children()) - before
     try:
-        assert not ask(Trial.HARDWARE, "stopped", seconds=0.1)
-        replies = ask(Trial.HARDWARE, "well", "broken", "stopped")
-        (diagnosis,) = ask(Trial.DIAGNOSIS, "well")["well"].findings
+        assert not ask(Check.HARDWARE, "stopped", seconds=0.1)
+        replies = ask(Check.HARDWARE, "well", "broken", "stopped")
+        (diagnosis,) = ask(Check.DCGM, "well")["well"].findings
     finally:
         crew.close()
 
@@ -86,35 +96,35 @@ def test_a_scout_that_hangs_or_dies_is_named_and_the_others_go_on(node, tmp_path
 def try_pairs(nodes, outcome):
     outcomes = []
     for number in range(evaluate.ROUNDS):
-        chosen = evaluate.pairs_for(number, nodes, outcomes)
+        chosen = evaluate.choose_pairs(number, nodes, outcomes)
         busy = [node for pair in chosen for node in pair]
         assert len(busy) == len(set(busy))
         outcomes += [outcome(tuple(pair)) for pair in chosen]
     return outcomes
 
 
-def fleet(count=4, speeds=(), outcome=lambda pair: Outcome(pair, 100e9), **surroundings):
+def fleet(count=4, speeds=(), outcome=lambda pair: GroupResult(pair, 100e9), **surroundings):
     """The results of nodes with one GPU each, all well unless the arguments say otherwise."""
     nodes, speeds = [f"n{number}" for number in range(1, count + 1)], dict(speeds)
-    usual = {"interfaces": INTERFACES, "ports": [400], "gpus": 1, "storage": Storage("ext4")}
+    usual = {"interfaces": INTERFACES, "ports": [400], "gpus": 1, "storage": MountInfo("ext4")}
 
     def product(node):
         return Measurement("device cuda:0", {"wrong": 0, "speed": speeds.get(node, 6e14)})
 
     replies = {
-        Trial.HARDWARE: lambda _: Reply(surroundings=Surroundings(**usual | surroundings)),
-        Trial.FOLDER: lambda _: Reply([], [Measurement("", {"free": 1e13})]),
-        Trial.TORCH: lambda _: Reply([], [Measurement("2.13", {"gpus": 1}, "H100")]),
-        Trial.PRODUCT: lambda node: Reply([], [product(node)]),
+        Check.HARDWARE: lambda _: RunnerReply(environment=NodeEnvironment(**usual | surroundings)),
+        Check.DIRECTORY: lambda _: RunnerReply([], [Measurement("", {"free": 1e13})]),
+        Check.TORCH: lambda _: RunnerReply([], [Measurement("2.13", {"gpus": 1}, "H100")]),
+        Check.MATMUL: lambda node: RunnerReply([], [product(node)]),
     }
     alone = {trial: {node: reply(node) for node in nodes} for trial, reply in replies.items()}
-    whole = Outcome(tuple(nodes), 1e9)
+    whole = GroupResult(tuple(nodes), 1e9)
     return Results(nodes, "/runs", {}, alone, try_pairs(nodes, outcome), whole, whole)
 
 
 def troubles(results, **wishes):
     """Apart from the standby controller, which the default config lacks."""
-    wishes = Wishes(**{"state_bytes": 1e10, "duration": 3600} | wishes)
+    wishes = PreflightOptions(**{"state_bytes": 1e10, "duration": 3600} | wishes)
     report = make_report(results, wishes, Config())
     found = [f for f in report.findings if f.verdict is not Verdict.HEALTHY]
     assert all(f.advice for f in found)
@@ -129,26 +139,30 @@ def test_pairs_name_just_the_nodes_that_spoil_an_all_reduce(harm):
         nodes = [f"n{number}" for number in range(1, count + 1)]
         for bad in ({a, b} for a in nodes for b in nodes if a == b or (a < b and count > 3)):
             results = fleet(
-                count, (), lambda p, bad=bad: Outcome(p, **harm if bad & {*p} else {"speed": 100e9})
+                count,
+                (),
+                lambda p, bad=bad: GroupResult(p, **harm if bad & {*p} else {"speed": 100e9}),
             )
             assert set(expand(troubles(results)[1])) == bad
 
 
 def test_a_failure_that_is_no_single_nodes_excludes_none_and_never_passes():
     def bad_path(pair):
-        return Outcome(pair, 100e9, wrong=set(pair) == {"n1", "n4"})
+        return GroupResult(pair, 100e9, wrong=set(pair) == {"n1", "n4"})
 
     assert troubles(fleet(outcome=bad_path)) == ({"nodes n[1,4] all-reduce in pairs": "faulty"}, "")
     for count in (2, 5):
-        found, exclude = troubles(fleet(count, outcome=lambda pair: Outcome(pair, error="hung")))
+        found, exclude = troubles(
+            fleet(count, outcome=lambda pair: GroupResult(pair, error="hung"))
+        )
         assert (list(found.values()), exclude) == (["faulty"], "")
     assert troubles(fleet(2)) == ({"nodes n[1-2] all-reduce in pairs": "warning"}, "")
 
     def failure(how):
-        return Reply([Finding(Verdict.COULD_NOT_CHECK, "device cuda:0", "all-reduce", how)])
+        return RunnerReply([Finding(Verdict.COULD_NOT_CHECK, "device cuda:0", "all-reduce", how)])
 
     replies = {"n1": failure("no answer in 9 s"), "n2": failure("ibv_reg_mr failed")}
-    assert outcome_of(replies).error == "on n2, ibv_reg_mr failed"
+    assert group_result(replies).error == "on n2, ibv_reg_mr failed"
 
     silent = Results(["n1", "n2"], lost=dict.fromkeys(["n1", "n2"], "it died"))
     found, exclude = troubles(silent)
@@ -158,7 +172,9 @@ def test_a_failure_that_is_no_single_nodes_excludes_none_and_never_passes():
 
 def test_a_node_is_judged_beside_others_of_its_model():
     results = fleet(5, {"n2": 4.8e14, "n3": 2e14, "n5": 2e14})
-    results.alone[Trial.TORCH]["n5"] = Reply([], [Measurement("2.13", {"gpus": 1}, "A100")])
+    results.node_replies[Check.TORCH]["n5"] = RunnerReply(
+        [], [Measurement("2.13", {"gpus": 1}, "A100")]
+    )
     assert troubles(results) == (
         {
             "device cuda:0 on n2 matrix speed": "warning",
@@ -168,14 +184,20 @@ def test_a_node_is_judged_beside_others_of_its_model():
         "n3",
     )
 
-    results, gone = fleet(), Reply([Finding(Verdict.COULD_NOT_CHECK, "", Trial.FOLDER.value, "no")])
-    results.alone[Trial.FOLDER]["n2"] = gone
+    results, gone = (
+        fleet(),
+        RunnerReply([Finding(Verdict.COULD_NOT_CHECK, "", Check.DIRECTORY.value, "no")]),
+    )
+    results.node_replies[Check.DIRECTORY]["n2"] = gone
     assert troubles(results) == ({"node n2 checkpoint folder": "faulty"}, "n2")
-    results.alone[Trial.FOLDER] |= {"n3": gone, "n4": gone}  # so it is n1's own disk
+    results.node_replies[Check.DIRECTORY] |= {
+        "n3": gone,
+        "n4": gone,
+    }  # so it is n1's own disk
     assert troubles(results) == ({"nodes n[2-4] checkpoint folder": "faulty"}, "")
 
 
-LUSTRE, NFS = Storage("lustre", "10.9.0.1@o2ib:/fs"), Storage("nfs4", "nas:/", "addr=10.1.7.7")
+LUSTRE, NFS = MountInfo("lustre", "10.9.0.1@o2ib:/fs"), MountInfo("nfs4", "nas:/", "addr=10.1.7.7")
 UNKNOWN = {"run storage speed": "could_not_check", "run watchdog": "could_not_check"}
 BAD_INTERFACE = {"nodes n[1-4] NCCL_SOCKET_IFNAME": "faulty"}
 SHARED_NETWORK = {"advice checkpoint network": "warning"}
@@ -195,7 +217,7 @@ SHARED_NETWORK = {"advice checkpoint network": "warning"}
         ({"variables": {"NCCL_SOCKET_IFNAME": "ib"}}, {}, BAD_INTERFACE),
         ({"variables": {"NCCL_SOCKET_IFNAME": "^eth"}}, {}, BAD_INTERFACE),
         ({"storage": LUSTRE}, {}, SHARED_NETWORK),
-        ({"storage": Storage("gpfs", "scratch")}, {}, SHARED_NETWORK),
+        ({"storage": MountInfo("gpfs", "scratch")}, {}, SHARED_NETWORK),
         ({"storage": NFS}, {}, {}),
         (
             {"storage": NFS, "ports": []},
@@ -210,7 +232,7 @@ def test_the_runs_settings_are_judged_and_exclude_no_node(surroundings, wishes, 
 
 def test_the_small_readers():
     def chosen(text):
-        return chosen_interfaces(Surroundings({"NCCL_SOCKET_IFNAME": text}, INTERFACES))
+        return chosen_interfaces(NodeEnvironment({"NCCL_SOCKET_IFNAME": text}, INTERFACES))
 
     assert chosen("eth0") == chosen("^lo,docker") == ["eth0", "eth01"]
     assert chosen("=eth0,ib0") == chosen("^=lo,eth01") == ["eth0"]
@@ -221,7 +243,7 @@ def test_the_small_readers():
 
     line = "     Nodes={} CPU_IDs=0-3 Mem=0 GRES={}\n".format
     details = line("a[1-2]", "gpu:h100:2(IDX:0-1),gpu:a100:1(IDX:4)") + line("b", "")
-    assert allotted_gpus(details) == {"a1": 3, "a2": 3, "b": 0}
+    assert allocated_gpus(details) == {"a1": 3, "a2": 3, "b": 0}
 
     routed = Config(notify=NotifyConfig(urls_file="/urls"))
     cases = (routed, ""), (routed, "/urls is empty"), (Config(), "")

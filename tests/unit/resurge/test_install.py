@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from support import run
 
 from resurge.cli.main import main
-from resurge.site.doctor.cluster import judge_mark
+from resurge.site.doctor.cluster import judge_fingerprint
 from resurge.site.doctor.installation import check_files, judge_include, try_hooks
 from resurge.site.doctor.settings import judge_grace, judge_settings
 from resurge.site.files import hook_text
@@ -182,7 +182,9 @@ def test_nodes_are_judged_by_their_marks():
         NodeFingerprint("0.9", "x", "h"),
         NodeFingerprint("1.0", "broken", "x"),
     )
-    assert [[(f.check, f.verdict) for f in judge_mark("n1", mark, own)] for mark in marks] == [
+    assert [
+        [(f.check, f.verdict) for f in judge_fingerprint("n1", mark, own)] for mark in marks
+    ] == [
         [("agent", "healthy")],
         [("agent", "faulty")],
         [("agent", "could_not_check")],
