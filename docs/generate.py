@@ -13,11 +13,11 @@ from slurm_hooks.core.config import Config
 from slurm_hooks.core.config_parser import describe, fields_of
 
 DOCS = Path(__file__).parent
-MARK = "<!-- `python docs/generate.py` writes all that follows, from {}. -->"
+MARKER = "<!-- `python docs/generate.py` writes all that follows, from {}. -->"
 
 
 def pages() -> dict[Path, str]:
-    """What each page should hold. The part above its mark is written by hand."""
+    """Return each page's text. The part above its marker is written by hand."""
     return dict(
         [
             _page("config.md", "conf/resurge.yaml", _sections()),
@@ -27,13 +27,13 @@ def pages() -> dict[Path, str]:
 
 
 def _page(name: str, source: str, blocks: Iterator[str]) -> tuple[Path, str]:
-    mark = MARK.format(source)
-    by_hand, _ = (DOCS / name).read_text().split(mark)
-    return DOCS / name, by_hand + "\n\n".join([mark, *filter(None, blocks)]) + "\n"
+    marker = MARKER.format(source)
+    by_hand, _ = (DOCS / name).read_text().split(marker)
+    return DOCS / name, by_hand + "\n\n".join([marker, *filter(None, blocks)]) + "\n"
 
 
 def _sections() -> Iterator[str]:
-    """A comment explains the keys from there to the next comment."""
+    """Document conf/resurge.yaml, where a comment explains the keys up to the next comment."""
     fields = fields_of(Config())
     for block in (DOCS.parent / "conf/resurge.yaml").read_text().split("\n\n"):
         (about, section, value), *keys = _entries(block) or [("", "", "")]
@@ -46,7 +46,7 @@ def _sections() -> Iterator[str]:
             if comment or not rows:
                 rows.append((comment, [], []))
             rows[-1][1].append(f"`{key}: {default}`".replace(" `", "`"))
-            rows[-1][2].append(_takes(fields[f"{section}.{key}" if keys else key].type))
+            rows[-1][2].append(_describe_type(fields[f"{section}.{key}" if keys else key].type))
         yield _table(
             ["Key and default", "Takes", "Meaning"],
             [
@@ -61,12 +61,12 @@ def _sections() -> Iterator[str]:
 
 
 def _entries(block: str) -> list[tuple[str, str, str]]:
-    """Each key with the comment above it, and its value."""
+    """Return the comment, the name and the value of each key in a block of YAML."""
     found = re.findall(r"(?m)((?:^ *#.*\n)*)^ *(\w+): ?(.*)", block)
     return [(re.sub(r"(?m)^ *# ?", "", comment), key, value) for comment, key, value in found]
 
 
-def _takes(kind: Any) -> str:
+def _describe_type(kind: Any) -> str:
     parts = get_args(kind)
     if get_origin(kind) is tuple:
         return f"a list ({describe(parts[0])})"
@@ -101,6 +101,7 @@ def _commands() -> Iterator[str]:
 
 
 def commands_under(context: click.Context) -> Iterator[click.Context]:
+    """Yield the context of each subcommand, at any depth."""
     if isinstance(group := context.command, click.Group):
         for name in group.list_commands(context):
             inner = click.Context(group.commands[name], parent=context, info_name=name)
@@ -109,7 +110,7 @@ def commands_under(context: click.Context) -> Iterator[click.Context]:
 
 
 def _prose(text: str) -> str:
-    """Plain text as Markdown. Flags and variables become code, and pages links."""
+    """Convert plain text to Markdown, with flags and variables as code, and pages as links."""
     parts = " ".join(text.replace("\b", "").split()).split("`")
     for index in range(0, len(parts), 2):
         part = re.sub(r"[<*]", lambda match: f"\\{match[0]}", parts[index])

@@ -29,6 +29,7 @@ _EXTRAS = {"torch": "torch", "transformers": "huggingface", "lightning": "lightn
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public class on first use, and name the extra to install if that fails."""
     if name not in _MODULES:
         raise AttributeError(f"module 'resurge' has no attribute {name!r}")
     try:
@@ -42,6 +43,6 @@ def __getattr__(name: str) -> Any:
         if error.name != "ckpt.training":
             raise
         raise ResurgeError(
-            f"{importlib.import_module('ckpt').__file__} hides Resurge's package `ckpt`; "
+            f"{importlib.import_module('ckpt').__file__} shadows Resurge's package `ckpt`; "
             "rename it, or start the script with `resurge run`"
         ) from None

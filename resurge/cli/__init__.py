@@ -1,1 +1,1 @@
-"""Thin commands, each loaded only when it is called."""
+"""Holds the thin click commands. main.py imports a module only when its command is called."""

@@ -1,4 +1,4 @@
-"""The commands that list, verify and export checkpoints."""
+"""Defines `resurge ckpt ls`, `verify` and `export`."""
 
 import importlib.util
 from pathlib import Path
@@ -15,100 +15,105 @@ from resurge.cli.main import complete_files, json_option
 from resurge.cli.output import print_json, print_table
 from slurm_hooks.core.errors import ResurgeError
 
-path_argument = click.argument("path", metavar="DIR", type=Path, shell_complete=complete_files)
+_dir_argument = click.argument("path", metavar="DIR", type=Path, shell_complete=complete_files)
+# The table's words for the states that --json spells otherwise
+_STATE_LABELS = {
+    "whole": "verified",
+    "damaged": "corrupt",
+    "stock": "native DCP",
+    "set_aside": "quarantined",
+}
 
 
 @click.group()
 def ckpt() -> None:
     """List, verify and export checkpoints.
 
-    DIR is a run's directory, or one checkpoint in it.
+    DIR is a run's checkpoint directory, or one checkpoint in it.
     """
 
 
 @ckpt.command()
-@path_argument
+@_dir_argument
 @json_option
 def ls(path: Path, as_json: bool) -> None:
     """List checkpoints, newest first."""
-    _print(list_checkpoints(path), as_json)
+    _print_checkpoints(list_checkpoints(path), as_json)
 
 
 @ckpt.command()
-@path_argument
+@_dir_argument
 @json_option
 def verify(path: Path, as_json: bool) -> None:
-    """Check every byte against its checksum. It exits with 1 on damage."""
-    found, console = list_checkpoints(path), Console(stderr=True)
+    """Verify every checksum. It exits with 1 if a checkpoint is corrupt."""
+    found = list_checkpoints(path)
     if not found:
         raise ResurgeError(f"{path} is not a checkpoint, and holds none; check the path")
     columns = BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn()
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
+    stderr = Console(stderr=True)
+    with Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as bar:
         task = bar.add_task("", total=sum(entry.bytes or 0 for entry in found))
         found = [verified(entry, lambda size: bar.advance(task, size)) for entry in found]
-    _print(found, as_json)
+    _print_checkpoints(found, as_json)
     if any(entry.state == "damaged" for entry in found):
         raise SystemExit(1)
 
 
 @ckpt.command()
-@path_argument
+@_dir_argument
 @click.argument("target", metavar="FILE", type=Path, shell_complete=complete_files)
 @click.option(
-    "--module", metavar="NAME", help="Its name in `state`. Default: the only one, or model."
+    "--module", metavar="NAME", help="The model's key in `state`. Default: the only one, or model."
 )
 @click.option(
     "--rank",
     type=click.IntRange(0),
     metavar="RANK",
-    help="Whose weights to write, where the ranks hold different ones.",
+    help="The rank whose weights to write, if the ranks hold different ones.",
 )
 @click.option("--force", is_flag=True, help="Replace FILE if it exists.")
 @json_option
 def export(
     path: Path, target: Path, module: str | None, rank: int | None, force: bool, as_json: bool
 ) -> None:
-    """Write the weights alone to FILE, a .safetensors or a .pt."""
+    """Write the weights alone to FILE, a .safetensors or .pt file."""
     if target.suffix not in (".safetensors", ".pt", ".pth"):
         raise ResurgeError(f"cannot tell the format of {target}; end it in .safetensors or .pt")
     if target.exists() and not force:
         raise ResurgeError(f"{target} exists; choose another name, or pass --force")
     if not target.parent.is_dir():
-        raise ResurgeError(f"there is no folder {target.parent}; make it first")
-    folder = one_checkpoint(path)
+        raise ResurgeError(f"there is no directory {target.parent}; create it first")
+    source = one_checkpoint(path)
     if not importlib.util.find_spec("torch"):
         raise ResurgeError("exporting needs PyTorch; install Resurge with its [torch] extra")
 
     importlib.import_module("ckpt.training.torch_internals")  # refuses an unsuitable torch
     from ckpt.training.load.export import export_weights
 
-    count, size = len(export_weights(folder, target, module, rank)), target.stat().st_size
+    count = len(export_weights(source, target, module, rank))
+    size = target.stat().st_size
     if as_json:
         print_json(
-            {"checkpoint": str(folder), "file": str(target), "tensors": count, "bytes": size}
+            {"checkpoint": str(source), "file": str(target), "tensors": count, "bytes": size}
         )
     else:
-        click.echo(f"wrote {count} tensors ({filesize.decimal(size)}) from {folder} to {target}")
+        click.echo(f"wrote {count} tensors ({filesize.decimal(size)}) from {source} to {target}")
 
 
-def _print(found: list[ListedCheckpoint], as_json: bool) -> None:
+def _print_checkpoints(found: list[ListedCheckpoint], as_json: bool) -> None:
     if as_json:
         print_json({"checkpoints": found})
     elif not found:
         click.echo("No checkpoints.")
     else:
-        rows = [
-            (
-                entry.name,
-                entry.step,
-                entry.time and clock(entry.time),
-                entry.bytes and filesize.decimal(entry.bytes),
-                entry.world_size,
-                entry.run,
-                f"{entry.state}: {entry.reason}" if entry.reason else entry.state,
-            )
-            for entry in found
-        ]
-        print_table(["CHECKPOINT", "STEP", "SAVED", "SIZE", "RANKS", "RUN", "STATE"], rows)
+        columns = ["CHECKPOINT", "STEP", "SAVED", "SIZE", "RANKS", "RUN", "STATE"]
+        print_table(columns, map(_row, found))
+
+
+def _row(entry: ListedCheckpoint) -> tuple[object, ...]:
+    saved = entry.time and clock(entry.time)
+    size = entry.bytes and filesize.decimal(entry.bytes)
+    state = _STATE_LABELS.get(entry.state, entry.state)
+    if entry.reason:
+        state += f": {entry.reason}"
+    return entry.name, entry.step, saved, size, entry.world_size, entry.run, state

@@ -1,4 +1,4 @@
-"""`resurge agent` and `controller`."""
+"""Defines `resurge agent` and `controller`."""
 
 import click
 
@@ -11,7 +11,7 @@ from slurm_hooks.node.agent import NodeAgent
 @click.command()
 @config_option
 def agent() -> None:
-    """Watch this node: drain it when it fails, return it when well.
+    """Monitor this node: drain it on a fault, resume it once fixed.
 
     Run it as root on each node. It stays in the foreground, and logs to standard error.
     """
@@ -21,12 +21,12 @@ def agent() -> None:
 @click.command()
 @config_option
 def controller() -> None:
-    """Watch the cluster, and bring interrupted jobs back.
+    """Monitor the cluster, and resubmit interrupted jobs.
 
-    Run it on a host that can submit jobs: as root for everyone's jobs, or else for your own. It
-    stays in the foreground, and logs to standard error.
+    Run it on a host that can submit jobs: as root for everyone's jobs, or as yourself for your own.
+    It stays in the foreground, and logs to standard error.
     """
-    # Here, so that an agent need not load them.
+    # Imported here, so that an agent need not load them.
     from requeue.controller.loop import Controller
     from requeue.reports.metrics import ReportMetrics
 
@@ -34,5 +34,5 @@ def controller() -> None:
     controller = Controller(config)
     controller.look()  # a wrong SLURM_CONF is an error now, while an outage later is not
     if not config.controller.enabled:
-        log.warning("controller.enabled is not set, so jobs also bring themselves back")
+        log.warning("controller.enabled is not set, so jobs also resubmit themselves")
     controller.run(ReportMetrics(config, controller.sees_running))

@@ -1,4 +1,4 @@
-"""`resurge explain`."""
+"""Defines `resurge explain`."""
 
 import sys
 import zlib
@@ -36,9 +36,8 @@ def explain(file: str, as_json: bool) -> None:
     if as_json:
         print_json(found)
         return
-    click.echo(
-        f"cause: {found.cause.value}" + f", first on rank {found.rank}" * (found.rank is not None)
-    )
+    rank = "" if found.rank is None else f", first on rank {found.rank}"
+    click.echo(f"cause: {found.cause.value}{rank}")
     for line in found.lines:
         click.echo(f"  line {line.number}: {line.text}")
     click.echo(found.advice)

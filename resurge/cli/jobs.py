@@ -1,7 +1,4 @@
-"""`resurge sbatch`, `resume` and `cancel`.
-
-`resurge srun`.
-"""
+"""Defines `resurge sbatch`, `srun`, `resume` and `cancel`."""
 
 import json
 import os
@@ -13,7 +10,6 @@ import click
 
 from ckpt.runs.job_context import config_or_defaults
 from ckpt.runs.record import RunRecord
-from requeue import srun_wrapper
 from requeue.controller.policy import opts_in
 from requeue.resubmit import resume as resuming
 from requeue.resubmit import sbatch as submitting
@@ -28,24 +24,27 @@ from slurm_hooks.slurm.model import Job
 
 
 @click.command(context_settings=PASS_THROUGH)
-@click.argument("arguments", nargs=-1, required=True, type=click.UNPROCESSED)
-def srun(arguments: tuple[str, ...]) -> None:
-    """Run a step in a container, and bring its job back.
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, shell_complete=complete_files)
+def sbatch(arguments: tuple[str, ...]) -> None:
+    """Submit a job that is resubmitted after an interruption.
 
-    It belongs in a batch script, takes srun's arguments, and exits with srun's code.
+    ARGUMENTS are sbatch's own, and it prints what sbatch prints. It adds --signal=USR1@120 and
+    --open-mode=append unless they are given.
     """
-    sys.exit(srun_wrapper.srun(config_or_defaults(), arguments))
+    sys.exit(submitting.sbatch(Slurm(load_config().slurm), arguments))
 
 
 @click.command(context_settings=PASS_THROUGH)
-@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, shell_complete=complete_files)
-def sbatch(arguments: tuple[str, ...]) -> None:
-    """Submit a job that comes back after an interruption.
+@click.argument("arguments", nargs=-1, required=True, type=click.UNPROCESSED)
+def srun(arguments: tuple[str, ...]) -> None:
+    """Run a step in a container, and resubmit it if interrupted.
 
-    It adds --signal=USR1@120 and --open-mode=append unless they are given. ARGUMENTS are
-    sbatch's own, and it prints what sbatch prints.
+    Use it in a batch script, in place of srun, when `resurge run` is in a container that cannot
+    reach Slurm. It takes srun's arguments, and exits with srun's exit code.
     """
-    sys.exit(submitting.sbatch(Slurm(load_config().slurm), arguments))
+    from requeue import srun_wrapper  # which loads much of the launcher
+
+    sys.exit(srun_wrapper.srun(config_or_defaults(), arguments))
 
 
 @click.command()
@@ -53,7 +52,7 @@ def sbatch(arguments: tuple[str, ...]) -> None:
 @json_option
 @config_option
 def resume(job: str, as_json: bool) -> None:
-    """Bring a run back by hand, unless it is back already.
+    """Resubmit a run by hand, unless it is queued or running.
 
     JOB is the id of the run, or of any of its jobs.
     """
@@ -65,7 +64,7 @@ def resume(job: str, as_json: bool) -> None:
 @json_option
 @config_option
 def cancel(job: str, as_json: bool) -> None:
-    """End a whole run, so that it never comes back.
+    """Cancel a whole run, so that it is never resubmitted.
 
     JOB is the id of the run, or of any of its jobs.
     """
@@ -73,11 +72,11 @@ def cancel(job: str, as_json: bool) -> None:
 
 
 def _cancel_unrecorded(slurm: Slurm, job: Job) -> str:
-    if opts_in(job, load_config().controller):  # only a record keeps it from coming back
+    if opts_in(job, load_config().controller):  # only a run record prevents resubmission
         with suppress(OSError):
             return cancel_run(slurm, RunRecord.open(job), job.attempt)
     if job.ended:
-        return f"job {job.handle} had ended"
+        return f"job {job.handle} had already ended"
     slurm.cancel(job)
     return f"cancelled job {job.handle}"
 
@@ -89,18 +88,19 @@ def _act_on_runs(
     act: Callable[[Slurm, RunRecord], str],
     act_without_record: Callable[[Slurm, Job], str] | None = None,
 ) -> None:
+    """Apply `act` to each run that `name` means. Root reruns the command as the run's owner."""
     slurm = Slurm(load_config().slurm)
     jobs = jobs_named(slurm, name)
-    if jobs and os.geteuid() == 0 != jobs[0].uid:
+    if jobs and os.geteuid() == 0 and jobs[0].uid != 0:
         exit_code, output = run_as_owner(slurm, jobs[0], ["resurge", command, name])
-        done = [one_line(line) for line in output.decode(errors="replace").splitlines()]
+        actions = [one_line(line) for line in output.decode(errors="replace").splitlines()]
         if exit_code:
-            raise ResurgeError(" ".join(done).removeprefix("resurge: error: "))
+            raise ResurgeError(" ".join(actions).removeprefix("resurge: error: "))
     else:
-        done = [act(slurm, record) for record in records_named(name, jobs)]
+        actions = [act(slurm, record) for record in records_named(name, jobs)]
         for job in jobs:
             if act_without_record and job.uid == os.geteuid() and not RunRecord.of(job):
-                done.append(act_without_record(slurm, job))
-        if not done:
+                actions.append(act_without_record(slurm, job))
+        if not actions:
             raise not_found(name, jobs)
-    click.echo(json.dumps({"actions": done}) if as_json else "\n".join(done))
+    click.echo(json.dumps({"actions": actions}) if as_json else "\n".join(actions))

@@ -1,7 +1,4 @@
-"""The root command. It imports only the subcommand that is called.
-
-How the commands read and complete their values.
-"""
+"""Defines the root command, which imports only the subcommand in use, and the shared options."""
 
 import importlib
 import os
@@ -16,24 +13,6 @@ import click
 from slurm_hooks.core.errors import ResurgeError
 
 T = TypeVar("T")
-
-# For `shell_complete`, where an argument may be a file's name but is not checked as one.
-complete_files = click.Path().shell_complete
-
-
-def parse_with(
-    parse: Callable[[str], T],
-) -> Callable[[click.Context, click.Parameter, str | None], T | None]:
-    """An option's callback. `parse` raises a ValueError that names the remedy."""
-
-    def read(_context: click.Context, option: click.Parameter, text: str | None) -> T | None:
-        try:
-            return None if text is None else parse(text)
-        except ValueError as error:
-            raise ResurgeError(f"{option.opts[0]}: {error}") from None
-
-    return read
-
 
 # The module of each command, in the order of --help
 _MODULES = {
@@ -61,6 +40,29 @@ _MODULES = {
     "demo": "sandbox",
     "sandbox": "sandbox",
 }
+# The context_settings of a command that passes all its arguments to one of Slurm's
+PASS_THROUGH = {
+    "ignore_unknown_options": True,
+    "allow_interspersed_args": False,
+    "help_option_names": ["--help"],
+}
+
+# For `shell_complete`, where an argument may be a file's name but is not checked as one.
+complete_files = click.Path().shell_complete
+
+
+def parse_with(
+    parse: Callable[[str], T],
+) -> Callable[[click.Context, click.Parameter, str | None], T | None]:
+    """Make an option's callback from `parse`, whose ValueError becomes a one-line error."""
+
+    def callback(_context: click.Context, option: click.Parameter, text: str | None) -> T | None:
+        try:
+            return None if text is None else parse(text)
+        except ValueError as error:
+            raise ResurgeError(f"{option.opts[0]}: {error}") from None
+
+    return callback
 
 
 def _use_config(_context: click.Context, _option: click.Parameter, path: str | None) -> None:
@@ -77,16 +79,10 @@ config_option = click.option(
     help="The config file. Default: $RESURGE_CONFIG, else /etc/resurge/resurge.yaml.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-# The context_settings of a command that hands all its words to one of Slurm's
-PASS_THROUGH = {
-    "ignore_unknown_options": True,
-    "allow_interspersed_args": False,
-    "help_option_names": ["--help"],
-}
 
 
 def interrupt_on_signals() -> None:
-    """TERM and HUP then unwind the command, as Ctrl-C does."""
+    """Make TERM and HUP raise KeyboardInterrupt, so that the command cleans up."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
 
@@ -96,7 +92,7 @@ class _LazyCommands(UserDict[str, Any]):
         return getattr(importlib.import_module(f"resurge.cli.{self.data[name]}"), name)
 
 
-class _Root(click.Group):
+class _RootGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
@@ -111,7 +107,7 @@ class _Root(click.Group):
 
 
 @click.group(
-    cls=_Root,
+    cls=_RootGroup,
     commands=_LazyCommands(_MODULES),
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -1,4 +1,4 @@
-"""`resurge check`, `pause` and `unpause`."""
+"""Defines `resurge check`, `pause` and `unpause`."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,27 +14,27 @@ from slurm_hooks.health.probes import Reading, collect
 from slurm_hooks.node.evaluate import evaluate
 from slurm_hooks.node.probe_sets import deep_probes, routine_probes
 from slurm_hooks.node.state import NodeState, read_state
-from slurm_hooks.slurm import client as pausing
+from slurm_hooks.slurm import client
 from slurm_hooks.slurm.client import Slurm, SlurmError
 
 
 @click.command()
-@click.option("--deep", is_flag=True, help="Add the long diagnostics, on a drained, empty node.")
+@click.option("--deep", is_flag=True, help="Add the long diagnostics. Drain the node first.")
 @json_option
 @config_option
 def check(deep: bool, as_json: bool) -> None:
-    """Show this node's readings, limits and verdicts.
+    """Run this node's health checks, and show the results.
 
-    It changes nothing. It exits with 2 if the node is faulty, and else with 3 if something could
-    not be checked.
+    It changes nothing. It exits with 2 if the node is faulty, or else with 3 if something could not
+    be checked.
     """
     config = load_config()
-    folder, state = config.node.path(config.node.run_dir), read_state(config.node)
+    state = read_state(config.node)
     with suppress(SlurmError):  # it works without Slurm too
-        state.gpus_in_slurm = (
-            state.gpus_in_slurm or _slurm(config, 2).node(config.node.slurm_name).gpus
-        )
-    readings = collect(routine_probes(config, is_quick=False), folder)
+        slurm = Slurm(msgspec.structs.replace(config.slurm, timeout=2))
+        state.gpus_in_slurm = state.gpus_in_slurm or slurm.node(config.node.slurm_name).gpus
+    lock_dir = config.node.path(config.node.run_dir)
+    readings = collect(routine_probes(config, is_quick=False), lock_dir)
     findings = evaluate(config, state, readings)
     if deep:
         findings = evaluate(config, state, readings, list(_deep_checks(config, state)))
@@ -44,15 +44,15 @@ def check(deep: bool, as_json: bool) -> None:
 @click.command()
 @config_option
 def pause() -> None:
-    """Stop draining, mending and returning nodes.
+    """Stop all draining, remediation and resuming of nodes.
 
-    Until `resurge unpause`, every node only records what it would do. Interrupted jobs still come
-    back.
+    Until `resurge unpause`, each node only records what it would do. Interrupted jobs are still
+    resubmitted.
     """
     slurm = Slurm(load_config().slurm)
-    if not pausing.is_paused(slurm):
-        pausing.pause(slurm)
-    click.echo("Paused: no node is drained, mended or returned. Interrupted jobs still come back.")
+    if not client.is_paused(slurm):
+        client.pause(slurm)
+    click.echo("Paused: no node is drained, remediated or resumed. Jobs are still resubmitted.")
 
 
 @click.command()
@@ -60,15 +60,11 @@ def pause() -> None:
 def unpause() -> None:
     """End a pause. Faults that are still open then drain their nodes."""
     slurm = Slurm(load_config().slurm)
-    if not pausing.is_paused(slurm):
+    if not client.is_paused(slurm):
         click.echo("Resurge was not paused.")
         return
-    pausing.unpause(slurm)
+    client.unpause(slurm)
     click.echo("Unpaused: each node acts on its open faults at its next check.")
-
-
-def _slurm(config: Config, timeout: float) -> Slurm:
-    return Slurm(msgspec.structs.replace(config.slurm, timeout=timeout))
 
 
 def _deep_checks(config: Config, state: NodeState) -> Iterator[Reading]:
@@ -77,5 +73,5 @@ def _deep_checks(config: Config, state: NodeState) -> Iterator[Reading]:
     if not node.out_of_service or slurm.jobs_on(name):
         raise ResurgeError(f"--deep would disturb jobs; drain {name}, and wait until it is empty")
     for probe in deep_probes(config, state.bus_ids):
-        click.echo(f"running {probe.subject} {probe.check}, which can take long", err=True)
+        click.echo(f"running {probe.subject} {probe.check}, which can take a long time", err=True)
         yield from collect([probe], config.node.path(config.node.run_dir))

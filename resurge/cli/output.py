@@ -1,7 +1,4 @@
-"""The one table of `check`, `doctor` and `preflight`.
-
-How reports look. Users' text is never taken for markup.
-"""
+"""Prints JSON, tables and findings. Text from users is never interpreted as markup."""
 
 import re
 import sys
@@ -15,15 +12,24 @@ from rich.table import Table
 from rich.text import Text
 
 from slurm_hooks.core.events import one_line
-from slurm_hooks.core.findings import Action, Finding, Verdict
+from slurm_hooks.core.findings import Finding, Verdict
+
+_EXIT_CODES = {  # from the worst to the best
+    Verdict.FAULTY: 2,
+    Verdict.COULD_NOT_CHECK: 3,
+    Verdict.WARNING: 0,
+    Verdict.HEALTHY: 0,
+}
+_JSON_FIELDS = ("subject", "check", "reading", "limit", "verdict", "action", "advice")
 
 
 def print_json(report: object) -> None:
+    """Print a value as indented JSON."""
     click.echo(msgspec.json.format(msgspec.json.encode(report)))
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """The last column is prose, and wraps on a terminal but not in a pipe."""
+    """Print a table. Its last column is prose, which wraps on a terminal but not in a pipe."""
     table = Table(box=None, pad_edge=False, header_style="bold")
     for column in columns:
         table.add_column(column, no_wrap=column != columns[-1], overflow="fold")
@@ -37,57 +43,39 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     click.echo("\n".join(line.rstrip() for line in capture.get().splitlines()))
 
 
-# From the worst to the best
-_EXIT_CODES = {
-    Verdict.FAULTY: 2,
-    Verdict.COULD_NOT_CHECK: 3,
-    Verdict.WARNING: 0,
-    Verdict.HEALTHY: 0,
-}
-
-
-class Row(msgspec.Struct):
-    subject: str
-    check: str
-    reading: str
-    limit: str
-    verdict: Verdict
-    action: Action
-    advice: str
-
-
 def report_and_exit(findings: Sequence[Finding], as_json: bool, **about: str) -> NoReturn:
-    """Print the findings and exit. `about` names what was checked, as in `node="n1"`."""
+    """Print findings, and exit by the worst. `about` names what was checked, as in node="n1"."""
     verdicts = {finding.verdict for finding in findings} | {Verdict.HEALTHY}
     verdict = next(verdict for verdict in _EXIT_CODES if verdict in verdicts)
     if as_json:
-        rows = [Row(*(getattr(f, name) for name in Row.__struct_fields__)) for f in findings]
+        rows = [{name: getattr(found, name) for name in _JSON_FIELDS} for found in findings]
         print_json(about | {"verdict": verdict, "checks": rows})
     else:
         worst_last = sorted(findings, key=lambda f: -list(_EXIT_CODES).index(f.verdict))
-        print_table(["VERDICT", "SUBJECT", "CHECK", "LIMIT", "READING"], _table(worst_last))
+        print_table(["VERDICT", "SUBJECT", "CHECK", "LIMIT", "READING"], _rows(worst_last))
         _print_advice(worst_last)
-        click.echo(f"\n{one_line(' '.join(about.values()))}: {_in_words(verdict)}")
+        click.echo(f"\n{one_line(' '.join(about.values()))}: {_label(verdict)}")
     sys.exit(_EXIT_CODES[verdict])
 
 
-def _table(findings: Sequence[Finding]) -> Iterator[Sequence[str | None]]:
-    """Healthy devices of a kind share a row."""
+def _rows(findings: Sequence[Finding]) -> Iterator[Sequence[str | None]]:
+    """Yield the table's rows. Healthy devices of one kind share a row."""
     groups: dict[object, list[Finding]] = {}
     for found in findings:
         kind = found.subject.partition(" ")[0], found.check, found.limit
         groups.setdefault(kind if found.verdict is Verdict.HEALTHY else found, []).append(found)
     for group in groups.values():
-        first, readings = group[0], sorted({found.reading for found in group}, key=_by_number)
-        subject = f"{len(group)} {first.subject.split()[0]}s" if group[1:] else first.subject
+        first = group[0]
+        readings = sorted({found.reading for found in group}, key=_leading_number)
+        subject = f"{len(group)} {first.subject.split()[0]}s" if len(group) > 1 else first.subject
         reading = " to ".join(dict.fromkeys((readings[0], readings[-1])))
         if first.action.drains and not first.is_fault:
             reading += f"; a fault if it lasts {first.patience:g} s"
-        yield _in_words(first.verdict), subject, first.check, first.limit or None, reading
+        yield _label(first.verdict), subject, first.check, first.limit or None, reading
 
 
 def _print_advice(findings: Sequence[Finding]) -> None:
-    """Outside the table, where a line to paste is never wrapped."""
+    """Print the advice below the table, where a line to paste is never wrapped."""
     keys_by_advice: dict[str, list[str]] = {}
     for found in findings:
         if found.advice:
@@ -98,9 +86,9 @@ def _print_advice(findings: Sequence[Finding]) -> None:
             click.echo(f"    {one_line(line)}")
 
 
-def _by_number(reading: str) -> int:
+def _leading_number(reading: str) -> int:
     return int(match[0]) if (match := re.match(r"\d+", reading)) else 0
 
 
-def _in_words(verdict: Verdict) -> str:
+def _label(verdict: Verdict) -> str:
     return verdict.value.replace("_", " ")

@@ -1,6 +1,7 @@
-"""The researcher's check before a big run."""
+"""Defines `resurge preflight`."""
 
 import signal
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -14,70 +15,67 @@ from resurge.cli.main import (
 )
 from resurge.cli.output import report_and_exit
 from resurge.preflight.results import PreflightOptions
-from resurge.preflight.run import is_led_by_another, run_preflight
+from resurge.preflight.run import is_first_task, run_preflight
 from slurm_hooks.core.config import load_config
 from slurm_hooks.core.units import parse_duration, parse_speed
 
-_LONGEST_SECONDS = 3650 * 86400
+_MAX_SECONDS = 3650 * 86400
 
 
-def _size(text: str) -> float:
-    try:
+def _parse_size(text: str) -> float:
+    with suppress(ValueError):
         if 1 <= (size := parse_speed(f"{text.strip().upper().removesuffix('B')}B/s", "")) <= 1e16:
             return size
-    except ValueError:
-        pass
     raise ValueError(f"{text[:40]!r} is not a size; write one such as 700GB or 1.5TiB")
 
 
-def _seconds(text: str) -> float:
-    if (seconds := parse_duration(text)) > _LONGEST_SECONDS:
+def _parse_seconds(text: str) -> float:
+    if (seconds := parse_duration(text)) > _MAX_SECONDS:
         raise ValueError(f"{text[:40]!r} is over ten years")
     return seconds
 
 
-def _interval(text: str) -> float | None:
-    return None if text == "auto" else _seconds(text)
+def _parse_interval(text: str) -> float | None:
+    return None if text == "auto" else _parse_seconds(text)
 
 
 @click.command()
 @click.argument("directory", default=".", shell_complete=complete_files)
 @click.option(
-    "--state-size", "state_bytes", callback=parse_with(_size), metavar="SIZE",
+    "--state-size", "state_bytes", callback=parse_with(_parse_size), metavar="SIZE",
     help="The size of one checkpoint, such as 700GB.",
 )  # fmt: skip
 @click.option(
-    "--every", callback=parse_with(_interval), metavar="DURATION", default="auto",
+    "--every", callback=parse_with(_parse_interval), metavar="DURATION", default="auto",
     help="The time between the run's checkpoints. Default: auto.",
 )  # fmt: skip
 @click.option(
-    "--watchdog", callback=parse_with(_seconds), metavar="DURATION", default="60s",
-    help="After which the run notices a hang: --hang-timeout of `resurge run`, or else the "
+    "--watchdog", callback=parse_with(_parse_seconds), metavar="DURATION", default="60s",
+    help="How long the run takes to notice a hang: --hang-timeout of `resurge run`, or else the "
     "timeout of init_process_group. Default: 60s.",
 )  # fmt: skip
 @click.option(
-    "--duration", callback=parse_with(_seconds), metavar="DURATION",
+    "--duration", callback=parse_with(_parse_seconds), metavar="DURATION",
     help="How long the run will last, such as 30d.",
 )  # fmt: skip
-@click.option("--no-dcgm", is_flag=True, help="Skip DCGM's diagnosis, which takes minutes.")
+@click.option("--no-dcgm", is_flag=True, help="Skip DCGM's diagnostics, which take minutes.")
 @click.option(
-    "--timeout", callback=parse_with(_seconds), metavar="DURATION", default="2m",
+    "--timeout", callback=parse_with(_parse_seconds), metavar="DURATION", default="2m",
     help="How long each check may take on a node. Default: 2m.",
 )  # fmt: skip
 @json_option
 @config_option
 def preflight(no_dcgm: bool, as_json: bool, **flags: Any) -> None:
-    """Try every node of this allocation before a big run.
+    """Test every node of this allocation before a big run.
 
-    Outside Slurm it tries this machine.
-
-    DIRECTORY is where the run's checkpoints will go. It exits with 2 if something is faulty, and
-    else with 3 if something could not be checked.
+    It tests the GPUs, the network and the storage, and names the nodes to exclude. Outside Slurm it
+    tests this machine. DIRECTORY is where the run's checkpoints will go. It exits with 2 if
+    something is faulty, or else with 3 if something could not be checked.
     """
-    if is_led_by_another():
+    if not is_first_task():
         return
     interrupt_on_signals()
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm's notice to save
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm's signal to save a checkpoint
     report = run_preflight(PreflightOptions(with_dcgm=not no_dcgm, **flags), load_config())
     about = {"exclude": report.exclude} if as_json else {}
     report_and_exit(report.findings, as_json, nodes=report.nodes, **about)

@@ -1,14 +1,8 @@
-"""`resurge report`.
-
-`resurge plan`.
-
-`resurge why`.
-
-`resurge status`.
-"""
+"""Defines `resurge status`, `why`, `report` and `plan`, which print what requeue.reports finds."""
 
 import gc
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -19,7 +13,7 @@ import msgspec
 from rich import filesize
 
 from requeue.ledger.ledger import Ledger, ledger_path
-from requeue.reports import format, page
+from requeue.reports import format
 from requeue.reports import status as status_report
 from requeue.reports import why as why_report
 from requeue.reports.format import clock
@@ -34,6 +28,11 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, Kind, one_line
 from slurm_hooks.core.units import parse_count, parse_duration, parse_speed
 from slurm_hooks.slurm.client import Slurm
+
+_HOUR = 3600
+_MAX_PERIOD = 20 * 365 * 86400
+# Past this loss, failures often strike during a save or a recovery, which `plan` leaves out.
+_ROUGH_PERCENT = 25
 
 
 @click.command()
@@ -59,11 +58,11 @@ def status(as_json: bool) -> None:
         rows = [(node.node, clock(node.since), node.reason) for node in report.drained]
         print_table(["DRAINED NODE", "SINCE", "REASON"], rows)
     else:
-        click.echo("Resurge has no node drained.")
+        click.echo("No node is drained by Resurge.")
     if report.on_probation:
         click.echo(f"On probation: {', '.join(report.on_probation)}")
     if report.paused:
-        click.echo("Resurge is paused, until `resurge unpause`.")
+        click.echo("Resurge is paused; `resurge unpause` ends that.")
 
 
 @click.command()
@@ -71,39 +70,32 @@ def status(as_json: bool) -> None:
 @json_option
 @config_option
 def why(name: str, as_json: bool) -> None:
-    """Tell what happened to a run or a node, and why.
+    """Show what happened to a run or a node, and why.
 
     JOB is the id of a run, or of any of its jobs. NODE is a node's name in Slurm.
     """
     config = load_config()
     slurm, ledger = Slurm(config.slurm), Ledger.if_readable(ledger_path(config.controller))
-    story = why_report.why(slurm, ledger, config, name)
-    if story.runbook:
-        story.runbook = str(shipped(f"docs/runbooks/{story.runbook}.md"))
+    trail = why_report.why(slurm, ledger, config, name)
+    if trail.runbook:
+        trail.runbook = str(shipped(f"docs/runbooks/{trail.runbook}.md"))
     if as_json:
-        print_json(story)
+        print_json(trail)
         return
-    click.echo(one_line(f"{story.subject}: {story.state} ({story.reason})"))
-    if story.events:
+    click.echo(one_line(f"{trail.subject}: {trail.state} ({trail.reason})"))
+    if trail.events:
         click.echo()
-        print_table(
-            ["TIME", "WHO", "EVENT", "REASON"],
-            [
-                (
-                    clock(e.time),
-                    e.node or f"job {e.attempt}".removesuffix(".0"),
-                    e.kind.value,
-                    e.reason,
-                )
-                for e in _without_repeated_progress(story.events)
-            ],
-        )
-    if story.runbook:
-        click.echo(f"\nRunbook: {story.runbook}")
+        rows = [
+            (clock(e.time), e.node or f"job {e.attempt}".removesuffix(".0"), e.kind.value, e.reason)
+            for e in _without_repeated_progress(trail.events)
+        ]
+        print_table(["TIME", "WHO", "EVENT", "REASON"], rows)
+    if trail.runbook:
+        click.echo(f"\nRunbook: {trail.runbook}")
 
 
 def _without_repeated_progress(events: list[Event]) -> Iterator[Event]:
-    """Of each stretch in which nothing else happened, the last save and the last pace."""
+    """Keep only the last save and the last step time of each stretch without other events."""
     for is_progress, stretch in groupby(events, lambda e: e.kind in (Kind.SAVED, Kind.PACE)):
         if is_progress:
             yield from sorted({e.kind: e for e in stretch}.values(), key=lambda e: e.time)
@@ -111,202 +103,14 @@ def _without_repeated_progress(events: list[Event]) -> Iterator[Event]:
             yield from stretch
 
 
-_HOUR = 3600
-# Past this, failures often strike during a save or a recovery, which the formulas leave out.
-_ROUGH_PERCENT = 25
-
-
-def _whole(text: str) -> float:
-    if (count := round(parse_count(text), 6)) % 1:
-        raise ValueError(f"{text!r} is not a whole number")
-    return count
-
-
-_seconds, _minutes, _hours = (partial(parse_duration, bare_unit=unit) for unit in "smh")
-_speed = partial(parse_speed, bare_unit="GB/s")
-
-
-def _flag(
-    *names: str, parse: Callable[[str], float], within: tuple[str, str], example: str, **how: Any
-) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """An option whose value is a Figure."""
-    flag, (least, most) = names[0], within
-
-    def read(_context: click.Context, _option: click.Parameter, text: str | None) -> Figure:
-        if text is None:
-            return Unknown(flag)
-        try:
-            if parse(least) <= (value := parse(text)) <= parse(most):
-                return value
-        except ValueError:
-            pass
-        raise ResurgeError(
-            f"{flag} cannot be {text[:40]!r}; give from {least} to {most}, such as {example}"
-        )
-
-    if default := how.get("default"):
-        how["help"] += f" Default: {default}."
-    return click.option(*names, callback=read, metavar=example, **how)
-
-
-@click.command()
-@_flag("--gpus", parse=_whole, within=("1", "10M"), example="4,096", help="The GPUs in the run.")
-@_flag(
-    "--hours", "duration", parse=_hours, within=("1m", "3650d"), example="72",
-    help="How long it runs. A bare number is hours; 30d works too.",
-)  # fmt: skip
-@_flag(
-    "--gpu-mtbf", parse=_hours, within=("1h", "1e9h"), example="150,000",
-    help="One GPU's time between failures. A bare number is hours. "
-    "Default: checkpoint.gpu_hours_between_failures.",
-)  # fmt: skip
-@_flag(
-    "--params", parse=_whole, within=("10k", "1000T"), example="70B",
-    help="The model's parameters. A bare number is their count.",
-)  # fmt: skip
-@_flag(
-    "--bytes-per-param", parse=parse_count, within=("0.1", "100"), example="14", default="10",
-    help="Their size in a checkpoint. BF16 weights with FP32 Adam take 10, "
-    "and FP32 master weights 4 more.",
-)  # fmt: skip
-@_flag(
-    "--storage-speed", parse=_speed, within=("1MB/s", "1000TB/s"), example="5GB/s",
-    help="How fast all ranks together write. A bare number is GB/s; Gb/s is bits.",
-)  # fmt: skip
-@_flag(
-    "--save-time", parse=_seconds, within=("1ms", "1d"), example="2m",
-    help="The training time that a save takes away. A bare number is seconds. "
-    "Default: the checkpoint's size over the storage's speed.",
-)  # fmt: skip
-@_flag(
-    "--price", parse=parse_count, within=("0.001", "1M"), example="2.50",
-    help="A GPU-hour's price, in report.currency. Default: report.price_per_gpu_hour.",
-)  # fmt: skip
-@_flag(
-    "--manual-recovery", parse=_minutes, within=("1s", "30d"), example="45m",
-    help="From a failure until a person has the run going again. A bare number is minutes. "
-    "Default: report.manual_recovery.",
-)  # fmt: skip
-@_flag(
-    "--automatic-recovery", parse=_minutes, within=("1s", "30d"), example="90s", default="5m",
-    help="The same with Resurge. A bare number is minutes.",
-)  # fmt: skip
-@_flag(
-    "--repair-time", parse=_hours, within=("1m", "365d"), example="3d", default="24h",
-    help="How long a failed node stays out. A bare number is hours.",
-)  # fmt: skip
-@json_option
-@config_option
-def plan(as_json: bool, **flags: Any) -> None:
-    """Work out a run's failures, save interval, spares and cost.
-
-    Give what you know. A figure that needs more is shown as unknown, with the flags it needs.
-    """
-    config = load_config()
-    defaults = {
-        "gpu_mtbf": config.checkpoint.gpu_hours_between_failures * _HOUR,
-        "manual_recovery": float(config.report.manual_recovery),
-        "price": config.report.price_per_gpu_hour,
-    }
-    flags |= {k: value for k, value in defaults.items() if value and isinstance(flags[k], Unknown)}
-    given, currency = PlanInputs(**flags), one_line(config.report.currency)
-    result = make_plan(given)
-    assumptions = list(_assumptions(given, result, currency))
-    if as_json:
-        figures = msgspec.structs.asdict(result)
-        needs = {name: f.flags for name, f in figures.items() if isinstance(f, Unknown)}
-        notes = {"currency": currency, "needs": needs, "assumptions": assumptions}
-        print_json(figures | dict.fromkeys(needs) | notes)
-        return
-    print_table(["FIGURE", "VALUE"], _rows(result, currency))
-    click.echo("\nAssumptions:")
-    for assumption in assumptions:
-        click.echo(f"- {assumption}")
-
-
-def _rows(result: Plan, currency: str) -> Iterator[tuple[str, str]]:
-    def percent(value: float) -> str:
-        return f"{_number(value)}% of the time"
-
-    def money(value: float) -> str:
-        return f"{_number(value)} {currency}"
-
-    rows: list[tuple[str, Figure, Callable[[float], str]]] = [
-        ("A failure every", result.hours_between_failures, lambda h: _duration(h * _HOUR)),
-        ("Expected failures", result.expected_failures, _number),
-        ("Spare nodes", result.spare_nodes, _number),
-        ("Checkpoint size", result.checkpoint_bytes, _size),
-        ("A save takes", result.save_seconds, _duration),
-        ("Best interval", result.interval_seconds, _duration),
-        ("Overhead: saves and lost work", result.overhead_percent, percent),
-        ("Lost to recovery by hand", result.manual_loss_percent, percent),
-        ("Lost to recovery by Resurge", result.automatic_loss_percent, percent),
-        ("GPU-hours at stake", result.gpu_hours_at_stake, _number),
-        ("Money at stake", result.money_at_stake, money),
-        ("Cost of the run", result.run_cost, money),
-    ]
-    for name, figure, show in rows:
-        if isinstance(figure, Unknown):
-            yield name, f"unknown; give {', '.join(figure.flags)}"
-        else:
-            yield name, show(figure)
-
-
-def _assumptions(given: PlanInputs, result: Plan, currency: str) -> Iterator[str]:
-    yield (
-        f"A GPU fails every {_duration(given.gpu_mtbf)}, at random, and stops the whole run "
-        "(--gpu-mtbf)."
-    )
-    yield (
-        f"Each failure takes one node out for {_duration(given.repair_time)} (--repair-time). "
-        f"The spares suffice {SPARES_CONFIDENCE:.0%} of the time."
-    )
-    if not isinstance(given.params, Unknown):
-        yield f"A parameter takes {given.bytes_per_param:g} bytes (--bytes-per-param)."
-    if not isinstance(result.save_seconds, Unknown):
-        yield "Training waits for each save. A Checkpointer writes in the background, for less."
-    yield (
-        f"Recovery takes {_duration(given.manual_recovery)} by hand (--manual-recovery), and "
-        f"{_duration(given.automatic_recovery)} by Resurge (--automatic-recovery). "
-        "The difference is at stake."
-    )
-    if not isinstance(given.price, Unknown):
-        yield f"A GPU-hour costs {given.price:g} {currency} (--price)."
-    losses = result.overhead_percent, result.manual_loss_percent, result.automatic_loss_percent
-    if any(not isinstance(loss, Unknown) and loss > _ROUGH_PERCENT for loss in losses):
-        yield (
-            "No failure strikes during a save or a recovery. Here many would, so a loss over "
-            f"{_ROUGH_PERCENT}% is only rough."
-        )
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-
-
-def _size(size: float) -> str:
-    return filesize.decimal(int(size)).replace(".0 ", " ")
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 300:
-        return f"{_number(seconds)} s"
-    if seconds < 2 * _HOUR:
-        return f"{_number(seconds / 60)} min"
-    return f"{_number(seconds / _HOUR)} h"
-
-
-_LONGEST_PERIOD = 20 * 365 * 86400
-
-
-def _price(text: str) -> float:
+def _parse_price(text: str) -> float:
     price: float = parse_value(Price, text, "a GPU-hour's price")
     return price
 
 
 @click.command()
 @click.argument("job", required=False)
-@click.option("--user", metavar="NAME", help="Only this user's runs.")
+@click.option("--user", metavar="NAME", help="Cover only this user's runs.")
 @click.option(
     "--since",
     metavar="DURATION",
@@ -316,7 +120,7 @@ def _price(text: str) -> float:
 @click.option(
     "--price",
     metavar="PRICE",
-    callback=parse_with(_price),
+    callback=parse_with(_parse_price),
     help="A GPU-hour's price. Default: report.price_per_gpu_hour.",
 )
 @click.option(
@@ -336,39 +140,40 @@ def report(
 ) -> None:
     """Show what failures have cost one run, a user or the cluster.
 
-    JOB is the id of a run, or of any of its jobs. Without it, root on the controller's host gets
-    the cluster's report, and anyone else that of their own runs.
+    JOB is the id of a run, or of any of its jobs. Without it, the report covers your own runs, or
+    for root on the controller's host the whole cluster.
     """
     if job and (user or since):
         raise ResurgeError("a run's report covers that whole run; leave out --user and --since")
     gc.disable()  # a year's events make millions of objects, and no garbage
     config = load_config()
     if price is not None:
-        rules = msgspec.structs.replace(config.report, price_per_gpu_hour=price)
-        config = msgspec.structs.replace(config, report=rules)
+        section = msgspec.structs.replace(config.report, price_per_gpu_hour=price)
+        config = msgspec.structs.replace(config, report=section)
     slurm, ledger = Slurm(config.slurm), Ledger.if_readable(ledger_path(config.controller))
-    seconds = min(since or 7 * 86400, _LONGEST_PERIOD)
+    seconds = min(since or 7 * 86400, _MAX_PERIOD)
     subject, period = (
         status_report.period_of_run(slurm, ledger, job)
         if job
         else status_report.period_of_all(slurm, ledger, user, seconds)
     )
-    figures = make_report(subject, period, config)
+    result = make_report(subject, period, config)
     if html:
+        from requeue.reports import page  # which loads jinja2
+
         try:
-            html.write_text(page.render(figures), encoding="utf-8")
+            html.write_text(page.render(result), encoding="utf-8")
         except OSError as error:
-            raise ResurgeError(
-                f"cannot write {html}: {error.strerror}; name another file"
-            ) from None
+            problem = f"cannot write {html}: {error.strerror}"
+            raise ResurgeError(f"{problem}; name another file") from None
         click.echo(f"Wrote {html}", err=True)
     if as_json:
-        print_json(figures)
+        print_json(result)
     elif not html:
-        _print(figures)
+        _print_report(result)
 
 
-def _print(report: Report) -> None:
+def _print_report(report: Report) -> None:
     click.echo(one_line(f"Resurge: {report.subject}"))
     click.echo("\n".join([format.heading(report), "", *format.summary(report)]))
     for table in format.tables(report).values():
@@ -378,3 +183,187 @@ def _print(report: Report) -> None:
             print_table([column.upper() for column in table.columns], table.rows)
         elif table.if_empty:
             click.echo(table.if_empty)
+
+
+def _parse_int(text: str) -> float:
+    if (count := round(parse_count(text), 6)) % 1:
+        raise ValueError(f"{text!r} is not a whole number")
+    return count
+
+
+_seconds, _minutes, _hours = (partial(parse_duration, bare_unit=unit) for unit in "smh")
+_speed = partial(parse_speed, bare_unit="GB/s")
+
+
+def _plan_option(
+    *names: str,
+    parse: Callable[[str], float],
+    within: tuple[str, str],
+    example: str,
+    **settings: Any,
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Make an option of `plan`. Its value must lie `within` a range, and is Unknown if absent."""
+    flag = names[0]
+    low, high = within
+
+    def callback(_context: click.Context, _option: click.Parameter, text: str | None) -> Figure:
+        if text is None:
+            return Unknown(flag)
+        with suppress(ValueError):
+            if parse(low) <= (value := parse(text)) <= parse(high):
+                return value
+        raise ResurgeError(
+            f"{flag} cannot be {text[:40]!r}; give from {low} to {high}, such as {example}"
+        )
+
+    if default := settings.get("default"):
+        settings["help"] += f" Default: {default}."
+    return click.option(*names, callback=callback, metavar=example, **settings)
+
+
+@click.command()
+@_plan_option("--gpus", parse=_parse_int, within=("1", "10M"), example="4,096", help="GPU count.")
+@_plan_option(
+    "--hours", "duration", parse=_hours, within=("1m", "3650d"), example="72",
+    help="How long the run lasts. A bare number is hours; 30d works too.",
+)  # fmt: skip
+@_plan_option(
+    "--gpu-mtbf", parse=_hours, within=("1h", "1e9h"), example="150,000",
+    help="One GPU's mean time between failures. A bare number is hours. "
+    "Default: checkpoint.gpu_hours_between_failures.",
+)  # fmt: skip
+@_plan_option(
+    "--params", parse=_parse_int, within=("10k", "1000T"), example="70B",
+    help="The number of parameters in the model.",
+)  # fmt: skip
+@_plan_option(
+    "--bytes-per-param", parse=parse_count, within=("0.1", "100"), example="14", default="10",
+    help="The checkpoint's bytes for each parameter. BF16 weights with FP32 Adam take 10, "
+    "and FP32 master weights 4 more.",
+)  # fmt: skip
+@_plan_option(
+    "--storage-speed", parse=_speed, within=("1MB/s", "1000TB/s"), example="5GB/s",
+    help="How fast all ranks together write. A bare number is GB/s; Gb/s is bits.",
+)  # fmt: skip
+@_plan_option(
+    "--save-time", parse=_seconds, within=("1ms", "1d"), example="2m",
+    help="How long a save stalls training. A bare number is seconds. "
+    "Default: the checkpoint's size over the storage's speed.",
+)  # fmt: skip
+@_plan_option(
+    "--price", parse=parse_count, within=("0.001", "1M"), example="2.50",
+    help="A GPU-hour's price, in report.currency. Default: report.price_per_gpu_hour.",
+)  # fmt: skip
+@_plan_option(
+    "--manual-recovery", parse=_minutes, within=("1s", "30d"), example="45m",
+    help="The time from a failure until a person has restarted the run. A bare number is minutes. "
+    "Default: report.manual_recovery.",
+)  # fmt: skip
+@_plan_option(
+    "--automatic-recovery", parse=_minutes, within=("1s", "30d"), example="90s", default="5m",
+    help="The time from a failure until Resurge has restarted the run. A bare number is minutes.",
+)  # fmt: skip
+@_plan_option(
+    "--repair-time", parse=_hours, within=("1m", "365d"), example="3d", default="24h",
+    help="How long a failed node is out of service. A bare number is hours.",
+)  # fmt: skip
+@json_option
+@config_option
+def plan(as_json: bool, **flags: Any) -> None:
+    """Estimate a run's failures, save interval, spares and cost.
+
+    Give what you know. A result that needs more is shown as unknown, with the flags that it needs.
+    """
+    config = load_config()
+    defaults = {
+        "gpu_mtbf": config.checkpoint.gpu_hours_between_failures * _HOUR,
+        "manual_recovery": float(config.report.manual_recovery),
+        "price": config.report.price_per_gpu_hour,
+    }
+    flags |= {k: value for k, value in defaults.items() if value and isinstance(flags[k], Unknown)}
+    inputs = PlanInputs(**flags)
+    currency = one_line(config.report.currency)
+    result = make_plan(inputs)
+    assumptions = list(_assumptions(inputs, result, currency))
+    if as_json:
+        values = msgspec.structs.asdict(result)
+        needs = {name: f.flags for name, f in values.items() if isinstance(f, Unknown)}
+        notes = {"currency": currency, "needs": needs, "assumptions": assumptions}
+        print_json(values | dict.fromkeys(needs) | notes)
+        return
+    print_table(["FIGURE", "VALUE"], _plan_rows(result, currency))
+    click.echo("\nAssumptions:")
+    for assumption in assumptions:
+        click.echo(f"- {assumption}")
+
+
+def _plan_rows(result: Plan, currency: str) -> Iterator[tuple[str, str]]:
+    def percent(value: float) -> str:
+        return f"{_format_number(value)}% of the time"
+
+    def money(value: float) -> str:
+        return f"{_format_number(value)} {currency}"
+
+    rows: list[tuple[str, Figure, Callable[[float], str]]] = [
+        ("A failure every", result.hours_between_failures, lambda h: _format_time(h * _HOUR)),
+        ("Expected failures", result.expected_failures, _format_number),
+        ("Spare nodes", result.spare_nodes, _format_number),
+        ("Checkpoint size", result.checkpoint_bytes, _format_size),
+        ("A save takes", result.save_seconds, _format_time),
+        ("Best interval", result.interval_seconds, _format_time),
+        ("Overhead: saves and lost work", result.overhead_percent, percent),
+        ("Lost to recovery by hand", result.manual_loss_percent, percent),
+        ("Lost to recovery by Resurge", result.automatic_loss_percent, percent),
+        ("GPU-hours at stake", result.gpu_hours_at_stake, _format_number),
+        ("Money at stake", result.money_at_stake, money),
+        ("Cost of the run", result.run_cost, money),
+    ]
+    for name, value, show in rows:
+        if isinstance(value, Unknown):
+            yield name, f"unknown; give {', '.join(value.flags)}"
+        else:
+            yield name, show(value)
+
+
+def _assumptions(inputs: PlanInputs, result: Plan, currency: str) -> Iterator[str]:
+    yield (
+        f"A GPU fails every {_format_time(inputs.gpu_mtbf)}, at random, and stops the whole run "
+        "(--gpu-mtbf)."
+    )
+    yield (
+        f"Each failure takes one node out for {_format_time(inputs.repair_time)} (--repair-time). "
+        f"The spares suffice {SPARES_CONFIDENCE:.0%} of the time."
+    )
+    if not isinstance(inputs.params, Unknown):
+        yield f"A parameter takes {inputs.bytes_per_param:g} bytes (--bytes-per-param)."
+    if not isinstance(result.save_seconds, Unknown):
+        yield "Training waits for each save. A Checkpointer's background saves cost less."
+    yield (
+        f"Recovery takes {_format_time(inputs.manual_recovery)} by hand (--manual-recovery), and "
+        f"{_format_time(inputs.automatic_recovery)} by Resurge (--automatic-recovery). "
+        "What is at stake is the difference."
+    )
+    if not isinstance(inputs.price, Unknown):
+        yield f"A GPU-hour costs {inputs.price:g} {currency} (--price)."
+    losses = result.overhead_percent, result.manual_loss_percent, result.automatic_loss_percent
+    if any(not isinstance(loss, Unknown) and loss > _ROUGH_PERCENT for loss in losses):
+        yield (
+            "No failure strikes during a save or a recovery. Here many would, so a loss over "
+            f"{_ROUGH_PERCENT}% is only rough."
+        )
+
+
+def _format_number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def _format_size(size: float) -> str:
+    return filesize.decimal(int(size)).replace(".0 ", " ")
+
+
+def _format_time(seconds: float) -> str:
+    if seconds < 300:
+        return f"{_format_number(seconds)} s"
+    if seconds < 2 * _HOUR:
+        return f"{_format_number(seconds / 60)} min"
+    return f"{_format_number(seconds / _HOUR)} h"

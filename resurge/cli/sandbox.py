@@ -1,7 +1,4 @@
-"""`resurge sandbox`.
-
-`resurge demo` and `resurge drill`.
-"""
+"""Defines `resurge demo`, `drill` and `sandbox`."""
 
 import shlex
 import sys
@@ -25,14 +22,18 @@ from slurm_hooks.core.config import load_config
 from slurm_hooks.core.events import one_line
 from slurm_hooks.core.units import parse_duration
 
+_DIR = click.argument("root", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+
 
 class _Terminal:
+    """Shows the demo's milestones and progress bars on the terminal."""
+
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._bars: dict[str, TaskID] = {}
 
-    def tell(self, moment: Moment) -> None:
-        _tell(self._progress.console, moment)
+    def tell(self, milestone: Moment) -> None:
+        _print_milestone(self._progress.console, milestone)
 
     def show_progress(self, label: str, step: int) -> None:
         if label not in self._bars:
@@ -72,15 +73,15 @@ def demo(as_json: bool) -> None:
 @json_option
 @config_option
 def drill(node: str, sbatch_options: tuple[str, ...], timeout: float, as_json: bool) -> None:
-    """Rehearse a fault on an idle node, and time the recovery.
+    """Inject a fault on an idle node, and time the recovery.
 
-    It drains NODE under a job of its own, even in observe mode, and returns it afterwards. Run it
-    as root or as one of Slurm's admins, from a folder that the nodes and the controller share.
+    It starts a job of its own on NODE, drains the node, even in observe mode, and resumes it
+    afterwards. Run it as root or as a Slurm admin, from a directory that the nodes and the
+    controller share.
     """
     interrupt_on_signals()
-    result = Drill(load_config(), node, timeout, partial(_tell, Console(stderr=True))).play(
-        sbatch_options
-    )
+    show = partial(_print_milestone, Console(stderr=True))
+    result = Drill(load_config(), node, timeout, show).play(sbatch_options)
     if as_json:
         print_json(result)
     else:
@@ -90,10 +91,10 @@ def drill(node: str, sbatch_options: tuple[str, ...], timeout: float, as_json: b
         )
 
 
-def _tell(console: Console, moment: Moment) -> None:
-    style = "bold red" if moment.what.startswith(("FAULT", "PREEMPTION")) else ""
-    line = Text.assemble((f"{moment.seconds:6.1f} s  ", "dim"), (one_line(moment.what), style))
-    console.print(line, soft_wrap=True)
+def _print_milestone(console: Console, milestone: Moment) -> None:
+    style = "bold red" if milestone.what.startswith(("FAULT", "PREEMPTION")) else ""
+    time = f"{milestone.seconds:6.1f} s  "
+    console.print(Text.assemble((time, "dim"), (one_line(milestone.what), style)), soft_wrap=True)
 
 
 def _print_result(result: DemoResult) -> None:
@@ -111,36 +112,33 @@ Weights:   {verdict} the uninterrupted run's \
 Report:    {result.report}""")
 
 
-_folder = click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
-
-
 @click.group()
 def sandbox() -> None:
     """Run a private Slurm cluster with simulated GPUs."""
 
 
 @sandbox.command()
-@_folder
-@click.option("--bare", is_flag=True, help="Slurm alone: no hooks, agents or controller.")
-def up(folder: Path, bare: bool) -> None:
+@_DIR
+@click.option("--bare", is_flag=True, help="Start only Slurm: no hooks, agents or controller.")
+def up(root: Path, bare: bool) -> None:
     """Start a four-node cluster in DIR."""
-    Sandbox(folder).up(bare=bare)
+    Sandbox(root).up(bare=bare)
     click.echo(
         f"n1 to n4 are up, with {len(BUSES)} simulated GPUs each. Partition urgent preempts main."
     )
-    click.echo(f"To use them:  . {shlex.quote(str(folder.absolute() / 'env'))}")
+    click.echo(f"To use them:  . {shlex.quote(str(root.absolute() / 'env'))}")
 
 
 @sandbox.command()
-@_folder
-def down(folder: Path) -> None:
-    """End every process of the sandbox. Its logs stay."""
-    Sandbox(folder).down()
+@_DIR
+def down(root: Path) -> None:
+    """Stop every process of the sandbox. Its logs are kept."""
+    Sandbox(root).down()
     click.echo("The sandbox is down.")
 
 
 @sandbox.command(epilog=f"FAULT is {faults.FAULTS}.")
-@_folder
+@_DIR
 @click.argument("node")
 @click.argument("fault")
 @click.option(
@@ -150,15 +148,15 @@ def down(folder: Path) -> None:
     metavar="N",
     help="The GPU to break. Default: 0.",
 )
-@click.option("--lasting", is_flag=True, help="The GPU's fault outlives resets and reboots.")
-def inject(folder: Path, node: str, fault: str, gpu: int, lasting: bool) -> None:
+@click.option("--lasting", is_flag=True, help="Keep the GPU's fault after resets and reboots.")
+def inject(root: Path, node: str, fault: str, gpu: int, lasting: bool) -> None:
     """Break a node with a fault, such as xid:79."""
-    click.echo(faults.inject(Sandbox(folder), node, fault, gpu, lasting=lasting))
+    click.echo(faults.inject(Sandbox(root), node, fault, gpu, lasting=lasting))
 
 
 @sandbox.command()
-@_folder
+@_DIR
 @click.argument("node")
-def repair(folder: Path, node: str) -> None:
-    """Mend a node, so that its agent can return it."""
-    click.echo(faults.repair(Sandbox(folder), node))
+def repair(root: Path, node: str) -> None:
+    """Clear a node's faults, so that its agent can resume it."""
+    click.echo(faults.repair(Sandbox(root), node))

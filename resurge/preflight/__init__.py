@@ -1,1 +1,1 @@
-"""`resurge preflight`: testing an allocation before a big run."""
+"""`resurge preflight` tests an allocation before a big run. It starts in run.py."""

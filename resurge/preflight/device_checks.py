@@ -1,6 +1,6 @@
-"""A trial's worker: one for each GPU, or one on the CPU. It runs only in a probe.
+"""Runs the checks that need torch, in one probe for each GPU, or in a single one on the CPU.
 
-Work whose answer is known. All numbers are small and whole, so any order of adding is exact.
+Each computes a known answer. All operands are small integers, so any order of adding is exact.
 """
 
 import os
@@ -21,136 +21,139 @@ from slurm_hooks.core.processes import die_with_parent
 from slurm_hooks.health.probes import Measurement
 
 _REPEATS = 20
-# Primes, so that no tile of a kernel lines up with the pattern.
-_ROWS, _COLUMNS = 61, 67
+_ROWS, _COLUMNS = 61, 67  # primes, so that no tile of a kernel lines up with the pattern
 _GPU_LOAD_SECONDS = 5
 
 
-def multiply(device: torch.device) -> dict[str, float]:
-    """On a GPU, the ordinary cores and then the tensor cores. The speed is that of the last."""
-    if device.type == "cpu":
-        return _multiply(device, torch.float32, largest=32, size=256, seconds=0.1)
-    first = _multiply(device, torch.float32, largest=32, size=4096, seconds=_GPU_LOAD_SECONDS)
-    last = _multiply(device, torch.float16, largest=2, size=8192, seconds=_GPU_LOAD_SECONDS)
-    return last | {"wrong": first["wrong"] + last["wrong"]}
-
-
-def all_reduce(device: torch.device) -> dict[str, float]:
-    count = 1 << 26 if device.type == "cuda" else 1 << 19
-    pattern = (torch.arange(count, device=device) % _ROWS).float()
-    own = pattern + dist.get_rank() % 7
-    known = pattern * dist.get_world_size() + sum(r % 7 for r in range(dist.get_world_size()))
-    result, wrong, times = torch.empty_like(own), 0, []
-    for _ in range(_REPEATS):
-        result.copy_(own)
-        times.append(_timed(device, lambda: dist.all_reduce(result)))
-        wrong += int((result != known).sum())
-    return {"wrong": wrong, "speed": own.nbytes / min(times)}
-
-
-def save_and_restore(device: torch.device, folder: str, size: int) -> dict[str, float]:
-    """The second save is timed, since the first also sets up the buffers."""
-    from ckpt.training.checkpointer import Checkpointer
-    from ckpt.training.state.objects import PerRank
-
-    # Or the job's record would tell the run that follows to expect this checkpoint.
-    for name in ("SLURM_JOB_ID", "RESURGE_RUN_ID"):
-        os.environ.pop(name, None)
-    torch.manual_seed(dist.get_rank())
-    place, noise = Path(folder), torch.rand(size // 4, device=device)
-    with Checkpointer(place, {"own": PerRank({"noise": noise})}, every=1, keep=1) as saver:
-        for _ in range(2):
-            noise.uniform_()  # or the last save's files would be linked, and not written
-            dist.barrier()
-            seconds = _timed(device, saver.step) + _timed(device, saver.wait)
-    restored = {"noise": torch.zeros_like(noise)}
-    with Checkpointer(place, {"own": PerRank(restored)}) as loader:
-        loader.restore()
-    wrong = int((restored["noise"] != noise).sum())
-    return {"wrong": wrong, "speed": noise.nbytes * dist.get_world_size() / seconds}
-
-
-def _multiply(
-    device: torch.device, dtype: torch.dtype, largest: int, size: int, seconds: float
-) -> dict[str, float]:
-    """A few rows and columns are repeated, so the answer comes cheaply from the CPU's integers."""
-    torch.manual_seed(0)
-    rows = torch.randint(-largest, largest + 1, (_ROWS, size))
-    columns = torch.randint(-largest, largest + 1, (size, _COLUMNS))
-    down, across = (torch.arange(size, device=device) % period for period in (_ROWS, _COLUMNS))
-    left, right = rows.to(device, dtype)[down], columns.to(device, dtype)[:, across]
-    known = (rows @ columns).to(device, dtype)[down][:, across]
-    result, wrong, times = torch.empty_like(known), 0, list[float]()
-    while len(times) < _REPEATS or sum(times) < seconds:
-        result.zero_()
-        times.append(_timed(device, lambda: torch.mm(left, right, out=result)))
-        wrong += int((result != known).sum())
-    # The best one, since noise only slows. Of the second half, when a GPU has warmed up.
-    return {"wrong": wrong, "speed": 2 * size**3 / min(times[len(times) // 2 :])}
-
-
-def _timed(device: torch.device, work: Callable[[], object]) -> float:
-    def settled() -> float:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return time.perf_counter()
-
-    started = settled()
-    work()
-    return settled() - started
-
-
-def count() -> list[Measurement]:
+def count_gpus() -> list[Measurement]:
+    """Return torch's version, the number of GPUs that it sees, and their model."""
     gpus = torch.cuda.device_count()
     model = torch.cuda.get_device_name(0) if gpus else "CPU"
     return [Measurement(str(torch.__version__), {"gpus": gpus}, model)]
 
 
 class DeviceWorker(NamedTuple):
-    number: int
+    """Runs checks on one device, as one rank."""
+
+    local_rank: int
     gpus: int  # of this node
-    address: str  # node.address
+    address: str  # the config's node.address
 
     @property
     def name(self) -> str:
-        return f"device cuda:{self.number}" if self.gpus else "device cpu"
+        return f"device cuda:{self.local_rank}" if self.gpus else "device cpu"
 
-    def run(self, order: RunnerRequest) -> list[Measurement]:
+    def run(self, request: RunnerRequest) -> list[Measurement]:
+        """Measure the speed, and count wrong values. Collective, if the request names a group."""
         die_with_parent()
         torch.set_num_threads(1)
-        device = torch.device("cuda", self.number) if self.gpus else torch.device("cpu")
+        device = torch.device("cuda", self.local_rank) if self.gpus else torch.device("cpu")
         if self.gpus:
             torch.cuda.set_device(device)
-        if not order.group:
-            return [Measurement(self.name, multiply(device))]
-        with self._group(order.group, device, timedelta(seconds=order.timeout)):
-            if order.check is Check.ALL_REDUCE:
-                values = all_reduce(device)
+        if not request.group:
+            return [Measurement(self.name, _check_matmul(device))]
+        with self._join(request.group, device, timedelta(seconds=request.timeout)):
+            if request.check is Check.ALL_REDUCE:
+                values = _check_all_reduce(device)
             else:
-                values = save_and_restore(device, order.folder, order.bytes_per_rank)
+                values = _check_checkpoint(device, Path(request.directory), request.bytes_per_rank)
         return [Measurement(self.name, values)]
 
     @contextmanager
-    def _group(self, seat: GroupSpec, device: torch.device, timeout: timedelta) -> Iterator[None]:
-        """It is never destroyed, which can hang. The process ends with the trial."""
-        rank, server = seat.first_rank + self.number, None
+    def _join(self, group: GroupSpec, device: torch.device, timeout: timedelta) -> Iterator[None]:
+        """Join the process group. Destroying it can hang, so it just ends with the process."""
+        rank, server = group.first_rank + self.local_rank, None
         if rank == 0:
-            endpoint, listener = Address(seat.host, bool(self.address)).listen(seat.port)
+            endpoint, listener = Address(group.host, bool(self.address)).listen(group.port)
             server = serve(endpoint, listener.detach())
         # torch's own timeouts come after the probe's, which says more plainly what has happened.
-        store = dist.TCPStore(seat.host, seat.port, timeout=2 * timeout, wait_for_workers=False)
+        store = dist.TCPStore(group.host, group.port, timeout=2 * timeout, wait_for_workers=False)
         dist.init_process_group(
             "nccl" if self.gpus else "gloo",
             store=store,
             rank=rank,
-            world_size=seat.size,
+            world_size=group.world_size,
             timeout=2 * timeout,
             device_id=device if self.gpus else None,
         )
         yield
-        # A rank that left early would break the last collective of the others.
-        if store.add("done", 1) == seat.size:
+        # A rank that exited early would break the last collective of the others.
+        if store.add("done", 1) == group.world_size:
             store.set("all done", "")
-        with suppress(dist.DistError):  # rank 0 has seen it first, and taken the store away
+        with suppress(dist.DistError):  # rank 0 has seen it first, and closed the store
             store.wait(["all done"])
         del server
+
+
+def _check_matmul(device: torch.device) -> dict[str, float]:
+    """Test a GPU in FP32, and then its tensor cores in FP16. The speed is that of FP16."""
+    if device.type == "cpu":
+        return _matmul(device, torch.float32, largest=32, size=256, seconds=0.1)
+    fp32 = _matmul(device, torch.float32, largest=32, size=4096, seconds=_GPU_LOAD_SECONDS)
+    fp16 = _matmul(device, torch.float16, largest=2, size=8192, seconds=_GPU_LOAD_SECONDS)
+    return fp16 | {"wrong": fp32["wrong"] + fp16["wrong"]}
+
+
+def _matmul(
+    device: torch.device, dtype: torch.dtype, largest: int, size: int, seconds: float
+) -> dict[str, float]:
+    """Multiply matrices that repeat a few rows and columns, so the CPU finds the answer cheaply."""
+    torch.manual_seed(0)
+    rows = torch.randint(-largest, largest + 1, (_ROWS, size))
+    columns = torch.randint(-largest, largest + 1, (size, _COLUMNS))
+    down, across = (torch.arange(size, device=device) % period for period in (_ROWS, _COLUMNS))
+    left, right = rows.to(device, dtype)[down], columns.to(device, dtype)[:, across]
+    expected = (rows @ columns).to(device, dtype)[down][:, across]
+    result, wrong, times = torch.empty_like(expected), 0, list[float]()
+    while len(times) < _REPEATS or sum(times) < seconds:
+        result.zero_()
+        times.append(_timed(device, lambda: torch.mm(left, right, out=result)))
+        wrong += int((result != expected).sum())
+    # Noise only slows, so take the best time, from the second half, when a GPU has warmed up.
+    return {"wrong": wrong, "speed": 2 * size**3 / min(times[len(times) // 2 :])}
+
+
+def _check_all_reduce(device: torch.device) -> dict[str, float]:
+    count = 1 << 26 if device.type == "cuda" else 1 << 19
+    pattern = (torch.arange(count, device=device) % _ROWS).float()
+    own = pattern + dist.get_rank() % 7
+    expected = pattern * dist.get_world_size() + sum(r % 7 for r in range(dist.get_world_size()))
+    result, wrong, times = torch.empty_like(own), 0, []
+    for _ in range(_REPEATS):
+        result.copy_(own)
+        times.append(_timed(device, lambda: dist.all_reduce(result)))
+        wrong += int((result != expected).sum())
+    return {"wrong": wrong, "speed": own.nbytes / min(times)}
+
+
+def _check_checkpoint(device: torch.device, directory: Path, size: int) -> dict[str, float]:
+    """Save twice and restore. Only the second save is timed: the first also allocates buffers."""
+    from ckpt.training.checkpointer import Checkpointer
+    from ckpt.training.state.objects import PerRank
+
+    # Otherwise the run record would tell the training that follows to expect this checkpoint.
+    for name in ("SLURM_JOB_ID", "RESURGE_RUN_ID"):
+        os.environ.pop(name, None)
+    torch.manual_seed(dist.get_rank())
+    noise = torch.rand(size // 4, device=device)
+    with Checkpointer(directory, {"own": PerRank({"noise": noise})}, every=1, keep=1) as saver:
+        for _ in range(2):
+            noise.uniform_()  # unchanged files would be linked instead of written
+            dist.barrier()
+            seconds = _timed(device, saver.step) + _timed(device, saver.wait)
+    restored = {"noise": torch.zeros_like(noise)}
+    with Checkpointer(directory, {"own": PerRank(restored)}) as loader:
+        loader.restore()
+    wrong = int((restored["noise"] != noise).sum())
+    return {"wrong": wrong, "speed": noise.nbytes * dist.get_world_size() / seconds}
+
+
+def _timed(device: torch.device, work: Callable[[], object]) -> float:
+    def synchronized_time() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    started = synchronized_time()
+    work()
+    return synchronized_time() - started

@@ -1,4 +1,4 @@
-"""What `resurge preflight` and its scout on each node say to each other, a line at a time."""
+"""Defines the JSON lines that `resurge preflight` exchanges with its runner on each node."""
 
 from enum import Enum
 
@@ -7,12 +7,11 @@ import msgspec
 from slurm_hooks.core.findings import Finding
 from slurm_hooks.health.probes import Measurement
 
-# Starts a reply, since a site's task prolog may print too.
-REPLY_PREFIX = b"resurge-scout "
+REPLY_PREFIX = b"resurge-preflight "  # since a site's task prolog may print to stdout too
 
 
 class Check(str, Enum):
-    """Each value names a check."""
+    """A stage of a preflight. Its value is the name that the output shows."""
 
     HARDWARE = "hardware"
     DCGM = "DCGM diagnosis"
@@ -24,32 +23,34 @@ class Check(str, Enum):
 
 
 class GpuAllocation(msgspec.Struct, frozen=True):
-    """A node's GPUs. Where Slurm does not hand them out, the job has all that it sees."""
+    """Says how many of a node's GPUs Slurm has given to the job."""
 
-    job_gpus: int | None = None
+    job_gpus: int | None = None  # None if Slurm does not manage them: the job has all it sees
     node_gpus: int = 0
 
 
 class GroupSpec(msgspec.Struct, frozen=True):
-    """A node's place in a process group."""
+    """Tells a node how to join a process group: the TCPStore's address, and its ranks."""
 
     host: str
     port: int
     first_rank: int
-    size: int
+    world_size: int
 
 
 class RunnerRequest(msgspec.Struct, frozen=True):
+    """Asks a runner for one check."""
+
     check: Check
     timeout: float
     allocation: GpuAllocation
-    folder: str
+    directory: str
     group: GroupSpec | None = None
-    bytes_per_rank: int = 0
+    bytes_per_rank: int = 0  # of the sample checkpoint
 
 
 class MountInfo(msgspec.Struct, frozen=True):
-    """The file system that holds a folder."""
+    """Describes the file system that holds the checkpoint directory."""
 
     kind: str = ""
     source: str = ""
@@ -57,18 +58,22 @@ class MountInfo(msgspec.Struct, frozen=True):
 
 
 class NodeEnvironment(msgspec.Struct, frozen=True):
-    variables: dict[str, str] = {}  # NCCL's
+    """Describes what a job finds on a node."""
+
+    variables: dict[str, str] = {}  # NCCL_* and TORCH_NCCL_*
     interfaces: dict[str, list[str]] = {}  # those that are up, with addresses such as 10.0.0.2/16
-    ports: list[int] = []  # the rate of each active one
-    nvlinks: dict[str, int] = {}  # those up, by GPU
-    gpus: int = 0  # that the job should be able to use
-    storage: MountInfo = MountInfo()
+    ib_rates: list[int] = []  # in Gb/s, for each active InfiniBand port
+    nvlinks: dict[str, int] = {}  # how many are up, by GPU
+    gpus: int = 0  # how many the job should be able to use
+    mount: MountInfo = MountInfo()
 
 
 class RunnerReply(msgspec.Struct, frozen=True):
+    """Carries the result of one check on one node."""
+
     findings: list[Finding] = []
     measurements: list[Measurement] = []
-    environment: NodeEnvironment | None = None
-    # Where this node can host the next group
+    environment: NodeEnvironment | None = None  # from the hardware check only
+    # Where this node can serve the next process group's TCPStore
     host: str = ""
     port: int = 0

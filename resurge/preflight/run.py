@@ -1,12 +1,8 @@
-"""A whole preflight.
-
-The trials, in their order. This collects, and judges only who can go on.
-"""
+"""Runs a preflight: each check on all nodes at once, one check after another."""
 
 import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -14,9 +10,9 @@ import msgspec
 from ckpt.launcher.options import Options
 from ckpt.launcher.topology import find_topology
 from requeue.controller.notifications import read_routes
-from resurge.preflight import evaluate
+from resurge.preflight import pairs
+from resurge.preflight.evaluate import PreflightReport, make_report
 from resurge.preflight.protocol import Check, GroupSpec, RunnerReply, RunnerRequest
-from resurge.preflight.report import PreflightReport, make_report
 from resurge.preflight.results import GroupResult, PreflightOptions, Results, group_result
 from resurge.preflight.runner_pool import RunnerPool, RunnerSpec, job_runners, local_runner
 from resurge.preflight.settings import judge_alert_routing
@@ -30,179 +26,180 @@ from slurm_hooks.node.probe_sets import MEDIUM_DIAGNOSIS_SECONDS
 from slurm_hooks.slurm.client import SlurmError
 from slurm_hooks.slurm.model import current_attempt
 
-# For a scout to end the probes that have run out of time, and to say so.
-_GRACE_SECONDS = 20
-_TIMEOUTS_TO_IMPORT_TORCH = 3  # from a shared file system, by all nodes at once
-# The sample checkpoint's bytes
-_LEAST_FOR_A_RANK, _MOST_FOR_A_RANK, _MOST_IN_ALL = 8 << 20, 256 << 20, 64 << 30
-_SHARE_OF_TIMEOUT_FOR_A_SAVE = 0.05
+_GRACE_SECONDS = 20  # for a runner to kill the probes that have timed out, and to reply
+_IMPORT_TIMEOUT_FACTOR = 3  # all nodes import torch at once, from a shared file system
+# Limits of the sample checkpoint
+_MIN_RANK_BYTES, _MAX_RANK_BYTES, _MAX_TOTAL_BYTES = 8 << 20, 256 << 20, 64 << 30
+_SAVE_TIMEOUT_FRACTION = 0.05
+
+
+def is_first_task() -> bool:
+    """Tell whether this process should run the preflight. Under srun, only the first task does."""
+    return not find_topology(Options(command=())).position
+
+
+def run_preflight(options: PreflightOptions, config: Config) -> PreflightReport:
+    """Check the nodes of the current Slurm job, or else this machine, and judge the results."""
+    runners = local_runner(config)
+    extra = [
+        judge_alert_routing(config, _notify_urls_error(config)),
+        Finding(Verdict.HEALTHY, "advice", "runbooks", str(shipped("docs/runbooks"))),
+    ]
+    if not options.with_dcgm:
+        advice = "GPU memory and PCIe were not tested. Drop --no-dcgm to test them."
+        extra.append(Finding(Verdict.WARNING, "run", Check.DCGM.value, "skipped", advice=advice))
+    try:
+        runners = job_runners(config) if current_attempt() else runners
+    except SlurmError as error:
+        advice = "Only this machine was checked. Run preflight where Slurm's commands work."
+        extra.append(Finding(Verdict.COULD_NOT_CHECK, "job", "nodes", str(error), advice=advice))
+    return make_report(CheckSequence(runners, options).run(), options, config, extra)
 
 
 class CheckSequence:
-    def __init__(self, posts: Mapping[str, RunnerSpec], wishes: PreflightOptions) -> None:
-        self._posts, self._wishes, self._crew = posts, wishes, RunnerPool()
-        self._results = Results(list(posts), lost=self._crew.lost)
-        self._latest: dict[str, RunnerReply] = {}
+    """Runs the checks in order and collects their results. It decides only which nodes go on."""
+
+    def __init__(self, runners: Mapping[str, RunnerSpec], options: PreflightOptions) -> None:
+        self._runners = runners
+        self._options = options
+        self._pool = RunnerPool()
+        self._results = Results(list(runners), lost=self._pool.lost)
+        self._last_reply: dict[str, RunnerReply] = {}
         self._scratch = ""
-        self._begun: set[Check] = set()
+        self._announced: set[Check] = set()
 
     def run(self) -> Results:
-        folder = self._results.folder = self._on_storage(partial(_nearest, self._wishes.directory))
-        self._scratch = str(Path(folder, f".resurge-preflight-{os.urandom(6).hex()}"))
+        """Run all checks in a scratch directory, which is removed afterwards."""
+        parent = self._results.directory = self._in_probe(_existing_parent, self._options.directory)
+        self._scratch = str(Path(parent, f".resurge-preflight-{os.urandom(6).hex()}"))
         try:
-            self._on_storage(partial(os.mkdir, self._scratch))
-            self._crew.start(self._posts)
-            self._try_each_node()
-            self._try_groups()
+            self._in_probe(os.mkdir, self._scratch)
+            self._pool.start(self._runners)
+            self._check_nodes()
+            self._check_collectives()
         finally:
-            self._crew.close()
+            self._pool.close()
             try:
-                self._on_storage(partial(_remove, self._scratch))
+                self._in_probe(_remove_tree, self._scratch)
             except ResurgeError:
-                log.warning("could not remove %s; delete it", self._scratch)
+                log.warning("could not remove %s; delete it by hand", self._scratch)
         return self._results
 
-    def _try_each_node(self) -> None:
-        timeout = self._wishes.timeout
-        self._alone(Check.HARDWARE, self._posts, timeout)
-        self._alone(Check.DIRECTORY, self._posts, timeout)
-        if self._wishes.with_dcgm:
-            self._alone(Check.DCGM, self._posts, MEDIUM_DIAGNOSIS_SECONDS)
-        self._alone(Check.TORCH, self._posts, timeout * _TIMEOUTS_TO_IMPORT_TORCH)
-        self._alone(Check.MATMUL, self._results.able(), timeout)
+    def _check_nodes(self) -> None:
+        timeout = self._options.timeout
+        self._run_on_each(Check.HARDWARE, self._runners, timeout)
+        self._run_on_each(Check.DIRECTORY, self._runners, timeout)
+        if self._options.with_dcgm:
+            self._run_on_each(Check.DCGM, self._runners, MEDIUM_DIAGNOSIS_SECONDS)
+        self._run_on_each(Check.TORCH, self._runners, timeout * _IMPORT_TIMEOUT_FACTOR)
+        self._run_on_each(Check.MATMUL, self._results.compatible_nodes(), timeout)
 
-    def _try_groups(self) -> None:
+    def _check_collectives(self) -> None:
         results = self._results
-        ready = results.passed(Check.MATMUL)
-        for number in range(evaluate.ROUNDS):
-            living = [node for node in ready if node not in results.lost]
-            results.pairs += self._together(
-                Check.ALL_REDUCE, evaluate.choose_pairs(number, living, results.pairs)
-            )
-        named = evaluate.bad_nodes(results.pairs)
-        ready = [node for node in ready if node not in named]
-        results.all_reduce = self._all_together(Check.ALL_REDUCE, ready)
+        nodes = results.completed(Check.MATMUL)
+        for turn in range(pairs.ROUNDS):
+            alive = [node for node in nodes if node not in results.lost]
+            groups = pairs.choose_pairs(turn, alive, results.pairs)
+            results.pairs += self._run_in_groups(Check.ALL_REDUCE, groups)
+        bad = pairs.bad_nodes(results.pairs)
+        nodes = [node for node in nodes if node not in bad]
+        results.all_reduce = self._run_on_all(Check.ALL_REDUCE, nodes)
         if results.all_reduce and not results.all_reduce.error:
-            writers = set(results.passed(Check.DIRECTORY))
-            self._try_checkpoints([node for node in ready if node in writers])
+            writers = set(results.completed(Check.DIRECTORY))
+            results.checkpoint = self._check_checkpoint([node for node in nodes if node in writers])
 
-    def _try_checkpoints(self, nodes: Sequence[str]) -> None:
-        """A small one shows how large a sample the file system can take in time."""
-        results = self._results
-        first = results.checkpoint = self._all_together(Check.CHECKPOINT, nodes, _LEAST_FOR_A_RANK)
-        if first and not (first.error or first.wrong):
-            in_time = first.speed * self._wishes.timeout * _SHARE_OF_TIMEOUT_FOR_A_SAVE
-            total = min(self._wishes.state_bytes or in_time, in_time, _MOST_IN_ALL)
-            size = min(int(total / sum(map(self._ranks, first.nodes))), _MOST_FOR_A_RANK)
-            if size > _LEAST_FOR_A_RANK:
-                results.checkpoint = self._all_together(Check.CHECKPOINT, nodes, size)
+    def _check_checkpoint(self, nodes: Sequence[str]) -> GroupResult | None:
+        """Save a small sample, and then as large a one as the file system can take in time."""
+        small = self._run_on_all(Check.CHECKPOINT, nodes, _MIN_RANK_BYTES)
+        if not small or small.failure:
+            return small
+        in_time = small.speed * self._options.timeout * _SAVE_TIMEOUT_FRACTION
+        total = min(self._options.state_bytes or in_time, in_time, _MAX_TOTAL_BYTES)
+        size = min(int(total / sum(map(self._rank_count, small.nodes))), _MAX_RANK_BYTES)
+        return self._run_on_all(Check.CHECKPOINT, nodes, size) if size > _MIN_RANK_BYTES else small
 
-    def _alone(self, trial: Check, nodes: Iterable[str], seconds: float) -> None:
-        orders = {node: self._order(trial, node) for node in nodes}
-        self._results.node_replies[trial] = self._ask(trial, orders, seconds)
+    def _run_on_each(self, check: Check, nodes: Iterable[str], timeout: float) -> None:
+        requests = {node: self._request(check, node) for node in nodes}
+        self._results.node_replies[check] = self._send(check, requests, timeout)
 
-    def _all_together(
-        self, trial: Check, nodes: Sequence[str], sample: int = 0
-    ) -> GroupResult | None:
-        """Again, for as long as it costs a node."""
+    def _run_on_all(self, check: Check, nodes: Sequence[str], size: int = 0) -> GroupResult | None:
+        """Run a check in one group. Whenever that loses a node, run it again with the rest."""
         while nodes := [node for node in nodes if node not in self._results.lost]:
-            for outcome in self._together(trial, [nodes], sample):
-                return outcome
+            if results := self._run_in_groups(check, [nodes], size):
+                return results[0]
         return None
 
-    def _together(
-        self, trial: Check, groups: Sequence[Sequence[str]], sample: int = 0
+    def _run_in_groups(
+        self, check: Check, groups: Sequence[Sequence[str]], bytes_per_rank: int = 0
     ) -> list[GroupResult]:
-        """All groups at once. One that loses a node has no outcome, since it shows nothing else."""
-        orders = {}
+        """Run a check in all groups at once. One that loses a node tells nothing of the others."""
+        requests = {}
         for group in groups:
-            ranks = list(map(self._ranks, group))
-            host, size, first = self._latest[group[0]], sum(ranks), 0
-            for node, count in zip(group, ranks, strict=True):
-                orders[node] = msgspec.structs.replace(
-                    self._order(trial, node),
-                    group=GroupSpec(host.host, host.port, first, size),
-                    bytes_per_rank=sample,
-                    folder=f"{self._scratch}/{size}x{sample}",
+            master = self._last_reply[group[0]]
+            first_rank, world_size = 0, sum(map(self._rank_count, group))
+            for node in group:
+                requests[node] = msgspec.structs.replace(
+                    self._request(check, node),
+                    group=GroupSpec(master.host, master.port, first_rank, world_size),
+                    bytes_per_rank=bytes_per_rank,
+                    directory=f"{self._scratch}/{world_size}x{bytes_per_rank}",
                 )
-                first += count
-        replies = self._ask(trial, orders, self._wishes.timeout)
-        whole = (group for group in groups if all(node in replies for node in group))
-        return [group_result({node: replies[node] for node in group}) for group in whole]
+                first_rank += self._rank_count(node)
+        replies = self._send(check, requests, self._options.timeout)
+        complete = (group for group in groups if all(node in replies for node in group))
+        return [group_result({node: replies[node] for node in group}) for group in complete]
 
-    def _ranks(self, node: str) -> int:
-        return self._results.gpus_seen(node) or 1
+    def _rank_count(self, node: str) -> int:
+        return self._results.torch_gpus(node) or 1
 
-    def _order(self, trial: Check, node: str) -> RunnerRequest:
-        return RunnerRequest(
-            trial, self._wishes.timeout, self._posts[node].allocation, self._scratch
-        )
+    def _request(self, check: Check, node: str) -> RunnerRequest:
+        allocation = self._runners[node].allocation
+        return RunnerRequest(check, self._options.timeout, allocation, self._scratch)
 
-    def _ask(
-        self, trial: Check, orders: Mapping[str, RunnerRequest], seconds: float
+    def _send(
+        self, check: Check, requests: Mapping[str, RunnerRequest], timeout: float
     ) -> dict[str, RunnerReply]:
-        if orders and trial not in self._begun:
-            self._begun.add(trial)
-            log.info("checking: %s", trial.value)
-        replies = self._crew.request(orders, seconds + _GRACE_SECONDS)
-        self._latest |= replies
+        if requests and check not in self._announced:
+            self._announced.add(check)
+            log.info("checking: %s", check.value)
+        replies = self._pool.send(requests, timeout + _GRACE_SECONDS)
+        self._last_reply |= replies
         return replies
 
-    def _on_storage(self, work: Callable[[], str | None]) -> str:
-        """In a probe, since the file system may hang."""
+    def _in_probe(self, operation: Callable[[str], str | None], path: str) -> str:
+        """Call `operation(path)` in a child process, since the file system may hang."""
 
         def read() -> list[Finding | Measurement]:
             try:
-                return [Measurement(work() or "", {})]
+                return [Measurement(operation(path) or "", {})]
             except OSError as error:
                 return [Finding(Verdict.FAULTY, "", "", error.strerror or str(error))]
 
-        (reading,) = collect([Probe("", "", read, self._wishes.timeout)], None)
+        (reading,) = collect([Probe("", "", read, self._options.timeout)], None)
         if isinstance(reading, Finding):
             raise ResurgeError(
-                f"cannot write in {self._results.folder or self._wishes.directory}: "
-                f"{reading.reading}; give the folder for the run's checkpoints"
+                f"cannot write in {self._results.directory or self._options.directory}: "
+                f"{reading.reading}; name the directory for the run's checkpoints"
             )
         assert isinstance(reading, Measurement)
         return reading.subject
 
 
-def _nearest(directory: str) -> str:
-    """A run's folder need not be there yet, and is not made."""
+def _existing_parent(directory: str) -> str:
+    """Return the directory, or its nearest parent that exists. Preflight does not create it."""
     path = Path(os.path.realpath(directory))
-    return str(next(folder for folder in (path, *path.parents) if folder.exists()))
+    return str(next(parent for parent in (path, *path.parents) if parent.exists()))
 
 
-def _remove(folder: str) -> None:
-    if Path(folder).exists():
-        shutil.rmtree(folder)
+def _remove_tree(directory: str) -> None:
+    if Path(directory).exists():
+        shutil.rmtree(directory)
 
 
-def is_led_by_another() -> bool:
-    """Under srun the first task does it all, with steps of its own."""
-    return bool(find_topology(Options(command=())).position)
-
-
-def run_preflight(wishes: PreflightOptions, config: Config) -> PreflightReport:
-    posts = local_runner(config)
-    beside = [
-        judge_alert_routing(config, _trouble_with_routes(config)),
-        Finding(Verdict.HEALTHY, "advice", "runbooks", str(shipped("docs/runbooks"))),
-    ]
-    if not wishes.with_dcgm:
-        advice = "Memory and PCIe were not tested. Leave out --no-dcgm to test them."
-        beside.append(Finding(Verdict.WARNING, "run", "DCGM diagnosis", "skipped", advice=advice))
+def _notify_urls_error(config: Config) -> str:
+    """Return what is wrong with notify.urls_file, if this user may read it."""
     try:
-        posts = job_runners(config) if current_attempt() else posts
-    except SlurmError as error:
-        advice = "Only this machine was checked. Run preflight where Slurm's commands work."
-        beside.append(Finding(Verdict.COULD_NOT_CHECK, "job", "nodes", str(error), advice=advice))
-    return make_report(CheckSequence(posts, wishes).run(), wishes, config, beside)
-
-
-def _trouble_with_routes(config: Config) -> str:
-    try:
-        if os.access(config.notify.urls_file, os.R_OK):  # as with a controller of one's own
+        if os.access(config.notify.urls_file, os.R_OK):
             read_routes(config.notify)
     except ResurgeError as error:
         return str(error)

@@ -1,7 +1,4 @@
-"""The scouts' processes. One that dies or falls silent is given up, and the others go on.
-
-The nodes to check, and the command that starts a scout on each.
-"""
+"""Starts a node_runner.py process on each node of the allocation, and sends requests to them."""
 
 import os
 import re
@@ -26,9 +23,10 @@ from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import Node, current_attempt
 from slurm_hooks.slurm.parsing import NODE_COLUMNS
 
-_SCOUT = [sys.executable, "-m", "resurge.preflight.node_runner"]
-# These describe the whole job or the caller's own step, and srun would take them for wishes.
-_OF_ANOTHER_SHAPE = re.compile(
+_RUNNER = [sys.executable, "-m", "resurge.preflight.node_runner"]
+_EXIT_TIMEOUT = 5
+# These describe the whole job or the caller's own step, and srun would take them for options.
+_STEP_VARIABLES = re.compile(
     r"S(LURM|RUN)_(NTASKS|NPROCS|NNODES|JOB_NUM_NODES|TASKS_PER|CPUS_PER|GPU|GRES|TRES|MEM_|HINT"
     r"|CPU_BIND|DISTRIBUTION|THREADS|LABELIO|STD\w+MODE|EXPORT_ENV|EXACT|EXCLUSIVE|PTY_)"
 )
@@ -37,131 +35,132 @@ _, _count_gpus = NODE_COLUMNS["gpus"]
 
 
 class RunnerSpec(NamedTuple):
+    """Says how to start the runner on one node."""
+
     argv: list[str]
-    environment: dict[str, str]
+    env: dict[str, str]
     allocation: GpuAllocation
 
 
 def local_runner(config: Config) -> dict[str, RunnerSpec]:
-    return {config.node.slurm_name: RunnerSpec(_SCOUT, _environment(), GpuAllocation())}
+    """Return a runner for this machine alone, under its node name."""
+    return {config.node.slurm_name: RunnerSpec(_RUNNER, _runner_env(), GpuAllocation())}
 
 
 def job_runners(config: Config) -> dict[str, RunnerSpec]:
-    """A step for each, since one node that is dead would keep a common step from starting."""
+    """Return one srun for each node of this job, since a dead node would block a common step."""
     slurm, attempt = Slurm(config.slurm), current_attempt()
     job = slurm.job(attempt.job) if attempt else None
     if not (job and job.running):
         raise ResurgeError("$SLURM_JOB_ID names no running job; unset it, or get a new allocation")
-    allotted = allocated_gpus(slurm.run("scontrol", "--details", "show", "job", job.handle))
-    given = {k: v for k, v in _environment().items() if not _OF_ANOTHER_SHAPE.match(k)}
-    environment, nodes = slurm.environment(given), slurm.nodes()
+    counts = allocated_gpus(slurm.run("scontrol", "--details", "show", "job", job.handle))
+    inherited = {k: v for k, v in _runner_env().items() if not _STEP_VARIABLES.match(k)}
+    env, nodes = slurm.environment(inherited), slurm.nodes()
     srun = [slurm.command("srun"), "--overlap", "--whole", "--nodes=1", "--ntasks=1"]
     srun += ["--export=ALL", "--mpi=none", "--job-name=preflight"]
 
-    def post(node: Node) -> RunnerSpec:
-        share = (
-            GpuAllocation(allotted.get(node.name, 0), node.gpus) if node.gpus else GpuAllocation()
-        )
+    def spec(node: Node) -> RunnerSpec:
+        allocation = GpuAllocation(counts.get(node.name, 0) if node.gpus else None, node.gpus)
         # Not --gres, which Slurm can refuse in a job whose --gpus are spread unevenly.
-        gpus = [f"--gpus={share.job_gpus}"] if share.job_gpus else []
-        return RunnerSpec([*srun, f"--nodelist={node.name}", *gpus, *_SCOUT], environment, share)
+        gpus = [f"--gpus={allocation.job_gpus}"] if allocation.job_gpus else []
+        return RunnerSpec([*srun, f"--nodelist={node.name}", *gpus, *_RUNNER], env, allocation)
 
-    return {name: post(nodes[name]) for name in job.hosts}
+    return {name: spec(nodes[name]) for name in job.hosts}
 
 
 def allocated_gpus(details: str) -> dict[str, int]:
-    """From `scontrol --details show job`, which alone tells them node by node."""
+    """Parse a job's GPUs by node, which only `scontrol --details show job` tells."""
     lines = _NODES_LINE.findall(details)
     return {n: _count_gpus(gres) for hosts, gres in lines for n in expand(hosts)}
 
 
-def _environment() -> dict[str, str]:
-    """Scouts start in /, away from the caller's folder, which `python -m` would import from."""
-    is_named = os.environ.get("RESURGE_CONFIG")
-    return dict(os.environ) | ({"RESURGE_CONFIG": str(config_path())} if is_named else {})
-
-
-_PARTING_SECONDS = 5
+def _runner_env() -> dict[str, str]:
+    """Return our environment with an absolute $RESURGE_CONFIG, since runners start in /."""
+    is_set = os.environ.get("RESURGE_CONFIG")
+    return dict(os.environ) | ({"RESURGE_CONFIG": str(config_path())} if is_set else {})
 
 
 class _RunnerProcess:
-    def __init__(self, post: RunnerSpec) -> None:
-        self._complaints, self._heard = memory_file("stderr"), b""
+    def __init__(self, spec: RunnerSpec) -> None:
+        self._stderr = memory_file("stderr")
+        self._partial_line = b""
         self.process = subprocess.Popen(
-            post.argv,
-            env=post.environment,
-            cwd="/",
+            spec.argv,
+            env=spec.env,
+            cwd="/",  # `python -m` would import from the caller's directory
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=self._complaints,
-            start_new_session=True,  # Ctrl-C is for us, who then end them in good order
+            stderr=self._stderr,
+            start_new_session=True,  # Ctrl-C reaches only us, and we end the runners in order
         )
         assert self.process.stdin and self.process.stdout
-        self.orders, self.replies = self.process.stdin, self.process.stdout
+        self.stdin, self.stdout = self.process.stdin, self.process.stdout
 
-    def listen(self) -> RunnerReply | None:
-        if not (part := self.replies.read(1 << 16)):
-            with suppress(subprocess.TimeoutExpired):  # for its last words
-                self.process.wait(_PARTING_SECONDS)
+    def read_reply(self) -> RunnerReply | None:
+        """Read what is available, and return the reply once it is complete."""
+        if not (data := self.stdout.read(1 << 16)):
+            with suppress(subprocess.TimeoutExpired):  # so that its stderr is complete
+                self.process.wait(_EXIT_TIMEOUT)
             raise EOFError
-        *lines, self._heard = (self._heard + part).split(b"\n")
+        *lines, self._partial_line = (self._partial_line + data).split(b"\n")
         texts = [line.removeprefix(REPLY_PREFIX) for line in lines if line.startswith(REPLY_PREFIX)]
         return msgspec.json.decode(texts[0], type=RunnerReply) if texts else None
 
-    def last_words(self) -> str:
-        start = max(0, os.fstat(self._complaints).st_size - 4096)
-        lines = os.pread(self._complaints, 4096, start).decode(errors="replace").splitlines()
+    def stderr_tail(self) -> str:
+        start = max(0, os.fstat(self._stderr).st_size - 4096)
+        lines = os.pread(self._stderr, 4096, start).decode(errors="replace").splitlines()
         return one_line("; ".join([line for line in lines if line.strip()][-2:]))[-300:]
 
 
 class RunnerPool:
+    """Holds the runners' processes. One that dies or times out is dropped, and the others go on."""
+
     def __init__(self) -> None:
-        self._scouts: dict[str, _RunnerProcess] = {}
-        self.lost: dict[str, str] = {}  # with how
+        self._runners: dict[str, _RunnerProcess] = {}
+        self.lost: dict[str, str] = {}  # the reason, by node
 
-    def start(self, posts: Mapping[str, RunnerSpec]) -> None:
+    def start(self, specs: Mapping[str, RunnerSpec]) -> None:
+        """Start a runner on each node."""
         allow_all_descriptors()
-        for node, post in posts.items():
-            self._scouts[node] = _RunnerProcess(post)
+        for node, spec in specs.items():
+            self._runners[node] = _RunnerProcess(spec)
 
-    def request(
-        self, orders: Mapping[str, RunnerRequest], seconds: float
-    ) -> dict[str, RunnerReply]:
-        """All at once. A node without a reply is lost from then on."""
+    def send(self, requests: Mapping[str, RunnerRequest], timeout: float) -> dict[str, RunnerReply]:
+        """Send all requests at once, and return the replies. A node that gives none is lost."""
         replies, clock = {}, SuspendAwareClock()
         with selectors.DefaultSelector() as waiting:
-            for node in orders.keys() - self.lost:
-                with suppress(BrokenPipeError):  # its output then ends too
-                    self._scouts[node].orders.write(msgspec.json.encode(orders[node]) + b"\n")
-                waiting.register(self._scouts[node].replies, selectors.EVENT_READ, node)
-            while waiting.get_map() and clock() < seconds:
+            for node in requests.keys() - self.lost:
+                with suppress(BrokenPipeError):  # its stdout then ends too
+                    self._runners[node].stdin.write(msgspec.json.encode(requests[node]) + b"\n")
+                waiting.register(self._runners[node].stdout, selectors.EVENT_READ, node)
+            while waiting.get_map() and clock() < timeout:
                 for key, _ in waiting.select(0.5):
                     try:
-                        if not (reply := self._scouts[key.data].listen()):
+                        if not (reply := self._runners[key.data].read_reply()):
                             continue
                         replies[key.data] = reply
                     except (EOFError, msgspec.DecodeError):
-                        self._give_up(key.data, "it died", orders[key.data])
+                        self._drop(key.data, "preflight's process died", requests[key.data])
                     waiting.unregister(key.fileobj)
             for key in waiting.get_map().values():
-                self._give_up(key.data, f"no answer in {seconds:g} s", orders[key.data])
-        return {node: replies[node] for node in orders if node in replies}
+                self._drop(key.data, f"no answer in {timeout:g} s", requests[key.data])
+        return {node: replies[node] for node in requests if node in replies}
 
     def close(self) -> None:
-        """srun turns TERM into a KILL for its step."""
-        for scout in self._scouts.values():
-            scout.orders.close()
+        """End the runners by EOF, then TERM (which srun turns into KILL), and then KILL."""
+        for runner in self._runners.values():
+            runner.stdin.close()
         for end in (subprocess.Popen.terminate, subprocess.Popen.kill):
-            deadline = time.monotonic() + _PARTING_SECONDS
-            for scout in self._scouts.values():
+            deadline = time.monotonic() + _EXIT_TIMEOUT
+            for runner in self._runners.values():
                 try:
-                    scout.process.wait(max(0, deadline - time.monotonic()))
+                    runner.process.wait(max(0, deadline - time.monotonic()))
                 except subprocess.TimeoutExpired:
-                    end(scout.process)
+                    end(runner.process)
 
-    def _give_up(self, node: str, how: str, order: RunnerRequest) -> None:
-        scout = self._scouts[node]
-        said = scout.last_words()
-        self.lost[node] = f"{how}, during the {order.check.value} check" + f" ({said})" * bool(said)
-        scout.process.terminate()
+    def _drop(self, node: str, reason: str, request: RunnerRequest) -> None:
+        self.lost[node] = f"{reason}, during the {request.check.value} check"
+        if stderr := self._runners[node].stderr_tail():
+            self.lost[node] += f" ({stderr})"
+        self._runners[node].process.terminate()

@@ -1,1 +1,1 @@
-"""Putting Resurge's files in place on a cluster."""
+"""Holds the admin's tools: install, uninstall, the doctor and the drill."""

@@ -1,4 +1,4 @@
-"""The files that ship beside the code, and those that are written from them."""
+"""Finds the files that ship with Resurge, and fills in the hooks, units and config from them."""
 
 import json
 import re
@@ -6,8 +6,7 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-# By their keys in slurm.conf
-HOOKS = {
+HOOKS = {  # by their keys in slurm.conf
     "Prolog": "prolog/resurge-prolog",
     "Epilog": "epilog/resurge-epilog",
     "HealthCheckProgram": "prolog/resurge-health-check",
@@ -17,19 +16,20 @@ SIGNATURE = "# Written by `resurge install`, which replaces any change.\n"
 
 
 def shipped(name: str) -> Path:
-    """A file from conf/, prolog/, epilog/, examples/ or docs/runbooks/. A wheel has them too."""
+    """Return the path of a file from conf/, prolog/, epilog/, examples/ or docs/runbooks/."""
     package = Path(__file__).parents[1]
     in_wheel = package / "shipped" / name
     return in_wheel if in_wheel.exists() else package.parent / name
 
 
 def hook_path(key: str, config: Path) -> Path:
+    """Return where the hook for a slurm.conf key is installed, beside the config file."""
     return config.parent / "hooks" / Path(HOOKS[key]).name
 
 
-def hook_text(key: str, python: Path, config: Path, site: str = "") -> str:
-    """With absolute paths, since Slurm gives a hook no PATH. It runs `site` too."""
-    values = {"PYTHON": str(python), "CONFIG": str(config), "SITE": site}
+def hook_text(key: str, python: Path, config: Path, chained: str = "") -> str:
+    """Return a hook's script, with absolute paths, since Slurm gives a hook no PATH."""
+    values = {"PYTHON": str(python), "CONFIG": str(config), "SITE": chained}
     text = shipped(HOOKS[key]).read_text().replace("\n", f"\n{SIGNATURE}", 1)
     return re.sub(
         r"(?m)^(PYTHON|CONFIG|SITE)=.*", lambda m: f"{m[1]}={shlex.quote(values[m[1]])}", text
@@ -37,23 +37,21 @@ def hook_text(key: str, python: Path, config: Path, site: str = "") -> str:
 
 
 def unit_text(name: str, python: Path, config: Path) -> str:
+    """Return a systemd unit that runs this Python with this config file."""
     start = re.compile(r"(?m)^ExecStart=\S+ (.*) \S+$")
-    first, last = _for_systemd(python), _for_systemd(config).replace("$", "$$")
+    program, argument = (_quoted(str(path)).replace("%", "%%") for path in (python, config))
+    argument = argument.replace("$", "$$")
     text = shipped(f"conf/{name}").read_text()
-    return SIGNATURE + start.sub(lambda m: f"ExecStart={first} {m[1]} {last}", text)
-
-
-def _for_systemd(path: Path) -> str:
-    return _quoted(str(path)).replace("%", "%%")
+    return SIGNATURE + start.sub(lambda m: f"ExecStart={program} {m[1]} {argument}", text)
 
 
 def _quoted(text: str) -> str:
-    """JSON's quoting is also YAML's and systemd's."""
+    """Quote text if it needs it. JSON's quoting also works in YAML and in systemd units."""
     return text if re.fullmatch(r"[\w/][\w/.{}-]*", text) else json.dumps(text, ensure_ascii=False)
 
 
 def config_text(values: Mapping[str, str]) -> str:
-    """The commented config, with other values for some keys, such as "slurm.conf"."""
+    """Return the commented config file, with new values for some keys, such as "slurm.conf"."""
     text = shipped("conf/resurge.yaml").read_text()
     text = text.replace("Every value below is the default.", "Most values are the defaults.")
     lines, section = [], ""

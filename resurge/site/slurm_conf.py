@@ -1,7 +1,7 @@
-"""What a site's slurm.conf says without Resurge, and the fragment that is added to it.
+"""Reads a site's slurm.conf, and writes resurge.conf: the fragment that slurm.conf includes.
 
-The site's own lines stay where they are, and the fragment's come last and win. So the site's
-settings can always be read afresh, and nothing has to remember them.
+The site's own lines stay where they are, and the fragment's come last and override them. So the
+site's settings can always be read afresh, and nothing has to remember them.
 """
 
 import re
@@ -19,22 +19,24 @@ INCLUDE = f"Include {FRAGMENT}"
 
 _MAX_DEPTH = 20
 _PAIR = re.compile(r'([\w.]+)\s*=\s*(?:"([^"]*)"|(\S+))')
-_SEVERAL_PROLOGS = (24, 5)
+_MULTI_PROLOG_VERSION = (24, 5)
 
 
 @dataclass
 class SiteConf:
+    """Holds the settings in a site's slurm.conf and its includes, apart from Resurge's."""
+
     values: dict[str, list[str]] = field(default_factory=dict)  # by the key in lower case
     including_file: Path | None = None  # the file with Resurge's Include line
     included_as: str = ""
-    keys_after_include: set[str] = field(
-        default_factory=set
-    )  # the keys that are set after that line
+    keys_after_include: set[str] = field(default_factory=set)
 
     def all(self, key: str) -> list[str]:
+        """Return each value that a key is given, in order."""
         return self.values.get(key.lower(), [])
 
     def last(self, key: str) -> str:
+        """Return the value of a key that is in force, or ""."""
         return next(reversed(self.all(key)), "")
 
     @property
@@ -48,17 +50,18 @@ class SiteConf:
 
 
 def read_site_conf(conf: Path, locate: Callable[[Path], Path] = Path) -> SiteConf:
-    """`locate` finds a file of the target, which may be a node image."""
+    """Parse slurm.conf. `locate` maps each path to this host, for a node image."""
     site = SiteConf()
 
     def read(path: Path, depth: int) -> None:
         if depth > _MAX_DEPTH:
-            raise ResurgeError(f"{path} includes itself; mend its Include lines")
-        for line in _lines(locate(path)):
+            raise ResurgeError(f"{path} includes itself; fix its Include lines")
+        for line in _logical_lines(locate(path)):
             if not (include := re.match(r"(?i)\s*include\s+(\S+)", line)):
                 for key, quoted, bare in _PAIR.findall(line):
                     site.values.setdefault(key.lower(), []).append(quoted or bare)
-                    site.keys_after_include |= {key.lower()} if site.including_file else set()
+                    if site.including_file:
+                        site.keys_after_include.add(key.lower())
             elif Path(include[1]).name == FRAGMENT:
                 site.including_file, site.included_as = path, include[1]
             elif "*" not in include[1]:  # Slurm takes no glob here
@@ -69,14 +72,14 @@ def read_site_conf(conf: Path, locate: Callable[[Path], Path] = Path) -> SiteCon
     return site
 
 
-def _lines(path: Path) -> Iterator[str]:
-    """As Slurm reads them: comments go first, then continuations, then escapes."""
+def _logical_lines(path: Path) -> Iterator[str]:
+    """Yield lines as Slurm reads them: comments go first, then continuations, then escapes."""
     try:
         text = path.read_text(errors="surrogateescape")
     except OSError as error:
         raise ResurgeError(
-            f"cannot read {path}: {error.strerror}; Resurge must see all of slurm.conf, "
-            "to keep its settings"
+            f"cannot read {path}: {error.strerror}; Resurge must read all of slurm.conf "
+            "to keep the site's settings"
         ) from None
     text = re.sub(r"(\\.)|#.*", lambda match: match[1] or "", text)
     for line in re.sub(r"\\[ \t]*\n", "", text).split("\n"):
@@ -84,13 +87,13 @@ def _lines(path: Path) -> Iterator[str]:
 
 
 def chained_program(key: str, site: SiteConf, version: Version, conf: Path) -> str:
-    """The site's own program that Resurge's hook takes the place of, and so must run."""
+    """Return the site's program that Resurge's hook replaces and so must call, or ""."""
     program = site.last(key)
     if not program or Path(program).name == Path(HOOKS[key]).name:
         return ""
     if key == "HealthCheckProgram":
         return program if site.runs_health_check else ""
-    if version >= _SEVERAL_PROLOGS:
+    if version >= _MULTI_PROLOG_VERSION:
         return ""
     if site.is_configless and not program.startswith("/"):
         raise ResurgeError(
@@ -101,28 +104,30 @@ def chained_program(key: str, site: SiteConf, version: Version, conf: Path) -> s
 
 
 def overridden_keys(site: SiteConf, version: Version, config: Path) -> list[str]:
-    """The keys that the site sets after the Include line, and so takes from Resurge."""
-    added = ("Prolog", "Epilog") if version >= _SEVERAL_PROLOGS else ()
+    """Return the fragment's keys that the site overrides after the Include line."""
+    added = ("Prolog", "Epilog") if version >= _MULTI_PROLOG_VERSION else ()
     keys = (line.partition("=")[0] for line in fragment_text(site, version, config).splitlines())
     return [key for key in keys if key.lower() in site.keys_after_include and key not in added]
 
 
 def preemption_signal(version: Version) -> tuple[str, str]:
-    """The key and the flag. The newer key is a fatal error on an older Slurm."""
+    """Return the key and flag that signal a preempted job. An old Slurm dies of the new key."""
     if version >= (23, 2):
         return "PreemptParameters", "send_user_signal"
     return "SlurmctldParameters", "preempt_send_user_signal"
 
 
 def _merge_flags(flags: str, wanted: Sequence[str]) -> str:
-    """A list with commas, with those of `wanted` that it lacks."""
+    """Add the missing flags of `wanted` to a comma-separated list."""
     present = [flag for flag in flags.split(",") if flag]
     known = {flag.lower() for flag in present}
     return ",".join(present + [flag for flag in wanted if flag.lower() not in known])
 
 
 def fragment_text(site: SiteConf, version: Version, config: Path) -> str:
-    def fit(line: re.Match[str]) -> str:
+    """Return resurge.conf: conf/slurm.conf, adapted to this Slurm and this site's settings."""
+
+    def adapt(line: re.Match[str]) -> str:
         key, value = line.groups()
         if key == "PreemptParameters":
             key, value = preemption_signal(version)
@@ -132,7 +137,7 @@ def fragment_text(site: SiteConf, version: Version, config: Path) -> str:
             value = site.last(key) if site.runs_health_check else value
         else:
             value = _merge_flags(site.last(key), value.split(","))
-        is_added = key in HOOKS and version >= _SEVERAL_PROLOGS
+        is_added = key in HOOKS and version >= _MULTI_PROLOG_VERSION
         if value == site.last(key) or (is_added and value in site.all(key)):
             return f"# {key} stays as it is in slurm.conf."
         value = re.sub(r"[#\\]", r"\\\g<0>", value)
@@ -140,13 +145,14 @@ def fragment_text(site: SiteConf, version: Version, config: Path) -> str:
 
     lines = shipped("conf/slurm.conf").read_text().partition("\n")[2]
     header = f"{SIGNATURE}# Keep `{INCLUDE}` at the end of slurm.conf.\n"
-    return header + re.sub(r"(?m)^(\w+)=(.*)", fit, lines)
+    return header + re.sub(r"(?m)^(\w+)=(.*)", adapt, lines)
 
 
 def add_include_command(conf: Path) -> str:
-    """The shell's line that adds the Include line. sed, since the last line may have no end."""
+    """Return the command that appends the Include line, even after an unterminated last line."""
     return f"sed -i --follow-symlinks '$a {INCLUDE}' {shlex.quote(str(conf))}"
 
 
 def remove_include_command(conf: Path) -> str:
+    """Return the shell command that deletes the Include line."""
     return f"sed -i --follow-symlinks '/^\\s*include.*{FRAGMENT}/Id' {shlex.quote(str(conf))}"

@@ -1,4 +1,4 @@
-"""Where an installation goes, and what it finds there."""
+"""Describes the host or node image that Resurge is installed on."""
 
 import os
 import re
@@ -21,14 +21,14 @@ HOST_ROOT = Path("/")
 UNITS_DIR = Path("/etc/systemd/system")
 
 _OLDEST_SLURM = (22, 5)  # the first with DeferBatch, and to ship included files
-_CACHE = Path("/run/slurm/conf")  # where configless Slurm keeps its copies
-_USUAL_CONFS = (Path("/etc/slurm/slurm.conf"), Path("/usr/local/etc/slurm.conf"))
-_SEARCHED_BY_HOOKS = ("/usr/bin", "/usr/local/bin", "/bin")
+_CONF_CACHE = Path("/run/slurm/conf")  # where configless Slurm keeps its copies
+_DEFAULT_CONFS = (Path("/etc/slurm/slurm.conf"), Path("/usr/local/etc/slurm.conf"))
+_HOOK_PATH = ("/usr/bin", "/usr/local/bin", "/bin")
 
 
 @dataclass(frozen=True)
 class Target:
-    """Its paths are as the target will see them, so without `root`."""
+    """Describes one installation. Its paths are as the target sees them, without `root`."""
 
     config: Path
     python: Path
@@ -37,19 +37,17 @@ class Target:
     units: Path
     site: SiteConf
     root: Path = HOST_ROOT
-    nodes: list[str] = field(default_factory=list)  # that this host is
-    config_values: dict[str, str] = field(
-        default_factory=dict
-    )  # for a config that is yet to be made
+    local_nodes: list[str] = field(default_factory=list)  # the Slurm nodes on this host
+    config_values: dict[str, str] = field(default_factory=dict)  # for a new config file
 
     @property
     def has_cached_conf(self) -> bool:
-        """Whether its slurm.conf is only a copy, which slurmctld has sent."""
-        return _is_copy(self.slurm_conf)
+        """Tell whether its slurm.conf is only the copy that a configless slurmctld has sent."""
+        return _is_cached(self.slurm_conf)
 
 
 def locate(root: Path, path: Path) -> Path:
-    """Where the target's `path` is on this host."""
+    """Return where the target's `path` lies on this host, and refuse links out of `root`."""
     located = root / path.relative_to("/")
     if not Path(os.path.realpath(located)).is_relative_to(os.path.realpath(root)):
         raise ResurgeError(
@@ -59,74 +57,80 @@ def locate(root: Path, path: Path) -> Path:
 
 
 def current_config(root: Path = HOST_ROOT) -> Config:
+    """Load the target's config, or return the one that a new install would get."""
     path = locate(root, config_path())
     return load_config(path) if path.exists() else Config(mode="observe")
 
 
 def find_target(config: Config, root: Path, units: Path, version: Version | None) -> Target:
+    """Inspect the host or image, and raise a ResurgeError if Resurge cannot be installed there."""
     if re.search(r'[\]\[*?"\\\0-\x1f]', str(config_path())):
         raise ResurgeError(
             f"slurm.conf cannot name hooks beside {str(config_path())!r}; "
             "choose a --config without wildcards, quotation marks and backslashes"
         )
     slurm_conf, site = find_slurm_conf(config, root)
-    version = version or _version_here(config)
+    version = version or _installed_version(config)
     if version < _OLDEST_SLURM:
-        raise ResurgeError(
-            f"Slurm {format_version(version)} is too old; Resurge needs 22.05 or later"
-        )
+        raise ResurgeError(f"Slurm {format_version(version)} is too old; use 22.05 or later")
     python = Path(sys.executable)
     if python.is_relative_to(root):
         python = HOST_ROOT / python.relative_to(root)
     nodes = local_nodes(config) if root == HOST_ROOT else []
-    values = _new_values(config, slurm_conf, nodes)
+    values = _config_values(config, slurm_conf, nodes)
     return Target(config_path(), python, slurm_conf, version, units, site, root, nodes, values)
 
 
 def find_slurm_conf(config: Config, root: Path) -> tuple[Path, SiteConf]:
-    """An image's own, or else this host's. Only for staging may there be none."""
+    """Read the image's slurm.conf, or else this host's. Only an image may do without any."""
     named = config.slurm.conf or os.environ.get("SLURM_CONF")
-    candidates = [Path(named).absolute()] if named else [*_USUAL_CONFS, _CACHE / "slurm.conf"]
-    for top in (root, HOST_ROOT):
+    candidates = (
+        [Path(named).absolute()] if named else [*_DEFAULT_CONFS, _CONF_CACHE / "slurm.conf"]
+    )
+    for base in (root, HOST_ROOT):
         for path in candidates:
-            if locate(top, path).exists():
-                return path, read_site_conf(path, partial(locate, top))
+            if locate(base, path).exists():
+                return path, read_site_conf(path, partial(locate, base))
     if named or root == HOST_ROOT:
         raise ResurgeError(f"there is no {candidates[0]}; set SLURM_CONF to your slurm.conf")
     return candidates[0], SiteConf()
 
 
 def format_version(version: Version) -> str:
+    """Format a Slurm release, such as "22.05"."""
     return f"{version[0]}.{version[1]:02}"
 
 
 def resurge_command(arguments: str) -> str:
-    """A line to paste, which needs neither PATH nor RESURGE_CONFIG."""
+    """Return a `resurge` command to paste, which needs neither PATH nor RESURGE_CONFIG."""
     program = Path(sysconfig.get_path("scripts"), "resurge")
     start = [str(program)] if program.exists() else [sys.executable, "-m", "resurge"]
-    config = [f"--config={config_path()}"] * (config_path() != DEFAULT_PATH)
+    config = [] if config_path() == DEFAULT_PATH else [f"--config={config_path()}"]
     return f"{shlex.join([*start, *config])} {arguments}"
 
 
-def _is_copy(slurm_conf: Path) -> bool:
-    return slurm_conf.parent == _CACHE or slurm_conf.parent.name == "conf-cache"
+def _is_cached(slurm_conf: Path) -> bool:
+    return slurm_conf.parent == _CONF_CACHE or slurm_conf.parent.name == "conf-cache"
 
 
-def _version_here(config: Config) -> Version:
+def _installed_version(config: Config) -> Version:
     try:
         return installed_version(Slurm(config.slurm))
     except SlurmError as error:
         raise ResurgeError(f"{error}, or name the release with --slurm-version") from None
 
 
-def _new_values(config: Config, slurm_conf: Path, nodes: list[str]) -> dict[str, str]:
-    """Hooks and daemons have none of the admin's environment, so the config must say it all."""
+def _config_values(config: Config, slurm_conf: Path, nodes: list[str]) -> dict[str, str]:
+    """Return what a new config must say, as hooks and daemons lack the admin's environment."""
     values = {"mode": "observe"}
-    if os.environ.get("SLURM_CONF") and not (slurm_conf in _USUAL_CONFS or _is_copy(slurm_conf)):
+    if os.environ.get("SLURM_CONF") and not (
+        slurm_conf in _DEFAULT_CONFS or _is_cached(slurm_conf)
+    ):
         values["slurm.conf"] = str(slurm_conf)
     with suppress(SlurmError):
-        folder = str(Path(Slurm(config.slurm).command("scontrol")).absolute().parent)
-        values |= {} if folder in _SEARCHED_BY_HOOKS else {"slurm.bin_dir": folder}
+        bin_dir = str(Path(Slurm(config.slurm).command("scontrol")).absolute().parent)
+        if bin_dir not in _HOOK_PATH:
+            values["slurm.bin_dir"] = bin_dir
     if len(nodes) > 1:
         values["node.run_dir"] = f"{config.node.run_dir}/{{node}}"
     return values

@@ -1,4 +1,4 @@
-"""`resurge install --undo`. It removes only what it knows to be Resurge's, file by file."""
+"""Implements `resurge install --undo`, which removes only files that it knows to be Resurge's."""
 
 import os
 from collections.abc import Iterator
@@ -19,65 +19,67 @@ from slurm_hooks.slurm.client import Slurm, SlurmError, is_paused, unpause
 from slurm_hooks.slurm.model import parse_drain_record, with_drain_record
 from slurm_hooks.slurm.node_fingerprint import parse_fingerprint, read_extras
 
-_IN_RUN_DIR = ("state.json", "state.lock", "check-please", "agent-missed", "leave-*", "probe-*")
-_IN_STATE_DIR = ("baseline.json", "events*.jsonl", "last-sent.json", "evidence/*.tar.gz")
+_RUN_DIR_FILES = ("state.json", "state.lock", "check-please", "agent-missed", "leave-*", "probe-*")
+_STATE_DIR_FILES = ("baseline.json", "events*.jsonl", "last-sent.json", "evidence/*.tar.gz")
 
 
 @dataclass
 class RemovalPlan:
+    """Lists what to remove. A directory is removed only if it is empty by then."""
+
     files: list[Path] = field(default_factory=list)
-    folders: list[Path] = field(default_factory=list)  # each goes only if it is empty by then
+    directories: list[Path] = field(default_factory=list)
 
 
 def uninstall_blockers(config: Config, root: Path) -> Iterator[ManualStep]:
-    """Slurm does not start without an included file, and drains a node whose prolog is gone."""
-    includer = None
+    """Yield what the admin must do before Resurge's files can be removed safely."""
+    # Slurm does not start without an included file, and drains a node whose prolog is gone.
+    including_file = None
     with suppress(ResurgeError):  # Slurm itself may have been removed
-        includer = find_slurm_conf(config, root)[1].including_file
-    if includer and locate(root, includer).exists():
-        commands = [remove_include_command(locate(root, includer))]
-        commands += ["scontrol reconfigure"] * (root == HOST_ROOT)
-        yield ManualStep(
-            "Take the Include line out of slurm.conf (if configless, slurmctld's):", commands
-        )
+        including_file = find_slurm_conf(config, root)[1].including_file
+    if including_file and locate(root, including_file).exists():
+        commands = [remove_include_command(locate(root, including_file))]
+        commands += ["scontrol reconfigure"] if root == HOST_ROOT else []
+        yield ManualStep("Remove the Include line (if configless, on slurmctld's host):", commands)
     if root != HOST_ROOT:
         return
-    if not includer and _slurm_runs_hooks(config):
+    if not including_file and _slurm_runs_hooks(config):
         yield ManualStep("Slurm still runs the hooks:", ["scontrol reconfigure"])
-    running = {"agent": agent_pids(config, _nodes(config)), "controller": controller_pids(config)}
+    agents = agent_pids(config, _node_names(config))
+    running = {"agent": agents, "controller": controller_pids(config)}
     if commands := [stop_command(daemon, pids) for daemon, pids in running.items() if pids]:
         yield ManualStep("Stop the daemons:", commands)
 
 
 def plan_removal(config: Config, root: Path, receipt: InstallReceipt) -> RemovalPlan:
-    """The config and the receipt go last, so that an undo that is broken off can be run again."""
-    own = _written_by_daemons(config) if root == HOST_ROOT else RemovalPlan()
+    """List the files, with the config and the receipt last, so an interrupted undo can rerun."""
+    plan = _written_by_daemons(config) if root == HOST_ROOT else RemovalPlan()
     units = locate(root, Path(receipt.units))
-    own.files += [link for name in UNITS for link in units.glob(f"*.wants/{name}")]
+    plan.files += [link for name in UNITS for link in units.glob(f"*.wants/{name}")]
     installed = sorted(map(Path, receipt.files), key=lambda path: path == config_path())
     installed.append(receipt_path(config_path()))
-    own.files += [locate(root, path.parent) / path.name for path in installed]
-    own.folders += [locate(root, Path(folder)) for folder in receipt.folders]
+    plan.files += [locate(root, path.parent) / path.name for path in installed]
+    plan.directories += [locate(root, Path(directory)) for directory in receipt.directories]
     return RemovalPlan(
-        [path for path in dict.fromkeys(own.files) if os.path.lexists(path)],
-        sorted({folder for folder in own.folders if folder.is_dir()}, reverse=True),
+        [path for path in dict.fromkeys(plan.files) if os.path.lexists(path)],
+        sorted({directory for directory in plan.directories if directory.is_dir()}, reverse=True),
     )
 
 
-def remove(config: Config, root: Path, removal: RemovalPlan) -> list[ManualStep]:
-    """Return what is left to the admin."""
-    require_writable(removal.files)
-    left = list(_clear_slurm(Slurm(config.slurm))) if root == HOST_ROOT else []
-    for path in removal.files:
+def uninstall(config: Config, root: Path, plan: RemovalPlan) -> list[ManualStep]:
+    """Remove the files and Resurge's state in Slurm, and return what is left to the admin."""
+    require_writable(plan.files)
+    steps = list(_clear_slurm(Slurm(config.slurm))) if root == HOST_ROOT else []
+    for path in plan.files:
         path.unlink(missing_ok=True)
-    for folder in removal.folders:
+    for directory in plan.directories:
         with suppress(OSError):
-            folder.rmdir()
-    kept = [folder for folder in removal.folders if folder.name == "resurge" and folder.exists()]
-    return left + [ManualStep(f"{folder} stays, since it holds other files.") for folder in kept]
+            directory.rmdir()
+    kept = [path for path in plan.directories if path.name == "resurge" and path.exists()]
+    return steps + [ManualStep(f"{path} stays, since it holds other files.") for path in kept]
 
 
-def _nodes(config: Config) -> list[str]:
+def _node_names(config: Config) -> list[str]:
     return local_nodes(config) or [config.node.slurm_name]
 
 
@@ -91,18 +93,18 @@ def _slurm_runs_hooks(config: Config) -> bool:
 def _written_by_daemons(config: Config) -> RemovalPlan:
     ledger = ledger_path(config.controller)
     files = [Path(f"{ledger}{end}") for end in ("", "-wal", "-shm")]
-    folders = []
-    for node in (node_config(config, name) for name in _nodes(config)):
+    directories = []
+    for node in (node_config(config, name) for name in _node_names(config)):
         run, state = node.path(node.run_dir), node.path(node.state_dir)
-        for folder, patterns in ((run, _IN_RUN_DIR), (state, _IN_STATE_DIR)):
-            files += [path for pattern in patterns for path in sorted(folder.glob(pattern))]
-        folders += [run, state, state / "evidence"]
-    above = {parent for path in (ledger, *folders) for parent in path.parents}
-    return RemovalPlan(files, folders + [folder for folder in above if folder.name == "resurge"])
+        for directory, patterns in ((run, _RUN_DIR_FILES), (state, _STATE_DIR_FILES)):
+            files += [path for pattern in patterns for path in sorted(directory.glob(pattern))]
+        directories += [run, state, state / "evidence"]
+    parents = {parent for path in (ledger, *directories) for parent in path.parents}
+    return RemovalPlan(files, directories + [path for path in parents if path.name == "resurge"])
 
 
 def _clear_slurm(slurm: Slurm) -> Iterator[ManualStep]:
-    """For all nodes, since no undo runs on one that boots from an image."""
+    """Clear Resurge's state from all nodes, since no undo runs on one that boots an image."""
     try:
         for names, extra in read_extras(slurm).items():
             if parse_fingerprint(extra):
@@ -114,8 +116,6 @@ def _clear_slurm(slurm: Slurm) -> Iterator[ManualStep]:
                 slurm.update_node(node.name, Comment=with_drain_record(node.comment, None))
             if node.drained_by_resurge:
                 resume = f"scontrol update NodeName={node.name} State=RESUME"
-                yield ManualStep(
-                    f"{node.name} stays drained ({node.fault}). Once it is well:", [resume]
-                )
+                yield ManualStep(f"{node.name} stays drained ({node.fault}). Once fixed:", [resume])
     except SlurmError as error:
-        yield ManualStep(f"Resurge's notes may be left in the nodes' Extra and Comment: {error}")
+        yield ManualStep(f"Resurge's data may be left in the nodes' Extra and Comment: {error}")

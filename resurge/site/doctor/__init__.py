@@ -1,1 +1,1 @@
-"""`resurge doctor`: the installation, the daemons, and the settings that recovery depends on."""
+"""`resurge doctor` checks the installation, the daemons and Slurm. It starts in checks.py."""

@@ -1,4 +1,4 @@
-"""Checks of this host's files."""
+"""Checks the files that are installed on this host."""
 
 import os
 import re
@@ -12,65 +12,58 @@ from pathlib import Path
 
 import msgspec
 
+from resurge.site import slurm_conf
 from resurge.site.doctor.verdicts import finding, unchecked
 from resurge.site.files import HOOKS, hook_path
 from resurge.site.install import plan_install, receipt_path
-from resurge.site.slurm_conf import (
-    FRAGMENT,
-    add_include_command,
-    overridden_keys,
-    remove_include_command,
-)
 from resurge.site.target import Target, format_version, resurge_command
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.files import read_secret
 from slurm_hooks.core.findings import Finding, Verdict
 
-_TRIAL_SECONDS = 60
+_HOOK_TIMEOUT = 60
 
 
 def check_files(target: Target) -> Iterator[Finding]:
-    """They must be what an install would write now, for this Slurm and this slurm.conf."""
+    """Check that the files are what an install would write now, for this Slurm and slurm.conf."""
     changes = plan_install(target)
     stale = [change.path.name for change in changes if change.path != receipt_path(target.config)]
-    reading = (
-        f"out of date: {', '.join(stale)}"
-        if stale
-        else f"for Slurm {format_version(target.version)}"
-    )
+    reading = f"for Slurm {format_version(target.version)}"
+    if stale:
+        reading = f"out of date: {', '.join(stale)}"
     advice = f"{resurge_command('install')} && scontrol reconfigure"
     yield finding("install", "files", reading, not stale, advice)
 
 
 def judge_include(target: Target) -> Finding:
-    site, conf = target.site, target.slurm_conf
-    commands = [add_include_command(conf), "scontrol reconfigure"]
+    """Check that slurm.conf includes resurge.conf, and that nothing overrides it."""
+    site = target.site
+    commands = [slurm_conf.add_include_command(target.slurm_conf), "scontrol reconfigure"]
     if not site.including_file:
         problem = "is missing"
         commands.insert(0, "Once every node has the hooks:")
     else:
         problem = ""
-        commands.insert(0, remove_include_command(site.including_file))
-        if keys := overridden_keys(site, target.version, target.config):
-            problem = f"comes before {', '.join(keys)}, and so has no say"
-        elif site.is_configless and site.included_as != FRAGMENT:
+        commands.insert(0, slurm_conf.remove_include_command(site.including_file))
+        if keys := slurm_conf.overridden_keys(site, target.version, target.config):
+            problem = f"comes before {', '.join(keys)}, which overrides it"
+        elif site.is_configless and site.included_as != slurm_conf.FRAGMENT:
             problem = "has a path, so configless Slurm does not ship the file"
     advice = "Run this on slurmctld's host." if target.has_cached_conf else "\n".join(commands)
-    return finding(
-        "install", "Include line", problem or f"in {site.including_file}", not problem, advice
-    )
+    reading = problem or f"in {site.including_file}"
+    return finding("install", "Include line", reading, not problem, advice)
 
 
 def try_hooks(target: Target) -> Iterator[Finding]:
-    """With no environment, but for the name that Slurm gives the health check."""
+    """Run each hook with --trial, in the nearly empty environment that Slurm gives it."""
 
-    def rehearse(key: str) -> list[Finding]:
-        is_named = key == "HealthCheckProgram" and target.nodes
-        return _try_hook(target, key, {"SLURMD_NODENAME": target.nodes[0]} if is_named else {})
+    def run_hook(key: str) -> list[Finding]:
+        nodes = target.local_nodes if key == "HealthCheckProgram" else []
+        return _try_hook(target, key, {"SLURMD_NODENAME": nodes[0]} if nodes else {})
 
     with ThreadPoolExecutor() as pool:
-        for findings in pool.map(rehearse, HOOKS):
+        for findings in pool.map(run_hook, HOOKS):
             yield from findings
 
 
@@ -83,11 +76,11 @@ def _try_hook(target: Target, key: str, environment: dict[str, str]) -> list[Fin
             cwd="/",
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=_TRIAL_SECONDS,
+            timeout=_HOOK_TIMEOUT,
         )
         if done.returncode:
-            said = os.fsdecode(done.stderr).strip().rpartition("\n")[2]
-            problem = said or f"exit code {done.returncode}"
+            last_line = os.fsdecode(done.stderr).strip().rpartition("\n")[2]
+            problem = last_line or f"exit code {done.returncode}"
         else:
             found = msgspec.json.decode(done.stdout, type=list[Finding])
     except (OSError, subprocess.TimeoutExpired, msgspec.DecodeError) as error:
@@ -96,51 +89,50 @@ def _try_hook(target: Target, key: str, environment: dict[str, str]) -> list[Fin
     if "no node called" in problem:
         advice = "Under `node` in the config, give this node's NodeName as `name`."
     elif re.search(r"\b(scontrol|sinfo)\b", problem):
-        advice = (
-            "A hook has no PATH and no SLURM_CONF. Under `slurm` in the config:\n"
-            f'bin_dir: "{target.config_values.get("slurm.bin_dir", "")}"\nconf: "{target.slurm_conf}"'
-        )
+        bin_dir = target.config_values.get("slurm.bin_dir", "")
+        advice = "A hook has no PATH and no SLURM_CONF. Under `slurm` in the config:\n"
+        advice += f'bin_dir: "{bin_dir}"\nconf: "{target.slurm_conf}"'
     reading = problem or "runs in an empty environment"
     return [finding("hooks", hook.name, reading, not problem, advice), *found]
 
 
 def check_permissions(target: Target) -> Iterator[Finding]:
-    """Root runs these files, and so does each user, for whom the controller starts a child."""
+    """Check that only root can change the files, and that users can read them."""
+    # Root runs them, and so does each job's owner, as whom the controller starts a helper.
     code = [Path(sys.executable), Path(sys.prefix), Path(__file__).parents[2]]
     paths = [target.config, *code, *(hook_path(key, target.config) for key in HOOKS)]
     paths += [path.resolve() for path in paths]
-    along = sorted({part for path in paths for part in (path, *path.parents) if part.exists()})
+    parts = sorted({part for path in paths for part in (path, *path.parents) if part.exists()})
     owners = {0, target.config.stat().st_uid if os.geteuid() else 0}
-    open_to_others = [path for path in along if _others_may_write(path.stat(), owners)]
-    yield _about_paths(
-        "writable by others", open_to_others, ["chown root", "chmod go-w"], Verdict.WARNING
-    )
+    unsafe = [path for path in parts if _others_may_write(path.stat(), owners)]
+    yield _judge_paths("writable by others", unsafe, ["chown root", "chmod go-w"], Verdict.WARNING)
     if os.geteuid() == 0:
-        closed = [path for path in along if not path.stat().st_mode & _needed_by_users(path)]
-        yield _about_paths("closed to users", closed, ["chmod o+rX"], Verdict.FAULTY)
+        closed = [path for path in parts if not _others_may_read(path)]
+        yield _judge_paths("closed to users", closed, ["chmod o+rX"], Verdict.FAULTY)
 
 
 def _others_may_write(status: os.stat_result, owners: set[int]) -> bool:
-    writers = stat.S_IWOTH | stat.S_IWGRP * (status.st_gid != 0)
+    writers = stat.S_IWOTH | (stat.S_IWGRP if status.st_gid != 0 else 0)
     is_sticky = stat.S_ISDIR(status.st_mode) and status.st_mode & stat.S_ISVTX
     return status.st_uid not in owners or bool(status.st_mode & writers and not is_sticky)
 
 
-def _needed_by_users(path: Path) -> int:
-    return stat.S_IXOTH if path.is_dir() else stat.S_IROTH
+def _others_may_read(path: Path) -> bool:
+    return bool(path.stat().st_mode & (stat.S_IXOTH if path.is_dir() else stat.S_IROTH))
 
 
-def _about_paths(check: str, paths: Sequence[Path], mends: list[str], verdict: Verdict) -> Finding:
+def _judge_paths(check: str, paths: Sequence[Path], fixes: list[str], verdict: Verdict) -> Finding:
     names = shlex.join(map(str, paths))
-    lines = ["Install Resurge under /opt and /etc, or:", *(f"{mend} {names}" for mend in mends)]
+    lines = ["Install Resurge under /opt and /etc, or:", *(f"{fix} {names}" for fix in fixes)]
     return finding("install", check, names or "nothing", not paths, "\n".join(lines), verdict)
 
 
 def check_secrets(config: Config, is_controller: bool) -> Iterator[Finding]:
+    """Check that each secret file that the config names exists and is private."""
     secrets = {
         "redis.password_file": config.redis.password_file,
         "alerts.token_file": config.alerts.token_file,
-        "notify.urls_file": config.notify.urls_file * is_controller,
+        "notify.urls_file": config.notify.urls_file if is_controller else "",
     }
     for key, path in ((key, path) for key, path in secrets.items() if path):
         if Path(path).exists() and not os.access(path, os.R_OK):
@@ -151,6 +143,6 @@ def check_secrets(config: Config, is_controller: bool) -> Iterator[Finding]:
             read_secret(path, key)
         except ResurgeError as error:
             problem = str(error).rpartition(";")[0]
-        mend = f"chmod 600 {shlex.quote(path)}"
-        advice = mend if Path(path).exists() else f"Copy it to this host, and then:\n{mend}"
+        fix = f"chmod 600 {shlex.quote(path)}"
+        advice = fix if Path(path).exists() else f"Copy it to this host, and then:\n{fix}"
         yield finding("config", key, problem or "private", not problem, advice)

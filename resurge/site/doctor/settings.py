@@ -1,4 +1,4 @@
-"""Judging the settings of the running Slurm. Pure."""
+"""Judges the settings of the running Slurm, with pure functions."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -16,13 +16,13 @@ from slurm_hooks.node.hooks import SECONDS_ALLOWED
 from slurm_hooks.slurm.model import SlurmSettings
 from slurm_hooks.slurm.settings import Preemptible, parse_version
 
-_SECONDS_TO_SAVE = 30  # the least; a large state needs more
-_SECONDS_TO_REBOOT = 600
-_SECONDS_TO_MISS_A_NODE = 300
+_MIN_SAVE_SECONDS = 30  # a large state needs more
+_MIN_REBOOT_SECONDS = 600
+_MAX_SLURMD_TIMEOUT = 300
 
 
 def judge_fragment(settings: SlurmSettings, config: Path) -> Iterator[Finding]:
-    """Whether what the fragment says is in force."""
+    """Check that the running Slurm has the settings from resurge.conf."""
     advice = "Once slurm.conf ends with the Include line:\nscontrol reconfigure"
     for key in HOOKS:
         is_ours = str(hook_path(key, config)) in settings.all(key)
@@ -34,35 +34,37 @@ def judge_fragment(settings: SlurmSettings, config: Path) -> Iterator[Finding]:
 
 
 def judge_settings(settings: SlurmSettings, config: Config) -> Iterator[Finding]:
+    """Check the other slurm.conf settings that recovery depends on."""
+
     def judge(
-        key: str, is_well: bool, why: str, value: object, verdict: Verdict = Verdict.WARNING
+        key: str, is_ok: bool, why: str, value: object, verdict: Verdict = Verdict.WARNING
     ) -> Finding:
-        advice = f"{why} In slurm.conf:\n{key}={value}" if value else f"{why} Take out {key}."
-        return finding("Slurm", key, settings[key] or "not set", is_well, advice, verdict)
+        advice = f"{why} In slurm.conf:\n{key}={value}" if value else f"{why} Remove {key}."
+        return finding("Slurm", key, settings[key] or "not set", is_ok, advice, verdict)
 
     def at_least(key: str, seconds: float, why: str, *, zero_is_endless: bool = False) -> Finding:
         value = settings.number(key)
-        is_well = value is None or value >= seconds or (zero_is_endless and not value)
-        return judge(key, is_well, why, math.ceil(seconds))
+        is_ok = value is None or value >= seconds or (zero_is_endless and not value)
+        return judge(key, is_ok, why, math.ceil(seconds))
 
     def without(key: str, flag: str, why: str) -> Iterator[Finding]:
         if flag in settings.flags(key):
             rest = [other for other in settings[key].split(",") if other.lower() != flag]
             yield judge(key, False, why, ",".join(rest))
 
-    why = "Slurm forgets a job before a late fault of its node can bring it back."
-    least = max(config.controller.late_fault_window, 10 * config.controller.poll_interval)
-    yield at_least("MinJobAge", least, why, zero_is_endless=True)
-    yield at_least("KillWait", _SECONDS_TO_SAVE, "A job that gets TERM has little time to save.")
-    why = "Arrays, and jobs from plain sbatch, cannot come back without --requeue."
+    why = "Slurm forgets a job before a late fault on its node can get it resubmitted."
+    min_age = max(config.controller.late_fault_window, 10 * config.controller.poll_interval)
+    yield at_least("MinJobAge", min_age, why, zero_is_endless=True)
+    yield at_least("KillWait", _MIN_SAVE_SECONDS, "A job that gets TERM has little time to save.")
+    why = "Arrays, and jobs from plain sbatch, cannot be requeued without --requeue."
     yield judge("JobRequeue", settings["JobRequeue"] != "0", why, 1)
 
     timeout = settings.number("SlurmdTimeout") or 0
-    why = "A job with a dead node waits this long to come back, and with 0 for ever."
+    why = "A job with a dead node waits this long to be resubmitted, and with 0 for ever."
     verdict = Verdict.WARNING if timeout else Verdict.FAULTY
-    yield judge("SlurmdTimeout", 0 < timeout <= _SECONDS_TO_MISS_A_NODE, why, 120, verdict)
+    yield judge("SlurmdTimeout", 0 < timeout <= _MAX_SLURMD_TIMEOUT, why, 120, verdict)
 
-    why = f"Slurm holds each job that exits with {EXIT_INTERRUPTED} to be brought back."
+    why = f"Slurm would hold each interrupted job, which exits with {EXIT_INTERRUPTED}."
     held = _exit_codes(settings["RequeueExitHold"])
     others = ",".join(str(code) for code in held if code != EXIT_INTERRUPTED)
     yield judge("RequeueExitHold", EXIT_INTERRUPTED not in held, why, others, Verdict.FAULTY)
@@ -75,9 +77,9 @@ def judge_settings(settings: SlurmSettings, config: Config) -> Iterator[Finding]
         why, program = "recovery.reboot is on.", settings["RebootProgram"]
         yield judge("RebootProgram", bool(program), why, "/usr/sbin/reboot", Verdict.FAULTY)
         why = "Slurm gives up on a node that takes longer to reboot."
-        yield at_least("ResumeTimeout", _SECONDS_TO_REBOOT, why)
+        yield at_least("ResumeTimeout", _MIN_REBOOT_SECONDS, why)
 
-    why = "A script may start while another node's prolog refuses its job."
+    why = "A script may start while another node's prolog rejects its job."
     yield from without("PrologFlags", "nohold", why)
     why = "Slurm may remove the jobs that wait for an interrupted run."
     yield from without("DependencyParameters", "kill_invalid_depend", why)
@@ -90,6 +92,7 @@ def judge_settings(settings: SlurmSettings, config: Config) -> Iterator[Finding]
 
 
 def judge_grace(preemptibles: Iterable[Preemptible]) -> Iterator[Finding]:
+    """Check that each preemptible partition or QOS leaves a job time to save."""
     for kind, name, mode, grace in preemptibles:
         if "REQUEUE" in mode or "CANCEL" in mode:
             line = (
@@ -99,7 +102,7 @@ def judge_grace(preemptibles: Iterable[Preemptible]) -> Iterator[Finding]:
             )
             advice = f"A preempted job has little time to save.\n{line}"
             about = "Slurm", f"GraceTime of {kind} {name}", f"{grace} sec"
-            yield finding(*about, grace >= _SECONDS_TO_SAVE, advice, Verdict.WARNING)
+            yield finding(*about, grace >= _MIN_SAVE_SECONDS, advice, Verdict.WARNING)
 
 
 def _exit_codes(listed: str) -> list[int]:

@@ -1,25 +1,14 @@
-"""What install writes for each kind of site, and how the doctor judges. No Slurm runs."""
+"""What `resurge install` writes for each kind of site. No Slurm runs."""
 
 import os
-import sys
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 from support import run
 
 from resurge.cli.main import main
-from resurge.site.doctor.cluster import judge_fingerprint
-from resurge.site.doctor.installation import check_files, judge_include, try_hooks
-from resurge.site.doctor.settings import judge_grace, judge_settings
 from resurge.site.files import hook_text
-from resurge.site.install import make_changes, plan_install
-from resurge.site.slurm_conf import read_site_conf
-from resurge.site.target import Target
-from slurm_hooks.core.config import Config, RecoveryConfig, load_config
-from slurm_hooks.slurm.model import SlurmSettings
-from slurm_hooks.slurm.node_fingerprint import NodeFingerprint
-from slurm_hooks.slurm.settings import parse_qos
+from slurm_hooks.core.config import load_config
 
 SITE = """\
 ClusterName=Big  # Prolog=/commented/out
@@ -30,8 +19,8 @@ SlurmctldParameters=enable_configless
 """
 
 
-def contents(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+def contents(directory):
+    return {path: path.is_file() and path.read_bytes() for path in directory.rglob("*")}
 
 
 def script(path, text):
@@ -105,89 +94,11 @@ def test_what_cannot_be_installed_safely_changes_nothing(image, tmp_path):
 
 
 @pytest.mark.parametrize(("key", "ours"), [("Prolog", []), ("Epilog", ["resurge"])])
-def test_a_glob_runs_from_z_to_a_until_one_fails(tmp_path, key, ours):
-    (folder := tmp_path / "my hooks").mkdir()
+def test_a_chained_glob_runs_from_z_to_a_until_one_fails(tmp_path, key, ours):
+    (directory := tmp_path / "my hooks").mkdir()
     python, hook = script(tmp_path / "python", "echo resurge"), tmp_path / "hook"
-    script(hook, hook_text(key, python, tmp_path / "resurge.yaml", f"{folder}/*"))
+    script(hook, hook_text(key, python, tmp_path / "resurge.yaml", f"{directory}/*"))
     for name, text in {"a": "echo a", "b": "echo b; exit 7", "c": f"echo c; {hook}"}.items():
-        script(folder / name, text)
+        script(directory / name, text)
     done = run(hook, env={}, check=False)
     assert (done.returncode, done.stdout.split()) == (7, ["c", "b", *ours])
-
-
-def test_the_doctor_finds_a_broken_install(tmp_path):
-    conf, config = tmp_path / "slurm.conf", tmp_path / "resurge.yaml"
-
-    def target(lines, python=sys.executable):
-        conf.write_text(lines)
-        return Target(config, Path(python), conf, (22, 5), tmp_path, read_site_conf(conf))
-
-    config.write_text(f"slurm: {{bin_dir: {tmp_path}, conf: {conf}}}\n")
-    make_changes(plan_install(target("")))
-    (tmp_path / "hooks/resurge-epilog").chmod(0o644)
-    (tmp_path / "hooks/resurge-health-check").write_text(
-        hook_text("HealthCheckProgram", Path("/no/python"), config)
-    )
-    prolog, epilog, health = try_hooks(target(""))
-    assert prolog.is_fault and epilog.is_fault and health.is_fault
-    assert "scontrol was not found" in prolog.reading and "bin_dir" in prolog.advice
-    assert "Permission denied" in epilog.reading and epilog.advice.endswith(" install")
-    assert "/no/python" in health.reading
-
-    late = target("Include resurge.conf\nProlog=/new\n")
-    assert "comes before Prolog" in judge_include(late).reading
-    assert "resurge-prolog, resurge-epilog" in next(check_files(late)).reading
-    run("sh", "-c", judge_include(late).advice.removesuffix("scontrol reconfigure"))
-    assert conf.read_text() == "Prolog=/new\nInclude resurge.conf\n"
-    by_path = target(f"SlurmctldParameters=enable_configless\nInclude {tmp_path}/resurge.conf\n")
-    assert "does not ship" in judge_include(by_path).reading
-
-
-def test_each_line_that_the_doctor_prints_mends_its_setting():
-    values = {
-        "MinJobAge": "10 sec",
-        "KillWait": "5 sec",
-        "JobRequeue": "0",
-        "SlurmdTimeout": "0 sec",
-        "RequeueExitHold": "1,75",
-        "PrologEpilogTimeout": "30",
-        "RebootProgram": "(null)",
-        "ResumeTimeout": "60 sec",
-        "PrologFlags": "Alloc,NoHold",
-        "DependencyParameters": "kill_invalid_depend,max_depend_depth=5",
-        "ProctrackType": "proctrack/pgid",
-        "AccountingStorageType": "(null)",
-    }
-
-    def troubles(values):
-        settings = SlurmSettings("".join(f"{key:24}= {value}\n" for key, value in values.items()))
-        findings = judge_settings(settings, Config(recovery=RecoveryConfig(reboot=True)))
-        return [found.advice.splitlines()[-1] for found in findings if found.verdict != "healthy"]
-
-    mended = dict(line.split("=", 1) for line in troubles(values))
-    assert (mended.keys(), troubles(mended)) == (values.keys(), [])
-    assert mended["DependencyParameters"] == "max_depend_depth=5"
-
-    qos = "low|cluster|00:00:00|\nlong|cancel|00:02:00|\nhigh|cluster|00:00:00|low,long\n"
-    low, long = judge_grace(parse_qos(qos, "REQUEUE"))
-    assert (low.advice.split()[-3:], long.verdict) == (["low", "set", "GraceTime=120"], "healthy")
-
-
-def test_nodes_are_judged_by_their_marks():
-    own = NodeFingerprint("1.0", "c", "h")
-    marks = (
-        own,
-        False,
-        True,
-        NodeFingerprint("0.9", "x", "h"),
-        NodeFingerprint("1.0", "broken", "x"),
-    )
-    assert [
-        [(f.check, f.verdict) for f in judge_fingerprint("n1", mark, own)] for mark in marks
-    ] == [
-        [("agent", "healthy")],
-        [("agent", "faulty")],
-        [("agent", "could_not_check")],
-        [("release", "warning")],
-        [("config", "faulty"), ("hooks", "warning")],
-    ]

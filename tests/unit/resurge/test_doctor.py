@@ -1,0 +1,120 @@
+"""How `resurge doctor` judges an installation, Slurm's settings and the nodes. No Slurm runs."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from support import CHECKOUT, run
+
+from resurge.site.doctor.cluster import judge_fingerprint
+from resurge.site.doctor.installation import check_files, judge_include, try_hooks
+from resurge.site.doctor.settings import judge_grace, judge_settings
+from resurge.site.files import hook_text
+from resurge.site.install import make_changes, plan_install
+from resurge.site.slurm_conf import read_site_conf
+from resurge.site.target import Target, locate
+from slurm_hooks.core.config import Config, RecoveryConfig
+from slurm_hooks.slurm.model import SlurmSettings
+from slurm_hooks.slurm.node_fingerprint import NodeFingerprint
+from slurm_hooks.slurm.settings import parse_qos
+
+
+@pytest.fixture
+def target(tmp_path):
+    """Install into tmp_path, and give a function that describes that with another slurm.conf."""
+    conf, config = tmp_path / "slurm.conf", tmp_path / "resurge.yaml"
+
+    def with_slurm_conf(lines):
+        conf.write_text(lines)
+        return Target(config, Path(sys.executable), conf, (22, 5), tmp_path, read_site_conf(conf))
+
+    config.write_text(f"slurm: {{bin_dir: {tmp_path}, conf: {conf}}}\n")
+    make_changes(plan_install(with_slurm_conf("")))
+    return with_slurm_conf
+
+
+def test_each_broken_hook_is_reported_with_its_cause(target, tmp_path):
+    (tmp_path / "hooks/resurge-epilog").chmod(0o644)
+    (tmp_path / "hooks/resurge-health-check").write_text(
+        hook_text("HealthCheckProgram", Path("/no/python"), tmp_path / "resurge.yaml")
+    )
+    prolog, epilog, health = try_hooks(target(""))
+    assert prolog.is_fault and epilog.is_fault and health.is_fault
+    assert "scontrol was not found" in prolog.reading and "bin_dir" in prolog.advice
+    assert "Permission denied" in epilog.reading and epilog.advice.endswith(" install")
+    assert "/no/python" in health.reading
+
+
+def test_hooks_with_the_wrong_text_or_mode_are_out_of_date(target, tmp_path):
+    (tmp_path / "hooks/resurge-epilog").chmod(0o644)
+    (found,) = check_files(target("Include resurge.conf\nProlog=/new\n"))
+    assert "resurge-prolog, resurge-epilog" in found.reading
+
+
+def test_the_files_that_a_release_installed_are_not_out_of_date():
+    """Even a reworded comment in a hook, a unit or conf/slurm.conf is a fault at every site."""
+    root, conf = CHECKOUT / "tests/release/61d87ba/install/image", Path("/etc/slurm/slurm.conf")
+    config, python = Path("/etc/resurge/resurge.yaml"), Path("/opt/resurge/bin/python")
+    site = read_site_conf(locate(root, conf))
+    target = Target(config, python, conf, (22, 5), Path("/etc/systemd/system"), site, root)
+    assert [change.diff for change in plan_install(target) if change.diff] == []
+
+
+def test_the_advice_for_an_overridden_include_line_moves_it_to_the_end(target, tmp_path):
+    found = judge_include(target("Include resurge.conf\nProlog=/new\n"))
+    assert "comes before Prolog" in found.reading
+    run("sh", "-c", found.advice.removesuffix("scontrol reconfigure"))
+    assert (tmp_path / "slurm.conf").read_text() == "Prolog=/new\nInclude resurge.conf\n"
+
+
+def test_configless_slurm_needs_an_include_line_without_a_path(target, tmp_path):
+    by_path = target(f"SlurmctldParameters=enable_configless\nInclude {tmp_path}/resurge.conf\n")
+    assert "does not ship" in judge_include(by_path).reading
+
+
+def test_each_line_that_the_doctor_prints_fixes_its_setting():
+    values = {
+        "MinJobAge": "10 sec",
+        "KillWait": "5 sec",
+        "JobRequeue": "0",
+        "SlurmdTimeout": "0 sec",
+        "RequeueExitHold": "1,75",
+        "PrologEpilogTimeout": "30",
+        "RebootProgram": "(null)",
+        "ResumeTimeout": "60 sec",
+        "PrologFlags": "Alloc,NoHold",
+        "DependencyParameters": "kill_invalid_depend,max_depend_depth=5",
+        "ProctrackType": "proctrack/pgid",
+        "AccountingStorageType": "(null)",
+    }
+
+    def advised_lines(values):
+        settings = SlurmSettings("".join(f"{key:24}= {value}\n" for key, value in values.items()))
+        findings = judge_settings(settings, Config(recovery=RecoveryConfig(reboot=True)))
+        return [found.advice.splitlines()[-1] for found in findings if found.verdict != "healthy"]
+
+    fixed = dict(line.split("=", 1) for line in advised_lines(values))
+    assert (fixed.keys(), advised_lines(fixed)) == (values.keys(), [])
+    assert fixed["DependencyParameters"] == "max_depend_depth=5"
+
+
+def test_a_preemptible_qos_needs_a_grace_time():
+    qos = "low|cluster|00:00:00|\nlong|cancel|00:02:00|\nhigh|cluster|00:00:00|low,long\n"
+    low, long = judge_grace(parse_qos(qos, "REQUEUE"))
+    assert (low.advice.split()[-3:], long.verdict) == (["low", "set", "GraceTime=120"], "healthy")
+
+
+@pytest.mark.parametrize(
+    ("theirs", "has_extra", "expected"),
+    [
+        (("1.0", "c", "h"), True, [("agent", "healthy")]),
+        (None, False, [("agent", "faulty")]),
+        (None, True, [("agent", "could_not_check")]),
+        (("0.9", "x", "h"), True, [("release", "warning")]),
+        (("1.0", "broken", "x"), True, [("config", "faulty"), ("hooks", "warning")]),
+    ],
+)
+def test_nodes_are_judged_by_their_fingerprints(theirs, has_extra, expected):
+    own = NodeFingerprint("1.0", "c", "h")
+    findings = judge_fingerprint("n1", theirs and NodeFingerprint(*theirs), own, has_extra)
+    assert [(found.check, found.verdict) for found in findings] == expected
