@@ -2,8 +2,8 @@
 
     resurge sbatch elastic.sbatch
 
-Each step's batch, and so the data order and the learning rate, depend on the step alone. Fewer
-ranks make more passes for it. Only the order of the sums differs between sizes.
+The global batch and the learning rate depend only on the step. With fewer ranks, each accumulates
+more micro-batches. Only the order of floating-point sums differs between world sizes.
 """
 
 import argparse
@@ -35,12 +35,12 @@ def train(directory: str, steps: int, device: torch.device) -> None:
     with Checkpointer(directory, state, every=200, flops_per_step=flops) as checkpointer:
         for step in range(checkpointer.restore(), steps):
             optimizer.zero_grad()
-            parts = batches.at(step)
-            for part in parts:
-                with nullcontext() if part is parts[-1] else model.no_sync():
-                    outputs = model(inputs[part.indices].to(device))
-                    loss = nn.functional.mse_loss(outputs, targets[part.indices].to(device))
-                    (loss * part.weight).backward()
+            micro_batches = batches.at(step)
+            for batch in micro_batches:
+                with nullcontext() if batch is micro_batches[-1] else model.no_sync():
+                    outputs = model(inputs[batch.indices].to(device))
+                    loss = nn.functional.mse_loss(outputs, targets[batch.indices].to(device))
+                    (loss * batch.weight).backward()
             optimizer.step()
             schedule.step()
             checkpointer.step(loss=loss)

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Submit from this folder:  resurge sbatch elastic.sbatch [elastic.py's options]
+# Submit from this directory:  resurge sbatch elastic.sbatch [elastic.py's options]
 #SBATCH --job-name=elastic
 #SBATCH --nodes=3 --ntasks-per-node=1 --gpus-per-node=1
 #SBATCH --time=30

@@ -44,7 +44,7 @@ class Transformer(nn.Module):
 
 
 def generate_text() -> str:
-    """Such as "12+7=19 40+41=81 ...". The Checkpointer restores each rank's random stream."""
+    """Such as "12+7=19 40+41=81 ...". The Checkpointer restores each rank's RNG state."""
     pairs = ((random.randrange(50), random.randrange(50)) for _ in range(6))
     return "".join(f"{a}+{b}={a + b} " for a, b in pairs)[: CONTEXT + 1]
 
@@ -61,8 +61,8 @@ def train(options: argparse.Namespace, device: torch.device, rank: int) -> None:
     model = bare_model = Transformer().to(device)
     if dist.is_initialized():
         model = DistributedDataParallel(bare_model)
-        # DDP regroups its gradients after the first backward pass, which changes the order of its
-        # sums. Getting that over with makes the first step after a resume exact too.
+        # DDP rebuilds its buckets after the first backward pass, which changes the order of its
+        # sums. One pass up front makes the first step after a resume exact too.
         loss_on_a_batch(model, device).backward()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.steps)
@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--save-every", type=int, default=50)
     parser.add_argument("--step-seconds", type=float, default=0, help="slow each step down to this")
-    parser.add_argument("--cpu", action="store_true", help="even where there are GPUs")
+    parser.add_argument("--cpu", action="store_true", help="use the CPU even if there are GPUs")
     options = parser.parse_args()
 
     device = torch.device("cpu")

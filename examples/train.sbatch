@@ -1,5 +1,5 @@
 #!/bin/sh
-# Submit from this folder:  resurge sbatch train.sbatch [train.py's options]
+# Submit from this directory:  resurge sbatch train.sbatch [train.py's options]
 #SBATCH --job-name=sums
 #SBATCH --nodes=2 --ntasks-per-node=1 --gpus-per-node=2 --cpus-per-task=2
 #SBATCH --time=30

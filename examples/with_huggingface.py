@@ -1,4 +1,4 @@
-"""The Hugging Face Trainer under Resurge. Stop it with TERM, start it again, and it goes on.
+"""The Hugging Face Trainer under Resurge. Stop it with TERM, start it again, and it resumes.
 
 resurge run with_huggingface.py
 """

@@ -1,4 +1,4 @@
-"""PyTorch Lightning under Resurge. Stop it with TERM, start it again, and it goes on.
+"""PyTorch Lightning under Resurge. Stop it with TERM, start it again, and it resumes.
 
 resurge run --nproc-per-node=2 with_lightning.py
 """
