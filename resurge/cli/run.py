@@ -147,6 +147,7 @@ class _TorchrunCommand(click.Command):
 @_flag("local-ranks-filter", metavar="RANKS", default="", help="Print only these, such as 0,1.")
 @_flag(
     "numa-binding",
+    metavar="node|socket|exclusive|core-complex",  # or click would expand "node" as a flag
     type=click.Choice(["node", "socket", "exclusive", "core-complex"]),
     help="Bind each worker to CPUs near its GPU.",
 )
