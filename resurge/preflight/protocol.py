@@ -1,4 +1,4 @@
-"""What `resurge preflight` and its scout on each node say to each other, a line at a time."""
+"""Defines the JSON lines that `resurge preflight` exchanges with its runner on each node."""
 
 from enum import Enum
 
@@ -7,68 +7,73 @@ import msgspec
 from slurm_hooks.core.findings import Finding
 from slurm_hooks.health.probes import Measurement
 
-# Starts a reply, since a site's task prolog may print too.
-MARK = b"resurge-scout "
+REPLY_PREFIX = b"resurge-preflight "  # since a site's task prolog may print to stdout too
 
 
-class Trial(str, Enum):
-    """Each value names a check."""
+class Check(str, Enum):
+    """A stage of a preflight. Its value is the name that the output shows."""
 
     HARDWARE = "hardware"
-    DIAGNOSIS = "DCGM diagnosis"
-    FOLDER = "checkpoint folder"
+    DCGM = "DCGM diagnosis"
+    DIRECTORY = "checkpoint folder"
     TORCH = "PyTorch"
-    PRODUCT = "matrix product"
+    MATMUL = "matrix product"
     ALL_REDUCE = "all-reduce"
     CHECKPOINT = "checkpoint"
 
 
-class Share(msgspec.Struct, frozen=True):
-    """A node's GPUs. Where Slurm does not hand them out, the job has all that it sees."""
+class GpuAllocation(msgspec.Struct, frozen=True):
+    """Says how many of a node's GPUs Slurm has given to the job."""
 
-    of_job: int | None = None
-    of_node: int = 0
+    job_gpus: int | None = None  # None if Slurm does not manage them: the job has all it sees
+    node_gpus: int = 0
 
 
-class Seat(msgspec.Struct, frozen=True):
-    """A node's place in a process group."""
+class GroupSpec(msgspec.Struct, frozen=True):
+    """Tells a node how to join a process group: the TCPStore's address, and its ranks."""
 
     host: str
     port: int
     first_rank: int
-    size: int
+    world_size: int
 
 
-class Order(msgspec.Struct, frozen=True):
-    trial: Trial
+class RunnerRequest(msgspec.Struct, frozen=True):
+    """Asks a runner for one check."""
+
+    check: Check
     timeout: float
-    share: Share
-    folder: str
-    seat: Seat | None = None
-    bytes_per_rank: int = 0
+    allocation: GpuAllocation
+    directory: str
+    group: GroupSpec | None = None
+    bytes_per_rank: int = 0  # of the sample checkpoint
 
 
-class Storage(msgspec.Struct, frozen=True):
-    """The file system that holds a folder."""
+class MountInfo(msgspec.Struct, frozen=True):
+    """Describes the file system that holds the checkpoint directory."""
 
     kind: str = ""
     source: str = ""
     options: str = ""
 
 
-class Surroundings(msgspec.Struct, frozen=True):
-    variables: dict[str, str] = {}  # NCCL's
+class NodeEnvironment(msgspec.Struct, frozen=True):
+    """Describes what a job finds on a node."""
+
+    variables: dict[str, str] = {}  # NCCL_* and TORCH_NCCL_*
     interfaces: dict[str, list[str]] = {}  # those that are up, with addresses such as 10.0.0.2/16
-    ports: list[int] = []  # the rate of each active one
-    nvlinks: dict[str, int] = {}  # those up, by GPU
-    gpus: int = 0  # that the job should be able to use
-    storage: Storage = Storage()
+    ib_rates: list[int] = []  # in Gb/s, for each active InfiniBand port
+    nvlinks: dict[str, int] = {}  # how many are up, by GPU
+    gpus: int = 0  # how many the job should be able to use
+    mount: MountInfo = MountInfo()
 
 
-class Reply(msgspec.Struct, frozen=True):
+class RunnerReply(msgspec.Struct, frozen=True):
+    """Carries the result of one check on one node."""
+
     findings: list[Finding] = []
     measurements: list[Measurement] = []
-    surroundings: Surroundings | None = None
-    # Where this node can host the next group
+    environment: NodeEnvironment | None = None  # from the hardware check only
+    # Where this node can serve the next process group's TCPStore
     host: str = ""
     port: int = 0

@@ -1,4 +1,4 @@
-"""`resurge install --undo`. It removes only what it knows to be Resurge's, file by file."""
+"""Implements `resurge install --undo`, which removes only files that it knows to be Resurge's."""
 
 import os
 from collections.abc import Iterator
@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from requeue.ledger.ledger import ledger_path
-from resurge.site.daemons import agent_pids, as_node, controller_pids, stop_command
+from resurge.site.daemons import agent_pids, controller_pids, node_config, stop_command
 from resurge.site.files import HOOKS, UNITS, hook_path
-from resurge.site.install import Receipt, Step, receipt_path, require_writable
-from resurge.site.slurm_conf import exclude_command
-from resurge.site.target import THIS_HOST, find_slurm_conf, locate
+from resurge.site.install import InstallReceipt, ManualStep, receipt_path, require_writable
+from resurge.site.slurm_conf import remove_include_command
+from resurge.site.target import HOST_ROOT, find_slurm_conf, locate
 from slurm_hooks.core.config import Config, config_path
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.node.config_drift import local_nodes
@@ -19,65 +19,67 @@ from slurm_hooks.slurm.client import Slurm, SlurmError, is_paused, unpause
 from slurm_hooks.slurm.model import parse_drain_record, with_drain_record
 from slurm_hooks.slurm.node_fingerprint import parse_fingerprint, read_extras
 
-_IN_RUN_DIR = ("state.json", "state.lock", "check-please", "agent-missed", "leave-*", "probe-*")
-_IN_STATE_DIR = ("baseline.json", "events*.jsonl", "last-sent.json", "evidence/*.tar.gz")
+_RUN_DIR_FILES = ("state.json", "state.lock", "check-please", "agent-missed", "leave-*", "probe-*")
+_STATE_DIR_FILES = ("baseline.json", "events*.jsonl", "last-sent.json", "evidence/*.tar.gz")
 
 
 @dataclass
-class Removal:
+class RemovalPlan:
+    """Lists what to remove. A directory is removed only if it is empty by then."""
+
     files: list[Path] = field(default_factory=list)
-    folders: list[Path] = field(default_factory=list)  # each goes only if it is empty by then
+    directories: list[Path] = field(default_factory=list)
 
 
-def obstacles(config: Config, root: Path) -> Iterator[Step]:
-    """Slurm does not start without an included file, and drains a node whose prolog is gone."""
-    includer = None
+def uninstall_blockers(config: Config, root: Path) -> Iterator[ManualStep]:
+    """Yield what the admin must do before Resurge's files can be removed safely."""
+    # Slurm does not start without an included file, and drains a node whose prolog is gone.
+    including_file = None
     with suppress(ResurgeError):  # Slurm itself may have been removed
-        includer = find_slurm_conf(config, root)[1].includer
-    if includer and locate(root, includer).exists():
-        commands = [exclude_command(locate(root, includer))]
-        commands += ["scontrol reconfigure"] * (root == THIS_HOST)
-        yield Step(
-            "Take the Include line out of slurm.conf (if configless, slurmctld's):", commands
-        )
-    if root != THIS_HOST:
+        including_file = find_slurm_conf(config, root)[1].including_file
+    if including_file and locate(root, including_file).exists():
+        commands = [remove_include_command(locate(root, including_file))]
+        commands += ["scontrol reconfigure"] if root == HOST_ROOT else []
+        yield ManualStep("Remove the Include line (if configless, on slurmctld's host):", commands)
+    if root != HOST_ROOT:
         return
-    if not includer and _slurm_runs_hooks(config):
-        yield Step("Slurm still runs the hooks:", ["scontrol reconfigure"])
-    running = {"agent": agent_pids(config, _nodes(config)), "controller": controller_pids(config)}
+    if not including_file and _slurm_runs_hooks(config):
+        yield ManualStep("Slurm still runs the hooks:", ["scontrol reconfigure"])
+    agents = agent_pids(config, _node_names(config))
+    running = {"agent": agents, "controller": controller_pids(config)}
     if commands := [stop_command(daemon, pids) for daemon, pids in running.items() if pids]:
-        yield Step("Stop the daemons:", commands)
+        yield ManualStep("Stop the daemons:", commands)
 
 
-def plan_removal(config: Config, root: Path, receipt: Receipt) -> Removal:
-    """The config and the receipt go last, so that an undo that is broken off can be run again."""
-    own = _written_by_daemons(config) if root == THIS_HOST else Removal()
+def plan_removal(config: Config, root: Path, receipt: InstallReceipt) -> RemovalPlan:
+    """List the files, with the config and the receipt last, so an interrupted undo can rerun."""
+    plan = _written_by_daemons(config) if root == HOST_ROOT else RemovalPlan()
     units = locate(root, Path(receipt.units))
-    own.files += [link for name in UNITS for link in units.glob(f"*.wants/{name}")]
+    plan.files += [link for name in UNITS for link in units.glob(f"*.wants/{name}")]
     installed = sorted(map(Path, receipt.files), key=lambda path: path == config_path())
     installed.append(receipt_path(config_path()))
-    own.files += [locate(root, path.parent) / path.name for path in installed]
-    own.folders += [locate(root, Path(folder)) for folder in receipt.folders]
-    return Removal(
-        [path for path in dict.fromkeys(own.files) if os.path.lexists(path)],
-        sorted({folder for folder in own.folders if folder.is_dir()}, reverse=True),
+    plan.files += [locate(root, path.parent) / path.name for path in installed]
+    plan.directories += [locate(root, Path(directory)) for directory in receipt.directories]
+    return RemovalPlan(
+        [path for path in dict.fromkeys(plan.files) if os.path.lexists(path)],
+        sorted({directory for directory in plan.directories if directory.is_dir()}, reverse=True),
     )
 
 
-def remove(config: Config, root: Path, removal: Removal) -> list[Step]:
-    """Return what is left to the admin."""
-    require_writable(removal.files)
-    left = list(_clear_slurm(Slurm(config.slurm))) if root == THIS_HOST else []
-    for path in removal.files:
+def uninstall(config: Config, root: Path, plan: RemovalPlan) -> list[ManualStep]:
+    """Remove the files and Resurge's state in Slurm, and return what is left to the admin."""
+    require_writable(plan.files)
+    steps = list(_clear_slurm(Slurm(config.slurm))) if root == HOST_ROOT else []
+    for path in plan.files:
         path.unlink(missing_ok=True)
-    for folder in removal.folders:
+    for directory in plan.directories:
         with suppress(OSError):
-            folder.rmdir()
-    kept = [folder for folder in removal.folders if folder.name == "resurge" and folder.exists()]
-    return left + [Step(f"{folder} stays, since it holds other files.") for folder in kept]
+            directory.rmdir()
+    kept = [path for path in plan.directories if path.name == "resurge" and path.exists()]
+    return steps + [ManualStep(f"{path} stays, since it holds other files.") for path in kept]
 
 
-def _nodes(config: Config) -> list[str]:
+def _node_names(config: Config) -> list[str]:
     return local_nodes(config) or [config.node.slurm_name]
 
 
@@ -88,21 +90,21 @@ def _slurm_runs_hooks(config: Config) -> bool:
     return False
 
 
-def _written_by_daemons(config: Config) -> Removal:
+def _written_by_daemons(config: Config) -> RemovalPlan:
     ledger = ledger_path(config.controller)
     files = [Path(f"{ledger}{end}") for end in ("", "-wal", "-shm")]
-    folders = []
-    for node in (as_node(config, name) for name in _nodes(config)):
+    directories = []
+    for node in (node_config(config, name) for name in _node_names(config)):
         run, state = node.path(node.run_dir), node.path(node.state_dir)
-        for folder, patterns in ((run, _IN_RUN_DIR), (state, _IN_STATE_DIR)):
-            files += [path for pattern in patterns for path in sorted(folder.glob(pattern))]
-        folders += [run, state, state / "evidence"]
-    above = {parent for path in (ledger, *folders) for parent in path.parents}
-    return Removal(files, folders + [folder for folder in above if folder.name == "resurge"])
+        for directory, patterns in ((run, _RUN_DIR_FILES), (state, _STATE_DIR_FILES)):
+            files += [path for pattern in patterns for path in sorted(directory.glob(pattern))]
+        directories += [run, state, state / "evidence"]
+    parents = {parent for path in (ledger, *directories) for parent in path.parents}
+    return RemovalPlan(files, directories + [path for path in parents if path.name == "resurge"])
 
 
-def _clear_slurm(slurm: Slurm) -> Iterator[Step]:
-    """For all nodes, since no undo runs on one that boots from an image."""
+def _clear_slurm(slurm: Slurm) -> Iterator[ManualStep]:
+    """Clear Resurge's state from all nodes, since no undo runs on one that boots an image."""
     try:
         for names, extra in read_extras(slurm).items():
             if parse_fingerprint(extra):
@@ -114,6 +116,6 @@ def _clear_slurm(slurm: Slurm) -> Iterator[Step]:
                 slurm.update_node(node.name, Comment=with_drain_record(node.comment, None))
             if node.drained_by_resurge:
                 resume = f"scontrol update NodeName={node.name} State=RESUME"
-                yield Step(f"{node.name} stays drained ({node.fault}). Once it is well:", [resume])
+                yield ManualStep(f"{node.name} stays drained ({node.fault}). Once fixed:", [resume])
     except SlurmError as error:
-        yield Step(f"Resurge's notes may be left in the nodes' Extra and Comment: {error}")
+        yield ManualStep(f"Resurge's data may be left in the nodes' Extra and Comment: {error}")
