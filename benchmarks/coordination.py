@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpt.launcher.agent import Launch, LauncherAgent
-from ckpt.launcher.coordination.rendezvous import meet
+from ckpt.launcher.coordination.rendezvous import rendezvous
 from ckpt.launcher.coordination.store import TCPStoreBackend
 from ckpt.launcher.options import Endpoint, Options, Rendezvous, Size
 from ckpt.launcher.reporter import Resubmitter
@@ -44,7 +44,7 @@ def launcher(
         go.wait()
     exit_code = LauncherAgent(
         Launch(options, place, Config(), Resubmitter(on_interrupted, ignore_exit_code)),
-        meet(wish, place, ""),
+        rendezvous(wish, place, ""),
         workers,
     ).run()
     ends.put((exit_code, time.monotonic()))

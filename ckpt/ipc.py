@@ -19,7 +19,7 @@ from typing import Any
 
 from ckpt.storage.io import SnapshotBuffer
 
-DESCRIPTOR_VARIABLE = "RESURGE_SLOT"
+STATUS_BLOCK_VARIABLE = "RESURGE_SLOT"
 BUFFERS_VARIABLE = "RESURGE_BUFFERS"  # those of the whole node, beginning with this worker's own
 BUFFERS_PER_WORKER = 2
 
@@ -73,7 +73,7 @@ class WorkerStatusBlock(ctypes.Structure):
         # and its exception
         ("failed_at", ctypes.c_double),
         ("is_final", ctypes.c_bool),  # one of Resurge's own errors, which no new start would mend
-        ("clue", ctypes.c_char * 200),  # its cause, as JSON
+        ("classification", ctypes.c_char * 200),  # its cause, as JSON
         ("origin", ctypes.c_char * 400),  # its type and line; empty for Resurge's own errors
         ("error", ctypes.c_char * 4000),
         ("traceback", ctypes.c_char * 8000),
@@ -96,12 +96,12 @@ def map_status_block(descriptor: int) -> WorkerStatusBlock:
 @functools.cache
 def own_status_block() -> WorkerStatusBlock:
     """This process's slot. Without a launcher, nobody is at the other end."""
-    return map_status_block(next(iter(_inherited(DESCRIPTOR_VARIABLE)), -1))
+    return map_status_block(next(iter(_inherited_descriptors(STATUS_BLOCK_VARIABLE)), -1))
 
 
 @functools.cache
 def node_buffers() -> list[SnapshotBuffer]:
-    return [SnapshotBuffer(descriptor) for descriptor in _inherited(BUFFERS_VARIABLE)]
+    return [SnapshotBuffer(descriptor) for descriptor in _inherited_descriptors(BUFFERS_VARIABLE)]
 
 
 def borrow_buffers() -> list[SnapshotBuffer]:
@@ -116,7 +116,7 @@ def return_buffers(lent: list[SnapshotBuffer]) -> None:
         _borrowed.clear()
 
 
-def _inherited(variable: str) -> list[int]:
+def _inherited_descriptors(variable: str) -> list[int]:
     """A wrapper that --no-python started may have closed them, and their numbers been reused."""
     numbers = os.environ.pop(variable, "").split()
     targets = (Path("/proc/self/fd", number).resolve() for number in numbers)
@@ -126,53 +126,56 @@ def _inherited(variable: str) -> list[int]:
 
 SIGNAL_VARIABLE = "RESURGE_SIGNAL"  # the value of sbatch's --signal
 # These cannot be caught, or arrive for other reasons too.
-_UNUSABLE = (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT, signal.SIGCHLD, signal.SIGTSTP)
+_UNUSABLE_SIGNALS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT, signal.SIGCHLD, signal.SIGTSTP)
 
 
 def parse_signal(option: str) -> signal.Signals | None:
     """The signal in a value of Slurm's --signal, such as "B:USR2@120", if we can act on it."""
     name = re.sub(r"^[RB]*:|@.*", "", option.upper()).removeprefix("SIG")
     known = (number for number in signal.Signals if name in (number.name[3:], str(number.value)))
-    return next((number for number in known if number not in _UNUSABLE), None)
+    return next((number for number in known if number not in _UNUSABLE_SIGNALS), None)
 
 
 _given = (os.environ.get(name, "") for name in (SIGNAL_VARIABLE, "SBATCH_SIGNAL", "SLURM_SIGNAL"))
 WARNING_SIGNAL = next(filter(None, map(parse_signal, _given)), signal.SIGUSR1)
-_CHECKPOINTERS = (*{signal.SIGUSR1, signal.SIGTERM, WARNING_SIGNAL},)
+_CHECKPOINTER_SIGNALS = (*{signal.SIGUSR1, signal.SIGTERM, WARNING_SIGNAL},)
 # Slurm does not tell a job its --signal, and USR2 is submitit's. A script's own use of it stands.
-LEAVE_SIGNALS = (*{*_CHECKPOINTERS, signal.SIGUSR2},)
+PREEMPTION_SIGNALS = (*{*_CHECKPOINTER_SIGNALS, signal.SIGUSR2},)
 
 
 def listen(*, until_a_checkpointer: bool = False) -> dict[signal.Signals, Any]:
     """Return the handlers that the signals had before."""
     own_status_block()
     node_buffers()
-    _look_after_children()
+    _protect_dataloader_workers()
     if until_a_checkpointer:
-        return {number: signal.signal(number, _set_flag_meanwhile) for number in LEAVE_SIGNALS}
-    return {number: signal.signal(number, _set_flag) for number in _CHECKPOINTERS}
+        return {
+            number: signal.signal(number, _record_signal_before_checkpointer)
+            for number in PREEMPTION_SIGNALS
+        }
+    return {number: signal.signal(number, _record_signal) for number in _CHECKPOINTER_SIGNALS}
 
 
 def is_a_checkpointers(handler: object) -> bool:
-    return handler is _set_flag
+    return handler is _record_signal
 
 
-def _is_ours(number: int) -> bool:
-    return signal.getsignal(number) in (_set_flag, _set_flag_meanwhile)
+def _has_our_handler(number: int) -> bool:
+    return signal.getsignal(number) in (_record_signal, _record_signal_before_checkpointer)
 
 
-def _set_flag(number: int, _frame: FrameType | None) -> None:
+def _record_signal(number: int, _frame: FrameType | None) -> None:
     own_status_block().signal = number
 
 
-def _set_flag_meanwhile(number: int, frame: FrameType | None) -> None:
+def _record_signal_before_checkpointer(number: int, frame: FrameType | None) -> None:
     """A script's own handler may call the one that it has replaced, as Lightning's does."""
-    if signal.getsignal(number) is _set_flag_meanwhile:
-        _set_flag(number, frame)
+    if signal.getsignal(number) is _record_signal_before_checkpointer:
+        _record_signal(number, frame)
 
 
 @functools.cache
-def _look_after_children() -> None:
+def _protect_dataloader_workers() -> None:
     """Slurm signals every process, and torch's handler would end a loader before the save.
 
     torch installs it inside the worker, with no hook before or after that we could reach. So the
@@ -185,8 +188,10 @@ def _look_after_children() -> None:
         if getattr(getattr(process, "_target", None), "__name__", "") != "_worker_loop":
             start(process)
             return
-        numbers = [n for n in LEAVE_SIGNALS if n in _CHECKPOINTERS or _is_ours(n)]
-        process._target = functools.partial(_load_on, numbers, process._target)
+        numbers = [
+            n for n in PREEMPTION_SIGNALS if n in _CHECKPOINTER_SIGNALS or _has_our_handler(n)
+        ]
+        process._target = functools.partial(_run_dataloader_worker, numbers, process._target)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
         try:
             start(process)
@@ -194,16 +199,16 @@ def _look_after_children() -> None:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     setattr(BaseProcess, "start", start_shielded)  # noqa: B010
-    os.register_at_fork(after_in_child=_let_child_be_terminated)
+    os.register_at_fork(after_in_child=_reset_sigterm_in_child)
 
 
-def _load_on(
+def _run_dataloader_worker(
     numbers: list[signal.Signals], worker_loop: Callable[..., None], *arguments: Any, **options: Any
 ) -> None:
     def answer_signals() -> None:
         parent = parent_process()
         while (received := signal.sigwaitinfo(numbers)).si_pid != (parent and parent.pid):
-            _set_flag(received.si_signo, None)
+            _record_signal(received.si_signo, None)
         os._exit(0)  # the loader itself ends its workers with TERM
 
     signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
@@ -211,7 +216,7 @@ def _load_on(
     worker_loop(*arguments, **options)
 
 
-def _let_child_be_terminated() -> None:
+def _reset_sigterm_in_child() -> None:
     """multiprocessing ends its children with TERM, which is no request to the job."""
-    if _is_ours(signal.SIGTERM):
+    if _has_our_handler(signal.SIGTERM):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

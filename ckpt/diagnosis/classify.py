@@ -21,8 +21,8 @@ from typing import NamedTuple
 
 from ckpt.diagnosis.rules import (
     RULES,
-    SCRIPTS_ERROR,
-    SLURMS_WORD,
+    SCRIPT_ERROR,
+    SLURM_CANCELLATION,
     Classification,
     LogRule,
     Priority,
@@ -32,26 +32,31 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.scan import spans
 
 MAX_LINE = 2000  # characters; the middle of a longer one is dropped
-_CHUNK = 1 << 18
-_BEFORE = 4000  # bytes
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_CHUNK_BYTES = 1 << 18
+_CONTEXT_BYTES = 4000  # bytes
+COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # UTF-32's marks begin with UTF-16's.
-_MARKS = [
+_BYTE_ORDER_MARKS = [
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 ]
 # By which of every four bytes are mostly zero.
-_UNMARKED = {"0111": "utf-32-le", "1110": "utf-32-be", "0101": "utf-16-le", "1010": "utf-16-be"}
+_ENCODINGS_BY_ZERO_BYTES = {
+    "0111": "utf-32-le",
+    "1110": "utf-32-be",
+    "0101": "utf-16-le",
+    "1010": "utf-16-be",
+}
 
 
-class Found(NamedTuple):
+class MatchedLine(NamedTuple):
     number: int
     passed: int  # how many lines without a keyword came before it
     text: str
     before: bytes = b""  # the last lines since the previous one found, in lower case
 
 
-def lines_with(keywords: Iterable[str], file: io.BufferedReader) -> Iterator[Found]:
+def lines_with(keywords: Iterable[str], file: io.BufferedReader) -> Iterator[MatchedLine]:
     """A carriage return ends a line too, but `number` counts as an editor does."""
     passed, before = 0, b""
     needles, number, rest = [keyword.encode() for keyword in keywords], 1, b""
@@ -64,12 +69,12 @@ def lines_with(keywords: Iterable[str], file: io.BufferedReader) -> Iterator[Fou
         for start, end in spans(rows + b"\n", needles):
             number, counted = number + text.count(b"\n", counted, start), start
             line = _shortened(text[start:end]).decode(errors="replace")
-            before += rows[max(seen, start - _BEFORE) : start]
+            before += rows[max(seen, start - _CONTEXT_BYTES) : start]
             passed, seen = passed + rows.count(b"\n", seen, start), end + 1
-            yield Found(number, passed, _COLOUR.sub("", line).rstrip(), before)
+            yield MatchedLine(number, passed, COLOUR_CODE.sub("", line).rstrip(), before)
             before = b""
         passed += rows.count(b"\n", seen)
-        before = (before + rows[max(seen, len(rows) - _BEFORE) :])[-_BEFORE:]
+        before = (before + rows[max(seen, len(rows) - _CONTEXT_BYTES) :])[-_CONTEXT_BYTES:]
         number += text.count(b"\n", counted)
 
 
@@ -80,19 +85,22 @@ def _shortened(line: bytes) -> bytes:
 def _as_utf8(file: io.BufferedReader) -> Iterator[bytes]:
     """In chunks, of which only the last is empty."""
     source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-    chunk = source.read(_CHUNK)
+    chunk = source.read(_CHUNK_BYTES)
     encoding = _wide_encoding(chunk)
     decoder = codecs.getincrementaldecoder(encoding)(errors="replace") if encoding else None
     while chunk:
         yield (decoder.decode(chunk).encode() or b" ") if decoder else chunk
-        chunk = source.read(_CHUNK)
+        chunk = source.read(_CHUNK_BYTES)
     yield b""
 
 
 def _wide_encoding(head: bytes) -> str | None:
     """Any other writes the words that we look for as ASCII does."""
     zeros = "".join(str(int(head[i::4].count(0) > len(head) / 8)) for i in range(4))
-    return next((name for marks, name in _MARKS if head.startswith(marks)), _UNMARKED.get(zeros))
+    return next(
+        (name for marks, name in _BYTE_ORDER_MARKS if head.startswith(marks)),
+        _ENCODINGS_BY_ZERO_BYTES.get(zeros),
+    )
 
 
 _TRACEBACK_LINES = 300  # the most that lie between a traceback's heading and its exception
@@ -118,28 +126,32 @@ _WRAPS_THE_NEXT = re.compile(
     r"Error: Caught \w+ in |BackendCompilerFailed: |CheckpointException ranks"
     r"|exceptions\.RayTaskError\b|raised in its creation task"
 )
-_SLURMS_WORD = re.compile(SLURMS_WORD)
+_SLURM_CANCELLATION = re.compile(SLURM_CANCELLATION)
 
 
 class Evidence(NamedTuple):
-    clue: Classification
+    classification: Classification
     chain: int  # the same for exceptions that cause or wrap one another
     is_generic: bool = False  # only its type is known, so the rest of its chain may say more
 
-    def outweighs(self, earlier: "Evidence") -> bool:
+    def outranks(self, earlier: "Evidence") -> bool:
         """Whether this names the cause better than an earlier line does."""
-        if self.clue.cause is earlier.clue.cause:
-            return self.clue.weight > earlier.clue.weight
+        if self.classification.cause is earlier.classification.cause:
+            return self.classification.priority > earlier.classification.priority
         if earlier.is_generic and earlier.chain == self.chain:
-            return self._weight >= earlier._weight
-        return self._weight > earlier._weight
+            return self._priority >= earlier._priority
+        return self._priority > earlier._priority
 
     @property
-    def _weight(self) -> Priority:
-        return Priority.ENDING if self.clue.may_be_echo else self.clue.weight
+    def _priority(self) -> Priority:
+        return (
+            Priority.ENDING
+            if self.classification.may_be_secondary
+            else self.classification.priority
+        )
 
 
-class ClueReader:
+class LineClassifier:
     """Reads the lines of one text in order, since what a line means can depend on earlier ones."""
 
     def __init__(self) -> None:
@@ -174,60 +186,64 @@ class ClueReader:
         if self._has_ignored:
             self._ignored_until = -1
             return None
-        if rule and rule.clue.cause in _OUTAGES and _ABOUT_A_VALUE.search(head):
+        if rule and rule.classification.cause in _OUTAGES and _ABOUT_A_VALUE.search(head):
             rule = None
-        clue = rule.clue if rule else SCRIPTS_ERROR
+        clue = rule.classification if rule else SCRIPT_ERROR
         self._chain += number > self._chained_until
         self._chained_until = number + _TRACEBACK_LINES if wraps else -1
-        if clue.weight >= Priority.ENDING and not (rule and rule.after):
+        if clue.priority >= Priority.ENDING and not (rule and rule.after):
             self._last_error = lower
         return Evidence(clue, self._chain, rule is None or rule.is_generic)
 
 
 @cache
-def _searches() -> list[tuple[Callable[[str], object], LogRule]]:
+def _compiled_rules() -> list[tuple[Callable[[str], object], LogRule]]:
     """Compiled on first use: every worker imports this module, and few of them fail."""
-    return [(re.compile(pattern).search, rule) for rule in RULES for pattern in rule.wordings]
+    return [(re.compile(pattern).search, rule) for rule in RULES for pattern in rule.patterns]
 
 
 def find_rule(line: str, last_error: str = "") -> LogRule | None:
     """The first rule that matches. Both texts are in lower case."""
-    for search, rule in _searches():
+    for search, rule in _compiled_rules():
         if search(line) and (not rule.after or re.search(rule.after[0], last_error)):
             return rule
     return None
 
 
-def read_clue(line: str) -> Classification | None:
+def classify_line(line: str) -> Classification | None:
     """What one line says by itself."""
-    return found.clue if (found := ClueReader().read(line, 0)) else None
+    return found.classification if (found := LineClassifier().read(line, 0)) else None
 
 
-def is_slurms_word(line: str) -> bool:
+def is_slurm_cancellation(line: str) -> bool:
     """From here on, errors come from the job's being killed."""
-    return bool(_SLURMS_WORD.search(line.lower()))
+    return bool(_SLURM_CANCELLATION.search(line.lower()))
 
 
-def weigh(text: str) -> tuple[Classification, str] | None:
+def find_cause_line(text: str) -> tuple[Classification, str] | None:
     """The clue that names the cause, and its line."""
-    reader = ClueReader()
+    reader = LineClassifier()
     best: tuple[Evidence, str] | None = None
     for number, line in enumerate(text.splitlines()):
         found = reader.read(line.rstrip(), number)
-        if found and (best is None or found.outweighs(best[0])):
+        if found and (best is None or found.outranks(best[0])):
             best = found, line
-    return (best[0].clue, best[1]) if best else None
+    return (best[0].classification, best[1]) if best else None
 
 
-def diagnose(error: str) -> Classification:
+def classify_text(error: str) -> Classification:
     """For the text of one exception, whatever its type is called."""
-    return found[0] if (found := weigh(error)) else Classification(Cause.USER_ERROR, Priority.ERROR)
+    return (
+        found[0]
+        if (found := find_cause_line(error))
+        else Classification(Cause.USER_ERROR, Priority.ERROR)
+    )
 
 
 _MAX_CHAIN = 100
 _MAX_TEXT = 20_000
-_CAUSES = "\nThe above exception was the direct cause of the following exception:\n"
-_BUGS = (AssertionError, AttributeError, LookupError, NameError, TypeError, ValueError)
+_CHAIN_SEPARATOR = "\nThe above exception was the direct cause of the following exception:\n"
+_BUG_TYPES = (AssertionError, AttributeError, LookupError, NameError, TypeError, ValueError)
 _BEHIND_A_RESET = (Cause.GPU_FAULT, Cause.GPU_OOM, Cause.HOST_OOM)
 
 _ERRNO_NAMES = {
@@ -272,10 +288,13 @@ def classify(error: BaseException) -> Classification:
     chain = list(_chain(error))
     # Clients wrap this one in their error for a lost connection, but it never passes.
     if any(isinstance(link, ssl.SSLCertVerificationError) for link in chain):
-        return SCRIPTS_ERROR
-    by_type, by_text = next(filter(None, map(_clue_by_type, chain)), None), _clue_in_text(chain)
+        return SCRIPT_ERROR
+    by_type, by_text = (
+        next(filter(None, map(_classify_by_type, chain)), None),
+        _classify_by_text(chain),
+    )
     # A DataLoader, for one, raises "killed by signal" from the connection that was reset by it.
-    is_deeper = by_text.weight is Priority.PRECISE and by_text.cause in _BEHIND_A_RESET
+    is_deeper = by_text.priority is Priority.PRECISE and by_text.cause in _BEHIND_A_RESET
     return by_type if by_type and not (is_deeper and by_type.cause is Cause.NETWORK) else by_text
 
 
@@ -287,7 +306,7 @@ def cause_to_carry(error: BaseException) -> Cause:
 
 def describe(error: BaseException) -> str:
     """The type and the message. For an exception that only holds others, those of the first."""
-    inner = next(iter(_members(error)), error)
+    inner = next(iter(_grouped_exceptions(error)), error)
     return "".join(traceback.format_exception_only(inner)).strip()
 
 
@@ -300,14 +319,14 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
         seen.add(id(link))
         yield link
         # A KeyError in the code that handles an outage is a bug all the same.
-        is_bug = isinstance(link, _BUGS)
+        is_bug = isinstance(link, _BUG_TYPES)
         is_hidden = link.__suppress_context__ and not isinstance(link, ResurgeError)
         context = None if is_hidden or is_bug else link.__context__
-        inner = [*_members(link), link.__cause__, context, _attribute(link, "reason")]
+        inner = [*_grouped_exceptions(link), link.__cause__, context, _attribute(link, "reason")]
         waiting += [found for found in inner if isinstance(found, BaseException)]
 
 
-def _members(error: BaseException) -> list[BaseException]:
+def _grouped_exceptions(error: BaseException) -> list[BaseException]:
     """Those of an ExceptionGroup, or of DCP's CheckpointException, which has one for each rank."""
     by_rank, group = _attribute(error, "failures"), _attribute(error, "exceptions")
     if isinstance(by_rank, dict):
@@ -316,7 +335,7 @@ def _members(error: BaseException) -> list[BaseException]:
     return [member for member in members if isinstance(member, BaseException)]
 
 
-def _clue_by_type(error: BaseException) -> Classification | None:
+def _classify_by_type(error: BaseException) -> Classification | None:
     if isinstance(error, OSError) and error.errno == errno.EROFS:  # far more often a wrong path
         return Classification(Cause.STORAGE, Priority.ERROR, is_permanent=True)
     return Classification(cause, Priority.ERROR) if (cause := _cause_by_type(error)) else None
@@ -358,9 +377,11 @@ def _attribute(value: object, path: str) -> object:
     return value
 
 
-def _clue_in_text(chain: list[BaseException]) -> Classification:
+def _classify_by_text(chain: list[BaseException]) -> Classification:
     """torch, NCCL and a DataLoader's workers hand on nothing but text. Ours may quote anything."""
     theirs = (
-        link for link in chain[::-1] if not (isinstance(link, ResurgeError) or _members(link))
+        link
+        for link in chain[::-1]
+        if not (isinstance(link, ResurgeError) or _grouped_exceptions(link))
     )
-    return diagnose(_CAUSES.join(describe(link)[-_MAX_TEXT:] for link in theirs))
+    return classify_text(_CHAIN_SEPARATOR.join(describe(link)[-_MAX_TEXT:] for link in theirs))

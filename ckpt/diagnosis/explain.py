@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from ckpt.diagnosis import classify, rules
-from ckpt.diagnosis.classify import Evidence, Found
+from ckpt.diagnosis.classify import Evidence, MatchedLine
 from ckpt.diagnosis.rules import Classification, Priority
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import KernelConfig
@@ -29,8 +29,8 @@ _SHOWN_LINES = 5
 _END_OF_JOB = "*** JOB "
 _NEVER_FROM_A_KILL = (Cause.GPU_OOM, Cause.GPU_FAULT, Cause.STORAGE, Cause.NUMERICS)
 _RANK = re.compile(r"\b[Rr]ank ?(\d{1,9})\b")
-_LAUNCHERS_VERDICT = re.compile(rf"resurge: .* \[({'|'.join(cause.value for cause in Cause)})\]$")
-_LAUNCHERS_ACTION = re.compile(r"resurge: (restart|waiting|failed|attempt|restored step|)")
+_LAUNCHER_RESULT = re.compile(rf"resurge: .* \[({'|'.join(cause.value for cause in Cause)})\]$")
+_LAUNCHER_ACTION = re.compile(r"resurge: (restart|waiting|failed|attempt|restored step|)")
 
 ADVICE = {
     Cause.USER_ERROR: "Mend the script or its input; another attempt would fail in the same way.",
@@ -72,7 +72,7 @@ _REMEDIES = {
 }
 
 
-class Line(msgspec.Struct):
+class QuotedLine(msgspec.Struct):
     number: int
     text: str
 
@@ -81,16 +81,16 @@ class Explanation(msgspec.Struct):
     cause: Cause
     node_action: Literal["none", "restart_job", "drain"]
     rank: int | None
-    lines: list[Line]
+    lines: list[QuotedLine]
     advice: str
 
 
-class _Incident:
+class _LoggedFailure:
     """One failure, and all that followed from it. A log may hold several attempts."""
 
     def __init__(self) -> None:
         self.best: Evidence | None = None
-        self.lines: dict[Cause, list[Line]] = {}
+        self.lines: dict[Cause, list[QuotedLine]] = {}
         self.passed = 0
         self.launchers_action = ""
         self.is_killed = self.is_judged = self.job_has_ended = self.has_lost_a_process = False
@@ -100,7 +100,7 @@ class _Incident:
     def was_survived(self) -> bool:
         return len(self._later_steps) >= _STEPS_UNTIL_FORGOTTEN
 
-    def follow(self, found: Found) -> None:
+    def follow(self, found: MatchedLine) -> None:
         """Note whether the job went on training after its error, or a process ended."""
         if self.best is None or self.has_lost_a_process or self.was_survived:
             return
@@ -110,26 +110,26 @@ class _Incident:
                 self._later_steps.add(tuple(counters))
         self.has_lost_a_process = bool(_PROCESS_ENDED.search(text))
 
-    def is_over_by(self, clue: Classification, found: Found) -> bool:
+    def is_over_by(self, clue: Classification, found: MatchedLine) -> bool:
         """Whether that clue belongs to a later failure."""
-        is_slurms = classify.is_slurms_word(found.text)
+        is_slurms = classify.is_slurm_cancellation(found.text)
         if self.was_survived or found.passed - self.passed > _LINES_UNTIL_FORGOTTEN:
-            return clue.weight >= Priority.ENDING or is_slurms
+            return clue.priority >= Priority.ENDING or is_slurms
         if self.job_has_ended and _END_OF_JOB in found.text:
             return True
         if self.launchers_action == "waiting" and is_slurms:
             return True
-        return self.is_killed and clue.cause in _NEVER_FROM_A_KILL and not clue.may_be_echo
+        return self.is_killed and clue.cause in _NEVER_FROM_A_KILL and not clue.may_be_secondary
 
     def is_over_by_verdict(self, action: str) -> bool:
         """The launcher announces a delayed restart twice: before the delay, and after it."""
         return self.is_judged and (self.launchers_action, action) != ("waiting", "restart")
 
-    def add(self, evidence: Evidence, found: Found, launchers_action: str | None) -> None:
-        clue, line = evidence.clue, Line(found.number, one_line(found.text))
+    def add(self, evidence: Evidence, found: MatchedLine, launchers_action: str | None) -> None:
+        clue, line = evidence.classification, QuotedLine(found.number, one_line(found.text))
         is_heard = clue.cause in (Cause.HOST_OOM, Cause.NODE_FAILURE) or not self.is_killed
-        is_slurms = classify.is_slurms_word(line.text)
-        outweighs = self.best is None or evidence.outweighs(self.best)
+        is_slurms = classify.is_slurm_cancellation(line.text)
+        outweighs = self.best is None or evidence.outranks(self.best)
         if launchers_action is not None:
             self.best, self.is_judged, self.launchers_action = evidence, True, launchers_action
         elif outweighs and (is_heard or is_slurms) and not self.is_judged:
@@ -139,37 +139,39 @@ class _Incident:
         self.passed = found.passed
         self.job_has_ended |= _END_OF_JOB in found.text
         self.is_killed |= is_slurms
-        self.has_lost_a_process |= clue.weight <= Priority.ECHO or is_slurms
+        self.has_lost_a_process |= clue.priority <= Priority.SECONDARY or is_slurms
         # A rank that dies of its peer's death first flushes the steps that it had buffered.
-        if clue.weight > Priority.WRAPPER:
+        if clue.priority > Priority.WRAPPER:
             self._later_steps.clear()
 
     def explanation(self) -> Explanation:
         if self.best is None:
             return Explanation(Cause.UNKNOWN, "none", None, [], ADVICE[Cause.UNKNOWN])
-        clue = self.best.clue
+        clue = self.best.classification
         shown = self.lines[clue.cause]
         rank = next((int(match[1]) for line in shown if (match := _RANK.search(line.text))), None)
-        is_hopeless = clue.is_permanent or clue.needs_a_person or self.launchers_action == "failed"
+        is_hopeless = (
+            clue.is_permanent or clue.needs_intervention or self.launchers_action == "failed"
+        )
         can_retry = clue.cause.worth_retrying and not is_hopeless
-        is_full = clue.cause is Cause.STORAGE and clue.needs_a_person
+        is_full = clue.cause is Cause.STORAGE and clue.needs_intervention
         advice = _ADVICE_FOR_A_FULL_DISK if is_full else ADVICE[clue.cause]
         return Explanation(clue.cause, "restart_job" if can_retry else "none", rank, shown, advice)
 
 
-class _KernelsWord:
+class _KernelEvidence:
     """The gravest of the kernel's messages, and one line for each kind that is as grave."""
 
     def __init__(self, config: KernelConfig) -> None:
         self._judge = kernel_log.KernelJudge(config)
-        self._heard: dict[Finding, Line] = {}
+        self._heard: dict[Finding, QuotedLine] = {}
 
-    def hear(self, found: Found) -> bool:
+    def hear(self, found: MatchedLine) -> bool:
         """Return whether the line is the kernel's."""
         message = kernel_log.message_of(found.text)
         finding = self._judge.judge(message) if message else None
         if finding and finding.action.gravity > Action.WARN.gravity and finding not in self._heard:
-            self._heard[finding] = Line(found.number, one_line(found.text))
+            self._heard[finding] = QuotedLine(found.number, one_line(found.text))
             if len(self._heard) > _SHOWN_LINES:
                 del self._heard[min(reversed(self._heard), key=lambda f: f.action.gravity)]
         return bool(message)
@@ -189,26 +191,26 @@ class _KernelsWord:
         return Explanation(Cause.USER_ERROR, "none", None, lines, advice)
 
 
-def explain(lines: Iterable[Found], config: KernelConfig) -> Explanation:
+def explain(lines: Iterable[MatchedLine], config: KernelConfig) -> Explanation:
     """The last failure in the log, unless the kernel condemns the node."""
-    incident, kernel, has_begun_anew = _Incident(), _KernelsWord(config), False
-    reader = classify.ClueReader()
+    incident, kernel, has_begun_anew = _LoggedFailure(), _KernelEvidence(config), False
+    reader = classify.LineClassifier()
     for found in lines:
         incident.follow(found)
         if kernel.hear(found):
             continue
-        launchers = _LAUNCHERS_ACTION.search(found.text)
+        launchers = _LAUNCHER_ACTION.search(found.text)
         action = launchers[1] if launchers else ""
         if action in ("attempt", "restored step"):
-            reader, has_begun_anew = classify.ClueReader(), True
-        elif launchers and (verdict := _LAUNCHERS_VERDICT.search(found.text)):
+            reader, has_begun_anew = classify.LineClassifier(), True
+        elif launchers and (verdict := _LAUNCHER_RESULT.search(found.text)):
             if has_begun_anew or incident.is_over_by_verdict(action):
-                incident = _Incident()
-            incident.add(_from_verdict(Cause(verdict[1]), found.text), found, action)
-            reader, has_begun_anew = classify.ClueReader(), action == "restart"
+                incident = _LoggedFailure()
+            incident.add(_evidence_from_launcher(Cause(verdict[1]), found.text), found, action)
+            reader, has_begun_anew = classify.LineClassifier(), action == "restart"
         elif evidence := reader.read(found.text, found.number):
-            if has_begun_anew or incident.is_over_by(evidence.clue, found):
-                incident, has_begun_anew = _Incident(), False
+            if has_begun_anew or incident.is_over_by(evidence.classification, found):
+                incident, has_begun_anew = _LoggedFailure(), False
             incident.add(evidence, found, None)
     # Only the node's own evidence drains it, never a job's word.
     kernels = kernel.explanation()
@@ -217,8 +219,8 @@ def explain(lines: Iterable[Found], config: KernelConfig) -> Explanation:
     return incident.explanation()
 
 
-def _from_verdict(cause: Cause, line: str) -> Evidence:
+def _evidence_from_launcher(cause: Cause, line: str) -> Evidence:
     """The launcher names the cause, and the error that it quotes says whether a retry can help."""
-    quoted = classify.read_clue(line.removesuffix(f" [{cause.value}]"))
+    quoted = classify.classify_line(line.removesuffix(f" [{cause.value}]"))
     clue = quoted if quoted and quoted.cause is cause else Classification(cause, Priority.PRECISE)
     return Evidence(clue, chain=-1)

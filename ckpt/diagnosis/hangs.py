@@ -29,7 +29,7 @@ _AT_A_PROMPT = re.compile(
 )
 
 
-class Stage(IntEnum):
+class TrainingStage(IntEnum):
     """Each value says how many times --hang-timeout that stage may take."""
 
     STEP = 1
@@ -38,36 +38,38 @@ class Stage(IntEnum):
     PHASE = 60
 
 
-class Group(NamedTuple):
+class StackGroup(NamedTuple):
     stack: str  # innermost frame first
     ranks: list[int]
 
 
-def silence_allowed(stage: Stage, least: float, longest_step: float, hangs_here: int) -> float:
+def hang_timeout(stage: TrainingStage, least: float, longest_step: float, hangs_here: int) -> float:
     """`hangs_here` counts the hangs since the last progress."""
     seconds = max(least * stage, longest_step * _TIMES_THE_LONGEST_STEP)
     return seconds * float(_TIMES_AFTER_A_HANG) ** min(hangs_here, 10)
 
 
-def group_stacks(nodes: Iterable[Mapping[str, list[int]]]) -> list[Group]:
+def group_stacks(nodes: Iterable[Mapping[str, list[int]]]) -> list[StackGroup]:
     """The oddest first: a rank that cannot run, then one that waits for nobody, then the rarest."""
     ranks: dict[str, list[int]] = defaultdict(list)
     for stacks in nodes:
         for stack, holders in stacks.items():
             ranks[stack] += holders
 
-    def oddness(group: Group) -> tuple[bool, bool, int, int]:
+    def oddness(group: StackGroup) -> tuple[bool, bool, int, int]:
         waits = bool(_IN_A_COLLECTIVE.search(group.stack.partition("\n")[0]))
         return not group.stack.startswith(STOPPED), waits, len(group.ranks), group.ranks[0]
 
-    return sorted((Group(stack, sorted(holders)) for stack, holders in ranks.items()), key=oddness)
+    return sorted(
+        (StackGroup(stack, sorted(holders)) for stack, holders in ranks.items()), key=oddness
+    )
 
 
 def is_in_debugger(stack: str) -> bool:
     return bool(_AT_A_PROMPT.search(stack))
 
 
-def name_ranks(ranks: list[int]) -> str:
+def format_ranks(ranks: list[int]) -> str:
     """Such as "ranks 0-2, 5"."""
     return f"rank{'s' * (len(ranks) > 1)} {ranges(ranks).replace(',', ', ')}"
 
@@ -78,7 +80,7 @@ _CALLS_KEPT = 4
 _SAME_SIZE_ON_ALL_RANKS = ("all_reduce", "allreduce", "broadcast")
 
 
-class Call(msgspec.Struct, frozen=True, array_like=True):
+class CollectiveCall(msgspec.Struct, frozen=True, array_like=True):
     group: str  # the process group's name, and its description if it has one
     number: int  # within the group
     text: str  # what all ranks must agree on
@@ -90,7 +92,7 @@ class Culprit(NamedTuple):
     reason: str
 
 
-def summarize(dumps: Iterable[bytes]) -> list[Call]:
+def summarize_dumps(dumps: Iterable[bytes]) -> list[CollectiveCall]:
     """From one rank's JSON dumps: each group's last finished call, and its first unfinished."""
     by_group = defaultdict(list)
     for entry in (entry for dump in dumps for entry in json.loads(dump).get("entries", [])):
@@ -102,7 +104,7 @@ def summarize(dumps: Iterable[bytes]) -> list[Call]:
         if text.startswith(_SAME_SIZE_ON_ALL_RANKS) and entry["input_sizes"]:
             text += f" of {entry['input_dtypes'][0]}{entry['input_sizes'][0]}"
         is_finished = entry["retired"] or entry["state"] == "completed"
-        by_group[group].append(Call(group, entry["collective_seq_id"], text, is_finished))
+        by_group[group].append(CollectiveCall(group, entry["collective_seq_id"], text, is_finished))
     kept = []
     for calls in by_group.values():
         first = next((i for i, call in enumerate(calls) if not call.is_finished), len(calls))
@@ -110,10 +112,10 @@ def summarize(dumps: Iterable[bytes]) -> list[Call]:
     return kept
 
 
-def find_culprit(calls_by_rank: Mapping[int, list[Call]]) -> Culprit | None:
+def find_culprit(calls_by_rank: Mapping[int, list[CollectiveCall]]) -> Culprit | None:
     """Name the ranks that never entered a collective, or that entered a different one."""
     waiting = {r for r, calls in calls_by_rank.items() if not all(c.is_finished for c in calls)}
-    groups: dict[str, dict[int, list[Call]]] = defaultdict(lambda: defaultdict(list))
+    groups: dict[str, dict[int, list[CollectiveCall]]] = defaultdict(lambda: defaultdict(list))
     for rank, calls in sorted(calls_by_rank.items()):
         for call in calls:
             groups[call.group][rank].append(call)
@@ -124,7 +126,7 @@ def find_culprit(calls_by_rank: Mapping[int, list[Call]]) -> Culprit | None:
     return min(found, key=lambda culprit: waiting.issuperset(culprit.ranks), default=None)
 
 
-def _culprit_in(group: str, members: Mapping[int, list[Call]]) -> Culprit | None:
+def _culprit_in(group: str, members: Mapping[int, list[CollectiveCall]]) -> Culprit | None:
     unfinished = [call for calls in members.values() for call in calls if not call.is_finished]
     if not unfinished:
         return None
@@ -138,8 +140,8 @@ def _culprit_in(group: str, members: Mapping[int, list[Call]]) -> Culprit | None
             missing.append(rank)
     if len(callers) > 1:
         (usual, most), *_, (odd, few) = sorted(callers.items(), key=lambda pair: -len(pair[1]))
-        calls_made = f"{name_ranks(few)} called {odd}, but {name_ranks(most)} called {usual}"
+        calls_made = f"{format_ranks(few)} called {odd}, but {format_ranks(most)} called {usual}"
         return Culprit(few, f"{calls_made}, as {where}")
     if missing:
-        return Culprit(missing, f"{name_ranks(missing)} never entered {stuck.text}, {where}")
+        return Culprit(missing, f"{format_ranks(missing)} never entered {stuck.text}, {where}")
     return None

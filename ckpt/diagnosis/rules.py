@@ -16,7 +16,7 @@ class Priority(IntEnum):
     """Of two clues the weightier names the cause, and of two equal ones the earlier."""
 
     WRAPPER = 0  # only says that something else failed
-    ECHO = 1  # what others see once a rank is gone
+    SECONDARY = 1  # what others see once a rank is gone
     ENDING = 2  # it ended the job, but may itself be due to an earlier error
     ERROR = 3
     PRECISE = 4
@@ -24,16 +24,18 @@ class Priority(IntEnum):
 
 class Classification(NamedTuple):
     cause: Cause
-    weight: Priority
+    priority: Priority
     is_permanent: bool = False  # no retry can help, although this cause is usually worth one
     is_cuda_startup: bool = False  # the node's fault for certain, if the run has used GPUs before
-    may_be_echo: bool = False  # a GPU also reports it when a neighbour's process is killed
-    needs_a_person: bool = False  # a retry helps only after someone has acted, as on a full disk
+    may_be_secondary: bool = False  # a GPU also reports it when a neighbour's process is killed
+    needs_intervention: bool = (
+        False  # a retry helps only after someone has acted, as on a full disk
+    )
 
 
 class LogRule(NamedTuple):
-    clue: Classification
-    wordings: dict[str, str]  # each pattern, and an example of a line that it matches
+    classification: Classification
+    patterns: dict[str, str]  # each pattern, and an example of a line that it matches
     after: tuple[str, str] | None = None  # the same for the error that must come before
     is_generic: bool = False  # libraries also raise and catch it, as on a miss in a cache
 
@@ -47,13 +49,13 @@ KEYWORDS = (
     "could not resolve", "interface found", "many requests", "remotedisconnected", "incompleteread",
 )  # fmt: skip
 
-SCRIPTS_ERROR = Classification(Cause.USER_ERROR, Priority.ERROR)
-SLURMS_WORD = r"\*\*\* (?:job|step) .{0,200} cancelled at "
+SCRIPT_ERROR = Classification(Cause.USER_ERROR, Priority.ERROR)
+SLURM_CANCELLATION = r"\*\*\* (?:job|step) .{0,200} cancelled at "
 
-_STEP = "error: *** STEP 8.0 ON n1 CANCELLED AT 2026-03-01T08:00:00"
+_STEP_CANCELLED = "error: *** STEP 8.0 ON n1 CANCELLED AT 2026-03-01T08:00:00"
 _SRUN = r"srun: error: (?:task launch|application launch|unable to (?:create|confirm|allocate))"
-_PASSING = r"(?:408|429|5\d\d)\b"  # HTTP statuses
-_REFUSED = r"4(?!08|29)\d\d\b"
+_TRANSIENT_STATUS = r"(?:408|429|5\d\d)\b"  # HTTP statuses
+_PERMANENT_STATUS = r"4(?!08|29)\d\d\b"
 _COMPILE_CACHE = r"(?:\.triton/|triton.?cache|torchinductor|(?:inductor|compile).?cache|tmp\.pid_)"
 _TORN_FILE = r"(?:jsondecode|eof|unpickling)error: "
 
@@ -80,23 +82,23 @@ def _http(status: str, example: int) -> dict[str, str]:
 
 _SLURM = [
     LogRule(Classification(Cause.NODE_FAILURE, Priority.PRECISE), {
-        rf"{SLURMS_WORD}.*node failure": f"{_STEP} DUE TO NODE FAILURE ***",
+        rf"{SLURM_CANCELLATION}.*node failure": f"{_STEP_CANCELLED} DUE TO NODE FAILURE ***",
         r"error: node failure on": "srun: error: Node failure on n2",
     }),
     LogRule(Classification(Cause.TIME_LIMIT, Priority.ENDING), {
-        rf"{SLURMS_WORD}.*time limit": f"{_STEP} DUE TO TIME LIMIT ***",
+        rf"{SLURM_CANCELLATION}.*time limit": f"{_STEP_CANCELLED} DUE TO TIME LIMIT ***",
     }),
     LogRule(Classification(Cause.PREEMPTED, Priority.ENDING), {
-        rf"{SLURMS_WORD}.*preemption": f"{_STEP} DUE TO PREEMPTION ***",
+        rf"{SLURM_CANCELLATION}.*preemption": f"{_STEP_CANCELLED} DUE TO PREEMPTION ***",
     }),
-    LogRule(Classification(Cause.SIGNAL, Priority.ECHO), {
-        rf"{SLURMS_WORD}.*job requeue": f"{_STEP} DUE TO JOB REQUEUE ***",
+    LogRule(Classification(Cause.SIGNAL, Priority.SECONDARY), {
+        rf"{SLURM_CANCELLATION}.*job requeue": f"{_STEP_CANCELLED} DUE TO JOB REQUEUE ***",
     }),
     LogRule(Classification(Cause.UNKNOWN, Priority.WRAPPER), {
-        rf"{SLURMS_WORD}.*task failure": f"{_STEP} DUE TO TASK FAILURE ***",
+        rf"{SLURM_CANCELLATION}.*task failure": f"{_STEP_CANCELLED} DUE TO TASK FAILURE ***",
     }),
-    LogRule(Classification(Cause.CANCELLED, Priority.ECHO), {
-        SLURMS_WORD: f"{_STEP} ***",
+    LogRule(Classification(Cause.CANCELLED, Priority.SECONDARY), {
+        SLURM_CANCELLATION: f"{_STEP_CANCELLED} ***",
         r"keyboardinterrupt$": "KeyboardInterrupt",
     }),
     LogRule(Classification(Cause.NETWORK, Priority.ERROR), {
@@ -118,7 +120,7 @@ _SLURM = [
             "srun: error: Unable to create step for job 8: Job/step already completing or completed"
         ),
     }),
-    LogRule(SCRIPTS_ERROR, {
+    LogRule(SCRIPT_ERROR, {
         _SRUN: "srun: error: Unable to create step for job 8: Memory required is not available",
         r"srun: (?:unrecognized option|invalid option|fatal: |error: invalid )": (
             "srun: unrecognized option '--gpu'"
@@ -128,10 +130,10 @@ _SLURM = [
 
 # These quote a name, a key or an argument, which may hold the words of any other rule.
 _BUGS = [
-    LogRule(SCRIPTS_ERROR, {
+    LogRule(SCRIPT_ERROR, {
         r"keyerror: ": "KeyError: 'Read timed out'",
     }, is_generic=True),
-    LogRule(SCRIPTS_ERROR, {
+    LogRule(SCRIPT_ERROR, {
         r"attributeerror: ": "AttributeError: module 'torch' has no attribute 'OutOfMemoryError'",
         r"nameerror: ": "NameError: name 'DistStoreError' is not defined",
         r"importerror: cannot import name": "ImportError: cannot import name 'DistNetworkError'",
@@ -147,8 +149,8 @@ _BUGS = [
 ]  # fmt: skip
 
 # These read like a lack of memory or a fault of the network, but would fail the same way again.
-_COLLECTIVES_SET_UP = [
-    LogRule(SCRIPTS_ERROR, {
+_COLLECTIVE_SETUP = [
+    LogRule(SCRIPT_ERROR, {
         # `ulimit -l` is too low.
         r"ibv_(?:reg|create)_\w+ failed.{0,40}cannot allocate memory": (
             "NCCL WARN Call to ibv_create_cq failed with error Cannot allocate memory"
@@ -220,7 +222,7 @@ _MEMORY = [
 ]  # fmt: skip
 
 _GPUS = [
-    LogRule(Classification(Cause.GPU_FAULT, Priority.PRECISE, may_be_echo=True), {
+    LogRule(Classification(Cause.GPU_FAULT, Priority.PRECISE, may_be_secondary=True), {
         r"over nvlink or a hardware error": (
             "CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error"
         ),
@@ -252,7 +254,7 @@ _GPUS = [
         r"(?:cuda|hip)_?error_?insufficient_?driver": "RuntimeError: hipErrorInsufficientDriver",
     }),
     # A forked DataLoader worker that uses CUDA gets this, in a run that has used GPUs.
-    LogRule(SCRIPTS_ERROR, {
+    LogRule(SCRIPT_ERROR, {
         r"(?:cuda|hip) error: initialization error": (
             "RuntimeError: CUDA error: initialization error"
         ),
@@ -293,7 +295,7 @@ _GPUS = [
         r"(?:cuda|hip)_?error_?invalid_?device\b": "RuntimeError: HIP error: hipErrorInvalidDevice",
         r"device >= 0 && device < num_gpus": "RuntimeError: device >= 0 && device < num_gpus",
     }),
-    LogRule(SCRIPTS_ERROR, {
+    LogRule(SCRIPT_ERROR, {
         r"device-side assert(?!ions)": "RuntimeError: CUDA error: device-side assert triggered",
         r"illegal memory access": "CUDA error: an illegal memory access was encountered",
         r"misaligned address": "RuntimeError: CUDA error: misaligned address",
@@ -313,7 +315,7 @@ _GPUS = [
 ]  # fmt: skip
 
 _STORAGE = [
-    LogRule(Classification(Cause.STORAGE, Priority.PRECISE, needs_a_person=True), {
+    LogRule(Classification(Cause.STORAGE, Priority.PRECISE, needs_intervention=True), {
         r"no space left on device": "OSError: [Errno 28] No space left on device",
         r"disk quota exceeded": "cp: error writing 'a': Disk quota exceeded",
         r"file write failed": "PytorchStreamWriter failed writing file data/3: file write failed",
@@ -382,11 +384,11 @@ _NUMERICS = [
 
 # Before the rules on the network, whose words these may quote or whose exceptions they raise.
 _MISTAKES = [
-    LogRule(SCRIPTS_ERROR, {
+    LogRule(SCRIPT_ERROR, {
         r"errno (?:2|13|20|21)\] ": "FileNotFoundError: [Errno 2] No such file: 'HTTP Error 503'",
     }, is_generic=True),
-    LogRule(SCRIPTS_ERROR, {
-        **_http(_REFUSED, 404),
+    LogRule(SCRIPT_ERROR, {
+        **_http(_PERMANENT_STATUS, 404),
         r"an error occurred \((?:accessdenied|nosuch|invalid|expiredtoken|signature)": (
             "ClientError: An error occurred (AccessDenied) when calling the GetObject operation"
         ),
@@ -410,7 +412,7 @@ _MISTAKES = [
 
 _SERVICES = [
     LogRule(Classification(Cause.NETWORK, Priority.ERROR), {
-        **_http(_PASSING, 429),
+        **_http(_TRANSIENT_STATUS, 429),
         r"error\b.{0,200}\b(?:429 too many requests|50\d (?:internal s|bad g|service u|gate))": (
             "huggingface_hub.errors.HfHubHTTPError: 429 Too Many Requests for url: u"
         ),
@@ -542,7 +544,7 @@ _CLUSTER = [
         r"connectionrefusederror: ": "ConnectionRefusedError: [Errno 111] Connection refused",
         r"timeouterror(?<!\wtimeouterror)$": "asyncio.exceptions.TimeoutError",
     }),
-    LogRule(Classification(Cause.PEER_DIED, Priority.ECHO), {
+    LogRule(Classification(Cause.PEER_DIED, Priority.SECONDARY), {
         r"connection (?:closed|reset) by (?:remote )?peer": (
             "RuntimeError: Connection reset by peer"
         ),
@@ -589,6 +591,6 @@ _PROCESSES = [
 ]  # fmt: skip
 
 RULES = [
-    *(*_SLURM, *_BUGS, *_COLLECTIVES_SET_UP, *_MEMORY, *_GPUS, *_STORAGE, *_NUMERICS),
+    *(*_SLURM, *_BUGS, *_COLLECTIVE_SETUP, *_MEMORY, *_GPUS, *_STORAGE, *_NUMERICS),
     *(*_MISTAKES, *_SERVICES, *_CLUSTER, *_PROCESSES),
 ]

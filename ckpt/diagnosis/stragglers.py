@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 WINDOW_SECONDS = 5
 WINDOWS_UNTIL_WARNING = 3
-WINDOWS_UNTIL_MOVING = 6
+WINDOWS_UNTIL_REPLACING = 6
 WARNING_RATIO = 1.2
 MOVING_RATIO = 2.0
 # Where ranks mostly wait for the network, their own work is too small a part to matter.
@@ -29,14 +29,14 @@ class StepTiming(NamedTuple):
 class Straggler(NamedTuple):
     rank: int
     ratio: float  # to the median, in the window in which it was least slow
-    should_move: bool
+    should_replace: bool
 
 
 def find_straggler(windows: Sequence[Mapping[int, StepTiming]]) -> Straggler | None:
     """The worst one. The newest window is last."""
-    ratios = [_ratios(laps) for laps in windows[-WINDOWS_UNTIL_MOVING:]]
+    ratios = [_ratios(laps) for laps in windows[-WINDOWS_UNTIL_REPLACING:]]
     for count, limit in (
-        (WINDOWS_UNTIL_MOVING, MOVING_RATIO),
+        (WINDOWS_UNTIL_REPLACING, MOVING_RATIO),
         (WINDOWS_UNTIL_WARNING, WARNING_RATIO),
     ):
         if len(ratios) >= count:
@@ -50,7 +50,7 @@ def peak_tflops(device: str) -> float | None:
     return next((peak for name, peak in _PEAKS.items() if name in device), None)
 
 
-def describe_pace(seconds: float, tflops: float, peak: float | None) -> str:
+def describe_step_time(seconds: float, tflops: float, peak: float | None) -> str:
     text = (
         f"a step takes {seconds * 1000:.4g} ms" if seconds < 1 else f"a step takes {seconds:.1f} s"
     )

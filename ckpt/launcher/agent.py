@@ -27,7 +27,7 @@ from ckpt.launcher.leader import Leader, Office
 from ckpt.launcher.options import Options
 from ckpt.launcher.protocol import (
     AgentStatus,
-    AnyOrder,
+    AnyCommand,
     ClaimLeadership,
     CommandReply,
     DumpStacks,
@@ -89,9 +89,9 @@ class LauncherAgent:
             id=own,
             node=node,
             unit=node if place.step else str(own),
-            siblings=place.siblings,
+            tasks_per_node=place.tasks_per_node,
             position=-1 if meeting.server and place.position is None else place.position,
-            capacity=len(workers.slots),
+            capacity=len(workers.status_blocks),
             gpus=gpus_on_node() or 0,
             venue=meeting.store if is_given and meeting.store else venue,
         )
@@ -100,7 +100,7 @@ class LauncherAgent:
     def run(self) -> int:
         """Return the exit code, which is the same on every node that stays to the end."""
         bells = select.poll()
-        for bell in (self._link.doorbell, self._workers.doorbell):
+        for bell in (self._link.wakeup_fd, self._workers.wakeup_fd):
             bells.register(bell, select.POLLIN)
         try:
             while self._exit_code is None:
@@ -108,11 +108,13 @@ class LauncherAgent:
                     os.read(bell, 8)
                 while not self._link.orders.empty():
                     number, order = self._link.orders.get()
-                    self._report(obeyed=number, reply=self._obey(number, order) or CommandReply())
+                    self._report(
+                        last_applied=number, reply=self._obey(number, order) or CommandReply()
+                    )
                 self._report()
                 self._check_lines()
         finally:
-            self._workers.halt()
+            self._workers.kill()
         self._say_goodbye()
         if self._chairing and not self._is_cut_off():
             with suppress(Exception):  # the verdict is in; all that is left is tidying up
@@ -122,10 +124,10 @@ class LauncherAgent:
             self._cancel_step()
         return self._exit_code
 
-    def _obey(self, number: int, order: AnyOrder) -> CommandReply | None:
+    def _obey(self, number: int, order: AnyCommand) -> CommandReply | None:
         match order:
-            case ClaimLeadership() if order.chair == self._status.id:
-                self._chairing = _in_background(lambda: self._preside(number), self._link.doorbell)
+            case ClaimLeadership() if order.leader == self._status.id:
+                self._chairing = _in_background(lambda: self._preside(number), self._link.wakeup_fd)
             case StartWorkers():
                 self._begin(order)
             case FlushSnapshot():
@@ -135,24 +137,24 @@ class LauncherAgent:
                 self._memory.settle(keep=self._is_needed and not self._workers.is_short_of_memory)
                 self._workers.release(must_resume=order.must_resume)
             case SaveAndExit():
-                self._workers.ask_to_leave(order.signal)
+                self._workers.request_exit(order.signal)
             case DumpStacks():
                 return CommandReply(
                     stacks=self._workers.stacks(), collectives=self._workers.collectives()
                 )
             case KillWorkers():
-                self._workers.halt()
+                self._workers.kill()
                 self._workers_store = None
-                return CommandReply(shares=self._memory.offer())
+                return CommandReply(shards=self._memory.offer())
             case RequestHealthCheck() if order.launcher == self._status.id:
-                return CommandReply(has_agent=ask_for_check(self._launch.config.node))
+                return CommandReply(has_node_agent=ask_for_check(self._launch.config.node))
             case Exit():
                 self._exit_code = order.code
         return None
 
     def _begin(self, start: StartWorkers) -> None:
         self._start, self._started_at = start, self._clock()
-        seat = next((seat for seat in start.seats if seat.launcher == self._status.id), None)
+        seat = next((seat for seat in start.assignments if seat.launcher == self._status.id), None)
         self._is_needed |= seat is not None
         if start.venue == self._venue:
             self._workers_store = serve(self._venue, self._listener.detach())
@@ -188,14 +190,14 @@ class LauncherAgent:
         notice = read_eviction(node, self._attempt) if self._attempt else None
         self._status = status = msgspec.structs.replace(
             self._status,
-            workers=self._workers.look(self._clock()),
-            signalled=preemption.latest(),
+            workers=self._workers.poll(self._clock()),
+            signalled=preemption.received_signal(),
             drained=notice and StopRequest(notice.cause or Cause.UNKNOWN, notice.reason),
             leftovers=self._workers.leftovers(),
             **changes,
         )
         workers = [(w.exit_code, w.failure, w.signal) for w in status.workers]
-        gist = status.obeyed, status.signalled, status.drained, status.is_gone, workers
+        gist = status.last_applied, status.signalled, status.drained, status.has_exited, workers
         self._link.publish(status, is_news=gist != self._gist)
         self._gist = gist
 
@@ -203,7 +205,7 @@ class LauncherAgent:
         if self._exit_code is not None:
             return
         if self._is_cut_off():
-            self._workers.halt()
+            self._workers.kill()
             self._exit_code = self._give_up()
         elif self._chairing and self._chairing.done():
             self._chairing.result()
@@ -211,7 +213,7 @@ class LauncherAgent:
         elif (request := self._status.signalled) and self._may_go():
             self._say_goodbye()
             raise LauncherExit(signalled(request))
-        elif not self._status.obeyed and self._clock() > self._join_timeout:
+        elif not self._status.last_applied and self._clock() > self._join_timeout:
             raise ResurgeError(
                 f"nobody at {self._meeting.store} has answered in {self._join_timeout:g} s; "
                 "give every node the same --rdzv-id"
@@ -223,12 +225,12 @@ class LauncherAgent:
 
     def _may_go(self) -> bool:
         """Outside Slurm a signal is for this node, which leaves once it is not needed."""
-        is_bound = self._meeting.server or (self._launch.place.step and self._status.obeyed)
+        is_bound = self._meeting.server or (self._launch.place.step and self._status.last_applied)
         return not (self._is_needed or is_bound or (self._chairing and not self._start))
 
     def _is_cut_off(self) -> bool:
         patience = self._launch.options.peer_timeout * _TIMES_THE_CHAIRS_PATIENCE
-        beat = self._link.reported and self._link.reported.beat
+        beat = self._link.reported and self._link.reported.heartbeat
         return bool(self._link.failure) or self._silence.seconds(beat, self._clock()) > patience
 
     def _give_up(self) -> int:
@@ -238,7 +240,7 @@ class LauncherAgent:
         if not self._start:
             problem = str(self._link.failure or "no answer").partition("\n")[0]
             raise LauncherExit(interrupted(Cause.RENDEZVOUS, f"cannot join {store}: {problem}"))
-        if self._start.deputy == self._status.id:
+        if self._start.fallback_reporter == self._status.id:
             noticed = time.time()
             clerk = JobReporter(self._launch.config, self._launch.resubmitter)
             if not clerk.has_given_up_on(self._status.id):
@@ -248,7 +250,7 @@ class LauncherAgent:
         raise LauncherExit(verdict)
 
     def _say_goodbye(self) -> None:
-        self._report(is_gone=True)
+        self._report(has_exited=True)
         while not (self._link.is_closed.wait(0.1) or self._is_cut_off()):
             pass
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ckpt.diagnosis.classify import diagnose
+from ckpt.diagnosis.classify import classify_text
 from ckpt.diagnosis.rules import Classification, Priority
-from ckpt.ipc import LEAVE_SIGNALS, WorkerPhase
+from ckpt.ipc import PREEMPTION_SIGNALS, WorkerPhase
 from ckpt.launcher.protocol import AgentStatus, StopRequest, WorkerFailure, WorkerState
 from ckpt.runs import retry
 from slurm_hooks.core.causes import Cause
@@ -15,7 +15,7 @@ from slurm_hooks.core.events import EXIT_INTERRUPTED, Kind
 from slurm_hooks.core.payloads import Payload, Progress
 
 # These mean that a person wants the run ended, not saved and brought back.
-STOP_SIGNALS = {signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}.difference(LEAVE_SIGNALS)
+STOP_SIGNALS = {signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}.difference(PREEMPTION_SIGNALS)
 
 
 class Scope(Enum):
@@ -36,7 +36,7 @@ class RunResult(NamedTuple):
     exception: str = ""  # the script's own, by type, line and step
     traceback: str = ""
     payloads: Sequence[Payload] = ()  # how far the workers had got
-    clue: Classification | None = None
+    classification: Classification | None = None
     ran: float = 0  # the seconds for which they had run
     is_node_unusable: bool = False  # the culprit's
 
@@ -46,9 +46,11 @@ class RunResult(NamedTuple):
         return self.cause in (Cause.RESIZED, Cause.STRAGGLER)
 
     @property
-    def is_echo(self) -> bool:
+    def is_secondary(self) -> bool:
         """Whether another rank's failure, which may have yet to show, could have caused it."""
-        return self.cause is Cause.PEER_DIED or bool(self.clue and self.clue.may_be_echo)
+        return self.cause is Cause.PEER_DIED or bool(
+            self.classification and self.classification.may_be_secondary
+        )
 
     @property
     def failure(self) -> retry.Failure:
@@ -63,7 +65,7 @@ class RunResult(NamedTuple):
             is_node_unusable=self.is_node_unusable,
         )
 
-    def ending_by(self, decision: retry.RetryDecision) -> "RunResult":
+    def with_decision(self, decision: retry.RetryDecision) -> "RunResult":
         """The attempt's last word, once the policy has decided against a restart."""
         reason = f"{decision.reason}: {self.reason}" if decision.reason else self.reason
         if decision.action is retry.RetryAction.STOP and self.kind is Kind.INTERRUPTED:
@@ -117,7 +119,7 @@ def attribute_failure(
         names = ", ".join(dict.fromkeys(status.node for status in lost))
         failure = interrupted(Cause.NODE_FAILURE, f"lost contact with {names}", Scope.NODES)
     # A drain explains whatever else went wrong, and a signal excuses the failures after it.
-    if asked and not (asked.is_optional and failure and not failure.is_echo):
+    if asked and not (asked.is_optional and failure and not failure.is_secondary):
         unsaved = failure.reason if failure else "left without a new checkpoint"
         outcome = f"saved step {saved[0]}" if saved else unsaved
         return asked._replace(reason=f"{asked.reason}; {outcome}")
@@ -132,12 +134,12 @@ def first_failure(seated: Sequence[AgentStatus]) -> RunResult | None:
 
     def precedence(failure: WorkerFailure) -> tuple[int, float]:
         # What a rank sees once its peer is gone is never the cause, whatever the clocks say.
-        clue = _clue(failure)
+        clue = _classification(failure)
         return -min(
-            clue.weight, Priority.ENDING if clue.may_be_echo else Priority.ERROR
+            clue.priority, Priority.ENDING if clue.may_be_secondary else Priority.ERROR
         ), failure.time
 
-    verdict = _failure(*min(failures, key=lambda found: precedence(found[0])))
+    verdict = _failure_result(*min(failures, key=lambda found: precedence(found[0])))
     early = next(((status, worker) for status, worker in pairs if worker.exit_code == 0), None)
     if early and verdict.cause is Cause.PEER_DIED:
         reason = f"rank {early[1].rank} on {early[0].node} exited with 0 while others needed it"
@@ -147,33 +149,35 @@ def first_failure(seated: Sequence[AgentStatus]) -> RunResult | None:
 
 def blame_cuda_startup(verdict: RunResult, *, has_worked: bool, may_have_gpus: bool) -> RunResult:
     """CUDA that does not start is the node's fault, unless the job was never set up to use it."""
-    if not (verdict.clue and verdict.clue.is_cuda_startup and verdict.culprit):
+    if not (verdict.classification and verdict.classification.is_cuda_startup and verdict.culprit):
         return verdict
     if any(isinstance(p, Progress) for p in verdict.payloads):  # it has trained, so CUDA did start
         return verdict
     if has_worked or (may_have_gpus and verdict.cause is Cause.GPU_FAULT):
-        return unusable(verdict.culprit, Cause.GPU_FAULT, verdict.reason, verdict)
+        return node_unusable(verdict.culprit, Cause.GPU_FAULT, verdict.reason, verdict)
     return verdict._replace(kind=Kind.FAILED, cause=Cause.USER_ERROR, exit_code=1)
 
 
-def unusable(culprit: AgentStatus, cause: Cause, reason: str, before: RunResult) -> RunResult:
+def node_unusable(culprit: AgentStatus, cause: Cause, reason: str, before: RunResult) -> RunResult:
     """`before` is what the workers' end had seemed to mean."""
     return interrupted(cause, reason, before.scope, culprit)._replace(
         traceback=before.traceback, payloads=before.payloads, ran=before.ran, is_node_unusable=True
     )
 
 
-def _clue(failure: WorkerFailure) -> Classification:
-    if failure.clue:
-        return failure.clue
+def _classification(failure: WorkerFailure) -> Classification:
+    if failure.classification:
+        return failure.classification
     return (
-        diagnose(failure.error) if failure.error else Classification(Cause.UNKNOWN, Priority.ERROR)
+        classify_text(failure.error)
+        if failure.error
+        else Classification(Cause.UNKNOWN, Priority.ERROR)
     )
 
 
-def _failure(failure: WorkerFailure, status: AgentStatus, worker: WorkerState) -> RunResult:
+def _failure_result(failure: WorkerFailure, status: AgentStatus, worker: WorkerState) -> RunResult:
     who, code = f"rank {worker.rank} on {status.node}", worker.exit_code or 1
-    clue = _clue(failure)
+    clue = _classification(failure)
     cause = clue.cause
     if failure.error:
         reason = f"{who} failed: {failure.error}"
@@ -182,7 +186,7 @@ def _failure(failure: WorkerFailure, status: AgentStatus, worker: WorkerState) -
     else:
         cause, reason = Cause.USER_ERROR, f"{who} exited with {code}"
     verdict = interrupted(cause, reason, Scope.WORKERS, status)
-    verdict = verdict._replace(traceback=failure.traceback, clue=clue)
+    verdict = verdict._replace(traceback=failure.traceback, classification=clue)
     if cause.worth_retrying and not (failure.is_final or clue.is_permanent):
         return verdict
     signature = f"{failure.origin} in step {worker.step + 1}" if failure.origin else ""

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 
 from ckpt.diagnosis import hangs, stragglers
-from ckpt.diagnosis.hangs import Stage
+from ckpt.diagnosis.hangs import TrainingStage
 from ckpt.diagnosis.stragglers import StepTiming, Straggler
 from ckpt.ipc import WorkerPhase
 from ckpt.launcher.options import Options
@@ -38,50 +38,52 @@ class HangDetector:
 
     def excuse(self, workers: Sequence[WorkerState]) -> None:
         """The silence so far is no hang, and no step to learn from either."""
-        self._excused = min((w.quiet for w in workers if w.exit_code is None), default=0)
+        self._excused = min((w.idle_seconds for w in workers if w.exit_code is None), default=0)
 
-    def look(self, workers: Sequence[WorkerState]) -> str | None:
+    def poll(self, workers: Sequence[WorkerState]) -> str | None:
         """Return in what way they hang, if they do."""
         least = self._options.hang_timeout
         self.has_seen_a_step |= any(worker.steps for worker in workers)
         running = [worker for worker in workers if worker.exit_code is None]
-        stopped = max((worker.stopped for worker in running), default=0)
+        stopped = max((worker.stopped_seconds for worker in running), default=0)
         if least and stopped > min(least, self._options.peer_timeout):
             return f"no progress for {stopped:.0f} s"
         if (stage := self._stage(running)) is None:
             return None
         # While any rank gets on, the others may just be waiting for it.
-        quiet = min(worker.quiet for worker in running)
+        quiet = min(worker.idle_seconds for worker in running)
         if quiet < self._excused:
             self._quiet = self._excused = 0
         if quiet < self._quiet:  # only a silence that has ended was a step
             self.longest_step = max(self.longest_step, self._quiet)
-        is_a_step = stage in (Stage.START, Stage.STEP) and all(w.steps for w in running)
+        is_a_step = stage in (TrainingStage.START, TrainingStage.STEP) and all(
+            w.steps for w in running
+        )
         self._quiet = quiet if is_a_step else 0
-        if not least or quiet - self._excused <= hangs.silence_allowed(
+        if not least or quiet - self._excused <= hangs.hang_timeout(
             stage, least, self.longest_step, self._hangs_here
         ):
             return None
         where = next((f"in phase {w.phase!r}" for w in running if w.phase), "outside any phase()")
         return f"no progress for {quiet:.0f} s after step {running[0].step}, {where}"
 
-    def _stage(self, running: Sequence[WorkerState]) -> Stage | None:
+    def _stage(self, running: Sequence[WorkerState]) -> TrainingStage | None:
         activities = {worker.activity for worker in running}
         if not any(activity.is_open for activity in activities):
             # Before its Checkpointer, a script is known to have one only from an earlier start.
             is_starting = activities == {WorkerPhase.UNKNOWN} and self.has_seen_a_step
-            return Stage.START if is_starting and not running[0].steps else None
+            return TrainingStage.START if is_starting and not running[0].steps else None
         if WorkerPhase.PHASE in activities:
-            return Stage.PHASE
+            return TrainingStage.PHASE
         if min(worker.steps for worker in running) < _STEPS_OF_START_UP:
-            return Stage.START
-        return Stage.STEP if activities == {WorkerPhase.TRAINING} else Stage.SAVE
+            return TrainingStage.START
+        return TrainingStage.STEP if activities == {WorkerPhase.TRAINING} else TrainingStage.SAVE
 
 
-def show_stacks(groups: Iterable[hangs.Group]) -> None:
+def show_stacks(groups: Iterable[hangs.StackGroup]) -> None:
     for group in list(groups)[:_SHOWN_STACKS]:
         frames = "".join(f"\n    {one_line(f)}" for f in group.stack.splitlines()[:_SHOWN_FRAMES])
-        log.warning("%s:%s", one_line(hangs.name_ranks(group.ranks)), frames)
+        log.warning("%s:%s", one_line(hangs.format_ranks(group.ranks)), frames)
 
 
 class StragglerDetector:
@@ -89,7 +91,9 @@ class StragglerDetector:
 
     def __init__(self, peak_tflops: float | None) -> None:
         self._peak_tflops = peak_tflops
-        self._windows: deque[dict[int, StepTiming]] = deque(maxlen=stragglers.WINDOWS_UNTIL_MOVING)
+        self._windows: deque[dict[int, StepTiming]] = deque(
+            maxlen=stragglers.WINDOWS_UNTIL_REPLACING
+        )
         self._before: Sequence[WorkerState] = []
         self._reported = WorkerState(0, steps=1)
 
@@ -121,7 +125,7 @@ class StragglerDetector:
         speed = StepTime(
             seconds, tflops / peak if tflops and peak else None, first.save_cost or None
         )
-        return stragglers.describe_pace(seconds, tflops, peak), [progress(first), speed]
+        return stragglers.describe_step_time(seconds, tflops, peak), [progress(first), speed]
 
 
 def _lap(old: WorkerState, new: WorkerState) -> StepTiming:

@@ -16,14 +16,14 @@ from pathlib import Path
 
 from ckpt.diagnosis.hangs import (
     STOPPED,
-    Group,
+    StackGroup,
     find_culprit,
+    format_ranks,
     group_stacks,
     is_in_debugger,
-    name_ranks,
 )
 from ckpt.diagnosis.stragglers import Straggler
-from ckpt.ipc import LEAVE_SIGNALS, WARNING_SIGNAL, WorkerPhase
+from ckpt.ipc import PREEMPTION_SIGNALS, WARNING_SIGNAL, WorkerPhase
 from ckpt.launcher import preemption as launcher_signals
 from ckpt.launcher.attribution import (
     LauncherExit,
@@ -33,15 +33,15 @@ from ckpt.launcher.attribution import (
     blame_cuda_startup,
     first_failure,
     interrupted,
+    node_unusable,
     signal_request,
     signalled,
-    unusable,
 )
 from ckpt.launcher.coordination.membership import (
     LauncherRespawner,
     Membership,
     assign_ranks,
-    whole_nodes,
+    complete_nodes,
 )
 from ckpt.launcher.detectors import HangDetector, StragglerDetector, show_stacks
 from ckpt.launcher.options import Options
@@ -87,7 +87,7 @@ class Office:
 
     def seat(self, before: Sequence[RankAssignment], *also_suspect: str) -> list[RankAssignment]:
         suspects = self.suspects.union(also_suspect)
-        launchers, size = self.roster.living.values(), self.place.size
+        launchers, size = self.roster.alive.values(), self.place.size
         usable = (status for status in launchers if status.unit not in self.unusable)
         return assign_ranks(usable, before, size, suspects) or assign_ranks(
             launchers, before, size, suspects
@@ -108,11 +108,11 @@ class GracefulShutdown:
 
     def reason(self, seated: Sequence[AgentStatus]) -> RunResult | None:
         """The weightiest one."""
-        office, chair = self._office, self._roster.known[self._roster.chair]
+        office, chair = self._office, self._roster.known[self._roster.leader]
         # Slurm's signals are meant for the job. Elsewhere, one node may be told to go.
         heard, scope = seated, Scope.NODES
         if office.place.step or (chair.signalled and office.serves_store):
-            heard, scope = list(self._roster.living.values()), Scope.JOB
+            heard, scope = list(self._roster.alive.values()), Scope.JOB
         signals = [signalled(status.signalled, scope) for status in heard if status.signalled]
         for worker in [] if signals else (w for status in seated for w in status.workers):
             if worker.signal and worker.signal != self._passed_on:
@@ -138,9 +138,9 @@ class GracefulShutdown:
             if self._has_nothing_to_wait_for(asked, look()):
                 return True
         workers = look()
-        received = [s.signalled.signal for s in self._roster.living.values() if s.signalled]
+        received = [s.signalled.signal for s in self._roster.alive.values() if s.signalled]
         received += [worker.signal for worker in workers]
-        others = (number for number in received if number in LEAVE_SIGNALS)
+        others = (number for number in received if number in PREEMPTION_SIGNALS)
         number = _TERM if _TERM in received else self._signal_sent or next(others, WARNING_SIGNAL)
         if not self._signal_sent:
             log.info("%s; asking all ranks to save and leave", asked.reason)
@@ -159,7 +159,7 @@ class GracefulShutdown:
         phase = next((worker.phase for worker in late if worker.phase), "")
         log.error(
             "%s did not leave within %.0f s%s",
-            name_ranks([worker.rank for worker in late]),
+            format_ranks([worker.rank for worker in late]),
             seconds,
             phase and f"; end the phase {phase!r} once checkpointer.is_asked_to_leave",
         )
@@ -193,7 +193,7 @@ class GracefulShutdown:
                 "the script has no Checkpointer yet and no handler for %s, so it will not save, "
                 "and %s will be killed within %.0f s; handle that signal: save, and exit with 75",
                 signal.Signals(deaf[0].signal).name,
-                name_ranks([worker.rank for worker in deaf]),
+                format_ranks([worker.rank for worker in deaf]),
                 deadline - self._roster.clock(),
             )
 
@@ -215,7 +215,7 @@ class Generation:
     def __init__(
         self, office: Office, seats: Sequence[RankAssignment], *, is_halted: bool = False
     ) -> None:
-        self.seats, self._is_halted = seats, is_halted
+        self.assignments, self._is_halted = seats, is_halted
         self._office, self._roster = office, office.roster
         self._pace = StragglerDetector(office.options.peak_tflops)
         self._departure = GracefulShutdown(office)
@@ -259,12 +259,14 @@ class Generation:
         self._noticed = self._noticed or time.time()
 
     def _seated(self) -> list[AgentStatus]:
-        living = self._roster.living
-        return [living[seat.launcher] for seat in self.seats if seat.launcher in living]
+        living = self._roster.alive
+        return [living[seat.launcher] for seat in self.assignments if seat.launcher in living]
 
     def _lost(self) -> list[AgentStatus]:
         roster = self._roster
-        return [roster.known[s.launcher] for s in self.seats if s.launcher not in roster.living]
+        return [
+            roster.known[s.launcher] for s in self.assignments if s.launcher not in roster.alive
+        ]
 
     def _is_over(self) -> bool:
         workers, now = self.workers, self._roster.clock()
@@ -275,15 +277,16 @@ class Generation:
             self._failed_at = min(self._failed_at, now)
             failure = first_failure(self._seated())
             return (
-                not (failure and failure.is_echo) or now > self._failed_at + _SECONDS_FOR_THE_CAUSE
+                not (failure and failure.is_secondary)
+                or now > self._failed_at + _SECONDS_FOR_THE_CAUSE
             )
-        if how := self._office.hang_watch.look(workers):
+        if how := self._office.hang_watch.poll(workers):
             noticed, self._hang = time.time(), self._diagnose_hang(how)
             if self._hang:
                 self._noticed = self._noticed or noticed
                 return True
         self._report_pace(is_last=False)
-        self._office.revival.look(now)
+        self._office.revival.poll(now)
         departure = self._departure
         if not departure.wish or departure.wish.is_optional:
             time_limit = self._time_limit() if any(w.activity.is_open for w in workers) else None
@@ -304,8 +307,8 @@ class Generation:
         office = self._office
         if any(worker.activity > WorkerPhase.PHASE for worker in workers):
             return None  # they are finishing
-        has_room = self.seats[-1].node_rank + 1 < office.place.size.most
-        if has_room and len(seats := office.seat(self.seats)) > len(self.seats):
+        has_room = self.assignments[-1].node_rank + 1 < office.place.size.most
+        if has_room and len(seats := office.seat(self.assignments)) > len(self.assignments):
             reason = f"growing to {seats[-1].node_rank + 1} nodes"
             return interrupted(Cause.RESIZED, reason, Scope.NODES)
         straggler = self._pace.straggler(workers)
@@ -325,7 +328,7 @@ class Generation:
         # A rank that is slow on a second node too has more to do, as a pipeline's stage may.
         if not should_move or rank in office.moved_ranks:
             return None
-        if any(seat.unit == status.unit for seat in office.seat(self.seats, status.unit)):
+        if any(seat.unit == status.unit for seat in office.seat(self.assignments, status.unit)):
             return None
         office.moved_ranks.add(rank)
         return interrupted(Cause.STRAGGLER, reason, Scope.NODES, status)
@@ -336,7 +339,7 @@ class Generation:
         groups = group_stacks(reply.stacks for reply in replies)
         if debugged := next((group for group in groups if is_in_debugger(group.stack)), None):
             if not self._has_met_debugger:
-                log.info("%s: in a debugger, which is no hang", name_ranks(debugged.ranks))
+                log.info("%s: in a debugger, which is no hang", format_ranks(debugged.ranks))
             self._has_met_debugger = True
             self._office.hang_watch.excuse(self.workers)
             return None
@@ -347,7 +350,7 @@ class Generation:
             if not groups[0].stack.startswith(STOPPED):  # it knows better than the stacks do
                 rank = culprit.ranks[0]
                 stack = next((group.stack for group in groups if rank in group.ranks), "")
-                groups = [Group(stack, culprit.ranks)]
+                groups = [StackGroup(stack, culprit.ranks)]
         if not groups:
             return interrupted(Cause.HANG, how, Scope.WORKERS)
         odd, place = groups[0], groups[0].stack.partition("\n")[0]
@@ -359,7 +362,7 @@ class Generation:
         return interrupted(Cause.HANG, reason, Scope.WORKERS, status)
 
     def _host_of(self, rank: int) -> AgentStatus:
-        seat = next(seat for seat in reversed(self.seats) if seat.first_rank <= rank)
+        seat = next(seat for seat in reversed(self.assignments) if seat.first_rank <= rank)
         return self._roster.known[seat.launcher]
 
     def _report_pace(self, *, is_last: bool) -> None:
@@ -410,25 +413,25 @@ class Leader:
     def _take_over(self) -> Generation | None:
         """The round that a lost chair has left, unless all of its launchers are gone too."""
         since: set[type] = set()
-        living = self._roster.living
+        living = self._roster.alive
         for order in self._roster.earlier_orders():
             if isinstance(order, ReleaseWorkers | StartWorkers):
                 self._must_resume |= order.must_resume
             if isinstance(order, StartWorkers):
-                if not any(seat.launcher in living for seat in order.seats):
+                if not any(seat.launcher in living for seat in order.assignments):
                     self._must_resume = False
                     return None
                 self._variables, self._restarts = order.variables, order.restarts
                 self._failures = order.failures
                 if ReleaseWorkers not in since:
                     self._roster.command(ReleaseWorkers(must_resume=self._must_resume))
-                return Generation(self._office, order.seats, is_halted=KillWorkers in since)
+                return Generation(self._office, order.assignments, is_halted=KillWorkers in since)
             since.add(type(order))
         return None
 
     def _open(self) -> Generation:
         seats = self._gather()
-        if len(whole_nodes(self._roster.known.values())) >= self._office.place.nodes:
+        if len(complete_nodes(self._roster.known.values())) >= self._office.place.nodes:
             self._withdraw_address()
         if objection := self._clerk.objection_to_starting():
             raise LauncherExit(RunResult(Kind.STOPPED, None, objection, 1))
@@ -441,16 +444,16 @@ class Leader:
         roster, place, wish = self._roster, self._office.place, self._office.options.rendezvous
         arrived, last_arrival = 0, 0.0
         while True:
-            heard = roster.living.values() if place.step else [roster.known[roster.chair]]
+            heard = roster.alive.values() if place.step else [roster.known[roster.leader]]
             if request := next((status.signalled for status in heard if status.signalled), None):
                 raise LauncherExit(self._clerk.explain(signalled(request)) or signalled(request))
-            nodes, now = len(whole_nodes(roster.living.values())), roster.clock()
+            nodes, now = len(complete_nodes(roster.alive.values())), roster.clock()
             if nodes > arrived:
                 arrived, last_arrival = nodes, now
             if nodes >= place.nodes or now > last_arrival + wish.last_call_timeout:
                 if seats := self._office.seat([]):
                     return seats
-                drains = (status.drained for status in roster.living.values() if status.drained)
+                drains = (status.drained for status in roster.alive.values() if status.drained)
                 if drain := next(drains, None):
                     raise LauncherExit(interrupted(drain.cause, drain.reason))
             if now > wish.join_timeout:
@@ -465,7 +468,7 @@ class Leader:
         """See a round to its end, and return the next."""
         roster, office = self._roster, self._office
         current.watch()
-        self._offers = {i: reply.shares for i, reply in roster.command(KillWorkers()).items()}
+        self._offers = {i: reply.shards for i, reply in roster.command(KillWorkers()).items()}
         saved_step = max((worker.saved_step for worker in current.workers), default=-1)
         self._clerk.note_progress(saved_step, has_trained=office.hang_watch.has_seen_a_step)
         self._must_resume |= saved_step >= 0
@@ -494,11 +497,15 @@ class Leader:
         if decision.action is retry.RetryAction.RESTART:
             return self._restart(verdict, current, decision.delay)
         # For an interruption the clerk asks the policy again, as it does wherever one ends.
-        raise LauncherExit(verdict.ending_by(decision) if verdict.kind is Kind.FAILED else verdict)
+        raise LauncherExit(
+            verdict.with_decision(decision) if verdict.kind is Kind.FAILED else verdict
+        )
 
     def _judge(self, current: Generation) -> RunResult:
         verdict = current.verdict()
-        if not (verdict.clue and verdict.clue.is_cuda_startup and verdict.culprit):
+        if not (
+            verdict.classification and verdict.classification.is_cuda_startup and verdict.culprit
+        ):
             return verdict
         past = self._clerk.past()
         failures = (earlier.failure for earlier in past.retries)
@@ -515,7 +522,7 @@ class Leader:
             office.suspects.add(culprit.unit)
             if verdict.is_node_unusable:
                 office.unusable.add(culprit.unit)
-        past, seats = self._clerk.past(), office.seat(current.seats)
+        past, seats = self._clerk.past(), office.seat(current.assignments)
         is_counted = allowed is not None and verdict.scope is Scope.WORKERS
         means = retry.RetryOptions(
             can_restart=bool(seats) and verdict.scope is not Scope.JOB,
@@ -529,7 +536,7 @@ class Leader:
         if not (culprit := verdict.culprit):
             return
         reply = self._roster.command(RequestHealthCheck(culprit.id)).get(culprit.id)
-        deadline = self._roster.clock() + _NOTICE_SECONDS * bool(reply and reply.has_agent)
+        deadline = self._roster.clock() + _NOTICE_SECONDS * bool(reply and reply.has_node_agent)
         while self._roster.clock() < deadline and not self._roster.known[culprit.id].drained:
             self._roster.pause()
 
@@ -550,7 +557,7 @@ class Leader:
             )
         has_announced = False
         while True:
-            seats = self._office.seat(current.seats)
+            seats = self._office.seat(current.assignments)
             if current.request_to_end() or not seats:
                 return current.verdict()._replace(ran=0)
             waited, launchers = roster.clock() - began, (roster.known[s.launcher] for s in seats)
@@ -560,7 +567,7 @@ class Leader:
                     return None
             elif waited >= max(delay, _RELEASE_SECONDS):
                 reason = f"on {blocked.node}, {held.reason} after {waited:.0f} s; {verdict.reason}"
-                return unusable(blocked, held.cause, reason, verdict)
+                return node_unusable(blocked, held.cause, reason, verdict)
             elif waited >= max(delay, 1) and not has_announced:
                 log.info("waiting to restart, since on %s %s", blocked.node, held.reason)
                 has_announced = True
@@ -568,10 +575,10 @@ class Leader:
             roster.pause()
 
     def _restart(self, verdict: RunResult, current: Generation, delay: float) -> Generation:
-        seats = self._office.seat(current.seats)
+        seats = self._office.seat(current.assignments)
         self._restarts += 1
         self._failures += verdict.scope is Scope.WORKERS
-        where = "in place" if seats == current.seats else f"with {self._describe(seats)}"
+        where = "in place" if seats == current.assignments else f"with {self._describe(seats)}"
         announce(f"restart {self._restarts}, {one_line(where)}", verdict)
         # The snapshot is written while the new workers start. Their Checkpointer waits for it.
         self._start(seats)
@@ -590,14 +597,14 @@ class Leader:
 
     def _start(self, seats: list[RankAssignment]) -> None:
         roster = self._roster
-        own = roster.known[roster.chair].unit
-        others = (status.id for status in roster.living.values() if status.unit != own)
+        own = roster.known[roster.leader].unit
+        others = (status.id for status in roster.alive.values() if status.unit != own)
         order = StartWorkers(
             restarts=self._restarts,
-            seats=seats,
+            assignments=seats,
             world_size=self._world_size(seats),
             venue=roster.known[seats[0].launcher].venue,
-            deputy=next(others, None),
+            fallback_reporter=next(others, None),
             variables=self._variables,
             failures=self._failures,
             must_resume=self._must_resume,
@@ -620,7 +627,7 @@ class Leader:
         roster = self._roster
         self._withdraw_address()
         roster.post(Exit(code))
-        while roster.living:  # the store may go when we do
+        while roster.alive:  # the store may go when we do
             roster.pause()
         self._office.revival.close()
         roster.board.clear()
@@ -633,7 +640,7 @@ class Leader:
         return seats[-1].first_rank + self._roster.known[seats[-1].launcher].capacity
 
     def _size(self, seats: Sequence[RankAssignment]) -> Resources:
-        return resources(self._world_size(seats), self._roster.living.values(), seats)
+        return resources(self._world_size(seats), self._roster.alive.values(), seats)
 
     def _describe(self, seats: Sequence[RankAssignment]) -> str:
         ranks = self._world_size(seats)

@@ -31,20 +31,20 @@ _DESCRIPTORS, _DESCRIPTORS_PER_WORKER = 64, 16
 
 def launch(options: Options, resubmitter: Resubmitter) -> NoReturn:
     """Exit with 0, 75 or a code of failure."""
-    preemption.listen()
+    preemption.install_handlers()
     _open_closed_streams()
     if not importlib.util.find_spec("torch"):
         raise ResurgeError("`resurge run` needs PyTorch; install Resurge with its [torch] extra")
     place = find_topology(options)
     if current_attempt() and "SLURM_STEP_NUM_TASKS" not in os.environ:
         log.warning("started without srun, so Slurm's --signal will not reach this process")
-    count = count_workers(options.nproc_per_node, place.siblings)
+    count = count_workers(options.nproc_per_node, place.tasks_per_node)
     _require_descriptors(_DESCRIPTORS + count * _DESCRIPTORS_PER_WORKER)
-    os.environ.update(group.defaults_for_all(os.environ, count, place.siblings))
+    os.environ.update(group.defaults_for_all(os.environ, count, place.tasks_per_node))
     is_warm = options.warm_start and options.kind != "program"
     if is_warm and not (is_warm := forkserver.preload()):
         log.warning("importing torch has started the GPU's driver, so workers start cold")
-    has_own_gpus = sees_only_its_own_gpus(count, place.siblings)
+    has_own_gpus = sees_only_its_own_gpus(count, place.tasks_per_node)
     workers = WorkerGroup(options, count, is_warm=is_warm, has_own_gpus=has_own_gpus)
 
     _prepare_to_serve()
@@ -53,11 +53,11 @@ def launch(options: Options, resubmitter: Resubmitter) -> NoReturn:
         # After the fork, so that cold workers have not imported torch
         importlib.import_module("ckpt.training.torch_internals")
         from ckpt.launcher.agent import Launch, LauncherAgent
-        from ckpt.launcher.coordination.rendezvous import meet
+        from ckpt.launcher.coordination.rendezvous import rendezvous
 
         is_in_container = host_record_path() or not has_commands(Slurm(config.slurm))
         guess = guess_store(place) if is_in_container else None
-        meeting = meet(options.rendezvous, place, config.node.address, guess)
+        meeting = rendezvous(options.rendezvous, place, config.node.address, guess)
         exit_code = LauncherAgent(
             Launch(options, place, config, resubmitter), meeting, workers
         ).run()

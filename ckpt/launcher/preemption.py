@@ -8,7 +8,7 @@ import signal
 import time
 from typing import Any
 
-from ckpt.ipc import LEAVE_SIGNALS
+from ckpt.ipc import PREEMPTION_SIGNALS
 from ckpt.launcher.attribution import STOP_SIGNALS, RunResult, signal_request
 from ckpt.launcher.protocol import StopRequest
 from slurm_hooks.core.causes import Cause
@@ -41,7 +41,7 @@ def explain_signal(asked: RunResult, attempt: Attempt, job: Job, now: float) -> 
     return asked._replace(cause=cause, reason=f"{reason} ({asked.reason})")
 
 
-def seconds_to_leave(job: Job | None, kill_wait: float, now: float, given: float | None) -> float:
+def seconds_to_exit(job: Job | None, kill_wait: float, now: float, given: float | None) -> float:
     """From a signal at `now`. A preemption moves the job's end to the end of the grace time."""
     until_killed, is_announced = math.inf, False
     if job and not job.running:
@@ -63,16 +63,18 @@ def time_to_save(job: Job | None, longest_step: float) -> float:
 
 
 _received: list[tuple[int, float]] = []
-handlers_before: dict[int, Any] = {}
+original_handlers: dict[int, Any] = {}
 
 
-def listen() -> None:
-    for number in (*LEAVE_SIGNALS, *STOP_SIGNALS):
-        if number in LEAVE_SIGNALS or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
-            handlers_before[number] = signal.signal(number, _note)
+def install_handlers() -> None:
+    for number in (*PREEMPTION_SIGNALS, *STOP_SIGNALS):
+        if (
+            number in PREEMPTION_SIGNALS or signal.getsignal(number) != signal.SIG_IGN
+        ):  # as by nohup
+            original_handlers[number] = signal.signal(number, _on_signal)
 
 
-def latest() -> StopRequest | None:
+def received_signal() -> StopRequest | None:
     """A signal that stops the run outranks any that only asks it to leave."""
     numbers = [number for number, _ in _received]
     numbers = [number for number in numbers if number in STOP_SIGNALS] or numbers
@@ -84,5 +86,5 @@ def seconds_since(wanted: int) -> float:
     return min((time.monotonic() - at for number, at in _received if number == wanted), default=0)
 
 
-def _note(number: int, _frame: object) -> None:
+def _on_signal(number: int, _frame: object) -> None:
     _received.append((number, time.monotonic()))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from ckpt.diagnosis.hangs import Call
+from ckpt.diagnosis.hangs import CollectiveCall
 from ckpt.diagnosis.rules import Classification
 from ckpt.ipc import WorkerPhase
 from ckpt.launcher.options import Endpoint
@@ -43,7 +43,7 @@ class WorkerFailure(Message, frozen=True):
     traceback: str = ""
     origin: str = ""
     is_final: bool = False
-    clue: Classification | None = None  # None where the text is all that there is
+    classification: Classification | None = None  # None where the text is all that there is
 
 
 class WorkerState(Message, frozen=True):
@@ -53,8 +53,8 @@ class WorkerState(Message, frozen=True):
     signal: int = 0
     activity: WorkerPhase = WorkerPhase.UNKNOWN
     phase: str = ""
-    quiet: float = 0  # seconds since its last sign of progress
-    stopped: float = 0  # seconds for which a signal has kept it stopped
+    idle_seconds: float = 0  # seconds since its last sign of progress
+    stopped_seconds: float = 0  # seconds for which a signal has kept it stopped
     step: int = 0
     saved_step: int = -1
     steps: int = 0
@@ -82,7 +82,7 @@ class SnapshotId(Message, frozen=True, order=True):
 
 
 class ShardInfo(Message, frozen=True):
-    sealed: SnapshotId
+    snapshot_id: SnapshotId
     proof: Proof
     head: tuple[Manifest, DirectoryWriter] | None = None  # with rank 0's
 
@@ -90,31 +90,31 @@ class ShardInfo(Message, frozen=True):
 class CommandReply(Message, frozen=True):
     """What came of the last order."""
 
-    shares: list[ShardInfo] = []
+    shards: list[ShardInfo] = []
     files: Files = {}
     error: str = ""
     stacks: dict[str, list[int]] = {}
-    collectives: dict[int, list[Call]] = {}  # by rank, from the flight recorder
-    has_agent: bool = False
+    collectives: dict[int, list[CollectiveCall]] = {}  # by rank, from the flight recorder
+    has_node_agent: bool = False
 
 
 class AgentStatus(Message, frozen=True, kw_only=True):
     id: int
     node: str
     unit: str  # launchers with the same one are seated together or not at all
-    siblings: int = 1
+    tasks_per_node: int = 1
     position: int | None = None
     capacity: int = 1  # in workers
     gpus: int = 0  # the job's, on the whole node
     venue: Endpoint  # where it would serve the next workers' store
-    beat: int = 0
-    obeyed: int = 0  # the number of the last order that it has carried out
+    heartbeat: int = 0
+    last_applied: int = 0  # the number of the last order that it has carried out
     reply: CommandReply = CommandReply()
     workers: list[WorkerState] = []
     signalled: StopRequest | None = None
     drained: StopRequest | None = None
     leftovers: StopRequest | None = None  # what its killed workers still hold
-    is_gone: bool = False
+    has_exited: bool = False
 
 
 class RankAssignment(Message, frozen=True, array_like=True):
@@ -129,7 +129,7 @@ class RankAssignment(Message, frozen=True, array_like=True):
 class Command(Message, frozen=True, kw_only=True, tag=True):
     """Orders are numbered from 1, and the first that is posted under a number stands."""
 
-    chair: int = 0
+    leader: int = 0
 
 
 class ClaimLeadership(Command, frozen=True):
@@ -138,10 +138,10 @@ class ClaimLeadership(Command, frozen=True):
 
 class StartWorkers(Command, frozen=True):
     restarts: int
-    seats: list[RankAssignment]
+    assignments: list[RankAssignment]
     world_size: int
     venue: Endpoint
-    deputy: int | None  # who gives the verdict if the chair is lost with the store
+    fallback_reporter: int | None  # who gives the verdict if the chair is lost with the store
     variables: dict[str, bytes]  # since msgspec refuses text that is not UTF-8
     # For a chair that takes over
     failures: int = 0  # those that --max-restarts counts
@@ -149,7 +149,7 @@ class StartWorkers(Command, frozen=True):
 
 
 class FlushSnapshot(Command, frozen=True):
-    sealed: SnapshotId
+    snapshot_id: SnapshotId
     folder: bytes
 
 
@@ -183,7 +183,7 @@ class Exit(Command, frozen=True):
     code: int
 
 
-AnyOrder = (
+AnyCommand = (
     ClaimLeadership
     | StartWorkers
     | FlushSnapshot
@@ -195,7 +195,7 @@ AnyOrder = (
     | RequestHealthCheck
     | Exit
 )
-decode_order = msgspec.json.Decoder(AnyOrder).decode
+decode_command = msgspec.json.Decoder(AnyCommand).decode
 decode_status = msgspec.json.Decoder(AgentStatus).decode
 
 

@@ -249,7 +249,7 @@ class JobReporter:
         job = self._job
         if job and may_be_killed and not self.has_answer:
             job = msgspec.structs.replace(job, state="COMPLETING")
-        return preemption.seconds_to_leave(job, self._kill_wait, time.time() - age, given)
+        return preemption.seconds_to_exit(job, self._kill_wait, time.time() - age, given)
 
     def explain(self, asked: RunResult | None) -> RunResult | None:
         if not (asked and asked.cause is Cause.SIGNAL and self.run.attempt):
@@ -270,7 +270,7 @@ class JobReporter:
         if verdict.kind is Kind.INTERRUPTED:
             past, means = self.past(), retry.RetryOptions(can_resubmit=self.can_come_back)
             decision = retry.decide_retry(past, verdict.failure, means, self.limits)
-            verdict = verdict.ending_by(decision)
+            verdict = verdict.with_decision(decision)
             payloads.append(RetryInfo(ran=round(verdict.ran, 3), delay=round(decision.delay, 3)))
         if verdict.kind is Kind.FINISHED and may_upset_srun:
             payloads.append(ExitInfo(upset_srun=1))

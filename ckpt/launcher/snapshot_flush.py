@@ -20,7 +20,7 @@ from slurm_hooks.core.log import log
 def newest_complete(shares: Iterable[ShardInfo]) -> SnapshotId | None:
     proofs = defaultdict(list)
     for share in shares:
-        proofs[share.sealed].append(share.proof)
+        proofs[share.snapshot_id].append(share.proof)
     complete = (s for s in proofs if len(proofs[s]) == s.world_size and digests_match(proofs[s]))
     return max(complete, default=None)
 
@@ -51,7 +51,7 @@ class NodeSnapshots:
         written = (
             file
             for snapshot, buffer in self._held
-            if _name(snapshot) == order.sealed
+            if _name(snapshot) == order.snapshot_id
             for file in io.write_files(folder, snapshot, io.Source(buffer.view()))
         )
         try:
@@ -86,7 +86,7 @@ def _commit(
     roster: Membership, offers: dict[int, list[ShardInfo]], sealed: SnapshotId
 ) -> tuple[int, str] | None:
     holders = [
-        (i, share) for i, offer in offers.items() for share in offer if share.sealed == sealed
+        (i, share) for i, offer in offers.items() for share in offer if share.snapshot_id == sealed
     ]
     manifest, writer = next(share.head for _, share in holders if share.head)
     if any((checkpoint.step or 0) >= sealed.step for checkpoint in directory.steps(writer.path)):

@@ -12,7 +12,7 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.hostlist import expand
 
 # Tells a launcher that was started later, by the chair, which job it joins.
-VARIABLE = "RESURGE_PLACE"
+TOPOLOGY_VARIABLE = "RESURGE_PLACE"
 # Slurm numbers the batch script, the external step and salloc's shell from here up.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 _STORE_PORTS = range(15_000, 19_000)  # below those that the kernel hands out
@@ -22,14 +22,14 @@ class Topology(msgspec.Struct, frozen=True, kw_only=True):
     position: int | None  # its wish for a place in the order of ranks
     nodes: int  # that are expected, spares included
     size: Size
-    siblings: int = 1  # launchers on this node, itself included
+    tasks_per_node: int = 1  # launchers on this node, itself included
     step: str = ""  # names the srun that started all launchers, if one did
     store: Endpoint | None = None  # where a latecomer finds the others
 
 
 def find_topology(options: Options) -> Topology:
     env, size, spares = os.environ, options.size, options.spares
-    if given := env.pop(VARIABLE, None):
+    if given := env.pop(TOPOLOGY_VARIABLE, None):
         return msgspec.json.decode(given, type=Topology)
     in_step = 0 <= int(env.get("SLURM_STEP_ID", -1)) < _FIRST_SPECIAL_STEP
     in_step &= "SLURM_PTY_PORT" not in env  # a shell, in which only one task does anything
@@ -55,7 +55,7 @@ def find_topology(options: Options) -> Topology:
         position=int(env["SLURM_PROCID"]),
         nodes=nodes,
         size=Size(size.least, min(size.most, nodes - spares)),
-        siblings=len(env["SLURM_GTIDS"].split(",")),
+        tasks_per_node=len(env["SLURM_GTIDS"].split(",")),
         step="-".join(env.get(name, "0") for name in names),
     )
 
@@ -77,7 +77,7 @@ def count_workers(nproc_per_node: int | str | None, siblings: int) -> int:
         return max(1, (gpus_on_node() or 0) // siblings) if "SLURM_JOB_ID" in os.environ else 1
     if isinstance(nproc_per_node, str):
         gpus = 0 if nproc_per_node == "cpu" else gpus_on_node()
-        gpus = _gpus_of_driver() if gpus is None else gpus
+        gpus = _gpu_count_from_nvml() if gpus is None else gpus
         if nproc_per_node == "gpu" and not gpus:
             raise ResurgeError("--nproc-per-node=gpu finds no GPU; ask for some, or give a number")
         return max(1, (gpus or len(os.sched_getaffinity(0))) // siblings)
@@ -110,7 +110,7 @@ def _visible_gpus() -> int | None:
     return None
 
 
-def _gpus_of_driver() -> int:
+def _gpu_count_from_nvml() -> int:
     """Through NVML, since a process that has asked CUDA cannot fork workers that use it."""
     import pynvml
 

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from ckpt.diagnosis.hangs import Stage
+from ckpt.diagnosis.hangs import TrainingStage
 from ckpt.launcher import topology as places
 from ckpt.launcher.clock import StalenessTimer, SuspendAwareClock, backoff
 from ckpt.launcher.coordination.rendezvous import RendezvousInfo
@@ -29,12 +29,12 @@ from ckpt.launcher.coordination.store import CoordinationStore
 from ckpt.launcher.options import Options, Size
 from ckpt.launcher.protocol import (
     AgentStatus,
-    AnyOrder,
+    AnyCommand,
     ClaimLeadership,
     CommandReply,
     Exit,
     RankAssignment,
-    decode_order,
+    decode_command,
     decode_status,
 )
 from ckpt.launcher.topology import Topology
@@ -42,13 +42,13 @@ from ckpt.runs.job_context import CurrentRun
 from slurm_hooks.core.log import log
 from slurm_hooks.slurm.client import SlurmError
 
-BEAT_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 
 
 class StoreClient:
     def __init__(self, meeting: RendezvousInfo, status: AgentStatus, peer_timeout: float) -> None:
-        self.orders: queue.SimpleQueue[tuple[int, AnyOrder]] = queue.SimpleQueue()
-        self.doorbell = os.eventfd(0, os.EFD_NONBLOCK)  # rings for each order
+        self.orders: queue.SimpleQueue[tuple[int, AnyCommand]] = queue.SimpleQueue()
+        self.wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK)  # rings for each order
         self.has_reported = threading.Event()  # spares a chair in this process its polling
         self.is_closed = threading.Event()
         self.reported: AgentStatus | None = None
@@ -56,7 +56,7 @@ class StoreClient:
         self._meeting, self._status, self._peer_timeout = meeting, status, peer_timeout
         self._has_news, self._has_caught_up = threading.Event(), threading.Event()
         self._has_news.set()
-        self._latest: tuple[int, AnyOrder] | None = None
+        self._latest: tuple[int, AnyCommand] | None = None
         for work in (self._beat, self._listen):
             threading.Thread(target=self._run, args=[work], daemon=True).start()
 
@@ -71,47 +71,47 @@ class StoreClient:
             work(self._meeting.connect())
         except Exception as error:
             self.failure = error
-        os.eventfd_write(self.doorbell, 1)
+        os.eventfd_write(self.wakeup_fd, 1)
 
     def _beat(self, board: CoordinationStore) -> None:
         clock, stillness = SuspendAwareClock(), StalenessTimer()
         self._has_caught_up.wait()  # or it might be given a seat by an order that it then skips
         for beat in itertools.count():
-            if is_news := self._has_news.wait(BEAT_SECONDS):
+            if is_news := self._has_news.wait(HEARTBEAT_SECONDS):
                 self._has_news.clear()
-            status = msgspec.structs.replace(self._status, beat=beat)
+            status = msgspec.structs.replace(self._status, heartbeat=beat)
             board.report(status.id, msgspec.json.encode(status), is_news=is_news)
             self.reported = status
             if is_news:
                 self.has_reported.set()
-            if status.is_gone:
+            if status.has_exited:
                 self.is_closed.set()
                 return
             if self._latest and not self._meeting.store:
                 number, order = self._latest
-                text = board.status(order.chair)
-                chair_beat = decode_status(text).beat if text else None
-                if stillness.seconds((order.chair, chair_beat), clock()) > self._peer_timeout:
+                text = board.status(order.leader)
+                chair_beat = decode_status(text).heartbeat if text else None
+                if stillness.seconds((order.leader, chair_beat), clock()) > self._peer_timeout:
                     self._convene(board, number + 1)
 
     def _listen(self, board: CoordinationStore) -> None:
         # A latecomer starts from the last order. In etcd that may be the end of an earlier job.
         number, order = 0, None
         while text := board.order(number + 1):
-            number, order = number + 1, decode_order(text)
+            number, order = number + 1, decode_command(text)
         self._has_caught_up.set()
         is_over = order is None or (isinstance(order, Exit) and not self._meeting.store)
         if is_over and (self._meeting.server or not self._meeting.store):
             self._convene(board, number + 1)
         for number in itertools.count(number + is_over):  # noqa: B020
-            self._latest = _, order = number, decode_order(board.await_order(number))
+            self._latest = _, order = number, decode_command(board.await_order(number))
             self.orders.put(self._latest)
-            os.eventfd_write(self.doorbell, 1)
+            os.eventfd_write(self.wakeup_fd, 1)
             if isinstance(order, Exit):
                 return
 
     def _convene(self, board: CoordinationStore, number: int) -> None:
-        board.post(number, msgspec.json.encode(ClaimLeadership(chair=self._status.id)))
+        board.post(number, msgspec.json.encode(ClaimLeadership(leader=self._status.id)))
 
 
 _TICK = 0.25
@@ -135,12 +135,12 @@ class Membership:
         nudge: threading.Event,
         on_loss: Callable[[AgentStatus], None],
     ) -> None:
-        self.board, self.chair, self.number = board, chair, number
+        self.board, self.leader, self.number = board, chair, number
         self.clock = SuspendAwareClock()
         self.known: dict[int, AgentStatus] = {}
-        self.living: dict[int, AgentStatus] = {}
+        self.alive: dict[int, AgentStatus] = {}
         self._peer_timeout, self._nudge, self._on_loss = options.peer_timeout, nudge, on_loss
-        self._order_timeout = max(options.hang_timeout * Stage.SAVE, _LEAST_ORDER_SECONDS)
+        self._order_timeout = max(options.hang_timeout * TrainingStage.SAVE, _LEAST_ORDER_SECONDS)
         self._stuck: dict[int, int] = {}  # as on a dead mount, with the order that each owes
         self._silence: dict[int, StalenessTimer] = defaultdict(StalenessTimer)
         self._news, self._read_at = object(), 0.0
@@ -150,47 +150,49 @@ class Membership:
             for launcher, status in self.known.items():
                 self._silence[launcher] = StalenessTimer()
                 self._silence[launcher].seconds(
-                    status.beat, _ROLL_CALL_SECONDS - self._peer_timeout
+                    status.heartbeat, _ROLL_CALL_SECONDS - self._peer_timeout
                 )
-            while self.clock() < _ROLL_CALL_SECONDS + BEAT_SECONDS:
+            while self.clock() < _ROLL_CALL_SECONDS + HEARTBEAT_SECONDS:
                 self.pause()
 
     @property
     def has_lost_any(self) -> bool:
-        return any(not s.is_gone and s.id not in self.living for s in self.known.values())
+        return any(not s.has_exited and s.id not in self.alive for s in self.known.values())
 
-    def earlier_orders(self) -> Iterator[AnyOrder]:
+    def earlier_orders(self) -> Iterator[AnyCommand]:
         """Those of this job, from the last to the first."""
         for number in range(self.number, 0, -1):
             if not (text := self.board.order(number)):
                 return
-            if isinstance(order := decode_order(text), Exit):
+            if isinstance(order := decode_command(text), Exit):
                 return
             yield order
 
-    def post(self, order: AnyOrder) -> None:
-        text = msgspec.json.encode(msgspec.structs.replace(order, chair=self.chair))
+    def post(self, order: AnyCommand) -> None:
+        text = msgspec.json.encode(msgspec.structs.replace(order, leader=self.leader))
         if not self.board.post(self.number + 1, text):
             raise LeadershipLost
         self.number += 1
         self._pauses = backoff(0.001, _TICK)
 
-    def command(self, order: AnyOrder) -> dict[int, CommandReply]:
+    def command(self, order: AnyCommand) -> dict[int, CommandReply]:
         """Return once every launcher has obeyed, or is lost."""
         self.post(order)
         deadline = self.clock() + self._order_timeout
-        while late := [status.id for status in self.living.values() if status.obeyed < self.number]:
+        while late := [
+            status.id for status in self.alive.values() if status.last_applied < self.number
+        ]:
             if self.clock() > deadline:
                 self._stuck |= dict.fromkeys(late, self.number)
             self.pause()
-        return {launcher: status.reply for launcher, status in self.living.items()}
+        return {launcher: status.reply for launcher, status in self.alive.items()}
 
     def pause(self) -> None:
         """Until there is news, or a beat has passed."""
         while True:
             seconds = max(next(self._pauses), _PAUSE_FOR_EACH_LAUNCHER * len(self.known))
             if seconds == _TICK and len(self.known) == 1:  # our own launcher's news wakes us
-                seconds = BEAT_SECONDS
+                seconds = HEARTBEAT_SECONDS
             if self._nudge.wait(seconds):
                 self._nudge.clear()
             if self._look():
@@ -198,33 +200,33 @@ class Membership:
 
     def _look(self) -> bool:
         news, now = self.board.news(), self.clock()
-        if news == self._news and now < self._read_at + BEAT_SECONDS - _TICK / 2:
+        if news == self._news and now < self._read_at + HEARTBEAT_SECONDS - _TICK / 2:
             return False
         self._news, self._read_at = news, now
         self.known = {status.id: status for status in map(decode_status, self.board.statuses())}
-        before = self.living
-        self.living = {
+        before = self.alive
+        self.alive = {
             launcher: status
             for launcher, status in self.known.items()
-            if self._silence[launcher].seconds(status.beat, now) <= self._peer_timeout
-            and status.obeyed >= self._stuck.get(launcher, 0)
-            and not status.is_gone
+            if self._silence[launcher].seconds(status.heartbeat, now) <= self._peer_timeout
+            and status.last_applied >= self._stuck.get(launcher, 0)
+            and not status.has_exited
         }
-        for launcher in before.keys() - self.living.keys():
-            if launcher in self.known and not self.known[launcher].is_gone:
+        for launcher in before.keys() - self.alive.keys():
+            if launcher in self.known and not self.known[launcher].has_exited:
                 self._on_loss(self.known[launcher])
         return True
 
 
-def whole_nodes(launchers: Iterable[AgentStatus]) -> dict[str, list[AgentStatus]]:
+def complete_nodes(launchers: Iterable[AgentStatus]) -> dict[str, list[AgentStatus]]:
     """Those whose launchers are all there, in the order that they have asked for."""
     nodes = defaultdict(list)
     for status in sorted(launchers, key=lambda s: math.inf if s.position is None else s.position):
         nodes[status.unit].append(status)
     return {
-        unit: found[: found[0].siblings]
+        unit: found[: found[0].tasks_per_node]
         for unit, found in nodes.items()
-        if len(found) >= found[0].siblings
+        if len(found) >= found[0].tasks_per_node
     }
 
 
@@ -235,7 +237,9 @@ def assign_ranks(
     suspects: Collection[str] = (),
 ) -> list[RankAssignment]:
     """Empty if too few nodes are left. A node keeps its ranks, whose state is in its memory."""
-    nodes = whole_nodes(status for status in launchers if not (status.drained or status.signalled))
+    nodes = complete_nodes(
+        status for status in launchers if not (status.drained or status.signalled)
+    )
     seated = dict.fromkeys(seat.unit for seat in before)
     free = sorted((unit for unit in nodes if unit not in seated), key=suspects.__contains__)
     chosen = []
@@ -282,12 +286,12 @@ class LauncherRespawner:
         """Whether any launcher has had to be replaced."""
         return bool(self._invitations)
 
-    def look(self, now: float) -> None:
+    def poll(self, now: float) -> None:
         roster = self._roster
-        if not self._place.step or len(roster.known) == len(roster.living):
+        if not self._place.step or len(roster.known) == len(roster.alive):
             return
-        known = {status.node for status in roster.known.values() if status.siblings == 1}
-        for node in known - {status.node for status in roster.living.values()}:
+        known = {status.node for status in roster.known.values() if status.tasks_per_node == 1}
+        for node in known - {status.node for status in roster.alive.values()}:
             invitation = self._invitations.setdefault(node, _Invitation(now + _FIRST_PAUSE))
             if now < invitation.due or (invitation.srun and invitation.srun.poll() is None):
                 continue
@@ -310,7 +314,7 @@ class LauncherRespawner:
         log.info("starting a new launcher on %s", node)
         options = ["--overlap", "--no-kill", "--quiet", "--nodes=1", "--ntasks=1", "--export=ALL"]
         environment = {k: v for k, v in os.environ.items() if not k.startswith(_OF_THIS_TASK)}
-        environment[places.VARIABLE] = msgspec.json.encode(self._place).decode()
+        environment[places.TOPOLOGY_VARIABLE] = msgspec.json.encode(self._place).decode()
         launcher = [sys.executable, *sys.orig_argv[1:]]
         return subprocess.Popen(
             [slurm.command("srun"), *options, f"--nodelist={node}", *launcher],

@@ -59,7 +59,7 @@ class RendezvousInfo:
     address_file: Path | None = None
 
 
-def meet(
+def rendezvous(
     wish: Rendezvous, place: Topology, configured_address: str, guess: Endpoint | None
 ) -> RendezvousInfo:
     """Under Slurm, with no endpoint given, the first launcher leaves its address in a file.
@@ -77,23 +77,29 @@ def meet(
         chosen = wish.local_addr or _LOOPBACK
     address = Address(chosen or socket.gethostname(), is_exclusive=bool(chosen))
     if wish.backend == "etcd":
-        _await(lambda: any(map(_answers, wish.endpoints)), f"etcd at {given}", wish.join_timeout)
-        return RendezvousInfo(_etcd(wish, job), address)
-    if not place.store and (listening := _host(wish, place, address, guess)):
+        _wait_for(
+            lambda: any(map(_is_listening, wish.endpoints)), f"etcd at {given}", wish.join_timeout
+        )
+        return RendezvousInfo(_etcd_connector(wish, job), address)
+    if not place.store and (listening := _listen_if_host(wish, place, address, guess)):
         store, listener = listening
         address = Address(chosen or store.host, address.is_exclusive)
         server = serve(store, listener.detach())
         needs_file = place.step and not given
-        file = _publish(place, store, guess, wish.join_timeout) if needs_file else None
+        file = _publish_address(place, store, guess, wish.join_timeout) if needs_file else None
         return RendezvousInfo(partial(TCPStoreBackend, store, job), address, store, server, file)
     what = "the first node's address, which it leaves in the folder that the job came from"
     what = f"the first node at {guess} (or give --rdzv-endpoint)" if guess else what
-    store = place.store or given or _await(partial(_look_up, place, guess), what, wish.join_timeout)
-    _await(partial(_answers, store), f"the first node at {store}", wish.join_timeout)
+    store = (
+        place.store
+        or given
+        or _wait_for(partial(_look_up_address, place, guess), what, wish.join_timeout)
+    )
+    _wait_for(partial(_is_listening, store), f"the first node at {store}", wish.join_timeout)
     return RendezvousInfo(partial(TCPStoreBackend, store, job), address, store)
 
 
-def _host(
+def _listen_if_host(
     wish: Rendezvous, place: Topology, address: Address, guess: Endpoint | None
 ) -> tuple[Endpoint, socket.socket] | None:
     if not wish.endpoints:
@@ -104,7 +110,7 @@ def _host(
                 return address.listen(guess.port)
         return address.listen()
     given = wish.endpoints[0]
-    if place.nodes * place.siblings == 1:
+    if place.nodes * place.tasks_per_node == 1:
         return address.listen(given.port if wish.backend == "static" else 0)
     own = Address(given.host, is_exclusive=address.is_exclusive)
     if wish.backend == "static" or wish.is_host is not None:
@@ -116,7 +122,7 @@ def _host(
     return None
 
 
-def _etcd(wish: Rendezvous, job: str) -> Connect:
+def _etcd_connector(wish: Rendezvous, job: str) -> Connect:
     try:
         from ckpt.launcher.coordination.etcd import EtcdBackend
     except ImportError:
@@ -130,13 +136,13 @@ def _is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
-def _answers(endpoint: Endpoint) -> bool:
+def _is_listening(endpoint: Endpoint) -> bool:
     with suppress(OSError), socket.create_connection(endpoint, timeout=1):
         return True
     return False
 
 
-def _await(
+def _wait_for(
     look: Callable[[], T | None],
     what: str,
     seconds: float,
@@ -144,7 +150,7 @@ def _await(
 ) -> T:
     clock, delays, has_said_so = SuspendAwareClock(), backoff(0.02, 0.5), False
     while not (found := look()):
-        if request := preemption.latest():
+        if request := preemption.received_signal():
             raise LauncherExit(signalled(request))
         if clock() > seconds:
             raise ResurgeError(f"waited {seconds:g} s for {what}; {remedy}", cause=Cause.RENDEZVOUS)
@@ -155,7 +161,7 @@ def _await(
     return found
 
 
-def _publish(
+def _publish_address(
     place: Topology, store: Endpoint, guess: Endpoint | None, seconds: float
 ) -> Path | None:
     can_be_guessed = guess and guess.port == store.port
@@ -172,7 +178,7 @@ def _publish(
     for path in _address_files(place):
         with suppress(OSError):
             what = f"room on the disk of {path.parent}"
-            return _await(partial(write, path), what, seconds, "make some, and resume")
+            return _wait_for(partial(write, path), what, seconds, "make some, and resume")
     if can_be_guessed:
         return None
     raise ResurgeError(
@@ -181,7 +187,7 @@ def _publish(
     )
 
 
-def _look_up(place: Topology, guess: Endpoint | None) -> Endpoint | None:
+def _look_up_address(place: Topology, guess: Endpoint | None) -> Endpoint | None:
     for path in _address_files(place):
         with suppress(OSError):
             # Opening the folder makes NFS forget that the file was missing a moment ago.
@@ -189,7 +195,7 @@ def _look_up(place: Topology, guess: Endpoint | None) -> Endpoint | None:
             if (text := path.read_text()).endswith("\n"):
                 host, port = text.split()
                 return Endpoint(host, int(port))
-    return guess if guess and _answers(guess) else None
+    return guess if guess and _is_listening(guess) else None
 
 
 def _address_files(place: Topology) -> list[Path]:

@@ -35,7 +35,7 @@ _OUR_FILES = f"{Path(__file__).parent}/"
 
 def run(kind: str, dump_file: int, channel: int, command: Sequence[str]) -> NoReturn:
     ipc.listen(until_a_checkpointer=True)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, ipc.LEAVE_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, ipc.PREEMPTION_SIGNALS)
     faulthandler.register(DUMP_SIGNAL, dump_file)
     faulthandler.enable()
     stack_dumps.answer_requests(channel)
@@ -48,14 +48,14 @@ def run(kind: str, dump_file: int, channel: int, command: Sequence[str]) -> NoRe
         is_failure = leaving_by.code not in (None, 0, EXIT_INTERRUPTED)
         is_error = behind and not isinstance(behind, SystemExit | KeyboardInterrupt)
         if is_failure and behind and is_error and os.getpid() == pid:
-            leave_in_slot(behind)
+            report_exception(behind)
         raise
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except BaseException as error:  # DCP's CheckpointException is no Exception
         error.with_traceback(_without_our_frames(error.__traceback__))
         if os.getpid() == pid:  # not a child that the script has forked
-            leave_in_slot(error)
+            report_exception(error)
         # The launcher prints our own errors, once. The script's keep their traceback.
         if not isinstance(error, ResurgeError):
             sys.excepthook(type(error), error, error.__traceback__)
@@ -63,9 +63,9 @@ def run(kind: str, dump_file: int, channel: int, command: Sequence[str]) -> NoRe
     sys.exit(0)
 
 
-def leave_in_slot(error: BaseException) -> None:
+def report_exception(error: BaseException) -> None:
     own, clue = ipc.own_status_block(), classify(error)
-    own.clue = msgspec.json.encode(clue)
+    own.classification = msgspec.json.encode(clue)
     if isinstance(error, ResurgeError):
         own.write("error", str(error))
         own.is_final = clue.is_permanent or not clue.cause.worth_retrying

@@ -24,15 +24,19 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from ckpt.ipc import LEAVE_SIGNALS, WorkerStatusBlock
+from ckpt.ipc import PREEMPTION_SIGNALS, WorkerStatusBlock
 from ckpt.launcher import preemption
 from slurm_hooks.core.log import log
 from slurm_hooks.core.processes import adopt_orphans, die_with_parent, kill_descendants
 
 # An optimizer's first step imports dynamo, which takes as long as torch itself.
-_MODULES = ("ckpt.training.torch_internals", "torch._dynamo", "ckpt.training.checkpointer")
+_PRELOADED_MODULES = (
+    "ckpt.training.torch_internals",
+    "torch._dynamo",
+    "ckpt.training.checkpointer",
+)
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
-_THREADS = ("MKL_NUM_THREADS", "OMP_NUM_THREADS")  # in torch's order of precedence
+_THREAD_VARIABLES = ("MKL_NUM_THREADS", "OMP_NUM_THREADS")  # in torch's order of precedence
 _READ_AT_IMPORT = re.compile(
     r"OMP_|GOMP_|KMP_|OPENBLAS_|TORCH_LOGS|TORCH_CPP_LOG|TORCH_?(DYNAMO|INDUCTOR|COMPILE)"
     r"|PYTORCH_(JIT|(CUDA_)?ALLOC_CONF)"
@@ -44,7 +48,7 @@ def preload() -> bool:
     given = os.environ.get(_NVML_CHECK)
     os.environ[_NVML_CHECK] = "1"  # so that asking whether there is a GPU does not start CUDA
     gc.disable()  # imports make many objects, and little garbage
-    for module in _MODULES:
+    for module in _PRELOADED_MODULES:
         importlib.import_module(module)
     del os.environ[_NVML_CHECK]
     os.environ.update({_NVML_CHECK: given} if given else {})
@@ -69,10 +73,10 @@ def reinit_after_fork(start_cold: Callable[[], NoReturn]) -> None:
         new = io.TextIOWrapper(raw, old.encoding, old.errors, write_through=True)
         setattr(sys, name, new)
         setattr(sys, f"__{name}__", new)
-    _await_import_of_torch(start_cold)
+    _check_environment_at_torch_import(start_cold)
 
 
-def _await_import_of_torch(start_cold: Callable[[], NoReturn]) -> None:
+def _check_environment_at_torch_import(start_cold: Callable[[], NoReturn]) -> None:
     """A script may set variables before it imports torch, in the belief that torch reads them."""
     real_import, before, folder, pid = (
         builtins.__import__,
@@ -85,7 +89,11 @@ def _await_import_of_torch(start_cold: Callable[[], NoReturn]) -> None:
         if name.partition(".")[0] == "torch" and builtins.__import__ is watchful_import:
             builtins.__import__ = real_import
             changed = {key: value for key, value in os.environ.items() if before.get(key) != value}
-            late = [key for key in changed if _READ_AT_IMPORT.match(key) and key not in _THREADS]
+            late = [
+                key
+                for key in changed
+                if _READ_AT_IMPORT.match(key) and key not in _THREAD_VARIABLES
+            ]
             if late and os.getpid() == pid:
                 if before["RANK"] == "0":
                     log.info(
@@ -106,8 +114,8 @@ def _await_import_of_torch(start_cold: Callable[[], NoReturn]) -> None:
 def _apply_threads(changed: Mapping[str, str]) -> None:
     import torch
 
-    threads = next((os.environ[name] for name in _THREADS if name in os.environ), "")
-    if not changed.keys().isdisjoint(_THREADS) and threads.isdecimal() and int(threads):
+    threads = next((os.environ[name] for name in _THREAD_VARIABLES if name in os.environ), "")
+    if not changed.keys().isdisjoint(_THREAD_VARIABLES) and threads.isdecimal() and int(threads):
         torch.set_num_threads(int(threads))
 
 
@@ -131,13 +139,13 @@ class ForkServer:
         self, slots: Sequence[WorkerStatusBlock], become: Callable[[int], NoReturn]
     ) -> None:
         """`become` is called in each new worker, with its index."""
-        self.doorbell = os.eventfd(0, os.EFD_NONBLOCK)  # rings when a worker has exited
+        self.wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK)  # rings when a worker has exited
         self._line, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         sys.stdout.flush()
         self._pid = os.fork()
         if self._pid == 0:
             self._line.close()
-            become(_serve(far_end, slots, self.doorbell))
+            become(_serve(far_end, slots, self.wakeup_fd))
         far_end.close()
         adopt_orphans()
 
@@ -183,9 +191,9 @@ def _serve(line: socket.socket, slots: Sequence[WorkerStatusBlock], doorbell: in
             message, descriptors, _, _ = socket.recv_fds(line, _MAX_MESSAGE, 2)
         if birth := msgspec.json.decode(message or b"null", type=SpawnRequest | None):
             # Until the worker has its handlers
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, LEAVE_SIGNALS)
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTION_SIGNALS)
             if (pid := os.fork()) == 0:
-                _prepare(birth, descriptors, [line.detach(), woken, waker, doorbell])
+                _prepare_worker(birth, descriptors, [line.detach(), woken, waker, doorbell])
                 slots[birth.index].pid = os.getpid()
                 return birth.index
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -216,12 +224,12 @@ def _reap(running: dict[int, WorkerStatusBlock], doorbell: int) -> None:
                 os.eventfd_write(doorbell, 1)
 
 
-def _prepare(birth: SpawnRequest, streams: list[int], not_needed: list[int]) -> None:
+def _prepare_worker(birth: SpawnRequest, streams: list[int], not_needed: list[int]) -> None:
     die_with_parent()
     if birth.cpus:
         os.sched_setaffinity(0, birth.cpus)
     signal.set_wakeup_fd(-1)
-    for number, handler in {**preemption.handlers_before, signal.SIGCHLD: signal.SIG_DFL}.items():
+    for number, handler in {**preemption.original_handlers, signal.SIGCHLD: signal.SIG_DFL}.items():
         signal.signal(number, handler)
     for number, descriptor in enumerate(streams, 1):
         os.dup2(descriptor, number)

@@ -94,7 +94,7 @@ _TOLERANCE_MIB = 1024
 _NVML_SECONDS = 2
 
 
-class Leftovers:
+class LeftoverCheck:
     def __init__(self) -> None:
         """Make it before the first workers start, and after the fork server has."""
         self._thread = ThreadPoolExecutor(1, "resurge-nvml")

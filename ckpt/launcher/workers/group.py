@@ -27,9 +27,9 @@ import psutil
 
 from ckpt import ipc as slots
 from ckpt.diagnosis import classify, hangs
-from ckpt.diagnosis.hangs import Call
+from ckpt.diagnosis.hangs import CollectiveCall
 from ckpt.diagnosis.rules import Classification, Priority
-from ckpt.ipc import BUFFERS_PER_WORKER, LEAVE_SIGNALS, WorkerPhase, WorkerStatusBlock
+from ckpt.ipc import BUFFERS_PER_WORKER, PREEMPTION_SIGNALS, WorkerPhase, WorkerStatusBlock
 from ckpt.launcher.clock import StalenessTimer
 from ckpt.launcher.options import Logs, Options
 from ckpt.launcher.protocol import (
@@ -41,7 +41,7 @@ from ckpt.launcher.protocol import (
 )
 from ckpt.launcher.workers import entrypoint, forkserver, gpus, stack_dumps
 from ckpt.launcher.workers.forkserver import ForkServer, SpawnRequest
-from ckpt.launcher.workers.gpus import Leftovers
+from ckpt.launcher.workers.gpus import LeftoverCheck
 from ckpt.launcher.workers.stack_dumps import stack_of
 from ckpt.storage.io import SnapshotBuffer
 from ckpt.storage.memory_limit import Cgroup
@@ -54,7 +54,7 @@ from slurm_hooks.core.processes import allow_tracing, memory_file
 
 T = TypeVar("T")
 
-_USUAL_RESTARTS = RetryConfig().max_without_progress
+_DEFAULT_MAX_RESTARTS = RetryConfig().max_without_progress
 # A collective that times out then ends its process, and leaves a record of the last 2,000.
 _NCCL_DEFAULTS = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
@@ -63,7 +63,7 @@ _NCCL_DEFAULTS = {
     "TORCH_FR_BUFFER_SIZE": "2000",
 }
 # A user who sets one of these has a wish, which our name for the same thing would override.
-_OTHER_NAMES = {
+_VARIABLE_ALIASES = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": (
         "NCCL_ASYNC_ERROR_HANDLING",
         "TORCH_NCCL_BLOCKING_WAIT",
@@ -74,11 +74,11 @@ _OTHER_NAMES = {
 }
 
 
-def unless_given(defaults: Mapping[str, T], given: Mapping[str, str]) -> dict[str, T]:
+def unless_set(defaults: Mapping[str, T], given: Mapping[str, str]) -> dict[str, T]:
     return {
         name: value
         for name, value in defaults.items()
-        if not any(known in given for known in (name, *_OTHER_NAMES.get(name, ())))
+        if not any(known in given for known in (name, *_VARIABLE_ALIASES.get(name, ())))
     }
 
 
@@ -87,7 +87,7 @@ def defaults_for_all(given: Mapping[str, str], workers: int, siblings: int) -> d
     defaults = dict(_NCCL_DEFAULTS)
     if workers * siblings > 1:
         defaults["OMP_NUM_THREADS"] = given.get("SLURM_CPUS_PER_TASK", "1") if workers == 1 else "1"
-    return unless_given(defaults, given)
+    return unless_set(defaults, given)
 
 
 def torchrun_variables(
@@ -102,14 +102,14 @@ def torchrun_variables(
         "LOCAL_RANK": index if has_own_gpus else seat.first_local_rank + index,
         "LOCAL_WORLD_SIZE": seat.local_size,
         "GROUP_RANK": seat.node_rank,
-        "GROUP_WORLD_SIZE": start.seats[-1].node_rank + 1,
+        "GROUP_WORLD_SIZE": start.assignments[-1].node_rank + 1,
         "ROLE_NAME": options.role,
         "ROLE_RANK": rank,
         "ROLE_WORLD_SIZE": start.world_size,
         "MASTER_ADDR": start.venue.host,
         "MASTER_PORT": start.venue.port,
         "TORCHELASTIC_RESTART_COUNT": start.restarts,
-        "TORCHELASTIC_MAX_RESTARTS": _USUAL_RESTARTS if restarts is None else restarts,
+        "TORCHELASTIC_MAX_RESTARTS": _DEFAULT_MAX_RESTARTS if restarts is None else restarts,
         # A launcher serves the store on that port, so nobody can take it before rank 0 starts.
         "TORCHELASTIC_USE_AGENT_STORE": True,
     }
@@ -123,13 +123,13 @@ def with_virtual_local_rank(variables: Mapping[str, str], visible: str | None) -
     return {**variables, "LOCAL_RANK": "0", "CUDA_VISIBLE_DEVICES": "".join(gpus).strip()}
 
 
-_NAMES = {1: "stdout.log", 2: "stderr.log"}
+_LOG_FILE_NAMES = {1: "stdout.log", 2: "stderr.log"}
 _TAIL_BYTES = 1 << 17  # faulthandler's stacks of all threads come after NCCL's last words
 _LONGEST_LINE = 8192
 _DRAIN_SECONDS = 1
 
 
-class Stream:
+class OutputStream:
     """Give `descriptor` to the worker, then call `hand_over`."""
 
     def __init__(self, number: int, logs: Logs, role: str, local_rank: int, folder: Path) -> None:
@@ -144,7 +144,7 @@ class Stream:
         self._prefix = f"[{role}{local_rank}]:".encode() if is_teed else b""
         self._file = None
         if is_teed or is_redirected or (not is_shown and logs.folder):
-            self._file = (folder / _NAMES[number]).open("ab", buffering=0)
+            self._file = (folder / _LOG_FILE_NAMES[number]).open("ab", buffering=0)
         self._pump: threading.Thread | None = None
         if self._console and not self._file and (number == 1 or os.isatty(console)):
             self.descriptor = os.dup(console)
@@ -203,15 +203,15 @@ class WorkerGroup:
         self._channels = [stack_dumps.open_channel() for _ in range(count)]
         for descriptor in self._slot_files:
             os.ftruncate(descriptor, ctypes.sizeof(WorkerStatusBlock))
-        self.slots = list(map(slots.map_status_block, self._slot_files))
+        self.status_blocks = list(map(slots.map_status_block, self._slot_files))
         self.buffers = [SnapshotBuffer() for _ in range(count * BUFFERS_PER_WORKER)]
         self._launcher = os.getpid()
-        self._nursery = ForkServer(self.slots, self._become)
-        self.doorbell = self._nursery.doorbell
+        self._fork_server = ForkServer(self.status_blocks, self._become)
+        self.wakeup_fd = self._fork_server.wakeup_fd
         self.are_running = False
         self._workers: list[_Worker] = []
-        self._folder = _log_folder(options)
-        self._leftovers, self._survivors = Leftovers(), list[int]()
+        self._folder = _make_log_directory(options)
+        self._leftovers, self._survivors = LeftoverCheck(), list[int]()
         self._cpus = gpus.cpus_by_gpu(options.numa_binding) if options.numa_binding else []
         self._cgroup, self._oom_kills = Cgroup(), 0
         self.is_short_of_memory = False  # so its workers are to do without snapshots
@@ -221,7 +221,7 @@ class WorkerGroup:
         if seat is None:
             return
         options, self._oom_kills = self._options, self._cgroup.oom_kills()
-        for index, slot in enumerate(self.slots):
+        for index, slot in enumerate(self.status_blocks):
             needs_cold_start = slot.needs_cold_start
             ctypes.memset(ctypes.addressof(slot), 0, ctypes.sizeof(slot))
             slot.needs_cold_start = needs_cold_start
@@ -230,7 +230,9 @@ class WorkerGroup:
             local_rank = seat.first_local_rank + index
             folder = self._folder / f"attempt_{start.restarts}" / str(local_rank)
             folder.mkdir(parents=True, exist_ok=True)
-            streams = [Stream(n, options.logs, options.role, local_rank, folder) for n in (1, 2)]
+            streams = [
+                OutputStream(n, options.logs, options.role, local_rank, folder) for n in (1, 2)
+            ]
             worker = _Worker(
                 seat.first_rank + index,
                 slot,
@@ -245,9 +247,9 @@ class WorkerGroup:
             own |= {"TORCHELASTIC_ERROR_FILE": str(worker.error_file)}
             if options.virtual_local_rank:
                 own = with_virtual_local_rank(own, os.environ.get("CUDA_VISIBLE_DEVICES"))
-            variables = unless_given(start.variables, os.environ)
+            variables = unless_set(start.variables, os.environ)
             variables |= {name: os.fsencode(value) for name, value in own.items()}
-            self._nursery.start(
+            self._fork_server.start(
                 SpawnRequest(index, variables, cpus), *(s.descriptor for s in streams)
             )
             for stream in streams:
@@ -255,45 +257,48 @@ class WorkerGroup:
             self._workers.append(worker)
 
     def release(self, *, must_resume: bool) -> None:
-        for slot in self.slots:
+        for slot in self.status_blocks:
             slot.must_resume, slot.on_hold = must_resume, False
 
-    def look(self, now: float) -> list[WorkerState]:
+    def poll(self, now: float) -> list[WorkerState]:
         if self.are_running:
-            self._nursery.check()
+            self._fork_server.check()
         return [worker.state(now, is_running=self.are_running) for worker in self._workers]
 
-    def ask_to_leave(self, number: int) -> None:
+    def request_exit(self, number: int) -> None:
         for worker in self._workers if self.are_running else ():
-            worker.slot.leave = True
+            worker.status_block.leave = True
             # A script without a Checkpointer may have a handler of its own.
-            if worker.slot.activity == WorkerPhase.UNKNOWN and not worker.slot.exited_at:
+            if (
+                worker.status_block.activity == WorkerPhase.UNKNOWN
+                and not worker.status_block.exited_at
+            ):
                 with suppress(ProcessLookupError):
-                    os.kill(worker.slot.pid, number)
+                    os.kill(worker.status_block.pid, number)
 
     def stacks(self) -> dict[str, list[int]]:
         def stack(index: int) -> str:
-            pid = self.slots[index].pid
-            if _status(pid) == psutil.STATUS_TRACING_STOP:
+            pid = self.status_blocks[index].pid
+            if _process_status(pid) == psutil.STATUS_TRACING_STOP:
                 return hangs.TRACED
             is_stopped = _is_stopped(pid)
             can_answer = not is_stopped and self._options.kind != "program"
             text = stack_of(pid, self._dump_files[index], can_answer=can_answer)
             return f"{hangs.STOPPED}\n{text}" if is_stopped else text
 
-        alive = [i for i, worker in enumerate(self._workers) if not worker.slot.exited_at]
+        alive = [i for i, worker in enumerate(self._workers) if not worker.status_block.exited_at]
         ranks = defaultdict(list)
         with ThreadPoolExecutor() as threads:
             for index, text in zip(alive, threads.map(stack, alive), strict=True):
                 ranks[text].append(self._workers[index].rank)
         return ranks
 
-    def collectives(self) -> dict[int, list[Call]]:
+    def collectives(self) -> dict[int, list[CollectiveCall]]:
         """By rank, what the flight recorders of those that answer hold."""
         asked = {
             worker.rank: ours
             for worker, (ours, _) in zip(self._workers, self._channels, strict=False)
-            if not (worker.slot.exited_at or _is_stopped(worker.slot.pid))
+            if not (worker.status_block.exited_at or _is_stopped(worker.status_block.pid))
             and self._options.kind != "program"
         }
         answers = zip(asked, stack_dumps.request([*asked.values()]), strict=True)
@@ -302,17 +307,17 @@ class WorkerGroup:
     def leftovers(self) -> StopRequest | None:
         if self.are_running or not self._workers:
             return None
-        return self._leftovers.find([w.slot.pid for w in self._workers], self._survivors)
+        return self._leftovers.find([w.status_block.pid for w in self._workers], self._survivors)
 
-    def halt(self) -> None:
+    def kill(self) -> None:
         if self.are_running:
             self.are_running = False
-            self._survivors = self._nursery.kill_all()
+            self._survivors = self._fork_server.kill_all()
             for stream in (stream for worker in self._workers for stream in worker.streams):
                 stream.drain()
 
     def close(self) -> None:
-        self.halt()
+        self.kill()
         logs = self._options.logs
         if not (logs.folder or any(logs.tee.values()) or any(logs.redirects.values())):
             shutil.rmtree(self._folder, ignore_errors=True)
@@ -332,17 +337,20 @@ class WorkerGroup:
             self.is_short_of_memory, origin = True, "OOM kill beside snapshots"
             error += f"; snapshots took {held >> 20} MiB, and are off on this node from now on"
         return WorkerFailure(
-            time_of_death, error, origin=origin, clue=Classification(Cause.HOST_OOM, Priority.ERROR)
+            time_of_death,
+            error,
+            origin=origin,
+            classification=Classification(Cause.HOST_OOM, Priority.ERROR),
         )
 
     def _become(self, index: int) -> NoReturn:
         """In the new process."""
         kind, command, own = self._options.kind, self._options.command, index * BUFFERS_PER_WORKER
         buffers = [buffer.descriptor for buffer in (*self.buffers[own:], *self.buffers[:own])]
-        os.environ[slots.DESCRIPTOR_VARIABLE] = str(self._slot_files[index])
+        os.environ[slots.STATUS_BLOCK_VARIABLE] = str(self._slot_files[index])
         os.environ[slots.BUFFERS_VARIABLE] = " ".join(map(str, buffers))
         allow_tracing(self._launcher)
-        if self._is_warm and not self.slots[index].needs_cold_start:
+        if self._is_warm and not self.status_blocks[index].needs_cold_start:
             forkserver.reinit_after_fork(partial(self._start_cold, index, buffers))
             entrypoint.run(kind, self._dump_files[index], self._channel(index), command)
         self._start_cold(index, buffers)
@@ -352,15 +360,15 @@ class WorkerGroup:
 
     def _start_cold(self, index: int, buffers: list[int]) -> NoReturn:
         kind, command = self._options.kind, self._options.command
-        self.slots[index].needs_cold_start = True
-        signal.pthread_sigmask(signal.SIG_BLOCK, LEAVE_SIGNALS)  # until it has its handlers
+        self.status_blocks[index].needs_cold_start = True
+        signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTION_SIGNALS)  # until it has its handlers
         dump_file, channel = self._dump_files[index], self._channel(index)
         for descriptor in (self._slot_files[index], dump_file, channel, *buffers):
             os.set_inheritable(descriptor, True)
         if kind == "program":
             for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
                 signal.signal(number, signal.SIG_DFL)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, LEAVE_SIGNALS)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, PREEMPTION_SIGNALS)
         else:
             python = [sys.executable, "-u", entrypoint.__file__]
             command = [*python, kind, str(dump_file), str(channel), *command]
@@ -368,7 +376,7 @@ class WorkerGroup:
             os.execvp(command[0], list(command))
         except OSError as error:
             problem = f"cannot run {command[0]!r}: {error.strerror}; check its path and its mode"
-            entrypoint.leave_in_slot(ResurgeError(problem))
+            entrypoint.report_exception(ResurgeError(problem))
             os._exit(1)
 
 
@@ -377,19 +385,24 @@ class _Worker:
         self,
         rank: int,
         slot: WorkerStatusBlock,
-        streams: list[Stream],
+        streams: list[OutputStream],
         error_file: Path,
         *,
         is_program: bool,
         find_oom_kill: Callable[[float], WorkerFailure | None],
     ) -> None:
         self._is_program, self._find_oom_kill = is_program, find_oom_kill
-        self.rank, self.slot, self.streams, self.error_file = rank, slot, streams, error_file
+        self.rank, self.status_block, self.streams, self.error_file = (
+            rank,
+            slot,
+            streams,
+            error_file,
+        )
         self._quiet, self._stopped = StalenessTimer(), StalenessTimer()
         self._failure: WorkerFailure | None = None
 
     def state(self, now: float, *, is_running: bool) -> WorkerState:
-        slot = self.slot
+        slot = self.status_block
         exit_code = slot.exit_code if slot.exited_at else None
         if exit_code is None and 0 < slot.failed_at < time.time() - _CLEAN_UP_SECONDS:
             exit_code = 1
@@ -407,8 +420,8 @@ class _Worker:
             signal=slot.signal,
             activity=WorkerPhase.PHASE if slot.in_tail and activity.is_open else activity,
             phase=slot.read("phase") if in_phase else "",
-            quiet=quiet,
-            stopped=self._stopped.seconds(is_stopped, now) * is_stopped,
+            idle_seconds=quiet,
+            stopped_seconds=self._stopped.seconds(is_stopped, now) * is_stopped,
             step=slot.step,
             saved_step=slot.saved_step,
             steps=slot.steps,
@@ -422,10 +435,10 @@ class _Worker:
         )
 
     def _read_failure(self) -> WorkerFailure:
-        slot = self.slot
+        slot = self.status_block
         if slot.failed_at:
             error, traceback, origin = map(slot.read, ("error", "traceback", "origin"))
-            clue = msgspec.json.decode(slot.clue, type=Classification)
+            clue = msgspec.json.decode(slot.classification, type=Classification)
             # A DataLoader raises for its worker that was killed.
             killed = self._find_oom_kill(slot.failed_at) if clue.cause is Cause.HOST_OOM else None
             return killed or WorkerFailure(
@@ -442,23 +455,23 @@ class _Worker:
         # NCCL's watchdog aborts, and says why on standard error alone.
         if slot.exit_code == -signal.SIGABRT or (self._is_program and slot.exit_code > 0):
             self.streams[1].drain()
-            if found := classify.weigh(self.streams[1].tail.decode(errors="replace")):
+            if found := classify.find_cause_line(self.streams[1].tail.decode(errors="replace")):
                 return WorkerFailure(slot.exited_at, found[1].strip())
         return WorkerFailure(slot.exited_at)
 
 
 def _is_stopped(pid: int) -> bool:
     """By a signal, not by a debugger."""
-    return _status(pid) == psutil.STATUS_STOPPED
+    return _process_status(pid) == psutil.STATUS_STOPPED
 
 
-def _status(pid: int) -> str | None:
+def _process_status(pid: int) -> str | None:
     with suppress(psutil.Error):
         return psutil.Process(pid).status()
     return None
 
 
-def _log_folder(options: Options) -> Path:
+def _make_log_directory(options: Options) -> Path:
     """Laid out as torchrun's is."""
     logs, name = options.logs, options.rendezvous.id.replace("/", "_")[:100] or "none"
     try:

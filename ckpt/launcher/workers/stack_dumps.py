@@ -21,7 +21,7 @@ from pathlib import Path
 
 import msgspec
 
-from ckpt.diagnosis.hangs import NO_ANSWER, Call, summarize
+from ckpt.diagnosis.hangs import NO_ANSWER, CollectiveCall, summarize_dumps
 
 _DUMP_TIMEOUT_SECONDS = 5
 _MAX_ANSWER = 1 << 17
@@ -41,7 +41,7 @@ def answer_requests(descriptor: int) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def request(channels: Sequence[socket.socket]) -> list[list[Call] | None]:
+def request(channels: Sequence[socket.socket]) -> list[list[CollectiveCall] | None]:
     """In the launcher. None stands for a worker that does not answer, as one that holds the GIL."""
     for channel in channels:
         while _answer(channel, 0) is not None:  # late, to an earlier request
@@ -52,12 +52,12 @@ def request(channels: Sequence[socket.socket]) -> list[list[Call] | None]:
     return [_answer(channel, max(deadline - time.monotonic(), 0)) for channel in channels]
 
 
-def _answer(channel: socket.socket, seconds: float) -> list[Call] | None:
+def _answer(channel: socket.socket, seconds: float) -> list[CollectiveCall] | None:
     poll = select.poll()
     poll.register(channel, select.POLLIN)
     if not poll.poll(seconds * 1000):
         return None
-    return msgspec.json.decode(channel.recv(_MAX_ANSWER), type=list[Call])
+    return msgspec.json.decode(channel.recv(_MAX_ANSWER), type=list[CollectiveCall])
 
 
 def _serve(descriptor: int) -> None:
@@ -65,7 +65,9 @@ def _serve(descriptor: int) -> None:
         while os.read(descriptor, 1):
             c10d, calls = sys.modules.get("torch._C._distributed_c10d"), []
             with suppress(Exception):  # the dumps' format is torch's to change
-                calls = summarize(getattr(c10d, name)() for name in _DUMPS if hasattr(c10d, name))
+                calls = summarize_dumps(
+                    getattr(c10d, name)() for name in _DUMPS if hasattr(c10d, name)
+                )
             answer = msgspec.json.encode(calls)
             os.write(descriptor, answer if len(answer) <= _MAX_ANSWER else b"[]")
 

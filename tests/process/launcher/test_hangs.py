@@ -14,8 +14,8 @@ from support import run
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
-from ckpt.diagnosis.hangs import STOPPED, Call, find_culprit, group_stacks, name_ranks
-from ckpt.diagnosis.stragglers import StepTiming, describe_pace, find_straggler, peak_tflops
+from ckpt.diagnosis.hangs import STOPPED, CollectiveCall, find_culprit, format_ranks, group_stacks
+from ckpt.diagnosis.stragglers import StepTiming, describe_step_time, find_straggler, peak_tflops
 from ckpt.ipc import WorkerPhase
 from ckpt.launcher.detectors import HangDetector
 from ckpt.launcher.options import Options
@@ -29,7 +29,9 @@ TRAINING = {"activity": WorkerPhase.TRAINING, "steps": 9}
 
 def hangs(watch, quiet, *others):
     fields = [TRAINING, *(TRAINING | other for other in others)]
-    return bool(watch.look([WorkerState(r, **{"quiet": quiet} | f) for r, f in enumerate(fields)]))
+    return bool(
+        watch.poll([WorkerState(r, **{"idle_seconds": quiet} | f) for r, f in enumerate(fields)])
+    )
 
 
 @pytest.mark.parametrize(
@@ -62,9 +64,11 @@ def test_the_timeout_is_learned_from_steps_and_not_from_phases_or_hangs():
 
 def test_a_script_without_steps_never_hangs_unless_it_is_stopped():
     watch = HangDetector(Options(command=[]))
-    assert not watch.look([WorkerState(0, quiet=1e6)])
-    assert watch.look([WorkerState(0, quiet=20, stopped=16)])
-    assert not HangDetector(Options(command=[], hang_timeout=0)).look([WorkerState(0, stopped=1e6)])
+    assert not watch.poll([WorkerState(0, idle_seconds=1e6)])
+    assert watch.poll([WorkerState(0, idle_seconds=20, stopped_seconds=16)])
+    assert not HangDetector(Options(command=[], hang_timeout=0)).poll(
+        [WorkerState(0, stopped_seconds=1e6)]
+    )
 
 
 def test_the_odd_rank_is_the_one_that_waits_for_nobody():
@@ -72,7 +76,7 @@ def test_the_odd_rank_is_the_one_that_waits_for_nobody():
     assert group_stacks([{waiting: [0]}, {reading: [1]}])[0].ranks == [1]
     assert group_stacks([{reading: [0, 1]}, {"other": [3], reading: [2]}])[0].ranks == [3]
     assert group_stacks([{reading: [0]}, {f"{STOPPED}\n{waiting}": [1, 2]}])[0].ranks == [1, 2]
-    assert name_ranks([0, 1, 2, 5, 7, 8]) == "ranks 0-2, 5, 7-8"
+    assert format_ranks([0, 1, 2, 5, 7, 8]) == "ranks 0-2, 5, 7-8"
 
 
 @pytest.mark.parametrize("tool", ["py-spy", "faulthandler"])
@@ -151,8 +155,11 @@ def test_the_wait_for_a_slow_rank_is_not_counted_as_work(kind):
 
 def test_mfu():
     peak = peak_tflops("NVIDIA H100 80GB HBM3")
-    assert describe_pace(2, 989 / 2, peak) == "a step takes 2.0 s, 494.5 TFLOP/s a rank, MFU 50.0%"
-    assert "--peak-tflops" in describe_pace(2, 1, peak_tflops("cpu"))
+    assert (
+        describe_step_time(2, 989 / 2, peak)
+        == "a step takes 2.0 s, 494.5 TFLOP/s a rank, MFU 50.0%"
+    )
+    assert "--peak-tflops" in describe_step_time(2, 1, peak_tflops("cpu"))
 
 
 def test_the_pace_is_reported_at_the_end(script):
@@ -199,7 +206,7 @@ with resurge.Checkpointer("checkpoints", {{}}) as checkpointer:
 
 def test_a_rank_that_waits_in_another_group_is_not_the_one_to_blame():
     def calls(a, b):
-        return [Call(name, *call) for name, call in {"a": a, "b": b}.items() if call]
+        return [CollectiveCall(name, *call) for name, call in {"a": a, "b": b}.items() if call]
 
     done, waiting = (4, "barrier", True), (5, "barrier", False)
     ranks = {0: calls(waiting, None), 1: calls(done, waiting), 2: calls(None, done)}
@@ -225,7 +232,7 @@ with resurge.Checkpointer("checkpoints", {}) as checkpointer:
 def test_time_in_a_debugger_is_not_learned_as_a_step():
     watch = HangDetector(Options(command=[]))
     assert hangs(watch, 61)
-    watch.excuse([WorkerState(0, quiet=61)])
+    watch.excuse([WorkerState(0, idle_seconds=61)])
     assert not hangs(watch, 120)
     assert not hangs(watch, 0)
     assert hangs(watch, 61)

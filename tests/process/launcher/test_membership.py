@@ -230,7 +230,7 @@ def test_a_spare_takes_the_ranks_of_the_node_that_it_replaces():
 
 
 def test_a_node_is_seated_with_all_its_tasks_or_not_at_all():
-    tasks = [launcher(n, unit=f"n{n % 2}", siblings=2, capacity=1) for n in range(4)]
+    tasks = [launcher(n, unit=f"n{n % 2}", tasks_per_node=2, capacity=1) for n in range(4)]
     seats = assign_ranks(tasks, [], Size(1, 2))
     assert [(s.launcher, s.node_rank, s.first_local_rank) for s in seats] == [
         (0, 0, 0), (2, 0, 1), (1, 1, 0), (3, 1, 1),

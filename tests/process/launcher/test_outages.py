@@ -201,8 +201,8 @@ def test_the_grace_time_runs_from_the_signal_while_slurmctld_is_slow(monkeypatch
     clerk = JobReporter(Config(), None)
     monkeypatch.setattr(Slurm, "job", lambda *_: answers.wait() and job)
     monkeypatch.setattr(preemption, "_received", [(signal.SIGTERM, time.monotonic() - 10)])
-    launcher = SimpleNamespace(signalled=preemption.latest())
-    roster = SimpleNamespace(clock=lambda: now[0], living={1: launcher}, post=lambda order: None)
+    launcher = SimpleNamespace(signalled=preemption.received_signal())
+    roster = SimpleNamespace(clock=lambda: now[0], alive={1: launcher}, post=lambda order: None)
     options = Options(command=[])
     office = SimpleNamespace(
         roster=roster, clerk=clerk, options=options, hang_watch=HangDetector(options)

@@ -30,7 +30,7 @@ CHAINED = "During handling of the above exception, another exception occurred:"
 STEPS = ["step 7 loss 2.5", "step 8 loss 2.4"]
 WAITING = f"resurge: waiting 8 s before restart 1: rank 0 on n1 failed: {OUTAGE} [network]"
 ATTEMPT = f"resurge: attempt 2, after {OOM} [gpu_oom]"
-EXAMPLES = [(rule, *wording) for rule in RULES for wording in rule.wordings.items()]
+EXAMPLES = [(rule, *wording) for rule in RULES for wording in rule.patterns.items()]
 
 
 def explained(data):
@@ -58,7 +58,7 @@ def test_every_reported_log_gets_an_accepted_cause_and_action():
         assert found.cause.value in case["accept"], case
         assert found.node_action == ("restart_job" if case["retry"] else "none"), case
         if "exception" in case:
-            clue = classify.diagnose(case["exception"])
+            clue = classify.classify_text(case["exception"])
             assert clue.cause.value in case["accept"], case
             assert can_retry(clue) == case["retry"], case
 
@@ -71,15 +71,15 @@ def test_each_example_is_matched_by_its_own_rule_and_has_a_keyword(rule, pattern
     assert re.search(pattern, example.lower())
     assert classify.find_rule(example.lower(), before.lower()) is rule
     assert any(keyword in example.lower() for keyword in rules.KEYWORDS)
-    assert classify.weigh(f"{before}\n{example}")[0] == rule.clue
-    assert cause_of(before, example) == rule.clue.cause.value
+    assert classify.find_cause_line(f"{before}\n{example}")[0] == rule.classification
+    assert cause_of(before, example) == rule.classification.cause.value
 
 
 def test_no_long_line_takes_long():
     parts = [example for _, _, example in EXAMPLES]
     parts += [part[:length] for part in parts for length in (8, 20)]
     parts += [" ", ":", "a.", "A", ": ", "error loss ", "error nan ", "error status code ", "step "]
-    classify.read_clue(BUG)  # compiles the patterns
+    classify.classify_line(BUG)  # compiles the patterns
     for part in set(parts):
         line = f"{BUG}\n" + f"error loss {part * 2000}"[:2000]
         start = time.process_time()
@@ -120,7 +120,7 @@ def test_no_long_line_takes_long():
     ],
 )
 def test_a_scripts_bug_is_not_waited_out(error):
-    assert classify.diagnose(error).cause is Cause.USER_ERROR
+    assert classify.classify_text(error).cause is Cause.USER_ERROR
     assert explained(error.encode()).node_action == "none"
 
 
@@ -142,14 +142,16 @@ def test_a_scripts_bug_is_not_waited_out(error):
 )
 def test_a_failure_to_start_cuda_is_marked(text, cause):
     hint = "Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."
-    clue = classify.diagnose(f"RuntimeError: {text}\n{hint}")
+    clue = classify.classify_text(f"RuntimeError: {text}\n{hint}")
     assert (clue.cause.value, clue.is_cuda_startup) == (cause, True)
 
 
 def test_only_the_peer_access_error_may_be_an_echo():
-    assert classify.diagnose(NVLINK).may_be_echo
-    assert classify.diagnose(f"ncclUnhandledCudaError: x\n{NVLINK}").may_be_echo
-    assert not classify.diagnose("CUDA error: uncorrectable NVLink error detected").may_be_echo
+    assert classify.classify_text(NVLINK).may_be_secondary
+    assert classify.classify_text(f"ncclUnhandledCudaError: x\n{NVLINK}").may_be_secondary
+    assert not classify.classify_text(
+        "CUDA error: uncorrectable NVLink error detected"
+    ).may_be_secondary
 
 
 @pytest.mark.parametrize(
@@ -169,7 +171,7 @@ def test_only_the_peer_access_error_may_be_an_echo():
     ],
 )
 def test_a_line_that_ended_nothing_is_no_clue(line):
-    assert classify.read_clue(line) is None
+    assert classify.classify_line(line) is None
     assert cause_of(line) == "unknown"
 
 

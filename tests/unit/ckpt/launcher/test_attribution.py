@@ -15,7 +15,7 @@ from ckpt.launcher.attribution import (
     signalled,
 )
 from ckpt.launcher.options import Endpoint
-from ckpt.launcher.preemption import explain_signal, seconds_to_leave, time_to_save
+from ckpt.launcher.preemption import explain_signal, seconds_to_exit, time_to_save
 from ckpt.launcher.protocol import AgentStatus, WorkerFailure, WorkerState
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Attempt
@@ -91,7 +91,7 @@ def test_an_nvlink_error_is_an_echo_of_a_neighbours_death_and_a_fault_by_itself(
     )
     assert killed.reason == "rank 1 on n1 was killed by SIGKILL"
     alone = attribute_failure(node({"failure": WorkerFailure(0, PEER)}, neighbour), [], None, None)
-    assert (alone.cause, alone.is_echo) == (Cause.GPU_FAULT, True)
+    assert (alone.cause, alone.is_secondary) == (Cause.GPU_FAULT, True)
 
 
 @pytest.mark.parametrize(
@@ -147,8 +147,8 @@ def test_an_exception_can_be_recognised_again_only_with_a_checkpointer():
 )
 def test_the_jobs_state_says_what_a_signal_meant_and_how_long_there_is(job, cause, seconds):
     assert explain_signal(USR1, Attempt(7), make_job(**job), now=1000).cause is cause
-    assert seconds_to_leave(make_job(**job), 30, 1000, None) == pytest.approx(seconds)
-    assert seconds_to_leave(make_job(**job), 30, 1000, 100) == pytest.approx(min(seconds, 100))
+    assert seconds_to_exit(make_job(**job), 30, 1000, None) == pytest.approx(seconds)
+    assert seconds_to_exit(make_job(**job), 30, 1000, 100) == pytest.approx(min(seconds, 100))
 
 
 def test_the_last_save_leaves_room_for_two_steps_but_takes_no_more_than_a_quarter():

@@ -12,13 +12,13 @@ from resurge import ResurgeError
 
 def test_the_first_launcher_waits_for_room_on_a_full_disk(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    place = Topology(position=0, nodes=2, size=Size(2, 2), siblings=1, step="7")
+    place = Topology(position=0, nodes=2, size=Size(2, 2), tasks_per_node=1, step="7")
     file = tmp_path / ".resurge-address-7"
     file.symlink_to("/dev/full")
     with pytest.raises(ResurgeError, match=r"room on the disk of .*; make some, and resume"):
-        rendezvous._publish(place, Endpoint("n1", 99), None, 0)
+        rendezvous._publish_address(place, Endpoint("n1", 99), None, 0)
 
     make_room = SimpleNamespace(sleep=lambda _: file.unlink())
     monkeypatch.setattr(rendezvous, "time", make_room)
-    assert rendezvous._publish(place, Endpoint("n1", 99), None, 60) == file
+    assert rendezvous._publish_address(place, Endpoint("n1", 99), None, 60) == file
     assert file.read_text() == "n1 99\n"
