@@ -1,7 +1,7 @@
-"""What it costs launchers to agree, as their number grows. They are real, but have no workers.
+"""Measures what coordination costs as launchers are added. They are real, but have no workers.
 
-All but one gather and idle. The last one's arrival then sets off a whole round: start, proceed,
-halt, verdict and exit.
+All but one join and idle. The last one's arrival then sets off a whole generation: the commands to
+start, release and kill the workers, and to exit.
 """
 
 import os
@@ -13,7 +13,7 @@ from multiprocessing.synchronize import Event
 from pathlib import Path
 from typing import Any
 
-from ckpt.launcher.agent import Launch, LauncherAgent
+from ckpt.launcher.agent import LauncherAgent
 from ckpt.launcher.coordination.rendezvous import rendezvous
 from ckpt.launcher.coordination.store import TCPStoreBackend
 from ckpt.launcher.options import Endpoint, Options, Rendezvous, Size
@@ -34,19 +34,16 @@ FORKS = get_context("fork")
 def launcher(
     rank: int, size: int, store: Endpoint, go: Event | None, done: Event, ends: Any
 ) -> None:
-    wish = Rendezvous(endpoints=[store], node_rank=rank, last_call_timeout=600)
-    options = Options(command=[], size=Size(size, size), rendezvous=wish)
-    place, workers = (
-        find_topology(options),
-        WorkerGroup(options, 0, is_warm=True, has_own_gpus=False),
-    )
+    """Run one launcher, after `go` if that is given, and report when it has ended."""
+    given = Rendezvous(endpoints=[store], node_rank=rank, last_call_timeout=600)
+    options = Options(command=[], size=Size(size, size), rendezvous=given)
+    topology = find_topology(options)
+    workers = WorkerGroup(options, 0, is_warm=True, has_own_gpus=False)
+    resubmitter = Resubmitter(on_interrupted, ignore_exit_code)
     if go:
         go.wait()
-    exit_code = LauncherAgent(
-        Launch(options, place, Config(), Resubmitter(on_interrupted, ignore_exit_code)),
-        rendezvous(wish, place, ""),
-        workers,
-    ).run()
+    info = rendezvous(given, topology, "", None)
+    exit_code = LauncherAgent(options, topology, info, workers, Config(), resubmitter).run()
     ends.put((exit_code, time.monotonic()))
     done.wait()  # tearing down 256 processes on one machine is no part of it
     workers.close()
@@ -54,12 +51,13 @@ def launcher(
 
 
 def cpu_seconds(pid: int) -> float:
+    """Return the CPU time of all of a process's threads."""
     threads = Path(f"/proc/{pid}/task").iterdir()
     return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
 
 
 def trial(size: int) -> tuple[float, float]:
-    """The seconds of a round, and the chair's share of a core while it idles."""
+    """Return the seconds of a generation, and the leader's share of a core while it idles."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         store = Endpoint(*probe.getsockname())
     go, done, ends = FORKS.Event(), FORKS.Event(), FORKS.SimpleQueue()
@@ -69,8 +67,8 @@ def trial(size: int) -> tuple[float, float]:
     ]
     for process in launchers:
         process.start()
-    board = TCPStoreBackend(store, "")
-    wait_until(lambda: len(board.statuses()) == size - 1, "the launchers")
+    client = TCPStoreBackend(store, "")
+    wait_until(lambda: len(client.statuses()) == size - 1, "the launchers")
     before = cpu_seconds(launchers[0].pid)
     time.sleep(IDLE_SECONDS)
     idle = (cpu_seconds(launchers[0].pid) - before) / IDLE_SECONDS
@@ -85,13 +83,13 @@ def trial(size: int) -> tuple[float, float]:
 
 
 def main() -> None:
-    print("launchers   a round   for each   idle chair   for each")
+    print("launchers generation  for each  idle leader   for each")
     for size in SIZES:
         seconds, idle = map(
             statistics.median, zip(*(trial(size) for _ in range(TRIALS)), strict=True)
         )
-        of_round = f"{seconds:7.2f} s {seconds / size * 1e3:7.1f} ms"
-        print(f"{size:9} {of_round} {idle:12.2%} {idle / size:10.4%}", flush=True)
+        times = f"{seconds:7.2f} s {seconds / size * 1e3:7.1f} ms"
+        print(f"{size:9} {times} {idle:12.2%} {idle / size:10.4%}", flush=True)
 
 
 if __name__ == "__main__":

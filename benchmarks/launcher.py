@@ -1,4 +1,4 @@
-"""How fast the launcher restarts, beside torchrun and ft_launcher, and what it costs meanwhile."""
+"""Measures the launcher's restart time beside torchrun and ft_launcher, and its overhead."""
 
 import argparse
 import os
@@ -39,17 +39,21 @@ LAUNCHERS = {
 
 
 class Step(NamedTuple):
+    """The end of one training step, as rank 0 recorded it."""
+
     pid: int
     number: int
     time: float
 
 
 class Job:
-    def __init__(self, folder: Path, processes: list[psutil.Popen]) -> None:
-        self.folder, self.processes = folder, processes
+    """A running benchmark job."""
+
+    def __init__(self, directory: Path, processes: list[psutil.Popen]) -> None:
+        self.directory, self.processes = directory, processes
 
     def steps(self, since: float = 0) -> list[Step]:
-        with (self.folder / "steps").open("rb") as file:
+        with (self.directory / "steps").open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - 100_000))
             lines = file.read().split(b"\n")[1:-1]
         steps = (
@@ -60,41 +64,41 @@ class Job:
     def send(self, number: int) -> None:
         for process in self.processes:
             with suppress(psutil.Error):
-                for member in (process, *process.children(recursive=True)):
-                    member.send_signal(number)
+                for each in (process, *process.children(recursive=True)):
+                    each.send_signal(number)
 
 
 @contextmanager
 def job(*commands: tuple[list[str], dict[str, str]]) -> Iterator[Job]:
     with tempfile.TemporaryDirectory(prefix="resurge-benchmark-") as name:
-        folder = Path(name)
-        (folder / "steps").touch()
-        with (folder / "log").open("w") as log:
-            options = {"cwd": folder, "stdout": log, "stderr": log}
+        directory = Path(name)
+        (directory / "steps").touch()
+        with (directory / "log").open("w") as log:
+            options = {"cwd": directory, "stdout": log, "stderr": log}
             processes = [psutil.Popen(c, env=ENVIRONMENT | env, **options) for c, env in commands]
-        started = Job(folder, processes)
+        started = Job(directory, processes)
         try:
             wait_until(started.steps, "the first step")
             yield started
         except Exception:
-            print((folder / "log").read_text()[-3000:], file=sys.stderr)
+            print((directory / "log").read_text()[-3000:], file=sys.stderr)
             raise
         finally:
-            family = [p for top in processes for p in (top, *top.children(recursive=True))]
-            for member in family:
+            descendants = [p for top in processes for p in (top, *top.children(recursive=True))]
+            for each in descendants:
                 with suppress(psutil.Error):
-                    member.kill()
-            psutil.wait_procs(family)
+                    each.kill()
+            psutil.wait_procs(descendants)
 
 
 def restarts(command: list[str], count: int) -> tuple[list[float], int]:
-    """The seconds of each, and how many took one start and went on from a newer checkpoint."""
-    seconds, clean, resumed, dice = [], 0, 0, random.Random(0)
+    """Return each restart's seconds, and how many took one start and had a newer checkpoint."""
+    seconds, clean, resumed, rng = [], 0, 0, random.Random(0)
     with job((command, {})) as running:
         for _ in range(count):
-            time.sleep(dice.uniform(1.5, 2.5))
+            time.sleep(rng.uniform(1.5, 2.5))
             old = running.steps()[-1].pid
-            victim = int((running.folder / f"pid-{dice.randrange(2)}").read_text())
+            victim = int((running.directory / f"pid-{rng.randrange(2)}").read_text())
             before, killed = _starts(running), time.monotonic()
             os.kill(victim, signal.SIGKILL)
             time.sleep(1)  # looking takes a core that the restart needs
@@ -110,7 +114,7 @@ def restarts(command: list[str], count: int) -> tuple[list[float], int]:
 
 
 def _starts(running: Job) -> int:
-    return len((running.folder / "starts").read_text())
+    return len((running.directory / "starts").read_text())
 
 
 def compare_restarts(count: int, peers_count: int) -> None:
@@ -130,13 +134,13 @@ def compare_restarts(count: int, peers_count: int) -> None:
 
 
 def compare_steady_training(pairs: int, turns: int) -> None:
-    """Two jobs take turns of half a second, so that both meet the same noise."""
+    """Compare step times with and without a launcher, in turns, so both meet the same noise."""
     medians, script = [], [WORKER, "no snapshots", LARGE]
     for _ in range(pairs):
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-        meeting["WORLD_SIZE"] = "2"
-        bare = [([sys.executable, *script], meeting | {"RANK": rank}) for rank in "01"]
+            variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+        variables["WORLD_SIZE"] = "2"
+        bare = [([sys.executable, *script], variables | {"RANK": rank}) for rank in "01"]
         with ExitStack() as stack:
             jobs = []
             for commands in ([(["resurge", "run", FLAGS[0], *script], {})], bare):
@@ -172,7 +176,7 @@ def measure_footprint() -> None:
         share = (cpu_seconds() - before) / 30
         rss = sum(process.memory_info().rss for process in ours) / 1e6
         pss = sum(process.memory_full_info().pss for process in ours) / 1e6
-    print(f"the launcher and its warm process idle at {share:.2%} of a core")
+    print(f"the launcher and its fork server idle at {share:.2%} of a core")
     print(f"they take {pss:.0f} MB (PSS), or {rss:.0f} MB with shared pages counted for both (RSS)")
 
 

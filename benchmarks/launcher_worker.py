@@ -1,4 +1,4 @@
-"""The training of benchmarks/launcher.py. Rank 0 notes the end of each step in `steps`."""
+"""The training script of benchmarks/launcher.py. Rank 0 records each step's end in `steps`."""
 
 import math
 import os
@@ -36,14 +36,14 @@ elif Path("state.pt").exists():
     for name, item in state.items():
         item.load_state_dict(saved[name])
 
-with checkpointer or nullcontext(), Path("steps").open("a", buffering=1) as notes:
+with checkpointer or nullcontext(), Path("steps").open("a", buffering=1) as record:
     while True:
         optimizer.zero_grad()
         model(torch.randn(width, width, device=device)).square().mean().backward()
         optimizer.step()
         step += 1
         if rank == 0:
-            notes.write(f"{os.getpid()} {step} {time.monotonic()}\n")
+            record.write(f"{os.getpid()} {step} {time.monotonic()}\n")
         if checkpointer:
             checkpointer.step()
         elif rank == 0 and step % 100 == 0:

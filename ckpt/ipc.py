@@ -1,6 +1,6 @@
-"""The signals that ask a job to leave: they set a flag, and end no DataLoader's worker.
+"""What a worker shares with its launcher: a status block, snapshot buffers, and signals.
 
-The memory that a worker shares with its launcher: a few bytes, and the snapshots' buffers.
+The block and the buffers are shared memory, so they outlive the worker. Signals only set a flag.
 """
 
 import ctypes
@@ -22,115 +22,121 @@ from ckpt.storage.io import SnapshotBuffer
 STATUS_BLOCK_VARIABLE = "RESURGE_SLOT"
 BUFFERS_VARIABLE = "RESURGE_BUFFERS"  # those of the whole node, beginning with this worker's own
 BUFFERS_PER_WORKER = 2
+SIGNAL_VARIABLE = "RESURGE_SIGNAL"  # the value of sbatch's --signal
+# These cannot be caught, or arrive for other reasons too.
+_UNUSABLE_SIGNALS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT, signal.SIGCHLD, signal.SIGTSTP)
 
 _borrowed: list[SnapshotBuffer] = []
 
 
 class WorkerPhase(IntEnum):
+    """What a worker is doing, as far as its Checkpointer knows."""
+
     UNKNOWN = 0  # the script has made no Checkpointer, so far or at all
     TRAINING = 1
     SAVING = 2  # or restoring
-    PHASE = 3
+    PHASE = 3  # inside `Checkpointer.phase()`, or another long stretch without steps
     CLOSED = 4
-    LEFT = 5  # it saved, as it was asked to, and is exiting
+    LEFT = 5  # after the save that it was asked for
 
     @property
     def is_open(self) -> bool:
-        """Whether there is a Checkpointer to answer a request."""
+        """Whether there is an open Checkpointer to answer a request."""
         return WorkerPhase.UNKNOWN < self < WorkerPhase.CLOSED
 
 
 class WorkerStatusBlock(ctypes.Structure):
+    """The fields through which one worker and its launcher talk, without locks or system calls."""
+
+    __slots__ = ()  # so that setting a misspelt field raises
     _fields_ = (
-        # From the launcher
+        # Written by the launcher
         ("restarts", ctypes.c_int64),
         ("leave", ctypes.c_bool),
-        ("on_hold", ctypes.c_bool),  # the last workers' snapshot is still being written out
-        ("must_resume", ctypes.c_bool),  # they left a checkpoint
+        ("on_hold", ctypes.c_bool),  # the last generation's snapshot is still being flushed
+        ("must_resume", ctypes.c_bool),  # that generation left a checkpoint
         ("is_short_of_memory", ctypes.c_bool),  # an OOM kill, while there were snapshots
-        # From the worker's parent
+        # Written by the fork server
         ("pid", ctypes.c_int64),
         ("exit_code", ctypes.c_int64),
         ("exited_at", ctypes.c_double),
-        # From the worker, for those that follow it
+        # Written by the worker, for later generations
         ("needs_cold_start", ctypes.c_bool),
-        # From the worker: its progress
-        ("activity", ctypes.c_uint8),
-        ("in_tail", ctypes.c_bool),  # of an epoch
-        ("signal", ctypes.c_uint8),  # the last request to leave that it received
+        # Written by the worker: its progress
+        ("activity", ctypes.c_uint8),  # a WorkerPhase
+        ("in_tail", ctypes.c_bool),  # after an epoch's last batch, where no steps are due
+        ("signal", ctypes.c_uint8),  # the last preemption signal that it received
         ("beats", ctypes.c_int64),
         ("step", ctypes.c_int64),
         ("saved_step", ctypes.c_int64),  # on rank 0; -1 for none
-        ("steps", ctypes.c_int64),  # those of this process
-        ("seconds", ctypes.c_double),  # since the end of the first
+        ("steps", ctypes.c_int64),  # how many this process has taken
+        ("seconds", ctypes.c_double),  # from the end of its first step to that of its last
         ("waited", ctypes.c_double),  # the part of them that was not its own work
         ("saving", ctypes.c_double),  # the part of them for which saves stalled it
-        ("stepped_at", ctypes.c_double),  # the end of the last
-        ("save_cost", ctypes.c_double),  # of the last durable save
+        ("stepped_at", ctypes.c_double),  # the end of its last step
+        ("save_cost", ctypes.c_double),  # in seconds, of the last durable save
         ("flops_per_step", ctypes.c_double),
         ("device", ctypes.c_char * 100),
-        ("phase", ctypes.c_char * 100),
-        # and its exception
+        ("phase", ctypes.c_char * 100),  # the name given to `Checkpointer.phase()`
+        # Written by the worker: its exception
         ("failed_at", ctypes.c_double),
-        ("is_final", ctypes.c_bool),  # one of Resurge's own errors, which no new start would mend
-        ("classification", ctypes.c_char * 200),  # its cause, as JSON
+        ("is_final", ctypes.c_bool),  # one of Resurge's own errors, which no restart would fix
+        ("classification", ctypes.c_char * 200),  # as JSON
         ("origin", ctypes.c_char * 400),  # its type and line; empty for Resurge's own errors
         ("error", ctypes.c_char * 4000),
         ("traceback", ctypes.c_char * 8000),
     )
 
     def write(self, field: str, text: str) -> None:
-        """As much as fits."""
-        setattr(
-            self, field, text.encode(errors="replace")[: getattr(WorkerStatusBlock, field).size]
-        )
+        """Set a text field to as much of the text as fits."""
+        size = getattr(WorkerStatusBlock, field).size
+        setattr(self, field, text.encode(errors="replace")[:size])
 
     def read(self, field: str) -> str:
+        """Return a text field."""
         return str(getattr(self, field), errors="replace")
 
 
 def map_status_block(descriptor: int) -> WorkerStatusBlock:
+    """Map the status block in a memory file, or for -1 an anonymous one."""
     return WorkerStatusBlock.from_buffer(mmap.mmap(descriptor, ctypes.sizeof(WorkerStatusBlock)))
 
 
 @functools.cache
 def own_status_block() -> WorkerStatusBlock:
-    """This process's slot. Without a launcher, nobody is at the other end."""
+    """Return this worker's status block. Without a launcher, nobody else reads it."""
     return map_status_block(next(iter(_inherited_descriptors(STATUS_BLOCK_VARIABLE)), -1))
 
 
 @functools.cache
 def node_buffers() -> list[SnapshotBuffer]:
+    """Return the snapshot buffers of all of the launcher's workers, this worker's first."""
     return [SnapshotBuffer(descriptor) for descriptor in _inherited_descriptors(BUFFERS_VARIABLE)]
 
 
 def borrow_buffers() -> list[SnapshotBuffer]:
-    """This worker's buffers, unless it has no launcher, or another Checkpointer has them."""
+    """Return this worker's buffers, unless it has no launcher or another Checkpointer has them."""
     lent = [] if _borrowed else node_buffers()[:BUFFERS_PER_WORKER]
     _borrowed.extend(lent)
     return lent
 
 
 def return_buffers(lent: list[SnapshotBuffer]) -> None:
+    """Give back what `borrow_buffers` returned."""
     if lent:
         _borrowed.clear()
 
 
 def _inherited_descriptors(variable: str) -> list[int]:
-    """A wrapper that --no-python started may have closed them, and their numbers been reused."""
+    """Return nothing if a --no-python wrapper has closed them, and their numbers were reused."""
     numbers = os.environ.pop(variable, "").split()
     targets = (Path("/proc/self/fd", number).resolve() for number in numbers)
     are_ours = all(target.name.startswith("memfd:resurge-") for target in targets)
     return list(map(int, numbers)) if are_ours else []
 
 
-SIGNAL_VARIABLE = "RESURGE_SIGNAL"  # the value of sbatch's --signal
-# These cannot be caught, or arrive for other reasons too.
-_UNUSABLE_SIGNALS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT, signal.SIGCHLD, signal.SIGTSTP)
-
-
 def parse_signal(option: str) -> signal.Signals | None:
-    """The signal in a value of Slurm's --signal, such as "B:USR2@120", if we can act on it."""
+    """Return the signal in Slurm's --signal value, such as "B:USR2@120", if we can act on it."""
     name = re.sub(r"^[RB]*:|@.*", "", option.upper()).removeprefix("SIG")
     known = (number for number in signal.Signals if name in (number.name[3:], str(number.value)))
     return next((number for number in known if number not in _UNUSABLE_SIGNALS), None)
@@ -143,43 +149,41 @@ _CHECKPOINTER_SIGNALS = (*{signal.SIGUSR1, signal.SIGTERM, WARNING_SIGNAL},)
 PREEMPTION_SIGNALS = (*{*_CHECKPOINTER_SIGNALS, signal.SIGUSR2},)
 
 
-def listen(*, until_a_checkpointer: bool = False) -> dict[signal.Signals, Any]:
-    """Return the handlers that the signals had before."""
+def listen(*, before_checkpointer: bool = False) -> dict[signal.Signals, Any]:
+    """Make preemption signals set the status block's flag, and return their previous handlers."""
     own_status_block()
     node_buffers()
     _protect_dataloader_workers()
-    if until_a_checkpointer:
-        return {
-            number: signal.signal(number, _record_signal_before_checkpointer)
-            for number in PREEMPTION_SIGNALS
-        }
+    if before_checkpointer:
+        return {number: signal.signal(number, _default_handler) for number in PREEMPTION_SIGNALS}
     return {number: signal.signal(number, _record_signal) for number in _CHECKPOINTER_SIGNALS}
 
 
 def is_a_checkpointers(handler: object) -> bool:
+    """Return whether a signal handler is the one that a Checkpointer installs."""
     return handler is _record_signal
 
 
-def _has_our_handler(number: int) -> bool:
-    return signal.getsignal(number) in (_record_signal, _record_signal_before_checkpointer)
+def _is_ours(number: int) -> bool:
+    return signal.getsignal(number) in (_record_signal, _default_handler)
 
 
 def _record_signal(number: int, _frame: FrameType | None) -> None:
     own_status_block().signal = number
 
 
-def _record_signal_before_checkpointer(number: int, frame: FrameType | None) -> None:
-    """A script's own handler may call the one that it has replaced, as Lightning's does."""
-    if signal.getsignal(number) is _record_signal_before_checkpointer:
+def _default_handler(number: int, frame: FrameType | None) -> None:
+    """Record the signal, unless a script's own handler has called this, as Lightning's does."""
+    if signal.getsignal(number) is _default_handler:
         _record_signal(number, frame)
 
 
 @functools.cache
 def _protect_dataloader_workers() -> None:
-    """Slurm signals every process, and torch's handler would end a loader before the save.
+    """Patch `multiprocessing` to start DataLoader workers with preemption signals blocked.
 
-    torch installs it inside the worker, with no hook before or after that we could reach. So the
-    worker starts with the signals blocked.
+    Slurm signals every process, and torch's handler would end a loader before the save. torch
+    installs it inside the worker, with no hook before or after that we could reach.
     """
     start = BaseProcess.start
 
@@ -188,9 +192,7 @@ def _protect_dataloader_workers() -> None:
         if getattr(getattr(process, "_target", None), "__name__", "") != "_worker_loop":
             start(process)
             return
-        numbers = [
-            n for n in PREEMPTION_SIGNALS if n in _CHECKPOINTER_SIGNALS or _has_our_handler(n)
-        ]
+        numbers = [n for n in PREEMPTION_SIGNALS if n in _CHECKPOINTER_SIGNALS or _is_ours(n)]
         process._target = functools.partial(_run_dataloader_worker, numbers, process._target)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
         try:
@@ -217,6 +219,6 @@ def _run_dataloader_worker(
 
 
 def _reset_sigterm_in_child() -> None:
-    """multiprocessing ends its children with TERM, which is no request to the job."""
-    if _has_our_handler(signal.SIGTERM):
+    """Let TERM end a forked child, since `multiprocessing` ends its children that way."""
+    if _is_ours(signal.SIGTERM):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

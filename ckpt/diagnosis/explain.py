@@ -1,39 +1,54 @@
-"""From the lines of a job's log to the cause of its failure, and what to do about it. Pure."""
+"""`resurge explain`: finds the cause of a failure in a job's log, and says what to do about it."""
 
+import codecs
+import gzip
+import io
 import re
-from collections.abc import Iterable
-from typing import Literal
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
 
 import msgspec
 
-from ckpt.diagnosis import classify, rules
-from ckpt.diagnosis.classify import Evidence, MatchedLine
+from ckpt.diagnosis import rules
+from ckpt.diagnosis.classify import Evidence, LineClassifier, classify_line, shorten
 from ckpt.diagnosis.rules import Classification, Priority
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import KernelConfig
 from slurm_hooks.core.events import one_line
 from slurm_hooks.core.findings import Action, Finding, Remedy
+from slurm_hooks.core.scan import spans
 from slurm_hooks.health import kernel_log
 
 _WORDS = (*rules.KEYWORDS, "resurge: ", *map(str.lower, kernel_log.KEYWORDS))
 # Each costs a pass over the log, so one that holds another is left out.
 KEYWORDS = tuple(word for word in _WORDS if not any(w != word and w in word for w in _WORDS))
-# A job that wrote so many ordinary lines after an error had got over it.
-_LINES_UNTIL_FORGOTTEN = 200
+_CHUNK_BYTES = 1 << 18
+_CONTEXT_BYTES = 4000
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+# UTF-32's byte order marks begin with UTF-16's.
+_BY_BOM = {
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+}
+# By which of every four bytes are mostly zero
+_BY_ZEROS = {"0111": "utf-32-le", "1110": "utf-32-be", "0101": "utf-16-le", "1010": "utf-16-be"}
+
+# A job that wrote so many ordinary lines after an error had recovered from it.
+_LINES_UNTIL_RECOVERED = 200
 # So had one that went on training. The other ranks can still report the step that one died in.
-_STEPS_UNTIL_FORGOTTEN = 2
+_STEPS_UNTIL_RECOVERED = 2
 _STEP = re.compile(r"(?:step|iter(?:ation)?s?|batch|epoch)\W{1,12}(\d[\d.]*)|\| *(\d+)/\d")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _PROCESS_ENDED = re.compile(r"exited with exit code|closing signal|failed \(exitcode")
-_SHOWN_LINES = 5
+_SLURM_CANCELLATION = re.compile(rules.SLURM_CANCELLATION)
 _END_OF_JOB = "*** JOB "
 _NEVER_FROM_A_KILL = (Cause.GPU_OOM, Cause.GPU_FAULT, Cause.STORAGE, Cause.NUMERICS)
 _RANK = re.compile(r"\b[Rr]ank ?(\d{1,9})\b")
 _LAUNCHER_RESULT = re.compile(rf"resurge: .* \[({'|'.join(cause.value for cause in Cause)})\]$")
 _LAUNCHER_ACTION = re.compile(r"resurge: (restart|waiting|failed|attempt|restored step|)")
+_SHOWN_LINES = 5
 
 ADVICE = {
-    Cause.USER_ERROR: "Mend the script or its input; another attempt would fail in the same way.",
+    Cause.USER_ERROR: "Fix the script or its input; another attempt would fail in the same way.",
     Cause.GPU_OOM: "Use a smaller micro-batch, activation checkpointing or more sharding.",
     Cause.HOST_OOM: "Ask for more --mem, or use fewer DataLoader workers and less prefetching.",
     Cause.GPU_FAULT: "Run it again on other nodes, and have an admin read that node's kernel log.",
@@ -42,7 +57,7 @@ ADVICE = {
         "If the same hosts appear, have an admin check their links."
     ),
     Cause.COLLECTIVE_TIMEOUT: "One rank came late or never. `resurge run` names it, by its stack.",
-    Cause.HANG: "See the odd rank's stack. Put long stretches inside `checkpointer.phase()`.",
+    Cause.HANG: "See the hung rank's stack. Put long stretches inside `checkpointer.phase()`.",
     Cause.STRAGGLER: "Have an admin check that node's clocks and cooling, or keep --spares.",
     Cause.RESIZED: "Nothing is wrong: the job changed its size.",
     Cause.PEER_DIED: "Another rank died first, and this log does not say why; look in its log.",
@@ -54,15 +69,15 @@ ADVICE = {
         "Run it again; `resurge run` waits out an outage of the file system. "
         "Keep compile caches on a local disk."
     ),
-    Cause.NUMERICS: "Go on from an earlier checkpoint, with a lower rate or clipped gradients.",
-    Cause.PREEMPTED: "Run it again. With `resurge sbatch` it saves and comes back by itself.",
-    Cause.TIME_LIMIT: "Ask for more --time, or let `resurge sbatch` save it and bring it back.",
+    Cause.NUMERICS: "Resume from an earlier checkpoint; lower the learning rate or clip gradients.",
+    Cause.PREEMPTED: "Run it again. With `resurge sbatch` it saves and resumes by itself.",
+    Cause.TIME_LIMIT: "Ask for more --time, or let `resurge sbatch` save and resubmit it.",
     Cause.NODE_FAILURE: "Run it again; `sinfo -R` says what became of the node.",
     Cause.CANCELLED: "Someone ended the job; `sacct -j JOB -o State%30` says who.",
-    Cause.SIGNAL: "A signal or a requeue ended the job; run it again if it has not come back.",
+    Cause.SIGNAL: "A signal or a requeue ended the job; run it again if it has not restarted.",
     Cause.UNKNOWN: "The log names no cause. Try `sacct -j JOB`, and the nodes' kernel logs.",
 }
-_ADVICE_FOR_A_FULL_DISK = "Make room, raise the quota or have the file system mended, and resume."
+_ADVICE_FOR_A_FULL_DISK = "Free space, raise the quota or have the file system fixed, and resume."
 _REMEDIES = {
     Remedy.NONE: "",
     Remedy.CAP: " and cap the GPU's clocks",
@@ -72,12 +87,25 @@ _REMEDIES = {
 }
 
 
+class MatchedLine(NamedTuple):
+    """A line of a log that holds a keyword."""
+
+    number: int
+    skipped: int  # how many lines without a keyword came before it
+    text: str
+    context: bytes = b""  # the last lines since the previous match, in lower case
+
+
 class QuotedLine(msgspec.Struct):
+    """A line that an explanation shows."""
+
     number: int
     text: str
 
 
 class Explanation(msgspec.Struct):
+    """The result of `resurge explain`, as --json prints it."""
+
     cause: Cause
     node_action: Literal["none", "restart_job", "drain"]
     rank: int | None
@@ -85,102 +113,138 @@ class Explanation(msgspec.Struct):
     advice: str
 
 
+def explain(lines: Iterable[MatchedLine], config: KernelConfig) -> Explanation:
+    """Explain the last failure in a log, unless its kernel messages show a faulty node."""
+    failure, kernel, classifier = _LoggedFailure(), _KernelEvidence(config), LineClassifier()
+    has_restarted = False
+    for line in lines:
+        failure.track_progress(line)
+        if kernel.read(line):
+            continue
+        from_launcher = _LAUNCHER_ACTION.search(line.text)
+        action = from_launcher[1] if from_launcher else ""
+        if action in ("attempt", "restored step"):
+            classifier, has_restarted = LineClassifier(), True
+        elif from_launcher and (result := _LAUNCHER_RESULT.search(line.text)):
+            if has_restarted or failure.precedes_action(action):
+                failure = _LoggedFailure()
+            failure.add(_evidence_from_launcher(Cause(result[1]), line.text), line, action)
+            classifier, has_restarted = LineClassifier(), action == "restart"
+        elif evidence := classifier.read(line.text, line.number):
+            if has_restarted or failure.precedes(evidence.classification, line):
+                failure, has_restarted = _LoggedFailure(), False
+            failure.add(evidence, line, None)
+    # Only the node's own evidence drains it, never a job's errors.
+    from_kernel = kernel.explanation()
+    if from_kernel and (from_kernel.node_action != "none" or failure.best is None):
+        return from_kernel
+    return failure.explanation()
+
+
+def _evidence_from_launcher(cause: Cause, line: str) -> Evidence:
+    """Take the launcher's cause, and from the error that it quotes whether a retry can help."""
+    quoted = classify_line(line.removesuffix(f" [{cause.value}]"))
+    found = quoted if quoted and quoted.cause is cause else Classification(cause, Priority.PRECISE)
+    return Evidence(found, chain=-1)
+
+
 class _LoggedFailure:
-    """One failure, and all that followed from it. A log may hold several attempts."""
+    """Collects one failure's lines, and all that followed from it. A log may hold several."""
 
     def __init__(self) -> None:
         self.best: Evidence | None = None
-        self.lines: dict[Cause, list[QuotedLine]] = {}
-        self.passed = 0
-        self.launchers_action = ""
-        self.is_killed = self.is_judged = self.job_has_ended = self.has_lost_a_process = False
+        self._lines: dict[Cause, list[QuotedLine]] = {}
+        self._skipped = 0  # as of its last line
+        self._launcher_action: str | None = None  # once the launcher has named the cause
+        self._is_killed = False  # by Slurm, so that later errors come from that
+        self._has_job_ended = self._has_lost_a_process = False
         self._later_steps: set[tuple[object, ...]] = set()
 
     @property
-    def was_survived(self) -> bool:
-        return len(self._later_steps) >= _STEPS_UNTIL_FORGOTTEN
+    def _has_recovered(self) -> bool:
+        return len(self._later_steps) >= _STEPS_UNTIL_RECOVERED
 
-    def follow(self, found: MatchedLine) -> None:
-        """Note whether the job went on training after its error, or a process ended."""
-        if self.best is None or self.has_lost_a_process or self.was_survived:
+    def track_progress(self, line: MatchedLine) -> None:
+        """Record whether the job went on training after its error, or a process ended."""
+        if self.best is None or self._has_lost_a_process or self._has_recovered:
             return
-        text = found.text.lower()
-        for line in (*found.before.decode(errors="replace").splitlines(), text):
-            if "loss" in line and (counters := _STEP.findall(_COLOUR.sub("", line))):
+        lower = line.text.lower()
+        for text in (*line.context.decode(errors="replace").splitlines(), lower):
+            if "loss" in text and (counters := _STEP.findall(_COLOUR_CODE.sub("", text))):
                 self._later_steps.add(tuple(counters))
-        self.has_lost_a_process = bool(_PROCESS_ENDED.search(text))
+        self._has_lost_a_process = bool(_PROCESS_ENDED.search(lower))
 
-    def is_over_by(self, clue: Classification, found: MatchedLine) -> bool:
-        """Whether that clue belongs to a later failure."""
-        is_slurms = classify.is_slurm_cancellation(found.text)
-        if self.was_survived or found.passed - self.passed > _LINES_UNTIL_FORGOTTEN:
-            return clue.priority >= Priority.ENDING or is_slurms
-        if self.job_has_ended and _END_OF_JOB in found.text:
+    def precedes(self, found: Classification, line: MatchedLine) -> bool:
+        """Return whether that line belongs to a later failure."""
+        is_cancellation = bool(_SLURM_CANCELLATION.search(line.text.lower()))
+        if self._has_recovered or line.skipped - self._skipped > _LINES_UNTIL_RECOVERED:
+            return found.priority >= Priority.ENDING or is_cancellation
+        if self._has_job_ended and _END_OF_JOB in line.text:
             return True
-        if self.launchers_action == "waiting" and is_slurms:
+        if self._launcher_action == "waiting" and is_cancellation:
             return True
-        return self.is_killed and clue.cause in _NEVER_FROM_A_KILL and not clue.may_be_secondary
+        return self._is_killed and found.cause in _NEVER_FROM_A_KILL and not found.may_be_secondary
 
-    def is_over_by_verdict(self, action: str) -> bool:
-        """The launcher announces a delayed restart twice: before the delay, and after it."""
-        return self.is_judged and (self.launchers_action, action) != ("waiting", "restart")
+    def precedes_action(self, action: str) -> bool:
+        """Return whether a launcher's line belongs to a later failure."""
+        earlier = self._launcher_action  # a delayed restart is logged before and after the wait
+        return earlier is not None and (earlier, action) != ("waiting", "restart")
 
-    def add(self, evidence: Evidence, found: MatchedLine, launchers_action: str | None) -> None:
-        clue, line = evidence.classification, QuotedLine(found.number, one_line(found.text))
-        is_heard = clue.cause in (Cause.HOST_OOM, Cause.NODE_FAILURE) or not self.is_killed
-        is_slurms = classify.is_slurm_cancellation(line.text)
-        outweighs = self.best is None or evidence.outranks(self.best)
-        if launchers_action is not None:
-            self.best, self.is_judged, self.launchers_action = evidence, True, launchers_action
-        elif outweighs and (is_heard or is_slurms) and not self.is_judged:
+    def add(self, evidence: Evidence, line: MatchedLine, launcher_action: str | None) -> None:
+        """Add a line, and let it name the cause if it outranks the earlier ones."""
+        found, quote = evidence.classification, QuotedLine(line.number, one_line(line.text))
+        is_cancellation = bool(_SLURM_CANCELLATION.search(quote.text.lower()))
+        may_be_cause = found.cause in (Cause.HOST_OOM, Cause.NODE_FAILURE) or not self._is_killed
+        outranks = self.best is None or evidence.outranks(self.best)
+        if launcher_action is not None:
+            self.best, self._launcher_action = evidence, launcher_action
+        elif outranks and (may_be_cause or is_cancellation) and self._launcher_action is None:
             self.best = evidence
-        shown = self.lines.setdefault(clue.cause, [])
-        shown[_SHOWN_LINES - 1 :] = shown[_SHOWN_LINES - 1 :] or [line]
-        self.passed = found.passed
-        self.job_has_ended |= _END_OF_JOB in found.text
-        self.is_killed |= is_slurms
-        self.has_lost_a_process |= clue.priority <= Priority.SECONDARY or is_slurms
+        if len(shown := self._lines.setdefault(found.cause, [])) < _SHOWN_LINES:
+            shown.append(quote)
+        self._skipped = line.skipped
+        self._has_job_ended |= _END_OF_JOB in line.text
+        self._is_killed |= is_cancellation
+        self._has_lost_a_process |= found.priority <= Priority.SECONDARY or is_cancellation
         # A rank that dies of its peer's death first flushes the steps that it had buffered.
-        if clue.priority > Priority.WRAPPER:
+        if found.priority > Priority.WRAPPER:
             self._later_steps.clear()
 
     def explanation(self) -> Explanation:
         if self.best is None:
             return Explanation(Cause.UNKNOWN, "none", None, [], ADVICE[Cause.UNKNOWN])
-        clue = self.best.classification
-        shown = self.lines[clue.cause]
+        found = self.best.classification
+        shown = self._lines[found.cause]
         rank = next((int(match[1]) for line in shown if (match := _RANK.search(line.text))), None)
-        is_hopeless = (
-            clue.is_permanent or clue.needs_intervention or self.launchers_action == "failed"
-        )
-        can_retry = clue.cause.worth_retrying and not is_hopeless
-        is_full = clue.cause is Cause.STORAGE and clue.needs_intervention
-        advice = _ADVICE_FOR_A_FULL_DISK if is_full else ADVICE[clue.cause]
-        return Explanation(clue.cause, "restart_job" if can_retry else "none", rank, shown, advice)
+        is_final = found.is_permanent or self._launcher_action == "failed"
+        can_retry = found.cause.worth_retrying and not (is_final or found.needs_intervention)
+        is_full = found.cause is Cause.STORAGE and found.needs_intervention
+        advice = _ADVICE_FOR_A_FULL_DISK if is_full else ADVICE[found.cause]
+        return Explanation(found.cause, "restart_job" if can_retry else "none", rank, shown, advice)
 
 
 class _KernelEvidence:
-    """The gravest of the kernel's messages, and one line for each kind that is as grave."""
+    """Collects the most severe of a log's kernel messages, one line for each kind."""
 
     def __init__(self, config: KernelConfig) -> None:
         self._judge = kernel_log.KernelJudge(config)
-        self._heard: dict[Finding, QuotedLine] = {}
+        self._lines: dict[Finding, QuotedLine] = {}
 
-    def hear(self, found: MatchedLine) -> bool:
-        """Return whether the line is the kernel's."""
-        message = kernel_log.message_of(found.text)
+    def read(self, line: MatchedLine) -> bool:
+        """Take a line if it is the kernel's, and return whether it is."""
+        message = kernel_log.message_of(line.text)
         finding = self._judge.judge(message) if message else None
-        if finding and finding.action.gravity > Action.WARN.gravity and finding not in self._heard:
-            self._heard[finding] = QuotedLine(found.number, one_line(found.text))
-            if len(self._heard) > _SHOWN_LINES:
-                del self._heard[min(reversed(self._heard), key=lambda f: f.action.gravity)]
+        if finding and finding.action.gravity > Action.WARN.gravity and finding not in self._lines:
+            self._lines[finding] = QuotedLine(line.number, one_line(line.text))
+            if len(self._lines) > _SHOWN_LINES:
+                del self._lines[min(reversed(self._lines), key=lambda f: f.action.gravity)]
         return bool(message)
 
     def explanation(self) -> Explanation | None:
-        if not self._heard:
+        if not self._lines:
             return None
-        worst = max(self._heard, key=lambda finding: finding.action.gravity)
-        lines = [line for found, line in self._heard.items() if found.verdict is worst.verdict]
+        worst = max(self._lines, key=lambda finding: finding.action.gravity)
+        lines = [line for found, line in self._lines.items() if found.verdict is worst.verdict]
         if worst.is_fault:
             advice = f"Drain the node{_REMEDIES[worst.action.remedy]}. {worst.reason}."
             return Explanation(worst.cause, "drain", None, lines, advice)
@@ -191,36 +255,40 @@ class _KernelEvidence:
         return Explanation(Cause.USER_ERROR, "none", None, lines, advice)
 
 
-def explain(lines: Iterable[MatchedLine], config: KernelConfig) -> Explanation:
-    """The last failure in the log, unless the kernel condemns the node."""
-    incident, kernel, has_begun_anew = _LoggedFailure(), _KernelEvidence(config), False
-    reader = classify.LineClassifier()
-    for found in lines:
-        incident.follow(found)
-        if kernel.hear(found):
-            continue
-        launchers = _LAUNCHER_ACTION.search(found.text)
-        action = launchers[1] if launchers else ""
-        if action in ("attempt", "restored step"):
-            reader, has_begun_anew = classify.LineClassifier(), True
-        elif launchers and (verdict := _LAUNCHER_RESULT.search(found.text)):
-            if has_begun_anew or incident.is_over_by_verdict(action):
-                incident = _LoggedFailure()
-            incident.add(_evidence_from_launcher(Cause(verdict[1]), found.text), found, action)
-            reader, has_begun_anew = classify.LineClassifier(), action == "restart"
-        elif evidence := reader.read(found.text, found.number):
-            if has_begun_anew or incident.is_over_by(evidence.classification, found):
-                incident, has_begun_anew = _LoggedFailure(), False
-            incident.add(evidence, found, None)
-    # Only the node's own evidence drains it, never a job's word.
-    kernels = kernel.explanation()
-    if kernels and (kernels.node_action != "none" or incident.best is None):
-        return kernels
-    return incident.explanation()
+def find_lines(keywords: Iterable[str], file: io.BufferedReader) -> Iterator[MatchedLine]:
+    """Yield the lines that hold a keyword, from a log of any size, in constant memory.
+
+    A carriage return ends a line too, but line numbers count as an editor does.
+    """
+    needles = [keyword.encode() for keyword in keywords]
+    number, skipped, context, rest = 1, 0, b"", b""
+    for chunk in _utf8_chunks(file):
+        text = rest + chunk
+        cut = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1 if chunk else len(text)
+        text, rest = text[:cut], shorten(text[cut:])
+        counted = seen = 0  # the offsets up to which `number` and `skipped` have been counted
+        rows = text.lower().replace(b"\r\n", b" \n").replace(b"\r", b"\n")
+        for start, end in spans(rows + b"\n", needles):
+            number, counted = number + text.count(b"\n", counted, start), start
+            line = shorten(text[start:end]).decode(errors="replace")
+            context += rows[max(seen, start - _CONTEXT_BYTES) : start]
+            skipped, seen = skipped + rows.count(b"\n", seen, start), end + 1
+            yield MatchedLine(number, skipped, _COLOUR_CODE.sub("", line).rstrip(), context)
+            context = b""
+        skipped += rows.count(b"\n", seen)
+        context = (context + rows[max(seen, len(rows) - _CONTEXT_BYTES) :])[-_CONTEXT_BYTES:]
+        number += text.count(b"\n", counted)
 
 
-def _evidence_from_launcher(cause: Cause, line: str) -> Evidence:
-    """The launcher names the cause, and the error that it quotes says whether a retry can help."""
-    quoted = classify.classify_line(line.removesuffix(f" [{cause.value}]"))
-    clue = quoted if quoted and quoted.cause is cause else Classification(cause, Priority.PRECISE)
-    return Evidence(clue, chain=-1)
+def _utf8_chunks(file: io.BufferedReader) -> Iterator[bytes]:
+    """Yield a file, gzipped or not, in chunks of which only the last is empty."""
+    source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    chunk = source.read(_CHUNK_BYTES)
+    # Only UTF-16 and UTF-32 need decoding. Other encodings write the keywords as ASCII does.
+    zeros = "".join("1" if chunk[i::4].count(0) > len(chunk) / 8 else "0" for i in range(4))
+    wide = next((e for boms, e in _BY_BOM.items() if chunk.startswith(boms)), _BY_ZEROS.get(zeros))
+    decoder = codecs.getincrementaldecoder(wide)(errors="replace") if wide else None
+    while chunk:
+        yield (decoder.decode(chunk).encode() or b" ") if decoder else chunk
+        chunk = source.read(_CHUNK_BYTES)
+    yield b""

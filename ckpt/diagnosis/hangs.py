@@ -1,86 +1,41 @@
-"""Reading torch's flight recorder: which rank has kept a collective from finishing. Pure.
-
-How long a job may be silent, and which rank has made it hang. Pure.
-"""
+"""Pure functions that find the rank behind a hang, from stacks and torch's flight recorder."""
 
 import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from enum import IntEnum
 from typing import NamedTuple
 
 import msgspec
 
 from slurm_hooks.core.hostlist import ranges
 
+# These stand in for a stack, or begin one.
 STOPPED = "stopped by a signal"
 TRACED = "stopped by a debugger"
 NO_ANSWER = "gave no stack"
-_TIMES_THE_LONGEST_STEP = 5
-# A stretch that the script has not marked looks like a hang each time, so patience grows.
-_TIMES_AFTER_A_HANG = 4
 _IN_A_COLLECTIVE = re.compile(r"torch/(distributed|autograd|nn/parallel)/|ckpt/training/")
-
 # Where pdb and its kin, debugpy, PyCharm, and an embedded Python or IPython wait for a person
 _AT_A_PROMPT = re.compile(
     rf"interaction \(\S*db\.py|do_wait_suspend \(|wait_for_client \(|interact \(\S*code\.py"
     rf"|mainloop \(IPython/|{TRACED}"
 )
-
-
-class TrainingStage(IntEnum):
-    """Each value says how many times --hang-timeout that stage may take."""
-
-    STEP = 1
-    SAVE = 10
-    START = 30
-    PHASE = 60
-
-
-class StackGroup(NamedTuple):
-    stack: str  # innermost frame first
-    ranks: list[int]
-
-
-def hang_timeout(stage: TrainingStage, least: float, longest_step: float, hangs_here: int) -> float:
-    """`hangs_here` counts the hangs since the last progress."""
-    seconds = max(least * stage, longest_step * _TIMES_THE_LONGEST_STEP)
-    return seconds * float(_TIMES_AFTER_A_HANG) ** min(hangs_here, 10)
-
-
-def group_stacks(nodes: Iterable[Mapping[str, list[int]]]) -> list[StackGroup]:
-    """The oddest first: a rank that cannot run, then one that waits for nobody, then the rarest."""
-    ranks: dict[str, list[int]] = defaultdict(list)
-    for stacks in nodes:
-        for stack, holders in stacks.items():
-            ranks[stack] += holders
-
-    def oddness(group: StackGroup) -> tuple[bool, bool, int, int]:
-        waits = bool(_IN_A_COLLECTIVE.search(group.stack.partition("\n")[0]))
-        return not group.stack.startswith(STOPPED), waits, len(group.ranks), group.ranks[0]
-
-    return sorted(
-        (StackGroup(stack, sorted(holders)) for stack, holders in ranks.items()), key=oddness
-    )
-
-
-def is_in_debugger(stack: str) -> bool:
-    return bool(_AT_A_PROMPT.search(stack))
-
-
-def format_ranks(ranks: list[int]) -> str:
-    """Such as "ranks 0-2, 5"."""
-    return f"rank{'s' * (len(ranks) > 1)} {ranges(ranks).replace(',', ', ')}"
-
-
 # A CPU can run this far ahead of its GPU, and the first unfinished call is the one that matters.
 _CALLS_KEPT = 4
 # The others may take tensors of a different size on each rank.
 _SAME_SIZE_ON_ALL_RANKS = ("all_reduce", "allreduce", "broadcast")
 
 
+class StackGroup(NamedTuple):
+    """The ranks that have the same stack."""
+
+    stack: str  # innermost frame first
+    ranks: list[int]
+
+
 class CollectiveCall(msgspec.Struct, frozen=True, array_like=True):
+    """One rank's call of a collective, from its flight recorder."""
+
     group: str  # the process group's name, and its description if it has one
     number: int  # within the group
     text: str  # what all ranks must agree on
@@ -88,12 +43,38 @@ class CollectiveCall(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Culprit(NamedTuple):
+    """The ranks that keep a collective from finishing, and how."""
+
     ranks: list[int]
     reason: str
 
 
+def group_stacks(nodes: Iterable[Mapping[str, list[int]]]) -> list[StackGroup]:
+    """Group ranks by stack, suspects first: stopped, then outside a collective, then rarest."""
+    ranks: dict[str, list[int]] = defaultdict(list)
+    for stacks in nodes:
+        for stack, holders in stacks.items():
+            ranks[stack] += holders
+
+    def suspicion(group: StackGroup) -> tuple[bool, bool, int, int]:
+        waits = bool(_IN_A_COLLECTIVE.search(group.stack.partition("\n")[0]))
+        return not group.stack.startswith(STOPPED), waits, len(group.ranks), group.ranks[0]
+
+    return sorted((StackGroup(stack, sorted(at)) for stack, at in ranks.items()), key=suspicion)
+
+
+def is_in_debugger(stack: str) -> bool:
+    """Return whether a stack is waiting for a person."""
+    return bool(_AT_A_PROMPT.search(stack))
+
+
+def format_ranks(ranks: list[int]) -> str:
+    """Return a text such as "ranks 0-2, 5"."""
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {ranges(ranks).replace(',', ', ')}"
+
+
 def summarize_dumps(dumps: Iterable[bytes]) -> list[CollectiveCall]:
-    """From one rank's JSON dumps: each group's last finished call, and its first unfinished."""
+    """Keep each group's last finished call and first unfinished ones, from one rank's dumps."""
     by_group = defaultdict(list)
     for entry in (entry for dump in dumps for entry in json.loads(dump).get("entries", [])):
         if entry.get("is_p2p") or entry["profiling_name"].endswith((":send", ":recv")):

@@ -1,9 +1,7 @@
-"""The table that maps the wording of an error to its cause.
+"""The rules that map the text of an error to its cause.
 
 The first pattern that matches a line wins, so the specific come before the general. Patterns are
 matched against the line in lower case. One that starts with plain text is much quicker to search.
-
-What a line of text says about the cause of a failure, and how much that counts.
 """
 
 from enum import IntEnum
@@ -13,7 +11,7 @@ from slurm_hooks.core.causes import Cause
 
 
 class Priority(IntEnum):
-    """Of two clues the weightier names the cause, and of two equal ones the earlier."""
+    """Decides which of two errors names the cause: the higher one, or else the earlier."""
 
     WRAPPER = 0  # only says that something else failed
     SECONDARY = 1  # what others see once a rank is gone
@@ -23,24 +21,26 @@ class Priority(IntEnum):
 
 
 class Classification(NamedTuple):
+    """What an error says about the cause of a failure."""
+
     cause: Cause
     priority: Priority
     is_permanent: bool = False  # no retry can help, although this cause is usually worth one
     is_cuda_startup: bool = False  # the node's fault for certain, if the run has used GPUs before
     may_be_secondary: bool = False  # a GPU also reports it when a neighbour's process is killed
-    needs_intervention: bool = (
-        False  # a retry helps only after someone has acted, as on a full disk
-    )
+    needs_intervention: bool = False  # a retry helps only once someone acts, as on a full disk
 
 
 class LogRule(NamedTuple):
+    """Classifies the lines that match any of its patterns."""
+
     classification: Classification
     patterns: dict[str, str]  # each pattern, and an example of a line that it matches
     after: tuple[str, str] | None = None  # the same for the error that must come before
     is_generic: bool = False  # libraries also raise and catch it, as on a miss in a cache
 
 
-# A line that holds none of these, in lower case, is no clue. Searching for them is much quicker.
+# Each line that a rule matches holds one of these in lower case. They are much quicker to search.
 KEYWORDS = (
     "error", "exception", "cancelled at", "interrupt", "memory", "nccl", "gpu", "cuda", "fail",
     "assert", "timeout", "timed out", "peer", "gloo", "fault", "sig", "killed", "space left",
@@ -61,7 +61,7 @@ _TORN_FILE = r"(?:jsondecode|eof|unpickling)error: "
 
 
 def _http(status: str, example: int) -> dict[str, str]:
-    """How the clients of web services and object stores report that status."""
+    """Return the patterns in which clients of web services and object stores report a status."""
     return {
         # requests and huggingface_hub
         rf"\b{status} (?:client|server) error": f"HTTPError: {example} Client Error: for url",

@@ -1,1 +1,1 @@
-"""`resurge run`: one launcher on each node, one worker for each rank."""
+"""`resurge run`. Each node runs an agent that manages its workers, and one agent also leads."""

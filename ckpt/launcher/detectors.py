@@ -1,134 +1,196 @@
-"""The chair's eye on running workers: whether they hang, and whether one is slow."""
+"""Detects hangs and stragglers from the workers' heartbeats and step times.
 
+The leader's thread owns the detectors. ckpt/diagnosis/hangs.py finds the rank behind a hang.
+"""
+
+import statistics
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from typing import NamedTuple
 
-from ckpt.diagnosis import hangs, stragglers
-from ckpt.diagnosis.hangs import TrainingStage
-from ckpt.diagnosis.stragglers import StepTiming, Straggler
 from ckpt.ipc import WorkerPhase
 from ckpt.launcher.options import Options
-from ckpt.launcher.protocol import WorkerState, progress
-from slurm_hooks.core.events import one_line
-from slurm_hooks.core.log import log
-from slurm_hooks.core.payloads import (
-    Payload,
-    StepTime,
-)
+from ckpt.launcher.protocol import WorkerState
+from slurm_hooks.core.payloads import Payload, StepTime
 
 # The first step compiles, and the next ones show how long a step takes.
-_STEPS_OF_START_UP = 3
-_SHOWN_STACKS, _SHOWN_FRAMES = 8, 12
+_WARMUP_STEPS = 3
+_LONGEST_STEP_FACTOR = 5
+# A long stretch that the script has not marked looks like a hang each time, so the timeout grows.
+_FACTOR_AFTER_A_HANG = 4
+
+# A straggler's own work takes this many times the median, in so many windows in a row.
+WARNING_RATIO, _WINDOWS_UNTIL_WARNING = 1.2, 3
+REPLACE_RATIO, _WINDOWS_UNTIL_REPLACING = 2.0, 6
+_WINDOW_SECONDS = 5
+# Where ranks mostly wait for the network, their own work is too small a part to matter.
+_MIN_SHARE_OF_A_STEP = 0.05
+
 _FIRST_REPORT_SECONDS, _REPORT_SECONDS = 60, 600
-_LEAST_STEPS_TO_REPORT = 10
+_MIN_STEPS_TO_REPORT = 10
+# Dense BF16 TFLOP/s, from the makers' data sheets. The first name that matches counts.
+_PEAK_TFLOPS = {
+    "H100 NVL": 835, "H100 PCIe": 756, "H100": 989, "H200 NVL": 835, "H200": 989, "GB200": 2500,
+    "B200": 2250, "A100": 312, "L40S": 362, "MI300X": 1307, "MI325X": 1307,
+}  # fmt: skip
+
+
+class TimeoutFactor(IntEnum):
+    """How many times --hang-timeout each part of training may go without a heartbeat."""
+
+    STEP = 1
+    SAVE = 10
+    START = 30
+    PHASE = 60
 
 
 class HangDetector:
-    """What it learns about the steps holds for the whole job."""
+    """Detects that all ranks have stopped making progress. It learns step times across restarts."""
 
     def __init__(self, options: Options) -> None:
         self.longest_step = 0.0
         self.has_seen_a_step = False
-        self._options = options
-        self.start(0)
+        self._hang_timeout, self._peer_timeout = options.hang_timeout, options.peer_timeout
+        self.reset(0)
 
-    def start(self, hangs_here: int) -> None:
-        self._quiet, self._hangs_here = 0.0, hangs_here
-        self._excused = 0.0
+    def reset(self, earlier_hangs: int) -> None:
+        """Begin a generation. `earlier_hangs` counts those since the last new checkpoint."""
+        self._growth = float(_FACTOR_AFTER_A_HANG) ** min(earlier_hangs, 10)
+        self._step_so_far = self._excused = 0.0
 
     def excuse(self, workers: Sequence[WorkerState]) -> None:
-        """The silence so far is no hang, and no step to learn from either."""
+        """Count the idle time so far neither as a hang nor as a step to learn from."""
         self._excused = min((w.idle_seconds for w in workers if w.exit_code is None), default=0)
 
     def poll(self, workers: Sequence[WorkerState]) -> str | None:
-        """Return in what way they hang, if they do."""
-        least = self._options.hang_timeout
+        """Return a description of the hang, if the workers hang."""
         self.has_seen_a_step |= any(worker.steps for worker in workers)
         running = [worker for worker in workers if worker.exit_code is None]
         stopped = max((worker.stopped_seconds for worker in running), default=0)
-        if least and stopped > min(least, self._options.peer_timeout):
+        if self._hang_timeout and stopped > min(self._hang_timeout, self._peer_timeout):
             return f"no progress for {stopped:.0f} s"
-        if (stage := self._stage(running)) is None:
+        if (factor := self._timeout_factor(running)) is None:
             return None
-        # While any rank gets on, the others may just be waiting for it.
-        quiet = min(worker.idle_seconds for worker in running)
-        if quiet < self._excused:
-            self._quiet = self._excused = 0
-        if quiet < self._quiet:  # only a silence that has ended was a step
-            self.longest_step = max(self.longest_step, self._quiet)
-        is_a_step = stage in (TrainingStage.START, TrainingStage.STEP) and all(
-            w.steps for w in running
-        )
-        self._quiet = quiet if is_a_step else 0
-        if not least or quiet - self._excused <= hangs.hang_timeout(
-            stage, least, self.longest_step, self._hangs_here
-        ):
+        # While any rank makes progress, the others may just be waiting for it.
+        idle = min(worker.idle_seconds for worker in running)
+        if idle < self._excused:
+            self._step_so_far = self._excused = 0
+        if idle < self._step_so_far:  # only an idle time that has ended was a step
+            self.longest_step = max(self.longest_step, self._step_so_far)
+        is_step = factor in (TimeoutFactor.START, TimeoutFactor.STEP)
+        self._step_so_far = idle if is_step and all(w.steps for w in running) else 0
+        timeout = max(self._hang_timeout * factor, self.longest_step * _LONGEST_STEP_FACTOR)
+        if not self._hang_timeout or idle - self._excused <= timeout * self._growth:
             return None
         where = next((f"in phase {w.phase!r}" for w in running if w.phase), "outside any phase()")
-        return f"no progress for {quiet:.0f} s after step {running[0].step}, {where}"
+        return f"no progress for {idle:.0f} s after step {running[0].step}, {where}"
 
-    def _stage(self, running: Sequence[WorkerState]) -> TrainingStage | None:
+    def _timeout_factor(self, running: Sequence[WorkerState]) -> TimeoutFactor | None:
+        """Return None where no heartbeats are expected."""
         activities = {worker.activity for worker in running}
         if not any(activity.is_open for activity in activities):
             # Before its Checkpointer, a script is known to have one only from an earlier start.
             is_starting = activities == {WorkerPhase.UNKNOWN} and self.has_seen_a_step
-            return TrainingStage.START if is_starting and not running[0].steps else None
+            return TimeoutFactor.START if is_starting and not running[0].steps else None
         if WorkerPhase.PHASE in activities:
-            return TrainingStage.PHASE
-        if min(worker.steps for worker in running) < _STEPS_OF_START_UP:
-            return TrainingStage.START
-        return TrainingStage.STEP if activities == {WorkerPhase.TRAINING} else TrainingStage.SAVE
+            return TimeoutFactor.PHASE
+        if min(worker.steps for worker in running) < _WARMUP_STEPS:
+            return TimeoutFactor.START
+        return TimeoutFactor.STEP if activities == {WorkerPhase.TRAINING} else TimeoutFactor.SAVE
 
 
-def show_stacks(groups: Iterable[hangs.StackGroup]) -> None:
-    for group in list(groups)[:_SHOWN_STACKS]:
-        frames = "".join(f"\n    {one_line(f)}" for f in group.stack.splitlines()[:_SHOWN_FRAMES])
-        log.warning("%s:%s", one_line(hangs.format_ranks(group.ranks)), frames)
+class StepTiming(NamedTuple):
+    """One rank's mean step time in one window, and the part of it not spent waiting."""
+
+    seconds: float
+    own_seconds: float
+
+
+class Straggler(NamedTuple):
+    """A rank that holds the others up."""
+
+    rank: int
+    ratio: float  # to the median, in the window in which it was least slow
+    should_replace: bool
 
 
 class StragglerDetector:
-    """For one start of the workers."""
+    """Measures one generation's step times, to find stragglers and to report its throughput."""
 
     def __init__(self, peak_tflops: float | None) -> None:
         self._peak_tflops = peak_tflops
-        self._windows: deque[dict[int, StepTiming]] = deque(
-            maxlen=stragglers.WINDOWS_UNTIL_REPLACING
-        )
-        self._before: Sequence[WorkerState] = []
+        self._windows: deque[dict[int, StepTiming]] = deque(maxlen=_WINDOWS_UNTIL_REPLACING)
+        self._window_start: Sequence[WorkerState] = []
         self._reported = WorkerState(0, steps=1)
 
-    def straggler(self, workers: Sequence[WorkerState]) -> Straggler | None:
-        """At the end of each window."""
-        if not all(worker.steps > _STEPS_OF_START_UP for worker in workers):
-            self._before = []
+    def poll(self, workers: Sequence[WorkerState]) -> Straggler | None:
+        """Return the worst straggler, if there is one, at the end of each window."""
+        if not all(worker.steps > _WARMUP_STEPS for worker in workers):
+            self._window_start = []
             return None
-        self._before = self._before or workers
-        pairs = list(zip(self._before, workers, strict=True))
-        if any(new.seconds - old.seconds < stragglers.WINDOW_SECONDS for old, new in pairs):
+        self._window_start = self._window_start or workers
+        pairs = list(zip(self._window_start, workers, strict=True))
+        if any(new.seconds - old.seconds < _WINDOW_SECONDS for old, new in pairs):
             return None
-        self._before = workers
-        self._windows.append({new.rank: _lap(old, new) for old, new in pairs})
-        return stragglers.find_straggler(list(self._windows))
+        self._window_start = workers
+        self._windows.append({new.rank: _timing_between(old, new) for old, new in pairs})
+        return find_straggler(list(self._windows))
 
     def report(
-        self, first: WorkerState, ranks: int, *, is_last: bool
+        self, workers: Sequence[WorkerState], *, is_last: bool
     ) -> tuple[str, list[Payload]] | None:
-        """A sentence and its payloads, when it is time for them."""
-        old = self._reported
-        pause = _REPORT_SECONDS if old.seconds else _FIRST_REPORT_SECONDS
-        is_due = is_last or first.seconds - old.seconds >= pause
-        if not is_due or first.steps - old.steps + 1 < _LEAST_STEPS_TO_REPORT:
+        """Return the text and payloads of an event on the step time, when one is due."""
+        old, new = self._reported, workers[0]
+        interval = _REPORT_SECONDS if old.seconds else _FIRST_REPORT_SECONDS
+        is_due = is_last or new.seconds - old.seconds >= interval
+        if not is_due or new.steps - old.steps + 1 < _MIN_STEPS_TO_REPORT:
             return None
-        self._reported, seconds = first, _lap(old, first).seconds
-        peak = self._peak_tflops or stragglers.peak_tflops(first.device)
-        tflops = first.flops_per_step / seconds / ranks / 1e12
-        speed = StepTime(
-            seconds, tflops / peak if tflops and peak else None, first.save_cost or None
-        )
-        return stragglers.describe_step_time(seconds, tflops, peak), [progress(first), speed]
+        self._reported = new
+        seconds = _timing_between(old, new).seconds
+        peak = self._peak_tflops or peak_tflops(new.device)
+        tflops = new.flops_per_step / seconds / len(workers) / 1e12
+        mfu = tflops / peak if tflops and peak else None
+        payloads = [new.progress, StepTime(seconds, mfu, new.save_cost or None)]
+        return describe_step_time(seconds, tflops, peak), payloads
 
 
-def _lap(old: WorkerState, new: WorkerState) -> StepTiming:
+def find_straggler(windows: Sequence[Mapping[int, StepTiming]]) -> Straggler | None:
+    """Return the rank that was slowest throughout the last windows, if it was slow enough."""
+    ratios = [_ratios_to_median(window) for window in windows[-_WINDOWS_UNTIL_REPLACING:]]
+    limits = (_WINDOWS_UNTIL_REPLACING, REPLACE_RATIO), (_WINDOWS_UNTIL_WARNING, WARNING_RATIO)
+    for count, limit in limits:
+        if len(ratios) >= count:
+            ratio, rank = max((min(r[rank] for r in ratios[-count:]), rank) for rank in ratios[-1])
+            if ratio >= limit:
+                return Straggler(rank, ratio, limit == REPLACE_RATIO)
+    return None
+
+
+def peak_tflops(device: str) -> float | None:
+    """Return the peak throughput of the GPU with that name, if it is known."""
+    return next((peak for name, peak in _PEAK_TFLOPS.items() if name in device), None)
+
+
+def describe_step_time(seconds: float, tflops: float, peak: float | None) -> str:
+    """Return the step time in words, with the throughput and MFU if they are known."""
+    duration = f"{seconds * 1000:.4g} ms" if seconds < 1 else f"{seconds:.1f} s"
+    if not tflops:
+        return f"a step takes {duration}"
+    mfu = f"MFU {tflops / peak:.1%}" if peak else "give --peak-tflops for the MFU"
+    return f"a step takes {duration}, {tflops:.4g} TFLOP/s a rank, {mfu}"
+
+
+def _timing_between(old: WorkerState, new: WorkerState) -> StepTiming:
     steps = max(new.steps - old.steps, 1)
     seconds = max(new.seconds - old.seconds, 1e-9)
     return StepTiming(seconds / steps, (new.own_seconds - old.own_seconds) / steps)
+
+
+def _ratios_to_median(window: Mapping[int, StepTiming]) -> dict[int, float]:
+    # The lower of two, or one rank of a pair could never be twice the median.
+    median = max(statistics.median_low(timing.own_seconds for timing in window.values()), 1e-6)
+    return {
+        rank: own / median if own - median > seconds * _MIN_SHARE_OF_A_STEP else 1
+        for rank, (seconds, own) in window.items()
+    }

@@ -1,4 +1,4 @@
-"""The launcher's entry: the quick checks, the import of torch, and the way out."""
+"""The launcher's entry point: it checks the setup, starts the fork server, and runs the agent."""
 
 import importlib.util
 import logging
@@ -11,7 +11,7 @@ from ckpt.diagnosis.classify import classify
 from ckpt.launcher import preemption
 from ckpt.launcher.attribution import LauncherExit, interrupted
 from ckpt.launcher.options import Options
-from ckpt.launcher.reporter import Resubmitter, announce
+from ckpt.launcher.reporter import Resubmitter, log_result
 from ckpt.launcher.topology import count_workers, find_topology, guess_store, sees_only_its_own_gpus
 from ckpt.launcher.workers import forkserver, group
 from ckpt.launcher.workers.forkserver import ForkServerDied
@@ -30,21 +30,21 @@ _DESCRIPTORS, _DESCRIPTORS_PER_WORKER = 64, 16
 
 
 def launch(options: Options, resubmitter: Resubmitter) -> NoReturn:
-    """Exit with 0, 75 or a code of failure."""
+    """Run the job, and exit with 0, with 75 if it was interrupted, or with a failure's code."""
     preemption.install_handlers()
     _open_closed_streams()
     if not importlib.util.find_spec("torch"):
         raise ResurgeError("`resurge run` needs PyTorch; install Resurge with its [torch] extra")
-    place = find_topology(options)
+    topology = find_topology(options)
     if current_attempt() and "SLURM_STEP_NUM_TASKS" not in os.environ:
         log.warning("started without srun, so Slurm's --signal will not reach this process")
-    count = count_workers(options.nproc_per_node, place.tasks_per_node)
+    count = count_workers(options.nproc_per_node, topology.tasks_per_node)
     _require_descriptors(_DESCRIPTORS + count * _DESCRIPTORS_PER_WORKER)
-    os.environ.update(group.defaults_for_all(os.environ, count, place.tasks_per_node))
+    os.environ.update(group.defaults_for_all(os.environ, count, topology.tasks_per_node))
     is_warm = options.warm_start and options.kind != "program"
     if is_warm and not (is_warm := forkserver.preload()):
-        log.warning("importing torch has started the GPU's driver, so workers start cold")
-    has_own_gpus = sees_only_its_own_gpus(count, place.tasks_per_node)
+        log.warning("importing torch has initialised the GPU driver, so workers start cold")
+    has_own_gpus = sees_only_its_own_gpus(count, topology.tasks_per_node)
     workers = WorkerGroup(options, count, is_warm=is_warm, has_own_gpus=has_own_gpus)
 
     _prepare_to_serve()
@@ -52,31 +52,29 @@ def launch(options: Options, resubmitter: Resubmitter) -> NoReturn:
     try:
         # After the fork, so that cold workers have not imported torch
         importlib.import_module("ckpt.training.torch_internals")
-        from ckpt.launcher.agent import Launch, LauncherAgent
+        from ckpt.launcher.agent import LauncherAgent
         from ckpt.launcher.coordination.rendezvous import rendezvous
 
         is_in_container = host_record_path() or not has_commands(Slurm(config.slurm))
-        guess = guess_store(place) if is_in_container else None
-        meeting = rendezvous(options.rendezvous, place, config.node.address, guess)
-        exit_code = LauncherAgent(
-            Launch(options, place, config, resubmitter), meeting, workers
-        ).run()
+        guess = guess_store(topology) if is_in_container else None
+        info = rendezvous(options.rendezvous, topology, config.node.address, guess)
+        exit_code = LauncherAgent(options, topology, info, workers, config, resubmitter).run()
     except (LauncherExit, ForkServerDied) as end:
-        lost = interrupted(Cause.UNKNOWN, "the workers' parent process was killed")
-        verdict = end.verdict if isinstance(end, LauncherExit) else lost
-        announce(verdict.kind.value, verdict)
-        exit_code = verdict.exit_code
+        lost = interrupted(Cause.UNKNOWN, "the fork server (the workers' parent) was killed")
+        result = end.result if isinstance(end, LauncherExit) else lost
+        log_result(result.kind.value, result)
+        exit_code = result.exit_code
     except (ResurgeError, OSError) as error:
         log.error("error: %s", error)
         is_transient = class_of(classify(error).cause) is FailureClass.TRANSIENT
-        exit_code = EXIT_INTERRUPTED if is_transient and place.step else 1
+        exit_code = EXIT_INTERRUPTED if is_transient and topology.srun_step else 1
     finally:
         workers.close()
     os._exit(exit_code)  # a thread may be stuck in a call to a store that is gone
 
 
 def _open_closed_streams() -> None:
-    """Or the next files that we open would take their numbers, and get the workers' output."""
+    """Reopen closed standard streams, or our next files would get the workers' output."""
     for number, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
             os.dup2(os.open(os.devnull, os.O_RDWR), number)
@@ -97,9 +95,9 @@ def _require_descriptors(needed: int) -> None:
 
 
 def _prepare_to_serve() -> None:
-    """The workers' parent is forked already, so they inherit none of this."""
+    """Prepare to serve TCPStores. The fork server exists already, so workers inherit none of it."""
     allow_all_descriptors()  # a connection for each rank
-    # torch's C++ prints a page of frames for each connection that breaks. We say it in a line.
+    # torch's C++ prints a page of frames for each broken connection, so discard descriptor 2.
     sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     _log_to_stderr()

@@ -1,4 +1,4 @@
-"""What `resurge run` was asked to do."""
+"""The options of `resurge run`, which resurge/cli/run.py parses from the command line."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +9,8 @@ MAX_WORKERS = 1024
 
 
 class Endpoint(NamedTuple):
+    """A TCP address."""
+
     host: str
     port: int
 
@@ -17,7 +19,7 @@ class Endpoint(NamedTuple):
 
 
 class Size(NamedTuple):
-    """In nodes."""
+    """How many nodes may train, as --nnodes=MIN:MAX gives it."""
 
     least: int
     most: int
@@ -25,6 +27,8 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Rendezvous:
+    """How the launchers find each other: torchrun's --rdzv-* and --master-* flags."""
+
     backend: Literal["static", "c10d", "etcd"] = "static"
     endpoints: Sequence[Endpoint] = ()
     id: str = ""
@@ -33,7 +37,7 @@ class Rendezvous:
     # From --rdzv-conf
     join_timeout: float = 600
     last_call_timeout: float = 10
-    read_timeout: float | None = None  # accepted; --peer-timeout says when a store is lost
+    read_timeout: float | None = None  # ignored; --peer-timeout says when a store is lost
     is_host: bool | None = None
     protocol: Literal["http", "https"] = "http"
     cacert: str | None = None
@@ -43,9 +47,10 @@ class Rendezvous:
 
 @dataclass(frozen=True, kw_only=True)
 class Logs:
-    """The streams of a local rank are a sum: 1 for stdout, 2 for stderr. None stands for all."""
+    """Where the workers' output goes."""
 
     folder: Path | None = None
+    # By local rank, with None for all ranks. The values are masks: 1 is stdout, and 2 is stderr.
     redirects: Mapping[int | None, int] = field(default_factory=dict)
     tee: Mapping[int | None, int] = field(default_factory=dict)
     shown_ranks: frozenset[int] | None = None
@@ -53,6 +58,8 @@ class Logs:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """All options. `resurge run --help` describes each."""
+
     command: Sequence[str]
     kind: Literal["script", "module", "program"] = "script"
     nproc_per_node: int | str | None = None

@@ -1,10 +1,13 @@
-"""What the launcher's events say in numbers, for the reports. Pure.
+"""The protocol between launchers: their messages, their store, and the clocks for timeouts.
 
-What launchers tell each other. Each keeps a status up to date; the chair gives the orders.
+Each agent keeps its `AgentStatus` up to date in the store. The leader appends numbered commands
+to a log there, and every agent applies them in order.
 """
 
 import signal
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Iterator
+from typing import Protocol
 
 import msgspec
 
@@ -17,20 +20,18 @@ from ckpt.storage.directory import Files, Manifest
 from ckpt.storage.io import Proof
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import EXIT_INTERRUPTED
-from slurm_hooks.core.payloads import (
-    Detection,
-    Payload,
-    Progress,
-    Resources,
-)
+from slurm_hooks.core.payloads import Progress
+
+# A longer gap between two readings of a clock is taken for a suspension of the process.
+_MAX_CLOCK_STEP_SECONDS = 2
 
 
 class Message(msgspec.Struct, frozen=True, omit_defaults=True):
-    pass
+    """The base of all that launchers send each other, as JSON."""
 
 
 class StopRequest(Message, frozen=True):
-    """Why the workers are asked to leave, or to do without a node."""
+    """A reason to stop the workers, or to stop using a node."""
 
     cause: Cause
     reason: str
@@ -38,28 +39,32 @@ class StopRequest(Message, frozen=True):
 
 
 class WorkerFailure(Message, frozen=True):
+    """When and why a worker failed."""
+
     time: float
-    error: str = ""  # empty for a worker that died without a word
+    error: str = ""  # empty if it died without reporting one
     traceback: str = ""
-    origin: str = ""
-    is_final: bool = False
-    classification: Classification | None = None  # None where the text is all that there is
+    origin: str = ""  # tells whether it repeats, such as "KeyError at train.py:7"
+    is_final: bool = False  # an error of Resurge's own, which no restart would fix
+    classification: Classification | None = None  # None if only the error's text is known
 
 
 class WorkerState(Message, frozen=True):
+    """What an agent reports of one worker. `WorkerStatusBlock` explains the fields it shares."""
+
     rank: int
     exit_code: int | None = None  # negative for a signal; None while it runs, or if we killed it
     failure: WorkerFailure | None = None
     signal: int = 0
     activity: WorkerPhase = WorkerPhase.UNKNOWN
     phase: str = ""
-    idle_seconds: float = 0  # seconds since its last sign of progress
-    stopped_seconds: float = 0  # seconds for which a signal has kept it stopped
+    idle_seconds: float = 0  # since its last heartbeat
+    stopped_seconds: float = 0  # for which a signal has kept it stopped
     step: int = 0
     saved_step: int = -1
     steps: int = 0
     seconds: float = 0
-    own_seconds: float = 0
+    own_seconds: float = 0  # the part of `seconds` that was not spent waiting
     saving: float = 0
     stepped_at: float = 0
     save_cost: float = 0
@@ -68,12 +73,18 @@ class WorkerState(Message, frozen=True):
 
     @property
     def has_failed(self) -> bool:
+        """Whether it exited with an error, other than after the save that it was asked for."""
         is_clean = self.exit_code in (None, 0, EXIT_INTERRUPTED)
         return not is_clean and self.activity is not WorkerPhase.LEFT
 
+    @property
+    def progress(self) -> Progress:
+        """How far it has trained, as an event's payload."""
+        return Progress(reached=self.step, stepped=self.stepped_at, saving=self.saving)
+
 
 class SnapshotId(Message, frozen=True, order=True):
-    """Names one snapshot, of which each rank has a share."""
+    """Identifies one in-memory snapshot, of which each rank holds a shard."""
 
     step: int
     serial: int
@@ -82,33 +93,37 @@ class SnapshotId(Message, frozen=True, order=True):
 
 
 class ShardInfo(Message, frozen=True):
+    """Describes one rank's shard of a snapshot."""
+
     snapshot_id: SnapshotId
-    proof: Proof
-    head: tuple[Manifest, DirectoryWriter] | None = None  # with rank 0's
+    digests: Proof  # of the replicated tensors
+    head: tuple[Manifest, DirectoryWriter] | None = None  # only in rank 0's shard
 
 
 class CommandReply(Message, frozen=True):
-    """What came of the last order."""
+    """An agent's answer to the last command."""
 
-    shards: list[ShardInfo] = []
-    files: Files = {}
-    error: str = ""
-    stacks: dict[str, list[int]] = {}
-    collectives: dict[int, list[CollectiveCall]] = {}  # by rank, from the flight recorder
-    has_node_agent: bool = False
+    shards: list[ShardInfo] = []  # to KillWorkers
+    files: Files = {}  # to FlushSnapshot: what it wrote,
+    error: str = ""  # or why it could not
+    stacks: dict[str, list[int]] = {}  # to DumpStacks: the ranks at each stack,
+    collectives: dict[int, list[CollectiveCall]] = {}  # and each rank's flight recorder
+    has_node_agent: bool = False  # to RequestHealthCheck
 
 
 class AgentStatus(Message, frozen=True, kw_only=True):
+    """What one agent reports with each heartbeat."""
+
     id: int
-    node: str
-    unit: str  # launchers with the same one are seated together or not at all
+    node: str  # the node's name
+    unit: str  # agents with the same one get ranks together or not at all
     tasks_per_node: int = 1
-    position: int | None = None
+    position: int | None = None  # agents get ranks in this order
     capacity: int = 1  # in workers
     gpus: int = 0  # the job's, on the whole node
-    venue: Endpoint  # where it would serve the next workers' store
+    venue: Endpoint  # where it would serve the next generation's TCPStore
     heartbeat: int = 0
-    last_applied: int = 0  # the number of the last order that it has carried out
+    last_applied: int = 0  # the number of a command
     reply: CommandReply = CommandReply()
     workers: list[WorkerState] = []
     signalled: StopRequest | None = None
@@ -118,7 +133,9 @@ class AgentStatus(Message, frozen=True, kw_only=True):
 
 
 class RankAssignment(Message, frozen=True, array_like=True):
-    launcher: int
+    """The ranks that one agent runs in one generation."""
+
+    agent_id: int
     unit: str
     node_rank: int
     first_rank: int
@@ -127,95 +144,132 @@ class RankAssignment(Message, frozen=True, array_like=True):
 
 
 class Command(Message, frozen=True, kw_only=True, tag=True):
-    """Orders are numbered from 1, and the first that is posted under a number stands."""
+    """An entry of the command log, numbered from 1. The first write of a number wins."""
 
     leader: int = 0
 
 
 class ClaimLeadership(Command, frozen=True):
-    """Whoever posts it takes the chair."""
+    """Makes the agent that appended it the leader."""
 
 
 class StartWorkers(Command, frozen=True):
+    """Starts a generation of workers, whose Checkpointers wait for `ReleaseWorkers`."""
+
     restarts: int
     assignments: list[RankAssignment]
     world_size: int
     venue: Endpoint
-    fallback_reporter: int | None  # who gives the verdict if the chair is lost with the store
-    variables: dict[str, bytes]  # since msgspec refuses text that is not UTF-8
-    # For a chair that takes over
+    fallback_reporter: int | None  # records the result if the leader is lost with the store
+    variables: dict[str, bytes]  # bytes, since msgspec refuses text that is not UTF-8
+    # For a leader that takes over
     failures: int = 0  # those that --max-restarts counts
     must_resume: bool = False
 
 
 class FlushSnapshot(Command, frozen=True):
+    """Has each agent write its shards of a snapshot into a directory."""
+
     snapshot_id: SnapshotId
-    folder: bytes
+    directory: bytes
 
 
 class ReleaseWorkers(Command, frozen=True):
-    """Whatever the last workers left in memory has been dealt with."""
+    """Lets the new workers restore, now that the last generation's snapshot is dealt with."""
 
     must_resume: bool = False
 
 
 class SaveAndExit(Command, frozen=True):
+    """Asks the workers to save and exit. A script without a Checkpointer gets the signal."""
+
     signal: int
 
 
 class ReportProgress(Command, frozen=True):
-    """Asks for nothing but the fresh status that follows any order."""
+    """Asks only for the fresh status that follows any command."""
 
 
 class DumpStacks(Command, frozen=True):
-    pass
+    """Asks for the workers' stacks and flight recorders."""
 
 
 class KillWorkers(Command, frozen=True):
-    pass
+    """Has each agent kill its workers, and list the shards that they left in memory."""
 
 
 class RequestHealthCheck(Command, frozen=True):
-    launcher: int
+    """Has one agent ask for a health check of its node."""
+
+    agent_id: int
 
 
 class Exit(Command, frozen=True):
+    """Ends every launcher with this exit code."""
+
     code: int
 
 
 AnyCommand = (
-    ClaimLeadership
-    | StartWorkers
-    | FlushSnapshot
-    | ReleaseWorkers
-    | SaveAndExit
-    | ReportProgress
-    | DumpStacks
-    | KillWorkers
-    | RequestHealthCheck
-    | Exit
-)
+    ClaimLeadership | StartWorkers | FlushSnapshot | ReleaseWorkers | SaveAndExit
+    | ReportProgress | DumpStacks | KillWorkers | RequestHealthCheck | Exit
+)  # fmt: skip
 decode_command = msgspec.json.Decoder(AnyCommand).decode
 decode_status = msgspec.json.Decoder(AgentStatus).decode
 
 
-def resources(
-    ranks: int, launchers: Iterable[AgentStatus], seats: Sequence[RankAssignment]
-) -> Resources:
-    held = {status.unit: status.gpus for status in launchers}
-    in_use = sum(held.get(unit, 0) for unit in {seat.unit for seat in seats})
-    return Resources(ranks, gpus=in_use, spare_gpus=sum(held.values()) - in_use)
+class CoordinationStore(Protocol):
+    """One thread's connection to the store of statuses and commands. Any call may hang."""
+
+    def put_status(self, agent_id: int, status: bytes, *, is_urgent: bool) -> None:
+        """Store an agent's status, and return once the store has it."""
+
+    def revision(self) -> object:
+        """Return a value that changes with each urgent status."""
+
+    def get_status(self, agent_id: int) -> bytes | None: ...
+
+    def statuses(self) -> list[bytes]: ...
+
+    def put_command(self, number: int, command: bytes) -> bool:
+        """Store a command unless its number is taken, and return whether the log has it."""
+
+    def get_command(self, number: int) -> bytes | None: ...
+
+    def wait_for_command(self, number: int) -> bytes: ...
+
+    def clear(self) -> None:
+        """Delete the job's keys, if the store outlives the job."""
 
 
-def progress(worker: WorkerState) -> Progress:
-    return Progress(reached=worker.step, stepped=worker.stepped_at, saving=worker.saving)
+class SuspendAwareClock:
+    """Counts seconds, but not while Slurm has suspended the job, which must cause no timeout."""
+
+    def __init__(self) -> None:
+        self._seconds, self._read_at = 0.0, time.monotonic()
+
+    def __call__(self) -> float:
+        now = time.monotonic()
+        self._seconds += min(now - self._read_at, _MAX_CLOCK_STEP_SECONDS)
+        self._read_at = now
+        return self._seconds
 
 
-def ending(
-    workers: Sequence[WorkerState], noticed: float, blamed: AgentStatus | None = None
-) -> list[Payload]:
-    """For a round that is over."""
-    payloads: list[Payload] = [Detection(noticed, blamed.node if blamed else None)]
-    if stepping := [worker for worker in workers if worker.steps]:
-        payloads.append(progress(max(stepping, key=lambda worker: worker.step)))
-    return payloads
+class StalenessTimer:
+    """Measures for how long a value, such as a heartbeat count, has not changed."""
+
+    def __init__(self) -> None:
+        self._value, self._since = object(), 0.0
+
+    def seconds(self, value: object, now: float) -> float:
+        """Take the current value, and return the seconds since it last changed."""
+        if value != self._value:
+            self._value, self._since = value, now
+        return now - self._since
+
+
+def backoff(delay: float, longest: float) -> Iterator[float]:
+    """Yield growing delays for polling."""
+    while True:
+        yield delay
+        delay = min(delay * 1.3, longest)

@@ -1,4 +1,4 @@
-"""Writing out the newest snapshot that all ranks completed, once the workers are dead."""
+"""Flushes the newest complete in-memory snapshot to disk, once the workers are dead."""
 
 import os
 from collections import defaultdict
@@ -17,85 +17,85 @@ from slurm_hooks.core.events import one_line
 from slurm_hooks.core.log import log
 
 
-def newest_complete(shares: Iterable[ShardInfo]) -> SnapshotId | None:
-    proofs = defaultdict(list)
-    for share in shares:
-        proofs[share.snapshot_id].append(share.proof)
-    complete = (s for s in proofs if len(proofs[s]) == s.world_size and digests_match(proofs[s]))
+def newest_complete(shards: Iterable[ShardInfo]) -> SnapshotId | None:
+    """Return the newest snapshot of which every rank has a shard, with matching replicas."""
+    digests = defaultdict(list)
+    for shard in shards:
+        digests[shard.snapshot_id].append(shard.digests)
+    complete = (s for s, of in digests.items() if len(of) == s.world_size and digests_match(of))
     return max(complete, default=None)
 
 
 class NodeSnapshots:
-    """What one launcher's workers have left in their buffers."""
+    """The shards that one agent's dead workers left in their buffers. The main thread owns it."""
 
     def __init__(self, buffers: Sequence[SnapshotBuffer]) -> None:
         self._buffers = buffers
         self._held: list[tuple[Snapshot, SnapshotBuffer]] = []
-        self._dealt_with: set[str] = set()
+        self._released: set[str] = set()  # by their writer's token
 
-    def offer(self) -> list[ShardInfo]:
+    def list_shards(self) -> list[ShardInfo]:
+        """Describe the shards that could be flushed, and hold them until `release`."""
         found = ((buffer.snapshot(), buffer) for buffer in self._buffers)
         self._held = [
             (snapshot, buffer)
             for snapshot, buffer in found
-            if snapshot
-            and not (snapshot.manifest.name or snapshot.writer.token in self._dealt_with)
+            if snapshot and not (snapshot.manifest.name or snapshot.writer.token in self._released)
         ]
         return [
-            ShardInfo(_name(s), s.proof, (s.manifest, s.writer) if _is_rank_0s(s) else None)
+            ShardInfo(_id_of(s), s.proof, (s.manifest, s.writer) if _is_from_rank_0(s) else None)
             for s, _ in self._held
         ]
 
-    def write(self, order: FlushSnapshot) -> CommandReply:
-        folder = Path(os.fsdecode(order.folder))
+    def write(self, command: FlushSnapshot) -> CommandReply:
+        """Write this agent's shards of a snapshot, and reply with their checksums."""
+        target = Path(os.fsdecode(command.directory))
         written = (
             file
             for snapshot, buffer in self._held
-            if _name(snapshot) == order.snapshot_id
-            for file in io.write_files(folder, snapshot, io.Source(buffer.view()))
+            if _id_of(snapshot) == command.snapshot_id
+            for file in io.write_files(target, snapshot, io.Source(buffer.view()))
         )
         try:
             return CommandReply(files=io.checksums(written))
         except OSError as error:
             return CommandReply(error=one_line(str(error)))
 
-    def settle(self, *, keep: bool) -> None:
-        """What is kept, the next workers restore from, but it is not offered again."""
-        self._dealt_with |= {snapshot.writer.token for snapshot, _ in self._held}
+    def release(self, *, keep: bool) -> None:
+        """Never list these shards again. Free them, or `keep` them for the next workers."""
+        self._released |= {snapshot.writer.token for snapshot, _ in self._held}
         self._held = []
         for buffer in () if keep else self._buffers:
             buffer.free()
 
 
 def flush_snapshot(
-    roster: Membership, offers: dict[int, list[ShardInfo]]
+    members: Membership, by_agent: dict[int, list[ShardInfo]]
 ) -> tuple[int, str] | None:
-    """The chair's part. Return the step and its directory, if one was written."""
-    shares = [share for offer in offers.values() for share in offer]
+    """In the leader: commit the newest complete snapshot, and return its step and directory."""
+    shards = [shard for held in by_agent.values() for shard in held]
     try:
-        return _commit(roster, offers, sealed) if (sealed := newest_complete(shares)) else None
+        return _commit(members, by_agent, sealed) if (sealed := newest_complete(shards)) else None
     except (OSError, ResurgeError) as error:
-        log.warning("cannot write out the snapshot in the workers' memory: %s", error)
+        log.warning("cannot write the workers' in-memory snapshot to disk: %s", error)
         return None
     finally:
-        for writer in {share.head[1] for share in shares if share.head}:
+        for writer in {shard.head[1] for shard in shards if shard.head}:
             lease.release(writer.path, writer.token)
 
 
 def _commit(
-    roster: Membership, offers: dict[int, list[ShardInfo]], sealed: SnapshotId
+    members: Membership, by_agent: dict[int, list[ShardInfo]], sealed: SnapshotId
 ) -> tuple[int, str] | None:
-    holders = [
-        (i, share) for i, offer in offers.items() for share in offer if share.snapshot_id == sealed
-    ]
-    manifest, writer = next(share.head for _, share in holders if share.head)
+    holders = [(i, s) for i, held in by_agent.items() for s in held if s.snapshot_id == sealed]
+    manifest, writer = next(shard.head for _, shard in holders if shard.head)
     if any((checkpoint.step or 0) >= sealed.step for checkpoint in directory.steps(writer.path)):
         return None
     folder = writer.begin(manifest.label)
-    replies = roster.command(FlushSnapshot(sealed, os.fsencode(folder)))
-    for launcher, _ in holders:
-        lost = f"lost contact with {roster.known[launcher].node}"
-        if problem := replies[launcher].error if launcher in replies else lost:
+    replies = members.publish_and_wait(FlushSnapshot(sealed, os.fsencode(folder)))
+    for agent_id, _ in holders:
+        lost = f"lost contact with {members.known[agent_id].node}"
+        if problem := replies[agent_id].error if agent_id in replies else lost:
             writer.sweep()
             raise ResurgeError(problem)
     sums = {name: blocks for reply in replies.values() for name, blocks in reply.files.items()}
@@ -104,10 +104,10 @@ def _commit(
     return sealed.step, str(writer.path)
 
 
-def _is_rank_0s(snapshot: Snapshot) -> bool:
+def _is_from_rank_0(snapshot: Snapshot) -> bool:
     return directory.outline_name(0) in snapshot.small_files
 
 
-def _name(snapshot: Snapshot) -> SnapshotId:
+def _id_of(snapshot: Snapshot) -> SnapshotId:
     manifest = snapshot.manifest
     return SnapshotId(manifest.step, snapshot.serial, snapshot.writer.token, manifest.world_size)

@@ -1,4 +1,4 @@
-"""Where this launcher stands among the job's launchers, and how many workers it has."""
+"""The job's topology, from Slurm's variables and the flags: its nodes, tasks and GPUs."""
 
 import os
 import re
@@ -10,8 +10,9 @@ import msgspec
 from ckpt.launcher.options import Endpoint, Options, Size
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.hostlist import expand
+from slurm_hooks.core.units import plural
 
-# Tells a launcher that was started later, by the chair, which job it joins.
+# Tells a launcher that the leader has respawned which job it joins.
 TOPOLOGY_VARIABLE = "RESURGE_PLACE"
 # Slurm numbers the batch script, the external step and salloc's shell from here up.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
@@ -19,15 +20,18 @@ _STORE_PORTS = range(15_000, 19_000)  # below those that the kernel hands out
 
 
 class Topology(msgspec.Struct, frozen=True, kw_only=True):
-    position: int | None  # its wish for a place in the order of ranks
+    """Where this launcher stands among the job's launchers."""
+
+    position: int | None  # its srun task's rank, or --node-rank
     nodes: int  # that are expected, spares included
     size: Size
     tasks_per_node: int = 1  # launchers on this node, itself included
-    step: str = ""  # names the srun that started all launchers, if one did
-    store: Endpoint | None = None  # where a latecomer finds the others
+    srun_step: str = ""  # identifies the srun that started all launchers, if one did
+    store: Endpoint | None = None  # where a respawned launcher finds the others
 
 
 def find_topology(options: Options) -> Topology:
+    """Return the topology of the srun step, or else the one that the flags describe."""
     env, size, spares = os.environ, options.size, options.spares
     if given := env.pop(TOPOLOGY_VARIABLE, None):
         return msgspec.json.decode(given, type=Topology)
@@ -40,13 +44,14 @@ def find_topology(options: Options) -> Topology:
                 "the nodes cannot find each other; give --rdzv-endpoint or --master-addr, "
                 "or start all launchers with one srun"
             )
-        return Topology(position=options.rendezvous.node_rank, nodes=size.most + spares, size=size)
+        nodes = size.most + spares
+        return Topology(position=options.rendezvous.node_rank, nodes=nodes, size=size)
 
     nodes = int(env["SLURM_STEP_NUM_NODES"])
     size = size or Size(nodes - spares, nodes - spares)
     if not 0 < size.least <= nodes - spares:
         raise ResurgeError(
-            f"srun gave {nodes} node{'s' * (nodes > 1)}, too few for {max(size.least, 1)} and "
+            f"srun gave {plural(nodes, 'node')}, too few for {max(size.least, 1)} and "
             f"{spares} to spare; ask Slurm for more, or lower --nnodes or --spares"
         )
     # srun's port is random, which keeps a file left by a killed job from matching.
@@ -56,47 +61,49 @@ def find_topology(options: Options) -> Topology:
         nodes=nodes,
         size=Size(size.least, min(size.most, nodes - spares)),
         tasks_per_node=len(env["SLURM_GTIDS"].split(",")),
-        step="-".join(env.get(name, "0") for name in names),
+        srun_step="-".join(env.get(name, "0") for name in names),
     )
 
 
-def guess_store(place: Topology) -> Endpoint | None:
-    """Where the first launcher listens in a container, which may share no folder with the rest."""
-    if not place.step:
+def guess_store(topology: Topology) -> Endpoint | None:
+    """Return where the first launcher listens, for containers, which may share no directory."""
+    if not topology.srun_step:
         return None
     host = os.environ.get("SLURM_LAUNCH_NODE_IPADDR", "")
     if not host.startswith("127."):  # else all is on this machine
         host = expand(os.environ["SLURM_STEP_NODELIST"])[0]
-    return Endpoint(host, _STORE_PORTS[zlib.crc32(place.step.encode()) % len(_STORE_PORTS)])
+    return Endpoint(host, _STORE_PORTS[zlib.crc32(topology.srun_step.encode()) % len(_STORE_PORTS)])
 
 
-def count_workers(nproc_per_node: int | str | None, siblings: int) -> int:
-    """This launcher's share. Under Slurm the default is one for each GPU."""
+def count_workers(nproc_per_node: int | str | None, tasks_per_node: int) -> int:
+    """Return this launcher's share of the node's workers. Slurm's default is one for each GPU."""
     if nproc_per_node is None:
-        # Without Slurm's word for it, the node's GPUs may be other jobs'.
-        return max(1, (gpus_on_node() or 0) // siblings) if "SLURM_JOB_ID" in os.environ else 1
+        if "SLURM_JOB_ID" not in os.environ:
+            return 1  # the node's GPUs may be other jobs'
+        return max(1, (gpus_on_node() or 0) // tasks_per_node)
     if isinstance(nproc_per_node, str):
         gpus = 0 if nproc_per_node == "cpu" else gpus_on_node()
         gpus = _gpu_count_from_nvml() if gpus is None else gpus
         if nproc_per_node == "gpu" and not gpus:
             raise ResurgeError("--nproc-per-node=gpu finds no GPU; ask for some, or give a number")
-        return max(1, (gpus or len(os.sched_getaffinity(0))) // siblings)
+        return max(1, (gpus or len(os.sched_getaffinity(0))) // tasks_per_node)
     if nproc_per_node == 1:
         return 1
-    if nproc_per_node % siblings:
+    if nproc_per_node % tasks_per_node:
         raise ResurgeError(
-            f"srun started {siblings} launchers on this node, which cannot share "
+            f"srun started {tasks_per_node} launchers on this node, which cannot share "
             f"--nproc-per-node={nproc_per_node}; leave that flag out, or use --ntasks-per-node=1"
         )
-    return nproc_per_node // siblings
+    return nproc_per_node // tasks_per_node
 
 
-def sees_only_its_own_gpus(workers: int, siblings: int) -> bool:
-    """As with --gpus-per-task, where each task's GPUs are numbered from 0."""
-    return siblings > 1 and _visible_gpus() == workers
+def sees_only_its_own_gpus(workers: int, tasks_per_node: int) -> bool:
+    """Return whether each task's GPUs are numbered from 0, as with --gpus-per-task."""
+    return tasks_per_node > 1 and _visible_gpus() == workers
 
 
 def gpus_on_node() -> int | None:
+    """Return how many GPUs the job has on this node, if the environment tells."""
     visible, allotted = _visible_gpus(), os.environ.get("SLURM_GPUS_ON_NODE", "")
     if allotted.isdecimal() and (visible is None or "," in os.environ.get("SLURM_GTIDS", "")):
         return int(allotted)
@@ -111,7 +118,7 @@ def _visible_gpus() -> int | None:
 
 
 def _gpu_count_from_nvml() -> int:
-    """Through NVML, since a process that has asked CUDA cannot fork workers that use it."""
+    """Ask NVML, since a process that has asked CUDA cannot fork workers that use it."""
     import pynvml
 
     with suppress(pynvml.NVMLError):

@@ -1,4 +1,4 @@
-"""The launchers' store in etcd, through its v3 API, so that it depends on none of their nodes."""
+"""The coordination store in etcd (v3 API), which survives the loss of any of the job's nodes."""
 
 import time
 from collections import deque
@@ -9,8 +9,8 @@ from urllib.parse import quote
 from etcd3gw.client import Etcd3Client
 from etcd3gw.exceptions import ConnectionFailedError, ConnectionTimeoutError, InternalServerError
 
-from ckpt.launcher.clock import backoff
 from ckpt.launcher.options import Rendezvous
+from ckpt.launcher.protocol import backoff
 
 T = TypeVar("T")
 
@@ -19,53 +19,53 @@ _POLL_SECONDS = 0.25
 
 
 class EtcdBackend:
-    """A call goes round the endpoints until one answers."""
+    """The `CoordinationStore` in etcd. Each call tries the endpoints in turn until one answers."""
 
-    def __init__(self, rendezvous: Rendezvous, job: str) -> None:
+    def __init__(self, options: Rendezvous, job: str) -> None:
         self._prefix = f"/resurge/{quote(job, safe='')}/"
         self._clients = deque(
             Etcd3Client(
                 *endpoint,
-                protocol=rendezvous.protocol,
-                ca_cert=rendezvous.cacert,
-                cert_cert=rendezvous.cert,
-                cert_key=rendezvous.key,
+                protocol=options.protocol,
+                ca_cert=options.cacert,
+                cert_cert=options.cert,
+                cert_key=options.key,
                 timeout=_REQUEST_SECONDS,
                 api_path="/v3/",
             )
-            for endpoint in rendezvous.endpoints
+            for endpoint in options.endpoints
         )
 
-    def report(self, launcher: int, status: bytes, *, is_news: bool) -> None:
-        self._call(lambda etcd: etcd.put(f"{self._prefix}status/{launcher}", status))
+    def put_status(self, agent_id: int, status: bytes, *, is_urgent: bool) -> None:
+        self._call(lambda etcd: etcd.put(f"{self._prefix}agent/{agent_id}", status))
 
-    def news(self) -> object:
+    def revision(self) -> object:
         return time.monotonic()  # asking would cost as much as reading the statuses
 
-    def status(self, launcher: int) -> bytes | None:
-        return self._read(f"status/{launcher}")
+    def get_status(self, agent_id: int) -> bytes | None:
+        return self._get(f"agent/{agent_id}")
 
     def statuses(self) -> list[bytes]:
-        found = self._call(lambda etcd: etcd.get_prefix(f"{self._prefix}status/"))
+        found = self._call(lambda etcd: etcd.get_prefix(f"{self._prefix}agent/"))
         return [value for value, _ in found]
 
-    def post(self, number: int, order: bytes) -> bool:
-        self._call(lambda etcd: etcd.create(f"{self._prefix}order/{number}", order))
-        return self.order(number) == order  # a try that timed out may have got through
+    def put_command(self, number: int, command: bytes) -> bool:
+        self._call(lambda etcd: etcd.create(f"{self._prefix}command/{number}", command))
+        return self.get_command(number) == command  # a try that timed out may have got through
 
-    def order(self, number: int) -> bytes | None:
-        return self._read(f"order/{number}")
+    def get_command(self, number: int) -> bytes | None:
+        return self._get(f"command/{number}")
 
-    def await_order(self, number: int) -> bytes:
+    def wait_for_command(self, number: int) -> bytes:
         delays = backoff(0.005, _POLL_SECONDS)
-        while not (order := self.order(number)):
+        while not (command := self.get_command(number)):
             time.sleep(next(delays))
-        return order
+        return command
 
     def clear(self) -> None:
         self._call(lambda etcd: etcd.delete_prefix(self._prefix))
 
-    def _read(self, key: str) -> bytes | None:
+    def _get(self, key: str) -> bytes | None:
         return next(iter(self._call(lambda etcd: etcd.get(self._prefix + key))), None)
 
     def _call(self, request: Callable[[Etcd3Client], T]) -> T:

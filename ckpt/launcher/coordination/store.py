@@ -1,46 +1,45 @@
-"""The store through which launchers talk. Each thread has a connection of its own."""
+"""Serving torch's TCPStore, for launchers and workers, and using one as the coordination store."""
 
-from collections.abc import Callable
+import socket
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from ckpt.launcher.options import Endpoint
 from ckpt.training.torch_internals import RELEASE
+from slurm_hooks.core.errors import ResurgeError
 
-# A dead store is noticed by its silence, elsewhere. This only has to fit into poll()'s argument.
-_FOR_EVER = timedelta(days=20)
-
-
-class CoordinationStore(Protocol):
-    def report(self, launcher: int, status: bytes, *, is_news: bool) -> None:
-        """Return once the store has it."""
-
-    def news(self) -> object:
-        """Changes whenever a launcher has reported news."""
-
-    def status(self, launcher: int) -> bytes | None: ...
-
-    def statuses(self) -> list[bytes]: ...
-
-    def post(self, number: int, order: bytes) -> bool:
-        """Return whether this is the order that stands."""
-
-    def order(self, number: int) -> bytes | None: ...
-
-    def await_order(self, number: int) -> bytes: ...
-
-    def clear(self) -> None:
-        """For a store that outlives the job."""
+# Missing heartbeats reveal a dead store. This only has to fit into poll()'s argument.
+_NO_TIMEOUT = timedelta(days=20)
 
 
-Connect = Callable[[], CoordinationStore]
+class Address(NamedTuple):
+    """The address at which other nodes reach this one."""
+
+    host: str
+    is_exclusive: bool  # listen on this address alone, not on all interfaces
+
+    def listen(self, port: int = 0) -> tuple[Endpoint, socket.socket]:
+        """Open a listening socket, by default on a free port."""
+        is_dual = socket.has_dualstack_ipv6() and not self.is_exclusive
+        family = socket.AF_INET6 if is_dual or ":" in self.host else socket.AF_INET
+        interface = self.host if self.is_exclusive else ""
+        try:
+            server = socket.create_server(
+                (interface, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=is_dual
+            )
+        except OSError as error:
+            raise ResurgeError(
+                f"cannot listen on {Endpoint(self.host, port)}: {error.strerror}; "
+                "choose another --master-port, or check --local-addr and node.address"
+            ) from None
+        return Endpoint(self.host, server.getsockname()[1]), server
 
 
 def serve(endpoint: Endpoint, listener: int) -> dist.Store:
-    """A store on a listening socket, for as long as the result is kept."""
+    """Serve a TCPStore on a listening socket, for as long as the result is kept."""
     return dist.TCPStore(
         *endpoint,
         is_master=True,
@@ -51,44 +50,44 @@ def serve(endpoint: Endpoint, listener: int) -> dist.Store:
 
 
 class TCPStoreBackend:
-    """In torch's own store, which one of the launchers serves."""
+    """The `CoordinationStore` in a TCPStore that one of the launchers serves."""
 
     def __init__(self, endpoint: Endpoint, job: str) -> None:
-        store = dist.TCPStore(*endpoint, timeout=_FOR_EVER, wait_for_workers=False)
+        store = dist.TCPStore(*endpoint, timeout=_NO_TIMEOUT, wait_for_workers=False)
         self._store: Any = dist.PrefixStore(f"resurge/launchers/{job}", store)
-        self._is_enrolled = False
+        self._is_registered = False
 
-    def report(self, launcher: int, status: bytes, *, is_news: bool) -> None:
-        self._store.set(f"status/{launcher}", status)
-        if not self._is_enrolled:
-            self._store.append("launchers", f"status/{launcher} ")
-            self._is_enrolled = True
-        self._store.add("news", int(is_news))
+    def put_status(self, agent_id: int, status: bytes, *, is_urgent: bool) -> None:
+        self._store.set(f"agent/{agent_id}", status)
+        if not self._is_registered:
+            self._store.append("agents", f"agent/{agent_id} ")
+            self._is_registered = True
+        self._store.add("revision", int(is_urgent))  # unlike set(), it waits for the server
 
-    def news(self) -> object:
-        return self._store.add("news", 0)
+    def revision(self) -> object:
+        return self._store.add("revision", 0)
 
-    def status(self, launcher: int) -> bytes | None:
-        return self._read(f"status/{launcher}")
+    def get_status(self, agent_id: int) -> bytes | None:
+        return self._get(f"agent/{agent_id}")
 
     def statuses(self) -> list[bytes]:
-        return list(self._store.multi_get((self._read("launchers") or b"").decode().split()))
+        return list(self._store.multi_get((self._get("agents") or b"").decode().split()))
 
-    def post(self, number: int, order: bytes) -> bool:
-        standing = self._store.compare_set(f"order/{number}", "", order)
-        self._store.set(f"order/{number}", standing)  # or torch's older server would wake nobody
-        return bool(standing == order)
+    def put_command(self, number: int, command: bytes) -> bool:
+        stored = self._store.compare_set(f"command/{number}", "", command)
+        self._store.set(f"command/{number}", stored)  # or torch's older server would wake nobody
+        return bool(stored == command)
 
-    def order(self, number: int) -> bytes | None:
-        return self._read(f"order/{number}")
+    def get_command(self, number: int) -> bytes | None:
+        return self._get(f"command/{number}")
 
-    def await_order(self, number: int) -> bytes:
+    def wait_for_command(self, number: int) -> bytes:
         while True:
-            with suppress(dist.DistStoreError):  # the timeout; a broken connection is another
-                return bytes(self._store.get(f"order/{number}"))
+            with suppress(dist.DistStoreError):  # the timeout; a broken connection raises another
+                return bytes(self._store.get(f"command/{number}"))
 
     def clear(self) -> None:
         pass
 
-    def _read(self, key: str) -> bytes | None:
+    def _get(self, key: str) -> bytes | None:
         return self._store.get(key) if self._store.check([key]) else None

@@ -1,1 +1,1 @@
-"""The worker processes of one node."""
+"""Starting, watching and killing the worker processes of one launcher."""

@@ -1,10 +1,11 @@
-"""What a worker runs: the user's script, as `python script.py` would, with four additions.
+"""A worker's entry point: it runs the user's script as `python script.py` would, with additions.
 
-USR1 and TERM set a flag from the first instant. An exception is left in the slot, with its time,
-so that the launcher can tell the first failure from those that it caused. A signal dumps the
-stack, and a thread reads the flight recorder on request.
+Preemption signals set a flag from the first instant. An exception is stored in the status block
+with its time, so that the leader can tell the first failure from those that it caused. On the
+launcher's request, a signal dumps the stack and a thread reads torch's flight recorder.
 """
 
+import _thread
 import faulthandler
 import importlib
 import importlib.machinery
@@ -16,6 +17,7 @@ import time
 import traceback
 import types
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -23,32 +25,39 @@ import msgspec
 
 from ckpt import ipc
 from ckpt.diagnosis.classify import classify, describe
-from ckpt.launcher.workers import stack_dumps
-from ckpt.launcher.workers.stack_dumps import DUMP_SIGNAL
+from ckpt.diagnosis.hangs import summarize_dumps
 from ckpt.storage.directory import is_file
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
 from slurm_hooks.core.processes import name_process
 
+DUMP_SIGNAL = signal.SIGRTMIN + 11  # nobody else uses one from the middle of the range
+MAX_DUMP_BYTES = 1 << 17
+# A torch that lacks them has no flight recorder for that backend; gloo's came with 2.8.
+_DUMPERS = ("_dump_nccl_trace_json", "_dump_fr_trace_json")
 _OUR_FILES = f"{Path(__file__).parent}/"
 
 
 def run(kind: str, dump_file: int, channel: int, command: Sequence[str]) -> NoReturn:
-    ipc.listen(until_a_checkpointer=True)
+    """Run a script or module. The stack goes to `dump_file`, the flight recorder to `channel`."""
+    ipc.listen(before_checkpointer=True)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, ipc.PREEMPTION_SIGNALS)
     faulthandler.register(DUMP_SIGNAL, dump_file)
     faulthandler.enable()
-    stack_dumps.answer_requests(channel)
+    # This thread is unknown to `threading`, and takes none of the signals.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    _thread.start_new_thread(_serve_flight_recorder, (channel,))
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     name_process(f"worker-{os.environ['LOCAL_RANK']}")
     sys.argv, pid = list(command), os.getpid()
     try:
         (_run_module if kind == "module" else _run_script)(command[0])
-    except SystemExit as leaving_by:  # Hydra prints an exception, and then exits
-        behind = leaving_by.__context__
-        is_failure = leaving_by.code not in (None, 0, EXIT_INTERRUPTED)
-        is_error = behind and not isinstance(behind, SystemExit | KeyboardInterrupt)
-        if is_failure and behind and is_error and os.getpid() == pid:
-            report_exception(behind)
+    except SystemExit as exiting:  # Hydra prints an exception, and then exits
+        handled = exiting.__context__
+        is_failure = exiting.code not in (None, 0, EXIT_INTERRUPTED)
+        is_error = handled and not isinstance(handled, SystemExit | KeyboardInterrupt)
+        if is_failure and handled and is_error and os.getpid() == pid:
+            report_exception(handled)
         raise
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
@@ -64,19 +73,29 @@ def run(kind: str, dump_file: int, channel: int, command: Sequence[str]) -> NoRe
 
 
 def report_exception(error: BaseException) -> None:
-    own, clue = ipc.own_status_block(), classify(error)
-    own.classification = msgspec.json.encode(clue)
+    """Store an exception in this worker's status block, for its launcher."""
+    own, classification = ipc.own_status_block(), classify(error)
+    own.classification = msgspec.json.encode(classification)
     if isinstance(error, ResurgeError):
         own.write("error", str(error))
-        own.is_final = clue.is_permanent or not clue.cause.worth_retrying
+        own.is_final = classification.is_permanent or not classification.cause.worth_retrying
     else:
         own.write("error", describe(error))
         own.write("traceback", "".join(traceback.format_exception(error))[-7000:])
         for frame in traceback.extract_tb(error.__traceback__)[-1:]:
-            own.write(
-                "origin", f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}"
-            )
+            line = f"{Path(frame.filename).name}:{frame.lineno}"
+            own.write("origin", f"{type(error).__name__} at {line}")
     own.failed_at = time.time()
+
+
+def _serve_flight_recorder(channel: int) -> None:
+    with suppress(OSError):  # the script has closed it
+        while os.read(channel, 1):
+            c10d, calls = sys.modules.get("torch._C._distributed_c10d"), []
+            with suppress(Exception):  # the dumps' format is torch's to change
+                calls = summarize_dumps(getattr(c10d, n)() for n in _DUMPERS if hasattr(c10d, n))
+            answer = msgspec.json.encode(calls)
+            os.write(channel, answer if len(answer) <= MAX_DUMP_BYTES else b"[]")
 
 
 def _run_script(script: str) -> None:
@@ -108,20 +127,20 @@ def _run_module(name: str) -> None:
 
 
 def _run_as_main(code: types.CodeType, **names: object) -> None:
-    """Unlike runpy's, this module stays in place for exit handlers and threads."""
+    """Run code as `__main__`, which, unlike runpy's, stays for exit handlers and threads."""
     main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
     vars(main).update(names, __builtins__=sys.modules["builtins"])
     exec(code, vars(main))
 
 
-def _import_first_from(folder: Path, unless: str = "") -> None:
-    """The script's neighbours keep their names, even `ckpt`: our subpackages stay loaded."""
-    sys.path[:1] = [str(folder)]
-    for package in ("ckpt.diagnosis", "ckpt.runs", "ckpt.storage"):
+def _import_first_from(directory: Path, unless: str = "") -> None:
+    """Let the modules beside the script win, even a `ckpt`: our subpackages stay loaded."""
+    sys.path[:1] = [str(directory)]
+    for package in ("ckpt.diagnosis", "ckpt.runs", "ckpt.storage", "ckpt.training"):
         importlib.import_module(package)
-    names = {name.removesuffix(".py") for name in os.listdir(folder)}  # noqa: PTH208
+    names = {name.removesuffix(".py") for name in os.listdir(directory)}  # noqa: PTH208
     for name in names & sys.modules.keys() - {unless, "__main__"}:
-        theirs = importlib.machinery.PathFinder.find_spec(name, [str(folder)])
+        theirs = importlib.machinery.PathFinder.find_spec(name, [str(directory)])
         loaded = getattr(sys.modules[name], "__file__", None)
         if loaded and theirs and theirs.origin not in (None, loaded):
             del sys.modules[name]
@@ -130,7 +149,8 @@ def _import_first_from(folder: Path, unless: str = "") -> None:
 def _without_our_frames(entry: types.TracebackType | None) -> types.TracebackType | None:
     kept = []
     while entry:
-        kept += [entry] * (not entry.tb_frame.f_code.co_filename.startswith(_OUR_FILES))
+        if not entry.tb_frame.f_code.co_filename.startswith(_OUR_FILES):
+            kept.append(entry)
         entry = entry.tb_next
     for entry, following in zip(kept, [*kept[1:], None], strict=False):
         entry.tb_next = following

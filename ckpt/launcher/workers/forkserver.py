@@ -1,8 +1,7 @@
-"""The workers' parent: a copy of the launcher from before its first thread, safe to fork again.
+"""The fork server, which is the workers' parent, and the warm start that it allows.
 
-It outlives a launcher that is killed, just long enough to kill all that the workers have started.
-
-Importing torch once for all workers, and making each fork like a process that is new.
+It is a copy of the launcher from before its first thread, with torch imported, and so is safe to
+fork again. It outlives a killed launcher just long enough to kill all that the workers started.
 """
 
 import atexit
@@ -12,13 +11,13 @@ import importlib
 import io
 import os
 import re
-import select
 import signal
 import socket
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -30,25 +29,24 @@ from slurm_hooks.core.log import log
 from slurm_hooks.core.processes import adopt_orphans, die_with_parent, kill_descendants
 
 # An optimizer's first step imports dynamo, which takes as long as torch itself.
-_PRELOADED_MODULES = (
-    "ckpt.training.torch_internals",
-    "torch._dynamo",
-    "ckpt.training.checkpointer",
-)
+_PRELOADED = ("ckpt.training.torch_internals", "torch._dynamo", "ckpt.training.checkpointer")
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _THREAD_VARIABLES = ("MKL_NUM_THREADS", "OMP_NUM_THREADS")  # in torch's order of precedence
 _READ_AT_IMPORT = re.compile(
     r"OMP_|GOMP_|KMP_|OPENBLAS_|TORCH_LOGS|TORCH_CPP_LOG|TORCH_?(DYNAMO|INDUCTOR|COMPILE)"
     r"|PYTORCH_(JIT|(CUDA_)?ALLOC_CONF)"
 )
+# A process with much GPU memory takes seconds to die, and the next one needs that memory.
+_KILL_SECONDS = 30
+_MAX_MESSAGE = 1 << 17
 
 
 def preload() -> bool:
-    """Return whether forks of this process can still use a GPU."""
+    """Import torch once for all workers, and return whether forks can still use a GPU."""
     given = os.environ.get(_NVML_CHECK)
     os.environ[_NVML_CHECK] = "1"  # so that asking whether there is a GPU does not start CUDA
     gc.disable()  # imports make many objects, and little garbage
-    for module in _PRELOADED_MODULES:
+    for module in _PRELOADED:
         importlib.import_module(module)
     del os.environ[_NVML_CHECK]
     os.environ.update({_NVML_CHECK: given} if given else {})
@@ -59,7 +57,7 @@ def preload() -> bool:
 
 
 def reinit_after_fork(start_cold: Callable[[], NoReturn]) -> None:
-    """`start_cold` replaces this process, if the script turns out to need an import of its own."""
+    """Make a forked worker like a new process. `start_cold` replaces it with one that is."""
     import numpy
     import torch
 
@@ -77,38 +75,30 @@ def reinit_after_fork(start_cold: Callable[[], NoReturn]) -> None:
 
 
 def _check_environment_at_torch_import(start_cold: Callable[[], NoReturn]) -> None:
-    """A script may set variables before it imports torch, in the belief that torch reads them."""
-    real_import, before, folder, pid = (
-        builtins.__import__,
-        dict(os.environ),
-        Path.cwd(),
-        os.getpid(),
-    )
+    """Start cold if the script sets a variable that torch has read already, at its import."""
+    real_import = builtins.__import__
+    before, cwd, pid = dict(os.environ), Path.cwd(), os.getpid()
 
-    def watchful_import(name: str, *arguments: Any, **options: Any) -> Any:
-        if name.partition(".")[0] == "torch" and builtins.__import__ is watchful_import:
+    def checking_import(name: str, *arguments: Any, **options: Any) -> Any:
+        if name.partition(".")[0] == "torch" and builtins.__import__ is checking_import:
             builtins.__import__ = real_import
             changed = {key: value for key, value in os.environ.items() if before.get(key) != value}
-            late = [
-                key
-                for key in changed
-                if _READ_AT_IMPORT.match(key) and key not in _THREAD_VARIABLES
-            ]
+            late = [k for k in changed if _READ_AT_IMPORT.match(k) and k not in _THREAD_VARIABLES]
             if late and os.getpid() == pid:
                 if before["RANK"] == "0":
                     log.info(
                         "the script sets %s, which torch reads when it is imported, so the workers "
-                        "start again, cold; export it in the shell to keep their warm start",
+                        "start again as new processes; export it in the shell to keep warm starts",
                         ", ".join(late),
                     )
-                os.chdir(folder)
+                os.chdir(cwd)
                 os.environ.clear()
                 os.environ.update(before)
                 start_cold()
             _apply_threads(changed)
         return real_import(name, *arguments, **options)
 
-    builtins.__import__ = watchful_import
+    builtins.__import__ = checking_import
 
 
 def _apply_threads(changed: Mapping[str, str]) -> None:
@@ -119,120 +109,116 @@ def _apply_threads(changed: Mapping[str, str]) -> None:
         torch.set_num_threads(int(threads))
 
 
-# A process with much GPU memory takes seconds to die, and the next one needs that memory.
-_KILL_SECONDS = 30
-_MAX_MESSAGE = 1 << 17
-
-
 class SpawnRequest(msgspec.Struct):
-    index: int
+    """Asks the fork server for one worker."""
+
+    index: int  # among this launcher's workers
     variables: dict[str, bytes]
     cpus: frozenset[int]  # to bind it to, if any
 
 
 class ForkServerDied(Exception):
-    pass
+    """The fork server has been killed."""
 
 
 class ForkServer:
+    """The launcher's handle on its fork server, which calls `worker_main(index)` in each worker."""
+
     def __init__(
-        self, slots: Sequence[WorkerStatusBlock], become: Callable[[int], NoReturn]
+        self, blocks: Sequence[WorkerStatusBlock], worker_main: Callable[[int], NoReturn]
     ) -> None:
-        """`become` is called in each new worker, with its index."""
-        self.wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK)  # rings when a worker has exited
-        self._line, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self.wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK)  # readable once a worker has exited
+        self._socket, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         sys.stdout.flush()
         self._pid = os.fork()
         if self._pid == 0:
-            self._line.close()
-            become(_serve(far_end, slots, self.wakeup_fd))
+            self._socket.close()
+            worker_main(_serve(far_end, blocks, self.wakeup_fd))
         far_end.close()
         adopt_orphans()
 
-    def start(self, birth: SpawnRequest, stdout: int, stderr: int) -> None:
-        self._ask(msgspec.json.encode(birth), [stdout, stderr])
+    def spawn(self, request: SpawnRequest, stdout: int, stderr: int) -> None:
+        """Fork a worker with these output streams."""
+        self._call(msgspec.json.encode(request), [stdout, stderr])
 
     def kill_all(self) -> list[int]:
-        """Return the processes that have not died."""
+        """Kill the workers and all that they started, and return the processes that survive."""
         try:
-            return msgspec.json.decode(self._ask(b"null", []), type=list[int])
+            return msgspec.json.decode(self._call(b"null", []), type=list[int])
         except ForkServerDied:
             return kill_descendants(_KILL_SECONDS)
 
-    def check(self) -> None:
-        if _readable([self._line.fileno()], 0):
+    def check_alive(self) -> None:
+        """Raise `ForkServerDied` if it has."""
+        if wait([self._socket], 0):
             raise ForkServerDied
 
-    def _ask(self, message: bytes, descriptors: list[int]) -> bytes:
+    def _call(self, message: bytes, descriptors: list[int]) -> bytes:
         with suppress(OSError):
-            socket.send_fds(self._line, [message], descriptors)
-            if answer := self._line.recv(_MAX_MESSAGE):
+            socket.send_fds(self._socket, [message], descriptors)
+            if answer := self._socket.recv(_MAX_MESSAGE):
                 return answer
         raise ForkServerDied
 
 
-def _serve(line: socket.socket, slots: Sequence[WorkerStatusBlock], doorbell: int) -> int:
-    """Returns only in a worker."""
+def _serve(channel: socket.socket, blocks: Sequence[WorkerStatusBlock], wakeup_fd: int) -> int:
+    """Run the fork server. It returns only in a new worker, with that worker's index."""
     launcher, running = os.getppid(), dict[int, WorkerStatusBlock]()
     adopt_orphans()
-    woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(waker)
+    signal_reader, signal_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(signal_writer)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     while True:
-        ready = _readable([line.fileno(), woken], None)
-        for number in os.read(woken, 4096) if woken in ready else ():
+        ready = wait([channel, signal_reader])
+        for number in os.read(signal_reader, 4096) if signal_reader in ready else ():
             if number != signal.SIGCHLD and os.getppid() == launcher:
-                os.kill(launcher, number)
-        _reap(running, doorbell)
-        if line.fileno() not in ready:
+                os.kill(launcher, number)  # forward it
+        _reap(running, wakeup_fd)
+        if channel not in ready:
             continue
         message, descriptors, survivors = b"", list[int](), list[int]()
         with suppress(ConnectionError):
-            message, descriptors, _, _ = socket.recv_fds(line, _MAX_MESSAGE, 2)
-        if birth := msgspec.json.decode(message or b"null", type=SpawnRequest | None):
+            message, descriptors, _, _ = socket.recv_fds(channel, _MAX_MESSAGE, 2)
+        if request := msgspec.json.decode(message or b"null", type=SpawnRequest | None):
             # Until the worker has its handlers
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTION_SIGNALS)
             if (pid := os.fork()) == 0:
-                _prepare_worker(birth, descriptors, [line.detach(), woken, waker, doorbell])
-                slots[birth.index].pid = os.getpid()
-                return birth.index
+                inherited = [channel.detach(), signal_reader, signal_writer, wakeup_fd]
+                _prepare_worker(request, descriptors, inherited)
+                blocks[request.index].pid = os.getpid()
+                return request.index
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            running[pid], slots[birth.index].pid = slots[birth.index], pid
+            running[pid] = blocks[request.index]
+            running[pid].pid = pid
         else:
             survivors = kill_descendants(_KILL_SECONDS)
             running.clear()
-        if not message:
+        if not message:  # the launcher is gone
             os._exit(0)
         for descriptor in descriptors:
             os.close(descriptor)
         with suppress(ConnectionError):
-            line.send(msgspec.json.encode(survivors))
+            channel.send(msgspec.json.encode(survivors))
 
 
-def _readable(descriptors: list[int], milliseconds: int | None) -> list[int]:
-    poll = select.poll()
-    for descriptor in descriptors:
-        poll.register(descriptor, select.POLLIN)
-    return [descriptor for descriptor, _ in poll.poll(milliseconds)]
-
-
-def _reap(running: dict[int, WorkerStatusBlock], doorbell: int) -> None:
+def _reap(running: dict[int, WorkerStatusBlock], wakeup_fd: int) -> None:
     with suppress(ChildProcessError):
         while (found := os.waitpid(-1, os.WNOHANG))[0]:
-            if slot := running.pop(found[0], None):
-                slot.exit_code, slot.exited_at = os.waitstatus_to_exitcode(found[1]), time.time()
-                os.eventfd_write(doorbell, 1)
+            if block := running.pop(found[0], None):
+                block.exit_code, block.exited_at = os.waitstatus_to_exitcode(found[1]), time.time()
+                os.eventfd_write(wakeup_fd, 1)
 
 
-def _prepare_worker(birth: SpawnRequest, streams: list[int], not_needed: list[int]) -> None:
+def _prepare_worker(request: SpawnRequest, streams: list[int], not_needed: list[int]) -> None:
     die_with_parent()
-    if birth.cpus:
-        os.sched_setaffinity(0, birth.cpus)
+    if request.cpus:
+        os.sched_setaffinity(0, request.cpus)
     signal.set_wakeup_fd(-1)
-    for number, handler in {**preemption.original_handlers, signal.SIGCHLD: signal.SIG_DFL}.items():
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for number, handler in preemption.original_handlers.items():
         signal.signal(number, handler)
     for number, descriptor in enumerate(streams, 1):
         os.dup2(descriptor, number)
     for descriptor in (*streams, *not_needed):
         os.close(descriptor)
-    os.environ.update({name: os.fsdecode(value) for name, value in birth.variables.items()})
+    os.environ.update({name: os.fsdecode(value) for name, value in request.variables.items()})

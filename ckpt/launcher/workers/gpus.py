@@ -1,8 +1,6 @@
-"""What killed workers leave behind: processes that do not die, and GPU memory that is not freed.
+"""The job's GPUs: the CPUs near each, and the memory that killed workers have not freed.
 
---numa-binding: the CPUs near each GPU, in torchrun's four modes.
-
-The job's GPUs as NVML shows them, since a process that has asked CUDA cannot fork workers.
+It asks NVML, since a process that has used CUDA cannot fork workers that use it.
 """
 
 import os
@@ -20,9 +18,15 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.hostlist import numbers
 from slurm_hooks.core.log import log
 
+_TOLERANCE_MIB = 1024
+# NVML can block for minutes on a sick GPU, and a check that cannot be made must block nothing.
+_NVML_SECONDS = 2
+
+Cpus = frozenset[int]
+
 
 def visible_gpus() -> list[Any]:
-    """NVML's handles, in the order of CUDA's devices. Empty if NVML cannot tell.
+    """Return NVML's handles in the order of CUDA's devices, or nothing if NVML cannot tell.
 
     Under a device cgroup, NVML and CUDA_VISIBLE_DEVICES both count the job's GPUs from 0.
     """
@@ -39,14 +43,11 @@ def visible_gpus() -> list[Any]:
     return []
 
 
-Cpus = frozenset[int]
-
-
 def cpus_by_gpu(mode: str) -> list[Cpus]:
-    """For each visible GPU. A worker whose GPU has none is left unbound, with a warning."""
+    """Return the CPUs for --numa-binding for each visible GPU, and warn if any GPU has none."""
     try:
-        places = (pynvml.nvmlDeviceGetPciInfo(gpu) for gpu in visible_gpus())
-        bus_ids = [f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" for pci in places]
+        devices = (pynvml.nvmlDeviceGetPciInfo(gpu) for gpu in visible_gpus())
+        bus_ids = [f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" for pci in devices]
         found = choose_cpus(mode, bus_ids, frozenset(os.sched_getaffinity(0)), Path("/sys"))
     except (pynvml.NVMLError, OSError, ValueError) as error:
         log.warning("--numa-binding has no effect, since the topology is unknown: %s", error)
@@ -59,16 +60,19 @@ def cpus_by_gpu(mode: str) -> list[Cpus]:
 
 
 def choose_cpus(mode: str, bus_ids: Sequence[str], allowed: Cpus, sysfs: Path) -> list[Cpus]:
+    """Choose each GPU's CPUs from sysfs, in one of torchrun's four modes."""
+
     def groups(cpus: Cpus, pattern: str) -> list[Cpus]:
-        """The allowed CPUs, by a list that each CPU has. Of several, the last file counts."""
-        folders = (sysfs / f"devices/system/cpu/cpu{cpu}" for cpu in cpus)
-        lists = {_read_list(max(folder.glob(pattern))) & allowed for folder in folders}
+        """Group the allowed CPUs by a list that each has. Of several files, the last counts."""
+        paths = (sysfs / f"devices/system/cpu/cpu{cpu}" for cpu in cpus)
+        lists = {_read_list(max(path.glob(pattern))) & allowed for path in paths}
         return sorted(filter(None, lists), key=min)
 
     local = [_read_list(sysfs / "bus/pci/devices" / bus / "local_cpulist") for bus in bus_ids]
     chosen = []
     for index, near in enumerate(local):
-        turn, sharing, cpus = local[:index].count(near), local.count(near), near & allowed
+        turn, sharing = local[:index].count(near), local.count(near)  # among GPUs with these CPUs
+        cpus = near & allowed
         if mode == "socket":
             cpus = _union(groups(near, "topology/core_siblings_list"))
         elif mode == "exclusive":
@@ -89,20 +93,16 @@ def _union(sets: Iterable[Cpus]) -> Cpus:
     return frozenset().union(*sets)
 
 
-_TOLERANCE_MIB = 1024
-# NVML can block for minutes on a sick GPU, and a check that cannot be made holds up nothing.
-_NVML_SECONDS = 2
-
-
 class LeftoverCheck:
+    """Finds what killed workers still hold. Create it after the fork server, before any worker."""
+
     def __init__(self) -> None:
-        """Make it before the first workers start, and after the fork server has."""
         self._thread = ThreadPoolExecutor(1, "resurge-nvml")
         self._gpus: list[Any] = []
         self._baseline = self._reading = self._thread.submit(self._first_reading)
 
     def find(self, workers: Collection[int], survivors: Collection[int]) -> StopRequest | None:
-        """Say what stands in the way of new workers. Both arguments are ids of killed processes."""
+        """Return what blocks new workers. Both arguments are the ids of killed processes."""
         for gpu, mib in self._read(workers).items():
             if (held := mib - self._baseline.result().get(gpu, mib)) > _TOLERANCE_MIB:
                 return StopRequest(Cause.GPU_FAULT, f"GPU {gpu} has not freed {held} MiB")
@@ -122,7 +122,7 @@ class LeftoverCheck:
 
 
 def _orphaned_memory(gpus: Sequence[Any], workers: Collection[int]) -> dict[int, int]:
-    """For each GPU, the MiB that are in use by `workers`, or by no process at all."""
+    """Return each GPU's MiB that are in use by `workers`, or by no process at all."""
     found = {}
     for index, gpu in enumerate(gpus):
         with suppress(pynvml.NVMLError):  # MIG does not tell

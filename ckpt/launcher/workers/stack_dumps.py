@@ -1,112 +1,73 @@
-"""Where a worker's main thread is: from py-spy if it is there, else from faulthandler.
+"""Collects a hung worker's stack, from py-spy or else faulthandler, and its flight recorder."""
 
-Getting torch's flight recorder out of a worker whose main thread is stuck.
-"""
-
-import _thread
 import json
 import os
 import re
-import select
 import shutil
-import signal
 import socket
 import subprocess
-import sys
 import sysconfig
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import takewhile
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import msgspec
 
-from ckpt.diagnosis.hangs import NO_ANSWER, CollectiveCall, summarize_dumps
+from ckpt.diagnosis.hangs import NO_ANSWER, CollectiveCall
+from ckpt.launcher.workers import entrypoint
 
-_DUMP_TIMEOUT_SECONDS = 5
-_MAX_ANSWER = 1 << 17
-# A torch that lacks them has no recorder for that backend; gloo's came with 2.8.
-_DUMPS = ("_dump_nccl_trace_json", "_dump_fr_trace_json")
+_TIMEOUT_SECONDS = 5
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
-
-def open_channel() -> tuple[socket.socket, socket.socket]:
-    """The launcher's end, and the end for one worker and those that follow it."""
-    return socket.socketpair(type=socket.SOCK_SEQPACKET)
+Frames = list[tuple[str, int | str, str]]  # each with its file, line and function
 
 
-def answer_requests(descriptor: int) -> None:
-    """In the worker. The thread is unknown to `threading`, and takes none of the signals."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    _thread.start_new_thread(_serve, (descriptor,))
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-def request(channels: Sequence[socket.socket]) -> list[list[CollectiveCall] | None]:
-    """In the launcher. None stands for a worker that does not answer, as one that holds the GIL."""
+def read_flight_recorders(channels: Sequence[socket.socket]) -> list[list[CollectiveCall] | None]:
+    """Ask workers for their collectives. One that holds the GIL cannot answer, and gets None."""
     for channel in channels:
-        while _answer(channel, 0) is not None:  # late, to an earlier request
+        while _receive(channel, 0) is not None:  # a late answer to an earlier request
             pass
         with suppress(BlockingIOError):
             channel.send(b"?", socket.MSG_DONTWAIT)
-    deadline = time.monotonic() + _DUMP_TIMEOUT_SECONDS
-    return [_answer(channel, max(deadline - time.monotonic(), 0)) for channel in channels]
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    return [_receive(channel, max(deadline - time.monotonic(), 0)) for channel in channels]
 
 
-def _answer(channel: socket.socket, seconds: float) -> list[CollectiveCall] | None:
-    poll = select.poll()
-    poll.register(channel, select.POLLIN)
-    if not poll.poll(seconds * 1000):
+def _receive(channel: socket.socket, timeout: float) -> list[CollectiveCall] | None:
+    if not wait([channel], timeout):
         return None
-    return msgspec.json.decode(channel.recv(_MAX_ANSWER), type=list[CollectiveCall])
-
-
-def _serve(descriptor: int) -> None:
-    with suppress(OSError):  # the script has closed it
-        while os.read(descriptor, 1):
-            c10d, calls = sys.modules.get("torch._C._distributed_c10d"), []
-            with suppress(Exception):  # the dumps' format is torch's to change
-                calls = summarize_dumps(
-                    getattr(c10d, name)() for name in _DUMPS if hasattr(c10d, name)
-                )
-            answer = msgspec.json.encode(calls)
-            os.write(descriptor, answer if len(answer) <= _MAX_ANSWER else b"[]")
-
-
-# Nobody else uses a real-time signal from the middle of the range.
-DUMP_SIGNAL = signal.SIGRTMIN + 11
-_SECONDS = 5
-_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
-
-Frames = list[tuple[str, int | str, str]]
+    return msgspec.json.decode(channel.recv(entrypoint.MAX_DUMP_BYTES), type=list[CollectiveCall])
 
 
 def stack_of(pid: int, dump_file: int, *, can_answer: bool) -> str:
-    """The innermost frame comes first, and none is from below the script."""
+    """Return a worker's main stack, from its innermost frame out to the script."""
     frames = _ask_py_spy(pid) or (_ask_faulthandler(pid, dump_file) if can_answer else [])
-    cut = next(
-        (i for i, frame in enumerate(frames) if "ckpt/launcher/workers/entrypoint" in frame[0]),
-        len(frames),
-    )
-    lines = (f"{name} ({_short(file)}:{line})" for file, line, name in frames[:cut])
+    in_script = takewhile(lambda frame: "ckpt/launcher/workers/entrypoint" not in frame[0], frames)
+    lines = (f"{name} ({_short_path(file)}:{line})" for file, line, name in in_script)
     return "\n".join(lines) or NO_ANSWER
 
 
 def _ask_py_spy(pid: int) -> Frames:
-    folders = f"{sysconfig.get_path('scripts')}:{os.environ.get('PATH', '')}"
-    if not (program := shutil.which("py-spy", path=folders)):
+    search_path = f"{sysconfig.get_path('scripts')}:{os.environ.get('PATH', '')}"
+    if not (program := shutil.which("py-spy", path=search_path)):
         return []
     command = [program, "dump", "--json", "--nonblocking", "--full-filenames", f"--pid={pid}"]
     with suppress(OSError, subprocess.SubprocessError, ValueError, LookupError):
-        threads = json.loads(subprocess.run(command, capture_output=True, timeout=_SECONDS).stdout)
+        done = subprocess.run(command, capture_output=True, timeout=_TIMEOUT_SECONDS)
+        threads = json.loads(done.stdout)
         main = next((t for t in threads if t["thread_name"] == "MainThread"), threads[-1])
         return [(frame["filename"], frame["line"], frame["name"]) for frame in main["frames"]]
     return []
 
 
 def _ask_faulthandler(pid: int, dump_file: int) -> Frames:
-    start, text, deadline = os.fstat(dump_file).st_size, b"", time.monotonic() + _SECONDS
+    start, text = os.fstat(dump_file).st_size, b""
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     with suppress(ProcessLookupError):
-        os.kill(pid, DUMP_SIGNAL)
+        os.kill(pid, entrypoint.DUMP_SIGNAL)
         while time.monotonic() < deadline:
             time.sleep(0.05)
             before, text = text, os.pread(dump_file, 1 << 20, start)
@@ -116,5 +77,5 @@ def _ask_faulthandler(pid: int, dump_file: int) -> Frames:
     return _FRAME.findall(main_thread)
 
 
-def _short(file: str) -> str:
+def _short_path(file: str) -> str:
     return re.sub(r"^.*/(site|dist)-packages/", "", file).removeprefix(f"{Path.cwd()}/")
