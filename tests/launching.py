@@ -1,4 +1,4 @@
-"""Running scripts under a launcher."""
+"""Helpers that run scripts under a launcher, with its output in a file called `log`."""
 
 import os
 import re
@@ -23,12 +23,14 @@ RESURGE = forked.RESURGE
 RESURGE_RUN = [RESURGE, "run", "--nproc-per-node=2"]
 TORCHRUN = ["torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 
+_taken_ports = set()
+
 
 @contextmanager
 def started(*argv, once="", **options):
-    """The running command, from the moment that it has printed `once`."""
+    """Start a command, yield it once it has printed `once`, and kill it afterwards."""
     with Path("log").open("a") as file:
-        start = partial(subprocess.Popen, preexec_fn=_hear_ctrl_c)
+        start = partial(subprocess.Popen, preexec_fn=_reset_sigint)
         start = forked.Process if argv[0] == RESURGE else start
         process = start(argv, stdout=file, stderr=file, **options)
     try:
@@ -41,7 +43,7 @@ def started(*argv, once="", **options):
         print(re.sub(r"(?m)^step \d+.*\n", "", log())[-4000:])
 
 
-def _hear_ctrl_c():
+def _reset_sigint():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
@@ -54,7 +56,7 @@ def await_log(text):
 
 
 def await_steps(ranks, count=5, read=log):
-    """Of learn.py, from now on."""
+    """Wait until learn.py has taken `count` more steps on that many ranks."""
 
     def steps():
         return read().count(f" of {ranks}\n")
@@ -68,23 +70,20 @@ def worker_pid(rank):
 
 
 def free_port():
-    """Below those that the kernel hands out, and apart for each of pytest's processes."""
+    """Return a port below those that the kernel hands out, apart for each pytest process."""
     for port in range(10_000 + os.getpid() % 990 * 10, 20_000):
         try:
             socket.create_server(("127.0.0.1", port)).close()
         except OSError:
             continue
-        if port not in _taken:
-            _taken.add(port)
+        if port not in _taken_ports:
+            _taken_ports.add(port)
             return port
     raise AssertionError("no port is free")
 
 
-_taken = set()
-
-
 def assert_learned_as_if_undisturbed(folder, ranks, *, was_resized=False):
-    """To the bit. Another number of ranks sums in another order, so that needs a tolerance."""
+    """Compare the weights to the bit, or after a resize, which sums in another order, nearly."""
     step, weights = torch.load(Path(folder, "result.pt"))
     reference = Path(folder, "reference").absolute()
     (_, expected), *_ = on_ranks(ranks, learn, reference, 0 if was_resized else 0.1, step)

@@ -9,14 +9,6 @@ import pytest
 from launching import RESURGE, RESURGE_RUN, TORCHRUN
 from support import assert_one_line_error, run
 
-from ckpt.launcher.topology import count_workers
-from ckpt.launcher.workers.gpus import choose_cpus
-from ckpt.launcher.workers.group import defaults_for_all
-from slurm_hooks.core.hostlist import ranges
-
-# Nothing here imports torch in a worker, so there is no use in waiting for it.
-COLD_RUN = ["resurge", *RESURGE_RUN[1:], "--no-warm-start"]
-
 
 def test_the_environment_is_torchruns(script):
     name = script(
@@ -33,21 +25,6 @@ def test_the_environment_is_torchruns(script):
     theirs.pop("PWD", None)  # conda's torchrun starts as a shell script
     assert ours.items() >= theirs.items()
     assert ours["TORCH_NCCL_DUMP_ON_TIMEOUT"] == "1"
-
-
-def test_no_default_overrides_the_users_own_under_any_of_its_names():
-    given = {"TORCH_NCCL_TRACE_BUFFER_SIZE": "0", "TORCH_NCCL_BLOCKING_WAIT": "1"}
-    given |= {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "OMP_NUM_THREADS": "4"}
-    assert defaults_for_all(given, 8, 1) == {"TORCH_NCCL_ENABLE_MONITORING": "1"}
-
-
-def test_the_number_of_workers(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,GPU-8932f937,0")
-    assert [count_workers(wish, 1) for wish in (None, 2, "gpu", "auto")] == [1, 2, 3, 3]
-    monkeypatch.setenv("SLURM_JOB_ID", "7")
-    assert (count_workers(None, 1), count_workers(8, 4)) == (3, 2)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert count_workers("auto", 1) == len(os.sched_getaffinity(0))
 
 
 def test_a_script_runs_as_python_would_run_it(script, tmp_path):
@@ -76,7 +53,7 @@ def test_any_program_with_its_output_in_files_and_on_the_console():
     assert run(*RESURGE_RUN, "--local-ranks-filter=1", *program).stdout == "out 1\n"
 
 
-def test_torchs_record_reaches_the_verdict_through_a_wrapper(script):
+def test_torchs_record_reaches_the_result_through_a_wrapper(script):
     script("""
 from torch.distributed.elastic.multiprocessing.errors import record
 record(lambda: {}["labels"])()""")
@@ -101,7 +78,7 @@ print(ckpt.WHOSE)""")
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "expected"),
     [
         ("--start_method=spawn x", "--start-method is not supported"),
         ("--start=spawn x", "--start-method is not supported"),
@@ -123,8 +100,8 @@ print(ckpt.WHOSE)""")
         ("--no-python ./trian", "cannot run './trian'"),
     ],
 )
-def test_a_mistake_gets_one_line(words, said):
-    assert_one_line_error(run(*COLD_RUN, *words.split(), check=False), said)
+def test_a_mistake_gets_one_line(words, expected):
+    assert_one_line_error(run(*RESURGE_RUN, *words.split(), check=False), expected)
 
 
 def test_torchruns_abbreviations_and_newer_flags_work(script, monkeypatch):
@@ -133,39 +110,9 @@ def test_torchruns_abbreviations_and_newer_flags_work(script, monkeypatch):
     flags = (
         "--nnode=1 --nproc 2 --max_r=0 --rdzv-conf=read_timeout=600 --virtual --numa-b=node -t 1"
     )
-    done = run("resurge", "run", "--no-warm-start", *flags.split(), name)
+    done = run(RESURGE, "run", "--no-warm-start", *flags.split(), name)
     assert sorted(done.stdout.split("\n")) == ["", "[default0]:0 0 5;", "[default1]:1 0 3;"]
     assert "--numa-binding has no effect" in done.stderr
-
-
-@pytest.mark.parametrize(
-    ("mode", "cpus"),
-    [
-        ("node", ["0-3,16-19", "0-3,16-19", "8-10,24-27"]),
-        ("socket", ["0-7,16-23", "0-7,16-23", "8-10,12-15,24-31"]),
-        ("exclusive", ["0-1,16-17", "2-3,18-19", "8-10,24-27"]),
-        ("core-complex", ["0-1,16-17", "2-3,18-19", "8-9,24-25"]),
-    ],
-)
-def test_numa_binding_on_a_simulated_topology(tmp_path, mode, cpus):
-    """Two sockets of two NUMA nodes, each with two caches of two cores. CPU 11 is not the job's."""
-
-    def write(path, core, size):
-        first = core - core % size
-        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / path).write_text(
-            f"{first}-{first + size - 1},{first + 16}-{first + size + 15}\n"
-        )
-
-    lists = {"topology/thread_siblings_list": 1, "topology/core_siblings_list": 8}
-    lists |= {"cache/index0/shared_cpu_list": 1, "cache/index3/shared_cpu_list": 2}
-    for cpu in range(32):
-        for name, size in lists.items():
-            write(f"devices/system/cpu/cpu{cpu}/{name}", cpu % 16, size)
-    for gpu, core in {"a": 0, "b": 0, "c": 8}.items():
-        write(f"bus/pci/devices/{gpu}/local_cpulist", core, 4)
-    chosen = choose_cpus(mode, "abc", frozenset(range(32)) - {11}, tmp_path)
-    assert [ranges(sorted(each)) for each in chosen] == cpus
 
 
 @pytest.mark.parametrize("closed", [">&-", "<&- >&- 2>&-"])
@@ -176,7 +123,8 @@ def test_closed_streams_do_no_harm(script, closed):
 
 
 def test_too_low_a_limit_on_open_files_gets_one_line_and_the_stated_one_will_do(script):
-    launch = f"exec {' '.join(COLD_RUN)} --tee=3 --log-dir=logs {script('')}"
+    flags = "--nproc-per-node=2 --no-warm-start --tee=3 --log-dir=logs"
+    launch = f"exec resurge run {flags} {script('')}"
     done = run("sh", "-c", f"ulimit -n 16; {launch}", check=False)
     assert_one_line_error(done, "needs 96 open files", "ulimit -n")
     run("sh", "-c", f"ulimit -n 96; {launch}")

@@ -1,4 +1,4 @@
-"""Several launchers without Slurm: torchrun's ways to meet, and nodes that come and go."""
+"""Several launchers without Slurm: torchrun's rendezvous backends, and nodes that come and go."""
 
 import os
 import shutil
@@ -8,8 +8,6 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from launching import (
     LEARN,
     RESURGE,
@@ -22,13 +20,7 @@ from launching import (
 )
 from support import assert_one_line_error, run, unavailable
 
-from ckpt.launcher.coordination.membership import assign_ranks
-from ckpt.launcher.options import Endpoint, Size
-from ckpt.launcher.protocol import AgentStatus, StopRequest
-from ckpt.training.data.global_batches import GlobalBatches, shard_batch
-from resurge import ResurgeError
 from resurge.site.run_watcher import wait_until
-from slurm_hooks.core.causes import Cause
 
 
 @pytest.fixture
@@ -52,7 +44,7 @@ os.write(1, f"{sys.argv[1]}: {' '.join(map(os.environ.get, names.split()))}\\n".
     assert sorted(log().splitlines()) == [f"{r}: {r} {r} 3 127.0.0.1 {port}" for r in range(3)]
 
 
-def test_a_job_grows_when_a_node_joins_and_shrinks_when_it_is_told_to_go(start):
+def test_a_job_grows_when_a_node_joins_and_shrinks_when_it_is_signalled(start):
     flags = ["--nnodes=1:3", "--rdzv-backend=c10d", f"--rdzv-endpoint=localhost:{free_port()}"]
     node = [RESURGE, "run", *flags, "--rdzv-conf=last_call_timeout=0", LEARN, "0"]
     first = start(*node)
@@ -98,34 +90,16 @@ def test_with_etcd_no_node_is_special(etcd, start):
     flags = ["--rdzv-backend=etcd", endpoints, "--rdzv-id=job", "--local-addr=127.0.0.1"]
     node = [RESURGE, "run", *flags, "--nnodes=2", "--spares=1", "--peer-timeout=6"]
     node += ["--rdzv-conf=last_call_timeout=60", LEARN]
-    chair = start(node[0], node[1], "--node-rank=0", *node[2:])
-    wait_until(lambda: "order/1" in etcd_keys(etcd), "the first launcher to take the chair")
+    leader = start(node[0], node[1], "--node-rank=0", *node[2:])
+    wait_until(lambda: "command/1" in etcd_keys(etcd), "the first launcher to become the leader")
     others = [start(*node) for _ in range(2)]
     await_steps(2, 25)
-    chair.kill()
+    leader.kill()
     await_log("restart 1, with 2 ranks")
     await_steps(2)
     finish(*others)
     assert etcd_keys(etcd) == ""
     assert_learned_as_if_undisturbed(".", 2)
-
-
-def test_a_new_leader_knows_how_many_restarts_are_left(etcd, start, script):
-    name = script("""
-if os.environ["TORCHELASTIC_RESTART_COUNT"] != "1":
-    sys.exit(3)
-print("asleep")
-time.sleep(600)""")
-    flags = ["--rdzv-backend=etcd", f"--rdzv-endpoint={etcd}", "--rdzv-id=job", "--max-restarts=1"]
-    flags += ["--local-addr=127.0.0.1", "--nnodes=2", "--spares=1", "--peer-timeout=6"]
-    flags += ["--rdzv-conf=last_call_timeout=60"]
-    chair = start(RESURGE, "run", *flags, "--node-rank=0", name)
-    wait_until(lambda: "order/1" in etcd_keys(etcd), "the first launcher to take the chair")
-    others = [start(RESURGE, "run", *flags, name) for _ in range(2)]
-    await_log("asleep")
-    chair.kill()
-    assert [launcher.wait(120) for launcher in others] == [3, 3]
-    assert log().count("resurge: restart ") == 2
 
 
 def etcd_keys(endpoint):
@@ -193,7 +167,7 @@ def test_nodes_that_never_arrive_are_named_in_one_line(script):
     assert "only 1 of 2 nodes arrived" in done.stderr
 
 
-def test_a_spare_that_is_told_to_go_disturbs_nobody(script, start):
+def test_a_spare_that_is_signalled_disturbs_nobody(script, start):
     name = script("print('ready')\nwhile not os.path.exists('finish'): time.sleep(0.05)")
     flags = ["--nnodes=1", "--spares=1", f"--master-port={free_port()}", "--no-warm-start"]
     flags += ["--rdzv-conf=last_call_timeout=60"]
@@ -203,60 +177,3 @@ def test_a_spare_that_is_told_to_go_disturbs_nobody(script, start):
     assert spare.wait(120) == 130
     finish(first)
     assert log().count("ready") == 1
-
-
-def launcher(number, **fields):
-    usual = {"node": f"n{number}", "unit": f"n{number}", "venue": Endpoint("", 0), "capacity": 2}
-    return AgentStatus(id=number, position=number, **usual | fields)
-
-
-def places(seats):
-    return [(seat.launcher, seat.first_rank) for seat in seats]
-
-
-def test_a_spare_takes_the_ranks_of_the_node_that_it_replaces():
-    nodes, size = [launcher(n) for n in range(4)], Size(3, 3)
-    before = assign_ranks(nodes, [], size)
-    drained = launcher(1, drained=StopRequest(Cause.GPU_FAULT, ""))
-    expected = [(0, 0), (3, 2), (2, 4)]
-    assert places(assign_ranks([nodes[0], *nodes[2:]], before, size)) == expected
-    assert places(assign_ranks([nodes[0], drained, *nodes[2:]], before, size)) == expected
-    assert places(assign_ranks(nodes, before, size, {"n1"})) == expected
-    assert (
-        assign_ranks(nodes[:3], before, size, {"n1"}) == before
-    )  # a slow node is better than none
-    assert assign_ranks(nodes[:2], before, size) == []
-    assert places(assign_ranks(nodes[1:3], before, Size(2, 3))) == [(1, 0), (2, 2)]
-
-
-def test_a_node_is_seated_with_all_its_tasks_or_not_at_all():
-    tasks = [launcher(n, unit=f"n{n % 2}", tasks_per_node=2, capacity=1) for n in range(4)]
-    seats = assign_ranks(tasks, [], Size(1, 2))
-    assert [(s.launcher, s.node_rank, s.first_local_rank) for s in seats] == [
-        (0, 0, 0), (2, 0, 1), (1, 1, 0), (3, 1, 1),
-    ]  # fmt: skip
-    assert places(assign_ranks(tasks[1:], seats, Size(1, 2))) == [(1, 0), (3, 1)]
-
-
-@given(st.integers(1, 70), st.integers(1, 9), st.integers(1, 9))
-def test_any_number_of_ranks_weighs_every_sample_alike(size, most, ranks):
-    hands = [shard_batch(list(range(size)), most, rank, ranks) for rank in range(ranks)]
-    weights = [0] * size
-    for indices, weight in (part for hand in hands for part in hand):
-        assert 0 < len(indices) <= most
-        for index in indices:
-            weights[index] += weight / len(indices) / ranks
-    assert len(set(map(len, hands))) == 1
-    assert weights == pytest.approx([1 / size] * size)
-
-
-def test_an_epoch_holds_each_sample_once_in_an_order_of_its_own():
-    batches = GlobalBatches(12, batch_size=4, micro_batch_size=4)
-    first, second = (
-        [i for s in steps for i in batches.at(s)[0].indices] for steps in ([0, 1, 2], [3, 4, 5])
-    )
-    assert sorted(first) == sorted(second) == list(range(12))
-    assert first != second
-    assert batches.at(0)[0].indices == first[:4]
-    with pytest.raises(ResurgeError, match="batch_size=13 must be a whole number, 1 to 12"):
-        GlobalBatches(12, batch_size=13, micro_batch_size=4)

@@ -11,10 +11,10 @@ LIMIT_MIB = 1500
 TRAINING = """
 import torch, resurge
 from ckpt.storage.memory_limit import Cgroup
-from ckpt.training import slot
+from ckpt.ipc import node_buffers
 
 def snapshot_mib():
-    return sum(buffer.size_in_memory() for buffer in slot.node_buffers()) >> 20
+    return sum(buffer.size_in_memory() for buffer in node_buffers()) >> 20
 
 def use_all_but(mib, wait=lambda left: None):
     "Of the memory that there would be without snapshots."

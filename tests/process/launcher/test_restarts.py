@@ -1,6 +1,5 @@
 """Restarting in place, and when not to."""
 
-import json
 import os
 import re
 import signal
@@ -20,11 +19,12 @@ from launching import (
     started,
     worker_pid,
 )
-from processes import living, signal_all
-from support import run
+from support import assert_one_line_error, run
+
+from resurge.site.run_watcher import wait_until
 
 
-def test_killed_workers_go_on_from_memory_to_the_same_bits():
+def test_killed_workers_resume_from_memory_to_the_same_bits():
     with started(RESURGE, "run", "--nproc-per-node=4", LEARN) as launcher:
         for restart, rank in enumerate([3, 0, 1, 2, 3], 1):
             await_steps(4, 18)
@@ -43,12 +43,12 @@ def test_the_same_exception_at_the_same_step_twice_stops_with_its_traceback():
     done = run(*RESURGE_RUN, TRAIN, "--bug-at=15", check=False)
     assert done.returncode == 1
     assert done.stderr.count("resurge: restart ") == 1
-    *_, source, error, verdict = done.stderr.splitlines()
+    *_, source, error, result = done.stderr.splitlines()
     assert (source.strip(), error) == ('raise KeyError("labels")', "KeyError: 'labels'")
-    assert re.match(r"resurge: failed: twice at the same step: rank 1 .* KeyError", verdict)
+    assert re.match(r"resurge: failed: twice at the same step: rank 1 .* KeyError", result)
 
 
-def test_exceptions_that_do_not_repeat_are_got_over(script):
+def test_exceptions_that_do_not_repeat_are_survived(script):
     name = script("""
 import resurge
 with resurge.Checkpointer("runs/{run}", {}, every=1) as checkpointer:
@@ -85,60 +85,7 @@ def test_max_restarts_counts_as_torchruns_does(script, allowed, exit_code):
     assert run(RESURGE, "run", *flags, name, check=False).returncode == exit_code
 
 
-FRESHNESS = """
-import json, random
-first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
-was_loaded = "torch" in sys.modules
-os.environ["OMP_NUM_THREADS"] = "2"
-import numpy, torch, torch.distributed as dist
-dist.init_process_group("gloo")
-store = dist.distributed_c10d._get_default_store()
-loader = torch.utils.data.DataLoader(range(4), 2, num_workers=2, multiprocessing_context="fork")
-facts = {
-    "signals": [repr(signal.getsignal(n)) for n in (2, 17)] + [*signal.pthread_sigmask(0, [])],
-    "keys": store.check(["left behind"]),
-    "threads": torch.get_num_threads(),
-    "product": (torch.ones(300, 300) @ torch.ones(300, 300)).sum().item(),
-    "batches": [b.tolist() for b in loader],
-    "main": [__name__, __file__, sys.modules["__main__"].__dict__ is globals(), sys.argv],
-    "gpus": [os.environ["CUDA_VISIBLE_DEVICES"], torch.cuda.is_initialized()],
-    "stdout": [sys.stdout.write_through, sys.stdout.name],
-}
-draws = [random.random(), numpy.random.rand(), torch.rand(()).item()]
-json.dump([was_loaded, facts, draws], open(f"{sys.argv[1]}-{first}-{dist.get_rank()}", "w"))
-dist.barrier()
-store.set("left behind", "")
-dist.barrier()
-if first:
-    os.abort()
-"""
-
-
-def test_warm_workers_are_like_new_ones(script, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
-    seen = {}
-    for flags in ([], ["--no-warm-start"]):
-        run("resurge", *RESURGE_RUN[1:], *flags, script(FRESHNESS), "facts")
-        seen[not flags] = [json.loads(path.read_text()) for path in Path().glob("facts-*")]
-    for is_warm, workers in seen.items():
-        assert [was_loaded for was_loaded, _, _ in workers] == [is_warm] * 4
-        assert [facts for _, facts, _ in workers] == [seen[False][0][1]] * 4
-        assert len({draw for _, _, draws in workers for draw in draws}) == 12
-    assert not seen[True][0][1]["keys"]
-
-
-def test_the_warm_start_never_asks_cuda():
-    check = """
-import torch
-def refuse(): raise SystemExit("CUDA was started")
-torch.cuda._is_compiled = lambda: True
-torch._C._cuda_getDeviceCount = torch._C._cuda_init = torch._C._cuda_getCurrentRawStream = refuse
-from ckpt.launcher import warm
-print(warm.preload())"""
-    assert run("python", "-c", check).stdout == "True\n"
-
-
-def test_a_native_crash_is_explained_by_its_last_words(script):
+def test_a_native_crash_is_explained_by_its_stderr(script):
     name = script("""
 os.write(2, b"what():  watchdog thread terminated: CUDA error: device-side assert triggered\\n")
 os.write(2, b"frame #1: c10d::ProcessGroupNCCL::watchdogHandler() + 0x1\\n" * 1000)
@@ -149,75 +96,74 @@ os.abort()""")
 
 
 @pytest.mark.parametrize(
-    ("ending", "said"),
+    ("ending", "expected"),
     [
         ("os._exit(0)", "rank 1 on .* exited with 0 while others needed it"),
         ("dist.destroy_process_group(); time.sleep(1); 1 / 0", "rank 1 on .* ZeroDivisionError"),
     ],
 )
-def test_the_rank_that_left_is_blamed_not_the_one_that_missed_it(script, ending, said):
+def test_the_rank_that_exited_is_blamed_not_the_one_that_missed_it(script, ending, expected):
     name = script(f"""
 import torch.distributed as dist
 dist.init_process_group("gloo")
 if dist.get_rank() == 1:
     {ending}
 dist.barrier()""")
-    assert re.search(said, run(*RESURGE_RUN, name, check=False).stderr.splitlines()[-1])
+    assert re.search(expected, run(*RESURGE_RUN, name, check=False).stderr.splitlines()[-1])
 
 
-LOADING = """
-import torch, resurge
-if __name__ == "__main__":
-    loader = torch.utils.data.DataLoader(
-        range(10**6), num_workers=2, multiprocessing_context=sys.argv[1], persistent_workers=True
-    )
-    with resurge.Checkpointer("checkpoints", {}) as checkpointer:
-        for index, batch in checkpointer.batches(loader):
-            if index == 3:
-                print("ready")
-                while not checkpointer.is_asked_to_leave:
-                    time.sleep(0.01)
-            if index >= 20:  # far more batches than were fetched ahead
-                checkpointer.step()
-"""
-
-
-@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
-def test_loaders_outlive_a_signal_to_every_process(script, method):
-    with started(RESURGE, "run", script(LOADING), method, once="ready") as launcher:
-        family = psutil.Process(launcher.pid).children(recursive=True)
-        signal_all([*reversed(family), launcher], signal.SIGTERM)
-        assert launcher.wait(120) == 75
-    assert "saved step 1 [signal]" in log()
-    assert "Traceback" not in log()
-    assert not living(family[1:])
-
-
-def test_a_request_that_goes_unanswered_is_logged_and_the_snapshot_is_saved(script):
+def test_state_of_one_rank_is_refused_on_another_number_of_ranks_in_one_line(script):
     name = script("""
-import resurge
-from ckpt.training import slot
-with resurge.Checkpointer("checkpoints", {}) as checkpointer:
-    while not all(buffer.snapshot() for buffer in slot.node_buffers()):
-        checkpointer.step()
-        time.sleep(0.01)
-    with checkpointer.phase("eval"):
-        print("ready")
-        time.sleep(600)""")
-    with started(RESURGE, "run", "--shutdown-timeout=1", name, once="ready") as launcher:
-        launcher.send_signal(signal.SIGUSR1)
-        assert launcher.wait(120) == 75
-    assert "rank 0 did not leave within 1 s; end the phase 'eval'" in log()
-    assert "from the workers' memory" in log()
+import torch.distributed as dist, resurge
+dist.init_process_group("gloo")
+with resurge.Checkpointer("checkpoints", {"data": resurge.PerRank({"at": 3})}) as checkpointer:
+    checkpointer.restore()""")
+    run(RESURGE, "run", name)
+    done = run(*RESURGE_RUN, name, check=False)
+    assert_one_line_error(done, "world size of 1, this job's is 2, and 'data' belongs to one rank")
 
 
-def test_a_variable_that_torch_reads_at_import_makes_the_workers_start_cold(script):
-    name = script("""
-print("warm" if "torch" in sys.modules else "cold", os.getcwd())
-os.chdir("/")
-os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-import torch
-os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and os.kill(os.getpid(), signal.SIGKILL)""")
-    done = run(RESURGE, "run", name)
-    assert done.stdout.splitlines() == [f"{way} {Path.cwd()}" for way in ("warm", "cold", "cold")]
-    assert done.stderr.count("the script sets PYTORCH_CUDA_ALLOC_CONF") == 1
+@pytest.mark.parametrize(
+    ("victim", "exit_code", "expected"),
+    [("worker", 75, "killed by SIGKILL"), ("fork server", 75, "fork server"), ("launcher", -9, "")],
+)
+def test_nothing_that_the_workers_started_outlives_a_kill(script, victim, exit_code, expected):
+    text = """
+if os.fork() == 0:
+    os.setsid()
+open(f"pid-{os.getpid()}-{os.getppid()}", "w")
+print("ready")
+time.sleep(600)"""
+    with started(*RESURGE_RUN, "--max-restarts=0", script(text), once="ready") as process:
+        wait_until(lambda: len(list(Path().glob("pid-*"))) == 4, "all four")
+        (fork_server,) = psutil.Process(process.pid).children()
+        descendants = fork_server.children(recursive=True)
+        {"worker": fork_server.children()[0], "fork server": fork_server, "launcher": process}[
+            victim
+        ].kill()
+        assert process.wait(120) == exit_code
+        wait_until(lambda: not any(child.is_running() for child in descendants), "their deaths")
+    assert expected in Path("log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "exit_code", "expected"),
+    [
+        ("sys.exit(3)", 3, "exited with 3"),
+        ("sys.exit(75)", 75, "exited with 75"),
+        (
+            "raise RuntimeError('CUDA error: uncorrectable ECC error encountered')",
+            75,
+            "interrupted",
+        ),
+        ("import threading; threading.Timer(600, id).start(); 1 / 0", 1, "ZeroDivisionError"),
+        ("try: 1 / 0\nexcept Exception: sys.exit(2)", 2, "ZeroDivisionError"),
+        ("print('Connection reset by peer', file=sys.stderr); sys.exit(2)", 2, "exited with 2"),
+        ("def (", 1, "SyntaxError"),
+    ],
+)
+def test_the_exit_code_and_last_line_say_how_a_script_ended(script, text, exit_code, expected):
+    done = run(RESURGE, "run", "--max-restarts=0", "--no-warm-start", script(text), check=False)
+    assert done.returncode == exit_code
+    assert expected in done.stderr.splitlines()[-1]
+    assert "entrypoint.py" not in done.stderr

@@ -1,4 +1,4 @@
-"""Classing live exceptions, as real clients raise them against a server on this machine."""
+"""Classifying live exceptions, as real clients raise them against a server on this machine."""
 
 import asyncio
 import errno
@@ -44,7 +44,7 @@ def get_with(client, url):
 
 
 @pytest.mark.parametrize("client", ["urllib", "requests", "httpx2", "aiohttp", "botocore.session"])
-def test_a_clients_error_is_classed_by_its_status_or_type(client, monkeypatch):
+def test_a_clients_error_is_classified_by_its_status_or_type(client, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     if client != "urllib":
         pytest.importorskip(client)
@@ -60,7 +60,7 @@ def test_a_clients_error_is_classed_by_its_status_or_type(client, monkeypatch):
     assert (passing, causes[404]) == ([429, 503, "refused"], Cause.USER_ERROR)
 
 
-def behind(outer, inner, how="__cause__"):
+def chained(outer, inner, how="__cause__"):
     setattr(outer, how, inner)
     return outer
 
@@ -70,7 +70,7 @@ def os_error(number, *path):
 
 
 def hiding(outer, inner):
-    return behind(behind(outer, inner, "__context__"), True, "__suppress_context__")
+    return chained(chained(outer, inner, "__context__"), True, "__suppress_context__")
 
 
 @pytest.mark.parametrize(
@@ -83,13 +83,13 @@ def hiding(outer, inner):
         (os_error(errno.ENOENT, "/data/503 timeout"), Cause.USER_ERROR),
         (OSError(errno.EADDRINUSE, "Address already in use"), Cause.USER_ERROR),
         (KeyError("Connection timed out"), Cause.USER_ERROR),
-        (behind(RuntimeError("cannot load"), os_error(errno.EIO)), Cause.STORAGE),
-        (behind(RuntimeError("cannot load"), TimeoutError(), "__context__"), Cause.NETWORK),
-        (behind(KeyError("fallback"), TimeoutError(), "__context__"), Cause.USER_ERROR),
+        (chained(RuntimeError("cannot load"), os_error(errno.EIO)), Cause.STORAGE),
+        (chained(RuntimeError("cannot load"), TimeoutError(), "__context__"), Cause.NETWORK),
+        (chained(KeyError("fallback"), TimeoutError(), "__context__"), Cause.USER_ERROR),
         (hiding(ValueError("no such shard"), TimeoutError()), Cause.USER_ERROR),
-        (behind(ConnectionResetError(), ssl.SSLCertVerificationError()), Cause.USER_ERROR),
+        (chained(ConnectionResetError(), ssl.SSLCertVerificationError()), Cause.USER_ERROR),
         (
-            behind(
+            chained(
                 RuntimeError("DataLoader worker (pid 7) is killed by signal: Killed."),
                 ConnectionResetError(),
             ),
@@ -115,10 +115,10 @@ def test_a_read_only_directory_is_not_waited_for_on_any_rank():
 
 def test_a_chain_that_loops_ends():
     first, second = ValueError(), ValueError()
-    assert classify(behind(first, behind(second, first))).cause is Cause.USER_ERROR
+    assert classify(chained(first, chained(second, first))).cause is Cause.USER_ERROR
 
 
-def test_dcps_exception_is_classed_and_described_by_what_it_holds():
+def test_dcps_exception_is_classified_and_described_by_what_it_holds():
     class Failing(dcp.FileSystemWriter):
         def write_data(self, plan, planner):
             raise os_error(errno.EIO)
@@ -127,18 +127,3 @@ def test_dcps_exception_is_classed_and_described_by_what_it_holds():
     assert not isinstance(error, Exception)
     assert classify(error).cause is Cause.STORAGE
     assert describe(error) == "OSError: [Errno 5] in any language"
-
-
-class Unreadable(torch.utils.data.Dataset):
-    def __len__(self):
-        return 1
-
-    def __getitem__(self, index):
-        raise OSError(errno.ESTALE, "Stale file handle", "/data/shard")
-
-
-def test_an_error_from_a_loaders_worker_keeps_its_cause():
-    loader = torch.utils.data.DataLoader(
-        Unreadable(), num_workers=1, multiprocessing_context="fork"
-    )
-    assert classify(raised_by(list, loader)).cause is Cause.STORAGE

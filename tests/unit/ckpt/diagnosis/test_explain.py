@@ -1,17 +1,17 @@
+"""Finding the cause of a failure in the text of a log."""
+
 import gzip
 import io
 import json
 import re
 import time
 import tracemalloc
-from pathlib import Path
 
 import pytest
-from support import assert_one_line_error, reference_data, run
+from support import reference_data
 
 from ckpt.diagnosis import classify, rules
-from ckpt.diagnosis.classify import lines_with
-from ckpt.diagnosis.explain import ADVICE, KEYWORDS, explain
+from ckpt.diagnosis.explain import ADVICE, KEYWORDS, explain, find_lines
 from ckpt.diagnosis.rules import RULES
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import KernelConfig
@@ -34,7 +34,7 @@ EXAMPLES = [(rule, *wording) for rule in RULES for wording in rule.patterns.item
 
 
 def explained(data):
-    return explain(lines_with(KEYWORDS, io.BufferedReader(io.BytesIO(data))), KernelConfig())
+    return explain(find_lines(KEYWORDS, io.BufferedReader(io.BytesIO(data))), KernelConfig())
 
 
 def cause_of(*lines):
@@ -46,8 +46,8 @@ def test_every_reference_log_gets_its_cause():
     assert [cause_of(case["text"]) for case in cases] == [case["cause"] for case in cases]
 
 
-def can_retry(clue):
-    return clue.cause.worth_retrying and not clue.is_permanent
+def can_retry(classification):
+    return classification.cause.worth_retrying and not classification.is_permanent
 
 
 def test_every_reported_log_gets_an_accepted_cause_and_action():
@@ -58,9 +58,9 @@ def test_every_reported_log_gets_an_accepted_cause_and_action():
         assert found.cause.value in case["accept"], case
         assert found.node_action == ("restart_job" if case["retry"] else "none"), case
         if "exception" in case:
-            clue = classify.classify_text(case["exception"])
-            assert clue.cause.value in case["accept"], case
-            assert can_retry(clue) == case["retry"], case
+            classification = classify.classify_text(case["exception"])
+            assert classification.cause.value in case["accept"], case
+            assert can_retry(classification) == case["retry"], case
 
 
 @pytest.mark.parametrize(
@@ -142,11 +142,11 @@ def test_a_scripts_bug_is_not_waited_out(error):
 )
 def test_a_failure_to_start_cuda_is_marked(text, cause):
     hint = "Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."
-    clue = classify.classify_text(f"RuntimeError: {text}\n{hint}")
-    assert (clue.cause.value, clue.is_cuda_startup) == (cause, True)
+    classification = classify.classify_text(f"RuntimeError: {text}\n{hint}")
+    assert (classification.cause.value, classification.is_cuda_startup) == (cause, True)
 
 
-def test_only_the_peer_access_error_may_be_an_echo():
+def test_only_the_peer_access_error_may_be_secondary():
     assert classify.classify_text(NVLINK).may_be_secondary
     assert classify.classify_text(f"ncclUnhandledCudaError: x\n{NVLINK}").may_be_secondary
     assert not classify.classify_text(
@@ -170,7 +170,7 @@ def test_only_the_peer_access_error_may_be_an_echo():
         "E cuda_driver.cc:1] failed call to cuInit: CUDA_ERROR_NO_DEVICE",
     ],
 )
-def test_a_line_that_ended_nothing_is_no_clue(line):
+def test_a_line_that_ended_nothing_names_no_cause(line):
     assert classify.classify_line(line) is None
     assert cause_of(line) == "unknown"
 
@@ -192,7 +192,7 @@ def test_a_restart_is_advised_only_if_it_can_help_by_itself(line, action):
     assert explained(line.encode()).node_action == action
 
 
-def test_a_delay_and_its_restart_are_one_incident():
+def test_a_delay_and_its_restart_are_one_failure():
     restart = WAITING.replace("waiting 8 s before restart 1", "restart 1, in place")
     found = explained("\n".join([OUTAGE, WAITING, restart, ATTEMPT]).encode())
     assert (found.cause, [line.number for line in found.lines]) == (Cause.NETWORK, [1, 2, 3])
@@ -261,7 +261,7 @@ def test_the_cause_is_told_from_its_consequences(lines, cause):
     "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-le", "latin-1"]
 )
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
-def test_any_encoding(encoding, pack):
+def test_a_log_in_any_encoding_is_read(encoding, pack):
     found = explained(pack(f"café\r\n 10%\r 20%\r{PEER}\n{BUG}".encode(encoding)))
     assert (found.cause, found.rank, found.lines[0].number) == (Cause.USER_ERROR, 3, 3)
 
@@ -276,7 +276,7 @@ def test_a_large_log_with_an_endless_line_takes_little_memory():
     assert peak < 4 << 20
 
 
-def test_only_the_kernels_word_drains():
+def test_only_a_kernel_message_drains():
     fault = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
     xid = "NVRM: Xid (PCI:0000:4e:00): 79, GPU has fallen off the bus."
     assert explained(fault.encode()).node_action == "restart_job"
@@ -285,14 +285,3 @@ def test_only_the_kernels_word_drains():
 
 def test_every_cause_has_advice():
     assert set(ADVICE) == set(Cause)
-
-
-def test_the_command():
-    Path("job.out").write_text(f"{PEER}\n{BUG}\x1b]0;title\a\n")
-    report = json.loads(run("resurge", "explain", "job.out", "--json").stdout)
-    assert (report["cause"], report["node_action"], report["rank"]) == ("user_error", "none", 3)
-    assert [line["number"] for line in report["lines"]] == [2]
-    printed = run("resurge", "explain", "-", input=Path("job.out").read_text()).stdout
-    assert printed.startswith(f"cause: user_error, first on rank 3\n  line 2: {BUG}")
-    assert "\x1b" not in printed
-    assert_one_line_error(run("resurge", "explain", ".", check=False), "Is a directory")

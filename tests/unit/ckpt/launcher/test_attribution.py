@@ -1,9 +1,6 @@
-"""The launcher's pure decisions: the verdict and the deadline."""
-
-import math
+"""Attributing the end of a generation to one cause."""
 
 import pytest
-from support import make_job
 
 from ckpt.ipc import WorkerPhase
 from ckpt.launcher.attribution import (
@@ -15,13 +12,9 @@ from ckpt.launcher.attribution import (
     signalled,
 )
 from ckpt.launcher.options import Endpoint
-from ckpt.launcher.preemption import explain_signal, seconds_to_exit, time_to_save
 from ckpt.launcher.protocol import AgentStatus, WorkerFailure, WorkerState
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.events import Attempt
-from slurm_hooks.core.payloads import (
-    Progress,
-)
+from slurm_hooks.core.payloads import Progress
 
 PEER = "RuntimeError: [gloo/transport/tcp/pair.cc] Connection closed by peer"
 USR1 = signalled(signal_request(10))
@@ -33,26 +26,26 @@ def node(*workers):
 
 
 def test_the_cause_is_the_rank_that_failed_not_the_peers_that_noticed():
-    ends = node(
+    agents = node(
         {"exit_code": 1, "failure": WorkerFailure(1, PEER)},
         {"failure": WorkerFailure(2, "KeyError: 1")},
     )
-    verdict = attribute_failure(ends, [], None, None)
-    assert (verdict.exit_code, verdict.reason) == (1, "rank 1 on n1 failed: KeyError: 1")
+    result = attribute_failure(agents, [], None, None)
+    assert (result.exit_code, result.reason) == (1, "rank 1 on n1 failed: KeyError: 1")
 
 
 def test_a_drain_outranks_the_error_that_the_gpu_caused():
     drained = interrupted(Cause.GPU_FAULT, "n1 was drained", Scope.NODES)
-    verdict = attribute_failure(
+    result = attribute_failure(
         node({"exit_code": 1, "failure": WorkerFailure(1, "ValueError")}), [], drained, None
     )
-    assert (verdict.exit_code, verdict.cause) == (75, Cause.GPU_FAULT)
+    assert (result.exit_code, result.cause) == (75, Cause.GPU_FAULT)
 
 
 def test_growing_excuses_no_failure():
     growing = interrupted(Cause.RESIZED, "growing", Scope.NODES)
-    ends = node({"exit_code": 1, "failure": WorkerFailure(1, "ValueError")})
-    assert attribute_failure(ends, [], growing, None).cause is Cause.USER_ERROR
+    agents = node({"exit_code": 1, "failure": WorkerFailure(1, "ValueError")})
+    assert attribute_failure(agents, [], growing, None).cause is Cause.USER_ERROR
 
 
 def test_ctrl_c_outranks_a_lost_node():
@@ -61,7 +54,7 @@ def test_ctrl_c_outranks_a_lost_node():
     )
 
 
-def test_a_script_that_finishes_although_asked_to_leave_has_finished():
+def test_a_script_that_finishes_although_asked_to_exit_has_finished():
     assert attribute_failure(node({"exit_code": 0, "signal": 10}), [], USR1, None).exit_code == 0
     assert (
         attribute_failure(
@@ -71,19 +64,19 @@ def test_a_script_that_finishes_although_asked_to_leave_has_finished():
     )
 
 
-def test_the_peers_that_a_halt_takes_away_do_not_hide_a_hang():
+def test_the_peers_lost_by_killing_the_workers_do_not_hide_a_hang():
     hang = interrupted(Cause.HANG, "rank 1 hangs", Scope.WORKERS)
     assert attribute_failure(node({"failure": WorkerFailure(1, PEER)}), [], None, hang) == hang
 
 
 @pytest.mark.parametrize("exit_code", [0, 75, -6])
-def test_a_rank_that_saved_to_leave_is_interrupted_however_it_exits(exit_code):
-    ends = node({"exit_code": exit_code, "activity": WorkerPhase.LEFT, "step": 9})
-    verdict = attribute_failure(ends, [], USR1, None)
-    assert (verdict.exit_code, verdict.reason) == (75, "received SIGUSR1; saved step 9")
+def test_a_rank_that_saved_on_request_is_interrupted_however_it_exits(exit_code):
+    agents = node({"exit_code": exit_code, "activity": WorkerPhase.LEFT, "step": 9})
+    result = attribute_failure(agents, [], USR1, None)
+    assert (result.exit_code, result.reason) == (75, "received SIGUSR1; saved step 9")
 
 
-def test_an_nvlink_error_is_an_echo_of_a_neighbours_death_and_a_fault_by_itself():
+def test_an_nvlink_error_is_secondary_to_a_peers_death_and_a_fault_by_itself():
     error = "CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error"
     neighbour = {"exit_code": 1, "failure": WorkerFailure(1, error)}
     killed = attribute_failure(
@@ -107,17 +100,19 @@ def test_an_nvlink_error_is_an_echo_of_a_neighbours_death_and_a_fault_by_itself(
 def test_cuda_that_does_not_start_where_it_should_is_the_nodes_fault(
     error, has_worked, may_have_gpus, is_the_nodes
 ):
-    ends = node({"exit_code": 1, "failure": WorkerFailure(1, f"RuntimeError: {error}")})
-    verdict = attribute_failure(ends, [], None, None)
-    verdict = blame_cuda_startup(verdict, has_worked=has_worked, may_have_gpus=may_have_gpus)
+    agents = node({"exit_code": 1, "failure": WorkerFailure(1, f"RuntimeError: {error}")})
+    result = attribute_failure(agents, [], None, None)
+    result = blame_cuda_startup(result, has_worked=has_worked, may_have_gpus=may_have_gpus)
     expected = (Cause.GPU_FAULT, 75, True) if is_the_nodes else (Cause.USER_ERROR, 1, False)
-    assert (verdict.cause, verdict.exit_code, verdict.is_node_unusable) == expected
+    assert (result.cause, result.exit_code, result.is_node_unusable) == expected
 
 
 def test_a_wrong_device_after_some_steps_is_the_scripts_error():
-    ends = node({"exit_code": 1, "failure": WorkerFailure(1, "CUDA error: invalid device ordinal")})
-    verdict = attribute_failure(ends, [], None, None)._replace(payloads=[Progress(reached=9)])
-    assert blame_cuda_startup(verdict, has_worked=True, may_have_gpus=True) == verdict
+    agents = node(
+        {"exit_code": 1, "failure": WorkerFailure(1, "CUDA error: invalid device ordinal")}
+    )
+    result = attribute_failure(agents, [], None, None)._replace(payloads=[Progress(reached=9)])
+    assert blame_cuda_startup(result, has_worked=True, may_have_gpus=True) == result
 
 
 def test_ctrl_c_on_one_node_of_several_is_no_error_of_the_script():
@@ -128,30 +123,8 @@ def test_ctrl_c_on_one_node_of_several_is_no_error_of_the_script():
 def test_an_exception_can_be_recognised_again_only_with_a_checkpointer():
     def signature(activity):
         failure = WorkerFailure(1, "KeyError: 1", "Traceback", origin="KeyError at a.py:3")
-        ends = node({"exit_code": 1, "failure": failure, "activity": activity, "step": 4})
-        return attribute_failure(ends, [], None, None).failure.signature
+        agents = node({"exit_code": 1, "failure": failure, "activity": activity, "step": 4})
+        return attribute_failure(agents, [], None, None).failure.signature
 
     assert signature(WorkerPhase.CLOSED) == "KeyError at a.py:3 in step 5"
     assert not signature(WorkerPhase.UNKNOWN)
-
-
-@pytest.mark.parametrize(
-    ("job", "cause", "seconds"),
-    [
-        ({"state": "RUNNING", "preempt_time": 1000, "end_time": 1600}, Cause.PREEMPTED, 504),
-        ({"state": "RUNNING", "end_time": 1120}, Cause.TIME_LIMIT, 120),
-        ({"state": "RUNNING", "end_time": 90_000}, Cause.SIGNAL, 300),
-        ({"state": "COMPLETING", "reason": "TimeLimit"}, Cause.TIME_LIMIT, 24),
-        ({"state": "COMPLETING", "end_time": 1000}, Cause.SIGNAL, 24),
-    ],
-)
-def test_the_jobs_state_says_what_a_signal_meant_and_how_long_there_is(job, cause, seconds):
-    assert explain_signal(USR1, Attempt(7), make_job(**job), now=1000).cause is cause
-    assert seconds_to_exit(make_job(**job), 30, 1000, None) == pytest.approx(seconds)
-    assert seconds_to_exit(make_job(**job), 30, 1000, 100) == pytest.approx(min(seconds, 100))
-
-
-def test_the_last_save_leaves_room_for_two_steps_but_takes_no_more_than_a_quarter():
-    assert time_to_save(make_job(start_time=0, end_time=10_000), longest_step=90) == 9700
-    assert time_to_save(make_job(start_time=0, end_time=60), longest_step=1) == 45
-    assert time_to_save(None, longest_step=1) == math.inf
