@@ -192,7 +192,7 @@ class WorkerGroup:
     def __init__(self, options: Options, count: int, *, is_warm: bool, has_own_gpus: bool) -> None:
         self._options, self._is_warm, self._has_own_gpus = options, is_warm, has_own_gpus
         self._is_program = options.kind == "program"
-        # Each worker inherits these from the one before it, through the fork server.
+        # These last for all generations, and reach the workers through the fork server.
         self._block_files = [memory_file("resurge-status") for _ in range(count)]
         self._dump_files = [memory_file("resurge-stack") for _ in range(count)]
         self._channels = [socket.socketpair(type=socket.SOCK_SEQPACKET) for _ in range(count)]

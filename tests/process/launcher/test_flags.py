@@ -73,6 +73,11 @@ with resurge.Checkpointer("checkpoints", {"state": {"x": torch.ones(2)}}) as che
     checkpointer.step()
 print(ckpt.WHOSE)""")
     assert run(RESURGE, "run", *flags, name).stdout == "mine\n"
+
+
+def test_without_the_launcher_a_ckpt_beside_the_script_is_named_as_the_problem(script):
+    Path("ckpt.py").touch()
+    name = script("import resurge; resurge.Checkpointer")
     hidden = run(sys.executable, name, check=False).stderr.splitlines()[-1]
     assert "ckpt.py hides Resurge's package `ckpt`; rename it" in hidden
 

@@ -1,4 +1,4 @@
-"""Real processes and real signals, on one machine without Slurm."""
+"""Real signals to real launchers and workers, on one machine without Slurm."""
 
 import os
 import signal
@@ -8,15 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from launching import (
-    RESURGE,
-    RESURGE_RUN,
-    TORCHRUN,
-    TRAIN,
-    log,
-    started,
-    worker_pid,
-)
+from launching import RESURGE, RESURGE_RUN, TORCHRUN, TRAIN, log, started, worker_pid
 from processes import living, signal_all
 from support import SCRIPTS, assert_no_step_lost, printed_steps, run
 
@@ -38,11 +30,13 @@ def test_an_interrupted_run_ends_with_the_same_bits_on_every_rank(sharding, rank
     "launcher", [RESURGE_RUN, TORCHRUN, [sys.executable]], ids=["resurge", "torchrun", "python"]
 )
 def test_term_to_one_worker_saves_the_same_step_under_any_launcher(launcher):
+    ranks = 1 if launcher == [sys.executable] else 2
     with started(*launcher, TRAIN, once="step 3\n") as process:
-        os.kill(worker_pid(1 if len(launcher) > 1 else 0), signal.SIGTERM)
+        os.kill(worker_pid(ranks - 1), signal.SIGTERM)
         assert process.wait(120) == (1 if launcher is TORCHRUN else 75)  # torchrun knows only 1
     Path("finish").touch()
-    assert_no_step_lost(printed_steps(log() + run(*launcher, TRAIN).stdout))
+    resumed = run(RESURGE, "run", f"--nproc-per-node={ranks}", TRAIN)
+    assert_no_step_lost(printed_steps(log() + resumed.stdout))
 
 
 def test_both_signals_to_the_launcher_cause_one_save():
