@@ -79,3 +79,28 @@ def test_the_grace_time_runs_from_the_signal_while_slurmctld_is_slow(monkeypatch
         answers.set()
     wait_until(lambda: monitor.has_answer, "Slurm's answer")
     assert not is_over_at(25)  # the job is still running, so no KILL is on its way
+
+
+def monitor_of(monkeypatch, at_start, later):
+    """Return a monitor whose job has changed since Slurm was last asked, two seconds ago."""
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    usual = {"state": "RUNNING", "work_dir": str(Path.cwd())}
+    monkeypatch.setattr(Slurm, "job", lambda *_: make_job(**usual | at_start))
+    monitor = JobMonitor(CurrentRun(Config(), create=True))
+    monitor._queried_at -= 2
+    monkeypatch.setattr(Slurm, "job", lambda *_: make_job(**usual | later))
+    monkeypatch.setattr(preemption, "_QUERY_TIMEOUT_SECONDS", 120)
+    return monitor
+
+
+@pytest.mark.parametrize(("extension", "cause"), [(0, Cause.TIME_LIMIT), (3600, None)])
+def test_the_time_limit_is_checked_again_before_the_workers_exit(monkeypatch, extension, cause):
+    end = int(time.time()) + 60
+    monitor = monitor_of(monkeypatch, {"end_time": end}, {"end_time": end + extension})
+    request = monitor.time_limit_request(longest_step=1)
+    assert (request and request.cause) is cause
+
+
+def test_a_signal_is_explained_by_the_jobs_current_state(monkeypatch):
+    monitor = monitor_of(monkeypatch, {}, {"preempt_time": 1000})
+    assert monitor.explain(USR1).reason == "preempted (received SIGUSR1)"
