@@ -35,7 +35,7 @@ class DrillResult(msgspec.Struct):
     timeline: list[Moment]
 
 
-def drill_objection(
+def drill_refusal(
     name: str, partition: str, nodes: Collection[Node], config: Config, now: float
 ) -> str | None:
     node = next(node for node in nodes if node.name == name)
@@ -59,15 +59,15 @@ class Drill:
         self._timeout, self._timeline = timeout, Timeline(show)
 
     def play(self, sbatch_options: Sequence[str]) -> DrillResult:
-        """However it ends, the job, the drain and the folder are gone afterwards."""
+        """However it ends, the job, the drain and the directory are gone afterwards."""
         if not os.access(".", os.W_OK):
-            raise ResurgeError("cannot write here; run the drill from a folder that nodes share")
+            raise ResurgeError("cannot write here; run the drill from a directory that nodes share")
         partition = self._choose_partition()
         with ExitStack() as afterwards:
-            folder = Path(tempfile.mkdtemp(prefix="resurge-drill-", dir=Path.cwd()))
-            afterwards.callback(shutil.rmtree, folder, ignore_errors=True)
+            directory = Path(tempfile.mkdtemp(prefix="resurge-drill-", dir=Path.cwd()))
+            afterwards.callback(shutil.rmtree, directory, ignore_errors=True)
             afterwards.callback(self._clear_node)
-            self._run = WatchedRun(folder, os.environ, self._look)
+            self._run = WatchedRun(directory, os.environ, self._look)
             afterwards.callback(self._end_jobs)
             self._start_job([f"--partition={partition}", *sbatch_options])
             drain, recovery = self._rehearse()
@@ -85,7 +85,7 @@ class Drill:
         tiers = {name: int(tier) for name, tier in map(str.split, rows)}
         partition = min(sorted(nodes[self._name].partitions), key=tiers.__getitem__)
         about = self._name, partition, nodes.values(), self._config
-        if objection := drill_objection(*about, time.time()):
+        if objection := drill_refusal(*about, time.time()):
             raise ResurgeError(objection)
         return partition
 
@@ -102,14 +102,14 @@ class Drill:
     def _rehearse(self) -> tuple[float, float]:
         """Return the seconds until the drain, and until the job runs again."""
         run, name, start = self._run, self._name, time.time()
-        self._mark(DrainRecord(drill=math.ceil(start + 4 * self._timeout)))
+        self._mark(DrainRecord(drill_until=math.ceil(start + 4 * self._timeout)))
         self._timeline.tell(f"FAULT: {name} is marked as faulty, for the drill")
         log = f"its agent's log (`journalctl -u resurge-agent` on {name})"
         run.wait(lambda: self._node().out_of_service, f"the drain; see {log}", self._timeout)
         drained = time.time()
         self._timeline.tell(f'{name} is drained, with the reason "{self._node().reason}"')
         run.await_event(Kind.INTERRUPTED, timeout=self._timeout)
-        remedy = "is the controller running, and does it see this folder?"
+        remedy = "is the controller running, and does it see this directory?"
         run.wait(lambda: run.history.last(*COMEBACKS), f"a comeback; {remedy}", self._timeout)
         # By our own clock, since the hosts' clocks differ.
         run.wait(lambda: run.history.all(Kind.STARTED)[1:], "the new job's start", self._timeout)
@@ -124,7 +124,7 @@ class Drill:
         if job.ended and not self._run.history.verdict(job.attempt):
             logs = sorted(self._run.folder.glob(f"*-{job.id}.out"))
             said = one_line(logs[0].read_text(errors="replace")[-400:]) if logs else ""
-            silence = "it wrote no log; run the drill from a folder that the nodes can write to"
+            silence = "it wrote no log; run the drill from a directory that the nodes can write to"
             raise ResurgeError(f"job {job.id} ended as {job.state}: {said or silence}")
 
     def _end_jobs(self) -> None:
@@ -141,11 +141,11 @@ class Drill:
     def _clear_node(self) -> None:
         def is_cleared() -> bool:
             node = self._node()
-            if node.case.drill > _LONG_AGO:
-                self._mark(msgspec.structs.replace(node.case, drill=_LONG_AGO))
+            if node.drain_record.drill_until > _LONG_AGO:
+                self._mark(msgspec.structs.replace(node.drain_record, drill_until=_LONG_AGO))
             return node.fault != DRILL.reason
 
-        if not self._node().case.drill:
+        if not self._node().drain_record.drill_until:
             return
         by_hand = f"scontrol update NodeName={self._name} State=RESUME"
         wait_until(is_cleared, f"the agent to end the drill; run `{by_hand}`", self._timeout)

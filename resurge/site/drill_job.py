@@ -36,7 +36,7 @@ def main(drilled: str) -> int:
 
 def _await_notice(config: Config, attempt: Attempt) -> Event:
     slurm, node = Slurm(config.slurm), config.node.slurm_name
-    while not slurm.node(node).case.drill:
+    while not slurm.node(node).drain_record.drill_until:
         time.sleep(_POLL_SECONDS)
     if not ask_for_check(config.node):
         raise ResurgeError(f"no agent runs on {node}; there, run `systemctl start resurge-agent`")

@@ -14,6 +14,7 @@ from slurm_hooks.core.config_parser import (
     ConfigError,
     Count,
     Duration,
+    Fraction,
     Hours,
     Mebibytes,
     Name,
@@ -22,7 +23,6 @@ from slurm_hooks.core.config_parser import (
     Positive,
     Price,
     Section,
-    Share,
     compose,
     read_settings,
     with_settings,
@@ -131,7 +131,7 @@ class RecoveryConfig(Section, frozen=True):
 class BreakerConfig(Section, frozen=True):
     max_drains: Positive = 8
     window: Duration = Duration(600)
-    max_share: Share = 0.25
+    max_share: Fraction = 0.25
     drains_to_hold_a_job: Annotated[int, msgspec.Meta(ge=2)] = 3
     job_window: Duration = Duration(3600)
 

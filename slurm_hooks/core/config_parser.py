@@ -22,7 +22,7 @@ import msgspec
 import yaml
 from msgspec import Meta, Struct
 
-from slurm_hooks.core.hostlist import Hosts
+from slurm_hooks.core.hostlist import HostList
 from slurm_hooks.core.units import parse_count, parse_duration, parse_mebibytes
 
 
@@ -45,7 +45,7 @@ Celsius = Annotated[
 Mebibytes = Annotated[
     int, Meta(ge=0, extra={"unit": "MiB"}, description="a size, such as 512MiB or 2G")
 ]
-Share = Annotated[
+Fraction = Annotated[
     float,
     Meta(gt=0, lt=1, extra={"unit": "share"}, description="between 0 and 1, such as 0.25 or 25%"),
 ]
@@ -61,9 +61,9 @@ AbsolutePath = Annotated[
 
 
 # A file of the largest size has about half as many, and reading takes a few seconds then.
-_MAX_NODES = 1_000_000
+_MAX_YAML_NODES = 1_000_000
 # What people type in YAML's place, and what to say. The groups fill the advice.
-_SLIPS = {
+_COMMON_TYPOS = {
     r" *\t": "YAML takes no tabs before a key; indent with spaces",
     r"[^#]*[\xa0\u200b\ufeff]": "this line has a no-break or zero-width space; type it anew",
     r" *([a-zA-Z][\w.-]*) *(?:=|:(?![ /]|$)) *(.*)": "write `{}: {}`, with a colon and a space",
@@ -80,7 +80,7 @@ class ConfigError(Exception):
 
     def __init__(self, where: yaml.Node | int, problem: str, suspects: range = range(0)) -> None:
         super().__init__(problem)
-        self._line = where if isinstance(where, int) else line_of(where)
+        self._line = where if isinstance(where, int) else _line_of(where)
         self._suspects = suspects
 
     def in_words(self, text: bytes) -> str:
@@ -88,13 +88,13 @@ class ConfigError(Exception):
         is_wide = text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         lines = text.decode("utf-16" if is_wide else "utf-8-sig", "replace").splitlines()
         for number, line in reversed(list(enumerate(lines, 1))):
-            for pattern, advice in _SLIPS.items():
+            for pattern, advice in _COMMON_TYPOS.items():
                 if number in self._suspects and (match := re.match(pattern, line[:200])):
                     return f"line {number}: {advice.format(*match.groups())}"
         return f"line {self._line}: {self}"
 
 
-def line_of(node: yaml.Node) -> int:
+def _line_of(node: yaml.Node) -> int:
     return int(node.start_mark.line) + 1
 
 
@@ -116,21 +116,21 @@ def compose(text: bytes) -> yaml.Node | None:
             "indent a section's keys alike, and put a value with special characters in quotes",
             suspects=range(1, last + 1),
         ) from None
-    if root and _size(root, {}) > _MAX_NODES:
+    if root and _expanded_size(root, {}) > _MAX_YAML_NODES:
         raise ConfigError(
-            root, f"its aliases expand to over {_MAX_NODES:,} values; nest fewer of them"
+            root, f"its aliases expand to over {_MAX_YAML_NODES:,} values; nest fewer of them"
         )
     return root
 
 
-def _size(node: yaml.Node, known: dict[int, int]) -> int:
+def _expanded_size(node: yaml.Node, known: dict[int, int]) -> int:
     """The number of nodes, with each alias counted as all that it stands for."""
     if isinstance(node, yaml.ScalarNode):
         return 1
     if id(node) not in known:
         is_mapping = isinstance(node, yaml.MappingNode)
         children = chain.from_iterable(node.value) if is_mapping else node.value
-        known[id(node)] = 1 + sum(_size(child, known) for child in children)
+        known[id(node)] = 1 + sum(_expanded_size(child, known) for child in children)
     return known[id(node)]
 
 
@@ -147,15 +147,15 @@ def _loader() -> Any:
     return Loader
 
 
-NO_LIMIT = ("unlimited", "infinite", "none")
-_LONGEST_YEARS = 50  # signal.alarm takes 68
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
-_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+_NO_LIMIT = ("unlimited", "infinite", "none")
+_MAX_YEARS = 50  # signal.alarm takes 68
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 _UNITS = {"%": "%", "share": "%", "C": "°? ?C", "h": "h|hours"}
 _SHELL_OPERATOR = r"\|\|?|&&|;|[12]?>>?(?:&[12]|/.*)?|<"
 
 
-def folded(word: str) -> str:
+def _normalize(word: str) -> str:
     """Makes MaxTemperature, max-temperature and max_temperature the same."""
     return word.lower().replace("-", "").replace("_", "").replace(" ", "")
 
@@ -168,7 +168,9 @@ def parse_value(expected: Any, text: str, key: str) -> Any:
         except ValueError as error:
             raise ValueError(f"{key}: {error}") from None
     if choices := _choices(expected):
-        if found := [value for word, value in choices.items() if folded(word) == folded(text)]:
+        if found := [
+            value for word, value in choices.items() if _normalize(word) == _normalize(text)
+        ]:
             return found[0]
     elif expected is str:
         return text
@@ -202,14 +204,14 @@ def _choices(expected: Any) -> dict[str, Any]:
         return {member.value: member for member in members}
     if get_origin(expected) is Literal:
         return {word: word for word in get_args(expected)}
-    return _TRUTH if expected is bool else {}
+    return _BOOLEANS if expected is bool else {}
 
 
 def _duration(text: str) -> float:
-    if text.lower() in NO_LIMIT:
+    if text.lower() in _NO_LIMIT:
         raise ValueError("this one needs a limit; write a long one, such as 365d")
-    if (seconds := parse_duration(text)) > _LONGEST_YEARS * 365 * 86400:
-        raise ValueError(f"{text!r} is too long; the longest is {_LONGEST_YEARS}y")
+    if (seconds := parse_duration(text)) > _MAX_YEARS * 365 * 86400:
+        raise ValueError(f"{text!r} is too long; the longest is {_MAX_YEARS}y")
     return seconds
 
 
@@ -259,24 +261,24 @@ class Setting(msgspec.Struct):
 
 
 Settings = dict[str, Setting]  # by dotted key
-_ReadLine = Callable[[yaml.Node, yaml.Node], Iterable[tuple[Any, Setting]]]
+_ReadEntry = Callable[[yaml.Node, yaml.Node], Iterable[tuple[Any, Setting]]]
 
 
 def read_settings(
     defaults: Section, root: yaml.Node | None
-) -> tuple[Settings, list[tuple[Hosts, Settings]]]:
+) -> tuple[Settings, list[tuple[HostList, Settings]]]:
     """Return those for all hosts, and those under `nodes` in their order.
 
     Every host reads all of them, so a mistake shows wherever the file is tried.
     """
-    reader = _Reader(defaults)
+    reader = _KeyReader(defaults)
 
     def read_hosts(key: yaml.Node, value: yaml.Node) -> Iterator[tuple[str, Setting]]:
         text = _text(key, f"a key of {_NODES}")
         if f"node.{text}" in reader.fields and not isinstance(value, yaml.MappingNode):
             raise ConfigError(key, f"{_NODES} takes host lists; did you mean 'node.{text}'?")
         try:
-            hosts = Hosts(text)
+            hosts = HostList(text)
         except ValueError as error:
             raise ConfigError(key, str(error)) from None
         settings = _mapping(value, text, functools.partial(reader.read, ""))
@@ -285,7 +287,7 @@ def read_settings(
         yield text, Setting((hosts, settings), key)
 
     def read(key: yaml.Node, value: yaml.Node) -> Iterable[tuple[str, Setting]]:
-        if folded(_text(key, "a key")) == _NODES:
+        if _normalize(_text(key, "a key")) == _NODES:
             return [(_NODES, Setting(_mapping(value, _NODES, read_hosts), key))]
         return reader.read("", key, value)
 
@@ -313,14 +315,14 @@ def fields_of(section: Section, prefix: str = "") -> dict[str, Field]:
     return fields
 
 
-class _Reader:
+class _KeyReader:
     def __init__(self, defaults: Section) -> None:
         self.fields = fields_of(defaults)
-        self._spellings = {folded(key): key for key in self.fields}
+        self._spellings = {_normalize(key): key for key in self.fields}
 
     def read(self, prefix: str, key: yaml.Node, value: yaml.Node) -> Iterable[tuple[str, Setting]]:
         typed = _text(key, "a key")
-        if not (name := self._spellings.get(folded(prefix + typed))):
+        if not (name := self._spellings.get(_normalize(prefix + typed))):
             raise ConfigError(
                 key, f"unknown key {prefix + typed[:100]!r}; {self._hint(prefix, typed)}"
             )
@@ -333,7 +335,7 @@ class _Reader:
 
     def _homes(self, typed: str) -> str:
         """Where a key of this name belongs."""
-        last = folded(typed.rpartition(".")[2])
+        last = _normalize(typed.rpartition(".")[2])
         return " or ".join(repr(k) for f, k in self._spellings.items() if f.endswith(f".{last}"))
 
     def _hint(self, prefix: str, typed: str) -> str:
@@ -345,7 +347,7 @@ class _Reader:
             return "within braces a comma ends a value, unless that is in quotes"
         if homes := self._homes(typed):
             return f"did you mean {homes}?"
-        if folded(typed) in (*self._spellings, _NODES):
+        if _normalize(typed) in (*self._spellings, _NODES):
             return "it belongs at the top level, so do not indent it"
         inside = [key.removeprefix(prefix) for key in self.fields if key.startswith(prefix)]
         inside += [_NODES] * (not prefix)
@@ -356,7 +358,7 @@ class _Reader:
         return f"known keys: {', '.join(key for key in inside if '.' not in key)}"
 
 
-def _mapping(node: yaml.Node, name: str, read: _ReadLine, advice: str = "") -> dict[Any, Setting]:
+def _mapping(node: yaml.Node, name: str, read: _ReadEntry, advice: str = "") -> dict[Any, Setting]:
     """What `read` makes of each line, over what `<<` merges in."""
     if _is_empty(node):
         return {}
@@ -364,7 +366,7 @@ def _mapping(node: yaml.Node, name: str, read: _ReadLine, advice: str = "") -> d
         raise ConfigError(
             node,
             f"{name} must hold `key: value` lines, indented and without dashes{advice}",
-            suspects=range(line_of(node), node.end_mark.line + 2),
+            suspects=range(_line_of(node), node.end_mark.line + 2),
         )
     merged: dict[Any, Setting] = {}
     own: dict[Any, Setting] = {}
@@ -375,7 +377,7 @@ def _mapping(node: yaml.Node, name: str, read: _ReadLine, advice: str = "") -> d
             continue
         for key, setting in read(key_node, value):
             if key in own:
-                first = line_of(own[key].key_node)
+                first = _line_of(own[key].key_node)
                 raise ConfigError(setting.key_node, f"{key} is set on line {first} too; keep one")
             own[key] = setting
     return merged | own
@@ -394,7 +396,7 @@ def _setting(field: Field, node: yaml.Node, key: str) -> Any:
         return {name: setting.value for name, setting in _mapping(node, key, read).items()}
     word = _text(node, key).lower()
     if field.default is None:
-        return None if _is_empty(node) or word in NO_LIMIT else _value(parts[0], node, key)
+        return None if _is_empty(node) or word in _NO_LIMIT else _value(parts[0], node, key)
     if field.default == "" and (_is_empty(node) or _is_plain(node, "none", "off", "false")):
         return ""
     if _is_empty(node):

@@ -20,7 +20,7 @@ MAX_REASON = 500
 # The exit code that means "interrupted: bring me back" (EX_TEMPFAIL in sysexits.h).
 EXIT_INTERRUPTED = 75
 
-_SECONDS_BETWEEN_KEPT_PACES = 6 * 3600
+_STEP_TIME_BUCKET_SECONDS = 6 * 3600
 
 
 class Attempt(NamedTuple):
@@ -88,7 +88,7 @@ class Event(msgspec.Struct, frozen=True, kw_only=True):
         if self.kind is Kind.SAVED:
             return self.run, self.attempt, self.kind
         if self.kind is Kind.PACE:
-            return self.run, self.attempt, self.kind, self.time // _SECONDS_BETWEEN_KEPT_PACES
+            return self.run, self.attempt, self.kind, self.time // _STEP_TIME_BUCKET_SECONDS
         return None
 
 

@@ -63,25 +63,25 @@ def atomic_write(
             temporary.chmod(mode)
 
 
-_MAX_BYTES = 1 << 16
+_MAX_SECRET_BYTES = 1 << 16
 
 
 def read_secret(path: str, key: str) -> str:
     """`key` is the config's key that names the file."""
     try:
         with Path(path).open("rb") as file:
-            mode, content = os.fstat(file.fileno()).st_mode, file.read(_MAX_BYTES + 1)
+            mode, content = os.fstat(file.fileno()).st_mode, file.read(_MAX_SECRET_BYTES + 1)
     except OSError as error:
         raise ResurgeError(f"cannot read {path}: {error.strerror}; check {key}") from None
     if mode & 0o077:
         raise ResurgeError(f"{path} ({key}) is open to other users; run `chmod 600` on it")
-    if len(content) > _MAX_BYTES:
+    if len(content) > _MAX_SECRET_BYTES:
         raise ResurgeError(f"{path} is over 64 KiB; check {key}")
     return content.decode("utf-8-sig", errors="replace").strip()
 
 
-_SECONDS = 3
-_threads: list[threading.Thread] = []
+_IO_TIMEOUT_SECONDS = 3
+_io_threads: list[threading.Thread] = []
 
 
 def with_io_timeout(work: Callable[[], T]) -> T | None:
@@ -92,8 +92,8 @@ def with_io_timeout(work: Callable[[], T]) -> T | None:
         with suppress(OSError):
             results.append(work())
 
-    if not any(thread.is_alive() for thread in _threads):
-        _threads[:] = [threading.Thread(target=run, daemon=True)]
-        _threads[0].start()
-        _threads[0].join(_SECONDS)
+    if not any(thread.is_alive() for thread in _io_threads):
+        _io_threads[:] = [threading.Thread(target=run, daemon=True)]
+        _io_threads[0].start()
+        _io_threads[0].join(_IO_TIMEOUT_SECONDS)
     return next(iter(results), None)

@@ -41,16 +41,18 @@ class Action(str, Enum):
     REBOOT = "reboot"
 
     @property
-    def gravity(self) -> int:
-        return _GRAVITY[self]
+    def severity(self) -> int:
+        return _SEVERITY[self]
+
+    gravity = severity  # former name
 
     @property
     def drains(self) -> bool:
-        return self.gravity >= Action.DRAIN.gravity
+        return self.severity >= Action.DRAIN.severity
 
     @property
     def is_urgent(self) -> bool:
-        return self.gravity >= Action.EVACUATE.gravity
+        return self.severity >= Action.EVACUATE.severity
 
     @property
     def remedy(self) -> Remedy:
@@ -58,7 +60,7 @@ class Action(str, Enum):
         return next((remedy for remedy in Remedy if remedy.value == name), Remedy.NONE)
 
 
-_GRAVITY = {action: gravity for gravity, action in enumerate(Action)}
+_SEVERITY = {action: severity for severity, action in enumerate(Action)}
 
 
 class Finding(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
@@ -68,10 +70,13 @@ class Finding(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     reading: str
     limit: str = ""
     action: Action = Action.IGNORE
-    patience: float = 0  # the seconds for which it must last before it is a fault
+    # The seconds for which it must last before it is a fault
+    min_duration: float = msgspec.field(default=0, name="patience")
     cause: Cause = Cause.GPU_FAULT
     gpu: str = ""  # its bus id, where the trouble is one GPU's alone
     advice: str = ""  # what a person can do about it
+
+    patience = property(lambda self: self.min_duration)  # former name
 
     @property
     def key(self) -> str:
@@ -87,7 +92,7 @@ class Finding(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
         return self.verdict is Verdict.FAULTY
 
 
-def verdict_of(action: Action, patience: float = 0) -> Verdict:
+def verdict_of(action: Action, min_duration: float = 0) -> Verdict:
     if action is Action.IGNORE:
         return Verdict.HEALTHY
-    return Verdict.FAULTY if action.drains and not patience else Verdict.WARNING
+    return Verdict.FAULTY if action.drains and not min_duration else Verdict.WARNING

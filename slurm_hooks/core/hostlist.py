@@ -58,7 +58,7 @@ _SPAN = r"[0-9]{1,18}(?:-[0-9]{1,18})?"
 _WELL_FORMED = rf"(?:[\w.-]|\[{_SPAN}(?:,{_SPAN})*\])+"
 
 
-class Hosts:
+class HostList:
     """It is never expanded, so a prolog pays the same for a list of any size."""
 
     def __init__(self, text: str) -> None:

@@ -20,8 +20,8 @@ from slurm_hooks.core.log import log
 
 MAX_BYTES = 1 << 20
 MAX_CLIENTS = 32
-SECONDS_TO_ASK = 5  # for a whole request, however it trickles in
-_SECONDS_BETWEEN_BINDS = 5
+REQUEST_TIMEOUT_SECONDS = 5  # for a whole request, however it trickles in
+_BIND_RETRY_SECONDS = 5
 
 
 class HttpRequest(NamedTuple):
@@ -65,7 +65,7 @@ def _listen(host: str, port: int, routes: Routes) -> None:
             if str(error) != complaint:
                 log.error("cannot listen on %s:%s, and will keep trying: %s", host, port, error)
             complaint = str(error)
-        time.sleep(_SECONDS_BETWEEN_BINDS)
+        time.sleep(_BIND_RETRY_SECONDS)
 
 
 class _Server(socketserver.ThreadingTCPServer):
@@ -92,10 +92,10 @@ class _Server(socketserver.ThreadingTCPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     server: _Server
-    timeout = 2 * SECONDS_TO_ASK  # for a client that does not read its answer
+    timeout = 2 * REQUEST_TIMEOUT_SECONDS  # for a client that does not read its answer
 
     def handle(self) -> None:
-        deadline = threading.Timer(SECONDS_TO_ASK, self._stop_reading)
+        deadline = threading.Timer(REQUEST_TIMEOUT_SECONDS, self._stop_reading)
         deadline.daemon = True
         deadline.start()
         try:
@@ -135,7 +135,9 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(OSError):
             body = self.rfile.read(int(length))
         if len(body) < int(length):
-            raise HttpError(HTTPStatus.REQUEST_TIMEOUT, f"send it all within {SECONDS_TO_ASK} s")
+            raise HttpError(
+                HTTPStatus.REQUEST_TIMEOUT, f"send it all within {REQUEST_TIMEOUT_SECONDS} s"
+            )
         bearer = self.headers.get("Authorization", "").removeprefix("Bearer ").strip()
         return route(HttpRequest(bearer.encode("latin-1"), body))
 

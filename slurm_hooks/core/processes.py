@@ -56,11 +56,11 @@ def reap_children() -> bool:
     return True
 
 
-def kill_descendants(patience: float) -> list[int]:
-    """Kill and reap them all. Return those that are left after `patience`, as in a driver."""
+def kill_descendants(timeout: float) -> list[int]:
+    """Kill and reap them all. Return those that are left after `timeout`, as in a driver."""
     import psutil  # here, because the hooks use this module and must start quickly
 
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while reap_children():
         descendants = psutil.Process().children(recursive=True)  # which reads all of /proc
         if time.monotonic() > deadline:

@@ -45,7 +45,7 @@ def parse_speed(text: str, bare_unit: str) -> float:
     return number * multiple / (8 if is_bits else 1)
 
 
-_UNITS = {
+_TIME_UNITS = {
     "ms msec millisecond": 0.001,
     "s sec second": 1,
     "m min minute": 60,
@@ -54,17 +54,17 @@ _UNITS = {
     "w week": 7 * 86400,
     "y year": 365 * 86400,
 }
-_SECONDS = {
+_UNIT_SECONDS = {
     name + plural: seconds
-    for names, seconds in _UNITS.items()
+    for names, seconds in _TIME_UNITS.items()
     for name in names.split()
     for plural in ("", "s" * (len(name) > 1))
 }
 # Patterns are compiled as they are needed, since every prolog imports this module.
-_PART = rf"({NUMBER}) ?([a-z]+),? ?"
+_DURATION_PART = rf"({NUMBER}) ?([a-z]+),? ?"
 _WITH_DAYS = r"(\d+)-(\d+)(?::(\d+))?(?::(\d+))?"
 _WITHOUT_DAYS = r"()(?:(\d+):)?(\d+):(\d+)"
-_MAX_LENGTH = 100
+_MAX_DURATION_LENGTH = 100
 
 
 def parse_duration(text: str, bare_unit: str = "") -> float:
@@ -72,12 +72,12 @@ def parse_duration(text: str, bare_unit: str = "") -> float:
 
     A bare number needs `bare_unit`: sbatch would take it for minutes, and slurm.conf for seconds.
     """
-    text = text.strip()[: _MAX_LENGTH + 1]
+    text = text.strip()[: _MAX_DURATION_LENGTH + 1]
     if bare_unit and re.fullmatch(f"{NUMBER}k?", text):
         text = f"{parse_count(text)}{bare_unit}"
     if text.endswith("M") and re.fullmatch(f"{NUMBER} ?M", text):
         raise ValueError(f"{text!r} could be minutes or months; write {text.lower()}, or days")
-    seconds = _seconds(text.lower()) if len(text) <= _MAX_LENGTH else math.nan
+    seconds = _seconds(text.lower()) if len(text) <= _MAX_DURATION_LENGTH else math.nan
     if seconds < 0.001 or text == "0":
         raise ValueError(f"{text!r} is too short; the shortest time is 1ms")
     if math.isfinite(seconds):
@@ -97,10 +97,12 @@ def format_duration(seconds: float) -> str:
 
 def _seconds(text: str) -> float:
     """NaN for what is not a duration."""
-    if parts := re.findall(_PART, text):
-        if re.sub(_PART, "", text):
+    if parts := re.findall(_DURATION_PART, text):
+        if re.sub(_DURATION_PART, "", text):
             return math.nan
-        return sum(float(n.replace(",", "")) * _SECONDS.get(unit, math.nan) for n, unit in parts)
+        return sum(
+            float(n.replace(",", "")) * _UNIT_SECONDS.get(unit, math.nan) for n, unit in parts
+        )
     if match := re.fullmatch(_WITH_DAYS, text) or re.fullmatch(_WITHOUT_DAYS, text):
         days, hours, minutes, seconds = (float(part or 0) for part in match.groups())
         return ((days * 24 + hours) * 60 + minutes) * 60 + seconds

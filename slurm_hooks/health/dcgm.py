@@ -11,16 +11,16 @@ from slurm_hooks.health.gpus import gpu_label
 from slurm_hooks.health.probes import ProgramResult
 
 _HARDWARE_IDS = (4, 14, 52, 58, 80, 81, 85, 120)
-_SET_UP_IDS = (25, 28, 29)
+_SETUP_IDS = (25, 28, 29)
 _ISOLATE, _CONFIGURATION, _RESET = 2, 5, 6  # severities
 _PERFORMANCE, _HARDWARE, _INTERNAL = (1, 2), range(9, 16), 16  # categories
 _DEPLOYMENT_TESTS_OF_HARDWARE = re.compile("Page Retirement|Inforom", re.I)
 
 
-def judge_diagnosis(outcome: ProgramResult, bus_ids: Sequence[str]) -> list[Finding]:
+def judge_diagnosis(result: ProgramResult, bus_ids: Sequence[str]) -> list[Finding]:
     """Its exit code is the same for a broken GPU as for persistence mode that is off."""
     try:
-        root = json.JSONDecoder().raw_decode(outcome.output[outcome.output.index("{") :])[0]
+        root = json.JSONDecoder().raw_decode(result.output[result.output.index("{") :])[0]
         report = root.get("DCGM Diagnostic") or root["DCGM GPU Diagnostic"]
         findings = [
             finding
@@ -30,7 +30,7 @@ def judge_diagnosis(outcome: ProgramResult, bus_ids: Sequence[str]) -> list[Find
         ]
         problem = report.get("runtime_error") or ("" if findings else "it ran no test")
     except (ValueError, LookupError, TypeError, AttributeError):
-        findings, problem = [], outcome.output.strip() or f"exit code {outcome.exit_code}"
+        findings, problem = [], result.output.strip() or f"exit code {result.exit_code}"
     if problem:
         findings.append(_unchecked("diagnosis", str(problem)))
     return list(dict.fromkeys(findings))
@@ -40,18 +40,18 @@ def _judge_test(test: Any, is_deployment: bool, bus_ids: Sequence[str]) -> Itera
     check, results = f"DCGM {test['name']}", test.get("results") or []
     summary = test.get("test_summary") or {}
     # 4.x puts there what concerns no single GPU.
-    says_more = summary.get("warnings") or all(
+    summary_adds = summary.get("warnings") or all(
         r["status"] != summary.get("status") for r in results
     )
-    is_set_up = is_deployment and not _DEPLOYMENT_TESTS_OF_HARDWARE.search(check)
-    for result in results + [summary] * bool(summary and says_more):
+    is_setup = is_deployment and not _DEPLOYMENT_TESTS_OF_HARDWARE.search(check)
+    for result in results + [summary] * bool(summary and summary_adds):
         bus_id, status = _bus_id(result, bus_ids), result["status"].lower()
         subject = gpu_label(bus_id, bus_ids) if bus_id else "GPUs"
         if status == "pass":
             yield Finding(Verdict.HEALTHY, subject, check, "passed", gpu=bus_id)
         for warning in _warnings(result) if status in ("fail", "warn") else ():
             text = str(warning.get("warning") or warning.get("warnings") or status + "ed")
-            action = _action(warning, is_set_up) if status == "fail" else Action.WARN
+            action = _action(warning, is_setup) if status == "fail" else Action.WARN
             if action is None:
                 yield _unchecked(check, text)
             else:
@@ -66,19 +66,19 @@ def _warnings(result: Any) -> list[Any]:
     return [item if isinstance(item, dict) else {"warning": item} for item in listed]
 
 
-def _action(warning: Any, is_set_up: bool) -> Action | None:
+def _action(warning: Any, is_setup: bool) -> Action | None:
     """None where DCGM itself has failed."""
     code, severity, category = (warning.get(f"error_{n}") for n in ("id", "severity", "category"))
     if code in _HARDWARE_IDS:
         return Action.RESET_LATER
-    if code in _SET_UP_IDS or severity == _CONFIGURATION:
+    if code in _SETUP_IDS or severity == _CONFIGURATION:
         return Action.WARN
     if severity in (_ISOLATE, _RESET) or category in _HARDWARE:
         return Action.RESET_LATER
     if category == _INTERNAL:
         return None
-    is_sick = category in _PERFORMANCE if category else not is_set_up
-    return Action.RESET_LATER if is_sick else Action.WARN
+    is_faulty = category in _PERFORMANCE if category else not is_setup
+    return Action.RESET_LATER if is_faulty else Action.WARN
 
 
 def _bus_id(result: Any, bus_ids: Sequence[str]) -> str:

@@ -26,7 +26,7 @@ class Mount(msgspec.Struct, tag=True):
 def read_mount(path: str) -> Mount:
     try:
         status = os.statvfs(f"{path}/.")  # which sets off an automounter
-        kind = _kinds().get(os.path.realpath(path), "autofs")
+        kind = _mounted_fs_types().get(os.path.realpath(path), "autofs")
     except OSError as error:
         return Mount(path, error.strerror or "cannot be read", errno=error.errno or 0)
     if kind == "autofs":
@@ -57,7 +57,7 @@ def judge_mount(mount: Mount, config: FileSystemConfig) -> Iterator[Finding]:
         yield finding(action, "space used", f"{mount.used_percent}%", f"{config.max_used_percent}%")
 
 
-def _kinds() -> dict[str, str]:
+def _mounted_fs_types() -> dict[str, str]:
     rows = (line.split(b" ") for line in Path("/proc/self/mounts").read_bytes().splitlines())
     return {
         os.fsdecode(

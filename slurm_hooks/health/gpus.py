@@ -12,7 +12,7 @@ from slurm_hooks.health.rules import Device, DeviceRule, RuleKind
 MEMORY_IN_USE = "leftover memory"
 
 
-class Identity(msgspec.Struct, frozen=True):
+class GpuIdentity(msgspec.Struct, frozen=True):
     bus_id: str = ""  # as the kernel writes it; a lost GPU does not give it
     minor: int | None = None  # of its device file
     instances: int = 0  # where MIG or the like divides it
@@ -20,7 +20,7 @@ class Identity(msgspec.Struct, frozen=True):
 
 
 class Gpu(msgspec.Struct):
-    identity: Identity = Identity()
+    identity: GpuIdentity = GpuIdentity()
     values: dict[str, int] = {}
     processes: list[int] = []
     error: str = ""  # of a query that it does support
@@ -34,7 +34,7 @@ class GpuReading(msgspec.Struct, tag=True):
 
 def gpu_rules(config: GpuConfig) -> list[DeviceRule]:
     flag, level, hourly, baseline = RuleKind
-    patience, later = config.patience, Action.RESET_LATER
+    min_duration, later = config.patience, Action.RESET_LATER
     return [
         DeviceRule("lost", flag, Action.REBOOT),
         DeviceRule("needs a reboot", flag, Action.REBOOT),
@@ -46,21 +46,21 @@ def gpu_rules(config: GpuConfig) -> list[DeviceRule]:
         DeviceRule("memory repair failed", flag, Action.REPLACE),
         DeviceRule("retired pages", level, Action.REPLACE, config.max_retired_pages),
         DeviceRule("too many SRAM errors", flag, Action.REPLACE),
-        DeviceRule("temperature", level, Action.CAP, config.max_temperature, patience, " C"),
-        DeviceRule("power", level, Action.CAP, config.max_power_percent, patience, "%"),
-        DeviceRule("hardware slowdown", flag, Action.CAP, patience=patience),
+        DeviceRule("temperature", level, Action.CAP, config.max_temperature, min_duration, " C"),
+        DeviceRule("power", level, Action.CAP, config.max_power_percent, min_duration, "%"),
+        DeviceRule("hardware slowdown", flag, Action.CAP, min_duration=min_duration),
         DeviceRule("thermal throttling", flag, Action.WARN),
-        DeviceRule("NVLinks up", baseline, Action.RESET, patience=patience),
+        DeviceRule("NVLinks up", baseline, Action.RESET, min_duration=min_duration),
         DeviceRule("NVLink recoveries", hourly, later, config.max_nvlink_recoveries_an_hour),
         DeviceRule("NVLink CRC errors", hourly, later, config.max_nvlink_crc_errors_an_hour),
-        DeviceRule("fabric down", flag, Action.REBOOT, patience=patience),
+        DeviceRule("fabric down", flag, Action.REBOOT, min_duration=min_duration),
         DeviceRule("fabric limited", flag, Action.WARN),
-        DeviceRule("PCIe lanes", baseline, Action.REBOOT_LATER, patience=patience),
-        DeviceRule("PCIe generation", baseline, Action.REBOOT_LATER, patience=patience),
+        DeviceRule("PCIe lanes", baseline, Action.REBOOT_LATER, min_duration=min_duration),
+        DeviceRule("PCIe generation", baseline, Action.REBOOT_LATER, min_duration=min_duration),
         DeviceRule("PCIe lanes unused", level, Action.WARN),
         DeviceRule("PCIe replays", hourly, Action.REBOOT_LATER, config.max_pcie_replays_an_hour),
         DeviceRule("leftover processes", level, Action.REBOOT_LATER),
-        DeviceRule(MEMORY_IN_USE, level, later, config.max_leftover_mib, patience, " MiB"),
+        DeviceRule(MEMORY_IN_USE, level, later, config.max_leftover_mib, min_duration, " MiB"),
     ]
 
 
@@ -69,14 +69,16 @@ def gpu_label(bus_id: str, bus_ids: Sequence[str]) -> str:
     return f"GPU{index}" + f" ({bus_id})" * bool(bus_id)
 
 
-def remember_gpus(reading: GpuReading, known: Sequence[Identity], numbering: str) -> list[Identity]:
+def remember_gpus(
+    reading: GpuReading, known: Sequence[GpuIdentity], numbering: str
+) -> list[GpuIdentity]:
     """The node's GPUs by index: those known so far, unless this reading has as many."""
     seen = [gpu.identity for gpu in reading.gpus]
-    is_whole = all(gpu.bus_id for gpu in seen) and len(seen) >= len(known)
-    return list(number_gpus(seen, numbering)) if is_whole else list(known)
+    is_complete = all(gpu.bus_id for gpu in seen) and len(seen) >= len(known)
+    return list(number_gpus(seen, numbering)) if is_complete else list(known)
 
 
-def number_gpus(gpus: Sequence[Identity], numbering: str) -> Iterator[Identity]:
+def number_gpus(gpus: Sequence[GpuIdentity], numbering: str) -> Iterator[GpuIdentity]:
     """Slurm counts by bus or by device file, as gres.conf has it."""
     first, is_divided = 0, any(gpu.instances for gpu in gpus)
     for gpu in gpus:
@@ -87,7 +89,10 @@ def number_gpus(gpus: Sequence[Identity], numbering: str) -> Iterator[Identity]:
 
 
 def as_devices(
-    reading: GpuReading, known: Sequence[Identity], in_use: Collection[str], leftovers: set[int]
+    reading: GpuReading,
+    known: Sequence[GpuIdentity],
+    in_use: Collection[str],
+    orphan_pids: set[int],
 ) -> Iterator[Device]:
     bus_ids = [gpu.bus_id for gpu in known]
     for index, gpu in enumerate(reading.gpus):
@@ -96,17 +101,21 @@ def as_devices(
             bus_id = bus_ids[index]
         if gpu.processes or bus_id in in_use:
             values.pop(MEMORY_IN_USE, None)
-        if leftovers:
-            values["leftover processes"] = len(leftovers.intersection(gpu.processes))
+        if orphan_pids:
+            values["leftover processes"] = len(orphan_pids.intersection(gpu.processes))
         label = gpu_label(bus_id, bus_ids) if bus_id else f"GPU {index}"
         yield Device(bus_id, label, Cause.GPU_FAULT, values)
 
 
 def judge_driver(
-    reading: GpuReading, known: Sequence[Identity], least: int, in_slurm: int, patience: float
+    reading: GpuReading,
+    known: Sequence[GpuIdentity],
+    minimum: int,
+    in_slurm: int,
+    min_duration: float,
 ) -> Iterator[Finding]:
     """Whether all GPUs are there and answer. Slurm counts each instance of a divided one."""
-    bus_ids, expected = [gpu.bus_id for gpu in known], max(len(known), least)
+    bus_ids, expected = [gpu.bus_id for gpu in known], max(len(known), minimum)
     if reading.error and not (expected or in_slurm):
         yield Finding(Verdict.HEALTHY, "GPUs", "count", "0")
         return
@@ -114,13 +123,15 @@ def judge_driver(
         # Without the library it is Resurge that cannot see, and jobs may bring their own.
         action = Action.REBOOT if reading.has_library else Action.WARN
         yield Finding(
-            Verdict.COULD_NOT_CHECK, "GPUs", "driver", reading.error, "", action, patience
+            Verdict.COULD_NOT_CHECK, "GPUs", "driver", reading.error, "", action, min_duration
         )
         return
     for gpu in (gpu for gpu in reading.gpus if gpu.error):
         bus_id = gpu.identity.bus_id
         what = gpu_label(bus_id, bus_ids), "query", gpu.error
-        yield Finding(Verdict.COULD_NOT_CHECK, *what, "", Action.RESET_LATER, patience, gpu=bus_id)
+        yield Finding(
+            Verdict.COULD_NOT_CHECK, *what, "", Action.RESET_LATER, min_duration, gpu=bus_id
+        )
 
     present = [gpu.identity for gpu in reading.gpus]
     gone = [bus_id for bus_id in bus_ids if bus_id not in {gpu.bus_id for gpu in present}]
@@ -133,8 +144,13 @@ def judge_driver(
         yield Finding(Verdict.FAULTY, "GPUs", "count", text, action=Action.REBOOT, gpu=only)
     elif instances < in_slurm and all(gpu.bus_id for gpu in present):
         text = f"{instances} of the {in_slurm} that Slurm hands out"
-        action, patience = Action.REBOOT_LATER, patience * any(gpu.instances for gpu in present)
-        yield Finding(verdict_of(action, patience), "GPUs", "count", text, "", action, patience)
+        action, min_duration = (
+            Action.REBOOT_LATER,
+            min_duration * any(gpu.instances for gpu in present),
+        )
+        yield Finding(
+            verdict_of(action, min_duration), "GPUs", "count", text, "", action, min_duration
+        )
     else:
         yield Finding(
             Verdict.HEALTHY, "GPUs", "count", str(instances), str(max(expected, in_slurm))

@@ -16,15 +16,15 @@ from slurm_hooks.core.config import KernelConfig
 from slurm_hooks.core.findings import Action, Finding, verdict_of
 from slurm_hooks.core.scan import spans
 from slurm_hooks.health.gpus import gpu_label
-from slurm_hooks.health.kernel_rules import APEI, BUS, NVIDIA, RULES, KernelRule, Part
+from slurm_hooks.health.kernel_rules import APEI, BUS, NVIDIA, RULES, Component, KernelRule
 from slurm_hooks.health.xids import BY_DETAIL, sxid_meaning, xid_meaning
 
 NEW_BOOT = "Linux version "
 # A line that holds none of these says nothing of interest.
 KEYWORDS = ("NVRM: ", "SXid (PCI:", "amdgpu", "mlx5_core ", "EDAC ", "rror", " fail", NEW_BOOT)
-_MAX_KINDS = 256  # of findings, and as many faults again
+_MAX_FINDINGS = 256  # of findings, and as many faults again
 
-_FRAME = re.compile(
+_LINE_PREFIX = re.compile(
     r"""
     (?: \d+,\d+,\d+,[^;]*;                                    # /dev/kmsg
       | \s*(?:\{.*?)?"MESSAGE"\s*:\s*" | MESSAGE=             # journalctl's JSON and export
@@ -50,7 +50,7 @@ _APEI_SEVERITY = re.compile(rf"{APEI}(?:event severity|Error \d+, type): (\w+)")
 
 def message_of(line: str) -> str:
     """Empty unless it is from a part of the kernel that we listen to."""
-    frame = _FRAME.match(line)
+    frame = _LINE_PREFIX.match(line)
     return line[frame.end() :] if frame else ""
 
 
@@ -86,10 +86,14 @@ class KernelJudge:
 
     def _by_rule(self, rule: KernelRule, device: str) -> Finding:
         check, action = "kernel message", rule.action
-        if rule.part is Part.GPU and device:
+        if rule.component is Component.GPU and device:
             return self._about_gpu(device, check, action, rule.meaning)
-        subject = "GPU driver" if rule.part is Part.GPU else f"{rule.part.value} {device}".strip()
-        verdict, cause = verdict_of(action), rule.part.cause
+        subject = (
+            "GPU driver"
+            if rule.component is Component.GPU
+            else f"{rule.component.value} {device}".strip()
+        )
+        verdict, cause = verdict_of(action), rule.component.cause
         return Finding(verdict, subject, check, rule.meaning, action=action, cause=cause)
 
     def _about_gpu(self, bus_id: str, check: str, action: Action, text: str) -> Finding:
@@ -114,7 +118,7 @@ def judge_kernel_log(
             judged.add(xid.group(1, 2))
         finding = judge.judge(message)
         is_news = finding and finding.action is not Action.IGNORE
-        if finding and is_news and len(findings) < _MAX_KINDS * (1 + finding.is_fault):
+        if finding and is_news and len(findings) < _MAX_FINDINGS * (1 + finding.is_fault):
             findings[finding] = None
     return list(findings)
 

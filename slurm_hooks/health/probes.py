@@ -30,7 +30,7 @@ from slurm_hooks.health.file_systems import Mount
 from slurm_hooks.health.gpus import GpuReading
 from slurm_hooks.health.infiniband import Ports
 
-_USUAL_FOLDERS = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _MAX_OUTPUT = 4 << 20
 _NAGIOS = {0: Action.IGNORE, 1: Action.WARN, 2: Action.DRAIN}
 
@@ -41,7 +41,7 @@ class ProgramResult(NamedTuple):
 
 
 def is_installed(command: str) -> bool:
-    return shutil.which(shlex.split(command)[0], path=_USUAL_FOLDERS) is not None
+    return shutil.which(shlex.split(command)[0], path=_SYSTEM_PATH) is not None
 
 
 def run_program(command: str, node: str) -> ProgramResult:
@@ -52,7 +52,7 @@ def run_program(command: str, node: str) -> ProgramResult:
         try:
             exit_code = subprocess.call(
                 shlex.split(command),
-                env=kept | {"PATH": _USUAL_FOLDERS, "SLURMD_NODENAME": node},
+                env=kept | {"PATH": _SYSTEM_PATH, "SLURMD_NODENAME": node},
                 stdout=output,
                 stderr=output,
                 cwd="/",
@@ -70,15 +70,15 @@ def script_name(command: str) -> str:
     return shlex.join([Path(program).name, *arguments])
 
 
-def judge_script(command: str, outcome: ProgramResult) -> Finding:
+def judge_script(command: str, result: ProgramResult) -> Finding:
     """By Nagios's convention: a line of text, and figures after a bar."""
-    said = outcome.output.strip().partition("\n")[0].partition("|")[0]
-    action = _NAGIOS.get(outcome.exit_code)
+    first_line = result.output.strip().partition("\n")[0].partition("|")[0]
+    action = _NAGIOS.get(result.exit_code)
     return Finding(
         verdict_of(action) if action else Verdict.COULD_NOT_CHECK,
         "script",
         script_name(command),
-        one_line(said)[:200] or f"exit code {outcome.exit_code}",
+        one_line(first_line)[:200] or f"exit code {result.exit_code}",
         action=action or Action.WARN,
         cause=Cause.NODE_FAILURE,
     )
@@ -97,7 +97,7 @@ Reading = Finding | GpuReading | Ports | Mount | Measurement
 Meanwhile = Callable[[], bool]
 
 _TICK_SECONDS = 0.1
-_SECONDS_TO_TIDY_UP = 1  # on TERM, dcgmi stops its tests in the host engine
+_TERM_GRACE_SECONDS = 1  # on TERM, dcgmi stops its tests in the host engine
 
 
 class Probe(NamedTuple):
@@ -107,24 +107,26 @@ class Probe(NamedTuple):
     timeout: float
     # What a lasting silence means
     action: Action = Action.WARN
-    patience: float = 0
+    min_duration: float = 0
     cause: Cause = Cause.GPU_FAULT
 
-    def silence(self, how: str) -> Finding:
+    def no_answer(self, how: str) -> Finding:
         what = self.subject, self.check, how, ""
-        return Finding(Verdict.COULD_NOT_CHECK, *what, self.action, self.patience, self.cause)
+        return Finding(Verdict.COULD_NOT_CHECK, *what, self.action, self.min_duration, self.cause)
 
     def failure(self, how: str) -> Finding:
-        return self._replace(action=Action.WARN, patience=0).silence(f"the probe failed: {how}")
+        return self._replace(action=Action.WARN, min_duration=0).no_answer(
+            f"the probe failed: {how}"
+        )
 
 
 def collect(
-    probes: Sequence[Probe], lock_dir: Path | None, meanwhile: Meanwhile = lambda: True
+    probes: Sequence[Probe], lock_dir: Path | None, on_idle: Meanwhile = lambda: True
 ) -> list[Reading]:
     """All at once. Those of one name queue up behind a lock, so at most one is ever stuck."""
-    children = [_Child(probe, lock_dir) for probe in probes]
+    children = [_ProbeProcess(probe, lock_dir) for probe in probes]
     try:
-        while (waiting := [child for child in children if child.is_awaited]) and meanwhile():
+        while (waiting := [child for child in children if child.is_awaited]) and on_idle():
             for child in select.select(waiting, [], [], _TICK_SECONDS)[0]:
                 child.listen()
     finally:
@@ -133,7 +135,7 @@ def collect(
     return [reading for child in children for reading in child.readings()]
 
 
-class _Child:
+class _ProbeProcess:
     def __init__(self, probe: Probe, lock_dir: Path | None) -> None:
         self._probe, self._deadline = probe, time.monotonic() + probe.timeout
         self._answer, self._has_exited = b"", False
@@ -141,7 +143,7 @@ class _Child:
         self._pid = os.fork()
         if self._pid == 0:
             name = zlib.crc32(f"{probe.subject} {probe.check}".encode(errors="replace"))
-            _work(probe, writer, lock_dir and lock_dir / f"probe-{name:08x}.lock")
+            _child_main(probe, writer, lock_dir and lock_dir / f"probe-{name:08x}.lock")
         with suppress(OSError):
             os.setpgid(self._pid, self._pid)
         os.close(writer)
@@ -168,7 +170,7 @@ class _Child:
         with suppress(OSError):
             if not self._has_answered:
                 os.killpg(self._pid, signal.SIGTERM)
-                select.select([self], [], [], _SECONDS_TO_TIDY_UP)
+                select.select([self], [], [], _TERM_GRACE_SECONDS)
             os.killpg(self._pid, signal.SIGKILL)
         os.close(self._pipe)
 
@@ -179,10 +181,10 @@ class _Child:
 
 
 def _silence(probe: Probe) -> Finding:
-    return probe.silence(f"no answer in {probe.timeout:g} s")
+    return probe.no_answer(f"no answer in {probe.timeout:g} s")
 
 
-def _work(probe: Probe, writer: int, lock: Path | None) -> NoReturn:
+def _child_main(probe: Probe, writer: int, lock: Path | None) -> NoReturn:
     try:
         os.setpgid(0, 0)
         for number in (signal.SIGALRM, signal.SIGTERM):
@@ -197,7 +199,7 @@ def _work(probe: Probe, writer: int, lock: Path | None) -> NoReturn:
         readings: Any
         try:
             readings = msgspec.json.encode(
-                probe.read() if not lock or _lock(lock, probe) else [_silence(probe)]
+                probe.read() if not lock or _acquire_lock(lock, probe) else [_silence(probe)]
             )
         except Exception as error:
             readings = msgspec.json.encode([probe.failure(one_line(repr(error)))])
@@ -207,7 +209,7 @@ def _work(probe: Probe, writer: int, lock: Path | None) -> NoReturn:
         os._exit(0)
 
 
-def _lock(path: Path, probe: Probe) -> bool:
+def _acquire_lock(path: Path, probe: Probe) -> bool:
     """False if an earlier probe has been stuck for the whole of the timeout."""
     try:
         lock = os.open(path, os.O_CREAT | os.O_WRONLY, 0o600)

@@ -4,14 +4,14 @@ import re
 from pathlib import Path
 
 
-def text_of(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
         return ""
 
 
-def number_in(path: Path) -> int | None:
+def read_number(path: Path) -> int | None:
     """The one that the file starts with."""
-    match = re.match(r"\d+", text_of(path))
+    match = re.match(r"\d+", read_text(path))
     return int(match[0]) if match else None

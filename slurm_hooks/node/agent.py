@@ -17,7 +17,7 @@ from slurm_hooks.core.log import log
 from slurm_hooks.core.processes import reap_children
 from slurm_hooks.health.kernel_log import KernelLog, judge_kernel_log
 from slurm_hooks.health.probes import collect
-from slurm_hooks.node.check import CheckResult, check_node, hear_from_slurm, only_observes
+from slurm_hooks.node.check import CheckResult, check_node, observe_only_reason, sync_with_slurm
 from slurm_hooks.node.config_drift import local_fingerprint, local_nodes
 from slurm_hooks.node.job_channel import CheckTrigger
 from slurm_hooks.node.probe_sets import routine_probes
@@ -154,11 +154,13 @@ class NodeAgent:
         self._posted = None  # Slurm may have lost it
         with node_state(config.node) as state:
             if not state.out_by:  # else each check asks, and under the lock
-                hear_from_slurm(config, state, node)
+                sync_with_slurm(config, state, node)
         if not (case := parse_drain_record(node.comment)):
             return
-        ends = max(case.probation_ends or case.drained + config.recovery.probation, case.drill)
-        if time.time() > ends and not (node.out_of_service or only_observes(config, slurm)):
+        ends = max(
+            case.probation_ends or case.drained + config.recovery.probation, case.drill_until
+        )
+        if time.time() > ends and not (node.out_of_service or observe_only_reason(config, slurm)):
             slurm.update_node(node.name, Comment=with_drain_record(node.comment, None))
 
     def _post_mark(self) -> None:
@@ -197,7 +199,7 @@ def _stream_journal(config: Config) -> None:
 
 
 def _until_patience_ends(outcome: CheckResult) -> float:
-    sightings = outcome.state.sightings
+    sightings = outcome.state.seen_times
     waiting = (f for f in outcome.findings if f.key in sightings and not f.is_fault)
-    ends = (sightings[found.key][0] + found.patience - time.time() for found in waiting)
+    ends = (sightings[found.key][0] + found.min_duration - time.time() for found in waiting)
     return min((seconds for seconds in ends if seconds > -1), default=math.inf)

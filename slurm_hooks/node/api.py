@@ -2,7 +2,7 @@
 
 The alerts that the controller passes on to a node, and how they become its readings.
 
-A parcel is signed with the token and does not hold it: while an agent is down, any user of its
+A batch is signed with the token and does not hold it: while an agent is down, any user of its
 node can listen on its port.
 """
 
@@ -70,12 +70,12 @@ def require_bearer(request: HttpRequest, expected: bytes) -> None:
 def receive_alerts(config: Config, request: HttpRequest) -> str:
     """Note its alerts in the node's state, where each check finds them, and ask for one."""
     require_bearer(request, signature(read_token(config.alerts), request.body))
-    parcel, now = msgspec.json.decode(request.body, type=AlertBatch), time.time()
-    if parcel.node != config.node.slurm_name:
+    batch, now = msgspec.json.decode(request.body, type=AlertBatch), time.time()
+    if batch.node != config.node.slurm_name:
         raise HttpError(HTTPStatus.MISDIRECTED_REQUEST, f"this is {config.node.slurm_name}")
-    if abs(now - parcel.time) > _CLOCK_SKEW_SECONDS:
+    if abs(now - batch.time) > _CLOCK_SKEW_SECONDS:
         raise HttpError(HTTPStatus.FORBIDDEN, "the message is stale; check both hosts' clocks")
-    faults = [alert for alert in parcel.alerts if alert.action != "check"]
+    faults = [alert for alert in batch.alerts if alert.action != "check"]
     with node_state(config.node) as state:
         # Several can be about one GPU, and one that fires outweighs one that has ended.
         for alert in sorted(faults, key=lambda alert: alert.is_firing):
@@ -105,37 +105,41 @@ if TYPE_CHECKING:
     from slurm_hooks.node.agent import AgentStats
 
 
-def serve_agent(config: Config, vitals: "AgentStats") -> None:
-    routes = dict(metrics_route([_NodeMetrics(config.node, vitals)]))
+def serve_agent(config: Config, stats: "AgentStats") -> None:
+    routes = dict(metrics_route([_NodeMetrics(config.node, stats)]))
     if config.alerts.token_file:
         routes["POST /alerts"] = partial(receive_alerts, config)
     serve(config.metrics.host, config.metrics.agent_port, routes)
 
 
 class _NodeMetrics(Collector):
-    def __init__(self, node: NodeConfig, vitals: "AgentStats") -> None:
-        self._node, self._vitals = node, vitals
+    def __init__(self, node: NodeConfig, stats: "AgentStats") -> None:
+        self._node, self._stats = node, stats
 
     def collect(self) -> Iterator[Metric]:
-        state, vitals = read_state(self._node), self._vitals
+        state, stats = read_state(self._node), self._stats
         gauges: list[tuple[str, str, float]] = [
-            ("agent_last_check_timestamp_seconds", "When a check last ended", vitals.last_check),
-            ("agent_check_seconds", "How long it took", vitals.check_seconds),
-            ("agent_config_broken", "1 while an older config is used", bool(vitals.config_error)),
+            ("agent_last_check_timestamp_seconds", "When a check last ended", stats.last_check),
+            ("agent_check_seconds", "How long it took", stats.check_seconds),
+            ("agent_config_broken", "1 while an older config is used", bool(stats.config_error)),
             ("node_drained", "1 while Resurge keeps it drained", state.out_by == "resurge"),
             ("node_breaker_tripped", "1 while it is faulty, but kept in service", state.is_refused),
         ]
         counters = [
-            ("agent_failed_checks", "Checks that could not be finished", vitals.failed_checks),
+            ("agent_failed_checks", "Checks that could not be finished", stats.failed_checks),
             ("node_drains", "Drains by Resurge since the boot", state.drains),
-            ("node_breaker_refusals", "Faults that the breaker has turned away", state.refusals),
+            (
+                "node_breaker_refusals",
+                "Faults that the breaker has turned away",
+                state.breaker_refusals,
+            ),
         ]
         for name, meaning, value in gauges:
             yield GaugeMetricFamily(f"resurge_{name}", meaning, value)
         for name, meaning, value in counters:
             yield CounterMetricFamily(f"resurge_{name}", meaning, value)
 
-        counts = Counter(finding.verdict for finding in vitals.findings)
+        counts = Counter(finding.verdict for finding in stats.findings)
         checks = GaugeMetricFamily("resurge_node_checks", "The last findings", labels=["verdict"])
         for verdict in Verdict:
             checks.add_metric([verdict.value], counts[verdict])

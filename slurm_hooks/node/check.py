@@ -18,7 +18,7 @@ from slurm_hooks.node.drill import DRILL, admit_drill
 from slurm_hooks.node.evaluate import evaluate, faults_among
 from slurm_hooks.node.job_channel import post_eviction, withdraw_evictions
 from slurm_hooks.node.jobs import LocalJob
-from slurm_hooks.node.state import NodeState, node_state, note
+from slurm_hooks.node.state import NodeState, node_state, record_event
 from slurm_hooks.slurm.client import Slurm, SlurmError, is_paused
 from slurm_hooks.slurm.model import Job, Node, with_drain_record
 
@@ -39,7 +39,7 @@ def check_node(
     slurm = Slurm(config.slurm)
     with node_state(config.node) as state:
         if state.out_by or DRILL.key in state.alerts:
-            hear_from_slurm(config, state, slurm.node(config.node.slurm_name))
+            sync_with_slurm(config, state, slurm.node(config.node.slurm_name))
         if newcomer and newcomer.gpus:
             state.gpus_in_slurm = max(state.gpus_in_slurm, max(newcomer.gpus) + 1)
         findings = evaluate(config, state, readings, once)
@@ -47,33 +47,35 @@ def check_node(
         for doubt in doubts:
             _say_once(config, state, Kind.TROUBLE, doubt.reason, doubt.key)
         healthy = {found.key for found in findings if found.verdict is Verdict.HEALTHY}
-        state.said = {said for said in state.said if said.partition("\n")[0] not in healthy}
+        state.logged_once = {
+            said for said in state.logged_once if said.partition("\n")[0] not in healthy
+        }
         config, faults = admit_drill(config, faults_among(findings))
         if readings and not faults:
             state.is_refused = False
         is_out = bool(faults) and _respond(config, slurm, state, faults)
         if newcomer and not is_out:  # only now, since what was logged so far is not its doing
-            state.tenants[newcomer.job] = newcomer
+            state.jobs[newcomer.job] = newcomer
         return CheckResult(findings, state, faults[0] if is_out else None)
 
 
-def only_observes(config: Config, slurm: Slurm) -> str | None:
+def observe_only_reason(config: Config, slurm: Slurm) -> str | None:
     """Why nothing may be done, if so."""
     if config.mode == "observe":
         return "mode is observe"
     return "Resurge is paused" if is_paused(slurm) else None
 
 
-def hear_from_slurm(config: Config, state: NodeState, node: Node) -> None:
+def sync_with_slurm(config: Config, state: NodeState, node: Node) -> None:
     state.gpus_in_slurm = node.gpus
-    if node.case.drill or DRILL.key in state.alerts:
-        state.alerts[DRILL.key] = DRILL, node.case.drill
+    if node.drain_record.drill_until or DRILL.key in state.alerts:
+        state.alerts[DRILL.key] = DRILL, node.drain_record.drill_until
     if node.drained_by_resurge:
         state.out_by = "resurge"
     elif state.out_by and not node.out_of_service:
-        note(config.node, Kind.RETURNED, "resumed by an admin, which closes its faults")
+        record_event(config.node, Kind.RETURNED, "resumed by an admin, which closes its faults")
         if state.out_by == "resurge":  # so the admin knew, and takes the node as it is now
-            state.pardoned |= {charge.key for charge in state.charges}
+            state.acknowledged |= {charge.key for charge in state.handled_faults}
             _forget_baselines(state)
             Slurm(config.slurm).update_node(
                 node.name, Comment=with_drain_record(node.comment, None)
@@ -83,56 +85,58 @@ def hear_from_slurm(config: Config, state: NodeState, node: Node) -> None:
 
 def _forget_baselines(state: NodeState) -> None:
     """Only of the devices that it was drained for."""
-    devices = {charge.gpu or charge.subject.removeprefix("port ") for charge in state.charges}
-    best = {device: best for device, best in state.past.best.items() if device not in devices}
-    state.past = Baseline(best, state.past.samples)
-    if any(charge.key == "GPUs count" for charge in state.charges):
+    devices = {
+        charge.gpu or charge.subject.removeprefix("port ") for charge in state.handled_faults
+    }
+    best = {device: best for device, best in state.baseline.best.items() if device not in devices}
+    state.baseline = Baseline(best, state.baseline.samples)
+    if any(charge.key == "GPUs count" for charge in state.handled_faults):
         state.gpus = []
 
 
 def close_case(config: Config, state: NodeState) -> None:
-    state.out_by, state.incidents, state.charges, state.said = "", [], [], set()
+    state.out_by, state.latched_faults, state.handled_faults, state.logged_once = "", [], [], set()
     withdraw_evictions(config.node)
 
 
 def _respond(config: Config, slurm: Slurm, state: NodeState, faults: list[Finding]) -> bool:
     """Return whether the node is out of service."""
-    known, gravest = {(charge.key, charge.action) for charge in state.charges}, faults[0]
+    known, gravest = {(charge.key, charge.action) for charge in state.handled_faults}, faults[0]
     news = [fault for fault in faults if (fault.key, fault.action) not in known]
     if not news:
         return True
-    if why := only_observes(config, slurm):
+    if why := observe_only_reason(config, slurm):
         jobs = " and ask its jobs to leave" * gravest.action.is_urgent
         reason = f"would drain it{jobs}, but {why}: {gravest.reason}"
         _say_once(config, state, Kind.OBSERVED, reason, f"{gravest.key}\nobserved")
-        with suppress(SlurmError):  # an admin who mends it meanwhile closes its faults by a resume
+        with suppress(SlurmError):  # an admin who mends it on_idle closes its faults by a resume
             if not state.out_by and slurm.node(config.node.slurm_name).out_of_service:
                 state.out_by = "someone else"
         return False
     node = drain(slurm, config, gravest)
     state.is_refused = isinstance(node, str)
     if isinstance(node, str):
-        if (key := f"{gravest.key}\nbreaker") not in state.said:
-            state.said.add(key)
-            state.refusals += 1
+        if (key := f"{gravest.key}\nbreaker") not in state.logged_once:
+            state.logged_once.add(key)
+            state.breaker_refusals += 1
             reason = f"faulty ({gravest.reason}) but stays in service: {node}"
-            note(config.node, Kind.TROUBLE, reason, gravest.cause, is_bad=True)
+            record_event(config.node, Kind.TROUBLE, reason, gravest.cause, is_bad=True)
         return False
     is_new = node.drained_by_resurge and not state.out_by
     state.drains += is_new
     state.out_by = state.out_by or ("resurge" if node.drained_by_resurge else "someone else")
     if node.drained_by_resurge and not (is_new or node.is_rebooting):
-        _add_to_case(config, slurm, node, news[0], state.charges)
+        _add_to_case(config, slurm, node, news[0], state.handled_faults)
 
     # Listed after the drain, so that no job can arrive unnoticed.
     jobs_here = slurm.jobs_on(node.name)
-    hit = [job for job in jobs_here if job.id in state.tenants and _is_hit(job, gravest, state)]
+    hit = [job for job in jobs_here if job.id in state.jobs and _is_hit(job, gravest, state)]
     if is_new and len(hit) == 1 and gravest.cause is Cause.GPU_FAULT:
         record_job(slurm, config, node, hit[0])
     for job in jobs_here:
         if fault := next((f for f in faults if _must_leave(job, f, state, config)), None):
             post_eviction(config.node, job.attempt, fault)
-    state.charges += news
+    state.handled_faults += news
     return True
 
 
@@ -140,20 +144,20 @@ def _add_to_case(
     config: Config, slurm: Slurm, node: Node, fault: Finding, charges: list[Finding]
 ) -> None:
     """The reason names the gravest fault, and the cause decides which deep checks run."""
-    case = node.case
+    case = node.drain_record
     if fault.cause is Cause.GPU_FAULT:
         faults = case.faults + (case.cause is Cause.STORAGE)
         case = msgspec.structs.replace(case, cause=fault.cause, faults=faults)
-    if fault.action.is_urgent and case.mild and not case.evicted:
-        case = msgspec.structs.replace(case, evicted=int(time.time()))
-    is_gravest = all(fault.action.gravity > charge.action.gravity for charge in charges)
-    if case != node.case or (charges and is_gravest):
+    if fault.action.is_urgent and case.jobs_may_finish and not case.evicted_at:
+        case = msgspec.structs.replace(case, evicted_at=int(time.time()))
+    is_gravest = all(fault.action.severity > charge.action.severity for charge in charges)
+    if case != node.drain_record or (charges and is_gravest):
         update_drain(slurm, config, node, fault, case)
 
 
 def _is_hit(job: Job, fault: Finding, state: NodeState) -> bool:
-    tenant = state.tenants.get(job.id)
-    return not (fault.gpu and tenant) or tenant.holds(fault.gpu, state.gpus)
+    tenant = state.jobs.get(job.id)
+    return not (fault.gpu and tenant) or tenant.has_gpu(fault.gpu, state.gpus)
 
 
 def _must_leave(job: Job, fault: Finding, state: NodeState, config: Config) -> bool:
@@ -162,6 +166,6 @@ def _must_leave(job: Job, fault: Finding, state: NodeState, config: Config) -> b
 
 
 def _say_once(config: Config, state: NodeState, kind: Kind, reason: str, key: str) -> None:
-    if key not in state.said:
-        state.said.add(key)
-        note(config.node, kind, reason)
+    if key not in state.logged_once:
+        state.logged_once.add(key)
+        record_event(config.node, kind, reason)

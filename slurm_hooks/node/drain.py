@@ -13,7 +13,7 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import BreakerConfig, Config, RecoveryConfig
 from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.core.findings import Finding, Remedy
-from slurm_hooks.node.state import note, note_event
+from slurm_hooks.node.state import append_to_journal, record_event
 from slurm_hooks.slurm.client import Slurm, SlurmError, find_node
 from slurm_hooks.slurm.model import (
     DRAIN_PREFIX,
@@ -52,11 +52,11 @@ def job_signature(job: Job) -> str:
 def reason_to_hold(job: Job, nodes: Collection[Node], config: Config, now: float) -> str | None:
     """`nodes` has the case that this attempt has just added."""
     limits, work = config.breaker, job_signature(job)
-    cases = {node.name: node.case for node in nodes}
+    cases = {node.name: node.drain_record for node in nodes}
     followed = {
         case.attempt: name
         for name, case in cases.items()
-        if case.work == work and now - case.drained < limits.job_window
+        if case.job_signature == work and now - case.drained < limits.job_window
     }
     gpu_hours = job.node_count * max(node.gpus for node in nodes) * limits.job_window / 3600
     by_chance = int(_MARGIN_FOR_CHANCE * gpu_hours / config.checkpoint.gpu_hours_between_failures)
@@ -73,11 +73,13 @@ def drain(slurm: Slurm, config: Config, fault: Finding) -> Node | str:
         return before  # a second drain would overwrite the first one's reason
     if objection := breaker_refusal(before, nodes.values(), config.breaker, now):
         return objection
-    earlier = _faults_so_far(before.case, config.recovery, now)
+    earlier = _faults_so_far(before.drain_record, config.recovery, now)
     # A file system's trouble says nothing about the node's hardware.
     case = DrainRecord(earlier + (fault.cause is not Cause.STORAGE), fault.cause, int(now))
     mild = int(not fault.action.is_urgent)
-    case = msgspec.structs.replace(case, drill=before.case.drill, mild=mild)
+    case = msgspec.structs.replace(
+        case, drill_until=before.drain_record.drill_until, jobs_may_finish=mild
+    )
     update_drain(slurm, config, before, fault, case)
     # Nodes that raise the same false alarm at once all pass the first look. Not the second.
     nodes = slurm.nodes()
@@ -85,7 +87,7 @@ def drain(slurm: Slurm, config: Config, fault: Finding) -> Node | str:
     if objection and nodes[name].drained_by_resurge:
         slurm.update_node(name, State="UNDRAIN", Comment=before.comment)
         return objection
-    note_event(config.node, nodes[name].drain_event)
+    append_to_journal(config.node, nodes[name].drain_event)
     return nodes[name]
 
 
@@ -108,7 +110,9 @@ def update_drain(
 
 def record_job(slurm: Slurm, config: Config, node: Node, job: Job) -> None:
     """Note whose GPU it was, and hold that job if this has happened too often."""
-    case = msgspec.structs.replace(node.case, work=job_signature(job), attempt=str(job.attempt))
+    case = msgspec.structs.replace(
+        node.drain_record, job_signature=job_signature(job), attempt=str(job.attempt)
+    )
     slurm.update_node(node.name, Comment=with_drain_record(node.comment, case))
     if reason := reason_to_hold(job, slurm.nodes().values(), config, time.time()):
         comment = f"{job.admin_comment.partition(HOLD_PREFIX)[0]} {HOLD_PREFIX}, since {reason}"
@@ -116,6 +120,10 @@ def record_job(slurm: Slurm, config: Config, node: Node, job: Job) -> None:
             slurm.update_job(job, AdminComment=comment.strip())
             slurm.hold(job)
         except SlurmError as error:
-            note(config.node, Kind.TROUBLE, f"cannot hold job {job.handle}: {error}", is_bad=True)
+            record_event(
+                config.node, Kind.TROUBLE, f"cannot hold job {job.handle}: {error}", is_bad=True
+            )
         else:
-            note(config.node, Kind.HELD, f"held job {job.handle}, since {reason}", is_bad=True)
+            record_event(
+                config.node, Kind.HELD, f"held job {job.handle}, since {reason}", is_bad=True
+            )

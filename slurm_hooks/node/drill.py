@@ -13,7 +13,7 @@ from slurm_hooks.core.findings import Action, Finding, Verdict
 from slurm_hooks.node.drain import update_drain
 from slurm_hooks.node.evaluate import faults_among
 from slurm_hooks.node.job_channel import withdraw_evictions
-from slurm_hooks.node.state import node_state, note
+from slurm_hooks.node.state import node_state, record_event
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import Node, with_drain_record
 
@@ -35,13 +35,13 @@ def admit_drill(config: Config, faults: list[Finding]) -> tuple[Config, list[Fin
 
 
 def end_drill(config: Config, slurm: Slurm, node: Node) -> None:
-    """A real fault that has come meanwhile keeps the node out."""
+    """A real fault that has come on_idle keeps the node out."""
     with node_state(config.node) as state:
-        state.charges = [charge for charge in state.charges if charge != DRILL]
-        if faults := faults_among(state.charges):
-            update_drain(slurm, config, node, faults[0], node.case)
+        state.handled_faults = [charge for charge in state.handled_faults if charge != DRILL]
+        if faults := faults_among(state.handled_faults):
+            update_drain(slurm, config, node, faults[0], node.drain_record)
             return
         slurm.update_node(node.name, State="UNDRAIN", Comment=with_drain_record(node.comment, None))
         state.out_by = ""
         withdraw_evictions(config.node)
-    note(config.node, Kind.RETURNED, "the drill is over")
+    record_event(config.node, Kind.RETURNED, "the drill is over")

@@ -16,7 +16,7 @@ from slurm_hooks.health.xids import XIDS
 from slurm_hooks.node.jobs import attribute_xids
 from slurm_hooks.node.state import NodeState
 
-_MAX_INCIDENTS = 100
+_MAX_LATCHED_FAULTS = 100
 
 
 def evaluate(
@@ -26,22 +26,24 @@ def evaluate(
     now = time.time()
     findings = [found for reading in readings for found in _judge(config, state, reading, now)]
     if readings:
-        findings, state.sightings = rules.debounce(findings, state.sightings, now)
+        findings, state.seen_times = rules.debounce(findings, state.seen_times, now)
         findings += _read_alerts(state, now)
     if time.clock_gettime(time.CLOCK_BOOTTIME) < config.node.boot_grace:
         findings = list(map(_while_booting, findings))
     events = _read_kernel_log(config, state) + [e for e in once if isinstance(e, Finding)]
-    tenants = state.tenants.values()
-    state.suspects, repeated = attribute_xids(
-        state.suspects, events, tenants, state.gpus, config.kernel, now
+    jobs = state.jobs.values()
+    state.xid_history, repeated = attribute_xids(
+        state.xid_history, events, jobs, state.gpus, config.kernel, now
     )
-    events, findings = (_heeded(config, found) for found in (events + repeated, findings))
+    events, findings = (_without_ignored(config, found) for found in (events + repeated, findings))
 
-    incidents = sorted(state.incidents + [e for e in events if e.is_fault], key=_gravity)
-    state.incidents = list({fault.key: fault for fault in incidents}.values())[-_MAX_INCIDENTS:]
-    state.pardoned -= {found.key for found in findings if found.verdict is Verdict.HEALTHY}
+    incidents = sorted(state.latched_faults + [e for e in events if e.is_fault], key=_severity)
+    state.latched_faults = list({fault.key: fault for fault in incidents}.values())[
+        -_MAX_LATCHED_FAULTS:
+    ]
+    state.acknowledged -= {found.key for found in findings if found.verdict is Verdict.HEALTHY}
     findings = _with_pardons(state, findings)
-    return state.incidents + [event for event in events if not event.is_fault] + findings
+    return state.latched_faults + [event for event in events if not event.is_fault] + findings
 
 
 def evaluate_readonly(
@@ -50,19 +52,19 @@ def evaluate_readonly(
     """For a user, who cannot read the kernel log. What the hooks have found in it counts."""
     now = time.time()
     findings = [found for reading in readings for found in _judge(config, state, reading, now)]
-    return state.incidents + _with_pardons(state, _heeded(config, findings))
+    return state.latched_faults + _with_pardons(state, _without_ignored(config, findings))
 
 
 def faults_among(findings: Iterable[Finding]) -> list[Finding]:
     """The gravest first, and among equals the first to be found."""
-    return sorted((found for found in findings if found.is_fault), key=_gravity, reverse=True)
+    return sorted((found for found in findings if found.is_fault), key=_severity, reverse=True)
 
 
 def _judge(config: Config, state: NodeState, reading: Reading, now: float) -> Iterator[Finding]:
     def apply(table: list[rules.DeviceRule], devices: Iterable[rules.Device]) -> Iterator[Finding]:
         for device in list(devices):
-            state.past = rules.learn(state.past, device, table, now)
-            yield from rules.judge(state.past, device, table)
+            state.baseline = rules.learn(state.baseline, device, table, now)
+            yield from rules.judge(state.baseline, device, table)
 
     match reading:
         case Finding():
@@ -71,17 +73,17 @@ def _judge(config: Config, state: NodeState, reading: Reading, now: float) -> It
             yield from file_systems.judge_mount(reading, config.file_systems)
         case infiniband.Ports():
             table = infiniband.port_rules(config.infiniband)
-            yield from apply(table, infiniband.as_devices(reading, state.past))
-            yield from infiniband.judge_ports(reading, state.past, config.infiniband)
+            yield from apply(table, infiniband.as_devices(reading, state.baseline))
+            yield from infiniband.judge_ports(reading, state.baseline, config.infiniband)
         case gpus.GpuReading():
             known = state.gpus = gpus.remember_gpus(reading, state.gpus, config.gpus.numbering)
-            tenants = state.tenants.values()
-            in_use = [bus for bus in state.bus_ids if any(t.holds(bus, known) for t in tenants)]
-            devices = gpus.as_devices(reading, known, in_use, state.leftovers)
+            jobs = state.jobs.values()
+            in_use = [bus for bus in state.bus_ids if any(t.has_gpu(bus, known) for t in jobs)]
+            devices = gpus.as_devices(reading, known, in_use, state.orphan_pids)
             yield from apply(gpus.gpu_rules(config.gpus), devices)
             expected = config.node.gpus, state.gpus_in_slurm
             yield from gpus.judge_driver(reading, known, *expected, config.gpus.patience)
-            state.leftovers &= {pid for gpu in reading.gpus for pid in gpu.processes}
+            state.orphan_pids &= {pid for gpu in reading.gpus for pid in gpu.processes}
 
 
 def _read_alerts(state: NodeState, now: float) -> list[Finding]:
@@ -109,7 +111,7 @@ def _read_kernel_log(config: Config, state: NodeState) -> list[Finding]:
     return findings or [Finding(Verdict.HEALTHY, "kernel", "log", "nothing new")]
 
 
-def _heeded(config: Config, findings: list[Finding]) -> list[Finding]:
+def _without_ignored(config: Config, findings: list[Finding]) -> list[Finding]:
     ignored = set(config.node.ignore)
     return [
         found for found in findings if ignored.isdisjoint({found.subject, found.check, found.key})
@@ -117,12 +119,12 @@ def _heeded(config: Config, findings: list[Finding]) -> list[Finding]:
 
 
 def _while_booting(finding: Finding) -> Finding:
-    may_come_up = finding.is_fault and (finding.patience or finding.cause is Cause.STORAGE)
+    may_come_up = finding.is_fault and (finding.min_duration or finding.cause is Cause.STORAGE)
     return msgspec.structs.replace(finding, verdict=Verdict.WARNING) if may_come_up else finding
 
 
 def _with_pardons(state: NodeState, findings: list[Finding]) -> list[Finding]:
-    return [_pardoned(found) if found.key in state.pardoned else found for found in findings]
+    return [_pardoned(found) if found.key in state.acknowledged else found for found in findings]
 
 
 def _pardoned(finding: Finding) -> Finding:
@@ -133,5 +135,5 @@ def _pardoned(finding: Finding) -> Finding:
     return msgspec.structs.replace(finding, **changes)
 
 
-def _gravity(finding: Finding) -> int:
-    return finding.action.gravity
+def _severity(finding: Finding) -> int:
+    return finding.action.severity

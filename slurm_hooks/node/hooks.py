@@ -27,12 +27,12 @@ from slurm_hooks.core.findings import Action, Finding, Verdict
 from slurm_hooks.core.log import log
 from slurm_hooks.health.gpus import GpuReading
 from slurm_hooks.health.probes import Probe, Reading, collect
-from slurm_hooks.node.check import check_node, only_observes
+from slurm_hooks.node.check import check_node, observe_only_reason
 from slurm_hooks.node.config_drift import clear_stale_fingerprint
 from slurm_hooks.node.job_channel import ask_for_check
 from slurm_hooks.node.jobs import LocalJob, local_job
 from slurm_hooks.node.probe_sets import gpu_probe, probes_after_failure, routine_probes
-from slurm_hooks.node.state import NodeState, node_state, note, read_state, run_dir
+from slurm_hooks.node.state import NodeState, node_state, read_state, record_event, run_dir
 from slurm_hooks.slurm.client import Slurm, SlurmError, await_requeue, start_now
 from slurm_hooks.slurm.model import Job
 
@@ -44,11 +44,11 @@ def find_leftovers(
 ) -> set[int]:
     """In a probe, since reading the environment of a process that is stuck can block."""
     candidates = _gpu_processes(readings)
-    others = (other for other in state.tenants.values() if other.job != tenant.job)
+    others = (other for other in state.jobs.values() if other.job != tenant.job)
     is_users_last = tenant.gpus is not None and all(other.uid != tenant.uid for other in others)
     # A process that is stuck in its exit, or has renamed itself, no longer shows its job.
     presumed = {
-        p for p, gpu in candidates.items() if is_users_last and tenant.holds(gpu, state.gpus)
+        p for p, gpu in candidates.items() if is_users_last and tenant.has_gpu(gpu, state.gpus)
     }
 
     def read() -> list[Finding]:
@@ -63,10 +63,10 @@ def find_leftovers(
 def end_leftovers(config: Config, tenant: LocalJob, pids: set[int]) -> set[int]:
     """Return those that the driver still lists afterwards."""
     what = f"what job {tenant.job} left on the GPUs: process {', '.join(map(str, sorted(pids)))}"
-    if why := only_observes(config, Slurm(config.slurm)):
-        note(config.node, Kind.OBSERVED, f"{why}, or it would kill {what}")
+    if why := observe_only_reason(config, Slurm(config.slurm)):
+        record_event(config.node, Kind.OBSERVED, f"{why}, or it would kill {what}")
         return set()
-    note(config.node, Kind.REMEDIED, f"killing {what}")
+    record_event(config.node, Kind.REMEDIED, f"killing {what}")
     for pid in pids:
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
@@ -173,15 +173,15 @@ def epilog(config: Config) -> int:
             survivors = end_leftovers(config, tenant, pids)
             readings = _readings(config)
             with node_state(config.node) as locked:
-                locked.leftovers |= survivors
+                locked.orphan_pids |= survivors
         if _job_has_failed() and not state.out_by:
-            own = [bus_id for bus_id in state.bus_ids if tenant.holds(bus_id, state.gpus)]
+            own = [bus_id for bus_id in state.bus_ids if tenant.has_gpu(bus_id, state.gpus)]
             probes = probes_after_failure(config, state.bus_ids, own)
             diagnosis = collect(probes, run_dir(config.node))
         check_node(config, readings, diagnosis)
     finally:
         with node_state(config.node) as state:
-            state.tenants.pop(tenant.job, None)
+            state.jobs.pop(tenant.job, None)
     if state.out_by:
         ask_for_check(config.node)  # the node may be empty now
     return 0

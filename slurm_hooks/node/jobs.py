@@ -7,9 +7,9 @@ import msgspec
 
 from slurm_hooks.core.config import KernelConfig
 from slurm_hooks.core.findings import Action, Finding, Verdict
-from slurm_hooks.health.gpus import Identity
+from slurm_hooks.health.gpus import GpuIdentity
 
-Suspects = dict[str, dict[int, float]]  # for each GPU, when each user last had an error on it
+XidHistory = dict[str, dict[int, float]]  # for each GPU, when each user last had an error on it
 
 
 class LocalJob(msgspec.Struct, frozen=True):
@@ -17,10 +17,12 @@ class LocalJob(msgspec.Struct, frozen=True):
     uid: int
     gpus: frozenset[int] | None  # by Slurm's numbers; None where Slurm does not say
 
-    def holds(self, bus_id: str, known: Sequence[Identity]) -> bool:
+    def has_gpu(self, bus_id: str, known: Sequence[GpuIdentity]) -> bool:
         """In doubt, it does."""
         numbers = next((gpu.numbers for gpu in known if gpu.bus_id == bus_id), None)
         return numbers is None or self.gpus is None or not numbers.isdisjoint(self.gpus)
+
+    holds = has_gpu  # former name
 
 
 def local_job(environment: Mapping[str, str], gpus_in_slurm: int) -> LocalJob | None:
@@ -39,25 +41,25 @@ def local_job(environment: Mapping[str, str], gpus_in_slurm: int) -> LocalJob | 
 
 
 def attribute_xids(
-    suspects: Suspects,
+    history: XidHistory,
     errors: Iterable[Finding],
-    tenants: Collection[LocalJob],
-    known: Sequence[Identity],
+    jobs: Collection[LocalJob],
+    known: Sequence[GpuIdentity],
     config: KernelConfig,
     now: float,
-) -> tuple[Suspects, list[Finding]]:
+) -> tuple[XidHistory, list[Finding]]:
     """An application's error counts against a GPU once it has befallen enough users."""
-    suspects, faults = dict(suspects), []
+    history, faults = dict(history), []
     for error in (error for error in errors if error.action is Action.APPLICATION):
-        users = {tenant.uid for tenant in tenants if tenant.holds(error.gpu, known)}
+        users = {job.uid for job in jobs if job.has_gpu(error.gpu, known)}
         if len(users) != 1:
             continue
-        earlier = suspects.get(error.gpu, {}).items()
+        earlier = history.get(error.gpu, {}).items()
         recent = {uid: at for uid, at in earlier if now - at < config.application_window}
-        suspects[error.gpu] = recent | {users.pop(): now}
-        if (count := len(suspects[error.gpu])) >= config.application_users:
-            del suspects[error.gpu]
+        history[error.gpu] = recent | {users.pop(): now}
+        if (count := len(history[error.gpu])) >= config.application_users:
+            del history[error.gpu]
             reading = f"{error.reading}, in the jobs of {count} users"
             changes = {"verdict": Verdict.FAULTY, "action": Action.DRAIN, "reading": reading}
             faults.append(msgspec.structs.replace(error, **changes))
-    return suspects, faults
+    return history, faults

@@ -40,8 +40,8 @@ def gpu_probe(config: Config, *, with_counters: bool = False) -> Probe:
         amd = [] if reading.gpus else read_amd_gpus(config.node.path(config.node.sysfs))
         return [GpuReading(amd) if amd else reading]
 
-    patience = config.gpus.patience
-    return Probe("GPUs", "driver", read, config.node.probe_timeout, Action.REBOOT, patience)
+    min_duration = config.gpus.patience
+    return Probe("GPUs", "driver", read, config.node.probe_timeout, Action.REBOOT, min_duration)
 
 
 def probes_after_failure(

@@ -37,10 +37,10 @@ from slurm_hooks.slurm.parsing import (
 T = TypeVar("T")
 
 # Preferences such as SQUEUE_USERS would hide jobs from us, and SCANCEL_INTERACTIVE would prompt.
-_PREFERENCES = ("SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_", "SACCT_")
+_USER_PREFERENCES = ("SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_", "SACCT_")
 # Times in seconds, and lists of array tasks in full.
-_FORMS = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
-_TASKS = re.compile(r"([0-9]+)_\[([-0-9,:]+)[%\]]")
+_OUTPUT_FORMATS = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
+_ARRAY_TASKS = re.compile(r"([0-9]+)_\[([-0-9,:]+)[%\]]")
 _UNREACHABLE = re.compile("Unable to contact slurm controller|Socket timed out|Zero Bytes")
 
 
@@ -85,7 +85,7 @@ class Slurm:
 
     def excluded_nodes(self, job: Job) -> str:
         """A call of its own, since squeue's --Format has no such field before 24.05."""
-        return self._ask(job, "%x")
+        return self._job_field(job, "%x")
 
     def past_jobs(self, *, name: str = "", since: float = 0, owner: int | None = None) -> list[Job]:
         """Ended jobs as accounting knows them. Empty on a cluster without accounting."""
@@ -99,7 +99,7 @@ class Slurm:
             f"--jobs={name}" if name else f"--starttime={start}",
             "--allusers" if owner is None else f"--uid={owner}",
         )
-        jobs = _understood("sacct", parse_past_jobs, text, separator)
+        jobs = _parse_output("sacct", parse_past_jobs, text, separator)
         return [job for job in jobs if job.ended]
 
     def nodes(self) -> dict[str, Node]:
@@ -195,14 +195,14 @@ class Slurm:
         except OSError as error:
             raise SlurmError(f"cannot run {name}: {error}") from None
         if done.returncode:
-            raise refusal(name, os.fsdecode(done.stderr or done.stdout))
+            raise _command_error(name, os.fsdecode(done.stderr or done.stdout))
         return os.fsdecode(done.stdout)
 
     def _plain_environment(self) -> dict[str, str]:
-        plain = {k: v for k, v in os.environ.items() if not k.startswith(_PREFERENCES)}
-        return self.environment(plain | _FORMS)
+        plain = {k: v for k, v in os.environ.items() if not k.startswith(_USER_PREFERENCES)}
+        return self.environment(plain | _OUTPUT_FORMATS)
 
-    def _ask(self, job: Job, code: str) -> str:
+    def _job_field(self, job: Job, code: str) -> str:
         """One field, by its code in squeue's --format."""
         text = self.run("squeue", "--states=all", f"--format=%A {code}", f"--jobs={job.id}")
         match = re.search(rf"^{job.id} (.*)$", text, re.M)
@@ -210,7 +210,7 @@ class Slurm:
 
     def _target(self, job: Job) -> str:
         """Waiting tasks are listed afresh: of 1-99:2, `squeue --array` leaves out the last."""
-        if "[" in job.handle and (match := _TASKS.match(self._ask(job, "%i"))):
+        if "[" in job.handle and (match := _ARRAY_TASKS.match(self._job_field(job, "%i"))):
             tasks = ranges(map(int, numbers(match[2])))  # scontrol takes neither :2 nor %2
             return f"{match[1]}_[{tasks}]"
         return job.handle
@@ -224,7 +224,7 @@ class Slurm:
         # With no TZ, libc looks at /etc/localtime for each time that is printed.
         env = self._plain_environment() | {"TZ": "UTC0"}
         text = self.run(*argv, "--all", "--noheader", f"--Format={layout}", env=env)
-        return _understood(argv[0], parse, text, separator)
+        return _parse_output(argv[0], parse, text, separator)
 
     def _from_pyslurm(self, table: str, parse: Callable[[str, str], T]) -> T:
         separator, version = _new_separator(), self.run("sinfo", "--version")
@@ -237,14 +237,14 @@ class Slurm:
             version,
         ]
         # Away from the caller's folder, which `python -m` would import from.
-        return _understood("pyslurm", parse, self._output("pyslurm", argv, cwd="/"), separator)
+        return _parse_output("pyslurm", parse, self._output("pyslurm", argv, cwd="/"), separator)
 
 
 def _new_separator() -> str:
     return f"|{os.urandom(6).hex()}|"
 
 
-def _understood(command: str, parse: Callable[[str, str], T], text: str, separator: str) -> T:
+def _parse_output(command: str, parse: Callable[[str, str], T], text: str, separator: str) -> T:
     try:
         return parse(text, separator)
     except ValueError as error:
@@ -257,7 +257,7 @@ def find_node(nodes: Mapping[str, Node], name: str) -> Node:
     return nodes[name]
 
 
-def refusal(command: str, complaint: str) -> SlurmError:
+def _command_error(command: str, complaint: str) -> SlurmError:
     """One line for whatever a failed command printed."""
     if match := _UNREACHABLE.search(complaint):
         return Unreachable(f"{command}: {match[0]}")
@@ -280,15 +280,15 @@ def node_addresses(slurm: Slurm, names: Iterable[str]) -> dict[str, str]:
 # On 22.05 a job that restarts the instant it is pending can fail with "Job credential revoked".
 SETTLE_SECONDS = 2
 _POLL_SECONDS = 0.25
-_LONGEST_REQUEUE_WAIT = 300
+_MAX_REQUEUE_DELAY = 300
 
 
-def await_requeue(slurm: Slurm, ended: Attempt, patience: float) -> Job | None:
+def await_requeue(slurm: Slurm, ended: Attempt, timeout: float) -> Job | None:
     """Wait until the attempt after `ended` is pending and may be started. None if it is not.
 
     A start time that is set while the job is still COMPLETING is silently lost.
     """
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     settled = False
     while (job := slurm.job(ended.job)) and job.restarts <= ended.restarts + 1 and not job.ended:
         requeued = job.restarts > ended.restarts
@@ -306,28 +306,28 @@ def await_requeue(slurm: Slurm, ended: Attempt, patience: float) -> Job | None:
 
 def start_now(slurm: Slurm, job: Job, delay: float = 0) -> None:
     """Or after `delay` seconds."""
-    if job.start_time < time.time() + _LONGEST_REQUEUE_WAIT:  # a later one is someone's choice
+    if job.start_time < time.time() + _MAX_REQUEUE_DELAY:  # a later one is someone's choice
         slurm.update_job(job, StartTime=f"now+{math.ceil(delay)}")
 
 
-_NAME = "resurge-paused"
+_PAUSE_RESERVATION = "resurge-paused"
 
 
 def is_paused(slurm: Slurm) -> bool:
-    return slurm.has_reservation(_NAME)
+    return slurm.has_reservation(_PAUSE_RESERVATION)
 
 
 def pause(slurm: Slurm) -> None:
     _as_admin(
         slurm,
-        *("create", "reservation", f"ReservationName={_NAME}"),
+        *("create", "reservation", f"ReservationName={_PAUSE_RESERVATION}"),
         *("StartTime=2099-01-01", "Duration=1", "Flags=IGNORE_JOBS,OVERLAP"),
         *(f"Nodes={min(slurm.nodes())}", f"Users={pwd.getpwuid(os.geteuid()).pw_name}"),
     )
 
 
 def unpause(slurm: Slurm) -> None:
-    _as_admin(slurm, "delete", f"ReservationName={_NAME}")
+    _as_admin(slurm, "delete", f"ReservationName={_PAUSE_RESERVATION}")
 
 
 def _as_admin(slurm: Slurm, *arguments: str) -> None:

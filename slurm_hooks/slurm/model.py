@@ -13,25 +13,36 @@ from slurm_hooks.core.events import Attempt, Event, Kind, one_line
 from slurm_hooks.core.findings import Remedy
 from slurm_hooks.core.hostlist import expand
 
-_TAG = re.compile(r" ?\[resurge/1 ([^\]]*)\]")
+_DRAIN_RECORD = re.compile(r" ?\[resurge/1 ([^\]]*)\]")
 
 
-class DrainRecord(msgspec.Struct, frozen=True, omit_defaults=True):
+_STORED_NAMES = {
+    "drill_until": "drill",
+    "jobs_may_finish": "mild",
+    "evicted_at": "evicted",
+    "job_signature": "work",
+}
+
+
+class DrainRecord(msgspec.Struct, frozen=True, omit_defaults=True, rename=_STORED_NAMES):
     faults: int = 0  # in a row, each within the probation after the one before
     cause: Cause = Cause.GPU_FAULT
     drained: int = 0
     tried: Remedy = Remedy.NONE
     probation_ends: int = 0  # set once Resurge has returned the node
-    drill: int = 0  # until when `resurge drill` wants it to count as faulty
-    mild: int = 0  # 1 if the drain left the node's jobs to finish
-    evicted: int = 0  # when a later fault had them asked to leave after all
+    drill_until: int = 0  # until when `resurge drill` wants it to count as faulty
+    jobs_may_finish: int = 0  # 1 if the drain left the node's jobs to finish
+    evicted_at: int = 0  # when a later fault had them asked to leave after all
     # The job that had the faulty GPU
-    work: str = ""
+    job_signature: str = ""
     attempt: str = ""
+
+    mild = property(lambda self: self.jobs_may_finish)  # former name
+    evicted = property(lambda self: self.evicted_at)  # former name
 
 
 def parse_drain_record(comment: str) -> DrainRecord | None:
-    if not (tag := _TAG.search(comment)):
+    if not (tag := _DRAIN_RECORD.search(comment)):
         return None
     try:
         return msgspec.convert(dict(re.findall(r"(\w+)=(\S+)", tag[1])), DrainRecord, strict=False)
@@ -42,7 +53,7 @@ def parse_drain_record(comment: str) -> DrainRecord | None:
 def with_drain_record(comment: str, case: DrainRecord | None) -> str:
     """What someone else has written there stays."""
     fields = " ".join(f"{name}={value}" for name, value in msgspec.to_builtins(case or {}).items())
-    return (_TAG.sub("", comment) + f" [resurge/1 {fields}]" * bool(case)).strip()
+    return (_DRAIN_RECORD.sub("", comment) + f" [resurge/1 {fields}]" * bool(case)).strip()
 
 
 DRAIN_PREFIX = "resurge: "
@@ -158,13 +169,15 @@ class Node(msgspec.Struct, frozen=True):
     gpus: int = 0
 
     @property
-    def case(self) -> DrainRecord:
+    def drain_record(self) -> DrainRecord:
         return parse_drain_record(self.comment) or DrainRecord()
+
+    case = drain_record  # former name
 
     @property
     def drained_at(self) -> int:
         """A reboot, or a new reason, moves the time that Slurm shows."""
-        return self.case.drained or self.reason_time
+        return self.drain_record.drained or self.reason_time
 
     @property
     def drain_event(self) -> Event:
@@ -173,12 +186,12 @@ class Node(msgspec.Struct, frozen=True):
             time=float(self.drained_at),
             node=self.name,
             kind=Kind.DRAINED,
-            cause=self.case.cause,
+            cause=self.drain_record.cause,
             reason=f"drained: {one_line(self.fault)}",
         )
 
     def is_on_probation(self, now: float) -> bool:
-        return now < self.case.probation_ends
+        return now < self.drain_record.probation_ends
 
     @property
     def is_rebooting(self) -> bool:

@@ -1,6 +1,6 @@
 """Each agent's word on what its node runs, kept in the node's Extra field in Slurm.
 
-Nodes that are alike have the same mark, so one sinfo shows them all in a few rows.
+Nodes that are alike have the same fingerprint, so one sinfo shows them all in a few rows.
 """
 
 import re
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from slurm_hooks.slurm.client import Slurm
 
 # JSON, which Slurm demands of the field once extra_constraints is set
-_MARK = re.compile(r'\{"resurge":"1 (\S+) (\S+) (\S+)"\}')
+_FINGERPRINT = re.compile(r'\{"resurge":"1 (\S+) (\S+) (\S+)"\}')
 
 
 class NodeFingerprint(NamedTuple):
@@ -22,7 +22,7 @@ class NodeFingerprint(NamedTuple):
 
 
 def parse_fingerprint(extra: str) -> NodeFingerprint | None:
-    match = _MARK.fullmatch(extra)
+    match = _FINGERPRINT.fullmatch(extra)
     return NodeFingerprint(*match.groups()) if match else None
 
 
@@ -33,12 +33,12 @@ def read_extras(slurm: Slurm, *options: str) -> dict[str, str]:
     return {nodes: "" if extra == "(null)" else extra for nodes, extra in rows}
 
 
-def publish_fingerprint(slurm: Slurm, node: str, mark: NodeFingerprint | None) -> None:
-    """What a site has put in the field stays, and the node then has no mark."""
+def publish_fingerprint(slurm: Slurm, node: str, fingerprint: NodeFingerprint | None) -> None:
+    """What a site has put in the field stays, and the node then has no fingerprint."""
     extra = read_extras(slurm, "--Node", f"--nodes={node}").get(node)
     if (
         extra is not None
-        and parse_fingerprint(extra) != mark
+        and parse_fingerprint(extra) != fingerprint
         and (not extra or parse_fingerprint(extra))
     ):
-        slurm.update_node(node, Extra=str(mark or ""))
+        slurm.update_node(node, Extra=str(fingerprint or ""))

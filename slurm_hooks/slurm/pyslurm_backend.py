@@ -21,7 +21,7 @@ Row = dict[str, object]
 _REMEDY = "or set slurm.backend to commands"
 
 
-def require_match(slurm_version: str) -> None:
+def require_matching_version(slurm_version: str) -> None:
     """Before the import, which may crash if pyslurm was built for another release."""
     release = ".".join(str(int(part)) for part in re.findall("[0-9]+", slurm_version)[:2])
     remedy = f"install pyslurm {release}.x beside Resurge, {_REMEDY}"
@@ -57,7 +57,7 @@ def job_rows(pyslurm: Any) -> Iterator[Row]:
             "command": _text(job, "command"),
             "submit_time": job.submit_time,
             "start_time": job.start_time,
-            "end_time": None if _is_endless(job) else job.end_time,
+            "end_time": None if _has_no_time_limit(job) else job.end_time,
             "preempt_time": job.preempt_time,
             "exit_code": f"{job.exit_code or 0}:{job.exit_code_signal or 0}",
             "highest_step_exit_code": (
@@ -90,7 +90,7 @@ def _text(record: Any, name: str) -> str | None:
     return text
 
 
-def _is_endless(job: Any) -> bool:
+def _has_no_time_limit(job: Any) -> bool:
     """Slurm has a job with no time limit end a year from its start."""
     return not isinstance(job.time_limit, int) and (job.end_time or 0) > time.time()
 
@@ -117,7 +117,7 @@ def _dependency(parts: dict[str, Any]) -> str:
 def main(table: str, separator: str, slurm_version: str) -> None:
     rows, columns = (job_rows, JOB_COLUMNS) if table == "jobs" else (node_rows, NODE_COLUMNS)
     try:
-        require_match(slurm_version)
+        require_matching_version(slurm_version)
         import pyslurm
 
         for row in rows(pyslurm):

@@ -39,7 +39,7 @@ class Outbox:
             with suppress(ValueError, ResurgeError):  # torn by a crash
                 entries.append(LedgerEntry(decode_event(line), None))
         if publish(self._server, entries):
-            self._server.hang_up()  # a cluster has more nodes than Redis allows clients
+            self._server.close()  # a cluster has more nodes than Redis allows clients
             self._sizes = sizes
             if unsent:
                 self._last_sent.write_bytes(unsent[-1])

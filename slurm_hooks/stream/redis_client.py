@@ -22,13 +22,13 @@ from slurm_hooks.core.log import log
 T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 1
-_PAUSE_SECONDS = 3
+_RETRY_SECONDS = 3
 
 
 class RedisClient:
     def __init__(self, config: RedisConfig) -> None:
         self.config = config
-        self.trouble = ""
+        self.last_error = ""
         self._client: redis.Redis | None = None
         self._next_try = 0.0
 
@@ -36,7 +36,7 @@ class RedisClient:
         """With the uid, so that a user's own controller never stands in for the site's."""
         return f"{self.config.prefix}:{os.geteuid()}:{name}"
 
-    def ask(self, work: Callable[[Any], T]) -> T | None:
+    def call(self, work: Callable[[Any], T]) -> T | None:
         """Give `work` a client. None while Redis cannot be used."""
         if time.monotonic() < self._next_try:
             return None
@@ -44,23 +44,23 @@ class RedisClient:
             self._client = self._client or self._connect()
             result = work(self._client)
         except (redis.RedisError, OSError, ValueError, TypeError) as error:  # the last two: the URL
-            self.hang_up()
-            self._next_try = time.monotonic() + _PAUSE_SECONDS
-            if (trouble := one_line(str(error)).rstrip(".")) != self.trouble:
+            self.close()
+            self._next_try = time.monotonic() + _RETRY_SECONDS
+            if (trouble := one_line(str(error)).rstrip(".")) != self.last_error:
                 log.error("going on without Redis: %s; check the config's redis section", trouble)
-            self.trouble = trouble
+            self.last_error = trouble
             return None
-        if self.trouble:
+        if self.last_error:
             log.info("Redis is back")
-        self.trouble = ""
+        self.last_error = ""
         return result
 
-    def hang_up(self) -> None:
+    def close(self) -> None:
         if self._client:
             self._client.close()
         self._client = None
 
-    def is_open_to_all(self) -> bool:
+    def allows_anonymous(self) -> bool:
         """Whether it obeys someone who knows only what the config file tells every user."""
         try:
             with self._connect(anonymously=True) as client:
@@ -68,6 +68,9 @@ class RedisClient:
         except (redis.RedisError, OSError, ValueError, TypeError):
             return False
         return not self.config.url.startswith("unix:") and "ssl_keyfile" not in self.config.url
+
+    ask, is_open_to_all = call, allows_anonymous  # former name
+    trouble = property(lambda self: self.last_error)  # former name
 
     def _connect(self, *, anonymously: bool = False) -> redis.Redis:
         file = "" if anonymously else self.config.password_file
@@ -81,7 +84,7 @@ class RedisClient:
         )
 
 
-_MOST_AT_ONCE = 5000
+_MAX_READ_COUNT = 5000
 
 
 def publish(server: RedisClient, entries: Sequence[LedgerEntry]) -> bool:
@@ -95,13 +98,13 @@ def publish(server: RedisClient, entries: Sequence[LedgerEntry]) -> bool:
         pipeline.execute()
         return True
 
-    return not entries or bool(server.ask(add))
+    return not entries or bool(server.call(add))
 
 
 def read_after(server: RedisClient, place: str) -> tuple[list[LedgerEntry], str]:
     """The next entries and the place after them. The first place is "0"."""
     key, entries = server.key("events"), []
-    found = server.ask(lambda client: client.xrange(key, f"({place}", count=_MOST_AT_ONCE)) or []
+    found = server.call(lambda client: client.xrange(key, f"({place}", count=_MAX_READ_COUNT)) or []
     for _, fields in found:
         try:
             owner = int(fields[b"owner"]) & 0xFFFFFFFF if fields[b"owner"] else None

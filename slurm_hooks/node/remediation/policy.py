@@ -25,7 +25,7 @@ class NextAction(Enum):
 
 
 class RemediationDecision(NamedTuple):
-    move: NextAction
+    action: NextAction
     reason: str
     remedy: Remedy = Remedy.NONE
     gpus: tuple[str, ...] = ()
@@ -34,8 +34,8 @@ class RemediationDecision(NamedTuple):
 class NodeContext(NamedTuple):
     node: Node
     findings: Sequence[Finding]
-    incidents: Sequence[Finding]
-    charges: Sequence[Finding]
+    latched_faults: Sequence[Finding]
+    handled_faults: Sequence[Finding]
     is_empty: bool
     has_deep_checks: bool
     calm_seconds: float
@@ -52,7 +52,7 @@ def blockers(findings: Sequence[Finding], incidents: Sequence[Finding]) -> list[
 
 
 def decide_remediation(situation: NodeContext, config: RecoveryConfig) -> RemediationDecision:
-    node, case = situation.node, situation.node.case
+    node, case = situation.node, situation.node.drain_record
     if node.is_rebooting:
         return RemediationDecision(NextAction.WAIT, "waiting for Slurm to reboot it")
     if case.faults >= config.max_faults:
@@ -64,9 +64,9 @@ def decide_remediation(situation: NodeContext, config: RecoveryConfig) -> Remedi
             NextAction.WAIT_FOR_A_PERSON, "stays out, since recovery.enabled is false"
         )
 
-    blocking = blockers(situation.findings, situation.incidents)
+    blocking = blockers(situation.findings, situation.latched_faults)
     # A GPU that was too hot has cooled by the time that it is idle.
-    hot = [charge for charge in situation.charges if charge.action.remedy is Remedy.CAP]
+    hot = [charge for charge in situation.handled_faults if charge.action.remedy is Remedy.CAP]
     ailments = [found for found in blocking if found.is_fault] + hot
     worst = max(ailments, key=lambda found: _RANK(found.action.remedy), default=None)
     wanted = worst.action.remedy if worst else Remedy.NONE

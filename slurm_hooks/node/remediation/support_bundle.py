@@ -20,7 +20,7 @@ from slurm_hooks.slurm.model import Node
 
 _KEPT_BUNDLES = 20
 _KERNEL_LINES = 5000
-_SECONDS = 60
+_REPORT_TIMEOUT_SECONDS = 60
 # They give serial numbers and firmware versions.
 _REPORTS = {
     "nvidia-smi.txt": "nvidia-smi -q",
@@ -30,7 +30,7 @@ _REPORTS = {
 
 
 def write_support_bundle(
-    config: Config, outcome: CheckResult, node: Node, meanwhile: Meanwhile
+    config: Config, result: CheckResult, node: Node, on_idle: Meanwhile
 ) -> str:
     """Return where it is, or why there is none."""
 
@@ -40,23 +40,23 @@ def write_support_bundle(
                 Finding(Verdict.HEALTHY, "evidence", name, run_program(command, node.name).output)
             ]
 
-        return Probe("evidence", name, run, _SECONDS)
+        return Probe("evidence", name, run, _REPORT_TIMEOUT_SECONDS)
 
     probes = [report(*entry) for entry in _REPORTS.items() if is_installed(entry[1])]
-    reports = collect(probes, run_dir(config.node), meanwhile)
+    reports = collect(probes, run_dir(config.node), on_idle)
     files = {found.check: found.reading.encode() for found in reports if isinstance(found, Finding)}
-    faults = "".join(f"{found.reason}\n" for found in outcome.findings if found.is_fault)
+    faults = "".join(f"{found.reason}\n" for found in result.findings if found.is_fault)
     files |= {
         "summary.txt": f"{node.name}: {node.fault}\n\n{faults}".encode(),
-        "findings.json": _json(outcome.findings),
+        "findings.json": _json(result.findings),
         "slurm.json": _json(node),
         "events.json": _json(read_journal(config.node, node.name)),
         "kernel.txt": _kernel_lines(config.node.path(config.node.kernel_log)),
     }
-    folder = config.node.path(config.node.state_dir) / "evidence"
-    if path := with_io_timeout(lambda: _write(folder, node.name, files)):
+    directory = config.node.path(config.node.state_dir) / "evidence"
+    if path := with_io_timeout(lambda: _write(directory, node.name, files)):
         return f"the evidence for a ticket is in {path}"
-    return f"cannot write the evidence to {folder}; check node.state_dir"
+    return f"cannot write the evidence to {directory}; check node.state_dir"
 
 
 def _json(content: object) -> bytes:
@@ -71,14 +71,14 @@ def _kernel_lines(path: Path) -> bytes:
     return b"".join(lines)
 
 
-def _write(folder: Path, node: str, files: dict[str, bytes]) -> Path:
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # the kernel log is not for everyone
+def _write(directory: Path, node: str, files: dict[str, bytes]) -> Path:
+    directory.mkdir(mode=0o700, parents=True, exist_ok=True)  # the kernel log is not for everyone
     name = f"{node}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}"
-    with tarfile.open(path := folder / f"{name}.tar.gz", "w:gz") as bundle:
+    with tarfile.open(path := directory / f"{name}.tar.gz", "w:gz") as bundle:
         for file, content in files.items():
             entry = tarfile.TarInfo(f"{name}/{file}")
             entry.size, entry.mtime = len(content), int(time.time())
             bundle.addfile(entry, io.BytesIO(content))
-    for old in sorted(folder.glob(f"{node}-*.tar.gz"))[:-_KEPT_BUNDLES]:
+    for old in sorted(directory.glob(f"{node}-*.tar.gz"))[:-_KEPT_BUNDLES]:
         old.unlink()
     return path

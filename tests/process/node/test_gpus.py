@@ -15,7 +15,7 @@ from resurge.site.run_watcher import wait_until
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import GpuConfig
 from slurm_hooks.health import rules
-from slurm_hooks.health.gpus import Identity, gpu_rules, number_gpus
+from slurm_hooks.health.gpus import GpuIdentity, gpu_rules, number_gpus
 
 GPU_0, GPU_1 = "GPU 0 (0000:1b:00)", "GPU 1 (0000:2a:00)"
 FAULTS = [
@@ -275,11 +275,15 @@ def test_slurms_numbers_follow_the_bus_or_the_device_file_or_the_instances():
     def numbers(gpus, numbering):
         return [gpu.numbers for gpu in number_gpus(gpus, numbering)]
 
-    whole = [Identity("a", 2), Identity("b", 3)]
+    whole = [GpuIdentity("a", 2), GpuIdentity("b", 3)]
     assert numbers(whole, "bus") == [{0}, {1}]
     assert numbers(whole, "device_file") == [{2}, {3}]
     assert numbers(whole, "either") == [{0, 2}, {1, 3}]
-    divided = [Identity("a", 0, instances=3), Identity("b", 1), Identity("c", 2, instances=2)]
+    divided = [
+        GpuIdentity("a", 0, instances=3),
+        GpuIdentity("b", 1),
+        GpuIdentity("c", 2, instances=2),
+    ]
     assert numbers(divided, "either") == [{0, 1, 2}, {3}, {4, 5}]
 
 

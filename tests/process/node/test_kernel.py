@@ -61,7 +61,7 @@ def test_each_rule_matches_its_example_and_the_reader_finds_it(rule, tmp_path):
     path.write_text("".join(f"3,1,2,-;{line}\n" for line in [*lines, rule.example]))
     (finding,) = judge_kernel_log(KernelLog(path).new_lines(), KernelConfig())
     assert (finding.action, finding.reading) == (rule.action, rule.meaning)
-    assert finding.cause is rule.part.cause
+    assert finding.cause is rule.component.cause
     first = next(other for other in RULES if re.match(other.pattern, rule.example))
     assert first.pattern == rule.pattern
     of_node, of_explain = both_verdicts(path)

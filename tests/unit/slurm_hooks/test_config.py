@@ -11,7 +11,7 @@ from resurge.cli.main import main
 from slurm_hooks.core import config as config_module
 from slurm_hooks.core.config import Config, load_config
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.hostlist import Hosts, expand
+from slurm_hooks.core.hostlist import HostList, expand
 
 SHIPPED = CHECKOUT / "conf/resurge.yaml"
 
@@ -90,8 +90,8 @@ def test_a_host_list_holds_what_it_expands_to():
     lists = ["n[1-12]", "n[01-12,099-101]", "n1[0-2],n", "r[1-2]n[8-11]", "n[1-2][1-2]", "n[1]-ib"]
     names = {name for text in lists for name in expand(text)}
     for text in lists:
-        assert {name for name in names if name in Hosts(text)} == set(expand(text))
-    assert "n123456789" in Hosts("n[1-999999999999]")
+        assert {name for name in names if name in HostList(text)} == set(expand(text))
+    assert "n123456789" in HostList("n[1-999999999999]")
 
 
 def test_flags_take_the_same_durations():

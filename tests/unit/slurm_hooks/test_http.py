@@ -38,7 +38,7 @@ def test_a_request_s_size_is_limited(port):
 
 
 def test_a_client_that_trickles_is_cut_off(port, monkeypatch):
-    monkeypatch.setattr(http, "SECONDS_TO_ASK", 0.3)
+    monkeypatch.setattr(http, "REQUEST_TIMEOUT_SECONDS", 0.3)
     with socket.create_connection(("127.0.0.1", port)) as client:
         client.sendall(b"POST /size HTTP/1.1\r\nContent-Length: 600\r\n\r\n")
         with pytest.raises(ConnectionError):

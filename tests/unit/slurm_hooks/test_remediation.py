@@ -51,7 +51,8 @@ def test_the_breaker(nodes, objection):
 )
 def test_a_job_is_held_when_chance_does_not_explain_its_drains(attempts, changes, now, is_held):
     cases = [
-        DrainRecord(drained=1, work=job_signature(make_job()), attempt=a) for a in attempts.split()
+        DrainRecord(drained=1, job_signature=job_signature(make_job()), attempt=a)
+        for a in attempts.split()
     ]
     nodes = [
         Node(f"n{n}", DRAINED, comment=with_drain_record("", c), gpus=8)
@@ -61,7 +62,7 @@ def test_a_job_is_held_when_chance_does_not_explain_its_drains(attempts, changes
 
 
 def test_a_case_shares_the_comment_with_the_admins_words():
-    case = DrainRecord(faults=2, tried=Remedy.RESET, work="00123456", attempt="7.0")
+    case = DrainRecord(faults=2, tried=Remedy.RESET, job_signature="00123456", attempt="7.0")
     comment = with_drain_record(with_drain_record("rack 4 [top]", DrainRecord(faults=1)), case)
     assert (parse_drain_record(comment), with_drain_record(comment, None)) == (case, "rack 4 [top]")
     assert parse_drain_record("[resurge/1 faults=many]") is None
@@ -97,14 +98,14 @@ ALL = {"cap": True, "reset": True, "reboot": True}
         (
             [fault(Action.DRAIN)],
             DrainRecord(),
-            {"incidents": [fault(Action.DRAIN)]},
+            {"latched_faults": [fault(Action.DRAIN)]},
             {},
             NextAction.TEST_AND_RETURN,
         ),
         (
             [fault(Action.RESET)],
             DrainRecord(),
-            {"incidents": [fault(Action.RESET)]},
+            {"latched_faults": [fault(Action.RESET)]},
             {},
             NextAction.WAIT_FOR_A_PERSON,
         ),
@@ -128,12 +129,18 @@ ALL = {"cap": True, "reset": True, "reboot": True}
             ALL,
             NextAction.WAIT_FOR_A_PERSON,
         ),
-        ([], DrainRecord(), {"charges": [fault(Action.CAP)]}, ALL, Remedy.CAP),
-        ([], DrainRecord(), {"charges": [fault(Action.CAP)]}, {}, NextAction.TEST_AND_RETURN),
+        ([], DrainRecord(), {"handled_faults": [fault(Action.CAP)]}, ALL, Remedy.CAP),
+        (
+            [],
+            DrainRecord(),
+            {"handled_faults": [fault(Action.CAP)]},
+            {},
+            NextAction.TEST_AND_RETURN,
+        ),
         (
             [],
             DrainRecord(tried=Remedy.CAP),
-            {"charges": [fault(Action.CAP)]},
+            {"handled_faults": [fault(Action.CAP)]},
             ALL,
             NextAction.TEST_AND_RETURN,
         ),
@@ -143,4 +150,4 @@ def test_the_way_back(findings, case, changes, config, expected):
     node = Node("n1", DRAINED, "resurge: x", comment=with_drain_record("", case))
     situation = NodeContext(node, findings, [], [], True, True, 120)._replace(**changes)
     step = decide_remediation(situation, RecoveryConfig(**config))
-    assert (step.remedy if step.move is NextAction.REMEDY else step.move) is expected
+    assert (step.remedy if step.action is NextAction.REMEDY else step.action) is expected
