@@ -1,1 +1,1 @@
-"""The node: hooks, agent and what they share with the rest. Internal."""
+"""The node's side of Resurge: its hooks, its agent, and what all packages share. Internal."""

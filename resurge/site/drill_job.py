@@ -1,6 +1,6 @@
-"""The drill's own job: `python -m` this module NODE. It needs no PyTorch, which nodes may lack.
+"""The drill's test job: `python -m` this module NODE. It needs no PyTorch, which nodes may lack.
 
-On NODE it waits to be told to leave, and leaves as a launcher does. Anywhere else it has recovered.
+On NODE it waits for its eviction, and exits as a launcher does. On any other node it finishes.
 """
 
 import sys
@@ -18,31 +18,32 @@ from slurm_hooks.slurm.client import Slurm
 _POLL_SECONDS = 0.2
 
 
-def main(drilled: str) -> int:
+def main(faulty_node: str) -> int:
+    """Run the job, and return its exit code."""
     config = load_config()
     run, node = CurrentRun(config, create=False), config.node.slurm_name
     if not (run.record and run.attempt):
-        raise ResurgeError(f"{node} does not see the drill's folder; run it from a shared one")
+        raise ResurgeError(f"{node} does not see the drill's directory; run it from a shared one")
     run.note(Kind.STARTED, f"started on {node}")
-    if node != drilled:
+    if node != faulty_node:
         run.note(Kind.FINISHED, f"finished on {node}")
         return 0
-    notice = _await_notice(config, run.attempt)
-    cause, is_alone = notice.cause or Cause.UNKNOWN, not config.controller.enabled
-    run.note(Kind.INTERRUPTED, notice.reason, cause)
-    on_interrupted(run.slurm, run.record, run.attempt, cause, is_alone)
+    eviction = _await_eviction(config, run.attempt)
+    cause = eviction.cause or Cause.UNKNOWN
+    run.note(Kind.INTERRUPTED, eviction.reason, cause)
+    on_interrupted(run.slurm, run.record, run.attempt, cause, not config.controller.enabled)
     return EXIT_INTERRUPTED
 
 
-def _await_notice(config: Config, attempt: Attempt) -> Event:
+def _await_eviction(config: Config, attempt: Attempt) -> Event:
     slurm, node = Slurm(config.slurm), config.node.slurm_name
     while not slurm.node(node).drain_record.drill_until:
         time.sleep(_POLL_SECONDS)
     if not ask_for_check(config.node):
         raise ResurgeError(f"no agent runs on {node}; there, run `systemctl start resurge-agent`")
-    while not (notice := read_eviction(config.node, attempt)):
+    while not (eviction := read_eviction(config.node, attempt)):
         time.sleep(_POLL_SECONDS)
-    return notice
+    return eviction
 
 
 if __name__ == "__main__":

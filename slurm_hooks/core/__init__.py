@@ -1,1 +1,1 @@
-"""The vocabulary of every part: config, events, causes and findings."""
+"""What all packages share: config, events, causes, findings and small utilities."""

@@ -4,6 +4,8 @@ from enum import Enum
 
 
 class Cause(str, Enum):
+    """The class of a failure or an interruption. The values are stored."""
+
     USER_ERROR = "user_error"
     GPU_OOM = "gpu_oom"
     HOST_OOM = "host_oom"

@@ -1,42 +1,51 @@
-"""The config file. conf/resurge.yaml explains each key."""
+"""The config file's schema, and how it is loaded. conf/resurge.yaml explains each key."""
 
 import os
 import socket
 from pathlib import Path
 from typing import Annotated, Literal
 
-import msgspec
+from msgspec import Meta, field
 
-from slurm_hooks.core.config_parser import (
-    AbsolutePath,
-    Celsius,
-    Command,
-    ConfigError,
-    Count,
-    Duration,
-    Fraction,
-    Hours,
-    Mebibytes,
-    Name,
-    Percent,
-    Port,
-    Positive,
-    Price,
-    Section,
-    compose,
-    read_settings,
-    with_settings,
-)
+from slurm_hooks.core import config_parser
+from slurm_hooks.core.config_parser import Command, Duration, Price, Section
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.findings import Action
 
 DEFAULT_PATH = Path("/etc/resurge/resurge.yaml")
 MAX_BYTES = 1 << 20
 
+# The types of values. An error message asks for a type by its description.
+Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+Percent = Annotated[int, Meta(ge=0, le=100, extra={"unit": "%"})]
+Hours = Annotated[int, Meta(ge=1, extra={"unit": "h"})]
+Celsius = Annotated[
+    int, Meta(ge=0, extra={"unit": "C"}, description="whole degrees Celsius, such as 85 or 85C")
+]
+Mebibytes = Annotated[
+    int, Meta(ge=0, extra={"unit": "MiB"}, description="a size, such as 512MiB or 2G")
+]
+Fraction = Annotated[
+    float,
+    Meta(gt=0, lt=1, extra={"unit": "share"}, description="between 0 and 1, such as 0.25 or 25%"),
+]
+Name = Annotated[str, Meta(pattern=r"^[^\s,;#$]*$", description="a single name")]
+# Not two paths, and not slurm.conf's %n or a shell's $NAME, which would be taken as they stand.
+AbsolutePath = Annotated[
+    str,
+    Meta(
+        pattern=r"^(?!.*(?: /|[,;]$|%[nh]\b|\$[{A-Z]|\{(?!node\})))(?:/|$)",
+        description="an absolute path",
+    ),
+]
 AlertAction = Literal["check", "drain", "cap"]
 
 
 class SlurmConfig(Section, frozen=True):
+    """How to reach Slurm."""
+
     backend: Literal["commands", "pyslurm"] = "commands"
     bin_dir: AbsolutePath = ""
     conf: AbsolutePath = ""
@@ -44,6 +53,8 @@ class SlurmConfig(Section, frozen=True):
 
 
 class NodeConfig(Section, frozen=True):
+    """This node's name, paths and check timing."""
+
     name: Name = ""
     address: Name = ""
     gpus: Count = 0
@@ -59,26 +70,30 @@ class NodeConfig(Section, frozen=True):
 
     @property
     def slurm_name(self) -> str:
+        """Return this node's name in Slurm."""
         return self.name or os.environ.get("SLURMD_NODENAME") or socket.gethostname().split(".")[0]
 
     def path(self, template: str, node: str = "") -> Path:
+        """Return a path of the config, with {node} replaced by this node's name or by `node`."""
         return Path(template.replace("{node}", node or self.slurm_name))
 
 
 class KernelConfig(Section, frozen=True):
-    xids: dict[Annotated[int, msgspec.Meta(ge=0, le=999)], Action] = msgspec.field(
-        default_factory=dict
-    )
-    sxids: dict[Count, Action] = msgspec.field(default_factory=dict)
-    application_users: Annotated[int, msgspec.Meta(ge=2)] = 3
+    """What XIDs and SXids call for."""
+
+    xids: dict[Annotated[int, Meta(ge=0, le=999)], Action] = field(default_factory=dict)
+    sxids: dict[Count, Action] = field(default_factory=dict)
+    application_users: Annotated[int, Meta(ge=2)] = 3
     application_window: Duration = Duration(86400)
 
 
 class GpuConfig(Section, frozen=True):
+    """Limits for a GPU's readings."""
+
     numbering: Literal["bus", "device_file", "either"] = "either"
     patience: Duration = Duration(120)
     max_temperature: Celsius = 85
-    max_power_percent: Annotated[int, msgspec.Meta(ge=0, extra={"unit": "%"})] = 110
+    max_power_percent: Annotated[int, Meta(ge=0, extra={"unit": "%"})] = 110
     max_uncorrectable_errors: Count = 0
     max_corrected_errors_an_hour: Count = 1000
     max_retired_pages: Count = 59
@@ -90,6 +105,8 @@ class GpuConfig(Section, frozen=True):
 
 
 class InfinibandConfig(Section, frozen=True):
+    """Limits for InfiniBand and RoCE ports."""
+
     ports: Count = 0
     patience: Duration = Duration(30)
     max_link_drops_an_hour: Count = 2
@@ -97,18 +114,24 @@ class InfinibandConfig(Section, frozen=True):
 
 
 class FileSystemConfig(Section, frozen=True):
+    """The mounts that a node must have."""
+
     mounts: tuple[AbsolutePath, ...] = ()
     patience: Duration = Duration(120)
     max_used_percent: Percent = 98
 
 
 class DcgmConfig(Section, frozen=True):
+    """When DCGM's diagnostics run."""
+
     command: Command = Command("dcgmi")
-    level_after_failed_job: Annotated[int, msgspec.Meta(ge=0, le=1)] = 1
-    level_before_return: Annotated[int, msgspec.Meta(ge=0, le=4)] = 3
+    level_after_failed_job: Annotated[int, Meta(ge=0, le=1)] = 1
+    level_before_return: Annotated[int, Meta(ge=0, le=4)] = 3
 
 
 class ScriptConfig(Section, frozen=True):
+    """The site's own health checks."""
+
     quick: tuple[Command, ...] = ()
     periodic: tuple[Command, ...] = ()
     deep: tuple[Command, ...] = ()
@@ -116,6 +139,8 @@ class ScriptConfig(Section, frozen=True):
 
 
 class RecoveryConfig(Section, frozen=True):
+    """How the agent remediates a drained node."""
+
     enabled: bool = True
     cap: bool = False
     cap_command: Command = Command("nvidia-smi --id={gpu} --lock-gpu-clocks=0,1200")
@@ -129,14 +154,18 @@ class RecoveryConfig(Section, frozen=True):
 
 
 class BreakerConfig(Section, frozen=True):
+    """Limits on drains across the cluster."""
+
     max_drains: Positive = 8
     window: Duration = Duration(600)
     max_share: Fraction = 0.25
-    drains_to_hold_a_job: Annotated[int, msgspec.Meta(ge=2)] = 3
+    drains_to_hold_a_job: Annotated[int, Meta(ge=2)] = 3
     job_window: Duration = Duration(3600)
 
 
 class ControllerConfig(Section, frozen=True):
+    """Which jobs the controller resubmits, and how."""
+
     enabled: bool = False
     ledger: str = ""
     retention: Duration = Duration(400 * 86400)
@@ -148,12 +177,14 @@ class ControllerConfig(Section, frozen=True):
     opt_in_partitions: tuple[Name, ...] = ()
     max_comebacks: Count | None = None
     max_run_time: Duration | None = None
-    priority_boost: Annotated[int, msgspec.Meta(ge=0, le=2_000_000_000)] = 0
+    priority_boost: Annotated[int, Meta(ge=0, le=2_000_000_000)] = 0
     recovery_qos: Name = ""
     spare_reservation: Name = ""
 
 
 class RedisConfig(Section, frozen=True):
+    """The optional Redis server."""
+
     url: str = ""
     password_file: AbsolutePath = ""
     prefix: str = "resurge"
@@ -162,28 +193,38 @@ class RedisConfig(Section, frozen=True):
 
 
 class MetricsConfig(Section, frozen=True):
+    """Where the daemons serve /metrics."""
+
     host: Name = "127.0.0.1"
     agent_port: Port = 0
     controller_port: Port = 0
 
 
 class AlertConfig(Section, frozen=True):
+    """The receiver for Alertmanager."""
+
     token_file: AbsolutePath = ""
     host: Name = "127.0.0.1"
     port: Port = 9482
-    actions: dict[str, AlertAction] = msgspec.field(default_factory=dict)
+    actions: dict[str, AlertAction] = field(default_factory=dict)
 
 
 class NotifyConfig(Section, frozen=True):
+    """Where the controller sends notifications."""
+
     urls_file: AbsolutePath = ""
     wait: Duration = Duration(60)
 
 
 class CheckpointConfig(Section, frozen=True):
+    """The failure rate that the checkpoint interval is computed from."""
+
     gpu_hours_between_failures: Hours = 150_000
 
 
 class RetryConfig(Section, frozen=True):
+    """Backoff and limits for restarts and resubmissions."""
+
     first_delay: Duration = Duration(1)
     max_delay: Duration = Duration(15 * 60)
     wait_in_place: Duration = Duration(5 * 60)
@@ -193,6 +234,8 @@ class RetryConfig(Section, frozen=True):
 
 
 class ReportConfig(Section, frozen=True):
+    """The objectives and prices in reports."""
+
     mfu_target_percent: Percent = 60
     mfu_alert_percent: Percent = 50
     unattended_target_percent: Percent = 95
@@ -205,6 +248,8 @@ class ReportConfig(Section, frozen=True):
 
 
 class Config(Section, frozen=True):
+    """The whole file."""
+
     mode: Literal["enforce", "observe"] = "enforce"
     slurm: SlurmConfig = SlurmConfig()
     node: NodeConfig = NodeConfig()
@@ -227,6 +272,7 @@ class Config(Section, frozen=True):
 
 
 def config_path() -> Path:
+    """Return the absolute path of $RESURGE_CONFIG, or else the default file."""
     return Path(os.path.abspath(os.environ.get("RESURGE_CONFIG") or DEFAULT_PATH))  # noqa: PTH100
 
 
@@ -249,14 +295,13 @@ def load_config(path: str | Path | None = None) -> Config:
     if len(text) > MAX_BYTES:
         raise ResurgeError(f"{chosen} is over 1 MiB, too big for a config file; check the path")
     try:
-        for_all, for_some = read_settings(Config(), compose(text))
-    except ConfigError as mistake:
-        raise ResurgeError(f"{chosen}, {mistake.in_words(text)}") from None
+        config, overrides = config_parser.parse_config(Config(), text)
+    except ValueError as error:
+        raise ResurgeError(f"{chosen}, {error}") from None
     except RecursionError:
         raise ResurgeError(f"{chosen} nests without end; check its brackets and aliases") from None
-    config = with_settings(Config(), for_all)
     name = config.node.slurm_name
-    for hosts, settings in for_some:
+    for hosts, settings in overrides:
         if name in hosts:
-            config = with_settings(config, settings)
+            config = config_parser.with_settings(config, settings)
     return config

@@ -1,13 +1,9 @@
-"""From YAML's nodes to settings, with an error that names the line and the remedy.
+"""Parses the config's YAML against a schema of `Section`s, with errors that name line and remedy.
 
-From the text of one value in the config to its type.
-
-From the config's bytes to YAML's nodes, or to the line that is not YAML and how to mend it.
-
-What the config's sections are made of. A description is what an error asks for.
+It walks YAML's nodes, which keep their line numbers, and converts each value from its text. Keys
+and values are taken as people type them, such as MaxTemperature: 85C.
 """
 
-import codecs
 import functools
 import itertools
 import re
@@ -15,7 +11,6 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from enum import EnumMeta
-from itertools import chain
 from typing import Annotated, Any, Literal, NewType, TypeVar, get_args, get_origin
 
 import msgspec
@@ -25,44 +20,13 @@ from msgspec import Meta, Struct
 from slurm_hooks.core.hostlist import HostList
 from slurm_hooks.core.units import parse_count, parse_duration, parse_mebibytes
 
-
-class Section(Struct, frozen=True):
-    pass
-
-
 Duration = NewType("Duration", float)  # seconds, written with a unit
 Command = NewType("Command", str)  # quoted as for a shell, which does not run it
-
-Count = Annotated[int, Meta(ge=0)]
-Positive = Annotated[int, Meta(ge=1)]
-Port = Annotated[int, Meta(ge=0, le=65535)]
 Price = Annotated[float, Meta(gt=0, lt=1e6, description="a number above 0, such as 2.50")]
-Percent = Annotated[int, Meta(ge=0, le=100, extra={"unit": "%"})]
-Hours = Annotated[int, Meta(ge=1, extra={"unit": "h"})]
-Celsius = Annotated[
-    int, Meta(ge=0, extra={"unit": "C"}, description="whole degrees Celsius, such as 85 or 85C")
-]
-Mebibytes = Annotated[
-    int, Meta(ge=0, extra={"unit": "MiB"}, description="a size, such as 512MiB or 2G")
-]
-Fraction = Annotated[
-    float,
-    Meta(gt=0, lt=1, extra={"unit": "share"}, description="between 0 and 1, such as 0.25 or 25%"),
-]
-Name = Annotated[str, Meta(pattern=r"^[^\s,;#$]*$", description="a single name")]
-# Not two paths, and not slurm.conf's %n or a shell's $NAME, which would be taken as they stand.
-AbsolutePath = Annotated[
-    str,
-    Meta(
-        pattern=r"^(?!.*(?: /|[,;]$|%[nh]\b|\$[{A-Z]|\{(?!node\})))(?:/|$)",
-        description="an absolute path",
-    ),
-]
 
-
-# A file of the largest size has about half as many, and reading takes a few seconds then.
+# After aliases are expanded. A file of 1 MiB has about half as many, and takes a few seconds.
 _MAX_YAML_NODES = 1_000_000
-# What people type in YAML's place, and what to say. The groups fill the advice.
+# Common mistakes in YAML, and the advice for each, which the pattern's groups fill in.
 _COMMON_TYPOS = {
     r" *\t": "YAML takes no tabs before a key; indent with spaces",
     r"[^#]*[\xa0\u200b\ufeff]": "this line has a no-break or zero-width space; type it anew",
@@ -73,33 +37,136 @@ _COMMON_TYPOS = {
         'within brackets or braces, write "{}" in quotes'
     ),
 }
+_NO_LIMIT = ("unlimited", "infinite", "none")
+_MAX_YEARS = 50  # signal.alarm takes 68
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+_UNITS = {"%": "%", "share": "%", "C": "°? ?C", "h": "h|hours"}
+_SHELL_OPERATOR = r"\|\|?|&&|;|[12]?>>?(?:&[12]|/.*)?|<"
+_NODES = "nodes"
+_CURLY_QUOTES = frozenset("\u2018\u2019\u201c\u201d\u201e")
+
+
+class Section(Struct, frozen=True):
+    """The base of a schema's sections. Every field has a default."""
+
+
+class Field(Struct):
+    """A key in the schema."""
+
+    type: Any
+    default: Any
+
+
+class Setting(Struct):
+    """A parsed value, and where its key is in the file."""
+
+    value: Any
+    key_node: yaml.Node
+
+
+S = TypeVar("S", bound=Section)
+Settings = dict[str, Setting]  # by dotted key
+_ReadEntry = Callable[[yaml.Node, yaml.Node], Iterable[tuple[Any, Setting]]]
 
 
 class ConfigError(Exception):
-    """`suspects` are the numbers of the lines in which a slip would explain it better."""
+    """An error on a line. `typo_lines` are the lines on which a typo would explain it better."""
 
-    def __init__(self, where: yaml.Node | int, problem: str, suspects: range = range(0)) -> None:
+    def __init__(self, where: yaml.Node | int, problem: str, typo_lines: range = range(0)) -> None:
         super().__init__(problem)
-        self._line = where if isinstance(where, int) else _line_of(where)
-        self._suspects = suspects
+        self.line = where if isinstance(where, int) else _line_of(where)
+        self.typo_lines = typo_lines
 
-    def in_words(self, text: bytes) -> str:
-        """YAML stumbles some way after a slip, so the nearest one before that is blamed."""
-        is_wide = text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        lines = text.decode("utf-16" if is_wide else "utf-8-sig", "replace").splitlines()
-        for number, line in reversed(list(enumerate(lines, 1))):
-            for pattern, advice in _COMMON_TYPOS.items():
-                if number in self._suspects and (match := re.match(pattern, line[:200])):
-                    return f"line {number}: {advice.format(*match.groups())}"
-        return f"line {self._line}: {self}"
+
+def parse_config(defaults: S, text: bytes) -> tuple[S, list[tuple[HostList, Settings]]]:
+    """Return the config for all hosts, and the overrides under `nodes` in their order.
+
+    Every host parses all overrides, so that an error shows wherever the file is tried. It is raised
+    as a ValueError that names the line and the remedy.
+    """
+    try:
+        root = _compose(text)
+        settings = _mapping(root, "the file", _KeyReader(defaults).read_top_level) if root else {}
+    except ConfigError as error:
+        raise ValueError(_find_typo(text, error) or f"line {error.line}: {error}") from None
+    overrides = settings.pop(_NODES).value if _NODES in settings else {}
+    return with_settings(defaults, settings), [setting.value for setting in overrides.values()]
+
+
+def with_settings(config: S, settings: Settings) -> S:
+    """Return a copy of `config` with these settings applied."""
+    for key, setting in settings.items():
+        value, (name, _, inner) = setting.value, key.partition(".")
+        if inner:
+            value = msgspec.structs.replace(getattr(config, name), **{inner: value})
+        config = msgspec.structs.replace(config, **{name: value})
+    return config
+
+
+def fields_of(section: Section, prefix: str = "") -> dict[str, Field]:
+    """Return a section's fields by dotted key, with those of the sections inside it."""
+    fields = {}
+    for name, kind in type(section).__annotations__.items():
+        fields[prefix + name] = field = Field(kind, getattr(section, name))
+        if isinstance(field.default, Section):
+            fields |= fields_of(field.default, f"{prefix}{name}.")
+    return fields
+
+
+def parse_value(expected: Any, text: str, key: str) -> Any:
+    """Convert a value's text to the type `expected`, or raise a ValueError that names `key`."""
+    if expected in (Duration, Command):
+        try:
+            return _duration(text) if expected is Duration else _command(text)
+        except ValueError as error:
+            raise ValueError(f"{key}: {error}") from None
+    if choices := _choices(expected):
+        for word, value in choices.items():
+            if _normalize(word) == _normalize(text):
+                return value
+    elif expected is str:
+        return text
+    else:
+        kind, rules = get_args(expected)
+        with suppress(ValueError, msgspec.ValidationError):
+            return msgspec.convert(text if kind is str else _number(text, kind, rules), expected)
+    has_variable = re.search(r"[$%{]\S|^~", text)
+    advice = "; variables are not expanded, except {node} in a node's paths" if has_variable else ""
+    raise ValueError(f"{key} must be {describe(expected)}, not {text[:100]!r}{advice}")
+
+
+def describe(expected: Any) -> str:
+    """Say what a value of this type may be, for errors and for docs/config.md."""
+    plain = {Duration: "a duration", Command: "a command", bool: "true or false", str: "text"}
+    if expected in list(plain):
+        return plain[expected]
+    if choices := _choices(expected):
+        *others, last = choices
+        return f"{', '.join(others)} or {last}"
+    rules = get_args(expected)[1]
+    if rules.description:
+        return str(rules.description)
+    what = "percentage" if (rules.extra or {}).get("unit") == "%" else "number"
+    return f"a whole {what} from {rules.ge} " + (f"to {rules.le:,}" if rules.le else "up")
+
+
+def _find_typo(text: bytes, error: ConfigError) -> str | None:
+    """YAML fails some way after a typo, so describe the nearest one before the error."""
+    lines = text.decode("utf-8-sig", "replace").splitlines()
+    for number, line in reversed(list(enumerate(lines, 1))):
+        for pattern, advice in _COMMON_TYPOS.items():
+            if number in error.typo_lines and (match := re.match(pattern, line[:200])):
+                return f"line {number}: {advice.format(*match.groups())}"
+    return None
 
 
 def _line_of(node: yaml.Node) -> int:
     return int(node.start_mark.line) + 1
 
 
-def compose(text: bytes) -> yaml.Node | None:
-    """Nodes keep their line numbers, and a base loader keeps "10:00" and "no" as text."""
+def _compose(text: bytes) -> yaml.Node | None:
+    """Parse the bytes, as UTF-8 or UTF-16. A base loader keeps "10:00" and "no" as text."""
     try:
         root: yaml.Node | None = yaml.compose(text, Loader=_loader())
     except yaml.reader.ReaderError as error:
@@ -114,22 +181,21 @@ def compose(text: bytes) -> yaml.Node | None:
             last,
             f"this is not YAML ({error.problem}{began}); write `key: value` lines, "
             "indent a section's keys alike, and put a value with special characters in quotes",
-            suspects=range(1, last + 1),
+            typo_lines=range(1, last + 1),
         ) from None
     if root and _expanded_size(root, {}) > _MAX_YAML_NODES:
-        raise ConfigError(
-            root, f"its aliases expand to over {_MAX_YAML_NODES:,} values; nest fewer of them"
-        )
+        problem = f"its aliases expand to over {_MAX_YAML_NODES:,} values; nest fewer of them"
+        raise ConfigError(root, problem)
     return root
 
 
 def _expanded_size(node: yaml.Node, known: dict[int, int]) -> int:
-    """The number of nodes, with each alias counted as all that it stands for."""
+    """Count the nodes, with each alias as all that it stands for."""
     if isinstance(node, yaml.ScalarNode):
         return 1
     if id(node) not in known:
         is_mapping = isinstance(node, yaml.MappingNode)
-        children = chain.from_iterable(node.value) if is_mapping else node.value
+        children = itertools.chain.from_iterable(node.value) if is_mapping else node.value
         known[id(node)] = 1 + sum(_expanded_size(child, known) for child in children)
     return known[id(node)]
 
@@ -147,194 +213,46 @@ def _loader() -> Any:
     return Loader
 
 
-_NO_LIMIT = ("unlimited", "infinite", "none")
-_MAX_YEARS = 50  # signal.alarm takes 68
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
-_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
-_UNITS = {"%": "%", "share": "%", "C": "°? ?C", "h": "h|hours"}
-_SHELL_OPERATOR = r"\|\|?|&&|;|[12]?>>?(?:&[12]|/.*)?|<"
+class _KeyReader:
+    """Matches the keys as typed to the schema, and suggests one for an unknown key."""
 
+    def __init__(self, defaults: Section) -> None:
+        self._fields = fields_of(defaults)
+        self._spellings = {_normalize(key): key for key in self._fields}
 
-def _normalize(word: str) -> str:
-    """Makes MaxTemperature, max-temperature and max_temperature the same."""
-    return word.lower().replace("-", "").replace("_", "").replace(" ", "")
+    def read_top_level(self, key: yaml.Node, value: yaml.Node) -> Iterable[tuple[str, Setting]]:
+        """Return the settings in one entry at the top of the file, by dotted key."""
+        if _normalize(_text(key, "a key")) == _NODES:
+            return [(_NODES, Setting(_mapping(value, _NODES, self._read_override), key))]
+        return self._read("", key, value)
 
-
-def parse_value(expected: Any, text: str, key: str) -> Any:
-    """Raises a ValueError that names `key` and the remedy."""
-    if expected in (Duration, Command):
-        try:
-            return _duration(text) if expected is Duration else _command(text)
-        except ValueError as error:
-            raise ValueError(f"{key}: {error}") from None
-    if choices := _choices(expected):
-        if found := [
-            value for word, value in choices.items() if _normalize(word) == _normalize(text)
-        ]:
-            return found[0]
-    elif expected is str:
-        return text
-    else:
-        kind, rules = get_args(expected)
-        with suppress(ValueError, msgspec.ValidationError):
-            return msgspec.convert(text if kind is str else _number(text, kind, rules), expected)
-    advice = "; variables are not expanded, except {node} in a node's paths"
-    advice *= bool(re.search(r"[$%{]\S|^~", text))
-    raise ValueError(f"{key} must be {describe(expected)}, not {text[:100]!r}{advice}")
-
-
-def describe(expected: Any) -> str:
-    """What a value may be, for errors and for docs/config.md."""
-    plain = {Duration: "a duration", Command: "a command", bool: "true or false", str: "text"}
-    if expected in list(plain):
-        return plain[expected]
-    if choices := _choices(expected):
-        *others, last = choices
-        return f"{', '.join(others)} or {last}"
-    rules = get_args(expected)[1]
-    if rules.description:
-        return str(rules.description)
-    what = "percentage" if (rules.extra or {}).get("unit") == "%" else "number"
-    return f"a whole {what} from {rules.ge} " + (f"to {rules.le:,}" if rules.le else "up")
-
-
-def _choices(expected: Any) -> dict[str, Any]:
-    if isinstance(expected, EnumMeta):
-        members: list[Any] = list(expected)
-        return {member.value: member for member in members}
-    if get_origin(expected) is Literal:
-        return {word: word for word in get_args(expected)}
-    return _BOOLEANS if expected is bool else {}
-
-
-def _duration(text: str) -> float:
-    if text.lower() in _NO_LIMIT:
-        raise ValueError("this one needs a limit; write a long one, such as 365d")
-    if (seconds := parse_duration(text)) > _MAX_YEARS * 365 * 86400:
-        raise ValueError(f"{text!r} is too long; the longest is {_MAX_YEARS}y")
-    return seconds
-
-
-def _command(text: str) -> str:
-    try:
-        words = shlex.split(text)
-    except ValueError as error:
-        raise ValueError(f"{str(error).lower()}; quote the command as for a shell") from None
-    if not words:
-        raise ValueError("the command is empty; name a program")
-    for word in words:
-        if re.fullmatch(_SHELL_OPERATOR, word) and word in text.split():  # so not in quotes
-            raise ValueError(f"no shell runs this, so {word} has no effect; use sh -c '...'")
-    return text
-
-
-def _number(text: str, kind: type[float], rules: msgspec.Meta) -> float:
-    if text.isdecimal() and len(text) < 18:
-        return kind(text)
-    unit = (rules.extra or {}).get("unit", "")
-    if unit == "MiB":
-        number = parse_mebibytes(text)
-    else:
-        number = parse_count(re.sub(f"(?i) ?(?:{_UNITS.get(unit, '')})$", "", text))
-    if kind is float:
-        return number / 100 if unit == "share" and text.endswith("%") else number
-    if re.match(r"\d+\.\d{3}(?![\dkKM])", text):
-        raise ValueError("the point may separate thousands")
-    if (number := round(number, 6)) % 1 and (unit != "MiB" or text[-1].isdigit()):
-        raise ValueError("it is not whole")
-    return round(number) if number < 1e18 else number
-
-
-S = TypeVar("S", bound=Section)
-_NODES = "nodes"
-_CURLY_QUOTES = frozenset("\u2018\u2019\u201c\u201d\u201e")
-
-
-class Field(msgspec.Struct):
-    type: Any
-    default: Any
-
-
-class Setting(msgspec.Struct):
-    value: Any
-    key_node: yaml.Node
-
-
-Settings = dict[str, Setting]  # by dotted key
-_ReadEntry = Callable[[yaml.Node, yaml.Node], Iterable[tuple[Any, Setting]]]
-
-
-def read_settings(
-    defaults: Section, root: yaml.Node | None
-) -> tuple[Settings, list[tuple[HostList, Settings]]]:
-    """Return those for all hosts, and those under `nodes` in their order.
-
-    Every host reads all of them, so a mistake shows wherever the file is tried.
-    """
-    reader = _KeyReader(defaults)
-
-    def read_hosts(key: yaml.Node, value: yaml.Node) -> Iterator[tuple[str, Setting]]:
+    def _read_override(self, key: yaml.Node, value: yaml.Node) -> Iterator[tuple[str, Setting]]:
         text = _text(key, f"a key of {_NODES}")
-        if f"node.{text}" in reader.fields and not isinstance(value, yaml.MappingNode):
+        if f"node.{text}" in self._fields and not isinstance(value, yaml.MappingNode):
             raise ConfigError(key, f"{_NODES} takes host lists; did you mean 'node.{text}'?")
         try:
             hosts = HostList(text)
         except ValueError as error:
             raise ConfigError(key, str(error)) from None
-        settings = _mapping(value, text, functools.partial(reader.read, ""))
+        settings = _mapping(value, text, functools.partial(self._read, ""))
         if name := settings.get("node.name"):
             raise ConfigError(name.key_node, f"{_NODES} goes by node.name, so it cannot set it")
         yield text, Setting((hosts, settings), key)
 
-    def read(key: yaml.Node, value: yaml.Node) -> Iterable[tuple[str, Setting]]:
-        if _normalize(_text(key, "a key")) == _NODES:
-            return [(_NODES, Setting(_mapping(value, _NODES, read_hosts), key))]
-        return reader.read("", key, value)
-
-    for_all = _mapping(root, "the file", read) if root else {}
-    for_some = for_all.pop(_NODES).value if _NODES in for_all else {}
-    return for_all, [setting.value for setting in for_some.values()]
-
-
-def with_settings(config: S, settings: Settings) -> S:
-    for key, setting in settings.items():
-        value, (name, _, inner) = setting.value, key.partition(".")
-        if inner:
-            value = msgspec.structs.replace(getattr(config, name), **{inner: value})
-        config = msgspec.structs.replace(config, **{name: value})
-    return config
-
-
-def fields_of(section: Section, prefix: str = "") -> dict[str, Field]:
-    """By dotted key, with the sections inside and their own fields."""
-    fields = {}
-    for name, kind in type(section).__annotations__.items():
-        fields[prefix + name] = field = Field(kind, getattr(section, name))
-        if isinstance(field.default, Section):
-            fields |= fields_of(field.default, f"{prefix}{name}.")
-    return fields
-
-
-class _KeyReader:
-    def __init__(self, defaults: Section) -> None:
-        self.fields = fields_of(defaults)
-        self._spellings = {_normalize(key): key for key in self.fields}
-
-    def read(self, prefix: str, key: yaml.Node, value: yaml.Node) -> Iterable[tuple[str, Setting]]:
+    def _read(self, prefix: str, key: yaml.Node, value: yaml.Node) -> Iterable[tuple[str, Setting]]:
         typed = _text(key, "a key")
         if not (name := self._spellings.get(_normalize(prefix + typed))):
-            raise ConfigError(
-                key, f"unknown key {prefix + typed[:100]!r}; {self._hint(prefix, typed)}"
-            )
-        field = self.fields[name]
+            hint = self._hint(prefix, typed)
+            raise ConfigError(key, f"unknown key {prefix + typed[:100]!r}; {hint}")
+        field = self._fields[name]
         if not isinstance(field.default, Section):
             return [(name, Setting(_setting(field, value, name), key))]
-        homes = self._homes(name)
-        advice = f"; did you mean {homes}?" * bool(homes)
-        return _mapping(value, name, functools.partial(self.read, f"{name}."), advice).items()
+        matches = self._keys_named(name)
+        advice = f"; did you mean {matches}?" if matches else ""
+        return _mapping(value, name, functools.partial(self._read, f"{name}."), advice).items()
 
-    def _homes(self, typed: str) -> str:
-        """Where a key of this name belongs."""
+    def _keys_named(self, typed: str) -> str:
+        """List the keys, in any section, whose last part is that of `typed`."""
         last = _normalize(typed.rpartition(".")[2])
         return " or ".join(repr(k) for f, k in self._spellings.items() if f.endswith(f".{last}"))
 
@@ -345,12 +263,11 @@ class _KeyReader:
             return "write `{}: {}`, with a colon and a space".format(*match.groups())
         if typed.isdigit():
             return "within braces a comma ends a value, unless that is in quotes"
-        if homes := self._homes(typed):
-            return f"did you mean {homes}?"
+        if matches := self._keys_named(typed):
+            return f"did you mean {matches}?"
         if _normalize(typed) in (*self._spellings, _NODES):
             return "it belongs at the top level, so do not indent it"
-        inside = [key.removeprefix(prefix) for key in self.fields if key.startswith(prefix)]
-        inside += [_NODES] * (not prefix)
+        inside = [k.removeprefix(prefix) for k in (*self._fields, _NODES) if k.startswith(prefix)]
         if close := difflib.get_close_matches(typed.lower(), inside, n=1, cutoff=0.65):
             return f"did you mean {close[0]!r}?"
         if "[" in typed:
@@ -359,15 +276,12 @@ class _KeyReader:
 
 
 def _mapping(node: yaml.Node, name: str, read: _ReadEntry, advice: str = "") -> dict[Any, Setting]:
-    """What `read` makes of each line, over what `<<` merges in."""
+    """Return what `read` makes of each entry, on top of what `<<` merges in."""
     if _is_empty(node):
         return {}
     if not isinstance(node, yaml.MappingNode):
-        raise ConfigError(
-            node,
-            f"{name} must hold `key: value` lines, indented and without dashes{advice}",
-            suspects=range(_line_of(node), node.end_mark.line + 2),
-        )
+        problem = f"{name} must hold `key: value` lines, indented and without dashes{advice}"
+        raise ConfigError(node, problem, typo_lines=range(_line_of(node), node.end_mark.line + 2))
     merged: dict[Any, Setting] = {}
     own: dict[Any, Setting] = {}
     for key_node, value in node.value:
@@ -426,16 +340,11 @@ def _value(expected: Any, node: yaml.Node, key: str, part: str = "") -> Any:
 
 def _text(node: yaml.Node, key: str) -> str:
     if not isinstance(node, yaml.ScalarNode):
-        raise ConfigError(
-            node,
-            f"{key} takes a single value; check the indentation, "
-            "and put text with `: ` or brackets in quotes",
-        )
+        remedy = "check the indentation, and put text with `: ` or brackets in quotes"
+        raise ConfigError(node, f"{key} takes a single value; {remedy}")
     text: str = node.value.strip(" \n")
     if node.tag.startswith("!"):
-        raise ConfigError(
-            node, f"tags such as {node.tag} are not supported; write the value itself"
-        )
+        raise ConfigError(node, f"tags such as {node.tag} are not supported; write a plain value")
     if _CURLY_QUOTES.intersection(text):
         raise ConfigError(node, f"{key} has curly quotes; use straight ones")
     if not text.isprintable():
@@ -448,10 +357,62 @@ def _items(node: yaml.Node) -> list[yaml.Node]:
 
 
 def _is_plain(node: yaml.Node, *words: str) -> bool:
-    """Not in quotes, and one of `words` if any are given."""
+    """Return whether it is not in quotes, and is one of `words` if any are given."""
     is_plain = isinstance(node, yaml.ScalarNode) and not node.style
     return is_plain and (not words or node.value.lower() in words)
 
 
 def _is_empty(node: yaml.Node) -> bool:
     return node.value in ("", []) or _is_plain(node, "null", "~")
+
+
+def _normalize(word: str) -> str:
+    """Make MaxTemperature, max-temperature and max_temperature the same."""
+    return word.lower().replace("-", "").replace("_", "").replace(" ", "")
+
+
+def _choices(expected: Any) -> dict[str, Any]:
+    if isinstance(expected, EnumMeta):
+        members: list[Any] = list(expected)
+        return {member.value: member for member in members}
+    if get_origin(expected) is Literal:
+        return {word: word for word in get_args(expected)}
+    return _BOOLEANS if expected is bool else {}
+
+
+def _duration(text: str) -> float:
+    if text.lower() in _NO_LIMIT:
+        raise ValueError("this one needs a limit; write a long one, such as 365d")
+    if (seconds := parse_duration(text)) > _MAX_YEARS * 365 * 86400:
+        raise ValueError(f"{text!r} is too long; the longest is {_MAX_YEARS}y")
+    return seconds
+
+
+def _command(text: str) -> str:
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise ValueError(f"{str(error).lower()}; quote the command as for a shell") from None
+    if not words:
+        raise ValueError("the command is empty; name a program")
+    for word in words:
+        if re.fullmatch(_SHELL_OPERATOR, word) and word in text.split():  # so not in quotes
+            raise ValueError(f"no shell runs this, so {word} has no effect; use sh -c '...'")
+    return text
+
+
+def _number(text: str, kind: type[float], rules: Meta) -> float:
+    if text.isdecimal() and len(text) < 18:
+        return kind(text)
+    unit = (rules.extra or {}).get("unit", "")
+    if unit == "MiB":
+        number = parse_mebibytes(text)
+    else:
+        number = parse_count(re.sub(f"(?i) ?(?:{_UNITS.get(unit, '')})$", "", text))
+    if kind is float:
+        return number / 100 if unit == "share" and text.endswith("%") else number
+    if re.match(r"\d+\.\d{3}(?![\dkKM])", text):
+        raise ValueError("the point may separate thousands")
+    if (number := round(number, 6)) % 1 and (unit != "MiB" or text[-1].isdigit()):
+        raise ValueError("it is not whole")
+    return round(number) if number < 1e18 else number

@@ -18,4 +18,5 @@ class ResurgeError(Exception):
 
 
 def is_disk_full(error: OSError) -> bool:
+    """Return whether the error means no space left, or a quota exceeded."""
     return error.errno in (errno.ENOSPC, errno.EDQUOT)

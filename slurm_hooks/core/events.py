@@ -1,4 +1,4 @@
-"""The one kind of entry in a run's record and in the ledger."""
+"""Events: the entries of a run's record, a node's journal and the ledger."""
 
 import time
 from enum import Enum
@@ -8,16 +8,12 @@ import msgspec
 
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.files import decode_versioned
-from slurm_hooks.core.payloads import (
-    Figures,
-    P,
-    from_figures,
-)
+from slurm_hooks.core.payloads import Figures, P, from_figures
 
 VERSION = 1
 MAX_REASON = 500
 
-# The exit code that means "interrupted: bring me back" (EX_TEMPFAIL in sysexits.h).
+# The exit code that means "interrupted, so resubmit or requeue me" (EX_TEMPFAIL in sysexits.h).
 EXIT_INTERRUPTED = 75
 
 _STEP_TIME_BUCKET_SECONDS = 6 * 3600
@@ -34,15 +30,17 @@ class Attempt(NamedTuple):
 
 
 class Kind(str, Enum):
+    """What an event reports. The values are stored."""
+
     SUBMITTED = "submitted"
     STARTED = "started"
     RESTORED = "restored"
     TRAINING = "training"  # the attempt's first step is done
     SAVED = "saved"
-    PACE = "pace"
+    PACE = "pace"  # the step time
     RESTARTED = "restarted"  # the workers, within the attempt
     WAITING = "waiting"  # for an outage to pass, before such a restart
-    # The launcher's verdicts
+    # The launcher's results
     FINISHED = "finished"
     INTERRUPTED = "interrupted"
     FAILED = "failed"
@@ -55,20 +53,22 @@ class Kind(str, Enum):
     BOOSTED = "boosted"
     # Nodes, and Resurge itself
     DRAINED = "drained"
-    NOTED = "noted"  # where a drained node, or a job that waits for a run, stands
+    NOTED = "noted"  # progress of a drained node, or of a job that depends on a run
     REMEDIED = "remedied"
     RETURNED = "returned"
-    HELD = "held"  # a job that drains follow around, or one that waits for a run
+    HELD = "held"  # a job under which GPUs keep failing, or one that depends on a run
     OBSERVED = "observed"  # what would have been done
-    TROUBLE = "trouble"
+    TROUBLE = "trouble"  # a warning or an error
 
     __hash__ = str.__hash__  # Enum's own is slow
 
 
 class Event(msgspec.Struct, frozen=True, kw_only=True):
+    """Something that happened to a run or a node, with a `reason` for people to read."""
+
     version: int = VERSION
     time: float = msgspec.field(default_factory=time.time)
-    # Its place in a run's record, which no clock can upset. Other logs have none.
+    # Its position in a run's record, whatever the clocks say. Other logs have none.
     sequence: int | msgspec.UnsetType = msgspec.UNSET
     run: str | None = None
     attempt: Attempt | None = None
@@ -84,7 +84,7 @@ class Event(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def routine(self) -> tuple[object, ...] | None:
-        """For the frequent kinds: of events for which this is equal, the newest says enough."""
+        """Return a key for the frequent kinds: of events with one key, only the newest is kept."""
         if self.kind is Kind.SAVED:
             return self.run, self.attempt, self.kind
         if self.kind is Kind.PACE:
@@ -103,8 +103,9 @@ _decode = msgspec.json.Decoder(Event).decode
 
 
 def decode_event(data: bytes | str) -> Event:
+    """Parse an event. Raise ValueError if it is corrupt, ResurgeError if its format is newer."""
     try:
-        if (event := _decode(data)).version <= VERSION:  # a report reads millions
+        if (event := _decode(data)).version <= VERSION:  # the fast path: a report reads millions
             return event
     except msgspec.DecodeError:
         pass
@@ -112,6 +113,6 @@ def decode_event(data: bytes | str) -> Event:
 
 
 def one_line(text: str) -> str:
-    """Make anyone's text fit to be a reason: short, and harmless on a terminal."""
+    """Return untrusted text as one short line that is harmless on a terminal."""
     line = " ".join("".join(c if c.isprintable() else " " for c in text[: 4 * MAX_REASON]).split())
     return line if len(line) <= MAX_REASON else line[: MAX_REASON - 3] + "..."

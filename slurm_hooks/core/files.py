@@ -1,13 +1,9 @@
-"""Touching a folder that may be on a mount that hangs.
+"""Reading and writing files: versioned JSON, atomic writes, secrets, hung mounts and big logs."""
 
-Secrets have files of their own, since every user can read the config.
-
-Reading stored JSON, all of which carries a version.
-"""
-
+import ctypes
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -18,18 +14,27 @@ from slurm_hooks.core.errors import ResurgeError
 
 T = TypeVar("T")
 
+_MAX_SECRET_BYTES = 1 << 16
+_IO_TIMEOUT_SECONDS = 3
+_io_threads: list[threading.Thread] = []
+# More than twice as fast as bytes.find, for a short needle that is absent
+_memmem = ctypes.CDLL(None).memmem
+_memmem.argtypes = [ctypes.c_char_p, ctypes.c_size_t] * 2
+_memmem.restype = ctypes.c_void_p
+
 
 class _Versioned(msgspec.Struct):
     version: int
 
 
 def require_known(found: int, newest: int, what: object) -> None:
+    """Raise a ResurgeError if `what` is stored in a format newer than this release's."""
     if found > newest:
         raise ResurgeError(f"{what} has format {found}; upgrade Resurge to read it")
 
 
 def decode_versioned(data: bytes | str, kind: type[T], newest: int, what: object) -> T:
-    """Raise ValueError for damage, and ResurgeError for a newer format, which is not damage."""
+    """Parse stored JSON. Raise ValueError if it is corrupt, ResurgeError if its format is newer."""
     try:
         require_known(msgspec.json.decode(data, type=_Versioned).version, newest, what)
         return msgspec.json.decode(data, type=kind)
@@ -63,11 +68,8 @@ def atomic_write(
             temporary.chmod(mode)
 
 
-_MAX_SECRET_BYTES = 1 << 16
-
-
 def read_secret(path: str, key: str) -> str:
-    """`key` is the config's key that names the file."""
+    """Read the file that the config's `key` names. The config itself is readable by all."""
     try:
         with Path(path).open("rb") as file:
             mode, content = os.fstat(file.fileno()).st_mode, file.read(_MAX_SECRET_BYTES + 1)
@@ -80,12 +82,8 @@ def read_secret(path: str, key: str) -> str:
     return content.decode("utf-8-sig", errors="replace").strip()
 
 
-_IO_TIMEOUT_SECONDS = 3
-_io_threads: list[threading.Thread] = []
-
-
 def with_io_timeout(work: Callable[[], T]) -> T | None:
-    """None if it fails with an OSError, takes too long, or an earlier call has yet to return."""
+    """Run I/O that may hang. None if it raises OSError or times out, or an earlier call hangs."""
     results: list[T] = []
 
     def run() -> None:
@@ -97,3 +95,14 @@ def with_io_timeout(work: Callable[[], T]) -> T | None:
         _io_threads[0].start()
         _io_threads[0].join(_IO_TIMEOUT_SECONDS)
     return next(iter(results), None)
+
+
+def spans(text: bytes, needles: Iterable[bytes]) -> list[tuple[int, int]]:
+    """Return the start and end of each line with a needle in it. `text` ends with a newline."""
+    found = set()
+    for needle in (needle for needle in needles if _memmem(text, len(text), needle, len(needle))):
+        end = 0
+        while (at := text.find(needle, end)) >= 0:
+            end = text.index(b"\n", at)
+            found.add((text.rfind(b"\n", 0, at) + 1, end))
+    return sorted(found)

@@ -1,4 +1,4 @@
-"""What a check concludes, and what is to be done about it."""
+"""What a health check concludes, and what is to be done about it."""
 
 from enum import Enum
 
@@ -8,6 +8,8 @@ from slurm_hooks.core.causes import Cause
 
 
 class Verdict(str, Enum):
+    """The result of one check."""
+
     HEALTHY = "healthy"
     WARNING = "warning"
     FAULTY = "faulty"
@@ -15,19 +17,21 @@ class Verdict(str, Enum):
 
 
 class Remedy(str, Enum):
+    """What can repair a fault, from the mildest to the strongest."""
+
     NONE = "none"  # it may pass by itself
     CAP = "cap"
     RESET = "reset"
     REBOOT = "reboot"
-    REPLACE = "replace"  # a person's work
+    REPLACE = "replace"  # which needs an admin
 
 
 class Action(str, Enum):
-    """From the mildest to the gravest."""
+    """What a finding calls for, from the mildest to the most severe."""
 
     IGNORE = "ignore"
     WARN = "warn"
-    APPLICATION = "application"  # a fault only if it befalls several users
+    APPLICATION = "application"  # a fault only if it hits several users
     RESTART = "restart"  # the job is hit, and the node is not
     # The node takes no new jobs, and those that run may finish.
     DRAIN = "drain"
@@ -35,27 +39,31 @@ class Action(str, Enum):
     RESET_LATER = "reset_later"
     REBOOT_LATER = "reboot_later"
     REPLACE = "replace"
-    # Jobs must leave now.
+    # Its jobs must checkpoint and exit now.
     EVACUATE = "evacuate"
     RESET = "reset"
     REBOOT = "reboot"
 
     @property
     def severity(self) -> int:
+        """Return its position in that order."""
         return _SEVERITY[self]
 
     gravity = severity  # former name
 
     @property
     def drains(self) -> bool:
+        """Whether the node must take no new jobs."""
         return self.severity >= Action.DRAIN.severity
 
     @property
     def is_urgent(self) -> bool:
+        """Whether running jobs must be evicted too."""
         return self.severity >= Action.EVACUATE.severity
 
     @property
     def remedy(self) -> Remedy:
+        """Return the remedy that it names, if any."""
         name = self.value.removesuffix("_later")
         return next((remedy for remedy in Remedy if remedy.value == name), Remedy.NONE)
 
@@ -64,6 +72,8 @@ _SEVERITY = {action: severity for severity, action in enumerate(Action)}
 
 
 class Finding(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
+    """The result of one check on one subject, such as "temperature" on "GPU 3"."""
+
     verdict: Verdict
     subject: str
     check: str
@@ -80,19 +90,23 @@ class Finding(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
 
     @property
     def key(self) -> str:
+        """Return what identifies it from one check to the next."""
         return f"{self.subject} {self.check}"
 
     @property
     def reason(self) -> str:
-        is_telling = self.limit not in ("", "0", "no")
-        return f"{self.key}: {self.reading}" + f" (limit {self.limit})" * is_telling
+        """Return it as text, for a drain's Reason or an event."""
+        limit = "" if self.limit in ("", "0", "no") else f" (limit {self.limit})"
+        return f"{self.key}: {self.reading}{limit}"
 
     @property
     def is_fault(self) -> bool:
+        """Whether its verdict is FAULTY."""
         return self.verdict is Verdict.FAULTY
 
 
 def verdict_of(action: Action, min_duration: float = 0) -> Verdict:
+    """Return a new finding's verdict. One that must last is a warning at first."""
     if action is Action.IGNORE:
         return Verdict.HEALTHY
     return Verdict.FAULTY if action.drains and not min_duration else Verdict.WARNING

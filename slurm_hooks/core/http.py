@@ -1,4 +1,4 @@
-"""The daemons' HTTP server. No client can hold it for long, and its trouble stops no daemon."""
+"""The daemons' HTTP server. No client can hold it for long, and its errors stop no daemon."""
 
 import socket
 import socketserver
@@ -25,11 +25,15 @@ _BIND_RETRY_SECONDS = 5
 
 
 class HttpRequest(NamedTuple):
+    """What a route is given."""
+
     bearer: bytes  # from the Authorization header
     body: bytes
 
 
 class HttpError(ResurgeError):
+    """Raised by a route, to answer with this status."""
+
     def __init__(self, status: HTTPStatus, reason: str) -> None:
         super().__init__(reason)
         self.status = status
@@ -39,15 +43,17 @@ Routes = Mapping[str, Callable[[HttpRequest], str]]  # by method and path, such 
 
 
 def serve(host: str, port: int, routes: Routes) -> None:
-    """In a thread, which waits for a port that is taken."""
+    """Serve in a background thread, which keeps trying if the port is taken."""
     threading.Thread(target=_listen, args=(host, port, routes), daemon=True).start()
 
 
 def metrics_route(collectors: Sequence[Collector]) -> Routes:
+    """Return the route for /metrics. A collector that fails is logged and left out."""
+
     def page(collector: Collector) -> str:
         try:
             return generate_latest(collector).decode()
-        except Exception as error:  # the others' figures matter all the more now
+        except Exception as error:  # the others' metrics matter all the more now
             log.error("some metrics are left out: %r", error)
             return ""
 
@@ -55,16 +61,16 @@ def metrics_route(collectors: Sequence[Collector]) -> Routes:
 
 
 def _listen(host: str, port: int, routes: Routes) -> None:
-    complaint = ""
+    last_error = ""
     while True:
         try:
             with _Server(host, port, routes) as server:
                 log.info("serving %s on %s:%s", " and ".join(routes), host, port)
                 server.serve_forever(poll_interval=60)
         except (OSError, TypeError) as error:  # the latter: a host name that cannot be encoded
-            if str(error) != complaint:
+            if str(error) != last_error:
                 log.error("cannot listen on %s:%s, and will keep trying: %s", host, port, error)
-            complaint = str(error)
+            last_error = str(error)
         time.sleep(_BIND_RETRY_SECONDS)
 
 
@@ -106,8 +112,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         try:
             status, text = HTTPStatus.OK, self._answer()
-        except HttpError as refusal:
-            status, text = refusal.status, f"{refusal}\n"
+        except HttpError as error:
+            status, text = error.status, f"{error}\n"
         except (ResurgeError, OSError) as error:
             log.error("cannot answer %s: %s", one_line(self.path), error)
             status, text = HTTPStatus.SERVICE_UNAVAILABLE, f"{error}\n"
@@ -121,7 +127,7 @@ class _Handler(BaseHTTPRequestHandler):
     do_POST = do_GET
 
     def log_message(self, *_: Any) -> None:
-        """Anyone could fill the log."""
+        """Log no requests, or anyone could fill the log."""
 
     def _answer(self) -> str:
         routes, length = self.server.routes, self.headers.get("Content-Length", "0")

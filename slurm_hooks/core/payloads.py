@@ -12,7 +12,7 @@ Figures = dict[str, int | float | str]
 
 
 class Payload(msgspec.Struct, frozen=True):
-    """Every field has a default, which a reader gets if the event lacks it."""
+    """The base class. Every field has a default, which a reader gets if the event lacks it."""
 
 
 class JobInfo(Payload, frozen=True):

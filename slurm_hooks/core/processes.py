@@ -1,4 +1,4 @@
-"""Keeping hold of child processes, and the files that are shared with them."""
+"""Linux calls for managing child processes and the files that are shared with them."""
 
 import ctypes
 import os
@@ -23,31 +23,33 @@ def memory_file(name: str) -> int:
 
 
 def die_with_parent() -> None:
+    """Have the kernel send SIGKILL to this process when its parent dies."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 def adopt_orphans() -> None:
-    """Descendants whose parent dies become our children, and so can still be found."""
+    """Become a subreaper, so that descendants whose parent dies can still be found."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def name_process(name: str) -> None:
-    """For `top`, since a fork has its parent's command line. A space hides it from Slurm."""
+    """Set the name in `top`, as a fork has its parent's. A space in it hides it from Slurm."""
     ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
 
 
 def allow_tracing(ancestor: int) -> None:
-    """By that process and its descendants, where the kernel would allow only a parent."""
+    """Let `ancestor` and its descendants ptrace us, where Yama would allow only a parent."""
     ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ancestor, 0, 0, 0)
 
 
 def allow_all_descriptors() -> None:
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    """Raise the limit on open files to the hard limit."""
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def reap_children() -> bool:
-    """Collect those that have exited, and return whether others are left."""
+    """Reap the children that have exited, and return whether others are left."""
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
@@ -57,7 +59,7 @@ def reap_children() -> bool:
 
 
 def kill_descendants(timeout: float) -> list[int]:
-    """Kill and reap them all. Return those that are left after `timeout`, as in a driver."""
+    """Kill and reap all descendants. Return those left after `timeout`, as if stuck in a driver."""
     import psutil  # here, because the hooks use this module and must start quickly
 
     deadline = time.monotonic() + timeout

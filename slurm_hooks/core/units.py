@@ -1,7 +1,4 @@
-"""Lengths of time as people write them, and as Slurm does.
-
-Numbers, sizes and speeds as people write them.
-"""
+"""Parses and formats counts, sizes, speeds and durations, as people and Slurm write them."""
 
 import math
 import re
@@ -9,6 +6,26 @@ import re
 # A comma only separates thousands, since 2,5 may mean 2.5.
 NUMBER = r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d+(?:_\d+)*|(?=\.\d))(?:\.\d+)?(?:[eE][+-]?\d+)?"
 _MULTIPLES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
+_TIME_UNITS = {
+    "ms msec millisecond": 0.001,
+    "s sec second": 1,
+    "m min minute": 60,
+    "h hr hour": 3600,
+    "d day": 86400,
+    "w week": 7 * 86400,
+    "y year": 365 * 86400,
+}
+_UNIT_SECONDS = {
+    name + suffix: seconds
+    for names, seconds in _TIME_UNITS.items()
+    for name in names.split()
+    for suffix in (("", "s") if len(name) > 1 else ("",))
+}
+# Patterns are compiled as they are needed, since every prolog imports this module.
+_DURATION_PART = rf"({NUMBER}) ?([a-z]+),? ?"
+_WITH_DAYS = r"(\d+)-(\d+)(?::(\d+))?(?::(\d+))?"
+_WITHOUT_DAYS = r"()(?:(\d+):)?(\d+):(\d+)"
+_MAX_DURATION_LENGTH = 100
 
 
 def _split(text: str) -> tuple[float, str]:
@@ -27,7 +44,7 @@ def parse_count(text: str) -> float:
 
 
 def parse_mebibytes(text: str) -> float:
-    """Of memory, such as "512", "512MiB" or "2G". As in Slurm, every prefix is binary."""
+    """Return the MiB in "512", "512MiB" or "2G". As in Slurm, every prefix is binary."""
     number, unit = _split(text)
     if not (match := re.fullmatch("([kmgt])(?:i?b|i)?", unit.lower() or "m")):
         raise ValueError(f"{text!r} is not a size")
@@ -43,28 +60,6 @@ def parse_speed(text: str, bare_unit: str) -> float:
     is_bits = word.lower() == "bit" or (word == "b" and (prefix.isupper() or unit.endswith("ps")))
     multiple: int = (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1)
     return number * multiple / (8 if is_bits else 1)
-
-
-_TIME_UNITS = {
-    "ms msec millisecond": 0.001,
-    "s sec second": 1,
-    "m min minute": 60,
-    "h hr hour": 3600,
-    "d day": 86400,
-    "w week": 7 * 86400,
-    "y year": 365 * 86400,
-}
-_UNIT_SECONDS = {
-    name + plural: seconds
-    for names, seconds in _TIME_UNITS.items()
-    for name in names.split()
-    for plural in ("", "s" * (len(name) > 1))
-}
-# Patterns are compiled as they are needed, since every prolog imports this module.
-_DURATION_PART = rf"({NUMBER}) ?([a-z]+),? ?"
-_WITH_DAYS = r"(\d+)-(\d+)(?::(\d+))?(?::(\d+))?"
-_WITHOUT_DAYS = r"()(?:(\d+):)?(\d+):(\d+)"
-_MAX_DURATION_LENGTH = 100
 
 
 def parse_duration(text: str, bare_unit: str = "") -> float:
@@ -88,7 +83,7 @@ def parse_duration(text: str, bare_unit: str = "") -> float:
 
 
 def format_duration(seconds: float) -> str:
-    """Such as "8.0 s", "12 min" or "6.5 h"."""
+    """Return text such as "8.0 s", "12 min" or "6.5 h"."""
     for unit, size, least in (("d", 86400, 3), ("h", 3600, 2), ("min", 60, 2)):
         if seconds >= least * size:
             return f"{seconds / size:.1f}".removesuffix(".0") + f" {unit}"
@@ -96,7 +91,7 @@ def format_duration(seconds: float) -> str:
 
 
 def _seconds(text: str) -> float:
-    """NaN for what is not a duration."""
+    """Return NaN for text that is not a duration."""
     if parts := re.findall(_DURATION_PART, text):
         if re.sub(_DURATION_PART, "", text):
             return math.nan

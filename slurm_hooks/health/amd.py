@@ -1,4 +1,4 @@
-"""Reading AMD's GPUs, from the amdgpu driver's RAS counters."""
+"""Reads AMD's GPUs, from the amdgpu driver's RAS counters."""
 
 import re
 from pathlib import Path
@@ -11,6 +11,7 @@ _PARTITIONS = {"DPX": 2, "TPX": 3, "QPX": 4, "CPX": 8}
 
 
 def read_amd_gpus(sysfs: Path) -> list[Gpu]:
+    """Return the AMD GPUs in sysfs, in the order of their PCI addresses."""
     cards = (card for card in sysfs.glob("class/drm/card*") if card.name[4:].isdecimal())
     directories = [(card / "device").resolve() for card in cards]
     ours = (directory for directory in directories if read_text(directory / "vendor") == _VENDOR)

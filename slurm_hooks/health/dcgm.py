@@ -1,4 +1,4 @@
-"""The report of `dcgmi diag --json`, from DCGM 3.x or 4.x. Pure."""
+"""Turns the report of `dcgmi diag --json`, from DCGM 3.x or 4.x, into findings. Pure."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from slurm_hooks.core.findings import Action, Finding, Verdict, verdict_of
 from slurm_hooks.health.gpus import gpu_label
 from slurm_hooks.health.probes import ProgramResult
 
-_HARDWARE_IDS = (4, 14, 52, 58, 80, 81, 85, 120)
+_HARDWARE_IDS = (4, 14, 52, 58, 80, 81, 85, 120)  # values of error_id
 _SETUP_IDS = (25, 28, 29)
 _ISOLATE, _CONFIGURATION, _RESET = 2, 5, 6  # severities
 _PERFORMANCE, _HARDWARE, _INTERNAL = (1, 2), range(9, 16), 16  # categories
@@ -18,7 +18,7 @@ _DEPLOYMENT_TESTS_OF_HARDWARE = re.compile("Page Retirement|Inforom", re.I)
 
 
 def judge_diagnosis(result: ProgramResult, bus_ids: Sequence[str]) -> list[Finding]:
-    """Its exit code is the same for a broken GPU as for persistence mode that is off."""
+    """Judge by the JSON: the exit code is the same for a broken GPU and for a bad setting."""
     try:
         root = json.JSONDecoder().raw_decode(result.output[result.output.index("{") :])[0]
         report = root.get("DCGM Diagnostic") or root["DCGM GPU Diagnostic"]
@@ -44,7 +44,7 @@ def _judge_test(test: Any, is_deployment: bool, bus_ids: Sequence[str]) -> Itera
         r["status"] != summary.get("status") for r in results
     )
     is_setup = is_deployment and not _DEPLOYMENT_TESTS_OF_HARDWARE.search(check)
-    for result in results + [summary] * bool(summary and summary_adds):
+    for result in [*results, summary] if summary and summary_adds else results:
         bus_id, status = _bus_id(result, bus_ids), result["status"].lower()
         subject = gpu_label(bus_id, bus_ids) if bus_id else "GPUs"
         if status == "pass":
@@ -67,7 +67,7 @@ def _warnings(result: Any) -> list[Any]:
 
 
 def _action(warning: Any, is_setup: bool) -> Action | None:
-    """None where DCGM itself has failed."""
+    """Return the action for a failed test, or None if DCGM itself has failed."""
     code, severity, category = (warning.get(f"error_{n}") for n in ("id", "severity", "category"))
     if code in _HARDWARE_IDS:
         return Action.RESET_LATER

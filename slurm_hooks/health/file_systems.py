@@ -1,4 +1,4 @@
-"""Whether a file system for checkpoints is mounted, writable and not full."""
+"""Checks that a file system for checkpoints is mounted, writable and not full."""
 
 import errno
 import os
@@ -16,14 +16,17 @@ LOCAL_KINDS = ("btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"
 
 
 class Mount(msgspec.Struct, tag=True):
+    """The reading of one mount point."""
+
     path: str
     problem: str = ""
-    kind: str = ""
+    kind: str = ""  # the file system's type
     used_percent: int = 0  # of its blocks or its inodes, whichever is more
     errno: int = 0
 
 
 def read_mount(path: str) -> Mount:
+    """Read a mount point. It can hang, so call it only in a probe."""
     try:
         status = os.statvfs(f"{path}/.")  # which sets off an automounter
         kind = _mounted_fs_types().get(os.path.realpath(path), "autofs")
@@ -33,10 +36,12 @@ def read_mount(path: str) -> Mount:
         return Mount(path, "not mounted")
     pairs = (status.f_bavail, status.f_blocks), (status.f_favail, status.f_files)
     used = max((100 - 100 * free // total for free, total in pairs if total), default=0)
-    return Mount(path, "read-only" * bool(status.f_flag & os.ST_RDONLY), kind, used)
+    return Mount(path, "read-only" if status.f_flag & os.ST_RDONLY else "", kind, used)
 
 
 def judge_mount(mount: Mount, config: FileSystemConfig) -> Iterator[Finding]:
+    """Yield the findings on whether it is mounted and on its space."""
+
     def finding(action: Action, check: str, reading: str, limit: str = "") -> Finding:
         what = mount.path, check, reading, limit
         return Finding(verdict_of(action), *what, action, cause=Cause.STORAGE)
@@ -47,9 +52,8 @@ def judge_mount(mount: Mount, config: FileSystemConfig) -> Iterator[Finding]:
         what = mount.path, "mount", mount.problem, ""
         yield Finding(Verdict.COULD_NOT_CHECK, *what, action, config.patience, Cause.STORAGE)
         return
-    yield finding(
-        Action.DRAIN if mount.problem else Action.IGNORE, "mount", mount.problem or mount.kind
-    )
+    action = Action.DRAIN if mount.problem else Action.IGNORE
+    yield finding(action, "mount", mount.problem or mount.kind)
     if mount.kind:
         # A shared one is as full on every other node.
         if_full = Action.DRAIN if mount.kind in LOCAL_KINDS else Action.WARN
@@ -59,9 +63,8 @@ def judge_mount(mount: Mount, config: FileSystemConfig) -> Iterator[Finding]:
 
 def _mounted_fs_types() -> dict[str, str]:
     rows = (line.split(b" ") for line in Path("/proc/self/mounts").read_bytes().splitlines())
-    return {
-        os.fsdecode(
-            re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), place)
-        ): kind.decode()
-        for _, place, kind, *_ in rows
-    }
+    return {_unescape(mount_point): fs_type.decode() for _, mount_point, fs_type, *_ in rows}
+
+
+def _unescape(path: bytes) -> str:
+    return os.fsdecode(re.sub(rb"\\(\d{3})", lambda octal: bytes([int(octal[1], 8)]), path))

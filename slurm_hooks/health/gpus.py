@@ -1,4 +1,4 @@
-"""What GPUs of either make report, and what it means. Pure."""
+"""What NVIDIA's and AMD's GPUs report, and the rules that judge it. Pure."""
 
 from collections.abc import Collection, Iterator, Sequence
 
@@ -13,6 +13,8 @@ MEMORY_IN_USE = "leftover memory"
 
 
 class GpuIdentity(msgspec.Struct, frozen=True):
+    """The names by which the kernel and Slurm know a GPU."""
+
     bus_id: str = ""  # as the kernel writes it; a lost GPU does not give it
     minor: int | None = None  # of its device file
     instances: int = 0  # where MIG or the like divides it
@@ -20,6 +22,8 @@ class GpuIdentity(msgspec.Struct, frozen=True):
 
 
 class Gpu(msgspec.Struct):
+    """The reading of one GPU. `values` is keyed by the signals in `gpu_rules`."""
+
     identity: GpuIdentity = GpuIdentity()
     values: dict[str, int] = {}
     processes: list[int] = []
@@ -27,14 +31,17 @@ class Gpu(msgspec.Struct):
 
 
 class GpuReading(msgspec.Struct, tag=True):
+    """The reading of all of a node's GPUs."""
+
     gpus: list[Gpu] = []
     error: str = ""  # why there is no reading
     has_library: bool = True
 
 
 def gpu_rules(config: GpuConfig) -> list[DeviceRule]:
+    """Return the rule for each signal of a GPU."""
     flag, level, hourly, baseline = RuleKind
-    min_duration, later = config.patience, Action.RESET_LATER
+    lasting, later = config.patience, Action.RESET_LATER
     return [
         DeviceRule("lost", flag, Action.REBOOT),
         DeviceRule("needs a reboot", flag, Action.REBOOT),
@@ -46,40 +53,41 @@ def gpu_rules(config: GpuConfig) -> list[DeviceRule]:
         DeviceRule("memory repair failed", flag, Action.REPLACE),
         DeviceRule("retired pages", level, Action.REPLACE, config.max_retired_pages),
         DeviceRule("too many SRAM errors", flag, Action.REPLACE),
-        DeviceRule("temperature", level, Action.CAP, config.max_temperature, min_duration, " C"),
-        DeviceRule("power", level, Action.CAP, config.max_power_percent, min_duration, "%"),
-        DeviceRule("hardware slowdown", flag, Action.CAP, min_duration=min_duration),
+        DeviceRule("temperature", level, Action.CAP, config.max_temperature, lasting, " C"),
+        DeviceRule("power", level, Action.CAP, config.max_power_percent, lasting, "%"),
+        DeviceRule("hardware slowdown", flag, Action.CAP, min_duration=lasting),
         DeviceRule("thermal throttling", flag, Action.WARN),
-        DeviceRule("NVLinks up", baseline, Action.RESET, min_duration=min_duration),
+        DeviceRule("NVLinks up", baseline, Action.RESET, min_duration=lasting),
         DeviceRule("NVLink recoveries", hourly, later, config.max_nvlink_recoveries_an_hour),
         DeviceRule("NVLink CRC errors", hourly, later, config.max_nvlink_crc_errors_an_hour),
-        DeviceRule("fabric down", flag, Action.REBOOT, min_duration=min_duration),
+        DeviceRule("fabric down", flag, Action.REBOOT, min_duration=lasting),
         DeviceRule("fabric limited", flag, Action.WARN),
-        DeviceRule("PCIe lanes", baseline, Action.REBOOT_LATER, min_duration=min_duration),
-        DeviceRule("PCIe generation", baseline, Action.REBOOT_LATER, min_duration=min_duration),
+        DeviceRule("PCIe lanes", baseline, Action.REBOOT_LATER, min_duration=lasting),
+        DeviceRule("PCIe generation", baseline, Action.REBOOT_LATER, min_duration=lasting),
         DeviceRule("PCIe lanes unused", level, Action.WARN),
         DeviceRule("PCIe replays", hourly, Action.REBOOT_LATER, config.max_pcie_replays_an_hour),
         DeviceRule("leftover processes", level, Action.REBOOT_LATER),
-        DeviceRule(MEMORY_IN_USE, level, later, config.max_leftover_mib, min_duration, " MiB"),
+        DeviceRule(MEMORY_IN_USE, level, later, config.max_leftover_mib, lasting, " MiB"),
     ]
 
 
 def gpu_label(bus_id: str, bus_ids: Sequence[str]) -> str:
+    """Return a GPU's name in findings, such as "GPU 3 (0000:4e:00)"."""
     index = f" {bus_ids.index(bus_id)}" if bus_id in bus_ids else ""
-    return f"GPU{index}" + f" ({bus_id})" * bool(bus_id)
+    return f"GPU{index} ({bus_id})" if bus_id else f"GPU{index}"
 
 
 def remember_gpus(
     reading: GpuReading, known: Sequence[GpuIdentity], numbering: str
 ) -> list[GpuIdentity]:
-    """The node's GPUs by index: those known so far, unless this reading has as many."""
+    """Return the node's GPUs by index: those known so far, unless this reading has as many."""
     seen = [gpu.identity for gpu in reading.gpus]
     is_complete = all(gpu.bus_id for gpu in seen) and len(seen) >= len(known)
     return list(number_gpus(seen, numbering)) if is_complete else list(known)
 
 
 def number_gpus(gpus: Sequence[GpuIdentity], numbering: str) -> Iterator[GpuIdentity]:
-    """Slurm counts by bus or by device file, as gres.conf has it."""
+    """Fill in each GPU's numbers in Slurm, which counts by bus or by device file (gres.conf)."""
     first, is_divided = 0, any(gpu.instances for gpu in gpus)
     for gpu in gpus:
         numbers = frozenset(range(first, first := first + max(gpu.instances, 1)))
@@ -89,11 +97,9 @@ def number_gpus(gpus: Sequence[GpuIdentity], numbering: str) -> Iterator[GpuIden
 
 
 def as_devices(
-    reading: GpuReading,
-    known: Sequence[GpuIdentity],
-    in_use: Collection[str],
-    orphan_pids: set[int],
+    reading: GpuReading, known: Sequence[GpuIdentity], in_use: Collection[str], orphans: set[int]
 ) -> Iterator[Device]:
+    """Yield the GPUs for the rules to judge. Memory in use counts only on a GPU with no job."""
     bus_ids = [gpu.bus_id for gpu in known]
     for index, gpu in enumerate(reading.gpus):
         bus_id, values = gpu.identity.bus_id, dict(gpu.values)
@@ -101,20 +107,16 @@ def as_devices(
             bus_id = bus_ids[index]
         if gpu.processes or bus_id in in_use:
             values.pop(MEMORY_IN_USE, None)
-        if orphan_pids:
-            values["leftover processes"] = len(orphan_pids.intersection(gpu.processes))
+        if orphans:
+            values["leftover processes"] = len(orphans.intersection(gpu.processes))
         label = gpu_label(bus_id, bus_ids) if bus_id else f"GPU {index}"
         yield Device(bus_id, label, Cause.GPU_FAULT, values)
 
 
 def judge_driver(
-    reading: GpuReading,
-    known: Sequence[GpuIdentity],
-    minimum: int,
-    in_slurm: int,
-    min_duration: float,
+    reading: GpuReading, known: Sequence[GpuIdentity], minimum: int, in_slurm: int, grace: float
 ) -> Iterator[Finding]:
-    """Whether all GPUs are there and answer. Slurm counts each instance of a divided one."""
+    """Yield findings on whether all GPUs are there and answer. Slurm counts MIG instances."""
     bus_ids, expected = [gpu.bus_id for gpu in known], max(len(known), minimum)
     if reading.error and not (expected or in_slurm):
         yield Finding(Verdict.HEALTHY, "GPUs", "count", "0")
@@ -122,36 +124,28 @@ def judge_driver(
     if reading.error:
         # Without the library it is Resurge that cannot see, and jobs may bring their own.
         action = Action.REBOOT if reading.has_library else Action.WARN
-        yield Finding(
-            Verdict.COULD_NOT_CHECK, "GPUs", "driver", reading.error, "", action, min_duration
-        )
+        yield Finding(Verdict.COULD_NOT_CHECK, "GPUs", "driver", reading.error, "", action, grace)
         return
     for gpu in (gpu for gpu in reading.gpus if gpu.error):
         bus_id = gpu.identity.bus_id
         what = gpu_label(bus_id, bus_ids), "query", gpu.error
-        yield Finding(
-            Verdict.COULD_NOT_CHECK, *what, "", Action.RESET_LATER, min_duration, gpu=bus_id
-        )
+        yield Finding(Verdict.COULD_NOT_CHECK, *what, "", Action.RESET_LATER, grace, gpu=bus_id)
 
     present = [gpu.identity for gpu in reading.gpus]
     gone = [bus_id for bus_id in bus_ids if bus_id not in {gpu.bus_id for gpu in present}]
     instances = sum(max(gpu.instances, 1) for gpu in present)
     if len(present) < expected:
-        text = f"{len(present)} of {expected}" + (
-            f", {gpu_label(gone[0], bus_ids)} is gone" if gone else ""
-        )
+        text = f"{len(present)} of {expected}"
+        if gone:
+            text += f", {gpu_label(gone[0], bus_ids)} is gone"
         only = gone[0] if len(gone) == 1 else ""
         yield Finding(Verdict.FAULTY, "GPUs", "count", text, action=Action.REBOOT, gpu=only)
     elif instances < in_slurm and all(gpu.bus_id for gpu in present):
         text = f"{instances} of the {in_slurm} that Slurm hands out"
-        action, min_duration = (
-            Action.REBOOT_LATER,
-            min_duration * any(gpu.instances for gpu in present),
-        )
-        yield Finding(
-            verdict_of(action, min_duration), "GPUs", "count", text, "", action, min_duration
-        )
+        # MIG instances may be in the middle of being reconfigured.
+        grace = grace if any(gpu.instances for gpu in present) else 0
+        action = Action.REBOOT_LATER
+        yield Finding(verdict_of(action, grace), "GPUs", "count", text, "", action, grace)
     else:
-        yield Finding(
-            Verdict.HEALTHY, "GPUs", "count", str(instances), str(max(expected, in_slurm))
-        )
+        limit = str(max(expected, in_slurm))
+        yield Finding(Verdict.HEALTHY, "GPUs", "count", str(instances), limit)

@@ -1,4 +1,4 @@
-"""InfiniBand and RoCE ports. Nodes have unused ones and mixed rates, so their baseline is the norm."""
+"""Checks InfiniBand and RoCE ports by a baseline: nodes have unused ones and mixed rates."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,11 +26,14 @@ _COUNTERS = {
 
 
 class Ports(msgspec.Struct, tag=True):
+    """The reading of all of a node's ports."""
+
     active: dict[str, dict[str, int]] = {}  # one that is down still shows a rate
     polling: list[str] = []
 
 
 def read_ports(sysfs: Path, *, with_counters: bool) -> Ports:
+    """Read the ports from sysfs."""
     ports = Ports()
     for directory in sorted(sysfs.glob("class/infiniband/*/ports/*")):
         card = directory.parents[1]
@@ -49,18 +52,17 @@ def read_ports(sysfs: Path, *, with_counters: bool) -> Ports:
 
 
 def port_rules(config: InfinibandConfig) -> list[DeviceRule]:
+    """Return the rule for each signal of a port."""
     return [
         DeviceRule(_DOWN, RuleKind.FLAG, Action.EVACUATE, min_duration=config.patience),
-        DeviceRule(
-            _RATE, RuleKind.BASELINE, Action.DRAIN, min_duration=config.patience, unit=" Gb/s"
-        ),
+        DeviceRule(_RATE, RuleKind.BASELINE, Action.DRAIN, 0, config.patience, unit=" Gb/s"),
         DeviceRule("link drops", RuleKind.HOURLY, Action.DRAIN, config.max_link_drops_an_hour),
         DeviceRule("link errors", RuleKind.HOURLY, Action.DRAIN, config.max_errors_an_hour),
     ]
 
 
 def as_devices(ports: Ports, baseline: Baseline) -> Iterator[Device]:
-    """Those that are active or have been."""
+    """Yield the ports that are active or have been, for the rules to judge."""
     before = [name for name, best in baseline.best.items() if _RATE in best]
     for name in dict.fromkeys([*ports.active, *before]):
         values = ports.active.get(name, {}) | {_DOWN: int(name not in ports.active)}
@@ -68,7 +70,7 @@ def as_devices(ports: Ports, baseline: Baseline) -> Iterator[Device]:
 
 
 def judge_ports(ports: Ports, baseline: Baseline, config: InfinibandConfig) -> Iterator[Finding]:
-    """What the ports' own baseline cannot tell."""
+    """Yield what the rules cannot find: ports that never came up, and too few active ones."""
     for name in (name for name in ports.polling if name not in baseline.best):
         what = f"port {name}", "state", "polling, and never seen active"
         yield Finding(verdict_of(Action.WARN), *what, action=Action.WARN, cause=Cause.NETWORK)

@@ -1,6 +1,4 @@
-"""Reading the kernel log onward from where the last reader stopped.
-
-From the lines of a kernel log, in any of its forms, to findings. Pure.
+"""Reads the kernel log from where the last reader stopped, and turns its lines into findings.
 
 A message counts only from its first character, since others quote the names of users' files.
 """
@@ -13,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from slurm_hooks.core.config import KernelConfig
+from slurm_hooks.core.files import spans
 from slurm_hooks.core.findings import Action, Finding, verdict_of
-from slurm_hooks.core.scan import spans
 from slurm_hooks.health.gpus import gpu_label
 from slurm_hooks.health.kernel_rules import APEI, BUS, NVIDIA, RULES, Component, KernelRule
 from slurm_hooks.health.xids import BY_DETAIL, sxid_meaning, xid_meaning
@@ -22,7 +20,10 @@ from slurm_hooks.health.xids import BY_DETAIL, sxid_meaning, xid_meaning
 NEW_BOOT = "Linux version "
 # A line that holds none of these says nothing of interest.
 KEYWORDS = ("NVRM: ", "SXid (PCI:", "amdgpu", "mlx5_core ", "EDAC ", "rror", " fail", NEW_BOOT)
-_MAX_FINDINGS = 256  # of findings, and as many faults again
+_RECORD_BYTES = 8192
+_CHUNK_BYTES = 1 << 18
+_NEEDLES = [keyword.encode() for keyword in KEYWORDS]
+_MAX_FINDINGS = 256  # and then as many faults again, which no flood of warnings may hide
 
 _LINE_PREFIX = re.compile(
     r"""
@@ -49,18 +50,21 @@ _APEI_SEVERITY = re.compile(rf"{APEI}(?:event severity|Error \d+, type): (\w+)")
 
 
 def message_of(line: str) -> str:
-    """Empty unless it is from a part of the kernel that we listen to."""
-    frame = _LINE_PREFIX.match(line)
-    return line[frame.end() :] if frame else ""
+    """Return a line without its prefix, or nothing if it is from a driver that we ignore."""
+    prefix = _LINE_PREFIX.match(line)
+    return line[prefix.end() :] if prefix else ""
 
 
 class KernelJudge:
+    """Judges kernel messages in order, since some only make sense after an earlier one."""
+
     def __init__(self, config: KernelConfig, bus_ids: Sequence[str] = ()) -> None:
         self._config, self._bus_ids = config, bus_ids
         self._last_named = ""  # a message of several lines names its GPU in the first
         self._severities: dict[str, str] = {}  # of the APEI record that is being printed
 
     def judge(self, message: str) -> Finding | None:
+        """Return the finding for one message, or None if no rule matches it."""
         if match := _XID.match(message):
             meaning = xid_meaning(int(match[2]), match[3], self._config.xids)
             return self._about_gpu(match[1], f"XID {match[2]}", *meaning)
@@ -70,8 +74,8 @@ class KernelJudge:
             return Finding(verdict_of(action), subject, check, text, action=action)
         if match := re.match(_NVIDIA, message):
             self._last_named = match[1]
-        is_ours = match or message.startswith("NVRM: fallen off")
-        if is_ours and "fallen off the bus" in message:  # the same event, with its XID or without
+        is_nvidia = match or message.startswith("NVRM: fallen off")
+        if is_nvidia and "fallen off the bus" in message:  # the same event, with its XID or without
             meaning = xid_meaning(79, "", self._config.xids)
             return self._about_gpu(self._last_named, "XID 79", *meaning)
         if match := _APEI_SEVERITY.match(message):
@@ -85,16 +89,12 @@ class KernelJudge:
         return None
 
     def _by_rule(self, rule: KernelRule, device: str) -> Finding:
-        check, action = "kernel message", rule.action
-        if rule.component is Component.GPU and device:
+        check, action, component = "kernel message", rule.action, rule.component
+        if component is Component.GPU and device:
             return self._about_gpu(device, check, action, rule.meaning)
-        subject = (
-            "GPU driver"
-            if rule.component is Component.GPU
-            else f"{rule.component.value} {device}".strip()
-        )
-        verdict, cause = verdict_of(action), rule.component.cause
-        return Finding(verdict, subject, check, rule.meaning, action=action, cause=cause)
+        subject = "GPU driver" if component is Component.GPU else f"{component.value} {device}"
+        verdict, cause = verdict_of(action), component.cause
+        return Finding(verdict, subject.strip(), check, rule.meaning, action=action, cause=cause)
 
     def _about_gpu(self, bus_id: str, check: str, action: Action, text: str) -> Finding:
         bus_id = bus_id.lower()[-10:]
@@ -105,7 +105,7 @@ class KernelJudge:
 def judge_kernel_log(
     lines: Iterable[str], config: KernelConfig, bus_ids: Sequence[str] = ()
 ) -> list[Finding]:
-    """One finding for each kind of event since the last boot, however often it was logged."""
+    """Return one finding for each kind of event since the last boot, however often it recurs."""
     judge, findings = KernelJudge(config, bus_ids), dict[Finding, None]()
     judged = set[tuple[str, ...]]()  # spares a flood the work of taking each line apart
     for line in lines:
@@ -117,24 +117,22 @@ def judge_kernel_log(
         elif xid and _XID.match(message) and int(xid[2]) not in BY_DETAIL:
             judged.add(xid.group(1, 2))
         finding = judge.judge(message)
-        is_news = finding and finding.action is not Action.IGNORE
-        if finding and is_news and len(findings) < _MAX_FINDINGS * (1 + finding.is_fault):
+        if finding is None or finding.action is Action.IGNORE:
+            continue
+        if len(findings) < (2 * _MAX_FINDINGS if finding.is_fault else _MAX_FINDINGS):
             findings[finding] = None
     return list(findings)
 
 
-_RECORD_BYTES = 8192
-_CHUNK_BYTES = 1 << 18
-_NEEDLES = [keyword.encode() for keyword in KEYWORDS]
-
-
 class Cursor(NamedTuple):
+    """How far the log has been read."""
+
     position: int = 0  # a sequence number in /dev/kmsg, an offset in a file
     inode: int = 0
 
 
 class KernelLog:
-    """/dev/kmsg, or a text file."""
+    """Reads /dev/kmsg, or a text file, onward from a cursor."""
 
     def __init__(self, path: Path, cursor: Cursor | None = None) -> None:
         self.cursor = cursor or Cursor()
@@ -144,16 +142,17 @@ class KernelLog:
             self._device = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
 
     def new_lines(self) -> Iterator[str]:
-        """Those with a keyword."""
+        """Yield the unread lines that contain one of KEYWORDS."""
         for text in self.new_text():
             for start, end in spans(text, _NEEDLES):
                 yield text[start : min(end, start + _RECORD_BYTES)].decode(errors="replace")
 
     def new_text(self) -> Iterator[bytes]:
-        """In pieces that end with a newline."""
+        """Yield all unread text, in pieces that end with a newline."""
         return self._chunks() if self._device is None else self._records(self._device)
 
     def close(self) -> None:
+        """Close the device."""
         if self._device is not None:
             os.close(self._device)
 

@@ -1,4 +1,4 @@
-"""Reading NVIDIA's GPUs. Only for a probe: a query on a sick GPU can block for minutes."""
+"""Reads NVIDIA's GPUs. Call it only in a probe: a query on a faulty GPU can block for minutes."""
 
 import ctypes
 from collections.abc import Callable, Iterator
@@ -29,6 +29,7 @@ _SLOWEST_BUSY_PSTATE = 2  # in a lower performance state the PCIe link saves pow
 
 
 def read_gpus(*, with_counters: bool) -> GpuReading:
+    """Read all GPUs through NVML."""
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
@@ -39,6 +40,8 @@ def read_gpus(*, with_counters: bool) -> GpuReading:
 
 
 class _GpuReader:
+    """Reads one GPU. A query that it does not support is left out."""
+
     def __init__(self, index: int) -> None:
         self._gpu, self._index = Gpu(values={"lost": 0}), index
         self._values = self._gpu.values
@@ -54,7 +57,7 @@ class _GpuReader:
             )
         parts = [self._recovery, self._memory, self._repairs, self._thermal, self._power]
         parts += [self._nvlinks, self._fabric, self._pcie, self._processes]
-        for part in parts + [self._counters] * with_counters:
+        for part in [*parts, self._counters] if with_counters else parts:
             if self._gpu.identity.bus_id and not self._values["lost"]:
                 part()
         return self._gpu
@@ -151,7 +154,7 @@ class _GpuReader:
             self._values[name] = max(int(value), self._values.get(name, 0))
 
     def _field(self, *fields: int | tuple[int, int]) -> int | None:
-        """The sum of those that it supports. The call succeeds even where a field fails."""
+        """Return the sum of the supported fields. The call succeeds even where a field fails."""
         found = []
         for field in (self._query("GetFieldValues", fields) or ()) if fields else ():
             with self._recording_errors():
@@ -167,7 +170,7 @@ class _GpuReader:
     def _query(
         self, name: str, *arguments: object, then: Callable[[Any], Any] | None = None
     ) -> Any:
-        """None if there is no answer."""
+        """Call nvmlDevice<name> on this GPU, and return None if that fails."""
         with self._recording_errors():
             if function := getattr(pynvml, f"nvmlDevice{name}", None):
                 answer = function(self._handle, *arguments)
@@ -178,7 +181,7 @@ class _GpuReader:
     def _recording_errors(self, lost: tuple[int, ...] = _LOST[:1]) -> Iterator[None]:
         try:
             yield
-        except pynvml.NVMLLibraryMismatchError:  # pynvml's word for some that a driver lacks
+        except pynvml.NVMLLibraryMismatchError:  # raised for some functions that a driver lacks
             pass
         except pynvml.NVMLError as error:
             if error.value in lost:

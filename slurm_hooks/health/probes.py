@@ -1,8 +1,6 @@
-"""Taking readings in children that can be abandoned.
+"""Takes readings in child processes that can be abandoned, and runs scripts and tools in them.
 
-A sick GPU or a dead mount can block a process where even SIGKILL does not reach it.
-
-Running other people's programs from within a probe: a site's scripts, and vendors' tools.
+A faulty GPU or a dead mount can block a process where even SIGKILL does not reach it.
 """
 
 import fcntl
@@ -18,7 +16,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import msgspec
 
@@ -33,19 +31,78 @@ from slurm_hooks.health.infiniband import Ports
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _MAX_OUTPUT = 4 << 20
 _NAGIOS = {0: Action.IGNORE, 1: Action.WARN, 2: Action.DRAIN}
+_TICK_SECONDS = 0.1
+_TERM_GRACE_SECONDS = 1  # on TERM, dcgmi stops its tests in the host engine
+
+
+class Measurement(msgspec.Struct, frozen=True, tag=True):
+    """Numbers from preflight that mean something only beside those of other nodes."""
+
+    subject: str
+    values: dict[str, float]
+    model: str = ""
+
+
+Reading = Finding | GpuReading | Ports | Mount | Measurement
+# Called several times a second while probes run. Returning False abandons them.
+Meanwhile = Callable[[], bool]
+
+
+class Probe(NamedTuple):
+    """A function that takes readings, to be run in a child process with a timeout."""
+
+    subject: str
+    check: str
+    read: Callable[[], Sequence[Reading]]
+    timeout: float
+    # What it means if the probe keeps timing out
+    action: Action = Action.WARN
+    min_duration: float = 0
+    cause: Cause = Cause.GPU_FAULT
+
+    def timed_out(self) -> Finding:
+        """Return the finding for a probe that gave no answer in time."""
+        what = self.subject, self.check, f"no answer in {self.timeout:g} s", ""
+        return Finding(Verdict.COULD_NOT_CHECK, *what, self.action, self.min_duration, self.cause)
+
+    def failure(self, problem: str) -> Finding:
+        """Return the finding for a probe that crashed, which only warns."""
+        what = self.subject, self.check, f"the probe failed: {problem}"
+        return Finding(Verdict.COULD_NOT_CHECK, *what, action=Action.WARN, cause=self.cause)
+
+
+def collect(
+    probes: Sequence[Probe], lock_dir: Path | None, on_idle: Meanwhile = lambda: True
+) -> list[Reading]:
+    """Run the probes in parallel, and return their readings.
+
+    Probes of one name queue up behind a lock in `lock_dir`, so at most one of them is ever stuck.
+    """
+    children = [_ProbeProcess(probe, lock_dir) for probe in probes]
+    try:
+        while (waiting := [child for child in children if child.is_awaited]) and on_idle():
+            for child in select.select(waiting, [], [], _TICK_SECONDS)[0]:
+                child.read_pipe()
+    finally:
+        for child in children:
+            child.end()
+    return [reading for child in children for reading in child.readings()]
 
 
 class ProgramResult(NamedTuple):
+    """A program's exit code, and its stdout and stderr together."""
+
     exit_code: int
     output: str
 
 
 def is_installed(command: str) -> bool:
+    """Return whether the command's program is on the PATH that `run_program` uses."""
     return shutil.which(shlex.split(command)[0], path=_SYSTEM_PATH) is not None
 
 
 def run_program(command: str, node: str) -> ProgramResult:
-    """With the same environment under a hook, which has none, as under the agent."""
+    """Run a command from within a probe, with the same environment under a hook as the agent."""
     kept = {name: os.environ[name] for name in ("SLURM_CONF",) if name in os.environ}
     # A file, since a child that it leaves behind would keep a pipe open.
     with os.fdopen(memory_file("output"), "rb") as output:
@@ -60,18 +117,18 @@ def run_program(command: str, node: str) -> ProgramResult:
             )
         except OSError as error:
             return ProgramResult(127, f"cannot run {shlex.split(command)[0]}: {error.strerror}")
-        return ProgramResult(
-            exit_code, os.pread(output.fileno(), _MAX_OUTPUT, 0).decode(errors="replace")
-        )
+        text = os.pread(output.fileno(), _MAX_OUTPUT, 0).decode(errors="replace")
+        return ProgramResult(exit_code, text)
 
 
 def script_name(command: str) -> str:
+    """Return a script's name in findings: its command without the directory."""
     program, *arguments = shlex.split(command)
     return shlex.join([Path(program).name, *arguments])
 
 
 def judge_script(command: str, result: ProgramResult) -> Finding:
-    """By Nagios's convention: a line of text, and figures after a bar."""
+    """Judge by Nagios's convention: the exit code, and the first line up to a bar."""
     first_line = result.output.strip().partition("\n")[0].partition("|")[0]
     action = _NAGIOS.get(result.exit_code)
     return Finding(
@@ -84,58 +141,9 @@ def judge_script(command: str, result: ProgramResult) -> Finding:
     )
 
 
-class Measurement(msgspec.Struct, frozen=True, tag=True):
-    """Figures that mean something only beside those of other nodes."""
-
-    subject: str
-    values: dict[str, float]
-    model: str = ""
-
-
-Reading = Finding | GpuReading | Ports | Mount | Measurement
-# Called several times a second while probes are out. False abandons them.
-Meanwhile = Callable[[], bool]
-
-_TICK_SECONDS = 0.1
-_TERM_GRACE_SECONDS = 1  # on TERM, dcgmi stops its tests in the host engine
-
-
-class Probe(NamedTuple):
-    subject: str
-    check: str
-    read: Callable[[], Sequence[Reading]]
-    timeout: float
-    # What a lasting silence means
-    action: Action = Action.WARN
-    min_duration: float = 0
-    cause: Cause = Cause.GPU_FAULT
-
-    def no_answer(self, how: str) -> Finding:
-        what = self.subject, self.check, how, ""
-        return Finding(Verdict.COULD_NOT_CHECK, *what, self.action, self.min_duration, self.cause)
-
-    def failure(self, how: str) -> Finding:
-        return self._replace(action=Action.WARN, min_duration=0).no_answer(
-            f"the probe failed: {how}"
-        )
-
-
-def collect(
-    probes: Sequence[Probe], lock_dir: Path | None, on_idle: Meanwhile = lambda: True
-) -> list[Reading]:
-    """All at once. Those of one name queue up behind a lock, so at most one is ever stuck."""
-    children = [_ProbeProcess(probe, lock_dir) for probe in probes]
-    try:
-        while (waiting := [child for child in children if child.is_awaited]) and on_idle():
-            for child in select.select(waiting, [], [], _TICK_SECONDS)[0]:
-                child.listen()
-    finally:
-        for child in children:
-            child.end()
-    return [reading for child in children for reading in child.readings()]
-
-
 class _ProbeProcess:
+    """The parent's handle on one forked probe, which answers with one line of JSON."""
+
     def __init__(self, probe: Probe, lock_dir: Path | None) -> None:
         self._probe, self._deadline = probe, time.monotonic() + probe.timeout
         self._answer, self._has_exited = b"", False
@@ -162,7 +170,7 @@ class _ProbeProcess:
     def _has_answered(self) -> bool:
         return self._answer.endswith(b"\n")
 
-    def listen(self) -> None:
+    def read_pipe(self) -> None:
         part = os.read(self._pipe, 1 << 16)
         self._answer, self._has_exited = self._answer + part, not part
 
@@ -177,11 +185,7 @@ class _ProbeProcess:
     def readings(self) -> list[Reading]:
         if self._has_answered:
             return msgspec.json.decode(self._answer, type=list[Reading])
-        return [self._probe.failure("it crashed") if self._has_exited else _silence(self._probe)]
-
-
-def _silence(probe: Probe) -> Finding:
-    return probe.no_answer(f"no answer in {probe.timeout:g} s")
+        return [self._probe.failure("it crashed") if self._has_exited else self._probe.timed_out()]
 
 
 def _child_main(probe: Probe, writer: int, lock: Path | None) -> NoReturn:
@@ -189,32 +193,30 @@ def _child_main(probe: Probe, writer: int, lock: Path | None) -> NoReturn:
         os.setpgid(0, 0)
         for number in (signal.SIGALRM, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
-        signal.alarm(math.ceil(probe.timeout) + 60)  # in case that nobody is left to end it
+        signal.alarm(math.ceil(probe.timeout) + 60)  # in case nobody is left to end it
         # Slurm waits for whoever holds a hook's output open, and others for our parent's locks.
         null = os.open(os.devnull, os.O_RDWR)
         for source, target in ((null, 0), (null, 1), (null, 2), (writer, 3)):
             os.dup2(source, target)
         os.set_inheritable(3, True)
         os.closerange(4, os.sysconf("SC_OPEN_MAX"))
-        readings: Any
         try:
-            readings = msgspec.json.encode(
-                probe.read() if not lock or _acquire_lock(lock, probe) else [_silence(probe)]
-            )
+            may_run = not lock or _acquire_lock(lock, probe)
+            answer = msgspec.json.encode(probe.read() if may_run else [probe.timed_out()])
         except Exception as error:
-            readings = msgspec.json.encode([probe.failure(one_line(repr(error)))])
+            answer = msgspec.json.encode([probe.failure(one_line(repr(error)))])
         with os.fdopen(3, "wb") as pipe:
-            pipe.write(readings + b"\n")
+            pipe.write(answer + b"\n")
     finally:
         os._exit(0)
 
 
 def _acquire_lock(path: Path, probe: Probe) -> bool:
-    """False if an earlier probe has been stuck for the whole of the timeout."""
+    """Wait for the lock. Return False if an earlier probe has been stuck for the whole timeout."""
     try:
         lock = os.open(path, os.O_CREAT | os.O_WRONLY, 0o600)
     except OSError:
-        return True  # a user, who only looks
+        return True  # run by a user, who cannot write in node.run_dir
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -1,4 +1,4 @@
-"""Judging a device's numbers by limits, by their growth and by the node's own baseline. Pure."""
+"""Judges a device's numbers by limits, by their growth and by the node's own baseline. Pure."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum, auto
@@ -13,11 +13,14 @@ AS_SEEN_BEFORE = ", as seen before"
 
 _HOUR = 3600
 _SAMPLE_INTERVAL_SECONDS = 300
-# Two seen_times further apart than this do not show that something has lasted.
+# Two readings further apart than this do not show that something has lasted.
 _MAX_GAP_SECONDS = 900
+SeenTimes = dict[str, tuple[float, float]]  # by a finding's key: when first and last seen
 
 
 class RuleKind(Enum):
+    """How a signal is judged."""
+
     FLAG = auto()
     LEVEL = auto()
     HOURLY = auto()  # a counter, by its growth
@@ -25,6 +28,8 @@ class RuleKind(Enum):
 
 
 class DeviceRule(NamedTuple):
+    """When one signal of a device is a fault, and what that calls for."""
+
     signal: str
     kind: RuleKind
     action: Action
@@ -34,6 +39,8 @@ class DeviceRule(NamedTuple):
 
 
 class Device(NamedTuple):
+    """A GPU or a port, with its signals' current values."""
+
     id: str
     label: str
     cause: Cause
@@ -41,11 +48,14 @@ class Device(NamedTuple):
 
 
 class Baseline(msgspec.Struct):
+    """The best values that each device has shown, and its counters' samples of the last hour."""
+
     best: dict[str, dict[str, int]] = {}  # by device and signal
     samples: dict[str, list[tuple[float, int]]] = {}
 
 
 def learn(baseline: Baseline, device: Device, rules: Iterable[DeviceRule], now: float) -> Baseline:
+    """Return the baseline, updated with a device's current values."""
     best, samples = dict(baseline.best.get(device.id, {})), dict(baseline.samples)
     for rule in (rule for rule in rules if rule.signal in device.values):
         value, key = device.values[rule.signal], f"{device.id} {rule.signal}"
@@ -56,12 +66,12 @@ def learn(baseline: Baseline, device: Device, rules: Iterable[DeviceRule], now: 
                 (at, n) for at, n in samples.get(key, ()) if 0 <= now - at <= _HOUR and n <= value
             ]
             is_due = not kept or now - kept[-1][0] >= _SAMPLE_INTERVAL_SECONDS
-            samples[key] = kept + [(now, value)] * is_due
+            samples[key] = [*kept, (now, value)] if is_due else kept
     return Baseline(baseline.best | {device.id: best}, samples)
 
 
 def judge(baseline: Baseline, device: Device, rules: Iterable[DeviceRule]) -> Iterator[Finding]:
-    """`baseline` has learned from this reading."""
+    """Yield a finding for each of the device's signals. `baseline` already includes them."""
     for rule in (rule for rule in rules if rule.signal in device.values):
         value, limit, unit = device.values[rule.signal], rule.limit, rule.unit
         if rule.kind is RuleKind.HOURLY:
@@ -79,19 +89,16 @@ def judge(baseline: Baseline, device: Device, rules: Iterable[DeviceRule]) -> It
             rule.signal,
             *shown,
             action=action,
-            min_duration=rule.min_duration * is_bad,
+            min_duration=rule.min_duration if is_bad else 0,
             cause=device.cause,
             gpu=device.id if device.cause is Cause.GPU_FAULT else "",
         )
 
 
-SeenTimes = dict[str, tuple[float, float]]  # the first and the last
-
-
 def debounce(
     findings: list[Finding], before: SeenTimes, now: float
 ) -> tuple[list[Finding], SeenTimes]:
-    """What has outlasted its min_duration becomes a fault."""
+    """Turn each warning that has lasted its `min_duration` into a fault. Return the new times."""
     seen_times, debounced = SeenTimes(), []
     for finding in findings:
         if finding.min_duration and finding.action.drains:

@@ -1,10 +1,11 @@
-"""Reading the kernel's small files, any of which a driver may lack or refuse."""
+"""Reads the kernel's small files, any of which a driver may lack or refuse."""
 
 import re
 from pathlib import Path
 
 
 def read_text(path: Path) -> str:
+    """Return a file's text, or nothing if it cannot be read."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
@@ -12,6 +13,6 @@ def read_text(path: Path) -> str:
 
 
 def read_number(path: Path) -> int | None:
-    """The one that the file starts with."""
+    """Return the number that a file starts with, if any."""
     match = re.match(r"\d+", read_text(path))
     return int(match[0]) if match else None

@@ -66,37 +66,26 @@ _CATALOG: list[tuple[Action, str, tuple[int, ...]]] = [
 ]
 XIDS = {xid: (action, meaning) for action, meaning, xids in _CATALOG for xid in xids}
 
-# Where the rest of the line decides. The first pattern that matches holds.
+# For the XIDs in BY_DETAIL the rest of the line decides, by the first pattern that matches.
 # None fits into the 15 characters of the process name there, which a job can choose.
+_CHANGED_TO = r"changed from .* to 0x"
+_NEEDS_RESET = r'RST: Yes(, D-RST: \w+)?\s*($|",)'
+# Bits 0, 23 and 30 of the first register, and no other
+_HARMLESS_NVLINK_BITS = r"\(0x(?!0+\b)(40[08]00|[08]00|0*)00[01](, 0x0+){2,}\)\s*$"
+_NVLINK_DETAILS = [
+    (r"NETIR_LINK.*\(0x\w[26ae]8\w{5}\b", Action.WARN, "an NVLink's other end went down"),
+    (r"^(?!.*Nonfatal +XC).*\bFatal\b", Action.RESET, "fatal NVLink error"),
+]
 BY_DETAIL: dict[int, list[tuple[str, Action, str]]] = {
-    # Bits 0, 23 and 30 of the first register, and no other
-    74: [
-        (r"\(0x(?!0+\b)(40[08]00|[08]00|0*)00[01](, 0x0+){2,}\)\s*$", Action.WARN, "NVLink notice")
-    ],
-    94: [
-        (
-            r'RST: Yes(, D-RST: \w+)?\s*($|",)',
-            Action.RESET,
-            "contained memory error that needs a reset",
-        )
-    ],
+    74: [(_HARMLESS_NVLINK_BITS, Action.WARN, "NVLink notice")],
+    94: [(_NEEDS_RESET, Action.RESET, "contained memory error that needs a reset")],
     154: [
-        (r"changed from .* to 0x\w+ \(.*Reboot", Action.REBOOT, "the driver asks for a reboot"),
-        (
-            r"changed from .* to 0x\w+ \(Drain and Reset",
-            Action.RESET_LATER,
-            "the driver asks for a reset",
-        ),
-        (r"changed from .* to 0x\w+ \(Recover IMEX", Action.WARN, "the IMEX domain needs recovery"),
-        (r"changed from .* to 0x(?!0\b)", Action.RESET, "the driver asks for a reset"),
+        (rf"{_CHANGED_TO}\w+ \(.*Reboot", Action.REBOOT, "the driver asks for a reboot"),
+        (rf"{_CHANGED_TO}\w+ \(Drain and Reset", Action.RESET_LATER, "the driver asks for a reset"),
+        (rf"{_CHANGED_TO}\w+ \(Recover IMEX", Action.WARN, "the IMEX domain needs recovery"),
+        (rf"{_CHANGED_TO}(?!0\b)", Action.RESET, "the driver asks for a reset"),
     ],
-    **{
-        xid: [
-            (r"NETIR_LINK.*\(0x\w[26ae]8\w{5}\b", Action.WARN, "an NVLink's other end went down"),
-            (r"^(?!.*Nonfatal +XC).*\bFatal\b", Action.RESET, "fatal NVLink error"),
-        ]
-        for xid in range(144, 151)
-    },
+    **dict.fromkeys(range(144, 151), _NVLINK_DETAILS),
 }
 
 SXIDS = {
@@ -107,6 +96,7 @@ SXIDS = {
 
 
 def xid_meaning(xid: int, detail: str, overrides: Mapping[int, Action]) -> Meaning:
+    """Return an XID's action and description. `detail` is the rest of its line."""
     action, meaning = XIDS.get(xid, (Action.WARN, "not in the catalog"))
     for pattern, *special in BY_DETAIL.get(xid, ()):
         if re.search(pattern, detail):
@@ -116,6 +106,7 @@ def xid_meaning(xid: int, detail: str, overrides: Mapping[int, Action]) -> Meani
 
 
 def sxid_meaning(sxid: int, is_fatal: bool, overrides: Mapping[int, Action]) -> Meaning:
+    """Return an NVSwitch error's action and description."""
     usual = (Action.REBOOT, "fatal error") if is_fatal else (Action.WARN, "error, not fatal")
     action, meaning = SXIDS.get(sxid, usual)
     return overrides.get(sxid, action), meaning

@@ -1,1 +1,1 @@
-"""What acts on a node's health: the hooks, the agent and the drain."""
+"""What acts on a node's health: the hooks, the agent, the drain and remediation."""

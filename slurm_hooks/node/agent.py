@@ -1,4 +1,4 @@
-"""The node's daemon: it acts on a fault as it happens, and brings the node back afterwards."""
+"""The node's daemon: it acts on a fault as it happens, and remediates the node afterwards."""
 
 import math
 import os
@@ -19,23 +19,24 @@ from slurm_hooks.health.kernel_log import KernelLog, judge_kernel_log
 from slurm_hooks.health.probes import collect
 from slurm_hooks.node.check import CheckResult, check_node, observe_only_reason, sync_with_slurm
 from slurm_hooks.node.config_drift import local_fingerprint, local_nodes
+from slurm_hooks.node.drill import end_drill_if_due, is_drained_for_drill, start_drill_if_requested
 from slurm_hooks.node.job_channel import CheckTrigger
 from slurm_hooks.node.probe_sets import routine_probes
 from slurm_hooks.node.remediation.remediator import Remediator
-from slurm_hooks.node.state import journal_files, node_state, read_state, run_dir
+from slurm_hooks.node.state import NodeStatus, journal_files, locked_state, read_state, run_dir
 from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
-from slurm_hooks.slurm.model import parse_drain_record, with_drain_record
+from slurm_hooks.slurm.model import parse_drain_record
 from slurm_hooks.slurm.node_fingerprint import NodeFingerprint, publish_fingerprint
 
 _POLL_SECONDS = 0.1
 _RETRY_SECONDS = 5
-_SECONDS_BETWEEN_REQUESTS = 5  # anyone on the node can make one
-_SECONDS_BETWEEN_CALLS = 3600  # to Slurm, from a node in service
+_MIN_REQUEST_INTERVAL_SECONDS = 5  # any user on the node can request a check
+_SLURM_POLL_SECONDS = 3600  # for a node in service
 
 
 @dataclass
 class AgentStats:
-    """How the agent itself is doing."""
+    """The agent's own metrics. Its main thread writes them, and the HTTP server reads them."""
 
     last_check: float = 0
     check_seconds: float = 0
@@ -45,9 +46,14 @@ class AgentStats:
 
 
 class NodeAgent:
+    """Follows the kernel log, checks the node at intervals, and remediates it when it is drained.
+
+    The main thread does all of that. Other threads only serve HTTP and send the journal to Redis.
+    """
+
     def __init__(self, config: Config) -> None:
         self._config, node = config, config.node
-        _learn_name(config)
+        _set_node_name(config)
         path = node.path(node.kernel_log)
         try:
             self._kernel_log = KernelLog(path)
@@ -57,129 +63,139 @@ class NodeAgent:
             ) from None
         log.info("the agent of %s follows %s; mode is %s", node.slurm_name, path, config.mode)
         run_dir(node)
-        self._requests, self._recovery = CheckTrigger(node), Remediator(self._follow_kernel)
-        self._next_check = self._next_call = self._next_request = 0.0
-        self._is_wanted = False
-        self._heard: set[Finding] = set()  # since the last check, so that a flood is one event
-        self._boot_id, self._vitals = "", AgentStats()
-        self._posted: NodeFingerprint | None = None
+        self._trigger = CheckTrigger(node)
+        self._remediator = Remediator(self._follow_kernel_log)
+        self._next_check = self._next_slurm_poll = self._next_request = 0.0
+        self._has_kernel_events = False
+        self._kernel_faults: set[Finding] = set()  # since the last check, so a flood is one event
+        self._boot_id = ""
+        self._stats = AgentStats()
+        self._published: NodeFingerprint | None = None
 
     def run(self) -> NoReturn:
+        """Run until the process is killed."""
         if self._config.redis.url:
             threading.Thread(target=_stream_journal, args=(self._config,), daemon=True).start()
         if self._config.metrics.agent_port:
             from slurm_hooks.node.api import serve_agent  # others need not load its libraries
 
-            serve_agent(self._config, self._vitals)
+            serve_agent(self._config, self._stats)
         while True:
             try:
-                self._follow_kernel()
-                if self._is_asked() or time.monotonic() >= self._next_check:
+                self._follow_kernel_log()
+                if self._is_check_requested() or time.monotonic() >= self._next_check:
                     self._next_check = self._check() + time.monotonic()
             except (ResurgeError, OSError) as error:
                 log.error("the check failed, and will be repeated: %s", error)
-                self._vitals.failed_checks += 1
+                self._stats.failed_checks += 1
                 self._next_check = time.monotonic() + _RETRY_SECONDS
             time.sleep(_POLL_SECONDS)
-            reap_children()  # its probes, which nobody waits for
+            reap_children()  # probes, which nobody else waits for
 
-    def _follow_kernel(self) -> bool:
-        """The line only wakes us. The check reads it again, by the cursor that hooks share."""
+    def _follow_kernel_log(self) -> bool:
+        """Check the node at once if a new fault is logged. As an `on_idle`, it always goes on.
+
+        The line only wakes the agent. The check reads it again, by the cursor that hooks share.
+        """
         try:
-            lines = self._kernel_log.new_lines()
-            events = judge_kernel_log(lines, self._config.kernel)
+            events = judge_kernel_log(self._kernel_log.new_lines(), self._config.kernel)
         except OSError:
-            return True  # the next check says so
+            return True  # the next check reports it
         faults = {event for event in events if event.is_fault}
-        if faults - self._heard:
-            self._heard |= faults
-            with suppress(SlurmError):  # the next check tries again, and says so
-                check_node(self._reread_config())
-        self._is_wanted |= bool(events)
+        if faults - self._kernel_faults:
+            self._kernel_faults |= faults
+            with suppress(SlurmError):  # the next check tries again, and reports it
+                check_node(self._reload_config())
+        self._has_kernel_events |= bool(events)
         return True
 
-    def _is_asked(self) -> bool:
+    def _is_check_requested(self) -> bool:
+        """Return whether a job, a hook or a kernel message wants an early check. Rate-limited."""
         if time.monotonic() < self._next_request:
             return False
-        if is_requested := self._requests.take():
+        if self._trigger.take():
             log.info("a check was asked for")
-            self._next_call = 0  # it may be a drill
-        if is_asked := is_requested or self._is_wanted:
-            self._is_wanted = False
-            self._next_request = time.monotonic() + _SECONDS_BETWEEN_REQUESTS
-        return is_asked
+            self._next_slurm_poll = 0  # the request may be about a change in Slurm
+        elif not self._has_kernel_events:
+            return False
+        self._has_kernel_events = False
+        self._next_request = time.monotonic() + _MIN_REQUEST_INTERVAL_SECONDS
+        return True
 
     def _check(self) -> float:
-        """Return the seconds until the next."""
-        self._heard, vitals, started = set(), self._vitals, time.monotonic()
-        config = self._reread_config()
-        self._call_slurm()
-        self._post_mark()
+        """Run a full check and one step of remediation. Return the seconds until the next."""
+        self._kernel_faults.clear()
+        started, config = time.monotonic(), self._reload_config()
+        self._poll_slurm()
+        self._publish_fingerprint()
         probes = routine_probes(config, is_quick=False)
-        outcome = check_node(config, collect(probes, run_dir(config.node), self._follow_kernel))
-        vitals.last_check, vitals.check_seconds = time.time(), time.monotonic() - started
-        vitals.findings = outcome.findings
-        # Nodes that the breaker has turned away together should not try again together.
+        result = check_node(config, collect(probes, run_dir(config.node), self._follow_kernel_log))
+        self._stats.last_check = time.time()
+        self._stats.check_seconds = time.monotonic() - started
+        self._stats.findings = result.findings
+        # With jitter, so that nodes that the breaker refused together do not retry together
         interval = config.node.check_interval * random.uniform(0.8, 1)
-        pause = min(interval, _until_patience_ends(outcome))
-        if outcome.state.out_by == "resurge":
-            return min(pause, self._recovery.advance(config, outcome))
-        self._recovery = Remediator(self._follow_kernel)
-        return pause
+        delay = min(interval, _until_debounce_ends(result))
+        if result.state.status is not NodeStatus.DRAINED:
+            self._remediator = Remediator(self._follow_kernel_log)
+            return delay
+        node = Slurm(config.slurm).node(config.node.slurm_name)
+        if is_drained_for_drill(node):
+            return min(delay, end_drill_if_due(config, node))
+        return min(delay, self._remediator.advance(config, result, node))
 
-    def _reread_config(self) -> Config:
+    def _reload_config(self) -> Config:
         try:
-            self._config, self._vitals.config_error = load_config(), ""
+            self._config = load_config()
+            self._stats.config_error = ""
         except ResurgeError as error:
-            if str(error) != self._vitals.config_error:
-                log.error("going on with the config as it was: %s", error)
-            self._vitals.config_error = str(error)
+            if str(error) != self._stats.config_error:
+                log.error("keeping the last valid config: %s", error)
+            self._stats.config_error = str(error)
         return self._config
 
-    def _call_slurm(self) -> None:
-        """To learn how many GPUs it hands out, and whether a reboot has made us forget a drain."""
+    def _poll_slurm(self) -> None:
+        """When it is due, sync the state with Slurm, and remove a drain record that has expired."""
         config, slurm = self._config, Slurm(self._config.slurm)
-        boot_id = read_state(config.node).boot_id
-        if boot_id == self._boot_id and time.monotonic() < self._next_call:
+        if (boot_id := read_state(config.node).boot_id) != self._boot_id:
+            self._boot_id = boot_id
+            self._remediator = Remediator(self._follow_kernel_log)
+        elif time.monotonic() < self._next_slurm_poll:
             return
-        if boot_id != self._boot_id:
-            self._boot_id, self._recovery = boot_id, Remediator(self._follow_kernel)
-        self._next_call = time.monotonic() + config.node.check_interval / 2
+        self._next_slurm_poll = time.monotonic() + config.node.check_interval / 2
         try:
             node = slurm.node(config.node.slurm_name)
         except SlurmError as error:
             log.error("%s", error)
             return
-        self._next_call = time.monotonic() + _SECONDS_BETWEEN_CALLS * random.uniform(0.5, 1)
-        self._posted = None  # Slurm may have lost it
-        with node_state(config.node) as state:
-            if not state.out_by:  # else each check asks, and under the lock
+        self._next_slurm_poll = time.monotonic() + _SLURM_POLL_SECONDS * random.uniform(0.5, 1)
+        self._published = None  # Slurm may have lost it
+        with locked_state(config.node) as state:
+            start_drill_if_requested(state, node)
+            if not state.is_drained:  # else each check asks Slurm, and under the lock
                 sync_with_slurm(config, state, node)
-        if not (case := parse_drain_record(node.comment)):
-            return
-        ends = max(
-            case.probation_ends or case.drained + config.recovery.probation, case.drill_until
-        )
-        if time.time() > ends and not (node.out_of_service or observe_only_reason(config, slurm)):
-            slurm.update_node(node.name, Comment=with_drain_record(node.comment, None))
+        record = parse_drain_record(node.comment)
+        has_expired = record and time.time() > record.expiry(config.recovery.probation)
+        if has_expired and not (node.out_of_service or observe_only_reason(config, slurm)):
+            slurm.set_drain_record(node, None)
 
-    def _post_mark(self) -> None:
-        """Only once for each change, and again after each call that Slurm has answered."""
+    def _publish_fingerprint(self) -> None:
+        """Publish it once for each change, and again after each poll that Slurm has answered."""
         config = self._config
-        mark = local_fingerprint(None if self._vitals.config_error else config)
-        if mark == self._posted:
+        fingerprint = local_fingerprint(None if self._stats.config_error else config)
+        if fingerprint == self._published:
             return
-        self._posted = mark
+        self._published = fingerprint
         try:
-            publish_fingerprint(Slurm(config.slurm), config.node.slurm_name, mark)
+            publish_fingerprint(Slurm(config.slurm), config.node.slurm_name, fingerprint)
         except Unreachable:
-            self._next_call = 0
+            self._next_slurm_poll = 0
         except SlurmError as error:
-            log.error("`resurge doctor` will not hear of this agent: %s", error)
+            log.error("cannot set the node's Extra field, which `resurge doctor` reads: %s", error)
 
 
-def _learn_name(config: Config) -> None:
-    """Slurm tells the hooks their node's name, which need not be the host's, but not the agent."""
+def _set_node_name(config: Config) -> None:
+    """Set SLURMD_NODENAME, as Slurm does for hooks. A node's name need not be its host's."""
     names = local_nodes(config)
     if len(names) > 1 and config.node.slurm_name not in names:
         raise ResurgeError(
@@ -191,15 +207,16 @@ def _learn_name(config: Config) -> None:
 
 
 def _stream_journal(config: Config) -> None:
-    # Here, because redis would only take memory in an agent that has no use for it.
+    # Imported here, since redis would only take memory in an agent that has no use for it.
     from slurm_hooks.stream.outbox import Outbox
     from slurm_hooks.stream.redis_client import RedisClient
 
     Outbox(RedisClient(config.redis), journal_files(config.node, config.node.slurm_name)).run()
 
 
-def _until_patience_ends(outcome: CheckResult) -> float:
-    sightings = outcome.state.seen_times
-    waiting = (f for f in outcome.findings if f.key in sightings and not f.is_fault)
-    ends = (sightings[found.key][0] + found.min_duration - time.time() for found in waiting)
+def _until_debounce_ends(result: CheckResult) -> float:
+    """Return the seconds until the first warning that persists would become a fault."""
+    seen = result.state.seen_times
+    pending = (found for found in result.findings if found.key in seen and not found.is_fault)
+    ends = (seen[found.key][0] + found.min_duration - time.time() for found in pending)
     return min((seconds for seconds in ends if seconds > -1), default=math.inf)

@@ -1,9 +1,7 @@
-"""What the agent tells Prometheus. The counts are in the node's state, so the hooks add to them.
+"""The agent's HTTP endpoints: /metrics for Prometheus, and /alerts for the controller.
 
-The alerts that the controller passes on to a node, and how they become its readings.
-
-A batch is signed with the token and does not hold it: while an agent is down, any user of its
-node can listen on its port.
+The controller relays Alertmanager's alerts in batches. A batch is signed with the token and does
+not contain it: while an agent is down, any user of its node can listen on its port.
 """
 
 import hmac
@@ -26,14 +24,19 @@ from slurm_hooks.core.findings import Action, Finding, Verdict
 from slurm_hooks.core.http import HttpError, HttpRequest, metrics_route, serve
 from slurm_hooks.health.gpus import gpu_label
 from slurm_hooks.node.job_channel import ask_for_check
-from slurm_hooks.node.state import node_state, read_state
+from slurm_hooks.node.state import NodeStatus, locked_state, read_state
 
-_SHORTEST_TOKEN = 16
+if TYPE_CHECKING:
+    from slurm_hooks.node.agent import AgentStats
+
+_MIN_TOKEN_LENGTH = 16
 _CLOCK_SKEW_SECONDS = 300  # as munge allows
-_SECONDS_UNLESS_REPEATED = 3600  # in case that word of an alert's end is lost
+_ALERT_TTL_SECONDS = 3600  # in case the message that resolves an alert is lost
 
 
 class Alert(msgspec.Struct, frozen=True):
+    """An Alertmanager alert, with the action that alerts.actions gives it."""
+
     name: str
     action: AlertAction
     is_firing: bool
@@ -43,32 +46,37 @@ class Alert(msgspec.Struct, frozen=True):
 
 
 class AlertBatch(msgspec.Struct):
+    """The body of POST /alerts."""
+
     node: str
     time: float
     alerts: list[Alert]
 
 
 def read_token(config: AlertConfig) -> bytes:
+    """Return the token that the controller and the agents share."""
     token = read_secret(config.token_file, "alerts.token_file")
-    if len(token) < _SHORTEST_TOKEN:
+    if len(token) < _MIN_TOKEN_LENGTH:
         raise ResurgeError(
-            f"the token in {config.token_file} has under {_SHORTEST_TOKEN} characters; "
+            f"the token in {config.token_file} has under {_MIN_TOKEN_LENGTH} characters; "
             "make one with `openssl rand -hex 32`"
         )
     return token.encode()
 
 
 def signature(token: bytes, body: bytes) -> bytes:
+    """Return the HMAC of a request's body."""
     return hmac.digest(token, body, "sha256").hex().encode()
 
 
 def require_bearer(request: HttpRequest, expected: bytes) -> None:
+    """Raise an HttpError unless the request has the expected bearer token."""
     if not hmac.compare_digest(request.bearer, expected):
         raise HttpError(HTTPStatus.UNAUTHORIZED, "the token is not that of alerts.token_file")
 
 
 def receive_alerts(config: Config, request: HttpRequest) -> str:
-    """Note its alerts in the node's state, where each check finds them, and ask for one."""
+    """Store a batch's alerts in the node's state, where checks find them, and request a check."""
     require_bearer(request, signature(read_token(config.alerts), request.body))
     batch, now = msgspec.json.decode(request.body, type=AlertBatch), time.time()
     if batch.node != config.node.slurm_name:
@@ -76,19 +84,19 @@ def receive_alerts(config: Config, request: HttpRequest) -> str:
     if abs(now - batch.time) > _CLOCK_SKEW_SECONDS:
         raise HttpError(HTTPStatus.FORBIDDEN, "the message is stale; check both hosts' clocks")
     faults = [alert for alert in batch.alerts if alert.action != "check"]
-    with node_state(config.node) as state:
+    with locked_state(config.node) as state:
         # Several can be about one GPU, and one that fires outweighs one that has ended.
         for alert in sorted(faults, key=lambda alert: alert.is_firing):
             fault = _as_fault(alert, state.bus_ids)
-            state.alerts[fault.key] = fault, (now + _SECONDS_UNLESS_REPEATED) * alert.is_firing
+            state.alerts[fault.key] = fault, (now + _ALERT_TTL_SECONDS if alert.is_firing else 0)
     ask_for_check(config.node)
     return "taken\n"
 
 
 def _as_fault(alert: Alert, bus_ids: list[str]) -> Finding:
-    named = alert.pci_bus_id.lower().partition(".")[0][-10:]  # from 00000000:1B:00.0
+    labelled = alert.pci_bus_id.lower().partition(".")[0][-10:]  # from 00000000:1B:00.0
     by_number = {str(number): bus_id for number, bus_id in enumerate(bus_ids)}
-    bus_id = named or by_number.get(alert.gpu)
+    bus_id = labelled or by_number.get(alert.gpu)
     gpu = bus_id if bus_id and bus_id in bus_ids else ""
     return Finding(
         Verdict.FAULTY,
@@ -101,11 +109,8 @@ def _as_fault(alert: Alert, bus_ids: list[str]) -> Finding:
     )
 
 
-if TYPE_CHECKING:
-    from slurm_hooks.node.agent import AgentStats
-
-
 def serve_agent(config: Config, stats: "AgentStats") -> None:
+    """Start serving in a background thread."""
     routes = dict(metrics_route([_NodeMetrics(config.node, stats)]))
     if config.alerts.token_file:
         routes["POST /alerts"] = partial(receive_alerts, config)
@@ -113,31 +118,31 @@ def serve_agent(config: Config, stats: "AgentStats") -> None:
 
 
 class _NodeMetrics(Collector):
+    """The counters come from the node's state, so that the hooks add to them too."""
+
     def __init__(self, node: NodeConfig, stats: "AgentStats") -> None:
         self._node, self._stats = node, stats
 
     def collect(self) -> Iterator[Metric]:
         state, stats = read_state(self._node), self._stats
+        is_drained = state.status is NodeStatus.DRAINED
+        is_tripped = state.status is NodeStatus.BREAKER_TRIPPED
         gauges: list[tuple[str, str, float]] = [
             ("agent_last_check_timestamp_seconds", "When a check last ended", stats.last_check),
-            ("agent_check_seconds", "How long it took", stats.check_seconds),
+            ("agent_check_seconds", "How long the last check took", stats.check_seconds),
             ("agent_config_broken", "1 while an older config is used", bool(stats.config_error)),
-            ("node_drained", "1 while Resurge keeps it drained", state.out_by == "resurge"),
-            ("node_breaker_tripped", "1 while it is faulty, but kept in service", state.is_refused),
+            ("node_drained", "1 while Resurge keeps it drained", is_drained),
+            ("node_breaker_tripped", "1 while it is faulty, but kept in service", is_tripped),
         ]
         counters = [
             ("agent_failed_checks", "Checks that could not be finished", stats.failed_checks),
             ("node_drains", "Drains by Resurge since the boot", state.drains),
-            (
-                "node_breaker_refusals",
-                "Faults that the breaker has turned away",
-                state.breaker_refusals,
-            ),
+            ("node_breaker_refusals", "Drains that the breaker refused", state.breaker_refusals),
         ]
-        for name, meaning, value in gauges:
-            yield GaugeMetricFamily(f"resurge_{name}", meaning, value)
-        for name, meaning, value in counters:
-            yield CounterMetricFamily(f"resurge_{name}", meaning, value)
+        for name, help_text, value in gauges:
+            yield GaugeMetricFamily(f"resurge_{name}", help_text, value)
+        for name, help_text, value in counters:
+            yield CounterMetricFamily(f"resurge_{name}", help_text, value)
 
         counts = Counter(finding.verdict for finding in stats.findings)
         checks = GaugeMetricFamily("resurge_node_checks", "The last findings", labels=["verdict"])

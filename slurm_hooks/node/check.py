@@ -1,11 +1,11 @@
-"""One check of this node, as every hook and the agent run it: judge the readings, and act."""
+"""One health check of this node, as every hook and the agent run it: evaluate, then act."""
 
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
@@ -14,158 +14,171 @@ from slurm_hooks.core.findings import Finding, Remedy, Verdict
 from slurm_hooks.health.probes import Reading
 from slurm_hooks.health.rules import Baseline
 from slurm_hooks.node.drain import drain, record_job, update_drain
-from slurm_hooks.node.drill import DRILL, admit_drill
+from slurm_hooks.node.drill import apply_drill
 from slurm_hooks.node.evaluate import evaluate, faults_among
 from slurm_hooks.node.job_channel import post_eviction, withdraw_evictions
 from slurm_hooks.node.jobs import LocalJob
-from slurm_hooks.node.state import NodeState, node_state, record_event
+from slurm_hooks.node.state import NodeState, NodeStatus, Trigger, locked_state, record_event
 from slurm_hooks.slurm.client import Slurm, SlurmError, is_paused
-from slurm_hooks.slurm.model import Job, Node, with_drain_record
+from slurm_hooks.slurm.model import Job, Node
 
 
 class CheckResult(NamedTuple):
+    """What a check found, and the node's state after it."""
+
     findings: list[Finding]
     state: NodeState
-    fault: Finding | None  # that keeps the node out of service
+    fault: Finding | None  # the one that keeps the node out of service
 
 
 def check_node(
     config: Config,
     readings: Sequence[Reading] = (),
-    once: Sequence[Reading] = (),
-    newcomer: LocalJob | None = None,
+    diagnostics: Sequence[Reading] = (),
+    new_job: LocalJob | None = None,
 ) -> CheckResult:
-    """With no readings, only the kernel log is read. A healthy node makes no call to Slurm."""
+    """Evaluate the readings and the kernel log. On a fault, drain the node and evict its jobs.
+
+    `new_job` is the job whose prolog this is. A healthy node makes no call to Slurm.
+    """
     slurm = Slurm(config.slurm)
-    with node_state(config.node) as state:
-        if state.out_by or DRILL.key in state.alerts:
+    with locked_state(config.node) as state:
+        if state.is_drained:
             sync_with_slurm(config, state, slurm.node(config.node.slurm_name))
-        if newcomer and newcomer.gpus:
-            state.gpus_in_slurm = max(state.gpus_in_slurm, max(newcomer.gpus) + 1)
-        findings = evaluate(config, state, readings, once)
-        doubts = [f for f in findings if f.verdict in (Verdict.WARNING, Verdict.COULD_NOT_CHECK)]
-        for doubt in doubts:
-            _say_once(config, state, Kind.TROUBLE, doubt.reason, doubt.key)
-        healthy = {found.key for found in findings if found.verdict is Verdict.HEALTHY}
-        state.logged_once = {
-            said for said in state.logged_once if said.partition("\n")[0] not in healthy
-        }
-        config, faults = admit_drill(config, faults_among(findings))
+        if new_job and new_job.gpus:
+            state.gpus_in_slurm = max(state.gpus_in_slurm, max(new_job.gpus) + 1)
+        findings = evaluate(config, state, readings, diagnostics)
+        _record_warnings(config, state, findings)
+        config, faults = apply_drill(config, state, faults_among(findings))
         if readings and not faults:
-            state.is_refused = False
-        is_out = bool(faults) and _respond(config, slurm, state, faults)
-        if newcomer and not is_out:  # only now, since what was logged so far is not its doing
-            state.jobs[newcomer.job] = newcomer
+            state.transition(Trigger.FAULTS_CLEARED)
+        is_out = bool(faults) and _handle_faults(config, slurm, state, faults)
+        if new_job and not is_out:  # only now, since it did not cause what was logged so far
+            state.jobs[new_job.job] = new_job
         return CheckResult(findings, state, faults[0] if is_out else None)
 
 
 def observe_only_reason(config: Config, slurm: Slurm) -> str | None:
-    """Why nothing may be done, if so."""
+    """Return why Resurge may only record what it would do, or None if it may act."""
     if config.mode == "observe":
         return "mode is observe"
     return "Resurge is paused" if is_paused(slurm) else None
 
 
 def sync_with_slurm(config: Config, state: NodeState, node: Node) -> None:
+    """Update the state from Slurm: a drain that a reboot made us forget, or an admin's resume."""
     state.gpus_in_slurm = node.gpus
-    if node.drain_record.drill_until or DRILL.key in state.alerts:
-        state.alerts[DRILL.key] = DRILL, node.drain_record.drill_until
     if node.drained_by_resurge:
-        state.out_by = "resurge"
-    elif state.out_by and not node.out_of_service:
-        record_event(config.node, Kind.RETURNED, "resumed by an admin, which closes its faults")
-        if state.out_by == "resurge":  # so the admin knew, and takes the node as it is now
-            state.acknowledged |= {charge.key for charge in state.handled_faults}
-            _forget_baselines(state)
-            Slurm(config.slurm).update_node(
-                node.name, Comment=with_drain_record(node.comment, None)
-            )
-        close_case(config, state)
+        state.transition(Trigger.OWN_DRAIN_SEEN)
+    elif state.is_drained and not node.out_of_service:
+        record_event(config.node, Kind.RETURNED, "resumed by an admin, which clears its faults")
+        if state.status is NodeStatus.DRAINED:  # the admin saw our reason, and accepts the node
+            _acknowledge_faults(state)
+            Slurm(config.slurm).set_drain_record(node, None)
+        mark_returned(config, state)
 
 
-def _forget_baselines(state: NodeState) -> None:
-    """Only of the devices that it was drained for."""
-    devices = {
-        charge.gpu or charge.subject.removeprefix("port ") for charge in state.handled_faults
-    }
-    best = {device: best for device, best in state.baseline.best.items() if device not in devices}
-    state.baseline = Baseline(best, state.baseline.samples)
-    if any(charge.key == "GPUs count" for charge in state.handled_faults):
-        state.gpus = []
-
-
-def close_case(config: Config, state: NodeState) -> None:
-    state.out_by, state.latched_faults, state.handled_faults, state.logged_once = "", [], [], set()
+def mark_returned(config: Config, state: NodeState) -> None:
+    """Clear the faults and evictions of a node that is back in service."""
+    state.transition(Trigger.RETURNED)
+    state.latched_faults, state.handled_faults, state.logged_once = [], [], set()
     withdraw_evictions(config.node)
 
 
-def _respond(config: Config, slurm: Slurm, state: NodeState, faults: list[Finding]) -> bool:
-    """Return whether the node is out of service."""
-    known, gravest = {(charge.key, charge.action) for charge in state.handled_faults}, faults[0]
-    news = [fault for fault in faults if (fault.key, fault.action) not in known]
-    if not news:
+def _acknowledge_faults(state: NodeState) -> None:
+    """Accept the faults that the node was drained for, and reset those devices' baselines."""
+    faults = state.handled_faults
+    state.acknowledged |= {fault.key for fault in faults}
+    devices = {fault.gpu or fault.subject.removeprefix("port ") for fault in faults}
+    best = {device: best for device, best in state.baseline.best.items() if device not in devices}
+    state.baseline = Baseline(best, state.baseline.samples)
+    if any(fault.key == "GPUs count" for fault in faults):
+        state.gpus = []
+
+
+def _record_warnings(config: Config, state: NodeState, findings: list[Finding]) -> None:
+    """Record each warning once, until its check reads as healthy again."""
+    for found in findings:
+        is_warning = found.verdict in (Verdict.WARNING, Verdict.COULD_NOT_CHECK)
+        if is_warning and _is_first(state, found.key):
+            record_event(config.node, Kind.TROUBLE, found.reason)
+    healthy = {found.key for found in findings if found.verdict is Verdict.HEALTHY}
+    state.logged_once = {key for key in state.logged_once if key.partition("\n")[0] not in healthy}
+
+
+def _handle_faults(config: Config, slurm: Slurm, state: NodeState, faults: list[Finding]) -> bool:
+    """Act on `faults`, which come worst first. Return whether the node is out of service."""
+    handled, worst = {(fault.key, fault.action) for fault in state.handled_faults}, faults[0]
+    new_faults = [fault for fault in faults if (fault.key, fault.action) not in handled]
+    if not new_faults:
         return True
     if why := observe_only_reason(config, slurm):
-        jobs = " and ask its jobs to leave" * gravest.action.is_urgent
-        reason = f"would drain it{jobs}, but {why}: {gravest.reason}"
-        _say_once(config, state, Kind.OBSERVED, reason, f"{gravest.key}\nobserved")
-        with suppress(SlurmError):  # an admin who mends it on_idle closes its faults by a resume
-            if not state.out_by and slurm.node(config.node.slurm_name).out_of_service:
-                state.out_by = "someone else"
+        _observe(config, slurm, state, worst, why)
         return False
-    node = drain(slurm, config, gravest)
-    state.is_refused = isinstance(node, str)
-    if isinstance(node, str):
-        if (key := f"{gravest.key}\nbreaker") not in state.logged_once:
-            state.logged_once.add(key)
+    node, refusal = drain(slurm, config, worst)
+    if refusal:
+        state.transition(Trigger.BREAKER_REFUSED)
+        if _is_first(state, f"{worst.key}\nbreaker"):
             state.breaker_refusals += 1
-            reason = f"faulty ({gravest.reason}) but stays in service: {node}"
-            record_event(config.node, Kind.TROUBLE, reason, gravest.cause, is_bad=True)
+            reason = f"faulty ({worst.reason}) but stays in service: {refusal}"
+            record_event(config.node, Kind.TROUBLE, reason, worst.cause, is_error=True)
         return False
-    is_new = node.drained_by_resurge and not state.out_by
-    state.drains += is_new
-    state.out_by = state.out_by or ("resurge" if node.drained_by_resurge else "someone else")
-    if node.drained_by_resurge and not (is_new or node.is_rebooting):
-        _add_to_case(config, slurm, node, news[0], state.handled_faults)
+    is_new_drain = node.drained_by_resurge and not state.is_drained
+    if is_new_drain:
+        state.drains += 1
+    elif node.drained_by_resurge and not node.is_rebooting:
+        _add_to_drain(config, slurm, node, new_faults[0], state.handled_faults)
+    is_ours = node.drained_by_resurge
+    state.transition(Trigger.OWN_DRAIN_SEEN if is_ours else Trigger.OTHER_DRAIN_SEEN)
 
-    # Listed after the drain, so that no job can arrive unnoticed.
-    jobs_here = slurm.jobs_on(node.name)
-    hit = [job for job in jobs_here if job.id in state.jobs and _is_hit(job, gravest, state)]
-    if is_new and len(hit) == 1 and gravest.cause is Cause.GPU_FAULT:
-        record_job(slurm, config, node, hit[0])
-    for job in jobs_here:
-        if fault := next((f for f in faults if _must_leave(job, f, state, config)), None):
+    jobs = slurm.jobs_on(node.name)  # after the drain, so that no job can arrive unnoticed
+    affected = [job for job in jobs if job.id in state.jobs and _is_affected(job, worst, state)]
+    if is_new_drain and len(affected) == 1 and worst.cause is Cause.GPU_FAULT:
+        record_job(slurm, config, node, affected[0])
+    for job in jobs:
+        if fault := next((f for f in faults if _must_evict(job, f, state, config)), None):
             post_eviction(config.node, job.attempt, fault)
-    state.handled_faults += news
+    state.handled_faults += new_faults
     return True
 
 
-def _add_to_case(
-    config: Config, slurm: Slurm, node: Node, fault: Finding, charges: list[Finding]
+def _observe(config: Config, slurm: Slurm, state: NodeState, fault: Finding, why: str) -> None:
+    """Record what would be done about the fault."""
+    if _is_first(state, f"{fault.key}\nobserved"):
+        what = "drain it and evict its jobs" if fault.action.is_urgent else "drain it"
+        record_event(config.node, Kind.OBSERVED, f"would {what}, but {why}: {fault.reason}")
+    with suppress(SlurmError):  # an admin who drains and repairs it clears its faults by a resume
+        if not state.is_drained and slurm.node(config.node.slurm_name).out_of_service:
+            state.transition(Trigger.OTHER_DRAIN_SEEN)
+
+
+def _add_to_drain(
+    config: Config, slurm: Slurm, node: Node, fault: Finding, handled: list[Finding]
 ) -> None:
-    """The reason names the gravest fault, and the cause decides which deep checks run."""
-    case = node.drain_record
+    """Add a further fault: the Reason names the worst, and the cause selects the deep checks."""
+    record = node.drain_record
     if fault.cause is Cause.GPU_FAULT:
-        faults = case.faults + (case.cause is Cause.STORAGE)
-        case = msgspec.structs.replace(case, cause=fault.cause, faults=faults)
-    if fault.action.is_urgent and case.jobs_may_finish and not case.evicted_at:
-        case = msgspec.structs.replace(case, evicted_at=int(time.time()))
-    is_gravest = all(fault.action.severity > charge.action.severity for charge in charges)
-    if case != node.drain_record or (charges and is_gravest):
-        update_drain(slurm, config, node, fault, case)
+        faults = record.faults + 1 if record.cause is Cause.STORAGE else record.faults
+        record = replace(record, cause=fault.cause, faults=faults)
+    if fault.action.is_urgent and record.jobs_may_finish and not record.evicted_at:
+        record = replace(record, evicted_at=int(time.time()))
+    is_worst = all(fault.action.severity > other.action.severity for other in handled)
+    if record != node.drain_record or (handled and is_worst):
+        update_drain(slurm, config, node, fault, record)
 
 
-def _is_hit(job: Job, fault: Finding, state: NodeState) -> bool:
-    tenant = state.jobs.get(job.id)
-    return not (fault.gpu and tenant) or tenant.has_gpu(fault.gpu, state.gpus)
+def _is_affected(job: Job, fault: Finding, state: NodeState) -> bool:
+    local = state.jobs.get(job.id)
+    return not (fault.gpu and local) or local.has_gpu(fault.gpu, state.gpus)
 
 
-def _must_leave(job: Job, fault: Finding, state: NodeState, config: Config) -> bool:
-    needs_the_node = fault.action.remedy is Remedy.REBOOT and config.recovery.reboot
-    return fault.action.is_urgent and (needs_the_node or _is_hit(job, fault, state))
+def _must_evict(job: Job, fault: Finding, state: NodeState, config: Config) -> bool:
+    will_reboot = fault.action.remedy is Remedy.REBOOT and config.recovery.reboot
+    return fault.action.is_urgent and (will_reboot or _is_affected(job, fault, state))
 
 
-def _say_once(config: Config, state: NodeState, kind: Kind, reason: str, key: str) -> None:
-    if key not in state.logged_once:
-        state.logged_once.add(key)
-        record_event(config.node, kind, reason)
+def _is_first(state: NodeState, key: str) -> bool:
+    """Return whether `key` has not been logged yet, and count it as logged from now on."""
+    is_first = key not in state.logged_once
+    state.logged_once.add(key)
+    return is_first

@@ -1,4 +1,4 @@
-"""What must be alike on all hosts, boiled down to a mark that `resurge doctor` compares."""
+"""Computes this node's fingerprint: what `resurge doctor` expects to be the same on all hosts."""
 
 import functools
 import os
@@ -23,7 +23,7 @@ _MAY_DIFFER = {
 
 
 def local_nodes(config: Config) -> list[str]:
-    """The nodes that this host is, as far as can be told: none, one, or one for each slurmd."""
+    """Return the Slurm nodes on this host, as far as is known: none, one, or one per slurmd."""
     from slurm_hooks.slurm.settings import nodes_of_this_host  # hooks must start quickly
 
     if name := config.node.name or os.environ.get("SLURMD_NODENAME"):
@@ -34,7 +34,7 @@ def local_nodes(config: Config) -> list[str]:
 
 
 def local_fingerprint(config: Config | None) -> NodeFingerprint:
-    """`config` is None if the file cannot be read."""
+    """Return this host's fingerprint. `config` is None if the file cannot be read."""
     hooks = 0
     with suppress(OSError):
         for hook in sorted(config_path().with_name("hooks").glob("resurge-*")):
@@ -43,7 +43,7 @@ def local_fingerprint(config: Config | None) -> NodeFingerprint:
 
 
 def clear_stale_fingerprint(config: Config) -> None:
-    """Once, when a second health check in a row misses it: at the first it may be starting."""
+    """Withdraw a dead agent's fingerprint at the second miss: at the first it may be starting."""
     missed = run_dir(config.node) / "agent-missed"
     if agent_listens(config.node):
         missed.unlink(missing_ok=True)
@@ -57,14 +57,14 @@ def clear_stale_fingerprint(config: Config) -> None:
 
 @functools.cache
 def _release() -> str:
-    """As this process started, whatever is installed later."""
+    """Return the version that this process started with, whatever is installed later."""
     from importlib.metadata import version  # hooks must start quickly
 
     return version("resurge")
 
 
 def _digest(config: Config) -> str:
-    """Of the values, so comments and spellings do not count."""
+    """Hash the config's values, so that comments and spellings do not count."""
     values = msgspec.to_builtins(config, order="deterministic")
     for section, keys in _MAY_DIFFER.items():
         values[section] = {key: value for key, value in values[section].items() if key not in keys}

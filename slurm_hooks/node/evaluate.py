@@ -1,4 +1,4 @@
-"""From readings to findings, in the light of what the node remembers."""
+"""Turns readings, alerts and the kernel log into findings, given the node's state."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,9 +20,15 @@ _MAX_LATCHED_FAULTS = 100
 
 
 def evaluate(
-    config: Config, state: NodeState, readings: Sequence[Reading], once: Iterable[Reading] = ()
+    config: Config,
+    state: NodeState,
+    readings: Sequence[Reading],
+    diagnostics: Iterable[Reading] = (),
 ) -> list[Finding]:
-    """`once` are the results of diagnostics that the next check will not repeat."""
+    """Return all findings, and update `state`. Nothing is stored, and Slurm is not called.
+
+    `diagnostics` are results that the next check will not repeat, so their faults are latched.
+    """
     now = time.time()
     findings = [found for reading in readings for found in _judge(config, state, reading, now)]
     if readings:
@@ -30,33 +36,34 @@ def evaluate(
         findings += _read_alerts(state, now)
     if time.clock_gettime(time.CLOCK_BOOTTIME) < config.node.boot_grace:
         findings = list(map(_while_booting, findings))
-    events = _read_kernel_log(config, state) + [e for e in once if isinstance(e, Finding)]
+    events = _read_kernel_log(config, state) + [e for e in diagnostics if isinstance(e, Finding)]
     jobs = state.jobs.values()
     state.xid_history, repeated = attribute_xids(
         state.xid_history, events, jobs, state.gpus, config.kernel, now
     )
-    events, findings = (_without_ignored(config, found) for found in (events + repeated, findings))
+    events = _without_ignored(config, events + repeated)
+    findings = _without_ignored(config, findings)
 
-    incidents = sorted(state.latched_faults + [e for e in events if e.is_fault], key=_severity)
-    state.latched_faults = list({fault.key: fault for fault in incidents}.values())[
-        -_MAX_LATCHED_FAULTS:
-    ]
+    latched = sorted(state.latched_faults + [e for e in events if e.is_fault], key=_severity)
+    worst_by_key = {fault.key: fault for fault in latched}
+    state.latched_faults = list(worst_by_key.values())[-_MAX_LATCHED_FAULTS:]
     state.acknowledged -= {found.key for found in findings if found.verdict is Verdict.HEALTHY}
-    findings = _with_pardons(state, findings)
+    findings = [_apply_acknowledgement(state, found) for found in findings]
     return state.latched_faults + [event for event in events if not event.is_fault] + findings
 
 
 def evaluate_readonly(
     config: Config, state: NodeState, readings: Sequence[Reading]
 ) -> list[Finding]:
-    """For a user, who cannot read the kernel log. What the hooks have found in it counts."""
+    """Evaluate as a user, who cannot read the kernel log but sees what the hooks found there."""
     now = time.time()
     findings = [found for reading in readings for found in _judge(config, state, reading, now)]
-    return state.latched_faults + _with_pardons(state, _without_ignored(config, findings))
+    findings = _without_ignored(config, findings)
+    return state.latched_faults + [_apply_acknowledgement(state, found) for found in findings]
 
 
 def faults_among(findings: Iterable[Finding]) -> list[Finding]:
-    """The gravest first, and among equals the first to be found."""
+    """Return the faults, the worst first, and among equals the first to be found."""
     return sorted((found for found in findings if found.is_fault), key=_severity, reverse=True)
 
 
@@ -78,7 +85,7 @@ def _judge(config: Config, state: NodeState, reading: Reading, now: float) -> It
         case gpus.GpuReading():
             known = state.gpus = gpus.remember_gpus(reading, state.gpus, config.gpus.numbering)
             jobs = state.jobs.values()
-            in_use = [bus for bus in state.bus_ids if any(t.has_gpu(bus, known) for t in jobs)]
+            in_use = [bus for bus in state.bus_ids if any(job.has_gpu(bus, known) for job in jobs)]
             devices = gpus.as_devices(reading, known, in_use, state.orphan_pids)
             yield from apply(gpus.gpu_rules(config.gpus), devices)
             expected = config.node.gpus, state.gpus_in_slurm
@@ -87,7 +94,7 @@ def _judge(config: Config, state: NodeState, reading: Reading, now: float) -> It
 
 
 def _read_alerts(state: NodeState, now: float) -> list[Finding]:
-    """One that has ended reads as healthy once, which ends an admin's pardon of it."""
+    """An alert that has ended reads as healthy once, which ends its acknowledgement."""
     findings = [
         fault if now < until else Finding(Verdict.HEALTHY, fault.subject, fault.check, "ended")
         for fault, until in state.alerts.values()
@@ -113,22 +120,19 @@ def _read_kernel_log(config: Config, state: NodeState) -> list[Finding]:
 
 def _without_ignored(config: Config, findings: list[Finding]) -> list[Finding]:
     ignored = set(config.node.ignore)
-    return [
-        found for found in findings if ignored.isdisjoint({found.subject, found.check, found.key})
-    ]
+    return [f for f in findings if ignored.isdisjoint({f.subject, f.check, f.key})]
 
 
 def _while_booting(finding: Finding) -> Finding:
+    """Lower a fault to a warning if it may only mean that something is not up yet."""
     may_come_up = finding.is_fault and (finding.min_duration or finding.cause is Cause.STORAGE)
     return msgspec.structs.replace(finding, verdict=Verdict.WARNING) if may_come_up else finding
 
 
-def _with_pardons(state: NodeState, findings: list[Finding]) -> list[Finding]:
-    return [_pardoned(found) if found.key in state.acknowledged else found for found in findings]
-
-
-def _pardoned(finding: Finding) -> Finding:
-    if finding.action.is_urgent or not finding.action.drains:
+def _apply_acknowledgement(state: NodeState, finding: Finding) -> Finding:
+    """Lower a fault that an admin's resume has accepted to a warning, unless it is urgent."""
+    action = finding.action
+    if finding.key not in state.acknowledged or action.is_urgent or not action.drains:
         return finding
     reading = f"{finding.reading}, which an admin has accepted"
     changes = {"verdict": Verdict.WARNING, "action": Action.WARN, "reading": reading}

@@ -1,8 +1,8 @@
-"""How a job asks its node's agent for a check: a byte in a pipe, which says nothing else.
+"""The two channels between a node and its jobs, both in node.run_dir.
 
-How a node asks a job to save and leave: a file that the job's launcher watches for.
-
-A signal would kill the jobs that do not expect one. Nothing flows back from the job.
+An eviction is a file that asks a job to checkpoint and exit, and its launcher watches for it. A
+signal would kill the jobs that do not expect one. A job can only request a check, by a byte in a
+FIFO whose content is ignored.
 """
 
 import os
@@ -19,71 +19,71 @@ from slurm_hooks.core.findings import Finding
 
 
 def post_eviction(node: NodeConfig, attempt: Attempt, fault: Finding) -> None:
-    notice = Event(
-        attempt=attempt,
-        node=node.slurm_name,
-        kind=Kind.DRAINED,
-        cause=fault.cause,
-        reason=f"{node.slurm_name} was drained: {fault.reason}",
-    )
-    atomic_write(_path(node, attempt), msgspec.json.encode(notice))
+    """Ask a job to checkpoint and exit, because of `fault`."""
+    name = node.slurm_name
+    reason = f"{name} was drained: {fault.reason}"
+    event = Event(attempt=attempt, node=name, kind=Kind.DRAINED, cause=fault.cause, reason=reason)
+    atomic_write(_eviction_path(node, attempt), msgspec.json.encode(event))
 
 
 def read_eviction(node: NodeConfig, attempt: Attempt) -> Event | None:
+    """Return the eviction of this attempt, or None if there is none."""
     try:
-        return decode_event(_path(node, attempt).read_bytes())
+        return decode_event(_eviction_path(node, attempt).read_bytes())
     except (OSError, ValueError, ResurgeError):
         return None
 
 
 def withdraw_evictions(node: NodeConfig) -> None:
+    """Remove the evictions of all jobs."""
     for path in node.path(node.run_dir).glob("leave-*"):
         path.unlink(missing_ok=True)
 
 
-def _path(node: NodeConfig, attempt: Attempt) -> Path:
-    return node.path(node.run_dir) / f"leave-{attempt}"
-
-
-_NAME = "check-please"
-
-
 def ask_for_check(node: NodeConfig) -> bool:
-    """Return whether an agent is listening."""
+    """Request an early check, and return whether an agent is listening."""
     return _send(node, b"?")
 
 
 def agent_listens(node: NodeConfig) -> bool:
+    """Return whether an agent has the FIFO open."""
     return _send(node, b"")
 
 
 def pipe_path(node: NodeConfig) -> Path:
-    return node.path(node.run_dir) / _NAME
-
-
-def _send(node: NodeConfig, request: bytes) -> bool:
-    try:
-        pipe = os.open(pipe_path(node), os.O_WRONLY | os.O_NONBLOCK)
-    except OSError:
-        return False
-    with suppress(OSError):  # a full pipe asks as well
-        os.write(pipe, request)
-    os.close(pipe)
-    return True
+    """Return the path of the FIFO."""
+    return node.path(node.run_dir) / "check-please"
 
 
 class CheckTrigger:
+    """The agent's end of the FIFO, to which every user may write."""
+
     def __init__(self, node: NodeConfig) -> None:
         path = pipe_path(node)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)
         os.mkfifo(path)
         path.chmod(0o622)
-        self._pipe = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+        self._fifo = os.open(path, os.O_RDWR | os.O_NONBLOCK)
 
     def take(self) -> bool:
-        """Whether any has come since the last call."""
+        """Return whether a check has been requested since the last call."""
         try:
-            return bool(os.read(self._pipe, 1 << 20))
+            return bool(os.read(self._fifo, 1 << 20))
         except BlockingIOError:
             return False
+
+
+def _eviction_path(node: NodeConfig, attempt: Attempt) -> Path:
+    return node.path(node.run_dir) / f"leave-{attempt}"
+
+
+def _send(node: NodeConfig, request: bytes) -> bool:
+    try:
+        fifo = os.open(pipe_path(node), os.O_WRONLY | os.O_NONBLOCK)
+    except OSError:
+        return False
+    with suppress(OSError):  # a full FIFO is a request too
+        os.write(fifo, request)
+    os.close(fifo)
+    return True

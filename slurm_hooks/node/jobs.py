@@ -13,12 +13,14 @@ XidHistory = dict[str, dict[int, float]]  # for each GPU, when each user last ha
 
 
 class LocalJob(msgspec.Struct, frozen=True):
+    """A job between its prolog and its epilog."""
+
     job: int
     uid: int
     gpus: frozenset[int] | None  # by Slurm's numbers; None where Slurm does not say
 
     def has_gpu(self, bus_id: str, known: Sequence[GpuIdentity]) -> bool:
-        """In doubt, it does."""
+        """Return whether the job has this GPU. True if that is unknown."""
         numbers = next((gpu.numbers for gpu in known if gpu.bus_id == bus_id), None)
         return numbers is None or self.gpus is None or not numbers.isdisjoint(self.gpus)
 
@@ -26,7 +28,7 @@ class LocalJob(msgspec.Struct, frozen=True):
 
 
 def local_job(environment: Mapping[str, str], gpus_in_slurm: int) -> LocalJob | None:
-    """From a prolog's or an epilog's environment."""
+    """Return the job that a prolog's or an epilog's environment describes, if any."""
     if "SLURM_JOB_ID" not in environment:
         return None
     listed = environment.get("SLURM_JOB_GPUS") or environment.get("CUDA_VISIBLE_DEVICES", "")
@@ -35,9 +37,8 @@ def local_job(environment: Mapping[str, str], gpus_in_slurm: int) -> LocalJob | 
         gpus = frozenset(map(int, listed.split(",")))
     elif gpus_in_slurm and not listed:
         gpus = frozenset()
-    return LocalJob(
-        int(environment["SLURM_JOB_ID"]), int(environment.get("SLURM_JOB_UID", -1)), gpus
-    )
+    uid = int(environment.get("SLURM_JOB_UID", -1))
+    return LocalJob(int(environment["SLURM_JOB_ID"]), uid, gpus)
 
 
 def attribute_xids(
@@ -48,7 +49,7 @@ def attribute_xids(
     config: KernelConfig,
     now: float,
 ) -> tuple[XidHistory, list[Finding]]:
-    """An application's error counts against a GPU once it has befallen enough users."""
+    """Return the new history, and a fault for each GPU with application XIDs of enough users."""
     history, faults = dict(history), []
     for error in (error for error in errors if error.action is Action.APPLICATION):
         users = {job.uid for job in jobs if job.has_gpu(error.gpu, known)}

@@ -1,4 +1,4 @@
-"""Which probes run when."""
+"""Which probes run on each occasion."""
 
 import shlex
 from collections.abc import Collection, Sequence
@@ -18,7 +18,7 @@ MEDIUM_DIAGNOSIS_SECONDS = 900
 
 
 def routine_probes(config: Config, *, is_quick: bool) -> list[Probe]:
-    """The quick ones leave out the counters, whose growth takes time to show."""
+    """Return a check's probes. The quick ones omit counters, whose growth takes time to show."""
     node, scripts = config.node, config.scripts
     sysfs, timeout = node.path(node.sysfs), node.probe_timeout
     probes = [
@@ -28,11 +28,13 @@ def routine_probes(config: Config, *, is_quick: bool) -> list[Probe]:
     if_hung = Action.DRAIN, config.file_systems.patience, Cause.STORAGE
     for path in (str(node.path(template)) for template in config.file_systems.mounts):
         probes.append(Probe(path, "mount", partial(_read_mount, path), timeout, *if_hung))
-    commands = scripts.quick + scripts.periodic * (not is_quick)
+    commands = scripts.quick if is_quick else scripts.quick + scripts.periodic
     return probes + [_script(config, command, scripts.timeout) for command in commands]
 
 
 def gpu_probe(config: Config, *, with_counters: bool = False) -> Probe:
+    """Return the probe that reads NVIDIA's GPUs, or AMD's if there are none."""
+
     def read() -> list[GpuReading]:
         from slurm_hooks.health.nvml import read_gpus  # here, to overlap with the other probes
 
@@ -45,22 +47,24 @@ def gpu_probe(config: Config, *, with_counters: bool = False) -> Probe:
 
 
 def probes_after_failure(
-    config: Config, bus_ids: Sequence[str], own: Collection[str]
+    config: Config, bus_ids: Sequence[str], job_gpus: Collection[str]
 ) -> list[Probe]:
-    """Only on the job's own GPUs, since the others may be in use."""
+    """Return the epilog's diagnosis of a failed job's GPUs. The other GPUs may be in use."""
     level = config.dcgm.level_after_failed_job
-    return _dcgm_on(own, config, level, bus_ids, _SHORT_DIAGNOSIS_SECONDS)
+    return _dcgm_on_job_gpus(job_gpus, config, level, bus_ids, _SHORT_DIAGNOSIS_SECONDS)
 
 
-def probes_before_run(config: Config, bus_ids: Sequence[str], own: Collection[str]) -> list[Probe]:
-    """Level 2 is the lowest that tests memory and PCIe."""
-    return _dcgm_on(own, config, 2, bus_ids, MEDIUM_DIAGNOSIS_SECONDS)
+def probes_before_run(
+    config: Config, bus_ids: Sequence[str], job_gpus: Collection[str]
+) -> list[Probe]:
+    """Return preflight's diagnosis. Level 2 is the lowest that tests memory and PCIe."""
+    return _dcgm_on_job_gpus(job_gpus, config, 2, bus_ids, MEDIUM_DIAGNOSIS_SECONDS)
 
 
 def deep_probes(
     config: Config, bus_ids: Sequence[str], cause: Cause = Cause.GPU_FAULT
 ) -> list[Probe]:
-    """For a drained and empty node, one after the other."""
+    """Return the long diagnostics, to run one after the other on a drained and empty node."""
     timeout = config.recovery.deep_timeout
     level = config.dcgm.level_before_return if bus_ids and cause is Cause.GPU_FAULT else 0
     commands = () if cause is Cause.STORAGE else config.scripts.deep
@@ -78,11 +82,11 @@ def _script(config: Config, command: str, timeout: float) -> Probe:
     return Probe("script", script_name(command), run, timeout, cause=Cause.NODE_FAILURE)
 
 
-def _dcgm_on(
-    own: Collection[str], config: Config, level: int, bus_ids: Sequence[str], timeout: float
+def _dcgm_on_job_gpus(
+    job_gpus: Collection[str], config: Config, level: int, bus_ids: Sequence[str], timeout: float
 ) -> list[Probe]:
-    which = ",".join(str(bus_ids.index(bus_id)) for bus_id in own)
-    return _dcgm(config, level if own else 0, bus_ids, timeout, "-i", which)
+    indices = ",".join(str(bus_ids.index(bus_id)) for bus_id in job_gpus)
+    return _dcgm(config, level if job_gpus else 0, bus_ids, timeout, "-i", indices)
 
 
 def _dcgm(

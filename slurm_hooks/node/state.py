@@ -1,6 +1,6 @@
-"""What a node remembers until it reboots, shared by its hooks and its agent.
+"""What a node keeps in files: its state until the next reboot, its baseline and its journal.
 
-The node's own log of what was found and done.
+The hooks and the agent share the state, and change it only inside `locked_state`.
 """
 
 import fcntl
@@ -8,6 +8,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from enum import Enum, auto
 from pathlib import Path
 from typing import Literal
 
@@ -17,7 +18,7 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import NodeConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, Kind, decode_event, one_line
-from slurm_hooks.core.files import atomic_write, with_io_timeout
+from slurm_hooks.core.files import atomic_write, require_known, with_io_timeout
 from slurm_hooks.core.findings import Finding
 from slurm_hooks.core.log import log
 from slurm_hooks.health.gpus import GpuIdentity
@@ -25,45 +26,9 @@ from slurm_hooks.health.kernel_log import Cursor
 from slurm_hooks.health.rules import Baseline, SeenTimes
 from slurm_hooks.node.jobs import LocalJob, XidHistory
 
+_STATE_VERSION = 1
 _MAX_JOURNAL_BYTES = 1 << 20
-
-
-def record_event(
-    node: NodeConfig, kind: Kind, reason: str, cause: Cause | None = None, *, is_bad: bool = False
-) -> None:
-    event = Event(node=node.slurm_name, kind=kind, cause=cause, reason=one_line(reason))
-    append_to_journal(node, event, logging.ERROR if is_bad else logging.WARNING)
-
-
-def append_to_journal(node: NodeConfig, event: Event, level: int = logging.WARNING) -> None:
-    log.log(level, "%s: %s", node.slurm_name, event.reason)
-    older, newer = journal_files(node, node.slurm_name)
-
-    def append() -> None:
-        newer.parent.mkdir(parents=True, exist_ok=True)
-        with newer.open("ab") as file:
-            file.write(msgspec.json.encode(event) + b"\n")
-            if file.tell() > _MAX_JOURNAL_BYTES:
-                newer.replace(older)
-
-    with_io_timeout(append)
-
-
-def read_journal(node: NodeConfig, name: str) -> list[Event]:
-    """Empty where that node's state_dir cannot be seen."""
-    events = []
-    for path in journal_files(node, name):
-        for line in (with_io_timeout(path.read_bytes) or b"").splitlines():
-            with suppress(ValueError, ResurgeError):
-                events.append(decode_event(line))
-    return [event for event in events if event.node == name]
-
-
-def journal_files(node: NodeConfig, name: str) -> tuple[Path, Path]:
-    directory = node.path(node.state_dir, name)
-    return directory / "events.older.jsonl", directory / "events.jsonl"
-
-
+# The names in state.json
 _STORED_NAMES = {
     "baseline": "past",
     "seen_times": "sightings",
@@ -75,28 +40,67 @@ _STORED_NAMES = {
     "acknowledged": "pardoned",
     "logged_once": "said",
     "breaker_refusals": "refusals",
+    "_out_by": "out_by",
+    "_is_refused": "is_refused",
+}
+
+
+class NodeStatus(Enum):
+    """Whether the node takes jobs, as far as it knows. Each value is its stored form."""
+
+    IN_SERVICE = "", False
+    BREAKER_TRIPPED = "", True  # faulty, but the breaker keeps it in service
+    DRAINED = "resurge", False  # the agent remediates it and returns it
+    DRAINED_BY_OTHER = "someone else", False  # faulty, and Resurge leaves that drain alone
+
+
+class Trigger(Enum):
+    """What can change a node's status."""
+
+    BREAKER_REFUSED = auto()  # a fault calls for a drain, and the breaker refuses it
+    FAULTS_CLEARED = auto()  # a check with fresh readings finds no fault
+    OWN_DRAIN_SEEN = auto()  # Slurm shows the node out of service, with Resurge's reason
+    OTHER_DRAIN_SEEN = auto()  # it has a fault, and Slurm shows it out with another reason
+    RETURNED = auto()  # by the agent, by an admin's resume, or at the end of a drill
+
+
+# A trigger that is not listed for a status leaves it as it is.
+TRANSITIONS = {
+    (NodeStatus.IN_SERVICE, Trigger.BREAKER_REFUSED): NodeStatus.BREAKER_TRIPPED,
+    (NodeStatus.IN_SERVICE, Trigger.OWN_DRAIN_SEEN): NodeStatus.DRAINED,
+    (NodeStatus.IN_SERVICE, Trigger.OTHER_DRAIN_SEEN): NodeStatus.DRAINED_BY_OTHER,
+    (NodeStatus.BREAKER_TRIPPED, Trigger.FAULTS_CLEARED): NodeStatus.IN_SERVICE,
+    (NodeStatus.BREAKER_TRIPPED, Trigger.OWN_DRAIN_SEEN): NodeStatus.DRAINED,
+    (NodeStatus.BREAKER_TRIPPED, Trigger.OTHER_DRAIN_SEEN): NodeStatus.DRAINED_BY_OTHER,
+    (NodeStatus.DRAINED, Trigger.RETURNED): NodeStatus.IN_SERVICE,
+    (NodeStatus.DRAINED_BY_OTHER, Trigger.OWN_DRAIN_SEEN): NodeStatus.DRAINED,
+    (NodeStatus.DRAINED_BY_OTHER, Trigger.RETURNED): NodeStatus.IN_SERVICE,
 }
 
 
 class NodeState(msgspec.Struct, rename=_STORED_NAMES):
+    """The content of state.json. What must outlive a reboot is in Slurm, in a `DrainRecord`."""
+
     boot_id: str
-    cursor: Cursor = Cursor()
+    version: int = 1  # of a file that names none
+    cursor: Cursor = Cursor()  # in the kernel log
     gpus: list[GpuIdentity] = []
     gpus_in_slurm: int = 0
     baseline: Baseline = msgspec.field(default_factory=Baseline)
     seen_times: SeenTimes = {}
     jobs: dict[int, LocalJob] = {}  # by job id
     xid_history: XidHistory = {}
-    orphan_pids: set[int] = set()
+    orphan_pids: set[int] = set()  # GPU processes that survived the epilog's SIGKILL
     # Faults that are seen once, such as an XID. They hold until a remedy or an admin's resume.
     latched_faults: list[Finding] = []
-    out_by: Literal["", "resurge", "someone else"] = ""
-    handled_faults: list[Finding] = []  # those that have been acted on since it went out
-    acknowledged: set[str] = set()  # by an admin's resume, until they read as healthy
+    handled_faults: list[Finding] = []  # acted on since the node was drained
+    acknowledged: set[str] = set()  # keys accepted by an admin's resume, until they read healthy
     logged_once: set[str] = set()
     alerts: dict[str, tuple[Finding, float]] = {}  # each is a fault until that time
-    # For the metrics
-    is_refused: bool = False  # by the breaker
+    # The stored form of `status`
+    _out_by: Literal["", "resurge", "someone else"] = ""
+    _is_refused: bool = False
+    # Counters for the metrics
     breaker_refusals: int = 0
     drains: int = 0
     xids: dict[str, int] = {}
@@ -104,33 +108,48 @@ class NodeState(msgspec.Struct, rename=_STORED_NAMES):
     past = property(lambda self: self.baseline)  # former name
 
     @property
+    def status(self) -> NodeStatus:
+        """Return the node's status."""
+        return NodeStatus((self._out_by, self._is_refused and not self._out_by))
+
+    @property
+    def is_drained(self) -> bool:
+        """Whether the node is known to be out of service, by anyone's drain."""
+        return self.status in (NodeStatus.DRAINED, NodeStatus.DRAINED_BY_OTHER)
+
+    @property
     def bus_ids(self) -> list[str]:
+        """Return the PCI addresses of the GPUs, by index."""
         return [gpu.bus_id for gpu in self.gpus]
+
+    def transition(self, trigger: Trigger) -> None:
+        """Change the status as `TRANSITIONS` says."""
+        self._out_by, self._is_refused = TRANSITIONS.get((self.status, trigger), self.status).value
 
 
 class _StoredBaseline(msgspec.Struct):
-    """The part that outlives a reboot, so that a link that does not come up again is missed."""
+    """The part that outlives a reboot, so that a link that does not come up again is noticed."""
 
     version: Literal[1]
     best: dict[str, dict[str, int]]
 
 
 def read_state(node: NodeConfig) -> NodeState:
-    boot_id = node.path(node.boot_id).read_text().strip()
-    with suppress(OSError, msgspec.DecodeError):
-        stored = msgspec.json.decode(_state_file(node).read_bytes(), type=NodeState)
-        if stored.boot_id == boot_id:
-            return stored
-    with suppress(msgspec.DecodeError):
-        text = with_io_timeout(_baseline_file(node).read_bytes) or b""
-        return NodeState(
-            boot_id, baseline=Baseline(msgspec.json.decode(text, type=_StoredBaseline).best)
-        )
-    return NodeState(boot_id)
+    """Return the state of this boot. A corrupt file is reported, but must not fail a hook."""
+    boot_id, path = node.path(node.boot_id).read_text().strip(), _state_file(node)
+    try:
+        with suppress(OSError):
+            stored = msgspec.json.decode(path.read_bytes(), type=NodeState)
+            require_known(stored.version, _STATE_VERSION, "it")
+            if stored.boot_id == boot_id:
+                return stored
+    except (msgspec.DecodeError, ResurgeError) as error:
+        log.error("cannot decode %s (%s); rebuilding it from the kernel log", path, error)
+    return NodeState(boot_id, _STATE_VERSION, baseline=_read_baseline(node))
 
 
 @contextmanager
-def node_state(node: NodeConfig) -> Iterator[NodeState]:
+def locked_state(node: NodeConfig) -> Iterator[NodeState]:
     """Lock and load the state, and store it again even if the caller fails midway."""
     flags = os.O_CREAT | os.O_WRONLY
     with os.fdopen(os.open(run_dir(node) / "state.lock", flags, 0o600), "w") as lock:
@@ -146,6 +165,7 @@ def node_state(node: NodeConfig) -> Iterator[NodeState]:
 
 
 def run_dir(node: NodeConfig) -> Path:
+    """Return node.run_dir, after creating it so that jobs can read it."""
     directory = node.path(node.run_dir)
     if not directory.is_dir():
         directory.mkdir(parents=True, exist_ok=True)
@@ -153,9 +173,58 @@ def run_dir(node: NodeConfig) -> Path:
     return directory
 
 
-def _write_baseline(node: NodeConfig, past: Baseline) -> None:
+def record_event(
+    node: NodeConfig, kind: Kind, reason: str, cause: Cause | None = None, *, is_error: bool = False
+) -> None:
+    """Make an event about this node, log it and append it to the journal."""
+    event = Event(node=node.slurm_name, kind=kind, cause=cause, reason=one_line(reason))
+    append_to_journal(node, event, logging.ERROR if is_error else logging.WARNING)
+
+
+def append_to_journal(node: NodeConfig, event: Event, level: int = logging.WARNING) -> None:
+    """Log an event and append it to the journal, unless node.state_dir hangs."""
+    log.log(level, "%s: %s", node.slurm_name, event.reason)
+    older, newer = journal_files(node, node.slurm_name)
+
+    def append() -> None:
+        newer.parent.mkdir(parents=True, exist_ok=True)
+        with newer.open("ab") as file:
+            file.write(msgspec.json.encode(event) + b"\n")
+            if file.tell() > _MAX_JOURNAL_BYTES:
+                newer.replace(older)
+
+    with_io_timeout(append)
+
+
+def read_journal(node: NodeConfig, name: str) -> list[Event]:
+    """Return the events of the node `name`, or none if its state_dir cannot be seen from here."""
+    events = []
+    for path in journal_files(node, name):
+        for line in (with_io_timeout(path.read_bytes) or b"").splitlines():
+            with suppress(ValueError, ResurgeError):
+                events.append(decode_event(line))
+    return [event for event in events if event.node == name]
+
+
+def journal_files(node: NodeConfig, name: str) -> tuple[Path, Path]:
+    """Return the rotated and the current journal file of the node `name`."""
+    directory = node.path(node.state_dir, name)
+    return directory / "events.older.jsonl", directory / "events.jsonl"
+
+
+def _read_baseline(node: NodeConfig) -> Baseline:
+    path = _baseline_file(node)
+    try:
+        if content := with_io_timeout(path.read_bytes):
+            return Baseline(msgspec.json.decode(content, type=_StoredBaseline).best)
+    except msgspec.DecodeError as error:
+        log.error("cannot decode %s (%s); the next readings become the baseline", path, error)
+    return Baseline()
+
+
+def _write_baseline(node: NodeConfig, baseline: Baseline) -> None:
     _baseline_file(node).parent.mkdir(parents=True, exist_ok=True)
-    atomic_write(_baseline_file(node), msgspec.json.encode(_StoredBaseline(1, past.best)))
+    atomic_write(_baseline_file(node), msgspec.json.encode(_StoredBaseline(1, baseline.best)))
 
 
 def _state_file(node: NodeConfig) -> Path:

@@ -1,1 +1,1 @@
-"""The only caller of Slurm."""
+"""The only package that calls Slurm."""

@@ -1,11 +1,4 @@
-"""The cluster's pause: a reservation in the far future, which Slurm keeps across its restarts.
-
-Lifting the two minutes that Slurm makes a requeued job wait.
-
-Where Slurm reaches its nodes.
-
-Slurm's commands, behind a small interface.
-"""
+"""Runs Slurm's commands, and builds on them: waiting for a requeue, and pausing Resurge."""
 
 import math
 import os
@@ -22,17 +15,9 @@ from slurm_hooks.core.config import SlurmConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, one_line
 from slurm_hooks.core.hostlist import numbers, ranges
-from slurm_hooks.slurm.model import Job, Node, SlurmSettings
-from slurm_hooks.slurm.parsing import (
-    JOB_COLUMNS,
-    NODE_COLUMNS,
-    PAST_JOB_COLUMNS,
-    Columns,
-    parse_jobs,
-    parse_nodes,
-    parse_past_jobs,
-    submitted_id,
-)
+from slurm_hooks.slurm import parsing
+from slurm_hooks.slurm.model import DrainRecord, Job, Node, SlurmSettings, with_drain_record
+from slurm_hooks.slurm.parsing import JOB_COLUMNS, NODE_COLUMNS, Columns, parse_jobs, parse_nodes
 
 T = TypeVar("T")
 
@@ -42,6 +27,14 @@ _USER_PREFERENCES = ("SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_", "SACCT_")
 _OUTPUT_FORMATS = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
 _ARRAY_TASKS = re.compile(r"([0-9]+)_\[([-0-9,:]+)[%\]]")
 _UNREACHABLE = re.compile("Unable to contact slurm controller|Socket timed out|Zero Bytes")
+# No range and no list, and no number so long that sinfo runs out of memory over it.
+_PLAIN_NAME = re.compile(r"(?!.*[0-9]{19})[A-Za-z0-9][A-Za-z0-9._-]{0,252}")
+# On 22.05 a job that restarts the instant it is pending can fail with "Job credential revoked".
+SETTLE_SECONDS = 2
+_POLL_SECONDS = 0.25
+_MAX_REQUEUE_DELAY = 300
+# The pause is a reservation in the far future, which Slurm keeps across its restarts.
+_PAUSE_RESERVATION = "resurge-paused"
 
 
 class SlurmError(ResurgeError):
@@ -56,11 +49,13 @@ class Unreachable(SlurmError):
 
 
 class Slurm:
+    """A stateless client for Slurm's commands. Each call may raise a SlurmError."""
+
     def __init__(self, config: SlurmConfig) -> None:
         self.config = config
 
     def jobs(self, *, name: int | str = "", owner: int | None = None, node: str = "") -> list[Job]:
-        """The jobs that Slurm remembers. As a `name`, an array's bare id means all its tasks."""
+        """Return the jobs that Slurm remembers. An array's bare id as `name` means all tasks."""
         wanted = {"jobs": name, "user": owner, "nodelist": node}
         filters = [f"--{key}={value}" for key, value in wanted.items() if value not in ("", None)]
         if self.config.backend == "pyslurm" and not filters:
@@ -75,81 +70,93 @@ class Slurm:
             raise
 
     def job(self, name: int | str) -> Job | None:
-        """The job with this id or array handle, or None once Slurm has forgotten it."""
+        """Return the job with this id or array handle, or None once Slurm has forgotten it."""
         found = self.jobs(name=name)
         return next((job for job in found if str(name) in (str(job.id), job.handle)), None)
 
     def jobs_on(self, node: str) -> list[Job]:
-        """Those that have not ended."""
+        """Return the node's jobs that have not ended."""
         return [job for job in self.jobs(node=node) if not job.ended]
 
     def excluded_nodes(self, job: Job) -> str:
-        """A call of its own, since squeue's --Format has no such field before 24.05."""
+        """Return the job's --exclude list. squeue's --Format has no such field before 24.05."""
         return self._job_field(job, "%x")
 
     def past_jobs(self, *, name: str = "", since: float = 0, owner: int | None = None) -> list[Job]:
-        """Ended jobs as accounting knows them. Empty on a cluster without accounting."""
+        """Return ended jobs from sacct, or none on a cluster without accounting."""
         if "slurmdbd" not in self.settings()["AccountingStorageType"]:
             return []
         separator = _new_separator()
         start = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(since))
         text = self.run(
             *("sacct", "--allocations", "--noheader", "--parsable", f"--delimiter={separator}"),
-            f"--format={','.join(field for field, _ in PAST_JOB_COLUMNS.values())}",
+            "--format=" + ",".join(field for field, _ in parsing.PAST_JOB_COLUMNS.values()),
             f"--jobs={name}" if name else f"--starttime={start}",
             "--allusers" if owner is None else f"--uid={owner}",
         )
-        jobs = _parse_output("sacct", parse_past_jobs, text, separator)
+        jobs = _parse_output("sacct", parsing.parse_past_jobs, text, separator)
         return [job for job in jobs if job.ended]
 
     def nodes(self) -> dict[str, Node]:
+        """Return all nodes by name."""
         if self.config.backend == "pyslurm":
             return self._from_pyslurm("nodes", parse_nodes)
         # Not --Node: sinfo's time grows with the nodes times the rows that it prints.
         return self._table(["sinfo"], NODE_COLUMNS, parse_nodes)
 
     def node(self, name: str) -> Node:
-        """Asking for one costs slurmctld much less than asking for all."""
+        """Return one node, which costs slurmctld much less than listing all."""
         found = self._table(["sinfo", "--Node", f"--nodes={name}"], NODE_COLUMNS, parse_nodes)
         return find_node(found, name)
 
     def settings(self) -> SlurmSettings:
+        """Return the output of `scontrol show config`."""
         return SlurmSettings(self.run("scontrol", "show", "config"))
 
     def has_reservation(self, name: str) -> bool:
+        """Return whether a reservation of that name exists."""
         listed = self.run("scontrol", "--oneliner", "show", "reservation")
         return f"ReservationName={name}" in listed.split()
 
     def update_node(self, name: str, **changes: str) -> None:
+        """Run `scontrol update` on a node."""
         if "Reason" in changes:  # scontrol takes a quotation mark off each end
             changes["Reason"] = f'"{changes["Reason"]}"'
         self._update(NodeName=name, **changes)
 
+    def set_drain_record(self, node: Node, record: DrainRecord | None, **changes: str) -> None:
+        """Replace or remove the drain record in the node's Comment, along with other changes."""
+        self.update_node(node.name, Comment=with_drain_record(node.comment, record), **changes)
+
     def update_job(self, job: Job, **changes: str) -> None:
+        """Run `scontrol update` on a job."""
         self._update(JobId=self._target(job), **changes)
 
     def requeue(self, job: Job) -> None:
-        """A job that was running is requeued only if it still is: a requeue undoes scancel."""
-        self.run("scontrol", "requeue", *["Incomplete"] * job.running, job.handle)
+        """Requeue a job. One that was running must still be, since a requeue undoes scancel."""
+        only_if_running = ["Incomplete"] if job.running else []
+        self.run("scontrol", "requeue", *only_if_running, job.handle)
 
     def hold(self, job: Job) -> None:
-        """Its owner may release it. A running job goes on, and is held when it is requeued."""
+        """Hold a job so that its owner may release it. A running one is held once requeued."""
         self.run("scontrol", "uhold", self._target(job))
 
     def reboot(self, name: str, reason: str) -> None:
-        """With no next state, a drained node stays drained."""
+        """Ask Slurm to reboot a node. With no next state, a drained node stays drained."""
         self.run("scontrol", "reboot", f"reason={reason}", name)
 
     def release(self, job: Job) -> None:
+        """Release a held job."""
         self.run("scontrol", "release", self._target(job))
 
     def cancel(self, job: Job) -> None:
+        """Cancel a job."""
         self.run("scancel", self._target(job))
 
     def submit(
         self, arguments: Sequence[str], limits: Mapping[str, int] | None = None, **options: Any
     ) -> int:
-        """Return the new job's id. `options` go to subprocess.run.
+        """Run sbatch, and return the new job's id. `options` go to subprocess.run.
 
         `limits` are the soft limits that sbatch hands on to the job, by names such as "NOFILE".
         """
@@ -160,19 +167,19 @@ class Slurm:
             ]
             argv = [shutil.which("prlimit") or "/usr/bin/prlimit", *soft, "--", *argv]
         printed = self._output("sbatch", argv, **options)
-        if not (job_id := submitted_id(printed)):
+        if not (job_id := parsing.submitted_id(printed)):
             raise SlurmError(f"the output of sbatch was not understood: {one_line(printed)}")
         return job_id
 
     def command(self, name: str) -> str:
-        """The full path of one of Slurm's commands. Hooks have no PATH to search."""
-        folders = self.config.bin_dir or f"{os.environ.get('PATH', '')}:/usr/local/bin:/usr/bin"
-        if path := shutil.which(name, path=folders.lstrip(":")):
+        """Return the full path of one of Slurm's commands. Hooks have no PATH to search."""
+        search_path = self.config.bin_dir or f"{os.environ.get('PATH', '')}:/usr/local/bin:/usr/bin"
+        if path := shutil.which(name, path=search_path.lstrip(":")):
             return path
         raise SlurmError(f"Slurm's {name} was not found; put it on PATH or set slurm.bin_dir")
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
-        """`base`, pointed at the configured cluster."""
+        """Return the environment `base`, pointed at the configured cluster."""
         return {**base, "SLURM_CONF": self.config.conf} if self.config.conf else dict(base)
 
     def run(self, name: str, *arguments: str, **options: Any) -> str:
@@ -203,13 +210,13 @@ class Slurm:
         return self.environment(plain | _OUTPUT_FORMATS)
 
     def _job_field(self, job: Job, code: str) -> str:
-        """One field, by its code in squeue's --format."""
+        """Return one field of a job, by its code in squeue's --format."""
         text = self.run("squeue", "--states=all", f"--format=%A {code}", f"--jobs={job.id}")
         match = re.search(rf"^{job.id} (.*)$", text, re.M)
         return match[1] if match else ""
 
     def _target(self, job: Job) -> str:
-        """Waiting tasks are listed afresh: of 1-99:2, `squeue --array` leaves out the last."""
+        """Name a job for scontrol, listing tasks anew: of 1-99:2, `squeue --array` omits one."""
         if "[" in job.handle and (match := _ARRAY_TASKS.match(self._job_field(job, "%i"))):
             tasks = ranges(map(int, numbers(match[2])))  # scontrol takes neither :2 nor %2
             return f"{match[1]}_[{tasks}]"
@@ -228,48 +235,20 @@ class Slurm:
 
     def _from_pyslurm(self, table: str, parse: Callable[[str, str], T]) -> T:
         separator, version = _new_separator(), self.run("sinfo", "--version")
-        argv = [
-            sys.executable,
-            "-m",
-            "slurm_hooks.slurm.pyslurm_backend",
-            table,
-            separator,
-            version,
-        ]
-        # Away from the caller's folder, which `python -m` would import from.
+        argv = [sys.executable, "-m", f"{__package__}.pyslurm_backend", table, separator, version]
+        # Away from the caller's directory, which `python -m` would import from.
         return _parse_output("pyslurm", parse, self._output("pyslurm", argv, cwd="/"), separator)
 
 
-def _new_separator() -> str:
-    return f"|{os.urandom(6).hex()}|"
-
-
-def _parse_output(command: str, parse: Callable[[str, str], T], text: str, separator: str) -> T:
-    try:
-        return parse(text, separator)
-    except ValueError as error:
-        raise SlurmError(f"the output of {command} was not understood: {error}") from None
-
-
 def find_node(nodes: Mapping[str, Node], name: str) -> Node:
+    """Return the named node, or raise a SlurmError."""
     if name not in nodes:
         raise SlurmError(f"Slurm has no node called {name!r}; set node.name in the config")
     return nodes[name]
 
 
-def _command_error(command: str, complaint: str) -> SlurmError:
-    """One line for whatever a failed command printed."""
-    if match := _UNREACHABLE.search(complaint):
-        return Unreachable(f"{command}: {match[0]}")
-    return SlurmError(f"{command} failed: {one_line(complaint)}")
-
-
-# No range and no list, and no number so long that sinfo runs out of memory over it.
-_PLAIN_NAME = re.compile(r"(?!.*[0-9]{19})[A-Za-z0-9][A-Za-z0-9._-]{0,252}")
-
-
 def node_addresses(slurm: Slurm, names: Iterable[str]) -> dict[str, str]:
-    """The NodeAddr of those `names`, which may be any text, that are Slurm's nodes."""
+    """Return the NodeAddr of each of `names`, which may be any text, that is a Slurm node."""
     if not (plain := sorted(set(filter(_PLAIN_NAME.fullmatch, names)))):
         return {}
     options = "--all", "--Node", "--noheader", "--format=%N %o", f"--nodes={','.join(plain)}"
@@ -277,16 +256,10 @@ def node_addresses(slurm: Slurm, names: Iterable[str]) -> dict[str, str]:
     return {row[0]: row[-1] for row in rows if row and row[0] in plain}
 
 
-# On 22.05 a job that restarts the instant it is pending can fail with "Job credential revoked".
-SETTLE_SECONDS = 2
-_POLL_SECONDS = 0.25
-_MAX_REQUEUE_DELAY = 300
-
-
 def await_requeue(slurm: Slurm, ended: Attempt, timeout: float) -> Job | None:
-    """Wait until the attempt after `ended` is pending and may be started. None if it is not.
+    """Wait until the attempt after `ended` is pending and may be started, and return its job.
 
-    A start time that is set while the job is still COMPLETING is silently lost.
+    Return None if it never is. A start time that is set during COMPLETING is silently lost.
     """
     deadline = time.monotonic() + timeout
     settled = False
@@ -305,19 +278,18 @@ def await_requeue(slurm: Slurm, ended: Attempt, timeout: float) -> Job | None:
 
 
 def start_now(slurm: Slurm, job: Job, delay: float = 0) -> None:
-    """Or after `delay` seconds."""
+    """Replace the two minutes that Slurm makes a requeued job wait with `delay` seconds."""
     if job.start_time < time.time() + _MAX_REQUEUE_DELAY:  # a later one is someone's choice
         slurm.update_job(job, StartTime=f"now+{math.ceil(delay)}")
 
 
-_PAUSE_RESERVATION = "resurge-paused"
-
-
 def is_paused(slurm: Slurm) -> bool:
+    """Return whether `resurge pause` is in force."""
     return slurm.has_reservation(_PAUSE_RESERVATION)
 
 
 def pause(slurm: Slurm) -> None:
+    """Make every node only observe, until `unpause`."""
     _as_admin(
         slurm,
         *("create", "reservation", f"ReservationName={_PAUSE_RESERVATION}"),
@@ -327,6 +299,7 @@ def pause(slurm: Slurm) -> None:
 
 
 def unpause(slurm: Slurm) -> None:
+    """End a pause."""
     _as_admin(slurm, "delete", f"ReservationName={_PAUSE_RESERVATION}")
 
 
@@ -337,3 +310,21 @@ def _as_admin(slurm: Slurm, *arguments: str) -> None:
         raise
     except SlurmError as error:
         raise SlurmError(f"{error}; this takes root or one of Slurm's operators") from None
+
+
+def _new_separator() -> str:
+    return f"|{os.urandom(6).hex()}|"
+
+
+def _parse_output(command: str, parse: Callable[[str, str], T], text: str, separator: str) -> T:
+    try:
+        return parse(text, separator)
+    except ValueError as error:
+        raise SlurmError(f"the output of {command} was not understood: {error}") from None
+
+
+def _command_error(command: str, stderr: str) -> SlurmError:
+    """Return a one-line error for what a failed command printed."""
+    if match := _UNREACHABLE.search(stderr):
+        return Unreachable(f"{command}: {match[0]}")
+    return SlurmError(f"{command} failed: {one_line(stderr)}")

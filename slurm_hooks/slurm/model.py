@@ -1,10 +1,9 @@
-"""Jobs, nodes and settings as Slurm reports them.
+"""Jobs, nodes and settings as Slurm reports them, and Resurge's drain record in a node."""
 
-A node's case, kept at the end of its Comment in Slurm, where no reboot can make it forget.
-"""
-
+import functools
 import os
 import re
+from contextlib import suppress
 
 import msgspec
 
@@ -12,52 +11,10 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Attempt, Event, Kind, one_line
 from slurm_hooks.core.findings import Remedy
 from slurm_hooks.core.hostlist import expand
+from slurm_hooks.core.log import log
 
-_DRAIN_RECORD = re.compile(r" ?\[resurge/1 ([^\]]*)\]")
-
-
-_STORED_NAMES = {
-    "drill_until": "drill",
-    "jobs_may_finish": "mild",
-    "evicted_at": "evicted",
-    "job_signature": "work",
-}
-
-
-class DrainRecord(msgspec.Struct, frozen=True, omit_defaults=True, rename=_STORED_NAMES):
-    faults: int = 0  # in a row, each within the probation after the one before
-    cause: Cause = Cause.GPU_FAULT
-    drained: int = 0
-    tried: Remedy = Remedy.NONE
-    probation_ends: int = 0  # set once Resurge has returned the node
-    drill_until: int = 0  # until when `resurge drill` wants it to count as faulty
-    jobs_may_finish: int = 0  # 1 if the drain left the node's jobs to finish
-    evicted_at: int = 0  # when a later fault had them asked to leave after all
-    # The job that had the faulty GPU
-    job_signature: str = ""
-    attempt: str = ""
-
-    mild = property(lambda self: self.jobs_may_finish)  # former name
-    evicted = property(lambda self: self.evicted_at)  # former name
-
-
-def parse_drain_record(comment: str) -> DrainRecord | None:
-    if not (tag := _DRAIN_RECORD.search(comment)):
-        return None
-    try:
-        return msgspec.convert(dict(re.findall(r"(\w+)=(\S+)", tag[1])), DrainRecord, strict=False)
-    except msgspec.ValidationError:
-        return None
-
-
-def with_drain_record(comment: str, case: DrainRecord | None) -> str:
-    """What someone else has written there stays."""
-    fields = " ".join(f"{name}={value}" for name, value in msgspec.to_builtins(case or {}).items())
-    return (_DRAIN_RECORD.sub("", comment) + f" [resurge/1 {fields}]" * bool(case)).strip()
-
-
-DRAIN_PREFIX = "resurge: "
-HOLD_PREFIX = "resurge: held"
+DRAIN_PREFIX = "resurge: "  # of a node's Reason
+HOLD_PREFIX = "resurge: held"  # in a job's AdminComment
 
 ENDED_STATES = frozenset(
     {
@@ -72,9 +29,67 @@ ENDED_STATES = frozenset(
         "TIMEOUT",
     }
 )
+_DRAIN_RECORD = re.compile(r" ?\[resurge/1 ([^\]]*)\]")  # version 1
+_STORED_NAMES = {
+    "drill_until": "drill",
+    "jobs_may_finish": "mild",
+    "evicted_at": "evicted",
+    "job_signature": "work",
+}
+
+
+class DrainRecord(msgspec.Struct, frozen=True, omit_defaults=True, rename=_STORED_NAMES):
+    """A node's fault history, kept at the end of its Comment in Slurm to survive reboots."""
+
+    faults: int = 0  # in a row, each within the probation after the one before
+    cause: Cause = Cause.GPU_FAULT
+    drained: int = 0  # when
+    tried: Remedy = Remedy.NONE  # the strongest remedy so far
+    probation_ends: int = 0  # set once Resurge has returned the node
+    drill_until: int = 0  # until when `resurge drill` wants it to count as faulty
+    jobs_may_finish: int = 0  # 1 if the drain left the node's jobs to finish
+    evicted_at: int = 0  # when a later fault evicted them after all
+    # The job that had the faulty GPU
+    job_signature: str = ""
+    attempt: str = ""
+
+    mild = property(lambda self: self.jobs_may_finish)  # former name
+    evicted = property(lambda self: self.evicted_at)  # former name
+
+    def expiry(self, probation: float) -> float:
+        """Return the time after which a node in service no longer needs this record."""
+        return max(self.probation_ends or self.drained + probation, self.drill_until)
+
+
+def parse_drain_record(comment: str) -> DrainRecord | None:
+    """Return the drain record in a node's Comment. An unreadable one is logged as an error."""
+    if match := _DRAIN_RECORD.search(comment):
+        with suppress(msgspec.ValidationError):
+            fields = dict(re.findall(r"(\w+)=(\S+)", match[1]))
+            return msgspec.convert(fields, DrainRecord, strict=False)
+    if "[resurge/" in comment:
+        _log_unreadable_once(comment)
+    return None
+
+
+def with_drain_record(comment: str, record: DrainRecord | None) -> str:
+    """Return the Comment with its drain record replaced or removed. Other text in it stays."""
+    comment = _DRAIN_RECORD.sub("", comment)
+    if record:
+        fields = " ".join(f"{name}={value}" for name, value in msgspec.to_builtins(record).items())
+        comment += f" [resurge/1 {fields}]"
+    return comment.strip()
+
+
+@functools.cache
+def _log_unreadable_once(comment: str) -> None:
+    problem = "ignoring a drain record that is corrupt or from a newer Resurge"
+    log.error("%s, in the node Comment %r; clear it with `scontrol update`", problem, comment)
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
+    """A job as squeue or sacct shows it."""
+
     id: int
     # "7_0" for an array task, whose bare id can mean the whole array. Else the id.
     handle: str
@@ -108,23 +123,27 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
 
     @property
     def attempt(self) -> Attempt:
+        """Return the job's current attempt."""
         return Attempt(self.id, self.restarts)
 
     @property
     def ended(self) -> bool:
-        """COMPLETING is not an end: it hides whether the job failed or was cancelled."""
+        """Whether it has ended. COMPLETING has not: it hides whether it failed or was cancelled."""
         return self.state in ENDED_STATES
 
     @property
     def hosts(self) -> list[str]:
+        """Return the names of its nodes."""
         return expand(self.nodes)
 
     @property
     def running(self) -> bool:
+        """Whether it has its nodes and is not yet ending."""
         return self.state in ("CONFIGURING", "RUNNING")
 
     @property
     def preempted(self) -> bool:
+        """Whether Slurm has preempted it, or has begun to."""
         return self.preempt_time > 0 or self.state == "PREEMPTED"
 
     @property
@@ -138,28 +157,34 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
 
     @property
     def waiting_after(self) -> Attempt | None:
-        """For a job that waits after a requeue, the attempt that the requeue ended."""
+        """Return the attempt that a requeue ended, if the job is pending after one."""
         requeued = self.state == "PENDING" and self.restarts > 0
         return Attempt(self.id, self.restarts - 1) if requeued else None
 
     @property
     def asks_for_resurge(self) -> bool:
+        """Whether it was submitted with --comment=resurge."""
         return "resurge" in re.split(r"[\s,;]", self.comment.lower())
 
     @property
     def held_by_user(self) -> bool:
+        """Whether it has a hold that its owner can release."""
         return self.state == "PENDING" and self.reason == "JobHeldUser"
 
     @property
     def held_by_resurge(self) -> bool:
+        """Whether a node has held it, because GPUs keep failing under it."""
         return HOLD_PREFIX in self.admin_comment
 
     @property
     def in_array(self) -> bool:
+        """Whether it is a task of a job array."""
         return "_" in self.handle
 
 
 class Node(msgspec.Struct, frozen=True):
+    """A node as sinfo shows it."""
+
     name: str
     states: frozenset[str]
     reason: str = ""
@@ -170,18 +195,19 @@ class Node(msgspec.Struct, frozen=True):
 
     @property
     def drain_record(self) -> DrainRecord:
+        """Return the record in its Comment, or an empty one."""
         return parse_drain_record(self.comment) or DrainRecord()
 
     case = drain_record  # former name
 
     @property
     def drained_at(self) -> int:
-        """A reboot, or a new reason, moves the time that Slurm shows."""
+        """Return when it was drained. A reboot or a new Reason moves the time that Slurm shows."""
         return self.drain_record.drained or self.reason_time
 
     @property
     def drain_event(self) -> Event:
-        """The same whoever makes it, so that the ledger keeps one."""
+        """Return the event of its drain: the same whoever makes it, so the ledger keeps one."""
         return Event(
             time=float(self.drained_at),
             node=self.name,
@@ -191,10 +217,12 @@ class Node(msgspec.Struct, frozen=True):
         )
 
     def is_on_probation(self, now: float) -> bool:
+        """Whether Resurge has returned it so recently that a fault counts as the next in a row."""
         return now < self.drain_record.probation_ends
 
     @property
     def is_rebooting(self) -> bool:
+        """Whether a reboot is requested or under way."""
         return any(state.startswith("reboot") for state in self.states)
 
     @property
@@ -205,12 +233,12 @@ class Node(msgspec.Struct, frozen=True):
 
     @property
     def drained_by_resurge(self) -> bool:
-        """Slurm turns a drain into DOWN when a reboot outlasts ResumeTimeout."""
+        """Whether Resurge took it out. It is DOWN if a reboot outlasted ResumeTimeout."""
         return self.out_of_service and self.reason.startswith(DRAIN_PREFIX)
 
     @property
     def fault(self) -> str:
-        """Without what Slurm adds about a reboot."""
+        """Return its Reason, without Resurge's prefix and what Slurm adds about a reboot."""
         return self.reason.removeprefix(DRAIN_PREFIX).partition(" : reboot")[0]
 
 
@@ -220,7 +248,7 @@ class SlurmSettings(msgspec.Struct, frozen=True):
     text: str
 
     def all(self, key: str) -> list[str]:
-        """From 24.05 on there are several prologs, as Prolog[0] and so on."""
+        """Return each value of a key. From 24.05 on there are Prolog[0], Prolog[1] and so on."""
         values = re.findall(rf"(?m)^{key}(?:\[\d+\])? *= (.*)$", self.text)
         return [value.strip() for value in values if value.strip() != "(null)"]
 
@@ -228,14 +256,16 @@ class SlurmSettings(msgspec.Struct, frozen=True):
         return ",".join(self.all(key))
 
     def flags(self, *keys: str) -> set[str]:
+        """Return the comma-separated flags of these keys, in lower case."""
         return {flag.lower() for key in keys for flag in self[key].split(",") if flag}
 
     def number(self, key: str) -> int | None:
+        """Return the number that a key's value starts with, if any."""
         return int(match[0]) if (match := re.match(r"\d+", self[key])) else None
 
 
 def current_attempt() -> Attempt | None:
-    """The attempt that this process, a task or a hook, belongs to."""
+    """Return the attempt that this process, a task or a hook, belongs to."""
     if "SLURM_JOB_ID" not in os.environ:
         return None
     restarts = os.environ.get("SLURM_JOB_RESTART_COUNT") or os.environ.get("SLURM_RESTART_COUNT")

@@ -1,4 +1,4 @@
-"""Each agent's word on what its node runs, kept in the node's Extra field in Slurm.
+"""Stores each agent's fingerprint in its node's Extra field in Slurm, for `resurge doctor`.
 
 Nodes that are alike have the same fingerprint, so one sinfo shows them all in a few rows.
 """
@@ -13,6 +13,8 @@ _FINGERPRINT = re.compile(r'\{"resurge":"1 (\S+) (\S+) (\S+)"\}')
 
 
 class NodeFingerprint(NamedTuple):
+    """The version, config and hook scripts that a node runs."""
+
     release: str
     config: str  # a digest, as is the next
     hooks: str
@@ -22,23 +24,23 @@ class NodeFingerprint(NamedTuple):
 
 
 def parse_fingerprint(extra: str) -> NodeFingerprint | None:
+    """Return the fingerprint in an Extra field, or None if it holds something else."""
     match = _FINGERPRINT.fullmatch(extra)
     return NodeFingerprint(*match.groups()) if match else None
 
 
 def read_extras(slurm: Slurm, *options: str) -> dict[str, str]:
-    """By host list."""
+    """Return the nodes' Extra fields, by host list. `options` go to sinfo."""
     text = slurm.run("sinfo", "--all", "--noheader", "--Format=NodeList:|,Extra:|", *options)
     rows = re.findall(r"(?m)^([^\s|]+) *\|(.*)\|$", text)
     return {nodes: "" if extra == "(null)" else extra for nodes, extra in rows}
 
 
 def publish_fingerprint(slurm: Slurm, node: str, fingerprint: NodeFingerprint | None) -> None:
-    """What a site has put in the field stays, and the node then has no fingerprint."""
+    """Set or clear a node's fingerprint, unless the site uses the field for something else."""
     extra = read_extras(slurm, "--Node", f"--nodes={node}").get(node)
-    if (
-        extra is not None
-        and parse_fingerprint(extra) != fingerprint
-        and (not extra or parse_fingerprint(extra))
-    ):
+    if extra is None:
+        return
+    current = parse_fingerprint(extra)
+    if current != fingerprint and (current or not extra):
         slurm.update_node(node, Extra=str(fingerprint or ""))

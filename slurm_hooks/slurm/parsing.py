@@ -1,4 +1,4 @@
-"""The text of squeue, sinfo and sacct, turned into jobs and nodes.
+"""Parses the text of squeue, sinfo and sacct into jobs and nodes.
 
 Their JSON is missing or ignores filters in Slurm 22.05 and has changed shape since, so each
 field is followed by a random separator instead, which no job name or reason can imitate.
@@ -113,7 +113,7 @@ NODE_COLUMNS: Columns = {
 
 
 def parse_jobs(text: str, separator: str) -> list[Job]:
-    """The tasks that still wait in an array's own record share its id, and become one job."""
+    """Parse squeue's rows. An array's pending tasks share its id, and become one job."""
     jobs = []
     rows = (Job(**row) for row in _rows(text, separator, JOB_COLUMNS))
     for _, (job, *others) in groupby(rows, lambda job: job.id):
@@ -125,12 +125,13 @@ def parse_jobs(text: str, separator: str) -> list[Job]:
 
 
 def parse_past_jobs(text: str, separator: str) -> list[Job]:
+    """Parse sacct's rows."""
     rows = _rows(text, separator, PAST_JOB_COLUMNS)
     return [Job(**row, heterogeneous="+" in row["handle"], from_accounting=True) for row in rows]
 
 
 def parse_nodes(text: str, separator: str) -> dict[str, Node]:
-    """A row holds the nodes of one partition that are alike in every other field."""
+    """Parse sinfo's rows. Each holds the nodes of one partition that are otherwise alike."""
     nodes: dict[str, Node] = {}
     for row in _rows(text, separator, NODE_COLUMNS):
         names, partition = row.pop("names"), row.pop("partitions")
@@ -141,7 +142,7 @@ def parse_nodes(text: str, separator: str) -> dict[str, Node]:
 
 
 def submitted_id(text: str) -> int | None:
-    """The job's id in what sbatch printed, with --parsable or without."""
+    """Return the job id in what sbatch printed, with --parsable or without."""
     match = re.search(r"^(?:Submitted batch job )?([0-9]+)(?:$|;| on cluster)", text, re.MULTILINE)
     return int(match[1]) if match else None
 

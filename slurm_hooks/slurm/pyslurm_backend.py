@@ -16,13 +16,13 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.hostlist import numbers
 from slurm_hooks.slurm.parsing import JOB_COLUMNS, NODE_COLUMNS
 
-Row = dict[str, object]
+_Row = dict[str, object]
 
 _REMEDY = "or set slurm.backend to commands"
 
 
 def require_matching_version(slurm_version: str) -> None:
-    """Before the import, which may crash if pyslurm was built for another release."""
+    """Check pyslurm's version before the import, which may crash if it is for another Slurm."""
     release = ".".join(str(int(part)) for part in re.findall("[0-9]+", slurm_version)[:2])
     remedy = f"install pyslurm {release}.x beside Resurge, {_REMEDY}"
     try:
@@ -33,7 +33,8 @@ def require_matching_version(slurm_version: str) -> None:
         raise ResurgeError(f"version {installed} does not fit {slurm_version.strip()}; {remedy}")
 
 
-def job_rows(pyslurm: Any) -> Iterator[Row]:
+def job_rows(pyslurm: Any) -> Iterator[_Row]:
+    """Yield a row of JOB_COLUMNS for each job and each pending array task."""
     for job in pyslurm.Jobs.load().values():
         row = {
             "id": job.id,
@@ -68,7 +69,8 @@ def job_rows(pyslurm: Any) -> Iterator[Row]:
             yield row | {"handle": handle}
 
 
-def node_rows(pyslurm: Any) -> Iterator[Row]:
+def node_rows(pyslurm: Any) -> Iterator[_Row]:
+    """Yield a row of NODE_COLUMNS for each node in each of its partitions."""
     for node in pyslurm.Nodes.load().values():
         row = {
             "names": node.name,
@@ -107,14 +109,16 @@ def _handles(job: Any) -> Iterator[str]:
 
 
 def _dependency(parts: dict[str, Any]) -> str:
-    """pyslurm has taken Slurm's text apart, and has lost the order of its kinds."""
+    """Rebuild Slurm's text, which pyslurm has taken apart. The order of its kinds is lost."""
     lists = {kind: jobs for kind, jobs in parts.items() if isinstance(jobs, list)}
     terms = [f"{kind}:{job}" for kind, jobs in lists.items() for job in jobs]
-    terms += ["singleton"] * parts.get("singleton", False)
+    if parts.get("singleton"):
+        terms.append("singleton")
     return ("?" if parts.get("satisfy") == "any" else ",").join(terms)
 
 
 def main(table: str, separator: str, slurm_version: str) -> None:
+    """Print the table "jobs" or "nodes"."""
     rows, columns = (job_rows, JOB_COLUMNS) if table == "jobs" else (node_rows, NODE_COLUMNS)
     try:
         require_matching_version(slurm_version)

@@ -1,4 +1,4 @@
-"""How Slurm is set up."""
+"""Reads how Slurm is set up: its version, this host's nodes, and preemption."""
 
 import os
 import re
@@ -13,6 +13,8 @@ Version = tuple[int, int]
 
 
 class Preemptible(NamedTuple):
+    """A partition or QOS whose jobs can be preempted."""
+
     kind: str  # "partition" or "QOS"
     name: str
     mode: str
@@ -20,12 +22,13 @@ class Preemptible(NamedTuple):
 
 
 def parse_version(text: str) -> Version | None:
+    """Return the release in a text, such as (24, 11)."""
     match = re.search(r"\b([0-9]{2})\.([0-9]{1,2})\b", text)
     return (int(match[1]), int(match[2])) if match else None
 
 
 def installed_version(slurm: Slurm) -> Version:
-    """With a slurm.conf of its own, since even this needs one, and the site's may be broken."""
+    """Return Slurm's release. It uses its own slurm.conf, since the site's may be broken."""
     with tempfile.NamedTemporaryFile("w") as conf:
         print("ClusterName=none\nSlurmctldHost=localhost", file=conf, flush=True)
         printed = slurm.run("sinfo", "--version", env=os.environ | {"SLURM_CONF": conf.name})
@@ -35,7 +38,7 @@ def installed_version(slurm: Slurm) -> Version:
 
 
 def nodes_of_this_host(slurm: Slurm) -> list[str]:
-    """By NodeHostname in slurm.conf, with no call to slurmctld."""
+    """Return the nodes whose NodeHostname is this host, with no call to slurmctld."""
     host = socket.gethostname()
     for name in dict.fromkeys((host.split(".")[0], host, "localhost")):
         if names := slurm.run("scontrol", "show", "aliases", name).split():
@@ -44,6 +47,7 @@ def nodes_of_this_host(slurm: Slurm) -> list[str]:
 
 
 def read_preemptibles(slurm: Slurm, settings: SlurmSettings) -> list[Preemptible]:
+    """Return the partitions or QOSes that can be preempted, as PreemptType decides."""
     if settings["PreemptType"] == "preempt/partition_prio":
         return parse_partitions(slurm.run("scontrol", "--all", "--oneliner", "show", "partition"))
     if settings["PreemptType"] == "preempt/qos":
@@ -54,7 +58,7 @@ def read_preemptibles(slurm: Slurm, settings: SlurmSettings) -> list[Preemptible
 
 
 def parse_partitions(text: str) -> list[Preemptible]:
-    """Those below the highest tier."""
+    """Return the preemptible partitions: those below the highest PriorityTier."""
     rows = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in text.splitlines() if "=" in line]
     top = max((int(row["PriorityTier"]) for row in rows), default=0)
     return [
@@ -65,7 +69,7 @@ def parse_partitions(text: str) -> list[Preemptible]:
 
 
 def parse_qos(text: str, cluster_mode: str) -> list[Preemptible]:
-    """Those that another may preempt."""
+    """Return the QOSes that another may preempt."""
     rows = [line.split("|") for line in text.splitlines()]
     victims = {name for row in rows for name in row[3].split(",")}
     return [

@@ -1,1 +1,1 @@
-"""Events to and from Redis, which is optional."""
+"""Sends events to and reads them from Redis, which is optional."""

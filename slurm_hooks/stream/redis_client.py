@@ -1,6 +1,7 @@
-"""The stream of events. One may be in it twice: the ledger keeps it once.
+"""The connection to Redis, and the stream of events in it.
 
-The connection to Redis. Nothing depends on it, so its trouble is said once and waited out.
+Nothing depends on Redis, so an error is logged once and waited out. An event may be in the stream
+twice, and the ledger keeps it once.
 """
 
 import os
@@ -22,10 +23,13 @@ from slurm_hooks.core.log import log
 T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 1
+_MAX_READ_COUNT = 5000
 _RETRY_SECONDS = 3
 
 
 class RedisClient:
+    """Connects on demand, and after an error fails fast for a few seconds."""
+
     def __init__(self, config: RedisConfig) -> None:
         self.config = config
         self.last_error = ""
@@ -33,22 +37,22 @@ class RedisClient:
         self._next_try = 0.0
 
     def key(self, name: str) -> str:
-        """With the uid, so that a user's own controller never stands in for the site's."""
+        """Return a key with the uid in it, so a user's controller never replaces the site's."""
         return f"{self.config.prefix}:{os.geteuid()}:{name}"
 
-    def call(self, work: Callable[[Any], T]) -> T | None:
-        """Give `work` a client. None while Redis cannot be used."""
+    def call(self, operation: Callable[[Any], T]) -> T | None:
+        """Return the result of `operation` on a redis.Redis, or None while Redis is unusable."""
         if time.monotonic() < self._next_try:
             return None
         try:
             self._client = self._client or self._connect()
-            result = work(self._client)
+            result = operation(self._client)
         except (redis.RedisError, OSError, ValueError, TypeError) as error:  # the last two: the URL
             self.close()
             self._next_try = time.monotonic() + _RETRY_SECONDS
-            if (trouble := one_line(str(error)).rstrip(".")) != self.last_error:
-                log.error("going on without Redis: %s; check the config's redis section", trouble)
-            self.last_error = trouble
+            if (problem := one_line(str(error)).rstrip(".")) != self.last_error:
+                log.error("going on without Redis: %s; check the config's redis section", problem)
+            self.last_error = problem
             return None
         if self.last_error:
             log.info("Redis is back")
@@ -56,12 +60,13 @@ class RedisClient:
         return result
 
     def close(self) -> None:
+        """Disconnect until the next call."""
         if self._client:
             self._client.close()
         self._client = None
 
     def allows_anonymous(self) -> bool:
-        """Whether it obeys someone who knows only what the config file tells every user."""
+        """Return whether any user could write to it, knowing only what the config says."""
         try:
             with self._connect(anonymously=True) as client:
                 client.delete(self.key("nothing"))
@@ -84,11 +89,8 @@ class RedisClient:
         )
 
 
-_MAX_READ_COUNT = 5000
-
-
 def publish(server: RedisClient, entries: Sequence[LedgerEntry]) -> bool:
-    """Return whether Redis has taken them."""
+    """Append entries to the stream, and return whether Redis has taken them."""
 
     def add(client: Any) -> bool:
         pipeline = client.pipeline(transaction=False)
@@ -101,14 +103,16 @@ def publish(server: RedisClient, entries: Sequence[LedgerEntry]) -> bool:
     return not entries or bool(server.call(add))
 
 
-def read_after(server: RedisClient, place: str) -> tuple[list[LedgerEntry], str]:
-    """The next entries and the place after them. The first place is "0"."""
+def read_after(server: RedisClient, position: str) -> tuple[list[LedgerEntry], str]:
+    """Return the next entries and the position after them. The first position is "0"."""
     key, entries = server.key("events"), []
-    found = server.call(lambda client: client.xrange(key, f"({place}", count=_MAX_READ_COUNT)) or []
+    found = (
+        server.call(lambda client: client.xrange(key, f"({position}", count=_MAX_READ_COUNT)) or []
+    )
     for _, fields in found:
         try:
             owner = int(fields[b"owner"]) & 0xFFFFFFFF if fields[b"owner"] else None
             entries.append(LedgerEntry(decode_event(fields[b"event"]), owner))
         except (KeyError, ValueError, ResurgeError) as error:
-            log.error("passing over an entry of the stream: %s", error)
-    return entries, found[-1][0].decode() if found else place
+            log.error("skipping an unreadable entry of the Redis stream: %s", error)
+    return entries, found[-1][0].decode() if found else position

@@ -1,4 +1,4 @@
-"""The next step for a node that Resurge has drained. Pure."""
+"""Decides the next step for a node that Resurge has drained. Pure."""
 
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -8,23 +8,26 @@ from slurm_hooks.core.config import RecoveryConfig
 from slurm_hooks.core.findings import Finding, Remedy, Verdict
 from slurm_hooks.slurm.model import Node
 
-# A reboot does all that a reset does.
-_LADDERS = {
+# The remedies to try for a fault, in order. A reboot does all that a reset does.
+_ESCALATION = {
     Remedy.CAP: [Remedy.CAP],
     Remedy.RESET: [Remedy.RESET, Remedy.REBOOT],
     Remedy.REBOOT: [Remedy.REBOOT],
 }
-_RANK = list(Remedy).index
+_strength = list(Remedy).index
 
 
 class NextAction(Enum):
-    WAIT = auto()  # for what will pass by itself
-    WAIT_FOR_A_PERSON = auto()
+    """What the remediator does next."""
+
+    WAIT = auto()  # for jobs, for healthy readings or for an admin, as the reason says
     REMEDY = auto()
     TEST_AND_RETURN = auto()
 
 
 class RemediationDecision(NamedTuple):
+    """The next action, and for REMEDY what to apply to which GPUs."""
+
     action: NextAction
     reason: str
     remedy: Remedy = Remedy.NONE
@@ -32,71 +35,63 @@ class RemediationDecision(NamedTuple):
 
 
 class NodeContext(NamedTuple):
+    """All that the decision depends on."""
+
     node: Node
     findings: Sequence[Finding]
     latched_faults: Sequence[Finding]
     handled_faults: Sequence[Finding]
     is_empty: bool
     has_deep_checks: bool
-    calm_seconds: float
+    healthy_seconds: float  # for which nothing has blocked its return
 
 
-def blockers(findings: Sequence[Finding], incidents: Sequence[Finding]) -> list[Finding]:
-    """An incident that has no remedy is left to the deep checks."""
+def blockers(findings: Sequence[Finding], latched_faults: Sequence[Finding]) -> list[Finding]:
+    """Return what keeps the node drained. The deep checks judge a latched fault with no remedy."""
     return [
         found
         for found in findings
         if (found.action.drains or found.verdict is Verdict.COULD_NOT_CHECK)
-        and not (found in incidents and found.action.remedy is Remedy.NONE)
+        and not (found in latched_faults and found.action.remedy is Remedy.NONE)
     ]
 
 
-def decide_remediation(situation: NodeContext, config: RecoveryConfig) -> RemediationDecision:
-    node, case = situation.node, situation.node.drain_record
-    if node.is_rebooting:
-        return RemediationDecision(NextAction.WAIT, "waiting for Slurm to reboot it")
-    if case.faults >= config.max_faults:
-        return RemediationDecision(
-            NextAction.WAIT_FOR_A_PERSON, f"stays out after {case.faults} faults in a row"
-        )
+def decide_remediation(context: NodeContext, config: RecoveryConfig) -> RemediationDecision:
+    """Return the next step: the mildest remedy not yet tried, a wait, or the test to return."""
+    record = context.node.drain_record
+    if context.node.is_rebooting:
+        return _wait("waiting for Slurm to reboot it")
+    if record.faults >= config.max_faults:
+        return _wait(f"stays out after {record.faults} faults in a row, until an admin resumes it")
     if not config.enabled:
-        return RemediationDecision(
-            NextAction.WAIT_FOR_A_PERSON, "stays out, since recovery.enabled is false"
-        )
+        return _wait("stays out until an admin resumes it, since recovery.enabled is false")
 
-    blocking = blockers(situation.findings, situation.latched_faults)
+    blocking = blockers(context.findings, context.latched_faults)
     # A GPU that was too hot has cooled by the time that it is idle.
-    hot = [charge for charge in situation.handled_faults if charge.action.remedy is Remedy.CAP]
-    ailments = [found for found in blocking if found.is_fault] + hot
-    worst = max(ailments, key=lambda found: _RANK(found.action.remedy), default=None)
-    wanted = worst.action.remedy if worst else Remedy.NONE
-    for remedy in _LADDERS.get(wanted, ()):
-        gpus = tuple(sorted({found.gpu for found in ailments if found.action.remedy is wanted}))
-        is_possible = remedy is Remedy.REBOOT or all(gpus)
-        if getattr(config, remedy.value) and is_possible and _RANK(remedy) > _RANK(case.tried):
-            if not situation.is_empty:
-                return RemediationDecision(
-                    NextAction.WAIT, f"waiting for its jobs to end, for a {remedy.value}"
-                )
-            return RemediationDecision(
-                NextAction.REMEDY, worst.reason if worst else "", remedy, gpus
-            )
+    hot = [fault for fault in context.handled_faults if fault.action.remedy is Remedy.CAP]
+    faults = [found for found in blocking if found.is_fault] + hot
+    if worst := max(faults, key=lambda fault: _strength(fault.action.remedy), default=None):
+        needed = worst.action.remedy
+        gpus = tuple(sorted({fault.gpu for fault in faults if fault.action.remedy is needed}))
+        for remedy in _ESCALATION.get(needed, ()):
+            is_possible = getattr(config, remedy.value) and (remedy is Remedy.REBOOT or all(gpus))
+            if is_possible and _strength(remedy) > _strength(record.tried):
+                if not context.is_empty:
+                    return _wait(f"waiting for its jobs to end, for a {remedy.value}")
+                return RemediationDecision(NextAction.REMEDY, worst.reason, remedy, gpus)
+        if worst in blocking and needed not in (Remedy.NONE, Remedy.CAP):
+            needs_repair = needed is Remedy.REPLACE or record.tried is Remedy.REBOOT
+            need = "a repair" if needs_repair else "a reboot"
+            return _wait(f"waiting for {need}, or for an admin to resume it: {worst.key}")
 
-    if worst and worst in blocking and wanted not in (Remedy.NONE, Remedy.CAP):
-        need = "a repair" if wanted is Remedy.REPLACE or case.tried is Remedy.REBOOT else "a reboot"
-        return RemediationDecision(
-            NextAction.WAIT_FOR_A_PERSON, f"waiting for {need}, or for an admin: {worst.key}"
-        )
     if blocking:
-        return RemediationDecision(
-            NextAction.WAIT, f"waiting for a healthy reading of {blocking[0].key}"
-        )
-    if situation.calm_seconds < config.calm:
-        return RemediationDecision(
-            NextAction.WAIT, f"reads as healthy, which must last for {config.calm:g} s"
-        )
-    if situation.has_deep_checks and not situation.is_empty:
-        return RemediationDecision(
-            NextAction.WAIT, "waiting for its jobs to end, for the deep checks"
-        )
+        return _wait(f"waiting for a healthy reading of {blocking[0].key}")
+    if context.healthy_seconds < config.calm:
+        return _wait(f"healthy again; it is tested after {config.calm:g} s without a fault")
+    if context.has_deep_checks and not context.is_empty:
+        return _wait("waiting for its jobs to end, for the deep checks")
     return RemediationDecision(NextAction.TEST_AND_RETURN, "its readings are healthy")
+
+
+def _wait(reason: str) -> RemediationDecision:
+    return RemediationDecision(NextAction.WAIT, reason)

@@ -1,4 +1,4 @@
-"""Taking a node that Resurge has drained through its remedy and the deep checks, and back."""
+"""Takes a node that Resurge has drained through its remedy and the deep checks, and returns it."""
 
 import math
 import shlex
@@ -6,199 +6,189 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-import msgspec
+from msgspec.structs import replace
 
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.core.findings import Finding, Remedy, Verdict
 from slurm_hooks.health.probes import Meanwhile, Probe, Reading, collect, run_program
-from slurm_hooks.node.check import CheckResult, check_node, close_case, observe_only_reason
+from slurm_hooks.node.check import CheckResult, check_node, mark_returned, observe_only_reason
 from slurm_hooks.node.drain import update_drain
-from slurm_hooks.node.drill import DRILL, end_drill
 from slurm_hooks.node.evaluate import faults_among
 from slurm_hooks.node.probe_sets import deep_probes, gpu_probe, routine_probes
-from slurm_hooks.node.remediation.policy import (
-    NextAction,
-    NodeContext,
-    RemediationDecision,
-    blockers,
-    decide_remediation,
-)
+from slurm_hooks.node.remediation import policy
+from slurm_hooks.node.remediation.policy import NextAction, NodeContext, RemediationDecision
 from slurm_hooks.node.remediation.support_bundle import write_support_bundle
-from slurm_hooks.node.state import node_state, record_event, run_dir
+from slurm_hooks.node.state import locked_state, record_event, run_dir
 from slurm_hooks.slurm.client import Slurm, SlurmError
-from slurm_hooks.slurm.model import DRAIN_PREFIX, DrainRecord, Node, with_drain_record
+from slurm_hooks.slurm.model import DRAIN_PREFIX, Node
 
-_REMEDY_SECONDS = 300
-_SECONDS_BETWEEN_LOOKS_AT_SLURM = 2
-_SECONDS_UNTIL_TESTING_AGAIN = 600
-_SECONDS_TO_COMPLETE = 60
-# Slurm writes this over our reason when a lost GPU keeps a process from dying.
-_SLURMS_OWN = "Kill task failed"
+_REMEDY_TIMEOUT_SECONDS = 300
+_SLURM_POLL_SECONDS = 2
+_RETEST_SECONDS = 600
+_COMPLETING_SECONDS = 60  # for so long after its end, a job is expected to be gone soon
+# Slurm writes this over our Reason when a lost GPU keeps a process from dying.
+_KILL_TASK_FAILED = "Kill task failed"
 
 
 class Remediator:
-    """For one stay out of service. What must outlive a reboot is in the node's case."""
+    """Carries out the policy's decisions for one drain, on the agent's main thread.
+
+    What must outlive a reboot is in the node's drain record.
+    """
 
     def __init__(self, on_idle: Meanwhile) -> None:
-        self._meanwhile = on_idle
-        self._calm_since = math.inf
+        self._on_idle = on_idle
+        self._healthy_since = math.inf
         self._next_test = 0.0
-        self._said = ""
-        self._documented: set[str] = set()
+        self._last_reason = ""
+        self._bundled_faults: set[str] = set()
 
-    def advance(self, config: Config, result: CheckResult) -> float:
-        """Take one step, and return within how many seconds another could follow."""
-        slurm = Slurm(config.slurm)
-        self._config, self._slurm = config, slurm
-        node, state, now = slurm.node(config.node.slurm_name), result.state, time.monotonic()
-        is_overwritten = node.reason.startswith(_SLURMS_OWN) and state.handled_faults
+    def advance(self, config: Config, result: CheckResult, node: Node) -> float:
+        """Take one step after a check, and return within how many seconds another could follow."""
+        self._config = config
+        self._slurm = slurm = Slurm(config.slurm)
+        state, now = result.state, time.monotonic()
+        is_overwritten = node.reason.startswith(_KILL_TASK_FAILED) and state.handled_faults
         if is_overwritten and not observe_only_reason(config, slurm):
-            update_drain(
-                slurm, config, node, faults_among(state.handled_faults)[0], node.drain_record
-            )
+            worst = faults_among(state.handled_faults)[0]
+            update_drain(slurm, config, node, worst, node.drain_record)
             return 0
         if not node.drained_by_resurge:
             return math.inf
-        if node.fault == DRILL.reason:
-            if time.time() > node.drain_record.drill_until:
-                end_drill(config, slurm, node)
-            return _SECONDS_BETWEEN_LOOKS_AT_SLURM
-        if self._document(result, node):
-            return 0  # that can take long, and the node may have changed hands
-        is_calm = not blockers(result.findings, state.latched_faults)
-        self._calm_since = min(self._calm_since, now) if is_calm else math.inf
+        if self._write_bundle_for_new_faults(result, node):
+            return 0  # that can take long, and an admin may have taken the node over
+        is_healthy = not policy.blockers(result.findings, state.latched_faults)
+        self._healthy_since = min(self._healthy_since, now) if is_healthy else math.inf
         probes = deep_probes(config, state.bus_ids, node.drain_record.cause)
-        jobs = slurm.jobs_on(node.name)
-        seen = result.findings, state.latched_faults, state.handled_faults
-        situation = NodeContext(node, *seen, not jobs, bool(probes), now - self._calm_since)
-        step = decide_remediation(situation, config.recovery)
+        jobs, healthy_seconds = slurm.jobs_on(node.name), now - self._healthy_since
+        known = result.findings, state.latched_faults, state.handled_faults
+        context = NodeContext(node, *known, not jobs, bool(probes), healthy_seconds)
+        decision = policy.decide_remediation(context, config.recovery)
 
-        if step.action in (NextAction.WAIT, NextAction.WAIT_FOR_A_PERSON):
-            self._say(Kind.NOTED, step.reason)
-            until_calm = self._calm_since + config.recovery.calm - now
-            if jobs and all(0 <= time.time() - job.end_time < _SECONDS_TO_COMPLETE for job in jobs):
-                return _SECONDS_BETWEEN_LOOKS_AT_SLURM
-            return until_calm if until_calm > 0 else math.inf
+        if decision.action is NextAction.WAIT:
+            self._record_once(Kind.NOTED, decision.reason)
+            if jobs and all(0 <= time.time() - job.end_time < _COMPLETING_SECONDS for job in jobs):
+                return _SLURM_POLL_SECONDS
+            remaining = config.recovery.calm - healthy_seconds
+            return remaining if remaining > 0 else math.inf
+        is_remedy = decision.action is NextAction.REMEDY
         if why := observe_only_reason(config, slurm):
-            what = step.remedy.value if step.action is NextAction.REMEDY else "test and return"
-            self._say(Kind.OBSERVED, f"would {what} it, but {why}")
-        elif step.action is NextAction.REMEDY:
-            self._apply(step, node)
+            what = decision.remedy.value if is_remedy else "test and return"
+            self._record_once(Kind.OBSERVED, f"would {what} it, but {why}")
+        elif is_remedy:
+            self._apply_remedy(decision, node)
             return 0
         elif now >= self._next_test:
-            return self._test_and_return(probes, node)
+            self._test_and_return(probes, node)
+            return 0
         return math.inf
 
-    def _apply(self, step: RemediationDecision, node: Node) -> None:
-        """It counts as tried from the start, in case that it takes the node down."""
-        config, remedy, self._next_test = self._config, step.remedy, 0
-        self._update(node, msgspec.structs.replace(node.drain_record, tried=remedy))
+    def _write_bundle_for_new_faults(self, result: CheckResult, node: Node) -> bool:
+        """Return whether there were any. It comes before a remedy, which would wipe the traces."""
+        new = {fault.key for fault in faults_among(result.findings)} - self._bundled_faults
+        if new:
+            self._bundled_faults |= new
+            where = write_support_bundle(self._config, result, node, self._on_idle)
+            self._record_once(Kind.NOTED, where)
+        return bool(new)
+
+    def _apply_remedy(self, decision: RemediationDecision, node: Node) -> None:
+        config, remedy = self._config, decision.remedy
+        self._next_test = 0
+        # It counts as tried from the start, in case it takes the node down.
+        self._slurm.set_drain_record(node, replace(node.drain_record, tried=remedy))
         if remedy is Remedy.REBOOT:
-            record_event(config.node, Kind.REMEDIED, f"asking Slurm for a reboot: {step.reason}")
+            reason = f"asking Slurm for a reboot: {decision.reason}"
+            record_event(config.node, Kind.REMEDIED, reason)
             self._slurm.reboot(node.name, DRAIN_PREFIX + node.fault)
             return
-        for gpu in step.gpus:
+        for gpu in decision.gpus:
             template = getattr(config.recovery, f"{remedy.value}_command")
             command = template.replace("{gpu}", shlex.quote(f"{gpu}.0"))
-            if problem := self._run(command):
-                record_event(
-                    config.node, Kind.TROUBLE, f"`{command}` failed: {problem}", is_bad=True
-                )
+            if failures := self._run_command(command):
+                reason = f"`{command}` failed: {failures[0].reading}"
+                record_event(config.node, Kind.TROUBLE, reason, is_error=True)
                 continue
-            record_event(config.node, Kind.REMEDIED, f"ran `{command}`: {step.reason}")
+            record_event(config.node, Kind.REMEDIED, f"ran `{command}`: {decision.reason}")
             if remedy is Remedy.RESET:
-                with node_state(config.node) as state:
-                    state.latched_faults = [
-                        found for found in state.latched_faults if found.gpu != gpu
-                    ]
+                with locked_state(config.node) as state:
+                    state.latched_faults = [f for f in state.latched_faults if f.gpu != gpu]
                     state.seen_times = {}  # its links need time to come up
 
-    def _run(self, command: str) -> str:
-        """Return what went wrong."""
+    def _run_command(self, command: str) -> list[Finding]:
+        """Run a remedy's command in a probe. Return a finding if it fails or times out."""
 
         def run() -> list[Finding]:
             code, output = run_program(command, self._config.node.slurm_name)
             problem = one_line(output) or f"exit code {code}"
-            return [Finding(Verdict.WARNING, "remedy", "command", problem)] * bool(code)
+            return [Finding(Verdict.WARNING, "remedy", "command", problem)] if code else []
 
-        # Under the name of the GPUs' probe, which would keep a GPU busy.
-        probe = gpu_probe(self._config)._replace(read=run, timeout=_REMEDY_SECONDS)
-        found = collect([probe], run_dir(self._config.node), self._meanwhile)
-        return next((finding.reading for finding in found if isinstance(finding, Finding)), "")
+        # It takes the lock of the GPU probe, which would otherwise keep a GPU busy.
+        probe = gpu_probe(self._config)._replace(read=run, timeout=_REMEDY_TIMEOUT_SECONDS)
+        readings = collect([probe], run_dir(self._config.node), self._on_idle)
+        return [reading for reading in readings if isinstance(reading, Finding)]
 
-    def _test_and_return(self, probes: list[Probe], node: Node) -> float:
-        config, directory, results = self._config, run_dir(self._config.node), list[Reading]()
-        is_still_ours = self._watch(node.name)
-        self._next_test = time.monotonic() + _SECONDS_UNTIL_TESTING_AGAIN
+    def _test_and_return(self, probes: list[Probe], node: Node) -> None:
+        """Run the deep checks and a routine one, and return the node if it passes them all."""
+        config, lock_dir = self._config, run_dir(self._config.node)
+        is_still_ours = self._watch_drain(node.name)
+        self._next_test = time.monotonic() + _RETEST_SECONDS
+        diagnostics: list[Reading] = []
         for probe in probes:
-            self._say(Kind.NOTED, f"running {probe.subject} {probe.check}")
-            results += collect([probe], directory, lambda: self._meanwhile() and is_still_ours())
+            self._record_once(Kind.NOTED, f"running {probe.subject} {probe.check}")
+            diagnostics += collect([probe], lock_dir, lambda: self._on_idle() and is_still_ours())
             if not self._slurm.node(node.name).drained_by_resurge:
-                return 0
-        with node_state(config.node) as state:  # the deep checks have the last word on these
-            state.latched_faults = [
-                i for i in state.latched_faults if i.action.remedy is not Remedy.NONE
-            ]
-        readings = collect(routine_probes(config, is_quick=False), directory, self._meanwhile)
-        result = check_node(config, readings, results)
+                return
+        with locked_state(config.node) as state:  # the deep checks overrule those with no remedy
+            latched = state.latched_faults
+            state.latched_faults = [f for f in latched if f.action.remedy is not Remedy.NONE]
+        readings = collect(routine_probes(config, is_quick=False), lock_dir, self._on_idle)
+        findings = check_node(config, readings, diagnostics).findings
         node = self._slurm.node(node.name)
         if not node.drained_by_resurge or observe_only_reason(config, self._slurm):
-            return 0
-        if faults := faults_among(result.findings):
-            case = msgspec.structs.replace(node.drain_record, faults=node.drain_record.faults + 1)
-            update_drain(self._slurm, config, node, faults[0], case)
-            record_event(
-                config.node, Kind.DRAINED, f"failed its test: {faults[0].reason}", faults[0].cause
-            )
-        elif blocking := blockers(result.findings, ()):
-            self._say(Kind.TROUBLE, f"not returned, and will be tested again: {blocking[0].reason}")
+            return
+        if faults := faults_among(findings):
+            record = replace(node.drain_record, faults=node.drain_record.faults + 1)
+            update_drain(self._slurm, config, node, faults[0], record)
+            reason = f"failed its test: {faults[0].reason}"
+            record_event(config.node, Kind.DRAINED, reason, faults[0].cause)
+        elif blocking := policy.blockers(findings, ()):
+            reason = f"not returned, and will be tested again: {blocking[0].reason}"
+            self._record_once(Kind.TROUBLE, reason)
         else:
-            self._return(node, len(probes))
-        return 0
+            self._return_to_service(node, ran_deep_checks=bool(probes))
 
-    def _return(self, node: Node, deep_checks: int) -> None:
+    def _return_to_service(self, node: Node, *, ran_deep_checks: bool) -> None:
         config, probation = self._config, self._config.recovery.probation
-        case = msgspec.structs.replace(
-            node.drain_record, probation_ends=int(time.time() + probation)
-        )
-        with node_state(config.node) as state:  # or a hook would take this for an admin's resume
+        record = replace(node.drain_record, probation_ends=int(time.time() + probation))
+        with locked_state(config.node) as state:  # or a hook would take this for an admin's resume
             if state.latched_faults:
                 return
-            self._update(node, case, State="RESUME" if "down" in node.states else "UNDRAIN")
-            close_case(config, state)
-        self._next_test, self._documented = 0, set()
-        passed = "its checks" + ", the deep ones too" * bool(deep_checks)
-        reason = f"passed {passed}, and is back on probation for {probation / 3600:g} h"
+            new_state = "RESUME" if "down" in node.states else "UNDRAIN"
+            self._slurm.set_drain_record(node, record, State=new_state)
+            mark_returned(config, state)
+        self._next_test = 0
+        self._bundled_faults.clear()
+        checks = "routine and deep checks" if ran_deep_checks else "checks"
+        reason = f"passed its {checks}, and is back on probation for {probation / 3600:g} h"
         record_event(config.node, Kind.RETURNED, reason)
 
-    def _watch(self, name: str) -> Callable[[], bool]:
-        """An admin may resume the node in the middle of a test, and a job then gets its GPUs."""
-        looked_at = time.monotonic()
+    def _watch_drain(self, name: str) -> Callable[[], bool]:
+        """Return a rate-limited test for an admin's resume, after which a job may get the GPUs."""
+        polled_at = time.monotonic()
 
         def is_still_ours() -> bool:
-            nonlocal looked_at
-            if time.monotonic() - looked_at < _SECONDS_BETWEEN_LOOKS_AT_SLURM:
-                return True
-            looked_at = time.monotonic()
-            with suppress(SlurmError):
-                return self._slurm.node(name).drained_by_resurge
+            nonlocal polled_at
+            if time.monotonic() - polled_at >= _SLURM_POLL_SECONDS:
+                polled_at = time.monotonic()
+                with suppress(SlurmError):
+                    return self._slurm.node(name).drained_by_resurge
             return True
 
         return is_still_ours
 
-    def _document(self, result: CheckResult, node: Node) -> bool:
-        """Before any remedy, which would wipe the traces."""
-        keys = {fault.key for fault in faults_among(result.findings)}
-        if is_new := bool(keys - self._documented):
-            self._documented |= keys
-            self._say(Kind.NOTED, write_support_bundle(self._config, result, node, self._meanwhile))
-        return is_new
-
-    def _update(self, node: Node, case: DrainRecord, **changes: str) -> None:
-        self._slurm.update_node(node.name, Comment=with_drain_record(node.comment, case), **changes)
-
-    def _say(self, kind: Kind, reason: str) -> None:
-        if reason != self._said:
-            self._said = reason
+    def _record_once(self, kind: Kind, reason: str) -> None:
+        if reason != self._last_reason:
+            self._last_reason = reason
             record_event(self._config.node, kind, reason)

@@ -1,4 +1,4 @@
-"""The bundle for a hardware ticket."""
+"""Writes the support bundle: a tarball of what a hardware ticket needs."""
 
 import io
 import tarfile
@@ -32,13 +32,12 @@ _REPORTS = {
 def write_support_bundle(
     config: Config, result: CheckResult, node: Node, on_idle: Meanwhile
 ) -> str:
-    """Return where it is, or why there is none."""
+    """Write a bundle, and return a sentence that says where it is or why there is none."""
 
     def report(name: str, command: str) -> Probe:
         def run() -> list[Finding]:
-            return [
-                Finding(Verdict.HEALTHY, "evidence", name, run_program(command, node.name).output)
-            ]
+            output = run_program(command, node.name).output
+            return [Finding(Verdict.HEALTHY, "evidence", name, output)]
 
         return Probe("evidence", name, run, _REPORT_TIMEOUT_SECONDS)
 
@@ -55,8 +54,8 @@ def write_support_bundle(
     }
     directory = config.node.path(config.node.state_dir) / "evidence"
     if path := with_io_timeout(lambda: _write(directory, node.name, files)):
-        return f"the evidence for a ticket is in {path}"
-    return f"cannot write the evidence to {directory}; check node.state_dir"
+        return f"the support bundle for a hardware ticket is in {path}"
+    return f"cannot write a support bundle to {directory}; check node.state_dir"
 
 
 def _json(content: object) -> bytes:

@@ -179,7 +179,7 @@ def test_a_hung_driver_is_abandoned_and_becomes_a_fault(node):
     node.configure(node={"probe_timeout": "2s"}, gpus={"patience": "1s"})
     node.hardware.set_gpu(0, hung=1)
     assert node.run() == "resurge: n1: GPUs driver: no answer in 2 s\n"
-    assert "would drain it and ask its jobs to leave" in node.run()
+    assert "would drain it and evict its jobs" in node.run()
 
 
 @pytest.mark.parametrize(

@@ -285,7 +285,7 @@ def test_a_flood_of_a_million_lines_is_one_event(node):
 
 def test_a_line_counts_once_and_only_in_its_own_boot(node):
     node.hardware.log_xid(3, 119)
-    assert "would drain it and ask its jobs to leave, but mode is observe: GPU 3" in node.run()
+    assert "would drain it and evict its jobs, but mode is observe: GPU 3" in node.run()
     assert node.run() == ""
     assert node.troubles() == {"GPU 3 (0000:4e:00) XID 119": ("faulty", "reset")}
 
