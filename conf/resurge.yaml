@@ -3,14 +3,14 @@
 # Jobs read this file too, so it must be the same on every host and readable by all.
 # What differs between nodes goes under `nodes`, at the end.
 
-# With enforce, Resurge drains faulty nodes, refuses jobs on them, asks their jobs to leave, and
-# returns them. With observe, the mode when there is no file at all, it only records what it would do.
+# With enforce, Resurge drains faulty nodes, refuses jobs on them, evicts their jobs, and returns
+# them to service. With observe, the mode when there is no file, it only records what it would do.
 mode: enforce
 
 slurm:
-  # What reads all jobs and all nodes: commands, or a pyslurm made for this release of Slurm.
+  # How all jobs and nodes are listed: by Slurm's commands, or by a pyslurm built for this release.
   backend: commands
-  # The folder of squeue and its kin. Empty: search PATH, /usr/local/bin and /usr/bin.
+  # The directory of Slurm's commands. Empty: search PATH, /usr/local/bin and /usr/bin.
   # Hooks get no PATH from Slurm, so set this if Slurm lives anywhere else.
   bin_dir: ""
   # slurm.conf. Empty: $SLURM_CONF, else Slurm's own default.
@@ -26,23 +26,23 @@ node:
   address: ""
   # Fewer GPUs than this is a fault. So is fewer than Slurm hands out, or than were seen since boot.
   gpus: 0
-  # /dev/kmsg, or a text file in the form of dmesg, journalctl or syslog that no user can log to.
+  # /dev/kmsg, or a text file in the format of dmesg, journalctl or syslog that no user can log to.
   # In every path of a node, {node} stands for its name.
   kernel_log: /dev/kmsg
   # Change these two only for a container that has the host's under other paths.
   boot_id: /proc/sys/kernel/random/boot_id
   sysfs: /sys
-  # The node's open faults and its notices to jobs. Jobs must be able to see this folder.
+  # Holds the node's state and its requests to jobs to exit. Jobs must be able to read it.
   run_dir: /run/resurge
-  # The node's baseline, journal and evidence. On diskless nodes, choose a shared folder.
+  # Holds the baseline, the journal and support bundles. On diskless nodes, choose a shared one.
   state_dir: /var/lib/resurge/{node}
   # How long a driver or a mount may take to answer. After that it counts as unchecked.
   probe_timeout: 10s
   # How often the agent takes all readings. It follows the kernel log all the time.
   check_interval: 30s
-  # For so long after a boot, links, mounts and drivers may still be coming up.
+  # For this long after a boot, links, mounts and drivers that are not up yet only warn.
   boot_grace: 5m
-  # What to pass over, as `resurge check` names it: a subject, a check, or both with a space between.
+  # What to ignore, as `resurge check` names it: a subject, a check, or both with a space between.
   # For example: [port mlx5_2/1, leftover memory]
   ignore: []
 
@@ -51,7 +51,7 @@ kernel:
   # docs/health.md lists the actions.
   xids: {}
   sxids: {}
-  # An application's error drains a node once it has befallen so many users on one GPU.
+  # An application's XID drains a node once this many users hit it on one GPU in the window.
   application_users: 3
   application_window: 1d
 
@@ -59,68 +59,68 @@ gpus:
   # How Slurm numbers them: by bus with AutoDetect in gres.conf, by device_file with File= alone.
   # With either, a fault also concerns the job that would hold that GPU by the other order.
   numbering: either
-  # How long these must last: heat, power, a slowdown, a link or fabric that is down or slow,
-  # leftover memory, and a driver that fails or does not answer.
+  # How long these must last to be a fault: heat, power, a slowdown, a link or fabric that is down
+  # or slow, leftover memory, and a driver that fails or does not answer.
   patience: 2m
   # A GPU that stays hotter than this is faulty.
   max_temperature: 85
-  # Of the GPU's own power limit.
+  # The highest power draw, as a percentage of the GPU's own power limit.
   max_power_percent: 110
-  # Since the driver was loaded, or the GPU reset.
+  # Uncorrectable ECC errors since the driver was loaded or the GPU was reset.
   max_uncorrectable_errors: 0
-  # Of a GPU's memory.
+  # Corrected ECC errors and retired pages in one GPU's memory.
   max_corrected_errors_an_hour: 1000
   max_retired_pages: 59
-  # For all of a GPU's links together.
+  # Summed over all of a GPU's NVLinks.
   max_nvlink_recoveries_an_hour: 10
   max_nvlink_crc_errors_an_hour: 360000
   # Packets that its PCIe link had to send again.
   max_pcie_replays_an_hour: 5000
-  # In use on a GPU that has no job and no process.
+  # Memory in use on a GPU that has no job and no process.
   max_leftover_mib: 1024
   # How long the epilog waits for a job's leftover processes to die, once it has killed them.
   leftover_patience: 30s
 
-# InfiniBand and RoCE. Each port must stay as good as it has been.
+# InfiniBand and RoCE. Each port must keep the state and the rate that it has had before.
 infiniband:
   # Fewer active ports than this is a fault too.
   ports: 0
   # How long a port may be down or slow.
   patience: 30s
-  # For each port.
+  # Limits on each port's counters.
   max_link_drops_an_hour: 2
   max_errors_an_hour: 1000
 
 file_systems:
   # The mount points of the file systems that jobs write checkpoints to.
   mounts: []
-  # How long one may hang.
+  # How long a mount may hang before that is a fault.
   patience: 2m
-  # Of its blocks or inodes. A shared file system that is fuller only warns.
+  # The limit on used blocks or inodes. A shared file system that is fuller only warns.
   max_used_percent: 98
 
-# These run only where DCGM is installed. Level 0 turns one off.
+# DCGM's diagnostics run only where it is installed. Level 0 turns one off.
 dcgm:
   # Commands are searched for in /usr/local/sbin, /usr/local/bin, /usr/sbin and /usr/bin.
   command: dcgmi
-  # In the epilog, on the job's own GPUs: 0 or 1.
+  # The level that the epilog runs on a failed job's GPUs: 0 or 1.
   level_after_failed_job: 1
-  # On the drained, empty node: 0 to 4.
+  # The level that a drained, empty node must pass to return to service: 0 to 4.
   level_before_return: 3
 
 # Your own checks, run as root and without a shell. Exit code 0 is healthy, 1 a warning, 2 a fault,
 # and any other "could not check". The first line of output is the reason.
 scripts:
-  # In every check, the prolog's too.
+  # These run in every check, the prolog's too.
   quick: []
-  # In every check but the prolog's.
+  # These run in every check but the prolog's.
   periodic: []
-  # Before a node returns.
+  # These run before a drained node returns to service.
   deep: []
-  # For the quick and periodic ones.
+  # How long a quick or periodic script may take.
   timeout: 20s
 
-# How the agent brings back a node that Resurge has drained.
+# How the agent remediates a node that Resurge has drained, and returns it to service.
 recovery:
   # false leaves every return to an admin.
   enabled: true
@@ -133,11 +133,11 @@ recovery:
   reboot: false
   # How long the readings must be healthy before the deep checks.
   calm: 2m
-  # For each deep check.
+  # How long each deep check may take.
   deep_timeout: 3h
   # A fault this soon after a return counts as the next in a row, and so does a failed deep check.
   probation: 1d
-  # After so many in a row, the node stays out until an admin resumes it.
+  # After this many faults in a row, the node stays out until an admin resumes it.
   max_faults: 3
 
 # A false alarm must not drain the cluster. Past either limit a faulty node stays in service,
@@ -148,13 +148,13 @@ breaker:
   window: 10m
   # At most this share of any partition drained by Resurge at once. One is always allowed.
   max_share: 0.25
-  # A job is held once so many of its attempts have each led to a drain within this window.
+  # A job is held once this many of its attempts have each led to a drain within this window.
   # A very large job is allowed more, in line with checkpoint.gpu_hours_between_failures.
   drains_to_hold_a_job: 3
   job_window: 1h
 
 controller:
-  # Set this to true once `resurge controller` runs. Until then each job brings itself back.
+  # Set this to true once `resurge controller` runs. Until then each job resubmits itself.
   enabled: false
   # The SQLite file of the cluster's events. Keep it on a local disk.
   # Empty: /var/lib/resurge/ledger.db for root, and ~/.local/state/resurge/ledger.db for others.
@@ -166,18 +166,18 @@ controller:
   poll_interval: 2s
   # How often it copies the events of running jobs into the ledger, for metrics and reports.
   follow_interval: 5m
-  # A node that is drained or goes down this soon after a job's end takes the blame for it.
+  # A node that is drained or goes down this soon after a job's end counts as its cause.
   # Keep it under Slurm's MinJobAge.
   late_fault_window: 3m
-  # The partitions whose jobs the controller brings back. Empty: all.
+  # The partitions whose jobs the controller resubmits. Empty: all.
   partitions: []
-  # Batch jobs in these need neither Resurge's commands nor --comment=resurge.
+  # Batch jobs in these partitions are resubmitted without Resurge's commands or --comment=resurge.
   opt_in_partitions: []
-  # A run is not brought back more often than this, or longer after its first start.
+  # A run is not resubmitted more often than this, or longer after its first start.
   # Empty or UNLIMITED: no limit.
   max_comebacks:
   max_run_time:
-  # For a job that comes back from a node's fault: so much more priority, as a negative --nice;
+  # For a job resubmitted after a node's fault: this much more priority, as a negative --nice;
   # a QOS, such as one that preempts others; and a reservation with Flags=FLEX that holds spare nodes.
   priority_boost: 0
   recovery_qos: ""
@@ -188,13 +188,13 @@ redis:
   # Such as redis://host:6379, unix:///run/redis.sock, or with TLS
   # rediss://user@host:6379?ssl_ca_certs=/etc/ca.pem&ssl_certfile=...&ssl_keyfile=...
   url: ""
-  # A file that only root can read. Every user can read a password in the URL.
+  # A file with the password, which only root can read. Every user can read a password in the URL.
   password_file: ""
-  # Of all keys. Clusters that share a Redis need one each.
+  # The prefix of all keys. Clusters that share a Redis need one each.
   prefix: resurge
   # How long a leader may be silent before a standby takes over.
   lease: 10s
-  # About so many events stay in the stream.
+  # About this many events stay in the stream.
   max_events: 100000
 
 # For Prometheus, at /metrics. A daemon reads this section and the next two only as it starts.
@@ -207,7 +207,7 @@ metrics:
 
 # The controller's receiver for Alertmanager, at /alerts. It passes them on to metrics.agent_port.
 alerts:
-  # A file that only root can read, the same on the controller's host and on each node. Empty: off.
+  # A root-only file with a token, the same on the controller's host and on each node. Empty: off.
   token_file: ""
   # Where the receiver listens.
   host: 127.0.0.1
@@ -219,7 +219,7 @@ alerts:
 notify:
   # A file that only root can read, with one apprise URL on each line. Empty: off.
   urls_file: ""
-  # A message goes out once so long has brought nothing new, and after five times this at the latest.
+  # A message is sent after this long with no new event, and after five times this at the latest.
   wait: 1m
 
 checkpoint:
@@ -232,11 +232,11 @@ retry:
   # the outage has lasted, within these bounds. `resurge run --retry` overrides this section.
   first_delay: 1s
   max_delay: 15m
-  # After so long without progress a batch job gives its nodes back, and waits in the queue.
+  # After this long without progress a batch job gives its nodes back, and waits in the queue.
   wait_in_place: 5m
-  # After so long without progress the run stops. A wait for free nodes does not count.
+  # After this long without progress the run stops. A wait for free nodes does not count.
   give_up_after: 6h
-  # New starts for one cause without a newer checkpoint, after crashes, hangs and nodes' faults.
+  # The most restarts for one cause with no newer checkpoint, after crashes, hangs and node faults.
   max_without_progress: 3
   # Where Resurge sees no checkpoints, an attempt that ran this long counts as progress.
   long_attempt: 20m
@@ -252,7 +252,7 @@ report:
   recovery_alert: 60m
   # Empty: costs are in GPU-hours alone.
   price_per_gpu_hour:
-  # Of that price, as reports show it.
+  # The currency of that price, as reports show it.
   currency: USD
   # What a person would take to notice a failure and resubmit. It is an assumption, and shown as one.
   manual_recovery: 45m
