@@ -1,4 +1,4 @@
-"""The real hooks and the real pynvml over simulated hardware, where no Slurm is to be had."""
+"""One node with the real hooks and the real pynvml, over simulated hardware and without Slurm."""
 
 import json
 import sys
@@ -12,7 +12,7 @@ from resurge.site.files import HOOKS, hook_path, hook_text
 from resurge.site.install import Change, make_changes
 
 
-class LoneNode:
+class StandaloneNode:
     def __init__(self, top, libraries):
         self.folder = folder = top / "n1"
         self.hardware = SimulatedHardware(folder)
@@ -57,7 +57,7 @@ class LoneNode:
     def rows(self):
         return json.loads(self.command("check", "--json").stdout)["checks"]
 
-    def troubles(self):
+    def unhealthy(self):
         """The verdict and the action of each row that is not healthy."""
         rows = (row for row in self.rows() if row["verdict"] != "healthy")
         return {f"{r['subject']} {r['check']}": (r["verdict"], r["action"]) for r in rows}
@@ -77,4 +77,4 @@ def libraries(tmp_path_factory):
 
 @pytest.fixture
 def node(tmp_path, libraries):
-    return LoneNode(tmp_path, libraries)
+    return StandaloneNode(tmp_path, libraries)

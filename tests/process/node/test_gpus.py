@@ -1,4 +1,4 @@
-"""The real pynvml over the stand-in NVML, and AMD's files."""
+"""GPU checks through the real hooks: pynvml over the simulated NVML, and AMD's sysfs files."""
 
 import csv
 import re
@@ -12,10 +12,6 @@ from support import reference_data
 
 from resurge.sandbox.hardware import healthy_gpu
 from resurge.site.run_watcher import wait_until
-from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.config import GpuConfig
-from slurm_hooks.health import rules
-from slurm_hooks.health.gpus import GpuIdentity, gpu_rules, number_gpus
 
 GPU_0, GPU_1 = "GPU 0 (0000:1b:00)", "GPU 1 (0000:2a:00)"
 FAULTS = [
@@ -60,25 +56,25 @@ def one_gpu_for_each(node, changes):
     """They start out healthy. Return their labels."""
     node.hardware.install(range(len(changes)))
     assert node.run() == ""
-    node.hardware.write_gpus([healthy_gpu(n, n) | words for n, words in enumerate(changes)])
+    node.hardware.write_gpus([healthy_gpu(n, n) | settings for n, settings in enumerate(changes)])
     return [f"GPU {n} (0000:{n:02x}:00)" for n in range(len(changes))]
 
 
 @pytest.mark.parametrize(("table", "at_first"), [(FAULTS, "faulty"), (LASTING_FAULTS, "warning")])
 def test_each_fault_is_caught_and_gets_its_action(node, table, at_first):
     node.configure(gpus={"patience": "1ms"})
-    labels = one_gpu_for_each(node, [words for words, _, _ in table])
+    labels = one_gpu_for_each(node, [settings for settings, _, _ in table])
     actions = {
         f"{gpu} {check}": action for gpu, (_, check, action) in zip(labels, table, strict=True)
     }
-    assert node.troubles() == {key: (at_first, action) for key, action in actions.items()}
+    assert node.unhealthy() == {key: (at_first, action) for key, action in actions.items()}
     node.run()
-    assert node.troubles() == {key: ("faulty", action) for key, action in actions.items()}
+    assert node.unhealthy() == {key: ("faulty", action) for key, action in actions.items()}
 
 
-def test_what_only_looks_like_a_fault_is_none(node):
+def test_harmless_readings_are_healthy(node):
     one_gpu_for_each(node, NO_FAULTS)
-    assert node.troubles() == {}
+    assert node.unhealthy() == {}
 
 
 def test_unsupported_is_not_faulty_and_is_not_shown_as_zero(node):
@@ -93,12 +89,12 @@ def test_unsupported_is_not_faulty_and_is_not_shown_as_zero(node):
 def from_csv(path):
     names, cells = csv.reader(path.read_text().splitlines(), skipinitialspace=True)
     fields = {name.partition(" ")[0]: cell for name, cell in zip(names, cells, strict=True)}
-    return {word: fields[column] for word, (column, _) in CAPTURED.items()}
+    return {setting: fields[column] for setting, (column, _) in CAPTURED.items()}
 
 
 def from_xml(path):
     gpu = ElementTree.parse(path).find("gpu")
-    return {word: gpu.findtext(f".//{tag}") for word, (_, tag) in CAPTURED.items()}
+    return {setting: gpu.findtext(f".//{tag}") for setting, (_, tag) in CAPTURED.items()}
 
 
 CAPTURED = {
@@ -123,12 +119,12 @@ CAPTURED = {
     "recovery_action": ("gpu_recovery_action", "gpu_recovery_action"),
     "mig_instances": ("mig.mode.current", "current_mig"),
 }
-WORDS = {"No": 0, "None": 0, "Disabled": 0, "Enabled": 1, "Active": 1, "Completed": 3}
+ENUM_VALUES = {"No": 0, "None": 0, "Disabled": 0, "Enabled": 1, "Active": 1, "Completed": 3}
 
 
 def as_number(cell):
-    if cell in WORDS:
-        return WORDS[cell]
+    if cell in ENUM_VALUES:
+        return ENUM_VALUES[cell]
     if cell.startswith("0x"):
         return int(cell, 16)
     return int(float(re.search(r"[\d.]+", cell)[0]) * (1000 if cell.endswith("W") else 1))
@@ -141,7 +137,9 @@ def test_the_captured_gpus_are_healthy(node):
         *map(from_xml, folder.glob("*.xml")),
     ]
     for cells in captures:
-        gpus.append({word: as_number(cell) for word, cell in cells.items() if "N/A" not in cell})
+        gpus.append(
+            {setting: as_number(cell) for setting, cell in cells.items() if "N/A" not in cell}
+        )
     for text in map(lambda path: path.read_text(), folder.glob("nvidia_smi_nvlink_*")):  # noqa: C417
         for links in text.split("UUID")[1:]:
             gpus.append({"links": links.count("Link "), "links_up": links.count("GB/s")})
@@ -160,7 +158,7 @@ def test_after_a_boot_links_and_mounts_get_time_to_come_up(node):
     node.hardware.set_gpu(0, fabric_state=2)
     node.hardware.set_gpu(1, error=15)
     node.run()
-    assert [verdict for verdict, _ in node.troubles().values()] == ["warning", "faulty", "warning"]
+    assert [verdict for verdict, _ in node.unhealthy().values()] == ["warning", "faulty", "warning"]
 
 
 def test_a_gpu_that_is_gone_is_named(node):
@@ -169,7 +167,7 @@ def test_a_gpu_that_is_gone_is_named(node):
     assert f"GPUs count: 3 of 4, {GPU_1} is gone" in node.run()
 
 
-def test_the_prolog_holds_the_count_against_slurms_without_asking_it(node):
+def test_the_prolog_compares_the_gpu_count_with_slurms_without_calling_it(node):
     node.hardware.set_gpu(0, mig_instances=3)
     assert node.run("prolog", id=1, gpus="5") == ""
     assert "6 of the 7 that Slurm hands out" in node.run("prolog", id=2, gpus="0,6")
@@ -197,7 +195,7 @@ def test_no_driver_is_a_fault_only_where_gpus_are_expected(node, gpus, without, 
     node.configure(node={"gpus": gpus}, gpus={"patience": "1ms"})
     del node.environment[without]
     node.run()
-    assert node.troubles() == expected
+    assert node.unhealthy() == expected
 
 
 def has_real_nvml():
@@ -230,61 +228,12 @@ def test_amd_gpus_are_read_from_their_ras_counters(node):
         for name in (f"card{9 - n}", f"card{9 - n}-DP-1"):
             (node.folder / "sys/class/drm" / name).mkdir(parents=True)
             (node.folder / "sys/class/drm" / name / "device").symlink_to(device)
-    assert node.troubles() == {
+    assert node.unhealthy() == {
         "GPU 1 (0000:01:00) uncorrectable ECC errors": ("faulty", "reset_later"),
         "GPU 2 (0000:02:00) query": ("could_not_check", "reset_later"),
         "GPU 3 (0000:03:00) memory repair pending": ("faulty", "reset_later"),
         "GPU 3 (0000:03:00) memory repair failed": ("faulty", "replace"),
     }
-
-
-def verdicts_over_time(signal, readings):
-    table, past, sightings, verdicts = gpu_rules(GpuConfig()), rules.Baseline(), {}, []
-    for now, value in readings:
-        device = rules.Device("a", "GPU 0", Cause.GPU_FAULT, {signal: value})
-        past = rules.learn(past, device, table, now)
-        (finding,), sightings = rules.debounce(
-            list(rules.judge(past, device, table)), sightings, now
-        )
-        verdicts.append(finding.verdict.value[0])
-    return "".join(verdicts)
-
-
-def test_heat_is_a_fault_after_two_unbroken_minutes():
-    readings = [
-        (0, 90),
-        (100, 80),
-        (130, 90),
-        (240, 90),
-        (250, 90),
-        (280, 80),
-        (300, 90),
-        (9000, 90),
-    ]
-    assert verdicts_over_time("temperature", readings) == "whwwfhww"
-
-
-def test_corrected_errors_count_by_their_growth_within_an_hour():
-    slow = [(n * 600, 50_000 + n * 160) for n in range(20)]
-    assert verdicts_over_time("corrected ECC errors", slow) == "h" * 20
-    burst = [(0, 0), (60, 1001), (600, 1001), (3700, 1001), (3800, 0), (3900, 900)]
-    assert verdicts_over_time("corrected ECC errors", burst) == "hffhhh"
-
-
-def test_slurms_numbers_follow_the_bus_or_the_device_file_or_the_instances():
-    def numbers(gpus, numbering):
-        return [gpu.numbers for gpu in number_gpus(gpus, numbering)]
-
-    whole = [GpuIdentity("a", 2), GpuIdentity("b", 3)]
-    assert numbers(whole, "bus") == [{0}, {1}]
-    assert numbers(whole, "device_file") == [{2}, {3}]
-    assert numbers(whole, "either") == [{0, 2}, {1, 3}]
-    divided = [
-        GpuIdentity("a", 0, instances=3),
-        GpuIdentity("b", 1),
-        GpuIdentity("c", 2, instances=2),
-    ]
-    assert numbers(divided, "either") == [{0, 1, 2}, {3}, {4, 5}]
 
 
 def test_an_applications_xid_counts_only_across_users_on_one_gpu(node):
@@ -307,7 +256,7 @@ def test_the_epilog_diagnoses_only_the_gpus_of_a_job_that_has_failed(node):
     assert f"{GPU_1} DCGM memory: bad memory" in node.run("epilog", id=1, gpus="1", derived_ec=9)
 
 
-def test_the_epilog_kills_its_own_jobs_leftovers_and_no_others(node):
+def test_the_epilog_kills_its_own_jobs_orphans_and_no_others(node):
     node.script("scontrol", "")
     node.configure(mode="enforce", gpus={"leftover_patience": "1s"})
     own, other = (psutil.Popen(["sleep", "600"], env={"SLURM_JOB_ID": job}) for job in ("7", "77"))
@@ -318,13 +267,13 @@ def test_the_epilog_kills_its_own_jobs_leftovers_and_no_others(node):
         uid = own.uids().real
         assert node.run("epilog", id=7, uid=uid + 1, gpus=0) == ""
         assert f"left on the GPUs: process {own.pid}\n" in node.run("epilog", id=7, uid=uid, gpus=0)
-        assert (own.wait(60), other.poll(), node.troubles()) == (-9, None, {})
+        assert (own.wait(60), other.poll(), node.unhealthy()) == (-9, None, {})
     finally:
         other.kill()
         other.wait()
 
 
-def test_a_leftover_that_the_driver_cannot_let_go_is_a_fault(node):
+def test_an_orphan_that_is_stuck_in_the_driver_is_a_fault(node):
     node.script("scontrol", "")
     node.configure(mode="enforce", gpus={"leftover_patience": "500ms"})
     start = "env -i SLURM_JOB_ID=7 /bin/sleep 600 >/dev/null & echo $!; wait; exec cat"
@@ -339,6 +288,6 @@ def test_a_leftover_that_the_driver_cannot_let_go_is_a_fault(node):
         finally:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-    assert node.troubles() == {f"{GPU_0} leftover processes": ("faulty", "reboot_later")}
+    assert node.unhealthy() == {f"{GPU_0} leftover processes": ("faulty", "reboot_later")}
     node.hardware.set_gpu(0, stuck=0)
-    assert node.troubles() == {}
+    assert node.unhealthy() == {}

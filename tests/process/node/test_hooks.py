@@ -1,3 +1,5 @@
+"""The hooks and `resurge check` on one node, without Slurm."""
+
 import re
 import sys
 
@@ -5,6 +7,7 @@ import pytest
 from support import assert_one_line_error, run
 
 HOOKS = ("prolog", "epilog", "health-check")
+XID = "NVRM: Xid (PCI:0000:1b:00): "
 
 
 def test_a_healthy_node_is_silent_and_calls_no_slurm_command(node):
@@ -57,3 +60,43 @@ import sys, resurge.cli.main
 resurge.cli.main.main(["--help"], standalone_mode=False)
 sys.exit("torch" in sys.modules)"""
     assert "sandbox" in run(sys.executable, "-c", code).stdout
+
+
+def test_hooks_and_an_agent_without_metrics_load_no_server():
+    code = "import sys, slurm_hooks.node.hooks, resurge.cli.daemons; print(*sys.modules)"
+    loaded = set(run(sys.executable, "-c", code).stdout.split())
+    assert "slurm_hooks.node.agent" in loaded
+    assert loaded.isdisjoint({"prometheus_client", "http.server", "apprise"})
+
+
+def test_a_flood_of_a_million_lines_is_one_event(node):
+    with node.hardware.kernel_log.open("a") as file:
+        file.writelines(f"[{n}.0] {XID}119, pid={n}, name=x, Timeout\n" for n in range(1_000_000))
+    (logged,) = node.run().splitlines()
+    assert "XID 119" in logged
+
+
+def test_a_line_counts_once_and_only_in_its_own_boot(node):
+    node.hardware.log_xid(3, 119)
+    assert "would drain it and evict its jobs, but mode is observe: GPU 3" in node.run()
+    assert node.run() == ""
+    assert node.unhealthy() == {"GPU 3 (0000:4e:00) XID 119": ("faulty", "reset")}
+
+    node.hardware.boot()
+    node.hardware.log_xid(0, 48)  # before any check of the new boot
+    assert node.unhealthy() == {"GPU 0 (0000:1b:00) XID 48": ("faulty", "reset_later")}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("run/state.json", '{"boot_id": "x", "tenants": ['),
+        ("run/state.json", '{"boot_id": "x", "version": 2}'),
+        ("state/baseline.json", '{"version": 1, "best": 7}'),
+    ],
+)
+def test_a_file_that_cannot_be_decoded_is_reported_and_replaced(node, name, content):
+    (path := node.folder / name).parent.mkdir()
+    path.write_text(content)
+    assert f"cannot decode {path}" in node.run("prolog", id=1)
+    assert node.run() == ""

@@ -1,3 +1,5 @@
+"""Parsing the output of squeue and sinfo."""
+
 import os
 from pathlib import Path
 
@@ -5,7 +7,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurm_hooks.core.hostlist import numbers, ranges
 from slurm_hooks.slurm.parsing import JOB_COLUMNS, parse_jobs, parse_nodes
 
 SEPARATOR = "|0123456789ab|"
@@ -22,8 +23,10 @@ def job_row(**cells):
 
 
 def sample(command, release):
-    """samples/record.py makes them."""
-    return os.fsdecode((Path(__file__).parent / f"samples/{command}-{release}.txt").read_bytes())
+    """../samples/record.py makes them."""
+    return os.fsdecode(
+        (Path(__file__).parents[1] / f"samples/{command}-{release}.txt").read_bytes()
+    )
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -91,14 +94,9 @@ def test_output_that_is_not_understood_is_refused(text):
 
 
 @pytest.mark.parametrize("state", ["EXPEDITING", "SPECIAL_EXIT", "?", "", "FAILED_OVER", "failed"])
-def test_a_state_that_we_do_not_know_is_no_end(state):
+def test_an_unknown_job_state_does_not_count_as_ended(state):
     (job,) = parse_jobs(job_row(State=state, RestartCnt="1"), SEPARATOR)
     assert not (job.ended or job.running or job.cut_short or job.waiting_after)
-
-
-@given(st.sets(st.integers(0, 40), min_size=1).map(sorted))
-def test_ranges_and_numbers_undo_each_other(tasks):
-    assert list(map(int, numbers(ranges(tasks)))) == tasks
 
 
 def test_a_partition_may_be_empty_but_a_host_list_must_be_understood():

@@ -1,3 +1,5 @@
+"""Reading the kernel log, and the finding for each kind of message."""
+
 import json
 import os
 import re
@@ -166,7 +168,7 @@ def test_captures_from_real_nodes(capture, verdict):
         "gpu003: [   12.345678] {}",
     ],
 )
-def test_every_common_form(frame):
+def test_every_common_log_format_is_read(frame):
     assert action(frame.format(FATAL)) == "reboot"
 
 
@@ -274,24 +276,6 @@ def test_a_fault_is_one_event_that_names_its_gpu_and_outlasts_any_noise():
         "GPU 1 (0000:4e:00) XID 79: fell off the bus"
     ]
     assert len(findings) < 300
-
-
-def test_a_flood_of_a_million_lines_is_one_event(node):
-    with node.hardware.kernel_log.open("a") as file:
-        file.writelines(f"[{n}.0] {XID}119, pid={n}, name=x, Timeout\n" for n in range(1_000_000))
-    (said,) = node.run().splitlines()
-    assert "XID 119" in said
-
-
-def test_a_line_counts_once_and_only_in_its_own_boot(node):
-    node.hardware.log_xid(3, 119)
-    assert "would drain it and evict its jobs, but mode is observe: GPU 3" in node.run()
-    assert node.run() == ""
-    assert node.troubles() == {"GPU 3 (0000:4e:00) XID 119": ("faulty", "reset")}
-
-    node.hardware.boot()
-    node.hardware.log_xid(0, 48)  # before any check of the new boot
-    assert node.troubles() == {"GPU 0 (0000:1b:00) XID 48": ("faulty", "reset_later")}
 
 
 def test_a_log_file_is_read_in_whole_lines_and_across_a_rotation(tmp_path):

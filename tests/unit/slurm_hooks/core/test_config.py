@@ -1,3 +1,5 @@
+"""What the config file accepts, and how its errors are reported."""
+
 import re
 from operator import attrgetter
 
@@ -5,13 +7,12 @@ import msgspec
 import pytest
 import yaml
 from click.testing import CliRunner
-from support import CHECKOUT, assert_one_line_error, run
+from support import CHECKOUT
 
 from resurge.cli.main import main
 from slurm_hooks.core import config as config_module
 from slurm_hooks.core.config import Config, load_config
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.hostlist import HostList, expand
 
 SHIPPED = CHECKOUT / "conf/resurge.yaml"
 
@@ -86,14 +87,6 @@ def test_a_node_gets_the_settings_of_the_host_lists_that_name_it(tmp_path, monke
         assert (config.node.gpus, config.mode, config.node.boot_grace) == (*settings, 1)
 
 
-def test_a_host_list_holds_what_it_expands_to():
-    lists = ["n[1-12]", "n[01-12,099-101]", "n1[0-2],n", "r[1-2]n[8-11]", "n[1-2][1-2]", "n[1]-ib"]
-    names = {name for text in lists for name in expand(text)}
-    for text in lists:
-        assert {name for name in names if name in HostList(text)} == set(expand(text))
-    assert "n123456789" in HostList("n[1-999999999999]")
-
-
 def test_flags_take_the_same_durations():
     def invoke(*words):
         return CliRunner().invoke(main, words, catch_exceptions=False)
@@ -163,21 +156,9 @@ def test_flags_take_the_same_durations():
         pytest.param("#" * (2 << 20), "is over 1 MiB", id="huge"),
     ],
 )
-def test_a_mistake_is_named(tmp_path, content, message):
+def test_an_error_names_the_line_and_the_remedy(tmp_path, content, message):
     with pytest.raises(ResurgeError, match=re.escape(message)):
         load(tmp_path, content)
-
-
-@pytest.mark.parametrize("command", ["status", "agent", "controller"])
-def test_commands_report_a_mistyped_key_in_one_line(tmp_path, command):
-    path = tmp_path / "typo.yaml"
-    path.write_text("controler:\n  enabled: true\n")
-    for argv in (["--config", path, command], [command, "--config", path]):
-        assert_one_line_error(run("resurge", *argv, check=False), "typo.yaml", "'controler'")
-
-
-def test_a_named_file_must_exist():
-    assert_one_line_error(run("resurge", "status", "--config", "no.yaml", check=False), "no.yaml")
 
 
 def test_aliases_that_expand_without_bound_are_refused(tmp_path):

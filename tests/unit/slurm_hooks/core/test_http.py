@@ -1,14 +1,12 @@
-"""The daemons' HTTP server, and who pays for it."""
+"""The daemons' HTTP server, and its limits on clients."""
 
 import socket
-import sys
 import time
 from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 from prometheus_client import Gauge
-from support import run
 from web import ask, scrape
 
 from resurge.sandbox.layout import free_ports
@@ -31,7 +29,7 @@ def test_a_broken_collector_hides_no_other(port):
     assert scrape(port) == {"sound": 0}
 
 
-def test_a_request_s_size_is_limited(port):
+def test_the_size_of_a_request_is_limited(port):
     assert ask(port, "/size", "x" * http.MAX_BYTES) == (200, str(http.MAX_BYTES))
     for length, status in ((http.MAX_BYTES + 1, 413), ("9" * 5000, 413), (-1, 411), ("x", 411)):
         assert ask(port, "/size", "", **{"Content-Length": length})[0] == status
@@ -53,10 +51,3 @@ def test_clients_past_the_limit_are_turned_away_until_others_leave(port):
             idle.enter_context(socket.create_connection(("127.0.0.1", port)))
         assert ask(port, "/metrics")[0] == 0
     wait_until(lambda: scrape(port), "a free place")
-
-
-def test_hooks_and_an_agent_without_metrics_load_no_server():
-    code = "import sys, slurm_hooks.node.hooks, resurge.cli.daemons; print(*sys.modules)"
-    loaded = set(run(sys.executable, "-c", code).stdout.split())
-    assert "slurm_hooks.node.agent" in loaded
-    assert loaded.isdisjoint({"prometheus_client", "http.server", "apprise"})

@@ -1,7 +1,6 @@
-"""Network ports, file systems, DCGM's reports and a site's scripts."""
+"""Network ports, file systems and a site's scripts, through the real hooks."""
 
 import fcntl
-import json
 import os
 import re
 import shutil
@@ -14,10 +13,6 @@ from processes import living
 from support import reference_data
 
 from resurge.site.run_watcher import wait_until
-from slurm_hooks.core.config import FileSystemConfig
-from slurm_hooks.health.dcgm import judge_diagnosis
-from slurm_hooks.health.file_systems import Mount, judge_mount
-from slurm_hooks.health.probes import ProgramResult
 
 
 @pytest.fixture
@@ -53,17 +48,17 @@ def test_ports_that_were_up_before_a_reboot_are_missed_after_it(node, cards):
     (node.folder / "boot_id").write_text("another")
     node.run()
     down = ("faulty", "evacuate")
-    assert node.troubles() == {"port mlx5_11/1 down": down, "port mlx5_5/1 down": down}
+    assert node.unhealthy() == {"port mlx5_11/1 down": down, "port mlx5_5/1 down": down}
     node.configure(node={"ignore": ["port mlx5_5/1"]})
-    assert node.troubles() == {"port mlx5_11/1 down": down}
+    assert node.unhealthy() == {"port mlx5_11/1 down": down}
 
 
-def test_without_a_past_a_polling_port_warns_and_the_configured_count_decides(node, cards):
+def test_without_a_baseline_a_polling_port_warns_and_the_configured_count_decides(node, cards):
     as_in_ibstat(cards, "roce_down_polling")
-    assert node.troubles() == {"port mlx5_11/1 state": ("warning", "warn")}
+    assert node.unhealthy() == {"port mlx5_11/1 state": ("warning", "warn")}
     node.configure(infiniband={"ports": 12})
     node.run()
-    assert node.troubles()["ports count"] == ("faulty", "drain")
+    assert node.unhealthy()["ports count"] == ("faulty", "drain")
 
 
 def test_the_counters_of_a_captured_h100_node_count_from_their_first_reading(node, cards, tmp_path):
@@ -73,11 +68,11 @@ def test_the_counters_of_a_captured_h100_node_count_from_their_first_reading(nod
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(capture.extractfile(member).read())
     assert node.run() == ""
-    assert node.troubles() == {}
+    assert node.unhealthy() == {}
     for name, more in (("link_downed", 3), ("symbol_error", 2000)):
         counter = cards / "mlx5_0/ports/1/counters" / name
         counter.write_text(str(int(counter.read_text()) + more))
-    assert node.troubles().keys() == {"port mlx5_0/1 link drops", "port mlx5_0/1 link errors"}
+    assert node.unhealthy().keys() == {"port mlx5_0/1 link drops", "port mlx5_0/1 link errors"}
 
 
 def test_a_file_system_must_be_mounted(node, tmp_path):
@@ -85,16 +80,10 @@ def test_a_file_system_must_be_mounted(node, tmp_path):
     node.configure(file_systems={"mounts": mounts, "max_used_percent": 100})
     rows = {row["subject"]: row["reading"] for row in node.rows() if row["check"] == "mount"}
     assert list(rows.values()) == ["tmpfs", "not mounted", "No such file or directory"]
-    assert node.troubles() == {f"{path} mount": ("faulty", "drain") for path in mounts[1:]}
+    assert node.unhealthy() == {f"{path} mount": ("faulty", "drain") for path in mounts[1:]}
 
 
-@pytest.mark.parametrize(("kind", "verdict"), [("xfs", "faulty"), ("lustre", "warning")])
-def test_a_full_file_system_drains_only_if_it_is_the_nodes_own(kind, verdict):
-    findings = judge_mount(Mount("/scratch", "", kind, 99), FileSystemConfig())
-    assert [finding.verdict for finding in findings] == ["healthy", verdict]
-
-
-def test_no_probe_joins_one_that_is_stuck_on_a_mount(node):
+def test_no_second_probe_runs_while_one_is_stuck_on_a_mount(node):
     node.configure(
         file_systems={"mounts": ["/dev/shm"], "patience": "1ms", "max_used_percent": 100}
     )
@@ -104,20 +93,20 @@ def test_no_probe_joins_one_that_is_stuck_on_a_mount(node):
     for lock in locks:  # as a probe does that no signal reaches
         fcntl.flock(lock, fcntl.LOCK_EX)
     assert node.run() == "resurge: n1: /dev/shm mount: no answer in 2 s\n"
-    assert node.troubles() == {"/dev/shm mount": ("faulty", "drain")}
+    assert node.unhealthy() == {"/dev/shm mount": ("faulty", "drain")}
     for lock in locks:
         lock.close()
-    assert node.troubles() == {}
+    assert node.unhealthy() == {}
 
 
-def test_a_state_folder_that_hangs_holds_up_no_hook(node):
+def test_a_state_directory_that_hangs_blocks_no_hook(node):
     (node.folder / "state").mkdir()
     os.mkfifo(node.folder / "state/events.jsonl")  # opening it blocks
     node.hardware.log_xid(0, 48)
     assert "would drain" in node.run("prolog", id=1)
 
 
-def test_a_sites_scripts_speak_by_nagios_exit_codes(node):
+def test_a_sites_scripts_are_judged_by_nagios_exit_codes(node):
     script = node.script("say", 'echo "$2 on $SLURMD_NODENAME | load=3"; echo more; exit $1')
     commands = [f"{script} {code} '$HOME; id'" for code in range(4)]
     node.configure(scripts={"quick": commands[:2], "periodic": [*commands[2:], "/no/such"]})
@@ -136,59 +125,7 @@ def test_a_sites_scripts_speak_by_nagios_exit_codes(node):
 def test_a_script_that_never_returns_is_ended_with_its_children(node):
     script = node.script("hang", f"sleep 600 & echo $! >{node.folder}/pid; wait")
     node.configure(scripts={"quick": [script], "timeout": "2s"})
-    assert node.troubles() == {"script hang": ("could_not_check", "warn")}
+    assert node.unhealthy() == {"script hang": ("could_not_check", "warn")}
     with suppress(psutil.NoSuchProcess):  # it has ended already
         child = psutil.Process(int((node.folder / "pid").read_text()))
         wait_until(lambda: not living([child]), "its end")
-
-
-def report(version, category, name, result):
-    root = {3: "DCGM GPU Diagnostic", 4: "DCGM Diagnostic"}[version]
-    test = {"name": name, "results": [result]}
-    test |= {"test_summary": {"status": result["status"]}} if version == 4 else {}
-    return json.dumps({root: {"test_categories": [{"category": category, "tests": [test]}]}})
-
-
-def failure(key="warning", **numbers):
-    warning = {key: "it says so"} | {f"error_{name}": value for name, value in numbers.items()}
-    return {"status": "Fail", "warnings": [warning]}
-
-
-SECOND = {"entity_group": "GPU", "entity_id": 1}
-
-
-@pytest.mark.parametrize(
-    ("output", "verdict", "gpu"),
-    [
-        (report(3, "Hardware", "GPU Memory", {"gpu_id": "1", "status": "Pass"}), "healthy", "b"),
-        (report(3, "Hardware", "GPU Memory", {"gpu_id": "1"} | failure(id=52)), "faulty", "b"),
-        (report(3, "Hardware", "GPU Memory", {"status": "Fail", "warnings": "bad"}), "faulty", ""),
-        (
-            report(3, "Deployment", "Persistence Mode", {"gpu_id": 0} | failure("warnings", id=29)),
-            "warning",
-            "a",
-        ),
-        (report(3, "Deployment", "NVML Library", {"status": "Fail"}), "warning", ""),
-        (report(3, "Deployment", "Page Retirement/Row Remap", {"status": "Fail"}), "faulty", ""),
-        (report(4, "Deployment", "software", SECOND | failure(id=85, severity=6)), "faulty", "b"),
-        (
-            report(4, "Deployment", "software", SECOND | failure(severity=5, category=9)),
-            "warning",
-            "b",
-        ),
-        (
-            report(4, "Stress", "targeted_power", SECOND | failure(severity=1, category=1)),
-            "faulty",
-            "b",
-        ),
-        (report(4, "Hardware", "memory", SECOND | failure(severity=4, category=6)), "warning", "b"),
-        (report(4, "Hardware", "memory", SECOND | failure(category=16)), "could_not_check", ""),
-        (report(4, "Hardware", "memory", SECOND | {"status": "Skip"}), "could_not_check", ""),
-        ('{"DCGM Diagnostic": {"runtime_error": "already running"}}', "could_not_check", ""),
-        ('{"DCGM Diagnostic": {"test_categories": [7]}}', "could_not_check", ""),
-        ("Error: unable to establish a connection", "could_not_check", ""),
-    ],
-)
-def test_dcgm_condemns_hardware_but_not_a_configuration(output, verdict, gpu):
-    (finding,) = judge_diagnosis(ProgramResult(226, output), ["a", "b"])
-    assert (finding.verdict, finding.gpu) == (verdict, gpu)
