@@ -110,7 +110,7 @@ RULES = [
         rf"{_MLX5}Port module event\[error\]",
         "mlx5_core 0000:0c:00.0: Port module event[error]: module 0, Cable error, Bus stuck"),
 
-    # If the device is gone too, its driver says so, and that makes jobs leave.
+    # If the device is gone too, its driver says so, and that evicts the jobs.
     KernelRule(Component.GPU, Action.REBOOT_LATER, "did not recover from a PCIe error",
         rf"(?:nvidia|amdgpu) {_DEVICE}\.\d: AER: [Cc]an't recover",
         "nvidia 0000:1b:00.0: AER: Can't recover (no error_detected callback)"),

@@ -106,9 +106,8 @@ def publish(server: RedisClient, entries: Sequence[LedgerEntry]) -> bool:
 def read_after(server: RedisClient, position: str) -> tuple[list[LedgerEntry], str]:
     """Return the next entries and the position after them. The first position is "0"."""
     key, entries = server.key("events"), []
-    found = (
-        server.call(lambda client: client.xrange(key, f"({position}", count=_MAX_READ_COUNT)) or []
-    )
+    start = f"({position}"  # exclusive
+    found = server.call(lambda client: client.xrange(key, start, count=_MAX_READ_COUNT)) or []
     for _, fields in found:
         try:
             owner = int(fields[b"owner"]) & 0xFFFFFFFF if fields[b"owner"] else None
