@@ -1,7 +1,7 @@
 """The private parts of torch that Resurge depends on, and the oldest release that it runs on.
 
-Importing this module checks both, so that an unsuitable torch is named at the start of a job and
-not by a traceback at its first save. There is no newest release.
+Importing this module checks both, so that an unsuitable torch is refused at the start of a job and
+not by a traceback at its first save. No release is too new. FSDP's are in `state/modules.py`.
 """
 
 import pkgutil
@@ -17,7 +17,8 @@ OLDEST = 2, 6
 RELEASE = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
 
 
-def moved(name: str) -> ResurgeError:
+def missing_api(name: str) -> ResurgeError:
+    """Return the error for a private name that this release of torch does not have."""
     return ResurgeError(
         f"torch {torch.__version__} has no {name}, which Resurge needs; "
         "upgrade Resurge, or use an earlier release of torch"
@@ -28,7 +29,7 @@ def _find(name: str) -> Any:
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError):
-        raise moved(name.replace(":", ".")) from None
+        raise missing_api(name.replace(":", ".")) from None
 
 
 if RELEASE < OLDEST:
@@ -43,9 +44,9 @@ current_backward_pass = _find("torch._C:_current_graph_task_id")
 default_store = _find("torch.distributed.distributed_c10d:_get_default_store")
 foreach_copy = _find("torch:_foreach_copy_")
 foreach_norm = _find("torch:_foreach_norm")
-make_wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass")
+make_wrapper = _find("torch:Tensor._make_wrapper_subclass")
 queue_callback = _find("torch.autograd:Variable._execution_engine.queue_callback")
 rebuild_tensor = _find("torch._utils:_rebuild_tensor_v3")
-# Most changes in place raise a tensor's version. Fused kernels and writes to `.data` do not.
+# Most in-place operations raise a tensor's version. Fused kernels and writes to `.data` do not.
 version_of = _find("torch:Tensor._version").__get__
-_find("torch.distributed:_broadcast_coalesced")
+_find("torch.distributed:_broadcast_coalesced")  # `instrumentation.py` wraps it

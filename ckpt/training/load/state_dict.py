@@ -1,6 +1,8 @@
-"""From a checkpoint to this rank's tree of state. Tensors are loaded in place where they fit.
+"""Loading this rank's state dict from a checkpoint, in place wherever the live tensors fit.
 
-The objects that a checkpoint is loaded into: the script's own where they fit, else new ones.
+*Live* objects are those that the script holds now. A load first chooses a *target* for each saved
+tensor, then validates the state dict, and only then reads any elements. It runs in the training
+thread of every rank.
 """
 
 import pickle
@@ -15,243 +17,366 @@ from torch import nn
 from torch.distributed import tensor as dtensor
 from torch.distributed.tensor import DTensor
 
-from ckpt.training.dcp_format import NESTED, Entry, Notes, Outline, Recipe
-from ckpt.training.load.reader import NativeDcpReader, Reader
-from ckpt.training.save.plan import own_key
+from ckpt.training import dcp_format
+from ckpt.training.dcp_format import CompositeEntry, Notes, Skeleton, TensorEntry
+from ckpt.training.load.reader import AnyReader, CheckpointReader, NativeDcpReader
 from ckpt.training.state import tensors
-from ckpt.training.state.in_place import extent, find_views
-from ckpt.training.state.modules import rekey
+from ckpt.training.state.in_place import find_views, span_bytes
+from ckpt.training.state.modules import rename_params
 from ckpt.training.state.objects import TrainingState
 from ckpt.training.state.tensors import (
     RESERVED_NAME,
-    Distribution,
+    AnyTensor,
     FlatShard,
+    FlatStateDict,
     Form,
-    Leaf,
-    Parts,
-    Route,
-    is_wrapper,
     key_of,
-    leaves_of,
     local_part,
-    whole_leaves_of,
 )
 from slurm_hooks.core.errors import ResurgeError
 
 
-class Targets:
-    """`make` turns an outline's references into objects, and `fill` then reads their elements."""
+class Loaded(NamedTuple):
+    """Holds what has been read, for `TrainingState.load_state_dict`."""
+
+    tree: dict[str, Any]
+    notes: Notes = Skeleton.of_entries([]).hints
+    read: Collection[Any] = ()  # the tensors and arrays in it that are in their final place
+    extras: dict[str, Any] | None = None  # what the Checkpointer saved beside the script's state
+
+
+@torch.no_grad()
+def load_outlined(
+    reader: CheckpointReader, state: TrainingState, rank: int, world_size: int
+) -> Loaded:
+    """Load what this rank saved or, after a resize, what rank r mod the old world size did."""
+    skeleton = reader.skeleton(rank)
+    is_resharding = reader.manifest.world_size != world_size
+    if skeleton.hints.rebound is not None:  # in mid-run, this process has rebound keys too
+        skeleton.hints.rebound.update(dict.fromkeys(state.origins.new_fqns(), False))
+    trained = {k: p for found in state.trained_parameters().values() for k, p in found.items()}
+    live = state.capture({fqn: p.grad for fqn, p in trained.items() if p.grad is not None})
+    parameters = state.optimized_parameters(skeleton.hints.changes) | trained
+    targets = LoadTargets(
+        skeleton, live, state.dicts, parameters, state.gpus, is_resharding=is_resharding
+    )
+    saved, extras = skeleton.unpickle(targets.resolve)
+    if is_resharding:
+        _require_reshardable(reader, state, live, extras["per_rank"], rank, world_size)
+    state.validate(live, saved, skeleton.hints.changes)
+    targets.read(reader)
+    return Loaded(saved, skeleton.hints, targets.final_objects(), extras)
+
+
+@torch.no_grad()
+def load_native_dcp(reader: NativeDcpReader, state: TrainingState) -> Loaded:
+    """Load what `dcp.save` wrote. As in `dcp.load`, the live state dict gives the structure."""
+    live = state.capture({})
+    live.pop(RESERVED_NAME, None)
+    for name in state.optimizers:
+        live[name] = live[name] | {"state": {}}
+    flat = FlatStateDict(live, decompose=False)
+    paths = [*flat.routes, *(path for path, _ in flat.values)]
+    stored_fqns = {*reader.tensors, *reader.value_paths}
+    if missing := [fqn for fqn in map(key_of, paths) if fqn not in stored_fqns]:
+        raise ResurgeError(
+            f"{missing[0]} is not in the checkpoint; use the names that dcp.save was given, "
+            "or take the weights alone with init_from="
+        )
+    saved: dict[str, Any] = _copy_containers(live)
+    for fqn, value in reader.values().items():
+        if reader.value_paths[fqn][0] in live:
+            _set_at(saved, reader.value_paths[fqn], value)
+    # `optimizer.state_dict()` goes by position, and DCP's `get_state_dict` by FQN.
+    fqn_at: dict[str, dict[Any, str]] = {}  # by optimizer and position
+    parameters = state.optimized_parameters()
+    for name, optimizer in state.optimizers.items():
+        named = optimizer.parameters()
+        keys = [key for group in saved[name]["param_groups"] for key in group["params"]]
+        fqns = list(named)
+        fqn_at[name] = {str(k): fqns[k] for k in keys if isinstance(k, int) and k < len(fqns)}
+        saved[name] = rename_params(saved[name], {k: fqn_at[name].get(str(k), k) for k in keys})
+        parameters |= {f"{name}.state.{at}": named[fqn] for at, fqn in fqn_at[name].items()}
+    skeleton = _skeleton_of_index(reader)
+    targets = LoadTargets(skeleton, live, state.dicts, parameters, state.gpus)
+    for fqn, reference in skeleton.outer_references().items():
+        top, *rest = path = reader.tensors[fqn].path
+        if top in fqn_at and rest[0] == "state":
+            path = (top, "state", fqn_at[str(top)].get(rest[1], rest[1]), *rest[2:])
+        if top in live:
+            _set_at(saved, path, targets.resolve(reference))
+    state.validate(live, saved, {})
+    targets.read(reader)
+    return Loaded(saved, read=targets.final_objects())
+
+
+@torch.no_grad()
+def load_weights(reader: AnyReader, state: TrainingState, rank: int, world_size: int) -> Loaded:
+    """Load only the modules' tensors, for `init_from=`, under whichever prefix they were saved."""
+    live = state.module_state_dicts()
+    if not live:
+        raise ResurgeError("init_from= loads modules, and state has none; add the model to it")
+    stored = SavedTensors(reader, rank)
+    flats = {name: FlatStateDict(each, decompose=False) for name, each in live.items()}
+    prefixes = {
+        name: _find_prefix(name, list(flat.by_fqn()), stored.fqns, is_only=len(live) == 1)
+        for name, flat in flats.items()
+    }
+    renamed = {prefixes[n] + fqn: t for n in live for fqn, t in flats[n].by_fqn().items()}
+    is_resharding = False
+    if isinstance(reader, CheckpointReader) and reader.manifest.world_size != world_size:
+        is_resharding = True
+        for name in live if rank == 0 else ():
+            _require_equal(reader, state.parameter_fqns(live[name], prefixes[name]), world_size)
+    targets = stored.resolve(renamed, renamed, is_resharding=is_resharding)
+    saved: dict[str, Any] = _copy_containers(live)
+    for name, flat in flats.items():
+        for fqn, path in zip(flat.by_fqn(), flat.routes, strict=True):
+            _set_at(saved[name], path, targets[prefixes[name] + fqn])
+    state.validate(live, saved, None)
+    stored.read()
+    return Loaded(saved)
+
+
+class SavedTensors:
+    """Reads a checkpoint's tensors by FQN, without unpickling the rest of its state.
+
+    An FQN that `rank` has saved gives its tensor. Any other gives that of the lowest rank with one.
+    """
+
+    def __init__(self, reader: AnyReader, rank: int) -> None:
+        self._reader = reader
+        self._targets: list[LoadTargets] = []
+        self._skeletons = [*_skeletons_with_all_modules(reader, rank), _skeleton_of_index(reader)]
+        self.fqns: dict[str, tuple[int, int]] = {}  # the index of a skeleton, and a reference
+        covered: set[str] = set()
+        for index, skeleton in enumerate(self._skeletons):
+            references = skeleton.outer_references().items()
+            self.fqns |= {fqn: (index, ref) for fqn, ref in references if fqn not in covered}
+            covered |= {*self.fqns, *(entry.fqn for entry in skeleton.entries)}
+
+    def parameter_fqns(self) -> set[str]:
+        """Return which tensors are parameters. Format 1 does not say, and gives none."""
+        return {e.fqn for skeleton in self._skeletons for e in skeleton.entries if e.is_parameter}
+
+    def resolve(
+        self, fqns: Iterable[str], live: Mapping[str, Any], *, is_resharding: bool
+    ) -> dict[str, Any]:
+        """Return a target for each FQN, which `read` then fills."""
+        self._targets = [LoadTargets(s, live, is_resharding=is_resharding) for s in self._skeletons]
+        return {fqn: self._targets[self.fqns[fqn][0]].resolve(self.fqns[fqn][1]) for fqn in fqns}
+
+    def read(self) -> None:
+        """Fill the targets."""
+        for targets in self._targets:
+            targets.read(self._reader)
+
+
+class LoadTargets:
+    """Chooses what each saved tensor is read into: the live tensor if it fits, or else a new one.
+
+    `dicts` names the plain dicts in `live`. `parameters` go by the FQN of their optimizer state.
+    """
 
     def __init__(
         self,
-        outline: Outline,
+        skeleton: Skeleton,
         live: Mapping[str, Any],
-        *,
         dicts: Collection[str] = (),
         parameters: Mapping[str, torch.Tensor] | None = None,
         gpus: Sequence[torch.device] = (),
-        is_resized: bool = False,
+        *,
+        is_resharding: bool = False,
     ) -> None:
-        """`dicts` names the plain dicts in `live`. `parameters` are by the key of their state."""
-        self._outline, self._entries, self._notes = outline, outline.entries, outline.notes
-        self._parameters, self._gpus, self._is_resized = parameters or {}, gpus, is_resized
+        self._skeleton, self._entries, self._hints = skeleton, skeleton.entries, skeleton.hints
+        self._parameters, self._gpus, self._is_resharding = parameters or {}, gpus, is_resharding
         self._prefixes = tuple(f"{name}." for name in live)
-        leaves = leaves_of(live, {r.key for r in self._notes.recipes if r.form == Form.LOCAL.value})
-        self._live = leaves.by_key()
-        self._wholes = {key: found.whole for key, found in leaves.composites_by_key().items()}
-        known = [*self._live.values(), *self._wholes.values(), *self._parameters.values()]
-        self._meshes = list(
-            {id(t.device_mesh): t.device_mesh for t in known if type(t) is DTensor}.values()
-        )
-        self._in_dicts = {
-            k for k, r in zip(self._live, leaves.routes, strict=True) if r[0] in dicts
-        }
-        self._are_arrays = {key for key, w in self._wholes.items() if isinstance(w, numpy.ndarray)}
-        # Then what was on the CPU was there on purpose, as offloaded optimizer state is.
+        self._composites = skeleton.hints.recipes
+        rank_local = {e.fqn for e in self._composites if e.kind == Form.LOCAL.value}
+        flat = FlatStateDict(live, rank_local)
+        self._live = flat.by_fqn()
+        self._live_composites = {fqn: c.original for fqn, c in flat.composites_by_key().items()}
+        known = [*self._live.values(), *self._live_composites.values(), *self._parameters.values()]
+        meshes = (tensor.device_mesh for tensor in known if type(tensor) is DTensor)
+        self._meshes = list({id(mesh): mesh for mesh in meshes}.values())
+        self._in_dicts = {f for f, p in zip(self._live, flat.routes, strict=True) if p[0] in dicts}
+        # If so, what was on the CPU was there on purpose, as offloaded optimizer state is.
         self._saved_from_gpu = any(entry.device != "cpu" for entry in self._entries)
         # For each group of overlapping tensors, their storage and where in it the group begins
-        self._anchors: dict[int, tuple[torch.UntypedStorage, int]] = {}
+        self._storages: dict[int, tuple[torch.UntypedStorage, int]] = {}
         self._in_place = self._choose_in_place()
-        self._made: dict[int, Any] = {}
+        self._targets: dict[int, Any] = {}  # by reference
 
-    @property
-    def loaded(self) -> list[Any]:
-        """The objects that have found their place. Nested ones may still be copied to theirs."""
-        keys = {
-            n: (self._entries[n] if n >= 0 else self._notes.recipes[~n]).key for n in self._made
-        }
-        return [made for n, made in self._made.items() if not keys[n].startswith(key_of(NESTED))]
+    def resolve(self, reference: int) -> Any:
+        """Return the target for one of the skeleton's references. `read` fills it later."""
+        if reference not in self._targets:
+            choose = self._tensor_target if reference >= 0 else self._composite_target
+            self._targets[reference] = choose(reference)
+        return self._targets[reference]
 
-    def make(self, reference: int) -> Any:
-        if reference not in self._made:
-            make = self._make_tensor if reference >= 0 else self._make_composite
-            self._made[reference] = make(reference)
-        return self._made[reference]
-
-    def fill(self, reader: Reader | NativeDcpReader) -> None:
+    def read(self, reader: AnyReader) -> None:
+        """Read the elements of all the targets that have been resolved."""
         wanted = {}
-        for number, target in self._made.items():
-            if number >= 0:
-                entry = self._entries[number]
-                key = self._entries[entry.same_as].key
-                own = own_key(key, entry.holder)
-                wanted[id(target)] = own if own in reader.tensors else key, target
-        reader.fill(wanted.values())
+        for reference, target in self._targets.items():
+            if reference >= 0:
+                entry = self._entries[reference]
+                fqn = self._entries[entry.alias_of].fqn
+                per_rank = dcp_format.per_rank_fqn(fqn, entry.owner)
+                wanted[id(target)] = per_rank if per_rank in reader.tensors else fqn, target
+        reader.read_into(wanted.values())
         # Only now, since a subclass may derive attributes from its elements.
-        for reference, target in self._made.items():
-            if reference < 0 and (recipe := self._notes.recipes[~reference]).kind:
-                vars(local_part(target)).update(vars(self._rebuild_subclass(recipe)))
+        for reference, target in self._targets.items():
+            if reference < 0 and (composite := self._composites[~reference]).class_name:
+                vars(local_part(target)).update(vars(self._rebuild_subclass(composite)))
+
+    def final_objects(self) -> list[Any]:
+        """Return the targets but those nested in other values, which may yet be copied in place."""
+        nested, fqn_of = key_of(dcp_format.NESTED_PATH), self._skeleton.fqn
+        return [each for ref, each in self._targets.items() if not fqn_of(ref).startswith(nested)]
 
     def _choose_in_place(self) -> set[int]:
-        """Live tensors that overlap must have done so in the checkpoint, and in the same way."""
-        rebound, views = self._notes.rebound or {}, self._notes.views
-        parts = {key: local_part(tensor) for key, tensor in self._live.items()}
-        # Format 1 says nothing of overlaps.
-        in_dicts = self._in_dicts if self._outline.version > 1 else set()
-        wanted = {number for number, key in enumerate(parts) if key in in_dicts}
-        live_views = find_views(list(parts.values()), wanted)
-        live_groups = {key: live_views[n].group for n, key in enumerate(parts) if n in live_views}
-        untied = self._untied({key: part for key, part in parts.items() if key not in in_dicts})
+        """Return the entries to load in place. Live tensors must overlap as the saved ones did."""
+        rebound, views = self._hints.rebound or {}, self._hints.views
+        shards = {fqn: local_part(tensor) for fqn, tensor in self._live.items()}
+        in_dicts = self._in_dicts if self._skeleton.version > 1 else set()  # format 1 has no views
+        wanted = {index for index, fqn in enumerate(shards) if fqn in in_dicts}
+        live_views = find_views(list(shards.values()), wanted)
+        live_groups = {fqn: live_views[n].group for n, fqn in enumerate(shards) if n in live_views}
+        tied = self._newly_tied({fqn: t for fqn, t in shards.items() if fqn not in in_dicts})
         fitting = [
-            (entry.key in in_dicts, entry.key in rebound, number)
-            for number, entry in enumerate(self._entries)
-            if self._fits(entry, number in views) and entry.key not in untied
+            (entry.fqn in in_dicts, entry.fqn in rebound, index)
+            for index, entry in enumerate(self._entries)
+            if self._fits(entry, index in views) and entry.fqn not in tied
         ]
-        chosen, starts = set(), dict[tuple[str, int], tuple[int, int]]()
-        for is_in_dict, _, number in sorted(fitting):
-            key, view = self._entries[number].key, views.get(number)
-            part, groups = parts[key], [("live", live_groups[key])] if key in live_groups else []
+        chosen = set()
+        starts: dict[tuple[str, int], tuple[int, int]] = {}  # a saved group and its live address
+        for is_in_dict, _, index in sorted(fitting):
+            fqn, view = self._entries[index].fqn, views.get(index)
+            local, groups = shards[fqn], [("live", live_groups[fqn])] if fqn in live_groups else []
             groups += [("saved", view.group)] if view else []
-            start = view.group if view else number, part.data_ptr() - (view.offset if view else 0)
+            start = view.group if view else index, local.data_ptr() - (view.offset if view else 0)
             agrees = all(starts.get(group, start) == start for group in groups)
-            if agrees and (not view or view.strides == part.stride()):
+            if agrees and (not view or view.strides == local.stride()):
                 starts |= dict.fromkeys(groups, start)
                 if view:
-                    self._offer_anchor(view.group, part.untyped_storage(), start[1])
+                    self._offer_storage(view.group, local.untyped_storage(), start[1])
             elif is_in_dict:
                 continue
-            chosen.add(number)
+            chosen.add(index)
         return chosen
 
-    def _fits(self, entry: Entry, was_view: bool) -> bool:
-        like = self._live.get(entry.key)
-        if like is None or (like.shape, like.dtype) != (entry.shape, entry.dtype):
+    def _fits(self, entry: TensorEntry, was_view: bool) -> bool:
+        """Return whether the live tensor of that FQN can take the saved one, overlaps aside."""
+        live = self._live.get(entry.fqn)
+        if live is None or (live.shape, live.dtype) != (entry.shape, entry.dtype):
             return False
-        if entry.key in self._are_arrays and entry.key not in self._in_dicts:
+        is_array = isinstance(self._live_composites.get(entry.fqn), numpy.ndarray)
+        if is_array and entry.fqn not in self._in_dicts:
             return False  # what an object's state_dict() hands out may be a part of its dataset
-        part = local_part(like)
-        is_expanded = any(n > 1 and not s for n, s in zip(part.shape, part.stride(), strict=True))
-        return (self._notes.rebound or {}).get(entry.key, True) and (was_view or not is_expanded)
+        local = local_part(live)
+        is_expanded = any(n > 1 and not s for n, s in zip(local.shape, local.stride(), strict=True))
+        return (self._hints.rebound or {}).get(entry.fqn, True) and (was_view or not is_expanded)
 
-    def _untied(self, parts: Mapping[str, torch.Tensor]) -> set[str]:
-        """Keys that share memory now, but did not then, and so would overwrite each other."""
-        sharing, originals = (
-            defaultdict(list),
-            {entry.key: entry.same_as for entry in self._entries},
-        )
-        for key, part in parts.items():
-            if key in originals and part.numel() and not isinstance(self._live[key], FlatShard):
-                sharing[part.device, part.data_ptr()].append(key)
-        groups = (keys for keys in sharing.values() if len({originals[key] for key in keys}) > 1)
-        return {key for keys in groups for key in keys}
+    def _newly_tied(self, shards: Mapping[str, torch.Tensor]) -> set[str]:
+        """Return the FQNs that share memory now but did not then, and would clobber each other."""
+        alias_of = {entry.fqn: entry.alias_of for entry in self._entries}
+        sharing = defaultdict(list)
+        for fqn, local in shards.items():
+            if fqn in alias_of and local.numel() and not isinstance(self._live[fqn], FlatShard):
+                sharing[local.device, local.data_ptr()].append(fqn)
+        groups = (fqns for fqns in sharing.values() if len({alias_of[fqn] for fqn in fqns}) > 1)
+        return {fqn for fqns in groups for fqn in fqns}
 
-    def _offer_anchor(self, group: int, storage: torch.UntypedStorage, address: int) -> None:
-        if group not in self._anchors or storage.nbytes() > self._anchors[group][0].nbytes():
-            self._anchors[group] = storage, address - storage.data_ptr()
+    def _offer_storage(self, group: int, storage: torch.UntypedStorage, address: int) -> None:
+        """Keep the largest live storage of a group of views, to make the missing ones in."""
+        if group not in self._storages or storage.nbytes() > self._storages[group][0].nbytes():
+            self._storages[group] = storage, address - storage.data_ptr()
 
-    def _make_tensor(self, number: int) -> Leaf:
-        entry = self._entries[number]
-        whole: Any = self._wholes.get(entry.key)
-        if self._outline.version == 1 and is_wrapper(whole):
-            self._require_saved_apart(entry, whole)
-            if entry.key not in self._live and whole.shape == entry.shape:
-                return cast(
-                    Leaf, whole
-                )  # format 1 has its values, as the subclass's own copy_ gave them
-        if number in self._in_place:
-            return self._live[entry.key]
-        if entry.same_as != number and number not in self._notes.views:
-            twin: Leaf = self.make(entry.same_as)
-            return twin
-        tensor = self._view(number) if number in self._notes.views else None
-        tensor = self._new(entry) if tensor is None else tensor
-        is_plain = entry.key.startswith(self._prefixes) and type(tensor) is torch.Tensor
+    def _tensor_target(self, index: int) -> AnyTensor:
+        entry = self._entries[index]
+        live: Any = self._live_composites.get(entry.fqn)
+        if self._skeleton.version == 1 and tensors.is_wrapper(live):
+            # Format 1 has a wrapper's values as its `copy_` gave them, and mistook some for tied.
+            original = self._entries[entry.alias_of].fqn
+            if self._live_composites.get(original, live) is not live and entry.shard_dims is None:
+                raise ResurgeError(
+                    f"{entry.fqn} is not in the checkpoint: the Resurge that saved it took this "
+                    f"{type(live).__name__} for {original}; "
+                    "use another checkpoint, or a new directory"
+                )
+            if entry.fqn not in self._live and live.shape == entry.shape:
+                return cast(AnyTensor, live)
+        if index in self._in_place:
+            return self._live[entry.fqn]
+        if entry.alias_of != index and index not in self._hints.views:
+            return cast(AnyTensor, self.resolve(entry.alias_of))
+        tensor = self._new_view(index) if index in self._hints.views else None
+        tensor = self._new_tensor(entry) if tensor is None else tensor
+        is_plain = entry.fqn.startswith(self._prefixes) and type(tensor) is torch.Tensor
         return tensor.requires_grad_() if is_plain and entry.requires_grad else tensor
 
-    def _require_saved_apart(self, entry: Entry, whole: torch.Tensor) -> None:
-        original = self._entries[entry.same_as].key
-        if self._wholes.get(original, whole) is not whole and entry.shard_dims is None:
-            raise ResurgeError(
-                f"{entry.key} is not in the checkpoint: the Resurge that saved it took this "
-                f"{type(whole).__name__} for {original}; use another checkpoint, or a new directory"
-            )
-
-    def _view(self, number: int) -> torch.Tensor | None:
-        """A tensor that overlaps the others of its group as it did, if their storage has room."""
-        entry, views = self._entries[number], self._notes.views
-        view, device = views[number], self._device(entry)
-        if entry.distribution:
+    def _new_view(self, index: int) -> torch.Tensor | None:
+        """Return a tensor that overlaps its group as it did, if their storage is large enough."""
+        entry, views = self._entries[index], self._hints.views
+        view, device = views[index], self._device(entry)
+        if entry.spec:
             return None
-        if view.group not in self._anchors:
+        if view.group not in self._storages:
             members = [(self._entries[n], v) for n, v in views.items() if v.group == view.group]
-            size = max(v.offset + extent(e.shape, v.strides, e.dtype) for e, v in members)
+            size = max(v.offset + span_bytes(e.shape, v.strides, e.dtype) for e, v in members)
             storage = torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
-            self._anchors[view.group] = storage, 0
-        storage, start = self._anchors[view.group]
-        first, rest = divmod(start + view.offset, entry.dtype.itemsize)
-        end = start + view.offset + extent(entry.shape, view.strides, entry.dtype)
-        if rest or first < 0 or end > storage.nbytes():
+            self._storages[view.group] = storage, 0
+        storage, start = self._storages[view.group]
+        first, misalignment = divmod(start + view.offset, entry.dtype.itemsize)
+        end = start + view.offset + span_bytes(entry.shape, view.strides, entry.dtype)
+        if misalignment or first < 0 or end > storage.nbytes():
             return None
         empty = torch.empty(0, dtype=entry.dtype, device=storage.device)
         return empty.set_(storage, first, entry.shape, view.strides)
 
-    def _new(self, entry: Entry) -> torch.Tensor:
-        device, like = self._device(entry), self._like(entry)
+    def _new_tensor(self, entry: TensorEntry) -> torch.Tensor:
+        """Allocate a tensor that is laid out like its live template, or else as it was saved."""
+        device, like = self._device(entry), self._template(entry)
         if isinstance(like, DTensor):
-            if self._outline.version == 1 or (entry.distribution and self._is_resized):
-                return _empty_like(like, entry.dtype, device)
-            if entry.distribution == tensors.distribution_of(entry.key, like):
+            takes_live_spec = self._skeleton.version == 1 or (entry.spec and self._is_resharding)
+            if takes_live_spec or entry.spec == tensors.spec_of(entry.fqn, like):
                 return _empty_like(like, entry.dtype, device)
         elif like is not None and entry.strides is None:
             return _empty_like(like, entry.dtype, device)
-        distribution = entry.distribution or _distribution_in_format_1(entry)
-        if distribution and (mesh := self._mesh(entry.key, distribution)):
-            placements = tensors.placements_in(distribution)
+        spec = entry.spec or _spec_in_format_1(entry)
+        if spec and (mesh := self._mesh(entry.fqn, spec)):
+            placements = tensors.placements_in(spec)
             return dtensor.empty(
                 entry.shape, dtype=entry.dtype, device_mesh=mesh, placements=placements
             )
-        strides = entry.strides if entry.strides and not entry.distribution else None
+        strides = entry.strides if entry.strides and not entry.spec else None
         order = sorted(range(len(entry.shape)), key=lambda dim: -strides[dim] if strides else 0)
         return torch.empty_permuted(entry.shape, order, dtype=entry.dtype, device=device)
 
-    def _like(self, entry: Entry) -> torch.Tensor | None:
-        """A live tensor to take the sharding from. Optimizer state takes its parameter's."""
-        for like in (
-            self._live.get(entry.key),
-            self._wholes.get(entry.key),
-            self._owner(entry.key),
-        ):
+    def _template(self, entry: TensorEntry) -> torch.Tensor | None:
+        """Return a live tensor to take the sharding from. Optimizer state takes its parameter's."""
+        fqn = entry.fqn
+        for like in (self._live.get(fqn), self._live_composites.get(fqn), self._parameter_of(fqn)):
             if isinstance(like, torch.Tensor) and not nn.parameter.is_lazy(like):
                 is_dense = like.layout is torch.strided
                 return like if is_dense and entry.shape and like.shape == entry.shape else None
         return None
 
-    def _owner(self, key: str) -> torch.Tensor | None:
-        key = key.removeprefix(f"{RESERVED_NAME}.")
-        while key and key not in self._parameters:
-            key = key.rpartition(".")[0]
-        return self._parameters.get(key)
+    def _parameter_of(self, fqn: str) -> torch.Tensor | None:
+        """Return the parameter that a piece of optimizer state or a gradient belongs to."""
+        fqn = fqn.removeprefix(f"{RESERVED_NAME}.")
+        while fqn and fqn not in self._parameters:
+            fqn = fqn.rpartition(".")[0]
+        return self._parameters.get(fqn)
 
-    def _device(self, entry: Entry) -> torch.device:
-        live, owner = self._live.get(entry.key), self._owner(entry.key)
+    def _device(self, entry: TensorEntry) -> torch.device:
+        """Return the device of the live tensor, or of its parameter, or the saved one."""
+        live, parameter = self._live.get(entry.fqn), self._parameter_of(entry.fqn)
         if live is not None:
             return local_part(live).device
-        if (
-            owner is not None
-            and entry.shape
-            and (entry.device != "cpu" or not self._saved_from_gpu)
-        ):
-            return local_part(owner).device
+        was_offloaded = entry.device == "cpu" and self._saved_from_gpu
+        if parameter is not None and entry.shape and not was_offloaded:
+            return local_part(parameter).device
         saved = torch.device(entry.device)
         if saved.type != "cuda":
             return saved
@@ -259,329 +384,190 @@ class Targets:
             return self._gpus[(saved.index or 0) % len(self._gpus)]
         return torch.device("cuda" if self._prefixes and torch.cuda.is_available() else "cpu")
 
-    def _mesh(self, key: str, distribution: Distribution) -> Any:
-        """None if the script has no use for a DTensor, as one that evaluates in one process."""
-        if not (dist.is_initialized() and key.startswith((*self._prefixes, RESERVED_NAME))):
+    def _mesh(self, fqn: str, spec: tensors.PlacementSpec) -> Any:
+        """Return a saved DTensor's mesh, or None if the script wants none, as in one process."""
+        if not (dist.is_initialized() and fqn.startswith((*self._prefixes, RESERVED_NAME))):
             return None
-        if type(self._live.get(key)) in (torch.Tensor, nn.Parameter, FlatShard):
+        if type(self._live.get(fqn)) in (torch.Tensor, nn.Parameter, FlatShard):
             return None
-        mesh = tensors.find_mesh(distribution, self._meshes)
-        if mesh is None and self._outline.version > 1 and not self._is_resized:
+        mesh = tensors.find_mesh(spec, self._meshes)
+        if mesh is None and self._skeleton.version > 1 and not self._is_resharding:
             raise ResurgeError(
-                f"{key} was saved as a DTensor on a mesh that nothing in state is on; "
-                "put a DTensor on that mesh there before restore()"
+                f"{fqn} was saved as a DTensor on a device mesh that nothing in state uses; "
+                "add a DTensor on that mesh to state before restore()"
             )
-        self._meshes += [mesh] if mesh and mesh not in self._meshes else []
+        if mesh and mesh not in self._meshes:
+            self._meshes.append(mesh)
         return mesh
 
-    def _make_composite(self, reference: int) -> Any:
-        recipe = self._notes.recipes[~reference]
-        form = Form(recipe.form)
-        live: Any = self._wholes.get(recipe.key)
-        inner = {name: self.make(number) for name, number in recipe.inner.items()}
-        is_in_place = live is not None and all(map(self._is_in_place, recipe.inner.values()))
-        if form is Form.ARRAY:
-            data, dtype = inner["data"], pickle.loads(recipe.context)
+    def _composite_target(self, reference: int) -> Any:
+        entry = self._composites[~reference]
+        kind = Form(entry.kind)
+        live: Any = self._live_composites.get(entry.fqn)
+        inner = {name: self.resolve(ref) for name, ref in entry.inner.items()}
+        is_in_place = live is not None and all(map(self._is_in_place, entry.inner.values()))
+        if kind is Form.ARRAY:
+            data, dtype = inner["data"], pickle.loads(entry.context)
             is_same = is_in_place and (live.dtype, live.ctypes.data) == (dtype, data.data_ptr())
             return live if is_same else tensors.rebuild_array(data, dtype)
-        is_in_place = is_in_place and (live.shape, live.dtype) == (recipe.shape, recipe.dtype)
-        if form is Form.LOCAL:
-            return self._make_local(recipe, inner["local"], live if is_in_place else None)
-        made = self._rebuild_subclass(recipe)
-        if is_in_place and type(local_part(live)) is type(made):
+        is_in_place = is_in_place and (live.shape, live.dtype) == (entry.shape, entry.dtype)
+        if kind is Form.LOCAL:
+            return self._rank_local_target(entry, inner["local"], live if is_in_place else None)
+        rebuilt = self._rebuild_subclass(entry)
+        if is_in_place and type(local_part(live)) is type(rebuilt):
             return live
         sharded = [tensor for tensor in inner.values() if isinstance(tensor, DTensor)]
-        return (
-            tensors.with_local(sharded[0], made)
-            if form is Form.SHARDED_WRAPPER and sharded
-            else made
-        )
+        if kind is Form.SHARDED_WRAPPER and sharded:
+            return tensors.dtensor_like(sharded[0], rebuilt)
+        return rebuilt
 
     def _is_in_place(self, reference: int) -> bool:
-        """An inner tensor that the live object lacks can be added to it."""
+        """Return whether an inner tensor is the live one, or one that the live object lacks."""
+        fqn = self._skeleton.fqn(reference)
         if reference < 0:
-            return self.make(reference) is self._wholes.get(self._notes.recipes[~reference].key)
-        return reference in self._in_place or self._entries[reference].key not in self._live
+            return self.resolve(reference) is self._live_composites.get(fqn)
+        return reference in self._in_place or fqn not in self._live
 
-    def _make_local(self, recipe: Recipe, local: torch.Tensor, live: Any) -> Any:
-        distribution = pickle.loads(recipe.context)
-        is_wanted = recipe.key.startswith((*self._prefixes, RESERVED_NAME)) or not self._prefixes
-        if self._is_resized and is_wanted and recipe.main is None:
+    def _rank_local_target(self, entry: CompositeEntry, local: torch.Tensor, live: Any) -> Any:
+        fqn, spec = entry.fqn, pickle.loads(entry.context)
+        is_wanted = fqn.startswith((*self._prefixes, RESERVED_NAME)) or not self._prefixes
+        if self._is_resharding and is_wanted and entry.main is None:
             raise ResurgeError(
-                f"{recipe.key} has a part on each rank that cannot be joined or split anew; "
+                f"{fqn} has a part on each rank that cannot be gathered or resharded; "
                 "use as many ranks as saved it"
             )
-        if isinstance(live, FlatShard) or (
-            live is not None and tensors.distribution_of(recipe.key, live) == distribution
-        ):
+        if isinstance(live, FlatShard) or (live is not None and tensors.spec_of(fqn, live) == spec):
             return live
-        if not (distribution and (mesh := self._mesh(recipe.key, distribution))):
+        if not (spec and (mesh := self._mesh(fqn, spec))):
             return local
-        placements, shape = tensors.placements_in(distribution), torch.Size(recipe.shape)
-        made = DTensor.from_local(local, mesh, placements, shape=shape, stride=recipe.strides)
-        return tensors.with_local(made, local)
+        placements, shape = tensors.placements_in(spec), torch.Size(entry.shape)
+        like = DTensor.from_local(local, mesh, placements, shape=shape, stride=entry.strides)
+        return tensors.dtensor_like(like, local)
 
-    def _rebuild_subclass(self, recipe: Recipe) -> torch.Tensor:
-        form, shape, strides = Form(recipe.form), torch.Size(recipe.shape), recipe.strides
-        inner = {name: self.make(number) for name, number in recipe.inner.items()}
-        if form is Form.SHARDED_WRAPPER:
+    def _rebuild_subclass(self, entry: CompositeEntry) -> torch.Tensor:
+        kind, shape, strides = Form(entry.kind), torch.Size(entry.shape), entry.strides
+        inner = {name: self.resolve(ref) for name, ref in entry.inner.items()}
+        if kind is Form.SHARDED_WRAPPER:
             inner = {name: local_part(tensor) for name, tensor in inner.items()}
             shape, strides = next((t.shape, t.stride()) for t in inner.values() if t.dim())
-        live = self._wholes.get(recipe.key)
+        live = self._live_composites.get(entry.fqn)
         live = local_part(live) if isinstance(live, torch.Tensor) else None
-        kind = tensors.find_class(recipe.key, recipe.kind, live)
-        parts = Parts(form, recipe.kind, inner, recipe.main, pickle.loads(recipe.context))
-        assert recipe.dtype
-        return tensors.rebuild_subclass(parts, kind, shape, strides, recipe.dtype)
+        cls = tensors.find_class(entry.fqn, entry.class_name, live)
+        parts = tensors.CompositeParts(kind, "", inner, entry.main, pickle.loads(entry.context))
+        assert entry.dtype
+        return tensors.rebuild_subclass(parts, cls, shape, strides, entry.dtype)
 
 
 def _empty_like(like: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Of plain tensors, also where `like` is or holds a subclass."""
+    """Do as `torch.empty_like`, but with plain tensors where `like` is or holds a subclass."""
     local = local_part(like)
-    if not is_wrapper(local):
+    if not tensors.is_wrapper(local):
         return torch.empty_like(like, dtype=dtype, device=device)
     plain = torch.empty(local.shape, dtype=dtype, device=device)
     if not isinstance(like, DTensor):
         return plain
-    return tensors.with_local(like, plain.to(like.dtype)).to(dtype)
+    return tensors.dtensor_like(like, plain.to(like.dtype)).to(dtype)
 
 
-def _distribution_in_format_1(entry: Entry) -> Distribution | None:
+def _spec_in_format_1(entry: TensorEntry) -> tensors.PlacementSpec | None:
     if not entry.shard_dims:
         return None
     placements = (("replicate",) if dim is None else ("shard", dim) for dim in entry.shard_dims)
     return (entry.device, (0,) * len(entry.shard_dims), None), tuple(placements)
 
 
-class Loaded(NamedTuple):
-    tree: dict[str, Any]
-    notes: Notes = Outline.of([]).notes
-    read: Collection[Any] = ()  # the tensors and arrays in the tree that have been read
-    extras: dict[str, Any] | None = None  # what the Checkpointer saved beside the script's state
-
-
-@torch.no_grad()
-def load_outlined(reader: Reader, state: TrainingState, rank: int, world_size: int) -> Loaded:
-    """What this rank saved, or rank r mod the old world size."""
-    outline, is_resized = reader.outline(rank), reader.manifest.world_size != world_size
-    if outline.notes.rebound is not None:  # in mid-run, this process has bound keys anew too
-        outline.notes.rebound.update(dict.fromkeys(state.origins.newcomers(), False))
-    trained = {k: p for found in state.trained_parameters().values() for k, p in found.items()}
-    live = state.capture({key: p.grad for key, p in trained.items() if p.grad is not None})
-    targets = Targets(
-        outline,
-        live,
-        dicts=state.dicts,
-        parameters=state.optimized_parameters(outline.notes.changes) | trained,
-        gpus=state.gpus,
-        is_resized=is_resized,
-    )
-    tree, extras = outline.load_tree(targets.make)
-    if is_resized:
-        _require_resizable(reader, state, live, extras["per_rank"], rank, world_size)
-    state.check(live, tree, outline.notes.changes)
-    targets.fill(reader)
-    return Loaded(tree, outline.notes, targets.loaded, extras)
-
-
-@torch.no_grad()
-def load_native_dcp(reader: NativeDcpReader, state: TrainingState) -> Loaded:
-    """It has no outline, so the live state gives the form, as it does for `dcp.load`."""
-    live = state.capture({})
-    live.pop(RESERVED_NAME, None)
-    for name in state.optimizers:
-        live[name] = live[name] | {"state": {}}
-    leaves = whole_leaves_of(live)
-    routes = [*leaves.routes, *(route for route, _ in leaves.values)]
-    stored_keys = {*reader.tensors, *reader.value_routes}
-    if missing := [key for key in map(key_of, routes) if key not in stored_keys]:
-        raise ResurgeError(
-            f"{missing[0]} is not in the checkpoint; use the names that dcp.save was given, "
-            "or take the weights alone with init_from="
-        )
-    tree: dict[str, Any] = _copy_of_branches(live)
-    for key, value in reader.values().items():
-        if reader.value_routes[key][0] in live:
-            _place(tree, reader.value_routes[key], value)
-    # `optimizer.state_dict()` goes by position, and DCP's `get_state_dict` by name.
-    names: dict[str, dict[Any, str]] = {}
-    parameters = state.optimized_parameters()
-    for name, optimizer in state.optimizers.items():
-        keys, groups = list(optimizer.named()), tree[name]["param_groups"]
-        positions = [p for group in groups for p in group["params"] if isinstance(p, int)]
-        names[name] = {str(p): keys[p] for p in positions if p < len(keys)}
-        as_named = {p: names[name].get(str(p), p) for group in groups for p in group["params"]}
-        tree[name] = rekey(tree[name], as_named)
-        parameters |= {f"{name}.state.{p}": optimizer.named()[k] for p, k in names[name].items()}
-    outline = _outline_of_index(reader)
-    targets = Targets(outline, live, dicts=state.dicts, parameters=parameters, gpus=state.gpus)
-    for key, number in outline.wholes().items():
-        top, *rest = route = reader.tensors[key].route
-        if top in names and rest[0] == "state":
-            route = (top, "state", names[str(top)].get(rest[1], rest[1]), *rest[2:])
-        if top in live:
-            _place(tree, route, targets.make(number))
-    state.check(live, tree, {})
-    targets.fill(reader)
-    return Loaded(tree, read=targets.loaded)
-
-
-@torch.no_grad()
-def load_weights(
-    reader: Reader | NativeDcpReader, state: TrainingState, rank: int, world_size: int
-) -> Loaded:
-    """The modules' tensors, under whichever prefix the checkpoint has them."""
-    live = state.capture_modules()
-    if not live:
-        raise ResurgeError("init_from= loads modules, and state has none; add the model to it")
-    saved, leaves = SavedTensors(reader, rank), {n: whole_leaves_of(t) for n, t in live.items()}
-    prefixes = {
-        name: _prefix(name, list(found.by_key()), saved.keys, is_only_module=len(live) == 1)
-        for name, found in leaves.items()
-    }
-    renamed = {prefixes[n] + key: t for n in live for key, t in leaves[n].by_key().items()}
-    is_resized = isinstance(reader, Reader) and reader.manifest.world_size != world_size
-    if is_resized and rank == 0 and isinstance(reader, Reader):
-        for name in live:
-            _require_alike(reader, state.parameter_keys(live[name], prefixes[name]), world_size)
-    tensors = saved.make(renamed, renamed, is_resized=is_resized)
-    tree: dict[str, Any] = _copy_of_branches(live)
-    for name, found in leaves.items():
-        for key, route in zip(found.by_key(), found.routes, strict=True):
-            _place(tree[name], route, tensors[prefixes[name] + key])
-    state.check(live, tree, None)
-    saved.fill()
-    return Loaded(tree)
-
-
-class SavedTensors:
-    """A checkpoint's tensors by key, read without unpickling the rest of its state.
-
-    A key that `rank` has saved gives its tensor. Any other gives that of the lowest rank with one.
-    """
-
-    def __init__(self, reader: Reader | NativeDcpReader, rank: int) -> None:
-        self._reader, self._targets = reader, list[Targets]()
-        self._outlines = [*_outlines_with_all_modules(reader, rank), _outline_of_index(reader)]
-        self.keys: dict[str, tuple[int, int]] = {}  # the number of an outline, and a reference
-        covered: set[str] = set()
-        for number, outline in enumerate(self._outlines):
-            wholes = outline.wholes().items()
-            self.keys |= {key: (number, at) for key, at in wholes if key not in covered}
-            covered |= {*self.keys, *(entry.key for entry in outline.entries)}
-
-    def parameter_keys(self) -> set[str]:
-        """Format 1 does not say which they are."""
-        entries = (entry for outline in self._outlines for entry in outline.entries)
-        return {entry.key for entry in entries if entry.is_parameter}
-
-    def make(
-        self, keys: Iterable[str], live: Mapping[str, Any], *, is_resized: bool
-    ) -> dict[str, Any]:
-        self._targets = [
-            Targets(outline, live, is_resized=is_resized) for outline in self._outlines
-        ]
-        return {key: self._targets[self.keys[key][0]].make(self.keys[key][1]) for key in keys}
-
-    def fill(self) -> None:
-        for targets in self._targets:
-            targets.fill(self._reader)
-
-
-def _outlines_with_all_modules(reader: Reader | NativeDcpReader, rank: int) -> Iterator[Outline]:
-    """One is enough, unless the ranks hold different layers, as in a pipeline."""
+def _skeletons_with_all_modules(reader: AnyReader, rank: int) -> Iterator[Skeleton]:
+    """Yield this rank's skeleton, and more if ranks hold different layers, as in a pipeline."""
     if isinstance(reader, NativeDcpReader):
         return
     modules = reader.manifest.modules
-    missing = {key for key, stored in reader.tensors.items() if stored.route[0] in modules}
+    missing = {fqn for fqn, stored in reader.tensors.items() if stored.path[0] in modules}
     for other in (rank, *range(reader.manifest.world_size)):
-        yield (outline := reader.outline(other))
-        if not (missing := missing - {entry.key for entry in outline.entries}):
+        yield (skeleton := reader.skeleton(other))
+        if not (missing := missing - {entry.fqn for entry in skeleton.entries}):
             return
 
 
-def _outline_of_index(reader: Reader | NativeDcpReader) -> Outline:
-    return Outline.of(
-        [
-            Entry(key, stored.dtype, stored.shape, "cpu", holder=0, same_as=number)
-            for number, (key, stored) in enumerate(reader.tensors.items())
-        ]
-    )
+def _skeleton_of_index(reader: AnyReader) -> Skeleton:
+    entries = [
+        TensorEntry(fqn, stored.dtype, stored.shape, "cpu", owner=0, alias_of=index)
+        for index, (fqn, stored) in enumerate(reader.tensors.items())
+    ]
+    return Skeleton.of_entries(entries)
 
 
-def _require_resizable(
-    reader: Reader,
+def _require_reshardable(
+    reader: CheckpointReader,
     state: TrainingState,
     live: Mapping[str, Any],
     saved_per_rank: list[str],
     rank: int,
     world_size: int,
 ) -> None:
+    """Refuse another world size if an entry is per rank, or (on rank 0) if the replicas differ."""
     bound = {*saved_per_rank, *state.bound_to_world_size()}
     if names := [name for name in state.objects if name in bound]:
         raise ResurgeError(
-            f"{reader.folder} was saved with a world size of {reader.manifest.world_size}, this "
+            f"{reader.path} was saved with a world size of {reader.manifest.world_size}, this "
             f"job's is {world_size}, and {names[0]!r} belongs to one rank; run it on as many ranks "
             "as before, or leave that out of state"
         )
     if rank == 0:
-        keys = [
-            key for name in state.modules for key in state.parameter_keys(live[name], f"{name}.")
-        ]
-        owners = tuple(f"{name}.state." for name in state.optimizers)
-        keys += [
-            key for key, found in reader.tensors.items() if key.startswith(owners) and found.shape
-        ]
-        _require_alike(reader, keys, world_size)
+        fqns = [fqn for n in state.modules for fqn in state.parameter_fqns(live[n], f"{n}.")]
+        prefixes = tuple(f"{name}.state." for name in state.optimizers)
+        fqns += [fqn for fqn, t in reader.tensors.items() if fqn.startswith(prefixes) and t.shape]
+        _require_equal(reader, fqns, world_size)
 
 
-def _require_alike(reader: Reader, keys: Iterable[str], world_size: int) -> None:
-    if key := next(filter(reader.differs_between_ranks, keys), None):
+def _require_equal(reader: CheckpointReader, fqns: Iterable[str], world_size: int) -> None:
+    if fqn := next(filter(reader.differs_between_ranks, fqns), None):
         raise ResurgeError(
-            f"{key} differs between the {reader.manifest.world_size} ranks that saved "
-            f"{reader.folder}, so it cannot be given to {world_size}; use as many ranks as before"
+            f"{fqn} differs between the {reader.manifest.world_size} ranks that saved {reader.path}"
+            f", so it cannot be loaded with a world size of {world_size}; use as many as before"
         )
 
 
-def _prefix(name: str, keys: list[str], stored: Collection[str], *, is_only_module: bool) -> str:
-    """Such as "model.", "app.model.module." or none at all."""
-    longest = max(keys, key=len, default="")
-    found = {key.removesuffix(longest) for key in stored if f".{key}".endswith(f".{longest}")}
-    whole = [prefix for prefix in sorted(found) if all(prefix + key in stored for key in keys)]
-    named = [prefix for prefix in whole if name in prefix.split(".")[:2]]
-    if choices := sorted(named, key=len)[:1] or (whole if is_only_module else []):
+def _find_prefix(name: str, fqns: list[str], stored: Collection[str], *, is_only: bool) -> str:
+    """Return what precedes a module's FQNs in a checkpoint, as "model.", "app.model." or ""."""
+    longest = max(fqns, key=len, default="")
+    found = {fqn.removesuffix(longest) for fqn in stored if f".{fqn}".endswith(f".{longest}")}
+    complete = [prefix for prefix in sorted(found) if all(prefix + fqn in stored for fqn in fqns)]
+    named = [prefix for prefix in complete if name in prefix.split(".")[:2]]
+    if choices := sorted(named, key=len)[:1] or (complete if is_only else []):
         if len(choices) == 1:
             return choices[0]
         raise ResurgeError(
             f"init_from= has {name!r} under each of {choices}; give it one of those names in state"
         )
-    prefix = min(found, key=len) if found and is_only_module else f"{name}."
-    if missing := [key for key in keys if prefix + key not in stored]:
+    prefix = min(found, key=len) if found and is_only else f"{name}."
+    if missing := [fqn for fqn in fqns if prefix + fqn not in stored]:
         raise ResurgeError(
             f"init_from= has no {name}.{missing[0]}; build the model as it was saved"
         )
     return prefix
 
 
-def _copy_of_branches(item: Any) -> Any:
+def _copy_containers(item: Any) -> Any:
+    """Copy nested dicts and lists, but not what they hold."""
     if isinstance(item, dict):
         copy = item.copy()
         for key, value in item.items():
-            copy[key] = _copy_of_branches(value)
+            copy[key] = _copy_containers(value)
         return copy
-    return list(map(_copy_of_branches, item)) if isinstance(item, list) else item
+    return list(map(_copy_containers, item)) if isinstance(item, list) else item
 
 
-def _place(branch: Any, route: Route, value: object) -> None:
-    key: Any = route[0]
-    if isinstance(branch, list):
-        branch.extend([None] * (key + 1 - len(branch)))
-    elif key not in branch:  # DCP has made a string of it
-        key = next((own for own in branch if str(own) == key), key)
-        branch.setdefault(key, None)
-    if len(route) == 1:
-        branch[key] = value
+def _set_at(container: Any, path: tensors.KeyPath, value: object) -> None:
+    """Set the value at a key path, and make the dicts and lists on the way."""
+    key: Any = path[0]
+    if isinstance(container, list):
+        container.extend([None] * (key + 1 - len(container)))
+    elif key not in container:  # DCP has made a string of it
+        key = next((live for live in container if str(live) == key), key)
+        container.setdefault(key, None)
+    if len(path) == 1:
+        container[key] = value
         return
-    if branch[key] is None:
-        branch[key] = [] if isinstance(route[1], int) else {}
-    _place(branch[key], route[1:], value)
+    if container[key] is None:
+        container[key] = [] if isinstance(path[1], int) else {}
+    _set_at(container[key], path[1:], value)

@@ -1,10 +1,8 @@
-"""Which pieces of the state this rank saves, and where each lies in its buffer and files. Pure.
+"""The save plan: which chunks this rank writes, and where each lies in its buffer and its files.
 
-Which tensors several ranks hold alike, so that each need only save a part of them.
-
-Nothing is taken on trust: every snapshot compares a fingerprint of all the bytes.
-
-What there is to know about each tensor in the state. It seldom changes between snapshots.
+`collect_metadata` describes the tensors, `ReplicaDedup` finds those that several ranks hold, and
+`SavePlan` splits them between those ranks. The results are kept from save to save. Replicas are not
+taken on trust: each save takes a *fingerprint* of all their bytes, and compares *digests* of those.
 """
 
 import math
@@ -21,470 +19,464 @@ from torch.distributed.tensor import DTensor
 
 from ckpt.storage.directory import Block, Manifest
 from ckpt.storage.io import LARGE_BYTES, PAGE, FileExtent, Proof, in_threads
+from ckpt.training import dcp_format
 from ckpt.training.collectives import StoreCollectives
-from ckpt.training.dcp_format import Chunk, Entry, Stored, tensor_frame
+from ckpt.training.dcp_format import StoredChunk, StoredTensor, TensorEntry
+from ckpt.training.state import tensors
 from ckpt.training.state.objects import TrainingState
-from ckpt.training.state.tensors import (
-    RESERVED_NAME,
-    Distribution,
-    FlatShard,
-    FlatStateDict,
-    Group,
-    Route,
-    Shape,
-    Sharding,
-    boxes_of_range,
-    distribution_of,
-    offsets_of,
-    sharding_of,
-)
+from ckpt.training.state.tensors import RESERVED_NAME, FlatStateDict, RankGroup, Shape
 from slurm_hooks.core.errors import ResurgeError
 
+# For a tensor on a GPU it is a small tensor there, so that taking it does not wait for the GPU.
+Fingerprint = str | torch.Tensor
+
+MAX_CHUNK_BYTES = 16 << 20
+_MIN_BLOCK_BYTES = 2 << 20  # a block is the unit that has a checksum
+_MIN_FILE_BYTES = 16 << 20
+# A file is the unit that a later save can link to. Lustre's metadata servers want few of them.
+_FILES_IN_ALL, _MIN_FILES_PER_RANK = 32, 2
+_CHUNK_ALIGNMENT = 64
 # Small tensors outside the model often agree across ranks by chance, and are cheap to keep apart.
-_WORTH_SHARING_BYTES = 64 << 10
+_MIN_DEDUP_BYTES = 64 << 10
+_FINGERPRINT_COLUMNS = 4096
 _TRAITS = attrgetter("shape", "dtype", "requires_grad")
 
 
 class TensorMeta(NamedTuple):
-    key: str
-    route: Route
+    """Describes one tensor of a flat state dict."""
+
+    fqn: str
+    path: tensors.KeyPath
     dtype: torch.dtype
     shape: Shape
     device: torch.device
     stored_device: str  # with a GPU's position among the rank's own in the place of its index
-    # This rank's part. It is the whole, unless the tensor is sharded.
+    # These three are of this rank's shard.
     offsets: Shape
     sizes: Shape
     strides: Shape
-    is_flat: bool  # the part is a range of the flattened tensor
-    same_as: int  # the first item with the same memory, as with tied weights; else its own number
+    is_flat: bool  # the shard is a range of the flattened tensor
+    alias_of: int  # the first tensor with the same memory, as with tied weights; else its own index
     requires_grad: bool
     is_parameter: bool
     is_frozen: bool
     changes_in_forward: bool
     waits_for_optimizer: bool  # nothing but an optimizer's step should change it
     must_be_finite: bool
-    may_be_shared: bool
-    sharding: Sharding | None
-    distribution: Distribution | None
+    may_be_replicated: bool  # it is not sharded, and is worth comparing with other ranks'
+    sharding: tensors.Sharding | None
+    spec: tensors.PlacementSpec | None
 
     @property
-    def has_replicas(self) -> bool:
-        """Whether it is sharded, and other ranks should have the same part."""
+    def has_replicated_shard(self) -> bool:
+        """Whether it is sharded, and other ranks should have the same shard."""
         return bool(self.sharding and len(self.sharding.replicas) > 1 and 0 not in self.sizes)
 
 
-def signature(leaves: FlatStateDict, parts: list[torch.Tensor]) -> list[Any]:
-    """While this stays the same, so does the inventory. `parts` are the local tensors."""
-    addresses = list(map(torch.Tensor.data_ptr, parts))
-    sharers = []
-    if len(last_at := dict(zip(addresses, count()))) < len(parts):
-        pairs = ((number, last_at[address]) for number, address in enumerate(addresses))
-        sharers = [(a, b, parts[a].stride(), parts[b].stride()) for a, b in pairs if a != b]
-    devices = list(map(attrgetter("device"), parts))
-    kinds = list(map(type, leaves.tensors))
-    return [leaves.routes, list(map(_TRAITS, leaves.tensors)), kinds, devices, sharers]
+def signature(flat: FlatStateDict, shards: list[torch.Tensor]) -> list[Any]:
+    """Return a cheap value that changes whenever the result of `collect_metadata` would."""
+    addresses = list(map(torch.Tensor.data_ptr, shards))
+    aliases = []
+    if len(last_at := dict(zip(addresses, count()))) < len(shards):
+        pairs = ((index, last_at[address]) for index, address in enumerate(addresses))
+        aliases = [(a, b, shards[a].stride(), shards[b].stride()) for a, b in pairs if a != b]
+    devices = list(map(attrgetter("device"), shards))
+    classes = list(map(type, flat.tensors))
+    return [flat.routes, list(map(_TRAITS, flat.tensors)), classes, devices, aliases]
 
 
 def collect_metadata(
-    leaves: FlatStateDict, parts: list[torch.Tensor], state: TrainingState
+    flat: FlatStateDict, shards: list[torch.Tensor], state: TrainingState
 ) -> list[TensorMeta]:
+    """Describe each tensor in `flat`, whose local tensors are `shards`. Training thread only."""
     roles = state.roles()
     positions = {gpu: f"cuda:{position}" for position, gpu in enumerate(state.gpus)}
     first_with: dict[Any, int] = {}
-    items = []
-    for number, (key, tensor) in enumerate(leaves.by_key().items()):
-        part, route, sharding = parts[number], leaves.routes[number], sharding_of(tensor)
-        address = part.device, part.data_ptr()
-        # Ranks must see the same aliases in a sharded tensor, also one whose local part is empty.
-        view = address, part.dtype, part.shape, part.stride(), part.is_conj(), part.is_neg()
-        memory = id(tensor) if sharding or not part.numel() else view
+    metas = []
+    for index, (fqn, tensor) in enumerate(flat.by_fqn().items()):
+        local, path, sharding = shards[index], flat.routes[index], tensors.sharding_of(tensor)
+        address = local.device, local.data_ptr()
+        # Ranks must see the same aliases in a sharded tensor, also one whose local shard is empty.
+        view = address, local.dtype, local.shape, local.stride(), local.is_conj(), local.is_neg()
+        memory = id(tensor) if sharding or not local.numel() else view
         is_parameter = address in roles.parameters
-        is_optimizer_state = route[0] in state.optimizers and route[1] == "state"
+        is_optimizer_state = path[0] in state.optimizers and path[1] == "state"
         is_model = is_parameter or is_optimizer_state
         changes_in_forward = address in roles.changed_by_forward
-        items.append(
-            TensorMeta(
-                key=key,
-                route=route,
-                dtype=tensor.dtype,
-                shape=tuple(tensor.shape),
-                device=part.device,
-                stored_device=positions.get(part.device, part.device.type),
-                offsets=offsets_of(tensor),
-                sizes=tuple(part.shape),
-                strides=part.stride(),
-                is_flat=isinstance(tensor, FlatShard),
-                same_as=first_with.setdefault(memory, number),
-                requires_grad=part.requires_grad and part.is_leaf,
-                is_parameter=is_parameter,
-                is_frozen=is_parameter and not roles.parameters[address],
-                changes_in_forward=changes_in_forward,
-                waits_for_optimizer=(is_optimizer_state or address in roles.optimized)
-                and not changes_in_forward,
-                must_be_finite=(is_model or route[0] in state.modules)
-                and key not in state.born_non_finite,
-                may_be_shared=(is_model or part.nbytes >= _WORTH_SHARING_BYTES)
-                and not (sharding or changes_in_forward or route[0] in state.per_rank),
-                sharding=sharding,
-                distribution=distribution_of(key, tensor) if isinstance(tensor, DTensor) else None,
-            )
+        meta = TensorMeta(
+            fqn=fqn,
+            path=path,
+            dtype=tensor.dtype,
+            shape=tuple(tensor.shape),
+            device=local.device,
+            stored_device=positions.get(local.device, local.device.type),
+            offsets=tensors.local_offsets(tensor),
+            sizes=tuple(local.shape),
+            strides=local.stride(),
+            is_flat=isinstance(tensor, tensors.FlatShard),
+            alias_of=first_with.setdefault(memory, index),
+            requires_grad=local.requires_grad and local.is_leaf,
+            is_parameter=is_parameter,
+            is_frozen=is_parameter and not roles.parameters[address],
+            changes_in_forward=changes_in_forward,
+            waits_for_optimizer=(is_optimizer_state or address in roles.optimized)
+            and not changes_in_forward,
+            must_be_finite=(is_model or path[0] in state.modules)
+            and fqn not in state.non_finite_at_init,
+            may_be_replicated=(is_model or local.nbytes >= _MIN_DEDUP_BYTES)
+            and not (sharding or changes_in_forward or path[0] in state.per_rank),
+            sharding=sharding,
+            spec=tensors.spec_of(fqn, tensor) if isinstance(tensor, DTensor) else None,
         )
-    return items
+        metas.append(meta)
+    return metas
 
 
-_FOLD_WIDTH = 4096
+def fingerprints(shards: list[torch.Tensor], indices: Collection[int]) -> dict[int, Fingerprint]:
+    """Fingerprint those shards. GPU work is queued from the calling thread, on its stream."""
+    large = [n for n in indices if shards[n].is_cpu and shards[n].nbytes >= LARGE_BYTES]
+    found = dict(zip(large, in_threads(_fingerprint, [shards[n] for n in large]), strict=True))
+    return {n: found[n] if n in found else _fingerprint(shards[n]) for n in indices}
 
-# For a tensor on a GPU it is a small tensor there, so that taking it does not wait for the GPU.
-Fingerprint = str | torch.Tensor
 
-
-def fingerprint(tensor: torch.Tensor) -> Fingerprint:
+def _fingerprint(tensor: torch.Tensor) -> Fingerprint:
     flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
     if flat.stride() != (1,):
         flat = flat.clone(memory_format=torch.contiguous_format)
     raw = flat.view(torch.uint8)
-    return Block.of(raw.numpy().data).xxh3 if raw.is_cpu else fold(raw)
+    return Block.of(raw.numpy().data).xxh3 if raw.is_cpu else gpu_fingerprint(raw)
 
 
-def fingerprints(parts: list[torch.Tensor], numbers: Collection[int]) -> dict[int, Fingerprint]:
-    """Work for a GPU must be queued from this thread, whose stream it belongs on."""
-    large = [n for n in numbers if parts[n].is_cpu and parts[n].nbytes >= LARGE_BYTES]
-    marks = dict(zip(large, in_threads(fingerprint, [parts[n] for n in large]), strict=True))
-    return {n: marks[n] if n in marks else fingerprint(parts[n]) for n in numbers}
-
-
-def fold(raw: torch.Tensor) -> torch.Tensor:
-    """Exact sums by row and by column, which notice a changed value and a moved one."""
+def gpu_fingerprint(raw: torch.Tensor) -> torch.Tensor:
+    """Sum bytes exactly by row and by column, which notices a changed value and a moved one."""
     if raw.storage_offset() % 8:
         raw = raw.clone()
-    whole = len(raw) - len(raw) % (8 * _FOLD_WIDTH)
-    grid = raw[:whole].view(torch.int64).view(-1, _FOLD_WIDTH)
-    sums = [grid.sum(0).view(torch.uint8), grid.sum(1).view(torch.uint8)] if whole else []
-    return torch.cat([*sums, raw[whole:]])
+    in_grid = len(raw) - len(raw) % (8 * _FINGERPRINT_COLUMNS)
+    grid = raw[:in_grid].view(torch.int64).view(-1, _FINGERPRINT_COLUMNS)
+    sums = [grid.sum(0).view(torch.uint8), grid.sum(1).view(torch.uint8)] if in_grid else []
+    return torch.cat([*sums, raw[in_grid:]])
 
 
-def _digest(item: TensorMeta, mark: Fingerprint) -> str:
-    text = mark if isinstance(mark, str) else fingerprint(mark.cpu())
-    return f"{item.key} {item.dtype} {item.shape} {text}"
+def digest_replicas(
+    metas: list[TensorMeta], groups: Mapping[int, RankGroup], found: Mapping[int, Fingerprint]
+) -> Proof:
+    """Return one digest for each group of ranks, over the tensors that it should have in common."""
+    digests = defaultdict(list)
+    for index, group in groups.items():
+        digests[group].append(_digest(metas[index], found[index]))
+    return {_hash(group): _hash(sorted(lines)) for group, lines in digests.items()}
+
+
+def _digest(meta: TensorMeta, fingerprint: Fingerprint) -> str:
+    """Return text that is equal only for equal tensors of one FQN. It may wait for the GPU."""
+    text = fingerprint if isinstance(fingerprint, str) else _fingerprint(fingerprint.cpu())
+    return f"{meta.fqn} {meta.dtype} {meta.shape} {text}"
+
+
+def _hash(value: object) -> str:
+    return Block.of(ascii(value).encode()).xxh3
 
 
 class ReplicaMismatch(Exception):
-    """Tensors that the ranks had alike now differ, so their parts would not fit together."""
+    """Tensors that were equal across ranks now differ, so their chunks would not fit together."""
 
 
-class _Offer(NamedTuple):
-    digests: list[str]
-    parts: dict[tuple[str, object], str]  # the digests of sharded tensors, by key and place
-    local_keys: set[str]
+class _RankDigests(NamedTuple):
+    unsharded: list[str]
+    sharded: dict[tuple[str, tuple[int, Shape]], str]  # by FQN, first rank and offsets
+    rank_local: set[str]
 
 
 class ReplicaDedup:
+    """Finds the tensors that several ranks hold, so that each need only write a part of them."""
+
     def __init__(self, ranks: StoreCollectives) -> None:
         self._ranks = ranks
-        self.groups: dict[str, Group] = {}
+        self.groups: dict[str, RankGroup] = {}  # the ranks that hold each unsharded replica, by FQN
         # Sharded tensors that each rank saves for itself, as when their replicas differ
         self.local_keys: set[str] = set()
-        self.is_stale = ranks.size > 1  # the same on every rank
+        self.is_stale = ranks.size > 1  # whether `plan` is due; the same on every rank
         self._planned_for: list[str] | None = None
         self._diverged: set[str] = set()
 
     def fingerprint(
-        self, items: list[TensorMeta], parts: list[torch.Tensor]
+        self, metas: list[TensorMeta], shards: list[torch.Tensor]
     ) -> dict[int, Fingerprint]:
-        """What `plan` compares. This does not wait for the GPU."""
-        numbers = [n for n, item in _candidates(items) if item.key not in self._diverged]
-        return fingerprints(parts, numbers) if self._ranks.size > 1 else {}
+        """Take the fingerprints for `plan`, in the training thread. It does not wait for a GPU."""
+        indices = [n for n, meta in _candidates(metas) if meta.fqn not in self._diverged]
+        return fingerprints(shards, indices) if self._ranks.size > 1 else {}
 
     def plan(
         self,
-        topic: str,
-        items: list[TensorMeta],
-        marks: Mapping[int, Fingerprint],
-        local_keys: set[str],
+        op_name: str,
+        metas: list[TensorMeta],
+        found: Mapping[int, Fingerprint],
+        rank_local: set[str],
     ) -> None:
-        """A meeting. A tensor that has once differed between ranks is never shared again.
+        """Collective: compare fingerprints, and update `groups` and `rank_local_fqns`.
 
-        What one rank has among its `local_keys`, all save for themselves.
+        A tensor that has once differed between ranks is never deduplicated again. One that is
+        `rank_local` on any rank becomes so on all.
         """
         if self._ranks.size == 1:
             return
-        digests, offer = {}, _Offer([], {}, local_keys)
-        for item, digest in ((items[n], _digest(items[n], mark)) for n, mark in marks.items()):
-            if item.sharding:
-                offer.parts[item.key, (item.sharding.first_rank, item.offsets)] = digest
+        unsharded, sharded = {}, {}
+        for meta, digest in ((metas[n], _digest(metas[n], each)) for n, each in found.items()):
+            if meta.sharding:
+                sharded[meta.fqn, (meta.sharding.first_rank, meta.offsets)] = digest
             else:
-                digests[item.key] = digest
-        offer.digests.extend(digests.values())
-        shared, differing, local = self._ranks.decide(topic, lambda: offer, _match)
-        groups = {key: shared[digest] for key, digest in digests.items() if digest in shared}
-        self._diverged |= differing | {key for key in self.groups if key not in groups}
-        sharded = {item.key for item in items if item.sharding}
-        self.local_keys = self.local_keys | differing | (local & sharded)
-        self.groups, self._planned_for = groups, [item.key for _, item in _candidates(items)]
-        self.is_stale = False
+                unsharded[meta.fqn] = digest
+        ours = _RankDigests(list(unsharded.values()), sharded, rank_local)
+        holders, differing, rank_local = self._ranks.decide(op_name, lambda: ours, _match_digests)
+        groups = {fqn: holders[digest] for fqn, digest in unsharded.items() if digest in holders}
+        self._diverged |= differing | {fqn for fqn in self.groups if fqn not in groups}
+        rank_local = rank_local & {meta.fqn for meta in metas if meta.sharding}
+        self.local_keys = self.local_keys | differing | rank_local
+        self.groups, self.is_stale = groups, False
+        self._planned_for = [meta.fqn for _, meta in _candidates(metas)]
 
-    def has_news(self, items: list[TensorMeta]) -> bool:
-        """Such as the state that an optimizer makes at its first step."""
-        keys = [item.key for _, item in _candidates(items)] if self._ranks.size > 1 else None
-        return keys != self._planned_for
-
-
-def digest_replicas(
-    items: list[TensorMeta], shared: Mapping[int, Group], marks: Mapping[int, Fingerprint]
-) -> Proof:
-    digests = defaultdict(list)
-    for number, group in shared.items():
-        digests[group].append(_digest(items[number], marks[number]))
-    return {_short(group): _short(sorted(lines)) for group, lines in digests.items()}
+    def has_news(self, metas: list[TensorMeta]) -> bool:
+        """Return whether the tensors to compare have changed, as at an optimizer's first step."""
+        fqns = [meta.fqn for _, meta in _candidates(metas)] if self._ranks.size > 1 else None
+        return fqns != self._planned_for
 
 
-def _short(thing: object) -> str:
-    return Block.of(ascii(thing).encode()).xxh3
-
-
-def _candidates(items: list[TensorMeta]) -> list[tuple[int, TensorMeta]]:
+def _candidates(metas: list[TensorMeta]) -> list[tuple[int, TensorMeta]]:
     return [
-        (number, item)
-        for number, item in enumerate(items)
-        if (item.may_be_shared or item.has_replicas) and item.same_as == number
+        (index, meta)
+        for index, meta in enumerate(metas)
+        if (meta.may_be_replicated or meta.has_replicated_shard) and meta.alias_of == index
     ]
 
 
-def _match(offers: list[_Offer]) -> tuple[dict[str, Group], set[str], set[str]]:
-    """The ranks that share each digest, the keys whose replicas differ, and all local keys."""
+def _match_digests(by_rank: list[_RankDigests]) -> tuple[dict[str, RankGroup], set[str], set[str]]:
+    """Return the ranks with each common digest, the FQNs whose replicas differ, the rank-local."""
     holders, first, differing = defaultdict(list), dict[object, str](), set()
-    for rank, offer in enumerate(offers):
-        for digest in offer.digests:
+    for rank, digests in enumerate(by_rank):
+        for digest in digests.unsharded:
             holders[digest].append(rank)
-        for place, digest in offer.parts.items():
-            if first.setdefault(place, digest) != digest:
-                differing.add(place[0])
+        for (fqn, position), digest in digests.sharded.items():
+            if first.setdefault((fqn, position), digest) != digest:
+                differing.add(fqn)
     groups = {group: group for group in map(tuple, holders.values())}  # pickled once each
-    shared = {digest: groups[tuple(ranks)] for digest, ranks in holders.items() if len(ranks) > 1}
-    return shared, differing, {key for offer in offers for key in offer.local_keys}
-
-
-PIECE_BYTES = 16 << 20
-_BLOCK_BYTES = 2 << 20
-_SMALLEST_FILE_BYTES = 16 << 20
-# A file is the unit that a later save can link to. Lustre's metadata servers want few of them.
-_FILES_IN_ALL, _FILES_PER_RANK = 32, 2
-_ALIGNMENT = 64
+    common = {digest: groups[tuple(ranks)] for digest, ranks in holders.items() if len(ranks) > 1}
+    return common, differing, {fqn for digests in by_rank for fqn in digests.rank_local}
 
 
 class Incomplete(ResurgeError):
-    """The ranks' pieces of a tensor do not add up to it."""
+    """The ranks' chunks of a tensor do not add up to it."""
 
 
 class ChunkSpec(NamedTuple):
-    """A part of one item's local tensor."""
+    """Locates a chunk in this rank's shard of a tensor, and in the global tensor."""
 
-    number: int
-    corner: Shape
+    tensor: int  # its index in the flat state dict
+    offsets: Shape
     sizes: Shape
-    size: int
-    # Where it lies in the whole tensor
-    whole_offsets: Shape
-    whole_sizes: Shape
+    nbytes: int
+    global_offsets: Shape
+    global_sizes: Shape
 
 
 class WriteItem(NamedTuple):
-    box: ChunkSpec
+    """Places a chunk in the staging buffer, and in a file."""
+
+    chunk: ChunkSpec
     file: str
-    cut: tuple[slice, ...] | None  # None for the whole tensor
+    slices: tuple[slice, ...] | None  # of the shard; None for all of it
     start: int  # of its elements in the buffer
     frame: tuple[bytes, bytes]  # goes right before and after them
 
 
 class LocalIndex(NamedTuple):
-    """What rank 0 needs from a rank to write the index."""
+    """Holds what rank 0 needs from one rank to write DCP's index."""
 
-    tensors: dict[tuple[str, int], Stored]  # by key and holder
-    aliases: dict[str, tuple[Stored, tuple[str, int]]]
+    tensors: dict[tuple[str, int], StoredTensor]  # by FQN and owner
+    aliases: dict[str, tuple[StoredTensor, tuple[str, int]]]  # with the key of the original
 
 
 class SavePlan:
+    """Lays out this rank's chunks in its staging buffer, exactly as its files will be."""
+
     def __init__(
-        self, items: list[TensorMeta], groups: Mapping[str, Group], rank: int, world_size: int
+        self, metas: list[TensorMeta], groups: Mapping[str, RankGroup], rank: int, world_size: int
     ) -> None:
-        self.items, self.groups = items, groups
-        self.gpu = next((item.device for item in items if item.device.type == "cuda"), None)
-        self.pieces: list[WriteItem] = []
+        self.items, self.groups = metas, groups
+        self.gpu = next((meta.device for meta in metas if meta.device.type == "cuda"), None)
+        self.write_items: list[WriteItem] = []
         self.spans: dict[str, FileExtent] = {}
-        self.gaps: list[tuple[int, int]] = []
-        self.size = PAGE
-        sharers = [i.sharding.replicas if i.sharding else groups.get(i.key, (rank,)) for i in items]
-        # The items that other ranks save a part of, with all the ranks that must have them alike
-        self.shared = {
-            number: sharers[number]
-            for number, item in enumerate(items)
-            if item.same_as == number
-            and (item.has_replicas if item.sharding else item.key in groups)
+        self.padding: list[tuple[int, int]] = []  # starts and sizes
+        self.size = PAGE  # the buffer's header comes first
+        holders = [m.sharding.replicas if m.sharding else groups.get(m.fqn, (rank,)) for m in metas]
+        # The tensors that other ranks write a part of, with all the ranks whose copies must agree
+        self.replicated = {
+            index: holders[index]
+            for index, meta in enumerate(metas)
+            if meta.alias_of == index
+            and (meta.has_replicated_shard if meta.sharding else meta.fqn in groups)
         }
-        self._holders = [
-            item.sharding.first_rank if item.sharding else sharers[item.same_as][0]
-            for item in items
+        self._owners = [
+            m.sharding.first_rank if m.sharding else holders[m.alias_of][0] for m in metas
         ]
         self.share = LocalIndex({}, {})
         entries = []
-        for number, (item, holder) in enumerate(zip(items, self._holders, strict=True)):
-            entries.append(tuple(_entry(item, holder)))
-            stored = Stored(item.route, item.dtype, item.shape, [])
-            if item.same_as != number:
-                self.share.aliases[item.key] = stored, (items[item.same_as].key, holder)
-            elif holder == rank or item.sharding:
-                self.share.tensors[item.key, holder] = stored
-        self.entries = pickle.dumps(entries, protocol=5)
+        for index, (meta, owner) in enumerate(zip(metas, self._owners, strict=True)):
+            entries.append(tuple(_tensor_entry(meta, owner)))
+            stored = StoredTensor(meta.path, meta.dtype, meta.shape, [])
+            if meta.alias_of != index:
+                self.share.aliases[meta.fqn] = stored, (metas[meta.alias_of].fqn, owner)
+            elif owner == rank or meta.sharding:
+                self.share.tensors[meta.fqn, owner] = stored
+        self.entries = pickle.dumps(entries, protocol=5)  # the first pickle of the skeleton
 
-        boxes = _own_boxes(items, sharers, rank)
-        files = max(_FILES_PER_RANK, _FILES_IN_ALL // world_size)
-        file_bytes = max(_SMALLEST_FILE_BYTES, sum(box.size for box in boxes) // files)
-        for family in _families(boxes, items):
-            for file in _runs(family, file_bytes):
-                self._add_file(f"__{rank}_{len(self.spans)}.distcp", file)
+        chunks = _assign_chunks(metas, holders, rank)
+        files = max(_MIN_FILES_PER_RANK, _FILES_IN_ALL // world_size)
+        file_bytes = max(_MIN_FILE_BYTES, sum(chunk.nbytes for chunk in chunks) // files)
+        for group in _file_groups(chunks, metas):
+            for in_file in _batches(group, file_bytes):
+                self._add_file(f"__{rank}_{len(self.spans)}.distcp", in_file)
 
-    def _add_file(self, name: str, boxes: list[ChunkSpec]) -> None:
-        span = self.spans[name] = FileExtent(self.size, [])
-        for block in _runs(boxes, _BLOCK_BYTES):
+    def _add_file(self, name: str, chunks: list[ChunkSpec]) -> None:
+        extent = self.spans[name] = FileExtent(self.size, [])
+        for block in _batches(chunks, _MIN_BLOCK_BYTES):
             block_start = self.size
-            for box in block:
-                self._add_piece(box, name, span.start)
+            for chunk in block:
+                self._add_chunk(chunk, name, extent.start)
             self._pad(-self.size % PAGE)
-            span.block_sizes.append(self.size - block_start)
+            extent.block_sizes.append(self.size - block_start)
 
-    def _add_piece(self, box: ChunkSpec, file: str, file_start: int) -> None:
-        item = self.items[box.number]
-        head, tail = frame = tensor_frame(item.dtype, box.whole_sizes)
-        self._pad(-(self.size + len(head)) % _ALIGNMENT)
-        cut = tuple(slice(at, at + n) for at, n in zip(box.corner, box.sizes, strict=True))
-        self.pieces.append(
-            WriteItem(
-                box, file, None if box.sizes == item.sizes else cut, self.size + len(head), frame
-            )
+    def _add_chunk(self, chunk: ChunkSpec, file: str, file_start: int) -> None:
+        meta = self.items[chunk.tensor]
+        head, tail = frame = dcp_format.tensor_frame(meta.dtype, chunk.global_sizes)
+        self._pad(-(self.size + len(head)) % _CHUNK_ALIGNMENT)
+        ranges = zip(chunk.offsets, chunk.sizes, strict=True)
+        slices = None if chunk.sizes == meta.sizes else tuple(slice(at, at + n) for at, n in ranges)
+        self.write_items.append(WriteItem(chunk, file, slices, self.size + len(head), frame))
+        start, length = self.size - file_start, len(head) + chunk.nbytes + len(tail)
+        stored = self.share.tensors.setdefault(
+            (meta.fqn, self._owners[chunk.tensor]),
+            StoredTensor(meta.path, meta.dtype, meta.shape, []),
         )
-        start, length = self.size - file_start, len(head) + box.size + len(tail)
-        chunk = Chunk(box.whole_offsets, box.whole_sizes, file, start, length)
-        stored = Stored(item.route, item.dtype, item.shape, [])
-        key = item.key, self._holders[box.number]
-        self.share.tensors.setdefault(key, stored).chunks.append(chunk)
-        self.size += chunk.length
+        region = chunk.global_offsets, chunk.global_sizes
+        stored.chunks.append(StoredChunk(*region, file, start, length))
+        self.size += length
 
     def _pad(self, size: int) -> None:
-        self.gaps.append((self.size, size))
+        self.padding.append((self.size, size))
         self.size += size
 
 
-def own_key(key: str, holder: int) -> str:
-    """The key of a tensor that differs from the one which a lower rank has under the same name."""
-    return f"{RESERVED_NAME}.rank_{holder}.{key}"
-
-
 def share_bytes(manifest: Manifest, rank: int) -> int:
-    """The size of the buffer from which that rank has written its tensors."""
+    """Return the size of the staging buffer from which that rank wrote a checkpoint."""
     own = (blocks for name, blocks in manifest.files.items() if re.match(rf"__{rank}_\d", name))
     return PAGE + sum(block.size for blocks in own for block in blocks)
 
 
-def merge(shares: Sequence[LocalIndex]) -> dict[str, Stored]:
-    """All ranks' tensors, under the keys that they have in the index."""
-    whole: dict[tuple[str, int], Stored] = {}
-    for share in shares:
-        for name, stored in share.tensors.items():
-            whole.setdefault(name, stored._replace(chunks=[])).chunks.extend(stored.chunks)
-    merged: dict[str, Stored] = {}
-    for (key, holder), stored in sorted(whole.items(), key=lambda pair: pair[0][1]):
+def merge(indexes: Sequence[LocalIndex]) -> dict[str, StoredTensor]:
+    """Return all ranks' tensors by their FQNs in DCP's index. Rank 0's writer thread calls it."""
+    by_owner: dict[tuple[str, int], StoredTensor] = {}
+    for index in indexes:
+        for key, stored in index.tensors.items():
+            by_owner.setdefault(key, stored._replace(chunks=[])).chunks.extend(stored.chunks)
+    merged: dict[str, StoredTensor] = {}
+    for (fqn, owner), stored in sorted(by_owner.items(), key=lambda pair: pair[0][1]):
         volumes = {chunk.offsets: math.prod(chunk.sizes) for chunk in stored.chunks}
         if sum(volumes.values()) != math.prod(stored.shape):
-            raise Incomplete(f"only a part of {key} is in state; add it on every rank of its mesh")
-        if key in merged:
-            stored = stored._replace(route=(RESERVED_NAME, f"rank_{holder}", key))
-        merged[own_key(key, holder) if key in merged else key] = stored
-    for share in shares:
-        for key, (stored, original) in share.aliases.items():
-            merged.setdefault(key, stored._replace(chunks=whole[original].chunks))
+            raise Incomplete(
+                f"only some shards of {fqn} are in state; add it on every rank of its device mesh"
+            )
+        if fqn in merged:
+            stored = stored._replace(path=(RESERVED_NAME, f"rank_{owner}", fqn))
+        merged[dcp_format.per_rank_fqn(fqn, owner) if fqn in merged else fqn] = stored
+    for index in indexes:
+        for fqn, (stored, original) in index.aliases.items():
+            merged.setdefault(fqn, stored._replace(chunks=by_owner[original].chunks))
     return merged
 
 
-def _own_boxes(items: list[TensorMeta], sharers: list[Group], rank: int) -> list[ChunkSpec]:
-    """The ranks that share a tensor each run this, and deal its pieces out alike."""
-    boxes = [
-        box
-        for number, item in enumerate(items)
-        if item.same_as == number and not (item.sharding and 0 in item.sizes)
-        for box in _boxes(number, item)
+def _tensor_entry(meta: TensorMeta, owner: int) -> TensorEntry:
+    return TensorEntry(
+        meta.fqn,
+        meta.dtype,
+        meta.shape,
+        meta.stored_device,
+        owner,
+        meta.alias_of,
+        spec=meta.spec,
+        strides=None if meta.sharding else meta.strides,
+        requires_grad=meta.requires_grad,
+        is_parameter=meta.is_parameter and not meta.changes_in_forward,
+    )
+
+
+def _assign_chunks(metas: list[TensorMeta], holders: list[RankGroup], rank: int) -> list[ChunkSpec]:
+    """Return this rank's chunks. The holders of a tensor all compute the same round robin."""
+    chunks = [
+        chunk
+        for index, meta in enumerate(metas)
+        if meta.alias_of == index and not (meta.sharding and 0 in meta.sizes)
+        for chunk in _chunks(index, meta)
     ]
-    turns: Counter[Group] = Counter()
+    turns: Counter[RankGroup] = Counter()
     own = []
-    for box in sorted(boxes, key=lambda box: (-box.size, items[box.number].key, box.corner)):
-        group = sharers[box.number]
+    for chunk in sorted(chunks, key=lambda c: (-c.nbytes, metas[c.tensor].fqn, c.offsets)):
+        group = holders[chunk.tensor]
         if group[turns[group] % len(group)] == rank:
-            own.append(box)
+            own.append(chunk)
         turns[group] += 1
     return sorted(own)
 
 
-def _entry(item: TensorMeta, holder: int) -> Entry:
-    return Entry(
-        item.key,
-        item.dtype,
-        item.shape,
-        item.stored_device,
-        holder,
-        item.same_as,
-        distribution=item.distribution,
-        strides=None if item.sharding else item.strides,
-        requires_grad=item.requires_grad,
-        is_parameter=item.is_parameter and not item.changes_in_forward,
-    )
-
-
-def _boxes(number: int, item: TensorMeta) -> Iterator[ChunkSpec]:
-    regions: Iterable[tuple[Shape, Shape]] = [(item.offsets, item.sizes)]
-    if item.is_flat:
-        regions = boxes_of_range(item.shape, item.offsets[0], item.offsets[0] + item.sizes[0])
+def _chunks(index: int, meta: TensorMeta) -> Iterator[ChunkSpec]:
+    """Split this rank's shard of a tensor into chunks."""
+    regions: Iterable[tuple[Shape, Shape]] = [(meta.offsets, meta.sizes)]
+    if meta.is_flat:
+        start = meta.offsets[0]
+        regions = tensors.flat_range_chunks(meta.shape, start, start + meta.sizes[0])
     done = 0
-    for offsets, region_sizes in regions:
-        for corner, sizes in _split(region_sizes, item.dtype.itemsize):
-            count = math.prod(sizes)
-            local = ((done,), (count,)) if item.is_flat else (corner, sizes)
-            whole_offsets = tuple(map(sum, zip(offsets, corner, strict=True)))
-            yield ChunkSpec(number, *local, count * item.dtype.itemsize, whole_offsets, sizes)
-            done += count
+    for region_offsets, region_sizes in regions:
+        for offsets, sizes in _split(region_sizes, meta.dtype.itemsize):
+            numel = math.prod(sizes)
+            local = ((done,), (numel,)) if meta.is_flat else (offsets, sizes)
+            global_offsets = tuple(map(sum, zip(region_offsets, offsets, strict=True)))
+            yield ChunkSpec(index, *local, numel * meta.dtype.itemsize, global_offsets, sizes)
+            done += numel
 
 
-def _split(sizes: Shape, item_bytes: int) -> list[tuple[Shape, Shape]]:
-    if math.prod(sizes) * item_bytes <= PIECE_BYTES:
+def _split(sizes: Shape, itemsize: int) -> list[tuple[Shape, Shape]]:
+    """Return the offsets and sizes of parts of at most `MAX_CHUNK_BYTES`, split by rows."""
+    if math.prod(sizes) * itemsize <= MAX_CHUNK_BYTES:
         return [((0,) * len(sizes), sizes)]
-    rows = max(1, PIECE_BYTES // (math.prod(sizes[1:]) * item_bytes))
+    rows = max(1, MAX_CHUNK_BYTES // (math.prod(sizes[1:]) * itemsize))
     return [
-        ((row, *corner), (min(rows, sizes[0] - row), *rest))
+        ((row, *offsets), (min(rows, sizes[0] - row), *rest))
         for row in range(0, sizes[0], rows)
-        for corner, rest in _split(sizes[1:], item_bytes)
+        for offsets, rest in _split(sizes[1:], itemsize)
     ]
 
 
-def _families(boxes: list[ChunkSpec], items: list[TensorMeta]) -> list[list[ChunkSpec]]:
-    """What is likely to change together, or to stay the same together, shares files."""
-    families = defaultdict(list)
-    for box in boxes:
-        item = items[box.number]
-        families[item.route[0], item.is_parameter, item.is_frozen].append(box)
+def _file_groups(chunks: list[ChunkSpec], metas: list[TensorMeta]) -> list[list[ChunkSpec]]:
+    """Group the chunks that are likely to change together, so that other files can be linked."""
+    groups = defaultdict(list)
+    for chunk in chunks:
+        meta = metas[chunk.tensor]
+        groups[meta.path[0], meta.is_parameter, meta.is_frozen].append(chunk)
     large, rest = [], []
-    for family in families.values():
-        if sum(box.size for box in family) >= LARGE_BYTES:
-            large.append(family)
+    for group in groups.values():
+        if sum(chunk.nbytes for chunk in group) >= LARGE_BYTES:
+            large.append(group)
         else:
-            rest += family
+            rest += group
     return [*large, rest]
 
 
-def _runs(boxes: list[ChunkSpec], least_bytes: int) -> Iterator[list[ChunkSpec]]:
-    run, size = [], 0
-    for box in boxes:
-        run.append(box)
-        if (size := size + box.size) >= least_bytes:
-            yield run
-            run, size = [], 0
-    if run:
-        yield run
+def _batches(chunks: list[ChunkSpec], min_bytes: int) -> Iterator[list[ChunkSpec]]:
+    """Yield consecutive chunks in batches of at least `min_bytes`, but for the last."""
+    batch, size = [], 0
+    for chunk in chunks:
+        batch.append(chunk)
+        if (size := size + chunk.nbytes) >= min_bytes:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -1,1 +1,1 @@
-"""Turning the script's objects into tensors and plain values, and back."""
+"""Turning the objects in the script's `state` into a flat state dict, and back."""

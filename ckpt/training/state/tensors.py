@@ -1,10 +1,9 @@
-"""A tree of state, taken apart into plain tensors and other values as DCP does it.
+"""The tensors in a state dict: flattening it, locating shards, and finding NaN and infinity.
 
-Finding NaN and infinity, in the state and in the losses that led to it.
-
-Objects that are saved as the plain tensors inside them, and how to rebuild them from those.
-
-Tensors of which a rank holds only a part: DTensors, and the parameters of FSDP1.
+As in torch.distributed.checkpoint (DCP), a value's *key path* is the keys that lead to it in the
+nested state dict, and its *FQN* is those keys joined by dots. A *chunk* is a rectangular region of
+a tensor. Only plain, dense tensors are written. A *composite* (a tensor subclass, a large NumPy
+array or an irregular DTensor) is decomposed into such tensors, and rebuilt from them on a load.
 """
 
 import cmath
@@ -24,19 +23,19 @@ from torch import nn
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard
 from torch.nn.parameter import is_lazy
 
-from ckpt.training.torch_internals import (
-    StridedShard,
-    chunks_of,
-    foreach_norm,
-    make_wrapper_subclass,
-)
+from ckpt.training.torch_internals import StridedShard, chunks_of, foreach_norm, make_wrapper
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 
 Shape = tuple[int, ...]
-Group = tuple[int, ...]
-# A DTensor's mesh as (device type, shape, names), and its placements, in plain tuples
-Distribution = tuple[tuple[str, Shape, tuple[str, ...] | None], tuple[tuple[Any, ...], ...]]
+RankGroup = tuple[int, ...]
+KeyPath = tuple[str | int, ...]
+# A DTensor's mesh as (device type, shape, names), and its placements. It is stored, so it is plain.
+PlacementSpec = tuple[tuple[str, Shape, tuple[str, ...] | None], tuple[tuple[Any, ...], ...]]
+
+# The top-level key for what Resurge adds, such as gradients. No entry of `state` may have it.
+RESERVED_NAME = "_resurge"
+LARGE_ARRAY_BYTES = 1 << 20  # a smaller array is pickled, like any other value
 
 _PLACEMENTS: dict[str, Any] = {
     "replicate": Replicate,
@@ -44,18 +43,27 @@ _PLACEMENTS: dict[str, Any] = {
     "shard": Shard,
     "strided": lambda dim, factor: StridedShard(dim, split_factor=factor),
 }
+_LAYOUT = attrgetter("layout", "is_quantized", "is_nested", "is_meta")
+_DENSE = torch.strided, False, False, False  # a tensor with any other _LAYOUT is pickled
+_PLAIN_TYPES = frozenset({torch.Tensor, nn.Parameter})
+_DEFAULT_DISPATCH = torch.Tensor.__torch_dispatch__
+_DTYPES_WITH_NORM = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_FLOAT8_SCAN_BYTES = 1 << 22
+_MAX_PENDING_LOSSES = 256
 
 
 class Sharding(NamedTuple):
-    first_rank: int  # of all that hold a part
-    replicas: Group  # the ranks that should hold the same part as this one
+    """Says which ranks hold a sharded tensor."""
+
+    first_rank: int  # the lowest that holds any shard
+    replicas: RankGroup  # those that should hold the same shard as this rank
 
 
 @dataclass(eq=False)
 class FlatShard:
-    """The elements from `start` on of a tensor that was flattened before it was split."""
+    """Holds FSDP1's shard of a parameter: the elements from `start` on of the flattened tensor."""
 
-    part: torch.Tensor
+    local: torch.Tensor
     start: int
     shape: torch.Size
     dtype: torch.dtype
@@ -63,53 +71,205 @@ class FlatShard:
     sharding: Sharding
 
 
-Leaf = torch.Tensor | FlatShard
+AnyTensor = torch.Tensor | FlatShard
 
 
-def local_part(tensor: Leaf) -> torch.Tensor:
-    """Call it without gradients, or a DTensor makes a new one each time."""
+class Form(Enum):
+    """Says how a composite is decomposed. The values are stored in checkpoints."""
+
+    ARRAY = "array"  # of NumPy
+    SUBCLASS = "subclass"  # of Tensor, with storage of its own
+    WRAPPER = "wrapper"  # a subclass of Tensor whose elements lie in inner tensors, as torchao's
+    SHARDED_WRAPPER = "sharded wrapper"  # in a DTensor, and sharded just as its inner tensors are
+    LOCAL = "local"  # a sharded tensor whose shards do not add up to one tensor
+
+
+class CompositeParts(NamedTuple):
+    """Holds a composite's inner tensors, and all else that it takes to rebuild it."""
+
+    form: Form
+    class_name: str  # as `module:name`
+    inner: dict[str, Any]
+    # The inner tensor that has the composite's shape and dtype, if there is just one. It is stored
+    # under the composite's FQN, where DCP's own reader looks for it.
+    main: str | None
+    context: Any
+
+
+class Composite(NamedTuple):
+    """Describes a composite in a flattened state dict."""
+
+    route: KeyPath
+    original: Any
+    parts: CompositeParts  # with a reference in the place of each inner tensor
+
+
+class FlatStateDict:
+    """Flattens a nested state dict as DCP does, into plain tensors, composites and other values.
+
+    A *reference* n stands for `tensors[n]`, and ~n for `composites[n]`. Each rank saves its own
+    shard of the `rank_local` FQNs. Without `decompose`, tensors stay as the script sees them.
+    """
+
+    def __init__(
+        self, nested: Mapping[str, Any], rank_local: Collection[str] = (), *, decompose: bool = True
+    ) -> None:
+        self.tensors: list[AnyTensor] = []
+        self.routes: list[KeyPath] = []  # of `tensors`
+        self.composites: list[Composite] = []
+        self.values: list[tuple[KeyPath, Any]] = []
+        self._rank_local, self._decompose = rank_local, decompose
+        self._walk((), nested)
+
+    def by_fqn(self) -> dict[str, AnyTensor]:
+        """Return the tensors by FQN, in order."""
+        return dict(zip(_unique_fqns(self.routes), self.tensors, strict=True))
+
+    def composites_by_key(self) -> dict[str, Composite]:
+        """Return the composites by FQN, in order."""
+        fqns = _unique_fqns(composite.route for composite in self.composites)
+        return dict(zip(fqns, self.composites, strict=True))
+
+    def local_parts(self) -> list[torch.Tensor]:
+        """Return this rank's shard of each tensor."""
+        found: list[Any] = self.tensors
+        return list(found if _PLAIN_TYPES.issuperset(map(type, found)) else map(local_part, found))
+
+    def add(self, path: KeyPath, item: Any) -> int:
+        """Add a dense tensor or an array, and return its reference."""
+        fqn = key_of(path)
+        parts = _decompose(fqn, item, fqn in self._rank_local) if self._decompose else None
+        if parts is None:
+            self.routes.append(path)
+            self.tensors.append(item)
+            return len(self.tensors) - 1
+        references = {}
+        for name, inner in parts.inner.items():
+            if not is_dense(inner):
+                raise ResurgeError(
+                    f"cannot save {fqn}, whose {name} is not a dense tensor; leave it out of state"
+                )
+            references[name] = self.add(path if name == parts.main else (*path, name), inner)
+        self.composites.append(Composite(path, item, parts._replace(inner=references)))
+        return ~(len(self.composites) - 1)
+
+    def _walk(self, path: KeyPath, container: Mapping[Any, Any] | list[Any]) -> None:
+        children: Iterable[tuple[str | int, Any]]
+        if isinstance(container, list):
+            children = enumerate(container)
+        else:
+            children = zip(map(str, container), container.values(), strict=True)
+        for key, child in children:
+            if (cls := type(child)) in _PLAIN_TYPES and _LAYOUT(child) == _DENSE:  # a faster add()
+                self.routes.append((*path, key))
+                self.tensors.append(child)
+            elif cls is dict or _is_traversed(child):
+                self._walk((*path, key), child)
+            elif is_dense(child) or (self._decompose and is_large_array(child)):
+                self.add((*path, key), child)
+            else:
+                self.values.append(((*path, key), child))
+
+
+def key_of(path: KeyPath) -> str:
+    """Join a key path with dots."""
+    return ".".join(map(str, path))
+
+
+def _unique_fqns(paths: Iterable[KeyPath]) -> list[str]:
+    """Return the FQNs, with "~" added where two read alike, as 1 and "1" do. DCP would refuse."""
+    fqns: dict[str, None] = {}
+    for fqn in map(key_of, paths):
+        while fqn in fqns:
+            fqn += "~"
+        fqns[fqn] = None
+    return list(fqns)
+
+
+def _is_traversed(item: Any) -> bool:
+    """Return whether DCP looks inside: a mapping, or a list with tensors or mappings. No tuple."""
+    if not isinstance(item, list):
+        return isinstance(item, Mapping)
+    classes = set(map(type, item))
+    if any(issubclass(cls, torch.Tensor | Mapping) for cls in classes):
+        return True
+    return any(issubclass(cls, list) for cls in classes) and any(map(_is_traversed, item))
+
+
+def is_dense(item: object) -> bool:
+    """Return whether this is a materialized, strided tensor, or a shard of one."""
+    if not isinstance(item, torch.Tensor):
+        return isinstance(item, FlatShard)
+    return not is_lazy(item) and _LAYOUT(item) == _DENSE
+
+
+def is_large_array(item: object) -> bool:
+    """Return whether this is a NumPy array that is saved as a tensor instead of being pickled."""
+    return (
+        type(item) in (numpy.ndarray, numpy.memmap)
+        and isinstance(item, numpy.ndarray)
+        and item.nbytes >= LARGE_ARRAY_BYTES
+        and not item.dtype.hasobject
+    )
+
+
+def is_wrapper(item: object) -> bool:
+    """Return whether this is a wrapper subclass: a tensor with its own `__torch_dispatch__`."""
+    cls: Any = type(item)
+    return isinstance(item, torch.Tensor) and cls.__torch_dispatch__ is not _DEFAULT_DISPATCH
+
+
+def has_plain_values(tensor: AnyTensor) -> bool:
+    """Return whether one plain tensor holds its values, as with a float8 layer's master weights."""
+    return not is_wrapper(local := local_part(tensor)) or _decompose_wrapper(local).main is not None
+
+
+def local_part(tensor: AnyTensor) -> torch.Tensor:
+    """Return this rank's shard. Call it under `no_grad`, or a DTensor makes a new one each time."""
     if isinstance(tensor, DTensor):
         return tensor.to_local()
-    return tensor.part if isinstance(tensor, FlatShard) else tensor
+    return tensor.local if isinstance(tensor, FlatShard) else tensor
 
 
-def offsets_of(tensor: Leaf) -> Shape:
-    """Where the local part begins. A flat shard has one offset, into the flattened tensor."""
+def local_offsets(tensor: AnyTensor) -> Shape:
+    """Return where this rank's shard begins. A flat shard has one offset, into the flat tensor."""
     if isinstance(tensor, DTensor):
         return tuple(chunks_of(tensor)[0].offsets)
     return (tensor.start,) if isinstance(tensor, FlatShard) else (0,) * tensor.dim()
 
 
-def regions_of(tensor: Leaf) -> Iterator[tuple[Shape, torch.Tensor]]:
-    """The local part as boxes within the whole tensor, each with its offsets."""
+def local_chunks(tensor: AnyTensor) -> Iterator[tuple[Shape, torch.Tensor]]:
+    """Yield this rank's shard as chunks of the global tensor: the offsets and a view of each."""
     if not isinstance(tensor, FlatShard):
-        yield offsets_of(tensor), local_part(tensor)
+        yield local_offsets(tensor), local_part(tensor)
         return
-    boxes = list(boxes_of_range(tuple(tensor.shape), tensor.start, tensor.start + len(tensor.part)))
-    views = tensor.part.split([math.prod(sizes) for _, sizes in boxes]) if boxes else ()
-    for (offsets, sizes), view in zip(boxes, views, strict=True):
+    stop = tensor.start + len(tensor.local)
+    chunks = list(flat_range_chunks(tuple(tensor.shape), tensor.start, stop))
+    views = tensor.local.split([math.prod(sizes) for _, sizes in chunks]) if chunks else ()
+    for (offsets, sizes), view in zip(chunks, views, strict=True):
         yield offsets, view.view(sizes)
 
 
-def boxes_of_range(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
-    """The offsets and sizes of the boxes that hold a range of a flattened tensor, in order."""
+def flat_range_chunks(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
+    """Yield the offsets and sizes of the chunks that cover `tensor.flatten()[start:stop]`."""
     if not shape and start < stop:
         yield (), ()
         return
     row_size = math.prod(shape[1:])
     while start < stop:
         row, column = divmod(start, row_size)
-        if rows := 0 if column else (stop - start) // row_size:
-            yield (row, *(0 for _ in shape[1:])), (rows, *shape[1:])
-            start += rows * row_size
+        if full_rows := 0 if column else (stop - start) // row_size:
+            yield (row, *(0 for _ in shape[1:])), (full_rows, *shape[1:])
+            start += full_rows * row_size
             continue
         end = min(row_size, column + stop - start)
-        for offsets, sizes in boxes_of_range(shape[1:], column, end):
+        for offsets, sizes in flat_range_chunks(shape[1:], column, end):
             yield (row, *offsets), (1, *sizes)
         start += end - column
 
 
-def sharding_of(tensor: Leaf) -> Sharding | None:
+def sharding_of(tensor: AnyTensor) -> Sharding | None:
+    """Return which ranks hold a DTensor or a flat shard, and None for any other tensor."""
     if not isinstance(tensor, DTensor):
         return tensor.sharding if isinstance(tensor, FlatShard) else None
     ranks, coordinate = tensor.device_mesh.mesh, tensor.device_mesh.get_coordinate()
@@ -120,7 +280,8 @@ def sharding_of(tensor: Leaf) -> Sharding | None:
     return Sharding(int(ranks.min()), tuple(sorted(ranks[along_replicas].flatten().tolist())))
 
 
-def distribution_of(key: str, tensor: DTensor) -> Distribution:
+def spec_of(fqn: str, tensor: DTensor) -> PlacementSpec:
+    """Describe a DTensor's mesh and placements in the form that is stored."""
     placements: list[tuple[Any, ...]] = []
     placement: Any
     for placement in tensor.placements:
@@ -134,146 +295,63 @@ def distribution_of(key: str, tensor: DTensor) -> Distribution:
             placements.append(("strided", placement.dim, placement.split_factor))
         else:
             raise ResurgeError(
-                f"cannot save {key}, a DTensor that is placed as {placement!r}; "
+                f"cannot save {fqn}, a DTensor with the unsupported placement {placement!r}; "
                 "redistribute it first, or leave it out of state"
             )
-    return _describe(tensor.device_mesh), tuple(placements)
+    return _describe_mesh(tensor.device_mesh), tuple(placements)
 
 
-def is_replicated(distribution: Distribution) -> bool:
-    return all(kind == "replicate" for kind, *_ in distribution[1])
+def placements_in(spec: PlacementSpec) -> list[Any]:
+    """Turn stored placements back into torch's."""
+    return [_PLACEMENTS[name](*arguments) for name, *arguments in spec[1]]
 
 
-def placements_in(distribution: Distribution) -> list[Any]:
-    return [_PLACEMENTS[kind](*arguments) for kind, *arguments in distribution[1]]
-
-
-def find_mesh(distribution: Distribution, meshes: Iterable[DeviceMesh]) -> DeviceMesh | None:
-    """The script's mesh that is most like the saved one. One over all ranks can be made anew."""
-    device_type, shape, names = described = distribution[0]
-    alike = [mesh for mesh in meshes if mesh.ndim >= len(shape)]
-    alike.sort(key=lambda mesh: _describe(mesh) != described)
-    for mesh in alike:
+def find_mesh(spec: PlacementSpec, meshes: Iterable[DeviceMesh]) -> DeviceMesh | None:
+    """Return the script's mesh that is most like the saved one, or a new one over all ranks."""
+    device_type, shape, names = saved = spec[0]
+    candidates = [mesh for mesh in meshes if mesh.ndim >= len(shape)]
+    candidates.sort(key=lambda mesh: _describe_mesh(mesh) != saved)
+    for mesh in candidates:
         if mesh.ndim == len(shape) and mesh.mesh_dim_names == names:
             return mesh
         if names and set(names) < set(mesh.mesh_dim_names or ()):
             return mesh[names]
     if dist.is_initialized() and math.prod(shape) == dist.get_world_size():
         return dist.init_device_mesh(device_type, shape, mesh_dim_names=names)
-    return next((mesh for mesh in alike if mesh.ndim == len(shape)), None)
+    return next((mesh for mesh in candidates if mesh.ndim == len(shape)), None)
 
 
-def with_local(like: DTensor, local: torch.Tensor) -> DTensor:
-    """A DTensor that is placed as `like` is. `from_local` would move an offloaded tensor."""
-    names, context = like.__tensor_flatten__()
-    inner = {name: getattr(like, name) for name in names} | {names[0]: local}
-    made = DTensor.__tensor_unflatten__(inner, context, like.shape, like.stride())
-    return cast(DTensor, made.requires_grad_(False))
-
-
-def _describe(mesh: DeviceMesh) -> tuple[str, Shape, tuple[str, ...] | None]:
+def _describe_mesh(mesh: DeviceMesh) -> tuple[str, Shape, tuple[str, ...] | None]:
     return mesh.device_type, tuple(mesh.shape), mesh.mesh_dim_names
 
 
-# A smaller array is pickled, like any other value.
-LARGE_ARRAY_BYTES = 1 << 20
-_DISPATCH = torch.Tensor.__torch_dispatch__
+def dtensor_like(like: DTensor, local: torch.Tensor) -> DTensor:
+    """Wrap `local` in a DTensor placed as `like`. `from_local` would move an offloaded tensor."""
+    names, context = like.__tensor_flatten__()
+    inner = {name: getattr(like, name) for name in names} | {names[0]: local}
+    dtensor = DTensor.__tensor_unflatten__(inner, context, like.shape, like.stride())
+    return cast(DTensor, dtensor.requires_grad_(False))
 
 
-class Form(Enum):
-    ARRAY = "array"  # of NumPy
-    SUBCLASS = "subclass"  # of Tensor, with elements of its own
-    WRAPPER = "wrapper"  # a subclass of Tensor whose elements lie in other tensors, as torchao's
-    SHARDED_WRAPPER = "sharded wrapper"  # in a DTensor, and split just as its inner tensors are
-    LOCAL = "local"  # a sharded tensor whose parts do not add up to one tensor
-
-
-class Parts(NamedTuple):
-    form: Form
-    kind: str  # the class, as `module:name`
-    inner: dict[str, Any]
-    # The inner tensor that has the whole's shape and type, if there is just one. It is stored under
-    # the whole's key, where DCP's own reader looks for it.
-    main: str | None
-    context: Any
-
-
-def is_wrapper(item: object) -> bool:
-    kind: Any = type(item)
-    return isinstance(item, torch.Tensor) and kind.__torch_dispatch__ is not _DISPATCH
-
-
-def is_large_array(item: object) -> bool:
-    return (
-        type(item) in (numpy.ndarray, numpy.memmap)
-        and isinstance(item, numpy.ndarray)
-        and item.nbytes >= LARGE_ARRAY_BYTES
-        and not item.dtype.hasobject
-    )
-
-
-def take_apart(key: str, item: Any, *, is_local: bool = False) -> Parts | None:
-    """None for a tensor that is saved as it is. `is_local` keeps each rank's part to itself."""
+def _decompose(fqn: str, item: Any, is_rank_local: bool) -> CompositeParts | None:
+    """Return a composite's parts, or None for a tensor that is saved as it is."""
     if isinstance(item, numpy.ndarray):
-        return Parts(Form.ARRAY, "", {"data": _as_tensor(item)}, "data", item.dtype)
-    if isinstance(item, FlatShard):
-        return Parts(Form.LOCAL, "", {"local": item.part}, None, None) if is_local else None
+        inner = {"data": _array_to_tensor(item)}
+        return CompositeParts(Form.ARRAY, "", inner, "data", item.dtype)
+    if isinstance(item, FlatShard) and is_rank_local:
+        return CompositeParts(Form.LOCAL, "", {"local": item.local}, None, None)
     if isinstance(item, DTensor):
-        return _take_dtensor_apart(key, item, is_local)
+        return _decompose_dtensor(fqn, item, is_rank_local)
     if is_wrapper(item):
-        return _unwrap(item)
-    if type(item) is torch.Tensor or issubclass(type(item), nn.Parameter):
+        return _decompose_wrapper(item)
+    if type(item) is torch.Tensor or issubclass(type(item), nn.Parameter | FlatShard):
         return None
-    data = torch.Tensor.as_subclass(item, torch.Tensor)
-    return Parts(Form.SUBCLASS, _name(item), {"data": data}, "data", dict(vars(item)))
+    inner = {"data": torch.Tensor.as_subclass(item, torch.Tensor)}
+    return CompositeParts(Form.SUBCLASS, _class_of(item), inner, "data", dict(vars(item)))
 
 
-def rebuild_array(data: torch.Tensor, dtype: numpy.dtype[Any]) -> Any:
-    array = data.cpu().numpy()
-    return array if array.dtype == dtype else array.view(dtype)[..., 0]
-
-
-def rebuild_subclass(
-    parts: Parts, kind: Any, shape: torch.Size, strides: Any, dtype: torch.dtype
-) -> torch.Tensor:
-    inner = parts.inner
-    if parts.form is Form.SUBCLASS:
-        made, attributes = inner["data"].as_subclass(kind), parts.context
-    elif hasattr(kind, "__tensor_unflatten__"):
-        others, context = parts.context
-        made = kind.__tensor_unflatten__(inner | others, context, shape, strides)
-        attributes = inner  # the class may have copied or dropped some
-    else:
-        device = next((local_part(tensor).device for tensor in inner.values()), "cpu")
-        made = make_wrapper_subclass(kind, shape, strides=strides, dtype=dtype, device=device)
-        attributes = inner | parts.context[0]
-    for name, value in attributes.items():
-        if getattr(made, name, None) is not value:
-            setattr(made, name, value)
-    assert isinstance(made, torch.Tensor)
-    return made
-
-
-def find_class(key: str, name: str, live: object) -> Any:
-    """The live tensor's class will do, even if it has moved to another module since the save."""
-    if type(live).__qualname__ == name.partition(":")[2]:
-        return type(live)
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError):
-        raise ResurgeError(
-            f"{key} was saved as a {name.replace(':', '.')}, which cannot be imported; "
-            "install the package that defines it"
-        ) from None
-
-
-def is_transparent(tensor: Leaf) -> bool:
-    """Whether it has its values in one plain tensor, as a float8 layer has its master weights."""
-    return not is_wrapper(local := local_part(tensor)) or _unwrap(local).main is not None
-
-
-def _unwrap(wrapper: Any) -> Parts:
-    if hasattr(wrapper, "trigger_wait"):  # the result of a collective that is under way
+def _decompose_wrapper(wrapper: Any) -> CompositeParts:
+    if hasattr(wrapper, "trigger_wait"):  # the result of an asynchronous collective
         wrapper.trigger_wait()
     if hasattr(wrapper, "__tensor_flatten__"):
         names, context = wrapper.__tensor_flatten__()
@@ -283,27 +361,31 @@ def _unwrap(wrapper: Any) -> Parts:
     inner = {name: item for name, item in attributes.items() if isinstance(item, torch.Tensor)}
     others = {name: item for name, item in attributes.items() if name not in inner}
     sized = [name for name, tensor in inner.items() if tensor.dim() or not wrapper.dim()]
-    is_like = [(inner[n].shape, inner[n].dtype) == (wrapper.shape, wrapper.dtype) for n in sized]
-    main = sized[0] if is_like == [True] else None
-    return Parts(Form.WRAPPER, _name(wrapper), inner, main, (others, context))
+    matches = [(inner[n].shape, inner[n].dtype) == (wrapper.shape, wrapper.dtype) for n in sized]
+    main = sized[0] if matches == [True] else None
+    return CompositeParts(Form.WRAPPER, _class_of(wrapper), inner, main, (others, context))
 
 
-def _take_dtensor_apart(key: str, tensor: DTensor, is_local: bool) -> Parts | None:
+def _decompose_dtensor(fqn: str, tensor: DTensor, is_rank_local: bool) -> CompositeParts | None:
     local = tensor.to_local()
-    if not (is_local or any(placement.is_partial() for placement in tensor.placements)):
+    if not (is_rank_local or any(placement.is_partial() for placement in tensor.placements)):
         if not is_wrapper(local):
             return None
-        parts = _unwrap(local)
+        parts = _decompose_wrapper(local)
         if {inner.shape for inner in parts.inner.values() if inner.dim()} == {local.shape}:
-            lifted = {n: with_local(tensor, t) if t.dim() else t for n, t in parts.inner.items()}
-            return parts._replace(form=Form.SHARDED_WRAPPER, inner=lifted)
-    distribution = distribution_of(key, tensor)
-    main = "local" if is_replicated(distribution) else None
-    return Parts(Form.LOCAL, "", {"local": local}, main, distribution)
+            sharded = {n: dtensor_like(tensor, t) if t.dim() else t for n, t in parts.inner.items()}
+            return parts._replace(form=Form.SHARDED_WRAPPER, inner=sharded)
+    spec = spec_of(fqn, tensor)
+    main = "local" if all(name == "replicate" for name, *_ in spec[1]) else None
+    return CompositeParts(Form.LOCAL, "", {"local": local}, main, spec)
 
 
-def _as_tensor(array: Any) -> torch.Tensor:
-    """It shares the array's memory, unless that is read-only or runs backwards."""
+def _class_of(item: object) -> str:
+    return f"{type(item).__module__}:{type(item).__qualname__}"
+
+
+def _array_to_tensor(array: Any) -> torch.Tensor:
+    """Share the array's memory with a tensor, or copy it if it is read-only or runs backwards."""
     if not array.flags.writeable or min(array.strides, default=0) < 0:
         array = numpy.array(array)
     try:
@@ -312,18 +394,51 @@ def _as_tensor(array: Any) -> torch.Tensor:
         return torch.from_numpy(array[..., None].view(numpy.uint8))
 
 
-def _name(item: object) -> str:
-    return f"{type(item).__module__}:{type(item).__qualname__}"
+def rebuild_array(data: torch.Tensor, dtype: numpy.dtype[Any]) -> Any:
+    """Return the NumPy array that was saved as `data`."""
+    array = data.cpu().numpy()
+    return array if array.dtype == dtype else array.view(dtype)[..., 0]
 
 
-_HAVE_NORMS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_BYTES_AT_ONCE = 1 << 22
-_LOSSES_AT_ONCE = 256
+def rebuild_subclass(
+    parts: CompositeParts, cls: Any, shape: torch.Size, strides: Any, dtype: torch.dtype
+) -> torch.Tensor:
+    """Return an instance of a tensor subclass that shares the inner tensors in `parts`."""
+    inner = parts.inner
+    if parts.form is Form.SUBCLASS:
+        rebuilt, attributes = inner["data"].as_subclass(cls), parts.context
+    elif hasattr(cls, "__tensor_unflatten__"):
+        others, context = parts.context
+        rebuilt = cls.__tensor_unflatten__(inner | others, context, shape, strides)
+        attributes = inner  # the class may have copied or dropped some
+    else:
+        device = next((local_part(tensor).device for tensor in inner.values()), "cpu")
+        rebuilt = make_wrapper(cls, shape, strides=strides, dtype=dtype, device=device)
+        attributes = inner | parts.context[0]
+    for name, value in attributes.items():
+        if getattr(rebuilt, name, None) is not value:
+            setattr(rebuilt, name, value)
+    assert isinstance(rebuilt, torch.Tensor)
+    return rebuilt
+
+
+def find_class(fqn: str, class_name: str, live: object) -> Any:
+    """Return a saved tensor subclass. The live tensor's will do, even if its module has changed."""
+    if type(live).__qualname__ == class_name.partition(":")[2]:
+        return type(live)
+    try:
+        return pkgutil.resolve_name(class_name)
+    except (ImportError, AttributeError, ValueError):
+        raise ResurgeError(
+            f"{fqn} was saved as a {class_name.replace(':', '.')}, which cannot be imported; "
+            "install the package that defines it"
+        ) from None
 
 
 class NotFinite(ResurgeError):
+    """Refuses to save NaN or infinity. `since` is the step at which the loss went non-finite."""
+
     def __init__(self, what: str, step: int, since: int | None = None) -> None:
-        """`since` is the step at which the loss went non-finite, if it did."""
         super().__init__(what, step, since, cause=Cause.NUMERICS)
         self.since = since
 
@@ -332,22 +447,27 @@ class NotFinite(ResurgeError):
         origin = "" if since is None else f"the loss first went non-finite at step {since}, and "
         return (
             f"{what} is not finite at step {step}, which is not saved; "
-            f"{origin}the run can go on from its last checkpoint"
+            f"{origin}the run can resume from its last checkpoint"
         )
 
 
 class Losses:
-    """The steps since the last save whose loss was not finite. Noting one never waits for a GPU."""
+    """Tracks the steps since the last save whose loss was not finite.
+
+    The training thread calls `record` and `flush`, which never wait for a GPU. The copier thread
+    then calls `find_non_finite`, which does.
+    """
 
     def __init__(self) -> None:
         self.gpus: set[torch.device] = set()
-        self._steps: list[int] = []
-        # On a GPU: the latest losses by step, and for earlier ones whether each was finite
-        self._latest: dict[int, torch.Tensor] = {}
-        self._earlier: list[tuple[list[int], torch.Tensor]] = []
+        self._bad_steps: list[int] = []
+        # On a GPU: the latest losses by step, and for earlier steps whether each loss was finite
+        self._pending: dict[int, torch.Tensor] = {}
+        self._flushed: list[tuple[list[int], torch.Tensor]] = []
         self._applied_step: int | None = None
 
     def note(self, step: int, loss: Any, *, is_applied: bool) -> None:
+        """Record a step's loss, and whether an optimizer has applied its gradients."""
         self._applied_step = step if is_applied else None
         if loss is None:
             return
@@ -358,51 +478,52 @@ class Losses:
             tensor = local_part(torch.as_tensor(loss).detach())
             loss = (tensor.abs() if tensor.is_complex() else tensor).sum(dtype=torch.float64)
             if not loss.is_cpu:
-                self._latest[step] = loss
-                if len(self._latest) >= _LOSSES_AT_ONCE:
-                    self.gather()
+                self._pending[step] = loss
+                if len(self._pending) >= _MAX_PENDING_LOSSES:
+                    self.flush()
                 return
         if not cmath.isfinite(loss):
-            self._steps.append(step)
+            self._bad_steps.append(step)
 
-    def gather(self) -> None:
-        """Call it in the training thread, whose stream this belongs on, before `judge`."""
-        if self._latest:
-            device = next(iter(self._latest.values())).device
-            losses = torch.stack([loss.to(device) for loss in self._latest.values()])
-            self._earlier.append((list(self._latest), losses.isfinite()))
-            self._latest, self.gpus = {}, self.gpus | {device}
+    def flush(self) -> None:
+        """Queue one `isfinite` for all pending GPU losses, on the training thread's stream."""
+        if self._pending:
+            device = next(iter(self._pending.values())).device
+            losses = torch.stack([loss.to(device) for loss in self._pending.values()])
+            self._flushed.append((list(self._pending), losses.isfinite()))
+            self._pending, self.gpus = {}, self.gpus | {device}
 
-    def judge(self) -> tuple[bool, int | None]:
-        """Whether the last loss was applied though not finite, and where the last bad run began."""
-        bad = set(self._steps)
-        for steps, flags in self._earlier:
+    def find_non_finite(self) -> tuple[bool, int | None]:
+        """Return whether the last loss was applied though bad, and where the last streak began."""
+        bad = set(self._bad_steps)
+        for steps, flags in self._flushed:
             bad |= {step for step, ok in zip(steps, flags.tolist(), strict=True) if not ok}
         return self._applied_step in bad, max((s for s in bad if s - 1 not in bad), default=None)
 
 
 def non_finite(named: Iterable[tuple[str, torch.Tensor]]) -> list[str]:
-    """A norm takes one pass and no memory. It can overflow, so a suspect gets a closer look."""
+    """Return the FQNs of the tensors that hold NaN or infinity."""
     found, floats = [], []
     with torch.inference_mode():
-        for key, tensor in named:
+        for fqn, tensor in named:
             tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-            if tensor.dtype in _HAVE_NORMS:
-                floats.append((key, tensor))
+            if tensor.dtype in _DTYPES_WITH_NORM:
+                floats.append((fqn, tensor))
             elif tensor.is_floating_point() and _has_non_finite_byte(tensor):
-                found.append(key)
+                found.append(fqn)
+        # A norm takes one pass and no memory. It can overflow, so a suspect gets a closer look.
         for device in {tensor.device for _, tensor in floats}:
-            here = [(key, tensor) for key, tensor in floats if tensor.device == device]
+            here = [(fqn, tensor) for fqn, tensor in floats if tensor.device == device]
             finite = torch.stack(foreach_norm([tensor for _, tensor in here])).isfinite().tolist()
             suspects = (pair for pair, is_finite in zip(here, finite, strict=True) if not is_finite)
-            found += [key for key, tensor in suspects if not tensor.isfinite().all()]
+            found += [fqn for fqn, tensor in suspects if not tensor.isfinite().all()]
     return found
 
 
 def _has_non_finite_byte(tensor: torch.Tensor) -> bool:
-    """torch has hardly any arithmetic for the float8 types."""
-    chunks = tensor.view(torch.uint8).reshape(-1).split(_BYTES_AT_ONCE)
-    return any(chunk.eq(code).any() for chunk in chunks for code in _non_finite_bytes(tensor.dtype))
+    """Check a float8 tensor by its bytes, since torch has hardly any arithmetic for those types."""
+    blocks = tensor.view(torch.uint8).reshape(-1).split(_FLOAT8_SCAN_BYTES)
+    return any(block.eq(code).any() for block in blocks for code in _non_finite_bytes(tensor.dtype))
 
 
 @functools.cache
@@ -414,116 +535,6 @@ def _non_finite_bytes(dtype: torch.dtype) -> list[int]:
         return []
 
 
-Route = tuple[str | int, ...]
-# Holds what is Resurge's own, such as gradients. No entry of `state` may have this name.
-RESERVED_NAME = "_resurge"
-
-# Any other kind of tensor is pickled, like a value.
-_KIND = attrgetter("layout", "is_quantized", "is_nested", "is_meta")
-_DENSE = torch.strided, False, False, False
-_PLAIN = frozenset({torch.Tensor, nn.Parameter})
-
-
-class Composite(NamedTuple):
-    route: Route
-    whole: Any
-    parts: Parts  # with a reference in the place of each inner tensor
-
-
-class FlatStateDict:
-    """A reference n stands for `tensors[n]`, and ~n for `composites[n]`."""
-
-    def __init__(self, local_keys: Collection[str] = (), *, splits: bool = True) -> None:
-        """Sharded tensors under `local_keys` are saved rank by rank."""
-        self.routes: list[Route] = []
-        self.tensors: list[Leaf] = []
-        self.composites: list[Composite] = []
-        self.values: list[tuple[Route, Any]] = []
-        self._local_keys, self._splits = local_keys, splits
-
-    def by_key(self) -> dict[str, Leaf]:
-        return dict(zip(_unique_keys(self.routes), self.tensors, strict=True))
-
-    def local_parts(self) -> list[torch.Tensor]:
-        tensors: list[Any] = self.tensors
-        return list(tensors if _PLAIN.issuperset(map(type, tensors)) else map(local_part, tensors))
-
-    def composites_by_key(self) -> dict[str, Composite]:
-        keys = _unique_keys(composite.route for composite in self.composites)
-        return dict(zip(keys, self.composites, strict=True))
-
-    def walk(self, route: Route, branch: Mapping[Any, Any] | list[Any]) -> None:
-        children: Iterable[tuple[str | int, Any]]
-        if isinstance(branch, list):
-            children = enumerate(branch)
-        else:
-            children = zip(map(str, branch), branch.values(), strict=True)
-        for key, child in children:
-            if (kind := type(child)) in _PLAIN and _KIND(child) == _DENSE:  # add(), but quicker
-                self.routes.append((*route, key))
-                self.tensors.append(child)
-            elif kind is dict or _is_branch(child):
-                self.walk((*route, key), child)
-            elif is_dense(child) or (self._splits and is_large_array(child)):
-                self.add((*route, key), child)
-            else:
-                self.values.append(((*route, key), child))
-
-    def add(self, route: Route, item: Any) -> int:
-        """Add a dense tensor or an array, and return its reference."""
-        key = key_of(route)
-        parts = take_apart(key, item, is_local=key in self._local_keys) if self._splits else None
-        if parts is None:
-            self.routes.append(route)
-            self.tensors.append(item)
-            return len(self.tensors) - 1
-        references = {}
-        for name, inner in parts.inner.items():
-            if not is_dense(inner):
-                raise ResurgeError(
-                    f"cannot save {key}, whose {name} is not a dense tensor; leave it out of state"
-                )
-            references[name] = self.add(route if name == parts.main else (*route, name), inner)
-        self.composites.append(Composite(route, item, parts._replace(inner=references)))
-        return ~(len(self.composites) - 1)
-
-
-def key_of(route: Route) -> str:
-    return ".".join(map(str, route))
-
-
-def leaves_of(tree: Mapping[str, Any], local_keys: Collection[str] = ()) -> FlatStateDict:
-    (leaves := FlatStateDict(local_keys)).walk((), tree)
-    return leaves
-
-
-def whole_leaves_of(tree: Mapping[str, Any]) -> FlatStateDict:
-    """With each tensor as the script sees it, whatever it is made of."""
-    (leaves := FlatStateDict(splits=False)).walk((), tree)
-    return leaves
-
-
-def is_dense(item: object) -> bool:
-    if not isinstance(item, torch.Tensor):
-        return isinstance(item, FlatShard)
-    return not is_lazy(item) and _KIND(item) == _DENSE
-
-
-def _unique_keys(routes: Iterable[Route]) -> list[str]:
-    """DCP's keys. DCP would refuse two that read alike, such as 1 and "1"."""
-    keys: dict[str, None] = {}
-    for key in map(key_of, routes):
-        while key in keys:
-            key += "~"
-        keys[key] = None
-    return list(keys)
-
-
-def _is_branch(item: Any) -> bool:
-    """DCP looks into a list only for tensors and mappings, and never into a tuple."""
-    if not isinstance(item, list):
-        return isinstance(item, Mapping)
-    kinds = set(map(type, item))
-    if any(issubclass(kind, torch.Tensor | Mapping) for kind in kinds):
-        return True
-    return any(issubclass(kind, list) for kind in kinds) and any(map(_is_branch, item))
+# The names that the saver and the loader know
+leaves_of = FlatStateDict
+whole_leaves_of = functools.partial(FlatStateDict, decompose=False)
