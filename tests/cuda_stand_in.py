@@ -2,7 +2,7 @@
 
 To Resurge's code every tensor that torch has allocated seems to be on the GPU, while torch itself
 goes on computing on the CPU. A missing synchronization shows as wrong bytes, and each wait for the
-GPU is noted with its thread. It proves nothing about CUDA itself.
+GPU is recorded with its thread. It proves nothing about CUDA itself.
 """
 
 import os
@@ -17,6 +17,8 @@ from ckpt.training.save import staging
 
 
 class Stream:
+    """Queues copies, and makes them only when it is synchronized."""
+
     def __init__(self, gpu, *, is_default):
         self.gpu, self.is_default, self.copies = gpu, is_default, []
 
@@ -52,15 +54,13 @@ class Event:
 
 
 class SimulatedGpu:
-    """It is cuda:3, and each thread's current device is cuda:0 until it sets another."""
+    """Patches torch to simulate cuda:3. A thread's device is cuda:0 until it sets another."""
 
     def __init__(self, patch):
         self.device, self.lock = torch.device("cuda", 3), threading.Lock()
-        self.waits, self.pinned_by, self.streams = (
-            [],
-            [],
-            [],
-        )  # two of threads, and the side streams
+        self.waits = []  # the thread of each wait for the GPU
+        self.pinned_by = []  # the thread of each cudaHostRegister
+        self.streams = []  # the side streams
         self.used = set()  # the devices that would have a context
         self.pinned, self.rng_states = {}, {}
         self._thread, self._default = threading.local(), Stream(self, is_default=True)
@@ -75,23 +75,27 @@ class SimulatedGpu:
             "Stream": self._new_stream,
             "Event": Event,
             "cudart": lambda: runtime,
-            "get_rng_state": lambda device: self.rng_states.setdefault(self._use(device), _noise()),
+            "get_rng_state": lambda device: self.rng_states.setdefault(
+                self._use(device), _random_rng_state()
+            ),
             "set_rng_state": lambda state, device: self.rng_states.update(
                 {self._use(device): state}
             ),
         }
         for name, replacement in replacements.items():
-            patch.setattr(torch.cuda, name, _to_resurge(replacement, getattr(torch.cuda, name)))
+            patch.setattr(
+                torch.cuda, name, _only_for_resurge(replacement, getattr(torch.cuda, name))
+            )
         patch.setattr(staging, "foreach_copy", self._copy)
         self._patch_tensors(patch)
 
     def _patch_tensors(self, patch):
-        def attribute(name, on_gpu):
+        def patch_attribute(name, on_gpu):
             real = getattr(torch.Tensor, name).__get__
-            seen = _to_resurge(lambda t: on_gpu if _is_on_gpu(t) else real(t), real)
+            seen = _only_for_resurge(lambda t: on_gpu if _is_on_gpu(t) else real(t), real)
             patch.setattr(torch.Tensor, name, property(seen), raising=False)
 
-        def reading(name, result=lambda value: value):
+        def patch_read(name, result=lambda value: value):
             real = getattr(torch.Tensor, name)
 
             def read(tensor):
@@ -99,9 +103,9 @@ class SimulatedGpu:
                     self._current_stream(self.device).synchronize()
                 return result(real(tensor))
 
-            patch.setattr(torch.Tensor, name, _to_resurge(read, real), raising=False)
+            patch.setattr(torch.Tensor, name, _only_for_resurge(read, real), raising=False)
 
-        def allocating(owner, name):
+        def patch_allocation(owner, name):
             real = getattr(owner, name)
 
             def on_the_cpu(value):
@@ -113,16 +117,16 @@ class SimulatedGpu:
                     *map(on_the_cpu, arguments), **{k: on_the_cpu(v) for k, v in options.items()}
                 )
 
-            patch.setattr(owner, name, _to_resurge(allocate, real), raising=False)
+            patch.setattr(owner, name, _only_for_resurge(allocate, real), raising=False)
 
         for name, on_gpu in (("device", self.device), ("is_cuda", True), ("is_cpu", False)):
-            attribute(name, on_gpu)
-        reading("cpu", _on_the_host)
-        reading("item")
-        reading("tolist")
-        allocating(torch.Tensor, "to")
+            patch_attribute(name, on_gpu)
+        patch_read("cpu", _on_the_host)
+        patch_read("item")
+        patch_read("tolist")
+        patch_allocation(torch.Tensor, "to")
         for name in ("empty", "empty_like", "empty_permuted", "ones"):
-            allocating(torch, name)
+            patch_allocation(torch, name)
 
     def _use(self, device=None):
         index = getattr(device, "index", None)
@@ -169,7 +173,9 @@ class SimulatedGpu:
         del self.pinned[address]
 
 
-def _to_resurge(simulated, real):
+def _only_for_resurge(simulated, real):
+    """Return a function that is `simulated` when Resurge calls it, and `real` otherwise."""
+
     def call(*arguments, **options):
         is_resurge = sys._getframe(1).f_globals.get("__name__", "").startswith("ckpt.")
         return (simulated if is_resurge else real)(*arguments, **options)
@@ -178,7 +184,7 @@ def _to_resurge(simulated, real):
 
 
 def _is_on_gpu(tensor):
-    """What torch has not allocated, such as a snapshot's buffer, it cannot resize."""
+    """Return whether torch allocated it. It cannot resize other memory, as a staging buffer."""
     return tensor.untyped_storage().resizable()
 
 
@@ -187,5 +193,5 @@ def _on_the_host(tensor):
     return torch.from_numpy(raw).view(tensor.dtype).view(tensor.shape)
 
 
-def _noise():
+def _random_rng_state():
     return torch.frombuffer(bytearray(os.urandom(16)), dtype=torch.uint8)

@@ -33,16 +33,20 @@ KINDS, SHARDED_KINDS = {}, {}
 
 
 def kind(function):
+    """Register a kind of state that needs only one process."""
     KINDS[function.__name__] = function
     return function
 
 
 def sharded_kind(function):
+    """Register a kind of state that needs a process group."""
     SHARDED_KINDS[function.__name__] = function
     return function
 
 
 class Loop(NamedTuple):
+    """Describes a training loop."""
+
     accumulation: int = 1
     # When gradients are cleared: "before" the backward pass, "after" the update, or "never"
     clears: str = "after"
@@ -50,7 +54,7 @@ class Loop(NamedTuple):
     loader: str | None = None  # a key of LOADERS, for a loop over epochs
     every: int = 1
 
-    def learn(self, optimizer, step, loss, accumulation=None):
+    def train_step(self, optimizer, step, loss, accumulation=None):
         period = accumulation or self.accumulation
         if self.clears == "before" and step % period == 0:
             optimizer.zero_grad(self.set_to_none)
@@ -65,8 +69,8 @@ class Crash(Exception):
     pass
 
 
-def attempt(folder, kinds, loop, seed, interruption=None, steps=STEPS):
-    """Return the bits of everything at the end. `interruption` is "crash" or "leave", and when."""
+def run_attempt(folder, kinds, loop, seed, interruption=None, steps=STEPS):
+    """Train, and return the bits of all state. `interruption` is ("crash" or "usr1", step)."""
     for set_seed in (torch.manual_seed, numpy.random.seed, random.seed):
         set_seed(seed + 100 * (dist.get_rank() if dist.is_initialized() else 0))
     built = {kind.__name__: kind(loop) for kind in kinds}
@@ -80,7 +84,7 @@ def attempt(folder, kinds, loop, seed, interruption=None, steps=STEPS):
         log["batches"].append(batch)
         for _, iterate_kind, _ in built.values():
             iterate_kind(step)
-        if interruption == ("leave", step):
+        if interruption == ("usr1", step):
             os.kill(os.getpid(), signal.SIGUSR1)
         checkpointer.step()
 
@@ -95,15 +99,16 @@ def attempt(folder, kinds, loop, seed, interruption=None, steps=STEPS):
     return {name: bits((parts[0], parts[2])) for name, parts in built.items()} | {"log": bits(log)}
 
 
-def interrupted(folder, kinds, loop, interruptions):
+def run_interrupted(folder, kinds, loop, interruptions):
+    """Start one attempt for each interruption, and a last one that finishes."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGUSR1, signal.SIGTERM)}
     for number, interruption in enumerate([*interruptions, None]):
         seed = number if any(Path(folder).glob("step_*")) else 0
         try:
-            return attempt(folder, kinds, loop, seed, interruption)
+            return run_attempt(folder, kinds, loop, seed, interruption)
         except (Crash, SystemExit):
             continue
-        finally:  # a process that has left would exit
+        finally:  # a real process would have exited
             own_status_block().signal = own_status_block().activity = 0
             for signal_number, handler in handlers.items():
                 signal.signal(signal_number, handler)
@@ -111,22 +116,23 @@ def interrupted(folder, kinds, loop, interruptions):
 
 
 def assert_resumes_exactly(folder, kinds, loop=None, interruptions=None):
+    """Assert that an interrupted run ends with the same bits as an uninterrupted one."""
     loop = loop or Loop()
     if interruptions is None:
-        interruptions = [("crash", 1), ("leave", 2), ("crash", 4), ("leave", 5), ("crash", 8)]
-    whole = attempt(f"{folder}-whole", kinds, loop, 0)
-    resumed = interrupted(f"{folder}-resumed", kinds, loop, interruptions)
-    differing = [name for name in whole if resumed[name] != whole[name]]
+        interruptions = [("crash", 1), ("usr1", 2), ("crash", 4), ("usr1", 5), ("crash", 8)]
+    expected = run_attempt(f"{folder}-expected", kinds, loop, 0)
+    resumed = run_interrupted(f"{folder}-resumed", kinds, loop, interruptions)
+    differing = [name for name in expected if resumed[name] != expected[name]]
     assert not differing, differing
 
 
 def bits(item):
-    """Something that is equal only for the same types, shapes and bytes."""
+    """Return a value that is equal only for the same types, shapes and bytes."""
     if isinstance(item, DTensor):
         return str(item.placements), item.shape, bits(item.detach().to_local())
     if hasattr(item, "__tensor_flatten__"):
         return type(item), [bits(getattr(item, name)) for name in item.__tensor_flatten__()[0]]
-    if isinstance(item, Bare):
+    if isinstance(item, BareWrapper):
         return bits(item.inner), item.gain
     if torch.is_tensor(item):
         flat = item.detach().to_dense().flatten()
@@ -157,15 +163,17 @@ def network(width=4):
     return nn.Sequential(nn.Linear(4, width), nn.Dropout(0.2), nn.Tanh(), nn.Linear(width, 4))
 
 
-def fit(model, *shape):
+def random_loss(model, *shape):
+    """Return a function that computes the model's loss on a random batch."""
     return lambda: model(torch.randn(*shape or (3, 4))).square().mean()
 
 
-def trained(loop, model, optimizer=None, loss=None):
+def model_kind(loop, model, optimizer=None, loss=None):
+    """Return the three parts of a kind that trains one model with one optimizer."""
     optimizer = optimizer or torch.optim.AdamW(model.parameters(), 0.05)
 
     def iterate(step):
-        loop.learn(optimizer, step, loss or fit(model))
+        loop.train_step(optimizer, step, loss or random_loss(model))
 
     return {"model": model, "optimizer": optimizer}, iterate, None
 
@@ -177,17 +185,17 @@ def trained(loop, model, optimizer=None, loss=None):
 def tied_weights_and_statistics(loop):
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))
     model[2].weight = model[0].weight
-    return trained(loop, model)
+    return model_kind(loop, model)
 
 
 @kind
-def two_optimizers_at_their_own_pace(loop):
+def two_optimizers_with_different_periods(loop):
     generator, critic = network(), network()
     slow, fast = (torch.optim.Adam(model.parameters(), 0.05) for model in (generator, critic))
 
     def iterate(step):
-        loop.learn(fast, step, fit(critic), accumulation=1)
-        loop.learn(slow, step, fit(nn.Sequential(generator, critic)), accumulation=4)
+        loop.train_step(fast, step, random_loss(critic), accumulation=1)
+        loop.train_step(slow, step, random_loss(nn.Sequential(generator, critic)), accumulation=4)
 
     return {"generator": generator, "critic": critic, "slow": slow, "fast": fast}, iterate, None
 
@@ -198,7 +206,7 @@ def experts_that_take_turns(loop):
     optimizer = torch.optim.SGD(experts.parameters(), 0.1, momentum=0.9)
 
     def iterate(step):
-        loop.learn(optimizer, step, fit(experts[step // 2 % 3]))
+        loop.train_step(optimizer, step, random_loss(experts[step // 2 % 3]))
 
     return {"experts": experts, "optimizer": optimizer}, iterate, None
 
@@ -206,12 +214,12 @@ def experts_that_take_turns(loop):
 @kind
 def an_optimizer_that_is_not_in_state(loop):
     model = network()
-    _, iterate, _ = trained(loop, model, torch.optim.SGD(model.parameters(), 0.1))
+    _, iterate, _ = model_kind(loop, model, torch.optim.SGD(model.parameters(), 0.1))
     return {"model": model}, iterate, None
 
 
 @kind
-def updates_by_hand(_loop):
+def manual_updates(_loop):
     weight = torch.randn(4, requires_grad=True)
 
     def iterate(step):
@@ -227,13 +235,15 @@ def updates_by_hand(_loop):
 def a_parameter_in_no_module(loop):
     model, temperature = network(), torch.randn((), requires_grad=True)
     optimizer = torch.optim.Adam([*model.parameters(), temperature], 0.05)
-    state, iterate, _ = trained(loop, model, optimizer, lambda: fit(model)() * temperature.exp())
+    state, iterate, _ = model_kind(
+        loop, model, optimizer, lambda: random_loss(model)() * temperature.exp()
+    )
     return state, iterate, temperature
 
 
 @kind
 def lazy_layers(loop):
-    return trained(loop, nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d()))
+    return model_kind(loop, nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d()))
 
 
 @kind
@@ -244,11 +254,11 @@ def sparse_parameters_and_gradients(loop):
     def loss():
         return torch.sparse.mm(model[1], table(torch.randint(5, [4]))).square().mean()
 
-    return trained(loop, model, torch.optim.SGD(model.parameters(), 0.1), loss)
+    return model_kind(loop, model, torch.optim.SGD(model.parameters(), 0.1), loss)
 
 
 @kind
-def a_compressed_buffer_that_fills_up(_loop):
+def a_sparse_csr_buffer_that_fills_up(_loop):
     model = nn.Module()
     model.register_buffer("graph", torch.eye(STEPS).to_sparse_csr())
 
@@ -268,7 +278,7 @@ def layers_unfrozen_in_mid_run(loop):
     def iterate(step):
         if step == 3:
             optimizer.add_param_group({"params": model[0].requires_grad_().parameters(), "lr": 0.1})
-        loop.learn(optimizer, step, fit(model))
+        loop.train_step(optimizer, step, random_loss(model))
 
     return {"model": model, "optimizer": optimizer}, iterate, None
 
@@ -287,14 +297,14 @@ def buffers_that_appear_and_grow(_loop):
 
 
 @kind
-def a_scheduler_and_a_tensor_for_a_rate(loop):
+def a_scheduler_and_a_tensor_learning_rate(loop):
     model = network()
     optimizer = torch.optim.Adam(model.parameters(), torch.tensor(0.05), foreach=False)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
-    state, learn, _ = trained(loop, model, optimizer)
+    state, train_step, _ = model_kind(loop, model, optimizer)
 
     def iterate(step):
-        learn(step)
+        train_step(step)
         if (step + 1) % loop.accumulation == 0:
             schedule.step()
 
@@ -303,14 +313,14 @@ def a_scheduler_and_a_tensor_for_a_rate(loop):
 
 @kind
 def text_and_lists_in_optimizer_state(loop):
-    state, learn, _ = trained(loop, network().bfloat16(), loss=lambda: loss())
+    state, train_step, _ = model_kind(loop, network().bfloat16(), loss=lambda: loss())
     model, optimizer = state.values()
 
     def loss():
         return model(torch.randn(3, 4).bfloat16()).square().mean()
 
     def iterate(step):
-        learn(step)
+        train_step(step)
         if own := optimizer.state.get(model[0].weight):
             own["phase"] = own.get("phase", "") + "x"
             own.setdefault("history", []).append(torch.randn(2))
@@ -322,11 +332,11 @@ def text_and_lists_in_optimizer_state(loop):
 def complex_and_float8_weights(loop):
     model = nn.Linear(4, 4, dtype=torch.complex64)
     model.register_buffer("coarse", torch.randn(4).to(torch.float8_e4m3fn))
-    return trained(loop, model, loss=lambda: model(torch.randn(4) * 1j).abs().sum())
+    return model_kind(loop, model, loss=lambda: model(torch.randn(4) * 1j).abs().sum())
 
 
 def a_scripted_module(loop):
-    return trained(loop, nn.Sequential(torch.jit.trace(nn.Linear(4, 4), torch.ones(4))))
+    return model_kind(loop, nn.Sequential(torch.jit.trace(nn.Linear(4, 4), torch.ones(4))))
 
 
 if hasattr(torch.jit, "trace"):  # the newest releases have dropped TorchScript
@@ -337,11 +347,11 @@ if hasattr(torch.jit, "trace"):  # the newest releases have dropped TorchScript
 def sparse_adam(loop):
     model = nn.Embedding(9, 4, sparse=True)
     optimizer = torch.optim.SparseAdam(model.parameters(), 0.1)
-    return trained(loop, model, optimizer, lambda: model(torch.randint(9, [5])).square().sum())
+    return model_kind(loop, model, optimizer, lambda: model(torch.randint(9, [5])).square().sum())
 
 
 class Wrapper:
-    """As torchtitan's, through which a model is no module to the Checkpointer."""
+    """Hides from the Checkpointer that a model is a module, as torchtitan's wrapper does."""
 
     def __init__(self, model):
         self.state_dict, self.load_state_dict = model.state_dict, model.load_state_dict
@@ -349,14 +359,14 @@ class Wrapper:
 
 @kind
 def a_model_within_another_object(loop):
-    state, iterate, _ = trained(loop, network())
+    state, iterate, _ = model_kind(loop, network())
     return state | {"model": Wrapper(state["model"])}, iterate, None
 
 
 # Subclasses of Tensor
 
 
-class Bare(torch.Tensor):
+class BareWrapper(torch.Tensor):
     """A wrapper without `__tensor_flatten__`. As with torchao's, its address is 0."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
@@ -375,12 +385,12 @@ class Bare(torch.Tensor):
 
 
 class Labelled(torch.Tensor):
-    """With elements of its own, as torchvision's images and boxes."""
+    """A subclass with storage of its own, as torchvision's images and boxes are."""
 
 
 @kind
 def wrappers_of_one_shape(_loop):
-    model = nn.ParameterList(nn.Parameter(Bare(torch.randn(2, 2)), False) for _ in range(3))
+    model = nn.ParameterList(nn.Parameter(BareWrapper(torch.randn(2, 2)), False) for _ in range(3))
 
     def iterate(step):
         model[step % 3].inner.add_(torch.randn(2, 2))
@@ -519,7 +529,7 @@ def a_batch_that_is_a_slice_of_the_dataset(_loop):
 
 
 @kind
-def tensors_that_the_script_binds_anew(_loop):
+def tensors_that_the_script_rebinds(_loop):
     average, best = torch.randn(3), torch.randn(3)
     entries = {"previous": best, "best": best, "average": average, "grows": torch.randn(1)}
 
@@ -546,7 +556,7 @@ class Window(deque):
 
 
 class Ranking(dict):
-    """With its own way of being pickled, and an index to keep in step."""
+    """A dict with its own `__reduce__`, and an attribute that must agree with its items."""
 
     def __init__(self, entries=()):
         super().__init__(entries)
@@ -587,7 +597,7 @@ class Shards:
 
 
 @kind
-def an_object_that_hands_out_a_part_of_its_dataset(_loop):
+def a_state_dict_that_aliases_the_dataset(_loop):
     shards = Shards()
 
     def iterate(step):
@@ -671,44 +681,44 @@ def ddp_without_sync(loop):
 
     def iterate(step):
         model.require_backward_grad_sync = (step + 1) % loop.accumulation == 0
-        loop.learn(optimizer, step, fit(model))
+        loop.train_step(optimizer, step, random_loss(model))
 
     return {"model": model, "optimizer": optimizer}, iterate, None
 
 
 @sharded_kind
-def weights_of_each_ranks_own(loop):
-    return trained(loop, network(4 + dist.get_rank()))
+def different_weights_on_each_rank(loop):
+    return model_kind(loop, network(4 + dist.get_rank()))
 
 
 @sharded_kind
 def fsdp2(loop):
     from torch.distributed.fsdp import fully_shard
 
-    return trained(loop, fully_shard(network(5), mesh=mesh()))
+    return model_kind(loop, fully_shard(network(5), mesh=mesh()))
 
 
 @sharded_kind
 def fsdp2_without_sync(loop):
-    state, learn, _ = fsdp2(loop)
+    state, train_step, _ = fsdp2(loop)
 
     def iterate(step):
         state["model"].set_requires_gradient_sync((step + 1) % loop.accumulation == 0)
-        learn(step)
+        train_step(step)
 
     return state, iterate, None
 
 
 @sharded_kind
 def fsdp1_with_flat_parameters(loop):
-    return trained(loop, fsdp1(nn.Sequential(fsdp1(network(5)), nn.BatchNorm1d(4))))
+    return model_kind(loop, fsdp1(nn.Sequential(fsdp1(network(5)), nn.BatchNorm1d(4))))
 
 
 @sharded_kind
 def fsdp1_with_original_parameters(loop):
     model = network(4)
     model[3].weight = model[0].weight
-    return trained(loop, fsdp1(model, use_orig_params=True))
+    return model_kind(loop, fsdp1(model, use_orig_params=True))
 
 
 @sharded_kind
@@ -723,7 +733,7 @@ def sequence_parallel_with_partial_gradients(loop):
     }
     parallel.parallelize_module(model, mesh(), plan)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, foreach=False)
-    return trained(loop, model, optimizer, fit(model, 2, 2, 4))
+    return model_kind(loop, model, optimizer, random_loss(model, 2, 2, 4))
 
 
 @sharded_kind

@@ -25,7 +25,7 @@ def gpu(monkeypatch):
     return SimulatedGpu(monkeypatch)
 
 
-def large(device="cpu", seed=0, wrap=lambda model: model, **options):
+def large_state(device="cpu", seed=0, wrap=lambda model: model, **options):
     torch.manual_seed(seed)
     model = wrap(nn.Sequential(nn.Linear(1024, 1024), nn.BatchNorm1d(1024)).to(device))
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **options)
@@ -42,6 +42,7 @@ def train_a_step(state):
 
 
 def restored(folder, name, state):
+    """Restore the named checkpoint into `state`, and return a copy of that."""
     with Checkpointer(folder, state) as checkpointer:
         checkpointer.restore(name)
     return copy_of(state)
@@ -50,10 +51,10 @@ def restored(folder, name, state):
 def save_each_step(folder):
     gpu = SimulatedGpu(patch := pytest.MonkeyPatch())
     wrap = nn.parallel.DistributedDataParallel
-    state, expected = large(wrap=wrap), {}
-    ipc.own_status_block().pid = 1  # as under a launcher, which has the waits for other ranks timed
+    state, expected = large_state(wrap=wrap), {}
+    ipc.own_status_block().pid = 1  # as under a launcher, so that collectives are timed
     with Checkpointer(folder, state, every=3, keep=9) as checkpointer:
-        gpu.waits.clear()  # making it may wait
+        gpu.waits.clear()  # the constructor may wait
         for step in range(1, 11):
             loss = train_a_step(state)
             expected[f"step_{step}"] = copy_of(state)
@@ -61,18 +62,18 @@ def save_each_step(folder):
         assert threading.main_thread() not in gpu.waits + gpu.pinned_by
     assert (gpu.used, len(gpu.streams), gpu.pinned) == ({3}, 1, {})
     for name in ("step_3", "step_6", "step_9", "step_10"):
-        assert_identical(restored(folder, name, large(seed=1, wrap=wrap)), expected[name])
+        assert_identical(restored(folder, name, large_state(seed=1, wrap=wrap)), expected[name])
     patch.undo()
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_saves_are_whole_use_one_stream_of_the_states_gpu_and_never_wait_in_step(folder, ranks):
+def test_saves_use_one_side_stream_of_the_states_gpu_and_never_wait_in_step(folder, ranks):
     on_ranks(ranks, save_each_step, folder)
 
 
 def test_the_stand_in_shows_a_missing_synchronization(folder, gpu, monkeypatch):
     monkeypatch.setattr(staging.StagingJob, "_await_gpus", lambda _: None)
-    state = large()
+    state = large_state()
     with Checkpointer(folder, state, every=1) as checkpointer:
         train_a_step(state)
         checkpointer.step()
@@ -81,15 +82,19 @@ def test_the_stand_in_shows_a_missing_synchronization(folder, gpu, monkeypatch):
 
 
 def test_mixed_state_resumes_exactly(folder, gpu):
-    kinds = ["two_optimizers_at_their_own_pace", "views_made_in_mid_run", "wrappers_of_two_tensors"]
+    kinds = [
+        "two_optimizers_with_different_periods",
+        "views_made_in_mid_run",
+        "wrappers_of_two_tensors",
+    ]
     assert_resumes_exactly(folder, [KINDS[name] for name in kinds], Loop(loader="shuffled"))
     assert gpu.used == {3}
 
 
-def test_the_generator_of_the_states_gpu_is_restored(folder, gpu):
-    Checkpointer(folder, large()).close()
+def test_the_rng_state_of_the_states_gpu_is_restored(folder, gpu):
+    Checkpointer(folder, large_state()).close()
     saved = gpu.rng_states.pop(3)
-    restored(folder, "step_0", large())
+    restored(folder, "step_0", large_state())
     assert_identical(gpu.rng_states, {3: saved})
 
 
@@ -106,12 +111,12 @@ def make_without_collectives(folder):
 
 
 def test_both_buffers_are_pinned_in_the_background_from_the_restore_on(folder, gpu, monkeypatch):
-    train_a_step(state := large())
+    train_a_step(state := large_state())
     Checkpointer(folder, state).close()
     lent = [SnapshotBuffer(), SnapshotBuffer()]
     monkeypatch.setattr(ipc, "node_buffers", lambda: lent)
     gpu.pinned_by.clear()
-    with Checkpointer(folder, state := large(), every=1) as checkpointer:
+    with Checkpointer(folder, state := large_state(), every=1) as checkpointer:
         checkpointer.restore()
         wait_until(lambda: len(gpu.pinned) == 2, "both buffers to be pinned")
         for _ in range(3):
@@ -125,7 +130,7 @@ def test_a_snapshot_costs_its_stall_and_not_the_gpus_backlog(folder, gpu, monkey
     for module in (staging, saver):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock[0]))
     monkeypatch.setattr(Event, "synchronize", lambda _: clock.insert(0, clock[0] + 100))
-    with Checkpointer(folder, state := large(), every=1) as checkpointer:
+    with Checkpointer(folder, state := large_state(), every=1) as checkpointer:
         monkeypatch.setattr(
             checkpointer._tally, "note", lambda outcome, _: outcomes.append(outcome)
         )
@@ -147,14 +152,14 @@ def test_the_loss_is_copied_before_a_graph_can_overwrite_it(folder, gpu):
 
 
 def replay(state):
-    """As a CUDA graph steps an optimizer: without its hooks, and without a new version."""
+    """Step the optimizer as a CUDA graph does: without its hooks, and without a new version."""
     for parameter, moments in state["optimizer"].state.items():
         for tensor in (parameter, *moments.values()):
             tensor.data += 1
 
 
 def test_an_optimizer_that_steps_without_its_hook_is_copied_at_once(folder, gpu, caplog):
-    train_a_step(state := large())
+    train_a_step(state := large_state())
     with Checkpointer(folder, state, every=1) as checkpointer:
         replay(state)
         expected = copy_of(state)
@@ -163,14 +168,14 @@ def test_an_optimizer_that_steps_without_its_hook_is_copied_at_once(folder, gpu,
             replay(state)
         checkpointer.step()
     assert "changed outside" not in caplog.text
-    assert_identical(restored(folder, "step_1", large()), expected)
+    assert_identical(restored(folder, "step_1", large_state()), expected)
 
 
 @pytest.mark.parametrize("is_simulated", [False, True], ids=["cpu", "simulated"])
 def test_a_write_to_one_moment_alone_drops_the_snapshot(folder, caplog, request, is_simulated):
     if is_simulated:
         request.getfixturevalue("gpu")
-    state = large()
+    state = large_state()
     with Checkpointer(folder, state, every=1) as checkpointer:
         train_a_step(state)
         with copy_held_back():
@@ -184,7 +189,7 @@ def test_a_write_to_one_moment_alone_drops_the_snapshot(folder, caplog, request,
 @needs_cuda
 def test_a_whole_step_in_a_cuda_graph_is_saved_and_restored_in_place(folder):
     def captured(seed):
-        state, batch = large("cuda", seed, capturable=True), torch.eye(4, 1024, device="cuda")
+        state, batch = large_state("cuda", seed, capturable=True), torch.eye(4, 1024, device="cuda")
 
         def step():
             state["model"](batch).pow(3).mean().backward()
@@ -207,8 +212,8 @@ def test_a_whole_step_in_a_cuda_graph_is_saved_and_restored_in_place(folder):
                 checkpointer.step()
         return copy_of(state)
 
-    whole = train(folder, 0)
-    assert_identical(train(folder, 1, "step_3"), whole)
+    expected = train(folder, 0)
+    assert_identical(train(folder, 1, "step_3"), expected)
 
 
 @needs_cuda
@@ -229,7 +234,7 @@ def test_a_loss_from_a_model_that_is_compiled_to_cuda_graphs(folder):
 
 @needs_cuda
 def test_mixed_state_resumes_exactly_on_a_real_gpu(folder):
-    kinds = ["two_optimizers_at_their_own_pace", "views_made_in_mid_run", "lazy_layers"]
+    kinds = ["two_optimizers_with_different_periods", "views_made_in_mid_run", "lazy_layers"]
     kinds += ["a_parameter_in_no_module", "layers_unfrozen_in_mid_run", "wrappers_of_two_tensors"]
     with torch.device("cuda"):
         assert_resumes_exactly(folder, [KINDS[name] for name in kinds], Loop(accumulation=2))

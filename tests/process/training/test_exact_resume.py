@@ -20,7 +20,7 @@ loops = st.builds(
     every=st.sampled_from([1, 2, 5]),
 )
 interruptions = st.lists(
-    st.tuples(st.sampled_from(["crash", "leave"]), st.integers(0, STEPS - 1)),
+    st.tuples(st.sampled_from(["crash", "usr1"]), st.integers(0, STEPS - 1)),
     min_size=1,
     max_size=3,
 ).map(lambda drawn: sorted(drawn, key=lambda interruption: interruption[1]))
@@ -31,7 +31,7 @@ def mixes(kinds):
 
 
 def generated(count):
-    """Shrinking would take minutes, and the examples are small."""
+    """Return settings without shrinking, which would take minutes. The examples are small."""
     return settings(
         max_examples=count, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
     )
@@ -60,28 +60,26 @@ def test_each_kind_of_state_on_two_ranks(folder, name):
     on_ranks(2, assert_resumes_exactly, folder, [SHARDED_KINDS[name]], Loop(accumulation=3))
 
 
-def test_fsdp_holds_a_save_back_although_another_optimizer_has_stepped(folder):
-    kinds = [SHARDED_KINDS["fsdp2_without_sync"], KINDS["two_optimizers_at_their_own_pace"]]
-    on_ranks(2, assert_resumes_exactly, folder, kinds, Loop(accumulation=3), [("leave", 3)])
+def test_unreduced_fsdp_gradients_delay_a_save_although_another_optimizer_has_stepped(folder):
+    kinds = [SHARDED_KINDS["fsdp2_without_sync"], KINDS["two_optimizers_with_different_periods"]]
+    on_ranks(2, assert_resumes_exactly, folder, kinds, Loop(accumulation=3), [("usr1", 3)])
 
 
 def test_partial_gradients_that_the_loop_zeroes_in_place_stay_partial_on_two_ranks(folder):
-    kinds, loop = (
-        [SHARDED_KINDS["sequence_parallel_with_partial_gradients"]],
-        Loop(2, "before", False),
-    )
+    kinds = [SHARDED_KINDS["sequence_parallel_with_partial_gradients"]]
+    loop = Loop(accumulation=2, clears="before", set_to_none=False)
     on_ranks(2, assert_resumes_exactly, folder, kinds, loop, [("crash", 4), ("crash", 6)])
 
 
 @generated(60)
 @given(kinds=mixes(KINDS), loop=loops, interruptions=interruptions)
-def test_generated_trainings(tmp_path, kinds, loop, interruptions):
+def test_generated_runs(tmp_path, kinds, loop, interruptions):
     with tempfile.TemporaryDirectory(dir=tmp_path) as top:
         assert_resumes_exactly(Path(top, "run"), kinds, loop, interruptions)
 
 
 @generated(8)
 @given(kinds=mixes(KINDS), sharded=mixes(SHARDED_KINDS), loop=loops, interruptions=interruptions)
-def test_generated_trainings_on_two_ranks(tmp_path, kinds, sharded, loop, interruptions):
+def test_generated_runs_on_two_ranks(tmp_path, kinds, sharded, loop, interruptions):
     with tempfile.TemporaryDirectory(dir=tmp_path) as top:
         on_ranks(2, assert_resumes_exactly, Path(top, "run"), kinds + sharded, loop, interruptions)

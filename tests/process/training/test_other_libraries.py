@@ -53,15 +53,20 @@ def with_accelerate(folder, options, interruptions):
 
 
 def resume_with_accelerate(folder, options):
-    """In one process, to import Accelerate once."""
-    whole, left = with_accelerate(f"{folder}-whole", options, []), 0
+    """Return whether the run ends as an uninterrupted one does, and how often it exited.
+
+    All attempts share one process, to import Accelerate once.
+    """
+    expected = with_accelerate(f"{folder}-expected", options, [])
+    exits = 0
     while True:
         try:
             resumed = with_accelerate(folder, options, [(0, 1), (0, None), (1, 1), (1, 4), (2, 2)])
         except SystemExit:
-            own_status_block().signal, left = 0, left + 1
+            own_status_block().signal = 0
+            exits += 1
         else:
-            return resumed == whole, left
+            return resumed == expected, exits
 
 
 @pytest.mark.parametrize(
@@ -69,7 +74,7 @@ def resume_with_accelerate(folder, options):
     [(1, {}), (2, {}), (2, {"use_seedable_sampler": True}), (2, {"dispatch_batches": True})],
     ids=str,
 )
-def test_a_loop_that_accelerate_has_prepared(folder, ranks, options):
+def test_a_loop_that_accelerate_has_prepared_resumes_exactly(folder, ranks, options):
     assert on_ranks(ranks, resume_with_accelerate, folder, options) == [(True, 5)] * ranks
 
 
@@ -87,14 +92,14 @@ def with_deepspeed(folder):
             optimizer=torch.optim.AdamW(model.parameters()),
             config={"train_micro_batch_size_per_gpu": 1, "zero_optimization": sizes},
         )
-        for item in (engine, optimizer, *[model] * (stage == 3)):
+        for item in (engine, optimizer, model) if stage == 3 else (engine, optimizer):
             with pytest.raises(ResurgeError) as refusal:
                 Checkpointer(folder, {"trained": item})
             refusals.append(str(refusal.value))
     return refusals
 
 
-def test_zero_is_refused_with_what_to_use_instead(folder):
+def test_deepspeed_zero_is_refused_with_an_alternative(folder):
     if not (DEEPSPEED.exists() or importlib.util.find_spec("deepspeed")):
         unavailable("DeepSpeed is not installed; `make test` installs it")
     ((refusal,),) = map(set, on_ranks(1, with_deepspeed, folder))

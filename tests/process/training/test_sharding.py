@@ -1,4 +1,4 @@
-"""State that is spread over ranks, when it is saved, resized, exported or started from."""
+"""Saving, resharding and exporting state that is spread over ranks, and `init_from=` on it."""
 
 import math
 import re
@@ -7,9 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given
-from hypothesis import strategies as st
-from kinds import SHARDED_KINDS, Loop, Wrapper, attempt, fit, fsdp1, mesh, network
+from kinds import SHARDED_KINDS, Loop, Wrapper, fsdp1, mesh, network, random_loss, run_attempt
 from ranks import on_ranks
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
@@ -17,18 +15,7 @@ from training import assert_identical, names, restored_step, stock_load
 
 from ckpt.storage.directory import read_manifest
 from ckpt.training.load.export import export_weights
-from ckpt.training.state.tensors import boxes_of_range
 from resurge import Checkpointer, ResurgeError
-
-
-@given(st.lists(st.integers(1, 4), max_size=4), st.data())
-def test_the_boxes_of_a_range_hold_its_elements_in_order(shape, data):
-    start, stop = sorted(data.draw(st.tuples(*[st.integers(0, math.prod(shape))] * 2)))
-    whole, found = torch.arange(math.prod(shape)).view(shape), []
-    for offsets, sizes in boxes_of_range(tuple(shape), start, stop):
-        cut = tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
-        found += whole[cut].flatten().tolist()
-    assert found == list(range(start, stop))
 
 
 def plain_model(seed):
@@ -40,7 +27,7 @@ def plain_model(seed):
 
 
 def with_fsdp1(folder, seed, steps, options=None, *, has_optimizer=True, init_from=None):
-    """Return the whole weights. A save must not gather them."""
+    """Train, and return the full weights. A save must not gather them."""
     options = dict(options or {})
     if options.get("sharding_strategy") is ShardingStrategy.HYBRID_SHARD:
         options["device_mesh"] = mesh(2, 2)
@@ -52,7 +39,7 @@ def with_fsdp1(folder, seed, steps, options=None, *, has_optimizer=True, init_fr
     with Checkpointer(folder, state, init_from=init_from) as checkpointer:
         for _ in range(checkpointer.restore(), steps):
             optimizer.zero_grad()
-            fit(model)().backward()
+            random_loss(model)().backward()
             optimizer.step()
             checkpointer.step()
         with pytest.MonkeyPatch.context() as patch:
@@ -73,7 +60,7 @@ def with_fsdp1(folder, seed, steps, options=None, *, has_optimizer=True, init_fr
     ],
     ids=["uneven", "mixed precision", "unsharded", "hybrid"],
 )
-def test_fsdp1_saves_its_shards_as_a_whole_model(folder, ranks, options):
+def test_fsdp1_saves_its_shards_as_one_full_model(folder, ranks, options):
     trained, *_ = on_ranks(ranks, with_fsdp1, folder, 0, 2, options)
     assert_identical(on_ranks(ranks, with_fsdp1, folder, 1, 2, options)[0], trained)
     files = read_manifest(folder / "step_2").files
@@ -98,7 +85,7 @@ def start_fsdp1_from(folder):
     return with_fsdp1("new", 1, 0, init_from=folder)
 
 
-def go_back_after_an_evaluation(folder):
+def restore_after_an_evaluation(folder):
     model, batch = fsdp1(plain_model(0)).eval(), torch.ones(4)
     optimizer = torch.optim.SGD(model.parameters(), 1)
     with Checkpointer(folder, {"model": model}) as checkpointer:
@@ -112,8 +99,8 @@ def go_back_after_an_evaluation(folder):
             assert_identical(model(batch), before.detach())
 
 
-def test_fsdp1_does_not_go_on_with_the_weights_that_it_had_gathered(folder):
-    on_ranks(2, go_back_after_an_evaluation, folder)
+def test_a_restore_drops_the_weights_that_fsdp1_had_gathered(folder):
+    on_ranks(2, restore_after_an_evaluation, folder)
     assert names(folder) == ["first", "step_1"]
 
 
@@ -121,45 +108,50 @@ def save_without_sync(folder, version):
     from torch.distributed.fsdp import fully_shard
 
     model = fsdp1(network()) if version == 1 else fully_shard(network(), mesh=mesh())
-    optimizer, said = torch.optim.SGD(model.parameters()), []
+    optimizer = torch.optim.SGD(model.parameters())
+    warnings = []
     with Checkpointer(folder, {"model": model, "optimizer": optimizer}, every=1) as checkpointer:
-        checkpointer._home.warn = said.append
+        checkpointer._home.warn = warnings.append
         for syncs in (False, False, True, False):
             if version == 2:
                 model.set_requires_gradient_sync(syncs)
             with model.no_sync() if version == 1 and not syncs else torch.enable_grad():
-                fit(model)().backward()
+                random_loss(model)().backward()
             if syncs:
                 optimizer.step()
                 optimizer.zero_grad()
             checkpointer.step()
-    return said
+    return warnings
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_saves_wait_for_fsdp_to_reduce_its_gradients_and_one_that_cannot_says_so(folder, version):
+def test_saves_wait_for_fsdp_to_reduce_its_gradients_and_the_final_one_warns(folder, version):
     (warning,), _ = on_ranks(2, save_without_sync, folder, version)
     assert names(folder) == ["step_3", "step_4"]
     assert warning.startswith("step_4 lacks the gradients that FSDP has not reduced yet")
 
 
-def experts(folder, init_from=None, alike_at_the_end=False):
+def experts(folder, init_from=None, final_values=()):
     """Each rank has weights of its own under one name, as in Megatron's tensor parallelism."""
     model = nn.Linear(1, 1, bias=False)
     with Checkpointer(folder, {"model": model}, init_from=init_from, every=1) as checkpointer:
         if not (checkpointer.restore() or init_from):
-            for value in (0, dist.get_rank() + 1, *[9] * alike_at_the_end):
+            for value in (0, dist.get_rank() + 1, *final_values):
                 nn.init.constant_(model.weight, value)
                 checkpointer.step()
                 checkpointer.wait()
     return model.weight.item()
 
 
-def test_each_ranks_own_weights_are_never_taken_for_the_whole_model(folder):
+def test_weights_that_differ_by_rank_are_restored_by_rank_and_never_resharded(folder):
     assert on_ranks(2, experts, folder) == on_ranks(2, experts, "new", folder) == [1, 2]
     for arguments in ([folder], ["other", folder]):
         with pytest.raises(ResurgeError, match=r"model\.weight differs between the 2 ranks"):
             on_ranks(1, experts, *arguments)
+
+
+def test_weights_that_differ_by_rank_are_exported_only_by_rank(folder):
+    on_ranks(2, experts, folder)
     with pytest.raises(ResurgeError, match=r"model\.weight differs .* --rank"):
         export_weights(folder / "step_2", Path("weights.pt"), None)
     assert export_weights(folder / "step_2", Path("weights.pt"), None, rank=1)["weight"] == 2
@@ -167,8 +159,8 @@ def test_each_ranks_own_weights_are_never_taken_for_the_whole_model(folder):
         export_weights(folder / "step_2", Path("weights.pt"), None, rank=2)
 
 
-def test_weights_that_have_differed_but_no_longer_do_may_be_resized(folder):
-    on_ranks(2, experts, folder, None, True)
+def test_weights_that_have_differed_but_no_longer_do_may_be_resharded(folder):
+    on_ranks(2, experts, folder, None, [9])
     assert on_ranks(3, experts, folder) == [9] * 3
 
 
@@ -178,18 +170,18 @@ def with_statistics(folder):
     Checkpointer(folder, {"model": model}).close()
 
 
-def test_buffers_that_differ_are_rank_0s_in_an_export_which_says_so(folder, caplog):
+def test_an_export_takes_rank_0s_buffers_and_warns_if_they_differ(folder, caplog):
     on_ranks(2, with_statistics, folder)
     assert export_weights(folder / "step_0", Path("weights.pt"), None)["running_mean"] == 1
     assert "model.running_mean differs between the ranks; this is rank 0's" in caplog.text
     assert restored_step(folder, {"model": nn.BatchNorm1d(1)}) == 0
 
 
-def test_partial_sums_are_not_given_to_another_number_of_ranks(folder):
+def test_partial_dtensors_are_refused_on_another_world_size(folder):
     arguments = folder, [SHARDED_KINDS["replicas_that_drift_apart"]], Loop(), 0
-    on_ranks(2, attempt, *arguments)
+    on_ranks(2, run_attempt, *arguments)
     with pytest.raises(ResurgeError, match=r"tensors\.sum has a part on each rank"):
-        on_ranks(1, attempt, *arguments)
+        on_ranks(1, run_attempt, *arguments)
 
 
 def with_a_replica_that_drifts(folder):

@@ -1,4 +1,4 @@
-"""The copy that runs behind the next step, and the memory that it goes to."""
+"""Staging: the copy that runs behind the next step, and the buffers that it goes to."""
 
 import os
 
@@ -20,16 +20,16 @@ from training import (
 from ckpt import ipc
 from ckpt.storage import memory_limit
 from ckpt.storage.directory import read_manifest
+from ckpt.storage.io import SnapshotBuffer
 from ckpt.training.save import staging
-from ckpt.training.save.plan import fold
 from ckpt.training.save.staging import StagingJob
 from resurge import Checkpointer
 
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 
 
-def large(device="cpu"):
-    """Enough for the copy to be put off, with three kinds of state that no optimizer owns."""
+def large_state(device="cpu"):
+    """Return enough state for a deferred copy, with three kinds that no optimizer changes."""
     torch.manual_seed(0)
     layers = nn.Embedding(64, 1024, max_norm=1), nn.Linear(1024, 1024), nn.BatchNorm1d(1024)
     model = nn.Sequential(*layers).to(device)
@@ -49,8 +49,8 @@ def train_a_step(state):
 
 
 @on_each_device
-def test_a_slow_copy_holds_up_the_optimizer_and_nothing_else(folder, device, monkeypatch):
-    state, await_copy = large(device), StagingJob.await_copy
+def test_a_slow_copy_blocks_the_optimizer_and_nothing_else(folder, device, monkeypatch):
+    state, await_copy = large_state(device), StagingJob.await_copy
     with Checkpointer(folder, state, every=1) as checkpointer, copy_held_back() as gate:
         train_a_step(state)
         expected = copy_of(state)
@@ -61,14 +61,16 @@ def test_a_slow_copy_holds_up_the_optimizer_and_nothing_else(folder, device, mon
         state["optimizer"].step()
         assert gate.is_set()
         checkpointer.step()
-    with Checkpointer(folder, loaded := large(device)) as checkpointer:
+    with Checkpointer(folder, loaded := large_state(device)) as checkpointer:
         checkpointer.restore("step_1")
     assert_identical(copy_of(loaded), expected)
 
 
 @pytest.mark.parametrize("through", ["no_grad", "data"])
-def test_a_snapshot_of_two_steps_is_dropped_and_later_ones_block(folder, through, caplog):
-    state = large()
+def test_a_change_during_the_copy_drops_the_snapshot_and_later_copies_block(
+    folder, through, caplog
+):
+    state = large_state()
     weight = state["model"][1].weight
     with Checkpointer(folder, state, every=1) as checkpointer:
         for _ in range(2):
@@ -84,7 +86,7 @@ def test_a_snapshot_of_two_steps_is_dropped_and_later_ones_block(folder, through
 
 
 def test_blocking_serves_a_loop_that_changes_weights_itself(folder):
-    state = large()
+    state = large_state()
     with Checkpointer(folder, state, every=1, blocking=True) as checkpointer:
         expected = state["model"][1].weight.detach().clone()
         with copy_held_back():
@@ -95,7 +97,7 @@ def test_blocking_serves_a_loop_that_changes_weights_itself(folder):
 
 
 def save_beside_barriers(folder):
-    state = large()
+    state = large_state()
     with Checkpointer(folder, state, every=1) as checkpointer:
         for _ in range(8):
             checkpointer.step()
@@ -103,7 +105,7 @@ def save_beside_barriers(folder):
                 dist.barrier()
 
 
-def test_saves_back_to_back_do_not_meet_the_scripts_collectives(folder):
+def test_saves_back_to_back_do_not_disturb_the_scripts_collectives(folder):
     on_ranks(2, save_beside_barriers, folder)
     assert names(folder) == ["step_6", "step_7", "step_8"]
     # What both ranks hold is stored once.
@@ -111,7 +113,7 @@ def test_saves_back_to_back_do_not_meet_the_scripts_collectives(folder):
 
 
 def drift_apart(folder, device):
-    state = large(device)
+    state = large_state(device)
     weight = state["model"][1].weight
     with Checkpointer(folder, state, every=1, keep=9) as checkpointer:
         if checkpointer.restore():
@@ -130,18 +132,7 @@ def test_replicas_that_drift_apart_in_one_value_are_each_saved(folder, device):
     assert on_ranks(2, drift_apart, folder, device) == [0, 1]
 
 
-@on_each_device
-def test_the_fingerprint_for_gpus_notices_a_changed_value_and_a_moved_one(device):
-    values = torch.arange(50_001.0, device=device)
-    changed, swapped, tail = values.clone(), values.clone(), values.clone()
-    changed[100] += 1
-    swapped[[2, 8194]] = values[[8194, 2]]
-    tail[-1] = 0
-    marks = [fold(t.view(torch.uint8)) for t in (values, values.clone(), changed, swapped, tail)]
-    assert [torch.equal(marks[0], mark) for mark in marks[1:]] == [True, False, False, False]
-
-
-def test_a_frozen_tensor_is_linked_until_it_changes_and_outlives_its_parents(folder):
+def test_a_frozen_tensor_is_linked_until_it_changes_and_survives_pruning(folder):
     model = nn.Linear(1024, 1024).requires_grad_(False)
     with Checkpointer(folder, {"model": model}, every=1, keep=2) as checkpointer:
         for change in (0, 0, 1, 0, 0, 0):
@@ -155,26 +146,29 @@ def test_a_frozen_tensor_is_linked_until_it_changes_and_outlives_its_parents(fol
 
 
 @pytest.mark.parametrize(
-    ("spare_mib", "said"), [(30, "one snapshot in memory instead of two"), (1, "in a file under")]
+    ("spare_mib", "warning"),
+    [(30, "one snapshot in memory instead of two"), (1, "in a file under")],
 )
-def test_too_little_memory_is_said_and_worked_around(folder, monkeypatch, caplog, spare_mib, said):
-    lent = [staging.Buffer(), staging.Buffer()]
+def test_too_little_memory_falls_back_and_warns_once(
+    folder, monkeypatch, caplog, spare_mib, warning
+):
+    lent = [SnapshotBuffer(), SnapshotBuffer()]
     monkeypatch.setattr(ipc, "node_buffers", lambda: lent)
     monkeypatch.setattr(memory_limit, "room_for_snapshots", lambda *_: spare_mib << 20)
-    state = large()
+    state = large_state()
     with Checkpointer(folder, state, every=1) as checkpointer:
         for _ in range(3):
             train_a_step(state)
             checkpointer.step()
         assert sum(os.fstat(buffer.descriptor).st_size for buffer in lent) < spare_mib << 20
-    assert caplog.text.count(said) == 1
-    restored_step(folder, loaded := large())
+    assert caplog.text.count(warning) == 1
+    restored_step(folder, loaded := large_state())
     assert_identical(copy_of(loaded), copy_of(state))
 
 
 @needs_cuda
 def test_the_buffer_is_pinned_and_step_does_not_wait_for_the_gpu(folder, monkeypatch):
-    state, pinned, pin = large("cuda"), [], staging.pin
+    state, pinned, pin = large_state("cuda"), [], staging.pin
     monkeypatch.setattr(staging, "pin", lambda *where: pinned.append(pin(*where)) or pinned[-1])
     with Checkpointer(folder, state, every=1) as checkpointer:
         for _ in range(3):

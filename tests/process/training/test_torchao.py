@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from kinds import Loop, assert_resumes_exactly, bits, fit, mesh, trained
+from kinds import Loop, assert_resumes_exactly, bits, mesh, model_kind, random_loss
 from ranks import on_ranks
 from support import unavailable
 from torch import nn
@@ -17,19 +17,19 @@ from ckpt.training.load.export import export_weights
 from resurge import Checkpointer, ResurgeError
 
 WIDTH = 128
-INTERRUPTIONS = [("crash", 2), ("leave", 5)]
+INTERRUPTIONS = [("crash", 2), ("usr1", 5)]
 
 
 @pytest.fixture(autouse=True)
 def uncompiled(monkeypatch):
-    """The optimizers compile their step, which takes a minute."""
+    """Keep the optimizers from compiling their step, which takes a minute."""
     if not importlib.util.find_spec("torchao"):
         unavailable("torchao is not installed")
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
 
 
 def find(*names):
-    """Its names move between releases."""
+    """Return the first of these that torchao has, as its names move between releases."""
     for name in names:
         with suppress(ImportError, AttributeError):
             return pkgutil.resolve_name(f"torchao.{name}")
@@ -59,7 +59,7 @@ def in_float8():
 
 def over_a_frozen_base(loop, base):
     head = nn.Linear(WIDTH, 1)
-    state, iterate, _ = trained(loop, head, loss=lambda: head(features()).square().mean())
+    state, iterate, _ = model_kind(loop, head, loss=lambda: head(features()).square().mean())
 
     def features():
         with torch.no_grad():
@@ -78,7 +78,7 @@ def nf4_weights(loop):
 
 def float8_training(loop):
     model = in_float8()
-    return trained(loop, model, loss=fit(model, 16, WIDTH))
+    return model_kind(loop, model, loss=random_loss(model, 16, WIDTH))
 
 
 def low_bit_optimizers(loop, wrap=lambda model: model):
@@ -87,7 +87,7 @@ def low_bit_optimizers(loop, wrap=lambda model: model):
     optimizers = [kind(layer.parameters()) for kind, layer in zip(kinds, model, strict=True)]
 
     def iterate(_step):
-        fit(model, 2, WIDTH)().backward()
+        random_loss(model, 2, WIDTH)().backward()
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
@@ -125,23 +125,33 @@ def float8_weights(folder, seed):
     return [layer.weight.to_local()._tensor.detach() for layer in model]
 
 
-def test_sharded_float8_weights_are_split_anew_and_exported_plain(folder):
+def test_sharded_float8_weights_are_resharded_and_exported_plain(folder):
     halves = on_ranks(2, float8_weights, folder, 0)
-    whole = [torch.cat(parts) for parts in zip(*halves, strict=True)]
-    assert_identical(on_ranks(1, float8_weights, folder, 1), [whole])
+    full = [torch.cat(parts) for parts in zip(*halves, strict=True)]
+    assert_identical(on_ranks(1, float8_weights, folder, 1), [full])
     exported = export_weights(folder / "step_0", Path("weights.safetensors"), None)
-    assert_identical(list(exported.values()), whole)
+    assert_identical(list(exported.values()), full)
 
 
 @pytest.mark.parametrize("build", [in_int8, in_nf4])
-def test_quantized_weights_are_started_from_and_exported(folder, build):
+def test_quantized_weights_serve_for_init_from(folder, build):
     Checkpointer("base", {"model": (base := build())}).close()
     with Checkpointer(folder, {"model": (model := build())}, init_from="base") as checkpointer:
         checkpointer.restore()
     assert bits(model) == bits(base)
+
+
+@pytest.mark.parametrize("build", [in_int8, in_nf4])
+def test_quantized_weights_are_exported_to_pt_but_not_to_safetensors(build):
+    Checkpointer("base", {"model": (base := build())}).close()
     export_weights(Path("base/step_0"), Path("weights.pt"), None)
     assert bits(torch.load("weights.pt", weights_only=False)) == bits(dict(base.state_dict()))
     with pytest.raises(ResurgeError, match=r"0\.weight is a \w+, which safetensors cannot hold"):
         export_weights(Path("base/step_0"), Path("weights.safetensors"), None)
+
+
+@pytest.mark.parametrize("build", [in_int8, in_nf4])
+def test_quantized_weights_are_not_restored_into_a_plain_model(build):
+    Checkpointer("base", {"model": build()}).close()
     with pytest.raises(ResurgeError, match=r"model\.0\.weight is .* but was saved as .* in a \w+;"):
         restored_step("base", {"model": layers()})

@@ -1,4 +1,4 @@
-"""Whatever a script puts into `state` comes back as it was, and stock DCP reads it."""
+"""Whatever a script puts into `state` is restored as it was, and native DCP reads it."""
 
 import gc
 import math
@@ -30,7 +30,7 @@ DTYPES = [
 
 @st.composite
 def tensors(draw):
-    """Any bits at all, NaNs among them, in any order in memory."""
+    """Draw a tensor with any bits at all, NaNs among them, in any order in memory."""
     dtype, shape = draw(st.sampled_from(DTYPES)), draw(st.lists(st.integers(0, 7), max_size=3))
     bits = torch.Generator().manual_seed(draw(st.integers(0, 99)))
     size = [2 * math.prod(shape) * dtype.itemsize + 8]
@@ -67,7 +67,7 @@ generated = settings(max_examples=60, suppress_health_check=list(HealthCheck))
 
 @pytest.fixture
 def save(folder, monkeypatch):
-    monkeypatch.setattr(plan, "PIECE_BYTES", 100)  # so that small tensors are split too
+    monkeypatch.setattr(plan, "MAX_CHUNK_BYTES", 100)  # so that small tensors are split too
 
     def save(state):
         shutil.rmtree(folder, ignore_errors=True)
@@ -78,7 +78,7 @@ def save(folder, monkeypatch):
 
 @generated
 @given(state=states(st.text("a.1", max_size=3) | st.integers(0, 2), least=0))
-def test_generated_states_come_back(folder, save, state):
+def test_generated_states_are_restored(folder, save, state):
     save(state)
     restored_step(folder, {"state": (loaded := {})})
     assert comparable(loaded) == comparable(state)
@@ -86,8 +86,8 @@ def test_generated_states_come_back(folder, save, state):
 
 @generated
 @given(state=states(st.text("abc", min_size=1, max_size=3), least=1))
-def test_stock_dcp_loads_generated_states(folder, save, state):
-    """DCP has no room for empty dicts, or for keys that read alike."""
+def test_native_dcp_loads_generated_states(folder, save, state):
+    """DCP cannot hold empty dicts, or keys that read alike."""
     save(state)
     blank = tree_map(lambda leaf: torch.zeros_like(leaf) if torch.is_tensor(leaf) else 0, state)
     dcp.load(loaded := {"state": blank}, checkpoint_id=folder / "step_0")
@@ -124,11 +124,11 @@ def train_language_model(folder, seed, steps):
 
 
 def test_a_compiled_bf16_model_with_tied_weights_and_two_optimizers(folder):
-    whole = train_language_model("whole", 0, 4)
+    expected = train_language_model("expected", 0, 4)
     train_language_model(folder, 0, 2)
-    assert_identical(train_language_model(folder, 1, 4), whole)
-    stock = stock_load(folder / "step_4")["model"]
-    assert_identical(stock["2.weight"], whole["model"]["_orig_mod.0.weight"])
+    assert_identical(train_language_model(folder, 1, 4), expected)
+    native = stock_load(folder / "step_4")["model"]
+    assert_identical(native["2.weight"], expected["model"]["_orig_mod.0.weight"])
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -171,7 +171,7 @@ def test_a_buffer_may_have_another_shape_only_if_its_module_adapts(folder):
         restored_step(folder, {"fixed": nn.BatchNorm1d(2, affine=False)})
 
 
-def test_going_back_in_mid_run_leaves_the_dataset_alone(folder):
+def test_a_restore_in_mid_run_leaves_the_dataset_alone(folder):
     rows, tensors = numpy.arange(4.0).reshape(4, 1), torch.arange(4.0).view(4, 1)
     ahead = {"row": None, "tensor": None}
     with Checkpointer(folder, {"ahead": ahead}) as checkpointer:
