@@ -88,7 +88,7 @@ def signature(flat: FlatStateDict, shards: list[torch.Tensor]) -> list[Any]:
 def collect_metadata(
     flat: FlatStateDict, shards: list[torch.Tensor], state: TrainingState
 ) -> list[TensorMeta]:
-    """Describe each tensor in `flat`, whose local tensors are `shards`. Training thread only."""
+    """Describe each tensor in `flat`, whose local tensors are `shards`. Main thread only."""
     roles = state.roles()
     positions = {gpu: f"cuda:{position}" for position, gpu in enumerate(state.gpus)}
     first_with: dict[Any, int] = {}
@@ -202,7 +202,7 @@ class ReplicaDedup:
     def fingerprint(
         self, metas: list[TensorMeta], shards: list[torch.Tensor]
     ) -> dict[int, Fingerprint]:
-        """Take the fingerprints for `plan`, in the training thread. It does not wait for a GPU."""
+        """Take the fingerprints for `plan`, in the main thread. It does not wait for a GPU."""
         indices = [n for n, meta in _candidates(metas) if meta.fqn not in self._diverged]
         return fingerprints(shards, indices) if self._ranks.size > 1 else {}
 

@@ -1,7 +1,7 @@
 """Staging: copying the state into host memory, mostly behind the next forward and backward pass.
 
 Parameters and optimizer state do not change until an optimizer steps, so their copy is *deferred*
-to the copier thread, and the optimizer's pre-hook waits for that thread. The training thread copies
+to the copier thread, and the optimizer's pre-hook waits for that thread. The main thread copies
 everything else at once. The memory is two staging buffers that take turns, if they fit, and is
 pinned if there is a GPU.
 """
@@ -341,7 +341,7 @@ class CopyPlan:
 class StagingJob:
     """Copies one snapshot into a staging buffer.
 
-    The training thread makes it, which starts the copy, and the copier thread calls `finish` and
+    The main thread makes it, which starts the copy, and the copier thread calls `finish` and
     `require_finite`. `compare` asks for the digests that show whether replicas are still equal.
     """
 
@@ -393,7 +393,7 @@ class StagingJob:
         return time.monotonic() - self._step_ended_at
 
     def await_copy(self) -> None:
-        """Block the training thread until the deferred tensors may change again."""
+        """Block the main thread until the deferred tensors may change again."""
         if self._plan.deferred:
             self._awaited_at = self._awaited_at or time.monotonic()
             self._copied.wait()

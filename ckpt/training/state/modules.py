@@ -2,7 +2,7 @@
 
 A module's FQNs do not depend on what wraps it (DDP, FSDP, torch.compile), and an optimizer's state
 goes by its parameters' FQNs instead of their positions. `get_state_dict` itself is no use here: it
-steps a fresh optimizer, which changes the training. All of this runs in the training thread.
+steps a fresh optimizer, which changes the training. All of this runs in the main thread.
 """
 
 import functools

@@ -1,7 +1,7 @@
 """The objects in the script's `state` as one state dict, and back, and the global RNG states.
 
 An entry of `state` is a module, an optimizer, any other object with `state_dict` and
-`load_state_dict`, or a *plain dict* of values. All of this runs in the training thread.
+`load_state_dict`, or a *plain dict* of values. All of this runs in the main thread.
 """
 
 import gc

@@ -454,7 +454,7 @@ class NotFinite(ResurgeError):
 class Losses:
     """Tracks the steps since the last save whose loss was not finite.
 
-    The training thread calls `record` and `flush`, which never wait for a GPU. The copier thread
+    The main thread calls `record` and `flush`, which never wait for a GPU. The copier thread
     then calls `find_non_finite`, which does.
     """
 
@@ -486,7 +486,7 @@ class Losses:
             self._bad_steps.append(step)
 
     def flush(self) -> None:
-        """Queue one `isfinite` for all pending GPU losses, on the training thread's stream."""
+        """Queue one `isfinite` for all pending GPU losses, on the main thread's stream."""
         if self._pending:
             device = next(iter(self._pending.values())).device
             losses = torch.stack([loss.to(device) for loss in self._pending.values()])
