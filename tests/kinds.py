@@ -28,6 +28,9 @@ from torch.utils.data import DataLoader
 from ckpt.ipc import own_status_block
 from resurge import Checkpointer
 
+# On tensors this small, and a busy machine, OpenMP's threads only spin while they wait.
+torch.set_num_threads(1)
+
 STEPS, BATCHES = 9, 3
 KINDS, SHARDED_KINDS = {}, {}
 
