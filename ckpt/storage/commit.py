@@ -33,7 +33,7 @@ _WENT_BACK = "failed.went-back"
 
 class CrashLoopGuard:
     def __init__(self, directory: Path) -> None:
-        self.folder = directory / FOLDER
+        self.path = directory / FOLDER
 
     def count(self) -> int:
         """Several ranks of one attempt may leave a mark. They share the lease's token."""
@@ -41,14 +41,14 @@ class CrashLoopGuard:
 
     @property
     def went_back(self) -> bool:
-        return exists(self.folder / _WENT_BACK)
+        return exists(self.path / _WENT_BACK)
 
     def note_going_back(self) -> None:
-        (self.folder / _WENT_BACK).touch()
+        (self.path / _WENT_BACK).touch()
 
     def note(self, step: int, token: str) -> None:
         with suppress(OSError):
-            (self.folder / f"failed.{step}.{token}").touch()
+            (self.path / f"failed.{step}.{token}").touch()
 
     def forget_before(self, step: float) -> None:
         """A checkpoint past the step of a failure shows that the run has got over it."""
@@ -57,10 +57,10 @@ class CrashLoopGuard:
                 if failed_at < step:
                     path.unlink()
             if not self._marks():
-                (self.folder / _WENT_BACK).unlink(missing_ok=True)
+                (self.path / _WENT_BACK).unlink(missing_ok=True)
 
     def _marks(self) -> dict[Path, int]:
-        matches = ((path, _MARK.fullmatch(path.name)) for path in self.folder.glob("failed.*"))
+        matches = ((path, _MARK.fullmatch(path.name)) for path in self.path.glob("failed.*"))
         return {path: int(match[1]) for path, match in matches if match}
 
 
@@ -87,12 +87,12 @@ class DirectoryWriter(msgspec.Struct, frozen=True):
     def sweep(self) -> None:
         for entry in directory.entries(self.path):
             if directory.is_unfinished(entry):
-                self._delete(entry.folder)
+                self._delete(entry.path)
 
     def publish(self, folder: Path, contents: Manifest) -> None:
         """Make a checkpoint of `folder`, whose files are on disk."""
         sync(folder)  # or a power cut could keep the manifest and lose what it lists
-        self._deliver(folder / directory.NAME, directory.encode_manifest(contents))
+        self._deliver(folder / directory.MANIFEST, directory.encode_manifest(contents))
         sync(folder)
         sync(self.path)
         with suppress(OSError):  # beside a manifest it means nothing
@@ -104,7 +104,7 @@ class DirectoryWriter(msgspec.Struct, frozen=True):
         try:
             for entry in self._committed():
                 if contents.name is None and (entry.step or 0) > contents.step:
-                    moved = self.set_aside(entry.folder, "abandoned")
+                    moved = self.quarantine(entry.path, "abandoned")
                     log.warning("the run has gone back to step %d; see %s", contents.step, moved)
             self.prune(in_use, rotate=contents.name is None)
         except OSError as error:  # the save itself is safe
@@ -115,14 +115,14 @@ class DirectoryWriter(msgspec.Struct, frozen=True):
         committed = self._committed()
         keep = self.keep if rotate else len(committed)
         for entry in directory.superseded(committed, keep, is_milestone):
-            if entry.folder not in in_use:
-                self._delete(entry.folder)
+            if entry.path not in in_use:
+                self._delete(entry.path)
         for entry in self._committed():
             plain = self.path / entry.label
-            if entry.folder not in in_use and not os.path.lexists(plain):
-                entry.folder.rename(plain)
+            if entry.path not in in_use and not os.path.lexists(plain):
+                entry.path.rename(plain)
 
-    def set_aside(self, folder: Path, reason: str) -> Path:
+    def quarantine(self, folder: Path, reason: str) -> Path:
         """Move a checkpoint out of the way. It is kept for its owner to look at."""
         target = folder.with_name(f"{folder.name}.{reason}")
         while exists(target):
@@ -153,7 +153,7 @@ class DirectoryWriter(msgspec.Struct, frozen=True):
             return
         marker = folder / UNFINISHED
         self._deliver(marker)
-        (folder / directory.NAME).unlink(missing_ok=True)
+        (folder / directory.MANIFEST).unlink(missing_ok=True)
         for path in folder.iterdir():
             if is_dir(path) and not path.is_symlink():
                 shutil.rmtree(path)
@@ -168,7 +168,7 @@ class DirectoryWriter(msgspec.Struct, frozen=True):
 def is_milestone(entry: Checkpoint) -> bool:
     """The checkpoint itself says so, whatever `keep_every` is today."""
     try:
-        return read_manifest(entry.folder).is_milestone
+        return read_manifest(entry.path).is_milestone
     except CorruptCheckpoint:
         return False
 

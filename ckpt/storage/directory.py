@@ -44,7 +44,7 @@ def _mode(path: Path) -> int:
         return 0
 
 
-NAME = "manifest.json"
+MANIFEST = "manifest.json"
 VERSION = 2  # 2 frames tensors as zip archives, and adds the notes to each rank's outline
 _BLANK = "0" * 32
 
@@ -105,19 +105,19 @@ def decode_manifest(text: bytes, origin: object) -> Manifest:
     if found := re.search(rb'"checksum": "([0-9a-f]{32})"', text):
         blank = text.replace(found[1], _BLANK.encode(), 1)
         if Block.of(blank).xxh3.encode() != found[1]:
-            raise CorruptCheckpoint(f"{NAME} fails its checksum")
+            raise CorruptCheckpoint(f"{MANIFEST} fails its checksum")
     with suppress(ValueError):
         manifest = decode_versioned(text, Manifest, VERSION, origin)
         if found:
             return manifest
-    raise CorruptCheckpoint(f"{NAME} is garbled")
+    raise CorruptCheckpoint(f"{MANIFEST} is garbled")
 
 
 def read_manifest(folder: Path) -> Manifest:
     try:
-        return decode_manifest((folder / NAME).read_bytes(), folder)
+        return decode_manifest((folder / MANIFEST).read_bytes(), folder)
     except FileNotFoundError:
-        raise CorruptCheckpoint(f"{NAME} is missing") from None
+        raise CorruptCheckpoint(f"{MANIFEST} is missing") from None
 
 
 # Marks a folder that is being written or deleted. Only such folders are ever swept away, so one
@@ -133,7 +133,7 @@ class Checkpoint(NamedTuple):
     label: str  # `step_<n>`, or the name that it was saved under
     # A label that is saved again goes to `<label>.<revision>` until it is safe to drop the first.
     revision: int
-    folder: Path
+    path: Path
 
     @property
     def step(self) -> int | None:
@@ -158,7 +158,7 @@ def check_name(name: object) -> None:
         )
 
 
-def parse(folders: Iterable[Path]) -> list[Checkpoint]:
+def parse_names(folders: Iterable[Path]) -> list[Checkpoint]:
     """Those whose names fit: the steps from the newest down, then the named ones."""
     matches = ((_FOLDER.fullmatch(folder.name), folder) for folder in folders)
     entries = [Checkpoint(m[1], int(m[2] or 0), folder) for m, folder in matches if m]
@@ -169,7 +169,7 @@ def entries(directory: Path) -> list[Checkpoint]:
     """Whatever is named like a checkpoint."""
     # Not glob, which takes a folder that it cannot read for an empty one.
     folders = directory.iterdir() if exists(directory) else []
-    return [entry for entry in parse(folders) if is_dir(entry.folder)]
+    return [entry for entry in parse_names(folders) if is_dir(entry.path)]
 
 
 def checkpoints(directory: Path) -> list[Checkpoint]:
@@ -187,7 +187,7 @@ def steps(directory: Path) -> list[Checkpoint]:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    return exists(folder / NAME) or exists(folder / INDEX)
+    return exists(folder / MANIFEST) or exists(folder / INDEX)
 
 
 def one_checkpoint(path: Path) -> Path:
@@ -195,27 +195,27 @@ def one_checkpoint(path: Path) -> Path:
     if is_checkpoint(path):
         return path.resolve()
     if found := steps(path) if is_dir(path) else None:
-        return found[0].folder.resolve()
+        return found[0].path.resolve()
     raise ResurgeError(f"{path} is not a checkpoint, and holds none; check the path")
 
 
 def is_committed(entry: Checkpoint) -> bool:
-    return _holds(entry, NAME)
+    return _holds(entry, MANIFEST)
 
 
 def is_unfinished(entry: Checkpoint) -> bool:
     if entry.step is None:
         return _holds(entry, UNFINISHED) and not is_committed(entry)
     try:
-        names = {path.name for path in entry.folder.iterdir()}
+        names = {path.name for path in entry.path.iterdir()}
     except FileNotFoundError:  # its writer has just deleted it
         return True
-    return NAME not in names and (UNFINISHED in names or not names)
+    return MANIFEST not in names and (UNFINISHED in names or not names)
 
 
 def is_native_dcp(folder: Path) -> bool:
     """Whether `dcp.save` wrote it. One of ours that has lost its manifest is damaged instead."""
-    ours = (folder / NAME, folder / outline_name(0), folder / UNFINISHED)
+    ours = (folder / MANIFEST, folder / outline_name(0), folder / UNFINISHED)
     return exists(folder / INDEX) and not any(exists(path) for path in ours)
 
 
@@ -235,7 +235,7 @@ def superseded(
 
 def _holds(entry: Checkpoint, name: str) -> bool:
     try:
-        return exists(entry.folder / name)
+        return exists(entry.path / name)
     except PermissionError:  # such as lost+found
         if entry.step is not None:
             raise

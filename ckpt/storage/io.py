@@ -145,7 +145,7 @@ class SnapshotBuffer:
 LARGE_BYTES = 1 << 20
 
 
-class Written(NamedTuple):
+class WrittenFile(NamedTuple):
     name: str
     blocks: tuple[Block, ...]
     stamp: tuple[int, int]
@@ -154,8 +154,8 @@ class Written(NamedTuple):
 class PreviousSave(NamedTuple):
     """This rank's last save, to whose files the next one may link."""
 
-    folder: Path
-    files: list[Written]
+    path: Path
+    files: list[WrittenFile]
 
 
 @dataclass
@@ -169,11 +169,11 @@ class Source:
 
 def write_files(
     folder: Path, snapshot: Snapshot, source: Source, earlier: PreviousSave | None = None
-) -> list[Written]:
+) -> list[WrittenFile]:
     """The files are on disk when this returns."""
     known = {file.blocks: file for file in earlier.files} if earlier else {}
 
-    def write(name: str) -> Written:
+    def write(name: str) -> WrittenFile:
         if span := snapshot.spans.get(name):
             edges = list(accumulate(span.block_sizes, initial=span.start))
             data = source.memory[edges[0] : edges[-1]]
@@ -186,14 +186,14 @@ def write_files(
             blocks = (Block.of(data),)
         large = bool(span) and len(data) >= LARGE_BYTES
         same = known.get(blocks) if large else None
-        if not (earlier and same and _link(earlier.folder / same.name, folder / name, same.stamp)):
+        if not (earlier and same and _link(earlier.path / same.name, folder / name, same.stamp)):
             _write(folder / name, data, direct=large)
-        return Written(name, blocks, _stamp(folder / name))
+        return WrittenFile(name, blocks, _stamp(folder / name))
 
     return in_threads(write, [*snapshot.spans, *snapshot.small_files])
 
 
-def checksums(written: Iterable[Written]) -> Files:
+def checksums(written: Iterable[WrittenFile]) -> Files:
     return {file.name: file.blocks for file in written}
 
 
@@ -242,7 +242,7 @@ def list_files(folder: Path) -> list[str]:
     )
 
 
-def seal_files(folder: Path, names: list[str]) -> Files:
+def checksum_files(folder: Path, names: list[str]) -> Files:
     """They are on disk when this returns."""
 
     def seal(name: str) -> tuple[Block, ...]:

@@ -26,11 +26,11 @@ from slurm_hooks.core.files import decode_versioned
 
 FOLDER = ".run"
 VERSION = 1
-BEAT_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 _BEATS_UNTIL_DEAD = 10
 
 
-class Holder(msgspec.Struct, frozen=True, kw_only=True):
+class LeaseHolder(msgspec.Struct, frozen=True, kw_only=True):
     version: int = VERSION
     host: str = msgspec.field(default_factory=socket.gethostname)
     pid: int = msgspec.field(default_factory=os.getpid)
@@ -39,7 +39,7 @@ class Holder(msgspec.Struct, frozen=True, kw_only=True):
     restarts: int = 0  # of the workers, within that attempt
 
 
-def can_preempt(old: Holder, new: Holder, old_pid_is_alive: bool) -> bool:
+def can_preempt(old: LeaseHolder, new: LeaseHolder, old_pid_is_alive: bool) -> bool:
     """Whether `new` may take over at once. If not, only silence lets it."""
     if old.host == new.host and (old.pid == new.pid or not old_pid_is_alive):
         return True
@@ -49,7 +49,7 @@ def can_preempt(old: Holder, new: Holder, old_pid_is_alive: bool) -> bool:
 
 
 class Lease:
-    def __init__(self, directory: Path, holder: Holder) -> None:
+    def __init__(self, directory: Path, holder: LeaseHolder) -> None:
         self.token = os.urandom(8).hex()
         self._directory, self._holder = directory, holder
         for folder in _leases(directory):
@@ -92,7 +92,7 @@ class Lease:
                 self.has_vanished |= was_there and not is_there
                 was_there = is_there
                 (folder / "beat").write_text(str(count))
-            if self._stopped.wait(BEAT_SECONDS):
+            if self._stopped.wait(HEARTBEAT_SECONDS):
                 return
 
 
@@ -124,10 +124,10 @@ def _leases(directory: Path) -> list[Path]:
     return list((directory / FOLDER).glob("writer-*"))
 
 
-def _take_from(folder: Path, new: Holder) -> None:
+def _take_from(folder: Path, new: LeaseHolder) -> None:
     old = None
     with suppress(FileNotFoundError, ValueError):  # it was killed while it took the lease
-        old = decode_versioned((folder / "holder.json").read_bytes(), Holder, VERSION, folder)
+        old = decode_versioned((folder / "holder.json").read_bytes(), LeaseHolder, VERSION, folder)
     if old and not can_preempt(old, new, _is_alive(old.pid)) and _is_beating(folder):
         job = f" of job {old.attempt.job}" if old.attempt else ""
         raise _taken(folder.parents[1], f"process {old.pid}{job} on {old.host}")
@@ -154,7 +154,7 @@ def _is_beating(folder: Path) -> bool:
             seen.add((folder / "beat").read_text())
         if len(seen - {""}) > 1 or not exists(folder):
             return exists(folder)
-        time.sleep(BEAT_SECONDS / 4)
+        time.sleep(HEARTBEAT_SECONDS / 4)
     return False
 
 

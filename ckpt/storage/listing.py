@@ -33,7 +33,7 @@ def list_checkpoints(path: Path) -> list[ListedCheckpoint]:
         raise ResurgeError(f"there is no directory {path}; check the path")
     if directory.is_checkpoint(path):
         return [_listed(path.resolve())]
-    found = [_listed(checkpoint.folder) for checkpoint in directory.checkpoints(path)]
+    found = [_listed(checkpoint.path) for checkpoint in directory.checkpoints(path)]
     return found + [
         ListedCheckpoint(name=folder.name, path=str(folder), state="set_aside", reason=reason)
         for reason in _SET_ASIDE

@@ -15,7 +15,7 @@ _LEAST_SPARE_SHARE = 0.5
 _MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
-class _Files(NamedTuple):
+class _CgroupFiles(NamedTuple):
     limit: str
     used: str
     peak: str
@@ -23,10 +23,10 @@ class _Files(NamedTuple):
     evictable: tuple[str, ...]  # the lines of memory.stat that the kernel can reclaim
 
 
-_V2 = _Files(
+_V2 = _CgroupFiles(
     "memory.max", "memory.current", "memory.peak", "memory.events", ("active_file", "inactive_file")
 )
-_V1 = _Files(
+_V1 = _CgroupFiles(
     "memory.limit_in_bytes",
     "memory.usage_in_bytes",
     "memory.max_usage_in_bytes",
@@ -35,7 +35,7 @@ _V1 = _Files(
 )
 
 
-class Limit(NamedTuple):
+class MemoryLimit(NamedTuple):
     size: int
     peak: int | None  # cgroup v2 tells it from Linux 5.19 on
 
@@ -44,7 +44,7 @@ class Cgroup:
     """This process's memory cgroup, v1 or v2. Slurm sets its limit a few levels above the task."""
 
     def __init__(self, membership: Path = _MEMBERSHIP, mount: Path = _MOUNT) -> None:
-        self._levels: list[tuple[Path, _Files]] = []  # from the innermost outwards
+        self._levels: list[tuple[Path, _CgroupFiles]] = []  # from the innermost outwards
         lines = membership.read_text().splitlines() if membership.exists() else []
         for _, controllers, path in (line.split(":", 2) for line in lines):
             if not controllers or "memory" in controllers.split(","):
@@ -52,12 +52,12 @@ class Cgroup:
                 folders = (mount / controllers / level for level in (group, *group.parents))
                 self._levels += [(f, files) for f in folders if (f / files.used).exists()]
 
-    def limit(self) -> Limit | None:
+    def limit(self) -> MemoryLimit | None:
         """The tightest one."""
         for size, folder, files in sorted(self._limits()):
             with suppress(OSError):
-                return Limit(size, int((folder / files.peak).read_text()))
-            return Limit(size, None)
+                return MemoryLimit(size, int((folder / files.peak).read_text()))
+            return MemoryLimit(size, None)
         return None
 
     def room(self) -> Iterator[int]:
@@ -74,7 +74,7 @@ class Cgroup:
                 return _table(folder / files.events).get("oom_kill", 0)
         return 0
 
-    def _limits(self) -> Iterator[tuple[int, Path, _Files]]:
+    def _limits(self) -> Iterator[tuple[int, Path, _CgroupFiles]]:
         for folder, files in self._levels:
             with suppress(OSError, ValueError):  # no limit is "max" in v2, and about 2**63 in v1
                 if (size := int((folder / files.limit).read_text())) < 2**62:

@@ -43,7 +43,9 @@ class Mirror:
     def checkpoints(self) -> list[Checkpoint]:
         """Their folders are bare names."""
         with self._explained("list"):
-            return [entry for entry, names in self._listing().items() if directory.NAME in names]
+            return [
+                entry for entry, names in self._listing().items() if directory.MANIFEST in names
+            ]
 
     def fetch(self, entry: Checkpoint, writer: DirectoryWriter) -> Path:
         """Copy a checkpoint into the directory, if it is whole."""
@@ -56,7 +58,7 @@ class Mirror:
             if Path(name).name != name:
                 raise CorruptCheckpoint(f"{name!r} is not a file of its own")
             try:
-                self._store.get_file(self._path(entry.folder, name), str(folder / name))
+                self._store.get_file(self._path(entry.path, name), str(folder / name))
             except FileNotFoundError:
                 raise CorruptCheckpoint(f"{name} is missing") from None
             sync(folder / name)
@@ -102,12 +104,12 @@ class Mirror:
             local = [entry for entry in directory.checkpoints(writer.path) if entry.label == label]
             if not local:
                 return
-            self.in_use.add(source := local[0].folder)
+            self.in_use.add(source := local[0].path)
         contents, listing = read_manifest(source), self._listing()
         same = [entry for entry in listing if entry.label == label]
-        text = (source / directory.NAME).read_bytes()
-        if same and directory.NAME in listing[same[0]]:
-            copied = self._store.cat_file(self._path(same[0].folder, directory.NAME))
+        text = (source / directory.MANIFEST).read_bytes()
+        if same and directory.MANIFEST in listing[same[0]]:
+            copied = self._store.cat_file(self._path(same[0].path, directory.MANIFEST))
             if copied == text:
                 return
         # A store may have no rename, so here a revision keeps its suffix.
@@ -118,14 +120,14 @@ class Mirror:
             lambda name: self._store.put_file(str(source / name), self._path(target, name)),
             contents.files,
         )
-        self._store.pipe_file(self._path(target, directory.NAME), text)
+        self._store.pipe_file(self._path(target, directory.MANIFEST), text)
         self._store.rm_file(self._path(target, directory.UNFINISHED))
         self._prune(writer)
 
     def _prune(self, writer: DirectoryWriter) -> None:
         listing = self._listing()
         newest = max((entry.step or 0 for entry in directory.steps(writer.path)), default=0)
-        copies = [entry for entry, names in listing.items() if directory.NAME in names]
+        copies = [entry for entry, names in listing.items() if directory.MANIFEST in names]
         # A later step that the run has not rejected was out of reach at the restore. It stays.
         earlier = [entry for entry in copies if (entry.step or 0) <= newest]
         rejected = [
@@ -134,17 +136,17 @@ class Mirror:
         old = directory.superseded(earlier, writer.keep, self._is_milestone)
         torn = [e for e in listing if e not in copies and directory.UNFINISHED in listing[e]]
         for entry in [*old, *rejected, *torn]:
-            self._store.pipe_file(self._path(entry.folder, directory.UNFINISHED), b"")
+            self._store.pipe_file(self._path(entry.path, directory.UNFINISHED), b"")
             if entry in copies:
-                self._store.rm_file(self._path(entry.folder, directory.NAME))
-            for name in listing[entry] - {directory.NAME, directory.UNFINISHED}:
-                self._store.rm_file(self._path(entry.folder, name))
-            self._store.rm_file(self._path(entry.folder, directory.UNFINISHED))
-            if self._store.exists(self._path(entry.folder)):
-                self._store.rmdir(self._path(entry.folder))
+                self._store.rm_file(self._path(entry.path, directory.MANIFEST))
+            for name in listing[entry] - {directory.MANIFEST, directory.UNFINISHED}:
+                self._store.rm_file(self._path(entry.path, name))
+            self._store.rm_file(self._path(entry.path, directory.UNFINISHED))
+            if self._store.exists(self._path(entry.path)):
+                self._store.rmdir(self._path(entry.path))
 
     def _manifest(self, entry: Checkpoint) -> Manifest:
-        text = self._store.cat_file(self._path(entry.folder, directory.NAME))
+        text = self._store.cat_file(self._path(entry.path, directory.MANIFEST))
         return decode_manifest(text, self.name)
 
     def _is_milestone(self, entry: Checkpoint) -> bool:
@@ -160,8 +162,8 @@ class Mirror:
             except FileNotFoundError:
                 return set()
 
-        found = directory.parse(map(Path, names(self._root)))
-        return {entry: names(self._path(entry.folder)) for entry in found}
+        found = directory.parse_names(map(Path, names(self._root)))
+        return {entry: names(self._path(entry.path)) for entry in found}
 
     def _path(self, folder: Path, name: str = "") -> str:
         return f"{self._root}/{folder / name}"

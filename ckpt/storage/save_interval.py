@@ -13,7 +13,7 @@ SHORTEST_SNAPSHOT_SECONDS = 1
 # Shares of the training time. Together they leave a margin under 2%.
 _SNAPSHOT_SHARE = 0.01
 _SAVE_SHARE = 0.005
-FAILED_SAVES_UNTIL_STOPPING = 5
+MAX_FAILED_SAVES = 5
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,6 @@ def seconds_until_retry(failed_saves: int) -> float:
 
 
 # A start on a full disk looks at the shortest of those intervals, for as long as they all take.
-LOOKS_FOR_ROOM = round(
-    sum(map(seconds_until_retry, range(1, FAILED_SAVES_UNTIL_STOPPING))) / seconds_until_retry(1)
+DISK_SPACE_CHECKS = round(
+    sum(map(seconds_until_retry, range(1, MAX_FAILED_SAVES))) / seconds_until_retry(1)
 )

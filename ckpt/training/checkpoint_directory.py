@@ -21,7 +21,7 @@ from ckpt.runs.record import History
 from ckpt.storage import directory
 from ckpt.storage.commit import CrashLoopGuard, DirectoryWriter
 from ckpt.storage.directory import Checkpoint, CorruptCheckpoint, Manifest, is_dir, read_manifest
-from ckpt.storage.lease import Holder, Lease
+from ckpt.storage.lease import Lease, LeaseHolder
 from ckpt.storage.mirror import Mirror
 from ckpt.training.collectives import StoreCollectives
 from slurm_hooks.core.causes import Cause
@@ -54,29 +54,29 @@ def newest_valid(
     def fetch(candidate: _Candidate) -> Checkpoint:
         if not (mirror and candidate.is_mirrored):
             return candidate.checkpoint
-        return candidate.checkpoint._replace(folder=mirror.fetch(candidate.checkpoint, writer))
+        return candidate.checkpoint._replace(path=mirror.fetch(candidate.checkpoint, writer))
 
     def tidy_up() -> None:
         for (checkpoint, is_mirrored), damage in damaged.items():
             if is_mirrored:
-                log.warning("the mirror's %s is damaged (%s)", checkpoint.folder, damage)
+                log.warning("the mirror's %s is damaged (%s)", checkpoint.path, damage)
             else:
-                moved = writer.set_aside(checkpoint.folder, "damaged")
-                log.warning("%s is damaged (%s); moved to %s", checkpoint.folder, damage, moved)
+                moved = writer.quarantine(checkpoint.path, "damaged")
+                log.warning("%s is damaged (%s); moved to %s", checkpoint.path, damage, moved)
         if candidate.is_mirrored:
             writer.prune()  # gives the copy its plain name
 
     for candidate in ranks.first("restore()", lambda: _candidates(writer, mirror, limits)):
         try:
             checkpoint = ranks.first("restore()", partial(fetch, candidate))
-            loaded = ranks.each("restore()", partial(load, checkpoint))
+            loaded = ranks.run_on_all("restore()", partial(load, checkpoint))
         except CorruptCheckpoint as damage:
             damaged[candidate] = damage
         else:
             ranks.first("restore()", tidy_up)
             return loaded
     if damaged:
-        details = "; ".join(f"{c.checkpoint.folder.name}: {why}" for c, why in damaged.items())
+        details = "; ".join(f"{c.checkpoint.path.name}: {why}" for c, why in damaged.items())
         raise ResurgeError(
             f"every checkpoint in {writer.path} is damaged ({details}); "
             "restore one from a backup, or move them away to start over"
@@ -142,8 +142,7 @@ def _get_over_failures(writer: DirectoryWriter, limits: RetryConfig) -> None:
     )
     if decision.action is retry.RetryAction.STOP:
         raise ResurgeError(
-            f"{decision.reason}; mend the cause, "
-            f"then delete {failures.folder}/failed.* to try again"
+            f"{decision.reason}; mend the cause, then delete {failures.path}/failed.* to try again"
         )
     if decision.action is retry.RetryAction.ROLL_BACK:
         failures.note_going_back()
@@ -151,7 +150,7 @@ def _get_over_failures(writer: DirectoryWriter, limits: RetryConfig) -> None:
             "%s; going back to %s, and keeping the newer checkpoint as %s",
             decision.reason,
             checkpoints[1].label,
-            writer.set_aside(checkpoints[0].folder, "suspect"),
+            writer.quarantine(checkpoints[0].path, "suspect"),
         )
 
 
@@ -181,7 +180,7 @@ class CheckpointDirectory:
         self._lock = self.mirror.lock if self.mirror else threading.Lock()
         self._in_use: set[Path] = self.mirror.in_use if self.mirror else set()
 
-    def claim(self) -> None:
+    def acquire_lease(self) -> None:
         """A meeting. Only from here on can this process change the directory."""
         self.writer = self._ranks.first("the start of training", self._take_lease)
 
@@ -275,8 +274,7 @@ class CheckpointDirectory:
     def require_own(self, checkpoint: Checkpoint, manifest: Manifest) -> None:
         if reason := identity.refusal_reason(manifest, self.job_run, identity.array_task()):
             raise ResurgeError(
-                f"{checkpoint.folder} is another run's: {reason}; "
-                "put {run} in the directory's path"
+                f"{checkpoint.path} is another run's: {reason}; put {{run}} in the directory's path"
             )
 
     def note_restored(self, step: int, run: str | None) -> None:
@@ -304,7 +302,7 @@ class CheckpointDirectory:
 
     def _take_lease(self) -> DirectoryWriter:
         assert self._run
-        holder = Holder(
+        holder = LeaseHolder(
             run=self.job_run.text, attempt=self._run.attempt, restarts=own_status_block().restarts
         )
         try:
@@ -350,7 +348,7 @@ def run_in(path: Path, run: identity.RunId) -> str:
     """A directory's run goes on, whichever job runs it."""
     for checkpoint in [] if run.chosen or not is_dir(path) else directory.steps(path):
         with suppress(CorruptCheckpoint):
-            return read_manifest(checkpoint.folder).run
+            return read_manifest(checkpoint.path).run
     return run.text
 
 

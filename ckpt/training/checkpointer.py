@@ -81,19 +81,19 @@ class Checkpointer:
         self._init_from = None if init_from is None else as_text("init_from", init_from)
         self._state = TrainingState(state)
         mirror = None if mirror is None else as_text("mirror", mirror)
-        self._session = session = RankRuntime(
+        self._runtime = session = RankRuntime(
             settings, mirror=mirror, flops_per_step=flops_per_step
         )
-        self._ranks, self._home, self._tally = session.ranks, session.home, session.tally
+        self._ranks, self._home, self._tally = session.ranks, session.directory, session.retries
         self._heartbeat = session.heartbeat
         self._heartbeat.watch(module.root for module in self._state.modules.values())
         self._saver = Saver(
             self._state, self._ranks, self._home, self._heartbeat, blocking=blocking
         )
         self._updates = updates = self._saver.updates
-        self._epochs = DataloaderResume(self._state, updates.end_epoch)
-        self._restorer = CheckpointLoader(
-            self._state, self._epochs, updates, self._ranks, self._home
+        self._dataloaders = DataloaderResume(self._state, updates.end_epoch)
+        self._loader = CheckpointLoader(
+            self._state, self._dataloaders, updates, self._ranks, self._home
         )
         self._losses = Losses()
         self._put_off = SaveKind.NOTHING  # until the state can be saved exactly
@@ -112,7 +112,7 @@ class Checkpointer:
     @property
     def is_asked_to_leave(self) -> bool:
         """For cutting a long phase short. Ranks learn of it at different moments."""
-        return self._session.is_asked_to_leave
+        return self._runtime.is_asked_to_leave
 
     def restore(self, name: str | None = None) -> int:
         """Load the newest whole checkpoint. Return the number of finished steps, or 0.
@@ -122,29 +122,29 @@ class Checkpointer:
         self._require_open()
         if name is not None:
             return self._restore_named(name)
-        if self._session.first_step is not None or self._is_inspecting:
+        if self._runtime.first_step is not None or self._is_inspecting:
             raise ResurgeError("call restore() once, before the first step() or save()")
-        self._session.claim(self._leave)
+        self._runtime.acquire_lease(self._leave)
         self._state.note_start()
-        step = self._restorer.newest(self._config, self._allow_config_change, self._buffers())
-        self._session.step = step or 0
+        step = self._loader.newest(self._config, self._allow_config_change, self._buffers())
+        self._runtime.step = step or 0
         self._tally.has_checkpoint = self._is_as_restored = step is not None
         if step is None and self._init_from is not None:
-            self._restorer.weights(self._init_from)
-        if self._restorer.share_bytes:
-            self._saver.reserve(self._restorer.share_bytes)
+            self._loader.weights(self._init_from)
+        if self._loader.share_bytes:
+            self._saver.reserve(self._loader.share_bytes)
         self._begin()
-        return self._session.step
+        return self._runtime.step
 
     def epochs(self, count: int) -> Iterator[int]:
         """Like `range(count)`, from the epoch that the run was in. Restores, if need be."""
         self._restore_if_new()
-        return self._epochs.epochs(count, lambda: self._act(SaveKind.NOTHING))
+        return self._dataloaders.epochs(count, lambda: self._act(SaveKind.NOTHING))
 
     def batches(self, loader: Iterable[T]) -> Iterator[tuple[int, T]]:
         """Like `enumerate(loader)`, from the batch after the last one that was trained on."""
         self._restore_if_new()
-        return self._epochs.batches(loader)
+        return self._dataloaders.batches(loader)
 
     def step(self, loss: torch.Tensor | float | None = None) -> None:
         """End an iteration: save if a save is due and, if asked to leave, save and exit with 75.
@@ -154,7 +154,7 @@ class Checkpointer:
         is not finite and an optimizer has stepped on it.
         """
         self._require_ready()
-        session, saver, updates = self._session, self._saver, self._updates
+        session, saver, updates = self._runtime, self._saver, self._updates
         session.reach(session.step + 1)
         session.check_handlers()
         self._losses.note(session.step, loss, is_applied=updates.end_iteration())
@@ -168,7 +168,7 @@ class Checkpointer:
             # The optimizers' state has its full size only after their first step.
             prepares=updates.ended_with_update and not self._has_planned_for_updates,
         )
-        self._is_as_restored = self._epochs.awaits_step = False
+        self._is_as_restored = self._dataloaders.awaits_step = False
         if wish or self._put_off:
             self._act(wish)
 
@@ -185,10 +185,10 @@ class Checkpointer:
             checkpoint_directory.check_name(name)
         self._require_company(f"save({name!r})")
         if name and self._is_inspecting:  # the run itself stays where it was
-            self._session.claim(self._leave)
+            self._runtime.acquire_lease(self._leave)
         else:
             self._require_ready()
-        if name is None and (self._epochs.in_tail or self._holds_gradients()):
+        if name is None and (self._dataloaders.in_tail or self._holds_gradients()):
             self._put_off, self._is_save_asked_for = max(self._put_off, SaveKind.SAVE), True
         else:
             self._start(name=name)
@@ -197,9 +197,9 @@ class Checkpointer:
         """Return when all saves are durable, or raise. A mirror that fails only warns."""
         self._settle()
         is_put_off = self._put_off >= SaveKind.SAVE and (
-            self._is_save_asked_for or self._epochs.in_tail
+            self._is_save_asked_for or self._dataloaders.in_tail
         )
-        if not self._session.is_closed and (self._tally.owes_a_save or is_put_off):
+        if not self._runtime.is_closed and (self._tally.has_failed_save or is_put_off):
             self._start()
         self._require_saved()
 
@@ -229,29 +229,29 @@ class Checkpointer:
 
     def _restore_named(self, name: str) -> int:
         self._require_company(f"restore({name!r})")
-        has_begun = self._session.first_step is not None
+        has_begun = self._runtime.first_step is not None
         if has_begun and not (self._is_inspecting or self._is_as_restored):
             self._start()  # the state that is about to be replaced
             self._require_saved()
         with self._heartbeat.during(WorkerPhase.SAVING):
-            self._session.step = self._restorer.named(name, self._buffers())
+            self._runtime.step = self._loader.named(name, self._buffers())
         if not has_begun:  # a script that only evaluates makes no steps to wait for
             ipc.own_status_block().activity = WorkerPhase.UNKNOWN
         self._saver.unseal()
         self._losses, self._put_off = Losses(), SaveKind.NOTHING
         self._tally.has_checkpoint = self._is_inspecting = True
-        return self._session.step
+        return self._runtime.step
 
     def _restore_if_new(self) -> None:
-        if self._session.first_step is None and not self._is_inspecting:
+        if self._runtime.first_step is None and not self._is_inspecting:
             self.restore()
 
     def _begin(self) -> None:
         self._is_inspecting = False
-        self._session.begin()
+        self._runtime.begin()
 
     def _require_open(self) -> None:
-        if self._session.is_closed:
+        if self._runtime.is_closed:
             raise ResurgeError("this Checkpointer is closed; make a new one")
 
     def _require_company(self, topic: str) -> None:
@@ -262,32 +262,32 @@ class Checkpointer:
 
     def _require_ready(self) -> None:
         self._require_open()
-        if self._session.first_step is not None and not self._is_inspecting:
+        if self._runtime.first_step is not None and not self._is_inspecting:
             return
         if not self._is_inspecting:
             if self._init_from is not None:
                 raise ResurgeError("call restore() first, which loads init_from= for a new run")
             self._ranks.first("the start of training", self._home.require_empty)
-        self._session.claim(self._leave)
+        self._runtime.acquire_lease(self._leave)
         self._begin()
 
     def _act(self, wish: SaveKind) -> None:
         """A checkpoint from an epoch's tail would have to skip that tail, or run it twice."""
         self._put_off, self._is_as_restored = max(self._put_off, wish), False
-        if not self._put_off or self._epochs.in_tail:
+        if not self._put_off or self._dataloaders.in_tail:
             return
-        is_milestone = self._session.schedule.is_milestone(self._session.step)
+        is_milestone = self._runtime.schedule.is_milestone(self._runtime.step)
         if not is_milestone and self._holds_gradients():
             return
         wish, self._put_off, self._is_save_asked_for = self._put_off, SaveKind.NOTHING, False
         self._has_planned_for_updates |= self._updates.ended_with_update or wish is SaveKind.PREPARE
         if wish is SaveKind.PREPARE or (wish is SaveKind.SNAPSHOT and not self._is_planned()):
             self._settle()
-            self._saver.prepare(self._restorer.extras())
+            self._saver.prepare(self._loader.extras())
             return
-        must_succeed = wish is SaveKind.LEAVE or is_milestone
+        must_succeed = wish is SaveKind.EXIT or is_milestone
         self._start(is_durable=wish is not SaveKind.SNAPSHOT, must_succeed=must_succeed)
-        if wish is SaveKind.LEAVE:
+        if wish is SaveKind.EXIT:
             self._leave()
 
     def _is_planned(self) -> bool:
@@ -307,9 +307,9 @@ class Checkpointer:
     ) -> None:
         self._settle()
         modules = list(self._state.modules)
-        manifest = self._session.manifest(name=name, config=self._config, modules=modules)
+        manifest = self._runtime.manifest(name=name, config=self._config, modules=modules)
         order, has_updated = self._updates.order, self._updates.has_updated
-        if (has_updated or self._epochs.awaits_step) and not self._epochs.in_tail:
+        if (has_updated or self._dataloaders.awaits_step) and not self._dataloaders.in_tail:
             for warning in order.note_save_before_step(manifest.label, has_updated=has_updated):
                 self._home.warn(warning)
         if must_succeed and self._holds_gradients():
@@ -319,7 +319,7 @@ class Checkpointer:
             )
         losses, self._losses = self._losses, Losses()
         self._saver.start(
-            SaveRequest(manifest, self._restorer.extras(), losses, is_durable, must_succeed)
+            SaveRequest(manifest, self._loader.extras(), losses, is_durable, must_succeed)
         )
 
     def _settle(self) -> None:
@@ -327,10 +327,10 @@ class Checkpointer:
             outcome = self._saver.settle()
         except NotFinite as error:
             self._saver.unseal()  # the snapshot before was close to going wrong too
-            self._session.count_failure(error)
+            self._runtime.count_failure(error)
             raise
         if outcome:
-            self._tally.note(outcome, self._session.step)
+            self._tally.note(outcome, self._runtime.step)
 
     def _save_and_settle(self) -> None:
         self._start()
@@ -340,20 +340,20 @@ class Checkpointer:
         self._settle()
         with self._heartbeat.during(WorkerPhase.PHASE if self._home.mirror else WorkerPhase.SAVING):
             self._home.await_mirror()
-        self._tally.require_saved(self._session.step)
+        self._tally.require_saved(self._runtime.step)
 
     def _leave(self) -> None:
         self._settle()
-        self._session.leave()
-        self._release(leave_to_launcher=self._tally.owes_a_save)
+        self._runtime.leave()
+        self._release(leave_to_launcher=self._tally.has_failed_save)
         raise SystemExit(EXIT_INTERRUPTED)
 
     def _close(self, error: BaseException | None) -> None:
-        if self._session.is_closed:
+        if self._runtime.is_closed:
             return
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
             try:
-                self._session.fail(error, self._settle)
+                self._runtime.fail(error, self._settle)
             finally:
                 self._release(leave_to_launcher=True)
             return
@@ -362,12 +362,12 @@ class Checkpointer:
             has_trained = not (self._is_inspecting or self._is_as_restored)
             if has_trained:
                 self._require_ready()
-                self._session.insist_on(self._save_and_settle, self._leave)
+                self._runtime.insist_on(self._save_and_settle, self._leave)
             self._require_saved()
             if has_trained:
                 CrashLoopGuard(self._home.path).forget_before(math.inf)
             self._home.disown()
-            self._ranks.part()
+            self._ranks.exit_barrier()
         except BaseException as failure:
             self._close(failure)
             raise
@@ -376,4 +376,4 @@ class Checkpointer:
     def _release(self, *, leave_to_launcher: bool) -> None:
         leave_to_launcher &= self._saver.areas.outlive_us
         stop = partial(self._saver.close, leave_to_launcher=leave_to_launcher)
-        self._session.close(leave_to_launcher=leave_to_launcher, stop_saving=stop)
+        self._runtime.close(leave_to_launcher=leave_to_launcher, stop_saving=stop)

@@ -37,7 +37,7 @@ class SaveKind(IntEnum):
     PREPARE = 1  # plan the saves, and make their memory ready
     SNAPSHOT = 2
     SAVE = 3
-    LEAVE = 4
+    EXIT = 4
 
 
 class SaveStepConsensus:
@@ -59,7 +59,7 @@ class SaveStepConsensus:
     def after_step(self, wish: SaveKind, lead: int = 0) -> SaveKind:
         """Every rank calls this after every step, and all get the same answer."""
         with self._changed:
-            step, self._leaving = self._earliest, wish is SaveKind.LEAVE
+            step, self._leaving = self._earliest, wish is SaveKind.EXIT
             if wish and self._bid is None:
                 self._place_bid(step + lead, wish)
             agreed = SaveKind.NOTHING
@@ -108,7 +108,7 @@ class SaveStepConsensus:
         with self._changed:
             if self._bid is None and self._store.check([f"{self._round}/bids"]):
                 proposed, _ = self._read("bid/0") or (0, None)
-                wish = SaveKind.LEAVE if self._leaving else SaveKind.NOTHING
+                wish = SaveKind.EXIT if self._leaving else SaveKind.NOTHING
                 self._place_bid(max(self._earliest, proposed), wish)
             self._outcome = self._outcome or self._read("outcome")
             self._changed.notify()
@@ -139,7 +139,7 @@ class CollectiveError(ResurgeError):
     """Some ranks did not come to a meeting. No later one can take place."""
 
 
-class _Patience(NamedTuple):
+class _Timeout(NamedTuple):
     """How long to wait for other ranks, and what to make of their absence."""
 
     seconds: float
@@ -163,10 +163,10 @@ class StoreCollectives:
         self._store = self.connect("meetings")
 
     @property
-    def _patience(self) -> _Patience:
+    def _patience(self) -> _Timeout:
         """The process group's timeout."""
         seconds = self._shared.timeout.total_seconds() or math.inf
-        return _Patience(seconds, Cause.COLLECTIVE_TIMEOUT, _HINT)
+        return _Timeout(seconds, Cause.COLLECTIVE_TIMEOUT, _HINT)
 
     def connect(self, purpose: str) -> dist.Store:
         """A connection of our own, since the script may block the shared one in new_group()."""
@@ -199,7 +199,7 @@ class StoreCollectives:
         own = _outcome(offer)
         patience = self._patience
         if uses_storage:
-            patience = _Patience(
+            patience = _Timeout(
                 max(patience.seconds, _STORAGE_SECONDS), Cause.STORAGE, _STORAGE_HINT
             )
         if self.rank:
@@ -225,13 +225,13 @@ class StoreCollectives:
         """Run `work` on rank 0, and share its result or its failure."""
         return self.decide(topic, lambda: None, lambda _: work())
 
-    def each(self, topic: str, work: Callable[[], T]) -> T:
+    def run_on_all(self, topic: str, work: Callable[[], T]) -> T:
         """Run `work` on every rank, which keeps its result. If any rank fails, all raise."""
         results: list[T] = []
         self.decide(topic, lambda: results.append(work()), lambda _: None, uses_storage=True)
         return results[0]
 
-    def part(self) -> None:
+    def exit_barrier(self) -> None:
         """Rank 0 stays until all have read its last verdict: the store may end with it."""
         if self.rank:
             self._store.add("parted", 1)
@@ -265,13 +265,13 @@ class StoreCollectives:
         return joined[-1]
 
     def _collect(
-        self, topic: str, patience: _Patience, alone_seconds: float | None
+        self, topic: str, patience: _Timeout, alone_seconds: float | None
     ) -> list[tuple[str, Any]]:
         def arrivals() -> int:
             return self._store.add(f"{self._meetings}/arrivals", 0)
 
         if alone_seconds:
-            alone = _Patience(alone_seconds, Cause.USER_ERROR, _RULE)
+            alone = _Timeout(alone_seconds, Cause.USER_ERROR, _RULE)
             self._await(topic, lambda: arrivals() > 0, alone)
         self._await(topic, lambda: arrivals() == self.size - 1, patience)
         offers = [self._get(f"{self._meetings}/{r}", delete=True) for r in range(1, self.size)]
@@ -281,7 +281,7 @@ class StoreCollectives:
         return offers
 
     def _await(
-        self, topic: str, is_ready: Callable[[], bool], patience: _Patience | None = None
+        self, topic: str, is_ready: Callable[[], bool], patience: _Timeout | None = None
     ) -> None:
         started, pause = time.monotonic(), 0.0002
         seconds, cause, hint = patience or self._patience

@@ -57,7 +57,7 @@ _SAVE_BEFORE_BATCH = (
 )
 
 
-class CallOrder:
+class CallOrderChecker:
     def __init__(self, objects: Mapping[str, Any]) -> None:
         unwrapped = {name: getattr(item, "scheduler", item) for name, item in objects.items()}
         self._schedulers = {n: s for n, s in unwrapped.items() if hasattr(s, "last_epoch")}
@@ -115,7 +115,7 @@ class CallOrder:
 
 
 @dataclass
-class _Habit:
+class _GradientPolicy:
     """What the loop has been seen to do with the applied gradients of one entry of `state`."""
 
     clears: bool = False
@@ -133,7 +133,7 @@ class Gradients(NamedTuple):
 class OptimizerStepHook:
     def __init__(self, state: TrainingState, before_update: Callable[[], None]) -> None:
         self._state, self._before_update = state, before_update
-        self.order = CallOrder(state.objects)
+        self.order = CallOrderChecker(state.objects)
         self.has_updated = False  # in the iteration that is under way
         self.ended_with_update = self._is_loss_applied = False
         # By the id of its parameter: each applied gradient, its version at the time, and whether it
@@ -142,7 +142,7 @@ class OptimizerStepHook:
         # The ids of the first parameters of the optimizers that have stepped, which a wrapper
         # shares with what it wraps: in this iteration, and in the last
         self._stepped, self._stepped_last = set[int](), set[int]()
-        self._habits: dict[str, _Habit] = defaultdict(_Habit)
+        self._habits: dict[str, _GradientPolicy] = defaultdict(_GradientPolicy)
         self._hooks = [
             optimizers.register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step)),
             optimizers.register_optimizer_step_post_hook(torch.compiler.disable(self._after_step)),
@@ -228,7 +228,7 @@ class OptimizerStepHook:
         self.order.note_update()
         self._mark(p for group in optimizer.param_groups for p in group["params"])
 
-    def _on_gradient(self, habit: _Habit, parameter: torch.Tensor) -> None:
+    def _on_gradient(self, habit: _GradientPolicy, parameter: torch.Tensor) -> None:
         self.order.note_backward()
         if id(parameter) in self._applied:
             # Adding this pass's gradient was one change. Zeroing it before was another.
@@ -370,7 +370,7 @@ _HOLD_SECONDS = 0.002
 
 class Heartbeat:
     def __init__(self, flops_per_step: float, world_size: int) -> None:
-        self._slot = slot = own_status_block()
+        self._status = slot = own_status_block()
         slot.activity, slot.flops_per_step, slot.steps = WorkerPhase.TRAINING, flops_per_step, 0
         if flops_per_step and torch.cuda.is_initialized():
             slot.write("device", torch.cuda.get_device_name())
@@ -385,7 +385,7 @@ class Heartbeat:
         self._hooks += self._waits.watch_backward(modules) if self._waits else []
 
     def step(self, step: int) -> None:
-        slot, now = self._slot, time.perf_counter()
+        slot, now = self._status, time.perf_counter()
         waited = self._waits.total() if self._waits else 0.0
         if not slot.steps:
             self._first, self._saving = (now, waited), 0.0
@@ -397,7 +397,7 @@ class Heartbeat:
     @contextmanager
     def during(self, activity: WorkerPhase) -> Iterator[None]:
         """That time is not held against this rank."""
-        slot, before, began = self._slot, self._slot.activity, time.perf_counter()
+        slot, before, began = self._status, self._status.activity, time.perf_counter()
         slot.beats += 1
         if WorkerPhase(before).is_open:
             slot.activity = max(before, activity)
@@ -414,10 +414,10 @@ class Heartbeat:
     def await_launcher(self) -> None:
         """Until it has written out the snapshot that this worker is to go on from."""
         with self.during(WorkerPhase.SAVING):
-            while self._slot.on_hold:
+            while self._status.on_hold:
                 time.sleep(_HOLD_SECONDS)
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        self._slot.activity = max(self._slot.activity, WorkerPhase.CLOSED)
+        self._status.activity = max(self._status.activity, WorkerPhase.CLOSED)

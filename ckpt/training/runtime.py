@@ -35,7 +35,7 @@ from slurm_hooks.slurm.model import current_attempt
 _POLLS_AHEAD = 3
 
 
-class Schedule:
+class SaveSchedule:
     def __init__(
         self, every: Interval, keep_every: int, seconds_between_failures: float, poll_seconds: float
     ) -> None:
@@ -94,7 +94,7 @@ _COLD_SNAPSHOTS = 2
 
 
 class SaveRetryState:
-    def __init__(self, home: CheckpointDirectory, schedule: Schedule) -> None:
+    def __init__(self, home: CheckpointDirectory, schedule: SaveSchedule) -> None:
         self._home, self._schedule = home, schedule
         self.has_checkpoint = False
         self._outcomes = self._failures_in_a_row = 0
@@ -102,11 +102,11 @@ class SaveRetryState:
         self._unsaved: dict[str | None, Exception] = {}  # by name; None for the run's own saves
 
     @property
-    def owes_a_save(self) -> bool:
+    def has_failed_save(self) -> bool:
         return None in self._unsaved
 
     @property
-    def awaits_room(self) -> bool:
+    def blocked_on_io_error(self) -> bool:
         return isinstance(self._unsaved.get(None), OSError)
 
     def note(self, outcome: SaveResult, step: int) -> None:
@@ -154,7 +154,7 @@ class SaveRetryState:
         if failed_at < self._retry_at:
             return False
         self._failures_in_a_row += 1
-        if self._failures_in_a_row >= save_interval.FAILED_SAVES_UNTIL_STOPPING:
+        if self._failures_in_a_row >= save_interval.MAX_FAILED_SAVES:
             raise self._cannot_save(f"{self._failures_in_a_row} times in a row", problem)
         self._retry_at = failed_at + save_interval.seconds_until_retry(self._failures_in_a_row)
         return True
@@ -206,18 +206,20 @@ class RankRuntime:
         self.ranks = ranks = StoreCollectives()
         self.heartbeat = Heartbeat(flops_per_step, ranks.size)
         self.heartbeat.await_launcher()
-        self.home = CheckpointDirectory(settings.directory, mirror, settings.keep, ranks, site, run)
-        self.schedule = Schedule(
+        self.directory = CheckpointDirectory(
+            settings.directory, mirror, settings.keep, ranks, site, run
+        )
+        self.schedule = SaveSchedule(
             settings.every,
             settings.keep_every,
             site.checkpoint.gpu_hours_between_failures * 3600 / ranks.size,
             ranks.poll_seconds if ranks.size > 1 else 0,
         )
-        self.tally = SaveRetryState(self.home, self.schedule)
+        self.retries = SaveRetryState(self.directory, self.schedule)
         self._agreement = SaveStepConsensus(
             ranks.connect("bids"), ranks.rank, ranks.size, ranks.poll_seconds
         )
-        self._slot = ipc.own_status_block()
+        self._status = ipc.own_status_block()
         self._old_handlers = ipc.listen()
         self._displaced: set[signal.Signals] = set()
         self._check_handlers_at = 0.0
@@ -227,28 +229,28 @@ class RankRuntime:
 
     @property
     def is_asked_to_leave(self) -> bool:
-        return bool(self._slot.signal or self._slot.leave)
+        return bool(self._status.signal or self._status.leave)
 
-    def claim(self, leave: Callable[[], None]) -> None:
+    def acquire_lease(self, leave: Callable[[], None]) -> None:
         """A meeting. On a full disk it waits for room as long as a save would, or must leave."""
-        for look in range(save_interval.LOOKS_FOR_ROOM):
+        for look in range(save_interval.DISK_SPACE_CHECKS):
             with suppress(DiskFull):
-                self.home.claim()
+                self.directory.acquire_lease()
                 return
             if not look:
-                self.home.warn(f"waiting for room on the disk of {self.home.path}")
+                self.directory.warn(f"waiting for room on the disk of {self.directory.path}")
             if self._await_room():
                 leave()
-        self.home.claim()
+        self.directory.acquire_lease()
 
     def begin(self) -> None:
         """Training goes on from `step`."""
         self.first_step = self.step + 1
-        self._slot.step, self._slot.activity = self.step, WorkerPhase.TRAINING
+        self._status.step, self._status.activity = self.step, WorkerPhase.TRAINING
         self.schedule.start(self.step)
-        self.home.catch_up_mirror()
+        self.directory.catch_up_mirror()
         if ipc.is_a_checkpointers(self._old_handlers[signal.SIGUSR1]):
-            self.home.warn(
+            self.directory.warn(
                 "another Checkpointer is open, and only one will save before an interruption; "
                 "give all the state to one"
             )
@@ -257,11 +259,11 @@ class RankRuntime:
         before, self.step = self.step, step
         self.heartbeat.step(step)
         if before + 1 == self.first_step:
-            self.home.note_training(step)
+            self.directory.note_training(step)
 
     def check_handlers(self) -> None:
         """Warn, once, if the script or a library has replaced our handler for a signal."""
-        slot = self._slot
+        slot = self._status
         if slot.steps > _STEPS_OF_SET_UP and slot.seconds < self._check_handlers_at:
             return
         self._check_handlers_at = slot.seconds + 1
@@ -269,7 +271,7 @@ class RankRuntime:
             if not ipc.is_a_checkpointers(handler := signal.getsignal(number)):
                 self._displaced.add(number)
                 name = getattr(handler, "__qualname__", None) or getattr(handler, "name", handler)
-                self.home.warn(
+                self.directory.warn(
                     f"the Checkpointer's handler for {number.name} has been replaced by {name}, so "
                     "that signal may not lead to a save; set other handlers before making the "
                     "Checkpointer, or have them call the one that they replace"
@@ -282,9 +284,9 @@ class RankRuntime:
         schedule, step = self.schedule, self.step
         wish, lead = SaveKind.NOTHING, 0
         if self.is_asked_to_leave:
-            wish = SaveKind.LEAVE
+            wish = SaveKind.EXIT
         elif self.ranks.rank == 0 and not is_saving:
-            if self.home.has_just_vanished():
+            if self.directory.has_just_vanished():
                 schedule.save_soon()
             wish, lead = schedule.wish(step, snapshots=snapshots)
             if prepares and not wish:
@@ -298,7 +300,7 @@ class RankRuntime:
             is_milestone=self.schedule.is_milestone(self.step),
             time=time.time(),
             world_size=self.ranks.size,
-            run=self.home.run_id,
+            run=self.directory.run_id,
             array_task=identity.array_task(),
             attempt=current_attempt(),
             **fields,
@@ -307,10 +309,10 @@ class RankRuntime:
     def insist_on(self, save: Callable[[], None], leave: Callable[[], None]) -> None:
         """The final save waits for room on the disk, until the tally gives up or we must leave."""
         save()
-        while self.tally.awaits_room:
+        while self.retries.blocked_on_io_error:
             must_leave = self._await_room()
             save()
-            if must_leave and self.tally.awaits_room:
+            if must_leave and self.retries.blocked_on_io_error:
                 leave()
 
     def count_failure(self, error: BaseException) -> None:
@@ -318,22 +320,22 @@ class RankRuntime:
         cause, is_ours = classify(error).cause, isinstance(error, ResurgeError)
         is_bug = cause is Cause.USER_ERROR and isinstance(error, Exception) and not is_ours
         if (
-            self.tally.has_checkpoint
-            and self.home.writer.token
+            self.retries.has_checkpoint
+            and self.directory.writer.token
             and (is_bug or cause is Cause.NUMERICS)
         ):
-            CrashLoopGuard(self.home.path).note(self.step, self.home.writer.token)
+            CrashLoopGuard(self.directory.path).note(self.step, self.directory.writer.token)
 
     def leave(self) -> None:
         """A meeting, after the last save. What is left is to close, and to exit with 75.
 
         It does not wait for the mirror, which the next start brings up to date.
         """
-        if self.home.writer.token and not self.tally.owes_a_save:
-            self._slot.activity = WorkerPhase.LEFT
+        if self.directory.writer.token and not self.retries.has_failed_save:
+            self._status.activity = WorkerPhase.LEFT
         # Slurm may send TERM again, which must not turn the exit code into 143.
         self._old_handlers = dict.fromkeys(self._old_handlers, signal.SIG_IGN)
-        self.ranks.part()
+        self.ranks.exit_barrier()
 
     def fail(self, error: BaseException, settle: Callable[[], None] = lambda: None) -> None:
         """`settle` waits for a save in flight. The other ranks may be gone."""
@@ -344,7 +346,7 @@ class RankRuntime:
         # Our own errors reach all ranks through the store, which may end with rank 0.
         if isinstance(error, ResurgeError) and not isinstance(error, CollectiveError):
             with suppress(CollectiveError, RuntimeError):
-                self.ranks.part()
+                self.ranks.exit_barrier()
 
     def close(
         self, *, leave_to_launcher: bool = False, stop_saving: Callable[[], None] = lambda: None
@@ -353,14 +355,14 @@ class RankRuntime:
         self.heartbeat.close()
         self._agreement.close()
         stop_saving()
-        self.home.close(leave_to_launcher=leave_to_launcher)
+        self.directory.close(leave_to_launcher=leave_to_launcher)
         for number, handler in self._old_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _await_room(self) -> bool:
         """A meeting, once it is time for another look. Return whether the job must leave."""
         retry_at = time.monotonic() + save_interval.seconds_until_retry(1)
-        self._slot.write("phase", "the wait for room to save")
+        self._status.write("phase", "the wait for room to save")
         with self.heartbeat.during(WorkerPhase.PHASE):
             while time.monotonic() < retry_at and not self.is_asked_to_leave:
                 time.sleep(self.ranks.poll_seconds)

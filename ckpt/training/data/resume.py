@@ -28,7 +28,7 @@ _PARTS = ("base_dataloader", "batch_sampler", "sampler", "dataset")
 _GENERATORS = torch.Generator, numpy.random.Generator, numpy.random.RandomState, random.Random
 
 
-class Saved(NamedTuple):
+class SavedValue(NamedTuple):
     """One generator or counter. It is stored as a plain tuple."""
 
     first: Value | None  # when that process first opened the loader
@@ -38,7 +38,7 @@ class Saved(NamedTuple):
     found: Literal["left", "first", "other"] | None
 
 
-def should_restore(saved: Saved, live: Value, *, is_reproducible: bool) -> bool:
+def should_restore(saved: SavedValue, live: Value, *, is_reproducible: bool) -> bool:
     """At the start of an epoch. Not if the script has just set it, as with `set_epoch`."""
     if saved.found in ("left", "first"):
         return saved.found == "left"
@@ -47,10 +47,10 @@ def should_restore(saved: Saved, live: Value, *, is_reproducible: bool) -> bool:
     return live == saved.first or may_be_untouched
 
 
-class LoaderState:
+class DataloaderState:
     """Of the loader that has one turn in each epoch. The script may make a new one each time."""
 
-    def __init__(self, loader: object, saved: Mapping[str, Saved]) -> None:
+    def __init__(self, loader: object, saved: Mapping[str, SavedValue]) -> None:
         self._loader = loader
         self._first = self._at_boundary = self.read()
         self._found = {path: each.found for path, each in saved.items()}
@@ -62,7 +62,9 @@ class LoaderState:
         found = ((path, vars(owner)[name]) for path, owner, name in _attributes(self._loader))
         return {path: item for path, item in found if type(item) is not int}
 
-    def restore(self, saved: Mapping[str, Saved], done: set[int], *, is_reproducible: bool) -> None:
+    def restore(
+        self, saved: Mapping[str, SavedValue], done: set[int], *, is_reproducible: bool
+    ) -> None:
         """At the start of an epoch. `done` has the ids of generators that are up to date."""
         live, generators = self.read(), self.generators()
         self.write(
@@ -177,7 +179,9 @@ class DataloaderResume:
         self._next_turn: int | None = None  # None outside epochs()
         self._is_exhausted = False
         self.awaits_step = False  # a batch has been handed out since the last step()
-        self._loaders: dict[int, LoaderState] = {}  # those that were opened since the last restore
+        self._loaders: dict[
+            int, DataloaderState
+        ] = {}  # those that were opened since the last restore
         self._rng_at_save: dict[str, Any] | None = None  # set until a resumed turn is under way
         self._was_resized = False
         self._seed, self._is_reproducible = torch.initial_seed(), True
@@ -279,16 +283,16 @@ class DataloaderResume:
             own_status_block().beats += 1  # or a long replay would be taken for a hang
         set_rng_state(rng_at_save, gpus)
         at_save = (path for path in state.generators() if path in at.loaders[turn])
-        state.write({path: Saved(*at.loaders[turn][path]).last for path in at_save})
+        state.write({path: SavedValue(*at.loaders[turn][path]).last for path in at_save})
         return iterator
 
-    def _restore_loader(self, loader: Any, turn: int, saves_itself: bool) -> LoaderState:
+    def _restore_loader(self, loader: Any, turn: int, saves_itself: bool) -> DataloaderState:
         """At its first use in this process, or since a restore."""
         at = self._at
         if turn in at.generators:
             self._convert_format_1(loader, turn)
-        saved = {path: Saved(*fields) for path, fields in at.loaders.get(turn, {}).items()}
-        state = LoaderState(loader, saved)
+        saved = {path: SavedValue(*fields) for path, fields in at.loaders.get(turn, {}).items()}
+        state = DataloaderState(loader, saved)
         if turn not in at.loaders:
             return state
         rng, before = get_rng_state(self._state.gpus), state.read()
@@ -313,7 +317,9 @@ class DataloaderResume:
 
     def _convert_format_1(self, loader: Any, turn: int) -> None:
         at, generators = self._at, generators_of(loader)
-        paths = {id(found): path for path, found in LoaderState(loader, {}).generators().items()}
+        paths = {
+            id(found): path for path, found in DataloaderState(loader, {}).generators().items()
+        }
 
         def by_path(states: list[torch.Tensor]) -> dict[str, Value]:
             pairs = zip(generators, states, strict=False)

@@ -91,7 +91,7 @@ def _numbers(version: str) -> list[int]:
 class ExternalCheckpointer:
     """Every rank calls every method but `pause`, `go_on` and `beat`, in the same order."""
 
-    _session: RankRuntime
+    _runtime: RankRuntime
     _model: torch.nn.Module
     _write: Callable[[Path], None]
 
@@ -108,7 +108,7 @@ class ExternalCheckpointer:
     def run_id(self) -> str:
         """Trackers want it before there is a process group."""
         if hasattr(self, "_session"):
-            return self._session.home.run_id
+            return self._runtime.directory.run_id
         run = self._job_run = self._job_run or identity.run_id(
             CurrentRun(config_or_defaults(), create=False).record
         )
@@ -122,36 +122,36 @@ class ExternalCheckpointer:
                 f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but the trainer is not distributed; "
                 "give it a device for each rank, or start one process"
             )
-        self._session = session = RankRuntime(self._settings, run=self._job_run)
-        self.is_open, home = True, session.home
+        self._runtime = session = RankRuntime(self._settings, run=self._job_run)
+        self.is_open, home = True, session.directory
         with self.closing_on_error(), session.heartbeat.during(WorkerPhase.PHASE):
-            session.claim(self._leave)
+            session.acquire_lease(self._leave)
             found = newest_valid(home.writer, None, session.ranks, home.limits, self._verify)
             step = found[1].step if found else None
             session.ranks.first("the start of training", lambda: home.check_against_record(step))
         if found is None:
             return None
-        session.step, session.tally.has_checkpoint = found[1].step, True
+        session.step, session.retries.has_checkpoint = found[1].step, True
         return found[0]
 
     def begin(self, step: int, model: torch.nn.Module, write: Callable[[Path], None]) -> None:
         """The framework has loaded `step`. `write` has it save into a folder, on every rank."""
-        session, self._model, self._write = self._session, model, write
-        if session.tally.has_checkpoint:
+        session, self._model, self._write = self._runtime, model, write
+        if session.retries.has_checkpoint:
             if step != session.step:
                 raise ResurgeError(
-                    f"{session.home.path} holds step {session.step}, but the trainer is at step "
+                    f"{session.directory.path} holds step {session.step}, but the trainer is at step "
                     f"{step}; resume from the checkpoint that the callback has chosen"
                 )
-            session.home.note_restored(step, None)
+            session.directory.note_restored(step, None)
         session.step = step
         session.heartbeat.watch([model])
         session.begin()
 
     def reach(self, step: int, *, is_last: bool = False) -> None:
         """Where the framework can save exactly. Saves if that is due, and leaves if asked to."""
-        session = self._session
-        self.go_on()
+        session = self._runtime
+        self.exit_phase()
         if step == session.step:
             return
         with self.closing_on_error():
@@ -159,21 +159,21 @@ class ExternalCheckpointer:
             wish = session.agree()
             if is_last:
                 session.insist_on(self._save, self._leave)
-                session.tally.require_saved(step)
-                CrashLoopGuard(session.home.path).forget_before(math.inf)
+                session.retries.require_saved(step)
+                CrashLoopGuard(session.directory.path).forget_before(math.inf)
             elif wish:
                 self._save()
-        if wish is SaveKind.LEAVE and not is_last:
+        if wish is SaveKind.EXIT and not is_last:
             self._leave()
 
-    def pause(self, phase: str) -> None:
+    def enter_phase(self, phase: str) -> None:
         """No steps are to be expected until `go_on` or `reach`. Each call is progress."""
         if self.is_open:
-            self.go_on()
+            self.exit_phase()
             own_status_block().write("phase", phase)
-            self._pause.enter_context(self._session.heartbeat.during(WorkerPhase.PHASE))
+            self._pause.enter_context(self._runtime.heartbeat.during(WorkerPhase.PHASE))
 
-    def go_on(self) -> None:
+    def exit_phase(self) -> None:
         self._pause.close()
         self.beat()
 
@@ -182,14 +182,14 @@ class ExternalCheckpointer:
 
     def own_file(self, folder: Path) -> Path:
         """For what this rank saves beside the framework's files."""
-        return folder / outline_name(self._session.ranks.rank)
+        return folder / outline_name(self._runtime.ranks.rank)
 
     def close(self, error: BaseException | None = None) -> None:
         if not self.is_open:
             return
         try:
             if error is not None:
-                self._session.fail(error)
+                self._runtime.fail(error)
         finally:
             self._release()
 
@@ -204,22 +204,22 @@ class ExternalCheckpointer:
     def finish(self) -> None:
         """Training has ended on every rank."""
         if self.is_open:
-            self._session.home.disown()
-            self._session.ranks.part()
+            self._runtime.directory.disown()
+            self._runtime.ranks.exit_barrier()
             self._release()
 
     def _leave(self) -> None:
-        self._session.leave()
+        self._runtime.leave()
         self._release()
         raise SystemExit(EXIT_INTERRUPTED)
 
     def _release(self) -> None:
         self.is_open = False
         self._pause.close()
-        self._session.close()
+        self._runtime.close()
 
     def _verify(self, checkpoint: Checkpoint) -> tuple[Path, Manifest]:
-        ranks, folder = self._session.ranks, checkpoint.folder
+        ranks, folder = self._runtime.ranks, checkpoint.path
         manifest = read_manifest(folder)
         if manifest.step != checkpoint.step:
             raise CorruptCheckpoint(f"it holds step {manifest.step}")
@@ -228,7 +228,7 @@ class ExternalCheckpointer:
                 f"{folder} is in the format of {manifest.framework or 'the Checkpointer'}, "
                 f"not of {self._framework}; use another directory"
             )
-        self._session.home.require_own(checkpoint, manifest)
+        self._runtime.directory.require_own(checkpoint, manifest)
         if manifest.world_size != ranks.size:
             raise ResurgeError(
                 f"{folder} was saved with a world size of {manifest.world_size}, and this job's "
@@ -239,19 +239,19 @@ class ExternalCheckpointer:
         return folder, manifest
 
     def _save(self) -> None:
-        session, started = self._session, time.monotonic()
+        session, started = self._runtime, time.monotonic()
         order = SaveRequest(session.manifest(framework=self._framework), {}, Losses(), True, True)
         try:
             with session.heartbeat.during(WorkerPhase.SAVING):
                 self._write_and_commit(order, started)
             outcome = SaveResult(order, time.monotonic() - started)
         except OSError as problem:
-            session.home.sweep()
+            session.directory.sweep()
             outcome = SaveResult.failure(order, problem, session.ranks)
-        session.tally.note(outcome, session.step)
+        session.retries.note(outcome, session.step)
 
     def _write_and_commit(self, order: SaveRequest, started: float) -> None:
-        ranks, home, topic = self._session.ranks, self._session.home, order.topic
+        ranks, home, topic = self._runtime.ranks, self._runtime.directory, order.topic
         folder = ranks.decide(topic, self._require_finite, lambda _: home.begin(order.manifest))
 
         def collect(_: object) -> list[str]:
@@ -266,13 +266,13 @@ class ExternalCheckpointer:
             topic, lambda: self._write_or_os_error(folder), collect, uses_storage=True
         )
         own = names[ranks.rank :: ranks.size]
-        ranks.decide(topic, lambda: io.seal_files(folder, own), commit, uses_storage=True)
+        ranks.decide(topic, lambda: io.checksum_files(folder, own), commit, uses_storage=True)
 
     @torch.no_grad()
     def _require_finite(self) -> None:
         trained = ((k, p) for k, p in self._model.named_parameters() if p.requires_grad)
         if culprits := non_finite((key, local_part(p)) for key, p in trained):
-            raise NotFinite(culprits[0], self._session.step)
+            raise NotFinite(culprits[0], self._runtime.step)
 
     def _write_or_os_error(self, folder: Path) -> None:
         """Neither torch nor safetensors raises OSError for a full disk."""

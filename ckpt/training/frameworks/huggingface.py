@@ -137,14 +137,14 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         keep_every: int | None = None,
     ) -> None:
         settings = RuntimeOptions.parse(directory, every, keep, keep_every)
-        self._keeper = ExternalCheckpointer(settings, "transformers", _move_up)
+        self._checkpointer = ExternalCheckpointer(settings, "transformers", _move_up)
         self._trainer: Any = None
         self._overrides = Overrides()
 
     @property
     def run_id(self) -> str:
         """The same in every attempt of a run, and different for each task of an array."""
-        return self._keeper.run_id
+        return self._checkpointer.run_id
 
     def checkpoint_for(self, trainer: Any) -> str | None:
         """The newest whole checkpoint, or None for a new run. Call it on every rank."""
@@ -156,65 +156,67 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         if self not in trainer.callback_handler.callbacks:
             trainer.add_callback(self)
         self._trainer, overrides = trainer, self._overrides
-        self._position = TrainerDataState(trainer.args, self._keeper.beat)
+        self._position = TrainerDataState(trainer.args, self._checkpointer.beat)
         overrides.close()
         overrides.wrap(trainer, "_inner_training_loop", self._train)
         overrides.wrap(trainer, "set_initial_training_values", self._plan)
         overrides.wrap(trainer, "get_batch_samples", self._position.fetch)
         self._saved_step, self._has_begun = 0, False
-        if not (folder := self._keeper.open()):
+        if not (folder := self._checkpointer.open()):
             return None
-        self._position.streams = pickle.loads(self._keeper.own_file(folder).read_bytes())
+        self._position.streams = pickle.loads(self._checkpointer.own_file(folder).read_bytes())
         self._saved_step = json.loads((folder / "trainer_state.json").read_bytes())["global_step"]
         overrides.wrap(trainer, "_issue_warnings_after_load", partial(self._check_load, folder))
         _allow_loading_to_numbered_cpus()
         return str(folder)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not self._keeper.is_open:
+        if not self._checkpointer.is_open:
             raise ResurgeError(
                 "this run would start over after an interruption; call "
                 "trainer.train(resume_from_checkpoint=callback.checkpoint_for(trainer))"
             )
-        self._keeper.begin(state.global_step, self._trainer.model, self._write)
+        self._checkpointer.begin(state.global_step, self._trainer.model, self._write)
         self._has_begun = True
         state.num_train_epochs = self._epochs  # `_plan` gives a finished run none
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._keeper.reach(state.global_step)
-        self._keeper.pause("the start of an epoch")
+        self._checkpointer.reach(state.global_step)
+        self._checkpointer.enter_phase("the start of an epoch")
         self._position.begin_epoch()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._keeper.reach(state.global_step)
+        self._checkpointer.reach(state.global_step)
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._keeper.beat()
+        self._checkpointer.beat()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if control.should_evaluate or control.should_save:
-            self._keeper.pause("evaluation" if control.should_evaluate else "the Trainer's save")
+            self._checkpointer.enter_phase(
+                "evaluation" if control.should_evaluate else "the Trainer's save"
+            )
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._keeper.pause("evaluation")
+        self._checkpointer.enter_phase("evaluation")
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step >= state.max_steps:
-            self._keeper.reach(state.global_step, is_last=True)
-        self._keeper.pause("the end of an epoch")
+            self._checkpointer.reach(state.global_step, is_last=True)
+        self._checkpointer.enter_phase("the end of an epoch")
 
     def _train(self, train: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """The Trainer has no hook for an exception."""
-        with self._overrides, self._keeper.closing_on_error():
+        with self._overrides, self._checkpointer.closing_on_error():
             # Only now, since a change to the Trainer's module would outlast a trainer never used.
             self._overrides.wrap(*_batch_skipper(self._trainer), self._position.skip)
             result = train(*arguments, **options)
-        self._keeper.finish()
+        self._checkpointer.finish()
         return result
 
     def _check_load(self, folder: Path, warn: Callable[[Any], None], result: Any) -> None:
         """The Trainer only warns of weights that it could not load, and trains on without them."""
-        with self._keeper.closing_on_error():
+        with self._checkpointer.closing_on_error():
             # Once training has begun, what it loads is the best of its own checkpoints.
             if not self._has_begun and result.missing_keys and result.unexpected_keys:
                 raise ResurgeError(
@@ -251,7 +253,7 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
                 save = partial(model.save_pretrained, save_original_format=False)
                 overrides.set(model, save_pretrained=save, _checkpoint_conversion_mapping={})
             trainer._save_checkpoint(trainer.model_wrapped, None)
-        self._keeper.own_file(folder).write_bytes(pickle.dumps(self._position.streams))
+        self._checkpointer.own_file(folder).write_bytes(pickle.dumps(self._position.streams))
 
 
 def _batch_skipper(trainer: Any) -> tuple[object, str]:

@@ -198,14 +198,14 @@ class LightningCallback(Callback):  # type: ignore[misc]
         keep_every: int | None = None,
     ) -> None:
         settings = RuntimeOptions.parse(directory, every, keep, keep_every)
-        self._keeper = ExternalCheckpointer(settings, "lightning", _require_written)
+        self._checkpointer = ExternalCheckpointer(settings, "lightning", _require_written)
         self._overrides = Overrides()
         self._to_resume: bytes | None = None
 
     @property
     def run_id(self) -> str:
         """The same in every attempt of a run, and different for each task of an array."""
-        return self._keeper.run_id
+        return self._checkpointer.run_id
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit" or trainer.fast_dev_run:
@@ -217,12 +217,12 @@ class LightningCallback(Callback):  # type: ignore[misc]
                 "ranks that Lightning spawns or forks cannot save before an interruption; "
                 'use strategy="ddp"'
             )
-        folder, loop = self._keeper.open(), trainer.fit_loop
-        self._position = LightningDataState(loop, self._keeper.beat)
+        folder, loop = self._checkpointer.open(), trainer.fit_loop
+        self._position = LightningDataState(loop, self._checkpointer.beat)
         # Lightning's own handlers would requeue the job, or leave without a save.
         self._overrides.wrap(trainer._signal_connector, "register_signal_handlers", lambda _: None)
         self._overrides.wrap(loop, "_load_combined_loader_states", self._before_opening)
-        self._to_resume = self._keeper.own_file(folder).read_bytes() if folder else None
+        self._to_resume = self._checkpointer.own_file(folder).read_bytes() if folder else None
         if folder:
             warnings.filterwarnings("ignore", ".*your dataloader is not resumable")
             loop.epoch_loop.val_loop._has_run = False  # after another fit, or advance is left out
@@ -233,28 +233,28 @@ class LightningCallback(Callback):  # type: ignore[misc]
             )
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._keeper.is_open:
+        if self._checkpointer.is_open:
             require_attributes(trainer.fit_loop, *_FIT_LOOP_ATTRIBUTES)
-            self._keeper.begin(trainer.global_step, pl_module, partial(self._write, trainer))
+            self._checkpointer.begin(trainer.global_step, pl_module, partial(self._write, trainer))
             epoch_loop = trainer.fit_loop.epoch_loop
             self._overrides.wrap(epoch_loop, "on_run_start", partial(self._open, trainer))
             self._overrides.wrap(epoch_loop, "advance", partial(self._advance, trainer))
 
     def on_train_batch_start(self, *_: Any) -> None:
-        self._keeper.go_on()
+        self._checkpointer.exit_phase()
 
     def on_validation_start(self, *_: Any) -> None:
-        self._keeper.pause("validation")
+        self._checkpointer.enter_phase("validation")
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
-        self._keeper.pause("validation")
+        self._checkpointer.enter_phase("validation")
 
     def on_train_epoch_end(self, *_: Any) -> None:
-        self._keeper.pause("the end of an epoch")
+        self._checkpointer.enter_phase("the end of an epoch")
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._overrides.close()
-        self._keeper.close(exception)
+        self._checkpointer.close(exception)
         if isinstance(exception, SystemExit) and exception.code == EXIT_INTERRUPTED:
             # Or Lightning, if it has started the other ranks, kills this one when they exit.
             getattr(trainer.strategy.launcher, "procs", []).clear()
@@ -262,7 +262,7 @@ class LightningCallback(Callback):  # type: ignore[misc]
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
             self._overrides.close()
-            self._keeper.finish()
+            self._checkpointer.finish()
 
     def _before_opening(self, load_states: Callable[[], None]) -> None:
         if self._to_resume is None:  # else they would be rank 0's, and each rank has its own
@@ -277,7 +277,7 @@ class LightningCallback(Callback):  # type: ignore[misc]
     def _advance(self, trainer: Any, advance: Callable[[Any], None], fetcher: Any) -> None:
         loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         if self._to_resume is not None:
-            self._keeper.pause("the way back to the saved batch")
+            self._checkpointer.enter_phase("the way back to the saved batch")
             self._position.load(self._to_resume)
             self._to_resume = None
             # While it is restarting, Lightning leaves out some validations and scheduler steps.
@@ -290,9 +290,9 @@ class LightningCallback(Callback):  # type: ignore[misc]
         is_last = trainer.global_step == trainer.max_steps or (
             ends_epoch and trainer.current_epoch + 1 == trainer.max_epochs
         )
-        self._keeper.reach(trainer.global_step, is_last=is_last)
+        self._checkpointer.reach(trainer.global_step, is_last=is_last)
         if ends_epoch or is_last:
-            self._keeper.pause("the end of an epoch")
+            self._checkpointer.enter_phase("the end of an epoch")
 
     def _write(self, trainer: Any, folder: Path) -> None:
         """As `trainer.save_checkpoint`, whose barrier would hang if one rank could not write."""
@@ -305,7 +305,7 @@ class LightningCallback(Callback):  # type: ignore[misc]
             strategy.save_checkpoint(checkpoint, folder / FILE)
         finally:
             strategy.checkpoint_io = plugin
-        self._keeper.own_file(folder).write_bytes(self._position.dump())
+        self._checkpointer.own_file(folder).write_bytes(self._position.dump())
 
 
 def _restore_from(file: Path, restore: Callable[..., None]) -> None:

@@ -95,7 +95,7 @@ class CheckpointLoader:
         ranks: StoreCollectives,
         home: CheckpointDirectory,
     ) -> None:
-        self._state, self._epochs, self._updates = state, epochs, updates
+        self._state, self._dataloaders, self._updates = state, epochs, updates
         self._ranks, self._home = ranks, home
         self._bound_to_world_size = sorted(state.bound_to_world_size())
         self.share_bytes = 0  # of this rank, in the checkpoint that the run has gone on from
@@ -104,7 +104,7 @@ class CheckpointLoader:
         """What is saved beside the script's own state."""
         return {
             "rng": get_rng_state(self._state.gpus),
-            "epochs": self._epochs.state(),
+            "epochs": self._dataloaders.state(),
             "per_rank": self._bound_to_world_size,
             "gradients": self._updates.habits(),
             "accelerators": self._state.accelerators.state(),
@@ -132,18 +132,18 @@ class CheckpointLoader:
         topic = f"restore({name!r})"
         checkpoint = self._ranks.first(topic, lambda: self._find(name))
         try:
-            loaded = self._ranks.each(topic, lambda: self._load(checkpoint, buffers, None))
+            loaded = self._ranks.run_on_all(topic, lambda: self._load(checkpoint, buffers, None))
         except CorruptCheckpoint as damage:
-            raise ResurgeError(f"{checkpoint.folder} is damaged ({damage}); use another") from None
+            raise ResurgeError(f"{checkpoint.path} is damaged ({damage}); use another") from None
         self._apply(loaded)
         if self._ranks.rank == 0:
-            log.info("restored step %d from %s", loaded.step, checkpoint.folder)
+            log.info("restored step %d from %s", loaded.step, checkpoint.path)
         return loaded.step
 
     def weights(self, source: str) -> None:
         folder = self._ranks.first("init_from=", lambda: directory.one_checkpoint(Path(source)))
         try:
-            loaded = self._ranks.each(
+            loaded = self._ranks.run_on_all(
                 "init_from=",
                 lambda: load_weights(
                     open_checkpoint(folder), self._state, self._ranks.rank, self._ranks.size
@@ -164,8 +164,8 @@ class CheckpointLoader:
         if checkpoint is None:
             labels = ", ".join(dict.fromkeys(checkpoint.label for checkpoint in found)) or "none"
             raise ResurgeError(f"{home.path} has no checkpoint called {name!r}; it has {labels}")
-        if home.mirror and not checkpoint.folder.is_absolute():
-            return checkpoint._replace(folder=home.fetch(checkpoint))
+        if home.mirror and not checkpoint.path.is_absolute():
+            return checkpoint._replace(path=home.fetch(checkpoint))
         return checkpoint
 
     def _load(
@@ -174,7 +174,7 @@ class CheckpointLoader:
         buffers: list[SnapshotBuffer],
         expected: tuple[dict[str, str] | None, bool] | None,
     ) -> _Loaded:
-        ranks, folder = self._ranks, checkpoint.folder
+        ranks, folder = self._ranks, checkpoint.path
         reader = open_checkpoint(folder, buffers)
         if isinstance(reader, NativeDcpReader):
             return _Loaded(checkpoint.step or 0, load_native_dcp(reader, self._state))
@@ -217,4 +217,4 @@ class CheckpointLoader:
         if self._ranks.rank < world_size:  # a new rank must not repeat another's stream
             set_rng_state(extras["rng"], self._state.gpus)
         self._state.accelerators.load(extras.get("accelerators", []))
-        self._epochs.load(extras["epochs"], was_resized=was_resized)
+        self._dataloaders.load(extras["epochs"], was_resized=was_resized)

@@ -159,7 +159,7 @@ class Committer:
         )
         assert isinstance(staged, Staged)
         self._announced = staged.staging.layout
-        written: list[io.Written] = []
+        written: list[io.WrittenFile] = []
         kept, cost, lost = self._ranks.decide(
             order.topic,
             partial(self._store, order, staged, checked, folder, written),
@@ -203,7 +203,7 @@ class Committer:
         staged: Staged,
         checked: Checked,
         folder: Path | None,
-        written: list[io.Written],
+        written: list[io.WrittenFile],
     ) -> _Result:
         """The seal does not wait for the write, nor the write for the checks. The commit does."""
         staging, area = staged.staging, staged.staging.area

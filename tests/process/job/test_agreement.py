@@ -24,7 +24,7 @@ def test_all_ranks_get_the_same_answers_at_the_same_steps(seed):
             time.sleep(dice.random() * 0.002 * (rank + 1))
             leaving = rank == seed and len(answers) >= 5
             wish = (
-                SaveKind.LEAVE
+                SaveKind.EXIT
                 if leaving
                 else SaveKind.SAVE
                 if dice.random() < 0.05
@@ -33,7 +33,7 @@ def test_all_ranks_get_the_same_answers_at_the_same_steps(seed):
             lead = dice.randrange(5) if rank == 0 and not leaving else 0
             if agreed := agreements[rank].after_step(wish, lead):
                 answers.append((step, agreed))
-            if agreed is SaveKind.LEAVE:
+            if agreed is SaveKind.EXIT:
                 break
         return answers
 

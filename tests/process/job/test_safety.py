@@ -351,7 +351,7 @@ def test_the_step_at_which_the_loss_first_went_non_finite_is_named(folder):
 
 
 def test_a_deleted_directory_is_made_again_and_saved_to_at_once(folder, monkeypatch, caplog):
-    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.01)
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.01)
     with Checkpointer(folder, build(), every=10**9) as checkpointer:
         checkpointer.save()
         checkpointer.wait()

@@ -17,7 +17,7 @@ from ckpt.storage.directory import (
     encode_manifest,
 )
 from ckpt.storage.io import PAGE, FileExtent, Snapshot, SnapshotBuffer
-from ckpt.storage.lease import Holder, Lease, can_preempt
+from ckpt.storage.lease import Lease, LeaseHolder, can_preempt
 from ckpt.storage.save_interval import Interval
 from resurge import ResurgeError
 from slurm_hooks.core.events import Attempt
@@ -27,11 +27,11 @@ MIB = 1 << 20
 
 @pytest.fixture
 def writer_of(monkeypatch):
-    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.05)
     leases = {}
 
     def make(path, keep=1, **holder):
-        held = Lease(path, Holder(**{"run": "a", "attempt": None} | holder))
+        held = Lease(path, LeaseHolder(**{"run": "a", "attempt": None} | holder))
         leases[held.token] = held
         return DirectoryWriter(bytes(path), held.token, keep)
 
@@ -125,8 +125,8 @@ def test_a_writer_that_was_replaced_can_neither_commit_nor_delete(tmp_path, writ
     ],
 )
 def test_who_gives_way_at_once(old, is_alive, expected):
-    old = Holder(**{"host": "n1", "pid": 1, "run": "a", "attempt": None} | old)
-    new = Holder(host="n2", pid=2, run="a", attempt=Attempt(8))
+    old = LeaseHolder(**{"host": "n1", "pid": 1, "run": "a", "attempt": None} | old)
+    new = LeaseHolder(host="n2", pid=2, run="a", attempt=Attempt(8))
     assert can_preempt(old, new, is_alive) is expected
 
 
