@@ -1,1 +1,1 @@
-"""Checkpoints on disk, in memory and in a mirror. Needs no torch."""
+"""Stores checkpoints on disk, in shared memory and in a mirror. Nothing here imports torch."""

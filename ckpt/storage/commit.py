@@ -1,120 +1,102 @@
-"""Changing a directory of checkpoints, which only the holder of its lease can do.
-
-Attempts that failed without getting anywhere, counted beside the checkpoints.
-
-A checkpoint can pass every check and still lead to the same failure each time.
-"""
+"""Commits, rotates and quarantines checkpoints. Only the holder of the directory's lease can."""
 
 import os
 import re
 import shutil
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
-from ckpt.storage import directory, lease
-from ckpt.storage.directory import (
-    UNFINISHED,
-    Checkpoint,
-    CorruptCheckpoint,
-    Manifest,
-    exists,
-    is_dir,
-    read_manifest,
-)
-from ckpt.storage.lease import FOLDER
+from ckpt.storage import directory
+from ckpt.storage.directory import MANIFEST, UNFINISHED, Checkpoint, Files, Manifest, exists, is_dir
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.log import log
 
-_MARK = re.compile(r"failed\.([0-9]+)\.\w+")
-_WENT_BACK = "failed.went-back"
+_FAILURE_MARKER = re.compile(r"failed\.([0-9]+)\.\w+")  # with the step and the lease's token
+_ROLLBACK_MARKER = "failed.went-back"
 
 
-class CrashLoopGuard:
-    def __init__(self, directory: Path) -> None:
-        self.path = directory / FOLDER
+class CommitTransaction:
+    """Creates one checkpoint, for the Checkpointer, a callback or the launcher's snapshot flush.
 
-    def count(self) -> int:
-        """Several ranks of one attempt may leave a mark. They share the lease's token."""
-        return len({path.suffix for path in self._marks()})
+    Construct it, have every rank write its files into `path`, and call `commit`. What a failed
+    transaction leaves is never restored, and `DirectoryWriter.sweep` deletes it.
+    """
 
-    @property
-    def went_back(self) -> bool:
-        return exists(self.path / _WENT_BACK)
+    def __init__(self, writer: "DirectoryWriter", manifest: Manifest) -> None:
+        self._writer, self.manifest = writer, manifest
+        self.path = writer.begin(manifest.label)
 
-    def note_going_back(self) -> None:
-        (self.path / _WENT_BACK).touch()
-
-    def note(self, step: int, token: str) -> None:
-        with suppress(OSError):
-            (self.path / f"failed.{step}.{token}").touch()
-
-    def forget_before(self, step: float) -> None:
-        """A checkpoint past the step of a failure shows that the run has got over it."""
-        with suppress(OSError):
-            for path, failed_at in self._marks().items():
-                if failed_at < step:
-                    path.unlink()
-            if not self._marks():
-                (self.path / _WENT_BACK).unlink(missing_ok=True)
-
-    def _marks(self) -> dict[Path, int]:
-        matches = ((path, _MARK.fullmatch(path.name)) for path in self.path.glob("failed.*"))
-        return {path: int(match[1]) for path, match in matches if match}
+    def commit(self, checksums: Iterable[Files], in_use: Container[Path] = ()) -> Path:
+        """Publish the ranks' files, and only then drop older checkpoints. Return the final path."""
+        files = {name: blocks for of_rank in checksums for name, blocks in of_rank.items()}
+        writer, manifest = self._writer, self.manifest
+        writer.publish(self.path, msgspec.structs.replace(manifest, files=files))
+        writer.drop_superseded(manifest, in_use)
+        if manifest.name is None:
+            CrashLoopGuard(writer.path).forget_before(manifest.step)
+        return self.path if exists(self.path) else writer.path / manifest.label
 
 
 class DirectoryWriter(msgspec.Struct, frozen=True):
-    """Plain data, so that the launcher can finish what a dead worker began."""
+    """Changes a checkpoint directory. As plain data, it can pass from a worker to its launcher."""
 
-    place: bytes  # since msgspec refuses text that is not UTF-8
-    token: str
+    raw_path: bytes = msgspec.field(name="place")  # msgspec refuses text that is not UTF-8
+    token: str  # of the lease; empty until that is acquired
     keep: int
 
     @property
     def path(self) -> Path:
-        return Path(os.fsdecode(self.place))
+        return Path(os.fsdecode(self.raw_path))
 
     def begin(self, label: str) -> Path:
-        """Make the folder for a save, and sweep away earlier ones that were cut short."""
+        """Sweep, then create the subdirectory for a new checkpoint and mark it as unfinished."""
         self.sweep()
         same = [entry for entry in directory.entries(self.path) if entry.label == label]
-        folder = self.path / (f"{label}.{same[0].revision + 1}" if same else label)
-        folder.mkdir()
-        self._deliver(folder / UNFINISHED)
-        return folder
+        path = self.path / (f"{label}.{same[0].revision + 1}" if same else label)
+        path.mkdir()
+        self._fenced_write(path / UNFINISHED)
+        return path
 
     def sweep(self) -> None:
+        """Delete what interrupted or failed saves have left."""
         for entry in directory.entries(self.path):
             if directory.is_unfinished(entry):
                 self._delete(entry.path)
 
-    def publish(self, folder: Path, contents: Manifest) -> None:
-        """Make a checkpoint of `folder`, whose files are on disk."""
-        sync(folder)  # or a power cut could keep the manifest and lose what it lists
-        self._deliver(folder / directory.MANIFEST, directory.encode_manifest(contents))
-        sync(folder)
+    def publish(self, path: Path, manifest: Manifest) -> None:
+        """Write the manifest, which makes `path` a checkpoint. Its files must be on disk."""
+        sync(path)  # or a power cut could keep the manifest and lose what it lists
+        self._fenced_write(path / MANIFEST, directory.encode_manifest(manifest))
+        sync(path)
         sync(self.path)
         with suppress(OSError):  # beside a manifest it means nothing
-            (folder / UNFINISHED).unlink()
+            (path / UNFINISHED).unlink()
 
-    def commit(self, folder: Path, contents: Manifest, in_use: Container[Path] = ()) -> Path:
-        """Publish a save, and only then drop what it supersedes. Return where it lies now."""
-        self.publish(folder, contents)
+    def commit(self, path: Path, manifest: Manifest) -> None:
+        """Publish a save, and only then drop what it supersedes."""
+        self.publish(path, manifest)
+        self.drop_superseded(manifest, ())
+
+    def drop_superseded(self, saved: Manifest, in_use: Container[Path]) -> None:
+        """Quarantine the steps later than the one just saved, and prune. An error only warns."""
         try:
             for entry in self._committed():
-                if contents.name is None and (entry.step or 0) > contents.step:
+                if saved.name is None and (entry.step or 0) > saved.step:
                     moved = self.quarantine(entry.path, "abandoned")
-                    log.warning("the run has gone back to step %d; see %s", contents.step, moved)
-            self.prune(in_use, rotate=contents.name is None)
+                    log.warning("the run went back to step %d; quarantined %s", saved.step, moved)
+            self.prune(in_use, rotate=saved.name is None)
         except OSError as error:  # the save itself is safe
             log.warning("cannot delete old checkpoints in %s: %s", self.path, error)
-        return folder if exists(folder) else self.path / contents.label
 
     def prune(self, in_use: Container[Path] = (), *, rotate: bool = True) -> None:
+        """Delete old revisions and, with `rotate`, old steps. Give the rest their plain names."""
         committed = self._committed()
         keep = self.keep if rotate else len(committed)
-        for entry in directory.superseded(committed, keep, is_milestone):
+        for entry in directory.superseded(committed, keep, directory.is_milestone):
             if entry.path not in in_use:
                 self._delete(entry.path)
         for entry in self._committed():
@@ -122,58 +104,100 @@ class DirectoryWriter(msgspec.Struct, frozen=True):
             if entry.path not in in_use and not os.path.lexists(plain):
                 entry.path.rename(plain)
 
-    def quarantine(self, folder: Path, reason: str) -> Path:
-        """Move a checkpoint out of the way. It is kept for its owner to look at."""
-        target = folder.with_name(f"{folder.name}.{reason}")
+    def quarantine(self, path: Path, reason: str) -> Path:
+        """Rename a checkpoint to `<name>.<reason>`, which is neither restored nor deleted."""
+        target = path.with_name(f"{path.name}.{reason}")
         while exists(target):
             target = target.with_name(f"{target.name}.again")
-        return folder.rename(target)
+        return path.rename(target)
 
     def was_rejected(self, entry: Checkpoint) -> bool:
-        """Whether the run has gone back from a checkpoint of this step."""
+        """Return whether the run has rolled back from a checkpoint of this step."""
         return any(exists(self.path / f"{entry.label}.{why}") for why in ("suspect", "abandoned"))
 
     def _committed(self) -> list[Checkpoint]:
         return list(filter(directory.is_committed, directory.entries(self.path)))
 
-    def _deliver(self, target: Path, text: bytes = b"") -> None:
-        """The file comes by way of the lease's folder, so without the lease it cannot arrive."""
-        with lease.held(self.path, self.token) as folder:
-            with (folder / "draft").open("wb") as file:
+    def _fenced_write(self, target: Path, text: bytes = b"") -> None:
+        """Rename the file out of the lease's directory, which fails once the lease is lost."""
+        lease = directory.lease_path(self.path, self.token)
+        try:
+            with (lease / "draft").open("wb") as file:
                 file.write(text)
                 file.flush()
                 if text:
                     os.fsync(file.fileno())
-            (folder / "draft").replace(target)
+            (lease / "draft").replace(target)
+        except FileNotFoundError:
+            if exists(lease) or not exists(lease.parent):
+                raise
+            raise ResurgeError(
+                f"another process has taken over {self.path}, so this one may no longer save "
+                "there; give each run a directory of its own",
+                cause=Cause.USER_ERROR,
+            ) from None
 
-    def _delete(self, folder: Path) -> None:
-        """In an order that leaves the folder either whole or marked, whenever we are killed."""
-        if folder.is_symlink():  # to another run's checkpoint, which is not ours to delete
-            folder.unlink()
+    def _delete(self, checkpoint: Path) -> None:
+        """Delete in an order that leaves it valid or marked unfinished, whenever we are killed."""
+        if checkpoint.is_symlink():  # to another run's checkpoint, which is not ours to delete
+            checkpoint.unlink()
             return
-        marker = folder / UNFINISHED
-        self._deliver(marker)
-        (folder / directory.MANIFEST).unlink(missing_ok=True)
-        for path in folder.iterdir():
+        marker = checkpoint / UNFINISHED
+        self._fenced_write(marker)
+        (checkpoint / MANIFEST).unlink(missing_ok=True)
+        for path in checkpoint.iterdir():
             if is_dir(path) and not path.is_symlink():
                 shutil.rmtree(path)
             elif path != marker:
                 with suppress(OSError):  # NFS keeps a file that someone has open
                     path.unlink()
-        if [path.name for path in folder.iterdir()] == [UNFINISHED]:
+        if [path.name for path in checkpoint.iterdir()] == [UNFINISHED]:
             marker.unlink()
-            folder.rmdir()
+            checkpoint.rmdir()
 
 
-def is_milestone(entry: Checkpoint) -> bool:
-    """The checkpoint itself says so, whatever `keep_every` is today."""
-    try:
-        return read_manifest(entry.path).is_milestone
-    except CorruptCheckpoint:
-        return False
+class CrashLoopGuard:
+    """Counts the starts that failed without progress, as even a valid checkpoint may cause that.
+
+    It keeps marker files beside the checkpoints, since there may be no launcher or run record.
+    """
+
+    def __init__(self, checkpoints: Path) -> None:
+        self.path = checkpoints / directory.RUN_STATE
+
+    def count(self) -> int:
+        """Return the number of failed starts. The ranks of one start share the lease's token."""
+        return len({path.suffix for path in self._markers()})
+
+    @property
+    def has_rolled_back(self) -> bool:
+        return exists(self.path / _ROLLBACK_MARKER)
+
+    def record_rollback(self) -> None:
+        """Remember that the run has already rolled back to an older checkpoint."""
+        (self.path / _ROLLBACK_MARKER).touch()
+
+    def record_failure(self, step: int, token: str) -> None:
+        """Count a failure at `step`. Any rank may call it."""
+        with suppress(OSError):
+            (self.path / f"failed.{step}.{token}").touch()
+
+    def forget_before(self, step: float) -> None:
+        """Forget the failures before `step`, since a checkpoint shows the run got past them."""
+        with suppress(OSError):
+            for path, failed_at in self._markers().items():
+                if failed_at < step:
+                    path.unlink()
+            if not self._markers():
+                (self.path / _ROLLBACK_MARKER).unlink(missing_ok=True)
+
+    def _markers(self) -> dict[Path, int]:
+        matches = (_FAILURE_MARKER.fullmatch(path.name) for path in self.path.glob("failed.*"))
+        return {self.path / match[0]: int(match[1]) for match in matches if match}
 
 
 def sync(path: Path) -> None:
+    """Call fsync on a file or a directory."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

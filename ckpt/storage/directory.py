@@ -1,8 +1,6 @@
-"""A directory of checkpoints: which exist, and which are worth keeping.
+"""Defines the layout of a checkpoint directory, and reads it. `commit.py` changes it.
 
-The manifest. A checkpoint exists from the moment that its manifest does.
-
-Whether a path exists. From Python 3.14 on, pathlib takes an I/O error for a missing file.
+A checkpoint is a subdirectory, `step_<n>` or a name. It exists from the moment its manifest does.
 """
 
 import errno
@@ -20,61 +18,49 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt
 from slurm_hooks.core.files import decode_versioned
 
-_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
-
-
-def exists(path: Path) -> bool:
-    return bool(_mode(path))
-
-
-def is_dir(path: Path) -> bool:
-    return stat.S_ISDIR(_mode(path))
-
-
-def is_file(path: Path) -> bool:
-    return stat.S_ISREG(_mode(path))
-
-
-def _mode(path: Path) -> int:
-    try:
-        return path.stat().st_mode
-    except OSError as error:
-        if error.errno not in _ABSENT:
-            raise
-        return 0
-
-
+VERSION = 2  # 2 frames tensors as zip archives, and adds the hints to each rank's pickle
 MANIFEST = "manifest.json"
-VERSION = 2  # 2 frames tensors as zip archives, and adds the notes to each rank's outline
-_BLANK = "0" * 32
+INDEX = ".metadata"  # DCP's index of the tensors
+# Marks a checkpoint that is being written or deleted. Only those are ever swept away, so one that
+# has lost its manifest, or that another program wrote, is not mistaken for a torn save.
+UNFINISHED = ".unfinished"
+RUN_STATE = ".run"  # beside the checkpoints: the lease, the owning run and the failure markers
+
+_BLANK_CHECKSUM = "0" * 32
+_LABEL = r"[A-Za-z][A-Za-z0-9_-]{0,63}"
+_STEP_LABEL = re.compile(r"step_([0-9]+)")
+_LABEL_AND_REVISION = re.compile(rf"({_LABEL})(?:\.([0-9]+))?")
 
 
 class CorruptCheckpoint(ResurgeError):
-    """A checkpoint is not what was committed. An error in reading it proves no such thing."""
+    """A checkpoint differs from what was committed. An I/O error proves no such thing."""
 
 
 class Block(msgspec.Struct, frozen=True, array_like=True):
-    """A stretch of a file with a checksum of its own, so that a rank reads only what it needs."""
+    """A byte range of a file with its own checksum, so that a rank reads only what it needs."""
 
     size: int
     xxh3: str
 
     @classmethod
     def of(cls, data: bytes | memoryview) -> "Block":
+        """Return the size and checksum of `data`."""
         digest = xxhash.xxh3_128()
-        digest.update(data)  # lets go of the GIL, which the one-shot function may not
+        digest.update(data)  # releases the GIL, which the one-shot function may not
         return cls(len(data), digest.hexdigest())
 
 
-Files = dict[str, tuple[Block, ...]]
+Files = dict[str, tuple[Block, ...]]  # the checksums of each file, by its name
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    """Describes a checkpoint, and holds the checksums of its files."""
+
     version: int = VERSION
-    checksum: str = _BLANK  # of the manifest's own text, with zeros in this place
+    checksum: str = _BLANK_CHECKSUM  # of the manifest's own text, with zeros in this place
     step: int
     name: str | None = None
-    is_milestone: bool = False
+    is_milestone: bool = False  # a multiple of `keep_every`, which is never rotated away
     time: float = 0
     world_size: int
     run: str = ""
@@ -93,43 +79,15 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def size(self) -> int:
         return sum(block.size for blocks in self.files.values() for block in blocks)
 
-
-def encode_manifest(manifest: Manifest) -> bytes:
-    blank = msgspec.structs.replace(manifest, checksum=_BLANK)
-    text = msgspec.json.format(msgspec.json.encode(blank))
-    return text.replace(_BLANK.encode(), Block.of(text).xxh3.encode(), 1)
-
-
-def decode_manifest(text: bytes, origin: object) -> Manifest:
-    """The checksum comes first, or damage to the version would pass for a newer format."""
-    if found := re.search(rb'"checksum": "([0-9a-f]{32})"', text):
-        blank = text.replace(found[1], _BLANK.encode(), 1)
-        if Block.of(blank).xxh3.encode() != found[1]:
-            raise CorruptCheckpoint(f"{MANIFEST} fails its checksum")
-    with suppress(ValueError):
-        manifest = decode_versioned(text, Manifest, VERSION, origin)
-        if found:
-            return manifest
-    raise CorruptCheckpoint(f"{MANIFEST} is garbled")
-
-
-def read_manifest(folder: Path) -> Manifest:
-    try:
-        return decode_manifest((folder / MANIFEST).read_bytes(), folder)
-    except FileNotFoundError:
-        raise CorruptCheckpoint(f"{MANIFEST} is missing") from None
-
-
-# Marks a folder that is being written or deleted. Only such folders are ever swept away, so one
-# that has lost its manifest, or that another program wrote, is not taken for a torn save.
-UNFINISHED = ".unfinished"
-INDEX = ".metadata"
-_LABEL = r"[A-Za-z][A-Za-z0-9_-]{0,63}"
-_STEP = re.compile(r"step_([0-9]+)")
-_FOLDER = re.compile(rf"({_LABEL})(?:\.([0-9]+))?")
+    def require_step(self, step: int | None) -> None:
+        """Raise CorruptCheckpoint if the directory's name gives another step than this one."""
+        if step not in (None, self.step):
+            raise CorruptCheckpoint(f"it holds step {self.step}")
 
 
 class Checkpoint(NamedTuple):
+    """A subdirectory that is named like a checkpoint."""
+
     label: str  # `step_<n>`, or the name that it was saved under
     # A label that is saved again goes to `<label>.<revision>` until it is safe to drop the first.
     revision: int
@@ -140,40 +98,75 @@ class Checkpoint(NamedTuple):
         return step_of(self.label)
 
 
+def encode_manifest(manifest: Manifest) -> bytes:
+    """Return the manifest as JSON, with its own checksum filled in."""
+    blank = msgspec.structs.replace(manifest, checksum=_BLANK_CHECKSUM)
+    text = msgspec.json.format(msgspec.json.encode(blank))
+    return text.replace(_BLANK_CHECKSUM.encode(), Block.of(text).xxh3.encode(), 1)
+
+
+def decode_manifest(text: bytes, origin: object) -> Manifest:
+    """Verify a manifest, then parse it. Otherwise a corrupt version could pass for a newer one."""
+    if checksum := re.search(rb'"checksum": "([0-9a-f]{32})"', text):
+        blank = text.replace(checksum[1], _BLANK_CHECKSUM.encode(), 1)
+        if Block.of(blank).xxh3.encode() != checksum[1]:
+            raise CorruptCheckpoint(f"{MANIFEST} fails its checksum")
+    with suppress(ValueError):
+        manifest = decode_versioned(text, Manifest, VERSION, origin)
+        if checksum:
+            return manifest
+    raise CorruptCheckpoint(f"{MANIFEST} cannot be parsed")
+
+
+def read_manifest(checkpoint: Path) -> Manifest:
+    """Return a checkpoint's manifest, or raise CorruptCheckpoint."""
+    try:
+        return decode_manifest((checkpoint / MANIFEST).read_bytes(), checkpoint)
+    except FileNotFoundError:
+        raise CorruptCheckpoint(f"{MANIFEST} is missing") from None
+
+
 def step_of(label: str) -> int | None:
-    """None for a named checkpoint."""
-    match = _STEP.fullmatch(label)
+    """Return the n of `step_<n>`, or None for a named checkpoint."""
+    match = _STEP_LABEL.fullmatch(label)
     return int(match[1]) if match else None
 
 
 def outline_name(rank: int) -> str:
+    """Return the name of the file that holds all of a rank's state but the tensors' data."""
     return f"rank_{rank}.pickle"
 
 
+def lease_path(directory: Path, token: str) -> Path:
+    """Return the subdirectory that exists for as long as `token` holds the lease."""
+    return directory / RUN_STATE / f"writer-{token}"
+
+
 def check_name(name: object) -> None:
-    if not isinstance(name, str) or not re.fullmatch(_LABEL, name) or _STEP.fullmatch(name):
+    """Raise unless a checkpoint can be saved under this name."""
+    if not isinstance(name, str) or not re.fullmatch(_LABEL, name) or _STEP_LABEL.fullmatch(name):
         raise ResurgeError(
             f"{name!r} cannot name a checkpoint; begin with a letter, use up to 64 letters, "
             "digits, - and _, and leave step_<n> to Resurge"
         )
 
 
-def parse_names(folders: Iterable[Path]) -> list[Checkpoint]:
-    """Those whose names fit: the steps from the newest down, then the named ones."""
-    matches = ((_FOLDER.fullmatch(folder.name), folder) for folder in folders)
-    entries = [Checkpoint(m[1], int(m[2] or 0), folder) for m, folder in matches if m]
-    return sorted(entries, key=lambda e: (e.step is None, -(e.step or 0), e.label, -e.revision))
+def parse_names(paths: Iterable[Path]) -> list[Checkpoint]:
+    """Return the paths that are named like checkpoints: steps, newest first, then named ones."""
+    matches = ((_LABEL_AND_REVISION.fullmatch(path.name), path) for path in paths)
+    found = [Checkpoint(m[1], int(m[2] or 0), path) for m, path in matches if m]
+    return sorted(found, key=lambda c: (c.step is None, -(c.step or 0), c.label, -c.revision))
 
 
 def entries(directory: Path) -> list[Checkpoint]:
-    """Whatever is named like a checkpoint."""
-    # Not glob, which takes a folder that it cannot read for an empty one.
-    folders = directory.iterdir() if exists(directory) else []
-    return [entry for entry in parse_names(folders) if is_dir(entry.path)]
+    """Return every subdirectory that is named like a checkpoint, whatever it holds."""
+    # Not glob, which treats an unreadable directory as an empty one.
+    paths = directory.iterdir() if exists(directory) else []
+    return [entry for entry in parse_names(paths) if is_dir(entry.path)]
 
 
 def checkpoints(directory: Path) -> list[Checkpoint]:
-    """They may be damaged, but none is a save that was merely cut short."""
+    """Return the checkpoints. They may be corrupt, but none is merely an interrupted save."""
     return [
         entry
         for entry in entries(directory)
@@ -183,27 +176,31 @@ def checkpoints(directory: Path) -> list[Checkpoint]:
 
 
 def steps(directory: Path) -> list[Checkpoint]:
+    """Return the `step_<n>` checkpoints, newest first."""
     return [entry for entry in checkpoints(directory) if entry.step is not None]
 
 
-def is_checkpoint(folder: Path) -> bool:
-    return exists(folder / MANIFEST) or exists(folder / INDEX)
+def is_checkpoint(path: Path) -> bool:
+    """Return whether `path` is itself a checkpoint, ours or native DCP's."""
+    return exists(path / MANIFEST) or exists(path / INDEX)
 
 
 def one_checkpoint(path: Path) -> Path:
-    """`path` itself, or the newest step in it."""
+    """Return `path` if it is a checkpoint, and else the newest step in it."""
     if is_checkpoint(path):
         return path.resolve()
-    if found := steps(path) if is_dir(path) else None:
+    if is_dir(path) and (found := steps(path)):
         return found[0].path.resolve()
     raise ResurgeError(f"{path} is not a checkpoint, and holds none; check the path")
 
 
 def is_committed(entry: Checkpoint) -> bool:
+    """Return whether it has a manifest."""
     return _holds(entry, MANIFEST)
 
 
 def is_unfinished(entry: Checkpoint) -> bool:
+    """Return whether it is a save or a deletion that has not completed."""
     if entry.step is None:
         return _holds(entry, UNFINISHED) and not is_committed(entry)
     try:
@@ -213,16 +210,24 @@ def is_unfinished(entry: Checkpoint) -> bool:
     return MANIFEST not in names and (UNFINISHED in names or not names)
 
 
-def is_native_dcp(folder: Path) -> bool:
-    """Whether `dcp.save` wrote it. One of ours that has lost its manifest is damaged instead."""
-    ours = (folder / MANIFEST, folder / outline_name(0), folder / UNFINISHED)
-    return exists(folder / INDEX) and not any(exists(path) for path in ours)
+def is_milestone(entry: Checkpoint) -> bool:
+    """Return whether it was saved as a milestone, whatever `keep_every` is today."""
+    try:
+        return read_manifest(entry.path).is_milestone
+    except CorruptCheckpoint:
+        return False
+
+
+def is_native_dcp(path: Path) -> bool:
+    """Return whether `dcp.save` wrote it. One of ours without its manifest is corrupt instead."""
+    ours = (MANIFEST, outline_name(0), UNFINISHED)
+    return exists(path / INDEX) and not any(exists(path / name) for name in ours)
 
 
 def superseded(
     newest_first: list[Checkpoint], keep: int, is_milestone: Callable[[Checkpoint], bool]
 ) -> list[Checkpoint]:
-    """All but the last revision of each name, each milestone and the newest `keep` steps."""
+    """Return all but the last revision of each name, each milestone and the newest `keep` steps."""
     latest = {entry.label: entry for entry in reversed(newest_first)}
     recent = sorted({e.step for e in newest_first if e.step is not None}, reverse=True)[:keep]
     return [
@@ -231,6 +236,30 @@ def superseded(
         if entry != latest[entry.label]
         or not (entry.step is None or entry.step in recent or is_milestone(entry))
     ]
+
+
+def exists(path: Path) -> bool:
+    """Like `Path.exists`, but raise on an I/O error, which pathlib hides from Python 3.14 on."""
+    return bool(_mode(path))
+
+
+def is_dir(path: Path) -> bool:
+    """Like `Path.is_dir`, but raise on an I/O error."""
+    return stat.S_ISDIR(_mode(path))
+
+
+def is_file(path: Path) -> bool:
+    """Like `Path.is_file`, but raise on an I/O error."""
+    return stat.S_ISREG(_mode(path))
+
+
+def _mode(path: Path) -> int:
+    try:
+        return path.stat().st_mode
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            raise
+        return 0
 
 
 def _holds(entry: Checkpoint, name: str) -> bool:

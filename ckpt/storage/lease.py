@@ -1,7 +1,7 @@
-"""One live writer for each directory, without flock, which Lustre and NFS may not have.
+"""Admits one writer to a checkpoint directory, without flock, which Lustre and NFS may lack.
 
-The lease is a folder. Its holder commits by moving a file out of that folder, and a successor
-takes over by moving the folder away, so the file system itself turns a former holder down.
+The lease is a subdirectory. Its holder commits by renaming a file out of it, and a successor takes
+over by renaming it away, so the file system itself fences off a former holder.
 """
 
 import errno
@@ -11,36 +11,36 @@ import shutil
 import socket
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 import psutil
 
-from ckpt.storage.directory import exists
-from slurm_hooks.core.causes import Cause
+from ckpt.storage.directory import RUN_STATE, exists, lease_path
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt
 from slurm_hooks.core.files import decode_versioned
 
-FOLDER = ".run"
+FOLDER = RUN_STATE
 VERSION = 1
 HEARTBEAT_SECONDS = 1.0
-_BEATS_UNTIL_DEAD = 10
+_HEARTBEATS_UNTIL_DEAD = 10
 
 
 class LeaseHolder(msgspec.Struct, frozen=True, kw_only=True):
+    """Identifies the process that holds a lease."""
+
     version: int = VERSION
     host: str = msgspec.field(default_factory=socket.gethostname)
     pid: int = msgspec.field(default_factory=os.getpid)
-    run: str  # as the job knows it, whatever the directory says
+    run: str  # the job's run id, whatever the checkpoints say
     attempt: Attempt | None
     restarts: int = 0  # of the workers, within that attempt
 
 
 def can_preempt(old: LeaseHolder, new: LeaseHolder, old_pid_is_alive: bool) -> bool:
-    """Whether `new` may take over at once. If not, only silence lets it."""
+    """Return whether `new` may take over at once, or else only if the old heartbeat has stopped."""
     if old.host == new.host and (old.pid == new.pid or not old_pid_is_alive):
         return True
     if old.run == new.run and old.attempt == new.attempt:
@@ -49,94 +49,76 @@ def can_preempt(old: LeaseHolder, new: LeaseHolder, old_pid_is_alive: bool) -> b
 
 
 class Lease:
+    """Acquires a directory's lease when constructed, and keeps a heartbeat thread until closed."""
+
     def __init__(self, directory: Path, holder: LeaseHolder) -> None:
         self.token = os.urandom(8).hex()
         self._directory, self._holder = directory, holder
-        for folder in _leases(directory):
-            _take_from(folder, holder)
-        own = self._make()
+        self._path = lease_path(directory, self.token)
+        for other in _leases(directory):
+            _take_over(other, holder)
+        self._create()
         self._device = directory.stat().st_dev
-        self.has_vanished = False  # set once each time that the directory is deleted
+        self.has_vanished = False  # set by the heartbeat each time the directory is deleted
         self._stopped = threading.Event()
-        threading.Thread(target=self._beat, args=[own], name="resurge-lease", daemon=True).start()
+        threading.Thread(target=self._heartbeat_loop, name="resurge-lease", daemon=True).start()
 
-    def renew_if_deleted(self) -> bool:
-        """Make the directory and the lease again, if both are gone. Return whether they were."""
-        if exists(self._directory / FOLDER):
-            return False
+    def recreate(self) -> None:
+        """Create the directory and the lease again, after someone has deleted both."""
         nearest = next(path for path in (self._directory, *self._directory.parents) if exists(path))
         if nearest.stat().st_dev != self._device:
             raise OSError(errno.ENODEV, "its file system is not mounted", str(self._directory))
-        self._make()
-        return True
+        self._create()
+        self.has_vanished = False
 
     def close(self, *, leave_to_launcher: bool = False) -> None:
+        """Release the lease, unless the launcher needs it to flush a snapshot."""
         self._stopped.set()
         if not leave_to_launcher:
             release(self._directory, self.token)
 
-    def _make(self) -> Path:
-        own = _folder(self._directory, self.token)
-        own.mkdir(parents=True)
-        (own / "holder.json").write_bytes(msgspec.json.encode(self._holder))
-        if _leases(self._directory) != [own]:
+    def _create(self) -> None:
+        self._path.mkdir(parents=True)
+        (self._path / "holder.json").write_bytes(msgspec.json.encode(self._holder))
+        if _leases(self._directory) != [self._path]:
             release(self._directory, self.token)
-            raise _taken(self._directory, "another process, which started at the same moment,")
-        return own
+            raise _in_use(self._directory, "another process, which started at the same moment,")
 
-    def _beat(self, folder: Path) -> None:
-        was_there = True
+    def _heartbeat_loop(self) -> None:
+        existed = True
         for count in itertools.count():
             with suppress(OSError):  # a full disk, or a lost lease, shows at the next save
-                is_there = exists(folder.parent)
-                self.has_vanished |= was_there and not is_there
-                was_there = is_there
-                (folder / "beat").write_text(str(count))
+                exists_now = exists(self._path.parent)
+                self.has_vanished |= existed and not exists_now
+                existed = exists_now
+                (self._path / "beat").write_text(str(count))
             if self._stopped.wait(HEARTBEAT_SECONDS):
                 return
 
 
-@contextmanager
-def held(directory: Path, token: str) -> Iterator[Path]:
-    folder = _folder(directory, token)
-    try:
-        yield folder
-    except FileNotFoundError:
-        if exists(folder) or not exists(folder.parent):
-            raise
-        raise ResurgeError(
-            f"another process has taken over {directory}, so this one may no longer save there; "
-            "give each run a directory of its own",
-            cause=Cause.USER_ERROR,
-        ) from None
-
-
 def release(directory: Path, token: str) -> None:
-    with suppress(OSError):  # the next writer finds it silent
-        _remove(_folder(directory, token))
-
-
-def _folder(directory: Path, token: str) -> Path:
-    return directory / FOLDER / f"writer-{token}"
+    """Give up a lease. If that fails, the next writer finds that its heartbeat has stopped."""
+    with suppress(OSError):
+        _remove(lease_path(directory, token))
 
 
 def _leases(directory: Path) -> list[Path]:
-    return list((directory / FOLDER).glob("writer-*"))
+    return list((directory / RUN_STATE).glob("writer-*"))
 
 
-def _take_from(folder: Path, new: LeaseHolder) -> None:
+def _take_over(lease: Path, new: LeaseHolder) -> None:
     old = None
     with suppress(FileNotFoundError, ValueError):  # it was killed while it took the lease
-        old = decode_versioned((folder / "holder.json").read_bytes(), LeaseHolder, VERSION, folder)
-    if old and not can_preempt(old, new, _is_alive(old.pid)) and _is_beating(folder):
+        old = decode_versioned((lease / "holder.json").read_bytes(), LeaseHolder, VERSION, lease)
+    if old and not can_preempt(old, new, _is_alive(old.pid)) and _has_heartbeat(lease):
         job = f" of job {old.attempt.job}" if old.attempt else ""
-        raise _taken(folder.parents[1], f"process {old.pid}{job} on {old.host}")
+        raise _in_use(lease.parents[1], f"process {old.pid}{job} on {old.host}")
     with suppress(FileNotFoundError):
-        _remove(folder)
+        _remove(lease)
 
 
-def _remove(folder: Path) -> None:
-    shutil.rmtree(folder.rename(folder.with_name(f"former-{folder.name}")), ignore_errors=True)
+def _remove(lease: Path) -> None:
+    shutil.rmtree(lease.rename(lease.with_name(f"former-{lease.name}")), ignore_errors=True)
 
 
 def _is_alive(pid: int) -> bool:
@@ -146,20 +128,20 @@ def _is_alive(pid: int) -> bool:
         return isinstance(error, psutil.AccessDenied)
 
 
-def _is_beating(folder: Path) -> bool:
-    """By content, not by time stamp, so that the two hosts' clocks do not matter."""
+def _has_heartbeat(lease: Path) -> bool:
+    """Watch the file's content, not its time stamp, so that the hosts' clocks do not matter."""
     seen = set()
-    for _ in range(4 * _BEATS_UNTIL_DEAD):
+    for _ in range(4 * _HEARTBEATS_UNTIL_DEAD):
         with suppress(FileNotFoundError):
-            seen.add((folder / "beat").read_text())
-        if len(seen - {""}) > 1 or not exists(folder):
-            return exists(folder)
+            seen.add((lease / "beat").read_text())
+        if len(seen - {""}) > 1 or not exists(lease):
+            return exists(lease)
         time.sleep(HEARTBEAT_SECONDS / 4)
     return False
 
 
-def _taken(directory: Path, who: str) -> ResurgeError:
+def _in_use(directory: Path, holder: str) -> ResurgeError:
     return ResurgeError(
-        f"{who} is saving to {directory}; end it, or give each run a directory of its own, "
+        f"{holder} is saving to {directory}; stop it, or give each run a directory of its own, "
         "for instance with {run} in the path"
     )

@@ -1,4 +1,4 @@
-"""A second copy of the checkpoints, in any store that fsspec knows."""
+"""Keeps a second copy of the checkpoints in any store that fsspec supports, such as S3."""
 
 import threading
 from collections.abc import Iterator
@@ -6,98 +6,95 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ckpt.storage import directory
-from ckpt.storage.commit import DirectoryWriter, is_milestone, sync
-from ckpt.storage.directory import (
-    Checkpoint,
-    CorruptCheckpoint,
-    Manifest,
-    decode_manifest,
-    read_manifest,
-)
+from ckpt.storage.commit import DirectoryWriter, sync
+from ckpt.storage.directory import MANIFEST, UNFINISHED, Checkpoint, CorruptCheckpoint, Manifest
 from ckpt.storage.io import BlockReader, in_threads
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.log import log
 
 
 class Mirror:
-    """As in the directory, a copy exists once its manifest does, and old ones go only then."""
+    """Uploads checkpoints in a thread of its own, and fetches them back. Only rank 0 has one.
+
+    As in the directory, a copy exists once its manifest does, and old ones are deleted only then.
+    """
 
     def __init__(self, url: str) -> None:
         try:
             import fsspec
 
-            self._store, self._root = fsspec.url_to_fs(url, use_listings_cache=False)
+            self._fs, self._root = fsspec.url_to_fs(url, use_listings_cache=False)
         except (ImportError, ValueError) as error:
             raise ResurgeError(
                 f"cannot use the mirror: {error}; check its URL, and install fsspec's package "
                 "for that store, such as s3fs"
             ) from None
         self._root = self._root.rstrip("/")
-        self.name = self._store.unstrip_protocol(self._root)  # the URL may hold a password
-        # Held to change the directory, so that nothing is deleted or renamed while it is copied.
+        self.name = self._fs.unstrip_protocol(self._root)  # the URL may hold a password
+        # Held to change the directory, so that nothing is deleted or renamed during its upload.
         self.lock = threading.Lock()
         self.in_use: set[Path] = set()
-        self._wanted: dict[str | None, str] = {}
+        # The labels to upload. Rotated steps share the key None, so a newer one replaces an older.
+        self._pending: dict[str | None, str] = {}
         self._thread: threading.Thread | None = None
 
     def checkpoints(self) -> list[Checkpoint]:
-        """Their folders are bare names."""
-        with self._explained("list"):
-            return [
-                entry for entry, names in self._listing().items() if directory.MANIFEST in names
-            ]
+        """Return the complete copies. Their paths are relative to the mirror."""
+        with self._translate_errors("list"):
+            return [entry for entry, names in self._listing().items() if MANIFEST in names]
 
     def fetch(self, entry: Checkpoint, writer: DirectoryWriter) -> Path:
-        """Copy a checkpoint into the directory, if it is whole."""
-        with self._explained("read"):
-            contents = self._manifest(entry)
+        """Download a copy into the directory, verify it, and return its local path."""
+        with self._translate_errors("read"):
+            manifest = self._manifest(entry)
         log.info("fetching %s from %s", entry.label, self.name)
-        folder = writer.begin(entry.label)
+        local = writer.begin(entry.label)
 
         def fetch_file(name: str) -> None:
             if Path(name).name != name:
-                raise CorruptCheckpoint(f"{name!r} is not a file of its own")
+                raise CorruptCheckpoint(f"{name!r} is not a plain file name")
             try:
-                self._store.get_file(self._path(entry.path, name), str(folder / name))
+                self._fs.get_file(self._url(entry.path, name), str(local / name))
             except FileNotFoundError:
                 raise CorruptCheckpoint(f"{name} is missing") from None
-            sync(folder / name)
+            sync(local / name)
 
-        with self._explained("read"):
-            in_threads(fetch_file, contents.files)
-        BlockReader(folder, contents).verify()
-        writer.publish(folder, contents)
-        return folder
+        with self._translate_errors("read"):
+            in_threads(fetch_file, manifest.files)
+        BlockReader(local, manifest).verify()
+        writer.publish(local, manifest)
+        return local
 
-    def follow(self, writer: DirectoryWriter, entry: Checkpoint) -> None:
-        """Copy it in the background. A step that still waits gives way to a newer one."""
-        is_for_good = entry.step is None or is_milestone(entry)
+    def enqueue(self, writer: DirectoryWriter, entry: Checkpoint) -> None:
+        """Upload a checkpoint in the background."""
+        is_permanent = entry.step is None or directory.is_milestone(entry)
         with self.lock:
-            self._wanted[entry.label if is_for_good else None] = entry.label
+            self._pending[entry.label if is_permanent else None] = entry.label
             if not self._thread:
-                self._thread = threading.Thread(target=self._catch_up, args=[writer], daemon=True)
+                self._thread = threading.Thread(target=self._upload_all, args=[writer], daemon=True)
                 self._thread.start()
 
     def wait(self) -> None:
+        """Block until every pending upload has finished or failed."""
         if thread := self._thread:
             thread.join()
 
-    def _catch_up(self, writer: DirectoryWriter) -> None:
+    def _upload_all(self, writer: DirectoryWriter) -> None:
         failed: dict[str | None, str] = {}
         while True:
             with self.lock:
                 self.in_use.clear()
-                if not self._wanted:
-                    self._wanted, self._thread = failed, None
+                if not self._pending:
+                    self._pending, self._thread = failed, None
                     return
-                queue = next(iter(self._wanted))
-                label = self._wanted.pop(queue)
+                key = next(iter(self._pending))
+                label = self._pending.pop(key)
             try:
-                with self._explained("write to"):
+                with self._translate_errors("write to"):
                     self._copy(label, writer)
             except ResurgeError as error:
-                failed[queue] = label
-                log.warning("%s is not mirrored, and waits for the next save: %s", label, error)
+                failed[key] = label
+                log.warning("%s is not mirrored; trying again at the next save: %s", label, error)
 
     def _copy(self, label: str, writer: DirectoryWriter) -> None:
         with self.lock:
@@ -105,49 +102,46 @@ class Mirror:
             if not local:
                 return
             self.in_use.add(source := local[0].path)
-        contents, listing = read_manifest(source), self._listing()
-        same = [entry for entry in listing if entry.label == label]
-        text = (source / directory.MANIFEST).read_bytes()
-        if same and directory.MANIFEST in listing[same[0]]:
-            copied = self._store.cat_file(self._path(same[0].path, directory.MANIFEST))
-            if copied == text:
-                return
+        manifest, listing = directory.read_manifest(source), self._listing()
+        same = next((entry for entry in listing if entry.label == label), None)
+        text = (source / MANIFEST).read_bytes()
+        if same and MANIFEST in listing[same] and self._manifest_text(same) == text:
+            return
         # A store may have no rename, so here a revision keeps its suffix.
-        target = Path(f"{label}.{same[0].revision + 1}" if same else label)
-        self._store.makedirs(self._path(target), exist_ok=True)
-        self._store.pipe_file(self._path(target, directory.UNFINISHED), b"")
+        target = Path(f"{label}.{same.revision + 1}" if same else label)
+        self._fs.makedirs(self._url(target), exist_ok=True)
+        self._fs.pipe_file(self._url(target, UNFINISHED), b"")
         in_threads(
-            lambda name: self._store.put_file(str(source / name), self._path(target, name)),
-            contents.files,
+            lambda name: self._fs.put_file(str(source / name), self._url(target, name)),
+            manifest.files,
         )
-        self._store.pipe_file(self._path(target, directory.MANIFEST), text)
-        self._store.rm_file(self._path(target, directory.UNFINISHED))
+        self._fs.pipe_file(self._url(target, MANIFEST), text)
+        self._fs.rm_file(self._url(target, UNFINISHED))
         self._prune(writer)
 
     def _prune(self, writer: DirectoryWriter) -> None:
         listing = self._listing()
         newest = max((entry.step or 0 for entry in directory.steps(writer.path)), default=0)
-        copies = [entry for entry, names in listing.items() if directory.MANIFEST in names]
+        copies = [entry for entry, names in listing.items() if MANIFEST in names]
         # A later step that the run has not rejected was out of reach at the restore. It stays.
         earlier = [entry for entry in copies if (entry.step or 0) <= newest]
-        rejected = [
-            entry for entry in copies if entry not in earlier and writer.was_rejected(entry)
-        ]
+        rejected = [e for e in copies if e not in earlier and writer.was_rejected(e)]
         old = directory.superseded(earlier, writer.keep, self._is_milestone)
-        torn = [e for e in listing if e not in copies and directory.UNFINISHED in listing[e]]
+        torn = [e for e in listing if e not in copies and UNFINISHED in listing[e]]
         for entry in [*old, *rejected, *torn]:
-            self._store.pipe_file(self._path(entry.path, directory.UNFINISHED), b"")
+            self._fs.pipe_file(self._url(entry.path, UNFINISHED), b"")
             if entry in copies:
-                self._store.rm_file(self._path(entry.path, directory.MANIFEST))
-            for name in listing[entry] - {directory.MANIFEST, directory.UNFINISHED}:
-                self._store.rm_file(self._path(entry.path, name))
-            self._store.rm_file(self._path(entry.path, directory.UNFINISHED))
-            if self._store.exists(self._path(entry.path)):
-                self._store.rmdir(self._path(entry.path))
+                self._fs.rm_file(self._url(entry.path, MANIFEST))
+            for name in [*listing[entry] - {MANIFEST, UNFINISHED}, UNFINISHED]:
+                self._fs.rm_file(self._url(entry.path, name))
+            if self._fs.exists(self._url(entry.path)):
+                self._fs.rmdir(self._url(entry.path))
+
+    def _manifest_text(self, entry: Checkpoint) -> bytes:
+        return bytes(self._fs.cat_file(self._url(entry.path, MANIFEST)))
 
     def _manifest(self, entry: Checkpoint) -> Manifest:
-        text = self._store.cat_file(self._path(entry.path, directory.MANIFEST))
-        return decode_manifest(text, self.name)
+        return directory.decode_manifest(self._manifest_text(entry), self.name)
 
     def _is_milestone(self, entry: Checkpoint) -> bool:
         try:
@@ -156,20 +150,20 @@ class Mirror:
             return False
 
     def _listing(self) -> dict[Checkpoint, set[str]]:
-        def names(path: str) -> set[str]:
+        def names(url: str) -> set[str]:
             try:
-                return {Path(child).name for child in self._store.ls(path, detail=False)}
+                return {Path(child).name for child in self._fs.ls(url, detail=False)}
             except FileNotFoundError:
                 return set()
 
         found = directory.parse_names(map(Path, names(self._root)))
-        return {entry: names(self._path(entry.path)) for entry in found}
+        return {entry: names(self._url(entry.path)) for entry in found}
 
-    def _path(self, folder: Path, name: str = "") -> str:
-        return f"{self._root}/{folder / name}"
+    def _url(self, checkpoint: Path, name: str = "") -> str:
+        return f"{self._root}/{checkpoint / name}"
 
     @contextmanager
-    def _explained(self, verb: str) -> Iterator[None]:
+    def _translate_errors(self, verb: str) -> Iterator[None]:
         try:
             yield
         except ResurgeError:

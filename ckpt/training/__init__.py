@@ -1,1 +1,1 @@
-"""What runs inside the training script."""
+"""Runs inside the training script. Start reading at `checkpointer.py`, then `runtime.py`."""

@@ -1,1 +1,1 @@
-"""Resuming the data order."""
+"""Keeps the order of the training data the same across a resume."""

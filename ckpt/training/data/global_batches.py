@@ -1,4 +1,4 @@
-"""Which samples a step trains on, whatever the number of ranks."""
+"""Chooses the samples that a step trains on, whatever the world size."""
 
 import math
 from typing import Any, NamedTuple
@@ -12,13 +12,15 @@ MAX_SAMPLES = 2**31  # each rank holds an epoch's order, at four bytes a sample
 
 
 class MicroBatch(NamedTuple):
+    """Holds the samples of one forward pass on this rank."""
+
     indices: list[int]
     # What to multiply its mean loss by, so that the ranks' average is the mean over the step.
     weight: float
 
 
 class GlobalBatches:
-    """Shuffles the samples anew for each epoch, and deals each step's batch out to the ranks.
+    """Shuffles the samples anew for each epoch, and shards each step's batch over the ranks.
 
     The batch of a step depends on the step alone, so a job that shrinks or grows keeps its
     data order, its batch size and its learning-rate schedule. An epoch's remainder is dropped.
@@ -27,7 +29,7 @@ class GlobalBatches:
         samples: The length of the dataset.
         batch_size: Samples in one step, over all ranks.
         micro_batch_size: The most that one rank can take in one forward pass.
-        seed: Of the shuffle.
+        seed: The seed of the shuffle.
     """
 
     def __init__(
@@ -41,32 +43,29 @@ class GlobalBatches:
         ):
             if type(value) is not int or not least <= value <= most:
                 raise ResurgeError(f"{name}={value!r} must be a whole number, {least} to {most}")
-        self._samples, self._size, self._most, self._seed = (
-            samples,
-            batch_size,
-            micro_batch_size,
-            seed,
-        )
+        self._samples, self._seed = samples, seed
+        self._batch_size, self._micro_batch_size = batch_size, micro_batch_size
         self._epoch: int | None = None
         self._order: Any = None
 
     def at(self, step: int) -> list[MicroBatch]:
-        """This rank's part of a step, counted from 0. Every rank gets equally many."""
+        """Return this rank's micro-batches for a step, counted from 0. All ranks get as many."""
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        return shard_batch(self._batch(step), self._most, rank, ranks)
+        return shard_batch(self._batch(step), self._micro_batch_size, rank, ranks)
 
     def _batch(self, step: int) -> list[int]:
-        epoch, place = divmod(step, self._samples // self._size)
+        epoch, index = divmod(step, self._samples // self._batch_size)
         if epoch != self._epoch:
             self._epoch, self._order = epoch, numpy.arange(self._samples, dtype=numpy.uint32)
             # Unlike Generator, RandomState promises the same stream in every release of NumPy.
             numpy.random.RandomState([self._seed, epoch]).shuffle(self._order)
-        batch: list[int] = self._order[place * self._size :][: self._size].tolist()
+        batch: list[int] = self._order[index * self._batch_size :][: self._batch_size].tolist()
         return batch
 
 
-def shard_batch(batch: list[int], most: int, rank: int, ranks: int) -> list[MicroBatch]:
-    hands = ranks * math.ceil(len(batch) / (ranks * most))
-    shares = (batch[hand::hands] for hand in range(rank, hands, ranks))
+def shard_batch(batch: list[int], max_size: int, rank: int, ranks: int) -> list[MicroBatch]:
+    """Split a batch into micro-batches of at most `max_size`, and return this rank's."""
+    count = ranks * math.ceil(len(batch) / (ranks * max_size))
+    shards = (batch[index::count] for index in range(rank, count, ranks))
     # A rank with nothing left must still join the collectives of a pass.
-    return [MicroBatch(share or batch[:1], len(share) * ranks / len(batch)) for share in shares]
+    return [MicroBatch(shard or batch[:1], len(shard) * ranks / len(batch)) for shard in shards]

@@ -1,16 +1,10 @@
-"""Where an epoch loop stands, and getting a plain DataLoader back there.
-
-What decides a loader's order beside the global random streams: its generators and counters.
-
-They lie in the loader, its samplers and its dataset. Accelerate's loaders, for one, count the
-epochs themselves, and give the sampler a generator of its own.
-"""
+"""Tracks the position in an epoch loop, and fast-forwards a plain DataLoader back to it."""
 
 import pickle
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy
@@ -18,94 +12,259 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from ckpt.ipc import own_status_block
+from ckpt.training.instrumentation import report_progress
 from ckpt.training.state.objects import TrainingState, get_rng_state, set_rng_state
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.log import log
 
+T = TypeVar("T")
 Value = int | bytes  # a counter, or a generator's state
 
-_PARTS = ("base_dataloader", "batch_sampler", "sampler", "dataset")
+_NESTED = ("base_dataloader", "batch_sampler", "sampler", "dataset")
 _GENERATORS = torch.Generator, numpy.random.Generator, numpy.random.RandomState, random.Random
 
 
+def fast_forward(batches: Iterator[Any], count: int) -> None:
+    """Fetch and drop up to `count` batches, which also replays the RNGs of the loader's workers."""
+    with suppress(StopIteration):
+        for _ in range(count):  # not islice, whose call of iter() would restart some iterators
+            next(batches)
+            report_progress()
+
+
+@dataclass
+class _Position:
+    """Says where the loop stands. Checkpoints store it as a dict, under these names."""
+
+    epoch: int = 0
+    turn: int | None = None  # the index of the open loader, as an epoch may go through several
+    is_in_epochs: bool = False  # whether that loader was opened within `epochs()`
+    batches: int = 0
+    samples_per_batch: int | None = None  # over all ranks, if a DistributedSampler shards them
+    rng_at_start: dict[str, Any] | None = None  # when that loader was opened
+    seed: int | None = None  # of torch, at the start of the process that saved
+    loader_at_start: dict[str, Value] = field(default_factory=dict)
+    loaders: dict[int, dict[str, Any]] = field(default_factory=dict)  # `SavedValue`s, by index
+    # Format 1 had these instead, with the states of what `generators_of` finds.
+    generators_at_start: list[torch.Tensor] = field(default_factory=list)
+    generators: dict[int, list[torch.Tensor]] = field(default_factory=dict)
+
+    def advanced(self, epochs: int) -> "_Position":
+        """Return the position `epochs` later, with no loader open."""
+        return _Position(self.epoch + epochs, loaders=self.loaders, generators=self.generators)
+
+
+class DataloaderResume:
+    """Implements the Checkpointer's `epochs()` and `batches()`, on each rank for itself."""
+
+    def __init__(self, state: TrainingState, between_loaders: Callable[[], None]) -> None:
+        self._state, self._between_loaders = state, between_loaders
+        self._stateful_ids = list(map(id, state.objects.values()))
+        self._at = _Position()
+        self._next_index: int | None = None  # of the epoch's next loader; None outside epochs()
+        self._is_exhausted = False
+        self.awaits_step = False  # a batch has been handed out since the last step()
+        self._loaders: dict[int, DataloaderState] = {}  # those opened since the last restore
+        self._rng_at_save: dict[str, Any] | None = None  # set until the fast-forward
+        self._was_resized = False
+        self._seed, self._is_reproducible = torch.initial_seed(), True
+        self._set_at_epoch_end(False)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position. A save after an epoch's last batch counts that epoch as done."""
+        at = self._at.advanced(epochs=1) if self.is_at_epoch_end else self._at
+        loaders = at.loaders | {index: loader.saved() for index, loader in self._loaders.items()}
+        return vars(at) | {"loaders": loaders, "seed": self._seed}
+
+    def load_state_dict(self, state: dict[str, Any], *, was_resized: bool) -> None:
+        """Adopt a saved position. Call it once the global RNGs are restored."""
+        self._at, self._loaders, self._was_resized = _Position(**state), {}, was_resized
+        self._rng_at_save = None if self._at.turn is None else get_rng_state(self._state.gpus)
+        self._is_reproducible = self._at.seed == self._seed
+
+    def epochs(self, count: int, at_boundary: Callable[[], None]) -> Iterator[int]:
+        """Yield the remaining epochs, and call `at_boundary` after each."""
+        try:
+            while self._at.epoch < count:
+                self._next_index, self._is_exhausted = 0, False
+                yield self._at.epoch
+                self._advance(epochs=1)
+                at_boundary()
+        except GeneratorExit:
+            if self._is_exhausted:  # left by `break` after the last batch, as for early stopping
+                self._advance(epochs=1)
+            raise
+        finally:
+            self._next_index = None
+            self._set_at_epoch_end(False)
+
+    def batches(self, loader: Iterable[T]) -> Iterator[tuple[int, T]]:
+        """Yield the loader's remaining batches, each with its index."""
+        if self._rng_at_save and self._at.is_in_epochs and self._next_index is None:
+            yield from enumerate(loader)  # not the loop that was interrupted
+            return
+        index = self._next_index or 0
+        if self._next_index is not None:
+            self._next_index += 1
+        if self._rng_at_save and index < (self._at.turn or 0):
+            return  # it was finished before the interruption
+        iterator = self._open(loader, index)
+        state = self._loaders[index]
+        self._is_exhausted = False
+        self._set_at_epoch_end(False)
+        try:
+            for batch in iterator:
+                self._at.batches += 1
+                self.awaits_step = True
+                yield self._at.batches - 1, batch
+            self._is_exhausted = True
+            if self._next_index is None:
+                self._advance(epochs=0)
+        finally:
+            state.on_close()
+            self.awaits_step = False
+            self._set_at_epoch_end(self._next_index is not None)
+
+    def _set_at_epoch_end(self, value: bool) -> None:
+        """Mark the time from an epoch's last batch to its end, when no steps are to be expected."""
+        self.is_at_epoch_end = own_status_block().in_tail = value
+        report_progress()
+
+    def _advance(self, *, epochs: int) -> None:
+        self._at, self._rng_at_save = self._at.advanced(epochs), None
+        self._set_at_epoch_end(False)
+        for loader in self._loaders.values():
+            loader.on_epoch_boundary()
+        self._between_loaders()
+
+    def _open(self, loader: Iterable[T], index: int) -> Iterator[T]:
+        """Start a pass over the loader or, after a restore, fast-forward the interrupted one."""
+        inner = getattr(loader, "iterable", loader)  # as within tqdm
+        at, gpus, is_stateful = self._at, self._state.gpus, id(inner) in self._stateful_ids
+        self._between_loaders()
+        if index in self._loaders:
+            self._loaders[index].reopen(inner)
+        else:
+            self._loaders[index] = self._restore_loader(inner, index, is_stateful)
+        state = self._loaders[index]
+        rng_at_save, self._rng_at_save = self._rng_at_save, None
+        if rng_at_save is None:
+            at.turn, at.batches, at.rng_at_start = index, 0, get_rng_state(gpus)
+            at.is_in_epochs = self._next_index is not None
+            at.samples_per_batch, at.loader_at_start = _samples_per_batch(inner), state.values()
+            state.on_open()
+            return iter(loader)
+        if self._was_resized:
+            self._reshard(_samples_per_batch(inner))
+        assert at.rng_at_start
+        set_rng_state(at.rng_at_start, gpus)
+        state.write(at.loader_at_start)
+        state.on_open()
+        if is_stateful:  # opens it now, whereas a wrapper would wait for the first batch
+            cast(Any, inner).state_dict()
+        iterator = iter(loader)
+        fast_forward(iterator, 0 if is_stateful else at.batches)
+        set_rng_state(rng_at_save, gpus)
+        saved = at.loaders[index]
+        state.write({p: SavedValue(*saved[p]).last for p in state.generators() if p in saved})
+        return iterator
+
+    def _restore_loader(self, loader: Any, index: int, is_stateful: bool) -> "DataloaderState":
+        """Restore a loader at its first use in this process, or since a restore."""
+        at = self._at
+        if index in at.generators:
+            self._convert_format_1(loader, index)
+        saved = {path: SavedValue(*fields) for path, fields in at.loaders.get(index, {}).items()}
+        state = DataloaderState(loader, saved)
+        if index not in at.loaders:
+            return state
+        rng, before = get_rng_state(self._state.gpus), state.read()
+        # Both of these draw a seed that the first attempt has drawn.
+        if is_stateful and self._rng_at_save is None:
+            loader.state_dict()
+        elif getattr(loader, "persistent_workers", False) and at.epoch:
+            log.warning(
+                "the RNGs of persistent DataLoader workers start anew after a resume; if the "
+                "dataset draws from them, a bit-exact resume needs persistent_workers=False"
+            )
+            iter(loader)
+        set_rng_state(rng, self._state.gpus)
+        state.write(before)
+        if not self._rng_at_save:  # the interrupted pass goes back to its own start instead
+            done = {id(g) for other in self._loaders.values() for g in other.generators().values()}
+            state.restore(saved, done, self._is_reproducible)
+        return state
+
+    def _convert_format_1(self, loader: Any, index: int) -> None:
+        at, generators = self._at, generators_of(loader)
+        paths = {id(g): path for path, g in DataloaderState(loader, {}).generators().items()}
+
+        def by_path(states: list[torch.Tensor]) -> dict[str, Value]:
+            pairs = zip(generators, states, strict=False)
+            return {paths[id(g)]: state.numpy().tobytes() for g, state in pairs if id(g) in paths}
+
+        values = by_path(at.generators.pop(index))
+        at.loaders[index] = {path: (None, value, "left") for path, value in values.items()}
+        if index == at.turn:
+            at.loader_at_start, at.generators_at_start = by_path(at.generators_at_start), []
+
+    def _reshard(self, samples_per_batch: int | None) -> None:
+        at = self._at
+        samples = at.batches * (at.samples_per_batch or 0)
+        if not (samples and samples_per_batch) or samples % samples_per_batch:
+            raise ResurgeError(
+                f"the checkpoint is {at.batches} batches into epoch {at.epoch}, which cannot be "
+                "resumed with another world size; that needs a DistributedSampler, and a global "
+                "batch size that divides the samples seen; finish the epoch at the old world size"
+            )
+        at.batches, at.samples_per_batch = samples // samples_per_batch, samples_per_batch
+
+
 class SavedValue(NamedTuple):
-    """One generator or counter. It is stored as a plain tuple."""
+    """Holds one generator or counter of a loader. Checkpoints store it as a plain tuple."""
 
-    first: Value | None  # when that process first opened the loader
+    initial: Value | None  # when the saving process first opened the loader
     last: Value
-    # How the last epoch has found it, once that has been seen: as the epoch before left it, as it
-    # was at first, or otherwise
-    found: Literal["left", "first", "other"] | None
+    # Its value at the last epoch's start, once that has been seen: as the epoch before left it, as
+    # it was at first, or another one
+    at_epoch_start: Literal["left", "first", "other"] | None
 
-
-def should_restore(saved: SavedValue, live: Value, *, is_reproducible: bool) -> bool:
-    """At the start of an epoch. Not if the script has just set it, as with `set_epoch`."""
-    if saved.found in ("left", "first"):
-        return saved.found == "left"
-    # In a script without a fixed seed, a generator that is untouched differs all the same.
-    may_be_untouched = isinstance(live, bytes) and not is_reproducible and saved.found is None
-    return live == saved.first or may_be_untouched
+    def should_restore(self, live: Value, is_reproducible: bool) -> bool:
+        """Return False if the script has just set the value itself, as with `set_epoch`."""
+        if self.at_epoch_start in ("left", "first"):
+            return self.at_epoch_start == "left"
+        # In a script without a fixed seed, a generator that is untouched differs all the same.
+        is_unseeded = isinstance(live, bytes) and not is_reproducible
+        return live == self.initial or (is_unseeded and self.at_epoch_start is None)
 
 
 class DataloaderState:
-    """Of the loader that has one turn in each epoch. The script may make a new one each time."""
+    """Tracks the generators and counters that decide a loader's order, beside the global RNGs.
+
+    They lie in the loader, its samplers and its dataset: Accelerate's loaders, for one, count the
+    epochs and give the sampler a generator. The script may build a new loader for each epoch.
+    """
 
     def __init__(self, loader: object, saved: Mapping[str, SavedValue]) -> None:
         self._loader = loader
-        self._first = self._at_boundary = self.read()
-        self._found = {path: each.found for path, each in saved.items()}
+        self._initial = self._at_boundary = self.read()
+        self._starts = {path: value.at_epoch_start for path, value in saved.items()}
         # Those that a pass over the loader has changed. Other numbers are the script's to set.
         self._counters = set(saved)
-        self._at_opening: dict[str, Value] | None = None
+        self._at_open: dict[str, Value] | None = None
 
     def generators(self) -> dict[str, Any]:
+        """Return the generator objects, by attribute path."""
         found = ((path, vars(owner)[name]) for path, owner, name in _attributes(self._loader))
         return {path: item for path, item in found if type(item) is not int}
 
-    def restore(
-        self, saved: Mapping[str, SavedValue], done: set[int], *, is_reproducible: bool
-    ) -> None:
-        """At the start of an epoch. `done` has the ids of generators that are up to date."""
-        live, generators = self.read(), self.generators()
-        self.write(
-            {
-                path: each.last
-                for path, each in saved.items()
-                if path in live
-                and id(generators.get(path)) not in done
-                and should_restore(each, live[path], is_reproducible=is_reproducible)
-            }
-        )
-
-    def reopen(self, loader: object) -> None:
-        self._loader = loader
-        for path, value in self.read().items():
-            if value == self._at_boundary.get(path):
-                self._found[path] = "left"
-            else:
-                self._found[path] = "first" if value == self._first.get(path) else "other"
-
-    def note_opening(self) -> None:
-        self._at_opening = self.read()
-
-    def note_closing(self) -> None:
-        self.values()
-        self._at_opening = None
-
-    def note_boundary(self) -> None:
-        self._at_boundary = self.read()
-
-    def values(self) -> dict[str, Value]:
-        """Of the generators and the counters."""
-        now, before = self.read(), self._at_opening
-        self._counters |= {path for path in now if before and now[path] != before.get(path)}
-        return {p: v for p, v in now.items() if isinstance(v, bytes) or p in self._counters}
-
-    def saved(self) -> dict[str, tuple[Any, ...]]:
-        values = self.values().items()
-        return {path: (self._first.get(path), last, self._found.get(path)) for path, last in values}
+    def read(self) -> dict[str, Value]:
+        """Return the state of every generator and integer, by attribute path."""
+        found = ((path, vars(owner)[name]) for path, owner, name in _attributes(self._loader))
+        return {path: item if type(item) is int else _get_state(item) for path, item in found}
 
     def write(self, values: Mapping[str, Value]) -> None:
+        """Set the generators and integers that `values` has."""
         for path, owner, name in _attributes(self._loader):
             value, item = values.get(path), vars(owner)[name]
             if type(value) is type(item) is int:
@@ -113,20 +272,62 @@ class DataloaderState:
             elif isinstance(value, bytes) and type(item) is not int:
                 _set_state(item, value)
 
-    def read(self) -> dict[str, Value]:
-        found = ((path, vars(owner)[name]) for path, owner, name in _attributes(self._loader))
-        return {path: item if type(item) is int else _get_state(item) for path, item in found}
+    def values(self) -> dict[str, Value]:
+        """Return the state of the generators, and of the integers that have proved to count."""
+        now, before = self.read(), self._at_open
+        self._counters |= {path for path in now if before and now[path] != before.get(path)}
+        return {p: v for p, v in now.items() if isinstance(v, bytes) or p in self._counters}
+
+    def saved(self) -> dict[str, tuple[Any, ...]]:
+        """Return the fields of a `SavedValue` for each of those."""
+        values = self.values().items()
+        return {p: (self._initial.get(p), last, self._starts.get(p)) for p, last in values}
+
+    def restore(self, saved: dict[str, SavedValue], done: set[int], is_reproducible: bool) -> None:
+        """Restore values at an epoch's start, but for generators whose ids are in `done`."""
+        live, generators = self.read(), self.generators()
+        stale = (path for path in saved if path in live and id(generators.get(path)) not in done)
+        wanted = (path for path in stale if saved[path].should_restore(live[path], is_reproducible))
+        self.write({path: saved[path].last for path in wanted})
+
+    def reopen(self, loader: object) -> None:
+        """Adopt a later epoch's loader, and learn which values the script has set for it."""
+        self._loader = loader
+        for path, value in self.read().items():
+            if value == self._at_boundary.get(path):
+                self._starts[path] = "left"
+            else:
+                self._starts[path] = "first" if value == self._initial.get(path) else "other"
+
+    def on_open(self) -> None:
+        """Remember the values at the start of a pass."""
+        self._at_open = self.read()
+
+    def on_close(self) -> None:
+        """Learn which integers the pass has changed."""
+        self.values()
+        self._at_open = None
+
+    def on_epoch_boundary(self) -> None:
+        """Remember the values that an epoch has left."""
+        self._at_boundary = self.read()
+
+
+def generators_of(loader: object) -> list[torch.Generator]:
+    """Return the torch generators of a loader and of its sampler."""
+    found = (getattr(owner, "generator", None) for owner in (loader, _sampling(loader)[0]))
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
 def _attributes(
     owner: object, path: str = "", outer: tuple[int, ...] = ()
 ) -> Iterator[tuple[str, object, str]]:
+    """Yield the path, owner and name of each generator and integer within `owner`."""
     for name, item in list(getattr(owner, "__dict__", {}).items()):
-        if type(item) is int or (
-            isinstance(item, _GENERATORS) and not isinstance(item, random.SystemRandom)
-        ):
+        is_generator = isinstance(item, _GENERATORS) and not isinstance(item, random.SystemRandom)
+        if is_generator or type(item) is int:
             yield path + name, owner, name
-        elif name in _PARTS and id(item) not in outer:
+        elif name in _NESTED and id(item) not in outer:
             yield from _attributes(item, f"{path}{name}.", (*outer, id(item)))
 
 
@@ -147,217 +348,11 @@ def _set_state(generator: Any, state: bytes) -> None:
         generator.__setstate__(pickle.loads(state))
 
 
-T = TypeVar("T")
-
-
-@dataclass
-class _Position:
-    epoch: int = 0
-    # An epoch may go through several loaders. `turn` counts them, and is None before the first.
-    turn: int | None = None
-    is_in_epochs: bool = False
-    batches: int = 0
-    samples_per_batch: int | None = None  # over all ranks, if a DistributedSampler deals them out
-    rng_at_start: dict[str, Any] | None = None
-    seed: int | None = None  # of torch, at the start of the process that saved
-    loader_at_start: dict[str, Value] = field(default_factory=dict)
-    loaders: dict[int, dict[str, Any]] = field(default_factory=dict)  # by turn
-    # Format 1 had these instead, with the states of what `generators_of` finds.
-    generators_at_start: list[torch.Tensor] = field(default_factory=list)
-    generators: dict[int, list[torch.Tensor]] = field(default_factory=dict)
-
-    def following(self, epochs: int) -> "_Position":
-        return _Position(self.epoch + epochs, loaders=self.loaders, generators=self.generators)
-
-
-class DataloaderResume:
-    def __init__(self, state: TrainingState, between_turns: Callable[[], None]) -> None:
-        self.in_tail = False
-        self._state, self._between_turns = state, between_turns
-        self._self_saving = list(map(id, state.objects.values()))
-        self._at = _Position()
-        self._next_turn: int | None = None  # None outside epochs()
-        self._is_exhausted = False
-        self.awaits_step = False  # a batch has been handed out since the last step()
-        self._loaders: dict[
-            int, DataloaderState
-        ] = {}  # those that were opened since the last restore
-        self._rng_at_save: dict[str, Any] | None = None  # set until a resumed turn is under way
-        self._was_resized = False
-        self._seed, self._is_reproducible = torch.initial_seed(), True
-
-    @property
-    def in_tail(self) -> bool:
-        """Between an epoch's last batch and its end, where the launcher expects no steps."""
-        return self._in_tail
-
-    @in_tail.setter
-    def in_tail(self, value: bool) -> None:
-        self._in_tail = own_status_block().in_tail = value
-        own_status_block().beats += 1
-
-    def state(self) -> dict[str, Any]:
-        """A save that the script insists on in an epoch's tail counts that epoch as done."""
-        at = self._at.following(epochs=1) if self.in_tail else self._at
-        loaders = at.loaders | {turn: loader.saved() for turn, loader in self._loaders.items()}
-        return vars(at) | {"loaders": loaders, "seed": self._seed}
-
-    def load(self, state: dict[str, Any], *, was_resized: bool) -> None:
-        """Call it once the random number generators are restored."""
-        self._at, self._loaders, self._was_resized = _Position(**state), {}, was_resized
-        self._rng_at_save = None if self._at.turn is None else get_rng_state(self._state.gpus)
-        self._is_reproducible = self._at.seed == self._seed
-
-    def epochs(self, count: int, at_boundary: Callable[[], None]) -> Iterator[int]:
-        try:
-            while self._at.epoch < count:
-                self._next_turn, self._is_exhausted = 0, False
-                yield self._at.epoch
-                self._end_turn(epochs=1)
-                at_boundary()
-        except GeneratorExit:
-            if self._is_exhausted:  # left by `break` in the tail, as for early stopping
-                self._end_turn(epochs=1)
-            raise
-        finally:
-            self._next_turn, self.in_tail = None, False
-
-    def batches(self, loader: Iterable[T]) -> Iterator[tuple[int, T]]:
-        if self._rng_at_save and self._at.is_in_epochs and self._next_turn is None:
-            yield from enumerate(loader)  # not the loop that was interrupted
-            return
-        turn = self._next_turn or 0
-        if self._next_turn is not None:
-            self._next_turn += 1
-        if self._rng_at_save and turn < (self._at.turn or 0):
-            return  # it was finished before the interruption
-        iterator = self._open(loader, turn)
-        state = self._loaders[turn]
-        self.in_tail = self._is_exhausted = False
-        try:
-            for batch in iterator:
-                self._at.batches += 1
-                self.awaits_step = True
-                yield self._at.batches - 1, batch
-            self._is_exhausted = True
-            if self._next_turn is None:
-                self._end_turn(epochs=0)
-        finally:
-            state.note_closing()
-            self.in_tail, self.awaits_step = self._next_turn is not None, False
-
-    def _end_turn(self, *, epochs: int) -> None:
-        self._at = self._at.following(epochs)
-        self.in_tail, self._rng_at_save = False, None
-        for loader in self._loaders.values():
-            loader.note_boundary()
-        self._between_turns()
-
-    def _open(self, loader: Iterable[T], turn: int) -> Iterator[T]:
-        inner = getattr(loader, "iterable", loader)  # as within tqdm
-        at, gpus, saves_itself = self._at, self._state.gpus, id(inner) in self._self_saving
-        self._between_turns()
-        if turn in self._loaders:
-            self._loaders[turn].reopen(inner)
-        else:
-            self._loaders[turn] = self._restore_loader(inner, turn, saves_itself)
-        state = self._loaders[turn]
-        rng_at_save, self._rng_at_save = self._rng_at_save, None
-        if rng_at_save is None:
-            at.turn, at.batches, at.rng_at_start = turn, 0, get_rng_state(gpus)
-            at.is_in_epochs = self._next_turn is not None
-            at.samples_per_batch, at.loader_at_start = _samples_per_batch(inner), state.values()
-            state.note_opening()
-            return iter(loader)
-        if self._was_resized:
-            self._redistribute(_samples_per_batch(inner))
-        assert at.rng_at_start
-        set_rng_state(at.rng_at_start, gpus)
-        state.write(at.loader_at_start)
-        state.note_opening()
-        if saves_itself:  # opens it now, whereas a wrapper would wait for the first batch
-            cast(Any, inner).state_dict()
-        iterator = iter(loader)
-        # Replaying the batches also replays the random streams of the loader's workers.
-        for _ in islice(iterator, 0 if saves_itself else at.batches):
-            own_status_block().beats += 1  # or a long replay would be taken for a hang
-        set_rng_state(rng_at_save, gpus)
-        at_save = (path for path in state.generators() if path in at.loaders[turn])
-        state.write({path: SavedValue(*at.loaders[turn][path]).last for path in at_save})
-        return iterator
-
-    def _restore_loader(self, loader: Any, turn: int, saves_itself: bool) -> DataloaderState:
-        """At its first use in this process, or since a restore."""
-        at = self._at
-        if turn in at.generators:
-            self._convert_format_1(loader, turn)
-        saved = {path: SavedValue(*fields) for path, fields in at.loaders.get(turn, {}).items()}
-        state = DataloaderState(loader, saved)
-        if turn not in at.loaders:
-            return state
-        rng, before = get_rng_state(self._state.gpus), state.read()
-        # Both of these draw a seed that the first attempt has drawn.
-        if saves_itself and self._rng_at_save is None:
-            loader.state_dict()
-        elif getattr(loader, "persistent_workers", False) and at.epoch:
-            log.warning(
-                "the random streams of persistent workers start anew after a resume; if the "
-                "dataset draws from them, identical bits need persistent_workers=False"
-            )
-            iter(loader)
-        set_rng_state(rng, self._state.gpus)
-        state.write(before)
-        if self._rng_at_save:  # this is the interrupted turn, which goes back to its own start
-            return state
-        done = {
-            id(found) for other in self._loaders.values() for found in other.generators().values()
-        }
-        state.restore(saved, done, is_reproducible=self._is_reproducible)
-        return state
-
-    def _convert_format_1(self, loader: Any, turn: int) -> None:
-        at, generators = self._at, generators_of(loader)
-        paths = {
-            id(found): path for path, found in DataloaderState(loader, {}).generators().items()
-        }
-
-        def by_path(states: list[torch.Tensor]) -> dict[str, Value]:
-            pairs = zip(generators, states, strict=False)
-            return {paths[id(g)]: state.numpy().tobytes() for g, state in pairs if id(g) in paths}
-
-        at.loaders[turn] = {
-            p: (None, v, "left") for p, v in by_path(at.generators.pop(turn)).items()
-        }
-        if turn == at.turn:
-            at.loader_at_start, at.generators_at_start = by_path(at.generators_at_start), []
-
-    def _redistribute(self, samples_per_batch: int | None) -> None:
-        at = self._at
-        samples = at.batches * (at.samples_per_batch or 0)
-        if not (samples and samples_per_batch) or samples % samples_per_batch:
-            raise ResurgeError(
-                f"the checkpoint is {at.batches} batches into epoch {at.epoch}, which cannot be "
-                "dealt out to another number of ranks; that takes a DistributedSampler, and a "
-                "batch size that divides the samples seen; finish the epoch on as many as before"
-            )
-        at.batches, at.samples_per_batch = samples // samples_per_batch, samples_per_batch
-
-
 def _sampling(loader: Any) -> tuple[Any, Any]:
-    """The sampler of indices, and the batch size."""
+    """Return the sampler of indices, and the batch size."""
     batcher = getattr(loader, "batch_sampler", None)
     sampler = getattr(loader if batcher is None else batcher, "sampler", None)
     return sampler, getattr(batcher, "batch_size", 1)
-
-
-def generators_of(loader: object) -> list[torch.Generator]:
-    found = (getattr(owner, "generator", None) for owner in (loader, _sampling(loader)[0]))
-    return [generator for generator in found if isinstance(generator, torch.Generator)]
-
-
-def set_states(generators: list[torch.Generator], states: list[torch.Tensor]) -> None:
-    for generator, state in zip(generators, states, strict=False):
-        generator.set_state(state)
 
 
 def _samples_per_batch(loader: object) -> int | None:

@@ -1,1 +1,1 @@
-"""The callbacks for Lightning and the Hugging Face Trainer."""
+"""Provides the callbacks for Lightning and the Hugging Face Trainer."""

@@ -1,9 +1,5 @@
-"""What the frameworks' callbacks share. The framework writes a checkpoint, and this commits it.
+"""Supports the callbacks: a framework writes each checkpoint's files, and Resurge commits them."""
 
-Temporary changes to a framework's objects, and checks that its release allows them.
-"""
-
-import math
 import os
 import re
 import sys
@@ -15,39 +11,230 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import torch
 import torch.distributed as dist
 
 from ckpt.diagnosis.classify import classify
-from ckpt.ipc import WorkerPhase, own_status_block
+from ckpt.ipc import WorkerPhase
 from ckpt.runs import identity
 from ckpt.runs.job_context import CurrentRun, config_or_defaults
 from ckpt.storage import io
-from ckpt.storage.commit import CrashLoopGuard
-from ckpt.storage.directory import (
-    Checkpoint,
-    CorruptCheckpoint,
-    Files,
-    Manifest,
-    outline_name,
-    read_manifest,
-)
-from ckpt.storage.io import BlockReader
-from ckpt.training.checkpoint_directory import newest_valid, path_of, run_in
-from ckpt.training.collectives import SaveKind
-from ckpt.training.runtime import RankRuntime, RuntimeOptions
-from ckpt.training.save.saver import SaveRequest, SaveResult
-from ckpt.training.state.tensors import Losses, NotFinite, local_part, non_finite
+from ckpt.storage.directory import Checkpoint, Manifest, outline_name, read_manifest
+from ckpt.storage.save_interval import SaveKind
+from ckpt.training.checkpoint_directory import expand_path, run_id_in
+from ckpt.training.instrumentation import report_progress
+from ckpt.training.runtime import RankRuntime, RankState, RuntimeOptions, SaveBackend, SaveResult
+from ckpt.training.state.tensors import NotFinite, local_part, non_finite
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import EXIT_INTERRUPTED
+
+
+class CallbackBase:
+    """Holds what both callbacks share: the Checkpointer's arguments, and the run's id."""
+
+    _framework: str  # as manifests name it
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        every: int | str = "auto",
+        keep: int = 3,
+        keep_every: int | None = None,
+    ) -> None:
+        options = RuntimeOptions.parse(directory, every, keep, keep_every)
+        self._checkpointer = ExternalCheckpointer(options, self._framework, self._finalize)
+        self._overrides = Overrides()
+
+    @property
+    def run_id(self) -> str:
+        """Return an id that is the same in every attempt, and differs between an array's tasks."""
+        return self._checkpointer.run_id
+
+    def _finalize(self, path: Path) -> None:
+        """Complete a checkpoint on rank 0, once all ranks have written into it."""
+
+
+class ExternalCheckpointer(SaveBackend):
+    """Drives a `RankRuntime` from a framework's hooks, and has the framework write the saves.
+
+    Every rank must call every method, in the same order, except `enter_phase` and `exit_phase`.
+    """
+
+    _runtime: RankRuntime  # from `open` on
+    _model: torch.nn.Module  # from `begin` on
+    _write: Callable[[Path], None]
+
+    def __init__(
+        self, options: RuntimeOptions, framework: str, finalize: Callable[[Path], None]
+    ) -> None:
+        self._options, self._framework, self._finalize = options, framework, finalize
+        self._job_run: identity.RunId | None = None
+        self._phase = ExitStack()
+
+    @property
+    def is_open(self) -> bool:
+        return hasattr(self, "_runtime") and self._runtime.state is not RankState.CLOSED
+
+    @property
+    def run_id(self) -> str:
+        """Return the run's id, even before there is a process group, as trackers need it then."""
+        if hasattr(self, "_runtime"):
+            return self._runtime.directory.run_id
+        if not self._job_run:
+            self._job_run = identity.run_id(CurrentRun(config_or_defaults(), create=False).record)
+        return run_id_in(expand_path(self._options.directory, self._job_run), self._job_run)
+
+    def open(self) -> Path | None:
+        """Acquire the directory's lease, and return its newest valid checkpoint, if any."""
+        if self.is_open:
+            self._runtime.close()
+        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise ResurgeError(
+                f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but the trainer is not distributed; "
+                "give it a device for each rank, or start one process"
+            )
+        self._runtime = runtime = RankRuntime(self._options, run=self._job_run)
+        runtime.backend = self
+        with self.aborting_on_error(), runtime.heartbeat.during(WorkerPhase.PHASE):
+            runtime.acquire_lease()
+            checkpoint = runtime.directory.load_newest(self._verify)
+        if checkpoint is None:
+            return None
+        runtime.on_restored(checkpoint.step or 0)
+        return checkpoint.path
+
+    def begin(self, step: int, model: torch.nn.Module, write: Callable[[Path], None]) -> None:
+        """Begin training at `step`. To save, every rank will call `write` with a directory."""
+        runtime, self._model, self._write = self._runtime, model, write
+        if runtime.state is RankState.RESTORED:
+            if step != runtime.step:
+                raise ResurgeError(
+                    f"{runtime.directory.path} holds step {runtime.step}, but the trainer is at "
+                    f"step {step}; resume from the checkpoint that the callback has chosen"
+                )
+            runtime.directory.report_restored(step)
+        runtime.step = step
+        runtime.heartbeat.watch([model])
+        runtime.begin_training()
+
+    def on_step(self, step: int, *, is_last: bool = False) -> None:
+        """Save if that is due, and exit if asked to. Call it where a resume would be exact."""
+        runtime = self._runtime
+        self.exit_phase()
+        if step == runtime.step:
+            return
+        with self.aborting_on_error():
+            runtime.on_step(step)
+            action = runtime.next_action()
+            if is_last:
+                runtime.save_final()
+            elif action:
+                self.save_now()
+        if action is SaveKind.EXIT and not is_last:
+            runtime.exit()
+
+    def enter_phase(self, name: str) -> None:
+        """Expect no steps until `exit_phase` or `on_step`. Each call counts as progress."""
+        if self.is_open:
+            self.exit_phase()
+            self._phase.enter_context(self._runtime.heartbeat.phase(name))
+
+    def exit_phase(self) -> None:
+        """Expect steps again."""
+        self._phase.close()
+        report_progress()
+
+    def rank_file(self, checkpoint: Path) -> Path:
+        """Return the file for what this rank saves beside the framework's own files."""
+        return checkpoint / outline_name(self._runtime.collectives.rank)
+
+    def finish(self) -> None:
+        """Close after training has ended on every rank."""
+        if self.is_open:
+            self._runtime.finish()
+
+    def abort(self, error: BaseException) -> None:
+        """Close after an exception, without saving."""
+        if self.is_open:
+            self._runtime.abort(error)
+
+    @contextmanager
+    def aborting_on_error(self) -> Iterator[None]:
+        """Call `abort` if the block raises."""
+        try:
+            yield
+        except BaseException as error:
+            self.abort(error)
+            raise
+
+    def shut_down(self, *, leave_to_launcher: bool) -> None:
+        self._phase.close()
+
+    def save_now(self) -> None:
+        runtime, started = self._runtime, time.monotonic()
+        manifest = runtime.new_manifest(framework=self._framework)
+        try:
+            with runtime.heartbeat.during(WorkerPhase.SAVING):
+                self._write_and_commit(manifest, started)
+            result = SaveResult(manifest, is_durable=True, cost=time.monotonic() - started)
+        except OSError as error:
+            result = runtime.abort_save(manifest, error, is_durable=True)
+        runtime.record_result(result)
+
+    def _write_and_commit(self, manifest: Manifest, started: float) -> None:
+        ranks, directory = self._runtime.collectives, self._runtime.directory
+        collective = partial(ranks.decide, f"the save of {manifest.label}")
+        path: Path = collective(self._require_finite, lambda _: directory.begin(manifest))
+
+        def list_files(_: object) -> list[str]:
+            self._finalize(path)
+            return io.list_files(path)
+
+        names = collective(partial(self._write_files, path), list_files, uses_storage=True)
+        checksum = partial(io.checksum_files, path, names[ranks.rank :: ranks.size])
+        collective(checksum, lambda sums: directory.commit(sums, started), uses_storage=True)
+
+    @torch.no_grad()
+    def _require_finite(self) -> None:
+        trained = ((k, p) for k, p in self._model.named_parameters() if p.requires_grad)
+        if keys := non_finite((key, local_part(p)) for key, p in trained):
+            raise NotFinite(keys[0], self._runtime.step)
+
+    def _write_files(self, path: Path) -> None:
+        try:
+            self._write(path)
+        except Exception as error:
+            if isinstance(error, OSError) or classify(error).cause is not Cause.STORAGE:
+                raise
+            # Neither torch nor safetensors raises OSError for a full disk.
+            raise OSError(str(error)) from None
+
+    def _verify(self, checkpoint: Checkpoint) -> Checkpoint:
+        ranks, path = self._runtime.collectives, checkpoint.path
+        manifest = read_manifest(path)
+        manifest.require_step(checkpoint.step)
+        if manifest.framework != self._framework:
+            raise ResurgeError(
+                f"{path} is in the format of {manifest.framework or 'the Checkpointer'}, "
+                f"not of {self._framework}; use another directory"
+            )
+        self._runtime.directory.require_same_run(checkpoint, manifest)
+        if manifest.world_size != ranks.size:
+            raise ResurgeError(
+                f"{path} was saved with a world size of {manifest.world_size}, and this job's "
+                f"is {ranks.size}, so {self._framework} would lose its place in the data; run it "
+                "on as many ranks as before, or start from it in a new directory"
+            )
+        io.BlockReader(path, manifest).verify(only=slice(ranks.rank, None, ranks.size))
+        return checkpoint
 
 
 class Overrides(ExitStack):
-    """They last until it is closed, and touch no class."""
+    """Patches a framework's objects, never their classes, until it is closed."""
 
     def set(self, owner: object, **attributes: object) -> None:
+        """Replace or add attributes of `owner`."""
         own = vars(owner)
         for name, value in attributes.items():
             if name in own:
@@ -57,7 +244,7 @@ class Overrides(ExitStack):
             own[name] = value
 
     def wrap(self, owner: object, method: str, wrapper: Callable[..., Any]) -> None:
-        """The wrapper's first argument is the method itself."""
+        """Replace a method with `wrapper`, which gets the original as its first argument."""
         require_attributes(owner, method)
         self.set(owner, **{method: partial(wrapper, getattr(owner, method))})
 
@@ -65,7 +252,7 @@ class Overrides(ExitStack):
 def require_release(package: str, oldest: str) -> None:
     """Refuse an imported package that is older than `oldest`. Its pre-releases are accepted."""
     installed = sys.modules[package].__version__
-    if _numbers(installed) < _numbers(oldest):
+    if _version_numbers(installed) < _version_numbers(oldest):
         raise ResurgeError(
             f"{package} {installed} is too old for Resurge's callback; install {oldest} or newer"
         )
@@ -84,201 +271,5 @@ def require_attributes(owner: object, *paths: str) -> None:
             ) from None
 
 
-def _numbers(version: str) -> list[int]:
+def _version_numbers(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:3]]
-
-
-class ExternalCheckpointer:
-    """Every rank calls every method but `pause`, `go_on` and `beat`, in the same order."""
-
-    _runtime: RankRuntime
-    _model: torch.nn.Module
-    _write: Callable[[Path], None]
-
-    def __init__(
-        self, settings: RuntimeOptions, framework: str, tidy: Callable[[Path], None]
-    ) -> None:
-        """Rank 0 calls `tidy` with a checkpoint's folder once every rank has written its part."""
-        self._settings, self._framework, self._tidy = settings, framework, tidy
-        self._job_run: identity.RunId | None = None
-        self._pause = ExitStack()
-        self.is_open = False
-
-    @property
-    def run_id(self) -> str:
-        """Trackers want it before there is a process group."""
-        if hasattr(self, "_session"):
-            return self._runtime.directory.run_id
-        run = self._job_run = self._job_run or identity.run_id(
-            CurrentRun(config_or_defaults(), create=False).record
-        )
-        return run_in(path_of(self._settings.directory, run), run)
-
-    def open(self) -> Path | None:
-        """Take the directory. Return its newest checkpoint in which every byte is as committed."""
-        self.close()
-        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            raise ResurgeError(
-                f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but the trainer is not distributed; "
-                "give it a device for each rank, or start one process"
-            )
-        self._runtime = session = RankRuntime(self._settings, run=self._job_run)
-        self.is_open, home = True, session.directory
-        with self.closing_on_error(), session.heartbeat.during(WorkerPhase.PHASE):
-            session.acquire_lease(self._leave)
-            found = newest_valid(home.writer, None, session.ranks, home.limits, self._verify)
-            step = found[1].step if found else None
-            session.ranks.first("the start of training", lambda: home.check_against_record(step))
-        if found is None:
-            return None
-        session.step, session.retries.has_checkpoint = found[1].step, True
-        return found[0]
-
-    def begin(self, step: int, model: torch.nn.Module, write: Callable[[Path], None]) -> None:
-        """The framework has loaded `step`. `write` has it save into a folder, on every rank."""
-        session, self._model, self._write = self._runtime, model, write
-        if session.retries.has_checkpoint:
-            if step != session.step:
-                raise ResurgeError(
-                    f"{session.directory.path} holds step {session.step}, but the trainer is at step "
-                    f"{step}; resume from the checkpoint that the callback has chosen"
-                )
-            session.directory.note_restored(step, None)
-        session.step = step
-        session.heartbeat.watch([model])
-        session.begin()
-
-    def reach(self, step: int, *, is_last: bool = False) -> None:
-        """Where the framework can save exactly. Saves if that is due, and leaves if asked to."""
-        session = self._runtime
-        self.exit_phase()
-        if step == session.step:
-            return
-        with self.closing_on_error():
-            session.reach(step)
-            wish = session.agree()
-            if is_last:
-                session.insist_on(self._save, self._leave)
-                session.retries.require_saved(step)
-                CrashLoopGuard(session.directory.path).forget_before(math.inf)
-            elif wish:
-                self._save()
-        if wish is SaveKind.EXIT and not is_last:
-            self._leave()
-
-    def enter_phase(self, phase: str) -> None:
-        """No steps are to be expected until `go_on` or `reach`. Each call is progress."""
-        if self.is_open:
-            self.exit_phase()
-            own_status_block().write("phase", phase)
-            self._pause.enter_context(self._runtime.heartbeat.during(WorkerPhase.PHASE))
-
-    def exit_phase(self) -> None:
-        self._pause.close()
-        self.beat()
-
-    def beat(self) -> None:
-        own_status_block().beats += 1
-
-    def own_file(self, folder: Path) -> Path:
-        """For what this rank saves beside the framework's files."""
-        return folder / outline_name(self._runtime.ranks.rank)
-
-    def close(self, error: BaseException | None = None) -> None:
-        if not self.is_open:
-            return
-        try:
-            if error is not None:
-                self._runtime.fail(error)
-        finally:
-            self._release()
-
-    @contextmanager
-    def closing_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self.close(error)
-            raise
-
-    def finish(self) -> None:
-        """Training has ended on every rank."""
-        if self.is_open:
-            self._runtime.directory.disown()
-            self._runtime.ranks.exit_barrier()
-            self._release()
-
-    def _leave(self) -> None:
-        self._runtime.leave()
-        self._release()
-        raise SystemExit(EXIT_INTERRUPTED)
-
-    def _release(self) -> None:
-        self.is_open = False
-        self._pause.close()
-        self._runtime.close()
-
-    def _verify(self, checkpoint: Checkpoint) -> tuple[Path, Manifest]:
-        ranks, folder = self._runtime.ranks, checkpoint.path
-        manifest = read_manifest(folder)
-        if manifest.step != checkpoint.step:
-            raise CorruptCheckpoint(f"it holds step {manifest.step}")
-        if manifest.framework != self._framework:
-            raise ResurgeError(
-                f"{folder} is in the format of {manifest.framework or 'the Checkpointer'}, "
-                f"not of {self._framework}; use another directory"
-            )
-        self._runtime.directory.require_own(checkpoint, manifest)
-        if manifest.world_size != ranks.size:
-            raise ResurgeError(
-                f"{folder} was saved with a world size of {manifest.world_size}, and this job's "
-                f"is {ranks.size}, so {self._framework} would lose its place in the data; run it "
-                "on as many ranks as before, or start from it in a new directory"
-            )
-        BlockReader(folder, manifest).verify(share=slice(ranks.rank, None, ranks.size))
-        return folder, manifest
-
-    def _save(self) -> None:
-        session, started = self._runtime, time.monotonic()
-        order = SaveRequest(session.manifest(framework=self._framework), {}, Losses(), True, True)
-        try:
-            with session.heartbeat.during(WorkerPhase.SAVING):
-                self._write_and_commit(order, started)
-            outcome = SaveResult(order, time.monotonic() - started)
-        except OSError as problem:
-            session.directory.sweep()
-            outcome = SaveResult.failure(order, problem, session.ranks)
-        session.retries.note(outcome, session.step)
-
-    def _write_and_commit(self, order: SaveRequest, started: float) -> None:
-        ranks, home, topic = self._runtime.ranks, self._runtime.directory, order.topic
-        folder = ranks.decide(topic, self._require_finite, lambda _: home.begin(order.manifest))
-
-        def collect(_: object) -> list[str]:
-            self._tidy(folder)
-            return io.list_files(folder)
-
-        def commit(shares: list[Files]) -> None:
-            files = {name: blocks for share in shares for name, blocks in share.items()}
-            home.commit(folder, msgspec.structs.replace(order.manifest, files=files), started)
-
-        names = ranks.decide(
-            topic, lambda: self._write_or_os_error(folder), collect, uses_storage=True
-        )
-        own = names[ranks.rank :: ranks.size]
-        ranks.decide(topic, lambda: io.checksum_files(folder, own), commit, uses_storage=True)
-
-    @torch.no_grad()
-    def _require_finite(self) -> None:
-        trained = ((k, p) for k, p in self._model.named_parameters() if p.requires_grad)
-        if culprits := non_finite((key, local_part(p)) for key, p in trained):
-            raise NotFinite(culprits[0], self._runtime.step)
-
-    def _write_or_os_error(self, folder: Path) -> None:
-        """Neither torch nor safetensors raises OSError for a full disk."""
-        try:
-            self._write(folder)
-        except Exception as error:
-            if isinstance(error, OSError) or classify(error).cause is not Cause.STORAGE:
-                raise
-            raise OSError(str(error)) from None

@@ -1,14 +1,11 @@
-"""The callback for PyTorch Lightning.
+"""Provides the callback for PyTorch Lightning.
 
 No hook of Lightning's comes between a finished batch and what follows it: validation, schedulers
 that wait for a plateau, the end of the epoch. So the callback wraps the loop's `advance`, and saves
 when that returns. A resumed run skips one `advance`, and goes on from the very same place.
-
-What a Lightning checkpoint lacks: each rank's random streams, place and logged values.
 """
 
 import io
-import os
 import pickle
 import sys
 import warnings
@@ -21,127 +18,11 @@ from typing import Any
 
 import torch
 
-from ckpt.training.data.resume import generators_of, set_states
-from ckpt.training.frameworks.external import (
-    ExternalCheckpointer,
-    Overrides,
-    require_attributes,
-    require_release,
-)
-from ckpt.training.runtime import RuntimeOptions
+from ckpt.training.data.resume import fast_forward, generators_of
+from ckpt.training.frameworks.external import CallbackBase, require_attributes, require_release
 from ckpt.training.state.objects import get_rng_state, set_rng_state
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
-
-_FETCHERS_PLACE = ("fetched", "done", "batches")
-_LOGGED = ("_callback_metrics", "_first_loop_iter")  # without the second, epoch means start anew
-
-
-class LightningDataState:
-    """A loader draws its seeds when it is opened, or for its first batch, so both are noted."""
-
-    def __init__(self, fit_loop: Any, on_progress: Callable[[], None]) -> None:
-        self._loop, self._on_progress = fit_loop, on_progress
-        self._at_opening: Any = None
-        self._at_first_batch: Any = None
-
-    def note_opening(self) -> None:
-        self._at_opening = self._streams()
-
-    def note_next_batch(self) -> None:
-        if self._loop.epoch_loop.batch_idx < 0:
-            self._at_first_batch = None if self._loop._data_fetcher.fetched else self._streams()
-
-    def dump(self) -> bytes:
-        fetcher, loaders = self._loop._data_fetcher, self._loop._combined_loader
-        states = loaders._state_dicts()
-        results, logged = self._loop.epoch_loop._results, self._loop.trainer._logger_connector
-        state = {
-            "streams": (self._at_opening, self._at_first_batch, self._streams()),
-            # From a loader without a length, Lightning has fetched one batch ahead.
-            "fetcher": {k: v for k, v in vars(fetcher).items() if k in _FETCHERS_PLACE},
-            "loaders": states if len(states) == len(loaders.flattened) else None,
-            "workers": [_has_workers(loader) for loader in self._validation_loaders()],
-            # Schedulers and early stopping watch these. A process group cannot be saved.
-            "logged": {name: getattr(logged, name) for name in _LOGGED},
-            "results": {k: r for k, r in results.items() if r.meta.sync.group is None},
-        }
-        names = {id(item): name for name, item in self._live_objects().items()}
-
-        class Pickler(pickle.Pickler):
-            def persistent_id(self, item: object) -> str | None:
-                return names.get(id(item))
-
-        Pickler(file := io.BytesIO()).dump(state)
-        return file.getvalue()
-
-    def load(self, dumped: bytes) -> None:
-        """Call it where the next batch would be fetched, once the samplers know their epoch."""
-        live_objects = self._live_objects()
-
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, name: str) -> object:
-                return live_objects[name]
-
-        state = Unpickler(io.BytesIO(dumped)).load()
-        vars(self._loop.trainer._logger_connector).update(state["logged"])
-        self._loop.epoch_loop._results.update(state["results"])
-        self._return_to_batch(state)
-
-    def _live_objects(self) -> dict[str, object]:
-        """A logged value refers to the strategy, and may be a metric among the model's modules."""
-        trainer = self._loop.trainer
-        modules = trainer.lightning_module.named_modules(prefix="model")
-        return {"strategy": trainer.strategy, **dict(modules)}
-
-    def _return_to_batch(self, state: dict[str, Any]) -> None:
-        fetcher, loaders = self._loop._data_fetcher, self._loop._combined_loader
-        self._at_opening, self._at_first_batch, at_save = state["streams"]
-        self._start_validation_workers(state["workers"])
-        if state["loaders"]:
-            loaders._load_state_dicts(state["loaders"])
-        elif self._loop.trainer.current_epoch == 0:
-            loaders.reset()  # persistent workers draw a seed only when they start
-        self._set_streams(self._at_opening)
-        fetcher.iterator = iter(loaders)
-        if not state["loaders"]:
-            self._set_streams(self._at_first_batch)
-            # Replaying the batches also replays the random streams of the loader's workers.
-            for _ in range(state["fetcher"]["fetched"]):
-                next(fetcher.iterator)
-                self._on_progress()
-        vars(fetcher).update(state["fetcher"])
-        self._set_streams(at_save)
-
-    def _start_validation_workers(self, were_running: list[bool]) -> None:
-        if any(were_running):
-            trainer = self._loop.trainer
-            trainer.validating = True
-            self._loop.epoch_loop.val_loop.setup_data()
-            trainer.training = True
-        for loader, was_running in zip(self._validation_loaders(), were_running, strict=False):
-            if was_running:
-                iter(loader)
-
-    def _validation_loaders(self) -> list[Any]:
-        return getattr(self._loop.epoch_loop.val_loop._combined_loader, "flattened", [])
-
-    def _generators(self) -> list[torch.Generator]:
-        loaders = self._loop._combined_loader.flattened
-        return [generator for loader in loaders for generator in generators_of(loader)]
-
-    def _streams(self) -> Any:
-        return get_rng_state(), [generator.get_state() for generator in self._generators()]
-
-    def _set_streams(self, streams: Any) -> None:
-        if streams:
-            set_rng_state(streams[0])
-            set_states(self._generators(), streams[1])
-
-
-def _has_workers(loader: Any) -> bool:
-    return bool(getattr(loader, "persistent_workers", False)) and loader._iterator is not None
-
 
 # Lightning has two names. Either's trainer takes the other's callback, but an import takes long.
 if "lightning" not in sys.modules and find_spec("pytorch_lightning"):
@@ -151,6 +32,8 @@ else:
 
 FILE = "lightning.ckpt"
 OLDEST_LIGHTNING = "2.5.0"
+_FETCHER_POSITION = ("fetched", "done", "batches")
+_LOGGED = ("_callback_metrics", "_first_loop_iter")  # without the second, epoch means start anew
 
 # Checked at the start, since most are first used in a save or a resume.
 _TRAINER_ATTRIBUTES = (
@@ -181,7 +64,7 @@ _FIT_LOOP_ATTRIBUTES = (
 )
 
 
-class LightningCallback(Callback):  # type: ignore[misc]
+class LightningCallback(CallbackBase, Callback):  # type: ignore[misc]
     """Saves on a schedule and before an interruption, and makes `fit` resume by itself.
 
         Trainer(..., callbacks=[LightningCallback("runs/gpt")]).fit(model)
@@ -189,23 +72,7 @@ class LightningCallback(Callback):  # type: ignore[misc]
     The arguments are the Checkpointer's, and a step is one of `global_step`.
     """
 
-    def __init__(
-        self,
-        directory: str | os.PathLike[str],
-        *,
-        every: int | str = "auto",
-        keep: int = 3,
-        keep_every: int | None = None,
-    ) -> None:
-        settings = RuntimeOptions.parse(directory, every, keep, keep_every)
-        self._checkpointer = ExternalCheckpointer(settings, "lightning", _require_written)
-        self._overrides = Overrides()
-        self._to_resume: bytes | None = None
-
-    @property
-    def run_id(self) -> str:
-        """The same in every attempt of a run, and different for each task of an array."""
-        return self._checkpointer.run_id
+    _framework = "lightning"
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit" or trainer.fast_dev_run:
@@ -217,19 +84,19 @@ class LightningCallback(Callback):  # type: ignore[misc]
                 "ranks that Lightning spawns or forks cannot save before an interruption; "
                 'use strategy="ddp"'
             )
-        folder, loop = self._checkpointer.open(), trainer.fit_loop
-        self._position = LightningDataState(loop, self._checkpointer.beat)
-        # Lightning's own handlers would requeue the job, or leave without a save.
+        path, loop = self._checkpointer.open(), trainer.fit_loop
+        self._data = LightningDataState(loop)
+        # Lightning's own handlers would requeue the job, or exit without a save.
         self._overrides.wrap(trainer._signal_connector, "register_signal_handlers", lambda _: None)
-        self._overrides.wrap(loop, "_load_combined_loader_states", self._before_opening)
-        self._to_resume = self._checkpointer.own_file(folder).read_bytes() if folder else None
-        if folder:
+        self._overrides.wrap(loop, "_load_combined_loader_states", self._load_loader_states)
+        self._to_resume = self._checkpointer.rank_file(path).read_bytes() if path else None
+        if path:
             warnings.filterwarnings("ignore", ".*your dataloader is not resumable")
             loop.epoch_loop.val_loop._has_run = False  # after another fit, or advance is left out
             self._overrides.wrap(
                 trainer._checkpoint_connector,
                 "_restore_modules_and_callbacks",
-                lambda restore, *_: _restore_from(folder / FILE, restore),
+                lambda restore, *_: _restore_from(path / FILE, restore),
             )
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -237,7 +104,7 @@ class LightningCallback(Callback):  # type: ignore[misc]
             require_attributes(trainer.fit_loop, *_FIT_LOOP_ATTRIBUTES)
             self._checkpointer.begin(trainer.global_step, pl_module, partial(self._write, trainer))
             epoch_loop = trainer.fit_loop.epoch_loop
-            self._overrides.wrap(epoch_loop, "on_run_start", partial(self._open, trainer))
+            self._overrides.wrap(epoch_loop, "on_run_start", partial(self._start_epoch, trainer))
             self._overrides.wrap(epoch_loop, "advance", partial(self._advance, trainer))
 
     def on_train_batch_start(self, *_: Any) -> None:
@@ -254,7 +121,7 @@ class LightningCallback(Callback):  # type: ignore[misc]
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._overrides.close()
-        self._checkpointer.close(exception)
+        self._checkpointer.abort(exception)
         if isinstance(exception, SystemExit) and exception.code == EXIT_INTERRUPTED:
             # Or Lightning, if it has started the other ranks, kills this one when they exit.
             getattr(trainer.strategy.launcher, "procs", []).clear()
@@ -264,67 +131,175 @@ class LightningCallback(Callback):  # type: ignore[misc]
             self._overrides.close()
             self._checkpointer.finish()
 
-    def _before_opening(self, load_states: Callable[[], None]) -> None:
+    def _load_loader_states(self, load_states: Callable[[], None]) -> None:
         if self._to_resume is None:  # else they would be rank 0's, and each rank has its own
             load_states()
-        self._position.note_opening()
+        self._data.before_open()
 
-    def _open(self, trainer: Any, on_run_start: Callable[[Any], None], fetcher: Any) -> None:
+    def _start_epoch(self, trainer: Any, on_run_start: Callable[[Any], None], fetcher: Any) -> None:
         if trainer.current_epoch > 0:  # the first epoch's loader is open already
-            self._position.note_opening()
+            self._data.before_open()
         on_run_start(fetcher)
 
     def _advance(self, trainer: Any, advance: Callable[[Any], None], fetcher: Any) -> None:
+        """Run one batch and offer a save or, first thing after a resume, restore the position."""
         loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         if self._to_resume is not None:
-            self._checkpointer.enter_phase("the way back to the saved batch")
-            self._position.load(self._to_resume)
+            self._checkpointer.enter_phase("dataloader fast-forward")
+            self._data.load(self._to_resume)
             self._to_resume = None
             # While it is restarting, Lightning leaves out some validations and scheduler steps.
             for part in (loop, epoch_loop, epoch_loop.val_loop):
                 part.on_iteration_done()
             return
-        self._position.note_next_batch()
+        self._data.before_batch()
         advance(fetcher)
         ends_epoch = epoch_loop._num_ready_batches_reached()
         is_last = trainer.global_step == trainer.max_steps or (
             ends_epoch and trainer.current_epoch + 1 == trainer.max_epochs
         )
-        self._checkpointer.reach(trainer.global_step, is_last=is_last)
+        self._checkpointer.on_step(trainer.global_step, is_last=is_last)
         if ends_epoch or is_last:
             self._checkpointer.enter_phase("the end of an epoch")
 
-    def _write(self, trainer: Any, folder: Path) -> None:
-        """As `trainer.save_checkpoint`, whose barrier would hang if one rank could not write."""
+    def _write(self, trainer: Any, path: Path) -> None:
+        """Save like `trainer.save_checkpoint`, whose barrier would hang after a failed write."""
         strategy = trainer.strategy
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
         plugin = strategy.checkpoint_io
-        if _is_a(plugin, "AsyncCheckpointIO"):  # the file must be whole before it is committed
+        if _is_a(plugin, "AsyncCheckpointIO"):  # the file must be complete before it is committed
             strategy.checkpoint_io = plugin.checkpoint_io
         try:
-            strategy.save_checkpoint(checkpoint, folder / FILE)
+            strategy.save_checkpoint(checkpoint, path / FILE)
         finally:
             strategy.checkpoint_io = plugin
-        self._checkpointer.own_file(folder).write_bytes(self._position.dump())
+        self._checkpointer.rank_file(path).write_bytes(self._data.dump())
+
+    def _finalize(self, path: Path) -> None:
+        """Raise if the checkpoint is missing, since Lightning swallows a PermissionError."""
+        (path / FILE).stat()
+
+
+class LightningDataState:
+    """Keeps what Lightning's checkpoint lacks: each rank's RNGs, position and logged values."""
+
+    def __init__(self, fit_loop: Any) -> None:
+        self._loop = fit_loop
+        # The RNG states at both moments at which a loader may draw its seeds
+        self._at_opening: Any = None
+        self._at_first_batch: Any = None
+
+    def before_open(self) -> None:
+        """Keep the RNG states from before the loader is opened."""
+        self._at_opening = self._get_rngs()
+
+    def before_batch(self) -> None:
+        """Keep the RNG states if the next batch is the epoch's first."""
+        if self._loop.epoch_loop.batch_idx < 0:
+            self._at_first_batch = None if self._loop._data_fetcher.fetched else self._get_rngs()
+
+    def dump(self) -> bytes:
+        """Return this rank's state as a pickle."""
+        fetcher, loaders = self._loop._data_fetcher, self._loop._combined_loader
+        states = loaders._state_dicts()
+        results, logged = self._loop.epoch_loop._results, self._loop.trainer._logger_connector
+        state = {
+            "streams": (self._at_opening, self._at_first_batch, self._get_rngs()),
+            # From a loader without a length, Lightning has fetched one batch ahead.
+            "fetcher": {k: v for k, v in vars(fetcher).items() if k in _FETCHER_POSITION},
+            "loaders": states if len(states) == len(loaders.flattened) else None,
+            "workers": [_has_workers(loader) for loader in self._validation_loaders()],
+            # Schedulers and early stopping watch these. A process group cannot be saved.
+            "logged": {name: getattr(logged, name) for name in _LOGGED},
+            "results": {k: r for k, r in results.items() if r.meta.sync.group is None},
+        }
+        names = {id(item): name for name, item in self._live_objects().items()}
+
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, item: object) -> str | None:
+                return names.get(id(item))
+
+        Pickler(file := io.BytesIO()).dump(state)
+        return file.getvalue()
+
+    def load(self, dumped: bytes) -> None:
+        """Restore a `dump`. Call it in place of a fetch, once the samplers know their epoch."""
+        live_objects = self._live_objects()
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, name: str) -> object:
+                return live_objects[name]
+
+        state = Unpickler(io.BytesIO(dumped)).load()
+        vars(self._loop.trainer._logger_connector).update(state["logged"])
+        self._loop.epoch_loop._results.update(state["results"])
+        self._restore_position(state)
+
+    def _live_objects(self) -> dict[str, object]:
+        """Return what a logged value may refer to, and must not copy: the strategy and modules."""
+        trainer = self._loop.trainer
+        modules = trainer.lightning_module.named_modules(prefix="model")
+        return {"strategy": trainer.strategy, **dict(modules)}
+
+    def _restore_position(self, state: dict[str, Any]) -> None:
+        fetcher, loaders = self._loop._data_fetcher, self._loop._combined_loader
+        self._at_opening, self._at_first_batch, at_save = state["streams"]
+        self._start_validation_workers(state["workers"])
+        if state["loaders"]:
+            loaders._load_state_dicts(state["loaders"])
+        elif self._loop.trainer.current_epoch == 0:
+            loaders.reset()  # persistent workers draw a seed only when they start
+        self._set_rngs(self._at_opening)
+        fetcher.iterator = iter(loaders)
+        if not state["loaders"]:
+            self._set_rngs(self._at_first_batch)
+            fast_forward(fetcher.iterator, state["fetcher"]["fetched"])
+        vars(fetcher).update(state["fetcher"])
+        self._set_rngs(at_save)
+
+    def _start_validation_workers(self, were_running: list[bool]) -> None:
+        if any(were_running):
+            trainer = self._loop.trainer
+            trainer.validating = True
+            self._loop.epoch_loop.val_loop.setup_data()
+            trainer.training = True
+        for loader, was_running in zip(self._validation_loaders(), were_running, strict=False):
+            if was_running:
+                iter(loader)
+
+    def _validation_loaders(self) -> list[Any]:
+        return getattr(self._loop.epoch_loop.val_loop._combined_loader, "flattened", [])
+
+    def _generators(self) -> list[torch.Generator]:
+        loaders = self._loop._combined_loader.flattened
+        return [generator for loader in loaders for generator in generators_of(loader)]
+
+    def _get_rngs(self) -> Any:
+        return get_rng_state(), [generator.get_state() for generator in self._generators()]
+
+    def _set_rngs(self, states: Any) -> None:
+        if states:
+            set_rng_state(states[0])
+            for generator, state in zip(self._generators(), states[1], strict=False):
+                generator.set_state(state)
+
+
+def _has_workers(loader: Any) -> bool:
+    return bool(getattr(loader, "persistent_workers", False)) and loader._iterator is not None
 
 
 def _restore_from(file: Path, restore: Callable[..., None]) -> None:
-    """Load the whole checkpoint. From 2.6 on, Lightning may otherwise admit only weights."""
+    """Load the entire checkpoint. From 2.6 on, Lightning may otherwise admit only weights."""
     has_choice = "weights_only" in signature(restore).parameters
     restore(str(file), **({"weights_only": False} if has_choice else {}))
 
 
 def _package_of(trainer: object) -> str:
-    """The package that the trainer's class, or its base class, comes from."""
+    """Return the package that the trainer's class, or its base class, comes from."""
     packages = {kind.__module__.partition(".")[0] for kind in type(trainer).__mro__}
     return "pytorch_lightning" if "pytorch_lightning" in packages else "lightning"
 
 
-def _require_written(folder: Path) -> None:
-    """Lightning swallows a PermissionError."""
-    (folder / FILE).stat()
-
-
 def _is_a(item: object, name: str) -> bool:
-    """By name, which is the same in both of Lightning's packages."""
+    """Check a class by its name, which is the same in both of Lightning's packages."""
     return any(kind.__name__ == name for kind in type(item).__mro__)

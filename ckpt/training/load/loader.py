@@ -1,44 +1,146 @@
-"""Putting a checkpoint into the script's objects, unless it is another run's.
+"""Loads a checkpoint into the script's objects, after checking that it is this run's."""
 
-Saying which value is in force when a run goes on with another config.
-
-A restore overwrites the settings that optimizers and schedulers keep in their state, so a new
-learning rate in the config does not by itself reach them.
-"""
-
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from ckpt.runs import identity
 from ckpt.runs.identity import config_difference
 from ckpt.storage import directory
 from ckpt.storage.directory import Checkpoint, CorruptCheckpoint, Manifest
 from ckpt.storage.io import SnapshotBuffer
-from ckpt.training.checkpoint_directory import CheckpointDirectory, newest_valid
-from ckpt.training.collectives import StoreCollectives
 from ckpt.training.data.resume import DataloaderResume
 from ckpt.training.instrumentation import OptimizerStepHook
 from ckpt.training.load.reader import NativeDcpReader, open_checkpoint
 from ckpt.training.load.state_dict import Loaded, load_native_dcp, load_outlined, load_weights
+from ckpt.training.runtime import RankRuntime
 from ckpt.training.save.plan import share_bytes
 from ckpt.training.state.modules import groups_in
-from ckpt.training.state.objects import TrainingState, get_rng_state, set_rng_state
+from ckpt.training.state.objects import TrainingState, set_rng_state
 from ckpt.training.state.tensors import key_of, whole_leaves_of
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.log import log
 
-_SHOWN = 3
+T = TypeVar("T")
+# Plain values as text, by key, and whether each is surely a setting and not the run's progress
+_Hyperparameters = dict[str, tuple[str, bool]]
+_MAX_SHOWN = 3
 
 
-def settings_in(tree: Mapping[str, Any], state: TrainingState) -> dict[str, tuple[str, bool]]:
-    """Each plain value as text, and whether it is surely a setting and not the run's progress."""
+class _ReadCheckpoint(NamedTuple):
+    step: int
+    contents: Loaded
+    manifest: Manifest | None = None  # a native DCP checkpoint has none
+    warning: str | None = None
+
+
+class CheckpointLoader:
+    """Restores the Checkpointer's state. Every rank must call each public method."""
+
+    def __init__(
+        self,
+        runtime: RankRuntime,
+        state: TrainingState,
+        data: DataloaderResume,
+        optimizer_hook: OptimizerStepHook,
+        config: dict[str, str] | None,
+        allow_config_change: bool,
+    ) -> None:
+        self._collectives, self._directory = runtime.collectives, runtime.directory
+        self._rank, self._world_size = runtime.collectives.rank, runtime.collectives.size
+        self._reporter, self._state, self._data = runtime.reporter, state, data
+        self._optimizer_hook = optimizer_hook
+        self._config, self._allow_config_change = config, allow_config_change
+        self.local_bytes = 0  # what this rank wrote of the checkpoint that the run resumed from
+
+    def load_newest(self, buffers: list[SnapshotBuffer]) -> int | None:
+        """Load the newest valid checkpoint, and return its step, or None if there is none."""
+        read = self._directory.load_newest(lambda found: self._read(found, buffers, is_resume=True))
+        if read is None:
+            return None
+        self._apply(read)
+        self._directory.report_restored(read.step, read.manifest.run if read.manifest else None)
+        if read.manifest and read.manifest.world_size == self._world_size:
+            self.local_bytes = share_bytes(read.manifest, self._rank)
+        return read.step
+
+    def load_named(self, name: str, buffers: list[SnapshotBuffer]) -> int:
+        """Load the checkpoint with this name, whatever its config, and return its step."""
+        op_name = f"restore({name!r})"
+        checkpoint = self._collectives.first(op_name, lambda: self._directory.find(name))
+        read = self._run_on_all(op_name, checkpoint.path, lambda _: self._read(checkpoint, buffers))
+        self._apply(read)
+        if self._rank == 0:
+            log.info("restored step %d from %s", read.step, checkpoint.path)
+        return read.step
+
+    def load_initial_weights(self, source: str) -> None:
+        """Load only the modules, from the checkpoint that `init_from=` names."""
+        path = self._collectives.first("init_from=", lambda: directory.one_checkpoint(Path(source)))
+        loaded = self._run_on_all("init_from=", path, self._read_weights)
+        self._state.apply(loaded.tree, loaded.notes)
+        if self._rank == 0:
+            log.info("starting from the weights in %s", path)
+
+    def _run_on_all(self, op_name: str, path: Path, read: Callable[[Path], T]) -> T:
+        try:
+            return self._collectives.run_on_all(op_name, lambda: read(path))
+        except CorruptCheckpoint as error:
+            raise ResurgeError(f"{path} is corrupt ({error}); use another checkpoint") from None
+
+    def _read_weights(self, path: Path) -> Loaded:
+        return load_weights(open_checkpoint(path), self._state, self._rank, self._world_size)
+
+    def _read(
+        self, checkpoint: Checkpoint, buffers: list[SnapshotBuffer], *, is_resume: bool = False
+    ) -> _ReadCheckpoint:
+        reader = open_checkpoint(checkpoint.path, buffers)
+        if isinstance(reader, NativeDcpReader):
+            return _ReadCheckpoint(checkpoint.step or 0, load_native_dcp(reader, self._state))
+        manifest, built, warning = reader.manifest, None, None
+        manifest.require_step(checkpoint.step)
+        if is_resume and self._rank == 0:  # whose config was saved
+            self._directory.require_same_run(checkpoint, manifest)
+            if difference := config_difference(manifest.config, self._config):
+                if not self._allow_config_change:
+                    raise ResurgeError(
+                        f"the config differs from that of {checkpoint.path} ({difference}); use a "
+                        "new directory, or pass allow_config_change=True"
+                    )
+                built = _hyperparameters(self._state.capture({}), self._state)
+        reader.check_files(self._rank, self._world_size)
+        contents = load_outlined(reader, self._state, self._rank, self._world_size)
+        if built is not None:
+            restored = _hyperparameters(contents.tree, self._state)
+            warning = _config_warning(manifest.config or {}, self._config or {}, restored, built)
+        return _ReadCheckpoint(manifest.step, contents, manifest, warning)
+
+    def _apply(self, read: _ReadCheckpoint) -> None:
+        tree, hints, read_tensors, extras = read.contents
+        self._state.apply(tree, hints, read_tensors)
+        self._optimizer_hook.restore(tree, hints, (extras or {}).get("gradients", {}))
+        if read.warning:
+            self._reporter.warn(read.warning)
+        if extras is None or read.manifest is None:
+            return
+        saved_size = read.manifest.world_size
+        if was_resized := saved_size != self._world_size:
+            self._reporter.warn(
+                f"the world size was {saved_size} and is {self._world_size}; each rank r "
+                f"takes the state of rank r mod {saved_size} unless it is sharded"
+            )
+        if self._rank < saved_size:  # a new rank must not repeat another's random numbers
+            set_rng_state(extras["rng"], self._state.gpus)
+        self._state.accelerators.load(extras.get("accelerators", []))
+        self._data.load_state_dict(extras["epochs"], was_resized=was_resized)
+
+
+def _hyperparameters(tree: Mapping[str, Any], state: TrainingState) -> _Hyperparameters:
     others = {n: tree[n] for n in state.objects if n not in {*state.modules, *state.optimizers}}
     found = {
-        key_of(route): (repr(value), False)
-        for route, value in whole_leaves_of(others).values
+        key_of(key_path): (repr(value), False)
+        for key_path, value in whole_leaves_of(others).values
         if isinstance(value, int | float | str)
     }
     for name in (name for name in state.optimizers if groups_in(tree[name])):
@@ -51,13 +153,14 @@ def settings_in(tree: Mapping[str, Any], state: TrainingState) -> dict[str, tupl
     return found
 
 
-def describe_change(
-    old: Mapping[str, str],
-    new: Mapping[str, str],
-    restored: Mapping[str, tuple[str, bool]],
-    built: Mapping[str, tuple[str, bool]],
+def _config_warning(
+    old: dict[str, str], new: dict[str, str], restored: _Hyperparameters, built: _Hyperparameters
 ) -> str:
-    """`old` and `new` are the configs, and `built` has the settings from before the restore."""
+    """Say which values apply after the config has changed from `old` to `new`.
+
+    A restore overwrites what the script has `built` into its optimizers and schedulers, so a new
+    learning rate in the config does not by itself reach them.
+    """
     changes = {(old[key], new[key]) for key in old.keys() & new.keys()}
     overridden = [
         f"{key} = {value} (not {built[key][0]})"
@@ -69,152 +172,9 @@ def describe_change(
     text = f"the config has changed ({config_difference(old, new)})"
     if not overridden:
         return f"{text}; the new values are in force, except where the restored state holds them"
-    more = f", and {len(overridden) - _SHOWN} more" if len(overridden) > _SHOWN else ""
-    shown = ", ".join(overridden[:_SHOWN]) + more
+    more = f", and {len(overridden) - _MAX_SHOWN} more" if len(overridden) > _MAX_SHOWN else ""
+    shown = ", ".join(overridden[:_MAX_SHOWN]) + more
     return (
         f"{text}, but the checkpoint's values stay in force: {shown}; "
         "to change one, set it after restore(), and a scheduler's base_lrs with it"
     )
-
-
-class _Loaded(NamedTuple):
-    step: int
-    contents: Loaded
-    manifest: Manifest | None = None  # a stock checkpoint has none
-    warning: str | None = None
-
-
-class CheckpointLoader:
-    """Each public method but `extras` is a meeting."""
-
-    def __init__(
-        self,
-        state: TrainingState,
-        epochs: DataloaderResume,
-        updates: OptimizerStepHook,
-        ranks: StoreCollectives,
-        home: CheckpointDirectory,
-    ) -> None:
-        self._state, self._dataloaders, self._updates = state, epochs, updates
-        self._ranks, self._home = ranks, home
-        self._bound_to_world_size = sorted(state.bound_to_world_size())
-        self.share_bytes = 0  # of this rank, in the checkpoint that the run has gone on from
-
-    def extras(self) -> dict[str, Any]:
-        """What is saved beside the script's own state."""
-        return {
-            "rng": get_rng_state(self._state.gpus),
-            "epochs": self._dataloaders.state(),
-            "per_rank": self._bound_to_world_size,
-            "gradients": self._updates.habits(),
-            "accelerators": self._state.accelerators.state(),
-        }
-
-    def newest(
-        self, config: dict[str, str] | None, allow_change: bool, buffers: list[SnapshotBuffer]
-    ) -> int | None:
-        home = self._home
-
-        def load(checkpoint: Checkpoint) -> _Loaded:
-            return self._load(checkpoint, buffers, (config, allow_change))
-
-        loaded = newest_valid(home.writer, home.mirror, self._ranks, home.limits, load)
-        self._ranks.first("restore()", lambda: home.check_against_record(loaded and loaded.step))
-        if loaded is None:
-            return None
-        self._apply(loaded)
-        home.note_restored(loaded.step, loaded.manifest.run if loaded.manifest else None)
-        if loaded.manifest and loaded.manifest.world_size == self._ranks.size:
-            self.share_bytes = share_bytes(loaded.manifest, self._ranks.rank)
-        return loaded.step
-
-    def named(self, name: str, buffers: list[SnapshotBuffer]) -> int:
-        topic = f"restore({name!r})"
-        checkpoint = self._ranks.first(topic, lambda: self._find(name))
-        try:
-            loaded = self._ranks.run_on_all(topic, lambda: self._load(checkpoint, buffers, None))
-        except CorruptCheckpoint as damage:
-            raise ResurgeError(f"{checkpoint.path} is damaged ({damage}); use another") from None
-        self._apply(loaded)
-        if self._ranks.rank == 0:
-            log.info("restored step %d from %s", loaded.step, checkpoint.path)
-        return loaded.step
-
-    def weights(self, source: str) -> None:
-        folder = self._ranks.first("init_from=", lambda: directory.one_checkpoint(Path(source)))
-        try:
-            loaded = self._ranks.run_on_all(
-                "init_from=",
-                lambda: load_weights(
-                    open_checkpoint(folder), self._state, self._ranks.rank, self._ranks.size
-                ),
-            )
-        except CorruptCheckpoint as damage:
-            raise ResurgeError(f"{folder} is damaged ({damage}); start from another") from None
-        self._state.apply(loaded.tree, loaded.notes)
-        if self._ranks.rank == 0:
-            log.info("starting from the weights in %s", folder)
-
-    def _find(self, name: str) -> Checkpoint:
-        home = self._home
-        found = directory.checkpoints(home.path)
-        if home.mirror and all(checkpoint.label != name for checkpoint in found):
-            found += home.mirror.checkpoints()
-        checkpoint = next((checkpoint for checkpoint in found if checkpoint.label == name), None)
-        if checkpoint is None:
-            labels = ", ".join(dict.fromkeys(checkpoint.label for checkpoint in found)) or "none"
-            raise ResurgeError(f"{home.path} has no checkpoint called {name!r}; it has {labels}")
-        if home.mirror and not checkpoint.path.is_absolute():
-            return checkpoint._replace(path=home.fetch(checkpoint))
-        return checkpoint
-
-    def _load(
-        self,
-        checkpoint: Checkpoint,
-        buffers: list[SnapshotBuffer],
-        expected: tuple[dict[str, str] | None, bool] | None,
-    ) -> _Loaded:
-        ranks, folder = self._ranks, checkpoint.path
-        reader = open_checkpoint(folder, buffers)
-        if isinstance(reader, NativeDcpReader):
-            return _Loaded(checkpoint.step or 0, load_native_dcp(reader, self._state))
-        manifest = reader.manifest
-        if checkpoint.step not in (None, manifest.step):
-            raise CorruptCheckpoint(f"it holds step {manifest.step}")
-        settings = None
-        if expected and ranks.rank == 0:  # whose config was saved
-            self._home.require_own(checkpoint, manifest)
-            if difference := identity.config_difference(manifest.config, expected[0]):
-                if not expected[1]:
-                    raise ResurgeError(
-                        f"the config differs from that of {folder} ({difference}); use a new "
-                        "directory, or pass allow_config_change=True"
-                    )
-                settings = settings_in(self._state.capture({}), self._state)
-        reader.check_files(ranks.rank, ranks.size)
-        contents, warning = load_outlined(reader, self._state, ranks.rank, ranks.size), None
-        if expected and settings is not None:
-            saved_settings = settings_in(contents.tree, self._state)
-            warning = describe_change(
-                manifest.config or {}, expected[0] or {}, saved_settings, settings
-            )
-        return _Loaded(manifest.step, contents, manifest, warning)
-
-    def _apply(self, loaded: _Loaded) -> None:
-        tree, notes, read, extras = loaded.contents
-        self._state.apply(tree, notes, read)
-        self._updates.restore(tree, notes, (extras or {}).get("gradients", {}))
-        if loaded.warning:
-            self._home.warn(loaded.warning)
-        if extras is None or loaded.manifest is None:
-            return
-        world_size = loaded.manifest.world_size
-        if was_resized := world_size != self._ranks.size:
-            self._home.warn(
-                f"the world size was {world_size} and is {self._ranks.size}; each rank r "
-                f"takes the state of rank r mod {world_size} unless it is sharded"
-            )
-        if self._ranks.rank < world_size:  # a new rank must not repeat another's stream
-            set_rng_state(extras["rng"], self._state.gpus)
-        self._state.accelerators.load(extras.get("accelerators", []))
-        self._dataloaders.load(extras["epochs"], was_resized=was_resized)

@@ -1,6 +1,7 @@
-"""The part of a save that stalls training: taking stock, and starting the copy.
+"""Saves the Checkpointer's state, in three stages that each have a thread.
 
-The part of a save that runs in the background: seal, write and commit, in two meetings.
+The main thread captures the state and starts the copy to a staging buffer, which stalls training.
+The copier thread finishes and checks the copy. The writer thread seals, writes and commits it.
 """
 
 import gc
@@ -16,22 +17,15 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
-from ckpt.ipc import WorkerPhase
+from ckpt.ipc import WorkerPhase, node_buffers
 from ckpt.storage import io
 from ckpt.storage.directory import INDEX, Files, Manifest, outline_name
-from ckpt.storage.io import Proof, Snapshot, digests_match, in_threads
+from ckpt.storage.io import Proof, Snapshot, SnapshotBuffer, digests_match, in_threads
 from ckpt.training import dcp_format
-from ckpt.training.checkpoint_directory import CheckpointDirectory
-from ckpt.training.collectives import StoreCollectives
-from ckpt.training.dcp_format import (
-    Notes,
-    ValueRange,
-    encode_index,
-    pickle_notes,
-    pickle_tree,
-    recipe_of,
-)
-from ckpt.training.instrumentation import Heartbeat, OptimizerStepHook
+from ckpt.training.data.resume import DataloaderResume
+from ckpt.training.dcp_format import Notes, ValueRange
+from ckpt.training.instrumentation import OptimizerStepHook
+from ckpt.training.runtime import RankRuntime, SaveBackend, SaveResult
 from ckpt.training.save.plan import (
     Incomplete,
     LocalIndex,
@@ -51,36 +45,29 @@ from ckpt.training.save.staging import (
     TensorMutatedError,
 )
 from ckpt.training.state.in_place import find_views
-from ckpt.training.state.objects import TrainingState
+from ckpt.training.state.objects import TrainingState, get_rng_state
 from ckpt.training.state.tensors import FlatStateDict, Form, Losses, NotFinite, key_of, leaves_of
 from slurm_hooks.core.log import log
 
-
-class Checks(NamedTuple):
-    """Of a rank's finished copy."""
-
-    proof: Proof
-    seconds: float  # since the save began
-    lost: float  # the part of them that training has lost
-
-
-Checked = Future[Checks]
+# On GPUs, snapshots are spaced so that their work in the background takes a tenth of the time.
+_BACKGROUND_WORK_AS_LOST = 0.1
 
 
 class SaveRequest(NamedTuple):
+    """Describes a save or a snapshot that is about to be taken."""
+
     manifest: Manifest
-    extras: dict[str, Any]
-    losses: Losses
+    started: float
     is_durable: bool
-    # It cannot be taken again later, so nothing is left to be found out in the background.
+    # It cannot be retried later, so it copies and compares at once instead of in the background.
     must_succeed: bool
 
     @property
-    def topic(self) -> str:
+    def op_name(self) -> str:
         return f"the save of {self.manifest.label}"
 
 
-class Staged(NamedTuple):
+class _StagedSave(NamedTuple):
     serial: int
     staging: StagingJob
     small_files: dict[str, bytes]
@@ -88,364 +75,397 @@ class Staged(NamedTuple):
     is_freshly_planned: bool
 
 
-class SaveResult(NamedTuple):
-    """The same on every rank."""
-
-    order: SaveRequest
-    cost: float = 0  # in seconds of training time, at most
-    problem: OSError | TensorMutatedError | ReplicaMismatch | None = None
-    failed_at: float = 0  # by rank 0's clock
-    snapshot_cost: float = 0  # the training time that its copy has taken
-
-    @classmethod
-    def failure(
-        cls,
-        order: SaveRequest,
-        problem: OSError | TensorMutatedError | ReplicaMismatch,
-        ranks: StoreCollectives,
-    ) -> "SaveResult":
-        """A meeting."""
-        return cls(order, problem=problem, failed_at=ranks.first(order.topic, time.monotonic))
+class _CopyResult(NamedTuple):
+    digests: Proof
+    seconds: float  # since the save began
+    seconds_lost: float  # the part of them that training has lost
 
 
-class _Offer(NamedTuple):
-    share: LocalIndex | None  # None if rank 0 has it already
-    has_news: bool
-    outlives_us: bool
+_Copied = Future[_CopyResult]
 
 
-class _Result(NamedTuple):
+class _RankPlan(NamedTuple):
+    local_index: LocalIndex | None  # None if rank 0 has it already
+    has_new_tensors: bool
+    outlives_worker: bool
+
+
+class _RankResult(NamedTuple):
     files: Files
-    checks: Checks | NotFinite
+    copy: _CopyResult | NotFinite
 
 
-class Committer:
-    def __init__(
-        self,
-        ranks: StoreCollectives,
-        home: CheckpointDirectory,
-        areas: StagingPool,
-        replicas: ReplicaDedup,
-    ) -> None:
-        self._ranks, self._home, self._areas, self._replicas = ranks, home, areas, replicas
-        self.snapshots_are_useful = areas.outlive_us
-        self._announced: SavePlan | None = None
-        self._shares: dict[int, LocalIndex] = {}
-        self._index: tuple[list[ValueRange] | None, bytes] = None, b""
-        self._earlier: io.PreviousSave | None = None
-
-    def finish(
-        self, order: SaveRequest, staged: Staged | OSError, checked: Checked, started: float
-    ) -> SaveResult:
-        try:
-            cost, lost = self._finish(order, staged, checked, started)
-            return SaveResult(order, cost, snapshot_cost=lost)
-        except (OSError, TensorMutatedError, ReplicaMismatch) as problem:
-            self._replicas.is_stale |= isinstance(problem, ReplicaMismatch)
-            self._home.sweep()
-            return SaveResult.failure(order, problem, self._ranks)
-        except NotFinite:
-            self._home.sweep()
-            raise
-        finally:
-            checked.exception()  # the next save reuses its area
-            self._areas.finish()
-
-    def _finish(
-        self, order: SaveRequest, staged: Staged | OSError, checked: Checked, started: float
-    ) -> tuple[float, float]:
-        folder, self._replicas.is_stale, self.snapshots_are_useful = self._ranks.decide(
-            order.topic, partial(self._offer, staged), partial(self._open, order, staged)
-        )
-        assert isinstance(staged, Staged)
-        self._announced = staged.staging.layout
-        written: list[io.WrittenFile] = []
-        kept, cost, lost = self._ranks.decide(
-            order.topic,
-            partial(self._store, order, staged, checked, folder, written),
-            partial(self._commit, order, folder, started),
-            uses_storage=True,
-        )
-        if kept:
-            self._earlier = io.PreviousSave(kept, written)
-        if order.manifest.name is None:
-            self._areas.rotate()
-        return cost, lost
-
-    def _offer(self, staged: Staged | OSError) -> _Offer:
-        if isinstance(staged, OSError):
-            raise staged
-        layout = staged.staging.layout
-        share = None if layout is self._announced else layout.share
-        return _Offer(share, self._replicas.has_news(layout.items), self._areas.outlive_us)
-
-    def _open(
-        self, order: SaveRequest, staged: Staged | OSError, offers: list[_Offer]
-    ) -> tuple[Path | None, bool, bool]:
-        assert isinstance(staged, Staged)
-        if news := {rank: offer.share for rank, offer in enumerate(offers) if offer.share}:
-            self._shares, self._index = self._shares | news, (None, b"")
-        if staged.value_ranges != self._index[0]:
-            try:
-                tensors = merge([self._shares[rank] for rank in range(len(offers))])
-            except Incomplete:
-                if staged.is_freshly_planned:
-                    raise
-                raise ReplicaMismatch from None
-            self._index = staged.value_ranges, encode_index(tensors, staged.value_ranges)
-        staged.small_files[INDEX] = self._index[1]
-        folder = self._home.begin(order.manifest) if order.is_durable else None
-        return folder, any(o.has_news for o in offers), all(o.outlives_us for o in offers)
-
-    def _store(
-        self,
-        order: SaveRequest,
-        staged: Staged,
-        checked: Checked,
-        folder: Path | None,
-        written: list[io.WrittenFile],
-    ) -> _Result:
-        """The seal does not wait for the write, nor the write for the checks. The commit does."""
-        staging, area = staged.staging, staged.staging.area
-        snapshot = Snapshot(
-            serial=staged.serial,
-            manifest=order.manifest,
-            writer=self._home.writer,
-            spans=staging.layout.spans,
-            small_files=staged.small_files,
-        )
-
-        def seal() -> None:
-            proof = checked.result().proof
-            area.buffer.seal(msgspec.structs.replace(snapshot, proof=proof), len(area.memory))
-
-        def write() -> None:
-            if folder:
-                source = io.Source(memoryview(area.memory), staging.await_file, area.checksums)
-                written.extend(io.write_files(folder, snapshot, source, self._earlier))
-
-        try:
-            in_threads(lambda task: task(), [seal, write])
-        except NotFinite as error:
-            return _Result({}, error)
-        return _Result(io.checksums(written), checked.result())
-
-    def _commit(
-        self, order: SaveRequest, folder: Path | None, started: float, results: list[_Result]
-    ) -> tuple[Path | None, float, float]:
-        if errors := [r.checks for r in results if isinstance(r.checks, NotFinite)]:
-            raise min(errors, key=lambda error: error.since or math.inf)  # where it began
-        checks = [result.checks for result in results if isinstance(result.checks, Checks)]
-        if not digests_match(found.proof for found in checks):
-            raise ReplicaMismatch
-        if folder:
-            sums = {name: blocks for result in results for name, blocks in result.files.items()}
-            manifest = msgspec.structs.replace(order.manifest, files=sums)
-            folder = self._home.commit(folder, manifest, started)
-        # The checksums of a durable save take about as long again.
-        cost = max(found.seconds for found in checks) * (2 if folder else 1)
-        return folder, cost, max(found.lost for found in checks)
-
-
-# On GPUs, snapshots are spaced so that their work in the background takes a tenth of the time.
-_BACKGROUND_WORK_AS_LOST = 0.1
-
-
-class Saver:
-    """One save is in flight at a time. Every rank starts and settles the same ones."""
+class Saver(SaveBackend):
+    """Takes one save at a time. Every rank makes the same calls, from its main thread."""
 
     def __init__(
         self,
+        runtime: RankRuntime,
         state: TrainingState,
-        ranks: StoreCollectives,
-        home: CheckpointDirectory,
-        heartbeat: Heartbeat,
-        *,
+        data: DataloaderResume,
+        config: dict[str, str] | None,
         blocking: bool,
     ) -> None:
-        self._state, self._ranks, self._blocking = state, ranks, blocking
-        self._heartbeat, self._home = heartbeat, home
-        self.areas = StagingPool(home.path)
-        self._replicas = ReplicaDedup(ranks)
-        self.committer = Committer(ranks, home, self.areas, self._replicas)
-        self.job: Future[SaveResult | None] | None = None
+        self._runtime, self._heartbeat = runtime, runtime.heartbeat
+        self._state, self._data, self._config, self._blocking = state, data, config, blocking
+        self._per_rank = sorted(state.bound_to_world_size())
+        self._pool = StagingPool(runtime.directory.path)
+        self._replicas = ReplicaDedup(runtime.collectives)
+        self._committer = _Committer(runtime, self._pool, self._replicas)
+        self.job: Future[SaveResult | None] | None = None  # the save or the plan in flight
+        self.losses = Losses()  # since the last save
         self._serial = 0
         self._copier = ThreadPoolExecutor(1, "resurge-copier")
         self._writer = ThreadPoolExecutor(1, "resurge-writer")
         self._signature: list[Any] = []
-        self._items: list[TensorMeta] = []
+        self._tensors: list[TensorMeta] = []
         self._changes: dict[str, tuple[Any, Any]] = {}
-        self._in_dicts: set[int] = set()  # the items that lie in plain dicts
-        self._has_saved_in_doubt = False  # with gradients that the loop may turn out to clear
+        self._in_dicts: set[int] = set()  # the indices of the tensors that lie in plain dicts
+        self._saved_provisional_gradients = False
         self._warned_of: set[str] = set()
         self._side_streams = SideStreams()
-        self._layout: SavePlan | None = None
-        self._courses: dict[bool, CopyPlan] = {}
+        self._plan: SavePlan | None = None
+        self._copy_plans: dict[bool, CopyPlan] = {}
         self._staging: StagingJob | None = None
-        self.updates = OptimizerStepHook(state, self._await_copy)
+        self.optimizer_hook = OptimizerStepHook(state, runtime.reporter, self._await_copy)
 
-    @property
+    def outlives_worker(self) -> bool:
+        return self._pool.outlive_us
+
+    def can_snapshot(self) -> bool:
+        """Return whether a launcher could use a snapshot, and the buffers are ready for one."""
+        return self._committer.all_outlive_workers and not self._pool.growing
+
     def has_plan(self) -> bool:
-        """Whether the ranks know what each saves. It is the same on every rank."""
-        return self._layout is not None and not self._replicas.is_stale
+        """Return whether the ranks have agreed which of them saves each tensor."""
+        self.wait_for_save()  # or ranks could differ in how far the plan has got
+        return self._plan is not None and not self._replicas.is_stale
+
+    def would_drop_gradients(self) -> bool:
+        """Return whether FSDP holds unreduced gradients, which it has no way to load back."""
+        # What is left after a full update is never applied, and must not hold up saves for good.
+        if self.optimizer_hook.have_all_stepped():
+            return False
+        return any(module.fsdp.holds_gradients() for module in self._state.modules.values())
+
+    def snapshot_buffers(self) -> list[SnapshotBuffer]:
+        """Return the buffers on this node from which a restore may read."""
+        return [*node_buffers(), *self._pool.buffers]
 
     def reserve(self, size: int) -> None:
-        """Make memory ready in the background. A save will say so if there is none."""
+        """Allocate the staging buffers in the background. If that fails, a save will report it."""
         with suppress(OSError):
-            self.areas.reserve(size, next(iter(self._state.gpus), None))
+            self._pool.reserve(size, next(iter(self._state.gpus), None))
 
-    @torch.no_grad()
-    def prepare(self, extras: dict[str, Any]) -> None:
-        """Do in the background what a first save would stall for. The last save must be settled."""
-        with self._heartbeat.during(WorkerPhase.SAVING):
-            gradients = self.updates.gradients(assume_cleared=True).needed
-            leaves, parts, _ = self._take_stock(self._state.capture(gradients), extras)
-            marks = self._replicas.fingerprint(self._items, parts)
-        gpus = {item.device for item in self._items if item.device.type == "cuda"}
+    def prepare(self) -> None:
+        """Collective: do in the background the planning that a first save would stall for."""
+        self.wait_for_save()
+        extras = self._extras()
+        with self._heartbeat.during(WorkerPhase.SAVING), torch.no_grad():
+            gradients = self.optimizer_hook.gradients(assume_cleared=True).needed
+            leaves, parts, _ = self._flatten(self._state.capture(gradients), extras)
+            fingerprints = self._replicas.fingerprint(self._tensors, parts)
+        gpus = {tensor.device for tensor in self._tensors if tensor.device.type == "cuda"}
         on_side_streams, local_keys = self._side_streams.after_this_step(gpus), _local_keys(leaves)
 
-        def plan() -> None:
+        def make_plan() -> None:
             with on_side_streams():
-                self._replicas.plan("the plan for saving", self._items, marks, local_keys)
-            layout = self._course(at_once=False).layout
+                self._replicas.plan("the plan for saving", self._tensors, fingerprints, local_keys)
+            save_plan = self._copy_plan(at_once=False).layout
             with suppress(OSError):
-                self.areas.reserve(layout.size, layout.gpu)
+                self._pool.reserve(save_plan.size, save_plan.gpu)
 
-        self.job = self._writer.submit(plan)
+        self.job = self._writer.submit(make_plan)
 
-    def start(self, order: SaveRequest) -> None:
-        """The last save must be settled."""
-        started, was_collecting = time.monotonic(), gc.isenabled()
+    def start(
+        self, *, name: str | None = None, is_durable: bool = True, must_succeed: bool = True
+    ) -> None:
+        """Collective: stage the state, and hand it to the background threads."""
+        self.wait_for_save()
+        modules = list(self._state.modules)
+        manifest = self._runtime.new_manifest(name=name, config=self._config, modules=modules)
+        self._warn_if_inexact(manifest.label, must_succeed)
+        extras, was_collecting = self._extras(), gc.isenabled()
+        request = SaveRequest(manifest, time.monotonic(), is_durable, must_succeed)
         self._serial += 1
         gc.disable()  # the many short-lived tuples would set off collections for nothing
         try:
             with self._heartbeat.during(WorkerPhase.SAVING):
-                staged = self._stage(order)
+                staged = self._stage(request, extras)
         finally:
             if was_collecting:
                 gc.enable()
         # Last of all, since from here on the threads compete with us.
-        stall = time.monotonic() - started
-        checked = self._copier.submit(self._copy_and_check, order, staged, started, stall)
-        self.job = self._writer.submit(self.committer.finish, order, staged, checked, started)
+        stall = time.monotonic() - request.started
+        copied = self._copier.submit(self._copy_and_check, request, staged, stall)
+        self.job = self._writer.submit(self._committer.run, request, staged, copied)
 
-    def settle(self) -> SaveResult | None:
-        """Wait for the save in flight, if there is one."""
+    def save_now(self) -> None:
+        self.start()
+        self.wait_for_save()
+
+    def wait_for_save(self) -> None:
         if self.job is None:
-            return None
+            return
         with self._heartbeat.during(WorkerPhase.SAVING):
             self.job.exception()  # Ctrl-C in here leaves the job to be waited for again
         job, self.job, self._staging = self.job, None, None
-        return job.result()
+        try:
+            result = job.result()
+        except NotFinite as error:
+            self._unseal()  # the snapshot before was close to going wrong too
+            self._runtime.record_crash(error)
+            raise
+        if result:
+            self._runtime.record_result(result)
 
-    def unseal(self) -> None:
-        """Keep the launcher from writing out what is in memory."""
-        for buffer in self.areas.buffers:
-            buffer.unseal()
+    def discard_unsaved(self) -> None:
+        """Forget the snapshots and the losses of a state that a restore has replaced."""
+        self._unseal()
+        self.losses = Losses()
 
-    def close(self, *, leave_to_launcher: bool) -> None:
+    def shut_down(self, *, leave_to_launcher: bool) -> None:
         self._copier.shutdown()
         self._writer.shutdown()
-        self.updates.close()
-        self.areas.close(leave_to_launcher=leave_to_launcher)
+        self.optimizer_hook.close()
+        self._pool.close(leave_to_launcher=leave_to_launcher)
+
+    def _unseal(self) -> None:
+        for buffer in self._pool.buffers:
+            buffer.unseal()  # so that the launcher does not flush it
 
     def _await_copy(self) -> None:
         if staging := self._staging:
             with self._heartbeat.during(WorkerPhase.SAVING):
                 staging.await_copy()
 
+    def _extras(self) -> dict[str, Any]:
+        """Return what is saved beside the script's own state, for `CheckpointLoader._apply`."""
+        return {
+            "rng": get_rng_state(self._state.gpus),
+            "epochs": self._data.state_dict(),
+            "per_rank": self._per_rank,
+            "gradients": self.optimizer_hook.policies(),
+            "accelerators": self._state.accelerators.state(),
+        }
+
+    def _warn_if_inexact(self, label: str, must_succeed: bool) -> None:
+        if not self._data.is_at_epoch_end:
+            self.optimizer_hook.check_save(label, is_mid_batch=self._data.awaits_step)
+        if must_succeed and self.would_drop_gradients():
+            self._runtime.reporter.warn(
+                f"{label} lacks the gradients that FSDP has not reduced yet, so a run "
+                "that resumes from it drops those micro-batches; save after an optimizer's step"
+            )
+
     @torch.no_grad()
-    def _stage(self, order: SaveRequest) -> Staged | OSError:
-        gradients, applied, are_in_doubt = self.updates.gradients()
-        if self._has_saved_in_doubt and not are_in_doubt:
-            self.areas.reconsider()
-        self._has_saved_in_doubt = are_in_doubt
+    def _stage(self, request: SaveRequest, extras: dict[str, Any]) -> _StagedSave | OSError:
+        losses, self.losses = self.losses, Losses()
+        gradients, applied, is_provisional = self.optimizer_hook.gradients()
+        if self._saved_provisional_gradients and not is_provisional:
+            self._pool.reconsider()
+        self._saved_provisional_gradients = is_provisional
         tree, replicas = self._state.capture(gradients), self._replicas
-        leaves, parts, pickled = self._take_stock(tree, order.extras)
-        if plans := order.must_succeed or replicas.is_stale:
-            before, marks = replicas.local_keys, replicas.fingerprint(self._items, parts)
-            replicas.plan(order.topic, self._items, marks, _local_keys(leaves))
+        leaves, parts, pickled = self._flatten(tree, extras)
+        if replan := request.must_succeed or replicas.is_stale:
+            before, fingerprints = replicas.local_keys, replicas.fingerprint(self._tensors, parts)
+            replicas.plan(request.op_name, self._tensors, fingerprints, _local_keys(leaves))
             if replicas.local_keys != before:
-                leaves, parts, pickled = self._take_stock(tree, order.extras)
+                leaves, parts, pickled = self._flatten(tree, extras)
         # An optimizer in a CUDA graph steps without its hook, and so would not wait for the copy.
-        may_defer = self.updates.ended_with_update and not (order.must_succeed or self._blocking)
-        course = self._course(at_once=not may_defer)
-        notes = Notes(
-            recipes=[recipe_of(*pair) for pair in leaves.composites_by_key().items()],
+        is_hooked = self.optimizer_hook.ended_with_update
+        copy_plan = self._copy_plan(at_once=request.must_succeed or self._blocking or not is_hooked)
+        hints = Notes(
+            recipes=[dcp_format.recipe_of(*pair) for pair in leaves.composites_by_key().items()],
             views=find_views(parts, self._in_dicts),
             rebound=self._state.origins.rebound(parts),
             changes=self._changes,
             applied=applied,
         )
-        outline = course.layout.entries + pickle_notes(notes) + pickled
-        small_files = {outline_name(self._ranks.rank): outline}
-        ranges: list[dcp_format.ValueRange] = []
-        if self._ranks.rank == 0:
+        rank = self._runtime.collectives.rank
+        skeleton = copy_plan.layout.entries + dcp_format.pickle_notes(hints) + pickled
+        small_files = {outline_name(rank): skeleton}
+        ranges: list[ValueRange] = []
+        if rank == 0:
             small_files[dcp_format.VALUES_FILE], ranges = dcp_format.encode_values(leaves.values)
         try:
-            area = self.areas.next(course.layout)
-        except OSError as error:  # the other ranks learn of it at the meeting
+            buffer = self._pool.next(copy_plan.layout)
+        except OSError as error:  # the writer thread raises it on all ranks, in its collective
             return error
         self._staging = StagingJob(
-            course, area, leaves.tensors, parts, order.losses, self._side_streams, compare=not plans
+            copy_plan, buffer, leaves.tensors, parts, losses, self._side_streams, compare=not replan
         )
-        return Staged(self._serial, self._staging, small_files, ranges, plans)
+        return _StagedSave(self._serial, self._staging, small_files, ranges, replan)
 
-    def _take_stock(
+    def _flatten(
         self, tree: Mapping[str, Any], extras: dict[str, Any]
     ) -> tuple[FlatStateDict, list[torch.Tensor], bytes]:
         """Return the tree's leaves, their local parts, and the pickle of all the rest."""
         leaves = leaves_of(tree, self._replicas.local_keys)
-        pickled = pickle_tree((tree, extras), leaves)
+        pickled = dcp_format.pickle_tree((tree, extras), leaves)
         parts = leaves.local_parts()
         groups = [len(each.optimizer.param_groups) for each in self._state.optimizers.values()]
         if (current := [*signature(leaves, parts), groups]) != self._signature:
-            self._signature, self._items = current, collect_metadata(leaves, parts, self._state)
+            self._signature, self._tensors = current, collect_metadata(leaves, parts, self._state)
             self._in_dicts = {n for n, at in enumerate(leaves.routes) if at[0] in self._state.dicts}
             self._changes = self._state.changes()
-            self._warn_of_additions(tree)
+            if added := sorted(set(self._state.added_for_good(tree)) - self._warned_of):
+                self._warned_of.update(added)
+                self._runtime.reporter.warn(
+                    f"{added[0]} was made after training began, and a restore cannot make it; "
+                    "to resume from here on, the script must build it before restore()"
+                )
         return leaves, parts, pickled
 
-    def _warn_of_additions(self, tree: Mapping[str, Any]) -> None:
-        if added := sorted(set(self._state.added_for_good(tree)) - self._warned_of):
-            self._warned_of.update(added)
-            self._home.warn(
-                f"{added[0]} was made after training began, and a restore cannot make it; "
-                "to resume from here on, the script must build it before restore()"
-            )
-
-    def _course(self, *, at_once: bool) -> CopyPlan:
-        layout, groups = self._layout, self._replicas.groups
-        if not layout or layout.items is not self._items or layout.groups != groups:
-            layout = self._layout = SavePlan(
-                self._items, groups, self._ranks.rank, self._ranks.size
-            )
-            self._courses = {flag: CopyPlan(layout, at_once=flag) for flag in (False, True)}
-        return self._courses[at_once]
+    def _copy_plan(self, *, at_once: bool) -> CopyPlan:
+        plan, groups, ranks = self._plan, self._replicas.groups, self._runtime.collectives
+        if not plan or plan.items is not self._tensors or plan.groups != groups:
+            plan = self._plan = SavePlan(self._tensors, groups, ranks.rank, ranks.size)
+            self._copy_plans = {flag: CopyPlan(plan, at_once=flag) for flag in (False, True)}
+        return self._copy_plans[at_once]
 
     def _copy_and_check(
-        self, order: SaveRequest, staged: Staged | OSError, started: float, stall: float
-    ) -> Checks:
-        if isinstance(staged, OSError):
-            raise staged
-        staging = staged.staging
+        self, request: SaveRequest, staged: _StagedSave | OSError, stall: float
+    ) -> _CopyResult:
+        """Finish the copy, and check that it is finite. It runs in the copier thread."""
+        staging = _unwrap(staged).staging
         try:
-            proof = staging.finish()
-        except TensorMutatedError as mixed:
+            digests = staging.finish()
+        except TensorMutatedError as error:
             self._blocking = True
             log.warning(
                 "%s changed outside an optimizer's step, so a snapshot was dropped and copies "
                 "block from now on; pass blocking=True to have that from the start",
-                mixed,
+                error,
             )
             raise
-        staging.require_finite(order.manifest.step)
-        seconds = lost = time.monotonic() - started  # on CPUs, all of it competes with training
+        staging.require_finite(request.manifest.step)
+        seconds = lost = time.monotonic() - request.started  # on CPUs, all of it is lost
         if staging.is_on_gpus:
-            lost = max(
-                stall + staging.seconds_lost, staging.seconds_worked * _BACKGROUND_WORK_AS_LOST
+            background = staging.seconds_worked * _BACKGROUND_WORK_AS_LOST
+            lost = max(stall + staging.seconds_lost, background)
+        return _CopyResult(digests, seconds, lost)
+
+
+class _Committer:
+    """Takes a staged save through two collectives, begin and commit, in the writer thread."""
+
+    def __init__(self, runtime: RankRuntime, pool: StagingPool, replicas: ReplicaDedup) -> None:
+        self._runtime, self._directory = runtime, runtime.directory
+        self._pool, self._replicas = pool, replicas
+        self.all_outlive_workers = pool.outlive_us  # whether every rank's buffers do
+        self._sent_plan: SavePlan | None = None
+        self._previous: io.PreviousSave | None = None
+        self._written: list[io.WrittenFile] = []  # by this rank, in the latest durable save
+        # On rank 0: each rank's part of DCP's index, and the index for the last value ranges
+        self._local_indexes: dict[int, LocalIndex] = {}
+        self._index: tuple[list[ValueRange] | None, bytes] = None, b""
+
+    def run(
+        self, request: SaveRequest, staged: _StagedSave | OSError, copied: _Copied
+    ) -> SaveResult:
+        """Collective: seal the snapshot and, for a durable save, write and commit it."""
+        collectives = self._runtime.collectives
+        try:
+            path, self._replicas.is_stale, self.all_outlive_workers = collectives.decide(
+                request.op_name,
+                lambda: self._rank_plan(_unwrap(staged)),
+                lambda plans: self._begin(request, _unwrap(staged), plans),
             )
-        return Checks(proof, seconds, lost)
+            self._sent_plan = _unwrap(staged).staging.layout
+            final_path, cost, lost = collectives.decide(
+                request.op_name,
+                lambda: self._seal_and_write(request, _unwrap(staged), copied, path),
+                partial(self._commit, request),
+                uses_storage=True,
+            )
+            if final_path:
+                self._previous = io.PreviousSave(final_path, self._written)
+            if request.manifest.name is None:
+                self._pool.rotate()
+            return SaveResult(request.manifest, request.is_durable, cost, lost)
+        except (OSError, TensorMutatedError, ReplicaMismatch) as error:
+            self._replicas.is_stale |= isinstance(error, ReplicaMismatch)
+            return self._runtime.abort_save(request.manifest, error, is_durable=request.is_durable)
+        except NotFinite:
+            self._directory.sweep()
+            raise
+        finally:
+            copied.exception()  # waits for the copier, since the next save reuses the buffer
+            self._pool.finish()
+
+    def _rank_plan(self, staged: _StagedSave) -> _RankPlan:
+        plan = staged.staging.layout
+        local_index = None if plan is self._sent_plan else plan.share
+        return _RankPlan(local_index, self._replicas.has_news(plan.items), self._pool.outlive_us)
+
+    def _begin(
+        self, request: SaveRequest, staged: _StagedSave, plans: list[_RankPlan]
+    ) -> tuple[Path | None, bool, bool]:
+        """Rank 0: merge the ranks' plans into DCP's index, and begin the commit."""
+        if changed := {rank: p.local_index for rank, p in enumerate(plans) if p.local_index}:
+            self._local_indexes |= changed
+            self._index = None, b""
+        if (ranges := staged.value_ranges) != self._index[0]:
+            try:
+                tensors = merge([self._local_indexes[rank] for rank in range(len(plans))])
+            except Incomplete:
+                if staged.is_freshly_planned:
+                    raise
+                raise ReplicaMismatch from None
+            self._index = ranges, dcp_format.encode_index(tensors, ranges)
+        staged.small_files[INDEX] = self._index[1]
+        path = self._directory.begin(request.manifest) if request.is_durable else None
+        return path, any(p.has_new_tensors for p in plans), all(p.outlives_worker for p in plans)
+
+    def _seal_and_write(
+        self, request: SaveRequest, staged: _StagedSave, copied: _Copied, path: Path | None
+    ) -> _RankResult:
+        """Do both at once: the seal does not wait for the write, nor the write for the checks."""
+        staging, buffer = staged.staging, staged.staging.area
+        snapshot = Snapshot(
+            serial=staged.serial,
+            manifest=request.manifest,
+            writer=self._directory.writer,
+            extents=staging.layout.spans,
+            small_files=staged.small_files,
+        )
+
+        def seal() -> None:
+            checked = msgspec.structs.replace(snapshot, proof=copied.result().digests)
+            buffer.buffer.seal(checked, len(buffer.memory))
+
+        def write() -> None:
+            if path:
+                source = io.Source(memoryview(buffer.memory), staging.await_file, buffer.checksums)
+                self._written = io.write_files(path, snapshot, source, self._previous)
+
+        try:
+            in_threads(lambda task: task(), [seal, write])
+        except NotFinite as error:
+            return _RankResult({}, error)
+        return _RankResult(io.checksums(self._written) if path else {}, copied.result())
+
+    def _commit(
+        self, request: SaveRequest, results: list[_RankResult]
+    ) -> tuple[Path | None, float, float]:
+        """Rank 0: commit if all copies are sound. Return the final path, and the two costs."""
+        if errors := [result.copy for result in results if isinstance(result.copy, NotFinite)]:
+            raise min(errors, key=lambda error: error.since or math.inf)  # where it began
+        copies = [result.copy for result in results if isinstance(result.copy, _CopyResult)]
+        if not digests_match(copy.digests for copy in copies):
+            raise ReplicaMismatch
+        checksums = (result.files for result in results)
+        path = self._directory.commit(checksums, request.started) if request.is_durable else None
+        # The checksums of a durable save take about as long again.
+        cost = max(copy.seconds for copy in copies) * (2 if path else 1)
+        return path, cost, max(copy.seconds_lost for copy in copies)
+
+
+def _unwrap(staged: _StagedSave | OSError) -> _StagedSave:
+    if isinstance(staged, OSError):
+        raise staged
+    return staged
 
 
 def _local_keys(leaves: FlatStateDict) -> set[str]:
