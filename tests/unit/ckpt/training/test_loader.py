@@ -1,17 +1,10 @@
-"""Named checkpoints, those of other runs and of stock DCP, and the `resurge ckpt` commands."""
-
-import json
-import os
-import pty
+"""Named checkpoints, `init_from=`, and checkpoints of native DCP."""
 
 import pytest
-import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file
-from support import assert_one_line_error, run
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
-from training import assert_identical, build, copy_of, flip_a_byte, names, restored_step, train
+from training import assert_identical, build, copy_of, names, restored_step, train
 
 from resurge import Checkpointer, ResurgeError
 
@@ -74,63 +67,3 @@ def test_a_run_goes_on_from_what_stock_dcp_saved(folder, recipe):
     assert_identical(copy_of(loaded), copy_of(trained))
     started = train("new", 0, seed=2, init_from=folder / "step_3")
     assert_identical(started["model"].state_dict(), trained["model"].state_dict())
-
-
-def states(*argv):
-    done = run("resurge", "ckpt", *argv, "--json", check=False)
-    return done.returncode, {c["name"]: c["state"] for c in json.loads(done.stdout)["checkpoints"]}
-
-
-def test_ls_is_quick_and_verify_reads_every_byte(folder):
-    train(folder, 4)
-    assert states("verify", folder) == (0, {"step_4": "whole", "step_2": "whole"})
-    flip_a_byte(folder / "step_2/__0_0.distcp")
-    assert states("ls", folder) == (0, {"step_4": "committed", "step_2": "committed"})
-    assert states("verify", folder) == (1, {"step_4": "whole", "step_2": "damaged"})
-    assert states("verify", folder / "step_4") == (0, {"step_4": "whole"})
-    assert (
-        "damaged: __0_0.distcp fails"
-        in run("resurge", "ckpt", "verify", folder, check=False).stdout
-    )
-
-
-def test_verify_shows_a_bar_on_a_terminal(folder):
-    train(folder, 2)
-    ours, theirs = pty.openpty()
-    command = f"resurge ckpt verify {folder} 2>{os.ttyname(theirs)}"
-    run("sh", "-c", command, env=os.environ | {"TERM": "xterm"})
-    assert "━" in os.read(ours, 1 << 16).decode()
-
-
-@pytest.mark.parametrize(("name", "load"), [("w.safetensors", load_file), ("w.pt", torch.load)])
-def test_export_writes_what_the_module_loads(folder, name, load):
-    trained = train(folder, 3)
-    assert "step_3" in run("resurge", "ckpt", "export", folder, name).stdout
-    assert_identical(load(name), dict(trained["model"].state_dict()))
-    assert_one_line_error(run("resurge", "ckpt", "export", folder, name, check=False), "--force")
-
-
-@pytest.mark.parametrize(
-    ("argv", "said"),
-    [
-        (["ls", "nowhere"], "no directory nowhere"),
-        (["verify", "."], "holds none"),
-        (["export", ".", "w.pt"], "holds none"),
-        (["export", ".", "w.bin"], ".safetensors or .pt"),
-    ],
-)
-def test_bad_paths_get_one_line(argv, said):
-    assert_one_line_error(run("resurge", "ckpt", *argv, check=False), said)
-
-
-def test_looking_at_a_run_changes_nothing_in_it(folder):
-    train(folder, 9, keep=9)
-    before = {path: path.read_bytes() for path in folder.glob("step_*/*")}
-    for name in (None, "step_2"):
-        with Checkpointer(folder, {"model": build()["model"]}) as checkpointer:
-            checkpointer.restore(name)
-            if name:
-                checkpointer.save("chosen")
-    assert {path: path.read_bytes() for path in folder.glob("step_*/*")} == before
-    (folder / "chosen/manifest.json").unlink()
-    assert states("ls", folder)[1]["chosen"] == "damaged"

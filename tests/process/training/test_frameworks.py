@@ -1,4 +1,4 @@
-"""The callbacks, in real trainers. Importing one takes seconds, so each has a single test."""
+"""The callbacks, in real trainers."""
 
 import gc
 import importlib
@@ -46,6 +46,8 @@ LIGHTNING = Framework(
     {"lightning": "2.4.0"},
     "lightning.pytorch.loops._TrainingEpochLoop._num_ready_batches_reached",
 )
+
+
 HUGGING_FACE = Framework(
     "scripts.with_huggingface",
     "HuggingFaceCallback",

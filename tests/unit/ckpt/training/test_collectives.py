@@ -1,4 +1,4 @@
-"""Ranks as threads, drifting apart as they please, over a real store."""
+"""The consensus on a step to save, among threads that drift apart over a real store."""
 
 import itertools
 import random

@@ -1,4 +1,4 @@
-"""Processes that die: in the middle of a save, or with a snapshot in memory."""
+"""Processes that die in the middle of a save, or with a snapshot in memory."""
 
 import itertools
 import os

@@ -1,4 +1,4 @@
-"""What a run is told when a resume would not do what its script seems to ask for."""
+"""The warnings for a script whose resume would not do what it seems to ask for."""
 
 import itertools
 

@@ -212,3 +212,23 @@ def test_forgetting_to_restore_overwrites_nothing(folder):
 def test_bad_arguments_are_refused_at_once(folder, arguments, message):
     with pytest.raises(ResurgeError, match=message):
         Checkpointer(**{"directory": folder, "state": {}} | arguments)
+
+
+def test_milestones_escape_rotation(folder):
+    train(folder, 12, every=2, keep=1, keep_every=5)
+    assert names(folder) == ["step_10", "step_12", "step_5"]
+    train(folder, 14, keep=1)
+    assert names(folder) == ["step_10", "step_14", "step_5"]
+
+
+def test_exiting_with_zero_saves_the_final_state(folder):
+    with pytest.raises(SystemExit), Checkpointer(folder, {}) as checkpointer:
+        checkpointer.step()
+        raise SystemExit(0)
+    assert names(folder) == ["step_1"]
+
+
+def test_two_checkpointers_in_one_loop_are_warned_of(caplog):
+    with Checkpointer("a", {}), Checkpointer("b", {}) as second:
+        second.step()
+    assert caplog.text.count("give all the state to one") == 1

@@ -1,0 +1,65 @@
+"""Writing a snapshot's files."""
+
+import errno
+import fcntl
+import os
+
+from ckpt.storage import io
+from ckpt.storage.commit import DirectoryWriter
+from ckpt.storage.directory import (
+    Manifest,
+)
+from ckpt.storage.io import PAGE, FileExtent, Snapshot, SnapshotBuffer
+
+MIB = 1 << 20
+
+
+def write(folder, contents, earlier=None):
+    """One file of 1 MiB for each byte of `contents`."""
+    folder.mkdir()
+    buffer = SnapshotBuffer()
+    mapped = buffer.allocate(PAGE + len(contents) * MIB)
+    mapped[PAGE:] = b"".join(bytes([byte]) * MIB for byte in contents)
+    snapshot = Snapshot(
+        serial=1,
+        manifest=Manifest(step=1, world_size=1),
+        writer=DirectoryWriter(b"", "", 1),
+        spans={str(n): FileExtent(PAGE + n * MIB, [MIB]) for n in range(len(contents))},
+        small_files={},
+    )
+    written = io.write_files(folder, snapshot, io.Source(memoryview(mapped)), earlier)
+    assert [(folder / name).read_bytes() for name in snapshot.spans] == [
+        bytes([byte]) * MIB for byte in contents
+    ]
+    return io.PreviousSave(folder, written)
+
+
+def link_counts(folder):
+    return [path.stat().st_nlink for path in sorted(folder.iterdir())]
+
+
+def test_unchanged_files_are_linked_unless_someone_has_touched_them(tmp_path):
+    first = write(tmp_path / "1", b"abcd")
+    with (tmp_path / "1/1").open("ab") as file:
+        file.write(b"!")
+    (tmp_path / "1/2").unlink()
+    write(tmp_path / "2", b"abcX", first)
+    assert link_counts(tmp_path / "2") == [2, 1, 1, 1]
+
+
+def test_a_simulated_file_system_without_links_or_direct_io(tmp_path, monkeypatch):
+    def refuse_link(*_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    def refuse_direct(file, command, flags, real=fcntl.fcntl):
+        if flags & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real(file, command, flags)
+
+    said = []
+    monkeypatch.setattr(os, "link", refuse_link)
+    monkeypatch.setattr(fcntl, "fcntl", refuse_direct)
+    monkeypatch.setattr(io.log, "info", lambda _, message: said.append(message))
+    write(tmp_path / "2", b"a", write(tmp_path / "1", b"a"))
+    assert link_counts(tmp_path / "2") == [1]
+    assert said == [f"{tmp_path} refuses O_DIRECT; saves go through the page cache"]

@@ -1,0 +1,65 @@
+"""The mirror, in a local directory."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from training import build, flip_a_byte, names, train
+
+from resurge import Checkpointer, ResurgeError
+
+
+def resume(folder, mirror, name=None):
+    with Checkpointer(folder, build(), mirror=mirror) as checkpointer:
+        return checkpointer.restore(name)
+
+
+def test_the_mirror_stands_in_for_a_damaged_checkpoint(folder):
+    train(folder, 3, mirror="mirror")
+    flip_a_byte(folder / "step_3/__0_0.distcp")
+    assert resume(folder, "mirror") == 3
+    assert names(folder) == ["step_2", "step_3", "step_3.damaged"]
+
+
+def test_a_damaged_copy_is_passed_over(folder):
+    for steps in (2, 3):
+        train(folder, steps, mirror="mirror")
+    shutil.rmtree(folder)
+    for path in Path("mirror").glob("step_3*/__0_0.distcp"):
+        flip_a_byte(path)
+    assert resume(folder, "mirror") == 2
+
+
+def test_a_named_checkpoint_is_mirrored(folder):
+    with Checkpointer(folder, build(), mirror="mirror") as checkpointer:
+        checkpointer.step()
+        checkpointer.save("best")
+        checkpointer.step()
+    shutil.rmtree(folder)
+    assert resume(folder, "mirror", "best") == 1
+
+
+def test_a_broken_mirror_stops_no_training_and_is_caught_up_with(folder, caplog):
+    train(folder, 1)
+    Path("mirror").touch()
+    train(folder, 3, mirror="mirror/a")
+    assert "step_3 is not mirrored" in caplog.text
+    with pytest.raises(ResurgeError, match="drop mirror= to start over"):
+        resume("empty", "mirror/a")
+    Path("mirror").unlink()
+    resume(folder, "mirror/a")
+    assert resume("empty", "mirror/a") == 3
+
+
+def test_an_unknown_store_is_refused_at_once(folder):
+    with pytest.raises(ResurgeError, match="cannot use the mirror"):
+        Checkpointer(folder, {}, mirror="s4://bucket")
+
+
+def test_the_mirror_keeps_milestones_and_drops_what_the_run_went_back_from(folder):
+    train(folder, 3, mirror="mirror", keep_every=2)
+    train(folder, 8, mirror="mirror")
+    with Checkpointer(folder, build(), mirror="mirror", keep=1) as checkpointer:
+        checkpointer.restore("step_4")
+        checkpointer.step()
+    assert names(Path("mirror")) == ["step_2", "step_5"]
