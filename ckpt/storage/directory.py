@@ -91,7 +91,7 @@ class Checkpoint(NamedTuple):
     label: str  # `step_<n>`, or the name that it was saved under
     # A label that is saved again goes to `<label>.<revision>` until it is safe to drop the first.
     revision: int
-    path: Path
+    path: Path  # absolute, or else relative to the mirror
 
     @property
     def step(self) -> int | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -35,11 +35,6 @@ T = TypeVar("T")
 
 class DiskFull(ResurgeError):
     """The directory's file system is full, or its owner's quota is used up."""
-
-
-class _Candidate(NamedTuple):
-    checkpoint: Checkpoint
-    is_mirrored: bool
 
 
 class CheckpointDirectory:
@@ -97,7 +92,7 @@ class CheckpointDirectory:
         Newer ones, for which it raised CorruptCheckpoint, are quarantined. A new run gets None.
         """
         on_rank0 = partial(self._collectives.first, "restore()")
-        corrupt: dict[_Candidate, CorruptCheckpoint] = {}
+        corrupt: dict[Checkpoint, CorruptCheckpoint] = {}
         for candidate in on_rank0(self._candidates):
             try:
                 checkpoint = on_rank0(partial(self._local_copy, candidate))
@@ -108,7 +103,7 @@ class CheckpointDirectory:
                 on_rank0(partial(self._accept, candidate, corrupt))
                 return loaded
         if corrupt:
-            details = "; ".join(f"{c.checkpoint.path.name}: {why}" for c, why in corrupt.items())
+            details = "; ".join(f"{c.path.name}: {why}" for c, why in corrupt.items())
             raise ResurgeError(
                 f"every checkpoint in {self.path} is corrupt ({details}); "
                 "restore one from a backup, or move them away to start over"
@@ -260,10 +255,10 @@ class CheckpointDirectory:
             raise ResurgeError(f"{problem}; get permission, or choose another directory") from None
         return msgspec.structs.replace(self.writer, token=self._lease.token)
 
-    def _candidates(self) -> list[_Candidate]:
+    def _candidates(self) -> list[Checkpoint]:
         """Return the steps in the directory and in the mirror, newest first."""
         self._break_crash_loop()
-        found = [_Candidate(checkpoint, False) for checkpoint in directory.steps(self.path)]
+        found = directory.steps(self.path)
         try:
             copies = self.mirror.checkpoints() if self.mirror else []
         except ResurgeError as error:
@@ -271,9 +266,8 @@ class CheckpointDirectory:
                 raise ResurgeError(f"{error}; fix that, or drop mirror= to start over") from None
             log.warning("%s; continuing without it", error)
             copies = []
-        copies = [c for c in copies if c.step is not None and not self.writer.was_rejected(c)]
-        found += [_Candidate(copy, True) for copy in copies]
-        return sorted(found, key=lambda candidate: -(candidate.checkpoint.step or 0))
+        found += [c for c in copies if c.step is not None and not self.writer.was_rejected(c)]
+        return sorted(found, key=lambda checkpoint: -(checkpoint.step or 0))
 
     def _break_crash_loop(self) -> None:
         """Roll back by one checkpoint, or stop the run, if starts from the newest keep failing."""
@@ -295,22 +289,22 @@ class CheckpointDirectory:
             older = checkpoints[1].label
             log.warning("%s; rolling back to %s, and keeping %s", decision.reason, older, moved)
 
-    def _local_copy(self, candidate: _Candidate) -> Checkpoint:
-        checkpoint = candidate.checkpoint
-        if self.mirror and candidate.is_mirrored:
+    def _local_copy(self, checkpoint: Checkpoint) -> Checkpoint:
+        if self.mirror and not checkpoint.path.is_absolute():
             return checkpoint._replace(path=self.mirror.fetch(checkpoint, self.writer))
         return checkpoint
 
-    def _accept(self, valid: _Candidate, corrupt: dict[_Candidate, CorruptCheckpoint]) -> None:
-        for (checkpoint, is_mirrored), error in corrupt.items():
-            if is_mirrored:
-                log.warning("the mirror's %s is corrupt (%s)", checkpoint.path, error)
-            else:
+    def _accept(self, valid: Checkpoint, corrupt: dict[Checkpoint, CorruptCheckpoint]) -> None:
+        """Quarantine the corrupt checkpoints, now that an older one has proved to be valid."""
+        for checkpoint, error in corrupt.items():
+            if checkpoint.path.is_absolute():
                 moved = self.writer.quarantine(checkpoint.path, "damaged")
                 log.warning("%s is corrupt (%s); moved to %s", checkpoint.path, error, moved)
-        if valid.is_mirrored:
+            else:
+                log.warning("the mirror's %s is corrupt (%s)", checkpoint.path, error)
+        if not valid.path.is_absolute():
             self.writer.prune()  # gives the fetched copy its plain name
-        self._check_against_record(valid.checkpoint.step)
+        self._check_against_record(valid.step)
 
     def _check_against_record(self, found: int | None) -> None:
         must_resume, own_status_block().must_resume = own_status_block().must_resume, False

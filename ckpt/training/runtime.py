@@ -86,10 +86,6 @@ class SaveResult(NamedTuple):
 class SaveBackend:
     """Writes the checkpoints for a `RankRuntime`, and passes each result to its `record_result`."""
 
-    def outlives_worker(self) -> bool:
-        """Return whether the launcher can flush this backend's snapshots after the worker exits."""
-        return False
-
     def save_now(self) -> None:
         """Collective: save the current step, and wait for the result."""
         raise NotImplementedError
@@ -97,8 +93,9 @@ class SaveBackend:
     def wait_for_save(self) -> None:
         """Wait for the save in flight, if there is one."""
 
-    def shut_down(self, *, leave_to_launcher: bool) -> None:
-        """Free the backend's resources, but for any snapshots that are left to the launcher."""
+    def shut_down(self, *, leave_to_launcher: bool) -> bool:
+        """Free the backend's resources. Return whether it has left snapshots to the launcher."""
+        raise NotImplementedError
 
 
 class RankRuntime:
@@ -317,12 +314,11 @@ class RankRuntime:
 
     def close(self, *, leave_to_launcher: bool = False) -> None:
         """Release everything, or leave the snapshots and the lease for the launcher to flush."""
-        leave_to_launcher &= self.backend.outlives_worker()
         self.transition(RankState.CLOSED)
         self.heartbeat.close()
         self._consensus.close()
-        self.backend.shut_down(leave_to_launcher=leave_to_launcher)
-        self.directory.close(leave_to_launcher=leave_to_launcher)
+        has_left_snapshots = self.backend.shut_down(leave_to_launcher=leave_to_launcher)
+        self.directory.close(leave_to_launcher=has_left_snapshots)
         for number, handler in self._old_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 

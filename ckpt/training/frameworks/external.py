@@ -168,8 +168,9 @@ class ExternalCheckpointer(SaveBackend):
             self.abort(error)
             raise
 
-    def shut_down(self, *, leave_to_launcher: bool) -> None:
+    def shut_down(self, *, leave_to_launcher: bool) -> bool:
         self._phase.close()
+        return False
 
     def save_now(self) -> None:
         runtime, started = self._runtime, time.monotonic()

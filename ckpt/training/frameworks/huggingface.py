@@ -105,9 +105,8 @@ class HuggingFaceCallback(CallbackBase, TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if control.should_evaluate or control.should_save:
-            self._checkpointer.enter_phase(
-                "evaluation" if control.should_evaluate else "the Trainer's save"
-            )
+            name = "evaluation" if control.should_evaluate else "the Trainer's save"
+            self._checkpointer.enter_phase(name)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._checkpointer.enter_phase("evaluation")

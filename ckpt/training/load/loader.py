@@ -69,7 +69,7 @@ class CheckpointLoader:
         """Load the checkpoint with this name, whatever its config, and return its step."""
         op_name = f"restore({name!r})"
         checkpoint = self._collectives.first(op_name, lambda: self._directory.find(name))
-        read = self._run_on_all(op_name, checkpoint.path, lambda _: self._read(checkpoint, buffers))
+        read = self._run_on_all(op_name, checkpoint.path, lambda: self._read(checkpoint, buffers))
         self._apply(read)
         if self._rank == 0:
             log.info("restored step %d from %s", read.step, checkpoint.path)
@@ -78,14 +78,14 @@ class CheckpointLoader:
     def load_initial_weights(self, source: str) -> None:
         """Load only the modules, from the checkpoint that `init_from=` names."""
         path = self._collectives.first("init_from=", lambda: directory.one_checkpoint(Path(source)))
-        loaded = self._run_on_all("init_from=", path, self._read_weights)
+        loaded = self._run_on_all("init_from=", path, lambda: self._read_weights(path))
         self._state.apply(loaded.tree, loaded.notes)
         if self._rank == 0:
             log.info("starting from the weights in %s", path)
 
-    def _run_on_all(self, op_name: str, path: Path, read: Callable[[Path], T]) -> T:
+    def _run_on_all(self, op_name: str, path: Path, read: Callable[[], T]) -> T:
         try:
-            return self._collectives.run_on_all(op_name, lambda: read(path))
+            return self._collectives.run_on_all(op_name, read)
         except CorruptCheckpoint as error:
             raise ResurgeError(f"{path} is corrupt ({error}); use another checkpoint") from None
 

@@ -129,9 +129,6 @@ class Saver(SaveBackend):
         self._staging: StagingJob | None = None
         self.optimizer_hook = OptimizerStepHook(state, runtime.reporter, self._await_copy)
 
-    def outlives_worker(self) -> bool:
-        return self._pool.outlive_us
-
     def can_snapshot(self) -> bool:
         """Return whether a launcher could use a snapshot, and the buffers are ready for one."""
         return self._committer.all_outlive_workers and not self._pool.growing
@@ -224,11 +221,13 @@ class Saver(SaveBackend):
         self._unseal()
         self.losses = Losses()
 
-    def shut_down(self, *, leave_to_launcher: bool) -> None:
+    def shut_down(self, *, leave_to_launcher: bool) -> bool:
+        leave_to_launcher &= self._pool.outlive_us
         self._copier.shutdown()
         self._writer.shutdown()
         self.optimizer_hook.close()
         self._pool.close(leave_to_launcher=leave_to_launcher)
+        return leave_to_launcher
 
     def _unseal(self) -> None:
         for buffer in self._pool.buffers:
