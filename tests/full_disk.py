@@ -1,4 +1,4 @@
-"""A disk that is full, simulated at the system calls."""
+"""Simulates a full disk, at the system calls."""
 
 import errno
 import os
@@ -8,6 +8,8 @@ from ckpt.storage import save_interval
 
 
 class SimulatedDisk:
+    """Makes fsync fail while `is_full` is set, and fixes the delay before a retry."""
+
     is_full = False
 
     def __init__(self, patch, seconds_until_retry=0):
@@ -22,6 +24,7 @@ class SimulatedDisk:
 
 
 def fill_the_disk_for_folders(patch):
+    """Return a full disk on which mkdir fails too."""
     disk, mkdir = SimulatedDisk(patch), Path.mkdir
 
     def make_folder(path, *arguments, **options):

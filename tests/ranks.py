@@ -1,4 +1,4 @@
-"""Running a function on real gloo ranks, forked from a process that has imported torch."""
+"""Runs a function on real gloo ranks, forked from a process that has imported torch."""
 
 import multiprocessing
 import os
@@ -28,7 +28,7 @@ _FORKS.set_forkserver_preload(
 
 
 class Killed(Exception):
-    pass
+    """A rank has died without a result."""
 
 
 def on_ranks(size, work, *arguments):
@@ -37,8 +37,13 @@ def on_ranks(size, work, *arguments):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         for rank in range(size):
             ours, theirs = _FORKS.Pipe()
-            place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
-            env = os.environ | {name: str(number) for name, number in place.items()}
+            ids = {
+                "RANK": rank,
+                "LOCAL_RANK": rank,
+                "WORLD_SIZE": size,
+                "LOCAL_WORLD_SIZE": size,
+            }
+            env = os.environ | {name: str(number) for name, number in ids.items()}
             process = _FORKS.Process(target=_rank, args=(env, listener, theirs, work, arguments))
             process.start()
             theirs.close()
@@ -78,10 +83,10 @@ def _rank(env, listener, pipe, work, arguments):
         store = dist.TCPStore("127.0.0.1", port, wait_for_workers=False)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     try:
-        outcome = work(*arguments), None, ""
-    except SystemExit as leaving:
-        outcome = leaving.code, None, ""
+        result = work(*arguments), None, ""
+    except SystemExit as exited:
+        result = exited.code, None, ""
     except Exception as error:
-        outcome = None, error, traceback.format_exc()
-    pipe.send_bytes(pickle.dumps(outcome))
+        result = None, error, traceback.format_exc()
+    pipe.send_bytes(pickle.dumps(result))
     pipe.poll(None)  # the other ranks may still need our store

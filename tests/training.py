@@ -1,4 +1,4 @@
-"""What the Checkpointer's tests share: a small training, and ways to look at what it left."""
+"""Provides a small training run for the Checkpointer's tests, and ways to inspect its result."""
 
 import copy
 import io
@@ -15,8 +15,11 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from ckpt.training.save.staging import StagingJob
 from resurge import Checkpointer
 
+needs_cuda = pytest.mark.gpu
+
 
 def build(seed=0, device="cpu"):
+    """Seed all RNGs, and return a model, an optimizer and a scheduler."""
     torch.manual_seed(seed)
     random.seed(seed)
     numpy.random.seed(seed)
@@ -29,6 +32,7 @@ def build(seed=0, device="cpu"):
 
 
 def train(folder, steps, seed=0, device="cpu", **options):
+    """Resume or start a run in `folder`, train it up to `steps`, and return its state."""
     state = build(seed, device)
     with Checkpointer(folder, state, **{"every": 2} | options) as checkpointer:
         for _ in range(checkpointer.restore(), steps):
@@ -43,12 +47,13 @@ def train(folder, steps, seed=0, device="cpu", **options):
 
 
 def restored_step(folder, state=None):
+    """Restore into `state` without saving anything, and return the step."""
     with (
-        pytest.raises(StopIteration) as left,
+        pytest.raises(StopIteration) as raised,
         Checkpointer(folder, state or build()) as checkpointer,
     ):
-        raise StopIteration(checkpointer.restore())  # leaves without the final save
-    return left.value.value
+        raise StopIteration(checkpointer.restore())  # exits without the final save
+    return raised.value.value
 
 
 def names(folder):
@@ -59,11 +64,9 @@ def assert_identical(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-needs_cuda = pytest.mark.gpu
-
-
 @contextmanager
 def copy_held_back():
+    """Block the copier thread until the block ends, or the yielded event is set."""
     gate, finish = threading.Event(), StagingJob.finish
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(StagingJob, "finish", lambda staging: gate.wait() and finish(staging))
@@ -80,11 +83,12 @@ def flip_a_byte(path):
 
 
 def copy_of(state):
+    """Return a deep copy of the state dicts, without the optimizers' parameter groups."""
     trees = {name: getattr(item, "state_dict", lambda i=item: i)() for name, item in state.items()}
     return copy.deepcopy({name: tree.get("state", tree) for name, tree in trees.items()})
 
 
 def stock_load(checkpoint):
-    """Everything in it, as DCP's own reader sees it."""
+    """Return all of a checkpoint, as DCP's own reader sees it."""
     dcp_to_torch_save(checkpoint, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)

@@ -48,7 +48,7 @@ def test_export_writes_what_the_module_loads(folder, name, load):
 
 
 @pytest.mark.parametrize(
-    ("argv", "said"),
+    ("argv", "expected"),
     [
         (["ls", "nowhere"], "no directory nowhere"),
         (["verify", "."], "holds none"),
@@ -56,8 +56,8 @@ def test_export_writes_what_the_module_loads(folder, name, load):
         (["export", ".", "w.bin"], ".safetensors or .pt"),
     ],
 )
-def test_bad_paths_get_one_line(argv, said):
-    assert_one_line_error(run("resurge", "ckpt", *argv, check=False), said)
+def test_bad_paths_get_one_line(argv, expected):
+    assert_one_line_error(run("resurge", "ckpt", *argv, check=False), expected)
 
 
 def test_looking_at_a_run_changes_nothing_in_it(folder):

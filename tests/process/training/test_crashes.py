@@ -89,7 +89,7 @@ def resume(folder):
     [(1, 0, 2, [1, 2]), (2, 0, 2, [1, 2]), (2, 1, 2, [1]), (1, 0, 1, [1])],
     ids=["one rank", "first of two", "second of two", "the same step again"],
 )
-def test_a_writer_killed_at_any_file_operation_leaves_a_whole_checkpoint(
+def test_a_writer_killed_at_any_file_operation_leaves_a_valid_checkpoint(
     tmp_path, size, victim, last_step, outcomes
 ):
     resumed = []
@@ -106,7 +106,7 @@ def test_a_writer_killed_at_any_file_operation_leaves_a_whole_checkpoint(
     assert [step for step, _ in itertools.groupby(resumed)] == outcomes
 
 
-def test_every_ranks_share_is_restored_from_memory(script):
+def test_every_ranks_state_is_restored_from_memory(script):
     name = script("""
 import pathlib, torch, torch.distributed as dist, resurge
 dist.init_process_group("gloo")
@@ -127,7 +127,7 @@ with resurge.Checkpointer("checkpoints", state) as checkpointer:
 
 COUNTING = """
 import torch, torch.distributed as dist, resurge
-from ckpt.training import slot
+from ckpt import ipc
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 state = {"shared": torch.zeros(1 << 16), "own": torch.zeros(())}
@@ -139,26 +139,26 @@ with resurge.Checkpointer("checkpoints", {"state": state}, every="1h") as checkp
         state["own"] += rank + 1
         checkpointer.step()
         dist.barrier()
-        sealed = [buffer.snapshot() for buffer in slot.node_buffers()]
+        sealed = [buffer.snapshot() for buffer in ipc.node_buffers()]
         if rank == 1 and all(sealed):
             print("newest in memory:", max(s.manifest.step for s in sealed), flush=True)
             os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
-def test_the_launcher_writes_out_the_snapshot_of_dead_workers(script):
+def test_the_launcher_flushes_the_snapshot_of_dead_workers(script):
     before = set(Path("/dev/shm").glob("*resurge*"))
     done = run(*RESURGE_RUN, "--max-restarts=0", script(COUNTING), "die", check=False)
     assert done.returncode == 75
     step = int(re.findall(r"saved step (\d+) from the workers' memory", done.stderr)[0])
     assert step >= int(done.stdout.split()[-1]) > 0
     (entry,) = list_checkpoints(Path("checkpoints"))
-    assert (entry.step, verified(entry, id).state) == (step, "whole")
+    assert (entry.step, verified(entry).state) == (step, "whole")
     assert f"restored step {step} " in run(*TORCHRUN, "script.py").stderr
     assert set(Path("/dev/shm").glob("*resurge*")) == before
 
 
-def test_only_a_snapshot_that_every_rank_has_sealed_alike_is_written_out():
+def test_only_a_snapshot_that_every_rank_has_sealed_alike_is_flushed():
     older, newer = SnapshotId(5, 1, "token", 2), SnapshotId(9, 2, "token", 2)
     complete, new = [ShardInfo(older, {"all": "a"})] * 2, ShardInfo(newer, {"all": "a"})
     assert newest_complete([*complete, new]) == older
@@ -172,6 +172,4 @@ def test_a_script_that_ends_without_closing_finishes_its_save(script):
 import torch, resurge
 resurge.Checkpointer("checkpoints", {"state": {"x": torch.ones(1 << 24)}}, every=1).step()""")
     run(sys.executable, name)
-    assert [verified(entry, id).state for entry in list_checkpoints(Path("checkpoints"))] == [
-        "whole"
-    ]
+    assert [verified(entry).state for entry in list_checkpoints(Path("checkpoints"))] == ["whole"]

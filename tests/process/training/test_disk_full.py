@@ -35,13 +35,13 @@ def test_saves_that_keep_failing_stop_all_ranks_with_the_reason(folder):
     assert names(folder) == ["step_1"]
 
 
-def end_on_a_full_disk(folder, way_out):
-    """Rank 1's disk is full. Once it waits for room, it gets that, or is preempted."""
+def end_on_a_full_disk(folder, ending):
+    """Rank 1's disk is full. Once it waits for disk space, it gets that, or is preempted."""
     disk = SimulatedDisk(pytest.MonkeyPatch(), 3600)
 
     def end_the_wait():
-        wait_until(lambda: own_status_block().activity == WorkerPhase.PHASE, "the wait for room")
-        disk.is_full = disk.is_full and way_out != "room"
+        wait_until(lambda: own_status_block().activity == WorkerPhase.PHASE, "the wait")
+        disk.is_full = disk.is_full and ending != "space"
         os.kill(os.getpid(), signal.SIGUSR1)
 
     with Checkpointer(folder, build()) as checkpointer:
@@ -54,19 +54,19 @@ def end_on_a_full_disk(folder, way_out):
     return 0
 
 
-@pytest.mark.parametrize(("way_out", "code", "step"), [("room", 0, 2), ("preemption", 75, 1)])
-def test_a_final_save_waits_for_room_and_leaves_if_asked_to(folder, way_out, code, step):
-    assert on_ranks(2, end_on_a_full_disk, folder, way_out) == [code, code]
+@pytest.mark.parametrize(("ending", "code", "step"), [("space", 0, 2), ("preemption", 75, 1)])
+def test_a_final_save_waits_for_space_and_exits_if_asked_to(folder, ending, code, step):
+    assert on_ranks(2, end_on_a_full_disk, folder, ending) == [code, code]
     assert names(folder)[-1] == f"step_{step}"
 
 
-def start_on_a_full_disk(folder, way_out):
+def start_on_a_full_disk(folder, ending):
     state, patch = build(), pytest.MonkeyPatch()
     disk = fill_the_disk_for_folders(patch)
 
     def end_the_wait(_failures):
-        disk.is_full = way_out != "room"
-        if way_out == "preemption" and dist.get_rank() == 1:
+        disk.is_full = ending != "space"
+        if ending == "preemption" and dist.get_rank() == 1:
             os.kill(os.getpid(), signal.SIGUSR1)
         return 0
 
@@ -81,15 +81,15 @@ def start_on_a_full_disk(folder, way_out):
 
 
 @pytest.mark.parametrize(
-    ("way_out", "before", "code", "saved"),
+    ("ending", "before", "code", "saved"),
     [
-        ("room", 0, 0, ["step_1"]),
-        ("room", 2, 0, ["step_2", "step_3"]),
+        ("space", 0, 0, ["step_1"]),
+        ("space", 2, 0, ["step_2", "step_3"]),
         ("preemption", 2, 75, ["step_2"]),
     ],
 )
-def test_a_start_waits_for_room_and_leaves_if_asked_to(folder, way_out, before, code, saved):
+def test_a_start_waits_for_space_and_exits_if_asked_to(folder, ending, before, code, saved):
     if before:
         train(folder / "run", before)
-    assert on_ranks(2, start_on_a_full_disk, folder / "run", way_out) == [code, code]
+    assert on_ranks(2, start_on_a_full_disk, folder / "run", ending) == [code, code]
     assert names(folder / "run") == saved

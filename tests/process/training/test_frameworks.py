@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 import sys
+import traceback
 from typing import NamedTuple
 
 import pytest
@@ -32,7 +33,7 @@ class Framework(NamedTuple):
     too_old: dict
     private_method: str
 
-    def train(self, folder=None, on_step=id, every=1, **options):
+    def train(self, folder=None, on_step=lambda _: None, every=1, **options):
         callbacks = [getattr(resurge, self.callback)(folder, every=every)] if folder else []
         return importlib.import_module(self.script).train(callbacks, on_step, **options)
 
@@ -60,11 +61,16 @@ HUGGING_FACE = Framework(
 
 
 @pytest.mark.parametrize("framework", [LIGHTNING, HUGGING_FACE], ids=lambda f: f.callback)
-def test_a_callback_keeps_the_promises(framework, tmp_path):
-    on_ranks(1, run_checks, framework, tmp_path)
+def test_a_callback_in_its_trainer(framework, tmp_path, subtests):
+    """The checks share one process, since importing a trainer takes seconds."""
+    (failures,) = on_ranks(1, run_checks, framework, tmp_path)
+    for name, failure in failures.items():
+        with subtests.test(name):
+            assert not failure, failure
 
 
 def run_checks(framework, top):
+    """Return the traceback of each check by its name, or None if it has passed."""
     dist.destroy_process_group()
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         del os.environ[name]
@@ -72,35 +78,49 @@ def run_checks(framework, top):
     script = importlib.import_module(framework.script)
     gc.freeze()
     ranks._FORKS = multiprocessing.get_context("fork")  # the ranks inherit the import
+    failures = {}
 
-    on_ranks(4, check_four_ranks, framework, top / "four")
-    with pytest.raises(ResurgeError, match="saved with a world size of 4, and this job's is 1"):
-        framework.train(top / "four")
+    def run(check, *arguments, suffix=""):
+        name = check.__name__ + suffix
+        try:
+            check(framework, top / name, *arguments)
+            failures[name] = None
+        except BaseException:
+            failures[name] = traceback.format_exc()
+
+    run(check_four_ranks)
     for number, options in enumerate(script.VARIANTS):
-        check_leaving_after_every_step(framework, top / f"variant{number}", options)
+        run(check_exiting_after_every_step, options, suffix=f"_{number}")
     expected = framework.train()
-    check_damage(framework, top / "damage", expected)
-    check_failing_writes(framework, top / "full", expected)
-    check_a_start_on_a_full_disk(framework, top / "no room", expected)
-    check_a_bug_that_comes_back(framework, top / "bug")
-    check_unsupported_releases(framework, top / "unsupported")
+    run(check_corruption, expected)
+    run(check_failing_writes, expected)
+    run(check_a_start_on_a_full_disk, expected)
+    run(check_a_crash_loop)
+    run(check_unsupported_releases)
     if framework == LIGHTNING:
-        check_lightnings_refusals(top / "no")
+        run(check_lightnings_refusals)
     else:
-        check_renamed_weights(top / "renamed")
-        check_trainers_refusals(top / "no")
+        run(check_renamed_weights)
+        run(check_trainers_refusals)
+    return failures
 
 
 def check_four_ranks(framework, folder):
+    on_ranks(4, exit_and_resume_as_launched, framework, folder)
+    with pytest.raises(ResurgeError, match="saved with a world size of 4, and this job's is 1"):
+        framework.train(folder)
+
+
+def exit_and_resume_as_launched(framework, folder):
     as_launched = {"TORCHELASTIC_RUN_ID": "7", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
     os.environ.update(as_launched, GROUP_RANK="0")
-    check_leaving_after_every_step(framework, folder, framework.on_four_ranks)
+    check_exiting_after_every_step(framework, folder, framework.on_four_ranks)
 
 
-def check_leaving_after_every_step(framework, folder, options):
+def check_exiting_after_every_step(framework, folder, options):
     expected, steps, weights = framework.train(**options), set(), None
 
-    def ask_to_leave(step):
+    def ask_to_exit(step):
         assert own_status_block().activity == WorkerPhase.TRAINING
         assert own_status_block().step in (step - 1, step)
         if step not in steps and step:
@@ -110,21 +130,21 @@ def check_leaving_after_every_step(framework, folder, options):
     exits = []
     while weights is None:
         try:
-            weights = framework.train(folder, ask_to_leave, every="1h", **options)
-        except SystemExit as leaving:
-            exits.append(leaving.code)
+            weights = framework.train(folder, ask_to_exit, every="1h", **options)
+        except SystemExit as exited:
+            exits.append(exited.code)
     assert exits == [75] * (max(steps) - 1)
     assert_identical(weights, expected)
     assert_identical(framework.train(folder, pytest.fail, **options), expected)  # it is finished
 
 
-def check_damage(framework, folder, expected):
+def check_corruption(framework, folder, expected):
     last = framework.last_step
     framework.train(folder)
     assert names(folder) == [f"step_{step}" for step in range(last - 2, last + 1)]
     flip_a_byte(folder / f"step_{last}" / framework.weights_file)
     (folder / f"step_{last - 1}/rank_0.pickle").unlink()
-    assert [verified(e, id).state for e in list_checkpoints(folder)] == [
+    assert [verified(e).state for e in list_checkpoints(folder)] == [
         "damaged",
         "damaged",
         "whole",
@@ -139,7 +159,7 @@ def check_damage(framework, folder, expected):
 
     for path in folder.glob(f"step_?/{framework.weights_file}"):
         flip_a_byte(path)
-    with pytest.raises(ResurgeError, match=r"every checkpoint in .* is damaged"):
+    with pytest.raises(ResurgeError, match=r"every checkpoint in .* is corrupt"):
         framework.train(folder, pytest.fail)
 
 
@@ -151,26 +171,26 @@ def check_failing_writes(framework, folder, expected):
         is_full = step in (2, last)
         resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]) if is_full else limits)
 
-    def make_room(_failures):
+    def free_space(_failures):
         limit(0)
         return 0
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(save_interval, "seconds_until_retry", make_room)
+        patch.setattr(save_interval, "seconds_until_retry", free_space)
         assert_identical(framework.train(folder, limit, every=2), expected)
     assert "step_2" not in names(folder)
     assert names(folder)[-1] == f"step_{last}"
-    assert {verified(entry, id).state for entry in list_checkpoints(folder)} == {"whole"}
+    assert {verified(entry).state for entry in list_checkpoints(folder)} == {"whole"}
 
 
 def check_a_start_on_a_full_disk(framework, folder, expected):
-    """The first start is preempted while it waits for room, and the second gets it."""
+    """The first start is preempted while it waits for disk space, and the second gets it."""
 
     def preempt(_failures):
         os.kill(os.getpid(), signal.SIGUSR1)
         return 0
 
-    def make_room(_failures):
+    def free_space(_failures):
         disk.is_full = False
         return 0
 
@@ -179,12 +199,12 @@ def check_a_start_on_a_full_disk(framework, folder, expected):
         patch.setattr(save_interval, "seconds_until_retry", preempt)
         with pytest.raises(SystemExit, match="75"):
             framework.train(folder, pytest.fail)
-        patch.setattr(save_interval, "seconds_until_retry", make_room)
+        patch.setattr(save_interval, "seconds_until_retry", free_space)
         assert_identical(framework.train(folder, every="1h"), expected)
     assert names(folder) == [f"step_{framework.last_step}"]
 
 
-def check_a_bug_that_comes_back(framework, folder):
+def check_a_crash_loop(framework, folder):
     for _ in range(4):
         with pytest.raises(ZeroDivisionError):
             framework.train(folder, lambda step: 1 / (step - 3))
@@ -206,27 +226,27 @@ def check_unsupported_releases(framework, folder):
     assert not folder.exists()
 
 
-def check_renamed_weights(folder):
+def check_renamed_weights(framework, folder):
     from transformers import LlavaForConditionalGeneration as Llava
 
     options = {"name": "llava", "eval_strategy": "no"}
-    weights = HUGGING_FACE.train(folder, max_steps=1, **options)
+    weights = framework.train(folder, max_steps=1, **options)
     assert_identical(Llava.from_pretrained(folder / "step_1").state_dict(), weights)
     with pytest.raises(ResurgeError, match="the Trainer would leave weights unloaded"):
-        HUGGING_FACE.train(folder, pytest.fail)  # another model
+        framework.train(folder, pytest.fail)  # another model
 
 
-def check_lightnings_refusals(folder):
+def check_lightnings_refusals(_framework, folder):
     from lightning import Trainer
 
     with pytest.raises(ResurgeError, match='use strategy="ddp"'):
         resurge.LightningCallback(folder).setup(Trainer(strategy="ddp_fork"), None, "fit")
 
 
-def check_trainers_refusals(folder):
+def check_trainers_refusals(framework, folder):
     from transformers import EarlyStoppingCallback, __version__
 
-    build = sys.modules[HUGGING_FACE.script].build
+    build = sys.modules[framework.script].build
     callback = resurge.HuggingFaceCallback(folder)
     for setting in ("enable_jit_checkpoint", "ignore_data_skip", "auto_find_batch_size"):
         if setting == "enable_jit_checkpoint" and __version__.startswith("4."):
@@ -238,7 +258,7 @@ def check_trainers_refusals(folder):
     with pytest.raises(ResurgeError, match="would start over"):
         build([callback]).train()
 
-    HUGGING_FACE.train(folder, max_steps=1)
+    framework.train(folder, max_steps=1)
     trainer = build()
     assert callback.checkpoint_for(trainer) == str(folder / "step_1")
     with pytest.raises(ResurgeError, match="holds step 1, but the trainer is at step 0"):

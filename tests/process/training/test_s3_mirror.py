@@ -74,12 +74,12 @@ def resume(folder, mirror):
         return checkpointer.restore()
 
 
-def test_a_run_goes_on_from_s3_when_its_directory_is_lost(folder, s3):
-    whole = on_ranks(2, weights_after, "whole", 10, None)
+def test_a_run_resumes_from_s3_when_its_directory_is_lost(folder, s3):
+    expected = on_ranks(2, weights_after, "uninterrupted", 10, None)
     for steps in (2, 4, 7):
         on_ranks(2, weights_after, folder, steps, s3)
     manifests = fsspec.filesystem("s3").glob(f"{s3}/*/manifest.json")
     assert [json.load(fsspec.open(f"s3://{m}").open())["step"] for m in manifests][1:] == [7]
     shutil.rmtree(folder)
     assert on_ranks(2, resume, folder, s3) == [7, 7]
-    assert_identical(on_ranks(2, weights_after, folder, 10, s3), whole)
+    assert_identical(on_ranks(2, weights_after, folder, 10, s3), expected)

@@ -23,7 +23,7 @@ def step_and_report(folder, steps):
     return first
 
 
-def test_damage_that_one_rank_finds_makes_all_fall_back(folder):
+def test_corruption_that_one_rank_finds_makes_all_fall_back(folder):
     on_ranks(2, step_and_report, folder, 2)
     flip_a_byte(folder / "step_2/__1_0.distcp")
     assert on_ranks(2, step_and_report, folder, 0) == [1, 1]

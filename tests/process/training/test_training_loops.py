@@ -41,15 +41,15 @@ def network(width=16):
     )
 
 
-def ask_to_leave():
+def ask_to_exit():
     os.kill(os.getpid(), signal.SIGUSR1)
 
 
 def until_finished(size, loop, folder, *arguments):
-    """Return the ranks' results, and how often they left."""
-    for comebacks in range(40):
+    """Return the ranks' results, and how often they exited with 75."""
+    for resumes in range(40):
         if (results := on_ranks(size, loop, folder, *arguments)) != [75] * size:
-            return results, comebacks
+            return results, resumes
     raise AssertionError("the run gets nowhere")
 
 
@@ -75,7 +75,7 @@ def by_epochs(folder, is_interrupted, loading):
                     scaler.update()
                     optimizer.zero_grad()
                     if is_interrupted:
-                        ask_to_leave()
+                        ask_to_exit()
                     checkpointer.step(loss)
             schedule.step()
             model.eval()
@@ -87,11 +87,11 @@ def by_epochs(folder, is_interrupted, loading):
 
 @pytest.mark.parametrize("loading", [{}, {"num_workers": 2}, {"own_generator": True}], ids=str)
 def test_epochs_with_accumulation_amp_and_evaluation(tmp_path, loading):
-    whole, _ = until_finished(1, by_epochs, tmp_path / "whole", False, loading)
-    resumed, comebacks = until_finished(1, by_epochs, tmp_path / "resumed", True, loading)
-    assert comebacks == 9
+    expected, _ = until_finished(1, by_epochs, tmp_path / "baseline", False, loading)
+    resumed, resumes = until_finished(1, by_epochs, tmp_path / "resumed", True, loading)
+    assert resumes == 9
     assert len(resumed[0][-1]["scores"]) == 3
-    assert_identical(resumed, whole)
+    assert_identical(resumed, expected)
 
 
 def prefetching(folder, interruptions):
@@ -113,17 +113,17 @@ def prefetching(folder, interruptions):
             loss.backward()
             optimizer.step()
             if step in interruptions and dist.get_rank() == step % dist.get_world_size():
-                ask_to_leave()
+                ask_to_exit()
             checkpointer.step(loss)
     return model.state_dict(), ahead
 
 
 def test_a_step_loop_that_prefetches_on_four_differently_seeded_ranks(tmp_path):
-    whole, _ = until_finished(4, prefetching, tmp_path / "whole", [])
-    resumed, comebacks = until_finished(4, prefetching, tmp_path / "resumed", [0, 13])
-    assert comebacks == 2
-    assert not torch.equal(whole[0][1]["batch"], whole[1][1]["batch"])
-    assert_identical(resumed, whole)
+    expected, _ = until_finished(4, prefetching, tmp_path / "baseline", [])
+    resumed, resumes = until_finished(4, prefetching, tmp_path / "resumed", [0, 13])
+    assert resumes == 2
+    assert not torch.equal(expected[0][1]["batch"], expected[1][1]["batch"])
+    assert_identical(resumed, expected)
 
 
 def fine_tuning(folder, interruptions, steps=12):
@@ -141,18 +141,18 @@ def fine_tuning(folder, interruptions, steps=12):
             (loss := model(torch.randn(6, 4)).square().mean()).backward()
             optimizer.step()
             if step in interruptions:
-                ask_to_leave()
+                ask_to_exit()
             checkpointer.step(loss)
     moments = {"moment": optimizer.state[model[2].weight]["exp_avg_sq"]}
     return {key: value.full_tensor() for key, value in (model.state_dict() | moments).items()}
 
 
 def test_an_fsdp2_fine_tune_with_a_frozen_base(tmp_path):
-    whole, _ = until_finished(2, fine_tuning, tmp_path / "whole", [])
-    resumed, comebacks = until_finished(2, fine_tuning, tmp_path / "resumed", [2, 7])
-    assert comebacks == 2
-    assert_identical(resumed, whole)
-    files = [path.stat() for path in tmp_path.glob("whole/step_12/*.distcp")]
+    expected, _ = until_finished(2, fine_tuning, tmp_path / "baseline", [])
+    resumed, resumes = until_finished(2, fine_tuning, tmp_path / "resumed", [2, 7])
+    assert resumes == 2
+    assert_identical(resumed, expected)
+    files = [path.stat() for path in tmp_path.glob("baseline/step_12/*.distcp")]
     assert sum(file.st_size for file in files if file.st_nlink > 1) > 1023 * 1023 * 4
 
 
@@ -162,7 +162,7 @@ def test_sharded_state_is_restored_on_another_number_of_ranks(folder, size):
     assert_identical(on_ranks(size, fine_tuning, folder, [], 3), [saved] * size)
 
 
-def noting_samples(folder, batch_size, leave_after):
+def logging_samples(folder, batch_size, exit_after):
     sampler = DistributedSampler(range(12))
     loader = DataLoader(range(12), batch_size, sampler=sampler)
     with Checkpointer(folder, {}) as checkpointer:
@@ -171,23 +171,23 @@ def noting_samples(folder, batch_size, leave_after):
             for index, batch in checkpointer.batches(loader):
                 with Path(f"epoch-{epoch}").open("a") as file:
                     print(*batch.tolist(), file=file)
-                if (epoch, index) == leave_after:
-                    ask_to_leave()
+                if (epoch, index) == exit_after:
+                    ask_to_exit()
                 checkpointer.step()
 
 
 @pytest.mark.parametrize("size", [4, 2])
 def test_each_sample_is_seen_once_on_as_many_ranks_or_fewer(folder, size):
-    assert on_ranks(4, noting_samples, folder, 1, (1, 0)) == [75] * 4
-    on_ranks(size, noting_samples, folder, 1, None)
+    assert on_ranks(4, logging_samples, folder, 1, (1, 0)) == [75] * 4
+    on_ranks(size, logging_samples, folder, 1, None)
     for epoch in range(2):
         assert sorted(map(int, Path(f"epoch-{epoch}").read_text().split())) == list(range(12))
 
 
-def test_a_position_that_cannot_be_dealt_out_is_refused(folder):
-    on_ranks(2, noting_samples, folder, 1, (0, 0))
-    with pytest.raises(ResurgeError, match="1 batches into epoch 0, which cannot be dealt out"):
-        on_ranks(1, noting_samples, folder, 3, None)
+def test_a_position_that_cannot_be_resharded_is_refused(folder):
+    on_ranks(2, logging_samples, folder, 1, (0, 0))
+    with pytest.raises(ResurgeError, match="1 batches into epoch 0, which cannot be resumed with"):
+        on_ranks(1, logging_samples, folder, 3, None)
 
 
 def with_a_stateful_loader(folder, is_interrupted, workers, uses_batches):
@@ -199,20 +199,22 @@ def with_a_stateful_loader(folder, is_interrupted, workers, uses_batches):
             for index, batch in (checkpointer.batches if uses_batches else enumerate)(loader):
                 log["seen"] += batch.tolist()
                 if is_interrupted and (index % 2 or not uses_batches):
-                    ask_to_leave()
+                    ask_to_exit()
                 checkpointer.step()
     return log["seen"]
 
 
 @pytest.mark.parametrize(("workers", "uses_batches"), [(0, True), (2, True), (0, False)])
 def test_torchdatas_stateful_loader(tmp_path, workers, uses_batches):
-    (whole,), _ = until_finished(1, with_a_stateful_loader, "whole", False, workers, uses_batches)
-    (resumed,), comebacks = until_finished(
+    (expected,), _ = until_finished(
+        1, with_a_stateful_loader, "baseline", False, workers, uses_batches
+    )
+    (resumed,), resumes = until_finished(
         1, with_a_stateful_loader, "resumed", True, workers, uses_batches
     )
-    assert comebacks >= 4
-    assert sorted(whole[:12]) == sorted(whole[12:]) == list(range(12))
-    assert resumed == whole
+    assert resumes >= 4
+    assert sorted(expected[:12]) == sorted(expected[12:]) == list(range(12))
+    assert resumed == expected
 
 
 def by_micro_batches(folder, interruptions, wrapper):
@@ -233,7 +235,7 @@ def by_micro_batches(folder, interruptions, wrapper):
                 optimizer.step()
                 optimizer.zero_grad()
             if step in interruptions:
-                ask_to_leave()
+                ask_to_exit()
             with torch.no_grad():  # leaves FSDP2's parameters gathered
                 model(torch.ones(5, 4))
             checkpointer.step()
@@ -242,10 +244,10 @@ def by_micro_batches(folder, interruptions, wrapper):
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_gradients_that_are_being_accumulated_are_saved(wrapper):
-    whole, _ = until_finished(2, by_micro_batches, "whole", [], wrapper)
-    resumed, comebacks = until_finished(2, by_micro_batches, "resumed", [0, 3], wrapper)
-    assert comebacks == 2
-    assert_identical(resumed, whole)
+    expected, _ = until_finished(2, by_micro_batches, "baseline", [], wrapper)
+    resumed, resumes = until_finished(2, by_micro_batches, "resumed", [0, 3], wrapper)
+    assert resumes == 2
+    assert_identical(resumed, expected)
 
 
 def with_zero(folder, interruptions):
@@ -263,12 +265,12 @@ def with_zero(folder, interruptions):
             optimizer.step()
             decay.step()
             if step in interruptions:
-                ask_to_leave()
+                ask_to_exit()
             checkpointer.step()
     return model.state_dict()
 
 
 def test_zero_redundancy_optimizer_and_a_config_that_names_the_rank():
-    resumed, comebacks = until_finished(2, with_zero, "resumed", [2])
-    assert comebacks == 1
-    assert_identical(resumed, on_ranks(2, with_zero, "whole", []))
+    resumed, resumes = until_finished(2, with_zero, "resumed", [2])
+    assert resumes == 1
+    assert_identical(resumed, on_ranks(2, with_zero, "baseline", []))

@@ -3,7 +3,7 @@
 import pytest
 
 from ckpt.storage import directory, lease
-from ckpt.storage.commit import DirectoryWriter
+from ckpt.storage.commit import CommitTransaction, CrashLoopGuard, DirectoryWriter
 from ckpt.storage.directory import (
     Block,
     Manifest,
@@ -29,17 +29,46 @@ def writer_of(monkeypatch):
         held.close()
 
 
-def save(writer, step, text="x", folder=None):
-    folder = folder or writer.begin(f"step_{step}")
-    (folder / "data").write_text(text)
-    writer.commit(folder, Manifest(step=step, world_size=1, files={"data": (Block.of(b"x"),)}))
+def begin(writer, step, name=None):
+    return CommitTransaction(writer, Manifest(step=step, name=name, world_size=1))
+
+
+def commit(transaction, text="x"):
+    (transaction.path / "data").write_text(text)
+    return transaction.commit([{"data": (Block.of(b"x"),)}])
+
+
+def save(writer, step, text="x"):
+    return commit(begin(writer, step), text)
 
 
 def names(folder):
     return sorted(path.name for path in folder.glob("step_*"))
 
 
-def test_folders_that_are_not_ours_are_never_deleted(tmp_path, writer_of):
+def test_a_commit_lists_the_files_of_all_ranks(tmp_path, writer_of):
+    transaction = begin(writer_of(tmp_path), 1)
+    first, second = {"a": (Block.of(b"a"),)}, {"b": (Block.of(b"b"),)}
+    assert directory.steps(tmp_path) == []
+    assert directory.read_manifest(transaction.commit([first, second])).files == first | second
+
+
+def test_a_step_that_is_saved_again_ends_under_its_plain_name(tmp_path, writer_of):
+    writer = writer_of(tmp_path)
+    save(writer, 1)
+    assert save(writer, 1, "y") == tmp_path / "step_1"
+    assert (tmp_path / "step_1/data").read_text() == "y"
+
+
+@pytest.mark.parametrize(("step", "name", "left"), [(4, None, 0), (3, None, 1), (4, "best", 1)])
+def test_only_a_later_step_checkpoint_clears_a_crash(tmp_path, writer_of, step, name, left):
+    writer, guard = writer_of(tmp_path), CrashLoopGuard(tmp_path)
+    guard.record_failure(3, writer.token)
+    commit(begin(writer, step, name))
+    assert guard.count() == left
+
+
+def test_directories_that_are_not_ours_are_never_deleted(tmp_path, writer_of):
     for name in ("step_1", "step_final", "logs"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "precious").touch()
@@ -59,7 +88,7 @@ def test_a_link_to_another_runs_checkpoint_is_only_unlinked(tmp_path, writer_of)
     assert names(tmp_path / "second") == ["step_2"]
 
 
-def test_going_back_keeps_the_later_steps_out_of_the_way(tmp_path, writer_of):
+def test_going_back_quarantines_the_later_steps(tmp_path, writer_of):
     writer = writer_of(tmp_path, keep=2)
     for step in (8, 9, 3):
         save(writer, step)
@@ -74,21 +103,21 @@ def test_a_live_writer_keeps_a_second_one_out(tmp_path, writer_of):
     assert names(tmp_path) == ["step_1"]
 
 
-@pytest.mark.parametrize("why", ["a later attempt", "silence"])
+@pytest.mark.parametrize("why", ["a later attempt", "no heartbeat"])
 def test_a_writer_that_was_replaced_can_neither_commit_nor_delete(tmp_path, writer_of, why):
     old = writer_of(tmp_path, host="n1", attempt=Attempt(7))
     save(old, 1)
-    folder = old.begin("step_9")
-    if why == "silence":
+    stale = begin(old, 9)
+    if why == "no heartbeat":
         writer_of.leases[old.token].close(leave_to_launcher=True)
-    new = writer_of(tmp_path, host="n2", attempt=None if why == "silence" else Attempt(7, 1))
+    new = writer_of(tmp_path, host="n2", attempt=None if why == "no heartbeat" else Attempt(7, 1))
     with pytest.raises(ResurgeError, match="another process has taken over"):
-        save(old, 9, folder=folder)
-    in_flight = new.begin("step_2")
+        commit(stale)
+    in_flight = begin(new, 2)
     with pytest.raises(ResurgeError, match="another process has taken over"):
-        old.begin("step_10")
+        begin(old, 10)
     assert [entry.step for entry in directory.steps(tmp_path)] == [1]
-    save(new, 2, folder=in_flight)
+    commit(in_flight)
     assert names(tmp_path) == ["step_2"]
 
 
@@ -104,7 +133,7 @@ def test_a_writer_that_was_replaced_can_neither_commit_nor_delete(tmp_path, writ
         ({}, False, False),
     ],
 )
-def test_who_gives_way_at_once(old, is_alive, expected):
+def test_which_holder_can_be_preempted_at_once(old, is_alive, expected):
     old = LeaseHolder(**{"host": "n1", "pid": 1, "run": "a", "attempt": None} | old)
     new = LeaseHolder(host="n2", pid=2, run="a", attempt=Attempt(8))
     assert can_preempt(old, new, is_alive) is expected

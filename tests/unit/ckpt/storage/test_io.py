@@ -14,7 +14,7 @@ from ckpt.storage.io import PAGE, FileExtent, Snapshot, SnapshotBuffer
 MIB = 1 << 20
 
 
-def write(folder, contents, earlier=None):
+def write(folder, contents, previous=None):
     """One file of 1 MiB for each byte of `contents`."""
     folder.mkdir()
     buffer = SnapshotBuffer()
@@ -24,11 +24,11 @@ def write(folder, contents, earlier=None):
         serial=1,
         manifest=Manifest(step=1, world_size=1),
         writer=DirectoryWriter(b"", "", 1),
-        spans={str(n): FileExtent(PAGE + n * MIB, [MIB]) for n in range(len(contents))},
+        extents={str(n): FileExtent(PAGE + n * MIB, [MIB]) for n in range(len(contents))},
         small_files={},
     )
-    written = io.write_files(folder, snapshot, io.Source(memoryview(mapped)), earlier)
-    assert [(folder / name).read_bytes() for name in snapshot.spans] == [
+    written = io.write_files(folder, snapshot, io.Source(memoryview(mapped)), previous)
+    assert [(folder / name).read_bytes() for name in snapshot.extents] == [
         bytes([byte]) * MIB for byte in contents
     ]
     return io.PreviousSave(folder, written)
@@ -56,10 +56,10 @@ def test_a_simulated_file_system_without_links_or_direct_io(tmp_path, monkeypatc
             raise OSError(errno.EINVAL, "Invalid argument")
         return real(file, command, flags)
 
-    said = []
+    logged = []
     monkeypatch.setattr(os, "link", refuse_link)
     monkeypatch.setattr(fcntl, "fcntl", refuse_direct)
-    monkeypatch.setattr(io.log, "info", lambda _, message: said.append(message))
+    monkeypatch.setattr(io.log, "info", lambda _, message: logged.append(message))
     write(tmp_path / "2", b"a", write(tmp_path / "1", b"a"))
     assert link_counts(tmp_path / "2") == [1]
-    assert said == [f"{tmp_path} refuses O_DIRECT; saves go through the page cache"]
+    assert logged == [f"{tmp_path} refuses O_DIRECT; saves go through the page cache"]

@@ -13,27 +13,28 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from training import assert_identical, build, flip_a_byte, names, needs_cuda, restored_step, train
 
 from ckpt.storage import directory
+from ckpt.training.runtime import RankState
 from resurge import Checkpointer, ResurgeError
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-def test_a_resumed_run_has_the_same_bits(tmp_path, folder, device):
-    whole = train(tmp_path / "whole", 10, device=device)
+def test_a_resumed_run_is_bit_exact(tmp_path, folder, device):
+    expected = train(tmp_path / "uninterrupted", 10, device=device)
     train(folder, 0, device=device)
     train(folder, 5, seed=1, device=device)
     resumed = train(folder, 10, seed=2, device=device)
-    assert_identical(resumed["model"].state_dict(), whole["model"].state_dict())
+    assert_identical(resumed["model"].state_dict(), expected["model"].state_dict())
     assert_identical(
-        resumed["optimizer"].state_dict()["state"], whole["optimizer"].state_dict()["state"]
+        resumed["optimizer"].state_dict()["state"], expected["optimizer"].state_dict()["state"]
     )
 
 
-def test_three_are_kept(folder):
+def test_three_checkpoints_are_kept(folder):
     train(folder, 9)
     assert names(folder) == ["step_6", "step_8", "step_9"]
 
 
-def test_stock_dcp_reads_a_checkpoint(folder, tmp_path):
+def test_native_dcp_reads_a_checkpoint(folder, tmp_path):
     trained, fresh = train(folder, 3), build(1)
     model, optimizer = get_state_dict(fresh["model"], fresh["optimizer"])
     dcp.load({"model": model, "optimizer": optimizer}, checkpoint_id=folder / "step_3")
@@ -56,7 +57,7 @@ def test_wrappers_leave_no_prefix_but_a_layer_called_module_keeps_its_name(folde
     assert_identical(bare.state_dict(), wrapped.state_dict())
 
 
-def test_a_plain_dict_comes_back_whole_and_in_place(folder):
+def test_a_plain_dict_is_restored_completely_and_in_place(folder):
     values = {
         "empty": {},
         3: (1, None),
@@ -91,7 +92,7 @@ def test_tensors_share_memory_after_a_restore_only_if_they_did_when_saved(folder
     assert loaded["extra"]["bias"] is loaded["model"].bias
 
 
-def test_a_generator_goes_on_where_it_was(folder):
+def test_a_generator_resumes_where_it_was(folder):
     saved, loaded = torch.Generator().manual_seed(1), torch.Generator()
     Checkpointer(folder, {"shuffle": saved}).close()
     restored_step(folder, {"shuffle": loaded})
@@ -145,19 +146,19 @@ def test_an_exception_saves_nothing(folder):
     [flip_a_byte, lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:9])],
     ids=["flipped", "deleted", "truncated"],
 )
-def test_a_damaged_checkpoint_is_set_aside(folder, name, damage):
+def test_a_corrupt_checkpoint_is_quarantined(folder, name, damage):
     train(folder, 4)
     damage(folder / "step_4" / name)
     assert restored_step(folder) == 2
     assert names(folder) == ["step_2", "step_4.damaged"]
 
 
-def test_a_run_whose_checkpoints_are_all_damaged_stops_every_time(folder):
+def test_a_run_whose_checkpoints_are_all_corrupt_stops_every_time(folder):
     train(folder, 4)
     for path in folder.glob("*/*.distcp"):
         flip_a_byte(path)
     for _ in range(2):
-        with pytest.raises(ResurgeError, match=r"every checkpoint .* is damaged .*checksum"):
+        with pytest.raises(ResurgeError, match=r"every checkpoint .* is corrupt .*checksum"):
             train(folder, 6)
 
 
@@ -221,6 +222,39 @@ def test_milestones_escape_rotation(folder):
     assert names(folder) == ["step_10", "step_14", "step_5"]
 
 
+def test_the_state_follows_the_calls(folder):
+    train(folder, 2)
+    with Checkpointer(folder, build()) as checkpointer:
+        runtime = checkpointer._runtime
+        assert runtime.state is RankState.NEW
+        for call, expected in [
+            (checkpointer.restore, RankState.RESTORED),
+            (checkpointer.save, RankState.RESTORED),
+            (checkpointer.step, RankState.TRAINING),
+            (lambda: checkpointer.restore("step_2"), RankState.INSPECTING),
+            (lambda: checkpointer.save("best"), RankState.INSPECTING),
+            (checkpointer.step, RankState.TRAINING),
+        ]:
+            call()
+            assert runtime.state is expected
+    assert runtime.state is RankState.CLOSED
+
+
+@pytest.mark.parametrize("method", ["restore", "step", "save"])
+def test_a_closed_checkpointer_refuses_calls(folder, method):
+    (checkpointer := Checkpointer(folder, {})).close()
+    with pytest.raises(ResurgeError, match="is closed"):
+        getattr(checkpointer, method)()
+
+
+@pytest.mark.parametrize("first", ["restore", "step", "save"])
+def test_restore_must_come_first_and_once(folder, first):
+    with Checkpointer(folder, {}) as checkpointer:
+        getattr(checkpointer, first)()
+        with pytest.raises(ResurgeError, match=r"call restore\(\) once"):
+            checkpointer.restore()
+
+
 def test_exiting_with_zero_saves_the_final_state(folder):
     with pytest.raises(SystemExit), Checkpointer(folder, {}) as checkpointer:
         checkpointer.step()
@@ -228,7 +262,7 @@ def test_exiting_with_zero_saves_the_final_state(folder):
     assert names(folder) == ["step_1"]
 
 
-def test_two_checkpointers_in_one_loop_are_warned_of(caplog):
+def test_two_checkpointers_in_one_loop_give_a_warning(caplog):
     with Checkpointer("a", {}), Checkpointer("b", {}) as second:
         second.step()
     assert caplog.text.count("give all the state to one") == 1

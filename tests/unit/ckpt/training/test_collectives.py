@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch.distributed as dist
 
-from ckpt.training.collectives import SaveKind, SaveStepConsensus
+from ckpt.storage.save_interval import SaveKind
+from ckpt.training.collectives import SaveStepConsensus
 
 RANKS = 5
 
@@ -16,31 +17,27 @@ RANKS = 5
 @pytest.mark.parametrize("seed", range(4))
 def test_all_ranks_get_the_same_answers_at_the_same_steps(seed):
     store = dist.HashStore()
-    agreements = [SaveStepConsensus(store, rank, RANKS, poll_seconds=0.01) for rank in range(RANKS)]
+    instances = [SaveStepConsensus(store, rank, RANKS, poll_seconds=0.01) for rank in range(RANKS)]
 
-    def live(rank):
-        dice, answers = random.Random(seed * RANKS + rank), []
+    def run_rank(rank):
+        rng, answers = random.Random(seed * RANKS + rank), []
         for step in itertools.count(101):
-            time.sleep(dice.random() * 0.002 * (rank + 1))
-            leaving = rank == seed and len(answers) >= 5
-            wish = (
-                SaveKind.EXIT
-                if leaving
-                else SaveKind.SAVE
-                if dice.random() < 0.05
-                else SaveKind.NOTHING
-            )
-            lead = dice.randrange(5) if rank == 0 and not leaving else 0
-            if agreed := agreements[rank].after_step(wish, lead):
+            time.sleep(rng.random() * 0.002 * (rank + 1))
+            if rank == seed and len(answers) >= 5:
+                wanted, lead = SaveKind.EXIT, 0
+            else:
+                wanted = SaveKind.SAVE if rng.random() < 0.05 else SaveKind.NOTHING
+                lead = rng.randrange(5) if rank == 0 else 0
+            if agreed := instances[rank].after_step(wanted, lead):
                 answers.append((step, agreed))
             if agreed is SaveKind.EXIT:
                 break
         return answers
 
     with ThreadPoolExecutor(RANKS) as pool:
-        first, *others = pool.map(live, range(RANKS))
-    for agreement in agreements:
-        agreement.close()
+        first, *others = pool.map(run_rank, range(RANKS))
+    for instance in instances:
+        instance.close()
     assert len(first) > 5
     assert others == [first] * (RANKS - 1)
-    assert store.num_keys() == RANKS + 2  # those of the last round
+    assert store.num_keys() == RANKS + 2  # those of the last vote

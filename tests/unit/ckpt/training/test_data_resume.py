@@ -9,11 +9,12 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 from training import assert_identical
 
+from ckpt.training.data.resume import fast_forward
 from resurge import Checkpointer
 
 
-def test_an_epochs_tail_is_neither_skipped_nor_run_twice(folder):
-    log = {"tails": 0}
+def test_the_code_after_an_epochs_last_batch_is_neither_skipped_nor_run_twice(folder):
+    log = {"epoch_ends": 0}
     for attempt in itertools.count():
         try:
             with Checkpointer(folder, {"log": log}) as checkpointer:
@@ -23,11 +24,30 @@ def test_an_epochs_tail_is_neither_skipped_nor_run_twice(folder):
                     checkpointer.save()
                     if attempt == 0:
                         raise KeyError
-                    log["tails"] += 1
+                    log["epoch_ends"] += 1
             break
         except KeyError:
             pass
-    assert log == {"tails": 2}
+    assert log == {"epoch_ends": 2}
+
+
+def test_fast_forward_neither_restarts_an_iterator_nor_fails_at_its_end():
+    class Restarting:
+        """Starts over at each call of iter(), as Lightning's CombinedLoader does."""
+
+        def __iter__(self):
+            self.rest = iter(range(5))
+            return self
+
+        def __next__(self):
+            return next(self.rest)
+
+    batches = iter(Restarting())
+    fast_forward(batches, 1)
+    fast_forward(batches, 2)
+    assert next(batches) == 3
+    fast_forward(batches, 9)
+    assert next(batches, None) is None
 
 
 class Bar:
@@ -58,10 +78,10 @@ def test_a_loader_within_a_progress_bar(kind, fatal):
         return state["log"]
 
     attempt("resumed", fatal)
-    assert_identical(attempt("resumed", None), attempt("whole", None))
+    assert_identical(attempt("resumed", None), attempt("uninterrupted", None))
 
 
-def test_the_best_from_an_epochs_tail_goes_on_with_the_next_epoch(folder):
+def test_a_named_save_after_the_last_batch_resumes_with_the_next_epoch(folder):
     with Checkpointer(folder, {}) as checkpointer:
         for epoch in checkpointer.epochs(3):
             for index, _ in checkpointer.batches(range(4)):

@@ -7,7 +7,7 @@ from training import build, names, restored_step, train
 from resurge import Checkpointer, ResurgeError
 
 
-def test_a_full_disk_keeps_training_and_the_old_checkpoint_until_there_is_room(
+def test_a_full_disk_keeps_training_and_the_old_checkpoint_until_there_is_space(
     folder, monkeypatch, caplog
 ):
     disk = SimulatedDisk(monkeypatch)
@@ -26,7 +26,7 @@ def test_a_full_disk_keeps_training_and_the_old_checkpoint_until_there_is_room(
     assert restored_step(folder) > 1
 
 
-def test_frequent_saves_do_not_use_up_the_time_to_make_room(folder, monkeypatch, caplog):
+def test_frequent_saves_do_not_use_up_the_time_to_free_space(folder, monkeypatch, caplog):
     disk = SimulatedDisk(monkeypatch, seconds_until_retry=3600)
     with Checkpointer(folder, build(), every=1) as checkpointer:
         checkpointer.restore()
@@ -46,17 +46,17 @@ def test_a_final_save_that_keeps_failing_is_an_error(folder, monkeypatch):
         train(folder, 3)
 
 
-def test_a_start_that_never_gets_room_is_an_error(folder, monkeypatch, caplog):
+def test_a_start_that_never_gets_space_is_an_error(folder, monkeypatch, caplog):
     train(folder, 2)
     fill_the_disk_for_folders(monkeypatch)
-    with pytest.raises(ResurgeError, match=r"cannot write in .*No space.*; make room"):
+    with pytest.raises(ResurgeError, match=r"cannot write in .*No space.*; free disk space"):
         train(folder, 3)
     monkeypatch.undo()
-    assert caplog.text.count("waiting for room on the disk") == 1
+    assert caplog.text.count("waiting for disk space") == 1
     assert restored_step(folder) == 2
 
 
 def test_a_failed_save_says_whether_there_is_a_checkpoint(folder, monkeypatch):
     SimulatedDisk(monkeypatch).is_full = True
-    with pytest.raises(ResurgeError, match="; there is no checkpoint; make room"):
+    with pytest.raises(ResurgeError, match="; there is no checkpoint; free disk space"):
         train(folder, 3)

@@ -55,7 +55,7 @@ def test_init_from_names_what_does_not_fit(folder):
 
 
 @pytest.mark.parametrize("recipe", ["get_state_dict", "state_dict"])
-def test_a_run_goes_on_from_what_stock_dcp_saved(folder, recipe):
+def test_a_run_resumes_from_a_native_dcp_checkpoint(folder, recipe):
     trained = train("elsewhere", 3)
     del trained["schedule"]
     trees = get_state_dict(*trained.values())

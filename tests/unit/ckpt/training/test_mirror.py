@@ -14,14 +14,14 @@ def resume(folder, mirror, name=None):
         return checkpointer.restore(name)
 
 
-def test_the_mirror_stands_in_for_a_damaged_checkpoint(folder):
+def test_the_mirror_replaces_a_corrupt_checkpoint(folder):
     train(folder, 3, mirror="mirror")
     flip_a_byte(folder / "step_3/__0_0.distcp")
     assert resume(folder, "mirror") == 3
     assert names(folder) == ["step_2", "step_3", "step_3.damaged"]
 
 
-def test_a_damaged_copy_is_passed_over(folder):
+def test_a_corrupt_copy_is_skipped(folder):
     for steps in (2, 3):
         train(folder, steps, mirror="mirror")
     shutil.rmtree(folder)
@@ -39,7 +39,7 @@ def test_a_named_checkpoint_is_mirrored(folder):
     assert resume(folder, "mirror", "best") == 1
 
 
-def test_a_broken_mirror_stops_no_training_and_is_caught_up_with(folder, caplog):
+def test_a_broken_mirror_stops_no_training_and_catches_up_later(folder, caplog):
     train(folder, 1)
     Path("mirror").touch()
     train(folder, 3, mirror="mirror/a")

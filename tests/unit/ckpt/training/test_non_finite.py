@@ -39,7 +39,7 @@ def test_a_step_that_the_scaler_skips_and_a_mask_of_infinities_are_saved(folder,
     assert names(folder) == ["step_1"]
 
 
-def test_a_checkpoint_that_always_leads_to_nan_is_left_and_then_the_run_stops(folder):
+def test_a_checkpoint_that_always_leads_to_nan_is_rolled_back_and_then_the_run_stops(folder):
     train(folder, 4)
     resumed = []
     for _ in range(6):

@@ -27,17 +27,17 @@ def run_in_order(folder, order, *, by_epochs=False):
             "step": checkpointer.step,
             "save": checkpointer.save,
         }
-        body, _, tail = order.partition("|")
+        body, _, epoch_end = order.partition("|")
         for _ in checkpointer.epochs(3) if by_epochs else [None]:
             for _ in checkpointer.batches(range(3)) if by_epochs else range(4):
                 for name in body.split():
                     calls[name]()
-            for name in tail.split():
+            for name in epoch_end.split():
                 calls[name]()
 
 
 @pytest.mark.parametrize(
-    ("order", "by_epochs", "said"),
+    ("order", "by_epochs", "expected"),
     [
         ("backward update schedule save step", False, "makes that update twice"),
         ("backward update step | backward update", False, "makes that update twice"),
@@ -46,10 +46,10 @@ def run_in_order(folder, order, *, by_epochs=False):
         ("save backward update step", True, "counts a batch that no step() has followed"),
     ],
 )
-def test_a_call_at_the_wrong_place_is_warned_of_once(folder, caplog, order, by_epochs, said):
+def test_a_call_at_the_wrong_place_gives_one_warning(folder, caplog, order, by_epochs, expected):
     run_in_order(folder, order, by_epochs=by_epochs)
     (warning,) = warnings_in(caplog)
-    assert said in warning
+    assert expected in warning
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
@@ -62,7 +62,7 @@ def test_a_call_at_the_wrong_place_is_warned_of_once(folder, caplog, order, by_e
         ("backward step | update schedule save", True),
     ],
 )
-def test_a_loop_that_resumes_exactly_is_not_warned_of(folder, caplog, order, by_epochs):
+def test_a_loop_that_resumes_exactly_gives_no_warning(folder, caplog, order, by_epochs):
     run_in_order(folder, order, by_epochs=by_epochs)
     assert warnings_in(caplog) == []
 
@@ -82,7 +82,7 @@ def start_with(folder, config, scheduled):
 
 
 @pytest.mark.parametrize(
-    ("change", "scheduled", "said"),
+    ("change", "scheduled", "expected"),
     [
         ({"lr": 0.2}, False, "stay in force: optimizer.param_groups[0]['lr'] = 0.1 (not 0.2);"),
         ({"lr": 0.2}, True, "stay in force: optimizer.param_groups[0]['initial_lr'] = 0.1 (not"),
@@ -90,11 +90,11 @@ def start_with(folder, config, scheduled):
         ({"batch": 8}, True, "(batch: 4 -> 8); the new values are in force"),
     ],
 )
-def test_a_changed_config_says_which_value_is_in_force(folder, caplog, change, scheduled, said):
+def test_a_changed_config_says_which_value_is_in_force(folder, caplog, change, scheduled, expected):
     start_with(folder, config := {"lr": 0.1, "steps": 10, "batch": 4}, scheduled)
     start_with(folder, config | change, scheduled)
     (warning,) = warnings_in(caplog)
-    assert said in warning
+    assert expected in warning
 
 
 def test_what_a_restore_cannot_make_is_named_at_the_save(folder, caplog):
@@ -126,7 +126,7 @@ def test_a_group_that_the_script_no_longer_builds_is_not_added(folder):
         checkpointer.restore()
 
 
-def test_an_iterator_is_said_to_be_replaced(folder, caplog):
+def test_an_iterator_gives_a_warning_that_a_restore_replaces_it(folder, caplog):
     Checkpointer(folder, {"data": {"position": iter(range(9))}}).close()
     assert "data.position is an iterator, which a restore replaces" in caplog.text
 
