@@ -1,4 +1,4 @@
-"""The trials of benchmarks/checkpoints.py. This runs on each rank, under `resurge run`."""
+"""Runs one trial of benchmarks/checkpoints.py. `resurge run` starts it on each rank."""
 
 import json
 import logging
@@ -33,7 +33,7 @@ IS_ON_GPU = DEVICE.type == "cuda"
 STEPS_PER_SAVE = 200 if IS_ON_GPU else 8
 NEVER = 10**9
 
-figures: dict[str, list[float]] = defaultdict(list)
+samples: dict[str, list[float]] = defaultdict(list)
 
 
 class Network(nn.Module):
@@ -49,7 +49,7 @@ class Network(nn.Module):
 
 
 class Training:
-    """`size` bytes of weights and optimizer state, the same on every rank."""
+    """Trains `size` bytes of weights and optimizer state, which are the same on every rank."""
 
     def __init__(self, size: float = GIB, layers: int = LAYERS, frozen_share: float = 0) -> None:
         torch.manual_seed(0)
@@ -73,7 +73,7 @@ class Training:
         return {name: item.state_dict() for name, item in self.state.items()}
 
 
-def slowest(value: float) -> float:
+def max_over_ranks(value: float) -> float:
     values = torch.tensor(value)
     dist.all_reduce(values, dist.ReduceOp.MAX)
     return values.item()
@@ -85,14 +85,14 @@ def await_gpu() -> None:
 
 
 def timed(name: str, work: Callable[[], object]) -> None:
-    """With what `work` has queued for the training's stream, which stalls training as well."""
+    """Time `work` on the slowest rank, including what it has queued on the training's stream."""
     await_gpu()
     dist.barrier()
     started = time.perf_counter()
     work()
     if IS_ON_GPU:
         torch.cuda.current_stream(DEVICE).synchronize()
-    figures[name].append(slowest(time.perf_counter() - started))
+    samples[name].append(max_over_ranks(time.perf_counter() - started))
 
 
 def delete(*folders: Path) -> None:
@@ -104,32 +104,34 @@ def delete(*folders: Path) -> None:
     dist.barrier()
 
 
-def save_durably(checkpointer: Checkpointer) -> None:
-    checkpointer.save()
-    checkpointer.wait()
+def discard_warm_up(rounds: int) -> None:
+    for values in samples.values():
+        del values[:rounds]
 
 
-def stalls(top: Path) -> None:
-    """Each way saves at the start of a stretch of training that outlasts its write."""
+def stalls(root: Path) -> None:
+    """Measure how long each method's save stalls training, and how much it slows the next steps."""
     training, group = Training(), dist.new_group(backend="gloo")
 
-    def peer(**settings: Any) -> Callable[[], Any]:
+    def async_save(**settings: Any) -> Callable[[], Any]:
         def save() -> Any:
             state = training.state_dict()
-            return dcp.async_save(state, checkpoint_id=top / "dcp", process_group=group, **settings)
+            return dcp.async_save(
+                state, checkpoint_id=root / "dcp", process_group=group, **settings
+            )
 
         return save
 
-    with Checkpointer(top / "ours", training.state, every=1, keep=100) as checkpointer:
-        ways = {"none": lambda: None, "resurge": checkpointer.step}
-        ways["default"] = peer()
+    with Checkpointer(root / "ours", training.state, every=1, keep=100) as checkpointer:
+        methods = {"none": lambda: None, "resurge": checkpointer.step}
+        methods["default"] = async_save()
         if hasattr(staging, "DefaultStager"):  # older releases of torch cannot be tuned so
             options = staging.StagingOptions(IS_ON_GPU, True, False, IS_ON_GPU)  # pinned, shared
             process = state_dict_saver.AsyncCheckpointerType.PROCESS
             stager = staging.DefaultStager(options)
-            ways["tuned"] = peer(async_checkpointer_type=process, async_stager=stager)
+            methods["tuned"] = async_save(async_checkpointer_type=process, async_stager=stager)
         for _ in range(2 + ROUNDS):
-            for name, save in ways.items():
+            for name, save in methods.items():
                 pending = []
                 timed(f"stall {name}", lambda: pending.append(save()))  # noqa: B023
                 started = time.perf_counter()
@@ -139,21 +141,23 @@ def stalls(top: Path) -> None:
                 checkpointer.wait()
                 for future in filter(None, pending):
                     getattr(future, "upload_completion", future).result()
-                seconds = slowest(time.perf_counter() - started) + figures[f"stall {name}"][-1]
-                figures[f"stretch {name}"].append(seconds)
-                figures[f"lost {name}"].append(seconds - figures["stretch none"][-1])
-                delete(top / "dcp", *(top / "ours").glob("step_*"))
-    for values in figures.values():
-        del values[:2]  # every way sets up its memory first
+                seconds = (
+                    max_over_ranks(time.perf_counter() - started) + samples[f"stall {name}"][-1]
+                )
+                samples[f"stretch {name}"].append(seconds)
+                samples[f"lost {name}"].append(seconds - samples["stretch none"][-1])
+                delete(root / "dcp", *(root / "ours").glob("step_*"))
+    discard_warm_up(2)  # every method sets up its memory first
 
 
-def durability(top: Path, size: float = GIB, layers: int = LAYERS, rounds: int = ROUNDS) -> None:
+def durability(root: Path, size: float = GIB, layers: int = LAYERS, rounds: int = ROUNDS) -> None:
+    """Measure the time until a save is on disk, beside a raw write of as many bytes."""
     training, share = Training(size, layers), int(size) // dist.get_world_size()
     raw = mmap.mmap(-1, share)
     torch.frombuffer(raw, dtype=torch.int64).random_()
 
     def write_raw() -> None:
-        path = top / "raw" / str(dist.get_rank())
+        path = root / "raw" / str(dist.get_rank())
         path.parent.mkdir(exist_ok=True)
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
         for start in range(0, share, GIB):
@@ -161,94 +165,97 @@ def durability(top: Path, size: float = GIB, layers: int = LAYERS, rounds: int =
         os.fsync(descriptor)
         os.close(descriptor)
 
-    with Checkpointer(top / "ours", training.state, every=1, keep=100) as checkpointer:
+    with Checkpointer(root / "ours", training.state, every=1, keep=100) as checkpointer:
         for _ in range(1 + rounds):
             training.step()
             timed("raw write", write_raw)
-            delete(top / "raw")
+            delete(root / "raw")
             timed("durable", lambda: (checkpointer.step(), checkpointer.wait()))
-            delete(*(top / "ours").glob("step_*"))
+            delete(*(root / "ours").glob("step_*"))
             training.step()
             timed("stall", checkpointer.step)
             checkpointer.wait()
-            delete(*(top / "ours").glob("step_*"))
-    for values in figures.values():
-        del values[0]  # its two saves have set up the two buffers
+            delete(*(root / "ours").glob("step_*"))
+    discard_warm_up(1)  # its two saves have set up the two buffers
 
 
-def increments(top: Path) -> None:
+def increments(root: Path) -> None:
+    """Measure a save in which most weights are frozen, and so are hard-linked."""
     training = Training(frozen_share=0.97)
-    with Checkpointer(top, training.state, every=1, keep=100) as checkpointer:
+    with Checkpointer(root, training.state, every=1, keep=100) as checkpointer:
         for _ in range(2 + ROUNDS):
             training.step()
             timed("3% changed", lambda: (checkpointer.step(), checkpointer.wait()))
-    for values in figures.values():
-        del values[:2]
+    discard_warm_up(2)
 
 
-def loads(top: Path) -> None:
-    """All ways load in place. `dcp.load` reads what `dcp.save` wrote."""
+def loads(root: Path) -> None:
+    """Measure loads in place: ours from memory and from disk, and `dcp.load` of a `dcp.save`."""
     training = Training()
-    dcp.save(training.state_dict(), checkpoint_id=top / "dcp")
+    dcp.save(training.state_dict(), checkpoint_id=root / "dcp")
 
-    def load_theirs() -> None:
-        dcp.load(state := training.state_dict(), checkpoint_id=top / "dcp")
+    def load_with_dcp() -> None:
+        dcp.load(state := training.state_dict(), checkpoint_id=root / "dcp")
         for name, item in training.state.items():
             item.load_state_dict(state[name])
 
-    def forget_cache() -> None:
+    def drop_page_cache() -> None:
         dist.barrier()
-        for path in top.rglob("*.distcp"):
+        for path in root.rglob("*.distcp"):
             with path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     for _ in range(ROUNDS):
         # An interrupted worker leaves its snapshot with the launcher, and a finished one does not.
-        with suppress(KeyboardInterrupt), Checkpointer(top / "ours", training.state) as saving:
+        with suppress(KeyboardInterrupt), Checkpointer(root / "ours", training.state) as saving:
             saving.restore()
-            save_durably(saving)
+            saving.save()
+            saving.wait()
             raise KeyboardInterrupt
         for source in ("from memory", "cold"):
-            forget_cache()
-            with Checkpointer(top / "ours", training.state) as checkpointer:
+            drop_page_cache()
+            with Checkpointer(root / "ours", training.state) as checkpointer:
                 timed(f"load {source}", checkpointer.restore)
-        forget_cache()
-        timed("dcp.load cold", load_theirs)
-        timed("dcp.load warm", load_theirs)
+        drop_page_cache()
+        timed("dcp.load cold", load_with_dcp)
+        timed("dcp.load warm", load_with_dcp)
 
 
-def idle_steps(top: Path) -> None:
+def idle_steps(root: Path) -> None:
+    """Measure `step()` with no save due."""
     state, loss = {"model": nn.Linear(8, 8)}, torch.ones((), requires_grad=True, device=DEVICE) * 2
-    with Checkpointer(top, state) as checkpointer:
+    with Checkpointer(root, state) as checkpointer:
         for _ in range(ROUNDS):
             timed("100,000 steps", lambda: [checkpointer.step(loss) for _ in range(100_000)])
 
 
-def footprint(top: Path) -> None:
+def footprint(root: Path) -> None:
+    """Measure the peak memory that saving adds."""
+
     def resident(field: str) -> int:
         return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
     training = Training()
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before = resident("VmRSS")
-    with Checkpointer(top, training.state, every=1) as checkpointer:
+    with Checkpointer(root, training.state, every=1) as checkpointer:
         for _ in range(5):
             checkpointer.step()
-    figures["extra memory"].append(slowest(resident("VmHWM") - before))
+    samples["extra memory"].append(max_over_ranks(resident("VmHWM") - before))
 
 
-def pace(top: Path) -> None:
-    """Trains until the snapshots have found their own interval."""
+def snapshot_interval(root: Path) -> None:
+    """Measure the interval that the snapshots settle on."""
     training, times = Training(), {}
-    with Checkpointer(top, training.state, every=NEVER) as checkpointer:
-        while slowest(len(times)) < 6:
+    with Checkpointer(root, training.state, every=NEVER) as checkpointer:
+        while max_over_ranks(len(times)) < 6:
             training.step()
             checkpointer.step()
             snapshots = filter(None, (buffer.snapshot() for buffer in ipc.node_buffers()))
             times |= {snapshot.manifest.step: snapshot.manifest.time for snapshot in snapshots}
     if dist.get_rank() == 0:
         ordered = sorted(times.values())
-        figures["between snapshots"] = [b - a for a, b in pairwise(ordered[2:])]
+        samples["between snapshots"] = [b - a for a, b in pairwise(ordered[2:])]
 
 
 TRIALS: dict[str, Callable[[Path], None]] = {
@@ -258,9 +265,9 @@ TRIALS: dict[str, Callable[[Path], None]] = {
     "loads": loads,
     "idle steps": idle_steps,
     "footprint": footprint,
-    "pace": pace,
-    "many tensors": lambda top: durability(top, layers=10 * LAYERS, rounds=3),
-    "4 GiB": lambda top: durability(top, size=4 * GIB, rounds=3),
+    "snapshot interval": snapshot_interval,
+    "many tensors": lambda root: durability(root, layers=10 * LAYERS, rounds=3),
+    "4 GiB": lambda root: durability(root, size=4 * GIB, rounds=3),
 }
 
 if __name__ == "__main__":
@@ -269,6 +276,6 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     TRIALS[trial](folder)
     if dist.get_rank() == 0:
-        medians = {name: statistics.median(values) for name, values in figures.items()}
-        (folder / "figures.json").write_text(json.dumps(medians))
+        medians = {name: statistics.median(values) for name, values in samples.items()}
+        (folder / "medians.json").write_text(json.dumps(medians))
     dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""What saves, loads and restarts cost on one GPU, beside DCP and torchrun.
+"""Measures saves, loads and restarts on one GPU, beside DCP and torchrun.
 
 These are trials of checkpoints.py and launcher.py, with the state on the GPU.
 """
@@ -16,8 +16,8 @@ TRIALS = ("stalls", "durability", "loads", "idle steps")
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", default="cuda", help="cpu tries the benchmark itself")
-    parser.add_argument("--place", type=Path, default=Path(), help="a folder on the disk to test")
+    parser.add_argument("--device", default="cuda", help="`cpu` tests the benchmark itself")
+    parser.add_argument("--place", type=Path, default=Path(), help="a directory on the tested disk")
     options = parser.parse_args()
     os.environ["BENCHMARK_DEVICE"] = launcher.ENVIRONMENT["BENCHMARK_DEVICE"] = options.device
     name = "the CPU" if options.device == "cpu" else torch.cuda.get_device_name(options.device)
