@@ -96,7 +96,7 @@ class DirectoryWriter(msgspec.Struct, frozen=True):
         """Delete old revisions and, with `rotate`, old steps. Give the rest their plain names."""
         committed = self._committed()
         keep = self.keep if rotate else len(committed)
-        for entry in directory.superseded(committed, keep, directory.is_milestone):
+        for entry in directory.superseded(committed, keep):
             if entry.path not in in_use:
                 self._delete(entry.path)
         for entry in self._committed():

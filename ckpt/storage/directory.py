@@ -51,6 +51,7 @@ class Block(msgspec.Struct, frozen=True, array_like=True):
 
 
 Files = dict[str, tuple[Block, ...]]  # the checksums of each file, by its name
+_ManifestReader = Callable[[Path], "Manifest"]  # the mirror has its own
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -210,10 +211,10 @@ def is_unfinished(entry: Checkpoint) -> bool:
     return MANIFEST not in names and (UNFINISHED in names or not names)
 
 
-def is_milestone(entry: Checkpoint) -> bool:
+def is_milestone(entry: Checkpoint, read: _ManifestReader = read_manifest) -> bool:
     """Return whether it was saved as a milestone, whatever `keep_every` is today."""
     try:
-        return read_manifest(entry.path).is_milestone
+        return read(entry.path).is_milestone
     except CorruptCheckpoint:
         return False
 
@@ -225,7 +226,7 @@ def is_native_dcp(path: Path) -> bool:
 
 
 def superseded(
-    newest_first: list[Checkpoint], keep: int, is_milestone: Callable[[Checkpoint], bool]
+    newest_first: list[Checkpoint], keep: int, read: _ManifestReader = read_manifest
 ) -> list[Checkpoint]:
     """Return all but the last revision of each name, each milestone and the newest `keep` steps."""
     latest = {entry.label: entry for entry in reversed(newest_first)}
@@ -234,7 +235,7 @@ def superseded(
         entry
         for entry in newest_first
         if entry != latest[entry.label]
-        or not (entry.step is None or entry.step in recent or is_milestone(entry))
+        or not (entry.step is None or entry.step in recent or is_milestone(entry, read))
     ]
 
 

@@ -260,15 +260,13 @@ def in_threads(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     errors: list[BaseException] = []
 
     def work_loop() -> None:
-        while not errors:
-            try:
+        with suppress(IndexError):  # nothing is left
+            while not errors:
                 index, item = waiting.popleft()
-            except IndexError:
-                return
-            try:
-                results[index] = work(item)
-            except BaseException as error:
-                errors.append(error)
+                try:
+                    results[index] = work(item)
+                except BaseException as error:
+                    errors.append(error)
 
     threads = [threading.Thread(target=work_loop) for _ in range(min(THREADS, len(waiting)) - 1)]
     for thread in threads:

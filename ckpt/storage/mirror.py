@@ -46,7 +46,7 @@ class Mirror:
     def fetch(self, entry: Checkpoint, writer: DirectoryWriter) -> Path:
         """Download a copy into the directory, verify it, and return its local path."""
         with self._translate_errors("read"):
-            manifest = self._manifest(entry)
+            manifest = self._manifest(entry.path)
         log.info("fetching %s from %s", entry.label, self.name)
         local = writer.begin(entry.label)
 
@@ -105,7 +105,7 @@ class Mirror:
         manifest, listing = directory.read_manifest(source), self._listing()
         same = next((entry for entry in listing if entry.label == label), None)
         text = (source / MANIFEST).read_bytes()
-        if same and MANIFEST in listing[same] and self._manifest_text(same) == text:
+        if same and MANIFEST in listing[same] and self._manifest_text(same.path) == text:
             return
         # A store may have no rename, so here a revision keeps its suffix.
         target = Path(f"{label}.{same.revision + 1}" if same else label)
@@ -126,7 +126,7 @@ class Mirror:
         # A later step that the run has not rejected was out of reach at the restore. It stays.
         earlier = [entry for entry in copies if (entry.step or 0) <= newest]
         rejected = [e for e in copies if e not in earlier and writer.was_rejected(e)]
-        old = directory.superseded(earlier, writer.keep, self._is_milestone)
+        old = directory.superseded(earlier, writer.keep, self._manifest)
         torn = [e for e in listing if e not in copies and UNFINISHED in listing[e]]
         for entry in [*old, *rejected, *torn]:
             self._fs.pipe_file(self._url(entry.path, UNFINISHED), b"")
@@ -137,17 +137,11 @@ class Mirror:
             if self._fs.exists(self._url(entry.path)):
                 self._fs.rmdir(self._url(entry.path))
 
-    def _manifest_text(self, entry: Checkpoint) -> bytes:
-        return bytes(self._fs.cat_file(self._url(entry.path, MANIFEST)))
+    def _manifest_text(self, checkpoint: Path) -> bytes:
+        return bytes(self._fs.cat_file(self._url(checkpoint, MANIFEST)))
 
-    def _manifest(self, entry: Checkpoint) -> Manifest:
-        return directory.decode_manifest(self._manifest_text(entry), self.name)
-
-    def _is_milestone(self, entry: Checkpoint) -> bool:
-        try:
-            return self._manifest(entry).is_milestone
-        except CorruptCheckpoint:
-            return False
+    def _manifest(self, checkpoint: Path) -> Manifest:
+        return directory.decode_manifest(self._manifest_text(checkpoint), self.name)
 
     def _listing(self) -> dict[Checkpoint, set[str]]:
         def names(url: str) -> set[str]:

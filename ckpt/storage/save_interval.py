@@ -2,8 +2,8 @@
 
 import math
 import time
-from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.units import parse_duration
@@ -29,8 +29,7 @@ class SaveKind(IntEnum):
     EXIT = 4  # save, and exit with 75
 
 
-@dataclass(frozen=True)
-class Interval:
+class Interval(NamedTuple):
     """Holds `every=` as a number of steps or of seconds. With neither, it is "auto"."""
 
     steps: int | None = None

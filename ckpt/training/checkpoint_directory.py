@@ -31,6 +31,7 @@ from slurm_hooks.core.log import log
 from slurm_hooks.core.payloads import CheckpointInfo
 
 T = TypeVar("T")
+_START = "the start of training"  # names a collective in error messages
 
 
 class DiskFull(ResurgeError):
@@ -77,11 +78,11 @@ class CheckpointDirectory:
 
     def acquire_lease(self) -> None:
         """Collective: become the directory's only writer, or raise DiskFull or ResurgeError."""
-        self.writer = self._collectives.first("the start of training", self._take_lease)
+        self.writer = self._collectives.first(_START, self._take_lease)
 
     def require_empty(self) -> None:
         """Collective: refuse to start a new run over existing checkpoints."""
-        if self._collectives.first("the start of training", lambda: directory.steps(self.path)):
+        if self._collectives.first(_START, lambda: directory.steps(self.path)):
             raise ResurgeError(
                 f"{self.path} holds checkpoints; call restore() first, or use a new directory"
             )
@@ -235,9 +236,8 @@ class CheckpointDirectory:
                     f"cannot make {path}: {error.strerror}; choose another directory"
                 ) from None
         if "{run}" in template + (mirror or "") and not run.stable:
-            log.info(
-                "this is run %s; set %s=%s to resume it", run.text, identity.VARIABLE, run.text
-            )
+            setting = f"{identity.VARIABLE}={run.text}"
+            log.info("this is run %s; set %s to resume it", run.text, setting)
         return path, run, run_id_in(path, run)
 
     def _take_lease(self) -> DirectoryWriter:

@@ -191,10 +191,8 @@ class Checkpointer:
     def close(self) -> None:
         """Save the final state, unless it is as restored, and give USR1 and TERM back.
 
-        On a full disk it waits for space, for up to a quarter of an hour.
-
-        While an exception is being handled, as in `finally`, this does not save: the state may be
-        half way through a step, and the other ranks gone.
+        It does not save while an exception is being handled, as in `finally`: the state may be half
+        way through a step, and the other ranks gone. On a full disk it waits for up to 15 minutes.
         """
         self._close(sys.exc_info()[1])
 
@@ -231,8 +229,8 @@ class Checkpointer:
         """Raise instead of hanging if only rank 0 makes this call, as is many scripts' habit."""
         self._require_open()
         self._saver.wait_for_save()
-        collectives = self._runtime.collectives
-        collectives.decide(op_name, lambda: None, lambda _: None, alone_seconds=_ALONE_SECONDS)
+        ranks = self._runtime.collectives
+        ranks.decide(op_name, lambda: None, lambda _: None, alone_seconds=_ALONE_SECONDS)
 
     def _ensure_begun(self) -> None:
         """Begin training, if the script has not called restore(), or has last given it a name."""

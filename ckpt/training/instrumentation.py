@@ -88,7 +88,8 @@ class Heartbeat:
         status.flops_per_step = flops_per_step
         if flops_per_step and torch.cuda.is_initialized():
             status.write("device", torch.cuda.get_device_name())
-        self._timer = own_waits() if status.pid and world_size > 1 else None  # for a launcher only
+        # Only a launcher compares ranks.
+        self._timer = own_waits() if status.pid and world_size > 1 else None
         self._hooks: list[RemovableHandle] = []
         self._first_step_at = self._waited_before = self._seconds_saving = 0.0
 

@@ -51,6 +51,7 @@ from slurm_hooks.core.log import log
 
 # On GPUs, snapshots are spaced so that their work in the background takes a tenth of the time.
 _BACKGROUND_WORK_AS_LOST = 0.1
+_Copied = Future["_CopyResult"]
 
 
 class SaveRequest(NamedTuple):
@@ -79,9 +80,6 @@ class _CopyResult(NamedTuple):
     digests: Proof
     seconds: float  # since the save began
     seconds_lost: float  # the part of them that training has lost
-
-
-_Copied = Future[_CopyResult]
 
 
 class _RankPlan(NamedTuple):
