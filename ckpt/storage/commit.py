@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from ckpt.storage import directory
-from ckpt.storage.directory import MANIFEST, UNFINISHED, Checkpoint, Files, Manifest, exists, is_dir
+from ckpt.storage.directory import MANIFEST, UNFINISHED, Checkpoint, Files, Manifest, exists
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.log import log
@@ -146,7 +146,7 @@ class DirectoryWriter(msgspec.Struct, frozen=True):
         self._fenced_write(marker)
         (checkpoint / MANIFEST).unlink(missing_ok=True)
         for path in checkpoint.iterdir():
-            if is_dir(path) and not path.is_symlink():
+            if directory.is_dir(path) and not path.is_symlink():
                 shutil.rmtree(path)
             elif path != marker:
                 with suppress(OSError):  # NFS keeps a file that someone has open

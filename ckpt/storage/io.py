@@ -17,8 +17,9 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from ckpt.storage import directory
 from ckpt.storage.commit import DirectoryWriter, sync
-from ckpt.storage.directory import UNFINISHED, Block, CorruptCheckpoint, Files, Manifest, is_file
+from ckpt.storage.directory import Block, CorruptCheckpoint, Files, Manifest
 from slurm_hooks.core.log import log
 from slurm_hooks.core.processes import memory_file
 
@@ -167,8 +168,8 @@ def checksums(written: Iterable[WrittenFile]) -> Files:
 
 def list_files(checkpoint: Path) -> list[str]:
     """Return the relative names of the files that a framework has written."""
-    files = (path for path in checkpoint.rglob("*") if is_file(path) and path.name != UNFINISHED)
-    return sorted(str(path.relative_to(checkpoint)) for path in files)
+    paths = (path for path in checkpoint.rglob("*") if path.name != directory.UNFINISHED)
+    return sorted(str(path.relative_to(checkpoint)) for path in paths if directory.is_file(path))
 
 
 def checksum_files(checkpoint: Path, names: list[str]) -> Files:

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -118,7 +119,7 @@ class Checkpointer:
         if (step := loader.load_newest(self._saver.snapshot_buffers())) is not None:
             runtime.on_restored(step)
         elif self._init_from is not None:
-            loader.load_initial_weights(self._init_from)
+            loader.load_initial_weights(Path(self._init_from))
         if loader.local_bytes:
             self._saver.reserve(loader.local_bytes)
         runtime.begin_training()

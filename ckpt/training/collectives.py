@@ -119,9 +119,9 @@ class StoreCollectives:
 
     def run_on_all(self, op_name: str, work: Callable[[], T]) -> T:
         """Run `work` on every rank, which keeps its result. If any rank fails, all raise."""
-        results: list[T] = []
-        self.decide(op_name, lambda: results.append(work()), lambda _: None, uses_storage=True)
-        return results[0]
+        own: list[T] = []
+        self.decide(op_name, lambda: own.append(work()), lambda _: None, uses_storage=True)
+        return own[0]
 
     def exit_barrier(self) -> None:
         """Hold rank 0 until all ranks have read its last result, as the store may end with it."""

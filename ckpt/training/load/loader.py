@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from ckpt.runs.identity import config_difference
-from ckpt.storage import directory
-from ckpt.storage.directory import Checkpoint, CorruptCheckpoint, Manifest
+from ckpt.storage.directory import Checkpoint, CorruptCheckpoint, Manifest, one_checkpoint
 from ckpt.storage.io import SnapshotBuffer
 from ckpt.training.data.resume import DataloaderResume
 from ckpt.training.instrumentation import OptimizerStepHook
@@ -75,9 +74,9 @@ class CheckpointLoader:
             log.info("restored step %d from %s", read.step, checkpoint.path)
         return read.step
 
-    def load_initial_weights(self, source: str) -> None:
+    def load_initial_weights(self, source: Path) -> None:
         """Load only the modules, from the checkpoint that `init_from=` names."""
-        path = self._collectives.first("init_from=", lambda: directory.one_checkpoint(Path(source)))
+        path = self._collectives.first("init_from=", lambda: one_checkpoint(source))
         loaded = self._run_on_all("init_from=", path, lambda: self._read_weights(path))
         self._state.apply(loaded.tree, loaded.notes)
         if self._rank == 0:

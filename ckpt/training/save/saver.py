@@ -419,7 +419,7 @@ class _Committer:
         self, request: SaveRequest, staged: _StagedSave, copied: _Copied, path: Path | None
     ) -> _RankResult:
         """Do both at once: the seal does not wait for the write, nor the write for the checks."""
-        staging, buffer = staged.staging, staged.staging.area
+        staging, target = staged.staging, staged.staging.area
         snapshot = Snapshot(
             serial=staged.serial,
             manifest=request.manifest,
@@ -430,11 +430,12 @@ class _Committer:
 
         def seal() -> None:
             checked = msgspec.structs.replace(snapshot, proof=copied.result().digests)
-            buffer.buffer.seal(checked, len(buffer.memory))
+            target.buffer.seal(checked, len(target.memory))
 
         def write() -> None:
             if path:
-                source = io.Source(memoryview(buffer.memory), staging.await_file, buffer.checksums)
+                memory = memoryview(target.memory)
+                source = io.Source(memory, staging.await_file, target.checksums)
                 self._written = io.write_files(path, snapshot, source, self._previous)
 
         try:
