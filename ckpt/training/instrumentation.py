@@ -393,7 +393,7 @@ class OptimizerStepHook:
         """Return what the loop has been seen to do with its gradients, for a checkpoint."""
         return {name: astuple(policy) for name, policy in self._policies.items()}
 
-    def restore(self, tree: Mapping[str, Any], hints: Notes, policies: Mapping[str, Any]) -> None:
+    def restore(self, tree: Mapping[str, Any], hints: Notes, policies: dict[str, Any]) -> None:
         """Give the parameters their saved gradients, and adopt the saved `policies`."""
         for name, flags in policies.items():
             own = vars(self._policies[name])

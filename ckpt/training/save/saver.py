@@ -265,7 +265,8 @@ class Saver(SaveBackend):
         tree, replicas = self._state.capture(gradients), self._replicas
         leaves, parts, pickled = self._flatten(tree, extras)
         if replan := request.must_succeed or replicas.is_stale:
-            before, fingerprints = replicas.local_keys, replicas.fingerprint(self._tensors, parts)
+            before = replicas.local_keys
+            fingerprints = replicas.fingerprint(self._tensors, parts)
             replicas.plan(request.op_name, self._tensors, fingerprints, _local_keys(leaves))
             if replicas.local_keys != before:
                 leaves, parts, pickled = self._flatten(tree, extras)
@@ -393,8 +394,8 @@ class _Committer:
 
     def _rank_plan(self, staged: _StagedSave) -> _RankPlan:
         plan = staged.staging.layout
-        local_index = None if plan is self._sent_plan else plan.share
-        return _RankPlan(local_index, self._replicas.has_news(plan.items), self._pool.outlive_us)
+        index = None if plan is self._sent_plan else plan.share
+        return _RankPlan(index, self._replicas.has_news(plan.items), self._pool.outlive_us)
 
     def _begin(
         self, request: SaveRequest, staged: _StagedSave, plans: list[_RankPlan]
@@ -467,4 +468,4 @@ def _unwrap(staged: _StagedSave | OSError) -> _StagedSave:
 
 
 def _local_keys(leaves: FlatStateDict) -> set[str]:
-    return {key_of(found.route) for found in leaves.composites if found.parts.form is Form.LOCAL}
+    return {key_of(c.route) for c in leaves.composites if c.parts.form is Form.LOCAL}
