@@ -1,5 +1,6 @@
 """Runs a function on real gloo ranks, forked from a process that has imported torch."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -22,6 +23,8 @@ _FORKS.set_forkserver_preload(
         "torch.distributed.checkpoint.format_utils",
         "torch._dynamo",
         "torch.distributed.fsdp",
+        "torchdata.stateful_dataloader",
+        "ckpt.launcher.snapshot_flush",
         "ckpt.training.checkpointer",
     ]
 )
@@ -70,6 +73,7 @@ def on_ranks(size, work, *arguments):
 
 
 def _rank(env, listener, pipe, work, arguments):
+    gc.freeze()  # or each rank would scan, and so copy, all of torch's objects
     import scripts.fsdp_on_cpus  # noqa: F401
 
     os.environ.clear()

@@ -6,6 +6,7 @@ import pty
 
 import pytest
 import torch
+from launching import RESURGE
 from safetensors.torch import load_file
 from support import assert_one_line_error, run
 from training import assert_identical, build, flip_a_byte, train
@@ -42,9 +43,9 @@ def test_verify_shows_a_bar_on_a_terminal(folder):
 @pytest.mark.parametrize(("name", "load"), [("w.safetensors", load_file), ("w.pt", torch.load)])
 def test_export_writes_what_the_module_loads(folder, name, load):
     trained = train(folder, 3)
-    assert "step_3" in run("resurge", "ckpt", "export", folder, name).stdout
+    assert "step_3" in run(RESURGE, "ckpt", "export", folder, name).stdout
     assert_identical(load(name), dict(trained["model"].state_dict()))
-    assert_one_line_error(run("resurge", "ckpt", "export", folder, name, check=False), "--force")
+    assert_one_line_error(run(RESURGE, "ckpt", "export", folder, name, check=False), "--force")
 
 
 @pytest.mark.parametrize(

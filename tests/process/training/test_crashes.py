@@ -84,6 +84,10 @@ def resume(folder):
     return step
 
 
+def resume_each(folders):
+    return tuple(map(resume, folders))
+
+
 @pytest.mark.parametrize(
     ("size", "victim", "last_step", "outcomes"),
     [(1, 0, 2, [1, 2]), (2, 0, 2, [1, 2]), (2, 1, 2, [1]), (1, 0, 1, [1])],
@@ -92,16 +96,16 @@ def resume(folder):
 def test_a_writer_killed_at_any_file_operation_leaves_a_valid_checkpoint(
     tmp_path, size, victim, last_step, outcomes
 ):
-    resumed = []
+    crashed = []
     for fatal_count in itertools.count():
         folder = tmp_path / str(fatal_count)
         try:
             on_ranks(size, save_and_die, folder, victim, fatal_count, last_step)
             break
         except Killed:
-            (step,) = set(on_ranks(size, resume, folder))
-        resumed.append(step)
-        assert names(folder) == [f"step_{step + 1}"]
+            crashed.append(folder)
+    (resumed,) = set(on_ranks(size, resume_each, crashed))
+    assert [names(folder) for folder in crashed] == [[f"step_{step + 1}"] for step in resumed]
     assert len(resumed) > 8
     assert [step for step, _ in itertools.groupby(resumed)] == outcomes
 

@@ -31,7 +31,7 @@ def test_corruption_that_one_rank_finds_makes_all_fall_back(folder):
 
 
 def test_a_second_process_is_kept_out_of_a_live_runs_directory():
-    with started("python", TRAIN, once="step 1\n"):
+    with started(RESURGE, "run", TRAIN, once="step 1\n"):
         done = run(RESURGE, "run", TRAIN, check=False)
     assert_one_line_error(done, "is saving to", "{run}")
 
