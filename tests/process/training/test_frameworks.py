@@ -87,8 +87,9 @@ def run_checks(framework, top):
             failures[name] = None
         except BaseException:
             failures[name] = traceback.format_exc()
+        forget_the_exit_request()
 
-    run(check_four_ranks)
+    run(check_four_ranks)  # first, or the forked ranks would share this process's status block
     for number, options in enumerate(script.VARIANTS):
         run(check_exiting_after_every_step, options, suffix=f"_{number}")
     expected = framework.train()
@@ -103,6 +104,11 @@ def run_checks(framework, top):
         run(check_renamed_weights)
         run(check_trainers_refusals)
     return failures
+
+
+def forget_the_exit_request():
+    """Clear the signal, which stays set in a process that has caught the exit with 75."""
+    own_status_block().signal = 0
 
 
 def check_four_ranks(framework, folder):
@@ -199,6 +205,7 @@ def check_a_start_on_a_full_disk(framework, folder, expected):
         patch.setattr(save_interval, "seconds_until_retry", preempt)
         with pytest.raises(SystemExit, match="75"):
             framework.train(folder, pytest.fail)
+        forget_the_exit_request()
         patch.setattr(save_interval, "seconds_until_retry", free_space)
         assert_identical(framework.train(folder, every="1h"), expected)
     assert names(folder) == [f"step_{framework.last_step}"]
