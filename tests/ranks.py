@@ -1,5 +1,6 @@
-"""Running a function on real gloo ranks, forked from a process that has imported torch."""
+"""Runs a function on real gloo ranks, forked from a process that has imported torch."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -22,13 +23,15 @@ _FORKS.set_forkserver_preload(
         "torch.distributed.checkpoint.format_utils",
         "torch._dynamo",
         "torch.distributed.fsdp",
+        "torchdata.stateful_dataloader",
+        "ckpt.launcher.snapshot_flush",
         "ckpt.training.checkpointer",
     ]
 )
 
 
 class Killed(Exception):
-    pass
+    """A rank has died without a result."""
 
 
 def on_ranks(size, work, *arguments):
@@ -37,8 +40,13 @@ def on_ranks(size, work, *arguments):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         for rank in range(size):
             ours, theirs = _FORKS.Pipe()
-            place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
-            env = os.environ | {name: str(number) for name, number in place.items()}
+            ids = {
+                "RANK": rank,
+                "LOCAL_RANK": rank,
+                "WORLD_SIZE": size,
+                "LOCAL_WORLD_SIZE": size,
+            }
+            env = os.environ | {name: str(number) for name, number in ids.items()}
             process = _FORKS.Process(target=_rank, args=(env, listener, theirs, work, arguments))
             process.start()
             theirs.close()
@@ -65,6 +73,7 @@ def on_ranks(size, work, *arguments):
 
 
 def _rank(env, listener, pipe, work, arguments):
+    gc.freeze()  # or each rank would scan, and so copy, all of torch's objects
     import scripts.fsdp_on_cpus  # noqa: F401
 
     os.environ.clear()
@@ -78,10 +87,10 @@ def _rank(env, listener, pipe, work, arguments):
         store = dist.TCPStore("127.0.0.1", port, wait_for_workers=False)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     try:
-        outcome = work(*arguments), None, ""
-    except SystemExit as leaving:
-        outcome = leaving.code, None, ""
+        result = work(*arguments), None, ""
+    except SystemExit as exited:
+        result = exited.code, None, ""
     except Exception as error:
-        outcome = None, error, traceback.format_exc()
-    pipe.send_bytes(pickle.dumps(outcome))
+        result = None, error, traceback.format_exc()
+    pipe.send_bytes(pickle.dumps(result))
     pipe.poll(None)  # the other ranks may still need our store
