@@ -29,7 +29,7 @@ class Trap:
         for name in ("squeue", "sinfo", "sbatch", "scontrol", "scancel"):
             (self.folder / name).write_text(
                 f"""#!/bin/sh
-grep -q as_owner /proc/$PPID/cmdline || exec {cluster.slurm.command(name)} "$@"
+grep -q requeue.controller.reconcile /proc/$PPID/cmdline || exec {cluster.slurm.command(name)} "$@"
 step() {{
     echo "$1 {name}" >> {self.folder}/steps
     grep -n . {self.folder}/steps | tail -1 | grep -Eq "$(cat {self.folder}/wanted)" || return 0
