@@ -1,4 +1,4 @@
-"""The training of benchmarks/goodput.py. Rank 0 notes each step and its end in `steps`."""
+"""Trains for benchmarks/goodput.py. Rank 0 appends each step and its end time to `steps`."""
 
 import os
 import shutil
@@ -44,7 +44,7 @@ else:
             model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
         )
 
-with checkpointer or nullcontext(), Path("steps").open("a", buffering=1) as notes:
+with checkpointer or nullcontext(), Path("steps").open("a", buffering=1) as step_log:
     while True:
         started = time.monotonic()
         optimizer.zero_grad()
@@ -53,7 +53,7 @@ with checkpointer or nullcontext(), Path("steps").open("a", buffering=1) as note
         time.sleep(max(0, started + step_seconds - time.monotonic()))
         step += 1
         if rank == 0:
-            notes.write(f"{step} {time.monotonic()}\n")
+            step_log.write(f"{step} {time.monotonic()}\n")
         if checkpointer:
             checkpointer.step()
         elif step % save_every == 0:

@@ -1,1 +1,1 @@
-"""A private Slurm cluster on one machine, with simulated GPUs."""
+"""Runs a private Slurm cluster on one machine, with simulated GPUs."""

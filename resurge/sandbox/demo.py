@@ -1,7 +1,4 @@
-"""The demo's plot: a run survives a dead GPU and a preemption, and ends with the same bits.
-
-The shipped example on a sandbox, and the faults that are aimed at it.
-"""
+"""Runs the demo: the example survives a dead GPU and a preemption, with identical weights."""
 
 import hashlib
 import importlib.util
@@ -12,6 +9,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -24,58 +22,73 @@ from resurge.site.run_watcher import Moment, Timeline, WatchedRun, wait_until
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, Kind
 
+STEPS = 90
+_FAULT_STEP = 25
+_PREEMPTION_STEP = 35
+# Slurm needs seconds to preempt the job. Slow steps give it those without keeping a core busy.
+_STEP_SECONDS = 0.2
+_REPORT_FILE = "resurge-demo.html"
 
-class Fault(NamedTuple):
+
+class InjectedFault(NamedTuple):
+    """Says when and where a fault was injected."""
+
     time: float
     node: str
     description: str
 
 
 class ExampleRun(WatchedRun):
+    """Runs examples/train.sbatch on a sandbox."""
+
     def __init__(
-        self, sandbox: Sandbox, folder: Path, on_look: Callable[[], None] = lambda: None
+        self, sandbox: Sandbox, folder: Path, on_poll: Callable[[], None] = lambda: None
     ) -> None:
-        super().__init__(folder, sandbox.environment, on_look)
+        super().__init__(folder, sandbox.environment, on_poll)
         self.sandbox = sandbox
         folder.mkdir(parents=True)
         for name in ("train.py", "train.sbatch"):
             shutil.copyfile(shipped(f"examples/{name}"), folder / name)
 
     def submit(self, steps: int, step_seconds: float = 0, *, plain: bool = False) -> None:
+        """Submit the example on CPUs, with steps that take at least `step_seconds`."""
         options = ["--cpu", "--save-every=20", f"--steps={steps}", f"--step-seconds={step_seconds}"]
         self.sbatch("train.sbatch", *options, plain=plain)
 
     @property
     def steps_done(self) -> list[int]:
-        """The steps in the order in which the logs show them. One that was lost is there twice."""
+        """Return the steps in the logs, in order. A step that was redone is there twice."""
         logs = sorted(self.folder.glob("slurm-*.out"), key=lambda path: int(path.stem[6:]))
         text = "".join(path.read_text(errors="replace") for path in logs)
         return [int(step) for step in re.findall(r"^step (\d+) loss", text, re.MULTILINE)]
 
     @property
     def steps_lost(self) -> int:
+        """Return how many steps were redone."""
         steps = self.steps_done
         return len(steps) - len(set(steps))
 
     @property
     def weights(self) -> bytes:
+        """Read the final weights."""
         return (self.folder / "runs/sums/weights.pt").read_bytes()
 
     def await_step(self, step: int) -> None:
+        """Wait until the logs show a step."""
         self.wait(lambda: step in self.steps_done, f"step {step}; see the logs in {self.folder}")
 
-    def await_recovery(self, fault: Fault, timeout: float = 120) -> Event:
-        """The first step of the next job. A restart in place may come before the drain."""
+    def await_recovery(self, fault: InjectedFault, timeout: float = 120) -> Event:
+        """Wait for the next job's first step. A restart in place may come before the drain."""
         started = self.await_event(Kind.STARTED, fault.time, timeout)
         return self.await_event(Kind.TRAINING, started.time)
 
-    def fail_gpu(self) -> Fault:
-        """XID 79 on a GPU that the job uses, on its last node."""
+    def fail_gpu(self) -> InjectedFault:
+        """Inject XID 79 into a GPU that the job uses, on its last node."""
         job = self.sandbox.slurm.job(self.history.jobs[-1])
         if job is None or job.state != "RUNNING":
             raise ResurgeError(f"the job is not running; see the logs in {self.folder}")
         node = job.hosts[-1]
-        return Fault(time.time(), node, inject(self.sandbox, node, "xid:79", gpu=1))
+        return InjectedFault(time.time(), node, inject(self.sandbox, node, "xid:79", gpu=1))
 
     def preempt(self) -> str:
         """Submit a short urgent job that needs every node in service, and return its id."""
@@ -84,15 +97,9 @@ class ExampleRun(WatchedRun):
         return self.command("sbatch", "--parsable", *options, "--wrap=sleep 2").strip()
 
 
-STEPS = 90
-_FAULT_STEP = 25
-_PREEMPTION_STEP = 35
-# Slurm needs seconds to preempt the job. Slow steps give it those without keeping a core busy.
-_STEP_SECONDS = 0.2
-_PAGE = "resurge-demo.html"
-
-
 class DemoResult(msgspec.Struct):
+    """Holds what `resurge demo --json` prints."""
+
     identical: bool
     drained: list[str]
     jobs: list[int]
@@ -105,41 +112,37 @@ class DemoResult(msgspec.Struct):
     report: str  # the page's path
 
 
-class Audience(Protocol):
+class ProgressSink(Protocol):
+    """Shows the demo's milestones and training steps as they happen."""
+
     def tell(self, moment: Moment) -> None: ...
 
     def show_progress(self, label: str, step: int) -> None: ...
 
 
-def run_demo(audience: Audience) -> DemoResult:
-    """The logs are deleted if all went well, and kept if not."""
+def run_demo(sink: ProgressSink) -> DemoResult:
+    """Run the demo on a new sandbox. Its logs are kept only if something went wrong."""
     if not importlib.util.find_spec("torch"):
         raise ResurgeError("the demo needs PyTorch; install Resurge with its [torch] extra")
     folder = Path(tempfile.mkdtemp(prefix="resurge-demo-"))
-    result = _Demo(audience, folder).play()
+    with ExitStack() as cleanup:
+        result = _Demo(sink, folder).run(cleanup)
     if result.identical:
         shutil.rmtree(folder)
     return result
 
 
 class _Demo:
-    def __init__(self, audience: Audience, folder: Path) -> None:
-        self._audience, self._folder = audience, folder
+    def __init__(self, sink: ProgressSink, folder: Path) -> None:
+        self._sink, self._folder = sink, folder
         self._sandbox = Sandbox(folder / "sandbox")
-        self._timeline = Timeline(audience.tell)
+        self._timeline = Timeline(sink.tell)
 
-    def play(self) -> DemoResult:
-        self._timeline.tell(
-            f"starting real Slurm, four nodes with simulated GPUs, in {self._folder}"
-        )
+    def run(self, cleanup: ExitStack) -> DemoResult:
+        self._timeline.tell(f"starting real Slurm on 4 nodes with simulated GPUs in {self._folder}")
         self._sandbox.up()
-        try:
-            return self._plot()
-        finally:
-            self._sandbox.down()
-
-    def _plot(self) -> DemoResult:
-        run = self._run = ExampleRun(self._sandbox, self._folder / "interrupted", self._narrate)
+        cleanup.callback(self._sandbox.down)
+        run = self._run = ExampleRun(self._sandbox, self._folder / "interrupted", self._show_run)
         run.submit(STEPS, _STEP_SECONDS)
         run.await_step(_FAULT_STEP)
         fault = run.fail_gpu()
@@ -151,13 +154,12 @@ class _Demo:
         run.await_step(max(_PREEMPTION_STEP, max(run.steps_done) + 1))
         lost_to_fault = run.steps_lost
         self._timeline.tell(f"PREEMPTION: urgent job {run.preempt()} wants every healthy node")
-        back = run.await_event(Kind.TRAINING, after=recovered.time)
-        run.await_event(Kind.FINISHED, after=back.time)
+        resumed = run.await_event(Kind.TRAINING, after=recovered.time)
+        run.await_event(Kind.FINISHED, after=resumed.time)
 
-        self._timeline.tell("training again from step 0, undisturbed, to compare the weights")
-        reference: ExampleRun = ExampleRun(
-            self._sandbox, self._folder / "reference", lambda: self._show_progress(reference)
-        )
+        self._timeline.tell("training again from step 0, without faults, to compare the weights")
+        reference = ExampleRun(self._sandbox, self._folder / "reference", self._show_progress)
+        self._run = reference
         reference.submit(STEPS)
         reference.await_event(Kind.FINISHED)
         return DemoResult(
@@ -174,22 +176,23 @@ class _Demo:
         )
 
     def _write_report(self, last: ExampleRun) -> Path:
-        def has_all() -> bool:
+        def has_both_runs() -> bool:
             runs = json.loads(last.command("resurge", "report", "--json"))["runs"]
             return [run["state"] for run in runs] == ["finished"] * 2
 
-        wait_until(has_all, "the ledger to have both runs")
+        wait_until(has_both_runs, "the ledger to have both runs")
         folder = Path.cwd() if os.access(".", os.W_OK) else Path(tempfile.mkdtemp())
-        last.command("resurge", "report", "--since=1h", f"--html={folder / _PAGE}")
-        return folder / _PAGE
+        last.command("resurge", "report", "--since=1h", f"--html={folder / _REPORT_FILE}")
+        return folder / _REPORT_FILE
 
     def _drained(self) -> dict[str, str]:
         nodes = self._sandbox.slurm.nodes().values()
         return {node.name: node.reason for node in nodes if node.drained_by_resurge}
 
-    def _narrate(self) -> None:
+    def _show_run(self) -> None:
         self._timeline.follow(self._run.history)
-        self._show_progress(self._run)
+        self._show_progress()
 
-    def _show_progress(self, run: ExampleRun) -> None:
-        self._audience.show_progress(f"{run.folder.name} run", next(reversed(run.steps_done), 0))
+    def _show_progress(self) -> None:
+        step = next(reversed(self._run.steps_done), 0)
+        self._sink.show_progress(f"{self._run.folder.name} run", step)

@@ -1,4 +1,4 @@
-"""Breaking a sandbox node, and mending it."""
+"""Injects simulated faults into a sandbox's nodes, and repairs them."""
 
 import re
 from contextlib import suppress
@@ -13,7 +13,7 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.node.job_channel import ask_for_check, withdraw_evictions
 
 _LOST = {"error": 15}
-# What each does to a GPU, as the stand-in NVML has it
+# The description of each, and the readings that it changes in the simulated NVML
 _GPU_FAULTS = {
     "lost": ("is lost", _LOST),
     "missing": ("is missing", {"missing": 1}),
@@ -23,11 +23,11 @@ _GPU_FAULTS = {
     "remap": ("has a row to remap", {"remap_pending": 1}),
     "remap-failed": ("could not remap a row", {"remap_failed": 1}),
     "hot": ("is at 92 C", {"temperature": 92}),
-    "power-brake": ("is held back by its power brake", {"clock_events": 0x80}),
+    "power-brake": ("is throttled by its power brake", {"clock_events": 0x80}),
     "nvlink": ("has lost an NVLink", {"links_up": 17}),
     "pcie": ("is down to 4 PCIe lanes", {"lanes": 4}),
     "fabric": ("has no NVLink fabric", {"fabric_state": 1}),
-    "leak": ("holds 20 GiB for no process", {"used_mib": 20_480}),
+    "leak": ("has 20 GiB in use, but no process", {"used_mib": 20_480}),
 }
 # What comes with an XID on real hardware: the rest of its line, and what NVML then shows
 _XIDS = {
@@ -35,51 +35,52 @@ _XIDS = {
     94: ("Contained: SM (0x1). RST: No, D-RST: No", {"uncorrectable": 1, "remap_pending": 1}),
     154: ("GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)", {}),
 }
+_FATAL_SXID = "nvidia-nvswitch0: SXid (PCI:0000:c4:00.0): 20034, Fatal, Link 3 simulated"
 _KILL_THE_WORKER = ("xid:79", "xid:94", "lost", "missing")
 NAMED_FAULTS = (*_GPU_FAULTS, "nvswitch", "ib-down", "ib-slow", "host-memory", "unmounted")
 FAULTS = f"xid:N, {', '.join(NAMED_FAULTS)} or power-off"
 
 
 def inject(sandbox: Sandbox, node: str, fault: str, gpu: int = 0, *, lasting: bool = False) -> str:
-    """Return what was done. A `lasting` fault of a GPU outlives resets and reboots."""
+    """Inject a fault, and describe it. A `lasting` fault of a GPU outlives resets and reboots."""
     sandbox.require_up()
     hardware = sandbox.hardware(node)
     if fault == "power-off":
         sandbox.machine(node).power_off()
         return f"{node} has lost power (simulated): its slurmd, agent and jobs are killed"
-    said = f"{node}: {_break(hardware, fault, gpu)} (simulated)"
+    description = f"{node}: {_apply_fault(hardware, fault, gpu)} (simulated)"
     if lasting:
         hardware.set_gpu(gpu, broken=1)
     if fault in _KILL_THE_WORKER and _kill_workers(sandbox, node, gpu):
-        said += ", and its worker dies"
+        description += ", and its worker dies"
     if not fault.startswith("xid:"):
-        ask_for_check(_config_of(sandbox, node))  # so that nobody has to wait for the next
-    return said
+        ask_for_check(_node_config(sandbox, node))  # rather than wait for the periodic check
+    return description
 
 
 def repair(sandbox: Sandbox, node: str) -> str:
-    """New hardware and a new boot. Returning the node is left to its agent."""
+    """Replace a node's hardware and boot it, and say what follows. Its agent undrains it."""
     sandbox.require_up()
     sandbox.hardware(node).install()
-    withdraw_evictions(_config_of(sandbox, node))  # as a real boot would
+    withdraw_evictions(_node_config(sandbox, node))  # as a real boot would
     if not sandbox.machine(node).is_on:
         sandbox.power_on(node)
-    ask_for_check(_config_of(sandbox, node))
+    ask_for_check(_node_config(sandbox, node))
     in_slurm = sandbox.slurm.node(node)
     if not in_slurm.drained_by_resurge:
-        return f"{node} is mended."
+        return f"{node} is repaired."
     if in_slurm.case.faults < sandbox.config.recovery.max_faults:
-        return f"{node} is mended. Its agent returns it once it is empty and has passed its checks."
+        return f"{node} is repaired. Its agent resumes it once it is idle and passes its checks."
     return (
-        f"{node} is mended, but has failed too often to return by itself. "
-        f"To return it: scontrol update NodeName={node} State=RESUME"
+        f"{node} is repaired, but has failed too often for its agent to resume it. "
+        f"To resume it: scontrol update NodeName={node} State=RESUME"
     )
 
 
-def _break(hardware: SimulatedHardware, fault: str, gpu: int) -> str:
+def _apply_fault(hardware: SimulatedHardware, fault: str, gpu: int) -> str:
     if match := re.fullmatch(r"xid:([0-9]{1,3})", fault):
-        text, words = _XIDS.get(int(match[1]), ("simulated", {}))
-        hardware.set_gpu(gpu, **words)
+        text, readings = _XIDS.get(int(match[1]), ("simulated", {}))
+        hardware.set_gpu(gpu, **readings)
         hardware.log_xid(gpu, int(match[1]), text)
         return f"GPU {gpu} logs XID {match[1]}"
     if fault in _GPU_FAULTS:
@@ -87,9 +88,7 @@ def _break(hardware: SimulatedHardware, fault: str, gpu: int) -> str:
         return f"GPU {gpu} {_GPU_FAULTS[fault][0]}"
     match fault:
         case "nvswitch":
-            hardware.log(
-                "nvidia-nvswitch0: SXid (PCI:0000:c4:00.0): 20034, Fatal, Link 3 simulated"
-            )
+            hardware.log(_FATAL_SXID)
             return "an NVSwitch logs a fatal error"
         case "ib-down":
             hardware.set_port("1: DOWN")
@@ -106,7 +105,7 @@ def _break(hardware: SimulatedHardware, fault: str, gpu: int) -> str:
     raise ResurgeError(f"there is no fault {fault!r}; choose {FAULTS}")
 
 
-def _config_of(sandbox: Sandbox, node: str) -> NodeConfig:
+def _node_config(sandbox: Sandbox, node: str) -> NodeConfig:
     return msgspec.structs.replace(sandbox.config.node, name=node)
 
 

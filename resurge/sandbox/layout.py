@@ -1,7 +1,4 @@
-"""What is in a sandbox's folder.
-
-The sandbox's two small C libraries, and its simulated tools.
-"""
+"""Writes a sandbox's directory: Slurm's config, Resurge's, two C libraries and the GPU tools."""
 
 import os
 import pwd
@@ -26,36 +23,15 @@ from slurm_hooks.core.events import one_line
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.settings import Version, installed_version
 
-_LIBRARIES = {"nvml.c": "libnvidia-ml.so.1", "loopback.c": "loopback.so"}
-
-
-def build_libraries(folder: Path) -> None:
-    compiler = shutil.which("cc") or shutil.which("gcc")
-    if not compiler:
-        raise ResurgeError("the sandbox needs a C compiler; install gcc and libc6-dev")
-    for source, library in _LIBRARIES.items():
-        argv = [compiler, "-shared", "-fPIC", "-o", str(folder / library), source]
-        built = subprocess.run(argv, cwd=Path(__file__).parent, capture_output=True, text=True)
-        if built.returncode:
-            raise ResurgeError(
-                f"cannot compile {source} ({one_line(built.stderr)}); is libc6-dev there?"
-            )
-
-
-def write_tools(folder: Path, nodes: Path) -> None:
-    for tool in ("dcgmi", "reset", "cap", "reboot"):
-        command = shlex.join([sys.executable, "-m", "resurge.sandbox.tools", tool, str(nodes)])
-        (folder / tool).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
-        (folder / tool).chmod(0o755)
-
-
 NODES = ("n1", "n2", "n3", "n4")
 BIN_FOLDER = sysconfig.get_path("scripts")
 # Below the ports that the kernel hands out by itself, one of which could be taken at any moment.
 _PORTS = range(20_000, 32_768)
+_LIBRARIES = {"nvml.c": "libnvidia-ml.so.1", "loopback.c": "loopback.so"}
 
 
 def find_program(name: str) -> str:
+    """Return the path of one of Slurm's or munge's programs."""
     if path := shutil.which(name, path=f"{os.environ.get('PATH', '')}:/usr/sbin:/usr/bin"):
         return path
     raise ResurgeError(
@@ -64,6 +40,7 @@ def find_program(name: str) -> str:
 
 
 def variables(root: Path) -> dict[str, str]:
+    """Return the environment variables that point commands at the sandbox in `root`."""
     return {
         "SLURM_CONF": f"{root}/slurm.conf",
         "RESURGE_CONFIG": f"{root}/resurge.yaml",
@@ -72,6 +49,7 @@ def variables(root: Path) -> dict[str, str]:
 
 
 def write_cluster(root: Path, bare: bool) -> None:
+    """Write all that the daemons need. Resurge's hooks are installed unless it is `bare`."""
     for name in ("head/state", "lib", "dev", *(f"{node}/spool" for node in NODES)):
         (root / name).mkdir(parents=True)
     (root / "head/munge.key").touch(mode=0o600)
@@ -80,18 +58,18 @@ def write_cluster(root: Path, bare: bool) -> None:
     write_tools(root / "lib", root)
     for node in NODES:
         SimulatedHardware(root / node).install()
-        settings = variables(root) | {"SLURMD_NODENAME": node} | _simulated_gpus(root, node)
-        (root / node / "env").write_text(_exports(settings))
+        gpus = {"LD_LIBRARY_PATH": f"{root}/lib", "RESURGE_SIMULATED_GPUS": f"{root}/{node}/gpus"}
+        (root / node / "env").write_text(_env_file(root, SLURMD_NODENAME=node, **gpus))
     for index in range(len(BUSES)):  # Slurm hands out only GPUs that are character devices
         (root / f"dev/gpu{index}").symlink_to(os.devnull)
 
     version = installed_version(Slurm(SlurmConfig(bin_dir=_slurm_bin())))
     files = {
-        "slurm.conf": _slurm_conf(root) + f"{INCLUDE}\n" * (not bare),
+        "slurm.conf": _slurm_conf(root) + ("" if bare else f"{INCLUDE}\n"),
         "gres.conf": f"Name=gpu File={root}/dev/gpu[0-{len(BUSES) - 1}]\n",
         "cgroup.conf": f"CgroupPlugin={'disabled' if version >= (24, 5) else 'cgroup/v1'}\n",
         "resurge.yaml": _resurge_yaml(root, controller=not bare),
-        "env": _exports(variables(root)),
+        "env": _env_file(root),
     }
     for name, text in files.items():
         (root / name).write_text(text)
@@ -99,9 +77,30 @@ def write_cluster(root: Path, bare: bool) -> None:
         _install(root, version)
 
 
+def build_libraries(folder: Path) -> None:
+    """Compile the simulated NVML, and the library that keeps Slurm's daemons on 127.0.0.1."""
+    compiler = shutil.which("cc") or shutil.which("gcc")
+    if not compiler:
+        raise ResurgeError("the sandbox needs a C compiler; install gcc and libc6-dev")
+    for source, library in _LIBRARIES.items():
+        argv = [compiler, "-shared", "-fPIC", "-o", str(folder / library), source]
+        built = subprocess.run(argv, cwd=Path(__file__).parent, capture_output=True, text=True)
+        if built.returncode:
+            error = one_line(built.stderr)
+            raise ResurgeError(f"cannot compile {source} ({error}); is libc6-dev installed?")
+
+
+def write_tools(folder: Path, nodes: Path) -> None:
+    """Write a script for each simulated tool. `nodes` holds the nodes' directories."""
+    for tool in ("dcgmi", "reset", "cap", "reboot"):
+        command = shlex.join([sys.executable, "-m", "resurge.sandbox.tools", tool, str(nodes)])
+        (folder / tool).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        (folder / tool).chmod(0o755)
+
+
 def _install(root: Path, version: Version) -> None:
-    """As on a real site, but its Python gives a hook the node's simulated GPUs, and a log."""
-    python, conf = root / "lib/python", root / "slurm.conf"
+    """Install as on a real site, with a Python wrapper that gives hooks their GPUs and a log."""
+    python, conf, config = root / "lib/python", root / "slurm.conf", root / "resurge.yaml"
     python.write_text(f"""\
 #!/bin/sh
 if [ "$SLURMD_NODENAME" ]; then
@@ -111,20 +110,14 @@ fi
 exec {shlex.quote(sys.executable)} "$@"
 """)
     python.chmod(0o755)
-    target = Target(
-        root / "resurge.yaml", python, conf, version, root / "lib", read_site_conf(conf)
-    )
-    receipt_path(target.config).unlink(missing_ok=True)  # of an earlier sandbox in this folder
+    target = Target(config, python, conf, version, root / "lib", read_site_conf(conf))
+    receipt_path(config).unlink(missing_ok=True)  # of an earlier sandbox in this directory
     make_changes(plan_install(target))
 
 
-def _exports(settings: dict[str, str]) -> str:
-    settings = settings | {"PATH": f'{shlex.quote(BIN_FOLDER)}:"$PATH"'}
+def _env_file(root: Path, **extra: str) -> str:
+    settings = variables(root) | extra | {"PATH": f'{shlex.quote(BIN_FOLDER)}:"$PATH"'}
     return "".join(f"export {name}={value}\n" for name, value in settings.items())
-
-
-def _simulated_gpus(root: Path, node: str) -> dict[str, str]:
-    return {"LD_LIBRARY_PATH": f"{root}/lib", "RESURGE_SIMULATED_GPUS": f"{root}/{node}/gpus"}
 
 
 def _slurm_bin() -> str:
@@ -132,6 +125,7 @@ def _slurm_bin() -> str:
 
 
 def free_ports() -> Iterator[int]:
+    """Yield random ports on which nothing listens."""
     for port in random.SystemRandom().sample(_PORTS, 1000):
         with suppress(OSError):
             socket.create_server(("127.0.0.1", port)).close()

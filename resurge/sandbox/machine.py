@@ -1,6 +1,6 @@
-"""One of the sandbox's machines: a process under which that machine's daemons and jobs all live.
+"""Simulates a host with a supervisor process, under which the host's daemons and jobs all run.
 
-It adopts every orphan, so powering it off ends exactly what it started, and all of that.
+The supervisor is a subreaper, so powering it off kills all that it started, and nothing else.
 """
 
 import json
@@ -18,66 +18,65 @@ import psutil
 
 from slurm_hooks.core.processes import adopt_orphans, kill_descendants, reap_children
 
+Daemons = Mapping[str, Sequence[str]]  # the command line of each, by name
+
 _KILL_SECONDS = 20
 _SIGNALS = {signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD}
 
 
 @dataclass(frozen=True)
 class Machine:
+    """Controls one supervisor, which is found by the pid file in `folder`."""
+
     folder: Path
 
-    def power_on(
-        self, daemons: Mapping[str, Sequence[str]], environment: Mapping[str, str]
-    ) -> None:
-        """Each daemon logs to `<its name>.log` in the machine's folder."""
-        subprocess.run(
-            [sys.executable, "-m", __name__, json.dumps(daemons)],
-            cwd=self.folder,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            check=True,
-        )
+    def power_on(self, daemons: Daemons, environment: Mapping[str, str]) -> None:
+        """Start the supervisor and its daemons. Each logs to `<its name>.log` in `folder`."""
+        argv = [sys.executable, "-m", __name__, json.dumps(daemons)]
+        subprocess.run(argv, cwd=self.folder, env=environment, stdin=subprocess.DEVNULL, check=True)
 
     def power_off(self) -> None:
-        if process := self._process():
+        """Kill everything on the machine, and wait until it is gone."""
+        if process := self._supervisor():
             with suppress(psutil.NoSuchProcess):
                 process.terminate()
-            while self._process():
+            while self._supervisor():
                 time.sleep(0.02)
 
     def restart(self) -> None:
         """Kill everything on it, the caller included, and start its daemons again."""
-        if process := self._process():
+        if process := self._supervisor():
             process.send_signal(signal.SIGHUP)
 
     @property
     def is_on(self) -> bool:
-        return self._process() is not None
+        """Return whether the supervisor is running."""
+        return self._supervisor() is not None
 
     def processes(self) -> list[psutil.Process]:
-        process = self._process()
+        """Return every process on the machine but the supervisor."""
+        process = self._supervisor()
         return process.children(recursive=True) if process else []
 
-    def _process(self) -> psutil.Process | None:
-        try:
+    def _supervisor(self) -> psutil.Process | None:
+        with suppress(FileNotFoundError, ProcessLookupError, psutil.NoSuchProcess):
             pid, started = (self.folder / "pid").read_text().split()
-            if _start_of(int(pid)) == started:  # else the pid has passed to another process
+            if _start_time(int(pid)) == started:  # else the pid has passed to another process
                 return psutil.Process(int(pid))
-        except (FileNotFoundError, ProcessLookupError, psutil.NoSuchProcess):
-            pass
         return None
 
 
-def _start_of(pid: int) -> str | None:
-    """In clock ticks since boot, which no change of the clock moves. None for a zombie."""
+def _start_time(pid: int) -> str | None:
+    """Return it in ticks since boot, which no change of the clock moves, or None for a zombie."""
     state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     return None if state == "Z" else fields[18]
 
 
-def main(daemons: Mapping[str, Sequence[str]]) -> None:
+def supervise(daemons: Daemons) -> None:
+    """Detach and run the daemons. SIGTERM kills all descendants, and SIGHUP then starts anew."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     if pid := os.fork():
-        Path("pid").write_text(f"{pid} {_start_of(pid)}")
+        Path("pid").write_text(f"{pid} {_start_time(pid)}")
         return
     os.setsid()
     with Path("machine.log").open("ab") as log:
@@ -92,18 +91,12 @@ def main(daemons: Mapping[str, Sequence[str]]) -> None:
         kill_descendants(_KILL_SECONDS)
 
 
-def _spawn(daemons: Mapping[str, Sequence[str]]) -> None:
+def _spawn(daemons: Daemons) -> None:
     for name, argv in daemons.items():
-        to_log = (
-            os.POSIX_SPAWN_OPEN,
-            1,
-            f"{name}.log",
-            os.O_WRONLY | os.O_CREAT | os.O_APPEND,
-            0o644,
-        )
-        actions = [to_log, (os.POSIX_SPAWN_DUP2, 1, 2)]
-        os.posix_spawn(argv[0], list(argv), os.environ, file_actions=actions, setsigmask=())
+        with Path(f"{name}.log").open("ab") as log:
+            actions = [(os.POSIX_SPAWN_DUP2, log.fileno(), stream) for stream in (1, 2)]
+            os.posix_spawn(argv[0], list(argv), os.environ, file_actions=actions, setsigmask=())
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))
+    supervise(json.loads(sys.argv[1]))

@@ -1,8 +1,8 @@
 /* A SIMULATED libnvidia-ml: just enough of NVML for the real pynvml to load and query.
  *
  * Each call reads the file that $RESURGE_SIMULATED_GPUS names. It has a line for each GPU, of
- * words such as temperature=60. A query whose word is absent is not supported. error=N fails every
- * query with that code, hung=1 never answers, and missing=1 hides the GPU.
+ * readings such as temperature=60. A query for an absent reading is not supported. error=N fails
+ * every query with that code, hung=1 never answers, and missing=1 hides the GPU.
  */
 #include <stdint.h>
 #include <stdio.h>

@@ -1,12 +1,13 @@
-"""SIMULATED tools that would touch hardware: `python -m` this module TOOL FOLDER ARGUMENTS.
+"""Simulates the tools that would touch hardware: `python -m` this module TOOL DIR ARGUMENTS.
 
-FOLDER holds the nodes' folders, and $SLURMD_NODENAME picks one.
+DIR holds the nodes' directories, and $SLURMD_NODENAME picks one.
 """
 
 import json
 import os
 import shutil
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 from resurge.sandbox.hardware import SimulatedHardware
@@ -16,11 +17,10 @@ _BAD_MEMORY = {"warning": "bad memory (simulated)", "error_id": 52, "error_sever
 
 
 def dcgmi(hardware: SimulatedHardware, arguments: list[str]) -> None:
-    """It answers as DCGM 4 does."""
+    """Print a diagnostic in DCGM 4's format. A GPU that is `broken` fails it."""
     gpus = dict(enumerate(hardware.gpus()))
-    chosen = (
-        map(int, arguments[arguments.index("-i") + 1].split(",")) if "-i" in arguments else gpus
-    )
+    selection = dict(pairwise(arguments)).get("-i")
+    chosen = map(int, selection.split(",")) if selection else gpus
     results = [
         {"entity_group": "GPU", "entity_id": index, "status": "Pass"}
         | ({"status": "Fail", "warnings": [_BAD_MEMORY]} if gpus[index].get("broken") else {})
@@ -31,15 +31,17 @@ def dcgmi(hardware: SimulatedHardware, arguments: list[str]) -> None:
 
 
 def reset(hardware: SimulatedHardware, arguments: list[str]) -> None:
+    """Reset the GPU with the given bus id."""
     hardware.reset_gpu(_index(hardware, arguments[0]))
 
 
 def cap(hardware: SimulatedHardware, arguments: list[str]) -> None:
+    """Cap the clocks of the GPU with the given bus id, which cools it."""
     hardware.set_gpu(_index(hardware, arguments[0]), temperature=70, clock_events=2)
 
 
 def reboot(hardware: SimulatedHardware, _: list[str]) -> None:
-    """The node is diskless, and forgets everything."""
+    """Reboot the node. It is diskless, so it loses its state directory."""
     hardware.boot()
     shutil.rmtree(hardware.folder / "state", ignore_errors=True)
     (hardware.folder / "rebooted").touch()

@@ -1,7 +1,4 @@
-"""Submitting a job, and watching what befalls it. The demo, the drill and the soak share this.
-
-Waiting for a condition, never for a number of seconds.
-"""
+"""Submits a job and follows its run record. The demo, the drill and the tests share this."""
 
 import subprocess
 import sys
@@ -18,93 +15,99 @@ from slurm_hooks.core.events import Event, Kind, one_line
 
 T = TypeVar("T")
 
-_LONGEST_PAUSE = 0.4  # a look often runs one of Slurm's commands
+_MAX_POLL_SECONDS = 0.4  # a poll often runs one of Slurm's commands
 
 
-def wait_until(look: Callable[[], T | None], what: str, timeout: float = 120) -> T:
-    """Return the first true thing that `look` finds."""
+def wait_until(poll: Callable[[], T | None], what: str, timeout: float = 120) -> T:
+    """Call `poll` until it returns a true value, and return that. `what` names it in the error."""
     start = time.monotonic()
-    while not (found := look()):
+    while not (found := poll()):
         if (waited := time.monotonic() - start) > timeout:
-            raise ResurgeError(f"waited {timeout:g} s in vain for {what}")
-        time.sleep(min(0.05 + waited / 10, _LONGEST_PAUSE))
+            raise ResurgeError(f"timed out after {timeout:g} s waiting for {what}")
+        time.sleep(min(0.05 + waited / 10, _MAX_POLL_SECONDS))
     return found
 
 
 class WatchedRun:
-    """One run, in a folder of its own. `on_look` is called all the while that it is waited for."""
+    """Follows one run, in a directory of its own. Each poll of a wait also calls `on_poll`."""
 
     def __init__(
-        self,
-        folder: Path,
-        environment: Mapping[str, str],
-        on_look: Callable[[], None] = lambda: None,
+        self, folder: Path, env: Mapping[str, str], on_poll: Callable[[], None] = lambda: None
     ) -> None:
-        self.folder, self._environment, self._on_look = folder, environment, on_look
+        self.folder, self._env, self._on_poll = folder, env, on_poll
         self.first_job = ""
 
     def sbatch(self, *arguments: str, plain: bool = False) -> None:
-        """`plain` uses Slurm's own sbatch."""
+        """Submit the run's first job with `resurge sbatch`, or with Slurm's own if `plain`."""
         ours = [sys.executable, "-m", "resurge", "sbatch"]
         sbatch = ["sbatch", "--open-mode=append"] if plain else ours
         self.first_job = self.command(*sbatch, "--parsable", *arguments).split(";")[0].strip()
 
     def command(self, *argv: str) -> str:
-        done = subprocess.run(
-            argv, cwd=self.folder, env=self._environment, capture_output=True, text=True
-        )
+        """Run a command in the run's directory, and return its output."""
+        done = subprocess.run(argv, cwd=self.folder, env=self._env, capture_output=True, text=True)
         if done.returncode:
             raise ResurgeError(one_line(done.stderr) or f"{argv[0]} exited with {done.returncode}")
         return done.stdout
 
     @property
     def record(self) -> RunRecord | None:
+        """Return the run's record, once there is one."""
         return RunRecord.find(self.folder, self.first_job) if self.first_job else None
 
     @property
     def history(self) -> History:
+        """Read the run's events so far."""
         return record.history() if (record := self.record) else History([])
 
     def await_event(self, kind: Kind, after: float = 0, timeout: float = 120) -> Event:
-        def look() -> Event | None:
+        """Wait for the first event of a kind that is later than the time `after`."""
+
+        def poll() -> Event | None:
             return next((event for event in self.history.all(kind) if event.time > after), None)
 
-        return self.wait(look, f"the event {kind.value!r}", timeout)
+        return self.wait(poll, f"the event {kind.value!r}", timeout)
 
-    def wait(self, look: Callable[[], T | None], what: str, timeout: float = 120) -> T:
-        def look_or_give_up() -> T | None:
-            found = look()
-            self._on_look()
+    def wait(self, poll: Callable[[], T | None], what: str, timeout: float = 120) -> T:
+        """Wait as `wait_until` does, but raise as soon as the run has failed for good."""
+
+        def poll_or_raise() -> T | None:
+            found = poll()
+            self._on_poll()
             if not found and (end := self.history.last(Kind.FAILED, Kind.STOPPED)):
                 raise ResurgeError(f"the run has stopped: {end.reason}")
             return found
 
-        return wait_until(look_or_give_up, what, timeout)
+        return wait_until(poll_or_raise, what, timeout)
 
 
 class Moment(msgspec.Struct):
+    """Says what happened, and how many seconds after the start."""
+
     seconds: float
     what: str
 
 
 class Timeline:
-    """Shows each moment as it comes, and keeps them in order."""
+    """Shows each milestone as it is added, and keeps them sorted by time."""
 
     def __init__(self, show: Callable[[Moment], None]) -> None:
         self.moments: list[Moment] = []
         self._show, self._start = show, time.time()
-        self._told: set[tuple[float, Kind]] = set()
+        self._seen: set[tuple[float, Kind]] = set()
 
     def tell(self, what: str, when: float | None = None) -> None:
+        """Add a milestone at the Unix time `when`, which by default is now."""
         moment = Moment(round((when or time.time()) - self._start, 1), what)
         self.moments = sorted([*self.moments, moment], key=lambda moment: moment.seconds)
         self._show(moment)
 
     def follow(self, history: History) -> None:
+        """Add the events that are new, except for routine ones such as saves."""
         for event in history.events:
-            is_new = (event.time, event.kind) not in self._told
+            is_new = (event.time, event.kind) not in self._seen
             if is_new and event.attempt and not event.routine:
-                self._told.add((event.time, event.kind))
-                # A comeback's reason goes on to repeat that of the interruption just told.
-                told = event.reason.split(": ")[0] if event.kind in COMEBACKS else event.reason
-                self.tell(f"job {event.attempt.job}: {told}", event.time)
+                self._seen.add((event.time, event.kind))
+                # After its colon, a resubmission's reason repeats that of the interruption.
+                text = event.reason.split(": ")[0] if event.kind in COMEBACKS else event.reason
+                self.tell(f"job {event.attempt.job}: {text}", event.time)
