@@ -13,7 +13,7 @@ import yaml
 
 from resurge.sandbox.hardware import SimulatedHardware
 from resurge.sandbox.layout import BIN_FOLDER, NODES, find_program, variables, write_cluster
-from resurge.sandbox.machine import Machine
+from resurge.sandbox.machine import Daemons, Machine, power_on_all
 from resurge.site.run_watcher import wait_until
 from slurm_hooks.core.config import Config, load_config
 from slurm_hooks.core.errors import ResurgeError
@@ -44,8 +44,7 @@ class Sandbox:
         try:
             write_cluster(self._root, bare)
             self._start_head()
-            for node in NODES:
-                self.power_on(node)
+            self.power_on(*NODES)
             logs = f"{self.folder}/*/*.log"
             wait_until(self._is_ready, f"the sandbox to start; see {logs}", _START_SECONDS)
         except BaseException:
@@ -100,15 +99,19 @@ class Sandbox:
             raise ResurgeError(f"the sandbox has no node {node!r}; it has {', '.join(NODES)}")
         return SimulatedHardware(self.folder / node)
 
-    def power_on(self, node: str) -> None:
-        """Start a node's slurmd and, unless the sandbox is bare, its agent."""
+    def power_on(self, *nodes: str) -> None:
+        """Start each node's slurmd and, unless the sandbox is bare, its agent."""
+        machines = {str(self.folder / node): self._daemons_of(node) for node in nodes}
+        power_on_all(machines, self.environment)
+
+    def _daemons_of(self, node: str) -> Daemons:
         slurmd = self._on_loopback(f"SLURMD_NODENAME={node}", find_program("slurmd"))
         # The real machine's uptime would not tell Slurm of a simulated reboot.
         if_rebooted = 'exec "$@" $(rm rebooted 2>/dev/null && echo -b)'
         daemons = {"slurmd": ["/bin/sh", "-c", if_rebooted, "-", *slurmd, "-D", "-N", node]}
         if self._has_resurge:
             daemons["agent"] = ["/bin/sh", "-c", '. ./env; exec "$@"', "-", *_RESURGE, "agent"]
-        self.machine(node).power_on(daemons, self.environment)
+        return daemons
 
     @property
     def _root(self) -> Path:

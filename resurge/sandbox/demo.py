@@ -158,8 +158,8 @@ class _Demo:
         run.await_event(Kind.FINISHED, after=resumed.time)
 
         self._timeline.tell("training again from step 0, without faults, to compare the weights")
-        reference = ExampleRun(self._sandbox, self._folder / "reference", self._show_progress)
-        self._run = reference
+        directory = self._folder / "reference"
+        reference = self._run = ExampleRun(self._sandbox, directory, self._show_progress)
         reference.submit(STEPS)
         reference.await_event(Kind.FINISHED)
         return DemoResult(

@@ -32,8 +32,7 @@ class Machine:
 
     def power_on(self, daemons: Daemons, environment: Mapping[str, str]) -> None:
         """Start the supervisor and its daemons. Each logs to `<its name>.log` in `folder`."""
-        argv = [sys.executable, "-m", __name__, json.dumps(daemons)]
-        subprocess.run(argv, cwd=self.folder, env=environment, stdin=subprocess.DEVNULL, check=True)
+        power_on_all({str(self.folder.absolute()): daemons}, environment)
 
     def power_off(self) -> None:
         """Kill everything on the machine, and wait until it is gone."""
@@ -66,14 +65,21 @@ class Machine:
         return None
 
 
+def power_on_all(machines: Mapping[str, Daemons], environment: Mapping[str, str]) -> None:
+    """Power on the machine in each directory, with one start of Python for all of them."""
+    argv = [sys.executable, "-m", __name__, json.dumps(machines)]
+    subprocess.run(argv, cwd="/", env=environment, stdin=subprocess.DEVNULL, check=True)
+
+
 def _start_time(pid: int) -> str | None:
     """Return it in ticks since boot, which no change of the clock moves, or None for a zombie."""
     state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     return None if state == "Z" else fields[18]
 
 
-def supervise(daemons: Daemons) -> None:
-    """Detach and run the daemons. SIGTERM kills all descendants, and SIGHUP then starts anew."""
+def _fork_supervisor(folder: str, daemons: Daemons) -> None:
+    """SIGTERM makes it kill all its descendants and exit. After SIGHUP it starts them anew."""
+    os.chdir(folder)
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     if pid := os.fork():
         Path("pid").write_text(f"{pid} {_start_time(pid)}")
@@ -89,6 +95,7 @@ def supervise(daemons: Daemons) -> None:
         while (number := signal.sigwait(_SIGNALS)) == signal.SIGCHLD:
             reap_children()
         kill_descendants(_KILL_SECONDS)
+    os._exit(0)
 
 
 def _spawn(daemons: Daemons) -> None:
@@ -99,4 +106,5 @@ def _spawn(daemons: Daemons) -> None:
 
 
 if __name__ == "__main__":
-    supervise(json.loads(sys.argv[1]))
+    for machine in json.loads(sys.argv[1]).items():
+        _fork_supervisor(*machine)
