@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from soak.mischief import HARMFUL, HARMLESS, Mischief
-from soak.stage import STEPS, Stage, UsersRun
+from soak.chaos import HARMFUL, HARMLESS, Mischief
+from soak.site import STEPS, Stage, UsersRun
 from support import PLAIN_USER
 from support import run as run_program
 
