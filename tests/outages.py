@@ -1,4 +1,4 @@
-"""A mount that is down, and a limit on memory. Both are the kernel's own, and take root."""
+"""Breaks a mount or limits memory for real, through the kernel. Both need root."""
 
 import ctypes
 import os
@@ -18,7 +18,7 @@ def can_lose_mounts():
 
 @contextmanager
 def lost_mount(folder):
-    """All that is in `folder` fails with ENOTCONN, as when a FUSE file system's daemon has died."""
+    """Make all of `folder` fail with ENOTCONN, as when a FUSE file system's daemon has died."""
     if not can_lose_mounts():
         pytest.skip("needs root and /dev/fuse")
     libc = ctypes.CDLL(None, use_errno=True)
@@ -33,7 +33,7 @@ def lost_mount(folder):
 
 
 def own_memory_cgroup():
-    """Ours, if it is of version 1 and we may make others below it."""
+    """Return our memory cgroup, if it is of version 1 and we may create others below it."""
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers == "memory" and os.access(own := f"/sys/fs/cgroup/memory{path}", os.W_OK):
@@ -43,7 +43,7 @@ def own_memory_cgroup():
 
 @contextmanager
 def memory_limit(mib, uid=-1):
-    """A new cgroup below ours. A process joins it by writing its id to the file that is yielded."""
+    """Create a cgroup below ours, and yield the file to which a process writes its pid to join."""
     if not (own := own_memory_cgroup()):
         pytest.skip("needs a version 1 memory cgroup that may be written to")
     (group := own / f"resurge-test-{os.urandom(4).hex()}").mkdir()

@@ -1,16 +1,17 @@
-"""Looking at processes, any of which may end between two looks."""
+"""Filters and signals processes, any of which may exit at any moment."""
 
 from contextlib import suppress
 
 import psutil
 
 
-def those(processes, look):
-    """The living ones for which `look` is true."""
+def those(processes, condition):
+    """Return the living processes that meet a condition."""
     found = []
     for process in processes:
         with suppress(psutil.NoSuchProcess):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE and look(process):
+            is_alive = process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+            if is_alive and condition(process):
                 found.append(process)
     return found
 

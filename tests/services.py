@@ -1,4 +1,4 @@
-"""Real servers that a test starts for itself, on this machine alone, and ends again."""
+"""Starts and kills the real servers that a test needs. They listen on 127.0.0.1 alone."""
 
 import os
 import pwd
@@ -12,7 +12,8 @@ import psutil
 import redis
 import yaml
 from processes import named, signal_all
-from support import run, unavailable
+from support import read_ledger, run, unavailable
+from web import await_metric, is_listening
 
 from resurge.sandbox.layout import free_ports
 from resurge.site.run_watcher import wait_until
@@ -21,16 +22,19 @@ USER = pwd.getpwuid(os.geteuid()).pw_name
 
 
 def program(name):
+    """Return a program's path, or skip the test."""
     path = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
     return path or unavailable(f"{name} is not installed; `make test` installs it")
 
 
 class Daemons:
+    """Starts processes that log to one directory, and kills them all at the end."""
+
     def __init__(self, folder):
         self.folder, self._started = folder, []
 
     def start(self, name, *argv, **options):
-        """It logs to `<name>.log`."""
+        """Start a process that logs to `<name>.log`."""
         with (self.folder / f"{name}.log").open("ab") as log:
             options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log} | options
             self._started.append(psutil.Popen([str(word) for word in argv], **options))
@@ -39,8 +43,8 @@ class Daemons:
     def log(self, name):
         return (self.folder / f"{name}.log").read_text()
 
-    def await_log(self, name, text, count=1):
-        wait_until(lambda: self.log(name).count(text) >= count, f"{name} to say {text!r}", 60)
+    def await_log(self, name, text):
+        wait_until(lambda: text in self.log(name), f"{name} to log {text!r}", 60)
 
     def end_all(self):
         for process in self._started:
@@ -48,7 +52,7 @@ class Daemons:
 
 
 def kill(process):
-    """With all that it has started, as when its host dies."""
+    """Kill a process and all its descendants, as when its host dies."""
     with suppress(psutil.NoSuchProcess):
         process.suspend()
         signal_all([*process.children(recursive=True), process], signal.SIGKILL)
@@ -56,7 +60,7 @@ def kill(process):
 
 
 class Redis:
-    """With a password, and if asked with TLS and client certificates. It keeps nothing on disk."""
+    """Runs Redis in memory, with a password, and with TLS and client certificates if asked."""
 
     def __init__(self, daemons, *, tls=False):
         self._daemons, folder, port = daemons, daemons.folder, next(free_ports())
@@ -82,7 +86,7 @@ class Redis:
         wait_until(self._answers, "Redis")
 
     def expire_lease(self):
-        """Sooner than it would. A lease that is short would pass to and fro on a busy machine."""
+        """Expire the leader's lease now. A short lease would flap on a busy machine."""
         key = f"resurge:{os.geteuid()}:leader"
         assert self.client.pttl(key) > 0
         self.client.pexpire(key, 1)
@@ -93,27 +97,46 @@ class Redis:
 
 
 class Site:
-    """A sandbox whose controllers, and whose slurmctld if need be, are the test's own."""
+    """Lets a test run a sandbox's controllers itself, and restart its slurmctld."""
 
     def __init__(self, cluster):
         self.cluster, self.daemons = cluster, Daemons(cluster.top)
+        self.metrics_ports = {}  # by the controller's name
         head = cluster.sandbox.machine("head").processes()
         self.slurmctld = named(head, "slurmctld")[0]
         self._environment = self.slurmctld.environ()
         cluster.configure(controller={"enabled": True, "poll_interval": "300ms"})
 
-    def start_controller(self, name="controller", *, until="is watching", **sections):
-        """With a ledger of its own."""
+    def start_controller(self, name="controller", *, wait=True, **sections):
+        """Start a controller with its own ledger and metrics port, and wait for its first pass."""
         config = yaml.safe_load((self.cluster.sandbox.folder / "resurge.yaml").read_text())
         config["controller"]["ledger"] = str(self.cluster.top / f"{name}.db")
+        config.setdefault("metrics", {}).setdefault("controller_port", next(free_ports()))
         config |= {key: config.get(key, {}) | keys for key, keys in sections.items()}
+        self.metrics_ports[name] = config["metrics"]["controller_port"]
         path = self.cluster.top / f"{name}.yaml"
         path.write_text(yaml.safe_dump(config))
-        (self.cluster.top / f"{name}.log").write_text("")
         argv = [f"{self.cluster.bin}/resurge", "controller", f"--config={path}"]
         process = self.daemons.start(name, *argv, env=self.cluster.sandbox.environment)
-        self.daemons.await_log(name, until)
+        if wait:  # it serves its metrics only after that pass
+            wait_until(lambda: is_listening(self.metrics_ports[name]), f"the controller {name}", 60)
         return process
+
+    def await_metric(self, name, metric, value):
+        """Wait until a metric of the controller `name` has a value."""
+        await_metric(self.metrics_ports[name], metric, value)
+
+    def await_role(self, name, *, leads):
+        self.await_metric(name, "resurge_controller_leader", leads)
+
+    def ledger(self, *kinds, name="controller", job=None):
+        """Return the events in a controller's ledger, or those of some kinds and of one job."""
+        events = read_ledger(self.cluster.top / f"{name}.db", *kinds)
+        return [event for event in events if job is None or event["attempt"] == [job, 0]]
+
+    def await_ledger(self, kind, **filters):
+        """Wait until `ledger` finds events of a kind, and return them."""
+        return wait_until(lambda: self.ledger(kind, **filters), f"a {kind} event of {filters}", 60)
 
     def stop_slurmctld(self):
         self.slurmctld.send_signal(signal.SIGTERM)

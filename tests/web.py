@@ -1,12 +1,15 @@
-"""Both ends of HTTP for the tests of monitoring, on this machine alone."""
+"""An HTTP client and server for the tests, both on 127.0.0.1."""
 
 import json
+import socket
 import threading
 from contextlib import closing, suppress
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from prometheus_client.parser import text_string_to_metric_families
+
+from resurge.site.run_watcher import wait_until
 
 TOKEN = "a token of the tests' own"
 
@@ -18,7 +21,7 @@ def secret_file(path, text):
 
 
 def ask(port, path, body=None, token=TOKEN, **headers):
-    """The status and the text. The status is 0 while nothing listens."""
+    """Send a GET, or a POST of `body`. Return the status, 0 if nothing listens, and the text."""
     body = json.dumps(body) if isinstance(body, dict) else body
     headers["Authorization"] = f"Bearer {token}"
     with suppress(ConnectionError), closing(HTTPConnection("127.0.0.1", port, 60)) as connection:
@@ -29,14 +32,23 @@ def ask(port, path, body=None, token=TOKEN, **headers):
 
 
 def scrape(port):
-    """By name and label values, such as "resurge_nodes down"."""
+    """Return the metrics by name and label values, such as "resurge_nodes down"."""
     families = text_string_to_metric_families(ask(port, "/metrics")[1])
     samples = (sample for family in families for sample in family.samples)
     return {" ".join([s.name, *s.labels.values()]): s.value for s in samples}
 
 
+def await_metric(port, name, value):
+    wait_until(lambda: scrape(port).get(name) == value, f"{name} to be {value}", 60)
+
+
+def is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
 class Endpoint(ThreadingHTTPServer):
-    """It keeps what is posted to it, and answers a GET with `page()`."""
+    """A server that keeps what is posted to it, and answers a GET with `page()`."""
 
     def __init__(self, page=str, port=0):
         super().__init__(("127.0.0.1", port), _Handler)

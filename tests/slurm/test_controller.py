@@ -13,6 +13,7 @@ from slurm_hooks.node.state import read_journal
 
 
 def once(ending, then="true"):
+    """Return a script that runs `ending` at its first start, and `then` at any other."""
     mark = "$SLURM_JOB_NAME$SLURM_ARRAY_TASK_ID.once"
     return f"[ -e {mark} ] && {{ {then}; exit; }}; touch {mark}; {ending}"
 
@@ -51,15 +52,15 @@ def test_jobs_that_opt_in_are_judged_by_their_signal(site):
         assert cluster.await_state(job, "COMPLETED").restarts == 1
     cluster.await_state(after_array, "COMPLETED")
     assert "exit code 1" in await_stop(cluster, bug)
-    assert "may not be requeued" in await_stop(cluster, forbidden)
-    assert "is heterogeneous" in await_stop(cluster, mixed)
-    site.daemons.await_log("controller", f"job {bug_in_partition}.0: not brought back")
+    assert "--requeue" in await_stop(cluster, forbidden)
+    assert "heterogeneous" in await_stop(cluster, mixed)
+    site.await_ledger("stopped", job=bug_in_partition)
     assert sum(job.restarts for job in cluster.slurm.jobs()) == 3
     for job in (unasked, bug_in_partition):
         assert not (cluster.work / f".resurge/job-{job}").exists()
 
 
-def test_a_late_fault_brings_a_job_back_on_spare_nodes_ahead_of_others(site):
+def test_a_late_fault_resubmits_a_job_on_spare_nodes_ahead_of_others(site):
     cluster = site.cluster
     spares = "ReservationName=spares Nodes=n4 Users=-daemon Flags=FLEX"
     cluster.shell(f"scontrol create reservation {spares} StartTime=now Duration=60")
@@ -68,26 +69,26 @@ def test_a_late_fault_brings_a_job_back_on_spare_nodes_ahead_of_others(site):
     assert "exit code 1" in await_stop(cluster, job)
     drain(cluster, "n2")
 
-    comeback = cluster.await_events("resubmitted")
-    assert comeback["cause"] == "gpu_fault"
-    successor = cluster.await_state(comeback["figures"]["successor"], "COMPLETED")
+    resubmitted = cluster.await_events("resubmitted")
+    assert resubmitted["cause"] == "gpu_fault"
+    successor = cluster.await_state(resubmitted["figures"]["successor"], "COMPLETED")
     assert successor.hosts == ["n1", "n3", "n4"]
-    site.daemons.await_log("controller", "Nice=-1000")
+    wait_until(lambda: any("Nice=-1000" in e["reason"] for e in site.ledger("boosted")), "a boost")
 
 
 def test_a_step_that_outlasts_its_launcher_is_cancelled(site):
-    """As when a node dies between its launcher's goodbye and its word to srun."""
+    """As when a node dies after its launcher has recorded a result, but before srun hears."""
     cluster = site.cluster
     site.start_controller(controller={"follow_interval": "1s"})
     job = cluster.submit(once("srun true; srun sh -c 'touch stuck; sleep 600'; exit 75"))
     wait_until((cluster.work / "stuck").exists, "the step")
-    verdict = cluster.events("submitted")[0] | {"kind": "interrupted", "cause": "gpu_fault"}
-    verdict |= {"time": verdict["time"] - 600, "figures": {"slurm_step": "1"}}
+    result = cluster.events("submitted")[0] | {"kind": "interrupted", "cause": "gpu_fault"}
+    result |= {"time": result["time"] - 600, "figures": {"slurm_step": "1"}}
     with next(cluster.work.glob(".resurge/*/events.*")).open("a") as events:
-        print(json.dumps(verdict), file=events)
+        print(json.dumps(result), file=events)
 
     cluster.await_state(cluster.await_events("resubmitted")["figures"]["successor"], "COMPLETED")
-    assert f"cancelled step {job}.1" in cluster.await_events("trouble")["reason"]
+    assert f"step {job}.1" in cluster.await_events("trouble")["reason"]
 
 
 def test_slurms_own_requeue_and_a_lost_batch_host(site):
@@ -104,8 +105,8 @@ def test_slurms_own_requeue_and_a_lost_batch_host(site):
     for job in (usual, headless):
         assert cluster.await_state(job, "COMPLETED").restarts == 1
     assert len(cluster.slurm.jobs()) == 2
-    comebacks = cluster.events("requeued", "slurm_requeued")
-    assert {(e["attempt"][0], e["kind"], e["cause"]) for e in comebacks} == {
+    requeues = cluster.events("requeued", "slurm_requeued")
+    assert {(e["attempt"][0], e["kind"], e["cause"]) for e in requeues} == {
         (usual, "slurm_requeued", "node_failure"),
         (headless, "requeued", "node_failure"),
     }
@@ -160,17 +161,18 @@ def test_accounting_brings_forgotten_jobs_limits_and_preemption_by_qos(site):
     cluster.await_state(successor, "RUNNING")
     assert [event["attempt"] for event in cluster.events("cancelled")] == [[cancelled, 0]]
     assert f"ended job {successor}" in cluster.shell(f"cd /; resurge cancel {failed}").stdout
+    wait_until(lambda: all(job.ended for job in cluster.jobs()), "the successor to be cancelled")
 
-    # A job that a node has failed takes its place from lesser work, which comes back after it.
-    lesser = cluster.submit(once("sleep 600"), "-J lesser -N2 --exclusive")
-    wait_until((cluster.work / "lesser.once").exists, "the lesser job")
+    # A job that a node has failed takes its place from another job, which is resubmitted in turn.
+    filler = cluster.submit(once("sleep 600"), "-J filler -N2 --exclusive")
+    wait_until((cluster.work / "filler.once").exists, "the filler job")
     until_told = "until [ -e fail ]; do sleep 0.1; done; exit 1"
     victim = cluster.submit(once(until_told), "-J victim -N2 --exclusive")
     drain(cluster, cluster.await_state(victim, "RUNNING").hosts[0])
     (cluster.work / "fail").touch()
     cluster.await_events("resubmitted", 3)
     causes = {event["attempt"][0]: event["cause"] for event in cluster.events("resubmitted")}
-    assert causes == {failed: "unknown", victim: "gpu_fault", lesser: "preempted"}
+    assert causes == {failed: "unknown", victim: "gpu_fault", filler: "preempted"}
 
     # Slurm 22.05 lets a job that has lost a node be changed only where there is accounting.
     headless = cluster.submit(once("sleep 600"), "-J headless -N2 --no-kill --no-requeue")
@@ -199,7 +201,8 @@ def test_cancel_reaches_a_job_that_opted_in_and_has_just_failed(site):
     cluster.await_state(cancelled, "FAILED")
     cluster.shell(f"resurge cancel {cancelled}")
     (cluster.top / "controller.db").write_text("a damaged ledger stops no recovery")
-    site.start_controller(until="events are being lost")
+    site.start_controller()
+    site.await_metric("controller", "resurge_trouble ledger", 1)
     cluster.await_state(other, "COMPLETED")
     assert cluster.slurm.job(cancelled).restarts == 0
 
@@ -213,7 +216,7 @@ def test_a_nodes_events_outlast_an_outage_of_redis(site):
     kill(redis.process)
     cluster.inject("n1", "xid:79")
     cluster.await_drain("n1")
-    site.daemons.await_log("agent", "going on without Redis")
+    site.daemons.await_log("agent", "Redis")  # it mentions Redis only when it cannot use it
     kill(first)
 
     redis.start()

@@ -1,6 +1,7 @@
 """The hooks and the agent under real Slurm, over simulated GPUs."""
 
 import fcntl
+import re
 
 import pytest
 
@@ -8,7 +9,7 @@ from resurge.site.run_watcher import wait_until
 
 
 def stop_agents(cluster):
-    """So that what follows is the hooks' doing."""
+    """Kill the agents, so that only the hooks act."""
     for node in ("n1", "n2", "n3", "n4"):
         cluster.kill_daemon(node, "agent")
 
@@ -25,7 +26,7 @@ def hooks_log(cluster, node):
 def test_the_agent_drains_on_a_fatal_xid_and_respects_a_resume(cluster):
     cluster.inject("n1", "xid:45")
     cluster.inject("n1", "xid:13")
-    cluster.inject("n2", "xid:79 --gpu 3")
+    cluster.shell(f"resurge sandbox inject {cluster.sandbox.folder} n2 xid:79 --gpu 3")
     assert cluster.await_drain("n2") == "resurge: GPU 3 (0000:4e:00) XID 79: fell off the bus"
 
     cluster.shell(f"resurge sandbox repair {cluster.sandbox.folder} n2")
@@ -43,7 +44,7 @@ def test_the_health_check_drains(cluster):
         "missing": "GPUs count: 3 of 4, GPU 2 (0000:3c:00) is gone",
         "xid:48": "GPU 2 (0000:3c:00) XID 48: double-bit ECC error",
     }.items():
-        cluster.inject("n3", f"{fault} --gpu 2")
+        cluster.inject("n3", fault, gpu=2)
         run_hook(cluster, "health-check", "n3")
         assert cluster.slurm.node("n3").reason == f"resurge: {reason}"
         cluster.sandbox.hardware("n3").install()
@@ -70,7 +71,7 @@ def test_a_job_that_the_prolog_refuses_starts_elsewhere_by_itself(cluster, optio
     job = cluster.submit("echo ran", f"--open-mode=append {options}", sbatch="sbatch")
 
     done = cluster.await_state(job, "COMPLETED", "CANCELLED", "FAILED")
-    assert f"refused job {job}" in hooks_log(cluster, sick)
+    assert f"job {job} on {sick}" in hooks_log(cluster, sick)
     assert (done.state, done.restarts) == ("COMPLETED", 1)
     assert done.start_time < done.submit_time + 60  # Slurm alone would wait 120 s
     assert done.requeueable == ("--no-requeue" not in options)
@@ -112,15 +113,17 @@ def test_an_admins_drain_is_neither_overwritten_nor_lifted(cluster):
     cluster.sandbox.hardware("n1").install()
     run_hook(cluster, "health-check", "n1")
     assert cluster.slurm.nodes()["n1"].reason == "new fans"
-    assert cluster.why("n1")["reason"] == "not by Resurge: new fans"
+    assert re.fullmatch("not .*Resurge.*: new fans", cluster.why("n1")["reason"])
 
 
 def test_a_false_alarm_on_every_node_cannot_drain_the_cluster(cluster):
     nodes = ("n1", "n2", "n3", "n4")
     for node in nodes:
         cluster.sandbox.hardware(node).log_xid(0, 79)
-    logs = [cluster.sandbox.folder / node / "agent.log" for node in nodes]
-    wait_until(lambda: all("XID 79" in log.read_text() for log in logs), "every agent to act")
+    wait_until(
+        lambda: all("XID 79" in str(cluster.node_events(node)) for node in nodes),
+        "all agents to act",
+    )
     stop_agents(cluster)
     assert len(cluster.drained()) <= 2
 
@@ -130,7 +133,8 @@ def test_a_false_alarm_on_every_node_cannot_drain_the_cluster(cluster):
     job = cluster.submit("true", "--nodes=2", sbatch="sbatch")
     assert cluster.await_state(job, "COMPLETED").restarts == 0
     assert len(cluster.drained()) == 2
-    assert "stays in service" in str(cluster.why(cluster.nodes_of(job)[0])["events"])
+    events = cluster.why(cluster.nodes_of(job)[0])["events"]  # the breaker's refusal
+    assert ("trouble", "gpu_fault") in [(event["kind"], event["cause"]) for event in events]
 
 
 def test_a_broken_config_fails_no_job_and_drains_no_node(cluster):

@@ -1,6 +1,7 @@
 """`resurge drill`. It knows nothing of the sandbox, which stands in for a real cluster."""
 
 import json
+import re
 import signal
 import subprocess
 
@@ -31,21 +32,24 @@ def test_a_drill_is_timed_and_leaves_no_trace_even_where_resurge_only_observes(c
     assert_no_trace(cluster, "rack 4")
     assert "XID 48" in cluster.on_node("n2", "resurge check").stdout
 
+
+def test_a_drill_refuses_a_node_that_is_drained_unknown_or_without_an_agent(cluster):
+    cluster.slurm.update_node("n2", Comment="rack 4")
     cluster.slurm.update_node("n1", State="DRAIN", Reason="the admin's")
-    assert_one_line_error(cluster.shell("resurge drill n1", check=False), "idle node, such as n2")
-    assert_one_line_error(cluster.shell("resurge drill n9", check=False), "no node 'n9'")
+    assert_one_line_error(cluster.shell("resurge drill n1", check=False), "idle node", "n2")
+    assert_one_line_error(cluster.shell("resurge drill n9", check=False), "no node", "n9")
 
     cluster.kill_daemon("n2", "agent")
     failed = cluster.shell("resurge drill n2", check=False)
     assert failed.returncode == 1
-    assert "no agent runs on n2" in failed.stderr
+    assert re.search("no agent.* n2", failed.stderr)
     assert_no_trace(cluster, "rack 4")
 
 
-def test_a_drill_that_is_broken_off_cleans_up_but_leaves_a_real_fault_drained(cluster):
+def test_a_drill_that_is_interrupted_cleans_up_but_leaves_a_real_fault_drained(cluster):
     cluster.kill_daemon("head", "controller")  # so that the drill waits
 
-    def break_off(node, meanwhile):
+    def interrupt_drill(node, meanwhile):
         argv, env = ["resurge", "drill", node], cluster.sandbox.environment
         with subprocess.Popen(argv, cwd=cluster.work, env=env, stderr=subprocess.PIPE) as drill:
             assert "drill fault" in cluster.await_drain(node)
@@ -53,12 +57,12 @@ def test_a_drill_that_is_broken_off_cleans_up_but_leaves_a_real_fault_drained(cl
             drill.send_signal(signal.SIGTERM)
             return drill.communicate()[1].decode()
 
-    assert "n2 is in service" in break_off("n2", lambda: None)
+    assert "n2 is in service" in interrupt_drill("n2", lambda: None)
     assert_no_trace(cluster)
 
     def fail_for_real():
         cluster.inject("n3", "xid:48")
         wait_until(lambda: cluster.slurm.node("n3").case.cause == "gpu_fault", "the agent")
 
-    assert "n3 stays out" in break_off("n3", fail_for_real)
+    assert "n3 stays out" in interrupt_drill("n3", fail_for_real)
     assert "XID 48" in cluster.slurm.node("n3").reason

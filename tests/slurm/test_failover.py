@@ -1,4 +1,4 @@
-"""Whatever befalls the controller, Redis or slurmctld in a recovery, there is one successor."""
+"""A job gets one successor, even if the controller, Redis or slurmctld fails in its recovery."""
 
 import itertools
 import os
@@ -8,7 +8,6 @@ from processes import those
 from services import Redis, kill
 from support import PLAIN_USER, needs_root
 
-from requeue.ledger.ledger import Ledger
 from resurge.site.run_watcher import wait_until
 
 # Its first start fails once it is told to, and each start leaves a line.
@@ -20,21 +19,21 @@ exit 75
 """
 
 
-class Trap:
-    """Slurm's commands, with a halt before and after each that an errand runs."""
+class Breakpoints:
+    """Wraps Slurm's commands, to halt the controller's child before or after any of them."""
 
     def __init__(self, cluster):
-        self.folder = cluster.top / "trap"
+        self.folder = cluster.top / "breakpoints"
         self.folder.mkdir()
         for name in ("squeue", "sinfo", "sbatch", "scontrol", "scancel"):
             (self.folder / name).write_text(
                 f"""#!/bin/sh
-grep -q requeue.controller.reconcile /proc/$PPID/cmdline || exec {cluster.slurm.command(name)} "$@"
+grep -qF requeue.controller. /proc/$PPID/cmdline || exec {cluster.slurm.command(name)} "$@"
 step() {{
     echo "$1 {name}" >> {self.folder}/steps
     grep -n . {self.folder}/steps | tail -1 | grep -Eq "$(cat {self.folder}/wanted)" || return 0
-    echo $PPID > {self.folder}/caught
-    while [ -e {self.folder}/caught ]; do sleep 0.05; done
+    echo $PPID > {self.folder}/hit
+    while [ -e {self.folder}/hit ]; do sleep 0.05; done
 }}
 step before; {cluster.slurm.command(name)} "$@"; code=$?; step after; exit $code
 """
@@ -44,23 +43,23 @@ step before; {cluster.slurm.command(name)} "$@"; code=$?; step after; exit $code
         self.set("never")
 
     def set(self, pattern):
-        """Steps look like `3:before sbatch`."""
+        """Halt at the steps that match a regex. A step looks like `3:before sbatch`."""
         (self.folder / "wanted").write_text(pattern)
         (self.folder / "steps").write_text("")
 
-    def caught(self):
-        return (self.folder / "caught").exists()
+    def hit(self):
+        return (self.folder / "hit").exists()
 
-    def await_catch(self):
-        wait_until(self.caught, "the errand to reach the trap")
+    def await_hit(self):
+        wait_until(self.hit, "a breakpoint to be hit")
         (self.folder / "wanted").write_text("never")
 
-    def open(self):
-        (self.folder / "caught").unlink(missing_ok=True)
+    def release(self):
+        (self.folder / "hit").unlink(missing_ok=True)
 
 
 def submit(cluster, name, sbatch="resurge sbatch"):
-    """A job that is about to be interrupted, and one that waits for its success."""
+    """Submit a job that is about to be interrupted, and one that waits for its success."""
     job = cluster.submit(BODY, f"-J {name} --comment=resurge", sbatch=sbatch)
     cluster.shell(f"sbatch -d afterok:{job} --wrap 'cp {name}.starts {name}.seen'")
     return job
@@ -75,13 +74,21 @@ def starts(cluster, name, suffix="starts"):
     return len(path.read_text().split()) if path.exists() else 0
 
 
-def assert_back_once(cluster, *names, strays=0):
-    wait_until(lambda: all(job.ended for job in cluster.slurm.jobs()), "all jobs to end")
+def assert_resumed_once(cluster, *names, duplicates=0):
+    cluster.await_all_ended()
     for name in names:
         assert starts(cluster, name) == starts(cluster, name, "seen") == 2
         ends = sorted(job.state for job in cluster.slurm.jobs() if job.name == name)
-        assert [end for end in ends if end != "FAILED"] == ["CANCELLED"] * strays + ["COMPLETED"]
+        assert [end for end in ends if end != "FAILED"] == ["CANCELLED"] * duplicates + [
+            "COMPLETED"
+        ]
     assert not cluster.events("cancelled", "stopped")
+
+
+def start_with_lease(site, name, *, leads, **sections):
+    controller = site.start_controller(name, **sections)
+    site.await_role(name, leads=leads)
+    return controller
 
 
 @pytest.fixture
@@ -90,33 +97,36 @@ def redis(site):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("sbatch", "least_steps"), [("resurge sbatch", 6), ("sbatch", 9)])
-def test_the_leader_is_killed_at_each_step_of_a_recovery(site, redis, sbatch, least_steps):
-    cluster, trap = site.cluster, Trap(site.cluster)
-    shared = {"slurm": trap.config, "redis": redis.config}
-    controllers = [site.start_controller("first", until="controller leads", **shared)]
+@pytest.mark.slow
+@pytest.mark.parametrize(("sbatch", "min_steps"), [("resurge sbatch", 6), ("sbatch", 9)])
+def test_the_leader_is_killed_at_each_step_of_a_recovery(site, redis, sbatch, min_steps):
+    cluster, breakpoints = site.cluster, Breakpoints(site.cluster)
+    shared = {"slurm": breakpoints.config, "redis": redis.config}
+    controllers = [start_with_lease(site, "first", leads=True, **shared)]
 
     def is_killed_at(step, round_number):
         name = f"step{step}"
         submit(cluster, name, sbatch)
-        controllers.append(site.start_controller(name, until="standing by", **shared))
-        trap.set(f"^{step}:")
+        controllers.append(start_with_lease(site, name, leads=False, **shared))
+        breakpoints.set(f"^{step}:")
         interrupt(cluster, name)
-        wait_until(lambda: trap.caught() or starts(cluster, name, "seen"), "the step, or the end")
-        was_caught = trap.caught()
-        trap.set("never")
+        wait_until(
+            lambda: breakpoints.hit() or starts(cluster, name, "seen"), "the step, or the end"
+        )
+        was_hit = breakpoints.hit()
+        breakpoints.set("never")
         kill(controllers.pop(0))
-        trap.open()
+        breakpoints.release()
         redis.expire_lease()
-        site.daemons.await_log(name, "this controller leads")
-        assert_back_once(cluster, name)
-        comebacks = ("resubmitted", "requeued", "slurm_requeued")
-        wait_until(lambda: len(cluster.events(*comebacks)) == round_number, "one event for it")
-        return was_caught
+        site.await_role(name, leads=True)
+        assert_resumed_once(cluster, name)
+        kinds = ("resubmitted", "requeued", "slurm_requeued")
+        wait_until(lambda: len(cluster.events(*kinds)) == round_number, "one event for it")
+        return was_hit
 
     steps = itertools.chain([1], itertools.count(2, 2))  # before all commands, and after each
     last_round = next(n for n, step in enumerate(steps, 1) if not is_killed_at(step, n))
-    assert last_round > least_steps
+    assert last_round > min_steps
 
 
 def test_two_controllers_without_a_lease_share_a_burst(site):
@@ -127,87 +137,106 @@ def test_two_controllers_without_a_lease_share_a_burst(site):
         site.start_controller(name)
     for name in names:
         interrupt(site.cluster, name)
-    assert_back_once(site.cluster, *names)
+    assert_resumed_once(site.cluster, *names)
 
 
 def test_a_paused_leader_that_wakes_up_inside_sbatch_does_no_harm(site, redis):
-    cluster, trap = site.cluster, Trap(site.cluster)
+    cluster, breakpoints = site.cluster, Breakpoints(site.cluster)
     submit(cluster, "a")
-    leader = site.start_controller("leader", until="leads", slurm=trap.config, redis=redis.config)
-    site.start_controller("standby", until="standing by", redis=redis.config)
-    trap.set("before sbatch")
+    leader = start_with_lease(
+        site, "leader", leads=True, slurm=breakpoints.config, redis=redis.config
+    )
+    start_with_lease(site, "standby", leads=False, redis=redis.config)
+    breakpoints.set("before sbatch")
     interrupt(cluster, "a")
-    trap.await_catch()
+    breakpoints.await_hit()
     leader.suspend()
     redis.expire_lease()
     (claim,) = cluster.work.glob(".resurge/*/after-*/claim-0")
     os.utime(claim, (1, 1))  # as if for longer than a claim lasts
-    assert_back_once(cluster, "a")
+    assert_resumed_once(cluster, "a")
 
-    trap.open()
+    breakpoints.release()
     leader.resume()
-    site.daemons.await_log("leader", "standing by")
+    site.await_role("leader", leads=False)
     wait_until(lambda: len(cluster.slurm.jobs()) == 4, "the late sbatch")
-    assert_back_once(cluster, "a", strays=1)
+    assert_resumed_once(cluster, "a", duplicates=1)
     assert len(cluster.events("resubmitted")) == 1
 
 
-def test_redis_and_slurmctld_restart_in_the_middle(site):
-    cluster, trap, redis = site.cluster, Trap(site.cluster), Redis(site.daemons, tls=True)
-    shared = {"redis": redis.config, "slurm": trap.config}
-    site.start_controller("leader", until="controller leads", **shared)
-    site.start_controller("standby", until="standing by", **shared)
+@pytest.fixture
+def pair(site):
+    """Start a leader and a standby, and return their breakpoints and their Redis."""
+    breakpoints, redis = Breakpoints(site.cluster), Redis(site.daemons, tls=True)
+    shared = {"redis": redis.config, "slurm": breakpoints.config}
+    start_with_lease(site, "leader", leads=True, **shared)
+    start_with_lease(site, "standby", leads=False, **shared)
+    return breakpoints, redis
 
-    submit(cluster, "a")
-    trap.set("after sbatch")
-    interrupt(cluster, "a")
-    trap.await_catch()
+
+def interrupt_and_halt(cluster, breakpoints, name, step):
+    job = submit(cluster, name)
+    breakpoints.set(step)
+    interrupt(cluster, name)
+    breakpoints.await_hit()
+    return job
+
+
+def await_in_both_ledgers(site, job):
+    for name in ("leader", "standby"):
+        site.await_ledger("resubmitted", name=name, job=job)
+
+
+def test_redis_restarts_in_the_middle_of_a_recovery(site, pair):
+    cluster, (breakpoints, redis) = site.cluster, pair
+    interrupt_and_halt(cluster, breakpoints, "a", "after sbatch")
     kill(redis.process)
     for name in ("leader", "standby"):
-        site.daemons.await_log(name, "going on without Redis")
+        site.await_metric(name, "resurge_trouble redis", 1)
     redis.start()
-    trap.open()
-    assert_back_once(cluster, "a")
+    breakpoints.release()
+    assert_resumed_once(cluster, "a")
     for name in ("leader", "standby"):
-        site.daemons.await_log(name, "Redis is back")
+        site.await_metric(name, "resurge_trouble redis", 0)
 
-    for name, step in (("b", "before sbatch"), ("c", "after sbatch")):
-        job = submit(cluster, name)
-        trap.set(step)
-        interrupt(cluster, name)
-        trap.await_catch()
-        site.stop_slurmctld()
-        trap.open()
-        site.start_slurmctld()
-        assert_back_once(cluster, name)
+    later = submit(cluster, "b")
+    interrupt(cluster, "b")
+    assert_resumed_once(cluster, "b")
+    await_in_both_ledgers(site, later)
 
-    def kinds(name):
-        return {e.kind.value for e in Ledger(cluster.top / f"{name}.db").about_run(str(job))}
 
-    wait_until(lambda: "resubmitted" in kinds("leader") & kinds("standby"), "both ledgers")
+@pytest.mark.parametrize("step", ["before sbatch", "after sbatch"])
+def test_slurmctld_restarts_in_the_middle_of_a_recovery(site, pair, step):
+    cluster, (breakpoints, _) = site.cluster, pair
+    job = interrupt_and_halt(cluster, breakpoints, "a", step)
+    site.stop_slurmctld()
+    breakpoints.release()
+    site.start_slurmctld()
+    assert_resumed_once(cluster, "a")
+    await_in_both_ledgers(site, job)
 
 
 def test_an_sbatch_that_timed_out_but_succeeded_is_not_repeated(site):
-    cluster, trap = site.cluster, Trap(site.cluster)
+    cluster, breakpoints = site.cluster, Breakpoints(site.cluster)
     submit(cluster, "a")
-    site.start_controller(slurm=trap.config | {"timeout": "2s"})
-    trap.set("after sbatch")
+    site.start_controller(slurm=breakpoints.config | {"timeout": "2s"})
+    breakpoints.set("after sbatch")
     interrupt(cluster, "a")
-    trap.await_catch()
-    site.daemons.await_log("controller", "sbatch got no answer")
-    trap.open()
-    assert_back_once(cluster, "a")
+    breakpoints.await_hit()
+    assert "sbatch" in site.await_ledger("trouble")[0]["reason"]
+    breakpoints.release()
+    assert_resumed_once(cluster, "a")
 
 
 def test_a_restarted_controller_remembers_a_job_that_slurm_has_forgotten(site):
-    cluster, trap = site.cluster, Trap(site.cluster)
+    cluster, breakpoints = site.cluster, Breakpoints(site.cluster)
     site.stop_slurmctld()
     site.start_slurmctld(MinJobAge=2)
     job = cluster.submit(BODY, "-J a")
-    controller = site.start_controller(slurm=trap.config)
-    trap.set("before squeue")
+    controller = site.start_controller(slurm=breakpoints.config)
+    breakpoints.set("before squeue")
     interrupt(cluster, "a")
-    trap.await_catch()
+    breakpoints.await_hit()
     kill(controller)
     wait_until(lambda: not cluster.slurm.job(job), "Slurm to forget")
 
@@ -225,12 +254,12 @@ def test_one_users_hung_files_delay_no_one_else(start_site, wheel_bin):
     cluster.await_state(job, "FAILED")
     controller = site.start_controller()
 
-    (hung,) = wait_until(lambda: those(controller.children(), lambda p: p.uids().real), "an errand")
+    (hung,) = wait_until(lambda: those(controller.children(), lambda p: p.uids().real), "its child")
     once = "--wrap '[ -e once ] || { touch once; exit 75; }'"
     cluster.shell(f"cd ..; resurge sbatch {once}", as_admin=True)
-    site.daemons.await_log("controller", f"job {job + 1}.0: resubmitted")
-    assert f"job {job}.0" not in site.daemons.log("controller")
+    site.await_ledger("resubmitted", job=job + 1)
+    assert site.ledger(job=job) == []
 
     (folder / "events.hung.jsonl").unlink()
     hung.kill()
-    site.daemons.await_log("controller", f"job {job}.0: resubmitted")
+    site.await_ledger("resubmitted", job=job)

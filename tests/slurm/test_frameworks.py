@@ -16,12 +16,15 @@ MODEL = "distilbert/distilgpt2"
 
 
 @pytest.mark.long
+@pytest.mark.slow
+@pytest.mark.no_hooks
 def test_lightning_ends_as_if_undisturbed(cluster):
     options = {"devices": 2, "strategy": "ddp", "max_steps": 5}
     train_through_faults(cluster, 2, "with_lightning", "LightningCallback", options)
 
 
 @pytest.mark.long
+@pytest.mark.slow
 def test_distilgpt2_ends_as_if_undisturbed(cluster):
     from huggingface_hub import errors, hf_hub_download
 
@@ -34,8 +37,8 @@ def test_distilgpt2_ends_as_if_undisturbed(cluster):
 
 
 def train_through_faults(cluster, ranks, script, callback, options):
-    for_the_hub = r"HOME|HF_.*|SSL_CERT_.*|(?i:https?_proxy)"
-    variables = [f"{k}={v}" for k, v in os.environ.items() if re.fullmatch(for_the_hub, k)]
+    hub_variables = r"HOME|HF_.*|SSL_CERT_.*|(?i:https?_proxy)"
+    variables = [f"{k}={v}" for k, v in os.environ.items() if re.fullmatch(hub_variables, k)]
     launch = ["srun", "resurge", "run", f"--nproc-per-node={ranks}", str(SCRIPTS / "disturbed.py")]
     command = ["env", "OMP_NUM_THREADS=1", *variables, *launch, script, callback]
     cluster.submit(shlex.join([*command, json.dumps(options)]))
@@ -45,8 +48,8 @@ def train_through_faults(cluster, ranks, script, callback, options):
     cluster.await_events("restored", 2, timeout=300)
     cluster.finish()
     # Newer releases of Slurm requeue a job that leaves within its grace time.
-    comebacks = cluster.events("resubmitted", "slurm_requeued")
-    assert [event["cause"] for event in comebacks] == ["preempted"]
+    resubmissions = cluster.events("resubmitted", "slurm_requeued")
+    assert [event["cause"] for event in resubmissions] == ["preempted"]
     assert [event["figures"]["step"] for event in cluster.events("restored")] == [2, 3]
     assert_identical(*torch.load(cluster.work / "results.pt", mmap=True))
 

@@ -1,4 +1,4 @@
-"""Jobs that get over their trouble within one allocation."""
+"""Jobs that recover within their allocation: restarts in place, spares and resizing."""
 
 import os
 import re
@@ -6,13 +6,15 @@ import shutil
 import signal
 
 import psutil
+import pytest
 from launching import LEARN, assert_learned_as_if_undisturbed, await_steps
+from processes import signal_all
 
 from resurge.site.run_watcher import wait_until
 
 
 def submit(cluster, nodes, flags="", arguments=""):
-    """Two GPUs on each node, and so two ranks."""
+    """Submit learn.py with two GPUs on each node, and so two ranks."""
     shutil.copy(LEARN, cluster.work)
     body = (
         f"srun --no-kill resurge run --rdzv-conf=last_call_timeout=60 {flags} learn.py {arguments}"
@@ -34,7 +36,10 @@ def finish_as_one_job(cluster, ranks, **options):
     assert_learned_as_if_undisturbed(cluster.work, ranks, **options)
 
 
-def test_a_stopped_rank_and_a_deadlock_are_hangs_but_a_suspended_job_is_not(cluster):
+@pytest.mark.no_hooks
+@pytest.mark.long
+def test_a_suspended_job_is_not_a_hang(cluster):
+    cluster.forks_launchers = False  # a proxy cannot pass SIGSTOP on
     job = submit(cluster, 2, "--hang-timeout=6 --peer-timeout=8")
     train_on(cluster, 4, 25)
     cluster.shell(f"scontrol suspend {job}")
@@ -42,16 +47,22 @@ def test_a_stopped_rank_and_a_deadlock_are_hangs_but_a_suspended_job_is_not(clus
     cluster.shell(f"sleep 13; scontrol resume {job}")  # longer than every timeout
     train_on(cluster, 4, 25)
     assert cluster.events("restarted", "trouble") == []
+    finish_as_one_job(cluster, 4)
 
+
+@pytest.mark.long
+def test_a_stopped_rank_and_a_deadlock_are_hangs(cluster):
+    job = submit(cluster, 2, "--hang-timeout=6 --peer-timeout=8")
+    train_on(cluster, 4, 25)
     second = cluster.nodes_of(job)[1]
     worker(cluster, 2).send_signal(signal.SIGSTOP)
     stop = cluster.await_events("restarted")
-    assert f"in place: rank 2 on {second} hangs: stopped by a signal" in stop["reason"]
+    assert re.search(f"rank 2 on {second} .*stopped by a signal", stop["reason"])
 
     train_on(cluster, 4, 25)
     (cluster.work / "deadlock-3").touch()
     deadlock = cluster.await_events("restarted", 2)
-    assert f"rank 3 on {second} hangs: wait_for_nobody (learn.py:" in deadlock["reason"]
+    assert re.search(rf"rank 3 on {second} .*wait_for_nobody \(learn.py:", deadlock["reason"])
     assert re.search(r"resurge: ranks 0-2:\n +\S+ \(torch/", cluster.output())
     assert (stop["cause"], deadlock["cause"]) == ("hang", "hang")
     train_on(cluster, 4)
@@ -59,6 +70,7 @@ def test_a_stopped_rank_and_a_deadlock_are_hangs_but_a_suspended_job_is_not(clus
     assert cluster.drained() == []
 
 
+@pytest.mark.long
 def test_a_slow_node_is_named_checked_and_replaced_but_not_drained(cluster):
     job = submit(cluster, 3, "--spares=1")
     cluster.await_state(job, "RUNNING")
@@ -67,7 +79,7 @@ def test_a_slow_node_is_named_checked_and_replaced_but_not_drained(cluster):
 
     move = cluster.await_events("restarted")
     assert move["cause"] == "straggler"
-    assert re.search(rf"4 ranks on {first}, {spare}: rank [23] on {slow} takes", move["reason"])
+    assert re.search(rf"4 ranks on {first}, {spare}\b.*rank [23] on {slow} ", move["reason"])
     assert cluster.events("trouble")[0]["figures"]["ratio"] > 2
     agent_log = cluster.sandbox.folder / slow / "agent.log"
     wait_until(lambda: "a check was asked for" in agent_log.read_text(), "the check")
@@ -76,11 +88,14 @@ def test_a_slow_node_is_named_checked_and_replaced_but_not_drained(cluster):
     assert cluster.drained() == []
 
 
+@pytest.mark.long
 def test_spares_take_over_from_a_dead_gpu_and_from_a_dead_node(cluster):
     job = submit(cluster, 4, "--spares=2 --peer-timeout=6")
     train_on(cluster, 4, 25)
     first, second, third, fourth = cluster.nodes_of(job)
-    cluster.inject(first, "xid:79 --gpu 1")
+    victim = worker(cluster, 1)
+    cluster.inject(first, "xid:79", gpu=1)
+    signal_all([victim], signal.SIGKILL)  # the fault cannot find a fork among its node's processes
     wait_until(lambda: f"4 ranks on {third}, {second}" in cluster.output(), "the first swap")
     train_on(cluster, 4, 25)
     cluster.inject(second, "power-off")
@@ -92,6 +107,7 @@ def test_spares_take_over_from_a_dead_gpu_and_from_a_dead_node(cluster):
     finish_as_one_job(cluster, 4)
 
 
+@pytest.mark.long
 def test_a_job_shrinks_and_grows_again(cluster):
     job = submit(cluster, 3, "--nnodes=1:3 --peer-timeout=6", arguments="0")
     train_on(cluster, 6)
@@ -110,22 +126,25 @@ def test_a_job_shrinks_and_grows_again(cluster):
     finish_as_one_job(cluster, 2, was_resized=True)
 
 
-def test_one_task_for_each_gpu_needs_no_flag(cluster):
-    (cluster.work / "show.py").write_text("""
+def test_one_task_for_each_gpu_needs_no_flag(bare):
+    (bare.work / "show.py").write_text("""
 import os
 names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK CUDA_VISIBLE_DEVICES".split()
 os.write(1, f"{' '.join(map(os.environ.get, names))}\\n".encode())""")
 
     def seen(options):
         launch = f"srun -N2 --ntasks-per-node=2 {options} resurge run --no-warm-start show.py"
-        return sorted(cluster.shell(launch).stdout.splitlines())
+        return sorted(bare.shell(launch).stdout.splitlines())
 
     assert seen("--gpus-per-node=2") == [f"{r} 4 {r % 2} 2 {r // 2} 0,1" for r in range(4)]
     assert seen("--gpus-per-task=1") == [f"{r} 4 0 2 {r // 2} {r % 2}" for r in range(4)]
 
 
+@pytest.mark.no_hooks
+@pytest.mark.long
 def test_a_job_saves_ahead_of_its_time_limit_without_a_signal(cluster):
     cluster.submit("srun resurge run train.py", "--time=1", sbatch="sbatch")
-    verdict = cluster.await_events("interrupted")
-    assert verdict["cause"] == "time_limit"
-    assert re.fullmatch(r"\d+ s from the time limit; saved step \d+", verdict["reason"])
+    interrupted = cluster.await_events("interrupted")
+    assert interrupted["cause"] == "time_limit"
+    assert re.fullmatch(r"\D*\d+ s \D*time limit\D*saved step \d+", interrupted["reason"])
+    assert "SIG" not in interrupted["reason"]

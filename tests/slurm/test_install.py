@@ -1,109 +1,139 @@
-"""An admin's whole way, on a real Slurm that has hooks of its own: install, doctor and undo."""
+"""`resurge install`, `doctor` and `install --undo`, on a real Slurm that has hooks of its own."""
 
 import json
-import subprocess
-from contextlib import ExitStack
 
 import pytest
+from services import Daemons, kill
 from support import assert_one_line_error, run
 
+from resurge.sandbox.layout import NODES
 from resurge.site.run_watcher import wait_until
 from slurm_hooks.slurm.node_fingerprint import read_extras
 
+HOLD_ALL_BUT_75 = "RequeueExitHold=74,76"
 
-def doctor(cluster):
-    checks = json.loads(cluster.shell("resurge doctor --json", check=False).stdout)["checks"]
-    return {f"{row['subject']} {row['check']}": row for row in checks}
+
+def by_name(done):
+    return {f"{row['subject']} {row['check']}": row for row in json.loads(done.stdout)["checks"]}
 
 
 def faulty(rows):
-    """Whether users can run this Python depends on where the checkout lies."""
+    """Name the bad rows. Whether users can run this Python depends on where the checkout lies."""
     bad = {key for key, row in rows.items() if row["verdict"] in ("faulty", "could_not_check")}
     return bad - {"install closed to users"}
 
 
-def follow(cluster, steps, *programs):
-    lines = [line for step in steps for line in step["commands"] if line.startswith(programs)]
-    cluster.shell(" && ".join(lines))
+class Installation:
+    """Runs `resurge install` on a site whose own hooks append their names to the file `ran`."""
+
+    def __init__(self, cluster, requeue_exit_hold=HOLD_ALL_BUT_75):
+        self.cluster, top, folder = cluster, cluster.top, cluster.sandbox.folder
+        self.conf, self.config = folder / "slurm.conf", folder / "resurge.yaml"
+        self.daemons, self.agents = Daemons(top), {}
+        for name in ("prolog", "epilog", "health"):
+            script = f"echo {name} >>{top}/ran\n[ ! -e {top}/fail-{name} ]"
+            (top / name).write_text(f"#!/bin/sh\n{script}\n")
+            (top / name).chmod(0o755)
+        self.conf_before = (
+            f"{self.conf.read_text()}Prolog={top}/prolog\nEpilog={top}/epilog\nPrologFlags=Serial\n"
+            f"HealthCheckProgram={top}/health\nHealthCheckInterval=3000\n{requeue_exit_hold}\n"
+        )
+        self.config_before = self.config.read_text().replace("enforce", "observe")
+        self.conf.write_text(self.conf_before)
+        self.config.write_text(self.config_before)
+        self.files_before = set(folder.iterdir())
+        done = cluster.shell(f"resurge install --yes --json --units={top}/units")
+        self.steps = json.loads(done.stdout)["steps"]
+
+    def follow(self, steps):
+        """Run those of the printed commands that need no systemd."""
+        lines = [line for step in steps for line in step["commands"]]
+        self.cluster.shell(" && ".join(x for x in lines if x.startswith(("sed", "scontrol"))))
+
+    def start(self):
+        """Start the daemons, and include the hooks. The agent of n4 reads a different config."""
+        cluster, slurm, other = self.cluster, self.cluster.slurm, self.cluster.top / "other.yaml"
+        other.write_text(self.config_before.replace("calm: 1s", "calm: 2s"))
+        for node in NODES:
+            env = cluster.sandbox.environment | {"SLURMD_NODENAME": node}
+            env |= {"RESURGE_CONFIG": str(other)} if node == "n4" else {}
+            self.agents[node] = self.daemons.start(node, "resurge", "agent", env=env)
+        self.daemons.start("controller", "resurge", "controller", env=cluster.sandbox.environment)
+        self.follow(self.steps)
+        wait_until(lambda: "Serial" in slurm.settings()["PrologFlags"], "the new settings")
+        wait_until(lambda: all(read_extras(slurm).values()), "the agents' fingerprints")
+        wait_until((cluster.sandbox.folder / "head/ledger.db").exists, "the controller")
 
 
-@pytest.mark.long
-def test_install_doctor_and_undo_beside_a_sites_own_hooks(start_cluster):
+@pytest.fixture
+def installed(start_cluster):
+    installation = Installation(start_cluster(bare=True))
+    try:
+        installation.start()
+        yield installation
+    finally:
+        installation.daemons.end_all()
+
+
+def test_install_edits_no_config_and_the_doctor_lists_what_is_left_to_do(start_cluster):
     cluster = start_cluster(bare=True)
-    top, folder, slurm = cluster.top, cluster.sandbox.folder, cluster.slurm
-    conf, config = folder / "slurm.conf", folder / "resurge.yaml"
-    for name in ("prolog", "epilog", "health"):
-        (top / name).write_text(f"#!/bin/sh\necho {name} >>{top}/ran\n[ ! -e {top}/fail-{name} ]\n")
-        (top / name).chmod(0o755)
-    conf.write_text(
-        f"{conf.read_text()}Prolog={top}/prolog\nEpilog={top}/epilog\nPrologFlags=Serial\n"
-        f"HealthCheckProgram={top}/health\nHealthCheckInterval=3000\nRequeueExitHold=74-76\n"
-    )
-    config.write_text(config.read_text().replace("enforce", "observe"))
-    (top / "other.yaml").write_text(config.read_text().replace("calm: 1s", "calm: 2s"))
-    before, own_conf, own_config = set(folder.iterdir()), conf.read_text(), config.read_text()
+    site = Installation(cluster, "RequeueExitHold=74-76")
+    assert site.conf.read_text() == site.conf_before
+    assert site.config.read_text() == site.config_before
 
-    done = json.loads(cluster.shell(f"resurge install --yes --json --units={top}/units").stdout)
-    assert (conf.read_text(), config.read_text()) == (own_conf, own_config)
     cluster.shell("scontrol reconfigure")
-    rows = doctor(cluster)
+    rows = by_name(cluster.shell("resurge doctor --json", check=False))
     assert faulty(rows) == {
         *("install Include line", "n[1-4] agent", "Slurm RequeueExitHold"),
         *("Slurm Prolog", "Slurm Epilog", "Slurm HealthCheckProgram"),
     }
-    mend = rows["Slurm RequeueExitHold"]["advice"].splitlines()[-1]
-    assert mend == "RequeueExitHold=74,76"
-    conf.write_text(own_conf := own_conf.replace("RequeueExitHold=74-76", mend))
+    assert rows["Slurm RequeueExitHold"]["advice"].splitlines()[-1] == HOLD_ALL_BUT_75
 
-    with ExitStack() as running:
 
-        def start(daemon, **variables):
-            env = cluster.sandbox.environment | variables
-            process = running.enter_context(subprocess.Popen(["resurge", daemon], env=env))
-            running.callback(process.kill)
-            return process
+def test_the_doctor_passes_an_installation_and_notices_a_differing_config(installed):
+    rows = by_name(installed.cluster.on_node("n1", "resurge doctor --json"))
+    assert faulty(rows) == set()
+    assert rows["n[1-3] agent"]["verdict"] == rows["controller daemon"]["verdict"] == "healthy"
+    assert "differs" in rows["n4 config"]["reading"]
+    assert {"Serial", "DeferBatch"} <= set(rows["Slurm PrologFlags"]["reading"].split(","))
 
-        agents = [start("agent", SLURMD_NODENAME=node) for node in ("n1", "n2", "n3")]
-        start("agent", SLURMD_NODENAME="n4", RESURGE_CONFIG=f"{top}/other.yaml")
-        start("controller")
-        follow(cluster, done["steps"], "sed", "scontrol")
-        wait_until(lambda: "Serial" in slurm.settings()["PrologFlags"], "the new settings")
-        wait_until(lambda: all(read_extras(slurm).values()), "the agents' marks")
-        wait_until((folder / "head/ledger.db").exists, "the controller")
-        cluster.shell("srun -w n1 true")
-        wait_until(lambda: all(job.ended for job in slurm.jobs()), "the epilog")
-        ran = (top / "ran").read_text().split()
-        assert [name for name in ran if name != "health"] == ["prolog", "epilog"]
 
-        rows = json.loads(cluster.on_node("n1", "resurge doctor --json").stdout)["checks"]
-        rows = {f"{row['subject']} {row['check']}": row for row in rows}
-        assert faulty(rows) == set()
-        assert rows["n[1-3] agent"]["verdict"] == rows["controller daemon"]["verdict"] == "healthy"
-        assert rows["n4 config"]["reading"] == "differs from this host's"
-        assert {"Serial", "DeferBatch"} <= set(rows["Slurm PrologFlags"]["reading"].split(","))
+def test_the_sites_own_hooks_still_run_and_their_failures_count(installed):
+    cluster, top = installed.cluster, installed.cluster.top
+    cluster.shell("srun -w n1 true")
+    cluster.await_all_ended()
+    ran = (top / "ran").read_text().split()
+    assert [name for name in ran if name != "health"] == ["prolog", "epilog"]
 
-        agents[2].kill()
-        agents[2].wait()
-        (top / "fail-health").touch()
-        for _ in range(2):
-            hook = folder / "hooks/resurge-health-check"
-            assert run(hook, env={"SLURMD_NODENAME": "n3"}, check=False).returncode == 1
-        assert read_extras(slurm)["n3"] == ""
+    kill(installed.agents["n3"])
+    (top / "fail-health").touch()
+    for _ in range(2):
+        hook = cluster.sandbox.folder / "hooks/resurge-health-check"
+        assert run(hook, env={"SLURMD_NODENAME": "n3"}, check=False).returncode == 1
+    assert read_extras(cluster.slurm)["n3"] == ""  # our own check has run beside it
 
-        (top / "fail-prolog").touch()
-        cluster.shell("sbatch -w n2 -o /dev/null --no-requeue --wrap true")
-        assert "Prolog error" in cluster.await_drain("n2")
-        wait_until(lambda: not any(job.state == "COMPLETING" for job in slurm.jobs()), "its end")
+    (top / "fail-prolog").touch()
+    cluster.shell("sbatch -w n2 -o /dev/null --no-requeue --wrap true")
+    assert "Prolog error" in cluster.await_drain("n2")
 
-        refused = cluster.shell("resurge install --undo --yes --json", check=False)
-        assert_one_line_error(refused, "nothing was removed")
-        steps = json.loads(refused.stdout)["steps"]
-        assert str(agents[0].pid) in steps[-1]["commands"][0].split()
-        follow(cluster, steps, "sed", "scontrol")
+
+def test_undo_is_refused_while_resurge_is_in_use_and_then_leaves_nothing(installed):
+    cluster, slurm = installed.cluster, installed.cluster.slurm
+    top, folder = cluster.top, cluster.sandbox.folder
+    cluster.shell("srun -w n1 true")  # so that the hooks have written their files
+    cluster.await_all_ended()
+    refused = cluster.shell("resurge install --undo --yes --json", check=False)
+    assert_one_line_error(refused, "nothing was removed")
+    steps = json.loads(refused.stdout)["steps"]
+    assert str(installed.agents["n1"].pid) in steps[-1]["commands"][0].split()
+
+    installed.follow(steps)
+    installed.daemons.end_all()
     wait_until(lambda: "resurge-prolog" not in slurm.run("scontrol", "show", "config"), "Slurm")
-
     cluster.shell("resurge pause && resurge install --undo --yes")
-    assert (set(folder.iterdir()), conf.read_text()) == (before, own_conf)
+
+    assert set(folder.iterdir()) == installed.files_before
+    assert installed.conf.read_text() == installed.conf_before
     assert [*top.glob("units"), *folder.glob("n?/run"), *folder.glob("head/ledger*")] == []
     assert set(read_extras(slurm).values()) == {""}
     assert "resurge" not in slurm.run("scontrol", "show", "reservation")

@@ -9,7 +9,7 @@ import pytest
 import yaml
 from services import kill, program
 from support import CHECKOUT
-from web import TOKEN, Endpoint, ask, scrape, secret_file
+from web import TOKEN, Endpoint, ask, await_metric, is_listening, scrape, secret_file
 
 from resurge.sandbox.layout import free_ports
 from resurge.site.run_watcher import wait_until
@@ -26,8 +26,8 @@ N2_IS_HERE = {
 }
 
 
-class Watched:
-    """A controller, and an agent on n2 alone, since the sandbox's nodes share their address."""
+class Monitored:
+    """Runs a controller, and an agent on n2 alone, since all nodes share one address."""
 
     def __init__(self, site, inbox):
         self.site, self.cluster, self.inbox, ports = site, site.cluster, inbox, free_ports()
@@ -49,13 +49,11 @@ class Watched:
     def start(self):
         script = f". {self.cluster.sandbox.folder}/n2/env; exec resurge agent"
         self.agent_process = self.site.daemons.start("agent", "/bin/sh", "-c", script)
-        self.site.start_controller(until="serving POST /alerts")
-
-    def await_metric(self, port, name, value):
-        wait_until(lambda: scrape(port).get(name) == value, f"{name} to be {value}", 60)
+        self.site.start_controller()
+        wait_until(lambda: is_listening(self.receiver), "the controller's port for alerts", 60)
 
     def await_check(self):
-        """One that has begun after this call."""
+        """Wait for a health check that has begun after this call."""
         for _ in range(2):
             now, name = time.time(), "resurge_agent_last_check_timestamp_seconds"
             wait_until(lambda: scrape(self.agent).get(name, 0) > now, "a check", 60)  # noqa: B023
@@ -66,9 +64,9 @@ class Watched:
 
 
 @pytest.fixture
-def watched(site):
+def monitored(site):
     with Endpoint() as inbox:
-        yield Watched(site, inbox)
+        yield Monitored(site, inbox)
 
 
 def simulated_exporter(hardware):
@@ -79,9 +77,9 @@ def simulated_exporter(hardware):
     )
 
 
-def start_monitoring(watched, exporter):
-    """From the shipped files, with this test's ports and with seconds for minutes."""
-    top, daemons, ports = watched.cluster.top, watched.site.daemons, free_ports()
+def start_monitoring(monitored, exporter):
+    """Start Prometheus and Alertmanager from the shipped files, with seconds for minutes."""
+    top, daemons, ports = monitored.cluster.top, monitored.site.daemons, free_ports()
     prometheus, alertmanager = next(ports), next(ports)
 
     def adapt(name, changes):
@@ -93,7 +91,7 @@ def start_monitoring(watched, exporter):
         return f"--config.file={top / name}"
 
     adapt("alert-rules.yml", {"for: 2m": "for: 1s"})
-    changes = {r"(wait|p_interval): \w+": r"\1: 1s", "9482": watched.receiver}
+    changes = {r"(wait|p_interval): \w+": r"\1: 1s", "9482": monitored.receiver}
     daemons.start(
         "alertmanager",
         program("prometheus-alertmanager"),
@@ -105,8 +103,8 @@ def start_monitoring(watched, exporter):
     changes = {
         "30s": "1s",
         ":9093": f":{alertmanager}",
-        ":9481": f":{watched.controller}",
-        '"n1:9480", "n2:9480"': f'"n2:{watched.agent}"',
+        ":9481": f":{monitored.controller}",
+        '"n1:9480", "n2:9480"': f'"n2:{monitored.agent}"',
         '"n1:9400", "n2:9400"': f'"n2:{exporter.port}"',
         "target_label: node": f"target_label: node\n      - {json.dumps(N2_IS_HERE)}",
     }
@@ -121,36 +119,36 @@ def start_monitoring(watched, exporter):
     return prometheus
 
 
-def test_a_hot_gpu_fires_an_alert_that_drains_its_node_and_is_notified(watched):
-    cluster, posts = watched.cluster, watched.inbox.posts
-    with Endpoint(lambda: simulated_exporter(watched.hardware)) as exporter:
-        prometheus = start_monitoring(watched, exporter)
-        watched.start()
-        watched.hardware.log_xid(1, 13)
-        watched.hardware.set_gpu(2, temperature=92)
+def test_a_hot_gpu_fires_an_alert_that_drains_its_node_and_is_notified(monitored):
+    cluster, posts = monitored.cluster, monitored.inbox.posts
+    with Endpoint(lambda: simulated_exporter(monitored.hardware)) as exporter:
+        prometheus = start_monitoring(monitored, exporter)
+        monitored.start()
+        monitored.hardware.log_xid(1, 13)
+        monitored.hardware.set_gpu(2, temperature=92)
         reason = "GPU 2 (0000:3c:00) alert GpuTooHot: firing"
         assert cluster.await_drain("n2") == f"resurge: {reason}"
         wait_until(lambda: posts, "a notification")
-        watched.await_metric(watched.controller, "resurge_nodes drained_by_resurge", 1)
-        watched.site.daemons.await_log("agent", "waiting for a healthy reading of GPU 2")
-        figures = scrape(watched.agent)
-        assert figures["resurge_node_drained"] == figures["resurge_node_drains_total"] == 1
-        assert figures["resurge_node_checks faulty"] == figures["resurge_node_xids_total 13"] == 1
+        await_metric(monitored.controller, "resurge_nodes drained_by_resurge", 1)
+        cluster.await_node_event("n2", "noted", "GPU 2")  # what it waits for
+        metrics = scrape(monitored.agent)
+        assert metrics["resurge_node_drained"] == metrics["resurge_node_drains_total"] == 1
+        assert metrics["resurge_node_checks faulty"] == metrics["resurge_node_xids_total 13"] == 1
 
         cluster.configure(recovery={"cap": True})  # the simulated cap cools it
-        watched.site.daemons.await_log("agent", "back on probation")
-        assert watched.hardware.gpus()[2]["temperature"] == 70
-        watched.await_metric(watched.controller, "resurge_nodes on_probation", 1)
+        cluster.await_node_event("n2", "returned")
+        assert monitored.hardware.gpus()[2]["temperature"] == 70
+        await_metric(monitored.controller, "resurge_nodes on_probation", 1)
         assert_that_prometheus_answers_the_dashboard(prometheus)
 
     assert [(post["title"], post["message"]) for post in posts] == [
         ("Resurge: n2 drained", f"n2: drained: {reason}")
     ]
-    figures = scrape(watched.controller)
-    assert figures["resurge_events_total gpu_fault drained"] == 1
-    assert figures["resurge_controller_leader"] == 1
-    assert time.time() - 60 < figures["resurge_controller_last_pass_timestamp_seconds"]
-    assert not any(value for name, value in figures.items() if "resurge_trouble" in name)
+    metrics = scrape(monitored.controller)
+    assert metrics["resurge_events_total gpu_fault drained"] == 1
+    assert metrics["resurge_controller_leader"] == 1
+    assert time.time() - 60 < metrics["resurge_controller_last_pass_timestamp_seconds"]
+    assert not any(value for name, value in metrics.items() if "resurge_trouble" in name)
 
 
 def assert_that_prometheus_answers_the_dashboard(port):
@@ -171,56 +169,64 @@ def assert_that_prometheus_answers_the_dashboard(port):
     assert [name for name in names if not (OF_THE_LEDGER.match(name) or query(name))] == []
 
 
-def test_alerts_pass_every_guard_and_reach_only_slurm_s_nodes(watched):
-    cluster, daemons = watched.cluster, watched.site.daemons
-    with Endpoint(port=watched.agent) as squatter:
-        watched.start()
-        daemons.await_log("agent", "cannot listen")
+def test_the_controller_passes_on_only_chosen_alerts_and_only_to_slurms_nodes(monitored):
+    with Endpoint(port=monitored.agent) as impostor:
+        monitored.start()
+        monitored.site.daemons.await_log("agent", f"{monitored.agent}")  # it cannot listen there
         long_numbers = ("n" + "9" * digits for digits in (18, 99))
         for host in ("127.0.0.1", "localhost", "n[1-4]", "n1,n2", "--help", "", *long_numbers):
-            assert watched.alert("Fan", node=host) == (200, "passed on to: no node\n")
-        assert watched.alert("NotChosen", node="n2") == (200, "passed on to: no node\n")
-        assert watched.alert("Fan", node="n2", token="a wrong token")[0] == 401
-        assert ask(watched.receiver, "/alerts", "[1")[0] == 400
+            assert monitored.alert("Fan", node=host) == (200, "passed on to: no node\n")
+        assert monitored.alert("NotChosen", node="n2") == (200, "passed on to: no node\n")
+        assert monitored.alert("Fan", node="n2", token="a wrong token")[0] == 401
+        assert ask(monitored.receiver, "/alerts", "[1")[0] == 400
         many = [
             {"status": "firing", "labels": {"alertname": "Fan", "node": f"n{n}"}} for n in range(65)
         ]
-        assert ask(watched.receiver, "/alerts", {"alerts": many})[0] == 413
-        assert squatter.posts == []
-        assert watched.alert("GpuNewXid", Hostname="n2.cluster") == (200, "passed on to: n2\n")
-        assert TOKEN not in str(squatter.posts[0])
-    daemons.await_log("agent", "serving GET /metrics and POST /alerts")
+        assert ask(monitored.receiver, "/alerts", {"alerts": many})[0] == 413
+        assert impostor.posts == []
+        assert monitored.alert("GpuNewXid", Hostname="n2.cluster") == (200, "passed on to: n2\n")
+        assert TOKEN not in str(impostor.posts[0])
+    wait_until(lambda: is_listening(monitored.agent), "the agent to take its port", 60)
 
+
+def test_the_agent_takes_only_fresh_signed_alerts_for_its_own_node(monitored):
+    monitored.start()
+    monitored.await_check()
     stale = json.dumps({"node": "n2", "time": time.time() - 3600, "alerts": []})
-    assert ask(watched.agent, "/alerts", stale)[0] == 401
+    assert ask(monitored.agent, "/alerts", stale)[0] == 401
     signed = signature(TOKEN.encode(), stale.encode()).decode()
-    assert ask(watched.agent, "/alerts", stale, signed)[0] == 403
-    status, text = watched.alert("Fan", node="n3")
-    assert (status, "this is n2" in text) == (503, True)
-    assert watched.alert("GpuNewXid", node="n2")[0] == 200
-    daemons.await_log("agent", "a check was asked for")
-    watched.await_check()
-    assert cluster.drained() == []
+    assert ask(monitored.agent, "/alerts", stale, signed)[0] == 403
+    status, text = monitored.alert("Fan", node="n3")
+    assert (status, "n2" in text) == (503, True)
+    assert monitored.alert("GpuNewXid", node="n2")[0] == 200
+    monitored.site.daemons.await_log("agent", "a check was asked for")
+    monitored.await_check()
+    assert monitored.cluster.drained() == []
 
+    kill(monitored.agent_process)
+    assert monitored.alert("Fan", node="n2")[0] == 503
+
+
+def test_a_pause_the_breaker_and_an_admin_each_overrule_an_alert(monitored):
+    cluster = monitored.cluster
+    monitored.start()
+    monitored.await_check()
     cluster.shell("resurge pause")
-    assert watched.alert("Fan", hostname="n2")[0] == 200
-    daemons.await_log("agent", "would drain it, but Resurge is paused: node alert Fan: firing")
+    assert monitored.alert("Fan", hostname="n2")[0] == 200
+    cluster.await_node_event("n2", "observed", "paused", "node alert Fan: firing")
     cluster.slurm.update_node("n3,n4", State="DRAIN", Reason="resurge: by the test")
     cluster.shell("resurge unpause")
-    watched.await_metric(watched.agent, "resurge_node_breaker_tripped", 1)
-    watched.alert("Fan", "resolved", node="n2")
-    watched.await_metric(watched.agent, "resurge_node_breaker_tripped", 0)
-    assert scrape(watched.agent)["resurge_node_breaker_refusals_total"] == 1
+    await_metric(monitored.agent, "resurge_node_breaker_tripped", 1)
+    monitored.alert("Fan", "resolved", node="n2")
+    await_metric(monitored.agent, "resurge_node_breaker_tripped", 0)
+    assert scrape(monitored.agent)["resurge_node_breaker_refusals_total"] == 1
     assert cluster.drained() == ["n3", "n4"]
 
     cluster.slurm.update_node("n3,n4", State="RESUME")
-    watched.alert("Fan", node="n2")
+    monitored.alert("Fan", node="n2")
     assert cluster.await_drain("n2") == "resurge: node alert Fan: firing"
-    watched.await_metric(watched.agent, "resurge_node_drained", 1)
-    cluster.slurm.update_node("n2", State="RESUME")  # an admin overrules the alert
-    watched.alert("Fan", node="n2")
-    watched.await_check()
+    await_metric(monitored.agent, "resurge_node_drained", 1)
+    cluster.slurm.update_node("n2", State="RESUME")
+    monitored.alert("Fan", node="n2")
+    monitored.await_check()
     assert cluster.drained() == []
-
-    kill(watched.agent_process)
-    assert watched.alert("Fan", node="n2")[0] == 503

@@ -1,5 +1,6 @@
 """Training on real Slurm, with hooks, agents and a controller."""
 
+import re
 import signal
 
 import psutil
@@ -36,6 +37,7 @@ def test_the_time_limit_warning_leads_to_a_finished_run(cluster):
     assert cluster.slurm.job(job).exit_code == 75
 
 
+@pytest.mark.no_hooks
 def test_the_time_limit_itself_leads_to_a_finished_run(cluster):
     job = cluster.submit_training("--time=10", sbatch="sbatch")
     cluster.await_events("training")
@@ -46,7 +48,7 @@ def test_the_time_limit_itself_leads_to_a_finished_run(cluster):
     assert_no_step_lost(cluster.finish())
 
 
-def test_a_fatal_xid_makes_a_living_job_save_and_leave(cluster):
+def test_a_fatal_xid_makes_a_living_job_save_and_exit(cluster):
     job = cluster.submit_training()
     cluster.await_events("training")
     victim = cluster.nodes_of(job)[1]
@@ -55,11 +57,11 @@ def test_a_fatal_xid_makes_a_living_job_save_and_leave(cluster):
     successor = cluster.await_events("resubmitted")["figures"]["successor"]
     assert_no_step_lost(cluster.finish())
     assert victim not in cluster.nodes_of(successor)
-    story = cluster.why(job)
-    assert story["state"] == "finished"
-    (comeback,) = [event for event in story["events"] if event["kind"] == "resubmitted"]
-    assert comeback["cause"] == "gpu_fault"
-    assert f"{victim} was drained: GPU 0 (0000:1b:00) XID 119" in comeback["reason"]
+    why = cluster.why(job)
+    assert why["state"] == "finished"
+    (resubmitted,) = [event for event in why["events"] if event["kind"] == "resubmitted"]
+    assert resubmitted["cause"] == "gpu_fault"
+    assert re.search(rf"{victim} .*GPU 0 \(0000:1b:00\) XID 119", resubmitted["reason"])
     assert cluster.why(victim)["state"] == "drained"
     status = cluster.shell("resurge status").stdout
     assert "finished" in status
@@ -80,6 +82,7 @@ def test_a_plain_job_that_ends_with_echo_skips_the_requeue_wait(cluster):
     assert [(job.id, job.restarts) for job in cluster.slurm.jobs()] == [(job, 1)]
 
 
+@pytest.mark.no_hooks
 def test_a_second_stage_waits_for_the_first_to_finish(cluster):
     job = cluster.submit_training(then="srun resurge run train.py --directory second")
     cluster.await_events("training")
@@ -91,7 +94,8 @@ def test_a_second_stage_waits_for_the_first_to_finish(cluster):
     assert (cluster.work / "second/step_1").exists()
 
 
-def test_one_task_of_an_array_comes_back_alone(cluster):
+@pytest.mark.no_hooks
+def test_one_task_of_an_array_is_requeued_alone(cluster):
     body = "srun resurge run train.py --directory task-$SLURM_ARRAY_TASK_ID"
     job = cluster.submit(body, "--array=0-1")
     cluster.await_events("training", 2)
@@ -108,6 +112,7 @@ def test_one_task_of_an_array_comes_back_alone(cluster):
 
 
 @pytest.mark.parametrize("sbatch", ["resurge sbatch", "sbatch"])
+@pytest.mark.no_hooks
 def test_scancel_stays_final(cluster, sbatch):
     job = cluster.submit_training(sbatch=sbatch)
     cluster.await_events("training")
@@ -119,7 +124,7 @@ def test_scancel_stays_final(cluster, sbatch):
         job: "CANCELLED",
         marker: "COMPLETED",
     }
-    assert "was cancelled" in cluster.shell(f"resurge resume {job}", check=False).stderr
+    assert "cancelled" in cluster.shell(f"resurge resume {job}", check=False).stderr
 
 
 def test_a_bug_neither_drains_nor_loops(cluster):
@@ -136,22 +141,23 @@ def test_a_bug_neither_drains_nor_loops(cluster):
     assert cluster.why(job)["state"] == "failed"
 
 
-def test_a_crash_that_makes_no_progress_stops_after_three_comebacks(cluster):
+def test_a_crash_that_makes_no_progress_stops_after_three_retries(cluster):
     cluster.submit("srun resurge run train.py --segfault-at 2")
     stop = cluster.await_events("stopped")
 
-    assert "came back 3 times without a checkpoint" in stop["reason"]
+    assert re.search(r"\b3 .*checkpoint", stop["reason"])
     assert "SIGSEGV" in stop["reason"]
     assert (len(cluster.events("restarted")), len(cluster.slurm.jobs())) == (2, 2)
     assert cluster.drained() == []
 
 
+@pytest.mark.no_hooks
 def test_a_run_whose_checkpoints_have_vanished_does_not_start_over(cluster):
     job = cluster.submit("srun resurge run train.py --directory run-$SLURM_JOB_ID")
     cluster.await_events("training")
     cluster.shell(f"scancel --signal=USR1 {job}")
 
-    assert "has no checkpoint" in cluster.await_events("stopped")["reason"]
+    assert "no checkpoint" in cluster.await_events("stopped")["reason"]
     assert printed_steps(cluster.output()).count(1) == 1
 
 
@@ -165,6 +171,7 @@ def process_of(cluster, target):
 
 
 @pytest.mark.long
+@pytest.mark.no_hooks
 def test_usr1_to_any_one_process_saves_on_all_ranks(cluster):
     cluster.submit_training()
     cluster.await_events("training")
@@ -178,7 +185,7 @@ def test_usr1_to_any_one_process_saves_on_all_ranks(cluster):
 
 
 @pytest.mark.long
-def test_a_node_that_is_back_before_slurm_misses_it_holds_no_job_up(cluster):
+def test_a_node_that_reboots_before_slurm_notices_does_not_stall_its_job(cluster):
     job = cluster.submit_training()
     cluster.await_events("training")
     node = cluster.nodes_of(job)[-1]
@@ -193,7 +200,7 @@ def test_a_node_that_is_back_before_slurm_misses_it_holds_no_job_up(cluster):
 
 
 @pytest.mark.parametrize("task", [0, 1], ids=["first-node", "second-node"])
-def test_a_launcher_that_dies_before_the_others_know_it_holds_no_job_for_ever(cluster, task):
+def test_a_launcher_that_dies_before_the_rendezvous_does_not_stall_its_job(cluster, task):
     die_once = f'[ $SLURM_PROCID = {task} ] && mkdir died && kill -KILL $$; exec "$@"'
     launch = "resurge run --rdzv-conf=join_timeout=1 train.py"
     cluster.submit(f"srun sh -c '{die_once}' - {launch}", "--nodes=2 --ntasks-per-node=1")

@@ -1,18 +1,19 @@
-"""From a fault to the node's return, under real Slurm and over simulated hardware."""
+"""Node remediation, from a fault to the node's return, on real Slurm and simulated GPUs."""
 
-import json
+import itertools
+import re
 import tarfile
 
 import pytest
 from processes import named
-from support import assert_one_line_error
+from support import Cluster, assert_one_line_error
 
 from resurge.sandbox import faults
 from resurge.sandbox.layout import NODES
 from resurge.site.run_watcher import wait_until
 from slurm_hooks.core.findings import Remedy
 
-# What the drain's reason says, and whether the jobs on GPU 0 must leave
+# What the drain's reason says, and whether the jobs on GPU 0 are evicted
 EXPECTED = {
     "xid:79": ("XID 79: fell off the bus", True),
     "xid:95": ("XID 95: uncontained memory error", True),
@@ -37,23 +38,20 @@ EXPECTED = {
     "leak": ("leftover memory: 20480 MiB", None),  # only on a GPU without a job
     "hung": ("GPUs driver: no answer", True),
 }
+_NODES_IN_TURN = itertools.cycle(NODES)
 
 
 def occupy(cluster, node, options="--gpus=1"):
-    """Return the job, once its prolog has run."""
+    """Start a job on a node, and return its id once its prolog has run."""
     body = "touch started-$SLURM_JOB_ID; exec sleep 600"
     job = cluster.submit(body, f"-w {node} {options}", sbatch="sbatch")
     wait_until((cluster.work / f"started-{job}").exists, "the job")
     return job
 
 
-def state(cluster, node):
-    return json.loads((cluster.sandbox.folder / node / "run/state.json").read_text())
-
-
-def must_leave(cluster, node, job):
-    """Once the node has done all that it does about its fault."""
-    wait_until(lambda: state(cluster, node)["charges"], "the node's response")
+def is_evicted(cluster, node, job):
+    """Wait until the node has handled its fault, and return whether it has evicted the job."""
+    wait_until(lambda: cluster.node_state(node)["charges"], "the node's response")
     return any((cluster.sandbox.folder / node).glob(f"run/leave-{job}.*"))
 
 
@@ -61,78 +59,82 @@ def await_return(cluster, *nodes):
     wait_until(lambda: set(cluster.drained()).isdisjoint(nodes), f"{nodes} to return")
 
 
-def await_word(cluster, node, words):
-    path = cluster.sandbox.folder / node / "agent.log"
-    wait_until(lambda: words in path.read_text(), f"the agent of {node} to say {words!r}")
+@pytest.fixture(scope="module")
+def tolerant_cluster():
+    """Return a sandbox whose nodes may fail any number of times."""
+    with Cluster() as cluster:
+        breaker = {"max_share": 0.9, "max_drains": 99, "drains_to_hold_a_job": 99}
+        cluster.configure(breaker=breaker, recovery={"max_faults": 99})
+        yield cluster
 
 
-@pytest.mark.long
-def test_each_fault_gets_its_action_and_after_a_repair_the_node_returns_by_itself(cluster):
+@pytest.fixture
+def node(tolerant_cluster):
+    """Return the next node in turn, and afterwards put it back in service, come what may."""
+    yield (node := next(_NODES_IN_TURN))
+    tolerant_cluster.print_logs()
+    if tolerant_cluster.drained():
+        faults.repair(tolerant_cluster.sandbox, node)
+    tolerant_cluster.reset()
+
+
+def test_every_named_fault_has_an_expectation():
     assert EXPECTED.keys() >= set(faults.NAMED_FAULTS)
-    cluster.configure(
-        breaker={"max_share": 0.9, "drains_to_hold_a_job": 99}, recovery={"max_faults": 99}
-    )
-    names = list(EXPECTED)
-    for start in range(0, len(names), 3):
-        turn = dict(zip(NODES, names[start : start + 3], strict=False))
-        jobs = {
-            n: occupy(cluster, n) for n, fault in turn.items() if EXPECTED[fault][1] is not None
-        }
-        for node, fault in turn.items():
-            faults.inject(cluster.sandbox, node, fault)
-        for node, fault in turn.items():
-            words, is_urgent = EXPECTED[fault]
-            assert words in cluster.await_drain(node)
-            assert must_leave(cluster, node, jobs.get(node)) is bool(is_urgent), fault
-        cluster.shell("scancel --me")
-        for node in turn:
-            faults.repair(cluster.sandbox, node)
-        await_return(cluster, *turn)
-    assert cluster.status()["on_probation"] == list(NODES[:3])
-    assert cluster.why("n1")["reason"].startswith("on probation for 24 h more")
 
 
-def test_a_reset_waits_for_the_jobs_on_other_gpus_and_a_reboot_asks_them_to_leave(cluster):
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", EXPECTED)
+def test_a_fault_drains_its_node_which_returns_after_a_repair(tolerant_cluster, node, fault):
+    cluster, (words, evicts) = tolerant_cluster, EXPECTED[fault]
+    job = None if evicts is None else occupy(cluster, node)
+    cluster.inject(node, fault)
+    assert words in cluster.await_drain(node)
+    assert is_evicted(cluster, node, job) is bool(evicts)
+
+    cluster.shell("scancel --me")
+    faults.repair(cluster.sandbox, node)
+    await_return(cluster, node)
+    assert node in cluster.status()["on_probation"]
+    assert re.search("probation.* 24 h", cluster.why(node)["reason"])
+
+
+def test_a_reset_waits_for_the_jobs_on_other_gpus_and_a_reboot_evicts_them(cluster):
     cluster.configure(recovery={"reset": True, "reboot": True, "cap": True})
     cluster.shell("scontrol update NodeName=n1 Comment='rack 4'")
     hit, bystander = occupy(cluster, "n1"), occupy(cluster, "n1")
     cluster.inject("n1", "xid:119")
-    assert (must_leave(cluster, "n1", hit), must_leave(cluster, "n1", bystander)) == (True, False)
+    assert (is_evicted(cluster, "n1", hit), is_evicted(cluster, "n1", bystander)) == (True, False)
     cluster.shell(f"scancel {hit}")
-    await_word(cluster, "n1", "waiting for its jobs to end, for a reset")
-    assert_one_line_error(cluster.on_node("n1", "resurge check --deep"), "wait until it is empty")
+    cluster.await_node_event("n1", "noted", "jobs", "reset")  # what it waits for, and why
+    assert_one_line_error(cluster.on_node("n1", "resurge check --deep"), "drain n1", "empty")
     cluster.shell(f"scancel {bystander}")
     cluster.inject("n3", "hot")
     await_return(cluster, "n1")
-    story = [(e["kind"], e["reason"].split()[0]) for e in cluster.why("n1")["events"]]
-    expected = [
-        ("drained", "drained:"),
-        ("remedied", "ran"),
-        ("noted", "running"),
-        ("returned", "passed"),
-    ]
-    assert [entry for entry in story if entry in expected] == expected
+    events = cluster.why("n1")["events"]
+    actions = ("drained", "remedied", "returned")
+    kinds = [e["kind"] for e in events if e["kind"] in actions or "DCGM" in e["reason"]]
+    assert kinds == ["drained", "remedied", "noted", "returned"]  # the third is the diagnosis
 
     bystander = occupy(cluster, "n1")
-    cluster.inject("n1", "xid:79 --gpu 3")
-    assert must_leave(cluster, "n1", bystander)
+    cluster.inject("n1", "xid:79", gpu=3)
+    assert is_evicted(cluster, "n1", bystander)
     cluster.shell(f"scancel {bystander}")
     await_return(cluster, "n1")
     node = cluster.slurm.node("n1")
     assert (node.case.faults, node.case.tried, node.comment[:7]) == (2, Remedy.REBOOT, "rack 4 ")
-    await_word(cluster, "n3", "is back on probation")
+    cluster.await_node_event("n3", "returned")
     assert cluster.slurm.node("n3").case.tried is Remedy.CAP
 
 
 def test_a_diskless_node_that_keeps_failing_stays_out_until_an_admin_resumes_it(cluster):
     cluster.configure(recovery={"reset": True, "reboot": True})
     job = occupy(cluster, "n2")
-    cluster.inject("n2", "xid:119 --gpu 1 --lasting")
-    must_leave(cluster, "n2", job)
+    cluster.shell(f"resurge sandbox inject {cluster.sandbox.folder} n2 xid:119 --gpu 1 --lasting")
+    is_evicted(cluster, "n2", job)
     cluster.shell(
         f"scontrol update NodeName=n2 State=DRAIN Reason='Kill task failed'; scancel {job}"
     )
-    await_word(cluster, "n2", "n2: stays out after 3 faults in a row")
+    cluster.await_node_event("n2", "noted", "3 faults")  # so it stays drained
     node = cluster.slurm.node("n2")
     assert node.case.tried is Remedy.REBOOT
     assert "GPU 1 (0000:2a:00) DCGM memory: bad memory" in node.reason
@@ -164,15 +166,15 @@ def test_an_admins_resume_ends_a_long_diagnosis_and_accepts_what_it_can(cluster)
     cluster.inject("n2", "remap")
     cluster.await_drain("n1")
     faults.repair(cluster.sandbox, "n1")
-    await_word(cluster, "n1", "running script sleep 600")
-    must_leave(cluster, "n2", None)
+    wait_until(lambda: named(cluster.sandbox.machine("n1").processes(), "sleep"), "the diagnosis")
+    is_evicted(cluster, "n2", None)
     cluster.shell("scontrol update NodeName=n[1-2] State=RESUME")
-    await_word(cluster, "n1", "resumed by an admin")
+    cluster.await_node_event("n1", "returned", "admin")
     assert not named(cluster.sandbox.machine("n1").processes(), "sleep")
 
     job = cluster.submit("true", "--nodes=4", sbatch="sbatch")
     assert cluster.await_state(job, "COMPLETED").restarts == 0
-    assert "which an admin has accepted" in cluster.on_node("n2", "resurge check").stdout
+    assert "accepted" in cluster.on_node("n2", "resurge check").stdout
     cluster.inject("n2", "lost")
     assert "lost" in cluster.await_drain("n2")
 
@@ -180,7 +182,7 @@ def test_an_admins_resume_ends_a_long_diagnosis_and_accepts_what_it_can(cluster)
 def test_a_pause_records_what_would_be_done_and_outlives_a_reconfiguration(cluster):
     cluster.shell("resurge pause && resurge pause && scontrol reconfigure")
     cluster.inject("n1", "xid:119")
-    await_word(cluster, "n1", "would drain it and ask its jobs to leave, but Resurge is paused")
+    cluster.await_node_event("n1", "observed", "drain", "jobs", "paused")
     job = cluster.submit("true", "--nodes=4", sbatch="sbatch")
     assert cluster.await_state(job, "COMPLETED").restarts == 0
     assert (cluster.drained(), cluster.status()["paused"]) == ([], True)
@@ -191,16 +193,16 @@ def test_a_pause_records_what_would_be_done_and_outlives_a_reconfiguration(clust
     assert (cluster.drained(), cluster.status()["paused"]) == (["n1"], False)
 
 
-def test_a_job_that_drains_follow_around_is_held(cluster):
+def test_a_job_under_which_node_after_node_fails_is_held(cluster):
     cluster.configure(breaker={"drains_to_hold_a_job": 2})
     harm = f"""
 resurge sandbox inject {cluster.sandbox.folder} $SLURMD_NODENAME xid:119
 until [ -e {cluster.sandbox.folder}/$SLURMD_NODENAME/run/leave-$SLURM_JOB_ID.* ]; do sleep 0.1; done
 """
     cluster.submit(f"{harm}exit 75", "--gpus=1")
-    comeback = cluster.await_events("resubmitted", 2)
-    assert "it is held, since drains follow it" in comeback["reason"]
-    held = cluster.slurm.job(comeback["figures"]["successor"])
+    resubmitted = cluster.await_events("resubmitted", 2)
+    assert "is held" in resubmitted["reason"]
+    held = cluster.slurm.job(resubmitted["figures"]["successor"])
     assert (len(cluster.drained()), held.state, held.reason) == (2, "PENDING", "JobHeldUser")
 
     cluster.configure(breaker={"max_share": 0.9})

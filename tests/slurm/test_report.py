@@ -1,8 +1,9 @@
-"""The report's figures, against times that the script and the test take for themselves."""
+"""The report's numbers, against the times that the script reads before and after each step()."""
 
 import json
 import time
 from itertools import pairwise
+from typing import NamedTuple
 from urllib.request import urlopen
 
 import pytest
@@ -17,9 +18,12 @@ from resurge import Checkpointer
 with Checkpointer("run", {"state": {}}, every=10, flops_per_step=1e11) as checkpointer:
     for step in range(checkpointer.restore() + 1, 10**6):
         time.sleep(0.2)
-        with open("times", "a") as times:
-            print(os.getpid(), step, time.time(), file=times)
-        checkpointer.step()
+        entered = time.time()
+        try:
+            checkpointer.step()
+        finally:
+            with open("times", "a") as times:
+                print(os.getpid(), step, entered, time.time(), file=times)
         if step == 17 and not os.path.exists("crashed"):
             open("crashed", "w")
             time.sleep(2)
@@ -27,7 +31,19 @@ with Checkpointer("run", {"state": {}}, every=10, flops_per_step=1e11) as checkp
         if os.path.exists("finish"):
             break
 """
-SLACK = 0.7  # between the script's reading of the clock and Resurge's, on a busy machine
+
+
+class Step(NamedTuple):
+    """Resurge reads the clock inside step(), so between these two times, whatever the load."""
+
+    number: int
+    entered: float
+    returned: float
+
+
+def bounds(first, last):
+    """Return the least and the most seconds that Resurge can have measured between two steps."""
+    return last.entered - first.returned, last.returned - first.entered
 
 
 @pytest.mark.long
@@ -38,9 +54,10 @@ def test_the_report_matches_the_clock(start_site):
     (cluster.work / "timed.py").write_text(SCRIPT)
 
     def starts():
+        """Return the steps of each worker that has run."""
         path, found = cluster.work / "times", {}
-        for pid, step, when in map(str.split, path.read_text().splitlines()):
-            found.setdefault(pid, []).append((int(step), float(when)))
+        for pid, step, *times in map(str.split, path.read_text().split("\n")[:-1]):
+            found.setdefault(pid, []).append(Step(int(step), *map(float, times)))
         return list(found.values())
 
     (cluster.work / "times").touch()
@@ -52,7 +69,7 @@ def test_the_report_matches_the_clock(start_site):
         return text if "resurge_run_mfu_ratio{" in text and "resurge_recoveries{" in text else ""
 
     age = wait_until(scrape, "the run's metrics").split("resurge_run_checkpoint_age_seconds{")[1]
-    assert 0 <= float(age.split()[1]) < time.time() - starts()[0][0][1]
+    assert 0 <= float(age.split()[1]) < time.time() - starts()[0][0].entered
 
     cluster.inject(cluster.nodes_of(job)[0], "ib-down")
     successor = cluster.await_events("resubmitted")["figures"]["successor"]
@@ -68,22 +85,23 @@ def test_the_report_matches_the_clock(start_site):
     assert (run["name"], run["jobs"], fault["kind"]) == ("<b>", [job, successor], "network")
     for found, (before, after) in zip((crash, fault), pairwise(steps), strict=True):
         gap = found["detection"] + found["queue"] + found["restart"]
-        assert gap == pytest.approx(after[0][1] - before[-1][1], abs=SLACK)
-        step = (before[-1][1] - before[0][1]) / (len(before) - 1)
-        redone = before[-1][0] - after[0][0] + 1
-        assert found["lost_work"] == pytest.approx(redone * step, abs=SLACK)
+        least, most = bounds(before[-1], after[0])
+        assert least <= gap <= most
+        redone = before[-1].number - after[0].number + 1
+        least, most = zip(*(bounds(*pair) for pair in pairwise(before)), strict=True)
+        assert redone * min(least) <= found["lost_work"] <= redone * max(most)
     assert crash["detection"] >= 2
     assert crash["queue"] == fault["lost_work"] == 0
     jobs = [cluster.slurm.job(number) for number in (job, successor)]
-    assert 0 < fault["queue"] <= jobs[1].start_time - steps[1][-1][1]
+    assert 0 < fault["queue"] <= jobs[1].start_time - steps[1][-1].entered
 
     seconds = {use: hours * 3600 for use, hours in own["gpu_hours"].items()}
-    stepping = sum(start[-1][1] - start[0][1] for start in steps)
+    least, most = map(sum, zip(*(bounds(start[0], start[-1]) for start in steps), strict=True))
     measured = seconds["training"] + seconds["saving"] + seconds["lost_work"]
-    assert measured == pytest.approx(stepping, abs=3 * SLACK)
+    assert least <= measured <= most
     assert seconds["unknown"] == 0
     assert sum(seconds.values()) <= sum(job.end_time + 1 - job.start_time for job in jobs)
-    mean_step = stepping / sum(len(start) - 1 for start in steps)
+    mean_step = (least + most) / 2 / sum(len(start) - 1 for start in steps)
     assert own["objectives"]["mfu"]["value"] == pytest.approx(0.1 / mean_step, rel=0.2)
 
     wait_until(lambda: report("")["runs"][0]["state"] == "finished", "the ledger")

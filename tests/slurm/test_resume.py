@@ -1,6 +1,7 @@
 """sbatch, resume and cancel against real Slurm, with no controller to act first."""
 
 import json
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,18 +13,13 @@ from resurge.site.run_watcher import wait_until
 ONCE = "[ -e once ] || { touch once; exit 75; }; sleep 600"
 
 
-@pytest.fixture
-def bare(start_cluster):
-    return start_cluster(bare=True)
-
-
 def test_many_resumes_at_once_give_one_successor(bare):
     job = bare.submit(ONCE)
     bare.await_state(job, "FAILED")
     said = bare.shell(f"for _ in 1 2 3 4 5 6; do resurge resume {job} & done; wait").stdout
 
-    assert len(bare.slurm.jobs()) == 2
-    assert said.count("resubmitted as job 2 with --dependency=afterany:1") == 1
+    assert len(bare.jobs()) == 2
+    assert len(re.findall(rf"job {job + 1}\b.*--dependency=afterany:{job}\b", said)) == 1
     assert len(said.splitlines()) == 6
 
 
@@ -40,11 +36,12 @@ def test_a_resume_that_is_killed_after_submitting_is_not_repeated(bare):
         f"PATH={fatal}:$PATH RESURGE_CONFIG=/dev/null resurge resume {job}", check=False
     )
     assert killed.returncode in (-9, 137)
-    assert len(bare.slurm.jobs()) == 2
+    assert len(bare.jobs()) == 2
     assert not bare.events("resubmitted")
 
-    assert "resubmitted as job 2" in bare.shell(f"resurge resume {job}").stdout
-    assert len(bare.slurm.jobs()) == 2
+    assert f"job {job + 1}" in bare.shell(f"resurge resume {job}").stdout
+    assert [event["figures"]["successor"] for event in bare.events("resubmitted")] == [job + 1]
+    assert len(bare.jobs()) == 2
 
 
 def test_cancel_reaches_a_run_between_two_jobs(bare):
@@ -52,8 +49,8 @@ def test_cancel_reaches_a_run_between_two_jobs(bare):
     bare.await_state(job, "FAILED")
     bare.shell(f"resurge cancel {job}")
 
-    assert_one_line_error(bare.shell(f"resurge resume {job}", check=False), "was cancelled")
-    assert len(bare.slurm.jobs()) == 1
+    assert_one_line_error(bare.shell(f"resurge resume {job}", check=False), "cancelled")
+    assert len(bare.jobs()) == 1
     assert bare.why(job)["state"] == "cancelled"
 
 
@@ -79,7 +76,7 @@ def test_cancel_racing_resume_leaves_nothing_alive(bare):
     for job in jobs:
         bare.await_state(job, "FAILED")
         bare.shell(f"resurge resume {job} & resurge cancel {job}; wait")
-    assert {job.state for job in bare.slurm.jobs()} <= {"FAILED", "CANCELLED", "COMPLETING"}
+    assert {job.state for job in bare.jobs()} <= {"FAILED", "CANCELLED", "COMPLETING"}
 
 
 def test_the_successor_runs_the_script_as_it_was_submitted(bare):
@@ -94,25 +91,27 @@ def test_the_successor_runs_the_script_as_it_was_submitted(bare):
 @pytest.mark.parametrize(
     ("command", "printed", "name"),
     [
-        ("resurge sbatch --wrap 'echo hello; exit 75'", "Submitted batch job 1\n", "wrap"),
-        ("resurge sbatch -N 1 < job.sh", "Submitted batch job 1\n", "sbatch"),
+        ("resurge sbatch --wrap 'echo hello; exit 75'", "Submitted batch job {}\n", "wrap"),
+        ("resurge sbatch -N 1 < job.sh", "Submitted batch job {}\n", "sbatch"),
         ("resurge sbatch -Q job.sh", "", "job.sh"),
-        ("resurge sbatch --parsable --wait job.sh || [ $? = 75 ]", "1\n", "job.sh"),
+        ("resurge sbatch --parsable --wait job.sh || [ $? = 75 ]", "{}\n", "job.sh"),
         (
             "mkdir sub; resurge sbatch -D sub -o ../slurm-%j.out $PWD/job.sh",
-            "Submitted batch job 1\n",
+            "Submitted batch job {}\n",
             "job.sh",
         ),
     ],
 )
-def test_every_form_of_sbatch_prints_the_same_and_comes_back(bare, command, printed, name):
+def test_every_form_of_sbatch_prints_the_same_and_can_be_resumed(bare, command, printed, name):
     (bare.work / "job.sh").write_text("#!/bin/sh\necho hello; exit 75\n")
-    assert bare.shell(command).stdout == printed
-    bare.await_state(1, "FAILED")
-    bare.shell("resurge resume 1")
-    bare.await_state(2, "FAILED")
+    output = bare.shell(command).stdout
+    (job,) = bare.jobs()
+    assert output == printed.format(job.id)
+    bare.await_state(job.id, "FAILED")
+    bare.shell(f"resurge resume {job.id}")
+    bare.await_state(job.id + 1, "FAILED")
     assert bare.output() == "hello\nhello\n"
-    assert bare.shell("squeue -h -t all -o %j").stdout.split() == [name, name]
+    assert [job.name for job in bare.jobs()] == [name, name]
 
 
 def test_a_hold_in_the_script_holds_only_the_first_job(bare):
@@ -132,18 +131,19 @@ def test_a_signal_in_the_script_is_not_overridden(bare):
 def test_a_job_submitted_from_inside_another_gets_its_own_cpus(bare):
     (bare.work / "inner.sh").write_text("#!/bin/sh\nsrun printenv SLURM_CPUS_ON_NODE\n")
     bare.shell("srun -c1 resurge sbatch -c4 inner.sh")
-    bare.await_state(2, "COMPLETED")
+    bare.await_state(max(job.id for job in bare.jobs()), "COMPLETED")
     assert bare.output() == "4\n"
 
 
-def test_a_new_cluster_that_reuses_a_job_id_does_not_inherit_its_run(bare, start_cluster):
-    job = bare.submit("true", "--hold")
-    bare.shell(f"resurge cancel {job}")
-    old = bare.slurm.job(job).submit_time
+def test_a_new_cluster_that_reuses_a_job_id_does_not_inherit_its_run(start_cluster):
+    first = start_cluster(bare=True)
+    job = first.submit("true", "--hold")
+    first.shell(f"resurge cancel {job}")
+    old = first.slurm.job(job).submit_time
     wait_until(lambda: time.time() >= old + 1, "the next second")
 
     second = start_cluster(bare=True)
-    second.shell(f"cp -a {bare.work}/.resurge .")
+    second.shell(f"cp -a {first.work}/.resurge .")
     assert second.submit("true", "--hold") == job
     assert second.why(job)["state"] == "queued"
 
@@ -151,7 +151,7 @@ def test_a_new_cluster_that_reuses_a_job_id_does_not_inherit_its_run(bare, start
 def test_awkward_names_do_not_confuse_the_parser(bare):
     folder = "a|b\nc ü"
     bare.shell(f"mkdir '{folder}'; cd '{folder}'; sbatch --hold -J $'x\\n|' --wrap true")
-    (job,) = bare.slurm.jobs()
+    (job,) = bare.jobs()
     assert job.work_dir == f"{bare.work}/{folder}"
     assert (job.state, job.reason) == ("PENDING", "JobHeldUser")
 
@@ -160,7 +160,7 @@ def test_mistakes_get_one_line(bare):
     plain = bare.submit("true", "--hold", sbatch="sbatch")
     for command, words in [
         ("resurge sbatch missing.sh", ["missing.sh", "No such file"]),
-        ("resurge why 999", ["999"]),
+        ("resurge why 99999", ["99999"]),
         ("resurge why n9", ["n9", "neither a job id nor a node"]),
         ("resurge cancel '1;id'", ["1;id", "not a job id"]),
         (f"resurge resume {plain}", ["has no record"]),
@@ -168,7 +168,8 @@ def test_mistakes_get_one_line(bare):
         assert_one_line_error(bare.shell(command, check=False), *words)
 
 
-def test_an_unreachable_slurmctld_gets_one_line(bare):
+def test_an_unreachable_slurmctld_gets_one_line(start_cluster):
+    bare = start_cluster(bare=True)
     (bare.work / "job.sh").write_text("#!/bin/sh\n")
     bare.sandbox.machine("head").power_off()
     commands = ["status", "why 1", "resume 1", "cancel 1", "controller", "sbatch job.sh"]

@@ -27,28 +27,32 @@ def state_of_run(cluster):
     ("sbatch", "has_controller"),
     [("resurge sbatch", True), ("resurge sbatch", False), ("sbatch", True), ("sbatch", False)],
 )
-def test_an_outage_is_waited_out_in_place_and_then_in_the_queue(cluster, sbatch, has_controller):
-    if not has_controller:
-        cluster.configure(controller={"enabled": False})
-        cluster.kill_daemon("head", "controller")
-    write(cluster, "os.path.exists('mended') or exec('raise TimeoutError')")
+def test_an_outage_is_waited_out_in_place_and_then_in_the_queue(
+    start_cluster, sbatch, has_controller
+):
+    cluster = start_cluster(bare=True)
+    if has_controller:
+        cluster.start_controller()
+    write(cluster, "os.path.exists('fixed') or exec('raise TimeoutError')")
     first = cluster.submit(
         f"{COLD} --retry=first_delay=1h --max-restarts=0 script.py", sbatch=sbatch
     )
-    wait_until(
-        lambda: re.match("queued: .* waiting until .*TimeoutError", state_of_run(cluster)), "it"
-    )
+    wait_until(lambda: cluster.events("resubmitted", "requeued"), "a resubmission")
+    wait_until(lambda: any(job.reason == "BeginTime" for job in cluster.jobs()), "its delay")
+    queued = r"queued: .*\d\d:\d\d:\d\d.*TimeoutError"
+    wait_until(lambda: re.match(queued, state_of_run(cluster)), "the status to say until when")
     (job,) = (job for job in cluster.slurm.jobs() if job.state == "PENDING")
     assert (job.id == first) is (sbatch == "sbatch")
     assert 3500 < job.start_time - cluster.events("interrupted")[0]["time"] < 3700
     assert ("--open-mode=append" in cluster.output()) is (sbatch == "sbatch")
 
-    (cluster.work / "mended").touch()
+    (cluster.work / "fixed").touch()
     cluster.shell(f"scontrol update job {job.id} StartTime=now")
     cluster.await_events("finished")
     assert re.search(r"attempt 2 \(job \d+\): 1 rank on n\d, after network", cluster.output())
 
 
+@pytest.mark.no_hooks
 def test_a_long_outage_gives_the_nodes_back_and_ends_with_the_same_bits(cluster):
     shutil.copy(SCRIPTS / "learn.py", cluster.work)
     with Endpoint() as server:
@@ -57,14 +61,16 @@ def test_a_long_outage_gives_the_nodes_back_and_ends_with_the_same_bits(cluster)
         cluster.submit(f"{data} srun resurge run {retry} learn.py", "--nodes=2")
         await_steps(2, 25, cluster.output)
         server.status = 503
-        wait_until(lambda: " is waiting 3.0 s before restart" in state_of_run(cluster), "a wait")
-        assert "after a wait of 3.0 s" in cluster.await_events("resubmitted")["reason"]
+        cluster.await_events("waiting")
+        wait_until(lambda: re.match(r"running: .* 3\.0 s", state_of_run(cluster)), "a wait")
+        assert " 3.0 s" in cluster.await_events("resubmitted")["reason"]
         server.status = 200
         await_steps(2, 5, cluster.output)
         cluster.finish()
     assert_learned_as_if_undisturbed(cluster.work, 2)
 
 
+@pytest.mark.no_hooks
 def test_a_script_that_saves_for_itself_outlives_its_time_limits_with_any_signal(cluster):
     write(
         cluster,
@@ -76,6 +82,7 @@ if len(os.listdir("saves")) < 4:
     time.sleep(600)""",
     )
     (cluster.work / "saves").mkdir()
+    cluster.forks_launchers = False  # a launcher reads its job's --signal at import
     cluster.submit(f"#SBATCH --signal=ALRM@60\n{COLD} script.py", "--time=10")
     cluster.await_events("finished", timeout=300)
     assert [event["cause"] for event in cluster.events("resubmitted")] == ["time_limit"] * 4
@@ -93,11 +100,14 @@ if os.environ["SLURMD_NODENAME"] == "n1":
     cluster.submit(f"{COLD} script.py", "--gpus-per-node=1")
     cluster.await_events("finished")
     (resubmitted,) = cluster.events("resubmitted", "restarted")
-    assert resubmitted["reason"].endswith("it avoids n1")
+    assert resubmitted["reason"].endswith(" n1")
+    successor = cluster.slurm.job(resubmitted["figures"]["successor"])
+    assert cluster.slurm.excluded_nodes(successor) == "n1"
     assert cluster.drained() == []
 
 
-def test_patience_with_hangs_outlives_a_requeue_in_a_folder_with_a_latin_1_name(cluster):
+@pytest.mark.no_hooks
+def test_a_raised_hang_timeout_outlives_a_requeue_in_a_directory_with_a_latin_1_name(cluster):
     (folder := cluster.work / os.fsdecode(b"caf\xe9")).mkdir()
     write(
         cluster,
@@ -115,7 +125,8 @@ with resurge.Checkpointer("checkpoints", {}) as checkpointer:
     assert not any("Traceback" in log.read_text(errors="replace") for log in folder.glob("*.out"))
 
 
-def test_a_run_that_gets_over_an_oom_kill_starts_its_dependants_whatever_srun_returns(cluster):
+@pytest.mark.no_hooks
+def test_a_run_that_survives_an_oom_kill_starts_its_dependants_whatever_srun_returns(cluster):
     write(
         cluster,
         """
@@ -123,6 +134,7 @@ while not os.path.exists("has-dependant"):
     time.sleep(0.1)
 os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and bytearray(900 << 20)""",
     )
+    cluster.forks_launchers = False  # a fork would not be in the cgroup
     with memory_limit(800) as members:
         # The sandbox's Slurm has no cgroups, so the `false` stands for its report of the kill.
         job = cluster.submit(f"srun sh -c 'echo $$ >{members}; exec {COLD[5:]} script.py'; false")

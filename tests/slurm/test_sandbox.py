@@ -1,10 +1,13 @@
+"""`resurge sandbox` and `resurge demo`."""
+
 import json
+import re
 from contextlib import suppress
 
 import psutil
 import pytest
 from processes import named
-from support import assert_one_line_error, needs_root, run
+from support import assert_one_line_error, needs_root, require_slurm, run
 
 from resurge.sandbox.cluster import Sandbox
 from resurge.site.run_watcher import wait_until
@@ -17,18 +20,20 @@ def processes(sandbox):
 
 
 @pytest.mark.long
-def test_the_demo_runs_from_a_wheel_outside_the_checkout(start_cluster, wheel_bin, tmp_path):
+@pytest.mark.slow
+def test_the_demo_runs_from_a_wheel_outside_the_checkout(wheel_bin, tmp_path):
+    require_slurm()
     result = json.loads(run(wheel_bin / "resurge", "demo", "--json", cwd=tmp_path).stdout)
     assert result["identical"] is True
     assert len(result["drained"]) == 1
-    story = " ".join(moment["what"] for moment in result["timeline"])
-    assert story.count("started 4 ranks") == 3
-    assert "resubmitted as job 2 with --dependency=afterany:1" in story
-    # Slurm 24.11 requeues a job that leaves within its grace time. 22.05 leaves that to us.
-    assert result["jobs"] == ([1, 2] if "requeued by Slurm" in story else [1, 2, 4])
+    timeline = " ".join(moment["what"] for moment in result["timeline"])
+    assert len(re.findall(r"start\w* 4 ranks", timeline)) == 3
+    assert re.search(r"job 2 [^:]*--dependency=afterany:1", timeline)
+    # Slurm 24.11 requeues a job that exits within its grace time. 22.05 leaves that to us.
+    assert result["jobs"] == ([1, 2] if "requeued by Slurm" in timeline else [1, 2, 4])
     assert result["steps_lost_to_preemption"] == 0
     assert result["recovery_seconds"] > 0
-    assert "preempted (received SIGUSR1)" in story
+    assert re.search(r"preempted [^:]*SIGUSR1", timeline)
     assert result["report"] == str(tmp_path / "resurge-demo.html")
     assert "XID 79" in (tmp_path / "resurge-demo.html").read_text()
 
@@ -46,21 +51,21 @@ def test_two_run_at_once_and_down_leaves_no_process(start_cluster):
     second.await_state(second.submit("true"), "COMPLETED")
 
 
-def test_its_daemons_listen_on_loopback_only(cluster):
+def test_its_daemons_listen_on_loopback_only(bare):
     listening = set()  # slurmd's forks share its socket for a moment
-    for daemon in named(processes(cluster.sandbox), "slurmd", "slurmctld"):
+    for daemon in named(processes(bare.sandbox), "slurmd", "slurmctld"):
         with suppress(psutil.NoSuchProcess):
             listening |= {c.laddr for c in daemon.net_connections() if c.status == "LISTEN"}
     assert [address.ip for address in listening] == ["127.0.0.1"] * 5
 
 
 @needs_root
-def test_it_works_where_the_hosts_name_is_not_127_0_0_1(start_cluster, tmp_path):
+def test_it_works_where_the_hosts_name_is_not_127_0_0_1(tmp_path):
+    require_slurm()
     if run("unshare", "--uts", "--mount", "true", check=False).returncode:
         pytest.skip("needs namespaces")
-    (tmp_path / "hosts").write_text(
-        "127.0.0.1 localhost\n127.0.1.1 debian\n"
-    )  # as Debian installs it
+    # As Debian installs it
+    (tmp_path / "hosts").write_text("127.0.0.1 localhost\n127.0.1.1 debian\n")
     script = """mount --bind hosts /etc/hosts; hostname debian
         resurge sandbox up box; . box/env; timeout 60 srun -N2 hostname"""
     try:
@@ -70,7 +75,8 @@ def test_it_works_where_the_hosts_name_is_not_127_0_0_1(start_cluster, tmp_path)
     assert done.stdout.endswith("debian\ndebian\n")
 
 
-def test_a_long_name_with_spaces_works_and_can_be_started_again(start_cluster, tmp_path):
+def test_a_long_name_with_spaces_works_and_can_be_started_again(tmp_path):
+    require_slurm()
     folder = tmp_path / ("a long folder's name " * 6)
     try:
         for _ in range(2):
@@ -87,11 +93,11 @@ def test_a_long_name_with_spaces_works_and_can_be_started_again(start_cluster, t
         Sandbox(folder).down()
 
 
-def test_mistakes_get_one_line(cluster):
-    folder = cluster.sandbox.folder
+def test_mistakes_get_one_line(bare):
+    folder = bare.sandbox.folder
     for arguments, words in [
-        (["up", cluster.work], ["not empty"]),
-        (["down", cluster.work], ["not a sandbox"]),
+        (["up", bare.work], ["not empty"]),
+        (["down", bare.work], ["not a sandbox"]),
         (["inject", folder, "n9", "ecc"], ["n9", "n1, n2"]),
         (["inject", folder, "n1", "fire"], ["fire", "xid:N"]),
     ]:

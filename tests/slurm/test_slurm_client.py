@@ -1,8 +1,7 @@
-"""One contract for both back ends, on a real Slurm of whatever release is installed."""
+"""The Slurm client's contract, for both backends, on whichever release of Slurm is installed."""
 
 import importlib.util
 import os
-import shutil
 import socket
 import time
 
@@ -10,7 +9,6 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
-from support import Cluster, unavailable
 
 from resurge.site.run_watcher import wait_until
 from slurm_hooks.core.config_parser import Duration
@@ -24,16 +22,6 @@ AWKWARD = [
     "名前 🚀 ²٣\u2028",
     os.fsdecode(b"caf\xe9\xff"),
 ]
-
-
-@pytest.fixture(scope="module")
-def bare():
-    if not shutil.which("slurmd", path=f"{os.environ['PATH']}:/usr/sbin"):
-        unavailable("Slurm is not installed; `make test` installs it")
-    cluster = Cluster(bare=True)
-    cluster.sandbox.up(bare=True)
-    yield cluster
-    cluster.remove()
 
 
 needs_pyslurm = pytest.mark.skipif(
@@ -51,12 +39,12 @@ def submit(slurm, *options, script="true"):
 
 
 def listed(slurm, first):
-    """The jobs from id `first` on, out of the whole queue, by their handles."""
+    """Return the jobs from id `first` on, out of the whole queue, by their handles."""
     return {job.handle: job for job in slurm.jobs() if job.id >= first}
 
 
 def await_job(slurm, name, state):
-    """Return it as the whole queue has it, which must be what squeue says of it alone."""
+    """Wait for a state, and check that the job reads the same alone as in the whole queue."""
     wait_until(lambda: slurm.job(name).state == state, f"job {name} to be {state}", 30)
     job = listed(slurm, 0)[str(name)]
     assert job == slurm.job(name)
@@ -79,7 +67,7 @@ def test_a_job_from_held_to_failed(slurm):
     assert slurm.job(999_999) is None
 
 
-def test_any_text_in_a_job_comes_back(slurm):
+def test_any_text_in_a_job_is_read_back(slurm):
     ids = [submit(slurm, "--hold", f"--job-name={text}", f"--comment={text}") for text in AWKWARD]
     ids += [submit(slurm, "--hold", f"--job-name={name}") for name in ("(null)", "None")]
     jobs = listed(slurm, ids[0])
@@ -90,7 +78,7 @@ def test_any_text_in_a_job_comes_back(slurm):
     ]
 
 
-def test_any_text_in_a_node_comes_back(slurm):
+def test_any_text_in_a_node_is_read_back(slurm):
     text = '"' + "".join(AWKWARD) + '"'
     slurm.update_node("n1", State="DRAIN", Reason=text, Comment=text)
     nodes, alone = slurm.nodes(), slurm.node("n1")
@@ -164,7 +152,7 @@ def test_a_pyslurm_for_another_release_is_not_even_imported(bare, tmp_path, monk
 
 
 _spans = st.builds(
-    lambda first, more, width: f"{first:0{width}}" + f"-{first + more:0{width}}" * bool(more),
+    lambda first, more, width: f"{first:0{width}}" + (f"-{first + more:0{width}}" if more else ""),
     *(st.integers(0, 101), st.integers(0, 2), st.integers(1, 4)),
 )
 _brackets = st.builds(
@@ -179,9 +167,9 @@ _items = st.sampled_from(["login", "n007"]) | st.lists(_brackets, min_size=1, ma
 
 @settings(max_examples=60, phases=[Phase.generate])
 @given(st.lists(_items, min_size=1, max_size=3))
-def test_host_lists_expand_as_scontrol_does(bare, items):
+def test_host_lists_expand_as_scontrol_does(shared_cluster, items):
     ours = expand(",".join(items))
-    theirs = bare.sandbox.slurm.run("scontrol", "show", "hostnames", ",".join(items)).split()
+    theirs = shared_cluster.slurm.run("scontrol", "show", "hostnames", ",".join(items)).split()
     if any(item.count("[") > 2 for item in items):  # Slurm has an order of its own for these
         ours, theirs = sorted(ours), sorted(theirs)
     assert ours == theirs

@@ -1,6 +1,7 @@
 """Who runs what: a plain user alone, and a plain user under root's controller."""
 
 import json
+import re
 import stat
 
 import pytest
@@ -11,7 +12,7 @@ from resurge.site.run_watcher import wait_until
 
 @pytest.fixture
 def alone(start_cluster, wheel_bin):
-    """A plain user's own Slurm, with no hooks, no agents and no controller."""
+    """Return a plain user's own Slurm, with no hooks, no agents and no controller."""
     return start_cluster(bare=True, admin=PLAIN_USER, bin_folder=wheel_bin)
 
 
@@ -31,11 +32,11 @@ def test_a_plain_user_alone_survives_preemption_and_the_time_limit(alone):
 
 
 @pytest.mark.parametrize("sbatch", ["resurge sbatch --signal=USR1@0", "sbatch"])
-def test_alone_a_job_that_gets_no_warning_comes_back_from_the_time_limit(alone, sbatch):
+def test_alone_a_job_that_gets_no_warning_survives_the_time_limit(alone, sbatch):
     job = alone.submit_training("--time=10", sbatch=sbatch)
     alone.await_events("training")
     alone.shell(f"scontrol update JobId={job} EndTime=now+1")
-    wait_until(lambda: alone.events("resubmitted", "requeued"), "the job to bring itself back")
+    wait_until(lambda: alone.events("resubmitted", "requeued"), "the job to resubmit itself")
 
     if sbatch == "sbatch":  # spare the test Slurm's two minutes
         assert "requeued already" in alone.shell(f"resurge resume {job}").stdout
@@ -83,7 +84,7 @@ def test_alone_scancel_stays_final_even_after_the_job_has_resubmitted_itself(alo
     alone.shell(f"scancel {job}")
 
     alone.await_state(successor, "COMPLETED", "FAILED")
-    assert "not starting: job 1, which this one continues, was cancelled" in alone.output()
+    assert re.search(rf"not starting: job {job}\b.*cancelled", alone.output())
     assert len(alone.events("started")) == 1
 
 
@@ -102,7 +103,9 @@ END
 
 
 @needs_root
-def test_under_roots_controller_the_successor_is_wholly_its_owners(start_cluster, wheel_bin):
+def test_under_roots_controller_the_successor_inherits_only_from_its_owner(
+    start_cluster, wheel_bin
+):
     cluster = start_cluster(user=PLAIN_USER, bin_folder=wheel_bin)
     (cluster.work / "job.sh").write_text(f"#!/bin/bash{REPORT}")
     cluster.shell(
@@ -137,9 +140,8 @@ def test_under_roots_controller_the_successor_is_wholly_its_owners(start_cluster
     kinds = [event["kind"] for event in cluster.why(successor, as_admin=True)["events"]]
     assert kinds == ["submitted", "resubmitted"]
     waiting = cluster.submit("true", "--hold")
-    assert (
-        f"ended job {waiting}" in cluster.shell(f"resurge cancel {waiting}", as_admin=True).stdout
-    )
+    assert f"job {waiting}" in cluster.shell(f"resurge cancel {waiting}", as_admin=True).stdout
+    assert cluster.slurm.job(waiting).state == "CANCELLED"
     assert {path.lstat().st_uid for path in (cluster.work / ".resurge").rglob("*")} == {
         PLAIN_USER.pw_uid
     }
@@ -154,7 +156,7 @@ def test_a_second_job_is_kept_out_of_a_preempted_runs_directory(alone):
     alone.await_state(urgent, "RUNNING")
 
     alone.submit(body, "--nodelist=n2 --output=second.log")
-    assert f"goes on in job {successor} (pending)" in alone.await_events("failed")["reason"]
+    assert f"job {successor} (pending)" in alone.await_events("failed")["reason"]
     alone.shell(f"scancel {urgent}")
     alone.await_events("training", 2)
     assert_no_step_lost(alone.finish())

@@ -1,4 +1,4 @@
-"""Every kind of fault. Each says what it did, or returns None if it found nothing to strike."""
+"""Injects the soak's faults."""
 
 import os
 import signal
@@ -24,7 +24,7 @@ HARMFUL = {
     "other_hardware": 2,
     "preempt": 2,
     "power_off": 1,
-    "damage_checkpoint": 2,
+    "corrupt_checkpoint": 2,
     "server_outage": 2,
     "mount_outage": 2,
     "oom_kill": 2,
@@ -42,28 +42,30 @@ HARMLESS = {
 }
 ADMINS_REASON = "the admin's own"
 _HARDWARE = ("xid:94", "xid:48", "xid:119", "lost", "nvlink", "nvswitch", "ib-down", "ecc", "hot")
-_MOST_NODES_OUT = 2
+_MAX_NODES_OUT = 2
 
 
-class Mischief:
-    def __init__(self, stage, dice):
-        self.stage, self.dice, self.run = stage, dice, None
-        self.sick = set()  # the nodes that may be out of service
-        self.damaged = []  # (run, time, step)
-        self._spoilt = set()  # their manifests, since a step that is saved again is whole
+class Chaos:
+    """Has a method for each fault, which describes what it did, or returns None if it could not."""
+
+    def __init__(self, site, rng):
+        self.site, self.rng, self.run = site, rng, None
+        self.faulty_nodes = set()  # the nodes that may be out of service
+        self.corrupted = []  # (run, time, step)
+        self._corrupt_manifests = set()  # since a step that is saved again is valid
         self.broken = []  # (node, time)
         self.buggy, self.cancelled = [], []  # runs
-        # What the run cannot go on without, and what it can
-        self._mend_first, self._mend_later = [], []
+        # The repairs that the run needs in order to go on, and the others
+        self._blocking_repairs, self._other_repairs = [], []
 
-    def mend_what_blocks(self):
-        while self._mend_first:
-            self._mend_first.pop()()
+    def repair_blocking(self):
+        while self._blocking_repairs:
+            self._blocking_repairs.pop()()
 
-    def mend_all(self):
-        self.mend_what_blocks()
-        while self._mend_later:
-            self._mend_later.pop()()
+    def repair_all(self):
+        self.repair_blocking()
+        while self._other_repairs:
+            self._other_repairs.pop()()
 
     def kill_worker(self):
         return self._signal("worker-", signal.SIGKILL)
@@ -75,10 +77,10 @@ class Mischief:
         return self._signal("resurge", signal.SIGKILL)
 
     def kill_job_on_node(self):
-        """As a cgroup does that kills all its processes together."""
+        """Kill all of the job on one node, as a cgroup may."""
         if not (node := self._await_process("worker-")[0]):
             return None
-        for process in self.stage.sandbox.machine(node).processes():
+        for process in self.site.sandbox.machine(node).processes():
             with suppress(psutil.Error):
                 if process.cwd() == str(self.run.folder) and process.name() != "slurmstepd":
                     process.kill()
@@ -88,7 +90,7 @@ class Mischief:
         return self._break_node("xid:79")
 
     def other_hardware(self):
-        return self._break_node(self.dice.choice(_HARDWARE))
+        return self._break_node(self.rng.choice(_HARDWARE))
 
     def power_off(self):
         return self._break_node("power-off")
@@ -96,189 +98,191 @@ class Mischief:
     def preempt(self):
         if not (job := self._await_job()):
             return None
-        where = [f"--nodelist={self.dice.choice(job.hosts)}", "--exclusive", "--output=/dev/null"]
+        where = [f"--nodelist={self.rng.choice(job.hosts)}", "--exclusive", "--output=/dev/null"]
         urgent = self.run.command("sbatch", "--parsable", "-purgent", *where, "--wrap=sleep 1")
-        self._mend_first.append(lambda: self.run.command("scancel", urgent.strip()))
+        self._blocking_repairs.append(lambda: self.run.command("scancel", urgent.strip()))
 
         def is_settled():
-            now = self.stage.slurm.job(job.id)
-            is_lost = self.sick.intersection(job.hosts)
+            now = self.site.slurm.job(job.id)
+            is_lost = self.faulty_nodes.intersection(job.hosts)
             return is_lost or now.preempted or not now.running or now.attempt != job.attempt
 
         self.run.wait(is_settled, "the preemption")
         return f"job {job.id}"
 
-    def damage_checkpoint(self):
-        """Between two attempts, or a newer one would soon take its place."""
+    def corrupt_checkpoint(self):
+        """Corrupt the newest between two attempts, or a newer one would soon take its place."""
         if not (job := self._await_job()) or self._is_disk_full():
             return None
-        self.stage.cluster.shell(f"scancel --signal=USR1 {job.id}", check=False)
-        self.run.wait(lambda: not self.stage.job_processes("worker-", "resurge"), "it to leave")
+        self.site.cluster.shell(f"scancel --signal=USR1 {job.id}", check=False)
+        self.run.wait(lambda: not self.site.job_processes("worker-", "resurge"), "it to exit")
         manifests = self.run.folder.glob("runs/sums/step_*[0-9]/manifest.json")
-        whole = [path.parent for path in manifests if path.read_text() not in self._spoilt]
-        steps = sorted(int(folder.name.removeprefix("step_")) for folder in whole)
+        valid = [
+            path.parent for path in manifests if path.read_text() not in self._corrupt_manifests
+        ]
+        steps = sorted(int(folder.name.removeprefix("step_")) for folder in valid)
         if len(steps) < 2 or self.run.has_finished:
-            return "(it only left, as there was no checkpoint to spare)"
+            return "(it only exited, as there was no checkpoint to spare)"
         files = sorted((self.run.folder / f"runs/sums/step_{steps[-1]}").glob("*.distcp"))
-        victim = self.dice.choice([path for path in files if path.stat().st_size])
+        victim = self.rng.choice([path for path in files if path.stat().st_size])
         content, owner = bytearray(victim.read_bytes()), victim.stat().st_uid
         victim.unlink()  # it may be a hard link to an older checkpoint's
-        if (how := self.dice.choice(["flipped", "cut", "deleted"])) != "deleted":
-            content[self.dice.randrange(len(content))] ^= 1
+        if (how := self.rng.choice(["flipped", "cut", "deleted"])) != "deleted":
+            content[self.rng.randrange(len(content))] ^= 1
             victim.write_bytes(content if how == "flipped" else content[: len(content) // 2])
             os.chown(victim, owner, -1)
-        self._spoilt.add(victim.with_name("manifest.json").read_text())
-        self.damaged.append((self.run, time.time(), steps[-1]))
+        self._corrupt_manifests.add(victim.with_name("manifest.json").read_text())
+        self.corrupted.append((self.run, time.time(), steps[-1]))
         return f"step {steps[-1]}: {victim.name} {how}"
 
     def server_outage(self):
-        server = self.stage.data_server
-        server.status = self.dice.choice([429, 500, 503])
-        self._mend_first.append(lambda: setattr(server, "status", 200))
-        return f"HTTP {server.status}, {self._let_it_last()}"
+        server = self.site.data_server
+        server.status = self.rng.choice([429, 500, 503])
+        self._blocking_repairs.append(lambda: setattr(server, "status", 200))
+        return f"HTTP {server.status}, {self._sleep_through_outage()}"
 
     def mount_outage(self):
         if not can_lose_mounts():
             return None
-        (outage := ExitStack()).enter_context(lost_mount(self.stage.data_file.parent))
-        self._mend_first.append(outage.close)
-        return f"under the data, {self._let_it_last()}"
+        (outage := ExitStack()).enter_context(lost_mount(self.site.data_file.parent))
+        self._blocking_repairs.append(outage.close)
+        return f"under the data, {self._sleep_through_outage()}"
 
     def oom_kill(self):
-        """One worker fills its node's cgroup. Twice at one step would rightly stop the run."""
+        """Have one worker fill its node's cgroup. Twice at one step would rightly stop the run."""
         last = self.run.history.last(Kind.SAVED, Kind.RESTARTED, Kind.INTERRUPTED, Kind.STARTED)
-        if not (self.stage.has_cgroups and last.kind is Kind.SAVED) or self._is_disk_full():
+        if not (self.site.has_cgroups and last.kind is Kind.SAVED) or self._is_disk_full():
             return None
-        (order := self.stage.data_file.parents[1] / "leak").touch()
+        (trigger := self.site.data_file.parents[1] / "leak").touch()
         with suppress(ResurgeError):  # the run may be on its way out
-            self.run.wait(lambda: not order.exists() or self.run.has_finished, "the leak", 20)
+            self.run.wait(lambda: not trigger.exists() or self.run.has_finished, "the leak", 20)
         with suppress(FileNotFoundError):
-            order.unlink()
+            trigger.unlink()
             return None
         return "by a leak"
 
     def fill_disk(self):
-        if not self.stage.has_own_disk or self._is_disk_full():
+        if not self.site.has_own_disk or self._is_disk_full():
             return None
-        ballast = self.stage.disk / "ballast"
-        with suppress(OSError), ballast.open("wb", buffering=0) as file:
+        filler = self.site.disk / "filler"
+        with suppress(OSError), filler.open("wb", buffering=0) as file:
             while True:
                 file.write(bytes(1 << 16))
-        self._mend_first.append(ballast.unlink)
+        self._blocking_repairs.append(filler.unlink)
         return "checkpoints, record, logs and ledgers"
 
     def kill_redis(self):
-        if self.stage.redis.process.poll() is not None:
+        if self.site.redis.process.poll() is not None:
             return None
-        kill(self.stage.redis.process)
-        self._mend_later.append(self.stage.redis.start)
+        kill(self.site.redis.process)
+        self._other_repairs.append(self.site.redis.start)
         return "with all that it held"
 
     def kill_controllers(self):
-        if not (alive := sorted(self.stage.controllers)):
+        if not (alive := sorted(self.site.controllers)):
             return None
-        for name in (victims := self.dice.sample(alive, self.dice.randint(1, len(alive)))):
-            self.stage.kill_controller(name)
-        mending = self._mend_later if self.stage.controllers else self._mend_first
-        mending.append(self.stage.start_controllers)
+        for name in (victims := self.rng.sample(alive, self.rng.randint(1, len(alive)))):
+            self.site.kill_controller(name)
+        repairs = self._other_repairs if self.site.controllers else self._blocking_repairs
+        repairs.append(self.site.start_controllers)
         return " and ".join(victims)
 
     def restart_slurmctld(self):
-        self.stage.stop_slurmctld()
-        self.stage.start_slurmctld()
+        self.site.stop_slurmctld()
+        self.site.start_slurmctld()
         return "with its state"
 
     def noisy_xid(self):
-        fault = self.dice.choice(["xid:13", "xid:31", "xid:43", "xid:45"])
-        return inject(self.stage.sandbox, self.dice.choice(NODES), fault)
+        fault = self.rng.choice(["xid:13", "xid:31", "xid:43", "xid:45"])
+        return inject(self.site.sandbox, self.rng.choice(NODES), fault)
 
     def buggy_job(self):
         return self._side_job(self.buggy, "exit 1")
 
     def cancelled_job(self):
-        how = self.dice.choice(["scancel", "resurge cancel"])
+        how = self.rng.choice(["scancel", "resurge cancel"])
         return self._side_job(self.cancelled, f"{how} $SLURM_JOB_ID; sleep 20; exit 75")
 
     def admins_drain(self):
-        """A fault follows, and then a repair. Neither may touch the admin's reason."""
-        slurm = self.stage.slurm
-        idle = [n.name for n in slurm.nodes().values() if n.states == {"idle"}]
-        if len(self.sick) >= _MOST_NODES_OUT or not (idle := sorted(set(idle) - self.sick)):
+        """Drain a node, then break and repair it. Neither may touch the admin's reason."""
+        slurm = self.site.slurm
+        idle = {n.name for n in slurm.nodes().values() if n.states == {"idle"}} - self.faulty_nodes
+        if len(self.faulty_nodes) >= _MAX_NODES_OUT or not idle:
             return None
-        self.sick.add(node := self.dice.choice(idle))
+        self.faulty_nodes.add(node := self.rng.choice(sorted(idle)))
         slurm.update_node(node, State="DRAIN", Reason=ADMINS_REASON)
-        inject(self.stage.sandbox, node, "xid:48")
+        inject(self.site.sandbox, node, "xid:48")
 
         def resume():
-            repair(self.stage.sandbox, node)
+            repair(self.site.sandbox, node)
             assert slurm.node(node).reason == ADMINS_REASON
             slurm.update_node(node, State="RESUME")
 
-        self._mend_later.append(resume)
+        self._other_repairs.append(resume)
         return node
 
-    def forget_the_healed(self):
-        nodes = self.stage.slurm.nodes()
-        self.sick = {
+    def forget_healthy_nodes(self):
+        nodes = self.site.slurm.nodes()
+        self.faulty_nodes = {
             name
-            for name in self.sick
-            if self._mend_later or not nodes[name].states <= {"idle", "mixed", "allocated"}
+            for name in self.faulty_nodes
+            if self._other_repairs or not nodes[name].states <= {"idle", "mixed", "allocated"}
         }
 
-    def _let_it_last(self):
+    def _sleep_through_outage(self):
         """Some outages outlast the wait in place. One in a recovery may meet no worker at all."""
-        seconds = self.dice.choice([2, 5, 25])
+        seconds = self.rng.choice([2, 5, 25])
         time.sleep(seconds)
         return f"for {seconds} s and on"
 
-    def _side_job(self, its_kind, script):
+    def _side_job(self, runs, script):
         if self._is_disk_full():
             return None
-        side = type(self.run)(self.stage, f"side-{len(self.buggy + self.cancelled)}")
+        side = type(self.run)(self.site, f"side-{len(self.buggy + self.cancelled)}")
         side.sbatch(f"--wrap={script}")
-        its_kind.append(side)
+        runs.append(side)
         return script
 
     def _break_node(self, fault):
-        if not (job := self._await_job()) or len(self.sick) >= _MOST_NODES_OUT:
+        if not (job := self._await_job()) or len(self.faulty_nodes) >= _MAX_NODES_OUT:
             return None
-        if not (hosts := sorted(set(job.hosts) - self.sick)):
+        if not (hosts := sorted(set(job.hosts) - self.faulty_nodes)):
             return None
-        self.sick.add(node := self.dice.choice(hosts))
+        self.faulty_nodes.add(node := self.rng.choice(hosts))
         self.broken.append((node, time.time()))
-        said = inject(self.stage.sandbox, node, fault, self.dice.randrange(2))
+        description = inject(self.site.sandbox, node, fault, self.rng.randrange(2))
         if fault != "power-off":
-            self.run.wait(lambda: self.stage.slurm.node(node).drained_by_resurge, "the drain")
-        self._mend_later.append(lambda: repair(self.stage.sandbox, node))
-        return said
+            self.run.wait(lambda: self.site.slurm.node(node).drained_by_resurge, "the drain")
+        self._other_repairs.append(lambda: repair(self.site.sandbox, node))
+        return description
 
     def _signal(self, name, number):
         node, process = self._await_process(name)
         with suppress(psutil.Error, AttributeError):
-            said = f"{process.name()} on {node}"
+            description = f"{process.name()} on {node}"
             process.send_signal(number)
-            return said
+            return description
         return None
 
     def _await_process(self, name):
-        """During a recovery this is one that has only just started."""
-        found = self._await(lambda: self.stage.job_processes(name))
-        return self.dice.choice(found) if found else (None, None)
+        """Pick a process of the job. During a recovery it has only just started."""
+        found = self._await(lambda: self.site.job_processes(name))
+        return self.rng.choice(found) if found else (None, None)
 
     def _await_job(self):
         def running():
-            job = self.stage.slurm.job(self.run.history.jobs[-1])
+            job = self.site.slurm.job(self.run.history.jobs[-1])
             has_started = self.run.history.last(Kind.STARTED, attempt=job.attempt)
             return job if job.running and has_started else None
 
         return self._await(running)
 
-    def _await(self, look):
-        if not self.run.has_finished and (found := look()):
+    def _await(self, poll):
+        if not self.run.has_finished and (found := poll()):
             return found
-        self.mend_what_blocks()
-        self.run.wait(lambda: look() or self.run.has_finished, "something to strike", 300)
-        return None if self.run.has_finished else look()
+        self.repair_blocking()
+        self.run.wait(lambda: poll() or self.run.has_finished, "a target for the fault", 300)
+        return None if self.run.has_finished else poll()
 
     def _is_disk_full(self):
-        return (self.stage.disk / "ballast").exists()
+        return (self.site.disk / "filler").exists()

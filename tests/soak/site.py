@@ -1,4 +1,4 @@
-"""Where the soak plays: root's sandbox with Redis and two controllers, and a plain user's runs."""
+"""Sets up the soak: root's sandbox with Redis and two controllers, and a plain user's runs."""
 
 import os
 import shlex
@@ -23,15 +23,18 @@ STEPS = 300
 # A node of the sandbox fails more often in an hour than a real one in its life.
 _NEVER = 10_000
 _CONTROLLERS = ("first", "second")
-# A launcher that is killed before it has met the others costs this long, by default ten minutes.
+# A launcher that is killed before the rendezvous costs this long, by default ten minutes.
 _JOIN = "PET_RDZV_CONF=join_timeout=60"
 _RETRY = "PET_RETRY=wait_in_place=15s,max_delay=10s"
 _NODES_MEMORY_MIB = 1200
 
 
-class Stage(Site):
+class SoakSite(Site):
+    """Adds a small disk, a data server, memory cgroups, Redis and two controllers to a site."""
+
     def __init__(self, cluster):
         super().__init__(cluster)
+        cluster.forks_launchers = False  # the faults and the checks look at each node's processes
         self.sandbox, self.slurm, self.disk = cluster.sandbox, cluster.slurm, cluster.work
         options = f"size=48m,uid={cluster.work.stat().st_uid},mode=755"
         mount = run("mount", "-t", "tmpfs", "-o", options, "soak", self.disk, check=False)
@@ -73,16 +76,16 @@ class Stage(Site):
         return f"SLURM_TASK_PROLOG={prolog}"
 
     def start_controllers(self):
-        """Their ledgers share the disk that fills up."""
+        """Start those that are not running. Their ledgers are on the disk that fills up."""
         for name in set(_CONTROLLERS) - set(self.controllers):
             ledger = {"ledger": str(self.disk / f"ledgers/{name}.db")}
-            self.controllers[name] = self.start_controller(name, until="", controller=ledger)
+            self.controllers[name] = self.start_controller(name, wait=False, controller=ledger)
 
     def kill_controller(self, name):
         kill(self.controllers.pop(name))
 
     def job_processes(self, *names):
-        """With the node of each. A worker's name ends in its number, which `names` leave out."""
+        """Return (node, process) pairs. `names` leave out the number that ends a worker's name."""
 
         def is_wanted(process):
             return process.name().rstrip(digits) in names
@@ -105,12 +108,12 @@ class Stage(Site):
             run("umount", "--lazy", self.disk)
 
 
-class UsersRun(ExampleRun):
-    """Root watches it."""
+class PlainUserRun(ExampleRun):
+    """Runs the example as the plain user, while root watches."""
 
-    def __init__(self, stage, name, on_look=lambda: None):
-        super().__init__(stage.sandbox, stage.disk / name, on_look)
-        self.cluster, self._variables, owner = stage.cluster, stage.variables, stage.disk.stat()
+    def __init__(self, site, name, on_poll=lambda: None):
+        super().__init__(site.sandbox, site.disk / name, on_poll)
+        self.cluster, self._variables, owner = site.cluster, site.variables, site.disk.stat()
         (self.folder / "train.py").rename(self.folder / "example.py")
         shutil.copy(SCRIPTS / "with_input.py", self.folder / "train.py")
         for path in (self.folder, *self.folder.iterdir()):

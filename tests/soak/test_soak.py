@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from soak.chaos import HARMFUL, HARMLESS, Mischief
-from soak.site import STEPS, Stage, UsersRun
+from soak.chaos import HARMFUL, HARMLESS, Chaos
+from soak.site import STEPS, PlainUserRun, SoakSite
 from support import PLAIN_USER
 from support import run as run_program
 
@@ -26,113 +26,116 @@ from slurm_hooks.core.events import Kind
 
 FAULTS = int(os.environ.get("SOAK_FAULTS", 8))
 SEED = int(os.environ.get("SOAK_SEED", 0))
-PATIENCE = 300
+TIMEOUT = 300
 
 
 @pytest.fixture
-def stage(start_cluster, wheel_bin):
-    stage = Stage(start_cluster(user=PLAIN_USER, bin_folder=wheel_bin))
-    yield stage
+def site(start_cluster, wheel_bin):
+    site = SoakSite(start_cluster(user=PLAIN_USER, bin_folder=wheel_bin))
+    yield site
     if folder := os.environ.get("SOAK_LOGS"):
-        stage.keep_logs(folder)
-    stage.remove()
+        site.keep_logs(folder)
+    site.remove()
 
 
 @pytest.mark.long
-def test_every_promise_holds_through_random_faults(stage):
-    memory_before, soak = shared_memory(), Soak(stage, random.Random(SEED))
-    reference = UsersRun(stage, "reference")
+@pytest.mark.slow
+def test_every_promise_holds_through_random_faults(site):
+    memory_before, soak = shared_memory(), Soak(site, random.Random(SEED))
+    reference = PlainUserRun(site, "reference")
     reference.train(step_seconds=0)
-    reference.await_event(Kind.FINISHED, timeout=PATIENCE)
+    reference.await_event(Kind.FINISHED, timeout=TIMEOUT)
 
     runs = []
-    while soak.tally.total() < FAULTS:
-        runs.append(run := soak.play_a_run(f"run-{len(runs)}", plain=len(runs) % 3 == 2))
+    while soak.counts.total() < FAULTS:
+        runs.append(run := soak.train_through_faults(f"run-{len(runs)}", plain=len(runs) % 3 == 2))
         assert run.weights == reference.weights
-        assert_came_back_once_each_time(run, soak.attempts_seen[run.folder])
+        assert_each_attempt_has_one_successor(run, soak.attempts_seen[run.folder])
         assert_every_action_has_a_reason(run)
         assert {path.lstat().st_uid for path in run.folder.rglob("*")} == {PLAIN_USER.pw_uid}
-        assert_no_save_left_litter(run)
+        assert_no_partial_checkpoint(run)
         shutil.rmtree(run.folder / "runs")  # the disk is small, so that it is quick to fill
 
-    for run, when, step in soak.mischief.damaged:
+    for run, when, step in soak.chaos.corrupted:
         restored = next(event for event in run.history.all(Kind.RESTORED) if event.time > when)
         assert 0 < restored.figures["step"] < step
-    wait_until(lambda: all(job.ended for job in stage.slurm.jobs()), "all jobs to end")
-    wait_until(lambda: all(n.states == {"idle"} for n in stage.slurm.nodes().values()), "nodes")
-    for side in soak.mischief.cancelled:
+    wait_until(lambda: all(job.ended for job in site.slurm.jobs()), "all jobs to end")
+    wait_until(lambda: all(n.states == {"idle"} for n in site.slurm.nodes().values()), "nodes")
+    for side in soak.chaos.cancelled:
         assert not side.history.all(*COMEBACKS)
-    for side in soak.mischief.buggy:
-        assert_only_a_late_fault_brought_it_back(side, soak.mischief.broken)
-    wait_until(lambda: not strays(stage), "stray processes to end", 30)
+    for side in soak.chaos.buggy:
+        assert_resubmitted_only_for_a_late_fault(side, soak.chaos.broken)
+    wait_until(lambda: not strays(site), "stray processes to end", 30)
     wait_until(lambda: shared_memory() <= memory_before, "shared memory to go", 30)
     soak.print_summary(runs)
 
 
 class Soak:
-    def __init__(self, stage, dice):
-        self.stage, self.dice = stage, dice
-        self.mischief = Mischief(stage, random.Random(dice.random()))
-        self.tally, self.overlaps, self.attempts_seen = Counter(), 0, {}
-        self._deck, self._start, self._looked = [], time.time(), 0
+    """Draws faults and injects them in bursts, and checks the cluster meanwhile."""
 
-    def play_a_run(self, name, plain):
-        run = self.mischief.run = UsersRun(self.stage, name, self._check_the_cluster)
+    def __init__(self, site, rng):
+        self.site, self.rng = site, rng
+        self.chaos = Chaos(site, random.Random(rng.random()))
+        self.counts, self.overlaps, self.attempts_seen = Counter(), 0, {}
+        self._deck, self._start, self._last_check = [], time.time(), 0
+
+    def train_through_faults(self, name, plain):
+        run = self.chaos.run = PlainUserRun(self.site, name, self._check_the_cluster)
         run.train(step_seconds=0.15, plain=plain)
         self._await_progress(run)
-        while not run.has_finished and self.tally.total() < FAULTS:
-            self._play_a_burst(run)
-        run.await_event(Kind.FINISHED, timeout=PATIENCE)
-        run.wait(lambda: self.stage.slurm.job(run.history.jobs[-1]).ended, "its job's end")
+        while not run.has_finished and self.counts.total() < FAULTS:
+            self._inject_burst(run)
+        run.await_event(Kind.FINISHED, timeout=TIMEOUT)
+        run.wait(lambda: self.site.slurm.job(run.history.jobs[-1]).ended, "its job's end")
         return run
 
-    def _play_a_burst(self, run):
-        was_at_peace, began, kinds = self._is_at_peace(run), time.time(), []
-        for _ in range(min(self.dice.choice([1, 1, 1, 2, 2, 3]), FAULTS - self.tally.total())):
-            kind, pause = self._draw(), self.dice.uniform(0, 3)
+    def _inject_burst(self, run):
+        was_stable, began, kinds = self._is_stable(run), time.time(), []
+        for _ in range(min(self.rng.choice([1, 1, 1, 2, 2, 3]), FAULTS - self.counts.total())):
+            kind, pause = self._draw(), self.rng.uniform(0, 3)
             is_recovering = bool(HARMFUL.keys() & kinds) and not has_progressed(run, began)
-            if said := getattr(self.mischief, kind)():
-                print(f"{time.time() - self._start:6.0f} s {run.folder.name} {kind}: {said}")
-                self.tally[kind] += 1
+            if description := getattr(self.chaos, kind)():
+                print(f"{time.time() - self._start:6.0f} s {run.folder.name} {kind}: {description}")
+                self.counts[kind] += 1
                 self.overlaps += is_recovering
                 kinds.append(kind)
                 time.sleep(pause)  # no wait for anything: it decides what the next fault meets
-        self.mischief.mend_what_blocks()
-        if self.dice.random() < 0.3:
-            self.mischief.mend_all()
+        self.chaos.repair_blocking()
+        if self.rng.random() < 0.3:
+            self.chaos.repair_all()
         self._await_progress(run)
-        self.mischief.mend_all()
-        self.mischief.forget_the_healed()
-        if was_at_peace and not (HARMFUL.keys() & kinds):
-            upsets = run.history.all(Kind.RESTARTED, Kind.INTERRUPTED, Kind.STARTED)
-            assert not [event for event in upsets if event.time > began]
+        self.chaos.repair_all()
+        self.chaos.forget_healthy_nodes()
+        if was_stable and not (HARMFUL.keys() & kinds):
+            restarts = run.history.all(Kind.RESTARTED, Kind.INTERRUPTED, Kind.STARTED)
+            assert not [event for event in restarts if event.time > began]
 
-    def _is_at_peace(self, run):
-        """A job that has been told to leave still trains and saves for a moment."""
-        job = self.stage.slurm.job(run.history.jobs[-1])
-        return job.running and not job.preempted and self.mischief.sick.isdisjoint(job.hosts)
+    def _is_stable(self, run):
+        """A job that has been asked to exit still trains and saves for a moment."""
+        job = self.site.slurm.job(run.history.jobs[-1])
+        return job.running and not job.preempted and self.chaos.faulty_nodes.isdisjoint(job.hosts)
 
     def _draw(self):
         if not self._deck:
             self._deck = list(Counter(HARMFUL | HARMLESS).elements())
-            self.dice.shuffle(self._deck)
+            self.rng.shuffle(self._deck)
         return self._deck.pop()
 
     def _await_progress(self, run):
         since = time.time()
-        run.wait(lambda: run.has_finished or has_progressed(run, since), "progress", PATIENCE)
+        run.wait(lambda: run.has_finished or has_progressed(run, since), "progress", TIMEOUT)
 
     def _check_the_cluster(self):
-        if time.time() < self._looked + 1:
+        if time.time() < self._last_check + 1:
             return
-        self._looked, run = time.time(), self.mischief.run
-        nodes = self.stage.slurm.nodes().values()
-        assert {node.name for node in nodes if node.drained_by_resurge} <= self.mischief.sick
-        jobs = [job for job in self.stage.slurm.jobs() if job.name == "sums" and job.running]
+        self._last_check, run = time.time(), self.chaos.run
+        nodes = self.site.slurm.nodes().values()
+        assert {node.name for node in nodes if node.drained_by_resurge} <= self.chaos.faulty_nodes
+        jobs = [job for job in self.site.slurm.jobs() if job.name == "sums" and job.running]
         assert len(jobs) <= 1
         ours = {job.attempt for job in jobs if Path(job.work_dir) == run.folder}
         self.attempts_seen.setdefault(run.folder, set()).update(ours)
-        for _, worker in self.stage.job_processes("worker-"):
+        for _, worker in self.site.job_processes("worker-"):
             try:
                 assert worker.uids().real == PLAIN_USER.pw_uid
                 assert "ADMIN_SECRET" not in worker.environ()
@@ -142,55 +145,57 @@ class Soak:
     def print_summary(self, runs):
         events = Counter(event.kind for run in runs for event in run.history.events)
         print(
-            f"\nSeed {SEED}: {self.tally.total()} faults in {time.time() - self._start:.0f} s, "
-            f"{self.overlaps} of them during a recovery: {dict(self.tally.most_common())}\n"
+            f"\nSeed {SEED}: {self.counts.total()} faults in {time.time() - self._start:.0f} s, "
+            f"{self.overlaps} of them during a recovery: {dict(self.counts.most_common())}\n"
             f"{len(runs)} runs of {STEPS} steps, with {events[Kind.RESTARTED]} restarts in place "
-            f"and {sum(events[kind] for kind in COMEBACKS)} comebacks"
+            f"and {sum(events[kind] for kind in COMEBACKS)} resubmissions"
         )
 
 
 def has_progressed(run, since):
-    """Three saves by the workers that run now: one may have been under way, and one a farewell."""
+    """Require three saves by the current workers: one may have begun earlier, and one at exit."""
     history = run.history
-    upset = history.last(Kind.STARTED, Kind.RESTARTED, Kind.INTERRUPTED)
-    since = max(since, upset.time if upset else 0)
+    restart = history.last(Kind.STARTED, Kind.RESTARTED, Kind.INTERRUPTED)
+    since = max(since, restart.time if restart else 0)
     return sum(event.time > since for event in history.all(Kind.SAVED)) >= 3
 
 
-def assert_came_back_once_each_time(run, attempts_seen):
+def assert_each_attempt_has_one_successor(run, attempts_seen):
     history = run.history
     assert attempts_seen <= set(history.attempts)
     for kinds in ([Kind.STARTED], COMEBACKS):
         assert max(Counter(e.attempt for e in history.all(*kinds)).values(), default=1) == 1
 
 
-def assert_only_a_late_fault_brought_it_back(run, broken):
+def assert_resubmitted_only_for_a_late_fault(run, broken):
     """A node that fails just after a job's end takes the blame, and here nodes fail often."""
     window = ControllerConfig().late_fault_window
-    for comeback in run.history.all(*COMEBACKS):
-        excuses = [node for node, when in broken if 0 < comeback.time - when < window]
-        assert any(f": {node} " in comeback.reason for node in excuses), comeback.reason
+    for resubmission in run.history.all(*COMEBACKS):
+        failed_nodes = [node for node, when in broken if 0 < resubmission.time - when < window]
+        assert any(f": {node} " in resubmission.reason for node in failed_nodes), (
+            resubmission.reason
+        )
 
 
 def assert_every_action_has_a_reason(run):
-    story = json.loads(run.command("resurge", "why", run.first_job, "--json"))
-    told = {event["reason"] for event in story["events"]} - {""}
-    assert {event.reason for event in run.history.all(Kind.RESTARTED, *COMEBACKS)} <= told
+    why = json.loads(run.command("resurge", "why", run.first_job, "--json"))
+    reasons = {event["reason"] for event in why["events"]} - {""}
+    assert {event.reason for event in run.history.all(Kind.RESTARTED, *COMEBACKS)} <= reasons
 
 
-def assert_no_save_left_litter(run):
+def assert_no_partial_checkpoint(run):
     saves = [path for path in run.folder.glob("runs/sums/step_*") if ".damaged" not in path.name]
     assert len(saves) <= 3
     assert all((path / "manifest.json").exists() for path in saves)
 
 
-def strays(stage):
-    """Whatever lives on a node besides its slurmd and its agent. Orphans stay on their node."""
-    return any(len(stage.sandbox.machine(node).processes()) != 2 for node in NODES)
+def strays(site):
+    """Return whether a node has a process besides its slurmd and its agent, orphans included."""
+    return any(len(site.sandbox.machine(node).processes()) != 2 for node in NODES)
 
 
 def shared_memory():
-    """That of the jobs' owner, since other tests run meanwhile."""
+    """Return the shared memory of the jobs' owner alone, since other tests run meanwhile."""
     uid = PLAIN_USER.pw_uid
     files = run_program("find", "/dev/shm", "-uid", uid, check=False).stdout.splitlines()
     segments = map(str.split, Path("/proc/sysvipc/shm").read_text().splitlines()[1:])
