@@ -1,37 +1,41 @@
 VENV ?= .venv
 # Debian's own, because every user can run it. One under /root would fail the plain-user tests.
 PYTHON ?= /usr/bin/python3
-WORKERS ?= 6
+# More than there are cores, since the tests on Slurm mostly wait.
+WORKERS ?= 8
 # The tests start Python thousands of times, so it must be allowed to cache bytecode.
 export PYTHONDONTWRITEBYTECODE =
 PYTEST_ARGS = -m pytest --numprocesses=$(WORKERS) --dist=load --maxschedchunk=1
 PYTEST = $(VENV)/bin/python $(PYTEST_ARGS)
 
-.PHONY: demo test test-fast test-frameworks test-gpu soak lint benchmark setup system
+.PHONY: demo test test-slow test-fast test-frameworks test-gpu soak lint benchmark setup system
 
 demo: setup
 	$(VENV)/bin/resurge demo
 
 test: setup $(VENV)/seaweedfs $(VENV)/deepspeed
 	@sh .ci/install-system-packages --tests
-	$(PYTEST)
+	$(PYTEST) -m 'not slow'
+
+# The tests that cost the most CPU for what they add, such as the demo and a short soak.
+test-slow: setup
+	@sh .ci/install-system-packages --tests
+	$(PYTEST) -m slow
 
 # Under a minute. It installs nothing, and uses the python3 on PATH unless $(VENV) has been made.
-FAST_TESTS = \
-	$(addprefix tests/process/job/test_,agreement.py checkpointer.py cuda.py verdict.py warnings.py) \
-	tests/process/job/test_exact_resume.py \
-	$(addprefix tests/node/test_,config.py decisions.py parsing.py) \
-	$(addprefix tests/cluster/test_,arguments.py docs.py ownership.py policy.py records.py) \
-	tests/cluster/test_retry_policy.py \
+FAST_TESTS = tests/unit \
+	$(addprefix tests/process/training/test_,checkpointer.py cuda.py exact_resume.py) \
 	$(addprefix tests/release/test_,checkpoints.py cluster.py surface.py)
+NOT_FAST = ranks or generated or never_wait or collective or fsdp or wheel or exactly_once or alert_rules
 test-fast:
 	$(firstword $(wildcard $(VENV)/bin/python) python3) $(PYTEST_ARGS) --numprocesses=2 \
-		-m 'not gpu' -k 'not ranks and not generated and not never_wait and not collective and not fsdp' $(FAST_TESTS)
+		-m 'not gpu' -k 'not ($(NOT_FAST))' $(FAST_TESTS)
 
 # The job's tests on another release of torch, such as test-torch-2.6, in a venv of its own.
 # PYTHON= chooses the interpreter.
-JOB_TESTS = tests/process/job $(addprefix tests/release/test_,checkpoints.py ranks.py) \
-	$(addprefix --ignore=tests/process/job/test_,frameworks.py mirror.py)
+JOB_TESTS = tests/unit/ckpt tests/process/launcher tests/process/training \
+	$(addprefix tests/release/test_,checkpoints.py ranks.py) \
+	$(addprefix --ignore=tests/process/training/test_,frameworks.py mirror.py)
 test-torch-%: .venv-torch-%/installed
 	.venv-torch-$*/bin/python $(PYTEST_ARGS) $(JOB_TESTS)
 
@@ -52,7 +56,7 @@ TORCHAO_2.10 = torchao==0.16.*
 OLDEST_FRAMEWORKS = lightning==2.5.0 transformers==4.57.1 accelerate==1.12.0
 test-frameworks: .venv-frameworks/installed
 	.venv-frameworks/bin/python $(PYTEST_ARGS) --numprocesses=2 \
-		tests/process/job/test_frameworks.py tests/process/job/test_other_libraries.py -k 'not zero'
+		$(addprefix tests/process/training/test_,frameworks.py other_libraries.py) -k 'not zero'
 
 .venv-frameworks/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
@@ -74,7 +78,7 @@ test-gpu: .venv-gpu/installed
 	$(@D)/bin/python -m pip install --quiet --editable '.[test]'
 	@touch $@
 
-# 30 to 45 minutes. `make test` plays eight faults.
+# 30 to 45 minutes. `make test-slow` injects eight faults.
 FAULTS ?= 200
 SEED ?= 1
 soak: setup
