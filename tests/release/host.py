@@ -1,4 +1,4 @@
-"""A host with a copy of what a release has stored, and today's code. It needs no Slurm."""
+"""Runs today's code on a copy of what a release has stored, with a fake Slurm."""
 
 import gc
 import json
@@ -17,6 +17,8 @@ from resurge.cli.main import main
 
 
 class Host:
+    """Copies a release's files into `folder`, and runs commands, hooks and daemons on them."""
+
     def __init__(self, release, folder):
         self.folder, self.image = folder, folder / "image"
         shutil.copytree(release / "cluster", folder, symlinks=True, dirs_exist_ok=True)
@@ -72,12 +74,13 @@ class Host:
         )
 
     def run_hook(self, name, *arguments):
-        """As Slurm would, but what it would send to syslog is printed."""
+        """Run an installed hook as Slurm would, but print what it would send to syslog."""
         text = self._installed(f"etc/resurge/hooks/{name}").replace("/usr/bin/logger", "echo")
         argv, env = ["/bin/sh", "-c", text, name, *arguments], {"SLURMD_NODENAME": "n2"}
         return subprocess.run(argv, env=env, capture_output=True, text=True, timeout=100)
 
     def start_unit(self, name):
+        """Start the command of an installed systemd unit."""
         start = re.search(r"(?m)^ExecStart=(.*)", self._installed(f"etc/systemd/system/{name}"))
         return subprocess.Popen(shlex.split(start[1]), cwd="/", env={})
 

@@ -44,6 +44,6 @@ def describe(value, key=""):
 
 
 def assert_holds(found, stored):
-    """`found` may have more keys, such as a newer optimizer's options."""
+    """Assert that all of `stored` is in `found`, which may have more keys."""
     assert stored
     assert {key: found.get(key, "missing") for key in stored} == stored

@@ -67,7 +67,7 @@ def api(release, folder):
 
 
 def callbacks(release, folder):
-    """Without the hooks, which only the trainer calls."""
+    """Describe the callbacks, without the hooks that only the trainer calls."""
     for name in ("LightningCallback", "HuggingFaceCallback"):
         kind = getattr(resurge, name)
         (base,) = (
@@ -123,7 +123,7 @@ def _command_facts(context):
             names = [f"argument {arguments.index(param) + 1}"]
         is_flag = getattr(param, "is_flag", False)
         for name in names:
-            yield f"{path} takes {name}" + " VALUE" * (name[0] == "-" and not is_flag)
+            yield f"{path} takes {name}" + (" VALUE" if name[0] == "-" and not is_flag else "")
         name = max(names, key=len)
         if param.required:
             yield f"{path} requires {name}"
@@ -154,7 +154,7 @@ def events(release, folder):
 
 
 def _type_facts(kind, path=""):
-    """The fields of a struct, and the values of its enumerations."""
+    """Describe the fields of a struct, and the values of its enumerations."""
     kind = kind if path else msgspec.inspect.type_info(kind)
     match kind:
         case msgspec.inspect.StructType():
@@ -209,7 +209,7 @@ def json_fields(release, folder):
 
 
 def preflight(release, folder):
-    """Its --json fields, which take a trial of this machine."""
+    """Describe its --json fields, which takes a preflight of this machine."""
     env = os.environ | {"RESURGE_CONFIG": str(Host(release, folder).config)}
     done = _resurge("preflight", "--no-dcgm", "--json", cwd=folder, env=env)
     return _value_facts(json.loads(done.stdout))
@@ -228,7 +228,7 @@ def _value_facts(value, path=""):
 
 
 def process(release, folder):
-    """What a training script and the command read from the environment, and the exit code."""
+    """Describe what a script and the command read from the environment, and the exit code."""
 
     def train(number):
         os.environ["RESURGE_RUN_ID"] = number.name
@@ -238,7 +238,7 @@ def process(release, folder):
             checkpointer.step()
 
     for number in (signal.SIGUSR1, signal.SIGTERM):
-        # Forked, since a process that has been asked to leave stays so.
+        # Forked, since a process that has been asked to exit stays so.
         script = multiprocessing.get_context("fork").Process(target=train, args=(number,))
         script.start()
         script.join(60)
@@ -253,7 +253,7 @@ def process(release, folder):
 
 
 def launcher(release, folder):
-    """What `resurge run` gives to a worker, and exits with."""
+    """Describe the variables that `resurge run` gives to a worker, and its exit code."""
     (folder / "train.py").write_text(_WORKER)
     env = os.environ | {"PET_ROLE": "trainer"}
     done = _resurge("run", "--nproc_per_node=1", "train.py", cwd=folder, env=env)
@@ -262,7 +262,7 @@ def launcher(release, folder):
     for name in variables:
         if re.match(r"TORCH(ELASTIC|_NCCL|_FR)_|MASTER_|ROLE_|.*(RANK|WORLD_SIZE)$", name):
             is_fixed = not re.search("MASTER_|RUN_ID|FILE|MAX_RESTARTS", name)
-            yield f"a worker gets {name}" + f"={variables[name]}" * is_fixed
+            yield f"a worker gets {name}" + (f"={variables[name]}" if is_fixed else "")
 
 
 def _resurge(*arguments, **options):
@@ -271,7 +271,7 @@ def _resurge(*arguments, **options):
 
 
 def http(release, folder):
-    """The routes and metrics of the daemons, started by the released units."""
+    """Describe the routes and metrics of the daemons, started by the released units."""
     host, token = Host(release, folder), "0123456789abcdef"
     (folder / "token").write_text(token)
     (folder / "token").chmod(0o600)
@@ -315,7 +315,7 @@ def _metric_facts(page):
             yield sample.name
             for label, value in sample.labels.items():
                 is_fixed = label not in ("run", "user", "xid")
-                yield f"{sample.name} has the label {label}" + f"={value}" * is_fixed
+                yield f"{sample.name} has the label {label}" + (f"={value}" if is_fixed else "")
 
 
 FAST = (api, commands, config, events, json_fields, process, http)

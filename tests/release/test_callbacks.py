@@ -1,4 +1,4 @@
-"""What a release's callbacks offered and stored. Importing the trainers takes seconds."""
+"""A release's callbacks and their checkpoints still work. The trainers are slow to import."""
 
 import pytest
 from release.host import command_json
@@ -10,7 +10,7 @@ pytestmark = for_each_release
 
 
 @pytest.mark.parametrize("name", ["lightning", "huggingface"])
-def test_a_trainer_goes_on_in_mid_epoch(release, name, tmp_path, monkeypatch):
+def test_a_trainer_resumes_in_mid_epoch(release, name, tmp_path, monkeypatch):
     from release import trainers  # not while tests are collected
 
     monkeypatch.chdir(tmp_path)

@@ -1,4 +1,4 @@
-"""Checkpoints that a release wrote restore every value, and training goes on from them."""
+"""Checkpoints that a release wrote restore every value, and training resumes from them."""
 
 import pytest
 import torch
@@ -21,7 +21,7 @@ def weights_in(values):
     return {key: text for key, text in values.items() if key.startswith("model/")}
 
 
-def test_every_stored_checkpoint_is_whole(release, tmp_path):
+def test_every_stored_checkpoint_is_valid(release, tmp_path):
     names = [path.stem for path in release.glob("checkpoints/*.json")]
     assert names
     for name in names:
@@ -29,7 +29,7 @@ def test_every_stored_checkpoint_is_whole(release, tmp_path):
         assert states_in(folder) == {path.name: "whole" for path in folder.glob("[!.]*")}
 
 
-def test_a_step_loop_goes_on_between_two_micro_batches(release, tmp_path):
+def test_a_step_loop_resumes_between_two_micro_batches(release, tmp_path):
     folder, stored = copy_checkpoints(release, "steps", tmp_path)
     assert stored["5"]["gradients/0.weight"] != "None"
 
@@ -51,7 +51,7 @@ def test_the_stored_config_is_still_compared(release, tmp_path):
         checkpointer.restore()
 
 
-def test_an_epoch_loop_goes_on_in_mid_epoch(release, tmp_path):
+def test_an_epoch_loop_resumes_in_mid_epoch(release, tmp_path):
     folder, stored = copy_checkpoints(release, "epochs", tmp_path)
 
     loops.epoch_loop(folder, 1, seen := [])
@@ -71,14 +71,14 @@ def test_a_named_checkpoint_is_restored(release, tmp_path):
         assert_holds(loops.values_of(state), stored["best"])
 
 
-@pytest.mark.parametrize("way", ["init_from", "export", "dcp.load"])
-def test_the_weights_alone_are_read(release, way, tmp_path):
+@pytest.mark.parametrize("method", ["init_from", "export", "dcp.load"])
+def test_the_weights_alone_are_read(release, method, tmp_path):
     folder, stored = copy_checkpoints(release, "steps", tmp_path)
     state = {"model": loops.make_state(1)["model"]}
-    if way == "init_from":
+    if method == "init_from":
         with Checkpointer(tmp_path / "new", state, init_from=folder) as checkpointer:
             assert checkpointer.restore() == 0
-    elif way == "export":
+    elif method == "export":
         command_json("ckpt", "export", folder, tmp_path / "weights.pt")
         state["model"].load_state_dict(torch.load(tmp_path / "weights.pt"))
     else:

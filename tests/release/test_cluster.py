@@ -1,4 +1,4 @@
-"""What a release stored for a run, on a node and on the controller opens whole."""
+"""What a release stored for a run, on a node and on the controller can still be read in full."""
 
 import json
 import sqlite3
@@ -40,7 +40,7 @@ def assert_same(found, stored):
     assert_holds(describe(json.loads(msgspec.json.encode(found))), describe(stored))
 
 
-def test_a_record_tells_the_whole_run(host):
+def test_a_record_holds_the_whole_run(host):
     (host.folder / "ledger.db").unlink()
     (path,) = host.record.glob("events.*.jsonl")
     for name in ("1", "2", host.record.name):
@@ -64,7 +64,7 @@ def test_a_run_is_submitted_again_as_it_was_stored(host):
     assert host.json("status")["runs"][0]["jobs"] == [1, 2, 3]
 
 
-def test_the_ledger_keeps_its_events_and_its_bookmark(host):
+def test_the_ledger_keeps_its_events_and_its_cursor(host):
     with closing(sqlite3.connect(host.folder / "ledger.db")) as database:
         rows = database.execute("SELECT event, owner FROM events ORDER BY time").fetchall()
         notes = dict(database.execute("SELECT name, text FROM notes"))
@@ -74,9 +74,8 @@ def test_the_ledger_keeps_its_events_and_its_bookmark(host):
     assert_same(list(ledger.since(0)), [[json.loads(event), owner] for event, owner in rows])
     assert_same(ControllerCursor.from_text(ledger.note("bookmark")), json.loads(notes["bookmark"]))
     assert ledger.drained_nodes() == {"n1"}
-    assert (
-        ledger.add([LedgerEntry(*entry) for entry in ledger.since(0)]) == []
-    )  # each is stored once
+    # Each is stored only once.
+    assert ledger.add([LedgerEntry(*entry) for entry in ledger.since(0)]) == []
     (run,) = host.json("report", "--since=7000d")["runs"]
     assert (run["jobs"], run["interruptions"][-1]["cause"]) == ([1, 2], "gpu_fault")
 
@@ -94,13 +93,13 @@ def test_a_node_keeps_its_journal_and_its_baseline(host, monkeypatch):
     assert publish.call_args.args[1] == []  # last-sent.json says that Redis has them all
 
 
-def test_a_node_keeps_its_case_and_its_mark_in_slurm(host):
+def test_a_node_keeps_its_drain_record_and_its_fingerprint_in_slurm(host):
     row = read_json(host.folder / "slurm.json")["sinfo"][0]
     stored = dict(word.split("=") for word in row["Comment"].strip("[]").split()[1:])
 
-    case = json.loads(msgspec.json.encode(parse_drain_record(row["Comment"])))
+    record = json.loads(msgspec.json.encode(parse_drain_record(row["Comment"])))
 
-    assert_holds({key: str(value) for key, value in case.items()}, stored)
+    assert_holds({key: str(value) for key, value in record.items()}, stored)
     assert list(parse_fingerprint(row["Extra"])) == json.loads(row["Extra"])["resurge"].split()[1:]
     (drained,) = host.json("status")["drained"]
     assert drained["node"] == "n1"
@@ -121,7 +120,7 @@ def test_an_installed_hook_checks_the_node(host, name):
     assert list((host.folder / "run").glob("state*"))  # a hook that cannot run also exits with 0
 
 
-def test_an_installed_hook_makes_its_trial(host):
+def test_an_installed_hook_runs_its_self_test(host):
     done = host.run_hook("resurge-prolog", "--trial")
 
     assert done.returncode == 0, done.stderr
@@ -138,7 +137,7 @@ def test_an_installation_is_upgraded_and_keeps_its_config(host):
     assert host.install()["changes"] == []
 
 
-def test_an_installation_is_removed_whole(host):
+def test_an_installation_is_removed_completely(host):
     assert host.install("--undo", "--yes")["done"]
 
     left = {str(path.relative_to(host.image)) for path in host.image.rglob("*")}

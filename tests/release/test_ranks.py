@@ -1,4 +1,4 @@
-"""What a release offered and stored that takes ranks, each of which imports torch."""
+"""The parts of a release's surface and checkpoints whose tests need ranks still work."""
 
 import pytest
 from ranks import on_ranks

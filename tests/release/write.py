@@ -81,7 +81,7 @@ def interrupt(out, name, train, leave_at):
         stored = {"batches": batches, "values": seen[-1]["after"], "best": seen[3].get("best")}
         keep(out, name, stored)
 
-    # A process that has been asked to leave stays so.
+    # A process that has been asked to exit stays so.
     process = multiprocessing.get_context("fork").Process(target=work)
     process.start()
     process.join()
@@ -111,7 +111,7 @@ def install(out):
 
 
 def cluster(out):
-    """A run loses a GPU of n1, and comes back as job 2. All is copied while that job runs."""
+    """Store a run that loses a GPU of n1 and is resubmitted as job 2, while that job runs."""
     sandbox, work = Sandbox(Path("sandbox")), Path("work")
     work.mkdir()
     (work / "job.sh").write_text(JOB)

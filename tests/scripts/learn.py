@@ -19,7 +19,7 @@ from resurge import Checkpointer, GlobalBatches
 
 
 def learn(directory, dropout, last_step=None):
-    """With `last_step`, it goes straight there."""
+    """Train. With `last_step`, stop there, and inject no faults."""
     rank = dist.get_rank()
     torch.manual_seed(0)
     inputs, targets = torch.randn(2, 100, 4).double()
@@ -60,13 +60,13 @@ def misbehave(rank, checkpointer):
     time.sleep(0.4 if Path(f"slow-{rank}").exists() or Path(f"slow-{node}").exists() else 0.08)
     if url := os.environ.get("DATA_URL"):
         urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url).close()
-    if (order := Path(f"deadlock-{rank}")).exists():
-        order.unlink()
+    if (trigger := Path(f"deadlock-{rank}")).exists():
+        trigger.unlink()
         wait_for_nobody()
-    if (order := Path(f"evaluate-{rank}")).exists():
+    if (trigger := Path(f"evaluate-{rank}")).exists():
         with checkpointer.phase("eval"):
-            time.sleep(float(order.read_text()))
-        order.unlink()
+            time.sleep(float(trigger.read_text()))
+        trigger.unlink()
 
 
 def wait_for_nobody():

@@ -1,4 +1,4 @@
-"""Counts steps on every rank until a file called `finish` appears, or goes wrong as it is told."""
+"""Counts steps on every rank until a file called `finish` appears, or fails as its flags say."""
 
 import argparse
 import os

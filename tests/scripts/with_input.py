@@ -1,6 +1,6 @@
 """Runs example.py, and has each of its steps read from a server and from a file.
 
-The worker that finds a file called `leak` above the data's folder then fills all memory.
+The worker that finds a file called `leak` above the data's directory then fills all memory.
 """
 
 import os
