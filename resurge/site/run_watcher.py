@@ -99,7 +99,7 @@ class Timeline:
     def tell(self, what: str, when: float | None = None) -> None:
         """Add a milestone at the Unix time `when`, which by default is now."""
         moment = Moment(round((when or time.time()) - self._start, 1), what)
-        self.moments = sorted([*self.moments, moment], key=lambda moment: moment.seconds)
+        self.moments = sorted([*self.moments, moment], key=lambda m: m.seconds)
         self._show(moment)
 
     def follow(self, history: History) -> None:
