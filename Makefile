@@ -24,7 +24,7 @@ test-slow: setup
 
 # Under a minute. It installs nothing, and uses the python3 on PATH unless $(VENV) has been made.
 FAST_TESTS = tests/unit \
-	$(addprefix tests/process/training/test_,checkpointer.py cuda.py exact_resume.py) \
+	$(addprefix tests/process/training/test_,cuda.py exact_resume.py) \
 	$(addprefix tests/release/test_,checkpoints.py cluster.py surface.py)
 NOT_FAST = ranks or generated or never_wait or collective or fsdp or wheel or exactly_once or alert_rules
 test-fast:
@@ -35,7 +35,7 @@ test-fast:
 # PYTHON= chooses the interpreter.
 JOB_TESTS = tests/unit/ckpt tests/process/launcher tests/process/training \
 	$(addprefix tests/release/test_,checkpoints.py ranks.py) \
-	$(addprefix --ignore=tests/process/training/test_,frameworks.py mirror.py)
+	$(addprefix --ignore=tests/process/training/test_,frameworks.py s3_mirror.py)
 test-torch-%: .venv-torch-%/installed
 	.venv-torch-$*/bin/python $(PYTEST_ARGS) $(JOB_TESTS)
 

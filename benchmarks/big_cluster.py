@@ -86,7 +86,7 @@ def _fill(slurm: Slurm, root: Path, nodes: int, jobs: int) -> None:
 
     for number in range(100, nodes + 1, 100):
         reason = f"{DRAIN_PREFIX}GPU {number % 8}: XID 79, fallen off the bus"
-        comment = with_drain_record("", DrainRecord(faults=1, drained=int(time.time()) - number))
+        comment = with_drain_record("", DrainRecord(faults=1, drained_at=int(time.time()) - number))
         slurm.update_node(f"n{number}", State="DRAIN", Reason=reason, Comment=comment)
 
     if started := min(nodes // 2 // _NODES_PER_JOB, jobs, _ARRAY_SIZE):

@@ -38,7 +38,7 @@ def time_passes(config: Config) -> tuple[list[float], set[int]]:
     for _ in range(PASSES):
         commands.clear()
         start = time.perf_counter()
-        controller.look()
+        controller.run_once()
         seconds.append(time.perf_counter() - start)
         reads.add(sum(Path(command).name in ("squeue", "sinfo") for command in commands))
         time.sleep(config.controller.poll_interval)

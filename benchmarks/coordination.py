@@ -16,7 +16,7 @@ from typing import Any
 from ckpt.launcher.agent import LauncherAgent
 from ckpt.launcher.coordination.rendezvous import rendezvous
 from ckpt.launcher.coordination.store import TCPStoreBackend
-from ckpt.launcher.options import Endpoint, Options, Rendezvous, Size
+from ckpt.launcher.options import Endpoint, LaunchOptions, NodeRange, RendezvousOptions
 from ckpt.launcher.reporter import Resubmitter
 from ckpt.launcher.topology import find_topology
 from ckpt.launcher.workers.group import WorkerGroup
@@ -35,8 +35,8 @@ def launcher(
     rank: int, size: int, store: Endpoint, go: Event | None, done: Event, ends: Any
 ) -> None:
     """Run one launcher, after `go` if that is given, and report when it has ended."""
-    given = Rendezvous(endpoints=[store], node_rank=rank, last_call_timeout=600)
-    options = Options(command=[], size=Size(size, size), rendezvous=given)
+    given = RendezvousOptions(endpoints=[store], node_rank=rank, last_call_timeout=600)
+    options = LaunchOptions(command=[], size=NodeRange(size, size), rendezvous=given)
     topology = find_topology(options)
     workers = WorkerGroup(options, 0, is_warm=True, has_own_gpus=False)
     resubmitter = Resubmitter(on_interrupted, ignore_exit_code)

@@ -128,7 +128,7 @@ class Resurge:
 
         def record(kind: Kind, cause: Cause | None = None, **fields: int) -> None:
             event = Event(
-                time=now, attempt=attempt, kind=kind, cause=cause, reason="", figures=fields
+                time=now, attempt=attempt, kind=kind, cause=cause, reason="", attributes=fields
             )
             self.events.append(event)
 
@@ -153,8 +153,8 @@ class Resurge:
         item = ClusterSnapshot([node] if node else [], controller.late_fault_window).work_item(job)
         decision = decide(item, History(self.events), controller, self.config.retry, now)
         record(Kind.RESUBMITTED, decision.cause, step=step, successor=self.job + 1)
-        self.needed_a_person += not decision.action.brings_back
-        return decision.action.brings_back
+        self.needed_a_person += not decision.action.resubmits
+        return decision.action.resubmits
 
 
 def simulate(

@@ -31,7 +31,7 @@ def one_run(rng: random.Random, job: int, nodes: int, now: float, hosts: int) ->
     attempt, slowing = Attempt(job), 1.02 if rng.random() < 0.001 else 1
 
     def event(kind: Kind, reason: str, cause: Cause | None = None, **payload: float | str) -> Event:
-        fields = {"kind": kind, "cause": cause, "reason": reason, "figures": payload}
+        fields = {"kind": kind, "cause": cause, "reason": reason, "attributes": payload}
         return Event(time=now, run=run, attempt=attempt, **fields)
 
     yield event(Kind.SUBMITTED, "submitted job.sh")

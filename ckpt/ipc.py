@@ -37,10 +37,10 @@ class WorkerPhase(IntEnum):
     SAVING = 2  # or restoring
     PHASE = 3  # inside `Checkpointer.phase()`, or another long stretch without steps
     CLOSED = 4
-    LEFT = 5  # after the save that it was asked for
+    EXITING = 5  # after the save that it was asked for
 
     @property
-    def is_open(self) -> bool:
+    def has_checkpointer(self) -> bool:
         """Whether there is an open Checkpointer to answer a request."""
         return WorkerPhase.UNKNOWN < self < WorkerPhase.CLOSED
 
@@ -52,8 +52,8 @@ class WorkerStatusBlock(ctypes.Structure):
     _fields_ = (
         # Written by the launcher
         ("restarts", ctypes.c_int64),
-        ("leave", ctypes.c_bool),
-        ("on_hold", ctypes.c_bool),  # the last generation's snapshot is still being flushed
+        ("exit_requested", ctypes.c_bool),
+        ("must_wait", ctypes.c_bool),  # the last generation's snapshot is still being flushed
         ("must_resume", ctypes.c_bool),  # that generation left a checkpoint
         ("is_short_of_memory", ctypes.c_bool),  # an OOM kill, while there were snapshots
         # Written by the fork server
@@ -64,9 +64,9 @@ class WorkerStatusBlock(ctypes.Structure):
         ("needs_cold_start", ctypes.c_bool),
         # Written by the worker: its progress
         ("activity", ctypes.c_uint8),  # a WorkerPhase
-        ("in_tail", ctypes.c_bool),  # after an epoch's last batch, where no steps are due
+        ("in_epoch_end", ctypes.c_bool),  # after an epoch's last batch, where no steps are due
         ("signal", ctypes.c_uint8),  # the last preemption signal that it received
-        ("beats", ctypes.c_int64),
+        ("heartbeat_count", ctypes.c_int64),
         ("step", ctypes.c_int64),
         ("saved_step", ctypes.c_int64),  # on rank 0; -1 for none
         ("steps", ctypes.c_int64),  # how many this process has taken
@@ -149,7 +149,7 @@ _CHECKPOINTER_SIGNALS = (*{signal.SIGUSR1, signal.SIGTERM, WARNING_SIGNAL},)
 PREEMPTION_SIGNALS = (*{*_CHECKPOINTER_SIGNALS, signal.SIGUSR2},)
 
 
-def listen(*, before_checkpointer: bool = False) -> dict[signal.Signals, Any]:
+def install_signal_handlers(*, before_checkpointer: bool = False) -> dict[signal.Signals, Any]:
     """Make preemption signals set the status block's flag, and return their previous handlers."""
     own_status_block()
     node_buffers()
@@ -159,7 +159,7 @@ def listen(*, before_checkpointer: bool = False) -> dict[signal.Signals, Any]:
     return {number: signal.signal(number, _record_signal) for number in _CHECKPOINTER_SIGNALS}
 
 
-def is_a_checkpointers(handler: object) -> bool:
+def is_checkpointer_handler(handler: object) -> bool:
     """Return whether a signal handler is the one that a Checkpointer installs."""
     return handler is _record_signal
 

@@ -31,16 +31,16 @@ def srun(config: Config, words: Sequence[str]) -> int:
     run, slurm = reporter.run, reporter.run.slurm
     if not run.job:
         raise ResurgeError("`resurge srun` belongs in a batch script; outside one, use srun")
-    if refusal := reporter.objection_to_starting():
+    if refusal := reporter.refusal_reason():
         log.error("not starting: %s", refusal)
         return 1
     if not run.history().events:  # the launcher may never manage to record anything
-        run.note(Kind.SUBMITTED, "submitted with a step under `resurge srun`")
+        run.emit(Kind.SUBMITTED, "submitted with a step under `resurge srun`")
     variables = container_env(run.job, run.record) if run.record else {}
     argv = [slurm.command("srun"), *words]
     code = _run_srun(argv, slurm.environment({**os.environ, **variables}))
 
-    job, history = run.ask_slurm(run.job.id) or run.job, run.history()
+    job, history = run.query_job(run.job.id) or run.job, run.history()
     if job.attempt != run.attempt:  # Slurm has requeued it
         return code
     last = history.last(Kind.STARTED, *RESULTS, attempt=run.attempt)
@@ -53,10 +53,10 @@ def srun(config: Config, words: Sequence[str]) -> int:
     action, cause, reason, _, ran, delay = judge_step(
         code, job, nodes.values(), history, config.controller, reporter.limits, time.time()
     )
-    if action.brings_back:
+    if action.resubmits:
         if not history.last(Kind.INTERRUPTED, attempt=job.attempt):
-            run.note(Kind.INTERRUPTED, reason, cause, [RetryInfo(ran=ran, delay=delay)])
-        reporter.bring_back(cause)
+            run.emit(Kind.INTERRUPTED, reason, cause, [RetryInfo(ran=ran, delay=delay)])
+        reporter.resubmit(cause)
     elif action is JobAction.STOP:
         log.warning("not resubmitted: %s", reason)
     return code

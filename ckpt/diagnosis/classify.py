@@ -12,7 +12,7 @@ import traceback
 import urllib.error
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, AnyStr, NamedTuple
+from typing import AnyStr, NamedTuple
 
 from ckpt.diagnosis.rules import RULES, SCRIPT_ERROR, Classification, LogRule, Priority
 from slurm_hooks.core.causes import Cause
@@ -99,7 +99,7 @@ def classify(error: BaseException) -> Classification:
     return by_type if by_type and not (is_deeper and by_type.cause is Cause.NETWORK) else by_text
 
 
-def cause_to_carry(error: BaseException) -> Cause:
+def cause_to_propagate(error: BaseException) -> Cause:
     """Return the cause for a ResurgeError that replaces this one, so that it is retried alike."""
     found = classify(error)
     return Cause.USER_ERROR if found.is_permanent else found.cause
@@ -286,10 +286,3 @@ def classify_text(error: str) -> Classification:
 def shorten(line: AnyStr) -> AnyStr:
     """Drop the middle of a line that is too long to search."""
     return line if len(line) <= _MAX_LINE else line[: _MAX_LINE // 2] + line[-_MAX_LINE // 2 :]
-
-
-def lines_with(*arguments: Any) -> Any:
-    """Call `explain.find_lines`, until its importers have followed it."""
-    from ckpt.diagnosis.explain import find_lines
-
-    return find_lines(*arguments)

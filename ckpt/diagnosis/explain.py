@@ -15,8 +15,8 @@ from ckpt.diagnosis.rules import Classification, Priority
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import KernelConfig
 from slurm_hooks.core.events import one_line
+from slurm_hooks.core.files import find_matching_lines
 from slurm_hooks.core.findings import Action, Finding, Remedy
-from slurm_hooks.core.scan import spans
 from slurm_hooks.health import kernel_log
 
 _WORDS = (*rules.KEYWORDS, "resurge: ", *map(str.lower, kernel_log.KEYWORDS))
@@ -234,16 +234,20 @@ class _KernelEvidence:
         """Take a line if it is the kernel's, and return whether it is."""
         message = kernel_log.message_of(line.text)
         finding = self._judge.judge(message) if message else None
-        if finding and finding.action.gravity > Action.WARN.gravity and finding not in self._lines:
+        if (
+            finding
+            and finding.action.severity > Action.WARN.severity
+            and finding not in self._lines
+        ):
             self._lines[finding] = QuotedLine(line.number, one_line(line.text))
             if len(self._lines) > _SHOWN_LINES:
-                del self._lines[min(reversed(self._lines), key=lambda f: f.action.gravity)]
+                del self._lines[min(reversed(self._lines), key=lambda f: f.action.severity)]
         return bool(message)
 
     def explanation(self) -> Explanation | None:
         if not self._lines:
             return None
-        worst = max(self._lines, key=lambda finding: finding.action.gravity)
+        worst = max(self._lines, key=lambda finding: finding.action.severity)
         lines = [line for found, line in self._lines.items() if found.verdict is worst.verdict]
         if worst.is_fault:
             advice = f"Drain the node{_REMEDIES[worst.action.remedy]}. {worst.reason}."
@@ -268,7 +272,7 @@ def find_lines(keywords: Iterable[str], file: io.BufferedReader) -> Iterator[Mat
         text, rest = text[:cut], shorten(text[cut:])
         counted = seen = 0  # the offsets up to which `number` and `skipped` have been counted
         rows = text.lower().replace(b"\r\n", b" \n").replace(b"\r", b"\n")
-        for start, end in spans(rows + b"\n", needles):
+        for start, end in find_matching_lines(rows + b"\n", needles):
             number, counted = number + text.count(b"\n", counted, start), start
             line = shorten(text[start:end]).decode(errors="replace")
             context += rows[max(seen, start - _CONTEXT_BYTES) : start]

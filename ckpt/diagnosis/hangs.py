@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from slurm_hooks.core.hostlist import ranges
+from slurm_hooks.core.hostlist import format_ranges
 
 # These stand in for a stack, or begin one.
 STOPPED = "stopped by a signal"
@@ -70,7 +70,7 @@ def is_in_debugger(stack: str) -> bool:
 
 def format_ranks(ranks: list[int]) -> str:
     """Return a text such as "ranks 0-2, 5"."""
-    return f"{'ranks' if len(ranks) > 1 else 'rank'} {ranges(ranks).replace(',', ', ')}"
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {format_ranges(ranks).replace(',', ', ')}"
 
 
 def summarize_dumps(dumps: Iterable[bytes]) -> list[CollectiveCall]:

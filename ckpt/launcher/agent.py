@@ -16,7 +16,7 @@ from ckpt.launcher.coordination.rendezvous import RendezvousInfo
 from ckpt.launcher.coordination.store import serve
 from ckpt.launcher.detectors import TimeoutFactor
 from ckpt.launcher.leader import Leader
-from ckpt.launcher.options import Options
+from ckpt.launcher.options import LaunchOptions
 from ckpt.launcher.protocol import CommandReply, StalenessTimer, StopRequest, SuspendAwareClock
 from ckpt.launcher.reporter import JobReporter, Resubmitter
 from ckpt.launcher.snapshot_flush import NodeSnapshots
@@ -26,7 +26,7 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
-from slurm_hooks.node.job_channel import ask_for_check, read_eviction
+from slurm_hooks.node.job_channel import read_eviction, request_check
 from slurm_hooks.slurm.model import current_attempt
 
 _POLL_MILLISECONDS = 500
@@ -40,7 +40,7 @@ class LauncherAgent:
 
     def __init__(
         self,
-        options: Options,
+        options: LaunchOptions,
         topology: Topology,
         rendezvous: RendezvousInfo,
         workers: WorkerGroup,
@@ -65,16 +65,16 @@ class LauncherAgent:
         is_static = options.rendezvous.endpoints and options.rendezvous.backend == "static"
         given = rendezvous.endpoint if rendezvous.server and is_static else None
         agent_id = int.from_bytes(os.urandom(6), "big") + 1
-        rank, node = topology.position, config.node.slurm_name
+        rank, node = topology.requested_rank, config.node.slurm_name
         self._status = protocol.AgentStatus(
             id=agent_id,
             node=node,
-            unit=node if topology.srun_step else str(agent_id),
+            node_id=node if topology.srun_step else str(agent_id),
             tasks_per_node=topology.tasks_per_node,
-            position=-1 if rendezvous.server and rank is None else rank,
+            requested_rank=-1 if rendezvous.server and rank is None else rank,
             capacity=len(workers.status_blocks),
             gpus=gpus_on_node() or 0,
-            venue=given or self._endpoint,
+            master_endpoint=given or self._endpoint,
         )
         self._client = StoreClient(
             rendezvous.connect,
@@ -136,7 +136,7 @@ class LauncherAgent:
                 self._workers_store = None
                 return CommandReply(shards=self._snapshots.list_shards())
             case protocol.RequestHealthCheck() if command.agent_id == self._status.id:
-                return CommandReply(has_node_agent=ask_for_check(self._config.node))
+                return CommandReply(has_node_agent=request_check(self._config.node))
             case protocol.Exit():
                 self._exit_code = command.code
         return None
@@ -145,10 +145,10 @@ class LauncherAgent:
         self._start, self._started_at = start, self._clock()
         assignment = next((a for a in start.assignments if a.agent_id == self._status.id), None)
         self._is_needed |= assignment is not None
-        if start.venue == self._endpoint:
+        if start.master_endpoint == self._endpoint:
             self._workers_store = serve(self._endpoint, self._listener.detach())
             self._endpoint, self._listener = self._rendezvous.address.listen()
-        self._status = msgspec.structs.replace(self._status, venue=self._endpoint)
+        self._status = msgspec.structs.replace(self._status, master_endpoint=self._endpoint)
         self._workers.start(start, assignment)
 
     def _lead(self, claim_number: int, outcome: "Future[None]") -> None:

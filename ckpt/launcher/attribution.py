@@ -109,7 +109,7 @@ def attribute_failure(
 ) -> RunResult:
     """Return a generation's result. `request` is why it was asked to exit, if it was."""
     workers = [worker for agent in agents for worker in agent.workers]
-    saved = [worker.step for worker in workers if worker.activity is WorkerPhase.LEFT]
+    saved = [worker.step for worker in workers if worker.activity is WorkerPhase.EXITING]
     # A script with a handler of its own, and no Checkpointer, may answer a signal with exit code 0.
     has_own_handler = all(w.activity is WorkerPhase.UNKNOWN and not w.signal for w in workers)
     has_complied = saved or (has_own_handler and request and not request.is_optional)

@@ -10,7 +10,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ckpt.ipc import WorkerPhase
-from ckpt.launcher.options import Options
+from ckpt.launcher.options import LaunchOptions
 from ckpt.launcher.protocol import WorkerState
 from slurm_hooks.core.payloads import Payload, StepTime
 
@@ -48,7 +48,7 @@ class TimeoutFactor(IntEnum):
 class HangDetector:
     """Detects that all ranks have stopped making progress. It learns step times across restarts."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: LaunchOptions) -> None:
         self.longest_step = 0.0
         self.has_seen_a_step = False
         self._hang_timeout, self._peer_timeout = options.hang_timeout, options.peer_timeout
@@ -89,7 +89,7 @@ class HangDetector:
     def _timeout_factor(self, running: Sequence[WorkerState]) -> TimeoutFactor | None:
         """Return None where no heartbeats are expected."""
         activities = {worker.activity for worker in running}
-        if not any(activity.is_open for activity in activities):
+        if not any(activity.has_checkpointer for activity in activities):
             # Before its Checkpointer, a script is known to have one only from an earlier start.
             is_starting = activities == {WorkerPhase.UNKNOWN} and self.has_seen_a_step
             return TimeoutFactor.START if is_starting and not running[0].steps else None

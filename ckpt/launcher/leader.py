@@ -21,7 +21,7 @@ from ckpt.launcher.coordination.membership import (
 )
 from ckpt.launcher.coordination.rendezvous import RendezvousInfo
 from ckpt.launcher.detectors import HangDetector, StragglerDetector
-from ckpt.launcher.options import Options
+from ckpt.launcher.options import LaunchOptions
 from ckpt.launcher.preemption import GracefulShutdown, has_nothing_to_save
 from ckpt.launcher.protocol import AgentStatus, RankAssignment, ShardInfo, WorkerState
 from ckpt.launcher.reporter import JobReporter, log_result
@@ -118,7 +118,7 @@ class Leader:
 
     def __init__(
         self,
-        options: Options,
+        options: LaunchOptions,
         topology: Topology,
         rendezvous: RendezvousInfo,
         members: Membership,
@@ -196,7 +196,7 @@ class Leader:
                     return self._end_with(interrupted(drain.cause, drain.reason))
             if now > timeouts.join_timeout:
                 reason = (
-                    f"only {nodes} of {topology.size.least} nodes arrived in "
+                    f"only {nodes} of {topology.size.min_nodes} nodes arrived in "
                     f"{timeouts.join_timeout:g} s; check that all have the same flags, and can "
                     "reach this one"
                 )
@@ -206,7 +206,7 @@ class Leader:
     def _start_first_generation(self, assignments: list[RankAssignment]) -> LeaderState:
         if len(complete_nodes(self._members.known.values())) >= self._topology.nodes:
             self._remove_address_file()
-        if refusal := self._reporter.objection_to_starting():
+        if refusal := self._reporter.refusal_reason():
             return self._end_with(RunResult(Kind.STOPPED, None, refusal, 1))
         self._reporter.report_start(self._describe(assignments), self._resources(assignments))
         self._start_workers(assignments)
@@ -242,7 +242,7 @@ class Leader:
         self._respawner.poll(self._members, now)
         pending = self._shutdown.pending
         if not pending or pending.is_optional:
-            can_save = any(worker.activity.is_open for worker in workers)
+            can_save = any(worker.activity.has_checkpointer for worker in workers)
             time_limit = self._time_limit_request() if can_save else None
             self._shutdown.pending = time_limit or pending or self._reassignment_request(workers)
         if not (request := self._stop_request()):
@@ -282,7 +282,7 @@ class Leader:
         if any(worker.activity > WorkerPhase.PHASE for worker in workers):
             return None  # they are finishing
         current = self._generation.assignments
-        can_grow = current[-1].node_rank + 1 < self._topology.size.most
+        can_grow = current[-1].node_rank + 1 < self._topology.size.max_nodes
         if can_grow and len(larger := self._assign_ranks(current)) > len(current):
             reason = f"growing to {larger[-1].node_rank + 1} nodes"
             return interrupted(Cause.RESIZED, reason, Scope.NODES)
@@ -301,7 +301,7 @@ class Leader:
         # A rank that is slow on a second node too has more to do, as a pipeline's stage may.
         if not should_replace or rank in self._moved_ranks:
             return None
-        if any(a.unit == agent.unit for a in self._assign_ranks(current, agent.unit)):
+        if any(a.node_id == agent.node_id for a in self._assign_ranks(current, agent.node_id)):
             return None  # there is no spare
         self._moved_ranks.add(rank)
         return interrupted(Cause.STRAGGLER, reason, Scope.NODES, agent)
@@ -400,16 +400,16 @@ class Leader:
         """Mark the culprit's node as suspect, and ask the retry policy what follows."""
         culprit, limit = result.culprit, self._options.max_restarts
         if culprit and result.cause in (Cause.GPU_FAULT, Cause.NODE_FAILURE, Cause.STRAGGLER):
-            self._suspect_nodes.add(culprit.unit)
+            self._suspect_nodes.add(culprit.node_id)
             if result.is_node_unusable:
-                self._unusable_nodes.add(culprit.unit)
+                self._unusable_nodes.add(culprit.node_id)
         history = self._reporter.retry_history()
-        nodes = {a.unit for a in self._assign_ranks(self._generation.assignments)}
+        nodes = {a.node_id for a in self._assign_ranks(self._generation.assignments)}
         is_counted = limit is not None and result.scope is Scope.WORKERS
         options = retry.RetryOptions(
             can_restart=bool(nodes) and result.scope is not Scope.JOB,
             can_resubmit=self._reporter.can_resubmit,
-            can_replace_node=bool(culprit and culprit.unit not in nodes),
+            can_replace_node=bool(culprit and culprit.node_id not in nodes),
             restarts_left=max((limit or 0) - self._failures, 0) if is_counted else None,
         )
         return retry.decide_retry(history, result.failure, options, self._reporter.limits)
@@ -525,19 +525,19 @@ class Leader:
         """Assign ranks without the unusable nodes if possible, or else with them."""
         suspects, size = self._suspect_nodes.union(also_suspect), self._topology.size
         agents = self._members.alive.values()
-        usable = (agent for agent in agents if agent.unit not in self._unusable_nodes)
+        usable = (agent for agent in agents if agent.node_id not in self._unusable_nodes)
         best = assign_ranks(usable, previous, size, suspects)
         return best or assign_ranks(agents, previous, size, suspects)
 
     def _start_workers(self, assignments: list[RankAssignment]) -> None:
         known = self._members.known
-        own_node = known[self._members.leader_id].unit
-        others = (agent.id for agent in self._members.alive.values() if agent.unit != own_node)
+        own_node = known[self._members.leader_id].node_id
+        others = (agent.id for agent in self._members.alive.values() if agent.node_id != own_node)
         command = protocol.StartWorkers(
             restarts=self._restarts,
             assignments=assignments,
             world_size=self._world_size(assignments),
-            venue=known[assignments[0].agent_id].venue,
+            master_endpoint=known[assignments[0].agent_id].master_endpoint,
             fallback_reporter=next(others, None),
             variables=self._variables,
             failures=self._failures,
@@ -573,11 +573,11 @@ class Leader:
         return assignments[-1].first_rank + self._members.known[assignments[-1].agent_id].capacity
 
     def _resources(self, assignments: Sequence[RankAssignment]) -> Resources:
-        gpus = {agent.unit: agent.gpus for agent in self._members.alive.values()}
-        in_use = sum(gpus.get(node_id, 0) for node_id in {a.unit for a in assignments})
+        gpus = {agent.node_id: agent.gpus for agent in self._members.alive.values()}
+        in_use = sum(gpus.get(node_id, 0) for node_id in {a.node_id for a in assignments})
         spare = sum(gpus.values()) - in_use
         return Resources(self._world_size(assignments), gpus=in_use, spare_gpus=spare)
 
     def _describe(self, assignments: Sequence[RankAssignment]) -> str:
-        nodes = {a.unit: self._members.known[a.agent_id].node for a in assignments}
+        nodes = {a.node_id: self._members.known[a.agent_id].node for a in assignments}
         return f"{plural(self._world_size(assignments), 'rank')} on {', '.join(nodes.values())}"

@@ -10,26 +10,26 @@ from typing import NoReturn
 from ckpt.diagnosis.classify import classify
 from ckpt.launcher import preemption
 from ckpt.launcher.attribution import LauncherExit, interrupted
-from ckpt.launcher.options import Options
+from ckpt.launcher.options import LaunchOptions
 from ckpt.launcher.reporter import Resubmitter, log_result
 from ckpt.launcher.topology import count_workers, find_topology, guess_store, sees_only_its_own_gpus
 from ckpt.launcher.workers import forkserver, group
 from ckpt.launcher.workers.forkserver import ForkServerDied
 from ckpt.launcher.workers.group import WorkerGroup
-from ckpt.runs.job_context import config_or_defaults, has_commands, host_record_path
+from ckpt.runs.job_context import config_or_defaults, has_slurm_commands, host_record_path
 from ckpt.runs.retry import FailureClass, class_of
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
 from slurm_hooks.core.log import log
-from slurm_hooks.core.processes import allow_all_descriptors
+from slurm_hooks.core.processes import raise_open_file_limit
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import current_attempt
 
 _DESCRIPTORS, _DESCRIPTORS_PER_WORKER = 64, 16
 
 
-def launch(options: Options, resubmitter: Resubmitter) -> NoReturn:
+def launch(options: LaunchOptions, resubmitter: Resubmitter) -> NoReturn:
     """Run the job, and exit with 0, with 75 if it was interrupted, or with a failure's code."""
     preemption.install_handlers()
     _open_closed_streams()
@@ -40,7 +40,7 @@ def launch(options: Options, resubmitter: Resubmitter) -> NoReturn:
         log.warning("started without srun, so Slurm's --signal will not reach this process")
     count = count_workers(options.nproc_per_node, topology.tasks_per_node)
     _require_descriptors(_DESCRIPTORS + count * _DESCRIPTORS_PER_WORKER)
-    os.environ.update(group.defaults_for_all(os.environ, count, topology.tasks_per_node))
+    os.environ.update(group.default_environment(os.environ, count, topology.tasks_per_node))
     is_warm = options.warm_start and options.kind != "program"
     if is_warm and not (is_warm := forkserver.preload()):
         log.warning("importing torch has initialised the GPU driver, so workers start cold")
@@ -55,7 +55,7 @@ def launch(options: Options, resubmitter: Resubmitter) -> NoReturn:
         from ckpt.launcher.agent import LauncherAgent
         from ckpt.launcher.coordination.rendezvous import rendezvous
 
-        is_in_container = host_record_path() or not has_commands(Slurm(config.slurm))
+        is_in_container = host_record_path() or not has_slurm_commands(Slurm(config.slurm))
         guess = guess_store(topology) if is_in_container else None
         info = rendezvous(options.rendezvous, topology, config.node.address, guess)
         exit_code = LauncherAgent(options, topology, info, workers, config, resubmitter).run()
@@ -91,12 +91,12 @@ def _require_descriptors(needed: int) -> None:
             "raise it with `ulimit -n`, or start fewer workers"
         )
     if soft < needed:  # otherwise the workers keep the limit that they were meant to have
-        allow_all_descriptors()
+        raise_open_file_limit()
 
 
 def _prepare_to_serve() -> None:
     """Prepare to serve TCPStores. The fork server exists already, so workers inherit none of it."""
-    allow_all_descriptors()  # a connection for each rank
+    raise_open_file_limit()  # a connection for each rank
     # torch's C++ prints a page of frames for each broken connection, so discard descriptor 2.
     sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -18,15 +18,15 @@ class Endpoint(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-class Size(NamedTuple):
+class NodeRange(NamedTuple):
     """How many nodes may train, as --nnodes=MIN:MAX gives it."""
 
-    least: int
-    most: int
+    min_nodes: int
+    max_nodes: int
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rendezvous:
+class RendezvousOptions:
     """How the launchers find each other: torchrun's --rdzv-* and --master-* flags."""
 
     backend: Literal["static", "c10d", "etcd"] = "static"
@@ -46,10 +46,10 @@ class Rendezvous:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Logs:
+class LogOptions:
     """Where the workers' output goes."""
 
-    folder: Path | None = None
+    log_dir: Path | None = None
     # By local rank, with None for all ranks. The values are masks: 1 is stdout, and 2 is stderr.
     redirects: Mapping[int | None, int] = field(default_factory=dict)
     tee: Mapping[int | None, int] = field(default_factory=dict)
@@ -57,13 +57,13 @@ class Logs:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class LaunchOptions:
     """All options. `resurge run --help` describes each."""
 
     command: Sequence[str]
     kind: Literal["script", "module", "program"] = "script"
     nproc_per_node: int | str | None = None
-    size: Size | None = None
+    size: NodeRange | None = None
     spares: int = 0
     standalone: bool = False
     max_restarts: int | None = None
@@ -75,5 +75,5 @@ class Options:
     numa_binding: str | None = None
     virtual_local_rank: bool = False
     role: str = "default"
-    rendezvous: Rendezvous = Rendezvous()
-    logs: Logs = Logs()
+    rendezvous: RendezvousOptions = RendezvousOptions()
+    logs: LogOptions = LogOptions()

@@ -168,7 +168,7 @@ class JobMonitor:
             wait([self._query], timeout)
 
     def _look_up(self, job_id: int) -> None:
-        self._job = self._run.ask_slurm(job_id) or self._job
+        self._job = self._run.query_job(job_id) or self._job
         self._queried_at = time.monotonic()
 
 
@@ -206,7 +206,7 @@ class GracefulShutdown:
         """Ask the workers to save and exit, and return whether their time has run out."""
         number = self._send_signal(request, workers)
         # A resize can wait for a long phase, but not for a rank that is stuck in its exit.
-        if request.is_optional and not any(w.activity is WorkerPhase.LEFT for w in workers):
+        if request.is_optional and not any(w.activity is WorkerPhase.EXITING for w in workers):
             return False
         deadline, seconds = self._update_deadline(number)
         if self._members.clock() <= deadline:

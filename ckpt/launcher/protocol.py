@@ -16,8 +16,8 @@ from ckpt.diagnosis.rules import Classification
 from ckpt.ipc import WorkerPhase
 from ckpt.launcher.options import Endpoint
 from ckpt.storage.commit import DirectoryWriter
-from ckpt.storage.directory import Files, Manifest
-from ckpt.storage.io import Proof
+from ckpt.storage.directory import Checksums, Manifest
+from ckpt.storage.io import ReplicaDigests
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import EXIT_INTERRUPTED
 from slurm_hooks.core.payloads import Progress
@@ -75,7 +75,7 @@ class WorkerState(Message, frozen=True):
     def has_failed(self) -> bool:
         """Whether it exited with an error, other than after the save that it was asked for."""
         is_clean = self.exit_code in (None, 0, EXIT_INTERRUPTED)
-        return not is_clean and self.activity is not WorkerPhase.LEFT
+        return not is_clean and self.activity is not WorkerPhase.EXITING
 
     @property
     def progress(self) -> Progress:
@@ -96,7 +96,7 @@ class ShardInfo(Message, frozen=True):
     """Describes one rank's shard of a snapshot."""
 
     snapshot_id: SnapshotId
-    digests: Proof  # of the replicated tensors
+    digests: ReplicaDigests  # of the replicated tensors
     head: tuple[Manifest, DirectoryWriter] | None = None  # only in rank 0's shard
 
 
@@ -104,7 +104,7 @@ class CommandReply(Message, frozen=True):
     """An agent's answer to the last command."""
 
     shards: list[ShardInfo] = []  # to KillWorkers
-    files: Files = {}  # to FlushSnapshot: what it wrote,
+    files: Checksums = {}  # to FlushSnapshot: what it wrote,
     error: str = ""  # or why it could not
     stacks: dict[str, list[int]] = {}  # to DumpStacks: the ranks at each stack,
     collectives: dict[int, list[CollectiveCall]] = {}  # and each rank's flight recorder
@@ -116,12 +116,12 @@ class AgentStatus(Message, frozen=True, kw_only=True):
 
     id: int
     node: str  # the node's name
-    unit: str  # agents with the same one get ranks together or not at all
+    node_id: str  # agents with the same one get ranks together or not at all
     tasks_per_node: int = 1
-    position: int | None = None  # agents get ranks in this order
+    requested_rank: int | None = None  # agents get ranks in this order
     capacity: int = 1  # in workers
     gpus: int = 0  # the job's, on the whole node
-    venue: Endpoint  # where it would serve the next generation's TCPStore
+    master_endpoint: Endpoint  # where it would serve the next generation's TCPStore
     heartbeat: int = 0
     last_applied: int = 0  # the number of a command
     reply: CommandReply = CommandReply()
@@ -136,7 +136,7 @@ class RankAssignment(Message, frozen=True, array_like=True):
     """The ranks that one agent runs in one generation."""
 
     agent_id: int
-    unit: str
+    node_id: str
     node_rank: int
     first_rank: int
     first_local_rank: int
@@ -159,7 +159,7 @@ class StartWorkers(Command, frozen=True):
     restarts: int
     assignments: list[RankAssignment]
     world_size: int
-    venue: Endpoint
+    master_endpoint: Endpoint
     fallback_reporter: int | None  # records the result if the leader is lost with the store
     variables: dict[str, bytes]  # bytes, since msgspec refuses text that is not UTF-8
     # For a leader that takes over

@@ -16,7 +16,7 @@ from ckpt.launcher.preemption import JobMonitor
 from ckpt.launcher.protocol import AgentStatus
 from ckpt.runs import identity, retry
 from ckpt.runs.job_context import CurrentRun, host_record_path, retry_limits
-from ckpt.runs.record import COMEBACKS, History, RunRecord
+from ckpt.runs.record import RESUBMISSIONS, History, RunRecord
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
@@ -29,7 +29,7 @@ from slurm_hooks.core.payloads import (
     Payload,
     Resources,
     RetryInfo,
-    to_figures,
+    to_attributes,
 )
 from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.model import SlurmSettings
@@ -68,7 +68,7 @@ class Recorder:
             kind=kind,
             cause=cause,
             reason=one_line(reason),
-            figures=to_figures(*payloads),
+            attributes=to_attributes(*payloads),
         )
         with self._lock:
             self._unwritten.append(event)
@@ -137,7 +137,7 @@ class JobReporter:
         self._is_batch = bool(run.job and run.job.batch)
         self._has_submission = bool(run.record and os.access(run.record.submission_file, os.F_OK))
         # A record inside a container may be hidden from those who count the resubmissions.
-        self._is_record_shared = bool(run.record and (not run.is_cut_off or host_record_path()))
+        self._is_record_shared = bool(run.record and (not run.lacks_slurm or host_record_path()))
 
     @property
     def can_resubmit(self) -> bool:
@@ -163,11 +163,13 @@ class JobReporter:
         }
         with suppress(ResurgeError):  # the user's own run id is invalid, as the Checkpointer says
             if record:
-                variables[identity.VARIABLE] = identity.run_id(record).text
-                variables["TORCH_FR_DUMP_TEMP_FILE"] = str(record.folder / "flight_recorder_rank_")
+                variables[identity.RUN_ID_VARIABLE] = identity.run_id(record).text
+                variables["TORCH_FR_DUMP_TEMP_FILE"] = str(
+                    record.directory / "flight_recorder_rank_"
+                )
         return {name: os.fsencode(value) for name, value in variables.items()}
 
-    def objection_to_starting(self) -> str | None:
+    def refusal_reason(self) -> str | None:
         """Return why not to start: Slurm can rerun a job that was cancelled or has a successor."""
         history, attempt = self.recorder.history(), self.run.attempt
         if attempt is None:
@@ -179,9 +181,9 @@ class JobReporter:
         cancelled = history.last(Kind.CANCELLED)
         # A job that resubmits itself can still be cancelled before it ends.
         for former, successor in history.successors.items():
-            job = self.run.ask_slurm(former) if successor == attempt.job else None
+            job = self.run.query_job(former) if successor == attempt.job else None
             if job and job.state == "CANCELLED" and not cancelled:
-                self.run.note(Kind.CANCELLED, f"job {former} was cancelled", Cause.CANCELLED)
+                self.run.emit(Kind.CANCELLED, f"job {former} was cancelled", Cause.CANCELLED)
                 return f"job {former}, which this one continues, was cancelled"
         return "this run was cancelled; submit it again to continue" if cancelled else None
 
@@ -192,7 +194,7 @@ class JobReporter:
             payloads.append(JobInfo(one_line(job.name), job.start_time or None))
         self.recorder.emit(Kind.STARTED, f"started {where}", payloads=payloads)
         self._log_attempt(where, self.recorder.history())
-        if self.run.is_cut_off:
+        if self.run.lacks_slurm:
             self._warn_about_container()
         elif job:
             self._ignore_exit_code(False)  # an earlier srun step may have set it
@@ -231,10 +233,10 @@ class JobReporter:
             ends = events.all(Kind.FAILED, Kind.INTERRUPTED, attempt=self.run.attempt)
             self._ignore_exit_code(not ends)
         if result.kind is Kind.INTERRUPTED:
-            self.bring_back(cause)
+            self.resubmit(cause)
         return result.exit_code
 
-    def bring_back(self, cause: Cause) -> None:
+    def resubmit(self, cause: Cause) -> None:
         """Resubmit the job, or leave that to the controller if there is one."""
         run, is_alone = self.run, not self._config.controller.enabled
         if not (run.record and run.attempt):
@@ -244,7 +246,7 @@ class JobReporter:
             log.info("%s", on_interrupted(run.slurm, run.record, run.attempt, cause, is_alone))
         except (ResurgeError, OSError) as error:
             command = f"`resurge resume {run.attempt.job}`"
-            if is_alone and not run.is_cut_off:
+            if is_alone and not run.lacks_slurm:
                 log.error("not resubmitted: %s; try %s", error, command)
             elif is_alone and not host_record_path():
                 log.warning("unless a controller resubmits this job, run %s", command)
@@ -261,7 +263,7 @@ class JobReporter:
         if not ((attempt := self.run.attempt) and self._is_batch):
             return
         earlier = [other for other in history.attempts if other != attempt]
-        kinds = (Kind.INTERRUPTED, Kind.FAILED, *COMEBACKS)
+        kinds = (Kind.INTERRUPTED, Kind.FAILED, *RESUBMISSIONS)
         end = history.last(*kinds, attempt=earlier[-1]) if earlier else None
         after = f", after {end.cause.value}" if end and end.cause else ""
         log.info("attempt %d (job %s): %s%s", len(earlier) + 1, attempt.job, one_line(where), after)
@@ -290,7 +292,7 @@ class JobReporter:
             log.warning("a requeue will empty this log; give sbatch --open-mode=append")
 
     def _ignore_exit_code(self, ignore: bool) -> None:
-        if (run := self.run).record and run.attempt and self._is_batch and not run.is_cut_off:
+        if (run := self.run).record and run.attempt and self._is_batch and not run.lacks_slurm:
             try:
                 self._resubmitter.ignore_exit_code(run.slurm, run.record, run.attempt, ignore)
             except (ResurgeError, OSError) as error:

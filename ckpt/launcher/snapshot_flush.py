@@ -5,12 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import msgspec
-
 from ckpt.launcher.coordination.membership import Membership
 from ckpt.launcher.protocol import CommandReply, FlushSnapshot, ShardInfo, SnapshotId
 from ckpt.storage import directory, io, lease
-from ckpt.storage.commit import CrashLoopGuard
+from ckpt.storage.commit import CommitTransaction
 from ckpt.storage.io import Snapshot, SnapshotBuffer, digests_match
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import one_line
@@ -43,7 +41,7 @@ class NodeSnapshots:
             if snapshot and not (snapshot.manifest.name or snapshot.writer.token in self._released)
         ]
         return [
-            ShardInfo(_id_of(s), s.proof, (s.manifest, s.writer) if _is_from_rank_0(s) else None)
+            ShardInfo(_id_of(s), s.digests, (s.manifest, s.writer) if _is_from_rank_0(s) else None)
             for s, _ in self._held
         ]
 
@@ -54,7 +52,7 @@ class NodeSnapshots:
             file
             for snapshot, buffer in self._held
             if _id_of(snapshot) == command.snapshot_id
-            for file in io.write_files(target, snapshot, io.Source(buffer.view()))
+            for file in io.write_files(target, snapshot, io.BufferSource(buffer.view()))
         )
         try:
             return CommandReply(files=io.checksums(written))
@@ -91,21 +89,19 @@ def _commit(
     manifest, writer = next(shard.head for _, shard in holders if shard.head)
     if any((checkpoint.step or 0) >= sealed.step for checkpoint in directory.steps(writer.path)):
         return None
-    folder = writer.begin(manifest.label)
-    replies = members.publish_and_wait(FlushSnapshot(sealed, os.fsencode(folder)))
+    transaction = CommitTransaction(writer, manifest)
+    replies = members.publish_and_wait(FlushSnapshot(sealed, os.fsencode(transaction.path)))
     for agent_id, _ in holders:
         lost = f"lost contact with {members.known[agent_id].node}"
         if problem := replies[agent_id].error if agent_id in replies else lost:
             writer.sweep()
             raise ResurgeError(problem)
-    sums = {name: blocks for reply in replies.values() for name, blocks in reply.files.items()}
-    writer.commit(folder, msgspec.structs.replace(manifest, files=sums))
-    CrashLoopGuard(writer.path).forget_before(sealed.step)
+    transaction.commit(reply.files for reply in replies.values())
     return sealed.step, str(writer.path)
 
 
 def _is_from_rank_0(snapshot: Snapshot) -> bool:
-    return directory.outline_name(0) in snapshot.small_files
+    return directory.skeleton_name(0) in snapshot.small_files
 
 
 def _id_of(snapshot: Snapshot) -> SnapshotId:

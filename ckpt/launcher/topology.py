@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import msgspec
 
-from ckpt.launcher.options import Endpoint, Options, Size
+from ckpt.launcher.options import Endpoint, LaunchOptions, NodeRange
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.hostlist import expand
 from slurm_hooks.core.units import plural
@@ -22,15 +22,15 @@ _STORE_PORTS = range(15_000, 19_000)  # below those that the kernel hands out
 class Topology(msgspec.Struct, frozen=True, kw_only=True):
     """Where this launcher stands among the job's launchers."""
 
-    position: int | None  # its srun task's rank, or --node-rank
+    requested_rank: int | None  # its srun task's rank, or --node-rank
     nodes: int  # that are expected, spares included
-    size: Size
+    size: NodeRange
     tasks_per_node: int = 1  # launchers on this node, itself included
     srun_step: str = ""  # identifies the srun that started all launchers, if one did
     store: Endpoint | None = None  # where a respawned launcher finds the others
 
 
-def find_topology(options: Options) -> Topology:
+def find_topology(options: LaunchOptions) -> Topology:
     """Return the topology of the srun step, or else the one that the flags describe."""
     env, size, spares = os.environ, options.size, options.spares
     if given := env.pop(TOPOLOGY_VARIABLE, None):
@@ -38,28 +38,28 @@ def find_topology(options: Options) -> Topology:
     in_step = 0 <= int(env.get("SLURM_STEP_ID", -1)) < _FIRST_SPECIAL_STEP
     in_step &= "SLURM_PTY_PORT" not in env  # a shell, in which only one task does anything
     if options.standalone or not in_step or env["SLURM_STEP_NUM_TASKS"] == "1":
-        size = Size(1, 1) if options.standalone or not size else size
-        if size.most + spares > 1 and not options.rendezvous.endpoints:
+        size = NodeRange(1, 1) if options.standalone or not size else size
+        if size.max_nodes + spares > 1 and not options.rendezvous.endpoints:
             raise ResurgeError(
                 "the nodes cannot find each other; give --rdzv-endpoint or --master-addr, "
                 "or start all launchers with one srun"
             )
-        nodes = size.most + spares
-        return Topology(position=options.rendezvous.node_rank, nodes=nodes, size=size)
+        nodes = size.max_nodes + spares
+        return Topology(requested_rank=options.rendezvous.node_rank, nodes=nodes, size=size)
 
     nodes = int(env["SLURM_STEP_NUM_NODES"])
-    size = size or Size(nodes - spares, nodes - spares)
-    if not 0 < size.least <= nodes - spares:
+    size = size or NodeRange(nodes - spares, nodes - spares)
+    if not 0 < size.min_nodes <= nodes - spares:
         raise ResurgeError(
-            f"srun gave {plural(nodes, 'node')}, too few for {max(size.least, 1)} and "
+            f"srun gave {plural(nodes, 'node')}, too few for {max(size.min_nodes, 1)} and "
             f"{spares} to spare; ask Slurm for more, or lower --nnodes or --spares"
         )
     # srun's port is random, which keeps a file left by a killed job from matching.
     names = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT")
     return Topology(
-        position=int(env["SLURM_PROCID"]),
+        requested_rank=int(env["SLURM_PROCID"]),
         nodes=nodes,
-        size=Size(size.least, min(size.most, nodes - spares)),
+        size=NodeRange(size.min_nodes, min(size.max_nodes, nodes - spares)),
         tasks_per_node=len(env["SLURM_GTIDS"].split(",")),
         srun_step="-".join(env.get(name, "0") for name in names),
     )

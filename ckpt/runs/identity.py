@@ -18,8 +18,7 @@ import msgspec
 
 from ckpt.runs.job_context import CurrentRun, host_record_path
 from ckpt.runs.record import RunRecord
-from ckpt.storage.directory import Manifest
-from ckpt.storage.lease import FOLDER
+from ckpt.storage.directory import RUN_STATE, Manifest
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import one_line
 from slurm_hooks.core.files import atomic_write, decode_versioned
@@ -27,7 +26,7 @@ from slurm_hooks.core.log import log
 from slurm_hooks.slurm.client import SlurmError
 from slurm_hooks.slurm.model import Job
 
-VARIABLE = "RESURGE_RUN_ID"
+RUN_ID_VARIABLE = "RESURGE_RUN_ID"
 LAUNCH_VARIABLE = "RESURGE_LAUNCH_ID"  # outside Slurm, keeps the run's id across restarts
 MAX_CONFIG_BYTES = 1 << 20
 _SHOWN_DIFFERENCES = 10
@@ -45,14 +44,14 @@ class RunId(NamedTuple):
 
 def run_id(record: RunRecord | None) -> RunId:
     """Return this run's id: from RESURGE_RUN_ID, its record, its job or its launcher, or random."""
-    given, task = os.environ.get(VARIABLE), array_task()
-    directory = record.folder if record else host_record_path()
+    given, task = os.environ.get(RUN_ID_VARIABLE), array_task()
+    directory = record.directory if record else host_record_path()
     if directory and given in (None, "", directory.name):
         return RunId(directory.name)
     if given:
         if not re.fullmatch(r"\w[\w.=+,@-]{0,199}", given):
             raise ResurgeError(
-                f"{VARIABLE}={given!r} cannot be part of a path; "
+                f"{RUN_ID_VARIABLE}={given!r} cannot be part of a path; "
                 "use up to 200 letters, digits and any of _ . = + , @ -"
             )
         suffix = f"_{task}" if task else ""
@@ -88,7 +87,7 @@ def refusal_reason(saved: Manifest, run: RunId, task: str | None) -> str | None:
     if task and saved.array_task and task != saved.array_task:
         return f"array task {saved.array_task} saved it, and this is task {task}"
     if run.chosen and run.text != saved.run:
-        return f"run {saved.run} saved it, and {VARIABLE} is {run.text}"
+        return f"run {saved.run} saved it, and {RUN_ID_VARIABLE} is {run.text}"
     return None
 
 
@@ -143,7 +142,7 @@ class Owner(msgspec.Struct, frozen=True, kw_only=True):
 def find_owner_job(owner: Owner, jobs: Iterable[Job], newcomer: Job | None) -> Job | None:
     """Return the job among `jobs` that will go on using the owner's directory, if any."""
     for job in jobs:
-        is_ending = job.state == "COMPLETING" and not (job.preempted or job.cut_short)
+        is_ending = job.state == "COMPLETING" and not (job.preempted or job.ended_by_slurm)
         is_owners = job.batch and (job.uid, one_line(job.name)) == (owner.uid, owner.job_name)
         if not is_owners or job.ended or is_ending:
             continue
@@ -171,24 +170,24 @@ def require_unowned(directory: Path, run: str, current: CurrentRun) -> None:
         )
 
 
-def note_owner(directory: Path, run: str, current: CurrentRun) -> None:
+def write_owner(directory: Path, run: str, current: CurrentRun) -> None:
     """Write the owner file, while holding the lease. Outside Slurm a run leaves none."""
     if not (job := current.job):
-        forget_owner(directory)
+        remove_owner(directory)
         return
-    record = os.fsencode(current.record.folder) if current.record else None
+    record = os.fsencode(current.record.directory) if current.record else None
     owner = Owner(run=run, job=job.id, uid=job.uid, job_name=one_line(job.name), record=record)
-    atomic_write(directory / FOLDER / _OWNER_FILE, msgspec.json.encode(owner), mode=None)
+    atomic_write(directory / RUN_STATE / _OWNER_FILE, msgspec.json.encode(owner), mode=None)
 
 
-def forget_owner(directory: Path) -> None:
+def remove_owner(directory: Path) -> None:
     """Remove the owner file."""
     with suppress(OSError):
-        (directory / FOLDER / _OWNER_FILE).unlink()
+        (directory / RUN_STATE / _OWNER_FILE).unlink()
 
 
 def _read_owner(directory: Path) -> Owner | None:
-    path = directory / FOLDER / _OWNER_FILE
+    path = directory / RUN_STATE / _OWNER_FILE
     with suppress(FileNotFoundError, ValueError):
         return decode_versioned(path.read_bytes(), Owner, _OWNER_VERSION, path)
     return None

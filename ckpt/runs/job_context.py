@@ -25,7 +25,7 @@ RETRY_VARIABLE = "RESURGE_RETRY"
 _START, _END = "SLURM_JOB_START_TIME", "SLURM_JOB_END_TIME"
 
 
-def has_commands(slurm: Slurm) -> bool:
+def has_slurm_commands(slurm: Slurm) -> bool:
     """Return whether Slurm's commands are installed here."""
     try:
         return bool(slurm.command("squeue"))
@@ -36,7 +36,7 @@ def has_commands(slurm: Slurm) -> bool:
 def container_env(job: Job, record: RunRecord) -> dict[str, str]:
     """Return the variables by which `resurge srun` describes the job to its step."""
     times = {_START: str(job.start_time), _END: str(job.end_time)}
-    return times | {_record_variable(str(job.id)): str(record.folder)}
+    return times | {_record_variable(str(job.id)): str(record.directory)}
 
 
 def host_record_path() -> Path | None:
@@ -111,10 +111,10 @@ class CurrentRun:
         self.attempt = current_attempt()
         self.job: Job | None = None  # as it was at the start
         self.record: RunRecord | None = None
-        self.is_cut_off = False  # Slurm's commands are missing or useless, as in a container
+        self.lacks_slurm = False  # Slurm's commands are missing or useless, as in a container
         if not self.attempt:
             return
-        from_slurm = self.ask_slurm(self.attempt.job)
+        from_slurm = self.query_job(self.attempt.job)
         self.job = job = from_slurm or _job_from_environment(self.attempt)
         try:
             if from_slurm:
@@ -122,21 +122,21 @@ class CurrentRun:
             else:
                 self.record = _record_in_container(job, create=create)
         except (OSError, ResurgeError) as error:
-            if not self.is_cut_off:  # else the launcher says more
+            if not self.lacks_slurm:  # else the launcher says more
                 log.warning("this job has no run record, so it will not be resubmitted: %s", error)
 
-    def ask_slurm(self, job_id: int) -> Job | None:
+    def query_job(self, job_id: int) -> Job | None:
         """Return a job as Slurm shows it now, or None if Slurm cannot tell."""
-        if self.is_cut_off and host_record_path():
+        if self.lacks_slurm and host_record_path():
             return None  # without munge's socket, each try takes seconds
         try:
             job = self.slurm.job(job_id)
         except SlurmError as error:
-            if not self.is_cut_off and has_commands(self.slurm):
+            if not self.lacks_slurm and has_slurm_commands(self.slurm):
                 log.warning("cannot ask Slurm about job %s: %s", job_id, error)
-            self.is_cut_off = not isinstance(error, Unreachable)
+            self.lacks_slurm = not isinstance(error, Unreachable)
             return None
-        self.is_cut_off = False
+        self.lacks_slurm = False
         return job
 
     def history(self) -> History:
@@ -147,7 +147,7 @@ class CurrentRun:
             log.warning("cannot read the run's record: %s", error)
             return History([])
 
-    def note(
+    def emit(
         self, kind: Kind, reason: str, cause: Cause | None = None, payloads: Iterable[Payload] = ()
     ) -> None:
         """Append an event to the run's record, if it has one."""

@@ -22,11 +22,11 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Event, Kind, decode_event, one_line
 from slurm_hooks.core.files import atomic_write, decode_versioned
-from slurm_hooks.core.payloads import CheckpointInfo, Payload, Resubmission, to_figures
+from slurm_hooks.core.payloads import CheckpointInfo, Payload, Resubmission, to_attributes
 from slurm_hooks.slurm.model import Job
 
 RESULTS = (Kind.INTERRUPTED, Kind.FAILED, Kind.FINISHED)  # a launcher's, least final first
-COMEBACKS = (Kind.RESUBMITTED, Kind.REQUEUED, Kind.SLURM_REQUEUED)
+RESUBMISSIONS = (Kind.RESUBMITTED, Kind.REQUEUED, Kind.SLURM_REQUEUED)
 _ROOT = ".resurge"
 _LINK_VERSION = 1
 _TAIL_BYTES = 8192  # holds a few events
@@ -53,7 +53,7 @@ class History:
         """Return the newest event of these kinds, of one attempt or of all."""
         return next(reversed(self.all(*kinds, attempt=attempt)), None)
 
-    def verdict(self, attempt: Attempt) -> Event | None:
+    def result(self, attempt: Attempt) -> Event | None:
         """Return the launcher's result for an attempt, or None if it died without one.
 
         A batch script may start several launchers. Then the least final result counts.
@@ -109,17 +109,17 @@ class _Link(msgspec.Struct):
 class RunRecord:
     """Gives access to one run's directory under `.resurge/`."""
 
-    folder: Path
+    directory: Path
 
     @property
     def id(self) -> str:
         """Return the run's id."""
-        return self.folder.name
+        return self.directory.name
 
     @property
     def submission_file(self) -> Path:
         """Return the file that exists if the run came from `resurge sbatch`."""
-        return self.folder / "submission.json"
+        return self.directory / "submission.json"
 
     @classmethod
     def of(cls, job: Job) -> "RunRecord | None":
@@ -180,11 +180,11 @@ class RunRecord:
     def link(self, job: Job) -> None:
         """Mark a job as part of this run."""
         link = _Link(self.id, job.submit_time)
-        write_private(self.folder.parent / f"job-{job.id}", msgspec.json.encode(link))
+        write_private(self.directory.parent / f"job-{job.id}", msgspec.json.encode(link))
 
     def after(self, attempt: Attempt) -> Path:
         """Return the directory for an attempt's resubmission."""
-        return self.folder / f"after-{attempt}"
+        return self.directory / f"after-{attempt}"
 
     def successor_of(self, attempt: Attempt) -> int | None:
         """Return the job that was named as an attempt's successor, if any."""
@@ -208,9 +208,11 @@ class RunRecord:
         payloads: Iterable[Payload] = (),
     ) -> Event:
         """Create an event of this run, and store it."""
-        text, fields = one_line(reason), to_figures(*payloads)
+        text, fields = one_line(reason), to_attributes(*payloads)
         return self.store(
-            Event(run=self.id, attempt=attempt, kind=kind, cause=cause, reason=text, figures=fields)
+            Event(
+                run=self.id, attempt=attempt, kind=kind, cause=cause, reason=text, attributes=fields
+            )
         )
 
     def store(self, event: Event) -> Event:
@@ -218,7 +220,7 @@ class RunRecord:
         last = max(map(_last_sequence, self._event_files()), default=0)
         event = msgspec.structs.replace(event, sequence=last + 1)
         # One file for each host, because appends from several are not atomic on NFS.
-        path = self.folder / f"events.{socket.gethostname()}.jsonl"
+        path = self.directory / f"events.{socket.gethostname()}.jsonl"
         with os.fdopen(os.open(path, os.O_CREAT | os.O_RDWR | os.O_APPEND, 0o600), "ab") as file:
             size = file.tell()
             is_torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
@@ -233,7 +235,7 @@ class RunRecord:
 
     def _event_files(self) -> list[Path]:
         # Not glob, which takes a directory that it cannot read for an empty one.
-        return [path for path in self.folder.iterdir() if path.match("events.*.jsonl")]
+        return [path for path in self.directory.iterdir() if path.match("events.*.jsonl")]
 
 
 def predecessor_of(job: Job) -> tuple[str, Attempt] | None:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ckpt.runs.record import COMEBACKS, History
+from ckpt.runs.record import RESUBMISSIONS, History
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import RetryConfig
 from slurm_hooks.core.events import Event, Kind
@@ -72,7 +72,7 @@ class Retry(NamedTuple):
         info, cause = event.payload(RetryInfo), event.cause or Cause.UNKNOWN
         signature, node = info.exception or "", info.node or ""
         failure = Failure(cause, info.ran or 0, signature=signature, node=node)
-        return cls(failure, info.step or 0, info.delay or 0, event.kind in COMEBACKS)
+        return cls(failure, info.step or 0, info.delay or 0, event.kind in RESUBMISSIONS)
 
     @property
     def payload(self) -> RetryInfo:
@@ -101,7 +101,7 @@ class RetryHistory(NamedTuple):
         """Extract it from a run's events."""
         sees_checkpoints = bool(history.last(Kind.SAVED, Kind.RESTORED, Kind.TRAINING))
         retries, signatures = list[Retry](), set[str]()
-        for event in history.all(Kind.RESTARTED, *COMEBACKS):
+        for event in history.all(Kind.RESTARTED, *RESUBMISSIONS):
             retry = Retry.of(event)
             if not sees_checkpoints and _ran_long(retry.failure, limits):
                 retries = []

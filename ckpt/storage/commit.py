@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from ckpt.storage import directory
-from ckpt.storage.directory import MANIFEST, UNFINISHED, Checkpoint, Files, Manifest, exists
+from ckpt.storage.directory import MANIFEST, UNFINISHED, Checkpoint, Checksums, Manifest, exists
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.log import log
@@ -30,7 +30,7 @@ class CommitTransaction:
         self._writer, self.manifest = writer, manifest
         self.path = writer.begin(manifest.label)
 
-    def commit(self, checksums: Iterable[Files], in_use: Container[Path] = ()) -> Path:
+    def commit(self, checksums: Iterable[Checksums], in_use: Container[Path] = ()) -> Path:
         """Publish the ranks' files, and only then drop older checkpoints. Return the final path."""
         files = {name: blocks for of_rank in checksums for name, blocks in of_rank.items()}
         writer, manifest = self._writer, self.manifest
@@ -75,11 +75,6 @@ class DirectoryWriter(msgspec.Struct, frozen=True):
         sync(self.path)
         with suppress(OSError):  # beside a manifest it means nothing
             (path / UNFINISHED).unlink()
-
-    def commit(self, path: Path, manifest: Manifest) -> None:
-        """Publish a save, and only then drop what it supersedes."""
-        self.publish(path, manifest)
-        self.drop_superseded(manifest, ())
 
     def drop_superseded(self, saved: Manifest, in_use: Container[Path]) -> None:
         """Quarantine the steps later than the one just saved, and prune. An error only warns."""

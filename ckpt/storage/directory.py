@@ -50,7 +50,7 @@ class Block(msgspec.Struct, frozen=True, array_like=True):
         return cls(len(data), digest.hexdigest())
 
 
-Files = dict[str, tuple[Block, ...]]  # the checksums of each file, by its name
+Checksums = dict[str, tuple[Block, ...]]  # the checksums of each file, by its name
 _ManifestReader = Callable[[Path], "Manifest"]  # the mirror has its own
 
 
@@ -70,7 +70,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     config: dict[str, str] | None = None
     modules: list[str] = []
     framework: str | None = None  # whose format the files have, if not the Checkpointer's
-    files: Files = {}
+    files: Checksums = {}
 
     @property
     def label(self) -> str:
@@ -133,7 +133,7 @@ def step_of(label: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def outline_name(rank: int) -> str:
+def skeleton_name(rank: int) -> str:
     """Return the name of the file that holds all of a rank's state but the tensors' data."""
     return f"rank_{rank}.pickle"
 
@@ -171,7 +171,7 @@ def checkpoints(directory: Path) -> list[Checkpoint]:
     return [
         entry
         for entry in entries(directory)
-        if (entry.step is not None or is_committed(entry) or _holds(entry, outline_name(0)))
+        if (entry.step is not None or is_committed(entry) or _holds(entry, skeleton_name(0)))
         and not is_unfinished(entry)
     ]
 
@@ -186,7 +186,7 @@ def is_checkpoint(path: Path) -> bool:
     return exists(path / MANIFEST) or exists(path / INDEX)
 
 
-def one_checkpoint(path: Path) -> Path:
+def resolve_checkpoint(path: Path) -> Path:
     """Return `path` if it is a checkpoint, and else the newest step in it."""
     if is_checkpoint(path):
         return path.resolve()
@@ -221,7 +221,7 @@ def is_milestone(entry: Checkpoint, read: _ManifestReader = read_manifest) -> bo
 
 def is_native_dcp(path: Path) -> bool:
     """Return whether `dcp.save` wrote it. One of ours without its manifest is corrupt instead."""
-    ours = (MANIFEST, outline_name(0), UNFINISHED)
+    ours = (MANIFEST, skeleton_name(0), UNFINISHED)
     return exists(path / INDEX) and not any(exists(path / name) for name in ours)
 
 

@@ -19,14 +19,14 @@ import msgspec
 
 from ckpt.storage import directory
 from ckpt.storage.commit import DirectoryWriter, sync
-from ckpt.storage.directory import Block, CorruptCheckpoint, Files, Manifest
+from ckpt.storage.directory import Block, Checksums, CorruptCheckpoint, Manifest
 from slurm_hooks.core.log import log
 from slurm_hooks.core.processes import memory_file
 
 T = TypeVar("T")
 R = TypeVar("R")
 # For each group of ranks that save one copy between them, a digest of that copy on this rank.
-Proof = dict[str, str]
+ReplicaDigests = dict[str, str]
 
 THREADS = 4
 PAGE = 4096  # the alignment that O_DIRECT needs
@@ -51,7 +51,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     writer: DirectoryWriter
     extents: dict[str, FileExtent] = msgspec.field(name="spans")
     small_files: dict[str, bytes]
-    proof: Proof = msgspec.field(default_factory=dict, name="proof")
+    digests: ReplicaDigests = msgspec.field(default_factory=dict, name="proof")
 
 
 class SnapshotBuffer:
@@ -120,23 +120,23 @@ class PreviousSave(NamedTuple):
 
 
 @dataclass
-class Source:
+class BufferSource:
     """Gives access to a buffer whose first files may be written while its last are being filled."""
 
     memory: memoryview
     await_file: Callable[[str], object] = lambda _name: None
-    checksums: Files = field(default_factory=dict)  # whoever changes a file drops its entry
+    checksums: Checksums = field(default_factory=dict)  # whoever changes a file drops its entry
 
 
-def digests_match(by_rank: Iterable[Proof]) -> bool:
+def digests_match(by_rank: Iterable[ReplicaDigests]) -> bool:
     """Return whether the replicas were identical on all ranks, so that their parts fit together."""
-    seen: Proof = {}
+    seen: ReplicaDigests = {}
     pairs = (pair for digests in by_rank for pair in digests.items())
     return all(seen.setdefault(group, digest) == digest for group, digest in pairs)
 
 
 def write_files(
-    path: Path, snapshot: Snapshot, source: Source, previous: PreviousSave | None = None
+    path: Path, snapshot: Snapshot, source: BufferSource, previous: PreviousSave | None = None
 ) -> list[WrittenFile]:
     """Write and fsync this rank's files of the checkpoint at `path`."""
     known = {file.blocks: file for file in previous.files} if previous else {}
@@ -161,7 +161,7 @@ def write_files(
     return in_threads(write, [*snapshot.extents, *snapshot.small_files])
 
 
-def checksums(written: Iterable[WrittenFile]) -> Files:
+def checksums(written: Iterable[WrittenFile]) -> Checksums:
     """Return the files' checksums, as a manifest lists them."""
     return {file.name: file.blocks for file in written}
 
@@ -172,7 +172,7 @@ def list_files(checkpoint: Path) -> list[str]:
     return sorted(str(path.relative_to(checkpoint)) for path in paths if directory.is_file(path))
 
 
-def checksum_files(checkpoint: Path, names: list[str]) -> Files:
+def checksum_files(checkpoint: Path, names: list[str]) -> Checksums:
     """Fsync files that a framework has written, and return their checksums."""
 
     def checksum(name: str) -> tuple[Block, ...]:

@@ -22,7 +22,6 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt
 from slurm_hooks.core.files import decode_versioned
 
-FOLDER = RUN_STATE
 VERSION = 1
 HEARTBEAT_SECONDS = 1.0
 _HEARTBEATS_UNTIL_DEAD = 10

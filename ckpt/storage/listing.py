@@ -43,7 +43,7 @@ def list_checkpoints(path: Path) -> list[ListedCheckpoint]:
     ]
 
 
-def verified(
+def verify_checkpoint(
     entry: ListedCheckpoint, on_progress: Callable[[int], object] | None = None
 ) -> ListedCheckpoint:
     """Read every byte of a committed checkpoint, and return its entry with the resulting state."""

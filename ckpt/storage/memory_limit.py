@@ -60,7 +60,7 @@ class Cgroup:
             return MemoryLimit(size, None)
         return None
 
-    def room(self) -> Iterator[int]:
+    def available(self) -> Iterator[int]:
         """Yield the bytes that are free or reclaimable under each limit."""
         for size, group, files in self._limits():
             with suppress(OSError):
@@ -92,9 +92,9 @@ def is_under_pressure(held: int, budget: int) -> bool:
     return budget - held < held * _MIN_FREE_FRACTION
 
 
-def room_for_snapshots(held: int, cgroup: Cgroup) -> int:
+def snapshot_budget(held: int, cgroup: Cgroup) -> int:
     """Return this rank's budget: its part of the free memory, plus the bytes that it holds."""
-    free = min([psutil.virtual_memory().available, *cgroup.room(), *_left_by_slurm(held)])
+    free = min([psutil.virtual_memory().available, *cgroup.available(), *_left_by_slurm(held)])
     return free // ranks_on_node() + held
 
 

@@ -18,7 +18,7 @@ from ckpt.runs.job_context import CurrentRun, retry_limits
 from ckpt.runs.record import History
 from ckpt.storage import directory
 from ckpt.storage.commit import CommitTransaction, CrashLoopGuard, DirectoryWriter
-from ckpt.storage.directory import Checkpoint, CorruptCheckpoint, Files, Manifest, is_dir
+from ckpt.storage.directory import Checkpoint, Checksums, CorruptCheckpoint, Manifest, is_dir
 from ckpt.storage.lease import Lease, LeaseHolder
 from ckpt.storage.mirror import Mirror
 from ckpt.training.collectives import StoreCollectives
@@ -65,7 +65,7 @@ class CheckpointDirectory:
             self._run = reporter.run
         self._lease: Lease | None = None
         self.mirror: Mirror | None = None
-        self.path, self._job_run, self.run_id = collectives.first(
+        self.path, self._job_run, self.run_id = collectives.run_on_rank0(
             "Checkpointer()", lambda: self._create(template, mirror, run)
         )
         self.writer = DirectoryWriter(os.fsencode(self.path), "", keep)
@@ -78,11 +78,11 @@ class CheckpointDirectory:
 
     def acquire_lease(self) -> None:
         """Collective: become the directory's only writer, or raise DiskFull or ResurgeError."""
-        self.writer = self._collectives.first(_START, self._take_lease)
+        self.writer = self._collectives.run_on_rank0(_START, self._take_lease)
 
     def require_empty(self) -> None:
         """Collective: refuse to start a new run over existing checkpoints."""
-        if self._collectives.first(_START, lambda: directory.steps(self.path)):
+        if self._collectives.run_on_rank0(_START, lambda: directory.steps(self.path)):
             raise ResurgeError(
                 f"{self.path} holds checkpoints; call restore() first, or use a new directory"
             )
@@ -92,7 +92,7 @@ class CheckpointDirectory:
 
         Newer ones, for which it raised CorruptCheckpoint, are quarantined. A new run gets None.
         """
-        on_rank0 = partial(self._collectives.first, "restore()")
+        on_rank0 = partial(self._collectives.run_on_rank0, "restore()")
         corrupt: dict[Checkpoint, CorruptCheckpoint] = {}
         for candidate in on_rank0(self._candidates):
             try:
@@ -144,7 +144,7 @@ class CheckpointDirectory:
         with self._lock:
             if self._lease and not directory.exists(self.path / directory.RUN_STATE):
                 self._lease.recreate()
-                identity.note_owner(self.path, self._job_run.text, self._run)
+                identity.write_owner(self.path, self._job_run.text, self._run)
                 self._reporter.warn(
                     f"{self.path} has been deleted or moved, and its checkpoints with it; "
                     f"creating it again, to save {manifest.label}"
@@ -152,7 +152,7 @@ class CheckpointDirectory:
             self._transaction = CommitTransaction(self.writer, manifest)
         return self._transaction.path
 
-    def commit(self, checksums: Iterable[Files], started: float) -> Path:
+    def commit(self, checksums: Iterable[Checksums], started: float) -> Path:
         """Rank 0: commit the ranks' files, report that, and mirror them. Return the final path."""
         manifest = self._transaction.manifest
         with self._lock:
@@ -213,7 +213,7 @@ class CheckpointDirectory:
     def disown(self) -> None:
         """Let any job use the directory from now on."""
         if self._lease:
-            identity.forget_owner(self.path)
+            identity.remove_owner(self.path)
 
     def close(self, *, leave_to_launcher: bool) -> None:
         """Release the lease, or leave it to the launcher."""
@@ -236,7 +236,7 @@ class CheckpointDirectory:
                     f"cannot make {path}: {error.strerror}; choose another directory"
                 ) from None
         if "{run}" in template + (mirror or "") and not run.stable:
-            setting = f"{identity.VARIABLE}={run.text}"
+            setting = f"{identity.RUN_ID_VARIABLE}={run.text}"
             log.info("this is run %s; set %s to resume it", run.text, setting)
         return path, run, run_id_in(path, run)
 
@@ -247,7 +247,7 @@ class CheckpointDirectory:
                 identity.require_unowned(self.path, run, self._run)
                 holder = LeaseHolder(run=run, attempt=self._run.attempt, restarts=restarts)
                 self._lease = Lease(self.path, holder)
-            identity.note_owner(self.path, run, self._run)
+            identity.write_owner(self.path, run, self._run)
         except OSError as error:
             problem = f"cannot write in {self.path}: {error.strerror}"
             if is_disk_full(error):

@@ -14,8 +14,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ckpt import ipc
-from ckpt.ipc import WorkerPhase
+from ckpt.ipc import WorkerPhase, own_status_block
 from ckpt.runs import identity
 from ckpt.storage.directory import check_name
 from ckpt.storage.save_interval import SaveKind
@@ -115,7 +114,7 @@ class Checkpointer:
         if runtime.state is not RankState.NEW:
             raise ResurgeError("call restore() once, before the first step() or save()")
         runtime.acquire_lease()
-        self._objects.note_start()
+        self._objects.record_initial_state()
         if (step := loader.load_newest(self._saver.snapshot_buffers())) is not None:
             runtime.on_restored(step)
         elif self._init_from is not None:
@@ -147,7 +146,7 @@ class Checkpointer:
             self._ensure_begun()
         runtime.on_step(runtime.step + 1)
         runtime.check_signal_handlers()
-        saver.losses.note(runtime.step, loss, is_applied=hook.end_iteration())
+        saver.losses.record(runtime.step, loss, is_applied=hook.end_iteration())
         if saver.job and saver.job.done():
             saver.wait_for_save()
         action = runtime.next_action(
@@ -212,7 +211,7 @@ class Checkpointer:
         with runtime.heartbeat.during(WorkerPhase.SAVING):
             step = self._loader.load_named(name, self._saver.snapshot_buffers())
         if runtime.state is RankState.NEW:  # a script that only evaluates makes no steps to watch
-            ipc.own_status_block().activity = WorkerPhase.UNKNOWN
+            own_status_block().activity = WorkerPhase.UNKNOWN
         self._saver.discard_unsaved()
         self._deferred = SaveKind.NOTHING
         runtime.on_restored(step, RankState.INSPECTING)
@@ -231,7 +230,7 @@ class Checkpointer:
         self._require_open()
         self._saver.wait_for_save()
         ranks = self._runtime.collectives
-        ranks.decide(op_name, lambda: None, lambda _: None, alone_seconds=_ALONE_SECONDS)
+        ranks.gather_broadcast(op_name, lambda: None, lambda _: None, alone_seconds=_ALONE_SECONDS)
 
     def _ensure_begun(self) -> None:
         """Begin training, if the script has not called restore(), or has last given it a name."""

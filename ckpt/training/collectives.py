@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from ckpt.diagnosis.classify import cause_to_carry
+from ckpt.diagnosis.classify import cause_to_propagate
 from ckpt.storage.save_interval import SaveKind
 from ckpt.training.torch_internals import default_store
 from slurm_hooks.core.causes import Cause
@@ -73,7 +73,7 @@ class StoreCollectives:
             )
         return dist.PrefixStore(f"{self._prefix}/{purpose}", store)
 
-    def decide(
+    def gather_broadcast(
         self,
         op_name: str,
         contribute: Callable[[], T],
@@ -113,14 +113,16 @@ class StoreCollectives:
             raise result
         return result
 
-    def first(self, op_name: str, work: Callable[[], R]) -> R:
+    def run_on_rank0(self, op_name: str, work: Callable[[], R]) -> R:
         """Run `work` on rank 0, and broadcast its result or its error."""
-        return self.decide(op_name, lambda: None, lambda _: work())
+        return self.gather_broadcast(op_name, lambda: None, lambda _: work())
 
     def run_on_all(self, op_name: str, work: Callable[[], T]) -> T:
         """Run `work` on every rank, which keeps its result. If any rank fails, all raise."""
         own: list[T] = []
-        self.decide(op_name, lambda: own.append(work()), lambda _: None, uses_storage=True)
+        self.gather_broadcast(
+            op_name, lambda: own.append(work()), lambda _: None, uses_storage=True
+        )
         return own[0]
 
     def exit_barrier(self) -> None:
@@ -304,7 +306,7 @@ def _result_or_error(work: Callable[[], T]) -> T | Exception:
         return work()
     except Exception as error:
         if isinstance(error, ResurgeError):  # a pickle loses the exceptions behind it
-            error.cause = cause_to_carry(error)
+            error.cause = cause_to_propagate(error)
         return error
 
 

@@ -31,14 +31,14 @@ from ckpt.training.state.tensors import (
     LARGE_ARRAY_BYTES,
     RESERVED_NAME,
     Composite,
+    CompositeKind,
     FlatStateDict,
-    Form,
     KeyPath,
     PlacementSpec,
     Shape,
     is_dense,
     is_large_array,
-    key_of,
+    to_fqn,
 )
 from ckpt.training.torch_internals import StorageInfo, rebuild_tensor
 from slurm_hooks.core.errors import ResurgeError
@@ -100,10 +100,10 @@ class ViewSpec(NamedTuple):
     strides: Shape
 
 
-class Notes(NamedTuple):
+class RestoreHints(NamedTuple):
     """Holds what a restore needs to know beside the values. Format 1 has none of it."""
 
-    recipes: list[CompositeEntry]
+    composite_entries: list[CompositeEntry]
     views: dict[int, ViewSpec]
     rebound: dict[str, bool] | None  # see `InitialObjects.rebound`
     changes: dict[str, tuple[Any, Any]]  # see `TrainingState.changes`
@@ -116,7 +116,7 @@ class Skeleton(NamedTuple):
     """Holds all of a rank's state dict but the elements of its tensors."""
 
     entries: list[TensorEntry]
-    hints: Notes
+    hints: RestoreHints
     version: int
     pickled: io.BytesIO  # the state dict
 
@@ -129,21 +129,21 @@ class Skeleton(NamedTuple):
         composites, views, *rest = pickle.load(file)
         composites = [CompositeEntry(*fields) for fields in composites]
         views = {index: ViewSpec(*view) for index, view in views.items()}
-        return cls(entries, Notes(composites, views, *rest), version, file)
+        return cls(entries, RestoreHints(composites, views, *rest), version, file)
 
     @classmethod
     def of_entries(cls, entries: list[TensorEntry]) -> "Skeleton":
         """Return a skeleton for tensors of which nothing else is known."""
-        return cls(entries, Notes([], {}, None, {}, None), 1, io.BytesIO())
+        return cls(entries, RestoreHints([], {}, None, {}, None), 1, io.BytesIO())
 
     def fqn(self, reference: int) -> str:
         """Return the FQN of a tensor or a composite."""
-        composites = self.hints.recipes
+        composites = self.hints.composite_entries
         return (self.entries[reference] if reference >= 0 else composites[~reference]).fqn
 
     def outer_references(self) -> dict[str, int]:
         """Return the reference of each tensor as the script saw it, without the inner ones."""
-        composites = self.hints.recipes
+        composites = self.hints.composite_entries
         inner = {reference for entry in composites for reference in entry.inner.values()}
         references = [*range(len(self.entries)), *(~index for index in range(len(composites)))]
         return {self.fqn(ref): ref for ref in references if ref not in inner}
@@ -159,23 +159,23 @@ class Skeleton(NamedTuple):
             ) from None
 
 
-def pickle_tree(state_dict: object, flat: FlatStateDict) -> bytes:
+def pickle_state_dict(state_dict: object, flat: FlatStateDict) -> bytes:
     """Pickle a state dict without its tensors. Large ones inside other values join `flat`."""
     try:
         _SkeletonPickler(file := io.BytesIO(), flat).dump(state_dict)
     except _UNPICKLABLE as error:
-        culprits = (key_of(path) for path, value in flat.values if not _can_pickle(value))
+        culprits = (to_fqn(path) for path, value in flat.values if not _can_pickle(value))
         raise _cannot_save(next(culprits, "the state"), error) from None
     return file.getvalue()
 
 
-def pickle_notes(hints: Notes) -> bytes:
+def pickle_hints(hints: RestoreHints) -> bytes:
     """Pickle the restore hints as plain tuples."""
     views = {index: tuple(view) for index, view in hints.views.items()}
-    return pickle.dumps((list(map(tuple, hints.recipes)), views, *hints[2:]), protocol=5)
+    return pickle.dumps((list(map(tuple, hints.composite_entries)), views, *hints[2:]), protocol=5)
 
 
-def recipe_of(fqn: str, composite: Composite) -> CompositeEntry:
+def composite_entry(fqn: str, composite: Composite) -> CompositeEntry:
     """Describe a composite in the form that is stored."""
     kind, class_name, inner, main, context = composite.parts
     original = composite.original
@@ -184,7 +184,7 @@ def recipe_of(fqn: str, composite: Composite) -> CompositeEntry:
     except _UNPICKLABLE as error:
         raise _cannot_save(f"{fqn}, a {type(original).__name__}", error) from None
     entry = CompositeEntry(fqn, kind.value, class_name, inner, main, file.getvalue())
-    if kind is Form.ARRAY:
+    if kind is CompositeKind.ARRAY:
         return entry
     strides = original.stride() if isinstance(original, torch.Tensor) else ()
     return entry._replace(dtype=original.dtype, shape=tuple(original.shape), strides=strides)
@@ -357,7 +357,7 @@ def encode_index(tensors: Mapping[str, StoredTensor], values: Iterable[ValueRang
         for offsets, _, file, start, length in chunks:
             index.storage_data[MetadataIndex(fqn, offsets)] = StorageInfo(file, start, length)
     for path, start, length in values:
-        if (fqn := key_of(path)) not in index.planner_data:
+        if (fqn := to_fqn(path)) not in index.planner_data:
             index.state_dict_metadata[fqn] = dcp.BytesStorageMetadata()
             index.planner_data[fqn] = path
             index.storage_data[MetadataIndex(fqn)] = StorageInfo(VALUES_FILE, start, length)

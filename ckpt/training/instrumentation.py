@@ -24,7 +24,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ckpt.ipc import WorkerPhase, own_status_block
 from ckpt.runs.job_context import CurrentRun
-from ckpt.training.dcp_format import Notes
+from ckpt.training.dcp_format import RestoreHints
 from ckpt.training.state.objects import TrainingState
 from ckpt.training.state.tensors import RESERVED_NAME
 from ckpt.training.torch_internals import current_backward_pass, queue_callback, version_of
@@ -64,19 +64,19 @@ class WorkerReporter:
         """Report a problem that does not stop the run."""
         if self.run:
             log.warning("%s", warning)
-            self.run.note(Kind.TROUBLE, warning)
+            self.run.emit(Kind.TROUBLE, warning)
 
     def first_step(self, step: int) -> None:
         """Report that training has finished its first step since it began or resumed."""
         if self.run:
-            self.run.note(Kind.TRAINING, f"finished step {step}", payloads=[CheckpointInfo(step)])
+            self.run.emit(Kind.TRAINING, f"finished step {step}", payloads=[CheckpointInfo(step)])
 
     def checkpoint(self, kind: Kind, reason: str, step: int, directory: Path) -> None:
         """Report that `step` has been saved or restored."""
         if self.run:
             own_status_block().saved_step = step
             log.info("%s", reason)
-            self.run.note(kind, reason, payloads=[CheckpointInfo(step, one_line(str(directory)))])
+            self.run.emit(kind, reason, payloads=[CheckpointInfo(step, one_line(str(directory)))])
 
 
 class Heartbeat:
@@ -89,7 +89,7 @@ class Heartbeat:
         if flops_per_step and torch.cuda.is_initialized():
             status.write("device", torch.cuda.get_device_name())
         # Only a launcher compares ranks.
-        self._timer = own_waits() if status.pid and world_size > 1 else None
+        self._timer = comm_wait_timer() if status.pid and world_size > 1 else None
         self._hooks: list[RemovableHandle] = []
         self._first_step_at = self._waited_before = self._seconds_saving = 0.0
 
@@ -107,23 +107,23 @@ class Heartbeat:
         status.seconds, status.waited = now - self._first_step_at, waited - self._waited_before
         status.step, status.stepped_at, status.saving = step, time.time(), self._seconds_saving
         status.steps += 1
-        status.beats += 1
+        status.heartbeat_count += 1
 
     @contextmanager
     def during(self, phase: WorkerPhase) -> Iterator[None]:
         """Publish a phase that has a longer hang timeout, and does not make a rank a straggler."""
         status, before, began = self._status, self._status.activity, time.perf_counter()
-        status.beats += 1
-        if WorkerPhase(before).is_open:
+        status.heartbeat_count += 1
+        if WorkerPhase(before).has_checkpointer:
             status.activity = max(before, phase)
         try:
             with self._timer or nullcontext():
                 yield
         finally:
-            status.beats += 1
+            status.heartbeat_count += 1
             if phase is WorkerPhase.SAVING and before != WorkerPhase.SAVING:
                 self._seconds_saving += time.perf_counter() - began
-            if WorkerPhase(status.activity).is_open:
+            if WorkerPhase(status.activity).has_checkpointer:
                 status.activity = before
 
     @contextmanager
@@ -136,7 +136,7 @@ class Heartbeat:
     def await_launcher(self) -> None:
         """Block until the launcher has flushed the snapshot that this worker will resume from."""
         with self.during(WorkerPhase.SAVING):
-            while self._status.on_hold:
+            while self._status.must_wait:
                 time.sleep(_START_GATE_POLL_SECONDS)
 
     def close(self) -> None:
@@ -148,7 +148,7 @@ class Heartbeat:
 
 def report_progress() -> None:
     """Show the launcher that this rank is not hung, although it has finished no step."""
-    own_status_block().beats += 1
+    own_status_block().heartbeat_count += 1
 
 
 class CommWaitTimer:
@@ -208,7 +208,7 @@ class CommWaitTimer:
 
 
 @functools.cache
-def own_waits() -> CommWaitTimer:
+def comm_wait_timer() -> CommWaitTimer:
     """Return this process's timer, patching `Work.wait` and DDP's buffer broadcast to use it."""
     timer = CommWaitTimer()
 
@@ -393,12 +393,14 @@ class OptimizerStepHook:
         """Return what the loop has been seen to do with its gradients, for a checkpoint."""
         return {name: astuple(policy) for name, policy in self._policies.items()}
 
-    def restore(self, tree: Mapping[str, Any], hints: Notes, policies: dict[str, Any]) -> None:
+    def restore(
+        self, state_dict: Mapping[str, Any], hints: RestoreHints, policies: dict[str, Any]
+    ) -> None:
         """Give the parameters their saved gradients, and adopt the saved `policies`."""
         for name, flags in policies.items():
             own = vars(self._policies[name])
             own.update({field: own[field] or flag for field, flag in zip(own, flags, strict=True)})
-        saved = tree.get(RESERVED_NAME, {})
+        saved = state_dict.get(RESERVED_NAME, {})
         for parameters in self._state.trained_parameters().values():
             for key, parameter in parameters.items():
                 if is_lazy(parameter) or not (saved or hints.applied is not None):

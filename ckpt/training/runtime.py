@@ -12,9 +12,8 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, NamedTuple, NoReturn
 
-from ckpt import ipc
-from ckpt.diagnosis.classify import cause_to_carry, classify
-from ckpt.ipc import WorkerPhase
+from ckpt.diagnosis.classify import cause_to_propagate, classify
+from ckpt.ipc import WorkerPhase, install_signal_handlers, is_checkpointer_handler, own_status_block
 from ckpt.runs import identity
 from ckpt.runs.job_context import config_or_defaults
 from ckpt.storage import save_interval
@@ -132,8 +131,8 @@ class RankRuntime:
         )
         self._consensus_seconds = ranks.poll_seconds if ranks.size > 1 else 0
         self._array_task, self._attempt = identity.array_task(), current_attempt()
-        self._status = ipc.own_status_block()
-        self._old_handlers = ipc.listen()
+        self._status = own_status_block()
+        self._old_handlers = install_signal_handlers()
         self._replaced_handlers: set[signal.Signals] = set()
         self._check_handlers_at = 0.0
         self._results = 0
@@ -143,7 +142,7 @@ class RankRuntime:
 
     @property
     def is_exit_requested(self) -> bool:
-        return bool(self._status.signal or self._status.leave)
+        return bool(self._status.signal or self._status.exit_requested)
 
     def transition(self, state: RankState) -> None:
         """Enter `state`, or stay in it."""
@@ -175,7 +174,7 @@ class RankRuntime:
         self._status.step, self._status.activity = self.step, WorkerPhase.TRAINING
         self.schedule.start(self.step)
         self.directory.catch_up_mirror()
-        if ipc.is_a_checkpointers(self._old_handlers[signal.SIGUSR1]):
+        if is_checkpointer_handler(self._old_handlers[signal.SIGUSR1]):
             self.reporter.warn(
                 "another Checkpointer is open, and only one will save before an interruption; "
                 "give all the state to one"
@@ -196,7 +195,7 @@ class RankRuntime:
             return
         self._check_handlers_at = status.seconds + 1
         for number in self._old_handlers.keys() - self._replaced_handlers:
-            if not ipc.is_a_checkpointers(handler := signal.getsignal(number)):
+            if not is_checkpointer_handler(handler := signal.getsignal(number)):
                 self._replaced_handlers.add(number)
                 name = getattr(handler, "__qualname__", None) or getattr(handler, "name", handler)
                 self.reporter.warn(
@@ -238,7 +237,7 @@ class RankRuntime:
     def abort_save(self, manifest: Manifest, error: Exception, *, is_durable: bool) -> SaveResult:
         """Collective, from any thread: delete a failed save's files, and return its result."""
         self.directory.sweep()
-        failed_at = self.collectives.first(f"the save of {manifest.label}", time.monotonic)
+        failed_at = self.collectives.run_on_rank0(f"the save of {manifest.label}", time.monotonic)
         return SaveResult(manifest, is_durable, error=error, failed_at=failed_at)
 
     def record_result(self, result: SaveResult) -> None:
@@ -291,7 +290,7 @@ class RankRuntime:
         """Collective: close, and exit with 75. The next start brings the mirror up to date."""
         self.backend.wait_for_save()
         if self.directory.has_lease and not self.retries.has_failed_save:
-            self._status.activity = WorkerPhase.LEFT
+            self._status.activity = WorkerPhase.EXITING
         # Slurm may send TERM again, which must not turn the exit code into 143.
         self._old_handlers = dict.fromkeys(self._old_handlers, signal.SIG_IGN)
         self.collectives.exit_barrier()
@@ -328,7 +327,7 @@ class RankRuntime:
         with self.heartbeat.phase(name):
             while time.monotonic() < retry_at and not self.is_exit_requested:
                 time.sleep(self.collectives.poll_seconds)
-        return self.collectives.decide(f"the {name}", lambda: self.is_exit_requested, any)
+        return self.collectives.gather_broadcast(f"the {name}", lambda: self.is_exit_requested, any)
 
 
 class SaveRetryState:
@@ -391,7 +390,7 @@ class SaveRetryState:
         return ResurgeError(
             f"could not save {what}: {error}; {self._directory.describe()}; free disk space in "
             f"{self._directory.path} or fix its file system, and resume",
-            cause=cause_to_carry(error),
+            cause=cause_to_propagate(error),
         )
 
 

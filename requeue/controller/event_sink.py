@@ -39,7 +39,7 @@ class EventSink:
         self._next_prune = 0.0
         self._cursor = ControllerCursor(0, 0, [])
         self._open()
-        if self.election and self.election.server.is_open_to_all():
+        if self.election and self.election.redis.allows_anonymous():
             log.error("any user can write to Redis; give it a password, in redis.password_file")
 
     def record(self, entries: list[LedgerEntry]) -> None:
@@ -69,7 +69,7 @@ class EventSink:
         """Return the newer of the ledger's cursor and the one in Redis."""
         texts = [self.election.shared_cursor() if self.election else None]
         with self._logging_errors():
-            texts.append(self.ledger.note(_CURSOR_KEY))
+            texts.append(self.ledger.metadata(_CURSOR_KEY))
         found = filter(None, map(ControllerCursor.from_text, texts))
         return max(found, key=lambda cursor: cursor.time, default=None)
 
@@ -82,7 +82,7 @@ class EventSink:
         if self.election and share:
             self.election.share_cursor(text)
         with self._logging_errors():
-            self.ledger.set_note(_CURSOR_KEY, text)
+            self.ledger.set_metadata(_CURSOR_KEY, text)
             self.trouble = "" if self._is_on_disk else self.trouble
 
     def _publish(self, events: list[Event]) -> None:

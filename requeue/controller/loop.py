@@ -89,14 +89,14 @@ class Controller:
         while True:
             time.sleep(self._config.controller.poll_interval)
             try:
-                self.look()
+                self.run_once()
                 last_error = ""
             except SlurmError as error:
                 self._metrics.slurm_is_failing = True
                 if str(error) != last_error:
                     log.error("%s", last_error := str(error))
 
-    def look(self) -> None:
+    def run_once(self) -> None:
         """Make one pass: read Slurm's jobs and nodes, and start the batches that are due."""
         started = time.monotonic()
         self._pass()

@@ -48,7 +48,7 @@ class ControllerMetrics(Collector):
 
         parts = {
             "ledger": sink.trouble,
-            "redis": sink.election and sink.election.server.trouble,
+            "redis": sink.election and sink.election.redis.last_error,
             "slurm": self.slurm_is_failing,
             "notifications": sink.notifier and sink.notifier.trouble,
         }

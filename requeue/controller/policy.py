@@ -62,7 +62,7 @@ class WorkItem(msgspec.Struct, frozen=True):
     @property
     def attempt(self) -> Attempt:
         """Return the attempt to decide on, which after a requeue is the one that ended."""
-        return self.job.waiting_after or self.job.attempt
+        return self.job.requeued_from or self.job.attempt
 
     @property
     def key(self) -> tuple[Attempt, str, bool]:
@@ -100,7 +100,7 @@ class ClusterSnapshot:
         for job in jobs:
             if job.ended:
                 yield self.work_item(job)
-            elif job.waiting_after:
+            elif job.requeued_from:
                 yield self.work_item(msgspec.structs.replace(job, nodes=ran_on.get(job.id, "")))
             elif job.running and job.batch and job.batch_host in self._down:
                 yield WorkItem(job, self._faults[job.batch_host], self._in_service[job.partition])
@@ -111,7 +111,7 @@ class ClusterSnapshot:
         """Return the item for a job that has ended or been requeued."""
         faults = [self._faults[name] for name in job.hosts if name in self._faults]
         ended = job.end_time if job.ended else job.submit_time  # which a requeue sets
-        attempt = job.waiting_after or job.attempt
+        attempt = job.requeued_from or job.attempt
         related = (fault for fault in faults if fault.may_explain(attempt, ended, self._window))
         first = min(related, key=lambda fault: fault.time, default=None)
         return WorkItem(job, first, self._in_service[job.partition])
@@ -119,11 +119,18 @@ class ClusterSnapshot:
 
 def _fault_of(node: Node) -> NodeFault | None:
     if node.drained_by_resurge:
-        record, reason = node.case, f"{node.name} was drained: {one_line(node.fault)}"
-        if record.evicted:  # the job that the drain record names had the first fault, not this one
-            return NodeFault(node.name, record.evicted, record.cause, reason)
+        record, reason = node.drain_record, f"{node.name} was drained: {one_line(node.fault)}"
+        if (
+            record.evicted_at
+        ):  # the job that the drain record names had the first fault, not this one
+            return NodeFault(node.name, record.evicted_at, record.cause, reason)
         return NodeFault(
-            node.name, node.drained_at, record.cause, reason, bool(record.mild), record.attempt
+            node.name,
+            node.drained_at,
+            record.cause,
+            reason,
+            bool(record.jobs_may_finish),
+            record.attempt,
         )
     if "down" in node.states:
         reason = f"{node.name} is down: {one_line(node.reason)}"
@@ -140,7 +147,7 @@ class JobAction(Enum):
     STOP = auto()
 
     @property
-    def brings_back(self) -> bool:
+    def resubmits(self) -> bool:
         """Return whether the job gets another attempt."""
         return self not in (JobAction.NOTHING, JobAction.STOP)
 
@@ -158,7 +165,7 @@ class JobDecision(NamedTuple):
 
 def opts_in(job: Job, config: ControllerConfig) -> bool:
     """Return whether the controller should serve a job that has no run record."""
-    return job.batch and (job.asks_for_resurge or _is_in(job, config.opt_in_partitions))
+    return job.batch and (job.has_opted_in or _is_in(job, config.opt_in_partitions))
 
 
 def decide(
@@ -171,10 +178,10 @@ def decide(
     if history.last(Kind.CANCELLED) or history.last(Kind.RESUBMITTED, attempt=attempt):
         return _nothing("it is decided already")
     is_served = not config.partitions or _is_in(job, config.partitions)
-    result = history.verdict(attempt)
-    if job.waiting_after and not is_served:
+    result = history.result(attempt)
+    if job.requeued_from and not is_served:
         return _nothing("Slurm has requeued it, in a partition that is not served")
-    if not job.waiting_after:
+    if not job.requeued_from:
         # A fault that is reported after the job has died calls for a new decision.
         is_stopped = fault is None and history.last(Kind.STOPPED, attempt=attempt)
         if is_stopped or history.last(Kind.REQUEUED, Kind.SLURM_REQUEUED, attempt=attempt):
@@ -190,10 +197,10 @@ def decide(
         return JobDecision(JobAction.STOP, cause, reason)
     if not is_served:
         return JobDecision(JobAction.STOP, cause, f"it is not in controller.partitions: {reason}")
-    if not job.waiting_after and (refusal := _site_refusal(job, history, cause, config, now)):
+    if not job.requeued_from and (refusal := _site_refusal(job, history, cause, config, now)):
         return JobDecision(JobAction.STOP, cause, f"{refusal}: {reason}")
     ran, (advice, refusal, delay) = _ask_retry_policy(job, history, result, cause, limits, now)
-    if advice is retry.RetryAction.STOP and not job.waiting_after:
+    if advice is retry.RetryAction.STOP and not job.requeued_from:
         return JobDecision(JobAction.STOP, cause, f"{refusal}: {reason}")
 
     suspect = (result.payload(ExitInfo).suspect or "") if result else ""
@@ -230,11 +237,11 @@ def _classify_end(
         return True, Cause.NODE_FAILURE, "its batch host is lost"
     # Batch scripts and srun garble exit codes, so the launcher's result outranks them.
     if result and result.cause:
-        may_retry = result.kind is Kind.INTERRUPTED or job.waiting_after is not None
+        may_retry = result.kind is Kind.INTERRUPTED or job.requeued_from is not None
         return may_retry, result.cause, result.reason
-    if job.waiting_after:
+    if job.requeued_from:
         return True, Cause.UNKNOWN, ""
-    if result and not job.cut_short:  # else the batch script had more to do
+    if result and not job.ended_by_slurm:  # else the batch script had more to do
         return None
     if job.state == "COMPLETED" and not _hides_an_interruption(item, history):
         return None
@@ -246,7 +253,7 @@ def _site_refusal(
     job: Job, history: History, cause: Cause, config: ControllerConfig, now: float
 ) -> str | None:
     """Return why the controller's config forbids another attempt, if it does."""
-    has_asked = job.asks_for_resurge or history.last(Kind.SUBMITTED, Kind.STARTED, Kind.SAVED)
+    has_asked = job.has_opted_in or history.last(Kind.SUBMITTED, Kind.STARTED, Kind.SAVED)
     if cause is Cause.TIME_LIMIT and not has_asked:
         return "it might only start over; if it resumes from a checkpoint, give --comment=resurge"
     resubmissions = len(history.all(Kind.RESUBMITTED, Kind.REQUEUED))
@@ -271,7 +278,7 @@ def _ask_retry_policy(
             return ran, retry.RetryDecision(retry.RetryAction.RESUBMIT, delay=chosen.delay)
     else:
         ended = job.end_time if job.ended else now  # one that has lost its batch host runs on
-        ran = max(ended - job.start_time, 0) if job.start_time and not job.waiting_after else 0
+        ran = max(ended - job.start_time, 0) if job.start_time and not job.requeued_from else 0
     past = retry.RetryHistory.of(history, limits)
     options = retry.RetryOptions(can_resubmit=True)
     return ran, retry.decide_retry(past, retry.Failure(cause, ran), options, limits)

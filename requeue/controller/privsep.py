@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from ckpt.runs.record import COMEBACKS, History, predecessor_of
+from ckpt.runs.record import RESUBMISSIONS, History, predecessor_of
 from requeue.controller.policy import WorkItem
 from requeue.controller.reconcile import MAX_EVENTS, ReconcileRequest, ReconcileResult
 from requeue.resubmit.owner import run_as_owner
@@ -44,7 +44,7 @@ def run_batch(config: Config, items: list[WorkItem]) -> list[ReconcileResult]:
     validated = []
     for item, result in zip(items, results, strict=True):
         events = [sanitize(e) for e in result.events[-MAX_EVENTS:] if _is_credible(e, item)]
-        resubmission = History(events).last(*COMEBACKS, attempt=item.attempt)
+        resubmission = History(events).last(*RESUBMISSIONS, attempt=item.attempt)
         # Not after an error, since each retry could name another job.
         if resubmission and item.is_urgent and not result.error:
             events += _boost(slurm, config.controller, item, resubmission)
@@ -54,8 +54,8 @@ def run_batch(config: Config, items: list[WorkItem]) -> list[ReconcileResult]:
 
 def sanitize(event: Event) -> Event:
     """Return an owner's event without a node or unknown fields, and with bounded values."""
-    fields: payloads.Figures = {}
-    for name, value in event.figures.items():
+    fields: payloads.Attributes = {}
+    for name, value in event.attributes.items():
         expected = _LEDGER_FIELDS.get(name)
         if expected is str and isinstance(value, str):
             fields[name] = one_line(value)[:64]
@@ -69,7 +69,7 @@ def sanitize(event: Event) -> Event:
         kind=event.kind,
         cause=event.cause,
         reason=one_line(event.reason),
-        figures=fields,
+        attributes=fields,
     )
 
 
@@ -117,7 +117,9 @@ def _boost(
 
     def event(kind: Kind, reason: str) -> Event:
         # It keeps the resubmission's time, so that the ledger stores a repeated boost once.
-        return msgspec.structs.replace(resubmission, kind=kind, reason=one_line(reason), figures={})
+        return msgspec.structs.replace(
+            resubmission, kind=kind, reason=one_line(reason), attributes={}
+        )
 
     settings = {
         "QOS": config.recovery_qos,

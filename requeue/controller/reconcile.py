@@ -69,7 +69,7 @@ def reconcile(
     if record and is_duplicate(record, job):
         cancel_duplicates(slurm, record, [job])
         return []
-    if job.state == "PENDING" and not job.waiting_after:
+    if job.state == "PENDING" and not job.requeued_from:
         return []
     history = record.history() if record else History([])
     decision = policy.decide(item, history, config, limits, time.time())
@@ -80,7 +80,7 @@ def reconcile(
         if decision.action is JobAction.NOTHING or decision.cause is Cause.CANCELLED:
             return []
         # Create no record for a job that has not asked, unless an array's dependants need it.
-        if decision.action is JobAction.STOP and not (job.asks_for_resurge or job.in_array):
+        if decision.action is JobAction.STOP and not (job.has_opted_in or job.in_array):
             return [_stopped(item, decision.cause, decision.reason)]
         try:
             record = RunRecord.open(job)
@@ -92,8 +92,8 @@ def reconcile(
 
 def _events_of(record: RunRecord, job: Job, since: float = 0) -> list[Event]:
     events = [e for e in record.history().events if e.attempt and e.attempt.job == job.id]
-    newest = {event.routine: event for event in events}
-    return [e for e in events if e.time >= since and (not e.routine or e is newest[e.routine])]
+    newest = {event.dedup_key: event for event in events}
+    return [e for e in events if e.time >= since and (not e.dedup_key or e is newest[e.dedup_key])]
 
 
 def _end_overdue_step(slurm: Slurm, record: RunRecord, job: Job) -> None:
@@ -115,7 +115,7 @@ def _carry_out(slurm: Slurm, record: RunRecord, item: WorkItem, decision: JobDec
         if all(event.reason != one_line(reason) for event in earlier):
             record.append(kind, attempt, reason, cause)
 
-    if action.brings_back:
+    if action.resubmits:
         request = ResumeRequest(attempt, cause, reason, avoid, job.running, ran=ran, delay=delay)
         try:
             resume(slurm, record, request, wait=False)
@@ -126,7 +126,7 @@ def _carry_out(slurm: Slurm, record: RunRecord, item: WorkItem, decision: JobDec
             if not isinstance(error, Unreachable):  # such as a limit on submitted jobs
                 record_once(Kind.TROUBLE, f"not resubmitted yet, and will be retried: {error}")
             raise
-        if job.waiting_after and (fresh := slurm.job(job.id)) and fresh.waiting_after == attempt:
+        if job.requeued_from and (fresh := slurm.job(job.id)) and fresh.requeued_from == attempt:
             shorten_requeue_wait(slurm, record, fresh, attempt)
         if action is JobAction.RESUBMIT_FROM_ZERO and record.history().last(Kind.TRAINING):
             record_once(Kind.TROUBLE, "ALL PROGRESS IS LOST: no checkpoint was saved; save sooner")

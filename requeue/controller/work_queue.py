@@ -10,7 +10,7 @@ import msgspec
 from requeue.controller.policy import WorkItem, WorkKind
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Event
-from slurm_hooks.core.files import require_known
+from slurm_hooks.core.files import require_known_version
 from slurm_hooks.slurm.client import SETTLE_SECONDS
 from slurm_hooks.slurm.model import Job
 
@@ -44,7 +44,7 @@ class ControllerCursor(msgspec.Struct):
         """Parse the stored form. Return None if it is missing, corrupt or too new."""
         try:
             fields = json.loads(text or "")
-            require_known(fields["version"], VERSION, "the controller's cursor")
+            require_known_version(fields["version"], VERSION, "the controller's cursor")
             return msgspec.convert(fields, cls)
         except (ValueError, KeyError, TypeError, msgspec.ValidationError, ResurgeError):
             return None  # a newer leader's cursor must not keep this one from standing by
@@ -86,7 +86,7 @@ class WorkQueue:
     def add(self, items: Iterable[WorkItem], now: float) -> None:
         """Queue new items, and refresh those that are queued already."""
         for item in items:
-            due = now + SETTLE_SECONDS if item.job.waiting_after else now
+            due = now + SETTLE_SECONDS if item.job.requeued_from else now
             self._entries.setdefault(item.key, _Entry(item, due)).item = item
 
     def update(self, items: list[WorkItem], known: Container[int], now: float) -> list[WorkItem]:

@@ -18,42 +18,42 @@ class LeaderElection:
     """
 
     def __init__(self, config: RedisConfig) -> None:
-        self.server = RedisClient(config)
+        self.redis = RedisClient(config)
         self._name = f"{socket.gethostname()}:{os.getpid()}".encode()
-        self._lease, self._cursor = self.server.key("leader"), self.server.key("bookmark")
+        self._lease, self._cursor = self.redis.key("leader"), self.redis.key("bookmark")
 
     def other_leader(self) -> str | None:
         """Return the host and pid of the controller that holds the lease, unless it is this one."""
-        holder = self.server.ask(lambda client: client.get(self._lease))
+        holder = self.redis.call(lambda client: client.get(self._lease))
         is_other = holder not in (None, self._name)
         return one_line(holder.decode(errors="replace")) if holder and is_other else None
 
     def acquire_lease(self) -> bool:
         """Take or renew the lease. Return False only if another controller holds it."""
-        milliseconds = int(self.server.config.lease * 1000)
+        milliseconds = int(self.redis.config.lease * 1000)
 
         def take(client: Any) -> bool:
             client.set(self._lease, self._name, nx=True, px=milliseconds)
             is_ours = client.get(self._lease) == self._name
             return bool(is_ours and client.pexpire(self._lease, milliseconds))
 
-        return self.server.ask(take) is not False
+        return self.redis.call(take) is not False
 
     def shared_cursor(self) -> str | None:
         """Return the cursor that the last leader shared."""
-        text = self.server.ask(lambda client: client.get(self._cursor))
+        text = self.redis.call(lambda client: client.get(self._cursor))
         return text.decode(errors="replace") if text else None
 
     def share_cursor(self, text: str) -> None:
         """Store the cursor for whichever controller leads next."""
-        self.server.ask(lambda client: client.set(self._cursor, text))
+        self.redis.call(lambda client: client.set(self._cursor, text))
 
     def exchange_events(self, ledger: Ledger) -> list[Event]:
         """Publish the ledger's unsent events, add the stream's to it, and return the new ones."""
-        ledger.send(lambda entries: publish(self.server, entries))
-        position = ledger.note("stream") or "0"
-        entries, next_position = read_after(self.server, position)
+        ledger.send(lambda entries: publish(self.redis, entries))
+        position = ledger.metadata("stream") or "0"
+        entries, next_position = read_after(self.redis, position)
         events = ledger.add(entries)
         if next_position != position:
-            ledger.set_note("stream", next_position)
+            ledger.set_metadata("stream", next_position)
         return events

@@ -12,7 +12,7 @@ import xxhash
 from slurm_hooks.core.config import ControllerConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, LedgerEntry, decode_event
-from slurm_hooks.core.files import require_known
+from slurm_hooks.core.files import require_known_version
 from slurm_hooks.core.payloads import Resubmission
 
 VERSION = 1
@@ -59,7 +59,7 @@ class Ledger:
             uri = path and f"{path.absolute().as_uri()}?mode={'rw' if write else 'ro'}"
             self._database = sqlite3.connect(uri or ":memory:", uri=True)
             (version,) = self._database.execute("PRAGMA user_version").fetchone()
-            require_known(version, VERSION, path)
+            require_known_version(version, VERSION, path)
             if write:
                 self._database.executescript(_SCHEMA)
         except (OSError, sqlite3.Error) as error:
@@ -96,12 +96,12 @@ class Ledger:
             oldest = "DELETE FROM events WHERE rowid <= (SELECT max(rowid) FROM events) - ?"
             self._database.execute(oldest, (max_events,))
 
-    def note(self, name: str) -> str | None:
+    def metadata(self, name: str) -> str | None:
         """Read a value that is kept beside the events, such as the controller's cursor."""
         row = self._database.execute("SELECT text FROM notes WHERE name = ?", (name,)).fetchone()
         return str(row[0]) if row else None
 
-    def set_note(self, name: str, text: str) -> None:
+    def set_metadata(self, name: str, text: str) -> None:
         """Store a value beside the events."""
         with self._database:
             self._database.execute("REPLACE INTO notes VALUES (?, ?)", (name, text))
@@ -138,7 +138,7 @@ class Ledger:
         event, text = entry.event, msgspec.json.encode(entry.event)
         job, successor = event.attempt and event.attempt.job, event.payload(Resubmission).successor
         row = (event.time, entry.owner, event.run, job, successor, event.node, event.kind.value)
-        identity = msgspec.json.encode((entry.owner, event.routine)) if event.routine else text
+        identity = msgspec.json.encode((entry.owner, event.dedup_key)) if event.dedup_key else text
         digest = xxhash.xxh3_128_digest(identity)
         return self._database.execute(_INSERT, (*row, text.decode(), digest, unsent)).rowcount > 0
 

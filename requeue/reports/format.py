@@ -42,7 +42,7 @@ def amount(number: float) -> str:
     return f"{number:,.0f}" if number >= 100 else f"{round(number, 4):.3g}"
 
 
-def clock(seconds: float) -> str:
+def local_time(seconds: float) -> str:
     """Format a Unix time as a local date and time."""
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
@@ -50,7 +50,7 @@ def clock(seconds: float) -> str:
 def heading(report: Report) -> str:
     """Return the line that says which runs and which period a report covers."""
     runs = f"{report.run_count:,} {'run' if report.run_count == 1 else 'runs'}"
-    return f"{runs} from {clock(report.since)} to {clock(report.until)}"
+    return f"{runs} from {local_time(report.since)} to {local_time(report.until)}"
 
 
 def summary(report: Report) -> list[str]:
@@ -162,7 +162,7 @@ def _interruptions(report: Report) -> Table:
         parts = map(duration, (i.detection, i.queue, i.restart, i.lost_work))
         cells = [took, *parts] if is_one_run else [run, took]
         reason = f"{i.reason}; resumed by hand" if i.by_hand else i.reason
-        rows.append([clock(i.time), *cells, reason])
+        rows.append([local_time(i.time), *cells, reason])
     columns = ["Time", "Took", *_PARTS] if is_one_run else ["Time", "Run", "Took"]
     title = "Interruptions" if shown == found else f"Their last {len(shown)} interruptions"
     return Table(title, [*columns, "Reason"], rows)

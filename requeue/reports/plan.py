@@ -19,20 +19,20 @@ class Unknown:
         self.flags = list(dict.fromkeys(flags))
 
 
-Figure = float | Unknown
+Estimate = float | Unknown
 
 
 class PlanInputs(NamedTuple):
     """Holds what the user has said about the run. Times are in seconds."""
 
-    gpus: Figure
-    duration: Figure
+    gpus: Estimate
+    duration: Estimate
     gpu_mtbf: float
-    params: Figure
+    params: Estimate
     bytes_per_param: float
-    storage_speed: Figure
-    save_time: Figure
-    price: Figure
+    storage_speed: Estimate
+    save_time: Estimate
+    price: Estimate
     manual_recovery: float
     automatic_recovery: float
     repair_time: float
@@ -41,18 +41,18 @@ class PlanInputs(NamedTuple):
 class Plan(msgspec.Struct):
     """Holds the estimates. It is the command's `--json` output."""
 
-    hours_between_failures: Figure
-    expected_failures: Figure
-    spare_nodes: Figure
-    checkpoint_bytes: Figure
-    save_seconds: Figure
-    interval_seconds: Figure
-    overhead_percent: Figure
-    manual_loss_percent: Figure
-    automatic_loss_percent: Figure
-    gpu_hours_at_stake: Figure
-    run_cost: Figure
-    money_at_stake: Figure
+    hours_between_failures: Estimate
+    expected_failures: Estimate
+    spare_nodes: Estimate
+    checkpoint_bytes: Estimate
+    save_seconds: Estimate
+    interval_seconds: Estimate
+    overhead_percent: Estimate
+    manual_loss_percent: Estimate
+    automatic_loss_percent: Estimate
+    gpu_hours_at_stake: Estimate
+    run_cost: Estimate
+    money_at_stake: Estimate
 
 
 def make_plan(given: PlanInputs) -> Plan:
@@ -97,7 +97,7 @@ def poisson_bound(mean: float) -> int:
     return count
 
 
-def _derive(formula: Callable[..., float], *estimates: Figure) -> Figure:
+def _derive(formula: Callable[..., float], *estimates: Estimate) -> Estimate:
     missing = [
         flag for estimate in estimates if isinstance(estimate, Unknown) for flag in estimate.flags
     ]

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from ckpt.runs.record import COMEBACKS, History, RunRecord
+from ckpt.runs.record import RESUBMISSIONS, History, RunRecord
 from requeue.ledger.ledger import Ledger
 from requeue.reports.report import Period, user_name
 from requeue.resubmit.lookup import jobs_named, not_found, records_named
@@ -75,7 +75,7 @@ def summarize(history: History, jobs: Mapping[int, Job]) -> RunSummary:
 
 def _state(history: History, attempt: Attempt, job: Job | None) -> tuple[str, Event | str]:
     """Return an attempt's state, and the event or the text that explains it."""
-    result = history.verdict(attempt)
+    result = history.result(attempt)
     is_scancelled = job is not None and job.state == "CANCELLED"
     has_finished = result is not None and result.kind is Kind.FINISHED and not is_scancelled
     if not has_finished and (cancelled := history.last(Kind.CANCELLED)):
@@ -93,7 +93,7 @@ def _state(history: History, attempt: Attempt, job: Job | None) -> tuple[str, Ev
     if job.ended:
         return "ended", f"job {job.handle} is {job.state} with exit code {job.exit_code}"
     if job.state == "PENDING":
-        resubmission = history.last(*COMEBACKS)
+        resubmission = history.last(*RESUBMISSIONS)
         if resubmission and resubmission.payload(RetryInfo).delay and job.reason == "BeginTime":
             until = time.strftime("%H:%M:%S", time.localtime(job.start_time))
             why = history.last(Kind.INTERRUPTED) or resubmission

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
-from ckpt.runs.record import COMEBACKS, RESULTS, History
+from ckpt.runs.record import RESUBMISSIONS, RESULTS, History
 from requeue.ledger.ledger import Ledger
 from requeue.reports.status import RunSummary, find_run, summarize
 from requeue.resubmit.lookup import JOB_ID, RUN_ID, job_of_run
@@ -93,7 +93,7 @@ def _node_trail(slurm: Slurm, ledger: Ledger | None, config: NodeConfig, name: s
     node = slurm.nodes().get(name)
     if node is None:
         raise ResurgeError(f"{name!r} is neither a job id nor a node; `sinfo -N` lists the nodes")
-    subject, drain = f"node {name}", node.case
+    subject, drain = f"node {name}", node.drain_record
     # The node's own journal knows more, for as far back as it goes.
     journal = read_journal(config, name)
     events = ledger.about_node(name) if ledger else []
@@ -139,7 +139,7 @@ def runbook_for_run(
     troubles = (
         _for_event(e)
         for e in reversed(history.events)
-        if not (e.kind in COMEBACKS and (e.attempt, e.cause) in judged)
+        if not (e.kind in RESUBMISSIONS and (e.attempt, e.cause) in judged)
     )
     return _first(troubles) or ("mfu-falling" if is_slow else None)
 

@@ -92,7 +92,7 @@ def _task_by_task(record: RunRecord, array: str, jobs: list[Job]) -> list[str]:
 
     The list is empty if one of its tasks has been stopped, which Slurm may have forgotten.
     """
-    for directory in record.folder.parent.glob(f"{array}_*"):
+    for directory in record.directory.parent.glob(f"{array}_*"):
         history = RunRecord(directory).history()
         if history.attempts and history.last(Kind.STOPPED, attempt=history.attempts[-1]):
             return []

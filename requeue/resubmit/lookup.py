@@ -78,7 +78,7 @@ def cancel_run(slurm: Slurm, record: RunRecord, first: Attempt | None = None) ->
     """Cancel a run for good, and say what was done. `scancel` misses one between two jobs."""
     history = record.history()
     latest = history.attempts[-1] if history.attempts else first or Attempt(0)
-    result = history.verdict(latest)
+    result = history.result(latest)
     finished = result is not None and result.kind is Kind.FINISHED
     if not history.last(Kind.CANCELLED):  # even if finished: its script may have more to do
         record.append(Kind.CANCELLED, latest, "cancelled by `resurge cancel`", Cause.CANCELLED)

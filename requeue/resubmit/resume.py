@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ckpt.runs.record import COMEBACKS, History, RunRecord, predecessor_of
+from ckpt.runs.record import RESUBMISSIONS, History, RunRecord, predecessor_of
 from ckpt.runs.retry import Failure, Retry
 from requeue.resubmit import dependants
 from requeue.resubmit.claim import Busy, claim, is_first, is_lost
@@ -71,7 +71,7 @@ def choose_resume_method(
     lost_batch_host: bool = False,
 ) -> tuple[ResumeMethod, str]:
     """Return how to resume an attempt, with a message. `job` is None if Slurm has forgotten it."""
-    name, result = f"job {attempt.job}", history.verdict(attempt)
+    name, result = f"job {attempt.job}", history.result(attempt)
     impossible, not_needed = ResumeMethod.IMPOSSIBLE, ResumeMethod.NONE_NEEDED
     if history.last(Kind.CANCELLED) or (job and job.state == "CANCELLED"):
         return impossible, f"the run of {name} was cancelled; submit it anew to go on"
@@ -82,14 +82,14 @@ def choose_resume_method(
     if job is None and any(a.job == attempt.job and a > attempt for a in history.attempts):
         return not_needed, f"{name} was requeued already"
     lost_batch_host = lost_batch_host and job is not None and job.running
-    is_cut_short = lost_batch_host or (job and job.cut_short)
+    is_cut_short = lost_batch_host or (job and job.ended_by_slurm)
     if result and result.kind is Kind.FINISHED and not is_cut_short:
         return not_needed, f"{name} has finished"
     if job and not job.batch:
         return impossible, f"{name} is interactive; start it again by hand"
     if job and job.heterogeneous:
         return impossible, f"{name} is heterogeneous; submit it again by hand"
-    if job and job.state == "COMPLETING" and not job.cut_short:
+    if job and job.state == "COMPLETING" and not job.ended_by_slurm:
         return not_needed, f"Slurm is ending {name}, perhaps by scancel, so it is left alone"
     is_exiting = lost_batch_host or (result and result.kind is Kind.INTERRUPTED)
     if job and not job.ended and not is_exiting:
@@ -129,7 +129,7 @@ def shorten_requeue_wait(
     slurm: Slurm, record: RunRecord, job: Job, after: Attempt, *, by_hand: bool = False
 ) -> None:
     """Replace Slurm's wait after a requeue with what is left of the retry policy's delay."""
-    event = record.history().last(*COMEBACKS, attempt=after)
+    event = record.history().last(*RESUBMISSIONS, attempt=after)
     delay = Retry.of(event).delay if event and not by_hand else 0
     start_now(slurm, job, min(max(event.time + delay - time.time(), 0), delay) if event else 0)
 
@@ -145,14 +145,14 @@ def resume_latest(slurm: Slurm, record: RunRecord) -> str:
     """Resume a run for `resurge resume`, whatever its result and its retry budget say."""
     history = record.history()
     if not history.attempts:
-        raise CannotResume(f"the record in {record.folder} is empty; submit the job again")
+        raise CannotResume(f"the record in {record.directory} is empty; submit the job again")
     attempt = history.attempts[-1]
     if job := job_of_run(slurm, record, attempt.job):
         attempt = job.attempt
         between = job.state in ("COMPLETING", "PENDING") and job.restarts > 0
         if between and not history.last(Kind.STARTED, attempt=attempt):
             attempt = Attempt(job.id, job.restarts - 1)
-    result = history.verdict(attempt)
+    result = history.result(attempt)
     cause = result.cause if result and result.cause else Cause.UNKNOWN
     request = ResumeRequest(attempt, cause, "`resurge resume` was called", by_hand=True)
     return resume(slurm, record, request)
@@ -175,7 +175,7 @@ def on_interrupted(
 
 def _own_request(slurm: Slurm, record: RunRecord, attempt: Attempt, cause: Cause) -> ResumeRequest:
     """Return a request with the delay that the launcher chose, avoiding the node it suspects."""
-    if not (result := record.history().verdict(attempt)):
+    if not (result := record.history().result(attempt)):
         return ResumeRequest(attempt, cause)
     chosen, suspect, avoid = Retry.of(result), result.payload(ExitInfo).suspect or "", ""
     with suppress(SlurmError):
@@ -231,11 +231,11 @@ def _act(
     elif method is ResumeMethod.REQUEUE and job and not _requeue(slurm, job):
         message = f"job {job.handle} was ended meanwhile, so it is left alone"
         return ResumeMethod.NONE_NEEDED, message
-    elif history.last(*COMEBACKS, attempt=attempt):
+    elif history.last(*RESUBMISSIONS, attempt=attempt):
         return method, message  # so that what its owner has changed since stays
     _prepare_start(slurm, record, request, successor, is_held)
 
-    if record.history().last(*COMEBACKS, attempt=attempt):  # by a process that has taken over
+    if record.history().last(*RESUBMISSIONS, attempt=attempt):  # by a process that has taken over
         return method, message
     kinds = {ResumeMethod.RESUBMIT: Kind.RESUBMITTED, ResumeMethod.REQUEUE: Kind.REQUEUED}
     kind = kinds.get(method)

@@ -13,7 +13,7 @@ import msgspec
 from ckpt.runs.record import RunRecord, write_private
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt
-from slurm_hooks.core.files import require_known
+from slurm_hooks.core.files import require_known_version
 from slurm_hooks.slurm.client import Slurm
 
 VERSION = 1
@@ -48,7 +48,7 @@ class Submission(msgspec.Struct, kw_only=True):
         path = record.submission_file
         try:
             fields = json.loads(path.read_bytes())
-            require_known(fields["version"], VERSION, path)
+            require_known_version(fields["version"], VERSION, path)
             return cls(**fields)
         except FileNotFoundError:
             return None

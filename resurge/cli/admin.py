@@ -14,7 +14,7 @@ from requeue.controller.notifications import Message, read_routes
 from resurge.cli.main import config_option, json_option, parse_with
 from resurge.cli.output import print_json, print_table, report_and_exit
 from resurge.site import install as installer
-from resurge.site.install import Change, ManualStep, make_changes
+from resurge.site.install import FileChange, ManualStep, apply_changes
 from resurge.site.slurm_conf import FRAGMENT
 from resurge.site.target import HOST_ROOT, UNITS_DIR, current_config, find_target
 from resurge.site.uninstall import plan_removal, uninstall, uninstall_blockers
@@ -68,7 +68,7 @@ def install(
         notes = list(installer.install_notes(target, config))
 
         def apply() -> list[ManualStep]:
-            make_changes(changes)
+            apply_changes(changes)
             return list(installer.next_steps(target, config))
 
         _confirm_and_apply(notes, changes, apply, yes, as_json)
@@ -83,7 +83,7 @@ def install(
         raise ResurgeError("Resurge is in use, so nothing was removed; take these steps first")
     else:
         plan = plan_removal(config, root, receipt)
-        changes = [Change(path, None, None) for path in plan.files]
+        changes = [FileChange(path, None, None) for path in plan.files]
         notes = ["First copy whatever you want to keep, such as the config or the ledger."]
         _confirm_and_apply(notes, changes, partial(uninstall, config, root, plan), yes, as_json)
 
@@ -124,7 +124,7 @@ def _absolute(path: Path) -> Path:
 
 def _confirm_and_apply(
     notes: list[str],
-    changes: list[Change],
+    changes: list[FileChange],
     apply: Callable[[], list[ManualStep]],
     yes: bool,
     as_json: bool,

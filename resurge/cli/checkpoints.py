@@ -8,9 +8,9 @@ from rich import filesize
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-from ckpt.storage.directory import one_checkpoint
-from ckpt.storage.listing import ListedCheckpoint, list_checkpoints, verified
-from requeue.reports.format import clock
+from ckpt.storage.directory import resolve_checkpoint
+from ckpt.storage.listing import ListedCheckpoint, list_checkpoints, verify_checkpoint
+from requeue.reports.format import local_time
 from resurge.cli.main import complete_files, json_option
 from resurge.cli.output import print_json, print_table
 from slurm_hooks.core.errors import ResurgeError
@@ -53,7 +53,7 @@ def verify(path: Path, as_json: bool) -> None:
     stderr = Console(stderr=True)
     with Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as bar:
         task = bar.add_task("", total=sum(entry.bytes or 0 for entry in found))
-        found = [verified(entry, lambda size: bar.advance(task, size)) for entry in found]
+        found = [verify_checkpoint(entry, lambda size: bar.advance(task, size)) for entry in found]
     _print_checkpoints(found, as_json)
     if any(entry.state == "damaged" for entry in found):
         raise SystemExit(1)
@@ -83,7 +83,7 @@ def export(
         raise ResurgeError(f"{target} exists; choose another name, or pass --force")
     if not target.parent.is_dir():
         raise ResurgeError(f"there is no directory {target.parent}; create it first")
-    source = one_checkpoint(path)
+    source = resolve_checkpoint(path)
     if not importlib.util.find_spec("torch"):
         raise ResurgeError("exporting needs PyTorch; install Resurge with its [torch] extra")
 
@@ -111,7 +111,7 @@ def _print_checkpoints(found: list[ListedCheckpoint], as_json: bool) -> None:
 
 
 def _row(entry: ListedCheckpoint) -> tuple[object, ...]:
-    saved = entry.time and clock(entry.time)
+    saved = entry.time and local_time(entry.time)
     size = entry.bytes and filesize.decimal(entry.bytes)
     state = _STATE_LABELS.get(entry.state, entry.state)
     if entry.reason:

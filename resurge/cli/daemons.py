@@ -32,7 +32,7 @@ def controller() -> None:
 
     config = load_config()
     controller = Controller(config)
-    controller.look()  # a wrong SLURM_CONF is an error now, while an outage later is not
+    controller.run_once()  # a wrong SLURM_CONF is an error now, while an outage later is not
     if not config.controller.enabled:
         log.warning("controller.enabled is not set, so jobs also resubmit themselves")
     controller.run(ReportMetrics(config, controller.sees_running))

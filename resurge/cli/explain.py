@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ckpt.diagnosis import explain as explaining
-from ckpt.diagnosis.classify import lines_with
+from ckpt.diagnosis.explain import find_lines
 from ckpt.runs.job_context import config_or_defaults
 from resurge.cli.main import complete_files, config_option, json_option
 from resurge.cli.output import print_json
@@ -29,7 +29,7 @@ def explain(file: str, as_json: bool) -> None:
     try:
         source: Any = sys.stdin.buffer if file == "-" else Path(file).open("rb")  # noqa: SIM115
         with source:
-            found = explaining.explain(lines_with(explaining.KEYWORDS, source), kernel)
+            found = explaining.explain(find_lines(explaining.KEYWORDS, source), kernel)
     except (OSError, EOFError, zlib.error) as error:
         problem = getattr(error, "strerror", None) or error
         raise ResurgeError(f"cannot read {file!r}: {problem}; name a job's log file") from None

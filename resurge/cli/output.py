@@ -70,7 +70,7 @@ def _rows(findings: Sequence[Finding]) -> Iterator[Sequence[str | None]]:
         subject = f"{len(group)} {first.subject.split()[0]}s" if len(group) > 1 else first.subject
         reading = " to ".join(dict.fromkeys((readings[0], readings[-1])))
         if first.action.drains and not first.is_fault:
-            reading += f"; a fault if it lasts {first.patience:g} s"
+            reading += f"; a fault if it lasts {first.min_duration:g} s"
         yield _label(first.verdict), subject, first.check, first.limit or None, reading
 
 

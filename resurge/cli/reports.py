@@ -16,12 +16,12 @@ from requeue.ledger.ledger import Ledger, ledger_path
 from requeue.reports import format
 from requeue.reports import status as status_report
 from requeue.reports import why as why_report
-from requeue.reports.format import clock
-from requeue.reports.plan import SPARES_CONFIDENCE, Figure, Plan, PlanInputs, Unknown, make_plan
+from requeue.reports.format import local_time
+from requeue.reports.plan import SPARES_CONFIDENCE, Estimate, Plan, PlanInputs, Unknown, make_plan
 from requeue.reports.report import Report, make_report
 from resurge.cli.main import config_option, json_option, parse_with
 from resurge.cli.output import print_json, print_table
-from resurge.site.files import shipped
+from resurge.site.files import shipped_path
 from slurm_hooks.core.config import load_config
 from slurm_hooks.core.config_parser import Price, parse_value
 from slurm_hooks.core.errors import ResurgeError
@@ -55,7 +55,7 @@ def status(as_json: bool) -> None:
         click.echo("No runs. Start one with `resurge sbatch`.")
     click.echo()
     if report.drained:
-        rows = [(node.node, clock(node.since), node.reason) for node in report.drained]
+        rows = [(node.node, local_time(node.since), node.reason) for node in report.drained]
         print_table(["DRAINED NODE", "SINCE", "REASON"], rows)
     else:
         click.echo("No node is drained by Resurge.")
@@ -78,7 +78,7 @@ def why(name: str, as_json: bool) -> None:
     slurm, ledger = Slurm(config.slurm), Ledger.if_readable(ledger_path(config.controller))
     trail = why_report.why(slurm, ledger, config, name)
     if trail.runbook:
-        trail.runbook = str(shipped(f"docs/runbooks/{trail.runbook}.md"))
+        trail.runbook = str(shipped_path(f"docs/runbooks/{trail.runbook}.md"))
     if as_json:
         print_json(trail)
         return
@@ -86,7 +86,12 @@ def why(name: str, as_json: bool) -> None:
     if trail.events:
         click.echo()
         rows = [
-            (clock(e.time), e.node or f"job {e.attempt}".removesuffix(".0"), e.kind.value, e.reason)
+            (
+                local_time(e.time),
+                e.node or f"job {e.attempt}".removesuffix(".0"),
+                e.kind.value,
+                e.reason,
+            )
             for e in _without_repeated_progress(trail.events)
         ]
         print_table(["TIME", "WHO", "EVENT", "REASON"], rows)
@@ -206,7 +211,7 @@ def _plan_option(
     flag = names[0]
     low, high = within
 
-    def callback(_context: click.Context, _option: click.Parameter, text: str | None) -> Figure:
+    def callback(_context: click.Context, _option: click.Parameter, text: str | None) -> Estimate:
         if text is None:
             return Unknown(flag)
         with suppress(ValueError):
@@ -304,7 +309,7 @@ def _plan_rows(result: Plan, currency: str) -> Iterator[tuple[str, str]]:
     def money(value: float) -> str:
         return f"{_format_number(value)} {currency}"
 
-    rows: list[tuple[str, Figure, Callable[[float], str]]] = [
+    rows: list[tuple[str, Estimate, Callable[[float], str]]] = [
         ("A failure every", result.hours_between_failures, lambda h: _format_time(h * _HOUR)),
         ("Expected failures", result.expected_failures, _format_number),
         ("Spare nodes", result.spare_nodes, _format_number),

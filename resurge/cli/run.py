@@ -10,7 +10,14 @@ import click
 import msgspec
 
 from ckpt.launcher.main import launch
-from ckpt.launcher.options import MAX_WORKERS, Endpoint, Logs, Options, Rendezvous, Size
+from ckpt.launcher.options import (
+    MAX_WORKERS,
+    Endpoint,
+    LaunchOptions,
+    LogOptions,
+    NodeRange,
+    RendezvousOptions,
+)
 from ckpt.launcher.reporter import Resubmitter
 from ckpt.runs.job_context import RETRY_VARIABLE, retry_limits
 from requeue.resubmit.dependants import ignore_exit_code
@@ -167,17 +174,17 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> None:
     if flags["module"] and flags["no_python"]:
         raise ResurgeError("--module and --no-python exclude each other; drop one")
     size = _parse_nnodes(flags["nnodes"])
-    if flags["standalone"] and ((size and size.least > 1) or flags["spares"]):
+    if flags["standalone"] and ((size and size.min_nodes > 1) or flags["spares"]):
         raise ResurgeError("--standalone is for one node; drop it, or --nnodes and --spares")
     unchanged = ("spares", "max_restarts", "hang_timeout", "peer_timeout", "shutdown_timeout")
-    options = Options(
+    options = LaunchOptions(
         command=[script, *arguments],
         kind="module" if flags["module"] else "program" if flags["no_python"] else "script",
         nproc_per_node=_parse_nproc(flags["nproc_per_node"]),
         size=size,
         standalone=flags["standalone"],
         warm_start=not flags["no_warm_start"],
-        rendezvous=Rendezvous() if flags["standalone"] else _parse_rendezvous(flags),
+        rendezvous=RendezvousOptions() if flags["standalone"] else _parse_rendezvous(flags),
         logs=_parse_logs(flags),
         **{
             name: flags[name]
@@ -210,18 +217,18 @@ def _parse_nproc(text: str | None) -> int | str | None:
     return count
 
 
-def _parse_nnodes(text: str | None) -> Size | None:
+def _parse_nnodes(text: str | None) -> NodeRange | None:
     if text is None:
         return None
     expected = f"N or MIN:MAX, from 1 to {_MAX_NODES}"
     low, high = _match(r"(\d{1,9})(?::(\d{1,9}))?", "nnodes", text, expected).groups()
-    size = Size(int(low), int(high or low))
-    if not 1 <= size.least <= size.most <= _MAX_NODES:
+    size = NodeRange(int(low), int(high or low))
+    if not 1 <= size.min_nodes <= size.max_nodes <= _MAX_NODES:
         raise _bad_value("nnodes", text, expected)
     return size
 
 
-def _parse_rendezvous(flags: dict[str, Any]) -> Rendezvous:
+def _parse_rendezvous(flags: dict[str, Any]) -> RendezvousOptions:
     backend = _match(
         "(static|c10d|etcd)(-v2)?", "rdzv-backend", flags["rdzv_backend"], "static, c10d or etcd"
     )[1]
@@ -243,7 +250,7 @@ def _parse_rendezvous(flags: dict[str, Any]) -> Rendezvous:
     given = {"id": flags["rdzv_id"], **{k: flags[k] for k in ("node_rank", "local_addr")}}
     try:
         fields = {**conf, **given, "backend": backend, "endpoints": endpoints}
-        return msgspec.convert(fields, Rendezvous, strict=False)
+        return msgspec.convert(fields, RendezvousOptions, strict=False)
     except msgspec.ValidationError as error:
         raise ResurgeError(f"--rdzv-conf is not understood: {error}") from None
 
@@ -256,7 +263,7 @@ def _parse_endpoint(text: str, default_port: int) -> Endpoint:
     return Endpoint(ipv6 or name, int(port or default_port))
 
 
-def _parse_logs(flags: dict[str, Any]) -> Logs:
+def _parse_logs(flags: dict[str, Any]) -> LogOptions:
     def streams(flag: str) -> dict[int | None, int]:
         expected = "0, 1 (stdout), 2 (stderr) or 3 (both), or LOCAL_RANK:STREAMS pairs"
         text = _match(r"[0-3]|\d{1,9}:[0-3](,\d{1,9}:[0-3])*", flag, flags[flag], expected)[0]
@@ -265,8 +272,8 @@ def _parse_logs(flags: dict[str, Any]) -> Logs:
 
     expected, text = "local ranks, such as 0,1", flags["local_ranks_filter"]
     ranks = _match(r"(\d{1,9}(,\d{1,9})*)?", "local-ranks-filter", text, expected)[0]
-    return Logs(
-        folder=flags["log_dir"],
+    return LogOptions(
+        log_dir=flags["log_dir"],
         redirects=streams("redirects"),
         tee=streams("tee"),
         shown_ranks=frozenset(map(int, ranks.split(","))) if ranks else None,

@@ -17,7 +17,7 @@ from resurge.sandbox.cluster import Sandbox
 from resurge.sandbox.demo import STEPS, DemoResult, run_demo
 from resurge.sandbox.hardware import BUSES
 from resurge.site.drill import Drill
-from resurge.site.run_watcher import Moment
+from resurge.site.run_watcher import Milestone
 from slurm_hooks.core.config import load_config
 from slurm_hooks.core.events import one_line
 from slurm_hooks.core.units import parse_duration
@@ -32,7 +32,7 @@ class _Terminal:
         self._progress = progress
         self._bars: dict[str, TaskID] = {}
 
-    def tell(self, milestone: Moment) -> None:
+    def show_milestone(self, milestone: Milestone) -> None:
         _print_milestone(self._progress.console, milestone)
 
     def show_progress(self, label: str, step: int) -> None:
@@ -81,7 +81,7 @@ def drill(node: str, sbatch_options: tuple[str, ...], timeout: float, as_json: b
     """
     interrupt_on_signals()
     show = partial(_print_milestone, Console(stderr=True))
-    result = Drill(load_config(), node, timeout, show).play(sbatch_options)
+    result = Drill(load_config(), node, timeout, show).run(sbatch_options)
     if as_json:
         print_json(result)
     else:
@@ -91,7 +91,7 @@ def drill(node: str, sbatch_options: tuple[str, ...], timeout: float, as_json: b
         )
 
 
-def _print_milestone(console: Console, milestone: Moment) -> None:
+def _print_milestone(console: Console, milestone: Milestone) -> None:
     style = "bold red" if milestone.what.startswith(("FAULT", "PREEMPTION")) else ""
     time = f"{milestone.seconds:6.1f} s  "
     console.print(Text.assemble((time, "dim"), (one_line(milestone.what), style)), soft_wrap=True)

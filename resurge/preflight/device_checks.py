@@ -14,8 +14,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from ckpt.launcher.coordination.rendezvous import Address
-from ckpt.launcher.coordination.store import serve
+from ckpt.launcher.coordination.store import Address, serve
 from resurge.preflight.protocol import Check, GroupSpec, RunnerRequest
 from slurm_hooks.core.processes import die_with_parent
 from slurm_hooks.health.probes import Measurement

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ckpt.diagnosis.stragglers import MOVING_RATIO, WARNING_RATIO
+from ckpt.launcher.detectors import REPLACE_RATIO, WARNING_RATIO
 from requeue.reports.why import runbook_for_fault
 from resurge.preflight import pairs, settings
 from resurge.preflight.protocol import Check
@@ -16,7 +16,7 @@ from resurge.preflight.settings import COULD_NOT_CHECK, FAULTY, FIX_THE_REST, HE
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.findings import Finding
-from slurm_hooks.core.hostlist import host_list
+from slurm_hooks.core.hostlist import format_host_list
 from slurm_hooks.core.units import plural
 from slurm_hooks.health.rules import AS_SEEN_BEFORE
 
@@ -40,10 +40,10 @@ def make_report(
     findings += [*extra, *settings.advise(results, options, config)]
     excluded = _nodes_to_exclude(by_node, len(results.nodes))
     if excluded and len(results.nodes) > 1:
-        reading = f"{len(excluded)} of {len(results.nodes)}: {host_list(excluded)}"
-        advice = f"#SBATCH --exclude={host_list(excluded)}"
+        reading = f"{len(excluded)} of {len(results.nodes)}: {format_host_list(excluded)}"
+        advice = f"#SBATCH --exclude={format_host_list(excluded)}"
         findings.append(Finding(FAULTY, "nodes", "to leave out", reading, advice=advice))
-    return PreflightReport(findings, host_list(results.nodes), host_list(excluded))
+    return PreflightReport(findings, format_host_list(results.nodes), format_host_list(excluded))
 
 
 def _nodes_to_exclude(findings: Sequence[NodeFinding], node_count: int) -> set[str]:
@@ -67,7 +67,7 @@ def _merge_alike(findings: Sequence[NodeFinding]) -> Iterator[Finding]:
     for (found, _), nodes in groups.items():
         subject, check = _name_nodes(nodes), found.check
         if " " in found.subject and not found.subject.startswith("/"):  # one device of several
-            subject = f"{found.subject} on {host_list(nodes)}"
+            subject = f"{found.subject} on {format_host_list(nodes)}"
         else:
             check = f"{found.subject} {check}".strip()
         yield msgspec.structs.replace(found, subject=subject, check=check)
@@ -87,7 +87,7 @@ def _hardware(results: Results) -> Iterator[NodeFinding]:
         for node, reply in results.replies(check).items():
             for found in (f for f in reply.findings if f.check != Check.MATMUL.value):
                 earlier = findings.setdefault((node, found.key), found)
-                if found.action.gravity >= earlier.action.gravity:
+                if found.action.severity >= earlier.action.severity:
                     findings[node, found.key] = found
     for (node, _), found in findings.items():
         verdict, advice = found.verdict, found.advice
@@ -187,7 +187,7 @@ def _matmul(results: Results) -> Iterator[NodeFinding]:
 def _pairs(results: Results) -> Iterator[NodeFinding]:
     for node, result in pairs.bad_nodes(results.pairs).items():
         if result.failure:
-            partner = host_list(set(result.nodes) - {node})
+            partner = format_host_list(set(result.nodes) - {node})
             reading = f"fails with {partner}, which passes with others: {result.failure}"
             advice = _exclude_advice("collective-timeout")
             found = Finding(FAULTY, "", Check.ALL_REDUCE.value, reading, advice=advice)
@@ -241,7 +241,7 @@ def _compare_speed(subject: str, check: str, speed: float, median: float, unit: 
     if speed * WARNING_RATIO > median:
         return Finding(HEALTHY, subject, check, reading, limit)
     reading += f", {median / speed:.1f} times slower than the median"
-    if speed * MOVING_RATIO > median:
+    if speed * REPLACE_RATIO > median:
         advice = "Run preflight again, and tell an admin if the node is still slow."
         return Finding(WARNING, subject, check, reading, limit, advice=advice)
     return Finding(FAULTY, subject, check, reading, limit, advice=_exclude_advice("straggler"))
@@ -254,7 +254,7 @@ def _most_common(values: Iterable[tuple[str, int]]) -> Mapping[str, int]:
 
 
 def _name_nodes(nodes: Sequence[str]) -> str:
-    return f"{'nodes' if len(nodes) > 1 else 'node'} {host_list(nodes)}"
+    return f"{'nodes' if len(nodes) > 1 else 'node'} {format_host_list(nodes)}"
 
 
 def _exclude_advice(runbook: str | None) -> str:

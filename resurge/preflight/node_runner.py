@@ -19,7 +19,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from ckpt.launcher.workers.group import defaults_for_all
+from ckpt.launcher.workers.group import default_environment
 from resurge.preflight import protocol
 from resurge.preflight.protocol import Check, GpuAllocation, RunnerReply, RunnerRequest
 from slurm_hooks.core.config import Config, ScriptConfig, load_config
@@ -27,7 +27,7 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.findings import Finding, Verdict
 from slurm_hooks.core.processes import kill_descendants
 from slurm_hooks.health.amd import read_amd_gpus
-from slurm_hooks.health.gpus import Gpu, GpuReading, gpu_label, remember_gpus
+from slurm_hooks.health.gpus import Gpu, GpuReading, gpu_label, update_known_gpus
 from slurm_hooks.health.infiniband import Ports
 from slurm_hooks.health.probes import Measurement, Probe, Reading, collect
 from slurm_hooks.node.evaluate import evaluate_readonly
@@ -152,7 +152,7 @@ class NodeRunner:
         return self._run_on_each_device(request)
 
     def _import_torch(self, request: RunnerRequest) -> Sequence[Reading]:
-        os.environ.update(defaults_for_all(os.environ, workers=1, siblings=1))
+        os.environ.update(default_environment(os.environ, workers=1, tasks_per_node=1))
         os.environ |= {"OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
         if request.allocation.job_gpus == 0:  # any that it would see belong to other jobs
             os.environ |= {"CUDA_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": ""}
@@ -194,8 +194,8 @@ def _job_gpus(visible: GpuReading, allocation: GpuAllocation, numbering: str) ->
     job = local_job({"SLURM_JOB_ID": "0", **listed}, 0)
     if not job or len(visible.gpus) <= (allocation.job_gpus or 0):
         return visible.gpus
-    known = remember_gpus(visible, [], numbering)
-    return [gpu for gpu in visible.gpus if job.holds(gpu.identity.bus_id, known)]
+    known = update_known_gpus(visible, [], numbering)
+    return [gpu for gpu in visible.gpus if job.has_gpu(gpu.identity.bus_id, known)]
 
 
 def _read_interfaces() -> dict[str, list[str]]:

@@ -7,7 +7,7 @@ partner is good, and one that does badly even with a good partner is bad.
 import statistics
 from collections.abc import Iterator, Sequence
 
-from ckpt.diagnosis.stragglers import MOVING_RATIO
+from ckpt.launcher.detectors import REPLACE_RATIO
 from resurge.preflight.results import GroupResult
 
 _ROUND_ROBIN_ROUNDS = 3
@@ -19,7 +19,7 @@ def choose_pairs(turn: int, nodes: list[str], so_far: list[GroupResult]) -> list
     if turn < _ROUND_ROBIN_ROUNDS:
         return list(_round_robin(turn, nodes))
     best = best_speeds(so_far)
-    threshold = max(best.values(), default=0) / MOVING_RATIO  # the median may be a slow node's
+    threshold = max(best.values(), default=0) / REPLACE_RATIO  # the median may be a slow node's
     good = sorted((n for n in nodes if best.get(n, 0) > threshold), key=lambda node: -best[node])
     # A bad node is retested only if it was merely slow, which may have been noise.
     failed = {node for node, result in bad_nodes(so_far).items() if not result.speed}
@@ -40,7 +40,7 @@ def median_speed(results: Sequence[GroupResult]) -> float:
 
 def bad_nodes(results: Sequence[GroupResult]) -> dict[str, GroupResult]:
     """Return each bad node, with its best result beside a good partner, or its wrong one."""
-    threshold = median_speed(results) / MOVING_RATIO
+    threshold = median_speed(results) / REPLACE_RATIO
     good = {node for node, speed in best_speeds(results).items() if speed > threshold}
     return {
         node: result

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from ckpt.launcher.options import Options
+from ckpt.launcher.options import LaunchOptions
 from ckpt.launcher.topology import find_topology
 from requeue.controller.notifications import read_routes
 from resurge.preflight import pairs
@@ -16,7 +16,7 @@ from resurge.preflight.protocol import Check, GroupSpec, RunnerReply, RunnerRequ
 from resurge.preflight.results import GroupResult, PreflightOptions, Results, group_result
 from resurge.preflight.runner_pool import RunnerPool, RunnerSpec, job_runners, local_runner
 from resurge.preflight.settings import judge_alert_routing
-from resurge.site.files import shipped
+from resurge.site.files import shipped_path
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.findings import Finding, Verdict
@@ -35,7 +35,7 @@ _SAVE_TIMEOUT_FRACTION = 0.05
 
 def is_first_task() -> bool:
     """Tell whether this process should run the preflight. Under srun, only the first task does."""
-    return not find_topology(Options(command=())).position
+    return not find_topology(LaunchOptions(command=())).requested_rank
 
 
 def run_preflight(options: PreflightOptions, config: Config) -> PreflightReport:
@@ -43,7 +43,7 @@ def run_preflight(options: PreflightOptions, config: Config) -> PreflightReport:
     runners = local_runner(config)
     extra = [
         judge_alert_routing(config, _notify_urls_error(config)),
-        Finding(Verdict.HEALTHY, "advice", "runbooks", str(shipped("docs/runbooks"))),
+        Finding(Verdict.HEALTHY, "advice", "runbooks", str(shipped_path("docs/runbooks"))),
     ]
     if not options.with_dcgm:
         advice = "GPU memory and PCIe were not tested. Drop --no-dcgm to test them."

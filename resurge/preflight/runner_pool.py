@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import msgspec
 
-from ckpt.launcher.clock import SuspendAwareClock
+from ckpt.launcher.protocol import SuspendAwareClock
 from resurge.preflight.protocol import REPLY_PREFIX, GpuAllocation, RunnerReply, RunnerRequest
 from slurm_hooks.core.config import Config, config_path
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import one_line
 from slurm_hooks.core.hostlist import expand
-from slurm_hooks.core.processes import allow_all_descriptors, memory_file
+from slurm_hooks.core.processes import memory_file, raise_open_file_limit
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import Node, current_attempt
 from slurm_hooks.slurm.parsing import NODE_COLUMNS
@@ -122,7 +122,7 @@ class RunnerPool:
 
     def start(self, specs: Mapping[str, RunnerSpec]) -> None:
         """Start a runner on each node."""
-        allow_all_descriptors()
+        raise_open_file_limit()
         for node, spec in specs.items():
             self._runners[node] = _RunnerProcess(spec)
 

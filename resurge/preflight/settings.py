@@ -12,7 +12,7 @@ from resurge.preflight.results import NodeFinding, PreflightOptions, Results, fo
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.findings import Finding, Verdict
 from slurm_hooks.core.units import format_duration
-from slurm_hooks.health.file_systems import LOCAL_KINDS
+from slurm_hooks.health.file_systems import LOCAL_FS_TYPES
 
 HEALTHY, WARNING, FAULTY, COULD_NOT_CHECK = Verdict
 FIX_THE_REST = "Fix the other findings, and run preflight again."
@@ -149,7 +149,7 @@ def _storage_network(env: NodeEnvironment) -> Finding:
     """Warn if saves may share NCCL's network: InfiniBand where there is any, else its sockets."""
     kind, check = env.mount.kind, "checkpoint network"
     mount = f"{env.mount.source} {env.mount.options}"
-    if kind in LOCAL_KINDS:
+    if kind in LOCAL_FS_TYPES:
         return Finding(HEALTHY, "advice", check, f"none: {kind} is local")
     if env.ib_rates and re.search(r"@o2ib|proto=rdma", mount):
         routes = ["InfiniBand"]

@@ -17,8 +17,8 @@ import msgspec
 
 from resurge.sandbox.cluster import Sandbox
 from resurge.sandbox.faults import inject
-from resurge.site.files import shipped
-from resurge.site.run_watcher import Moment, Timeline, WatchedRun, wait_until
+from resurge.site.files import shipped_path
+from resurge.site.run_watcher import Milestone, Timeline, WatchedRun, wait_until
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, Kind
 
@@ -48,7 +48,7 @@ class ExampleRun(WatchedRun):
         self.sandbox = sandbox
         folder.mkdir(parents=True)
         for name in ("train.py", "train.sbatch"):
-            shutil.copyfile(shipped(f"examples/{name}"), folder / name)
+            shutil.copyfile(shipped_path(f"examples/{name}"), folder / name)
 
     def submit(self, steps: int, step_seconds: float = 0, *, plain: bool = False) -> None:
         """Submit the example on CPUs, with steps that take at least `step_seconds`."""
@@ -108,14 +108,14 @@ class DemoResult(msgspec.Struct):
     steps_lost_to_preemption: int
     weights_sha256: str
     reference_sha256: str
-    timeline: list[Moment]
+    timeline: list[Milestone]
     report: str  # the page's path
 
 
 class ProgressSink(Protocol):
     """Shows the demo's milestones and training steps as they happen."""
 
-    def tell(self, moment: Moment) -> None: ...
+    def show_milestone(self, milestone: Milestone) -> None: ...
 
     def show_progress(self, label: str, step: int) -> None: ...
 
@@ -136,28 +136,28 @@ class _Demo:
     def __init__(self, sink: ProgressSink, folder: Path) -> None:
         self._sink, self._folder = sink, folder
         self._sandbox = Sandbox(folder / "sandbox")
-        self._timeline = Timeline(sink.tell)
+        self._timeline = Timeline(sink.show_milestone)
 
     def run(self, cleanup: ExitStack) -> DemoResult:
-        self._timeline.tell(f"starting real Slurm on 4 nodes with simulated GPUs in {self._folder}")
+        self._timeline.add(f"starting real Slurm on 4 nodes with simulated GPUs in {self._folder}")
         self._sandbox.up()
         cleanup.callback(self._sandbox.down)
         run = self._run = ExampleRun(self._sandbox, self._folder / "interrupted", self._show_run)
         run.submit(STEPS, _STEP_SECONDS)
         run.await_step(_FAULT_STEP)
         fault = run.fail_gpu()
-        self._timeline.tell(f"FAULT: {fault.description}", fault.time)
+        self._timeline.add(f"FAULT: {fault.description}", fault.time)
         reason = wait_until(lambda: self._drained().get(fault.node), "the drain")
-        self._timeline.tell(f'{fault.node} is drained, with the reason "{reason}"')
+        self._timeline.add(f'{fault.node} is drained, with the reason "{reason}"')
         recovered = run.await_recovery(fault)
 
         run.await_step(max(_PREEMPTION_STEP, max(run.steps_done) + 1))
         lost_to_fault = run.steps_lost
-        self._timeline.tell(f"PREEMPTION: urgent job {run.preempt()} wants every healthy node")
+        self._timeline.add(f"PREEMPTION: urgent job {run.preempt()} wants every healthy node")
         resumed = run.await_event(Kind.TRAINING, after=recovered.time)
         run.await_event(Kind.FINISHED, after=resumed.time)
 
-        self._timeline.tell("training again from step 0, without faults, to compare the weights")
+        self._timeline.add("training again from step 0, without faults, to compare the weights")
         directory = self._folder / "reference"
         reference = self._run = ExampleRun(self._sandbox, directory, self._show_progress)
         reference.submit(STEPS)
@@ -171,7 +171,7 @@ class _Demo:
             steps_lost_to_preemption=run.steps_lost - lost_to_fault,
             weights_sha256=hashlib.sha256(run.weights).hexdigest(),
             reference_sha256=hashlib.sha256(reference.weights).hexdigest(),
-            timeline=self._timeline.moments,
+            timeline=self._timeline.milestones,
             report=str(self._write_report(reference)),
         )
 

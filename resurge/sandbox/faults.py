@@ -10,7 +10,7 @@ from resurge.sandbox.cluster import Sandbox
 from resurge.sandbox.hardware import SimulatedHardware
 from slurm_hooks.core.config import NodeConfig
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.node.job_channel import ask_for_check, withdraw_evictions
+from slurm_hooks.node.job_channel import request_check, withdraw_evictions
 
 _LOST = {"error": 15}
 # The description of each, and the readings that it changes in the simulated NVML
@@ -54,7 +54,7 @@ def inject(sandbox: Sandbox, node: str, fault: str, gpu: int = 0, *, lasting: bo
     if fault in _KILL_THE_WORKER and _kill_workers(sandbox, node, gpu):
         description += ", and its worker dies"
     if not fault.startswith("xid:"):
-        ask_for_check(_node_config(sandbox, node))  # rather than wait for the periodic check
+        request_check(_node_config(sandbox, node))  # rather than wait for the periodic check
     return description
 
 
@@ -65,11 +65,11 @@ def repair(sandbox: Sandbox, node: str) -> str:
     withdraw_evictions(_node_config(sandbox, node))  # as a real boot would
     if not sandbox.machine(node).is_on:
         sandbox.power_on(node)
-    ask_for_check(_node_config(sandbox, node))
+    request_check(_node_config(sandbox, node))
     in_slurm = sandbox.slurm.node(node)
     if not in_slurm.drained_by_resurge:
         return f"{node} is repaired."
-    if in_slurm.case.faults < sandbox.config.recovery.max_faults:
+    if in_slurm.drain_record.faults < sandbox.config.recovery.max_faults:
         return f"{node} is repaired. Its agent resumes it once it is idle and passes its checks."
     return (
         f"{node} is repaired, but has failed too often for its agent to resume it. "

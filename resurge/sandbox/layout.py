@@ -14,9 +14,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from resurge.sandbox.hardware import BUSES, SimulatedHardware
-from resurge.site.install import make_changes, plan_install, receipt_path
+from resurge.site.install import apply_changes, plan_install, receipt_path
 from resurge.site.slurm_conf import INCLUDE, read_site_conf
-from resurge.site.target import Target
+from resurge.site.target import InstallTarget
 from slurm_hooks.core.config import SlurmConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import one_line
@@ -110,9 +110,9 @@ fi
 exec {shlex.quote(sys.executable)} "$@"
 """)
     python.chmod(0o755)
-    target = Target(config, python, conf, version, root / "lib", read_site_conf(conf))
+    target = InstallTarget(config, python, conf, version, root / "lib", read_site_conf(conf))
     receipt_path(config).unlink(missing_ok=True)  # of an earlier sandbox in this directory
-    make_changes(plan_install(target))
+    apply_changes(plan_install(target))
 
 
 def _env_file(root: Path, **extra: str) -> str:

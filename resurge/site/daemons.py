@@ -12,7 +12,7 @@ import psutil
 from requeue.ledger.ledger import ledger_path
 from resurge.site.target import resurge_command
 from slurm_hooks.core.config import Config, NodeConfig
-from slurm_hooks.node.job_channel import pipe_path
+from slurm_hooks.node.job_channel import fifo_path
 
 
 def node_config(config: Config, name: str) -> NodeConfig:
@@ -22,7 +22,7 @@ def node_config(config: Config, name: str) -> NodeConfig:
 
 def agent_pids(config: Config, nodes: Sequence[str]) -> list[int]:
     """Return the pids of the agents that run on this host for these nodes."""
-    return _pids("agent", [pipe_path(node_config(config, name)) for name in nodes])
+    return _pids("agent", [fifo_path(node_config(config, name)) for name in nodes])
 
 
 def controller_pids(config: Config) -> list[int]:

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import msgspec
 
-from ckpt.runs.record import COMEBACKS
+from ckpt.runs.record import RESUBMISSIONS
 from requeue.resubmit.lookup import cancel_run
-from resurge.site.run_watcher import Moment, Timeline, WatchedRun, wait_until
+from resurge.site.run_watcher import Milestone, Timeline, WatchedRun, wait_until
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Kind, one_line
@@ -34,7 +34,7 @@ class DrillResult(msgspec.Struct):
     jobs: list[int]
     drain_seconds: float
     recovery_seconds: float
-    timeline: list[Moment]
+    timeline: list[Milestone]
 
 
 def drill_refusal(
@@ -58,12 +58,12 @@ class Drill:
     """Submits the test job, marks its node as faulty, and times the drain and the recovery."""
 
     def __init__(
-        self, config: Config, node: str, timeout: float, show: Callable[[Moment], None]
+        self, config: Config, node: str, timeout: float, show: Callable[[Milestone], None]
     ) -> None:
         self._config, self._slurm, self._name = config, Slurm(config.slurm), node
         self._timeout, self._timeline = timeout, Timeline(show)
 
-    def play(self, sbatch_options: Sequence[str]) -> DrillResult:
+    def run(self, sbatch_options: Sequence[str]) -> DrillResult:
         """Run the drill. However it ends, its jobs, drain and directory are gone afterwards."""
         if not os.access(".", os.W_OK):
             raise ResurgeError("cannot write here; run the drill from a directory that nodes share")
@@ -77,7 +77,7 @@ class Drill:
             self._start_job([f"--partition={partition}", *sbatch_options])
             drain, recovery = self._inject_fault()
             jobs = self._run.history.jobs
-        return DrillResult(self._name, jobs, drain, recovery, self._timeline.moments)
+        return DrillResult(self._name, jobs, drain, recovery, self._timeline.milestones)
 
     def _choose_partition(self) -> str:
         """Return the node's partition whose jobs are least able to preempt others."""
@@ -108,15 +108,17 @@ class Drill:
         """Return the seconds until the drain, and until the job runs again."""
         run, name, start = self._run, self._name, time.time()
         self._set_drain_record(DrainRecord(drill_until=math.ceil(start + 4 * self._timeout)))
-        self._timeline.tell(f"FAULT: {name} is marked as faulty, for the drill")
+        self._timeline.add(f"FAULT: {name} is marked as faulty, for the drill")
         log = f"its agent's log (`journalctl -u resurge-agent` on {name})"
         run.wait(lambda: self._node().out_of_service, f"the drain; see {log}", self._timeout)
         drained = time.time()
-        self._timeline.tell(f'{name} is drained, with the reason "{self._node().reason}"')
+        self._timeline.add(f'{name} is drained, with the reason "{self._node().reason}"')
         run.await_event(Kind.INTERRUPTED, timeout=self._timeout)
         remedy = "is the controller running, and does it see this directory?"
         run.wait(
-            lambda: run.history.last(*COMEBACKS), f"the job's resubmission; {remedy}", self._timeout
+            lambda: run.history.last(*RESUBMISSIONS),
+            f"the job's resubmission; {remedy}",
+            self._timeout,
         )
         # By our own clock, since the hosts' clocks differ.
         run.wait(lambda: run.history.all(Kind.STARTED)[1:], "the new job's start", self._timeout)
@@ -129,7 +131,7 @@ class Drill:
         """Show the run's new events, and fail if its job has ended without a result."""
         self._timeline.follow(self._run.history)
         job = self._job()
-        if job.ended and not self._run.history.verdict(job.attempt):
+        if job.ended and not self._run.history.result(job.attempt):
             logs = sorted(self._run.folder.glob(f"*-{job.id}.out"))
             log_tail = one_line(logs[0].read_text(errors="replace")[-400:]) if logs else ""
             no_log = "it wrote no log; run the drill from a directory that the nodes can write to"
@@ -160,12 +162,12 @@ class Drill:
         by_hand = f"scontrol update NodeName={self._name} State=RESUME"
         wait_until(is_cleared, f"the agent to end the drill; run `{by_hand}`", self._timeout)
         if (node := self._node()).out_of_service:
-            self._timeline.tell(
+            self._timeline.add(
                 f'{node.name} stays out, for a reason other than the drill: "{node.reason}"'
             )
         else:
             self._set_drain_record(None)
-            self._timeline.tell(f"{node.name} is in service")
+            self._timeline.add(f"{node.name} is in service")
 
     def _set_drain_record(self, record: DrainRecord | None) -> None:
         try:

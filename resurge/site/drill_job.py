@@ -12,7 +12,7 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config, load_config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED, Attempt, Event, Kind
-from slurm_hooks.node.job_channel import ask_for_check, read_eviction
+from slurm_hooks.node.job_channel import read_eviction, request_check
 from slurm_hooks.slurm.client import Slurm
 
 _POLL_SECONDS = 0.2
@@ -24,13 +24,13 @@ def main(faulty_node: str) -> int:
     run, node = CurrentRun(config, create=False), config.node.slurm_name
     if not (run.record and run.attempt):
         raise ResurgeError(f"{node} does not see the drill's directory; run it from a shared one")
-    run.note(Kind.STARTED, f"started on {node}")
+    run.emit(Kind.STARTED, f"started on {node}")
     if node != faulty_node:
-        run.note(Kind.FINISHED, f"finished on {node}")
+        run.emit(Kind.FINISHED, f"finished on {node}")
         return 0
     eviction = _await_eviction(config, run.attempt)
     cause = eviction.cause or Cause.UNKNOWN
-    run.note(Kind.INTERRUPTED, eviction.reason, cause)
+    run.emit(Kind.INTERRUPTED, eviction.reason, cause)
     on_interrupted(run.slurm, run.record, run.attempt, cause, not config.controller.enabled)
     return EXIT_INTERRUPTED
 
@@ -39,7 +39,7 @@ def _await_eviction(config: Config, attempt: Attempt) -> Event:
     slurm, node = Slurm(config.slurm), config.node.slurm_name
     while not slurm.node(node).drain_record.drill_until:
         time.sleep(_POLL_SECONDS)
-    if not ask_for_check(config.node):
+    if not request_check(config.node):
         raise ResurgeError(f"no agent runs on {node}; there, run `systemctl start resurge-agent`")
     while not (eviction := read_eviction(config.node, attempt)):
         time.sleep(_POLL_SECONDS)

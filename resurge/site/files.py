@@ -15,7 +15,7 @@ UNITS = ("resurge-agent.service", "resurge-controller.service")
 SIGNATURE = "# Written by `resurge install`, which replaces any change.\n"
 
 
-def shipped(name: str) -> Path:
+def shipped_path(name: str) -> Path:
     """Return the path of a file from conf/, prolog/, epilog/, examples/ or docs/runbooks/."""
     package = Path(__file__).parents[1]
     in_wheel = package / "shipped" / name
@@ -30,7 +30,7 @@ def hook_path(key: str, config: Path) -> Path:
 def hook_text(key: str, python: Path, config: Path, chained: str = "") -> str:
     """Return a hook's script, with absolute paths, since Slurm gives a hook no PATH."""
     values = {"PYTHON": str(python), "CONFIG": str(config), "SITE": chained}
-    text = shipped(HOOKS[key]).read_text().replace("\n", f"\n{SIGNATURE}", 1)
+    text = shipped_path(HOOKS[key]).read_text().replace("\n", f"\n{SIGNATURE}", 1)
     return re.sub(
         r"(?m)^(PYTHON|CONFIG|SITE)=.*", lambda m: f"{m[1]}={shlex.quote(values[m[1]])}", text
     )
@@ -41,7 +41,7 @@ def unit_text(name: str, python: Path, config: Path) -> str:
     start = re.compile(r"(?m)^ExecStart=\S+ (.*) \S+$")
     program, argument = (_quoted(str(path)).replace("%", "%%") for path in (python, config))
     argument = argument.replace("$", "$$")
-    text = shipped(f"conf/{name}").read_text()
+    text = shipped_path(f"conf/{name}").read_text()
     return SIGNATURE + start.sub(lambda m: f"ExecStart={program} {m[1]} {argument}", text)
 
 
@@ -52,7 +52,7 @@ def _quoted(text: str) -> str:
 
 def config_text(values: Mapping[str, str]) -> str:
     """Return the commented config file, with new values for some keys, such as "slurm.conf"."""
-    text = shipped("conf/resurge.yaml").read_text()
+    text = shipped_path("conf/resurge.yaml").read_text()
     text = text.replace("Every value below is the default.", "Most values are the defaults.")
     lines, section = [], ""
     for line in text.splitlines():

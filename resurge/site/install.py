@@ -12,7 +12,7 @@ import msgspec
 from resurge.site import files
 from resurge.site.daemons import agent_pids, controller_pids, start_command
 from resurge.site.slurm_conf import FRAGMENT, add_include_command, chained_program, fragment_text
-from resurge.site.target import HOST_ROOT, Target, format_version, locate, resurge_command
+from resurge.site.target import HOST_ROOT, InstallTarget, format_version, locate, resurge_command
 from slurm_hooks.core.config import DEFAULT_PATH, Config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.files import atomic_write, decode_versioned
@@ -37,7 +37,7 @@ class InstallReceipt(msgspec.Struct):
     version: int = _RECEIPT_VERSION
 
 
-class Change(NamedTuple):
+class FileChange(NamedTuple):
     """Describes a change to one file. A text of None means that the file does not exist."""
 
     path: Path  # on this host
@@ -71,7 +71,7 @@ def read_receipt(root: Path, config: Path) -> InstallReceipt | None:
         raise ResurgeError(f"{path} is corrupt; delete it, and run `resurge install`") from None
 
 
-def plan_install(target: Target) -> list[Change]:
+def plan_install(target: InstallTarget) -> list[FileChange]:
     """List the changes in a safe order: the receipt first, and resurge.conf after its hooks."""
     root, wanted = target.root, _wanted_files(target)
     previous = read_receipt(root, target.config) or InstallReceipt("", "", [], [])
@@ -91,7 +91,7 @@ def plan_install(target: Target) -> list[Change]:
     return [change for change in changes if not _is_applied(change)]
 
 
-def make_changes(changes: Sequence[Change]) -> None:
+def apply_changes(changes: Sequence[FileChange]) -> None:
     """Write each file atomically, so that a running hook goes on with its old text."""
     require_writable(change.path for change in changes)
     for change in changes:
@@ -114,7 +114,7 @@ def require_writable(paths: Iterable[Path]) -> None:
             )
 
 
-def _wanted_files(target: Target) -> dict[Path, tuple[str, int]]:
+def _wanted_files(target: InstallTarget) -> dict[Path, tuple[str, int]]:
     """Return each file's text and mode. An existing config is the admin's, and is left out."""
     config, site, version = target.config, target.site, target.version
     wanted = {}
@@ -131,16 +131,16 @@ def _wanted_files(target: Target) -> dict[Path, tuple[str, int]]:
     return wanted
 
 
-def _planned_change(path: Path, text: str, mode: int) -> Change:
+def _planned_change(path: Path, text: str, mode: int) -> FileChange:
     old = path.read_text("utf-8", "surrogateescape") if path.exists() else None
-    return Change(path, old, text, mode)
+    return FileChange(path, old, text, mode)
 
 
-def _is_applied(change: Change) -> bool:
+def _is_applied(change: FileChange) -> bool:
     return change.old == change.new and change.path.stat().st_mode & change.mode == change.mode
 
 
-def install_notes(target: Target, config: Config) -> Iterator[str]:
+def install_notes(target: InstallTarget, config: Config) -> Iterator[str]:
     """Yield what the admin should know before confirming the changes."""
     site, conf = target.site, target.slurm_conf
     yield f"Installing for Slurm {format_version(target.version)}, with {conf} and {target.python}."
@@ -157,7 +157,7 @@ def install_notes(target: Target, config: Config) -> Iterator[str]:
         yield "The mode will be observe, in which no node is drained."
 
 
-def next_steps(target: Target, config: Config) -> Iterator[ManualStep]:
+def next_steps(target: InstallTarget, config: Config) -> Iterator[ManualStep]:
     """Yield what the admin must still do once the files are in place."""
     yield from _host_steps(target, config) if target.root == HOST_ROOT else _image_steps(target)
     if target.config != DEFAULT_PATH:
@@ -174,7 +174,7 @@ def next_steps(target: Target, config: Config) -> Iterator[ManualStep]:
     yield ManualStep("Check the installation:", [resurge_command("doctor")])
 
 
-def _host_steps(target: Target, config: Config) -> Iterator[ManualStep]:
+def _host_steps(target: InstallTarget, config: Config) -> Iterator[ManualStep]:
     yield ManualStep("Run this install on every other node, and on the hosts that submit jobs.")
     if agent_pids(config, target.local_nodes) or controller_pids(config):
         yield ManualStep("After an upgrade, restart the daemons.")
@@ -188,7 +188,7 @@ def _host_steps(target: Target, config: Config) -> Iterator[ManualStep]:
     )
 
 
-def _image_steps(target: Target) -> Iterator[ManualStep]:
+def _image_steps(target: InstallTarget) -> Iterator[ManualStep]:
     if not (target.root / target.python.relative_to("/")).parent.exists():
         yield ManualStep(f"Copy or mount Resurge's Python at {target.python} on the nodes.")
     enable = shlex.join(["systemctl", f"--root={target.root}", "enable", "resurge-agent"])

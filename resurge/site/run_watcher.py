@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
-from ckpt.runs.record import COMEBACKS, History, RunRecord
+from ckpt.runs.record import RESUBMISSIONS, History, RunRecord
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, Kind, one_line
 
@@ -81,7 +81,7 @@ class WatchedRun:
         return wait_until(poll_or_raise, what, timeout)
 
 
-class Moment(msgspec.Struct):
+class Milestone(msgspec.Struct):
     """Says what happened, and how many seconds after the start."""
 
     seconds: float
@@ -91,23 +91,23 @@ class Moment(msgspec.Struct):
 class Timeline:
     """Shows each milestone as it is added, and keeps them sorted by time."""
 
-    def __init__(self, show: Callable[[Moment], None]) -> None:
-        self.moments: list[Moment] = []
+    def __init__(self, show: Callable[[Milestone], None]) -> None:
+        self.milestones: list[Milestone] = []
         self._show, self._start = show, time.time()
         self._seen: set[tuple[float, Kind]] = set()
 
-    def tell(self, what: str, when: float | None = None) -> None:
+    def add(self, what: str, when: float | None = None) -> None:
         """Add a milestone at the Unix time `when`, which by default is now."""
-        moment = Moment(round((when or time.time()) - self._start, 1), what)
-        self.moments = sorted([*self.moments, moment], key=lambda m: m.seconds)
-        self._show(moment)
+        milestone = Milestone(round((when or time.time()) - self._start, 1), what)
+        self.milestones = sorted([*self.milestones, milestone], key=lambda m: m.seconds)
+        self._show(milestone)
 
     def follow(self, history: History) -> None:
         """Add the events that are new, except for routine ones such as saves."""
         for event in history.events:
             is_new = (event.time, event.kind) not in self._seen
-            if is_new and event.attempt and not event.routine:
+            if is_new and event.attempt and not event.dedup_key:
                 self._seen.add((event.time, event.kind))
                 # After its colon, a resubmission's reason repeats that of the interruption.
-                text = event.reason.split(": ")[0] if event.kind in COMEBACKS else event.reason
-                self.tell(f"job {event.attempt.job}: {text}", event.time)
+                text = event.reason.split(": ")[0] if event.kind in RESUBMISSIONS else event.reason
+                self.add(f"job {event.attempt.job}: {text}", event.time)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from resurge.site.files import HOOKS, SIGNATURE, hook_path, shipped
+from resurge.site.files import HOOKS, SIGNATURE, hook_path, shipped_path
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.slurm.settings import Version
 
@@ -143,7 +143,7 @@ def fragment_text(site: SiteConf, version: Version, config: Path) -> str:
         value = re.sub(r"[#\\]", r"\\\g<0>", value)
         return f'{key}="{value}"' if re.search(r"\s", value) else f"{key}={value}"
 
-    lines = shipped("conf/slurm.conf").read_text().partition("\n")[2]
+    lines = shipped_path("conf/slurm.conf").read_text().partition("\n")[2]
     header = f"{SIGNATURE}# Keep `{INCLUDE}` at the end of slurm.conf.\n"
     return header + re.sub(r"(?m)^(\w+)=(.*)", adapt, lines)
 

@@ -27,7 +27,7 @@ _HOOK_PATH = ("/usr/bin", "/usr/local/bin", "/bin")
 
 
 @dataclass(frozen=True)
-class Target:
+class InstallTarget:
     """Describes one installation. Its paths are as the target sees them, without `root`."""
 
     config: Path
@@ -62,7 +62,7 @@ def current_config(root: Path = HOST_ROOT) -> Config:
     return load_config(path) if path.exists() else Config(mode="observe")
 
 
-def find_target(config: Config, root: Path, units: Path, version: Version | None) -> Target:
+def find_target(config: Config, root: Path, units: Path, version: Version | None) -> InstallTarget:
     """Inspect the host or image, and raise a ResurgeError if Resurge cannot be installed there."""
     if re.search(r'[\]\[*?"\\\0-\x1f]', str(config_path())):
         raise ResurgeError(
@@ -78,7 +78,9 @@ def find_target(config: Config, root: Path, units: Path, version: Version | None
         python = HOST_ROOT / python.relative_to(root)
     nodes = local_nodes(config) if root == HOST_ROOT else []
     values = _config_values(config, slurm_conf, nodes)
-    return Target(config_path(), python, slurm_conf, version, units, site, root, nodes, values)
+    return InstallTarget(
+        config_path(), python, slurm_conf, version, units, site, root, nodes, values
+    )
 
 
 def find_slurm_conf(config: Config, root: Path) -> tuple[Path, SiteConf]:

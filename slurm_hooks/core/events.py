@@ -8,7 +8,7 @@ import msgspec
 
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.files import decode_versioned
-from slurm_hooks.core.payloads import Figures, P, from_figures
+from slurm_hooks.core.payloads import Attributes, P, from_attributes
 
 VERSION = 1
 MAX_REASON = 500
@@ -76,14 +76,14 @@ class Event(msgspec.Struct, frozen=True, kw_only=True):
     kind: Kind
     cause: Cause | None = None
     reason: str
-    figures: Figures = {}  # the stored form of its payloads
+    attributes: Attributes = msgspec.field(default_factory=dict, name="figures")  # of its payloads
 
     def payload(self, kind: type[P]) -> P:
         """Return the payload of that type, with defaults for the fields that the event lacks."""
-        return from_figures(self.figures, kind)
+        return from_attributes(self.attributes, kind)
 
     @property
-    def routine(self) -> tuple[object, ...] | None:
+    def dedup_key(self) -> tuple[object, ...] | None:
         """Return a key for the frequent kinds: of events with one key, only the newest is kept."""
         if self.kind is Kind.SAVED:
             return self.run, self.attempt, self.kind

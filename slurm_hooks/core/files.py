@@ -27,7 +27,7 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-def require_known(found: int, newest: int, what: object) -> None:
+def require_known_version(found: int, newest: int, what: object) -> None:
     """Raise a ResurgeError if `what` is stored in a format newer than this release's."""
     if found > newest:
         raise ResurgeError(f"{what} has format {found}; upgrade Resurge to read it")
@@ -36,7 +36,7 @@ def require_known(found: int, newest: int, what: object) -> None:
 def decode_versioned(data: bytes | str, kind: type[T], newest: int, what: object) -> T:
     """Parse stored JSON. Raise ValueError if it is corrupt, ResurgeError if its format is newer."""
     try:
-        require_known(msgspec.json.decode(data, type=_Versioned).version, newest, what)
+        require_known_version(msgspec.json.decode(data, type=_Versioned).version, newest, what)
         return msgspec.json.decode(data, type=kind)
     except msgspec.DecodeError as error:
         raise ValueError(error) from None
@@ -97,7 +97,7 @@ def with_io_timeout(work: Callable[[], T]) -> T | None:
     return next(iter(results), None)
 
 
-def spans(text: bytes, needles: Iterable[bytes]) -> list[tuple[int, int]]:
+def find_matching_lines(text: bytes, needles: Iterable[bytes]) -> list[tuple[int, int]]:
     """Return the start and end of each line with a needle in it. `text` ends with a newline."""
     found = set()
     for needle in (needle for needle in needles if _memmem(text, len(text), needle, len(needle))):

@@ -49,8 +49,6 @@ class Action(str, Enum):
         """Return its position in that order."""
         return _SEVERITY[self]
 
-    gravity = severity  # former name
-
     @property
     def drains(self) -> bool:
         """Whether the node must take no new jobs."""
@@ -85,8 +83,6 @@ class Finding(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     cause: Cause = Cause.GPU_FAULT
     gpu: str = ""  # its bus id, where the trouble is one GPU's alone
     advice: str = ""  # what a person can do about it
-
-    patience = property(lambda self: self.min_duration)  # former name
 
     @property
     def key(self) -> str:

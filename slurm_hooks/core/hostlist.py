@@ -16,28 +16,28 @@ def expand(hosts: str) -> list[str]:
     """Return each name in a host list. The controller does this too often to call scontrol."""
     names: list[str] = []
     for parts in _split(hosts):
-        choices = [numbers(part) if index % 2 else [part] for index, part in enumerate(parts)]
+        choices = [expand_ranges(part) if index % 2 else [part] for index, part in enumerate(parts)]
         names += map("".join, itertools.product(*choices))
     return names
 
 
-def host_list(nodes: Iterable[str]) -> str:
+def format_host_list(nodes: Iterable[str]) -> str:
     """Return the host list of these names: the reverse of `expand`."""
     matches = {node: _NUMBERED.fullmatch(node) for node in nodes}
     parts = sorted(node for node, match in matches.items() if not match)
     numbered = sorted((m[1], len(m[2]), int(m[2])) for m in matches.values() if m)
     for (stem, width), group in itertools.groupby(numbered, lambda item: item[:2]):
-        text = ranges((number for _, _, number in group), width)
+        text = format_ranges((number for _, _, number in group), width)
         parts.append(stem + text if text.isdecimal() else f"{stem}[{text}]")
     return ",".join(parts)
 
 
-def numbers(listed: str) -> list[str]:
+def expand_ranges(listed: str) -> list[str]:
     """Return each number in a list such as 08-11,14, with its leading zeros."""
     return [str(number).zfill(width) for span, width in _parse_ranges(listed) for number in span]
 
 
-def ranges(ascending: Iterable[int], width: int = 0) -> str:
+def format_ranges(ascending: Iterable[int], width: int = 0) -> str:
     """Return the numbers as Slurm writes them between brackets, such as 0-3,7."""
     parts = []
     for _, group in itertools.groupby(enumerate(ascending), lambda pair: pair[1] - pair[0]):

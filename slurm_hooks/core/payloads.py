@@ -1,14 +1,14 @@
 """The typed payloads of events.
 
-An event stores the fields of its payloads side by side in one flat object, `figures`. So the field
-names are a stored format, and a field that is None is left out.
+An event stores the fields of its payloads side by side in one flat object, its `attributes`. So the
+field names are a stored format, and a field that is None is left out.
 """
 
 from typing import TypeVar
 
 import msgspec
 
-Figures = dict[str, int | float | str]
+Attributes = dict[str, int | float | str]
 
 
 class Payload(msgspec.Struct, frozen=True):
@@ -109,19 +109,19 @@ class LostLauncher(Payload, frozen=True):
 P = TypeVar("P", bound=Payload)
 
 
-def to_figures(*payloads: Payload) -> Figures:
+def to_attributes(*payloads: Payload) -> Attributes:
     """Flatten payloads for an event. Of two fields with one name, the later is kept."""
     fields = (item for payload in payloads for item in msgspec.structs.asdict(payload).items())
     return {name: value for name, value in fields if value is not None}
 
 
-def from_figures(figures: Figures, kind: type[P]) -> P:
+def from_attributes(attributes: Attributes, kind: type[P]) -> P:
     """Read one payload. Users can edit their records, so a value of a wrong type is ignored."""
     try:
-        return msgspec.convert(figures, kind, strict=False)
+        return msgspec.convert(attributes, kind, strict=False)
     except msgspec.ValidationError:
         return msgspec.convert(
-            {name: value for name, value in figures.items() if _fits(name, value, kind)},
+            {name: value for name, value in attributes.items() if _fits(name, value, kind)},
             kind,
             strict=False,
         )

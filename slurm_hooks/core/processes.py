@@ -32,7 +32,7 @@ def adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def name_process(name: str) -> None:
+def set_process_name(name: str) -> None:
     """Set the name in `top`, as a fork has its parent's. A space in it hides it from Slurm."""
     ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
 
@@ -42,7 +42,7 @@ def allow_tracing(ancestor: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ancestor, 0, 0, 0)
 
 
-def allow_all_descriptors() -> None:
+def raise_open_file_limit() -> None:
     """Raise the limit on open files to the hard limit."""
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

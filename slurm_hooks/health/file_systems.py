@@ -12,7 +12,7 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import FileSystemConfig
 from slurm_hooks.core.findings import Action, Finding, Verdict, verdict_of
 
-LOCAL_KINDS = ("btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs")
+LOCAL_FS_TYPES = ("btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs")
 
 
 class Mount(msgspec.Struct, tag=True):
@@ -56,7 +56,7 @@ def judge_mount(mount: Mount, config: FileSystemConfig) -> Iterator[Finding]:
     yield finding(action, "mount", mount.problem or mount.kind)
     if mount.kind:
         # A shared one is as full on every other node.
-        if_full = Action.DRAIN if mount.kind in LOCAL_KINDS else Action.WARN
+        if_full = Action.DRAIN if mount.kind in LOCAL_FS_TYPES else Action.WARN
         action = if_full if mount.used_percent > config.max_used_percent else Action.IGNORE
         yield finding(action, "space used", f"{mount.used_percent}%", f"{config.max_used_percent}%")
 

@@ -77,7 +77,7 @@ def gpu_label(bus_id: str, bus_ids: Sequence[str]) -> str:
     return f"GPU{index} ({bus_id})" if bus_id else f"GPU{index}"
 
 
-def remember_gpus(
+def update_known_gpus(
     reading: GpuReading, known: Sequence[GpuIdentity], numbering: str
 ) -> list[GpuIdentity]:
     """Return the node's GPUs by index: those known so far, unless this reading has as many."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from slurm_hooks.core.config import KernelConfig
-from slurm_hooks.core.files import spans
+from slurm_hooks.core.files import find_matching_lines
 from slurm_hooks.core.findings import Action, Finding, verdict_of
 from slurm_hooks.health.gpus import gpu_label
 from slurm_hooks.health.kernel_rules import APEI, BUS, NVIDIA, RULES, Component, KernelRule
@@ -144,7 +144,7 @@ class KernelLog:
     def new_lines(self) -> Iterator[str]:
         """Yield the unread lines that contain one of KEYWORDS."""
         for text in self.new_text():
-            for start, end in spans(text, _NEEDLES):
+            for start, end in find_matching_lines(text, _NEEDLES):
                 yield text[start : min(end, start + _RECORD_BYTES)].decode(errors="replace")
 
     def new_text(self) -> Iterator[bytes]:

@@ -45,7 +45,7 @@ class Measurement(msgspec.Struct, frozen=True, tag=True):
 
 Reading = Finding | GpuReading | Ports | Mount | Measurement
 # Called several times a second while probes run. Returning False abandons them.
-Meanwhile = Callable[[], bool]
+OnIdle = Callable[[], bool]
 
 
 class Probe(NamedTuple):
@@ -72,7 +72,7 @@ class Probe(NamedTuple):
 
 
 def collect(
-    probes: Sequence[Probe], lock_dir: Path | None, on_idle: Meanwhile = lambda: True
+    probes: Sequence[Probe], lock_dir: Path | None, on_idle: OnIdle = lambda: True
 ) -> list[Reading]:
     """Run the probes in parallel, and return their readings.
 

@@ -54,7 +54,9 @@ class Baseline(msgspec.Struct):
     samples: dict[str, list[tuple[float, int]]] = {}
 
 
-def learn(baseline: Baseline, device: Device, rules: Iterable[DeviceRule], now: float) -> Baseline:
+def update_baseline(
+    baseline: Baseline, device: Device, rules: Iterable[DeviceRule], now: float
+) -> Baseline:
     """Return the baseline, updated with a device's current values."""
     best, samples = dict(baseline.best.get(device.id, {})), dict(baseline.samples)
     for rule in (rule for rule in rules if rule.signal in device.values):

@@ -23,7 +23,7 @@ from slurm_hooks.core.files import read_secret
 from slurm_hooks.core.findings import Action, Finding, Verdict
 from slurm_hooks.core.http import HttpError, HttpRequest, metrics_route, serve
 from slurm_hooks.health.gpus import gpu_label
-from slurm_hooks.node.job_channel import ask_for_check
+from slurm_hooks.node.job_channel import request_check
 from slurm_hooks.node.state import NodeStatus, locked_state, read_state
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def receive_alerts(config: Config, request: HttpRequest) -> str:
         for alert in sorted(faults, key=lambda alert: alert.is_firing):
             fault = _as_fault(alert, state.bus_ids)
             state.alerts[fault.key] = fault, (now + _ALERT_TTL_SECONDS if alert.is_firing else 0)
-    ask_for_check(config.node)
+    request_check(config.node)
     return "taken\n"
 
 

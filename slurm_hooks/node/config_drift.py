@@ -8,12 +8,12 @@ from contextlib import suppress
 import msgspec
 
 from slurm_hooks.core.config import Config, config_path
-from slurm_hooks.node.job_channel import agent_listens
+from slurm_hooks.node.job_channel import is_agent_listening
 from slurm_hooks.node.state import run_dir
 from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.node_fingerprint import NodeFingerprint, publish_fingerprint
 
-BROKEN = "broken"
+BROKEN_CONFIG = "broken"
 _MAY_DIFFER = {
     "slurm": ("backend", "bin_dir", "conf"),
     "node": ("name", "address", "gpus", "ignore", "run_dir"),
@@ -39,13 +39,13 @@ def local_fingerprint(config: Config | None) -> NodeFingerprint:
     with suppress(OSError):
         for hook in sorted(config_path().with_name("hooks").glob("resurge-*")):
             hooks = zlib.crc32(hook.read_bytes(), hooks)
-    return NodeFingerprint(_release(), _digest(config) if config else BROKEN, f"{hooks:08x}")
+    return NodeFingerprint(_release(), _digest(config) if config else BROKEN_CONFIG, f"{hooks:08x}")
 
 
 def clear_stale_fingerprint(config: Config) -> None:
     """Withdraw a dead agent's fingerprint at the second miss: at the first it may be starting."""
     missed = run_dir(config.node) / "agent-missed"
-    if agent_listens(config.node):
+    if is_agent_listening(config.node):
         missed.unlink(missing_ok=True)
     elif not missed.exists():
         missed.touch()

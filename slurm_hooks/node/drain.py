@@ -108,7 +108,7 @@ def reason_to_hold(job: Job, nodes: Collection[Node], config: Config, now: float
     drained_under = {
         record.attempt: name
         for name, record in records.items()
-        if record.job_signature == signature and now - record.drained < limits.job_window
+        if record.job_signature == signature and now - record.drained_at < limits.job_window
     }
     gpu_hours = job.node_count * max(node.gpus for node in nodes) * limits.job_window / 3600
     by_chance = int(_MARGIN_FOR_CHANCE * gpu_hours / config.checkpoint.gpu_hours_between_failures)
@@ -130,7 +130,7 @@ def _next_record(
     probation_ends: float = last.probation_ends
     # After a reboot that timed out, ReturnToService=2 puts a node back untested.
     if not probation_ends and last.tried is Remedy.REBOOT and last.faults < config.max_faults:
-        probation_ends = last.drained + config.probation
+        probation_ends = last.drained_at + config.probation
     faults = last.faults if now < probation_ends else 0
     if fault.cause is not Cause.STORAGE:  # which says nothing about the node's hardware
         faults += 1

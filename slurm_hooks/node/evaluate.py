@@ -70,7 +70,7 @@ def faults_among(findings: Iterable[Finding]) -> list[Finding]:
 def _judge(config: Config, state: NodeState, reading: Reading, now: float) -> Iterator[Finding]:
     def apply(table: list[rules.DeviceRule], devices: Iterable[rules.Device]) -> Iterator[Finding]:
         for device in list(devices):
-            state.baseline = rules.learn(state.baseline, device, table, now)
+            state.baseline = rules.update_baseline(state.baseline, device, table, now)
             yield from rules.judge(state.baseline, device, table)
 
     match reading:
@@ -83,7 +83,7 @@ def _judge(config: Config, state: NodeState, reading: Reading, now: float) -> It
             yield from apply(table, infiniband.as_devices(reading, state.baseline))
             yield from infiniband.judge_ports(reading, state.baseline, config.infiniband)
         case gpus.GpuReading():
-            known = state.gpus = gpus.remember_gpus(reading, state.gpus, config.gpus.numbering)
+            known = state.gpus = gpus.update_known_gpus(reading, state.gpus, config.gpus.numbering)
             jobs = state.jobs.values()
             in_use = [bus for bus in state.bus_ids if any(job.has_gpu(bus, known) for job in jobs)]
             devices = gpus.as_devices(reading, known, in_use, state.orphan_pids)

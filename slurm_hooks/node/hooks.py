@@ -25,7 +25,7 @@ from slurm_hooks.health.gpus import GpuReading
 from slurm_hooks.health.probes import Probe, Reading, collect
 from slurm_hooks.node.check import check_node, observe_only_reason
 from slurm_hooks.node.config_drift import clear_stale_fingerprint
-from slurm_hooks.node.job_channel import ask_for_check
+from slurm_hooks.node.job_channel import request_check
 from slurm_hooks.node.jobs import LocalJob, local_job
 from slurm_hooks.node.probe_sets import gpu_probe, probes_after_failure, routine_probes
 from slurm_hooks.node.state import NodeState, locked_state, read_state, record_event, run_dir
@@ -35,7 +35,7 @@ from slurm_hooks.slurm.model import Job
 # Not 1, which a crash of Python gives too. prolog/resurge-prolog rejects a job on this code alone.
 EXIT_REFUSED = 10
 # Slurm silently kills the health check at 60 s.
-SECONDS_ALLOWED = {"prolog": 55, "health-check": 55, "epilog": 300}
+HOOK_TIMEOUTS = {"prolog": 55, "health-check": 55, "epilog": 300}
 _REQUEUE_TIMEOUT_SECONDS = 600  # a slow epilog on any of the job's nodes delays the requeue
 _POLL_SECONDS = 0.25
 
@@ -83,7 +83,7 @@ def epilog(config: Config) -> int:
         with locked_state(config.node) as state:
             state.jobs.pop(job.job, None)
     if state.is_drained:
-        ask_for_check(config.node)  # the node may be empty now, and ready for a remedy
+        request_check(config.node)  # the node may be empty now, and ready for a remedy
     return 0
 
 
@@ -216,7 +216,7 @@ def main(hook: str, config_path: str) -> int:
     log.addHandler(_SyslogHandler())
     hooks = {"prolog": prolog, "epilog": epilog, "health-check": health_check}
     signal.signal(signal.SIGALRM, _time_out)
-    signal.alarm(SECONDS_ALLOWED[hook])
+    signal.alarm(HOOK_TIMEOUTS[hook])
     try:
         return hooks[hook](load_config(config_path))
     except (ResurgeError, OSError) as error:

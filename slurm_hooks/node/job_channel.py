@@ -40,17 +40,17 @@ def withdraw_evictions(node: NodeConfig) -> None:
         path.unlink(missing_ok=True)
 
 
-def ask_for_check(node: NodeConfig) -> bool:
+def request_check(node: NodeConfig) -> bool:
     """Request an early check, and return whether an agent is listening."""
     return _send(node, b"?")
 
 
-def agent_listens(node: NodeConfig) -> bool:
+def is_agent_listening(node: NodeConfig) -> bool:
     """Return whether an agent has the FIFO open."""
     return _send(node, b"")
 
 
-def pipe_path(node: NodeConfig) -> Path:
+def fifo_path(node: NodeConfig) -> Path:
     """Return the path of the FIFO."""
     return node.path(node.run_dir) / "check-please"
 
@@ -59,7 +59,7 @@ class CheckTrigger:
     """The agent's end of the FIFO, to which every user may write."""
 
     def __init__(self, node: NodeConfig) -> None:
-        path = pipe_path(node)
+        path = fifo_path(node)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)
         os.mkfifo(path)
@@ -80,7 +80,7 @@ def _eviction_path(node: NodeConfig, attempt: Attempt) -> Path:
 
 def _send(node: NodeConfig, request: bytes) -> bool:
     try:
-        fifo = os.open(pipe_path(node), os.O_WRONLY | os.O_NONBLOCK)
+        fifo = os.open(fifo_path(node), os.O_WRONLY | os.O_NONBLOCK)
     except OSError:
         return False
     with suppress(OSError):  # a full FIFO is a request too

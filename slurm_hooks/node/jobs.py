@@ -24,8 +24,6 @@ class LocalJob(msgspec.Struct, frozen=True):
         numbers = next((gpu.numbers for gpu in known if gpu.bus_id == bus_id), None)
         return numbers is None or self.gpus is None or not numbers.isdisjoint(self.gpus)
 
-    holds = has_gpu  # former name
-
 
 def local_job(environment: Mapping[str, str], gpus_in_slurm: int) -> LocalJob | None:
     """Return the job that a prolog's or an epilog's environment describes, if any."""

@@ -18,7 +18,7 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import NodeConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, Kind, decode_event, one_line
-from slurm_hooks.core.files import atomic_write, require_known, with_io_timeout
+from slurm_hooks.core.files import atomic_write, require_known_version, with_io_timeout
 from slurm_hooks.core.findings import Finding
 from slurm_hooks.core.log import log
 from slurm_hooks.health.gpus import GpuIdentity
@@ -105,8 +105,6 @@ class NodeState(msgspec.Struct, rename=_STORED_NAMES):
     drains: int = 0
     xids: dict[str, int] = {}
 
-    past = property(lambda self: self.baseline)  # former name
-
     @property
     def status(self) -> NodeStatus:
         """Return the node's status."""
@@ -140,7 +138,7 @@ def read_state(node: NodeConfig) -> NodeState:
     try:
         with suppress(OSError):
             stored = msgspec.json.decode(path.read_bytes(), type=NodeState)
-            require_known(stored.version, _STATE_VERSION, "it")
+            require_known_version(stored.version, _STATE_VERSION, "it")
             if stored.boot_id == boot_id:
                 return stored
     except (msgspec.DecodeError, ResurgeError) as error:

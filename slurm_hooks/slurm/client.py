@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from slurm_hooks.core.config import SlurmConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, one_line
-from slurm_hooks.core.hostlist import numbers, ranges
+from slurm_hooks.core.hostlist import expand_ranges, format_ranges
 from slurm_hooks.slurm import parsing
 from slurm_hooks.slurm.model import DrainRecord, Job, Node, SlurmSettings, with_drain_record
 from slurm_hooks.slurm.parsing import JOB_COLUMNS, NODE_COLUMNS, Columns, parse_jobs, parse_nodes
@@ -218,7 +218,9 @@ class Slurm:
     def _target(self, job: Job) -> str:
         """Name a job for scontrol, listing tasks anew: of 1-99:2, `squeue --array` omits one."""
         if "[" in job.handle and (match := _ARRAY_TASKS.match(self._job_field(job, "%i"))):
-            tasks = ranges(map(int, numbers(match[2])))  # scontrol takes neither :2 nor %2
+            tasks = format_ranges(
+                map(int, expand_ranges(match[2]))
+            )  # scontrol takes neither :2 nor %2
             return f"{match[1]}_[{tasks}]"
         return job.handle
 

@@ -31,6 +31,7 @@ ENDED_STATES = frozenset(
 )
 _DRAIN_RECORD = re.compile(r" ?\[resurge/1 ([^\]]*)\]")  # version 1
 _STORED_NAMES = {
+    "drained_at": "drained",
     "drill_until": "drill",
     "jobs_may_finish": "mild",
     "evicted_at": "evicted",
@@ -43,7 +44,7 @@ class DrainRecord(msgspec.Struct, frozen=True, omit_defaults=True, rename=_STORE
 
     faults: int = 0  # in a row, each within the probation after the one before
     cause: Cause = Cause.GPU_FAULT
-    drained: int = 0  # when
+    drained_at: int = 0
     tried: Remedy = Remedy.NONE  # the strongest remedy so far
     probation_ends: int = 0  # set once Resurge has returned the node
     drill_until: int = 0  # until when `resurge drill` wants it to count as faulty
@@ -53,12 +54,9 @@ class DrainRecord(msgspec.Struct, frozen=True, omit_defaults=True, rename=_STORE
     job_signature: str = ""
     attempt: str = ""
 
-    mild = property(lambda self: self.jobs_may_finish)  # former name
-    evicted = property(lambda self: self.evicted_at)  # former name
-
     def expiry(self, probation: float) -> float:
         """Return the time after which a node in service no longer needs this record."""
-        return max(self.probation_ends or self.drained + probation, self.drill_until)
+        return max(self.probation_ends or self.drained_at + probation, self.drill_until)
 
 
 def parse_drain_record(comment: str) -> DrainRecord | None:
@@ -147,7 +145,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
         return self.preempt_time > 0 or self.state == "PREEMPTED"
 
     @property
-    def cut_short(self) -> bool:
+    def ended_by_slurm(self) -> bool:
         """Whether Slurm itself ended the job, for a reason that is no fault of the job's."""
         if self.state != "COMPLETING":
             return self.state in ("NODE_FAIL", "PREEMPTED", "TIMEOUT")
@@ -156,13 +154,13 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
         return without_grace or self.reason == "TimeLimit"
 
     @property
-    def waiting_after(self) -> Attempt | None:
+    def requeued_from(self) -> Attempt | None:
         """Return the attempt that a requeue ended, if the job is pending after one."""
         requeued = self.state == "PENDING" and self.restarts > 0
         return Attempt(self.id, self.restarts - 1) if requeued else None
 
     @property
-    def asks_for_resurge(self) -> bool:
+    def has_opted_in(self) -> bool:
         """Whether it was submitted with --comment=resurge."""
         return "resurge" in re.split(r"[\s,;]", self.comment.lower())
 
@@ -198,12 +196,10 @@ class Node(msgspec.Struct, frozen=True):
         """Return the record in its Comment, or an empty one."""
         return parse_drain_record(self.comment) or DrainRecord()
 
-    case = drain_record  # former name
-
     @property
     def drained_at(self) -> int:
         """Return when it was drained. A reboot or a new Reason moves the time that Slurm shows."""
-        return self.drain_record.drained or self.reason_time
+        return self.drain_record.drained_at or self.reason_time
 
     @property
     def drain_event(self) -> Event:

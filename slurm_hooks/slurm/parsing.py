@@ -13,7 +13,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from slurm_hooks.core.hostlist import expand, ranges
+from slurm_hooks.core.hostlist import expand, format_ranges
 from slurm_hooks.slurm.model import Job, Node
 
 # For each of our attributes, Slurm's name for the field and how to read it.
@@ -119,7 +119,7 @@ def parse_jobs(text: str, separator: str) -> list[Job]:
     for _, (job, *others) in groupby(rows, lambda job: job.id):
         if others:
             tasks = [_integer(task.handle.partition("_")[2]) for task in (job, *others)]
-            job = replace(job, handle=f"{job.handle.partition('_')[0]}_[{ranges(tasks)}]")
+            job = replace(job, handle=f"{job.handle.partition('_')[0]}_[{format_ranges(tasks)}]")
         jobs.append(job)
     return jobs
 

@@ -13,7 +13,7 @@ from importlib import metadata
 from typing import Any
 
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.hostlist import numbers
+from slurm_hooks.core.hostlist import expand_ranges
 from slurm_hooks.slurm.parsing import JOB_COLUMNS, NODE_COLUMNS
 
 _Row = dict[str, object]
@@ -99,7 +99,7 @@ def _has_no_time_limit(job: Any) -> bool:
 
 def _handles(job: Any) -> Iterator[str]:
     if waiting := job.array_tasks_waiting:
-        yield from (f"{job.array_id}_{task}" for task in numbers(waiting))
+        yield from (f"{job.array_id}_{task}" for task in expand_ranges(waiting))
     elif job.array_id:
         yield f"{job.array_id}_{job.array_task_id or 0}"  # pyslurm gives None for 0
     elif job.heterogeneous_id:

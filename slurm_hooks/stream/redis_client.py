@@ -74,9 +74,6 @@ class RedisClient:
             return False
         return not self.config.url.startswith("unix:") and "ssl_keyfile" not in self.config.url
 
-    ask, is_open_to_all = call, allows_anonymous  # former name
-    trouble = property(lambda self: self.last_error)  # former name
-
     def _connect(self, *, anonymously: bool = False) -> redis.Redis:
         file = "" if anonymously else self.config.password_file
         return redis.Redis.from_url(

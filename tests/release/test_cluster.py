@@ -72,7 +72,9 @@ def test_the_ledger_keeps_its_events_and_its_cursor(host):
     ledger = Ledger(host.folder / "ledger.db", write=True)
 
     assert_same(list(ledger.since(0)), [[json.loads(event), owner] for event, owner in rows])
-    assert_same(ControllerCursor.from_text(ledger.note("bookmark")), json.loads(notes["bookmark"]))
+    assert_same(
+        ControllerCursor.from_text(ledger.metadata("bookmark")), json.loads(notes["bookmark"])
+    )
     assert ledger.drained_nodes() == {"n1"}
     # Each is stored only once.
     assert ledger.add([LedgerEntry(*entry) for entry in ledger.since(0)]) == []
@@ -86,7 +88,7 @@ def test_a_node_keeps_its_journal_and_its_baseline(host, monkeypatch):
     state, node = host.folder / "state/n1", load_config(host.config).node
 
     assert_same(host.json("why", "n1")["events"], events_in(state / "events.jsonl"))
-    assert_same(read_state(node).past.best, read_json(state / "baseline.json")["best"])
+    assert_same(read_state(node).baseline.best, read_json(state / "baseline.json")["best"])
 
     monkeypatch.setattr(outbox, "publish", publish := Mock())
     outbox.Outbox(Mock(), journal_files(node, "n1")).flush()

@@ -27,7 +27,7 @@ with Path("run-ids").open("a") as file:  # as a tracker would ask, before the pr
 def on_step(step):
     if step == 2 and not Path("checkpoints/step_2").exists():
         Path(f"waiting-{rank}").touch()
-        while not (own_status_block().signal or own_status_block().leave):
+        while not (own_status_block().signal or own_status_block().exit_requested):
             time.sleep(0.05)
     if step == 4 and rank == last_rank and not Path("killed").exists():
         Path("killed").touch()

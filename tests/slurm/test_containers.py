@@ -15,7 +15,8 @@ from support import (
 from resurge.site.run_watcher import wait_until
 
 WARNING = (
-    "THIS JOB MAY NOT COME BACK; in the batch script, put `resurge srun` in the place of `srun`"
+    "THIS JOB MAY NOT BE RESUBMITTED; "
+    "in the batch script, put `resurge srun` in the place of `srun`"
 )
 
 

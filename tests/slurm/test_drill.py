@@ -62,7 +62,7 @@ def test_a_drill_that_is_interrupted_cleans_up_but_leaves_a_real_fault_drained(c
 
     def fail_for_real():
         cluster.inject("n3", "xid:48")
-        wait_until(lambda: cluster.slurm.node("n3").case.cause == "gpu_fault", "the agent")
+        wait_until(lambda: cluster.slurm.node("n3").drain_record.cause == "gpu_fault", "the agent")
 
     assert "n3 stays out" in interrupt_drill("n3", fail_for_real)
     assert "XID 48" in cluster.slurm.node("n3").reason

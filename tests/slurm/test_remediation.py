@@ -121,9 +121,13 @@ def test_a_reset_waits_for_the_jobs_on_other_gpus_and_a_reboot_evicts_them(clust
     cluster.shell(f"scancel {bystander}")
     await_return(cluster, "n1")
     node = cluster.slurm.node("n1")
-    assert (node.case.faults, node.case.tried, node.comment[:7]) == (2, Remedy.REBOOT, "rack 4 ")
+    assert (node.drain_record.faults, node.drain_record.tried, node.comment[:7]) == (
+        2,
+        Remedy.REBOOT,
+        "rack 4 ",
+    )
     cluster.await_node_event("n3", "returned")
-    assert cluster.slurm.node("n3").case.tried is Remedy.CAP
+    assert cluster.slurm.node("n3").drain_record.tried is Remedy.CAP
 
 
 def test_a_diskless_node_that_keeps_failing_stays_out_until_an_admin_resumes_it(cluster):
@@ -136,7 +140,7 @@ def test_a_diskless_node_that_keeps_failing_stays_out_until_an_admin_resumes_it(
     )
     cluster.await_node_event("n2", "noted", "3 faults")  # so it stays drained
     node = cluster.slurm.node("n2")
-    assert node.case.tried is Remedy.REBOOT
+    assert node.drain_record.tried is Remedy.REBOOT
     assert "GPU 1 (0000:2a:00) DCGM memory: bad memory" in node.reason
     bundle = max((cluster.sandbox.folder / "n2/state/evidence").iterdir())
     with tarfile.open(bundle) as files:
@@ -150,7 +154,7 @@ def test_a_diskless_node_that_keeps_failing_stays_out_until_an_admin_resumes_it(
     cluster.await_state(cluster.submit("true", "-w n2", sbatch="sbatch"), "COMPLETED")
     cluster.inject("n2", "remap-failed")
     cluster.await_drain("n2")
-    assert cluster.slurm.node("n2").case.faults == 1
+    assert cluster.slurm.node("n2").drain_record.faults == 1
 
     # As Slurm leaves a node whose reboot has outlasted ResumeTimeout
     late = "State=DOWN Reason='resurge: x : reboot issued : reboot timed out'"

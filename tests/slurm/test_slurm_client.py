@@ -113,7 +113,7 @@ def test_a_requeued_task_is_not_hidden_among_those_that_wait(slurm):
     array = submit(slurm, "--array=0-3", "--hold", script="sleep 60")
     slurm.release(slurm.job(f"{array}_0"))
     slurm.requeue(await_job(slurm, f"{array}_0", "RUNNING"))
-    wait_until(lambda: slurm.job(f"{array}_0").waiting_after, "the requeue", 30)
+    wait_until(lambda: slurm.job(f"{array}_0").requeued_from, "the requeue", 30)
     restarts = {handle: job.restarts for handle, job in listed(slurm, array).items()}
     assert restarts == {f"{array}_0": 1, f"{array}_[1-3]": 0}
 

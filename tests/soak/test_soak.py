@@ -18,7 +18,7 @@ from soak.site import STEPS, PlainUserRun, SoakSite
 from support import PLAIN_USER
 from support import run as run_program
 
-from ckpt.runs.record import COMEBACKS
+from ckpt.runs.record import RESUBMISSIONS
 from resurge.sandbox.layout import NODES
 from resurge.site.run_watcher import wait_until
 from slurm_hooks.core.config import ControllerConfig
@@ -58,11 +58,11 @@ def test_every_promise_holds_through_random_faults(site):
 
     for run, when, step in soak.chaos.corrupted:
         restored = next(event for event in run.history.all(Kind.RESTORED) if event.time > when)
-        assert 0 < restored.figures["step"] < step
+        assert 0 < restored.attributes["step"] < step
     wait_until(lambda: all(job.ended for job in site.slurm.jobs()), "all jobs to end")
     wait_until(lambda: all(n.states == {"idle"} for n in site.slurm.nodes().values()), "nodes")
     for side in soak.chaos.cancelled:
-        assert not side.history.all(*COMEBACKS)
+        assert not side.history.all(*RESUBMISSIONS)
     for side in soak.chaos.buggy:
         assert_resubmitted_only_for_a_late_fault(side, soak.chaos.broken)
     wait_until(lambda: not strays(site), "stray processes to end", 30)
@@ -148,7 +148,7 @@ class Soak:
             f"\nSeed {SEED}: {self.counts.total()} faults in {time.time() - self._start:.0f} s, "
             f"{self.overlaps} of them during a recovery: {dict(self.counts.most_common())}\n"
             f"{len(runs)} runs of {STEPS} steps, with {events[Kind.RESTARTED]} restarts in place "
-            f"and {sum(events[kind] for kind in COMEBACKS)} resubmissions"
+            f"and {sum(events[kind] for kind in RESUBMISSIONS)} resubmissions"
         )
 
 
@@ -163,14 +163,14 @@ def has_progressed(run, since):
 def assert_each_attempt_has_one_successor(run, attempts_seen):
     history = run.history
     assert attempts_seen <= set(history.attempts)
-    for kinds in ([Kind.STARTED], COMEBACKS):
+    for kinds in ([Kind.STARTED], RESUBMISSIONS):
         assert max(Counter(e.attempt for e in history.all(*kinds)).values(), default=1) == 1
 
 
 def assert_resubmitted_only_for_a_late_fault(run, broken):
     """A node that fails just after a job's end takes the blame, and here nodes fail often."""
     window = ControllerConfig().late_fault_window
-    for resubmission in run.history.all(*COMEBACKS):
+    for resubmission in run.history.all(*RESUBMISSIONS):
         failed_nodes = [node for node, when in broken if 0 < resubmission.time - when < window]
         assert any(f": {node} " in resubmission.reason for node in failed_nodes), (
             resubmission.reason
@@ -180,7 +180,7 @@ def assert_resubmitted_only_for_a_late_fault(run, broken):
 def assert_every_action_has_a_reason(run):
     why = json.loads(run.command("resurge", "why", run.first_job, "--json"))
     reasons = {event["reason"] for event in why["events"]} - {""}
-    assert {event.reason for event in run.history.all(Kind.RESTARTED, *COMEBACKS)} <= reasons
+    assert {event.reason for event in run.history.all(Kind.RESTARTED, *RESUBMISSIONS)} <= reasons
 
 
 def assert_no_partial_checkpoint(run):

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from etcd3gw.client import Etcd3Client
 from etcd3gw.exceptions import ConnectionFailedError, ConnectionTimeoutError, InternalServerError
 
-from ckpt.launcher.options import Rendezvous
+from ckpt.launcher.options import RendezvousOptions
 from ckpt.launcher.protocol import backoff
 
 T = TypeVar("T")
@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.25
 class EtcdBackend:
     """The `CoordinationStore` in etcd. Each call tries the endpoints in turn until one answers."""
 
-    def __init__(self, options: Rendezvous, job: str) -> None:
+    def __init__(self, options: RendezvousOptions, job: str) -> None:
         self._prefix = f"/resurge/{quote(job, safe='')}/"
         self._clients = deque(
             Etcd3Client(

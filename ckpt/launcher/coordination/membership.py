@@ -18,7 +18,7 @@ from dataclasses import dataclass
 import msgspec
 
 from ckpt.launcher import protocol
-from ckpt.launcher.options import Endpoint, Size
+from ckpt.launcher.options import Endpoint, NodeRange
 from ckpt.launcher.protocol import AgentStatus, AnyCommand, CoordinationStore, RankAssignment
 from ckpt.launcher.topology import TOPOLOGY_VARIABLE, Topology
 from ckpt.runs.job_context import CurrentRun
@@ -223,7 +223,7 @@ def complete_nodes(agents: Iterable[AgentStatus]) -> dict[str, list[AgentStatus]
     """Group agents by node, in their requested order, without nodes that lack some of theirs."""
     nodes = defaultdict(list)
     for agent in sorted(agents, key=_requested_order):
-        nodes[agent.unit].append(agent)
+        nodes[agent.node_id].append(agent)
     return {
         node_id: tasks[: tasks[0].tasks_per_node]
         for node_id, tasks in nodes.items()
@@ -232,13 +232,13 @@ def complete_nodes(agents: Iterable[AgentStatus]) -> dict[str, list[AgentStatus]
 
 
 def _requested_order(agent: AgentStatus) -> float:
-    return math.inf if agent.position is None else agent.position
+    return math.inf if agent.requested_rank is None else agent.requested_rank
 
 
 def assign_ranks(
     agents: Iterable[AgentStatus],
     previous: Sequence[RankAssignment],
-    size: Size,
+    size: NodeRange,
     suspects: Collection[str] = (),
 ) -> list[RankAssignment]:
     """Choose the nodes that train, and their ranks. Return nothing if too few nodes are left.
@@ -246,7 +246,7 @@ def assign_ranks(
     A node keeps its previous ranks, whose state is in its memory. A suspect yields to a spare.
     """
     nodes = complete_nodes(agent for agent in agents if not (agent.drained or agent.signalled))
-    in_use = dict.fromkeys(assignment.unit for assignment in previous)
+    in_use = dict.fromkeys(assignment.node_id for assignment in previous)
     free = sorted((node for node in nodes if node not in in_use), key=suspects.__contains__)
     chosen = []
     for node in in_use:
@@ -257,8 +257,8 @@ def assign_ranks(
             chosen.append(free.pop(0))
             if node in nodes:
                 free.append(node)
-    chosen = (chosen + free)[: size.most]
-    if len(chosen) < size.least:
+    chosen = (chosen + free)[: size.max_nodes]
+    if len(chosen) < size.min_nodes:
         return []
     assignments, rank = [], 0
     for node_rank, node in enumerate(chosen):
@@ -282,7 +282,7 @@ class LauncherRespawner:
 
     def __init__(self, topology: Topology, store: Endpoint | None, run: CurrentRun) -> None:
         self.respawns: dict[str, _Respawn] = {}  # by node name
-        self._topology = msgspec.structs.replace(topology, position=None, store=store)
+        self._topology = msgspec.structs.replace(topology, requested_rank=None, store=store)
         self._run = run
 
     def poll(self, members: Membership, now: float) -> None:

@@ -16,9 +16,8 @@ from typing import NamedTuple, TypeVar
 
 from ckpt.launcher import preemption
 from ckpt.launcher.attribution import LauncherExit, signalled
-from ckpt.launcher.coordination.store import Address as Address
-from ckpt.launcher.coordination.store import TCPStoreBackend, serve
-from ckpt.launcher.options import Endpoint, Rendezvous
+from ckpt.launcher.coordination.store import Address, TCPStoreBackend, serve
+from ckpt.launcher.options import Endpoint, RendezvousOptions
 from ckpt.launcher.protocol import CoordinationStore, SuspendAwareClock, backoff
 from ckpt.launcher.topology import Topology
 from slurm_hooks.core.causes import Cause
@@ -42,7 +41,7 @@ class RendezvousInfo(NamedTuple):
 
 
 def rendezvous(
-    options: Rendezvous, topology: Topology, configured_address: str, guess: Endpoint | None
+    options: RendezvousOptions, topology: Topology, configured_address: str, guess: Endpoint | None
 ) -> RendezvousInfo:
     """Wait for the store, or serve it. `guess` is for containers, which may share no file."""
     if options.endpoints and not options.endpoints[0].host:  # a port or a rank, but no address
@@ -75,11 +74,11 @@ def rendezvous(
 
 
 def _listen_if_host(
-    options: Rendezvous, topology: Topology, address: Address, guess: Endpoint | None
+    options: RendezvousOptions, topology: Topology, address: Address, guess: Endpoint | None
 ) -> tuple[Endpoint, socket.socket] | None:
     """Open the store's socket, if this is the launcher that is to serve it."""
     if not options.endpoints:
-        if topology.position and topology.srun_step:
+        if topology.requested_rank and topology.srun_step:
             return None
         if guess:
             with suppress(ResurgeError):  # the port is taken, which leaves the address file
@@ -90,7 +89,7 @@ def _listen_if_host(
         return address.listen(given.port if options.backend == "static" else 0)
     own = address._replace(host=given.host)
     if options.backend == "static" or options.is_host is not None:
-        is_host = not topology.position if options.is_host is None else options.is_host
+        is_host = not topology.requested_rank if options.is_host is None else options.is_host
         return own.listen(given.port) if is_host else None
     with suppress(OSError, ResurgeError):  # it is another host's, or a local launcher was quicker
         Address(given.host, is_exclusive=True).listen()[1].close()
@@ -98,7 +97,7 @@ def _listen_if_host(
     return None
 
 
-def _etcd_connector(options: Rendezvous, job: str) -> Callable[[], CoordinationStore]:
+def _etcd_connector(options: RendezvousOptions, job: str) -> Callable[[], CoordinationStore]:
     try:
         from ckpt.launcher.coordination.etcd import EtcdBackend
     except ImportError:

@@ -29,7 +29,7 @@ from ckpt.diagnosis.hangs import summarize_dumps
 from ckpt.storage.directory import is_file
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
-from slurm_hooks.core.processes import name_process
+from slurm_hooks.core.processes import set_process_name
 
 DUMP_SIGNAL = signal.SIGRTMIN + 11  # nobody else uses one from the middle of the range
 MAX_DUMP_BYTES = 1 << 17
@@ -40,7 +40,7 @@ _OUR_FILES = f"{Path(__file__).parent}/"
 
 def run(kind: str, dump_file: int, channel: int, command: Sequence[str]) -> NoReturn:
     """Run a script or module. The stack goes to `dump_file`, the flight recorder to `channel`."""
-    ipc.listen(before_checkpointer=True)
+    ipc.install_signal_handlers(before_checkpointer=True)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, ipc.PREEMPTION_SIGNALS)
     faulthandler.register(DUMP_SIGNAL, dump_file)
     faulthandler.enable()
@@ -48,7 +48,7 @@ def run(kind: str, dump_file: int, channel: int, command: Sequence[str]) -> NoRe
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     _thread.start_new_thread(_serve_flight_recorder, (channel,))
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    name_process(f"worker-{os.environ['LOCAL_RANK']}")
+    set_process_name(f"worker-{os.environ['LOCAL_RANK']}")
     sys.argv, pid = list(command), os.getpid()
     try:
         (_run_module if kind == "module" else _run_script)(command[0])

@@ -15,7 +15,7 @@ import pynvml
 
 from ckpt.launcher.protocol import StopRequest
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.hostlist import numbers
+from slurm_hooks.core.hostlist import expand_ranges
 from slurm_hooks.core.log import log
 
 _TOLERANCE_MIB = 1024
@@ -86,7 +86,7 @@ def choose_cpus(mode: str, bus_ids: Sequence[str], allowed: Cpus, sysfs: Path) -
 
 
 def _read_list(path: Path) -> Cpus:
-    return frozenset(map(int, numbers(path.read_text().strip())))
+    return frozenset(map(int, expand_ranges(path.read_text().strip())))
 
 
 def _union(sets: Iterable[Cpus]) -> Cpus:

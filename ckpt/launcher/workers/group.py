@@ -27,7 +27,7 @@ from ckpt.diagnosis import classify, hangs
 from ckpt.diagnosis.rules import Classification, Priority
 from ckpt.ipc import BUFFERS_PER_WORKER, PREEMPTION_SIGNALS, WorkerPhase, WorkerStatusBlock
 from ckpt.launcher import protocol
-from ckpt.launcher.options import Logs, Options
+from ckpt.launcher.options import LaunchOptions, LogOptions
 from ckpt.launcher.protocol import StalenessTimer, StartWorkers, WorkerFailure, WorkerState
 from ckpt.launcher.workers import entrypoint, forkserver, gpus, stack_dumps
 from ckpt.storage.io import SnapshotBuffer
@@ -72,10 +72,12 @@ _MAX_SNAPSHOT_SHARE = 0.01
 _IDLE_SECONDS = 2  # after which it is worth asking whether a worker is stopped
 
 
-def defaults_for_all(given: Mapping[str, str], workers: int, siblings: int) -> dict[str, str]:
+def default_environment(
+    given: Mapping[str, str], workers: int, tasks_per_node: int
+) -> dict[str, str]:
     """Return the defaults for NCCL and OpenMP, which must be set before torch is imported."""
     defaults = dict(_NCCL_DEFAULTS)
-    if workers * siblings > 1:
+    if workers * tasks_per_node > 1:
         defaults["OMP_NUM_THREADS"] = given.get("SLURM_CPUS_PER_TASK", "1") if workers == 1 else "1"
     return _unless_set(defaults, given)
 
@@ -89,7 +91,7 @@ def _unless_set(defaults: Mapping[str, T], given: Mapping[str, str]) -> dict[str
 
 
 def _torchrun_variables(
-    options: Options, start: StartWorkers, own: protocol.RankAssignment, index: int, gpu: int
+    options: LaunchOptions, start: StartWorkers, own: protocol.RankAssignment, index: int, gpu: int
 ) -> dict[str, str]:
     """Return what torchrun would set for this launcher's worker number `index`."""
     rank, restarts = own.first_rank + index, options.max_restarts
@@ -103,8 +105,8 @@ def _torchrun_variables(
         "ROLE_NAME": options.role,
         "ROLE_RANK": rank,
         "ROLE_WORLD_SIZE": start.world_size,
-        "MASTER_ADDR": start.venue.host,
-        "MASTER_PORT": start.venue.port,
+        "MASTER_ADDR": start.master_endpoint.host,
+        "MASTER_PORT": start.master_endpoint.port,
         "TORCHELASTIC_RESTART_COUNT": start.restarts,
         "TORCHELASTIC_MAX_RESTARTS": _DEFAULT_MAX_RESTARTS if restarts is None else restarts,
         # A launcher serves the store on that port, so nobody can take it before rank 0 starts.
@@ -124,7 +126,7 @@ class OutputStream:
     """
 
     def __init__(
-        self, number: int, logs: Logs, role: str, local_rank: int, directory: Path
+        self, number: int, logs: LogOptions, role: str, local_rank: int, directory: Path
     ) -> None:
         self.tail = b""
         console = (sys.stdout if number == 1 else sys.stderr).fileno()
@@ -136,7 +138,7 @@ class OutputStream:
         self._console = console if is_shown and (is_teed or not is_redirected) else None
         self._prefix = f"[{role}{local_rank}]:".encode() if is_teed else b""
         self._file = None
-        if is_teed or is_redirected or (not is_shown and logs.folder):
+        if is_teed or is_redirected or (not is_shown and logs.log_dir):
             self._file = (directory / _LOG_FILE_NAMES[number]).open("ab", buffering=0)
         self._thread: threading.Thread | None = None
         if self._console and not self._file and (number == 1 or os.isatty(console)):
@@ -189,7 +191,9 @@ class _Worker:
 class WorkerGroup:
     """One launcher's workers. The main thread owns it, and must create it before any thread."""
 
-    def __init__(self, options: Options, count: int, *, is_warm: bool, has_own_gpus: bool) -> None:
+    def __init__(
+        self, options: LaunchOptions, count: int, *, is_warm: bool, has_own_gpus: bool
+    ) -> None:
         self._options, self._is_warm, self._has_own_gpus = options, is_warm, has_own_gpus
         self._is_program = options.kind == "program"
         # These last for all generations, and reach the workers through the fork server.
@@ -224,7 +228,7 @@ class WorkerGroup:
             ctypes.memset(ctypes.addressof(block), 0, ctypes.sizeof(block))
             block.needs_cold_start = needs_cold_start
             block.is_short_of_memory = self.is_short_of_memory
-            block.restarts, block.saved_step, block.on_hold = start.restarts, -1, True
+            block.restarts, block.saved_step, block.must_wait = start.restarts, -1, True
             local_rank = assignment.first_local_rank + index
             path = self._log_dir / f"attempt_{start.restarts}" / str(local_rank)
             path.mkdir(parents=True, exist_ok=True)
@@ -247,7 +251,7 @@ class WorkerGroup:
     def release(self, *, must_resume: bool) -> None:
         """Let the workers' Checkpointers restore."""
         for block in self.status_blocks:
-            block.must_resume, block.on_hold = must_resume, False
+            block.must_resume, block.must_wait = must_resume, False
 
     def poll(self, now: float) -> list[WorkerState]:
         """Return each worker's state, or raise `ForkServerDied`."""
@@ -258,7 +262,7 @@ class WorkerGroup:
     def request_exit(self, number: int) -> None:
         """Ask the workers to save and exit. One without a Checkpointer gets that signal."""
         for block in self.status_blocks if self.are_running else ():
-            block.leave = True
+            block.exit_requested = True
             if block.activity == WorkerPhase.UNKNOWN and not block.exited_at:
                 with suppress(ProcessLookupError):
                     os.kill(block.pid, number)  # the script may have a handler of its own
@@ -310,7 +314,7 @@ class WorkerGroup:
         """Kill the workers, and remove their log directory unless it was asked for."""
         self.kill()
         logs = self._options.logs
-        if not (logs.folder or any(logs.tee.values()) or any(logs.redirects.values())):
+        if not (logs.log_dir or any(logs.tee.values()) or any(logs.redirects.values())):
             shutil.rmtree(self._log_dir, ignore_errors=True)
 
     def _state(self, worker: _Worker, now: float) -> WorkerState:
@@ -319,13 +323,13 @@ class WorkerGroup:
         if exit_code is None and 0 < block.failed_at < time.time() - _CLEANUP_SECONDS:
             exit_code = 1
         activity = WorkerPhase(block.activity)
-        is_clean = exit_code in (None, 0, EXIT_INTERRUPTED) or activity is WorkerPhase.LEFT
+        is_clean = exit_code in (None, 0, EXIT_INTERRUPTED) or activity is WorkerPhase.EXITING
         if block.failed_at or not is_clean:
             worker.failure = worker.failure or self._read_failure(worker)
-        idle = worker.idle.seconds(block.beats, now)
+        idle = worker.idle.seconds(block.heartbeat_count, now)
         is_stopped = self.are_running and idle > _IDLE_SECONDS and _is_stopped(block.pid)
         unchanged = worker.stopped.seconds(is_stopped, now)
-        is_between_epochs = block.in_tail and activity.is_open
+        is_between_epochs = block.in_epoch_end and activity.has_checkpointer
         return WorkerState(
             rank=worker.rank,
             exit_code=exit_code,
@@ -435,17 +439,17 @@ def _process_status(pid: int) -> str | None:
     return None
 
 
-def _make_log_directory(options: Options) -> Path:
+def _make_log_directory(options: LaunchOptions) -> Path:
     """Create the directory for the workers' logs, laid out as torchrun's is."""
     logs, name = options.logs, options.rendezvous.id.replace("/", "_")[:100] or "none"
     try:
-        if logs.folder:
-            logs.folder.mkdir(parents=True, exist_ok=True)
-        prefix = f"{name}_" if logs.folder else "resurge-logs-"
-        directory = Path(tempfile.mkdtemp(prefix=prefix, dir=logs.folder)).absolute()
+        if logs.log_dir:
+            logs.log_dir.mkdir(parents=True, exist_ok=True)
+        prefix = f"{name}_" if logs.log_dir else "resurge-logs-"
+        directory = Path(tempfile.mkdtemp(prefix=prefix, dir=logs.log_dir)).absolute()
     except OSError as error:
-        where = logs.folder or "the temporary directory"
+        where = logs.log_dir or "the temporary directory"
         raise ResurgeError(f"cannot write in {where}: {error.strerror}; set --log-dir") from None
-    if not logs.folder and (any(logs.tee.values()) or any(logs.redirects.values())):
+    if not logs.log_dir and (any(logs.tee.values()) or any(logs.redirects.values())):
         log.info("the workers' logs are in %s", directory)
     return directory

@@ -127,7 +127,7 @@ class DataloaderResume:
 
     def _set_at_epoch_end(self, value: bool) -> None:
         """Mark the time from an epoch's last batch to its end, when no steps are to be expected."""
-        self.is_at_epoch_end = own_status_block().in_tail = value
+        self.is_at_epoch_end = own_status_block().in_epoch_end = value
         report_progress()
 
     def _advance(self, *, epochs: int) -> None:

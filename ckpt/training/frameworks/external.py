@@ -19,12 +19,12 @@ from ckpt.ipc import WorkerPhase
 from ckpt.runs import identity
 from ckpt.runs.job_context import CurrentRun, config_or_defaults
 from ckpt.storage import io
-from ckpt.storage.directory import Checkpoint, Manifest, outline_name, read_manifest
+from ckpt.storage.directory import Checkpoint, Manifest, read_manifest, skeleton_name
 from ckpt.storage.save_interval import SaveKind
 from ckpt.training.checkpoint_directory import expand_path, run_id_in
 from ckpt.training.instrumentation import report_progress
 from ckpt.training.runtime import RankRuntime, RankState, RuntimeOptions, SaveBackend, SaveResult
-from ckpt.training.state.tensors import NotFinite, local_part, non_finite
+from ckpt.training.state.tensors import NonFiniteError, non_finite_fqns, to_local
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 
@@ -147,7 +147,7 @@ class ExternalCheckpointer(SaveBackend):
 
     def rank_file(self, checkpoint: Path) -> Path:
         """Return the file for what this rank saves beside the framework's own files."""
-        return checkpoint / outline_name(self._runtime.collectives.rank)
+        return checkpoint / skeleton_name(self._runtime.collectives.rank)
 
     def finish(self) -> None:
         """Close after training has ended on every rank."""
@@ -185,7 +185,7 @@ class ExternalCheckpointer(SaveBackend):
 
     def _write_and_commit(self, manifest: Manifest, started: float) -> None:
         ranks, directory = self._runtime.collectives, self._runtime.directory
-        collective = partial(ranks.decide, f"the save of {manifest.label}")
+        collective = partial(ranks.gather_broadcast, f"the save of {manifest.label}")
         path: Path = collective(self._require_finite, lambda _: directory.begin(manifest))
 
         def list_files(_: object) -> list[str]:
@@ -199,8 +199,8 @@ class ExternalCheckpointer(SaveBackend):
     @torch.no_grad()
     def _require_finite(self) -> None:
         trained = ((k, p) for k, p in self._model.named_parameters() if p.requires_grad)
-        if keys := non_finite((key, local_part(p)) for key, p in trained):
-            raise NotFinite(keys[0], self._runtime.step)
+        if keys := non_finite_fqns((key, to_local(p)) for key, p in trained):
+            raise NonFiniteError(keys[0], self._runtime.step)
 
     def _write_files(self, path: Path) -> None:
         try:

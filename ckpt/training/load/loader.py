@@ -7,17 +7,17 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from ckpt.runs.identity import config_difference
-from ckpt.storage.directory import Checkpoint, CorruptCheckpoint, Manifest, one_checkpoint
+from ckpt.storage.directory import Checkpoint, CorruptCheckpoint, Manifest, resolve_checkpoint
 from ckpt.storage.io import SnapshotBuffer
 from ckpt.training.data.resume import DataloaderResume
 from ckpt.training.instrumentation import OptimizerStepHook
 from ckpt.training.load.reader import NativeDcpReader, open_checkpoint
-from ckpt.training.load.state_dict import Loaded, load_native_dcp, load_outlined, load_weights
+from ckpt.training.load.state_dict import LoadedState, load_native_dcp, load_state, load_weights
 from ckpt.training.runtime import RankRuntime
-from ckpt.training.save.plan import share_bytes
-from ckpt.training.state.modules import groups_in
+from ckpt.training.save.plan import saved_buffer_size
+from ckpt.training.state.modules import param_groups_in
 from ckpt.training.state.objects import TrainingState, set_rng_state
-from ckpt.training.state.tensors import key_of, whole_leaves_of
+from ckpt.training.state.tensors import FlatStateDict, to_fqn
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.log import log
 
@@ -29,7 +29,7 @@ _MAX_SHOWN = 3
 
 class _ReadCheckpoint(NamedTuple):
     step: int
-    contents: Loaded
+    contents: LoadedState
     manifest: Manifest | None = None  # a native DCP checkpoint has none
     warning: str | None = None
 
@@ -61,13 +61,13 @@ class CheckpointLoader:
         self._apply(read)
         self._directory.report_restored(read.step, read.manifest.run if read.manifest else None)
         if read.manifest and read.manifest.world_size == self._world_size:
-            self.local_bytes = share_bytes(read.manifest, self._rank)
+            self.local_bytes = saved_buffer_size(read.manifest, self._rank)
         return read.step
 
     def load_named(self, name: str, buffers: list[SnapshotBuffer]) -> int:
         """Load the checkpoint with this name, whatever its config, and return its step."""
         op_name = f"restore({name!r})"
-        checkpoint = self._collectives.first(op_name, lambda: self._directory.find(name))
+        checkpoint = self._collectives.run_on_rank0(op_name, lambda: self._directory.find(name))
         read = self._run_on_all(op_name, checkpoint.path, lambda: self._read(checkpoint, buffers))
         self._apply(read)
         if self._rank == 0:
@@ -76,9 +76,9 @@ class CheckpointLoader:
 
     def load_initial_weights(self, source: Path) -> None:
         """Load only the modules, from the checkpoint that `init_from=` names."""
-        path = self._collectives.first("init_from=", lambda: one_checkpoint(source))
+        path = self._collectives.run_on_rank0("init_from=", lambda: resolve_checkpoint(source))
         loaded = self._run_on_all("init_from=", path, lambda: self._read_weights(path))
-        self._state.apply(loaded.tree, loaded.notes)
+        self._state.load_state_dict(loaded.state_dict, loaded.hints)
         if self._rank == 0:
             log.info("starting from the weights in %s", path)
 
@@ -88,7 +88,7 @@ class CheckpointLoader:
         except CorruptCheckpoint as error:
             raise ResurgeError(f"{path} is corrupt ({error}); use another checkpoint") from None
 
-    def _read_weights(self, path: Path) -> Loaded:
+    def _read_weights(self, path: Path) -> LoadedState:
         return load_weights(open_checkpoint(path), self._state, self._rank, self._world_size)
 
     def _read(
@@ -107,18 +107,18 @@ class CheckpointLoader:
                         f"the config differs from that of {checkpoint.path} ({difference}); use a "
                         "new directory, or pass allow_config_change=True"
                     )
-                built = _hyperparameters(self._state.capture({}), self._state)
+                built = _hyperparameters(self._state.state_dict({}), self._state)
         reader.check_files(self._rank, self._world_size)
-        contents = load_outlined(reader, self._state, self._rank, self._world_size)
+        contents = load_state(reader, self._state, self._rank, self._world_size)
         if built is not None:
-            restored = _hyperparameters(contents.tree, self._state)
+            restored = _hyperparameters(contents.state_dict, self._state)
             warning = _config_warning(manifest.config or {}, self._config or {}, restored, built)
         return _ReadCheckpoint(manifest.step, contents, manifest, warning)
 
     def _apply(self, read: _ReadCheckpoint) -> None:
-        tree, hints, read_tensors, extras = read.contents
-        self._state.apply(tree, hints, read_tensors)
-        self._optimizer_hook.restore(tree, hints, (extras or {}).get("gradients", {}))
+        state_dict, hints, read_tensors, extras = read.contents
+        self._state.load_state_dict(state_dict, hints, read_tensors)
+        self._optimizer_hook.restore(state_dict, hints, (extras or {}).get("gradients", {}))
         if read.warning:
             self._reporter.warn(read.warning)
         if extras is None or read.manifest is None:
@@ -135,15 +135,17 @@ class CheckpointLoader:
         self._data.load_state_dict(extras["epochs"], was_resized=was_resized)
 
 
-def _hyperparameters(tree: Mapping[str, Any], state: TrainingState) -> _Hyperparameters:
-    others = {n: tree[n] for n in state.objects if n not in {*state.modules, *state.optimizers}}
+def _hyperparameters(state_dict: Mapping[str, Any], state: TrainingState) -> _Hyperparameters:
+    others = {
+        n: state_dict[n] for n in state.objects if n not in {*state.modules, *state.optimizers}
+    }
     found = {
-        key_of(key_path): (repr(value), False)
-        for key_path, value in whole_leaves_of(others).values
+        to_fqn(key_path): (repr(value), False)
+        for key_path, value in FlatStateDict(others, decompose=False).values
         if isinstance(value, int | float | str)
     }
-    for name in (name for name in state.optimizers if groups_in(tree[name])):
-        for number, group in enumerate(tree[name]["param_groups"]):
+    for name in (name for name in state.optimizers if param_groups_in(state_dict[name])):
+        for number, group in enumerate(state_dict[name]["param_groups"]):
             # A scheduler keeps the learning rate that it was given as initial_lr.
             progress = {"params", "param_names", *(["lr"] if "initial_lr" in group else [])}
             for field in (field for field in group if field not in progress):

@@ -19,8 +19,8 @@ from ckpt.storage.directory import (
     Block,
     CorruptCheckpoint,
     is_native_dcp,
-    outline_name,
     read_manifest,
+    skeleton_name,
 )
 from ckpt.storage.io import BlockReader, SnapshotBuffer, in_threads
 from ckpt.storage.memory_limit import local_rank, ranks_on_node
@@ -49,7 +49,7 @@ class CheckpointReader:
 
     def skeleton(self, rank: int) -> Skeleton:
         """Return the skeleton of that rank, modulo the world size at the save."""
-        name = outline_name(rank % self.manifest.world_size)
+        name = skeleton_name(rank % self.manifest.world_size)
         return Skeleton.read(io.BytesIO(self._blocks.read(name, 0)), self.manifest.version)
 
     def differs_between_ranks(self, fqn: str) -> bool:

@@ -18,7 +18,7 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.tensor import DTensor
 
 from ckpt.training import dcp_format
-from ckpt.training.dcp_format import CompositeEntry, Notes, Skeleton, TensorEntry
+from ckpt.training.dcp_format import CompositeEntry, RestoreHints, Skeleton, TensorEntry
 from ckpt.training.load.reader import AnyReader, CheckpointReader, NativeDcpReader
 from ckpt.training.state import tensors
 from ckpt.training.state.in_place import find_views, span_bytes
@@ -27,35 +27,35 @@ from ckpt.training.state.objects import TrainingState
 from ckpt.training.state.tensors import (
     RESERVED_NAME,
     AnyTensor,
+    CompositeKind,
     FlatShard,
     FlatStateDict,
-    Form,
-    key_of,
-    local_part,
+    to_fqn,
+    to_local,
 )
 from slurm_hooks.core.errors import ResurgeError
 
 
-class Loaded(NamedTuple):
+class LoadedState(NamedTuple):
     """Holds what has been read, for `TrainingState.load_state_dict`."""
 
-    tree: dict[str, Any]
-    notes: Notes = Skeleton.of_entries([]).hints
+    state_dict: dict[str, Any]
+    hints: RestoreHints = Skeleton.of_entries([]).hints
     read: Collection[Any] = ()  # the tensors and arrays in it that are in their final place
     extras: dict[str, Any] | None = None  # what the Checkpointer saved beside the script's state
 
 
 @torch.no_grad()
-def load_outlined(
+def load_state(
     reader: CheckpointReader, state: TrainingState, rank: int, world_size: int
-) -> Loaded:
+) -> LoadedState:
     """Load what this rank saved or, after a resize, what rank r mod the old world size did."""
     skeleton = reader.skeleton(rank)
     is_resharding = reader.manifest.world_size != world_size
     if skeleton.hints.rebound is not None:  # in mid-run, this process has rebound keys too
-        skeleton.hints.rebound.update(dict.fromkeys(state.origins.new_fqns(), False))
+        skeleton.hints.rebound.update(dict.fromkeys(state.initial_objects.new_fqns(), False))
     trained = {k: p for found in state.trained_parameters().values() for k, p in found.items()}
-    live = state.capture({fqn: p.grad for fqn, p in trained.items() if p.grad is not None})
+    live = state.state_dict({fqn: p.grad for fqn, p in trained.items() if p.grad is not None})
     parameters = state.optimized_parameters(skeleton.hints.changes) | trained
     targets = LoadTargets(
         skeleton, live, state.dicts, parameters, state.gpus, is_resharding=is_resharding
@@ -65,20 +65,20 @@ def load_outlined(
         _require_reshardable(reader, state, live, extras["per_rank"], rank, world_size)
     state.validate(live, saved, skeleton.hints.changes)
     targets.read(reader)
-    return Loaded(saved, skeleton.hints, targets.final_objects(), extras)
+    return LoadedState(saved, skeleton.hints, targets.final_objects(), extras)
 
 
 @torch.no_grad()
-def load_native_dcp(reader: NativeDcpReader, state: TrainingState) -> Loaded:
+def load_native_dcp(reader: NativeDcpReader, state: TrainingState) -> LoadedState:
     """Load what `dcp.save` wrote. As in `dcp.load`, the live state dict gives the structure."""
-    live = state.capture({})
+    live = state.state_dict({})
     live.pop(RESERVED_NAME, None)
     for name in state.optimizers:
         live[name] = live[name] | {"state": {}}
     flat = FlatStateDict(live, decompose=False)
-    paths = [*flat.routes, *(path for path, _ in flat.values)]
+    paths = [*flat.paths, *(path for path, _ in flat.values)]
     stored_fqns = {*reader.tensors, *reader.value_paths}
-    if missing := [fqn for fqn in map(key_of, paths) if fqn not in stored_fqns]:
+    if missing := [fqn for fqn in map(to_fqn, paths) if fqn not in stored_fqns]:
         raise ResurgeError(
             f"{missing[0]} is not in the checkpoint; use the names that dcp.save was given, "
             "or take the weights alone with init_from="
@@ -107,11 +107,13 @@ def load_native_dcp(reader: NativeDcpReader, state: TrainingState) -> Loaded:
             _set_at(saved, path, targets.resolve(reference))
     state.validate(live, saved, {})
     targets.read(reader)
-    return Loaded(saved, read=targets.final_objects())
+    return LoadedState(saved, read=targets.final_objects())
 
 
 @torch.no_grad()
-def load_weights(reader: AnyReader, state: TrainingState, rank: int, world_size: int) -> Loaded:
+def load_weights(
+    reader: AnyReader, state: TrainingState, rank: int, world_size: int
+) -> LoadedState:
     """Load only the modules' tensors, for `init_from=`, under whichever prefix they were saved."""
     live = state.module_state_dicts()
     if not live:
@@ -131,11 +133,11 @@ def load_weights(reader: AnyReader, state: TrainingState, rank: int, world_size:
     targets = stored.resolve(renamed, renamed, is_resharding=is_resharding)
     saved: dict[str, Any] = _copy_containers(live)
     for name, flat in flats.items():
-        for fqn, path in zip(flat.by_fqn(), flat.routes, strict=True):
+        for fqn, path in zip(flat.by_fqn(), flat.paths, strict=True):
             _set_at(saved[name], path, targets[prefixes[name] + fqn])
     state.validate(live, saved, None)
     stored.read()
-    return Loaded(saved)
+    return LoadedState(saved)
 
 
 class SavedTensors:
@@ -191,15 +193,15 @@ class LoadTargets:
         self._skeleton, self._entries, self._hints = skeleton, skeleton.entries, skeleton.hints
         self._parameters, self._gpus, self._is_resharding = parameters or {}, gpus, is_resharding
         self._prefixes = tuple(f"{name}." for name in live)
-        self._composites = skeleton.hints.recipes
-        rank_local = {e.fqn for e in self._composites if e.kind == Form.LOCAL.value}
+        self._composites = skeleton.hints.composite_entries
+        rank_local = {e.fqn for e in self._composites if e.kind == CompositeKind.RANK_LOCAL.value}
         flat = FlatStateDict(live, rank_local)
         self._live = flat.by_fqn()
-        self._live_composites = {fqn: c.original for fqn, c in flat.composites_by_key().items()}
+        self._live_composites = {fqn: c.original for fqn, c in flat.composites_by_fqn().items()}
         known = [*self._live.values(), *self._live_composites.values(), *self._parameters.values()]
         meshes = (tensor.device_mesh for tensor in known if type(tensor) is DTensor)
         self._meshes = list({id(mesh): mesh for mesh in meshes}.values())
-        self._in_dicts = {f for f, p in zip(self._live, flat.routes, strict=True) if p[0] in dicts}
+        self._in_dicts = {f for f, p in zip(self._live, flat.paths, strict=True) if p[0] in dicts}
         # If so, what was on the CPU was there on purpose, as offloaded optimizer state is.
         self._saved_from_gpu = any(entry.device != "cpu" for entry in self._entries)
         # For each group of overlapping tensors, their storage and where in it the group begins
@@ -227,17 +229,17 @@ class LoadTargets:
         # Only now, since a subclass may derive attributes from its elements.
         for reference, target in self._targets.items():
             if reference < 0 and (composite := self._composites[~reference]).class_name:
-                vars(local_part(target)).update(vars(self._rebuild_subclass(composite)))
+                vars(to_local(target)).update(vars(self._rebuild_subclass(composite)))
 
     def final_objects(self) -> list[Any]:
         """Return the targets but those nested in other values, which may yet be copied in place."""
-        nested, fqn_of = key_of(dcp_format.NESTED_PATH), self._skeleton.fqn
+        nested, fqn_of = to_fqn(dcp_format.NESTED_PATH), self._skeleton.fqn
         return [each for ref, each in self._targets.items() if not fqn_of(ref).startswith(nested)]
 
     def _choose_in_place(self) -> set[int]:
         """Return the entries to load in place. Live tensors must overlap as the saved ones did."""
         rebound, views = self._hints.rebound or {}, self._hints.views
-        shards = {fqn: local_part(tensor) for fqn, tensor in self._live.items()}
+        shards = {fqn: to_local(tensor) for fqn, tensor in self._live.items()}
         in_dicts = self._in_dicts if self._skeleton.version > 1 else set()  # format 1 has no views
         wanted = {index for index, fqn in enumerate(shards) if fqn in in_dicts}
         live_views = find_views(list(shards.values()), wanted)
@@ -273,7 +275,7 @@ class LoadTargets:
         is_array = isinstance(self._live_composites.get(entry.fqn), numpy.ndarray)
         if is_array and entry.fqn not in self._in_dicts:
             return False  # what an object's state_dict() hands out may be a part of its dataset
-        local = local_part(live)
+        local = to_local(live)
         is_expanded = any(n > 1 and not s for n, s in zip(local.shape, local.stride(), strict=True))
         return (self._hints.rebound or {}).get(entry.fqn, True) and (was_view or not is_expanded)
 
@@ -373,10 +375,10 @@ class LoadTargets:
         """Return the device of the live tensor, or of its parameter, or the saved one."""
         live, parameter = self._live.get(entry.fqn), self._parameter_of(entry.fqn)
         if live is not None:
-            return local_part(live).device
+            return to_local(live).device
         was_offloaded = entry.device == "cpu" and self._saved_from_gpu
         if parameter is not None and entry.shape and not was_offloaded:
-            return local_part(parameter).device
+            return to_local(parameter).device
         saved = torch.device(entry.device)
         if saved.type != "cuda":
             return saved
@@ -402,22 +404,22 @@ class LoadTargets:
 
     def _composite_target(self, reference: int) -> Any:
         entry = self._composites[~reference]
-        kind = Form(entry.kind)
+        kind = CompositeKind(entry.kind)
         live: Any = self._live_composites.get(entry.fqn)
         inner = {name: self.resolve(ref) for name, ref in entry.inner.items()}
         is_in_place = live is not None and all(map(self._is_in_place, entry.inner.values()))
-        if kind is Form.ARRAY:
+        if kind is CompositeKind.ARRAY:
             data, dtype = inner["data"], pickle.loads(entry.context)
             is_same = is_in_place and (live.dtype, live.ctypes.data) == (dtype, data.data_ptr())
             return live if is_same else tensors.rebuild_array(data, dtype)
         is_in_place = is_in_place and (live.shape, live.dtype) == (entry.shape, entry.dtype)
-        if kind is Form.LOCAL:
+        if kind is CompositeKind.RANK_LOCAL:
             return self._rank_local_target(entry, inner["local"], live if is_in_place else None)
         rebuilt = self._rebuild_subclass(entry)
-        if is_in_place and type(local_part(live)) is type(rebuilt):
+        if is_in_place and type(to_local(live)) is type(rebuilt):
             return live
         sharded = [tensor for tensor in inner.values() if isinstance(tensor, DTensor)]
-        if kind is Form.SHARDED_WRAPPER and sharded:
+        if kind is CompositeKind.SHARDED_WRAPPER and sharded:
             return tensors.dtensor_like(sharded[0], rebuilt)
         return rebuilt
 
@@ -445,13 +447,13 @@ class LoadTargets:
         return tensors.dtensor_like(like, local)
 
     def _rebuild_subclass(self, entry: CompositeEntry) -> torch.Tensor:
-        kind, shape, strides = Form(entry.kind), torch.Size(entry.shape), entry.strides
+        kind, shape, strides = CompositeKind(entry.kind), torch.Size(entry.shape), entry.strides
         inner = {name: self.resolve(ref) for name, ref in entry.inner.items()}
-        if kind is Form.SHARDED_WRAPPER:
-            inner = {name: local_part(tensor) for name, tensor in inner.items()}
+        if kind is CompositeKind.SHARDED_WRAPPER:
+            inner = {name: to_local(tensor) for name, tensor in inner.items()}
             shape, strides = next((t.shape, t.stride()) for t in inner.values() if t.dim())
         live = self._live_composites.get(entry.fqn)
-        live = local_part(live) if isinstance(live, torch.Tensor) else None
+        live = to_local(live) if isinstance(live, torch.Tensor) else None
         cls = tensors.find_class(entry.fqn, entry.class_name, live)
         parts = tensors.CompositeParts(kind, "", inner, entry.main, pickle.loads(entry.context))
         assert entry.dtype
@@ -460,7 +462,7 @@ class LoadTargets:
 
 def _empty_like(like: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Do as `torch.empty_like`, but with plain tensors where `like` is or holds a subclass."""
-    local = local_part(like)
+    local = to_local(like)
     if not tensors.is_wrapper(local):
         return torch.empty_like(like, dtype=dtype, device=device)
     plain = torch.empty(local.shape, dtype=dtype, device=device)

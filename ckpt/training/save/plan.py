@@ -18,7 +18,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ckpt.storage.directory import Block, Manifest
-from ckpt.storage.io import LARGE_BYTES, PAGE, FileExtent, Proof, in_threads
+from ckpt.storage.io import LARGE_BYTES, PAGE, FileExtent, ReplicaDigests, in_threads
 from ckpt.training import dcp_format
 from ckpt.training.collectives import StoreCollectives
 from ckpt.training.dcp_format import StoredChunk, StoredTensor, TensorEntry
@@ -73,7 +73,7 @@ class TensorMeta(NamedTuple):
         return bool(self.sharding and len(self.sharding.replicas) > 1 and 0 not in self.sizes)
 
 
-def signature(flat: FlatStateDict, shards: list[torch.Tensor]) -> list[Any]:
+def metadata_signature(flat: FlatStateDict, shards: list[torch.Tensor]) -> list[Any]:
     """Return a cheap value that changes whenever the result of `collect_metadata` would."""
     addresses = list(map(torch.Tensor.data_ptr, shards))
     aliases = []
@@ -82,7 +82,7 @@ def signature(flat: FlatStateDict, shards: list[torch.Tensor]) -> list[Any]:
         aliases = [(a, b, shards[a].stride(), shards[b].stride()) for a, b in pairs if a != b]
     devices = list(map(attrgetter("device"), shards))
     classes = list(map(type, flat.tensors))
-    return [flat.routes, list(map(_TRAITS, flat.tensors)), classes, devices, aliases]
+    return [flat.paths, list(map(_TRAITS, flat.tensors)), classes, devices, aliases]
 
 
 def collect_metadata(
@@ -94,7 +94,7 @@ def collect_metadata(
     first_with: dict[Any, int] = {}
     metas = []
     for index, (fqn, tensor) in enumerate(flat.by_fqn().items()):
-        local, path, sharding = shards[index], flat.routes[index], tensors.sharding_of(tensor)
+        local, path, sharding = shards[index], flat.paths[index], tensors.sharding_of(tensor)
         address = local.device, local.data_ptr()
         # Ranks must see the same aliases in a sharded tensor, also one whose local shard is empty.
         view = address, local.dtype, local.shape, local.stride(), local.is_conj(), local.is_neg()
@@ -159,7 +159,7 @@ def gpu_fingerprint(raw: torch.Tensor) -> torch.Tensor:
 
 def digest_replicas(
     metas: list[TensorMeta], groups: Mapping[int, RankGroup], found: Mapping[int, Fingerprint]
-) -> Proof:
+) -> ReplicaDigests:
     """Return one digest for each group of ranks, over the tensors that it should have in common."""
     digests = defaultdict(list)
     for index, group in groups.items():
@@ -194,7 +194,7 @@ class ReplicaDedup:
         self._ranks = ranks
         self.groups: dict[str, RankGroup] = {}  # the ranks that hold each unsharded replica, by FQN
         # Sharded tensors that each rank saves for itself, as when their replicas differ
-        self.local_keys: set[str] = set()
+        self.rank_local_fqns: set[str] = set()
         self.is_stale = ranks.size > 1  # whether `plan` is due; the same on every rank
         self._planned_for: list[str] | None = None
         self._diverged: set[str] = set()
@@ -227,15 +227,17 @@ class ReplicaDedup:
             else:
                 unsharded[meta.fqn] = digest
         ours = _RankDigests(list(unsharded.values()), sharded, rank_local)
-        holders, differing, rank_local = self._ranks.decide(op_name, lambda: ours, _match_digests)
+        holders, differing, rank_local = self._ranks.gather_broadcast(
+            op_name, lambda: ours, _match_digests
+        )
         groups = {fqn: holders[digest] for fqn, digest in unsharded.items() if digest in holders}
         self._diverged |= differing | {fqn for fqn in self.groups if fqn not in groups}
         rank_local = rank_local & {meta.fqn for meta in metas if meta.sharding}
-        self.local_keys = self.local_keys | differing | rank_local
+        self.rank_local_fqns = self.rank_local_fqns | differing | rank_local
         self.groups, self.is_stale = groups, False
         self._planned_for = [meta.fqn for _, meta in _candidates(metas)]
 
-    def has_news(self, metas: list[TensorMeta]) -> bool:
+    def has_new_candidates(self, metas: list[TensorMeta]) -> bool:
         """Return whether the tensors to compare have changed, as at an optimizer's first step."""
         fqns = [meta.fqn for _, meta in _candidates(metas)] if self._ranks.size > 1 else None
         return fqns != self._planned_for
@@ -263,7 +265,7 @@ def _match_digests(by_rank: list[_RankDigests]) -> tuple[dict[str, RankGroup], s
     return common, differing, {fqn for digests in by_rank for fqn in digests.rank_local}
 
 
-class Incomplete(ResurgeError):
+class IncompleteTensorError(ResurgeError):
     """The ranks' chunks of a tensor do not add up to it."""
 
 
@@ -301,10 +303,10 @@ class SavePlan:
     def __init__(
         self, metas: list[TensorMeta], groups: Mapping[str, RankGroup], rank: int, world_size: int
     ) -> None:
-        self.items, self.groups = metas, groups
+        self.metas, self.groups = metas, groups
         self.gpu = next((meta.device for meta in metas if meta.device.type == "cuda"), None)
         self.write_items: list[WriteItem] = []
-        self.spans: dict[str, FileExtent] = {}
+        self.extents: dict[str, FileExtent] = {}
         self.padding: list[tuple[int, int]] = []  # starts and sizes
         self.size = PAGE  # the buffer's header comes first
         holders = [m.sharding.replicas if m.sharding else groups.get(m.fqn, (rank,)) for m in metas]
@@ -318,15 +320,15 @@ class SavePlan:
         self._owners = [
             m.sharding.first_rank if m.sharding else holders[m.alias_of][0] for m in metas
         ]
-        self.share = LocalIndex({}, {})
+        self.local_index = LocalIndex({}, {})
         entries = []
         for index, (meta, owner) in enumerate(zip(metas, self._owners, strict=True)):
             entries.append(tuple(_tensor_entry(meta, owner)))
             stored = StoredTensor(meta.path, meta.dtype, meta.shape, [])
             if meta.alias_of != index:
-                self.share.aliases[meta.fqn] = stored, (metas[meta.alias_of].fqn, owner)
+                self.local_index.aliases[meta.fqn] = stored, (metas[meta.alias_of].fqn, owner)
             elif owner == rank or meta.sharding:
-                self.share.tensors[meta.fqn, owner] = stored
+                self.local_index.tensors[meta.fqn, owner] = stored
         self.entries = pickle.dumps(entries, protocol=5)  # the first pickle of the skeleton
 
         chunks = _assign_chunks(metas, holders, rank)
@@ -334,10 +336,10 @@ class SavePlan:
         file_bytes = max(_MIN_FILE_BYTES, sum(chunk.nbytes for chunk in chunks) // files)
         for group in _file_groups(chunks, metas):
             for in_file in _batches(group, file_bytes):
-                self._add_file(f"__{rank}_{len(self.spans)}.distcp", in_file)
+                self._add_file(f"__{rank}_{len(self.extents)}.distcp", in_file)
 
     def _add_file(self, name: str, chunks: list[ChunkSpec]) -> None:
-        extent = self.spans[name] = FileExtent(self.size, [])
+        extent = self.extents[name] = FileExtent(self.size, [])
         for block in _batches(chunks, _MIN_BLOCK_BYTES):
             block_start = self.size
             for chunk in block:
@@ -346,14 +348,14 @@ class SavePlan:
             extent.block_sizes.append(self.size - block_start)
 
     def _add_chunk(self, chunk: ChunkSpec, file: str, file_start: int) -> None:
-        meta = self.items[chunk.tensor]
+        meta = self.metas[chunk.tensor]
         head, tail = frame = dcp_format.tensor_frame(meta.dtype, chunk.global_sizes)
         self._pad(-(self.size + len(head)) % _CHUNK_ALIGNMENT)
         ranges = zip(chunk.offsets, chunk.sizes, strict=True)
         slices = None if chunk.sizes == meta.sizes else tuple(slice(at, at + n) for at, n in ranges)
         self.write_items.append(WriteItem(chunk, file, slices, self.size + len(head), frame))
         start, length = self.size - file_start, len(head) + chunk.nbytes + len(tail)
-        stored = self.share.tensors.setdefault(
+        stored = self.local_index.tensors.setdefault(
             (meta.fqn, self._owners[chunk.tensor]),
             StoredTensor(meta.path, meta.dtype, meta.shape, []),
         )
@@ -366,13 +368,13 @@ class SavePlan:
         self.size += size
 
 
-def share_bytes(manifest: Manifest, rank: int) -> int:
+def saved_buffer_size(manifest: Manifest, rank: int) -> int:
     """Return the size of the staging buffer from which that rank wrote a checkpoint."""
     own = (blocks for name, blocks in manifest.files.items() if re.match(rf"__{rank}_\d", name))
     return PAGE + sum(block.size for blocks in own for block in blocks)
 
 
-def merge(indexes: Sequence[LocalIndex]) -> dict[str, StoredTensor]:
+def merge_indexes(indexes: Sequence[LocalIndex]) -> dict[str, StoredTensor]:
     """Return all ranks' tensors by their FQNs in DCP's index. Rank 0's writer thread calls it."""
     by_owner: dict[tuple[str, int], StoredTensor] = {}
     for index in indexes:
@@ -382,7 +384,7 @@ def merge(indexes: Sequence[LocalIndex]) -> dict[str, StoredTensor]:
     for (fqn, owner), stored in sorted(by_owner.items(), key=lambda pair: pair[0][1]):
         volumes = {chunk.offsets: math.prod(chunk.sizes) for chunk in stored.chunks}
         if sum(volumes.values()) != math.prod(stored.shape):
-            raise Incomplete(
+            raise IncompleteTensorError(
                 f"only some shards of {fqn} are in state; add it on every rank of its device mesh"
             )
         if fqn in merged:

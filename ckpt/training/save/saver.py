@@ -19,23 +19,23 @@ import torch
 
 from ckpt.ipc import WorkerPhase, node_buffers
 from ckpt.storage import io
-from ckpt.storage.directory import INDEX, Files, Manifest, outline_name
-from ckpt.storage.io import Proof, Snapshot, SnapshotBuffer, digests_match, in_threads
+from ckpt.storage.directory import INDEX, Checksums, Manifest, skeleton_name
+from ckpt.storage.io import ReplicaDigests, Snapshot, SnapshotBuffer, digests_match, in_threads
 from ckpt.training import dcp_format
 from ckpt.training.data.resume import DataloaderResume
-from ckpt.training.dcp_format import Notes, ValueRange
+from ckpt.training.dcp_format import RestoreHints, ValueRange
 from ckpt.training.instrumentation import OptimizerStepHook
 from ckpt.training.runtime import RankRuntime, SaveBackend, SaveResult
 from ckpt.training.save.plan import (
-    Incomplete,
+    IncompleteTensorError,
     LocalIndex,
     ReplicaDedup,
     ReplicaMismatch,
     SavePlan,
     TensorMeta,
     collect_metadata,
-    merge,
-    signature,
+    merge_indexes,
+    metadata_signature,
 )
 from ckpt.training.save.staging import (
     CopyPlan,
@@ -46,7 +46,13 @@ from ckpt.training.save.staging import (
 )
 from ckpt.training.state.in_place import find_views
 from ckpt.training.state.objects import TrainingState, get_rng_state
-from ckpt.training.state.tensors import FlatStateDict, Form, Losses, NotFinite, key_of, leaves_of
+from ckpt.training.state.tensors import (
+    CompositeKind,
+    FlatStateDict,
+    LossHistory,
+    NonFiniteError,
+    to_fqn,
+)
 from slurm_hooks.core.log import log
 
 # On GPUs, snapshots are spaced so that their work in the background takes a tenth of the time.
@@ -77,7 +83,7 @@ class _StagedSave(NamedTuple):
 
 
 class _CopyResult(NamedTuple):
-    digests: Proof
+    digests: ReplicaDigests
     seconds: float  # since the save began
     seconds_lost: float  # the part of them that training has lost
 
@@ -89,8 +95,8 @@ class _RankPlan(NamedTuple):
 
 
 class _RankResult(NamedTuple):
-    files: Files
-    copy: _CopyResult | NotFinite
+    files: Checksums
+    copy: _CopyResult | NonFiniteError
 
 
 class Saver(SaveBackend):
@@ -111,12 +117,12 @@ class Saver(SaveBackend):
         self._replicas = ReplicaDedup(runtime.collectives)
         self._committer = _Committer(runtime, self._pool, self._replicas)
         self.job: Future[SaveResult | None] | None = None  # the save or the plan in flight
-        self.losses = Losses()  # since the last save
+        self.losses = LossHistory()  # since the last save
         self._serial = 0
         self._copier = ThreadPoolExecutor(1, "resurge-copier")
         self._writer = ThreadPoolExecutor(1, "resurge-writer")
         self._signature: list[Any] = []
-        self._tensors: list[TensorMeta] = []
+        self._metas: list[TensorMeta] = []
         self._changes: dict[str, tuple[Any, Any]] = {}
         self._in_dicts: set[int] = set()  # the indices of the tensors that lie in plain dicts
         self._saved_provisional_gradients = False
@@ -129,7 +135,7 @@ class Saver(SaveBackend):
 
     def can_snapshot(self) -> bool:
         """Return whether a launcher could use a snapshot, and the buffers are ready for one."""
-        return self._committer.all_outlive_workers and not self._pool.growing
+        return self._committer.all_outlive_workers and not self._pool.pending_allocations
 
     def has_plan(self) -> bool:
         """Return whether the ranks have agreed which of them saves each tensor."""
@@ -141,7 +147,7 @@ class Saver(SaveBackend):
         # What is left after a full update is never applied, and must not hold up saves for good.
         if self.optimizer_hook.have_all_stepped():
             return False
-        return any(module.fsdp.holds_gradients() for module in self._state.modules.values())
+        return any(module.fsdp.has_unreduced_gradients() for module in self._state.modules.values())
 
     def snapshot_buffers(self) -> list[SnapshotBuffer]:
         """Return the buffers on this node from which a restore may read."""
@@ -158,15 +164,16 @@ class Saver(SaveBackend):
         extras = self._extras()
         with self._heartbeat.during(WorkerPhase.SAVING), torch.no_grad():
             gradients = self.optimizer_hook.gradients(assume_cleared=True).needed
-            leaves, parts, _ = self._flatten(self._state.capture(gradients), extras)
-            fingerprints = self._replicas.fingerprint(self._tensors, parts)
-        gpus = {tensor.device for tensor in self._tensors if tensor.device.type == "cuda"}
-        on_side_streams, local_keys = self._side_streams.after_this_step(gpus), _local_keys(leaves)
+            flat, shards, _ = self._flatten(self._state.state_dict(gradients), extras)
+            fingerprints = self._replicas.fingerprint(self._metas, shards)
+        gpus = {tensor.device for tensor in self._metas if tensor.device.type == "cuda"}
+        on_side_streams = self._side_streams.after_this_step(gpus)
+        rank_local = _rank_local_fqns(flat)
 
         def make_plan() -> None:
             with on_side_streams():
-                self._replicas.plan("the plan for saving", self._tensors, fingerprints, local_keys)
-            save_plan = self._copy_plan(at_once=False).layout
+                self._replicas.plan("the plan for saving", self._metas, fingerprints, rank_local)
+            save_plan = self._copy_plan(at_once=False).save_plan
             with suppress(OSError):
                 self._pool.reserve(save_plan.size, save_plan.gpu)
 
@@ -207,7 +214,7 @@ class Saver(SaveBackend):
         job, self.job, self._staging = self.job, None, None
         try:
             result = job.result()
-        except NotFinite as error:
+        except NonFiniteError as error:
             self._unseal()  # the snapshot before was close to going wrong too
             self._runtime.record_crash(error)
             raise
@@ -217,10 +224,10 @@ class Saver(SaveBackend):
     def discard_unsaved(self) -> None:
         """Forget the snapshots and the losses of a state that a restore has replaced."""
         self._unseal()
-        self.losses = Losses()
+        self.losses = LossHistory()
 
     def shut_down(self, *, leave_to_launcher: bool) -> bool:
-        leave_to_launcher &= self._pool.outlive_us
+        leave_to_launcher &= self._pool.is_launcher_owned
         self._copier.shutdown()
         self._writer.shutdown()
         self.optimizer_hook.close()
@@ -257,68 +264,71 @@ class Saver(SaveBackend):
 
     @torch.no_grad()
     def _stage(self, request: SaveRequest, extras: dict[str, Any]) -> _StagedSave | OSError:
-        losses, self.losses = self.losses, Losses()
+        losses, self.losses = self.losses, LossHistory()
         gradients, applied, is_provisional = self.optimizer_hook.gradients()
         if self._saved_provisional_gradients and not is_provisional:
-            self._pool.reconsider()
+            self._pool.reset_fallback()
         self._saved_provisional_gradients = is_provisional
-        tree, replicas = self._state.capture(gradients), self._replicas
-        leaves, parts, pickled = self._flatten(tree, extras)
+        state_dict, replicas = self._state.state_dict(gradients), self._replicas
+        flat, shards, pickled = self._flatten(state_dict, extras)
         if replan := request.must_succeed or replicas.is_stale:
-            before = replicas.local_keys
-            fingerprints = replicas.fingerprint(self._tensors, parts)
-            replicas.plan(request.op_name, self._tensors, fingerprints, _local_keys(leaves))
-            if replicas.local_keys != before:
-                leaves, parts, pickled = self._flatten(tree, extras)
+            before = replicas.rank_local_fqns
+            fingerprints = replicas.fingerprint(self._metas, shards)
+            replicas.plan(request.op_name, self._metas, fingerprints, _rank_local_fqns(flat))
+            if replicas.rank_local_fqns != before:
+                flat, shards, pickled = self._flatten(state_dict, extras)
         # An optimizer in a CUDA graph steps without its hook, and so would not wait for the copy.
         is_hooked = self.optimizer_hook.ended_with_update
         copy_plan = self._copy_plan(at_once=request.must_succeed or self._blocking or not is_hooked)
-        hints = Notes(
-            recipes=[dcp_format.recipe_of(*pair) for pair in leaves.composites_by_key().items()],
-            views=find_views(parts, self._in_dicts),
-            rebound=self._state.origins.rebound(parts),
+        hints = RestoreHints(
+            composite_entries=[
+                dcp_format.composite_entry(*pair) for pair in flat.composites_by_fqn().items()
+            ],
+            views=find_views(shards, self._in_dicts),
+            rebound=self._state.initial_objects.rebound(shards),
             changes=self._changes,
             applied=applied,
         )
         rank = self._runtime.collectives.rank
-        skeleton = copy_plan.layout.entries + dcp_format.pickle_notes(hints) + pickled
-        small_files = {outline_name(rank): skeleton}
+        skeleton = copy_plan.save_plan.entries + dcp_format.pickle_hints(hints) + pickled
+        small_files = {skeleton_name(rank): skeleton}
         ranges: list[ValueRange] = []
         if rank == 0:
-            small_files[dcp_format.VALUES_FILE], ranges = dcp_format.encode_values(leaves.values)
+            small_files[dcp_format.VALUES_FILE], ranges = dcp_format.encode_values(flat.values)
         try:
-            buffer = self._pool.next(copy_plan.layout)
+            buffer = self._pool.acquire(copy_plan.save_plan)
         except OSError as error:  # the writer thread raises it on all ranks, in its collective
             return error
         self._staging = StagingJob(
-            copy_plan, buffer, leaves.tensors, parts, losses, self._side_streams, compare=not replan
+            copy_plan, buffer, flat.tensors, shards, losses, self._side_streams, compare=not replan
         )
         return _StagedSave(self._serial, self._staging, small_files, ranges, replan)
 
     def _flatten(
-        self, tree: Mapping[str, Any], extras: dict[str, Any]
+        self, state_dict: Mapping[str, Any], extras: dict[str, Any]
     ) -> tuple[FlatStateDict, list[torch.Tensor], bytes]:
-        """Return the tree's leaves, their local parts, and the pickle of all the rest."""
-        leaves = leaves_of(tree, self._replicas.local_keys)
-        pickled = dcp_format.pickle_tree((tree, extras), leaves)
-        parts = leaves.local_parts()
+        """Return the flat state dict, its local tensors, and the pickle of all the rest."""
+        flat = FlatStateDict(state_dict, self._replicas.rank_local_fqns)
+        pickled = dcp_format.pickle_state_dict((state_dict, extras), flat)
+        shards = flat.local_tensors()
         groups = [len(each.optimizer.param_groups) for each in self._state.optimizers.values()]
-        if (current := [*signature(leaves, parts), groups]) != self._signature:
-            self._signature, self._tensors = current, collect_metadata(leaves, parts, self._state)
-            self._in_dicts = {n for n, at in enumerate(leaves.routes) if at[0] in self._state.dicts}
+        if (current := [*metadata_signature(flat, shards), groups]) != self._signature:
+            self._signature, self._metas = current, collect_metadata(flat, shards, self._state)
+            self._in_dicts = {n for n, at in enumerate(flat.paths) if at[0] in self._state.dicts}
             self._changes = self._state.changes()
-            if added := sorted(set(self._state.added_for_good(tree)) - self._warned_of):
+            added = sorted(set(self._state.unrestorable_additions(state_dict)) - self._warned_of)
+            if added:
                 self._warned_of.update(added)
                 self._runtime.reporter.warn(
                     f"{added[0]} was made after training began, and a restore cannot make it; "
                     "to resume from here on, the script must build it before restore()"
                 )
-        return leaves, parts, pickled
+        return flat, shards, pickled
 
     def _copy_plan(self, *, at_once: bool) -> CopyPlan:
         plan, groups, ranks = self._plan, self._replicas.groups, self._runtime.collectives
-        if not plan or plan.items is not self._tensors or plan.groups != groups:
-            plan = self._plan = SavePlan(self._tensors, groups, ranks.rank, ranks.size)
+        if not plan or plan.metas is not self._metas or plan.groups != groups:
+            plan = self._plan = SavePlan(self._metas, groups, ranks.rank, ranks.size)
             self._copy_plans = {flag: CopyPlan(plan, at_once=flag) for flag in (False, True)}
         return self._copy_plans[at_once]
 
@@ -351,7 +361,7 @@ class _Committer:
     def __init__(self, runtime: RankRuntime, pool: StagingPool, replicas: ReplicaDedup) -> None:
         self._runtime, self._directory = runtime, runtime.directory
         self._pool, self._replicas = pool, replicas
-        self.all_outlive_workers = pool.outlive_us  # whether every rank's buffers do
+        self.all_outlive_workers = pool.is_launcher_owned  # whether every rank's buffers do
         self._sent_plan: SavePlan | None = None
         self._previous: io.PreviousSave | None = None
         self._written: list[io.WrittenFile] = []  # by this rank, in the latest durable save
@@ -365,13 +375,13 @@ class _Committer:
         """Collective: seal the snapshot and, for a durable save, write and commit it."""
         collectives = self._runtime.collectives
         try:
-            path, self._replicas.is_stale, self.all_outlive_workers = collectives.decide(
+            path, self._replicas.is_stale, self.all_outlive_workers = collectives.gather_broadcast(
                 request.op_name,
                 lambda: self._rank_plan(_unwrap(staged)),
                 lambda plans: self._begin(request, _unwrap(staged), plans),
             )
-            self._sent_plan = _unwrap(staged).staging.layout
-            final_path, cost, lost = collectives.decide(
+            self._sent_plan = _unwrap(staged).staging.save_plan
+            final_path, cost, lost = collectives.gather_broadcast(
                 request.op_name,
                 lambda: self._seal_and_write(request, _unwrap(staged), copied, path),
                 partial(self._commit, request),
@@ -385,17 +395,19 @@ class _Committer:
         except (OSError, TensorMutatedError, ReplicaMismatch) as error:
             self._replicas.is_stale |= isinstance(error, ReplicaMismatch)
             return self._runtime.abort_save(request.manifest, error, is_durable=request.is_durable)
-        except NotFinite:
+        except NonFiniteError:
             self._directory.sweep()
             raise
         finally:
             copied.exception()  # waits for the copier, since the next save reuses the buffer
-            self._pool.finish()
+            self._pool.release()
 
     def _rank_plan(self, staged: _StagedSave) -> _RankPlan:
-        plan = staged.staging.layout
-        index = None if plan is self._sent_plan else plan.share
-        return _RankPlan(index, self._replicas.has_news(plan.items), self._pool.outlive_us)
+        plan = staged.staging.save_plan
+        index = None if plan is self._sent_plan else plan.local_index
+        return _RankPlan(
+            index, self._replicas.has_new_candidates(plan.metas), self._pool.is_launcher_owned
+        )
 
     def _begin(
         self, request: SaveRequest, staged: _StagedSave, plans: list[_RankPlan]
@@ -406,8 +418,8 @@ class _Committer:
             self._index = None, b""
         if (ranges := staged.value_ranges) != self._index[0]:
             try:
-                tensors = merge([self._local_indexes[rank] for rank in range(len(plans))])
-            except Incomplete:
+                tensors = merge_indexes([self._local_indexes[rank] for rank in range(len(plans))])
+            except IncompleteTensorError:
                 if staged.is_freshly_planned:
                     raise
                 raise ReplicaMismatch from None
@@ -420,28 +432,28 @@ class _Committer:
         self, request: SaveRequest, staged: _StagedSave, copied: _Copied, path: Path | None
     ) -> _RankResult:
         """Do both at once: the seal does not wait for the write, nor the write for the checks."""
-        staging, target = staged.staging, staged.staging.area
+        staging, target = staged.staging, staged.staging.destination
         snapshot = Snapshot(
             serial=staged.serial,
             manifest=request.manifest,
             writer=self._directory.writer,
-            extents=staging.layout.spans,
+            extents=staging.save_plan.extents,
             small_files=staged.small_files,
         )
 
         def seal() -> None:
-            checked = msgspec.structs.replace(snapshot, proof=copied.result().digests)
+            checked = msgspec.structs.replace(snapshot, digests=copied.result().digests)
             target.buffer.seal(checked, len(target.memory))
 
         def write() -> None:
             if path:
                 memory = memoryview(target.memory)
-                source = io.Source(memory, staging.await_file, target.checksums)
+                source = io.BufferSource(memory, staging.await_file, target.checksums)
                 self._written = io.write_files(path, snapshot, source, self._previous)
 
         try:
             in_threads(lambda task: task(), [seal, write])
-        except NotFinite as error:
+        except NonFiniteError as error:
             return _RankResult({}, error)
         return _RankResult(io.checksums(self._written) if path else {}, copied.result())
 
@@ -449,7 +461,7 @@ class _Committer:
         self, request: SaveRequest, results: list[_RankResult]
     ) -> tuple[Path | None, float, float]:
         """Rank 0: commit if all copies are sound. Return the final path, and the two costs."""
-        if errors := [result.copy for result in results if isinstance(result.copy, NotFinite)]:
+        if errors := [result.copy for result in results if isinstance(result.copy, NonFiniteError)]:
             raise min(errors, key=lambda error: error.since or math.inf)  # where it began
         copies = [result.copy for result in results if isinstance(result.copy, _CopyResult)]
         if not digests_match(copy.digests for copy in copies):
@@ -467,5 +479,5 @@ def _unwrap(staged: _StagedSave | OSError) -> _StagedSave:
     return staged
 
 
-def _local_keys(leaves: FlatStateDict) -> set[str]:
-    return {key_of(c.route) for c in leaves.composites if c.parts.form is Form.LOCAL}
+def _rank_local_fqns(flat: FlatStateDict) -> set[str]:
+    return {to_fqn(c.path) for c in flat.composites if c.parts.kind is CompositeKind.RANK_LOCAL}

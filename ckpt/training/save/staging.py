@@ -24,17 +24,17 @@ from typing import Any
 import numpy
 import torch
 
-from ckpt import ipc
+from ckpt.ipc import borrow_buffers, own_status_block, return_buffers
 from ckpt.storage import memory_limit
-from ckpt.storage.directory import Files
-from ckpt.storage.io import PAGE, Proof, SnapshotBuffer
+from ckpt.storage.directory import Checksums
+from ckpt.storage.io import PAGE, ReplicaDigests, SnapshotBuffer
 from ckpt.training.save.plan import SavePlan, digest_replicas, fingerprints
 from ckpt.training.state.tensors import (
     AnyTensor,
-    Losses,
-    NotFinite,
+    LossHistory,
+    NonFiniteError,
     Shape,
-    non_finite,
+    non_finite_fqns,
 )
 from ckpt.training.torch_internals import foreach_copy, version_of
 from slurm_hooks.core.log import log
@@ -91,7 +91,7 @@ class StagingBuffer:
         self.tensors: list[torch.Tensor] = []
         # What is known of its contents: fingerprints by tensor, and checksums by file.
         self.fingerprints: dict[int, str] = {}
-        self.checksums: Files = {}
+        self.checksums: Checksums = {}
         self.allocation: Future[None] | None = None  # the last call of `grow`
         self.is_awaited = threading.Event()
         self._plan: SavePlan | None = None
@@ -126,7 +126,7 @@ class StagingBuffer:
         raw = torch.frombuffer(self.memory, dtype=torch.uint8)
         self.tensors, self.fingerprints, self.checksums = [], {}, {}
         for chunk, _, _, start, (head, tail) in plan.write_items:
-            end, dtype = start + chunk.nbytes, plan.items[chunk.tensor].dtype
+            end, dtype = start + chunk.nbytes, plan.metas[chunk.tensor].dtype
             self.memory[start - len(head) : start] = head
             self.memory[end : end + len(tail)] = tail
             self.tensors.append(raw[start:end].view(dtype).view(chunk.sizes))
@@ -163,21 +163,21 @@ class StagingPool:
     def __init__(self, spill_directory: Path) -> None:
         self._spill_directory, self._has_spilled = spill_directory, False
         self._fallback: str | None = None  # what was last done about a shortage of memory
-        self._borrowed = ipc.borrow_buffers()  # from the launcher
+        self._borrowed = borrow_buffers()  # from the launcher
         self._pool = self._new_pool()  # the next save takes the first
         self._fitted_size = 0
         self._allocator = ThreadPoolExecutor(1, "resurge-memory")
-        self.growing: set[Future[None]] = set()
+        self.pending_allocations: set[Future[None]] = set()
         self._cgroup = memory_limit.Cgroup()
         # The least memory that has been available for buffers, once it has been short
-        self._min_available = 0 if ipc.own_status_block().is_short_of_memory else sys.maxsize
+        self._min_available = 0 if own_status_block().is_short_of_memory else sys.maxsize
         self._lock = threading.RLock()  # keeps the watcher from changing the pool
         self._in_use: StagingBuffer | None = None  # by the save in flight
         self._is_closed = threading.Event()
         self._watcher = threading.Thread(target=self._watch_memory, name="resurge-oom", daemon=True)
 
     @property
-    def outlive_us(self) -> bool:
+    def is_launcher_owned(self) -> bool:
         """Whether the launcher holds the buffers too, so that a snapshot outlives this worker."""
         return self._pool[0].buffer in self._borrowed
 
@@ -198,10 +198,10 @@ class StagingPool:
                 if not each.fits(size, gpu):
                     each.is_awaited.clear()
                     each.allocation = self._allocator.submit(each.grow, size, gpu)
-                    self.growing.add(each.allocation)
-                    each.allocation.add_done_callback(self.growing.discard)
+                    self.pending_allocations.add(each.allocation)
+                    each.allocation.add_done_callback(self.pending_allocations.discard)
 
-    def next(self, plan: SavePlan) -> StagingBuffer:
+    def acquire(self, plan: SavePlan) -> StagingBuffer:
         """Wait for a buffer that is laid out for the plan. The save keeps it until `release`."""
         with self._lock:
             self.reserve(plan.size, plan.gpu)
@@ -214,7 +214,7 @@ class StagingPool:
         chosen.lay_out(plan)
         return chosen
 
-    def finish(self) -> None:
+    def release(self) -> None:
         """End a save's use of its buffer, which the watcher may then free."""
         self._in_use = None
 
@@ -223,7 +223,7 @@ class StagingPool:
         with self._lock:
             self._pool.reverse()
 
-    def reconsider(self) -> None:
+    def reset_fallback(self) -> None:
         """Try a full pool again, after a save that was larger than the next ones will be."""
         with self._lock:
             if self._fallback:
@@ -237,7 +237,7 @@ class StagingPool:
             self._watcher.join()
         self._close_pool(leave_to_launcher=leave_to_launcher)
         self._allocator.shutdown()
-        ipc.return_buffers(self._borrowed)
+        return_buffers(self._borrowed)
 
     def _watch_memory(self) -> None:
         """Free idle buffers before the kernel would kill the job for them. The next save refits."""
@@ -257,7 +257,7 @@ class StagingPool:
     def _measure(self) -> tuple[int, int]:
         """Return the bytes in this rank's buffers, and those available to it without them."""
         held = 0 if self._has_spilled else sum(b.size_in_memory() for b in self.buffers)
-        return held, memory_limit.room_for_snapshots(held, self._cgroup)
+        return held, memory_limit.snapshot_budget(held, self._cgroup)
 
     def _new_pool(self) -> list[StagingBuffer]:
         # Without a launcher nobody could use a snapshot after our death, so one buffer will do.
@@ -306,7 +306,7 @@ class CopyPlan:
     """Says which chunks of a save plan are copied when. It is kept, to keep `step()` short."""
 
     def __init__(self, plan: SavePlan, *, at_once: bool) -> None:
-        self.layout, metas = plan, plan.items
+        self.save_plan, metas = plan, plan.metas
         # These are indices of tensors.
         self.deferred = {n for n, meta in enumerate(metas) if meta.waits_for_optimizer}
         if at_once or plan.size < _MIN_DEFERRED_BYTES:
@@ -351,13 +351,13 @@ class StagingJob:
         destination: StagingBuffer,
         tensors: list[AnyTensor],
         shards: list[torch.Tensor],
-        losses: Losses,
+        losses: LossHistory,
         side_streams: SideStreams,
         *,
         compare: bool,
     ) -> None:
         self._plan = plan = copy_plan
-        self.area, self.layout = destination, plan.layout
+        self.destination, self.save_plan = destination, plan.save_plan
         self._progress = threading.Condition()
         self._staged_files: set[str] = set()
         self._copied = threading.Event()
@@ -403,7 +403,7 @@ class StagingJob:
         with self._progress:
             self._progress.wait_for(lambda: name in self._staged_files)
 
-    def finish(self) -> Proof:
+    def finish(self) -> ReplicaDigests:
         """Copy the deferred tensors, check that none has changed, and return the digests."""
         plan = self._plan
         try:
@@ -412,7 +412,7 @@ class StagingJob:
                 # Held, or `weight.data = ...` in the script would free what is being read.
                 storages = list(map(torch.Tensor.untyped_storage, self._sources))
                 self._fingerprints |= fingerprints(self._shards, plan.frozen & plan.deferred)
-                for name in self.layout.spans:
+                for name in self.save_plan.extents:
                     self._copy(plan.later.get(name, []))
                     self._await_gpus()
                     self._mark_staged([name])
@@ -427,36 +427,36 @@ class StagingJob:
                 self._measure_time_lost()
                 self._require_unchanged(versions, samples)
                 self._bad_losses = self._losses.find_non_finite()
-                replicated = self.layout.replicated if self._compare else {}
-                digests = digest_replicas(self.layout.items, replicated, self._fingerprints)
+                replicated = self.save_plan.replicated if self._compare else {}
+                digests = digest_replicas(self.save_plan.metas, replicated, self._fingerprints)
         finally:
             self._release_sources()
-        self.area.fingerprints = {n: str(self._fingerprints[n]) for n in plan.frozen}
+        self.destination.fingerprints = {n: str(self._fingerprints[n]) for n in plan.frozen}
         return digests
 
     def require_finite(self, step: int) -> None:
         """Raise if the staged model or optimizer state, or the applied loss, is not finite."""
-        metas, skipped = self.layout.items, self._already_staged()
-        staged = zip(self.layout.write_items, self.area.tensors, strict=True)
-        culprits = non_finite(
+        metas, skipped = self.save_plan.metas, self._already_staged()
+        staged = zip(self.save_plan.write_items, self.destination.tensors, strict=True)
+        culprits = non_finite_fqns(
             (metas[chunk.tensor].fqn, tensor)
             for (chunk, *_), tensor in staged
             if metas[chunk.tensor].must_be_finite and chunk.tensor not in skipped
         )
         has_applied_bad_loss, since = self._bad_losses
         if culprits or has_applied_bad_loss:
-            raise NotFinite(culprits[0] if culprits else "the loss", step, since)
+            raise NonFiniteError(culprits[0] if culprits else "the loss", step, since)
 
     def _already_staged(self) -> set[int]:
         """Return the frozen tensors that the buffer still holds from an earlier save."""
         return {n for n, old in self._old_fingerprints.items() if old == self._fingerprints.get(n)}
 
     def _copy(self, indices: list[int]) -> None:
-        items, skipped = self.layout.write_items, self._already_staged()
+        items, skipped = self.save_plan.write_items, self._already_staged()
         indices = [index for index in indices if items[index].chunk.tensor not in skipped]
         for file in {items[index].file for index in indices}:
-            self.area.checksums.pop(file, None)
-        if targets := [self.area.tensors[index] for index in indices]:
+            self.destination.checksums.pop(file, None)
+        if targets := [self.destination.tensors[index] for index in indices]:
             with torch.inference_mode():  # in one call, which does not fight for the GIL
                 foreach_copy(targets, [self._sources[i] for i in indices], non_blocking=True)
 
@@ -468,7 +468,7 @@ class StagingJob:
         """Drop all references to the script's tensors, and wake every thread that waits."""
         self._shards, self._sources, self._watched = [], [], []
         self._copied.set()
-        self._mark_staged(self.layout.spans)
+        self._mark_staged(self.save_plan.extents)
 
     def _mark_staged(self, files: Iterable[str]) -> None:
         with self._progress:
@@ -488,18 +488,18 @@ class StagingJob:
 
     def _require_unchanged(self, versions: list[int], samples: list[torch.Tensor]) -> None:
         """Raise if a deferred tensor's version or samples differ from those taken in `step()`."""
-        metas, plan = self.layout.items, self._plan
+        metas, plan = self.save_plan.metas, self._plan
         watched = [*plan.deferred_other, *plan.deferred_flat]
         for index, before, after in zip(watched, self._versions, versions, strict=True):
             if before != after:
                 raise TensorMutatedError(metas[index].fqn)
         # The sources show a change that has lasted, and the copies one that has been undone.
-        all_samples = self._samples, samples, self._sample(self.area.tensors)
+        all_samples = self._samples, samples, self._sample(self.destination.tensors)
         for group, *taken in zip(plan.sampled.values(), *all_samples, strict=True):
             first, *later = (rows.cpu() for rows in taken)
             differs = (torch.stack(later) != first).any(2).any(0)
             if changed := differs.nonzero().flatten().tolist():
-                chunk = self.layout.write_items[group[changed[0]]].chunk
+                chunk = self.save_plan.write_items[group[changed[0]]].chunk
                 raise TensorMutatedError(metas[chunk.tensor].fqn)
 
 

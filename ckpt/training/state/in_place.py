@@ -20,7 +20,7 @@ import numpy
 import torch
 
 from ckpt.training.dcp_format import ViewSpec
-from ckpt.training.state.tensors import Shape, is_dense, is_wrapper, local_part
+from ckpt.training.state.tensors import Shape, is_dense, is_wrapper, to_local
 
 _IMMUTABLE = frozenset({int, float, complex, bool, str, bytes, range, type(None)})
 _SEQUENCES = (list, tuple, deque)
@@ -227,7 +227,7 @@ def _memory_of(item: Any) -> tuple[object, int]:
         return item.base if isinstance(item.base, numpy.ndarray) else item, item.ctypes.data
     if not is_dense(item):
         return None, 0
-    local = local_part(item)
+    local = to_local(item)
     return (local, id(local)) if is_wrapper(local) else (local.untyped_storage(), local.data_ptr())
 
 

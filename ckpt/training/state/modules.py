@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from ckpt.training.state.tensors import FlatShard, Sharding, is_wrapper, local_part
+from ckpt.training.state.tensors import FlatShard, Sharding, is_wrapper, to_local
 from ckpt.training.torch_internals import missing_api
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import one_line
@@ -74,7 +74,7 @@ class ModuleState:
                 value: Any = saved.get(fqn := self._fqn(key))
                 is_flat = isinstance(value, FlatShard) or fqn not in saved
                 # Loading it onto itself could fail, or quantize it again.
-                is_loaded = id(value) in live_ids and is_wrapper(local_part(value))
+                is_loaded = id(value) in live_ids and is_wrapper(to_local(value))
                 if is_loaded or is_flat or is_lazy(value):
                     del current[key]
                     continue
@@ -168,7 +168,7 @@ class FsdpUnits:
             ]
             # So that a torch which has renamed an attribute is refused now, not at the first save
             self.shards()
-            self.holds_gradients()
+            self.has_unreduced_gradients()
         except AttributeError as error:
             raise missing_api(f"{error.name} in FSDP") from None
 
@@ -226,7 +226,7 @@ class FsdpUnits:
             if has_run and handle.uses_sharded_strategy and not handle.needs_unshard():
                 handle.reshard(True)
 
-    def holds_gradients(self) -> bool:
+    def has_unreduced_gradients(self) -> bool:
         """Return whether gradients are accumulating without being reduced, as under `no_sync`."""
         for handle, _ in self.flat_handles:
             flat = handle.flat_param
@@ -335,7 +335,7 @@ class OptimizerState:
         }
 
 
-def groups_in(found: Any) -> list[list[str]] | None:
+def param_groups_in(found: Any) -> list[list[str]] | None:
     """Return the FQNs in each group of an optimizer's state dict, or None if it is not standard."""
     return [sorted(g["params"]) for g in found["param_groups"]] if _is_standard(found) else None
 

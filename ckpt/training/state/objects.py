@@ -16,14 +16,14 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from ckpt.training.dcp_format import Notes
+from ckpt.training.dcp_format import RestoreHints
 from ckpt.training.state.in_place import InitialObjects, iterators_in, restore_in_place
 from ckpt.training.state.modules import (
     UNSET,
     ModuleState,
     OptimizerState,
-    groups_in,
     is_a,
+    param_groups_in,
     traits_of,
 )
 from ckpt.training.state.tensors import (
@@ -32,9 +32,9 @@ from ckpt.training.state.tensors import (
     FlatShard,
     FlatStateDict,
     has_plain_values,
-    key_of,
-    local_part,
-    non_finite,
+    non_finite_fqns,
+    to_fqn,
+    to_local,
 )
 from slurm_hooks.core.errors import ResurgeError
 
@@ -90,12 +90,12 @@ class TrainingState:
         self.accelerators = AccelerateState(self.objects.values())
         self.has_scaler = bool(self._of_type(torch.amp.GradScaler)) or self.accelerators.has_scaler
         self.non_finite_at_init = self._find_non_finite()
-        self.note_start()
+        self.record_initial_state()
 
     @torch.no_grad()
-    def note_start(self) -> None:
+    def record_initial_state(self) -> None:
         """Remember the objects as every start of the script builds them, before any restore."""
-        self.origins = InitialObjects(self.dicts)
+        self.initial_objects = InitialObjects(self.dicts)
         tensors = self._tensors()
         self._initial_traits = {fqn: traits_of(tensor) for fqn, tensor in tensors.items()}
         self._initial_group_counts = {
@@ -104,12 +104,12 @@ class TrainingState:
         self._initial_standalone_ids = set(map(id, self._standalone_parameters().values()))
         self._find_unoptimized(tensors)
         found = [*tensors.values(), *self.optimized_parameters().values()]
-        devices = (local_part(tensor).device for tensor in found if tensor is not None)
+        devices = (to_local(tensor).device for tensor in found if tensor is not None)
         # Not the current device, which is cuda:0 on every rank of a script without `set_device`.
         self.gpus = [device for device in dict.fromkeys(devices) if device.type == "cuda"]
 
     @torch.no_grad()
-    def capture(self, gradients: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    def state_dict(self, gradients: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         """Return the state dict, with `gradients`. It shares its tensors with the objects."""
         found = self.module_state_dicts()  # first, as this gives FSDP2's modules their shards back
         for name, item in self.objects.items():
@@ -150,7 +150,7 @@ class TrainingState:
                 changes[name] = count, added
         return changes
 
-    def added_for_good(self, state_dict: Mapping[str, Any]) -> Iterator[str]:
+    def unrestorable_additions(self, state_dict: Mapping[str, Any]) -> Iterator[str]:
         """Yield the tensors that the script has added since its start, and a restore cannot add."""
         for name, module in self.modules.items():
             fqns = (f"{name}.{key}" for key in module.tensors() if key in state_dict[name])
@@ -186,7 +186,7 @@ class TrainingState:
                     )
             if name in self.optimizers:
                 expected = self.optimizers[name].state_dict(self._groups_to_add(name, changes))
-                if groups_in(expected) != groups_in(saved[name]):
+                if param_groups_in(expected) != param_groups_in(saved[name]):
                     raise ResurgeError(
                         f"{name!r} has other parameters than in the checkpoint; {_BUILD_AS_BEFORE}"
                     )
@@ -195,7 +195,9 @@ class TrainingState:
                 _validate_tensors(*pair, replayable, name in self.modules, may_convert)
 
     @torch.no_grad()
-    def apply(self, saved: Mapping[str, Any], hints: Notes, loaded: Collection[Any] = ()) -> None:
+    def load_state_dict(
+        self, saved: Mapping[str, Any], hints: RestoreHints, loaded: Collection[Any] = ()
+    ) -> None:
         """Load the entries that `saved` has. `loaded` has its tensors and arrays that are final."""
         replayable = self._replayable(hints.changes)
         for name, module in self.modules.items():
@@ -236,7 +238,7 @@ class TrainingState:
         """Yield the FQNs in a module's state dict that must be equal on all ranks, or sharded."""
         roles = self.roles()
         for fqn, tensor in FlatStateDict(state_dict).by_fqn().items():
-            address = (local := local_part(tensor)).device, local.data_ptr()
+            address = (local := to_local(tensor)).device, local.data_ptr()
             if address in roles.parameters and address not in roles.changed_by_forward:
                 yield prefix + fqn
 
@@ -313,8 +315,8 @@ class TrainingState:
         tensors = FlatStateDict({name: m.tensors() for name, m in self.modules.items()}).by_fqn()
         return {
             fqn
-            for fqn in non_finite((fqn, local_part(tensor)) for fqn, tensor in tensors.items())
-            if not (tensors[fqn].requires_grad and local_part(tensors[fqn]).isnan().any())
+            for fqn in non_finite_fqns((fqn, to_local(tensor)) for fqn, tensor in tensors.items())
+            if not (tensors[fqn].requires_grad and to_local(tensors[fqn]).isnan().any())
         }
 
 
@@ -323,7 +325,7 @@ def _is_stateful(item: Any) -> bool:
 
 
 def _local_tensors(items: Iterable[Any]) -> list[torch.Tensor]:
-    return FlatStateDict({str(index): item for index, item in enumerate(items)}).local_parts()
+    return FlatStateDict({str(index): item for index, item in enumerate(items)}).local_tensors()
 
 
 def _addresses(tensors: Iterable[AnyTensor]) -> set[Address]:
@@ -376,7 +378,7 @@ def _validate_tensors(
 ) -> None:
     """Refuse a live tensor that was not saved, or was saved with another dtype, shape or class."""
     flat = FlatStateDict(saved, decompose=False)
-    saved_tensors, saved_values = flat.by_fqn(), {key_of(path) for path, _ in flat.values}
+    saved_tensors, saved_values = flat.by_fqn(), {to_fqn(path) for path, _ in flat.values}
     for fqn, tensor in FlatStateDict(live, decompose=False).by_fqn().items():
         if fqn in skip or fqn in saved_values or "._extra_state" in fqn:
             continue  # extra state is the module's business
@@ -385,7 +387,7 @@ def _validate_tensors(
         if (other := saved_tensors.get(fqn)) is None:
             raise ResurgeError(f"{fqn} is not in the checkpoint; {_BUILD_AS_BEFORE}")
         is_buffer = is_module and not isinstance(tensor, nn.Parameter | FlatShard)
-        class_fits = type(local_part(tensor)) is type(local_part(other)) or has_plain_values(other)
+        class_fits = type(to_local(tensor)) is type(to_local(other)) or has_plain_values(other)
         if (
             tensor.dtype != other.dtype
             or (tensor.shape != other.shape and not is_buffer)
@@ -398,7 +400,7 @@ def _validate_tensors(
 
 
 def _describe(tensor: AnyTensor) -> str:
-    wrapper = "" if has_plain_values(tensor) else f" in a {type(local_part(tensor)).__name__}"
+    wrapper = "" if has_plain_values(tensor) else f" in a {type(to_local(tensor)).__name__}"
     return f"{tensor.dtype}{list(tensor.shape)}{wrapper}"
 
 

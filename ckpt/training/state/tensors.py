@@ -74,20 +74,20 @@ class FlatShard:
 AnyTensor = torch.Tensor | FlatShard
 
 
-class Form(Enum):
+class CompositeKind(Enum):
     """Says how a composite is decomposed. The values are stored in checkpoints."""
 
     ARRAY = "array"  # of NumPy
     SUBCLASS = "subclass"  # of Tensor, with storage of its own
     WRAPPER = "wrapper"  # a subclass of Tensor whose elements lie in inner tensors, as torchao's
     SHARDED_WRAPPER = "sharded wrapper"  # in a DTensor, and sharded just as its inner tensors are
-    LOCAL = "local"  # a sharded tensor whose shards do not add up to one tensor
+    RANK_LOCAL = "local"  # a sharded tensor whose shards do not add up to one tensor
 
 
 class CompositeParts(NamedTuple):
     """Holds a composite's inner tensors, and all else that it takes to rebuild it."""
 
-    form: Form
+    kind: CompositeKind
     class_name: str  # as `module:name`
     inner: dict[str, Any]
     # The inner tensor that has the composite's shape and dtype, if there is just one. It is stored
@@ -99,7 +99,7 @@ class CompositeParts(NamedTuple):
 class Composite(NamedTuple):
     """Describes a composite in a flattened state dict."""
 
-    route: KeyPath
+    path: KeyPath
     original: Any
     parts: CompositeParts  # with a reference in the place of each inner tensor
 
@@ -115,7 +115,7 @@ class FlatStateDict:
         self, nested: Mapping[str, Any], rank_local: Collection[str] = (), *, decompose: bool = True
     ) -> None:
         self.tensors: list[AnyTensor] = []
-        self.routes: list[KeyPath] = []  # of `tensors`
+        self.paths: list[KeyPath] = []  # of `tensors`
         self.composites: list[Composite] = []
         self.values: list[tuple[KeyPath, Any]] = []
         self._rank_local, self._decompose = rank_local, decompose
@@ -123,24 +123,24 @@ class FlatStateDict:
 
     def by_fqn(self) -> dict[str, AnyTensor]:
         """Return the tensors by FQN, in order."""
-        return dict(zip(_unique_fqns(self.routes), self.tensors, strict=True))
+        return dict(zip(_unique_fqns(self.paths), self.tensors, strict=True))
 
-    def composites_by_key(self) -> dict[str, Composite]:
+    def composites_by_fqn(self) -> dict[str, Composite]:
         """Return the composites by FQN, in order."""
-        fqns = _unique_fqns(composite.route for composite in self.composites)
+        fqns = _unique_fqns(composite.path for composite in self.composites)
         return dict(zip(fqns, self.composites, strict=True))
 
-    def local_parts(self) -> list[torch.Tensor]:
+    def local_tensors(self) -> list[torch.Tensor]:
         """Return this rank's shard of each tensor."""
         found: list[Any] = self.tensors
-        return list(found if _PLAIN_TYPES.issuperset(map(type, found)) else map(local_part, found))
+        return list(found if _PLAIN_TYPES.issuperset(map(type, found)) else map(to_local, found))
 
     def add(self, path: KeyPath, item: Any) -> int:
         """Add a dense tensor or an array, and return its reference."""
-        fqn = key_of(path)
+        fqn = to_fqn(path)
         parts = _decompose(fqn, item, fqn in self._rank_local) if self._decompose else None
         if parts is None:
-            self.routes.append(path)
+            self.paths.append(path)
             self.tensors.append(item)
             return len(self.tensors) - 1
         references = {}
@@ -161,7 +161,7 @@ class FlatStateDict:
             children = zip(map(str, container), container.values(), strict=True)
         for key, child in children:
             if (cls := type(child)) in _PLAIN_TYPES and _LAYOUT(child) == _DENSE:  # a faster add()
-                self.routes.append((*path, key))
+                self.paths.append((*path, key))
                 self.tensors.append(child)
             elif cls is dict or _is_traversed(child):
                 self._walk((*path, key), child)
@@ -171,7 +171,7 @@ class FlatStateDict:
                 self.values.append(((*path, key), child))
 
 
-def key_of(path: KeyPath) -> str:
+def to_fqn(path: KeyPath) -> str:
     """Join a key path with dots."""
     return ".".join(map(str, path))
 
@@ -179,7 +179,7 @@ def key_of(path: KeyPath) -> str:
 def _unique_fqns(paths: Iterable[KeyPath]) -> list[str]:
     """Return the FQNs, with "~" added where two read alike, as 1 and "1" do. DCP would refuse."""
     fqns: dict[str, None] = {}
-    for fqn in map(key_of, paths):
+    for fqn in map(to_fqn, paths):
         while fqn in fqns:
             fqn += "~"
         fqns[fqn] = None
@@ -221,10 +221,10 @@ def is_wrapper(item: object) -> bool:
 
 def has_plain_values(tensor: AnyTensor) -> bool:
     """Return whether one plain tensor holds its values, as with a float8 layer's master weights."""
-    return not is_wrapper(local := local_part(tensor)) or _decompose_wrapper(local).main is not None
+    return not is_wrapper(local := to_local(tensor)) or _decompose_wrapper(local).main is not None
 
 
-def local_part(tensor: AnyTensor) -> torch.Tensor:
+def to_local(tensor: AnyTensor) -> torch.Tensor:
     """Return this rank's shard. Call it under `no_grad`, or a DTensor makes a new one each time."""
     if isinstance(tensor, DTensor):
         return tensor.to_local()
@@ -241,7 +241,7 @@ def local_offsets(tensor: AnyTensor) -> Shape:
 def local_chunks(tensor: AnyTensor) -> Iterator[tuple[Shape, torch.Tensor]]:
     """Yield this rank's shard as chunks of the global tensor: the offsets and a view of each."""
     if not isinstance(tensor, FlatShard):
-        yield local_offsets(tensor), local_part(tensor)
+        yield local_offsets(tensor), to_local(tensor)
         return
     stop = tensor.start + len(tensor.local)
     chunks = list(flat_range_chunks(tuple(tensor.shape), tensor.start, stop))
@@ -337,9 +337,9 @@ def _decompose(fqn: str, item: Any, is_rank_local: bool) -> CompositeParts | Non
     """Return a composite's parts, or None for a tensor that is saved as it is."""
     if isinstance(item, numpy.ndarray):
         inner = {"data": _array_to_tensor(item)}
-        return CompositeParts(Form.ARRAY, "", inner, "data", item.dtype)
+        return CompositeParts(CompositeKind.ARRAY, "", inner, "data", item.dtype)
     if isinstance(item, FlatShard) and is_rank_local:
-        return CompositeParts(Form.LOCAL, "", {"local": item.local}, None, None)
+        return CompositeParts(CompositeKind.RANK_LOCAL, "", {"local": item.local}, None, None)
     if isinstance(item, DTensor):
         return _decompose_dtensor(fqn, item, is_rank_local)
     if is_wrapper(item):
@@ -347,7 +347,7 @@ def _decompose(fqn: str, item: Any, is_rank_local: bool) -> CompositeParts | Non
     if type(item) is torch.Tensor or issubclass(type(item), nn.Parameter | FlatShard):
         return None
     inner = {"data": torch.Tensor.as_subclass(item, torch.Tensor)}
-    return CompositeParts(Form.SUBCLASS, _class_of(item), inner, "data", dict(vars(item)))
+    return CompositeParts(CompositeKind.SUBCLASS, _class_of(item), inner, "data", dict(vars(item)))
 
 
 def _decompose_wrapper(wrapper: Any) -> CompositeParts:
@@ -363,7 +363,7 @@ def _decompose_wrapper(wrapper: Any) -> CompositeParts:
     sized = [name for name, tensor in inner.items() if tensor.dim() or not wrapper.dim()]
     matches = [(inner[n].shape, inner[n].dtype) == (wrapper.shape, wrapper.dtype) for n in sized]
     main = sized[0] if matches == [True] else None
-    return CompositeParts(Form.WRAPPER, _class_of(wrapper), inner, main, (others, context))
+    return CompositeParts(CompositeKind.WRAPPER, _class_of(wrapper), inner, main, (others, context))
 
 
 def _decompose_dtensor(fqn: str, tensor: DTensor, is_rank_local: bool) -> CompositeParts | None:
@@ -374,10 +374,10 @@ def _decompose_dtensor(fqn: str, tensor: DTensor, is_rank_local: bool) -> Compos
         parts = _decompose_wrapper(local)
         if {inner.shape for inner in parts.inner.values() if inner.dim()} == {local.shape}:
             sharded = {n: dtensor_like(tensor, t) if t.dim() else t for n, t in parts.inner.items()}
-            return parts._replace(form=Form.SHARDED_WRAPPER, inner=sharded)
+            return parts._replace(kind=CompositeKind.SHARDED_WRAPPER, inner=sharded)
     spec = spec_of(fqn, tensor)
     main = "local" if all(name == "replicate" for name, *_ in spec[1]) else None
-    return CompositeParts(Form.LOCAL, "", {"local": local}, main, spec)
+    return CompositeParts(CompositeKind.RANK_LOCAL, "", {"local": local}, main, spec)
 
 
 def _class_of(item: object) -> str:
@@ -405,14 +405,14 @@ def rebuild_subclass(
 ) -> torch.Tensor:
     """Return an instance of a tensor subclass that shares the inner tensors in `parts`."""
     inner = parts.inner
-    if parts.form is Form.SUBCLASS:
+    if parts.kind is CompositeKind.SUBCLASS:
         rebuilt, attributes = inner["data"].as_subclass(cls), parts.context
     elif hasattr(cls, "__tensor_unflatten__"):
         others, context = parts.context
         rebuilt = cls.__tensor_unflatten__(inner | others, context, shape, strides)
         attributes = inner  # the class may have copied or dropped some
     else:
-        device = next((local_part(tensor).device for tensor in inner.values()), "cpu")
+        device = next((to_local(tensor).device for tensor in inner.values()), "cpu")
         rebuilt = make_wrapper(cls, shape, strides=strides, dtype=dtype, device=device)
         attributes = inner | parts.context[0]
     for name, value in attributes.items():
@@ -435,7 +435,7 @@ def find_class(fqn: str, class_name: str, live: object) -> Any:
         ) from None
 
 
-class NotFinite(ResurgeError):
+class NonFiniteError(ResurgeError):
     """Refuses to save NaN or infinity. `since` is the step at which the loss went non-finite."""
 
     def __init__(self, what: str, step: int, since: int | None = None) -> None:
@@ -451,7 +451,7 @@ class NotFinite(ResurgeError):
         )
 
 
-class Losses:
+class LossHistory:
     """Tracks the steps since the last save whose loss was not finite.
 
     The main thread calls `record` and `flush`, which never wait for a GPU. The copier thread
@@ -466,7 +466,7 @@ class Losses:
         self._flushed: list[tuple[list[int], torch.Tensor]] = []
         self._applied_step: int | None = None
 
-    def note(self, step: int, loss: Any, *, is_applied: bool) -> None:
+    def record(self, step: int, loss: Any, *, is_applied: bool) -> None:
         """Record a step's loss, and whether an optimizer has applied its gradients."""
         self._applied_step = step if is_applied else None
         if loss is None:
@@ -475,7 +475,7 @@ class Losses:
             loss = loss.item()
         elif type(loss) is not float:
             # The sum is a copy. A CUDA graph's own output is gone after its next replay.
-            tensor = local_part(torch.as_tensor(loss).detach())
+            tensor = to_local(torch.as_tensor(loss).detach())
             loss = (tensor.abs() if tensor.is_complex() else tensor).sum(dtype=torch.float64)
             if not loss.is_cpu:
                 self._pending[step] = loss
@@ -501,7 +501,7 @@ class Losses:
         return self._applied_step in bad, max((s for s in bad if s - 1 not in bad), default=None)
 
 
-def non_finite(named: Iterable[tuple[str, torch.Tensor]]) -> list[str]:
+def non_finite_fqns(named: Iterable[tuple[str, torch.Tensor]]) -> list[str]:
     """Return the FQNs of the tensors that hold NaN or infinity."""
     found, floats = [], []
     with torch.inference_mode():
@@ -533,8 +533,3 @@ def _non_finite_bytes(dtype: torch.dtype) -> list[int]:
         return codes[~codes.view(dtype).float().isfinite()].tolist()
     except RuntimeError:  # pairs of float4, which has neither NaN nor infinity
         return []
-
-
-# The names that the saver and the loader know
-leaves_of = FlatStateDict
-whole_leaves_of = functools.partial(FlatStateDict, decompose=False)

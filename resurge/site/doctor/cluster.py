@@ -14,9 +14,9 @@ from resurge.site.install import enable_controller_command
 from resurge.site.target import resurge_command
 from slurm_hooks.core.config import Config, config_path
 from slurm_hooks.core.findings import Finding, Verdict
-from slurm_hooks.core.hostlist import expand, host_list
-from slurm_hooks.node.config_drift import BROKEN, local_fingerprint, local_nodes
-from slurm_hooks.node.job_channel import agent_listens, ask_for_check
+from slurm_hooks.core.hostlist import expand, format_host_list
+from slurm_hooks.node.config_drift import BROKEN_CONFIG, local_fingerprint, local_nodes
+from slurm_hooks.node.job_channel import is_agent_listening, request_check
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import Node
 from slurm_hooks.slurm.node_fingerprint import NodeFingerprint, parse_fingerprint, read_extras
@@ -34,10 +34,10 @@ def check_agents(config: Config, slurm: Slurm, nodes: Collection[Node]) -> Itera
         advice = f"Under `node` in the config:\nrun_dir: {config.node.run_dir}/{{node}}"
         is_per_node = "{node}" in config.node.run_dir
         yield finding("config", "node.run_dir", config.node.run_dir, is_per_node, advice)
-    dead = [name for name in local if not agent_listens(node_config(config, name))]
+    dead = [name for name in local if not is_agent_listening(node_config(config, name))]
     if dead:
         advice = start_command("agent", dead if is_shared_host else [])
-        yield finding(host_list(dead), "agent", "is not running", False, advice)
+        yield finding(format_host_list(dead), "agent", "is not running", False, advice)
 
     extras = _fresh_extras(config, slurm, [name for name in local if name not in dead], own)
     groups = defaultdict(list)
@@ -46,7 +46,7 @@ def check_agents(config: Config, slurm: Slurm, nodes: Collection[Node]) -> Itera
             extra = extras.get(node.name, "")
             groups[parse_fingerprint(extra), bool(extra)].append(node.name)
     for (theirs, has_extra), names in groups.items():
-        yield from judge_fingerprint(host_list(names), theirs, own, has_extra)
+        yield from judge_fingerprint(format_host_list(names), theirs, own, has_extra)
 
 
 def judge_fingerprint(
@@ -70,7 +70,7 @@ def judge_fingerprint(
     elif theirs == own:
         yield finding(nodes, "agent", f"runs {own.release}, with this config and hooks", True, "")
     else:
-        if theirs.config == BROKEN:
+        if theirs.config == BROKEN_CONFIG:
             yield finding(nodes, "config", "cannot be read, so the hooks do nothing", False, copy)
         elif theirs.config != own.config:
             yield finding(nodes, "config", "differs from this host's", False, copy, Verdict.WARNING)
@@ -88,10 +88,10 @@ def check_controller(config: Config) -> Iterator[Finding]:
         election = LeaderElection(config.redis)
         has_lease = bool(election.other_leader())
         yield from _judge_redis(election)
-        has_redis = not election.server.trouble
+        has_redis = not election.redis.last_error
     if controller_pids(config):
         ledger = Ledger.if_readable(ledger_file)
-        cursor = ControllerCursor.from_text(ledger.note("bookmark")) if ledger else None
+        cursor = ControllerCursor.from_text(ledger.metadata("bookmark")) if ledger else None
         age = time.time() - cursor.time if cursor else 0
         is_ok = age < _CONTROLLER_PASS_TIMEOUT + config.controller.poll_interval
         reading = "runs here" if is_ok else f"has not finished a polling pass for {age:.0f} s"
@@ -116,9 +116,12 @@ def check_controller(config: Config) -> Iterator[Finding]:
 
 
 def _judge_redis(election: LeaderElection) -> Iterator[Finding]:
-    error, advice = election.server.trouble, "Start it, or fix redis.url and redis.password_file."
+    error, advice = (
+        election.redis.last_error,
+        "Start it, or fix redis.url and redis.password_file.",
+    )
     yield finding("Redis", "server", error or "answers", not error, advice, Verdict.WARNING)
-    if not error and election.server.is_open_to_all():
+    if not error and election.redis.allows_anonymous():
         advice = "Set requirepass in redis.conf, and put that password in redis.password_file."
         yield finding("Redis", "password", "any user can write to it", False, advice)
 
@@ -135,5 +138,5 @@ def _fresh_extras(
         if not behind or time.monotonic() > deadline:
             return extras
         for name in behind:
-            ask_for_check(node_config(config, name))
+            request_check(node_config(config, name))
         time.sleep(0.5)

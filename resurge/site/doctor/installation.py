@@ -16,7 +16,7 @@ from resurge.site import slurm_conf
 from resurge.site.doctor.verdicts import finding, unchecked
 from resurge.site.files import HOOKS, hook_path
 from resurge.site.install import plan_install, receipt_path
-from resurge.site.target import Target, format_version, resurge_command
+from resurge.site.target import InstallTarget, format_version, resurge_command
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.files import read_secret
@@ -25,7 +25,7 @@ from slurm_hooks.core.findings import Finding, Verdict
 _HOOK_TIMEOUT = 60
 
 
-def check_files(target: Target) -> Iterator[Finding]:
+def check_files(target: InstallTarget) -> Iterator[Finding]:
     """Check that the files are what an install would write now, for this Slurm and slurm.conf."""
     changes = plan_install(target)
     stale = [change.path.name for change in changes if change.path != receipt_path(target.config)]
@@ -36,7 +36,7 @@ def check_files(target: Target) -> Iterator[Finding]:
     yield finding("install", "files", reading, not stale, advice)
 
 
-def judge_include(target: Target) -> Finding:
+def judge_include(target: InstallTarget) -> Finding:
     """Check that slurm.conf includes resurge.conf, and that nothing overrides it."""
     site = target.site
     commands = [slurm_conf.add_include_command(target.slurm_conf), "scontrol reconfigure"]
@@ -55,7 +55,7 @@ def judge_include(target: Target) -> Finding:
     return finding("install", "Include line", reading, not problem, advice)
 
 
-def try_hooks(target: Target) -> Iterator[Finding]:
+def try_hooks(target: InstallTarget) -> Iterator[Finding]:
     """Run each hook with --trial, in the nearly empty environment that Slurm gives it."""
 
     def run_hook(key: str) -> list[Finding]:
@@ -67,7 +67,7 @@ def try_hooks(target: Target) -> Iterator[Finding]:
             yield from findings
 
 
-def _try_hook(target: Target, key: str, environment: dict[str, str]) -> list[Finding]:
+def _try_hook(target: InstallTarget, key: str, environment: dict[str, str]) -> list[Finding]:
     hook, found, problem = hook_path(key, target.config), [], ""
     try:
         done = subprocess.run(
@@ -96,7 +96,7 @@ def _try_hook(target: Target, key: str, environment: dict[str, str]) -> list[Fin
     return [finding("hooks", hook.name, reading, not problem, advice), *found]
 
 
-def check_permissions(target: Target) -> Iterator[Finding]:
+def check_permissions(target: InstallTarget) -> Iterator[Finding]:
     """Check that only root can change the files, and that users can read them."""
     # Root runs them, and so does each job's owner, as whom the controller starts a helper.
     code = [Path(sys.executable), Path(sys.prefix), Path(__file__).parents[2]]

@@ -11,8 +11,8 @@ from resurge.site.slurm_conf import preemption_signal
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import EXIT_INTERRUPTED
 from slurm_hooks.core.findings import Finding, Verdict
-from slurm_hooks.core.hostlist import numbers
-from slurm_hooks.node.hooks import SECONDS_ALLOWED
+from slurm_hooks.core.hostlist import expand_ranges
+from slurm_hooks.node.hooks import HOOK_TIMEOUTS
 from slurm_hooks.slurm.model import SlurmSettings
 from slurm_hooks.slurm.settings import Preemptible, parse_version
 
@@ -72,7 +72,7 @@ def judge_settings(settings: SlurmSettings, config: Config) -> Iterator[Finding]
     why = "Slurm may kill a hook that waits for a slow driver, and then drains the node."
     hooks = {"PrologTimeout": "prolog", "EpilogTimeout": "epilog", "PrologEpilogTimeout": "epilog"}
     for key in filter(settings.all, hooks):
-        yield at_least(key, SECONDS_ALLOWED[hooks[key]] + 5, why)
+        yield at_least(key, HOOK_TIMEOUTS[hooks[key]] + 5, why)
     if config.recovery.reboot:
         why, program = "recovery.reboot is on.", settings["RebootProgram"]
         yield judge("RebootProgram", bool(program), why, "/usr/sbin/reboot", Verdict.FAULTY)
@@ -107,5 +107,5 @@ def judge_grace(preemptibles: Iterable[Preemptible]) -> Iterator[Finding]:
 
 def _exit_codes(listed: str) -> list[int]:
     with suppress(ValueError):
-        return list(map(int, numbers(listed)))
+        return list(map(int, expand_ranges(listed)))
     return []

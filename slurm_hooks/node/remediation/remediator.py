@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.core.findings import Finding, Remedy, Verdict
-from slurm_hooks.health.probes import Meanwhile, Probe, Reading, collect, run_program
+from slurm_hooks.health.probes import OnIdle, Probe, Reading, collect, run_program
 from slurm_hooks.node.check import CheckResult, check_node, mark_returned, observe_only_reason
 from slurm_hooks.node.drain import update_drain
 from slurm_hooks.node.evaluate import faults_among
@@ -37,7 +37,7 @@ class Remediator:
     What must outlive a reboot is in the node's drain record.
     """
 
-    def __init__(self, on_idle: Meanwhile) -> None:
+    def __init__(self, on_idle: OnIdle) -> None:
         self._on_idle = on_idle
         self._healthy_since = math.inf
         self._next_test = 0.0

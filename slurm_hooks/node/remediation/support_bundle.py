@@ -13,7 +13,7 @@ from slurm_hooks.core.config import Config
 from slurm_hooks.core.files import with_io_timeout
 from slurm_hooks.core.findings import Finding, Verdict
 from slurm_hooks.health.kernel_log import KernelLog
-from slurm_hooks.health.probes import Meanwhile, Probe, collect, is_installed, run_program
+from slurm_hooks.health.probes import OnIdle, Probe, collect, is_installed, run_program
 from slurm_hooks.node.check import CheckResult
 from slurm_hooks.node.state import read_journal, run_dir
 from slurm_hooks.slurm.model import Node
@@ -29,9 +29,7 @@ _REPORTS = {
 }
 
 
-def write_support_bundle(
-    config: Config, result: CheckResult, node: Node, on_idle: Meanwhile
-) -> str:
+def write_support_bundle(config: Config, result: CheckResult, node: Node, on_idle: OnIdle) -> str:
     """Write a bundle, and return a sentence that says where it is or why there is none."""
 
     def report(name: str, command: str) -> Probe:

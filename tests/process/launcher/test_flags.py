@@ -40,7 +40,7 @@ if __name__ == "__main__":
     print(sys.argv, sys.path[0], __file__)""")
     for start in ([name], ["-m", "script"]):
         arguments = [*start, "--nproc-per-node", "--help", "a b", "--"]
-        assert run(RESURGE, "run", *arguments).stdout == run(sys.executable, *arguments).stdout
+        assert run("resurge", "run", *arguments).stdout == run(sys.executable, *arguments).stdout
 
 
 def test_any_program_with_its_output_in_files_and_on_the_console():
@@ -65,7 +65,7 @@ record(lambda: {}["labels"])()""")
 
 @pytest.mark.parametrize("flags", [[], ["--no-warm-start"]], ids=["warm", "cold"])
 def test_a_script_may_have_a_ckpt_of_its_own(script, flags):
-    Path("ckpt.py").write_text("WHOSE = 'mine'")
+    Path("ckpt.py").write_text("WHOSE = ipc = 'mine'")
     name = script("""
 import ckpt, resurge, torch
 with resurge.Checkpointer("checkpoints", {"state": {"x": torch.ones(2)}}) as checkpointer:

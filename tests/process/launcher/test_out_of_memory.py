@@ -19,7 +19,7 @@ def snapshot_mib():
 def use_all_but(mib, wait=lambda left: None):
     "Of the memory that there would be without snapshots."
     ballast = []
-    while (left := (min(Cgroup().room()) >> 20)) + snapshot_mib() > mib:
+    while (left := (min(Cgroup().available()) >> 20)) + snapshot_mib() > mib:
         wait(left)
         ballast.append(bytearray(16 << 20))
 
@@ -59,5 +59,7 @@ def test_an_oom_kill_is_named_and_tried_again_without_snapshots(script):
     first, second = re.findall(r"resurge: restart .*", done.stderr)
     assert re.search(rf"limit of {LIMIT_MIB} MiB, with a peak of {LIMIT_MIB} MiB; snapshots", first)
     assert "snapshots" not in second
-    assert re.search(r"failed: twice at the same step: .* \[host_oom\]$", done.stderr)
+    assert re.search(
+        r"failed: the same error twice at the same step: .* \[host_oom\]$", done.stderr
+    )
     assert Path("checkpoints/step_4").exists()

@@ -45,7 +45,9 @@ def test_the_same_exception_at_the_same_step_twice_stops_with_its_traceback():
     assert done.stderr.count("resurge: restart ") == 1
     *_, source, error, result = done.stderr.splitlines()
     assert (source.strip(), error) == ('raise KeyError("labels")', "KeyError: 'labels'")
-    assert re.match(r"resurge: failed: twice at the same step: rank 1 .* KeyError", result)
+    assert re.match(
+        r"resurge: failed: the same error twice at the same step: rank 1 .* KeyError", result
+    )
 
 
 def test_exceptions_that_do_not_repeat_are_survived(script):

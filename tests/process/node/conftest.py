@@ -9,7 +9,7 @@ from support import run
 from resurge.sandbox.hardware import SimulatedHardware
 from resurge.sandbox.layout import build_libraries, write_tools
 from resurge.site.files import HOOKS, hook_path, hook_text
-from resurge.site.install import Change, make_changes
+from resurge.site.install import FileChange, apply_changes
 
 
 class StandaloneNode:
@@ -30,7 +30,7 @@ class StandaloneNode:
         self.configure(node={"probe_timeout": "1m", "boot_grace": "1ms"})
         config = folder / "resurge.yaml"
         texts = {hook_path(key, config): hook_text(key, sys.executable, config) for key in HOOKS}
-        make_changes([Change(path, None, text, 0o755) for path, text in texts.items()])
+        apply_changes([FileChange(path, None, text, 0o755) for path, text in texts.items()])
         self.hooks = list(texts)
         self.environment = {
             "SLURMD_NODENAME": "n1",

@@ -27,7 +27,7 @@ def test_ls_is_quick_and_verify_reads_every_byte(folder):
     assert states("verify", folder) == (1, {"step_4": "whole", "step_2": "damaged"})
     assert states("verify", folder / "step_4") == (0, {"step_4": "whole"})
     assert (
-        "damaged: __0_0.distcp fails"
+        "corrupt: __0_0.distcp fails"
         in run("resurge", "ckpt", "verify", folder, check=False).stdout
     )
 

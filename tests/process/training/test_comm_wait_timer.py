@@ -9,7 +9,7 @@ from ranks import on_ranks
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
-from ckpt.training.instrumentation import own_waits
+from ckpt.training.instrumentation import comm_wait_timer
 
 
 def waits_of(kind):
@@ -19,7 +19,7 @@ def waits_of(kind):
         fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)))
     else:
         model = nn.parallel.DistributedDataParallel(model)
-    waits = own_waits()
+    waits = comm_wait_timer()
     waits.watch_backward([model])
     for step in range(5):
         if step == 2:

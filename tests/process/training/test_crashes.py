@@ -20,7 +20,7 @@ from training import names
 from ckpt.launcher.protocol import ShardInfo, SnapshotId
 from ckpt.launcher.snapshot_flush import newest_complete
 from ckpt.storage import io
-from ckpt.storage.listing import list_checkpoints, verified
+from ckpt.storage.listing import list_checkpoints, verify_checkpoint
 from resurge import Checkpointer
 
 FILE_OPERATIONS = {
@@ -157,7 +157,7 @@ def test_the_launcher_flushes_the_snapshot_of_dead_workers(script):
     step = int(re.findall(r"saved step (\d+) from the workers' memory", done.stderr)[0])
     assert step >= int(done.stdout.split()[-1]) > 0
     (entry,) = list_checkpoints(Path("checkpoints"))
-    assert (entry.step, verified(entry).state) == (step, "whole")
+    assert (entry.step, verify_checkpoint(entry).state) == (step, "whole")
     assert f"restored step {step} " in run(*TORCHRUN, "script.py").stderr
     assert set(Path("/dev/shm").glob("*resurge*")) == before
 
@@ -176,4 +176,6 @@ def test_a_script_that_ends_without_closing_finishes_its_save(script):
 import torch, resurge
 resurge.Checkpointer("checkpoints", {"state": {"x": torch.ones(1 << 24)}}, every=1).step()""")
     run(sys.executable, name)
-    assert [verified(entry).state for entry in list_checkpoints(Path("checkpoints"))] == ["whole"]
+    assert [verify_checkpoint(entry).state for entry in list_checkpoints(Path("checkpoints"))] == [
+        "whole"
+    ]

@@ -77,7 +77,7 @@ def test_the_stand_in_shows_a_missing_synchronization(folder, gpu, monkeypatch):
     with Checkpointer(folder, state, every=1) as checkpointer:
         train_a_step(state)
         checkpointer.step()
-        checkpointer._settle()
+        checkpointer._saver.wait_for_save()
         assert names(folder) == []
 
 
@@ -131,9 +131,7 @@ def test_a_snapshot_costs_its_stall_and_not_the_gpus_backlog(folder, gpu, monkey
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock[0]))
     monkeypatch.setattr(Event, "synchronize", lambda _: clock.insert(0, clock[0] + 100))
     with Checkpointer(folder, state := large_state(), every=1) as checkpointer:
-        monkeypatch.setattr(
-            checkpointer._tally, "note", lambda outcome, _: outcomes.append(outcome)
-        )
+        monkeypatch.setattr(checkpointer._runtime, "record_result", outcomes.append)
         train_a_step(state)
         checkpointer.step()
     assert (outcomes[0].cost, outcomes[0].snapshot_cost) == (200, 0)

@@ -76,7 +76,9 @@ def start_on_a_full_disk(folder, ending):
             checkpointer.restore()
             checkpointer.step()
     finally:
-        assert own_status_block().activity != WorkerPhase.LEFT, "its launcher would report a save"
+        assert own_status_block().activity != WorkerPhase.EXITING, (
+            "its launcher would report a save"
+        )
     return 0
 
 

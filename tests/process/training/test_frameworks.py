@@ -20,7 +20,7 @@ from training import assert_identical, flip_a_byte, names, restored_step
 import resurge
 from ckpt.ipc import WorkerPhase, own_status_block
 from ckpt.storage import save_interval
-from ckpt.storage.listing import list_checkpoints, verified
+from ckpt.storage.listing import list_checkpoints, verify_checkpoint
 from resurge import ResurgeError
 
 
@@ -150,7 +150,7 @@ def check_corruption(framework, folder, expected):
     assert names(folder) == [f"step_{step}" for step in range(last - 2, last + 1)]
     flip_a_byte(folder / f"step_{last}" / framework.weights_file)
     (folder / f"step_{last - 1}/rank_0.pickle").unlink()
-    assert [verified(e).state for e in list_checkpoints(folder)] == [
+    assert [verify_checkpoint(e).state for e in list_checkpoints(folder)] == [
         "damaged",
         "damaged",
         "whole",
@@ -186,7 +186,7 @@ def check_failing_writes(framework, folder, expected):
         assert_identical(framework.train(folder, limit, every=2), expected)
     assert "step_2" not in names(folder)
     assert names(folder)[-1] == f"step_{last}"
-    assert {verified(entry).state for entry in list_checkpoints(folder)} == {"whole"}
+    assert {verify_checkpoint(entry).state for entry in list_checkpoints(folder)} == {"whole"}
 
 
 def check_a_start_on_a_full_disk(framework, folder, expected):

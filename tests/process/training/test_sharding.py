@@ -111,7 +111,7 @@ def save_without_sync(folder, version):
     optimizer = torch.optim.SGD(model.parameters())
     warnings = []
     with Checkpointer(folder, {"model": model, "optimizer": optimizer}, every=1) as checkpointer:
-        checkpointer._home.warn = warnings.append
+        checkpointer._runtime.reporter.warn = warnings.append
         for syncs in (False, False, True, False):
             if version == 2:
                 model.set_requires_gradient_sync(syncs)

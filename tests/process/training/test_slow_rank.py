@@ -32,7 +32,7 @@ def with_one_slow_rank():
     if dist.get_rank() == 1:
         return wait_until(Path("gave-up").exists, "rank 0 to give up")
     with pytest.raises(CollectiveError) as absent:
-        ranks.first("a call that rank 1 leaves out", lambda: None)
+        ranks.run_on_rank0("a call that rank 1 leaves out", lambda: None)
     Path("gave-up").touch()
     return classify(absent.value).cause
 

@@ -154,7 +154,7 @@ def test_too_little_memory_falls_back_and_warns_once(
 ):
     lent = [SnapshotBuffer(), SnapshotBuffer()]
     monkeypatch.setattr(ipc, "node_buffers", lambda: lent)
-    monkeypatch.setattr(memory_limit, "room_for_snapshots", lambda *_: spare_mib << 20)
+    monkeypatch.setattr(memory_limit, "snapshot_budget", lambda *_: spare_mib << 20)
     state = large_state()
     with Checkpointer(folder, state, every=1) as checkpointer:
         for _ in range(3):

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 from training import assert_identical
 
-from ckpt.training.state.tensors import local_part
+from ckpt.training.state.tensors import to_local
 from resurge import Checkpointer, ResurgeError
 
 
@@ -239,7 +239,7 @@ def by_micro_batches(folder, interruptions, wrapper):
             with torch.no_grad():  # leaves FSDP2's parameters gathered
                 model(torch.ones(5, 4))
             checkpointer.step()
-    return {key: local_part(value) for key, value in model.state_dict().items()}
+    return {key: to_local(value) for key, value in model.state_dict().items()}
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])

@@ -15,7 +15,7 @@ def judged(code, nodes=(), history=(), now=100, **job):
     job = make_job(**{"state": "RUNNING", "nodes": "n1"} | job)
     events = make_history(Kind.SUBMITTED, *history)
     action, cause, *_ = judge_step(code, job, nodes, events, ControllerConfig(), RetryConfig(), now)
-    return cause if action.brings_back else action
+    return cause if action.resubmits else action
 
 
 def test_only_exit_code_75_of_this_step_asks_for_a_resubmission():
@@ -35,7 +35,7 @@ def test_a_node_that_is_down_excuses_any_exit_code():
 
 
 def test_a_long_attempt_counts_as_progress_since_no_checkpoint_can_be_seen():
-    fields = {"cause": Cause.UNKNOWN, "figures": {"step": 0}}
+    fields = {"cause": Cause.UNKNOWN, "attributes": {"step": 0}}
     thrice = [(Kind.RESUBMITTED, fields | {"attempt": Attempt(job)}) for job in (4, 5, 6)]
     assert judged(75, history=thrice) is JobAction.STOP
     assert judged(75, history=thrice, start_time=1, now=86400) is Cause.UNKNOWN

@@ -10,9 +10,9 @@ from resurge.site.doctor.cluster import judge_fingerprint
 from resurge.site.doctor.installation import check_files, judge_include, try_hooks
 from resurge.site.doctor.settings import judge_grace, judge_settings
 from resurge.site.files import hook_text
-from resurge.site.install import make_changes, plan_install
+from resurge.site.install import apply_changes, plan_install
 from resurge.site.slurm_conf import read_site_conf
-from resurge.site.target import Target, locate
+from resurge.site.target import InstallTarget, locate
 from slurm_hooks.core.config import Config, RecoveryConfig
 from slurm_hooks.slurm.model import SlurmSettings
 from slurm_hooks.slurm.node_fingerprint import NodeFingerprint
@@ -26,10 +26,12 @@ def target(tmp_path):
 
     def with_slurm_conf(lines):
         conf.write_text(lines)
-        return Target(config, Path(sys.executable), conf, (22, 5), tmp_path, read_site_conf(conf))
+        return InstallTarget(
+            config, Path(sys.executable), conf, (22, 5), tmp_path, read_site_conf(conf)
+        )
 
     config.write_text(f"slurm: {{bin_dir: {tmp_path}, conf: {conf}}}\n")
-    make_changes(plan_install(with_slurm_conf("")))
+    apply_changes(plan_install(with_slurm_conf("")))
     return with_slurm_conf
 
 
@@ -56,7 +58,7 @@ def test_the_files_that_a_release_installed_are_not_out_of_date():
     root, conf = CHECKOUT / "tests/release/61d87ba/install/image", Path("/etc/slurm/slurm.conf")
     config, python = Path("/etc/resurge/resurge.yaml"), Path("/opt/resurge/bin/python")
     site = read_site_conf(locate(root, conf))
-    target = Target(config, python, conf, (22, 5), Path("/etc/systemd/system"), site, root)
+    target = InstallTarget(config, python, conf, (22, 5), Path("/etc/systemd/system"), site, root)
     assert [change.diff for change in plan_install(target) if change.diff] == []
 
 

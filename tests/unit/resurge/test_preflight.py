@@ -12,7 +12,7 @@ from resurge.preflight.runner_pool import allocated_gpus
 from resurge.preflight.settings import judge_alert_routing, nccl_interfaces
 from slurm_hooks.core.config import Config, NotifyConfig
 from slurm_hooks.core.findings import Finding, Verdict
-from slurm_hooks.core.hostlist import expand, host_list
+from slurm_hooks.core.hostlist import expand, format_host_list
 from slurm_hooks.health.probes import Measurement
 
 INTERFACES = {"lo": ["127.0.0.1/8"], "eth0": ["10.0.0.2/24"], "eth01": ["10.1.0.2/16"]}
@@ -180,8 +180,8 @@ def test_socket_ifname_is_read_as_nccl_reads_it():
 
 def test_a_host_list_expands_to_its_names():
     names = ["gpu08", "gpu09", "gpu10", "gpu12", "a9", "a10", "login", "r1n2"]
-    assert sorted(expand(host_list(names))) == sorted(names)
-    assert "gpu[08-10,12]" in host_list(names)
+    assert sorted(expand(format_host_list(names))) == sorted(names)
+    assert "gpu[08-10,12]" in format_host_list(names)
 
 
 def test_a_jobs_gpus_are_counted_by_node():

@@ -12,8 +12,8 @@ import torch.distributed.checkpoint as dcp
 from launching import free_port
 from web import Endpoint
 
-from ckpt.diagnosis.classify import cause_to_carry, classify, describe
-from ckpt.training.state.tensors import NotFinite
+from ckpt.diagnosis.classify import cause_to_propagate, classify, describe
+from ckpt.training.state.tensors import NonFiniteError
 from resurge import ResurgeError
 from slurm_hooks.core.causes import Cause
 
@@ -99,7 +99,7 @@ def hiding(outer, inner):
         (hiding(ResurgeError("cannot write"), os_error(errno.EIO)), Cause.STORAGE),
         (hiding(ResurgeError("cannot write"), os_error(errno.EACCES)), Cause.USER_ERROR),
         (pickle.loads(pickle.dumps(ResurgeError("x", cause=Cause.NETWORK))), Cause.NETWORK),
-        (pickle.loads(pickle.dumps(NotFinite("w", 3))), Cause.NUMERICS),
+        (pickle.loads(pickle.dumps(NonFiniteError("w", 3))), Cause.NUMERICS),
     ],
     ids=repr,
 )
@@ -110,7 +110,7 @@ def test_the_cause_is_found_along_the_chain(error, cause):
 def test_a_read_only_directory_is_not_waited_for_on_any_rank():
     error = hiding(ResurgeError("cannot make it"), os_error(errno.EROFS))
     assert classify(error).is_permanent
-    assert cause_to_carry(error) is Cause.USER_ERROR
+    assert cause_to_propagate(error) is Cause.USER_ERROR
 
 
 def test_a_chain_that_loops_ends():

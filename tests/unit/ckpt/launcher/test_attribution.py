@@ -22,7 +22,9 @@ USR1 = signalled(signal_request(10))
 
 def node(*workers):
     states = [WorkerState(rank, **fields) for rank, fields in enumerate(workers)]
-    return [AgentStatus(id=1, node="n1", unit="n1", venue=Endpoint("", 0), workers=states)]
+    return [
+        AgentStatus(id=1, node="n1", node_id="n1", master_endpoint=Endpoint("", 0), workers=states)
+    ]
 
 
 def test_the_cause_is_the_rank_that_failed_not_the_peers_that_noticed():
@@ -71,7 +73,7 @@ def test_the_peers_lost_by_killing_the_workers_do_not_hide_a_hang():
 
 @pytest.mark.parametrize("exit_code", [0, 75, -6])
 def test_a_rank_that_saved_on_request_is_interrupted_however_it_exits(exit_code):
-    agents = node({"exit_code": exit_code, "activity": WorkerPhase.LEFT, "step": 9})
+    agents = node({"exit_code": exit_code, "activity": WorkerPhase.EXITING, "step": 9})
     result = attribute_failure(agents, [], USR1, None)
     assert (result.exit_code, result.reason) == (75, "received SIGUSR1; saved step 9")
 

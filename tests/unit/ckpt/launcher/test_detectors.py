@@ -10,7 +10,7 @@ from ckpt.launcher.detectors import (
     find_straggler,
     peak_tflops,
 )
-from ckpt.launcher.options import Options
+from ckpt.launcher.options import LaunchOptions
 from ckpt.launcher.protocol import WorkerState
 
 TRAINING = {"activity": WorkerPhase.TRAINING, "steps": 9}
@@ -34,13 +34,13 @@ def hangs(detector, idle, *others):
     ],
 )
 def test_one_rank_alone_relaxes_the_timeout_for_all(other, allowed):
-    detector = HangDetector(Options(command=[]))
+    detector = HangDetector(LaunchOptions(command=[]))
     assert not hangs(detector, allowed - 1, other)
     assert hangs(detector, allowed + 1, other)
 
 
 def test_the_timeout_is_learned_from_steps_and_not_from_phases_or_hangs():
-    detector = HangDetector(Options(command=[]))
+    detector = HangDetector(LaunchOptions(command=[]))
     for idle, other in [(3000, {"activity": WorkerPhase.PHASE}), (0, {}), (50, {}), (0, {})]:
         assert not hangs(detector, idle, other)
     assert not hangs(detector, 249)
@@ -52,10 +52,10 @@ def test_the_timeout_is_learned_from_steps_and_not_from_phases_or_hangs():
 
 
 def test_a_script_without_steps_never_hangs_unless_it_is_stopped():
-    detector = HangDetector(Options(command=[]))
+    detector = HangDetector(LaunchOptions(command=[]))
     assert not detector.poll([WorkerState(0, idle_seconds=1e6)])
     assert detector.poll([WorkerState(0, idle_seconds=20, stopped_seconds=16)])
-    assert not HangDetector(Options(command=[], hang_timeout=0)).poll(
+    assert not HangDetector(LaunchOptions(command=[], hang_timeout=0)).poll(
         [WorkerState(0, stopped_seconds=1e6)]
     )
 
@@ -83,7 +83,7 @@ def test_the_mfu_is_given_if_the_peak_is_known():
 
 
 def test_time_in_a_debugger_is_not_learned_as_a_step():
-    detector = HangDetector(Options(command=[]))
+    detector = HangDetector(LaunchOptions(command=[]))
     assert hangs(detector, 61)
     detector.excuse([WorkerState(0, idle_seconds=61)])
     assert not hangs(detector, 120)

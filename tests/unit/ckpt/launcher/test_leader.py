@@ -13,7 +13,7 @@ from ckpt.launcher.attribution import signal_request
 from ckpt.launcher.coordination.membership import LeadershipLost, Membership
 from ckpt.launcher.coordination.rendezvous import RendezvousInfo
 from ckpt.launcher.leader import TRANSITIONS, Leader, LeaderState
-from ckpt.launcher.options import Endpoint, Options, Size
+from ckpt.launcher.options import Endpoint, LaunchOptions, NodeRange
 from ckpt.launcher.protocol import AgentStatus, CommandReply, WorkerFailure, WorkerState
 from ckpt.launcher.reporter import JobReporter
 from ckpt.launcher.topology import Topology
@@ -60,9 +60,9 @@ class FakeAgent:
         self.status = AgentStatus(
             id=number,
             node=name,
-            unit=name,
-            position=number,
-            venue=Endpoint(name, 1),
+            node_id=name,
+            requested_rank=number,
+            master_endpoint=Endpoint(name, 1),
         )
         self.is_up = True
         self.work_per_step = 0.1
@@ -109,7 +109,7 @@ class FakeAgent:
                 self._is_running, self._stepped_at, self.stack = bool(ranks), now, None
                 self.worker = WorkerState(*ranks, activity=WorkerPhase.TRAINING) if ranks else None
             case protocol.SaveAndExit() if self._is_running and self.saves_on_request:
-                self.worker = replace(self.worker, activity=WorkerPhase.LEFT, exit_code=75)
+                self.worker = replace(self.worker, activity=WorkerPhase.EXITING, exit_code=75)
             case protocol.DumpStacks() if self._is_running:
                 return CommandReply(stacks={self.stack: [self.worker.rank]})
             case protocol.KillWorkers():
@@ -127,9 +127,9 @@ class Job:
     """Runs a real leader. Time passes, and the agents act, whenever it waits."""
 
     def __init__(self, nodes=2, spares=0, at_least=None, **options):
-        self.options = Options(command=[], **options)
-        size = Size(at_least or nodes, nodes)
-        self.topology = Topology(position=0, nodes=nodes + spares, size=size)
+        self.options = LaunchOptions(command=[], **options)
+        size = NodeRange(at_least or nodes, nodes)
+        self.topology = Topology(requested_rank=0, nodes=nodes + spares, size=size)
         self.agents = {number: FakeAgent(number) for number in range(1, nodes + spares + 1)}
         self.store, self.now = MemoryStore(), 0.0
         self.states, self.start_times, self._plan = [], [], []
@@ -389,7 +389,7 @@ def test_a_new_leader_restarts_the_old_ones_generation_on_a_spare():
 
 def test_a_new_leader_leaves_workers_running_if_the_old_one_was_a_spare():
     job = Job(spares=1)
-    job.agents[1].set(position=9)
+    job.agents[1].set(requested_rank=9)
     lose_the_leader(job, 10)
     job.at(60, job.finish)
     assert job.lead(2) == 0
@@ -398,7 +398,7 @@ def test_a_new_leader_leaves_workers_running_if_the_old_one_was_a_spare():
 
 def test_a_new_leader_finishes_a_restart_that_the_old_one_had_begun():
     job = Job(spares=1)
-    job.agents[1].set(position=9)
+    job.agents[1].set(requested_rank=9)
     outage(job, 2)
     lose_the_leader(job, 3)
     assert job.states[-1] == "WAITING"

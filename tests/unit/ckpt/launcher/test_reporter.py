@@ -21,6 +21,6 @@ def test_the_leader_keeps_its_history_while_the_record_hangs_or_fails(tmp_path, 
     recorder.emit(Kind.RESTARTED, "while its directory is missing")
     assert len(recorder.history().events) == 2
     assert not recorder.is_up_to_date
-    record.folder.mkdir()
+    record.directory.mkdir()
     wait_until(lambda: recorder.history() and recorder.is_up_to_date, "the record to catch up")
     assert [event.kind for event in record.history().events] == [Kind.STARTED, Kind.RESTARTED]

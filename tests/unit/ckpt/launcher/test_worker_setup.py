@@ -6,14 +6,14 @@ import pytest
 
 from ckpt.launcher.topology import count_workers
 from ckpt.launcher.workers.gpus import choose_cpus
-from ckpt.launcher.workers.group import defaults_for_all
-from slurm_hooks.core.hostlist import ranges
+from ckpt.launcher.workers.group import default_environment
+from slurm_hooks.core.hostlist import format_ranges
 
 
 def test_no_default_overrides_the_users_own_under_any_of_its_names():
     given = {"TORCH_NCCL_TRACE_BUFFER_SIZE": "0", "TORCH_NCCL_BLOCKING_WAIT": "1"}
     given |= {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "OMP_NUM_THREADS": "4"}
-    assert defaults_for_all(given, 8, 1) == {"TORCH_NCCL_ENABLE_MONITORING": "1"}
+    assert default_environment(given, 8, 1) == {"TORCH_NCCL_ENABLE_MONITORING": "1"}
 
 
 def test_the_number_of_workers_follows_the_flag_and_the_gpus(monkeypatch):
@@ -52,4 +52,4 @@ def test_numa_binding_on_a_simulated_topology(tmp_path, mode, cpus):
     for gpu, core in {"a": 0, "b": 0, "c": 8}.items():
         write(f"bus/pci/devices/{gpu}/local_cpulist", core, 4)
     chosen = choose_cpus(mode, "abc", frozenset(range(32)) - {11}, tmp_path)
-    assert [ranges(sorted(each)) for each in chosen] == cpus
+    assert [format_ranges(sorted(each)) for each in chosen] == cpus

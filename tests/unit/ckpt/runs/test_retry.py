@@ -19,7 +19,7 @@ from ckpt.runs.retry import (
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import RetryConfig
 from slurm_hooks.core.events import Event, Kind
-from slurm_hooks.core.payloads import to_figures
+from slurm_hooks.core.payloads import to_attributes
 
 LIMITS = RetryConfig()
 BATCH = RetryOptions(can_restart=True, can_resubmit=True)
@@ -37,7 +37,7 @@ class Run:
 
     def record(self, kind, cause=None, **figures):
         fields = {"sequence": len(self.events) + 1, "time": -len(self.events), "run": self.name}
-        self.events.append(Event(kind=kind, cause=cause, reason="", figures=figures, **fields))
+        self.events.append(Event(kind=kind, cause=cause, reason="", attributes=figures, **fields))
 
     def save(self):
         self.step += 1
@@ -49,7 +49,9 @@ class Run:
         if decision.action is not STOP:
             kind = Kind.RESTARTED if decision.action is RESTART else Kind.RESUBMITTED
             self.record(
-                kind, failure.cause, **to_figures(Retry(failure, self.step, decision.delay).payload)
+                kind,
+                failure.cause,
+                **to_attributes(Retry(failure, self.step, decision.delay).payload),
             )
         return decision
 
@@ -155,7 +157,7 @@ def test_failures_at_a_restore_roll_back_once_and_then_stop():
 
 
 def test_a_record_that_its_owner_has_garbled_breaks_nothing():
-    history = make_history((Kind.RESTARTED, {"figures": {"step": "x", "ran": "y", "node": 3}}))
+    history = make_history((Kind.RESTARTED, {"attributes": {"step": "x", "ran": "y", "node": 3}}))
     assert (
         decide_retry(RetryHistory.of(history, LIMITS), Failure(Cause.HANG), BATCH, LIMITS).action
         is RESTART

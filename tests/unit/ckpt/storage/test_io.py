@@ -27,7 +27,7 @@ def write(folder, contents, previous=None):
         extents={str(n): FileExtent(PAGE + n * MIB, [MIB]) for n in range(len(contents))},
         small_files={},
     )
-    written = io.write_files(folder, snapshot, io.Source(memoryview(mapped)), previous)
+    written = io.write_files(folder, snapshot, io.BufferSource(memoryview(mapped)), previous)
     assert [(folder / name).read_bytes() for name in snapshot.extents] == [
         bytes([byte]) * MIB for byte in contents
     ]

@@ -38,7 +38,7 @@ def test_the_limit_of_a_cgroup_above_ours_counts(tmp_path, line, job, contents):
         memory_limit.Cgroup(tmp_path / "cgroup", tmp_path),
         memory_limit.Cgroup(tmp_path / "absent"),
     )
-    assert memory_limit.room_for_snapshots(30, cgroup) == 530
+    assert memory_limit.snapshot_budget(30, cgroup) == 530
     assert (cgroup.limit(), cgroup.oom_kills()) == ((900, 899), 2)
-    assert memory_limit.room_for_snapshots(0, none) > 1 << 20
+    assert memory_limit.snapshot_budget(0, none) > 1 << 20
     assert (none.limit(), none.oom_kills()) == (None, 0)

@@ -19,9 +19,9 @@ def test_a_loaders_replay_shows_progress(folder):
             if index == 49:
                 break
     with Checkpointer(folder, {}) as checkpointer:
-        batches, before = checkpointer.batches(range(99)), own_status_block().beats
+        batches, before = checkpointer.batches(range(99)), own_status_block().heartbeat_count
         assert next(batches) == (50, 50)
-        assert own_status_block().beats - before >= 50
+        assert own_status_block().heartbeat_count - before >= 50
 
 
 def test_exiting_does_not_wait_for_the_mirror_which_the_next_start_catches_up(folder, monkeypatch):

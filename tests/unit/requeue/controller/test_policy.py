@@ -15,7 +15,7 @@ from slurm_hooks.core.events import Attempt, Kind
 from slurm_hooks.slurm.model import ENDED_STATES, Node
 
 DRAINED = [Node("n2", frozenset({"idle", "drain"}), "resurge: GPU 1 is lost", reason_time=100)]
-SAVED = (Kind.SAVED, {"figures": {"step": 10}})
+SAVED = (Kind.SAVED, {"attributes": {"step": 10}})
 INTERRUPTED = (Kind.INTERRUPTED, {"cause": Cause.SIGNAL})
 BUG = (Kind.FAILED, {"cause": Cause.USER_ERROR})
 
@@ -33,7 +33,7 @@ def decide(job, history, faulty, now=100, **config):
 
 def resubmission(job, cause=Cause.SIGNAL, step=0):
     figures = {"step": step, "successor": job + 1}
-    return Kind.RESUBMITTED, {"attempt": Attempt(job), "cause": cause, "figures": figures}
+    return Kind.RESUBMITTED, {"attempt": Attempt(job), "cause": cause, "attributes": figures}
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_the_nodes_evidence_does_not_revive_a_run_that_a_person_stopped():
 
 
 def test_a_step_is_overdue_only_well_after_the_last_launchers_result():
-    result = (Kind.FINISHED, {"figures": {"slurm_step": "0"}})
+    result = (Kind.FINISHED, {"attributes": {"slurm_step": "0"}})
     assert policy.overdue_step(make_job(), make_history(result), 600) == "0"
     assert policy.overdue_step(make_job(), make_history(result), 60) is None
     assert policy.overdue_step(make_job(restarts=1), make_history(result), 600) is None
@@ -173,7 +173,7 @@ def test_a_node_that_went_down_takes_the_blame_and_an_admins_drain_does_not():
     ],
 )
 def test_a_job_avoids_the_node_that_it_suspects_if_it_can(suspect, excluded, faulty, avoid):
-    result = Kind.INTERRUPTED, {"cause": Cause.GPU_FAULT, "figures": {"suspect": suspect}}
+    result = Kind.INTERRUPTED, {"cause": Cause.GPU_FAULT, "attributes": {"suspect": suspect}}
     assert decide(make_job(excluded=excluded), make_history(result), faulty).avoid == avoid
 
 
@@ -214,19 +214,19 @@ def test_opting_in(job, is_in):
 def test_a_job_that_saves_in_its_own_way_may_reach_its_time_limit_for_ever(launcher):
     earlier = [resubmission(job, Cause.TIME_LIMIT) for job in range(1, 7)]
     job = make_job(state="TIMEOUT", comment="resurge", start_time=40)
-    assert decide(job, make_history(*launcher, *earlier), []).action.brings_back
+    assert decide(job, make_history(*launcher, *earlier), []).action.resubmits
     assert decide(job, make_history(Kind.TRAINING, *earlier), []).action is JobAction.STOP
 
 
 def test_a_long_attempt_that_loses_its_batch_host_counts_as_progress():
     history = make_history(*(resubmission(job, Cause.NODE_FAILURE) for job in (4, 5, 6)))
     job = make_job(state="RUNNING", start_time=1)
-    assert decide(job, history, [], now=86400).action.brings_back
+    assert decide(job, history, [], now=86400).action.resubmits
     assert decide(job, history, [], now=60).action is JobAction.STOP
 
 
 def test_the_delay_that_the_launcher_chose_stands_unless_a_node_knows_better():
-    result = Kind.INTERRUPTED, {"cause": Cause.NETWORK, "figures": {"delay": 90, "ran": 2}}
+    result = Kind.INTERRUPTED, {"cause": Cause.NETWORK, "attributes": {"delay": 90, "ran": 2}}
     assert decide(make_job(), make_history(result), []).delay == 90
     assert decide(make_job(), make_history(result), DRAINED).delay == 0
 
@@ -246,7 +246,7 @@ def test_an_old_or_unrelated_drain_excuses_no_bug(before_the_end, drain, excuses
     end, drained = 10**6, 10**6 - before_the_end
     node = replace(DRAINED[0], comment=f"[resurge/1 drained={drained} {drain}]")
     decision = decide(make_job(end_time=end), make_history(SAVED, BUG), [node], now=end)
-    assert decision.action.brings_back is excuses
+    assert decision.action.resubmits is excuses
 
 
 def test_scancel_after_a_job_has_resubmitted_itself_cancels_the_run():
@@ -256,6 +256,4 @@ def test_scancel_after_a_job_has_resubmitted_itself_cancels_the_run():
 
 def test_only_a_job_that_has_asked_is_resubmitted_at_its_time_limit():
     assert decide(make_job(state="TIMEOUT"), make_history(), []).action is JobAction.STOP
-    assert decide(
-        make_job(state="TIMEOUT", comment="resurge"), make_history(), []
-    ).action.brings_back
+    assert decide(make_job(state="TIMEOUT", comment="resurge"), make_history(), []).action.resubmits

@@ -13,9 +13,9 @@ from slurm_hooks.core.events import Event, Kind
 def test_what_an_owner_reports_is_bounded_and_cannot_name_a_node():
     fields = {"step": "x", "successor": 2**70, "more": 1}
     event = sanitize(
-        Event(node="n1", kind=Kind.DRAINED, reason="\x1b" + "x" * 9999, figures=fields)
+        Event(node="n1", kind=Kind.DRAINED, reason="\x1b" + "x" * 9999, attributes=fields)
     )
-    assert (event.node, event.figures, event.reason) == (None, {}, "x" * 497 + "...")
+    assert (event.node, event.attributes, event.reason) == (None, {}, "x" * 497 + "...")
 
 
 @pytest.mark.parametrize(
@@ -43,8 +43,8 @@ def test_just_these_fields_reach_the_ledger():
     }
 
     def passing(value):
-        event = Event(kind=Kind.STARTED, reason="", figures=dict.fromkeys(names, value))
-        return set(sanitize(event).figures)
+        event = Event(kind=Kind.STARTED, reason="", attributes=dict.fromkeys(names, value))
+        return set(sanitize(event).attributes)
 
     assert passing("text") == {"name", "node"}
     assert passing(1) == {

@@ -19,7 +19,7 @@ def test_the_ledger_stores_an_event_once_and_keeps_owners_apart(tmp_path):
         attempt=Attempt(8),
         kind=Kind.CANCELLED,
         reason="not mine",
-        figures={"successor": 7},
+        attributes={"successor": 7},
     )
     assert ledger.add([LedgerEntry(real, 1000)]) == [real]
     assert ledger.add([LedgerEntry(real, 1000)]) == []

@@ -17,7 +17,7 @@ ZERO = 1_000_000
 
 
 def at(when, kind, cause=None, job=7, **figures):
-    fields = {"kind": kind, "cause": cause, "figures": figures, "reason": "as it happened"}
+    fields = {"kind": kind, "cause": cause, "attributes": figures, "reason": "as it happened"}
     return Event(time=ZERO + when, run="7-1", attempt=Attempt(job), **fields)
 
 

@@ -66,7 +66,7 @@ def test_the_index_lists_every_page_and_links_stay_among_them():
 
 
 def event(kind, reason="", cause=None, **figures):
-    return Event(attempt=Attempt(1), kind=kind, reason=reason, cause=cause, figures=figures)
+    return Event(attempt=Attempt(1), kind=kind, reason=reason, cause=cause, attributes=figures)
 
 
 def for_run(*events, is_held=False):
@@ -87,7 +87,9 @@ def for_finding(finding):
 
 def readings(label, cause, table):
     device = rules.Device("id", label, cause, {rule.signal: 1 for rule in table})
-    return list(rules.judge(rules.learn(rules.Baseline(), device, table, 0), device, table))
+    return list(
+        rules.judge(rules.update_baseline(rules.Baseline(), device, table, 0), device, table)
+    )
 
 
 def test_each_reading_of_a_gpu_has_its_page():
@@ -133,7 +135,9 @@ def test_each_kernel_message_has_its_page(page, messages):
 
 def result_of(error):
     worker = WorkerState(0, exit_code=1, failure=WorkerFailure(1, error))
-    status = AgentStatus(id=1, node="n1", unit="n1", venue=Endpoint("", 0), workers=[worker])
+    status = AgentStatus(
+        id=1, node="n1", node_id="n1", master_endpoint=Endpoint("", 0), workers=[worker]
+    )
     result = attribute_failure([status], [] if error else [status], None, None)
     return event(result.kind, result.reason, result.cause)
 

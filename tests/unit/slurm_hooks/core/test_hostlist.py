@@ -3,7 +3,13 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurm_hooks.core.hostlist import HostList, expand, host_list, numbers, ranges
+from slurm_hooks.core.hostlist import (
+    HostList,
+    expand,
+    expand_ranges,
+    format_host_list,
+    format_ranges,
+)
 
 
 def test_a_host_list_holds_what_it_expands_to():
@@ -16,9 +22,9 @@ def test_a_host_list_holds_what_it_expands_to():
 
 @given(st.sets(st.integers(0, 40), min_size=1).map(sorted))
 def test_ranges_and_numbers_undo_each_other(tasks):
-    assert list(map(int, numbers(ranges(tasks)))) == tasks
+    assert list(map(int, expand_ranges(format_ranges(tasks)))) == tasks
 
 
 def test_names_are_joined_with_their_leading_zeros():
     hosts = "login,gpu[08-10,12],n1"
-    assert host_list(expand(hosts)) == hosts
+    assert format_host_list(expand(hosts)) == hosts

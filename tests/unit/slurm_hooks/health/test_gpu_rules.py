@@ -10,7 +10,7 @@ def verdicts_over_time(signal, readings):
     table, baseline, seen_times, verdicts = gpu_rules(GpuConfig()), rules.Baseline(), {}, []
     for now, value in readings:
         device = rules.Device("a", "GPU 0", Cause.GPU_FAULT, {signal: value})
-        baseline = rules.learn(baseline, device, table, now)
+        baseline = rules.update_baseline(baseline, device, table, now)
         (finding,), seen_times = rules.debounce(
             list(rules.judge(baseline, device, table)), seen_times, now
         )

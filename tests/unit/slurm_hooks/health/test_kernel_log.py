@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 from support import reference_data
 
-from ckpt.diagnosis.classify import lines_with
-from ckpt.diagnosis.explain import KEYWORDS, explain
+from ckpt.diagnosis.explain import KEYWORDS, explain, find_lines
 from slurm_hooks.core.config import KernelConfig
 from slurm_hooks.core.findings import Action
 from slurm_hooks.health.kernel_log import Cursor, KernelLog, judge_kernel_log
@@ -35,7 +34,7 @@ def both_verdicts(path):
     actions = {"drain" if f.is_fault else f.action.value for f in findings}
     of_node = "drain" if "drain" in actions else "restart_job" if "restart" in actions else "none"
     with path.open("rb") as file:
-        return of_node, explain(lines_with(KEYWORDS, file), KernelConfig()).node_action
+        return of_node, explain(find_lines(KEYWORDS, file), KernelConfig()).node_action
 
 
 def test_every_reference_case_gets_its_verdict(tmp_path):

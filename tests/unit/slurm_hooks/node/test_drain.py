@@ -49,7 +49,7 @@ def test_the_breaker_refuses_a_drain_past_either_limit(nodes, expected):
 )
 def test_a_job_is_held_when_chance_does_not_explain_its_drains(attempts, changes, now, is_held):
     records = [
-        DrainRecord(drained=1, job_signature=job_signature(make_job()), attempt=a)
+        DrainRecord(drained_at=1, job_signature=job_signature(make_job()), attempt=a)
         for a in attempts.split()
     ]
     nodes = [

@@ -96,7 +96,7 @@ def test_output_that_is_not_understood_is_refused(text):
 @pytest.mark.parametrize("state", ["EXPEDITING", "SPECIAL_EXIT", "?", "", "FAILED_OVER", "failed"])
 def test_an_unknown_job_state_does_not_count_as_ended(state):
     (job,) = parse_jobs(job_row(State=state, RestartCnt="1"), SEPARATOR)
-    assert not (job.ended or job.running or job.cut_short or job.waiting_after)
+    assert not (job.ended or job.running or job.ended_by_slurm or job.requeued_from)
 
 
 def test_a_partition_may_be_empty_but_a_host_list_must_be_understood():

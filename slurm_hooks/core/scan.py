@@ -1,5 +1,0 @@
-"""The former home of `spans`."""
-
-from slurm_hooks.core.files import spans
-
-__all__ = ["spans"]
