@@ -332,6 +332,11 @@ class OptimizerStepHook:
         # The optimizers that have stepped in this iteration, and in the last
         self._stepped, self._stepped_last = set[int](), set[int]()
         self._policies: dict[str, _GradientPolicy] = defaultdict(_GradientPolicy)
+        # FSDP1 wraps a gradient in a new tensor in each backward pass, so only its storage shows
+        # whether the loop has dropped it. By parameter: the policy, and the last applied storage.
+        flat = {id(p) for module in state.modules.values() for p in module.fsdp.flat_parameters()}
+        self._fsdp1_policies: dict[int, _GradientPolicy] = {}
+        self._fsdp1_storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self._hooks = [
             optimizers.register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step)),
             optimizers.register_optimizer_step_post_hook(torch.compiler.disable(self._after_step)),
@@ -340,6 +345,7 @@ class OptimizerStepHook:
             # Those that exist already are left from a warm-up, or from the capture of a CUDA graph.
             self._mark_applied(parameters.values())
             policy = self._policies[name]
+            self._fsdp1_policies |= dict.fromkeys(flat & set(map(id, parameters.values())), policy)
             policy.clears = any(p.grad is not None for p in parameters.values())
             hook = torch.compiler.disable(functools.partial(self._on_gradient, policy))
             watched = _first_and_last_trained(parameters.values())
@@ -431,7 +437,7 @@ class OptimizerStepHook:
 
     def _on_gradient(self, policy: _GradientPolicy, parameter: torch.Tensor) -> None:
         self._call_order.on_backward()
-        if id(parameter) in self._applied:
+        if id(parameter) in self._applied and id(parameter) not in self._fsdp1_policies:
             # Adding this pass's gradient was one change. Zeroing it before was another.
             changes = self._changes_since_applied(parameter, parameter.grad)
             policy.carries_over |= changes == 1
@@ -445,6 +451,16 @@ class OptimizerStepHook:
                 old = self._applied.get(id(parameter))
                 is_new = old is not None and old[0]() is not gradient
                 self._applied[id(parameter)] = weakref.ref(gradient), _version(gradient), is_new
+                if id(parameter) in self._fsdp1_policies:
+                    self._compare_storage(id(parameter), gradient.untyped_storage())
+
+    def _compare_storage(self, key: int, storage: torch.UntypedStorage) -> None:
+        """Learn an FSDP1 policy. Gradients that the loop zeroes in place count as carried over."""
+        if old := self._fsdp1_storages.get(key):
+            policy = self._fsdp1_policies[key]
+            policy.carries_over |= old() is storage
+            policy.clears |= old() is not storage
+        self._fsdp1_storages[key] = weakref.ref(storage)
 
     def _changes_since_applied(self, parameter: torch.Tensor, gradient: Any) -> int | None:
         """Count the in-place changes, or return None if it is not the tensor that was applied."""

@@ -172,9 +172,10 @@ class FsdpUnits:
         except AttributeError as error:
             raise missing_api(f"{error.name} in FSDP") from None
 
-    def flat_sharded_parameters(self) -> list[nn.Parameter]:
-        """Return FSDP1's sharded parameters, whose optimizer state cannot be resharded."""
-        flats = [h.flat_param for h, _ in self.flat_handles if h.uses_sharded_strategy]
+    def flat_parameters(self, *, only_sharded: bool = False) -> list[nn.Parameter]:
+        """Return FSDP1's flat parameters, and the original ones that are views of them."""
+        handles = [h for h, _ in self.flat_handles if h.uses_sharded_strategy or not only_sharded]
+        flats = [handle.flat_param for handle in handles]
         return [parameter for flat in flats for parameter in [flat, *(flat._params or ())]]
 
     @contextmanager

@@ -60,6 +60,12 @@ def test_each_kind_of_state_on_two_ranks(folder, name):
     on_ranks(2, assert_resumes_exactly, folder, [SHARDED_KINDS[name]], Loop(accumulation=3))
 
 
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_fsdp1_gradients_that_the_loop_never_clears_on_two_ranks(folder, accumulation):
+    kinds = [kind for name, kind in SHARDED_KINDS.items() if name.startswith("fsdp1")]
+    on_ranks(2, assert_resumes_exactly, folder, kinds, Loop(accumulation, clears="never"))
+
+
 def test_unreduced_fsdp_gradients_delay_a_save_although_another_optimizer_has_stepped(folder):
     kinds = [SHARDED_KINDS["fsdp2_without_sync"], KINDS["two_optimizers_with_different_periods"]]
     on_ranks(2, assert_resumes_exactly, folder, kinds, Loop(accumulation=3), [("usr1", 3)])
