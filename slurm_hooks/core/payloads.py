@@ -118,13 +118,10 @@ def to_attributes(*payloads: Payload) -> Attributes:
 def from_attributes(attributes: Attributes, kind: type[P]) -> P:
     """Read one payload. Users can edit their records, so a value of a wrong type is ignored."""
     try:
-        return msgspec.convert(attributes, kind, strict=False)
+        return msgspec.convert(attributes, kind)
     except msgspec.ValidationError:
-        return msgspec.convert(
-            {name: value for name, value in attributes.items() if _fits(name, value, kind)},
-            kind,
-            strict=False,
-        )
+        valid = {name: value for name, value in attributes.items() if _fits(name, value, kind)}
+        return msgspec.convert(valid, kind, strict=False)
 
 
 def _fits(name: str, value: object, kind: type[Payload]) -> bool:

@@ -26,7 +26,7 @@ mount --bind "$here/.." /opt/tests
 # A virtual environment of its own, since hooks run with -I, which ignores PYTHONPATH.
 "$python" -m venv --without-pip /opt/resurge
 python=/opt/resurge/bin/python
-printf '/opt/source\n/opt/packages\n/opt/tests\n' >"$($python -c "$site")/release.pth"
+printf '/opt/source\n/opt/packages\n/opt/tests\n/opt/tests/helpers\n' >"$($python -c "$site")/release.pth"
 printf '#!%s\nfrom resurge.cli.main import main\nmain()\n' $python >/opt/resurge/bin/resurge
 chmod +x /opt/resurge/bin/resurge
 

@@ -244,7 +244,9 @@ class TrainingState:
 
     def bound_to_world_size(self) -> set[str]:
         """Return the entries that cannot be restored on another number of ranks."""
-        flat = {id(p) for m in self.modules.values() for p in m.fsdp.flat_parameters(only_sharded=True)}
+        flat = {
+            id(p) for m in self.modules.values() for p in m.fsdp.flat_parameters(only_sharded=True)
+        }
         return self.per_rank | {
             name
             for name, optimizer in self.optimizers.items()

@@ -28,8 +28,8 @@ from resurge.site.run_watcher import wait_until
 from slurm_hooks.core.events import Attempt, Event
 from slurm_hooks.slurm.model import Job
 
-CHECKOUT = Path(__file__).parents[1]
-SCRIPTS = Path(__file__).with_name("scripts")
+CHECKOUT = Path(__file__).parents[2]
+SCRIPTS = CHECKOUT / "tests/scripts"
 # Not nobody, whom Slurm 26.05 refuses as its SlurmUser.
 PLAIN_USER = pwd.getpwnam("daemon") if os.geteuid() == 0 else pwd.getpwuid(os.geteuid())
 
