@@ -1,14 +1,19 @@
-"""Checks that the generated references, the links and the completion line are up to date."""
+"""Checks that the generated references, links, diagrams and completion line are up to date."""
 
 import re
 import runpy
 from itertools import pairwise
 
 import click
+import pytest
 from markdown_it import MarkdownIt
 from support import CHECKOUT, run
 
+from ckpt.launcher import leader
+from ckpt.training import runtime
+from requeue.controller import loop
 from resurge.cli.main import main
+from slurm_hooks.node import state
 
 GENERATE = runpy.run_path(str(CHECKOUT / "docs/generate.py"))
 
@@ -57,6 +62,31 @@ def test_the_readme_links_to_every_page():
     _, links = read_page(CHECKOUT / "README.md")
     pages = {f"docs/{path.name}" for path in (CHECKOUT / "docs").glob("*.md")}
     assert pages - set(links) == set()
+
+
+def diagram_edges(heading):
+    """Return the source, target and label of each edge in the diagram under a heading."""
+    page = (CHECKOUT / "docs/architecture.md").read_text()
+    section = page.partition(f"### {heading}\n")[2].partition("\n#")[0]
+    return re.findall(r"^ +(\w+) --> (\w+)(?:: (.*))?$", section, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("heading", "table"),
+    [
+        ("Leader states", leader.TRANSITIONS),
+        ("Rank states", runtime._TRANSITIONS),
+        ("Controller states", loop._TRANSITIONS),
+    ],
+)
+def test_a_state_diagram_has_the_edges_of_its_table(heading, table):
+    edges = [(source.name, target.name) for source in table for target in table[source]]
+    assert sorted(edge[:2] for edge in diagram_edges(heading)) == sorted(edges)
+
+
+def test_the_node_diagram_has_the_edges_and_triggers_of_its_table():
+    edges = [(old.name, new.name, why.name) for (old, why), new in state.TRANSITIONS.items()]
+    assert sorted(diagram_edges("Node states")) == sorted(edges)
 
 
 def test_bash_completes_with_the_line_from_the_docs():
