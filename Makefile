@@ -2,7 +2,7 @@ VENV ?= .venv
 # Debian's own, because every user can run it. One under /root would fail the plain-user tests.
 PYTHON ?= /usr/bin/python3
 # More than there are cores, since the tests on Slurm mostly wait.
-WORKERS ?= 8
+WORKERS ?= 6
 # The tests start Python thousands of times, so it must be allowed to cache bytecode.
 export PYTHONDONTWRITEBYTECODE =
 PYTEST_ARGS = -m pytest --numprocesses=$(WORKERS) --dist=load --maxschedchunk=1

@@ -15,6 +15,8 @@ import pytest
 from hypothesis import settings
 from support import CHECKOUT, Cluster, built_once
 
+from ckpt.ipc import own_status_block
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -84,11 +86,12 @@ def in_a_new_directory(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def own_signal_handlers():
-    """Undo the handlers that a Checkpointer installs."""
+    """Undo the handlers that a Checkpointer installs, and forget any signal that they got."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGUSR1, signal.SIGTERM)}
     yield
     for number, handler in handlers.items():
         signal.signal(number, handler)
+    own_status_block().signal = 0
 
 
 @pytest.fixture

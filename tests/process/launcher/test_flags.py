@@ -79,7 +79,7 @@ def test_without_the_launcher_a_ckpt_beside_the_script_is_named_as_the_problem(s
     Path("ckpt.py").touch()
     name = script("import resurge; resurge.Checkpointer")
     hidden = run(sys.executable, name, check=False).stderr.splitlines()[-1]
-    assert "ckpt.py hides Resurge's package `ckpt`; rename it" in hidden
+    assert "ckpt.py shadows Resurge's package `ckpt`; rename it" in hidden
 
 
 @pytest.mark.parametrize(

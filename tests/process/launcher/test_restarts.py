@@ -66,7 +66,7 @@ with resurge.Checkpointer("runs/{run}", {}, every=1) as checkpointer:
 def test_a_crash_without_progress_gets_three_restarts():
     done = run(RESURGE, "run", TRAIN, "--segfault-at=2", check=False)
     assert (done.returncode, done.stderr.count("resurge: restart ")) == (1, 3)
-    assert "3 times without a checkpoint" in done.stderr.splitlines()[-1]
+    assert "3 restarts without a checkpoint" in done.stderr.splitlines()[-1]
 
 
 def test_a_directory_that_changes_with_each_start_does_not_start_over(script):
