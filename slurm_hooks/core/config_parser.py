@@ -4,6 +4,7 @@ It walks YAML's nodes, which keep their line numbers, and converts each value fr
 and values are taken as people type them, such as MaxTemperature: 85C.
 """
 
+import codecs
 import functools
 import itertools
 import re
@@ -153,7 +154,8 @@ def describe(expected: Any) -> str:
 
 def _find_typo(text: bytes, error: ConfigError) -> str | None:
     """YAML fails some way after a typo, so describe the nearest one before the error."""
-    lines = text.decode("utf-8-sig", "replace").splitlines()
+    is_utf16 = text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    lines = text.decode("utf-16" if is_utf16 else "utf-8-sig", "replace").splitlines()
     for number, line in reversed(list(enumerate(lines, 1))):
         for pattern, advice in _COMMON_TYPOS.items():
             if number in error.typo_lines and (match := re.match(pattern, line[:200])):

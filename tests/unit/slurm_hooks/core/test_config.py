@@ -166,3 +166,10 @@ def test_aliases_that_expand_without_bound_are_refused(tmp_path):
     (tmp_path / "nested.yaml").write_text("nodes:\n  h0: &a0 {node.gpus: 2}\n" + "".join(levels))
     with pytest.raises(ResurgeError, match="aliases expand to over"):
         load_config(tmp_path / "nested.yaml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_typo_gets_the_same_advice_in_each_encoding(encoding, tmp_path):
+    (tmp_path / "resurge.yaml").write_text("mode: observe\n[gpus]\npatience: 1s\n", encoding)
+    with pytest.raises(ResurgeError, match="line 2: write `gpus:`"):
+        load_config(tmp_path / "resurge.yaml")
