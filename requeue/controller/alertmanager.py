@@ -22,7 +22,7 @@ from slurm_hooks.slurm.client import Slurm, node_addresses
 
 MAX_NODES = 64
 _HOST_LABELS = ("node", "hostname", "Hostname")  # dcgm-exporter has used both of the last two
-_SECONDS_FOR_AN_AGENT = 5
+_AGENT_TIMEOUT_SECONDS = 5
 
 
 class _WebhookAlert(msgspec.Struct):
@@ -100,7 +100,7 @@ def _deliver(batch: AlertBatch, address: str, port: int, token: bytes) -> str:
     body = msgspec.json.encode(batch)
     headers = {"Authorization": b"Bearer " + signature(token, body)}
     try:  # http.client follows no redirect and uses no proxy
-        with closing(HTTPConnection(address, port, timeout=_SECONDS_FOR_AN_AGENT)) as connection:
+        with closing(HTTPConnection(address, port, timeout=_AGENT_TIMEOUT_SECONDS)) as connection:
             connection.request("POST", "/alerts", body, headers)
             answer = connection.getresponse()
             if answer.status == HTTPStatus.OK:

@@ -35,7 +35,7 @@ class EventSink:
         self.counts = Counter[tuple[Kind, Cause | None]]()
         self.ledger, self._is_on_disk = Ledger(None, write=True), False
         self.election = LeaderElection(config.redis) if config.redis.url else None
-        self.trouble = ""  # the ledger's last error
+        self.last_error = ""  # of the ledger
         self._next_prune = 0.0
         self._cursor = ControllerCursor(0, 0, [])
         self._open()
@@ -83,7 +83,7 @@ class EventSink:
             self.election.share_cursor(text)
         with self._logging_errors():
             self.ledger.set_metadata(_CURSOR_KEY, text)
-            self.trouble = "" if self._is_on_disk else self.trouble
+            self.last_error = "" if self._is_on_disk else self.last_error
 
     def _publish(self, events: list[Event]) -> None:
         self.counts.update((event.kind, event.cause) for event in events)
@@ -103,8 +103,8 @@ class EventSink:
         try:
             yield
         except (sqlite3.Error, OverflowError, ResurgeError) as error:
-            if str(error) != self.trouble:
+            if str(error) != self.last_error:
                 log.error(
                     "the ledger is losing events, though jobs are still resubmitted: %s", error
                 )
-            self.trouble = str(error)
+            self.last_error = str(error)

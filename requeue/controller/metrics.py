@@ -47,10 +47,10 @@ class ControllerMetrics(Collector):
             yield GaugeMetricFamily(f"resurge_controller_{name}", meaning, value)
 
         parts = {
-            "ledger": sink.trouble,
+            "ledger": sink.last_error,
             "redis": sink.election and sink.election.redis.last_error,
             "slurm": self.slurm_is_failing,
-            "notifications": sink.notifier and sink.notifier.trouble,
+            "notifications": sink.notifier and sink.notifier.last_error,
         }
         trouble = GaugeMetricFamily("resurge_trouble", "1 while a part fails", labels=["part"])
         for part, failure in parts.items():

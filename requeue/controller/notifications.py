@@ -38,14 +38,17 @@ _FAILURES = (
     *(Cause.COLLECTIVE_TIMEOUT, Cause.HANG, Cause.PEER_DIED, Cause.RENDEZVOUS),
 )
 # Chat services take these for mentions and links, and a reason can hold a user's text.
-_DEFUSED = str.maketrans("<>@[]", "\u2039\u203a\uff20()")
+_HARMLESS_LOOKALIKES = str.maketrans("<>@[]", "\u2039\u203a\uff20()")
 
 
-class Message(NamedTuple):
+class Notification(NamedTuple):
     """Holds the text of one notification."""
 
     title: str
     body: str
+
+
+Message = Notification  # the name that resurge.cli.admin imports
 
 
 def should_notify(event: Event, now: float) -> bool:
@@ -75,7 +78,7 @@ class Digest:
         if len(self._first) < MAX_LINES:
             self._first.append(event)
 
-    def message(self) -> Message:
+    def message(self) -> Notification:
         """Return a message with counts in its title and the first events in its body."""
         events = sorted(self._first, key=lambda event: event.time)
         lines = [f"{subject_of(event)}: {event.reason}" for event in events]
@@ -86,11 +89,11 @@ class Digest:
             f"{subjects[what] if count == 1 and what in subjects else count} {what}"
             for what, count in self._counts.items()
         )
-        return Message(_as_text(f"Resurge: {title}"), "\n".join(map(_as_text, lines)))
+        return Notification(_as_text(f"Resurge: {title}"), "\n".join(map(_as_text, lines)))
 
 
 def _as_text(line: str) -> str:
-    return one_line(line).translate(_DEFUSED)
+    return one_line(line).translate(_HARMLESS_LOOKALIKES)
 
 
 class Route(NamedTuple):
@@ -99,7 +102,7 @@ class Route(NamedTuple):
     name: str  # without its URL, which is a secret
     service: "Apprise"
 
-    def send(self, message: Message) -> bool:
+    def send(self, message: Notification) -> bool:
         """Send a message, and return whether the service took it."""
         # As a warning, since Opsgenie opens no alert for anything milder.
         return bool(self.service.notify(message.body, message.title, "warning", body_format="text"))
@@ -133,7 +136,7 @@ class Notifier:
     def __init__(self, config: NotifyConfig, is_leader: Callable[[], bool]) -> None:
         self._config, self._is_leader = config, is_leader
         self._digest, self._lock, self._has_events = Digest(), threading.Lock(), threading.Event()
-        self.trouble = ""
+        self.last_error = ""
         threading.Thread(target=self._run, daemon=True).start()
 
     def add(self, events: Iterable[Event]) -> None:
@@ -145,15 +148,15 @@ class Notifier:
                 self._has_events.set()
 
     def _run(self) -> NoReturn:
-        self._routes()  # so that a mistake shows before the first incident
+        self._routes()  # so that a mistake shows before the first notification is due
         while True:
             message = self._gather()
             # A standby gathers too, and so can send for a leader that dies meanwhile.
             if self._is_leader():
                 self._send(message)
 
-    def _gather(self) -> Message:
-        """Collect events until a whole wait has brought none, and return their digest."""
+    def _gather(self) -> Notification:
+        """Collect events until none has come for notify.wait, and return their digest."""
         self._has_events.wait()
         for _ in range(_MAX_WAITS):
             self._has_events.clear()
@@ -165,26 +168,26 @@ class Notifier:
             digest, self._digest = self._digest, Digest()
         return digest.message()
 
-    def _send(self, message: Message) -> None:
+    def _send(self, message: Notification) -> None:
         routes = self._routes()
         for tries in range(_TRIES if routes else 0):
             time.sleep(self._config.wait if tries else 0)
             if not (routes := [route for route in routes if not route.send(message)]):
-                self.trouble = ""
+                self.last_error = ""
                 return
             names = ", ".join(route.name for route in routes)
-            self._report_trouble(f"{names} did not take a message; try `resurge notify --test`")
+            self._log_error(f"{names} did not take a message; try `resurge notify --test`")
 
     def _routes(self) -> list[Route]:
         try:
             return read_routes(self._config)
         except ResurgeError as error:
-            self._report_trouble(str(error))
+            self._log_error(str(error))
         except Exception as error:  # from one of apprise's many plugins; its text can quote a URL
-            self._report_trouble(f"apprise raised {type(error).__name__}; check notify.urls_file")
+            self._log_error(f"apprise raised {type(error).__name__}; check notify.urls_file")
         return []
 
-    def _report_trouble(self, trouble: str) -> None:
-        if trouble != self.trouble:
-            log.error("notifications are failing: %s", trouble)
-        self.trouble = trouble
+    def _log_error(self, error: str) -> None:
+        if error != self.last_error:
+            log.error("notifications are failing: %s", error)
+        self.last_error = error

@@ -20,7 +20,7 @@ from slurm_hooks.slurm.model import Job, Node
 # A job can wait out a collective's timeout for this long after its GPU was lost.
 _MAX_SECONDS_FROM_FAULT_TO_END = 3 * 3600
 _CERTAIN_CAUSES = (Cause.GPU_FAULT, Cause.PREEMPTED, Cause.TIME_LIMIT, Cause.CANCELLED)
-_SECONDS_TO_END_A_STEP = 120
+_STEP_EXIT_TIMEOUT_SECONDS = 120
 
 
 class NodeFault(msgspec.Struct, frozen=True):
@@ -34,7 +34,7 @@ class NodeFault(msgspec.Struct, frozen=True):
     attempt: str = ""  # the one that had the faulty GPU, if that is known
 
     def may_explain(self, attempt: Attempt, ended: float, window: float) -> bool:
-        """Return whether it can be why the attempt ended. A fault may show `window` late."""
+        """Return whether it may have ended the attempt. It can be seen up to `window` s later."""
         if self.time > ended + window:
             return False
         max_age = window if self.is_mild else _MAX_SECONDS_FROM_FAULT_TO_END
@@ -215,7 +215,7 @@ def decide(
 def overdue_step(job: Job, history: History, now: float) -> str | None:
     """Return the srun step that outlives its launcher. srun can wait for ever for a node."""
     last = history.last(Kind.STARTED, *RESULTS, attempt=job.attempt)
-    if last and now > last.time + _SECONDS_TO_END_A_STEP:
+    if last and now > last.time + _STEP_EXIT_TIMEOUT_SECONDS:
         return last.payload(ExitInfo).slurm_step or None
     return None
 

@@ -32,7 +32,7 @@ from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
 from slurm_hooks.slurm.model import Job
 
 MAX_EVENTS = 200
-_SECONDS_FOR_FILES = 30
+_IO_TIMEOUT_SECONDS = 30
 _MAX_MEMORY = 2 << 30  # a record is its owner's, and can be of any size
 
 
@@ -156,14 +156,14 @@ def _with_restart_count(item: WorkItem) -> WorkItem:
 
 def main() -> None:
     """Read a request from stdin, and print the results as the last line of stdout."""
-    _, most = resource.getrlimit(resource.RLIMIT_DATA)
-    if most == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, most))
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
+    if hard_limit == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, hard_limit))
     request = msgspec.convert(json.load(sys.stdin), ReconcileRequest)
     slurm, results = Slurm(request.slurm), list[ReconcileResult]()
     for item in request.items:
         # SIGALRM keeps its default action, since nothing milder ends a wait for a dead mount.
-        signal.alarm(int(_SECONDS_FOR_FILES + 3 * request.slurm.timeout))
+        signal.alarm(int(_IO_TIMEOUT_SECONDS + 3 * request.slurm.timeout))
         try:
             events = reconcile(slurm, request.config, request.limits, item)
             results.append(ReconcileResult(events[-MAX_EVENTS:]))

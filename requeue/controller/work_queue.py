@@ -20,7 +20,7 @@ MAX_AGE_SECONDS = 24 * 3600
 _FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 2, 120
 _MAX_BATCH_SIZE = 50
 # A batch that is older than this is blocked on something, and does not count against the limit.
-_YOUNG_SECONDS, _MAX_YOUNG_BATCHES = 3, 16
+_ACTIVE_SECONDS, _MAX_ACTIVE_BATCHES = 3, 16
 _MAX_BATCHES_PER_OWNER, _OVERLOAD_BATCHES = 4, 32  # in an overload, each owner gets one
 # Most jobs have no record, but one may get it late, when its script comes to the training.
 _SWEEPS_BETWEEN_POLLS_WITHOUT_RECORD = 12
@@ -63,7 +63,7 @@ class _Entry:
 class Batch:
     """Holds the work items of one owner, for one child process."""
 
-    items: list[WorkItem]  # of one owner
+    items: list[WorkItem]
     started: float
 
     @property
@@ -145,8 +145,8 @@ class WorkQueue:
                 load[owner] += 1
         share = _MAX_BATCHES_PER_OWNER if len(running) < _OVERLOAD_BATCHES else 1
         allowed = [batch for turn, batch in sorted(waiting, key=lambda w: w[0]) if turn < share]
-        young = sum(now - batch.started < _YOUNG_SECONDS for batch in running)
-        return allowed[: max(0, _MAX_YOUNG_BATCHES - young)]
+        active = sum(now - batch.started < _ACTIVE_SECONDS for batch in running)
+        return allowed[: max(0, _MAX_ACTIVE_BATCHES - active)]
 
 
 @dataclass(slots=True)

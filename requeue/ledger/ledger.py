@@ -75,7 +75,7 @@ class Ledger:
     def add(self, entries: Iterable[LedgerEntry], *, unsent: bool = False) -> list[Event]:
         """Store events, each only once, and return those that are new.
 
-        A routine event replaces the one before, or they would be most of the ledger.
+        An event replaces an older one with its `dedup_key`, or saves would be most of the ledger.
         """
         with self._database:
             return [entry.event for entry in entries if self._insert(entry, unsent)]

@@ -30,7 +30,7 @@ KINDS = {
 KIND_OF = {cause: kind for kind, causes in KINDS.items() for cause in causes}
 WASTE = (TimeCategory.DETECTION, TimeCategory.RESTART, TimeCategory.LOST_WORK)
 MAX_RUNS, MAX_NODES = 50, 10
-_HELD: list[TimeCategory] = [
+_ALLOCATED: list[TimeCategory] = [
     category for category in TimeCategory if category is not TimeCategory.QUEUE
 ]
 _DRIFT = 0.05
@@ -148,7 +148,7 @@ class RunReport(msgspec.Struct):
 
 
 class Report(msgspec.Struct):
-    """Holds the whole report."""
+    """Holds every section of the report."""
 
     subject: str
     since: float
@@ -192,7 +192,7 @@ class Period:
 def make_report(subject: str, period: Period, config: Config) -> Report:
     """Compute the report for a period."""
     by_run = [_gpu_hours(timeline, period.since) for timeline in period.timelines]
-    gpu_hours = {category: math.fsum(map(itemgetter(category), by_run)) for category in _HELD}
+    gpu_hours = {category: math.fsum(map(itemgetter(category), by_run)) for category in _ALLOCATED}
     failures = len(period.unplanned)
     in_use = sum(gpu_hours.values()) - gpu_hours[TimeCategory.SPARE]
     between = in_use / failures if failures and in_use else None
@@ -288,16 +288,16 @@ def _percentile(ordered: Sequence[float], percent: int) -> float | None:
 def _recoveries(kind: str, failures: list[FailureCost]) -> Recoveries:
     measured = [failure for failure in failures if failure.seconds is not None]
     times = sorted(failure.seconds or 0 for failure in measured)
-    options = (
+    means = (
         statistics.fmean(getattr(failure, part) for failure in measured) if measured else None
         for part in ("detection", "queue", "restart", "lost_work")
     )
     percentiles = (_percentile(times, percent) for percent in (50, 95, 99))
-    return Recoveries(kind, len(failures), len(measured), *percentiles, *options)
+    return Recoveries(kind, len(failures), len(measured), *percentiles, *means)
 
 
 def _gpu_hours(timeline: RunTimeline, since: float) -> dict[TimeCategory, float]:
-    hours = dict.fromkeys(_HELD, 0.0)
+    hours = dict.fromkeys(_ALLOCATED, 0.0)
     saving = spare = 0.0
     queue = TimeCategory.QUEUE  # looking it up takes longer than the rest of the loop
     for span in timeline.spans:

@@ -59,7 +59,7 @@ class StepTimeSample(msgspec.Struct, gc=False):
 
 
 class FailureCost(msgspec.Struct, gc=False):
-    """Measures, in seconds, from the last step before an interruption to the first after it."""
+    """Holds the seconds from the last step before an interruption to the first after it."""
 
     time: float
     cause: Cause
@@ -137,7 +137,7 @@ class RunTimeline:
         self.state, self._step = "running", None
         if (
             self._failure and self.safe_since is None
-        ):  # it shows no steps, so a start counts as a recovery
+        ):  # it reports no steps, so a start counts as a recovery
             self._failure.recovered, self._failure.restart, self._failure = True, None, None
 
     def _training(self, event: Event) -> None:
@@ -191,7 +191,7 @@ class RunTimeline:
         self._attempt = None
 
     def _decided(self, event: Event) -> None:
-        """Take a decision, which may come after the next attempt began, and know the cause."""
+        """Apply a resubmission or a stop. It can be logged late, and can correct the cause."""
         by_hand = bool(event.payload(Resubmission).by_hand)
         is_late = self._attempt not in (None, event.attempt)
         if not is_late and (self._attempt or not self._failure):

@@ -125,7 +125,7 @@ def runbook_for_fault(cause: Cause | None, reason: str) -> str | None:
 def runbook_for_run(
     history: History, summary: RunSummary, min_mfu_percent: float, *, is_held: bool
 ) -> str | None:
-    """Return the page for what stopped the run, or else for its latest trouble."""
+    """Return the page for what stopped the run, or else for its latest problem."""
     if is_held:
         return "breaker-tripped"
     if summary.state == "failed":
@@ -136,16 +136,16 @@ def runbook_for_run(
     is_slow = mfu is not None and mfu * 100 < min_mfu_percent
     # A resubmission repeats the result's cause, but not always the details.
     judged = {(e.attempt, e.cause) for e in history.all(*RESULTS)}
-    troubles = (
+    pages = (
         _for_event(e)
         for e in reversed(history.events)
         if not (e.kind in RESUBMISSIONS and (e.attempt, e.cause) in judged)
     )
-    return _first(troubles) or ("mfu-falling" if is_slow else None)
+    return _first(pages) or ("mfu-falling" if is_slow else None)
 
 
 def runbook_for_node(events: Sequence[Event]) -> str | None:
-    """Return the page for a node that is not drained, by its events since it last was."""
+    """Return the page for a node that is not drained, by the events since its last drain."""
     recent = list(
         takewhile(lambda e: e.kind not in (Kind.DRAINED, Kind.RETURNED), reversed(events))
     )

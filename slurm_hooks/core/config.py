@@ -248,7 +248,7 @@ class ReportConfig(Section, frozen=True):
 
 
 class Config(Section, frozen=True):
-    """The whole file."""
+    """The config file, with all its sections."""
 
     mode: Literal["enforce", "observe"] = "enforce"
     slurm: SlurmConfig = SlurmConfig()

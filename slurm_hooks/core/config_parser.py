@@ -416,5 +416,5 @@ def _number(text: str, kind: type[float], rules: Meta) -> float:
     if re.match(r"\d+\.\d{3}(?![\dkKM])", text):
         raise ValueError("the point may separate thousands")
     if (number := round(number, 6)) % 1 and (unit != "MiB" or text[-1].isdigit()):
-        raise ValueError("it is not whole")
+        raise ValueError("it is not an integer")
     return round(number) if number < 1e18 else number

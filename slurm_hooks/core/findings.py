@@ -81,7 +81,7 @@ class Finding(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     # The seconds for which it must last before it is a fault
     min_duration: float = msgspec.field(default=0, name="patience")
     cause: Cause = Cause.GPU_FAULT
-    gpu: str = ""  # its bus id, where the trouble is one GPU's alone
+    gpu: str = ""  # its bus id, if the finding is about one GPU
     advice: str = ""  # what a person can do about it
 
     @property

@@ -116,7 +116,7 @@ def as_devices(
 def judge_driver(
     reading: GpuReading, known: Sequence[GpuIdentity], minimum: int, in_slurm: int, grace: float
 ) -> Iterator[Finding]:
-    """Yield findings on whether all GPUs are there and answer. Slurm counts MIG instances."""
+    """Yield findings on missing or silent GPUs, some of which are faults only after `grace` s."""
     bus_ids, expected = [gpu.bus_id for gpu in known], max(len(known), minimum)
     if reading.error and not (expected or in_slurm):
         yield Finding(Verdict.HEALTHY, "GPUs", "count", "0")
@@ -133,7 +133,7 @@ def judge_driver(
 
     present = [gpu.identity for gpu in reading.gpus]
     gone = [bus_id for bus_id in bus_ids if bus_id not in {gpu.bus_id for gpu in present}]
-    instances = sum(max(gpu.instances, 1) for gpu in present)
+    instances = sum(max(gpu.instances, 1) for gpu in present)  # Slurm counts MIG instances
     if len(present) < expected:
         text = f"{len(present)} of {expected}"
         if gone:

@@ -93,7 +93,7 @@ class NodeAgent:
             reap_children()  # probes, which nobody else waits for
 
     def _follow_kernel_log(self) -> bool:
-        """Check the node at once if a new fault is logged. As an `on_idle`, it always goes on.
+        """Check the node at once if a new fault is logged. Return True, to serve as an `OnIdle`.
 
         The line only wakes the agent. The check reads it again, by the cursor that hooks share.
         """

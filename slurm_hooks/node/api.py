@@ -118,7 +118,7 @@ def serve_agent(config: Config, stats: "AgentStats") -> None:
 
 
 class _NodeMetrics(Collector):
-    """The counters come from the node's state, so that the hooks add to them too."""
+    """Exports the node's metrics. Counters are in its state, so that hooks add to them too."""
 
     def __init__(self, node: NodeConfig, stats: "AgentStats") -> None:
         self._node, self._stats = node, stats

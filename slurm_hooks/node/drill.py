@@ -2,7 +2,7 @@
 
 The admin's command sets `drill_until` in the node's drain record in Slurm, which no job can do.
 Until then the node has a fault like any other, except that it needs no remedy and no probation.
-A check knows only `apply_drill`. The agent starts and ends the drill.
+The agent starts and ends the drill, and each check calls `apply_drill`.
 """
 
 import time

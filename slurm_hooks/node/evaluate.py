@@ -94,7 +94,7 @@ def _judge(config: Config, state: NodeState, reading: Reading, now: float) -> It
 
 
 def _read_alerts(state: NodeState, now: float) -> list[Finding]:
-    """An alert that has ended reads as healthy once, which ends its acknowledgement."""
+    """Return a finding for each alert. An expired one is healthy, to end its acknowledgement."""
     findings = [
         fault if now < until else Finding(Verdict.HEALTHY, fault.subject, fault.check, "ended")
         for fault, until in state.alerts.values()

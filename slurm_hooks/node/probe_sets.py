@@ -1,4 +1,4 @@
-"""Which probes run on each occasion."""
+"""Chooses the probes for a routine check, a failed job, preflight and a node's return."""
 
 import shlex
 from collections.abc import Collection, Sequence

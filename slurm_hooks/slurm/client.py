@@ -216,7 +216,7 @@ class Slurm:
         return match[1] if match else ""
 
     def _target(self, job: Job) -> str:
-        """Name a job for scontrol, listing tasks anew: of 1-99:2, `squeue --array` omits one."""
+        """Return the id for scontrol. Tasks are queried again: `--array` omits one of 1-99:2."""
         if "[" in job.handle and (match := _ARRAY_TASKS.match(self._job_field(job, "%i"))):
             tasks = format_ranges(
                 map(int, expand_ranges(match[2]))

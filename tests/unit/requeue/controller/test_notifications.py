@@ -92,10 +92,10 @@ def test_only_the_service_that_failed_is_tried_again(tmp_path, inbox):
         failing.status = 500
         sink = open_sink(tmp_path, [inbox, failing], lambda: True)
         sink.record([LedgerEntry(event(Kind.DRAINED, node="n1"), None)])
-        trouble = wait_until(lambda: sink.notifier.trouble, "the failure to show")
-        assert ("line 2" in trouble, "secret" in trouble) == (True, False)
+        error = wait_until(lambda: sink.notifier.last_error, "the failure to show")
+        assert ("line 2" in error, "secret" in error) == (True, False)
         failing.status = 200
         sink.record([LedgerEntry(event(Kind.DRAINED, node="n2"), None)])
-        wait_until(lambda: len(inbox.posts) == 2 and not sink.notifier.trouble, "both to pass")
+        wait_until(lambda: len(inbox.posts) == 2 and not sink.notifier.last_error, "both to pass")
     assert [post["title"] for post in inbox.posts] == ["Resurge: n1 drained", "Resurge: n2 drained"]
     assert failing.posts[1]["title"] == "Resurge: n1 drained"
