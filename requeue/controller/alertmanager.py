@@ -37,14 +37,14 @@ class _Webhook(msgspec.Struct):
 def serve_webhook(config: Config) -> None:
     """Start to serve POST /alerts in background threads."""
     try:
-        _require_settings(config)
+        read_token(config.alerts)
+        _require_agent_port(config)
     except ResurgeError as error:
         log.error("alerts will be refused: %s", error)
     serve(config.alerts.host, config.alerts.port, {"POST /alerts": partial(_receive, config)})
 
 
-def _require_settings(config: Config) -> None:
-    read_token(config.alerts)
+def _require_agent_port(config: Config) -> None:
     if not config.metrics.agent_port:
         raise ResurgeError(
             "the node agents have no port to receive alerts on; set metrics.agent_port"
@@ -55,7 +55,7 @@ def _receive(config: Config, request: HttpRequest) -> str:
     """Forward one call's alerts. An error is answered with 503, and Alertmanager then retries."""
     token = read_token(config.alerts)
     require_bearer(request, token)
-    _require_settings(config)
+    _require_agent_port(config)
     by_host = _alerts_by_host(request.body, config.alerts.actions)
     names = {host: (host, host.partition(".")[0]) for host in by_host}
     addresses = node_addresses(Slurm(config.slurm), (n for both in names.values() for n in both))

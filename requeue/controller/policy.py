@@ -42,22 +42,14 @@ class NodeFault(msgspec.Struct, frozen=True):
         return self.time >= ended - max_age and not (hit_other_job and self.time < ended - window)
 
 
-class WorkKind(str, Enum):
-    """Says what the controller wants done about a job."""
-
-    # It has ended, waits after a requeue, has lost its batch host, or may be a duplicate.
-    DECIDE = "decide"
-    POLL = "poll"  # it is running, and its new events are wanted for the ledger
-
-
 class WorkItem(msgspec.Struct, frozen=True):
-    """A job to reconcile, with what Slurm shows of its nodes. The cursor stores these."""
+    """A job to decide on or to poll, with what Slurm shows of its nodes. The cursor stores it."""
 
     job: Job
     fault: NodeFault | None = None  # the earliest on its nodes that may explain its end
     nodes_in_service: int = msgspec.field(default=0, name="room")  # in its partition
-    kind: WorkKind = WorkKind.DECIDE
-    events_since: float | None = msgspec.field(default=None, name="news_since")  # for a poll
+    # Set only in a poll, which copies a running job's new events to the ledger
+    events_since: float | None = msgspec.field(default=None, name="news_since")
 
     @property
     def attempt(self) -> Attempt:
@@ -72,7 +64,7 @@ class WorkItem(msgspec.Struct, frozen=True):
     @property
     def is_urgent(self) -> bool:
         """Return whether the job is likely to need resubmitting."""
-        if self.kind is WorkKind.POLL:
+        if self.events_since is not None:
             return False
         if self.job.state == "COMPLETED":
             return bool(self.job.highest_step_exit_code or self.fault)
@@ -120,18 +112,10 @@ class ClusterSnapshot:
 def _fault_of(node: Node) -> NodeFault | None:
     if node.drained_by_resurge:
         record, reason = node.drain_record, f"{node.name} was drained: {one_line(node.fault)}"
-        if (
-            record.evicted_at
-        ):  # the job that the drain record names had the first fault, not this one
+        if record.evicted_at:  # by a later fault than the one under the record's attempt
             return NodeFault(node.name, record.evicted_at, record.cause, reason)
-        return NodeFault(
-            node.name,
-            node.drained_at,
-            record.cause,
-            reason,
-            bool(record.jobs_may_finish),
-            record.attempt,
-        )
+        is_mild = bool(record.jobs_may_finish)
+        return NodeFault(node.name, node.drained_at, record.cause, reason, is_mild, record.attempt)
     if "down" in node.states:
         reason = f"{node.name} is down: {one_line(node.reason)}"
         return NodeFault(node.name, node.reason_time, Cause.NODE_FAILURE, reason)

@@ -14,12 +14,11 @@ from msgspec.structs import replace
 
 from ckpt.runs.record import History, RunRecord
 from requeue.controller import policy
-from requeue.controller.policy import JobAction, JobDecision, WorkItem, WorkKind
+from requeue.controller.policy import JobAction, JobDecision, WorkItem
 from requeue.resubmit.lookup import cancel_jobs
 from requeue.resubmit.resume import (
     CannotResume,
     ResumeRequest,
-    cancel_duplicates,
     is_duplicate,
     resume,
     shorten_requeue_wait,
@@ -59,15 +58,16 @@ def reconcile(
     if item.job.from_accounting:
         item = _with_restart_count(item)
     job, record = item.job, RunRecord.of(item.job)
-    if item.kind is WorkKind.POLL:
+    if item.events_since is not None:
         if not record:
             return []
         _end_overdue_step(slurm, record, job)
-        return _events_of(record, job, item.events_since or 0)
+        return _events_of(record, job, item.events_since)
     if record is None and not policy.opts_in(job, config):
         return []
     if record and is_duplicate(record, job):
-        cancel_duplicates(slurm, record, [job])
+        if not job.ended:
+            slurm.cancel(job)
         return []
     if job.state == "PENDING" and not job.requeued_from:
         return []
@@ -150,8 +150,7 @@ def _with_restart_count(item: WorkItem) -> WorkItem:
     record = RunRecord.of(replace(job, submit_time=0))
     attempts = record.history().attempts if record else []
     seen = (attempt.restarts for attempt in attempts if attempt.job == job.id)
-    job = replace(job, restarts=max([job.restarts, *seen]))
-    return replace(item, job=job)
+    return replace(item, job=replace(job, restarts=max([job.restarts, *seen])))
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from requeue.controller.policy import WorkItem, WorkKind
+from requeue.controller.policy import WorkItem
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Event
 from slurm_hooks.core.files import require_known_version
@@ -23,7 +23,7 @@ _MAX_BATCH_SIZE = 50
 _ACTIVE_SECONDS, _MAX_ACTIVE_BATCHES = 3, 16
 _MAX_BATCHES_PER_OWNER, _OVERLOAD_BATCHES = 4, 32  # in an overload, each owner gets one
 # Most jobs have no record, but one may get it late, when its script comes to the training.
-_SWEEPS_BETWEEN_POLLS_WITHOUT_RECORD = 12
+_SWEEPS_WITHOUT_RECORD = 12  # between two polls of such a job
 _CLOCK_SKEW_SECONDS = 60
 
 
@@ -99,11 +99,10 @@ class WorkQueue:
         for key in self._entries.keys() - {item.key for item in items}:
             entry = self._entries[key]
             job = entry.item.job
-            is_unfinished = not entry.is_done and job.ended and job.id not in known
-            if not is_unfinished or now > job.end_time + MAX_AGE_SECONDS:
-                if is_unfinished:
-                    given_up.append(entry.item)
+            if entry.is_done or not job.ended or job.id in known:
                 del self._entries[key]
+            elif now > job.end_time + MAX_AGE_SECONDS:
+                given_up.append(self._entries.pop(key).item)
         return given_up
 
     def mark_done(self, item: WorkItem) -> None:
@@ -154,11 +153,6 @@ class _PollState:
     sweeps: int = 0
     newest_event: float = 0  # its time, or 0 while the job has shown no record
 
-    @property
-    def is_due(self) -> bool:
-        is_its_turn = self.sweeps <= 2 or self.sweeps % _SWEEPS_BETWEEN_POLLS_WITHOUT_RECORD == 0
-        return bool(self.newest_event or is_its_turn)
-
 
 class ProgressPoller:
     """Chooses the running jobs whose new events are to be copied to the ledger.
@@ -179,9 +173,10 @@ class ProgressPoller:
             self._states = {key: self._states.get(key) or _PollState() for key in running}
             for key, state in self._states.items():
                 state.sweeps += 1
-                if state.is_due:
+                is_its_turn = state.sweeps <= 2 or state.sweeps % _SWEEPS_WITHOUT_RECORD == 0
+                if state.newest_event or is_its_turn:
                     since = state.newest_event - _CLOCK_SKEW_SECONDS
-                    self._due[key] = WorkItem(running[key], kind=WorkKind.POLL, events_since=since)
+                    self._due[key] = WorkItem(running[key], events_since=since)
         return list(self._due.values())
 
     def record(self, item: WorkItem, events: Iterable[Event]) -> None:

@@ -151,9 +151,8 @@ def _runs(report: Report) -> Table:
 
 
 def _interruptions(report: Report) -> Table:
-    found = sorted(
-        ((i, run.run) for run in report.runs for i in run.interruptions), key=lambda p: p[0].time
-    )
+    found = [(i, run.run) for run in report.runs for i in run.interruptions]
+    found.sort(key=lambda pair: pair[0].time)
     is_one_run = report.run_count == 1
     shown = found if is_one_run else found[-_MAX_INTERRUPTIONS:]
     rows = []

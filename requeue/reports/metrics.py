@@ -80,10 +80,8 @@ def _run_gauges(timelines: list[RunTimeline]) -> Iterator[GaugeMetricFamily]:
         for name, meaning in _RUN_GAUGES.items()
     ]
     for timeline in timelines:
-        sample, labels = (
-            next(reversed(timeline.samples), None),
-            [timeline.run, user_name(timeline.owner)],
-        )
+        sample = timeline.samples[-1] if timeline.samples else None
+        labels = [timeline.run, user_name(timeline.owner)]
         age = timeline.safe_since and max(time.time() - timeline.safe_since, 0)
         seconds, mfu = (sample.seconds, sample.mfu) if sample else (None, None)
         values = age, timeline.save_cost, seconds, mfu, timeline.gpus

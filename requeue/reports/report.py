@@ -178,14 +178,10 @@ class Period:
                 timeline.add(event)
             elif event.node:
                 self.node_events.append(event)
-        self.timelines = [
-            timeline for timeline in timelines.values() if timeline.last_event_time > since
-        ]
+        self.timelines = [run for run in timelines.values() if run.last_event_time > since]
         for timeline in self.timelines:
             timeline.close()
-        self.failures = [
-            f for timeline in self.timelines for f in timeline.failures if f.time > since
-        ]
+        self.failures = [f for run in self.timelines for f in run.failures if f.time > since]
         self.unplanned = [f for f in self.failures if KIND_OF[f.cause] != SCHEDULED]
 
 
@@ -222,14 +218,11 @@ def make_report(subject: str, period: Period, config: Config) -> Report:
 
 def objectives(period: Period, config: ReportConfig) -> Objectives:
     """Measure MFU, the share of unattended runs and the time to recover against their targets."""
-    samples = (
-        sample
-        for timeline in period.timelines
-        for sample in timeline.samples
-        if sample.time > period.since
-    )
+    samples = (sample for run in period.timelines for sample in run.samples)
     weighted = [
-        (sample.mfu, sample.covers * sample.ranks) for sample in samples if sample.mfu is not None
+        (sample.mfu, sample.covers * sample.ranks)
+        for sample in samples
+        if sample.time > period.since and sample.mfu is not None
     ]
     weight = sum(weight for _, weight in weighted)
     mfu = sum(mfu * weight for mfu, weight in weighted) / weight if weight else None
@@ -349,9 +342,8 @@ def _worst_nodes(period: Period) -> list[BadNode]:
 
 def _drift(timeline: RunTimeline) -> Drift | None:
     """Compare a run's first quarter with its last, at the size that it has now."""
-    seconds = [
-        sample.seconds for sample in timeline.samples if sample.ranks == timeline.samples[-1].ranks
-    ]
+    samples = timeline.samples
+    seconds = [sample.seconds for sample in samples if sample.ranks == samples[-1].ranks]
     if len(seconds) < 4 or max(seconds) <= min(seconds) * (1 + _DRIFT):
         return None
     count = max(2, len(seconds) // 4)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from enum import Enum
 
 import msgspec
+from msgspec.structs import replace
 
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Attempt, Event, Kind
@@ -135,9 +136,8 @@ class RunTimeline:
         size = event.payload(Resources)
         self.gpus, self._spare_gpus, self._ranks = size.gpus, size.spare_gpus, size.ranks
         self.state, self._step = "running", None
-        if (
-            self._failure and self.safe_since is None
-        ):  # it reports no steps, so a start counts as a recovery
+        # For a run that reports no steps, a start counts as a recovery.
+        if self._failure and self.safe_since is None:
             self._failure.recovered, self._failure.restart, self._failure = True, None, None
 
     def _training(self, event: Event) -> None:
@@ -147,7 +147,7 @@ class RunTimeline:
             lost = self._lose_after(step - 1)
             failure.lost_work = None if failure.detection is None else lost
             failure.recovered, self._failure = True, None
-        elif self._could_be_lost:  # another stage, which counts its steps anew
+        else:  # the first step of the run, or of a stage that counts its steps anew
             self._could_be_lost = []
         self.state, self._step, self._saving = "running", step, 0.0
         self.safe_since = self._last_sample = event.time
@@ -232,12 +232,9 @@ class RunTimeline:
         """End an attempt whose launcher recorded no result."""
         if self._attempt:
             self._advance(held_until, TimeCategory.UNKNOWN)
-        reason = (
-            "the job ended without recording a result"
-            if event.kind is Kind.STARTED
-            else event.reason
-        )
-        self._fail(msgspec.structs.replace(event, reason=reason), None)
+        if event.kind is Kind.STARTED:  # of the next attempt
+            event = replace(event, reason="the job ended without recording a result")
+        self._fail(event, None)
         self._attempt, self._accounted_until = None, self._accounted_until or event.time
         self.failures[-1].restart = None
 
@@ -291,7 +288,7 @@ class RunTimeline:
             if span.after_step < step:
                 share = (step - span.after_step) / (span.last_step - span.after_step)
                 kept, cut = span, span.start + share * (span.end - span.start)
-                span = msgspec.structs.replace(kept, start=cut)
+                span = replace(kept, start=cut)
                 kept.end, kept.last_step = cut, step
                 self.spans.append(span)
             else:

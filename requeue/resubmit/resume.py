@@ -8,7 +8,6 @@ import math
 import os
 import signal
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
@@ -194,13 +193,6 @@ def is_duplicate(record: RunRecord, job: Job) -> bool:
     return run == record.id and record.successor_of(attempt) not in (None, job.id)
 
 
-def cancel_duplicates(slurm: Slurm, record: RunRecord, jobs: Iterable[Job]) -> None:
-    """Cancel the run's duplicate successors among `jobs`."""
-    for job in jobs:
-        if not job.ended and is_duplicate(record, job):
-            slurm.cancel(job)
-
-
 def _act(
     slurm: Slurm, record: RunRecord, request: ResumeRequest, claimed: Path
 ) -> tuple[ResumeMethod, str]:
@@ -273,7 +265,8 @@ def _prepare_start(
 ) -> None:
     """Repoint dependants, set the delay and exclusions, and release the job. It is idempotent."""
     jobs = slurm.jobs(owner=os.geteuid())
-    cancel_duplicates(slurm, record, jobs)
+    for duplicate in (job for job in jobs if is_duplicate(record, job) and not job.ended):
+        slurm.cancel(duplicate)
     dependants.repoint_dependants(slurm, record, request.attempt, jobs, successor)
     job = next((job for job in jobs if job.id == (successor or request.attempt.job)), None)
     if job and successor:

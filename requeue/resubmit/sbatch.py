@@ -106,7 +106,7 @@ def _short_options(word: str, rest: list[str]) -> Iterator[str]:
 
 def _is_script(word: str) -> bool:
     try:
-        if not Path(word).is_file():
+        if not Path(word).is_file():  # opening a FIFO would block
             return False
         with Path(word).open("rb") as file:
             return file.read(2) == b"#!"

@@ -29,9 +29,4 @@ class Cause(str, Enum):
     @property
     def worth_retrying(self) -> bool:
         """Whether the same job could fare better a second time."""
-        return self not in (
-            Cause.USER_ERROR,
-            Cause.GPU_OOM,
-            Cause.HOST_OOM,
-            Cause.CANCELLED,
-        )
+        return self not in (Cause.USER_ERROR, Cause.GPU_OOM, Cause.HOST_OOM, Cause.CANCELLED)

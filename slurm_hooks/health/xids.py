@@ -98,10 +98,9 @@ SXIDS = {
 def xid_meaning(xid: int, detail: str, overrides: Mapping[int, Action]) -> Meaning:
     """Return an XID's action and description. `detail` is the rest of its line."""
     action, meaning = XIDS.get(xid, (Action.WARN, "not in the catalog"))
-    for pattern, *special in BY_DETAIL.get(xid, ()):
+    for pattern, special_action, special_meaning in BY_DETAIL.get(xid, ()):
         if re.search(pattern, detail):
-            action, meaning = Action(special[0]), special[1]
-            break
+            return overrides.get(xid, special_action), special_meaning
     return overrides.get(xid, action), meaning
 
 

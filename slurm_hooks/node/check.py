@@ -123,12 +123,12 @@ def _handle_faults(config: Config, slurm: Slurm, state: NodeState, faults: list[
             reason = f"faulty ({worst.reason}) but stays in service: {refusal}"
             record_event(config.node, Kind.TROUBLE, reason, worst.cause, is_error=True)
         return False
-    is_new_drain = node.drained_by_resurge and not state.is_drained
+    is_ours = node.drained_by_resurge
+    is_new_drain = is_ours and not state.is_drained
     if is_new_drain:
         state.drains += 1
-    elif node.drained_by_resurge and not node.is_rebooting:
+    elif is_ours and not node.is_rebooting:
         _add_to_drain(config, slurm, node, new_faults[0], state.handled_faults)
-    is_ours = node.drained_by_resurge
     state.transition(Trigger.OWN_DRAIN_SEEN if is_ours else Trigger.OTHER_DRAIN_SEEN)
 
     jobs = slurm.jobs_on(node.name)  # after the drain, so that no job can arrive unnoticed

@@ -7,7 +7,6 @@ wherever it runs. `breaker_refusal` and `reason_to_hold` decide that, and are pu
 import time
 import zlib
 from collections.abc import Collection
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -17,34 +16,20 @@ from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.core.findings import Finding, Remedy
 from slurm_hooks.node.state import append_to_journal, record_event
 from slurm_hooks.slurm.client import Slurm, SlurmError, find_node
-from slurm_hooks.slurm.model import (
-    DRAIN_PREFIX,
-    HOLD_PREFIX,
-    DrainRecord,
-    Job,
-    Node,
-    with_drain_record,
-)
+from slurm_hooks.slurm.model import DRAIN_PREFIX, HOLD_PREFIX, DrainRecord, Job, Node
 
 # Up to this multiple of the failures expected of a job's size still count as bad luck.
 _MARGIN_FOR_CHANCE = 4
 
 
-class DrainResult(NamedTuple):
-    """The node, which is out of service now unless the breaker gave a reason to refuse."""
-
-    node: Node
-    refusal: str | None = None
-
-
-def drain(slurm: Slurm, config: Config, fault: Finding) -> DrainResult:
-    """Drain this node for `fault`, if the breaker allows it. Nothing else starts a drain."""
+def drain(slurm: Slurm, config: Config, fault: Finding) -> tuple[Node, str | None]:
+    """Drain this node. Return it, and the breaker's refusal if any. Nothing else starts a drain."""
     name, now, nodes = config.node.slurm_name, time.time(), slurm.nodes()
     before = find_node(nodes, name)
     if before.out_of_service:
-        return DrainResult(before)  # a second drain would overwrite the first one's reason
+        return before, None  # a second drain would overwrite the first one's reason
     if refusal := breaker_refusal(before, nodes.values(), config.breaker, now):
-        return DrainResult(before, refusal)
+        return before, refusal
     record = _next_record(before.drain_record, fault, config.recovery, now)
     update_drain(slurm, config, before, fault, record)
     # Nodes that raise the same false alarm at once all pass the first test, so test again.
@@ -52,9 +37,9 @@ def drain(slurm: Slurm, config: Config, fault: Finding) -> DrainResult:
     refusal = breaker_refusal(before, nodes.values(), config.breaker, time.time())
     if refusal and nodes[name].drained_by_resurge:
         slurm.update_node(name, State="UNDRAIN", Comment=before.comment)
-        return DrainResult(before, refusal)
+        return before, refusal
     append_to_journal(config.node, nodes[name].drain_event)
-    return DrainResult(nodes[name])
+    return nodes[name], None
 
 
 def update_drain(
@@ -64,8 +49,7 @@ def update_drain(
     reason = one_line(fault.reason).replace('"', "'")  # which scontrol would take for quoting
     if record.faults >= config.recovery.max_faults:
         reason += f"; stays out after {record.faults} faults in a row"
-    comment = with_drain_record(node.comment, record)
-    slurm.update_node(node.name, State="DRAIN", Reason=DRAIN_PREFIX + reason, Comment=comment)
+    slurm.set_drain_record(node, record, State="DRAIN", Reason=DRAIN_PREFIX + reason)
 
 
 def breaker_refusal(

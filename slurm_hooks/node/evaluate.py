@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from operator import attrgetter
 
 import msgspec
 
@@ -17,6 +18,7 @@ from slurm_hooks.node.jobs import attribute_xids
 from slurm_hooks.node.state import NodeState
 
 _MAX_LATCHED_FAULTS = 100
+_severity = attrgetter("action.severity")
 
 
 def evaluate(
@@ -137,7 +139,3 @@ def _apply_acknowledgement(state: NodeState, finding: Finding) -> Finding:
     reading = f"{finding.reading}, which an admin has accepted"
     changes = {"verdict": Verdict.WARNING, "action": Action.WARN, "reading": reading}
     return msgspec.structs.replace(finding, **changes)
-
-
-def _severity(finding: Finding) -> int:
-    return finding.action.severity

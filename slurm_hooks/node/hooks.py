@@ -150,9 +150,8 @@ def _find_orphans(
     others = (other for other in state.jobs.values() if other.job != job.job)
     is_users_last = job.gpus is not None and all(other.uid != job.uid for other in others)
     # A process that is stuck in its exit, or has renamed itself, no longer shows its job.
-    presumed = {
-        p for p, gpu in candidates.items() if is_users_last and job.has_gpu(gpu, state.gpus)
-    }
+    on_its_gpus = {pid for pid, gpu in candidates.items() if job.has_gpu(gpu, state.gpus)}
+    presumed = on_its_gpus if is_users_last else set()
 
     def read() -> list[Finding]:
         pids = (pid for pid in candidates if _belongs_to(job, pid, pid in presumed))

@@ -56,11 +56,10 @@ def fifo_path(node: NodeConfig) -> Path:
 
 
 class CheckTrigger:
-    """The agent's end of the FIFO, to which every user may write."""
+    """The agent's end of the FIFO, to which every user may write. node.run_dir must exist."""
 
     def __init__(self, node: NodeConfig) -> None:
         path = fifo_path(node)
-        path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)
         os.mkfifo(path)
         path.chmod(0o622)

@@ -202,7 +202,10 @@ class Slurm:
         except OSError as error:
             raise SlurmError(f"cannot run {name}: {error}") from None
         if done.returncode:
-            raise _command_error(name, os.fsdecode(done.stderr or done.stdout))
+            printed = os.fsdecode(done.stderr or done.stdout)
+            if match := _UNREACHABLE.search(printed):
+                raise Unreachable(f"{name}: {match[0]}")
+            raise SlurmError(f"{name} failed: {one_line(printed)}")
         return os.fsdecode(done.stdout)
 
     def _plain_environment(self) -> dict[str, str]:
@@ -218,9 +221,7 @@ class Slurm:
     def _target(self, job: Job) -> str:
         """Return the id for scontrol. Tasks are queried again: `--array` omits one of 1-99:2."""
         if "[" in job.handle and (match := _ARRAY_TASKS.match(self._job_field(job, "%i"))):
-            tasks = format_ranges(
-                map(int, expand_ranges(match[2]))
-            )  # scontrol takes neither :2 nor %2
+            tasks = format_ranges(map(int, expand_ranges(match[2])))  # scontrol takes no :2 or %2
             return f"{match[1]}_[{tasks}]"
         return job.handle
 
@@ -323,10 +324,3 @@ def _parse_output(command: str, parse: Callable[[str, str], T], text: str, separ
         return parse(text, separator)
     except ValueError as error:
         raise SlurmError(f"the output of {command} was not understood: {error}") from None
-
-
-def _command_error(command: str, stderr: str) -> SlurmError:
-    """Return a one-line error for what a failed command printed."""
-    if match := _UNREACHABLE.search(stderr):
-        return Unreachable(f"{command}: {match[0]}")
-    return SlurmError(f"{command} failed: {one_line(stderr)}")

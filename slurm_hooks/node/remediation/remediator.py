@@ -32,10 +32,7 @@ _KILL_TASK_FAILED = "Kill task failed"
 
 
 class Remediator:
-    """Carries out the policy's decisions for one drain, on the agent's main thread.
-
-    What must outlive a reboot is in the node's drain record.
-    """
+    """Carries out the policy's decisions for one drain, on the agent's main thread."""
 
     def __init__(self, on_idle: OnIdle) -> None:
         self._on_idle = on_idle

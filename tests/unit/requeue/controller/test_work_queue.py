@@ -4,7 +4,7 @@ import json
 
 from support import make_job
 
-from requeue.controller.policy import WorkItem, WorkKind
+from requeue.controller.policy import WorkItem
 from requeue.controller.work_queue import ControllerCursor, ProgressPoller, WorkQueue
 from slurm_hooks.core.events import Event, Kind
 
@@ -42,7 +42,6 @@ def test_a_failed_item_outlives_its_job_in_slurm_and_is_given_up_after_a_day():
 def test_the_cursor_keeps_the_field_names_of_released_controllers():
     item = WorkItem(make_job(), nodes_in_service=3)
     stored = json.loads(ControllerCursor(1, 1, [item]).as_text())
-    del stored["open"][0]["kind"]
     assert set(stored["open"][0]) == {"job", "fault", "room", "news_since"}
     (read,) = ControllerCursor.from_text(json.dumps(stored)).open
-    assert (read, read.kind) == (item, WorkKind.DECIDE)
+    assert read == item
