@@ -38,7 +38,7 @@ from slurm_hooks.core.events import Kind
 from slurm_hooks.core.findings import Finding, Verdict
 from slurm_hooks.core.payloads import CheckpointInfo
 from slurm_hooks.node.drain import drain
-from slurm_hooks.slurm.client import SlurmError, Unreachable
+from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
 from slurm_hooks.slurm.model import Node
 
 NODES = [f"n{number}" for number in range(8)]
@@ -50,6 +50,8 @@ class Killed(BaseException):
 
 
 class ModelSlurm:
+    set_drain_record = Slurm.set_drain_record  # which only calls update_node
+
     def __init__(self, directory):
         self.table, self.directory, self.in_flight = {}, directory, []
         self.machines = {n: Node(n, frozenset({"idle"}), partitions={"main"}) for n in NODES}
