@@ -14,12 +14,11 @@ from msgspec.structs import replace
 
 from ckpt.runs.record import History, RunRecord
 from requeue.controller import policy
-from requeue.controller.policy import JobAction, JobDecision, WorkItem, WorkKind
+from requeue.controller.policy import JobAction, JobDecision, WorkItem
 from requeue.resubmit.lookup import cancel_jobs
 from requeue.resubmit.resume import (
     CannotResume,
     ResumeRequest,
-    cancel_duplicates,
     is_duplicate,
     resume,
     shorten_requeue_wait,
@@ -32,7 +31,7 @@ from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
 from slurm_hooks.slurm.model import Job
 
 MAX_EVENTS = 200
-_SECONDS_FOR_FILES = 30
+_IO_TIMEOUT_SECONDS = 30
 _MAX_MEMORY = 2 << 30  # a record is its owner's, and can be of any size
 
 
@@ -59,15 +58,16 @@ def reconcile(
     if item.job.from_accounting:
         item = _with_restart_count(item)
     job, record = item.job, RunRecord.of(item.job)
-    if item.kind is WorkKind.POLL:
+    if item.events_since is not None:
         if not record:
             return []
         _end_overdue_step(slurm, record, job)
-        return _events_of(record, job, item.events_since or 0)
+        return _events_of(record, job, item.events_since)
     if record is None and not policy.opts_in(job, config):
         return []
     if record and is_duplicate(record, job):
-        cancel_duplicates(slurm, record, [job])
+        if not job.ended:
+            slurm.cancel(job)
         return []
     if job.state == "PENDING" and not job.requeued_from:
         return []
@@ -150,20 +150,19 @@ def _with_restart_count(item: WorkItem) -> WorkItem:
     record = RunRecord.of(replace(job, submit_time=0))
     attempts = record.history().attempts if record else []
     seen = (attempt.restarts for attempt in attempts if attempt.job == job.id)
-    job = replace(job, restarts=max([job.restarts, *seen]))
-    return replace(item, job=job)
+    return replace(item, job=replace(job, restarts=max([job.restarts, *seen])))
 
 
 def main() -> None:
     """Read a request from stdin, and print the results as the last line of stdout."""
-    _, most = resource.getrlimit(resource.RLIMIT_DATA)
-    if most == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, most))
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
+    if hard_limit == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, hard_limit))
     request = msgspec.convert(json.load(sys.stdin), ReconcileRequest)
     slurm, results = Slurm(request.slurm), list[ReconcileResult]()
     for item in request.items:
         # SIGALRM keeps its default action, since nothing milder ends a wait for a dead mount.
-        signal.alarm(int(_SECONDS_FOR_FILES + 3 * request.slurm.timeout))
+        signal.alarm(int(_IO_TIMEOUT_SECONDS + 3 * request.slurm.timeout))
         try:
             events = reconcile(slurm, request.config, request.limits, item)
             results.append(ReconcileResult(events[-MAX_EVENTS:]))

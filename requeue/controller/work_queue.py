@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from requeue.controller.policy import WorkItem, WorkKind
+from requeue.controller.policy import WorkItem
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Event
 from slurm_hooks.core.files import require_known_version
@@ -20,10 +20,10 @@ MAX_AGE_SECONDS = 24 * 3600
 _FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 2, 120
 _MAX_BATCH_SIZE = 50
 # A batch that is older than this is blocked on something, and does not count against the limit.
-_YOUNG_SECONDS, _MAX_YOUNG_BATCHES = 3, 16
+_ACTIVE_SECONDS, _MAX_ACTIVE_BATCHES = 3, 16
 _MAX_BATCHES_PER_OWNER, _OVERLOAD_BATCHES = 4, 32  # in an overload, each owner gets one
 # Most jobs have no record, but one may get it late, when its script comes to the training.
-_SWEEPS_BETWEEN_POLLS_WITHOUT_RECORD = 12
+_SWEEPS_WITHOUT_RECORD = 12  # between two polls of such a job
 _CLOCK_SKEW_SECONDS = 60
 
 
@@ -63,7 +63,7 @@ class _Entry:
 class Batch:
     """Holds the work items of one owner, for one child process."""
 
-    items: list[WorkItem]  # of one owner
+    items: list[WorkItem]
     started: float
 
     @property
@@ -99,11 +99,10 @@ class WorkQueue:
         for key in self._entries.keys() - {item.key for item in items}:
             entry = self._entries[key]
             job = entry.item.job
-            is_unfinished = not entry.is_done and job.ended and job.id not in known
-            if not is_unfinished or now > job.end_time + MAX_AGE_SECONDS:
-                if is_unfinished:
-                    given_up.append(entry.item)
+            if entry.is_done or not job.ended or job.id in known:
                 del self._entries[key]
+            elif now > job.end_time + MAX_AGE_SECONDS:
+                given_up.append(self._entries.pop(key).item)
         return given_up
 
     def mark_done(self, item: WorkItem) -> None:
@@ -145,19 +144,14 @@ class WorkQueue:
                 load[owner] += 1
         share = _MAX_BATCHES_PER_OWNER if len(running) < _OVERLOAD_BATCHES else 1
         allowed = [batch for turn, batch in sorted(waiting, key=lambda w: w[0]) if turn < share]
-        young = sum(now - batch.started < _YOUNG_SECONDS for batch in running)
-        return allowed[: max(0, _MAX_YOUNG_BATCHES - young)]
+        active = sum(now - batch.started < _ACTIVE_SECONDS for batch in running)
+        return allowed[: max(0, _MAX_ACTIVE_BATCHES - active)]
 
 
 @dataclass(slots=True)
 class _PollState:
     sweeps: int = 0
     newest_event: float = 0  # its time, or 0 while the job has shown no record
-
-    @property
-    def is_due(self) -> bool:
-        is_its_turn = self.sweeps <= 2 or self.sweeps % _SWEEPS_BETWEEN_POLLS_WITHOUT_RECORD == 0
-        return bool(self.newest_event or is_its_turn)
 
 
 class ProgressPoller:
@@ -179,9 +173,10 @@ class ProgressPoller:
             self._states = {key: self._states.get(key) or _PollState() for key in running}
             for key, state in self._states.items():
                 state.sweeps += 1
-                if state.is_due:
+                is_its_turn = state.sweeps <= 2 or state.sweeps % _SWEEPS_WITHOUT_RECORD == 0
+                if state.newest_event or is_its_turn:
                     since = state.newest_event - _CLOCK_SKEW_SECONDS
-                    self._due[key] = WorkItem(running[key], kind=WorkKind.POLL, events_since=since)
+                    self._due[key] = WorkItem(running[key], events_since=since)
         return list(self._due.values())
 
     def record(self, item: WorkItem, events: Iterable[Event]) -> None:

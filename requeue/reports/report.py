@@ -30,7 +30,7 @@ KINDS = {
 KIND_OF = {cause: kind for kind, causes in KINDS.items() for cause in causes}
 WASTE = (TimeCategory.DETECTION, TimeCategory.RESTART, TimeCategory.LOST_WORK)
 MAX_RUNS, MAX_NODES = 50, 10
-_HELD: list[TimeCategory] = [
+_ALLOCATED: list[TimeCategory] = [
     category for category in TimeCategory if category is not TimeCategory.QUEUE
 ]
 _DRIFT = 0.05
@@ -148,7 +148,7 @@ class RunReport(msgspec.Struct):
 
 
 class Report(msgspec.Struct):
-    """Holds the whole report."""
+    """Holds every section of the report."""
 
     subject: str
     since: float
@@ -178,21 +178,17 @@ class Period:
                 timeline.add(event)
             elif event.node:
                 self.node_events.append(event)
-        self.timelines = [
-            timeline for timeline in timelines.values() if timeline.last_event_time > since
-        ]
+        self.timelines = [run for run in timelines.values() if run.last_event_time > since]
         for timeline in self.timelines:
             timeline.close()
-        self.failures = [
-            f for timeline in self.timelines for f in timeline.failures if f.time > since
-        ]
+        self.failures = [f for run in self.timelines for f in run.failures if f.time > since]
         self.unplanned = [f for f in self.failures if KIND_OF[f.cause] != SCHEDULED]
 
 
 def make_report(subject: str, period: Period, config: Config) -> Report:
     """Compute the report for a period."""
     by_run = [_gpu_hours(timeline, period.since) for timeline in period.timelines]
-    gpu_hours = {category: math.fsum(map(itemgetter(category), by_run)) for category in _HELD}
+    gpu_hours = {category: math.fsum(map(itemgetter(category), by_run)) for category in _ALLOCATED}
     failures = len(period.unplanned)
     in_use = sum(gpu_hours.values()) - gpu_hours[TimeCategory.SPARE]
     between = in_use / failures if failures and in_use else None
@@ -222,14 +218,11 @@ def make_report(subject: str, period: Period, config: Config) -> Report:
 
 def objectives(period: Period, config: ReportConfig) -> Objectives:
     """Measure MFU, the share of unattended runs and the time to recover against their targets."""
-    samples = (
-        sample
-        for timeline in period.timelines
-        for sample in timeline.samples
-        if sample.time > period.since
-    )
+    samples = (sample for run in period.timelines for sample in run.samples)
     weighted = [
-        (sample.mfu, sample.covers * sample.ranks) for sample in samples if sample.mfu is not None
+        (sample.mfu, sample.covers * sample.ranks)
+        for sample in samples
+        if sample.time > period.since and sample.mfu is not None
     ]
     weight = sum(weight for _, weight in weighted)
     mfu = sum(mfu * weight for mfu, weight in weighted) / weight if weight else None
@@ -288,16 +281,16 @@ def _percentile(ordered: Sequence[float], percent: int) -> float | None:
 def _recoveries(kind: str, failures: list[FailureCost]) -> Recoveries:
     measured = [failure for failure in failures if failure.seconds is not None]
     times = sorted(failure.seconds or 0 for failure in measured)
-    options = (
+    means = (
         statistics.fmean(getattr(failure, part) for failure in measured) if measured else None
         for part in ("detection", "queue", "restart", "lost_work")
     )
     percentiles = (_percentile(times, percent) for percent in (50, 95, 99))
-    return Recoveries(kind, len(failures), len(measured), *percentiles, *options)
+    return Recoveries(kind, len(failures), len(measured), *percentiles, *means)
 
 
 def _gpu_hours(timeline: RunTimeline, since: float) -> dict[TimeCategory, float]:
-    hours = dict.fromkeys(_HELD, 0.0)
+    hours = dict.fromkeys(_ALLOCATED, 0.0)
     saving = spare = 0.0
     queue = TimeCategory.QUEUE  # looking it up takes longer than the rest of the loop
     for span in timeline.spans:
@@ -349,9 +342,8 @@ def _worst_nodes(period: Period) -> list[BadNode]:
 
 def _drift(timeline: RunTimeline) -> Drift | None:
     """Compare a run's first quarter with its last, at the size that it has now."""
-    seconds = [
-        sample.seconds for sample in timeline.samples if sample.ranks == timeline.samples[-1].ranks
-    ]
+    samples = timeline.samples
+    seconds = [sample.seconds for sample in samples if sample.ranks == samples[-1].ranks]
     if len(seconds) < 4 or max(seconds) <= min(seconds) * (1 + _DRIFT):
         return None
     count = max(2, len(seconds) // 4)

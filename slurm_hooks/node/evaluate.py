@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from operator import attrgetter
 
 import msgspec
 
@@ -17,6 +18,7 @@ from slurm_hooks.node.jobs import attribute_xids
 from slurm_hooks.node.state import NodeState
 
 _MAX_LATCHED_FAULTS = 100
+_severity = attrgetter("action.severity")
 
 
 def evaluate(
@@ -94,7 +96,7 @@ def _judge(config: Config, state: NodeState, reading: Reading, now: float) -> It
 
 
 def _read_alerts(state: NodeState, now: float) -> list[Finding]:
-    """An alert that has ended reads as healthy once, which ends its acknowledgement."""
+    """Return a finding for each alert. An expired one is healthy, to end its acknowledgement."""
     findings = [
         fault if now < until else Finding(Verdict.HEALTHY, fault.subject, fault.check, "ended")
         for fault, until in state.alerts.values()
@@ -137,7 +139,3 @@ def _apply_acknowledgement(state: NodeState, finding: Finding) -> Finding:
     reading = f"{finding.reading}, which an admin has accepted"
     changes = {"verdict": Verdict.WARNING, "action": Action.WARN, "reading": reading}
     return msgspec.structs.replace(finding, **changes)
-
-
-def _severity(finding: Finding) -> int:
-    return finding.action.severity
