@@ -36,11 +36,18 @@ _INTERNAL_ERROR = ReconcileResult(error="the controller has a bug; see its log")
 
 
 class ControllerState(Enum):
-    """Says whether this controller acts on jobs. Any pass can make it a standby or the leader."""
+    """Says whether this controller acts on jobs."""
 
     STARTING = auto()  # it has neither led nor seen another lead
     STANDBY = auto()  # another controller holds the lease in Redis
     LEADING = auto()
+
+
+_TRANSITIONS = {
+    ControllerState.STARTING: (ControllerState.STANDBY, ControllerState.LEADING),
+    ControllerState.STANDBY: (ControllerState.STANDBY, ControllerState.LEADING),
+    ControllerState.LEADING: (ControllerState.STANDBY,),
+}
 
 
 class Controller:
@@ -120,10 +127,14 @@ class Controller:
             self._batches.add(batch)
             threading.Thread(target=self._run_batch, args=(batch,), daemon=True).start()
 
+    def _enter(self, state: ControllerState, other_leader: str = "") -> None:
+        assert state in _TRANSITIONS[self._state]
+        self._state, self._other_leader = state, other_leader
+
     def _stand_by(self, leader: str) -> None:
         if leader != self._other_leader:
             log.info("standing by, while %s leads", leader)
-            self._state, self._other_leader = ControllerState.STANDBY, leader
+            self._enter(ControllerState.STANDBY, leader)
             self._queue = WorkQueue()
         if cursor := self._sink.load_cursor():  # for when Redis is lost along with the leader
             self._sink.save_cursor(cursor, share=False)
@@ -133,7 +144,7 @@ class Controller:
         cursor = self._sink.load_cursor() or ControllerCursor(now, now, [])
         self._queue.add(cursor.open, now)
         self._seen_until, self._drained = cursor.seen_until, self._sink.drained_nodes()
-        self._state, self._other_leader = ControllerState.LEADING, ""
+        self._enter(ControllerState.LEADING)
         if self._sink.election:
             log.info("this controller leads")
 
@@ -188,7 +199,7 @@ class Controller:
             self._batches.remove(batch)
             self._sink.record([LedgerEntry(e, batch.owner) for r in results for e in r.events])
             for item, result in zip(batch.items, results, strict=True):
-                if item.events_since is not None:
+                if item.is_poll:
                     self._poller.record(item, result.events)
                     self._queue.remove(item)
                 elif not result.error:

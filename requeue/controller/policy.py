@@ -62,9 +62,14 @@ class WorkItem(msgspec.Struct, frozen=True):
         return self.job.attempt, self.job.state, self.fault is not None
 
     @property
+    def is_poll(self) -> bool:
+        """Return whether the job only has events to fetch, and needs no decision."""
+        return self.events_since is not None
+
+    @property
     def is_urgent(self) -> bool:
         """Return whether the job is likely to need resubmitting."""
-        if self.events_since is not None:
+        if self.is_poll:
             return False
         if self.job.state == "COMPLETED":
             return bool(self.job.highest_step_exit_code or self.fault)
