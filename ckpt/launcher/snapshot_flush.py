@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ckpt.launcher.coordination.membership import Membership
 from ckpt.launcher.protocol import CommandReply, FlushSnapshot, ShardInfo, SnapshotId
-from ckpt.storage import directory, io, lease
-from ckpt.storage.commit import CommitTransaction
+from ckpt.storage import directory, io
+from ckpt.storage.commit import CommitTransaction, release_lease
 from ckpt.storage.io import Snapshot, SnapshotBuffer, digests_match
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import one_line
@@ -79,7 +79,7 @@ def flush_snapshot(
         return None
     finally:
         for writer in {shard.head[1] for shard in shards if shard.head}:
-            lease.release(writer.path, writer.token)
+            release_lease(writer.path, writer.token)
 
 
 def _commit(

@@ -1,8 +1,18 @@
-"""Commits, rotates and quarantines checkpoints. Only the holder of the directory's lease can."""
+"""Lets one writer at a time, the holder of the lease, commit, rotate and quarantine checkpoints.
 
+The lease needs no flock, which Lustre and NFS may lack: it is a subdirectory. Its holder commits by
+renaming a file out of it, and a successor takes over by renaming it away, so the file system itself
+fences off a former holder.
+"""
+
+import errno
+import itertools
 import os
 import re
 import shutil
+import socket
+import threading
+import time
 from collections.abc import Container, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -13,8 +23,13 @@ from ckpt.storage import directory
 from ckpt.storage.directory import MANIFEST, UNFINISHED, Checkpoint, Checksums, Manifest, exists
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import Attempt
+from slurm_hooks.core.files import decode_versioned
 from slurm_hooks.core.log import log
 
+HEARTBEAT_SECONDS = 1.0
+_HEARTBEATS_UNTIL_DEAD = 10
+_LEASE_VERSION = 1
 _FAILURE_MARKER = re.compile(r"failed\.([0-9]+)\.\w+")  # with the step and the lease's token
 _ROLLBACK_MARKER = "failed.went-back"
 
@@ -115,7 +130,7 @@ class DirectoryWriter(msgspec.Struct, frozen=True):
 
     def _fenced_write(self, target: Path, text: bytes = b"") -> None:
         """Rename the file out of the lease's directory, which fails once the lease is lost."""
-        lease = directory.lease_path(self.path, self.token)
+        lease = _lease_path(self.path, self.token)
         try:
             with (lease / "draft").open("wb") as file:
                 file.write(text)
@@ -149,6 +164,133 @@ class DirectoryWriter(msgspec.Struct, frozen=True):
         if [path.name for path in checkpoint.iterdir()] == [UNFINISHED]:
             marker.unlink()
             checkpoint.rmdir()
+
+
+class LeaseHolder(msgspec.Struct, frozen=True, kw_only=True):
+    """Identifies the process that holds a lease."""
+
+    version: int = _LEASE_VERSION
+    host: str = msgspec.field(default_factory=socket.gethostname)
+    pid: int = msgspec.field(default_factory=os.getpid)
+    run: str  # the job's run id, whatever the checkpoints say
+    attempt: Attempt | None
+    restarts: int = 0  # of the workers, within that attempt
+
+
+def can_preempt(old: LeaseHolder, new: LeaseHolder, old_pid_is_alive: bool) -> bool:
+    """Return whether `new` may take over at once, or else only if the old heartbeat has stopped."""
+    if old.host == new.host and (old.pid == new.pid or not old_pid_is_alive):
+        return True
+    if old.run == new.run and old.attempt == new.attempt:
+        return old.restarts < new.restarts
+    return bool(old.run == new.run and old.attempt and new.attempt and old.attempt < new.attempt)
+
+
+class Lease:
+    """Acquires a directory's lease when constructed, and keeps a heartbeat thread until closed."""
+
+    def __init__(self, root: Path, holder: LeaseHolder) -> None:
+        self.token = os.urandom(8).hex()
+        self._directory, self._holder = root, holder
+        self._path = _lease_path(root, self.token)
+        for other in _leases(root):
+            _take_over(other, holder)
+        self._create()
+        self._device = root.stat().st_dev
+        self.has_vanished = False  # set by the heartbeat each time the directory is deleted
+        self._stopped = threading.Event()
+        threading.Thread(target=self._heartbeat_loop, name="resurge-lease", daemon=True).start()
+
+    def recreate(self) -> None:
+        """Create the directory and the lease again, after someone has deleted both."""
+        nearest = next(path for path in (self._directory, *self._directory.parents) if exists(path))
+        if nearest.stat().st_dev != self._device:
+            raise OSError(errno.ENODEV, "its file system is not mounted", str(self._directory))
+        self._create()
+        self.has_vanished = False
+
+    def close(self, *, leave_to_launcher: bool = False) -> None:
+        """Release the lease, unless the launcher needs it to flush a snapshot."""
+        self._stopped.set()
+        if not leave_to_launcher:
+            release_lease(self._directory, self.token)
+
+    def _create(self) -> None:
+        self._path.mkdir(parents=True)
+        (self._path / "holder.json").write_bytes(msgspec.json.encode(self._holder))
+        if _leases(self._directory) != [self._path]:
+            release_lease(self._directory, self.token)
+            raise _in_use(self._directory, "another process, which started at the same moment,")
+
+    def _heartbeat_loop(self) -> None:
+        existed = True
+        for count in itertools.count():
+            with suppress(OSError):  # a full disk, or a lost lease, shows at the next save
+                exists_now = exists(self._path.parent)
+                self.has_vanished |= existed and not exists_now
+                existed = exists_now
+                (self._path / "beat").write_text(str(count))
+            if self._stopped.wait(HEARTBEAT_SECONDS):
+                return
+
+
+def release_lease(root: Path, token: str) -> None:
+    """Give up a lease. If that fails, the next writer finds that its heartbeat has stopped."""
+    with suppress(OSError):
+        _remove_lease(_lease_path(root, token))
+
+
+def _lease_path(root: Path, token: str) -> Path:
+    return root / directory.RUN_STATE / f"writer-{token}"
+
+
+def _leases(root: Path) -> list[Path]:
+    return list((root / directory.RUN_STATE).glob("writer-*"))
+
+
+def _take_over(lease: Path, new: LeaseHolder) -> None:
+    old = None
+    with suppress(FileNotFoundError, ValueError):  # it was killed while it took the lease
+        old = decode_versioned(
+            (lease / "holder.json").read_bytes(), LeaseHolder, _LEASE_VERSION, lease
+        )
+    if old and not can_preempt(old, new, _is_alive(old.pid)) and _has_heartbeat(lease):
+        job = f" of job {old.attempt.job}" if old.attempt else ""
+        raise _in_use(lease.parents[1], f"process {old.pid}{job} on {old.host}")
+    with suppress(FileNotFoundError):
+        _remove_lease(lease)
+
+
+def _remove_lease(lease: Path) -> None:
+    shutil.rmtree(lease.rename(lease.with_name(f"former-{lease.name}")), ignore_errors=True)
+
+
+def _is_alive(pid: int) -> bool:
+    import psutil  # here, so that commands which only read checkpoints start quickly
+
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error as error:
+        return isinstance(error, psutil.AccessDenied)
+
+
+def _has_heartbeat(lease: Path) -> bool:
+    """Watch the file's content, not its time stamp, so that the hosts' clocks do not matter."""
+    seen = set()
+    for _ in range(4 * _HEARTBEATS_UNTIL_DEAD):
+        with suppress(FileNotFoundError):
+            seen.add((lease / "beat").read_text())
+        if len(seen - {""}) > 1 or not exists(lease):
+            return exists(lease)
+        time.sleep(HEARTBEAT_SECONDS / 4)
+    return False
+
+
+def _in_use(root: Path, holder: str) -> ResurgeError:
+    return ResurgeError(
+        f"{holder} is saving to {root}; stop it, or give each run a directory of its own, "
+        "for instance with {run} in the path"
+    )
 
 
 class CrashLoopGuard:

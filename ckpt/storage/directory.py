@@ -138,11 +138,6 @@ def skeleton_name(rank: int) -> str:
     return f"rank_{rank}.pickle"
 
 
-def lease_path(directory: Path, token: str) -> Path:
-    """Return the subdirectory that exists for as long as `token` holds the lease."""
-    return directory / RUN_STATE / f"writer-{token}"
-
-
 def check_name(name: object) -> None:
     """Raise unless a checkpoint can be saved under this name."""
     if not isinstance(name, str) or not re.fullmatch(_LABEL, name) or _STEP_LABEL.fullmatch(name):

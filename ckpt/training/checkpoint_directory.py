@@ -17,9 +17,14 @@ from ckpt.runs import identity, retry
 from ckpt.runs.job_context import CurrentRun, retry_limits
 from ckpt.runs.record import History
 from ckpt.storage import directory
-from ckpt.storage.commit import CommitTransaction, CrashLoopGuard, DirectoryWriter
+from ckpt.storage.commit import (
+    CommitTransaction,
+    CrashLoopGuard,
+    DirectoryWriter,
+    Lease,
+    LeaseHolder,
+)
 from ckpt.storage.directory import Checkpoint, Checksums, CorruptCheckpoint, Manifest, is_dir
-from ckpt.storage.lease import Lease, LeaseHolder
 from ckpt.storage.mirror import Mirror
 from ckpt.training.collectives import StoreCollectives
 from ckpt.training.instrumentation import WorkerReporter

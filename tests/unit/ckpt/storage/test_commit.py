@@ -2,20 +2,26 @@
 
 import pytest
 
-from ckpt.storage import directory, lease
-from ckpt.storage.commit import CommitTransaction, CrashLoopGuard, DirectoryWriter
+from ckpt.storage import directory
+from ckpt.storage.commit import (
+    CommitTransaction,
+    CrashLoopGuard,
+    DirectoryWriter,
+    Lease,
+    LeaseHolder,
+    can_preempt,
+)
 from ckpt.storage.directory import (
     Block,
     Manifest,
 )
-from ckpt.storage.lease import Lease, LeaseHolder, can_preempt
 from resurge import ResurgeError
 from slurm_hooks.core.events import Attempt
 
 
 @pytest.fixture
 def writer_of(monkeypatch):
-    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr("ckpt.storage.commit.HEARTBEAT_SECONDS", 0.05)
     leases = {}
 
     def make(path, keep=1, **holder):

@@ -6,7 +6,6 @@ import pytest
 from torch import nn
 from training import build, names, restored_step, train
 
-from ckpt.storage import lease
 from resurge import Checkpointer, ResurgeError
 from resurge.site.run_watcher import wait_until
 
@@ -62,7 +61,7 @@ def test_a_huge_config_is_refused(folder):
 
 
 def test_a_deleted_directory_is_made_again_and_saved_to_at_once(folder, monkeypatch, caplog):
-    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr("ckpt.storage.commit.HEARTBEAT_SECONDS", 0.01)
     with Checkpointer(folder, build(), every=10**9) as checkpointer:
         checkpointer.save()
         checkpointer.wait()
