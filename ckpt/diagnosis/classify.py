@@ -4,12 +4,8 @@ An exception is classified by its type, errno and HTTP status, and only then by 
 """
 
 import errno
-import http.client
 import re
-import socket
-import ssl
 import traceback
-import urllib.error
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import AnyStr, NamedTuple
@@ -39,21 +35,21 @@ _STATUS_PATHS = (
     "status", "status_code", "code", "response.status_code", "response.status", "resp.status",
     "response.ResponseMetadata.HTTPStatusCode",
 )  # fmt: skip
-_NETWORK_TYPES = (
-    ConnectionAbortedError, ConnectionRefusedError, ConnectionResetError, TimeoutError,
-    socket.gaierror, http.client.IncompleteRead, http.client.BadStatusLine, ssl.SSLEOFError,
-    urllib.error.ContentTooShortError,
-)  # fmt: skip
 # Base classes by package and name, so that none has to be imported
-_NETWORK_TYPE_NAMES = {
+_NETWORK_TYPES = {
     "aiohttp": "ClientConnectionError ClientPayloadError",
     "asyncio": "TimeoutError",
     "azure": "ServiceRequestError ServiceResponseError",
     "botocore": "ConnectionError HTTPClientError IncompleteReadError",
+    "builtins": "ConnectionAbortedError ConnectionRefusedError ConnectionResetError TimeoutError",
+    "http": "IncompleteRead BadStatusLine",
     "httpx": "TimeoutException NetworkError RemoteProtocolError",
     "httpx2": "TimeoutException NetworkError RemoteProtocolError",
     "redis": "ConnectionError TimeoutError",
     "requests": "ConnectionError Timeout ChunkedEncodingError RetryError",
+    "socket": "gaierror",
+    "ssl": "SSLEOFError",
+    "urllib": "ContentTooShortError",
     "urllib3": "TimeoutError ProtocolError",
 }
 
@@ -90,7 +86,7 @@ def classify(error: BaseException) -> Classification:
     """
     chain = list(_chain(error))
     # Clients wrap this one in their error for a lost connection, but it never passes.
-    if any(isinstance(link, ssl.SSLCertVerificationError) for link in chain):
+    if any(("ssl", "SSLCertVerificationError") in _type_names(link) for link in chain):
         return SCRIPT_ERROR
     by_type = next(filter(None, map(_classify_by_type, chain)), None)
     by_text = _classify_by_text(chain)
@@ -147,15 +143,16 @@ def _cause_by_type(error: BaseException) -> Cause | None:
         return error.cause
     if status := _http_status(error):
         return Cause.NETWORK if status in _TRANSIENT_STATUSES else Cause.USER_ERROR
-    is_ssl = isinstance(error, ssl.SSLError)  # whose errno is OpenSSL's own code
+    types = _type_names(error)
+    is_ssl = ("ssl", "SSLError") in types  # whose errno is OpenSSL's own code
     if isinstance(error, OSError) and not is_ssl and (cause := _ERRNOS.get(error.errno)):
         return Cause.STORAGE if cause is Cause.NETWORK and error.filename else cause
-    names = ((kind.__module__.partition(".")[0], kind.__name__) for kind in type(error).__mro__)
-    if isinstance(error, _NETWORK_TYPES) or any(
-        name in _NETWORK_TYPE_NAMES.get(package, "").split() for package, name in names
-    ):
-        return Cause.NETWORK
-    return None
+    is_network = any(name in _NETWORK_TYPES.get(package, "").split() for package, name in types)
+    return Cause.NETWORK if is_network else None
+
+
+def _type_names(error: BaseException) -> set[tuple[str, str]]:
+    return {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(error).__mro__}
 
 
 def _http_status(error: BaseException) -> int | None:
