@@ -36,7 +36,7 @@ class RankState(Enum):
     """Says where a Checkpointer or a callback is in its lifecycle."""
 
     NEW = auto()  # nothing is restored or trained yet
-    RESTORED = auto()  # the state is that of the newest checkpoint, so close() saves nothing
+    RESTORED = auto()  # nothing is trained since restore(), so close() saves nothing
     TRAINING = auto()  # the state may have changed, so close() saves it
     INSPECTING = auto()  # restore(name) has loaded a checkpoint that close() must not save
     CLOSED = auto()
@@ -46,7 +46,7 @@ _TRANSITIONS = {
     RankState.NEW: {RankState.RESTORED, RankState.TRAINING, RankState.INSPECTING, RankState.CLOSED},
     RankState.RESTORED: {RankState.TRAINING, RankState.INSPECTING, RankState.CLOSED},
     RankState.TRAINING: {RankState.INSPECTING, RankState.CLOSED},
-    RankState.INSPECTING: {RankState.TRAINING, RankState.CLOSED},
+    RankState.INSPECTING: {RankState.RESTORED, RankState.TRAINING, RankState.CLOSED},
     RankState.CLOSED: set(),
 }
 
@@ -138,6 +138,7 @@ class RankRuntime:
         self._results = 0
         self._has_checkpoint = False
         self._began_at: int | None = None
+        self._training_state = RankState.TRAINING  # the one that `begin_training` enters
         self.state, self.step = RankState.NEW, 0
 
     @property
@@ -148,6 +149,8 @@ class RankRuntime:
         """Enter `state`, or stay in it."""
         assert state is self.state or state in _TRANSITIONS[self.state], (self.state, state)
         self.state = state
+        if state in (RankState.RESTORED, RankState.TRAINING):
+            self._training_state = state
 
     def acquire_lease(self) -> None:
         """Collective: become the directory's writer. On a full disk, wait as a save would."""
@@ -168,8 +171,7 @@ class RankRuntime:
 
     def begin_training(self) -> None:
         """Start the schedule from `step`. The lease must be held."""
-        if self.state is not RankState.RESTORED:
-            self.transition(RankState.TRAINING)
+        self.transition(self._training_state)
         self._began_at = self.step
         self._status.step, self._status.activity = self.step, WorkerPhase.TRAINING
         self.schedule.start(self.step)

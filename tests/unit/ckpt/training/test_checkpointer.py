@@ -240,6 +240,17 @@ def test_the_state_follows_the_calls(folder):
     assert runtime.state is RankState.CLOSED
 
 
+def test_close_does_not_repeat_the_save_of_a_step_that_was_restored_by_name(folder):
+    train(folder, 4, every=2)
+    with Checkpointer(folder, build()) as checkpointer:
+        checkpointer.restore()
+        checkpointer.restore("step_2")
+        checkpointer.save()
+        checkpointer.wait()
+        saved = (folder / "step_2/manifest.json").read_bytes()
+    assert (folder / "step_2/manifest.json").read_bytes() == saved
+
+
 @pytest.mark.parametrize("method", ["restore", "step", "save"])
 def test_a_closed_checkpointer_refuses_calls(folder, method):
     (checkpointer := Checkpointer(folder, {})).close()
