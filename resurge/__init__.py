@@ -8,9 +8,7 @@ from slurm_hooks.core.errors import ResurgeError
 if TYPE_CHECKING:
     from ckpt.training.checkpointer import Checkpointer
     from ckpt.training.data.global_batches import GlobalBatches
-    from ckpt.training.frameworks.huggingface import (
-        HuggingFaceCallback as HuggingFaceCallback,
-    )
+    from ckpt.training.frameworks.huggingface import HuggingFaceCallback as HuggingFaceCallback
     from ckpt.training.frameworks.lightning import LightningCallback as LightningCallback
     from ckpt.training.state.objects import PerRank
 

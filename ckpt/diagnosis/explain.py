@@ -234,11 +234,8 @@ class _KernelEvidence:
         """Take a line if it is the kernel's, and return whether it is."""
         message = kernel_log.message_of(line.text)
         finding = self._judge.judge(message) if message else None
-        if (
-            finding
-            and finding.action.severity > Action.WARN.severity
-            and finding not in self._lines
-        ):
+        is_severe = finding and finding.action.severity > Action.WARN.severity
+        if finding and is_severe and finding not in self._lines:
             self._lines[finding] = QuotedLine(line.number, one_line(line.text))
             if len(self._lines) > _SHOWN_LINES:
                 del self._lines[min(reversed(self._lines), key=lambda f: f.action.severity)]

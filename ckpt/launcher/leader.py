@@ -215,7 +215,6 @@ class Leader:
         return LeaderState.MONITORING
 
     def _monitor(self) -> LeaderState:
-        """Watch the workers until they have exited, or should be killed."""
         while not self._should_stop():
             self._members.wait_for_update()
         self._generation.ran = self._members.clock() - self._generation.started_at

@@ -164,9 +164,7 @@ class JobReporter:
         with suppress(ResurgeError):  # the user's own run id is invalid, as the Checkpointer says
             if record:
                 variables[identity.RUN_ID_VARIABLE] = identity.run_id(record).text
-                variables["TORCH_FR_DUMP_TEMP_FILE"] = str(
-                    record.directory / "flight_recorder_rank_"
-                )
+                variables["TORCH_FR_DUMP_TEMP_FILE"] = f"{record.directory}/flight_recorder_rank_"
         return {name: os.fsencode(value) for name, value in variables.items()}
 
     def refusal_reason(self) -> str | None:

@@ -191,7 +191,7 @@ class Lease:
 
     def __init__(self, root: Path, holder: LeaseHolder) -> None:
         self.token = os.urandom(8).hex()
-        self._directory, self._holder = root, holder
+        self._root, self._holder = root, holder
         self._path = _lease_path(root, self.token)
         for other in _leases(root):
             _take_over(other, holder)
@@ -203,9 +203,9 @@ class Lease:
 
     def recreate(self) -> None:
         """Create the directory and the lease again, after someone has deleted both."""
-        nearest = next(path for path in (self._directory, *self._directory.parents) if exists(path))
+        nearest = next(path for path in (self._root, *self._root.parents) if exists(path))
         if nearest.stat().st_dev != self._device:
-            raise OSError(errno.ENODEV, "its file system is not mounted", str(self._directory))
+            raise OSError(errno.ENODEV, "its file system is not mounted", str(self._root))
         self._create()
         self.has_vanished = False
 
@@ -213,14 +213,14 @@ class Lease:
         """Release the lease, unless the launcher needs it to flush a snapshot."""
         self._stopped.set()
         if not leave_to_launcher:
-            release_lease(self._directory, self.token)
+            release_lease(self._root, self.token)
 
     def _create(self) -> None:
         self._path.mkdir(parents=True)
         (self._path / "holder.json").write_bytes(msgspec.json.encode(self._holder))
-        if _leases(self._directory) != [self._path]:
-            release_lease(self._directory, self.token)
-            raise _in_use(self._directory, "another process, which started at the same moment,")
+        if _leases(self._root) != [self._path]:
+            release_lease(self._root, self.token)
+            raise _in_use(self._root, "another process, which started at the same moment,")
 
     def _heartbeat_loop(self) -> None:
         existed = True
@@ -251,9 +251,8 @@ def _leases(root: Path) -> list[Path]:
 def _take_over(lease: Path, new: LeaseHolder) -> None:
     old = None
     with suppress(FileNotFoundError, ValueError):  # it was killed while it took the lease
-        old = decode_versioned(
-            (lease / "holder.json").read_bytes(), LeaseHolder, _LEASE_VERSION, lease
-        )
+        text = (lease / "holder.json").read_bytes()
+        old = decode_versioned(text, LeaseHolder, _LEASE_VERSION, lease)
     if old and not can_preempt(old, new, _is_alive(old.pid)) and _has_heartbeat(lease):
         job = f" of job {old.attempt.job}" if old.attempt else ""
         raise _in_use(lease.parents[1], f"process {old.pid}{job} on {old.host}")

@@ -129,7 +129,6 @@ def _confirm_and_apply(
     yes: bool,
     as_json: bool,
 ) -> None:
-    """Show the changes, make them once the admin agrees, and print the steps that remain."""
     if as_json:
         done = yes or not changes
         steps = apply() if done else []

@@ -1,8 +1,6 @@
 """Defines `resurge explain`."""
 
-import sys
 import zlib
-from pathlib import Path
 from typing import Any
 
 import click
@@ -27,7 +25,7 @@ def explain(file: str, as_json: bool) -> None:
     """
     kernel = config_or_defaults().kernel
     try:
-        source: Any = sys.stdin.buffer if file == "-" else Path(file).open("rb")  # noqa: SIM115
+        source: Any = click.open_file(file, "rb")
         with source:
             found = explaining.explain(find_lines(explaining.KEYWORDS, source), kernel)
     except (OSError, EOFError, zlib.error) as error:

@@ -85,15 +85,10 @@ def why(name: str, as_json: bool) -> None:
     click.echo(one_line(f"{trail.subject}: {trail.state} ({trail.reason})"))
     if trail.events:
         click.echo()
-        rows = [
-            (
-                local_time(e.time),
-                e.node or f"job {e.attempt}".removesuffix(".0"),
-                e.kind.value,
-                e.reason,
-            )
-            for e in _without_repeated_progress(trail.events)
-        ]
+        rows = []
+        for event in _without_repeated_progress(trail.events):
+            who = event.node or f"job {event.attempt}".removesuffix(".0")
+            rows.append((local_time(event.time), who, event.kind.value, event.reason))
         print_table(["TIME", "WHO", "EVENT", "REASON"], rows)
     if trail.runbook:
         click.echo(f"\nRunbook: {trail.runbook}")
@@ -108,11 +103,6 @@ def _without_repeated_progress(events: list[Event]) -> Iterator[Event]:
             yield from stretch
 
 
-def _parse_price(text: str) -> float:
-    price: float = parse_value(Price, text, "a GPU-hour's price")
-    return price
-
-
 @click.command()
 @click.argument("job", required=False)
 @click.option("--user", metavar="NAME", help="Cover only this user's runs.")
@@ -125,7 +115,7 @@ def _parse_price(text: str) -> float:
 @click.option(
     "--price",
     metavar="PRICE",
-    callback=parse_with(_parse_price),
+    callback=parse_with(lambda text: parse_value(Price, text, "a GPU-hour's price")),
     help="A GPU-hour's price. Default: report.price_per_gpu_hour.",
 )
 @click.option(

@@ -2,12 +2,12 @@
 
 import shlex
 import sys
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import click
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
 from resurge.cli.main import config_option, interrupt_on_signals, json_option, parse_with
@@ -25,22 +25,6 @@ from slurm_hooks.core.units import parse_duration
 _DIR = click.argument("root", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
 
 
-class _Terminal:
-    """Shows the demo's milestones and progress bars on the terminal."""
-
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
-        self._bars: dict[str, TaskID] = {}
-
-    def show_milestone(self, milestone: Milestone) -> None:
-        _print_milestone(self._progress.console, milestone)
-
-    def show_progress(self, label: str, step: int) -> None:
-        if label not in self._bars:
-            self._bars[label] = self._progress.add_task(label, total=STEPS)
-        self._progress.update(self._bars[label], completed=step)
-
-
 @click.command()
 @json_option
 def demo(as_json: bool) -> None:
@@ -52,7 +36,11 @@ def demo(as_json: bool) -> None:
     interrupt_on_signals()
     columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn())
     with Progress(*columns, console=Console(stderr=True)) as progress:
-        result = run_demo(_Terminal(progress))
+        bar_of = cache(partial(progress.add_task, total=STEPS))
+        result = run_demo(
+            partial(_print_milestone, progress.console),
+            lambda label, step: progress.update(bar_of(label), completed=step),
+        )
     if as_json:
         print_json(result)
     else:

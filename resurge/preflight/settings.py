@@ -167,7 +167,6 @@ def _storage_network(env: NodeEnvironment) -> Finding:
 
 
 def _interfaces_to_servers(mount: str, interfaces: Mapping[str, list[str]]) -> list[str]:
-    """Return the interfaces whose subnet holds one of the mount's servers."""
     servers = []
     for text in re.findall(r"(?<!clientaddr=)(?<![\d.])\d+(?:\.\d+){3}", mount):
         with suppress(ValueError):

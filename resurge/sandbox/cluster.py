@@ -167,5 +167,4 @@ class Sandbox:
 
 
 def _start_when(condition: str, argv: list[str]) -> list[str]:
-    """Return a command that runs `argv` once a shell condition holds."""
     return ["/bin/sh", "-c", f'until {condition}; do sleep 0.05; done; exec "$@"', "-", *argv]

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import msgspec
 
@@ -28,6 +28,7 @@ _PREEMPTION_STEP = 35
 # Slurm needs seconds to preempt the job. Slow steps give it those without keeping a core busy.
 _STEP_SECONDS = 0.2
 _REPORT_FILE = "resurge-demo.html"
+_ShowStep = Callable[[str, int], None]  # takes the label of a run, and its last step
 
 
 class InjectedFault(NamedTuple):
@@ -112,31 +113,22 @@ class DemoResult(msgspec.Struct):
     report: str  # the page's path
 
 
-class ProgressSink(Protocol):
-    """Shows the demo's milestones and training steps as they happen."""
-
-    def show_milestone(self, milestone: Milestone) -> None: ...
-
-    def show_progress(self, label: str, step: int) -> None: ...
-
-
-def run_demo(sink: ProgressSink) -> DemoResult:
+def run_demo(show_milestone: Callable[[Milestone], None], show_step: _ShowStep) -> DemoResult:
     """Run the demo on a new sandbox. Its logs are kept only if something went wrong."""
     if not importlib.util.find_spec("torch"):
         raise ResurgeError("the demo needs PyTorch; install Resurge with its [torch] extra")
     folder = Path(tempfile.mkdtemp(prefix="resurge-demo-"))
     with ExitStack() as cleanup:
-        result = _Demo(sink, folder).run(cleanup)
+        result = _Demo(Timeline(show_milestone), show_step, folder).run(cleanup)
     if result.identical:
         shutil.rmtree(folder)
     return result
 
 
 class _Demo:
-    def __init__(self, sink: ProgressSink, folder: Path) -> None:
-        self._sink, self._folder = sink, folder
+    def __init__(self, timeline: Timeline, show_step: _ShowStep, folder: Path) -> None:
+        self._timeline, self._show_step, self._folder = timeline, show_step, folder
         self._sandbox = Sandbox(folder / "sandbox")
-        self._timeline = Timeline(sink.show_milestone)
 
     def run(self, cleanup: ExitStack) -> DemoResult:
         self._timeline.add(f"starting real Slurm on 4 nodes with simulated GPUs in {self._folder}")
@@ -195,4 +187,4 @@ class _Demo:
 
     def _show_progress(self) -> None:
         step = next(reversed(self._run.steps_done), 0)
-        self._sink.show_progress(f"{self._run.folder.name} run", step)
+        self._show_step(f"{self._run.folder.name} run", step)

@@ -3,12 +3,11 @@
 import re
 from contextlib import suppress
 
-import msgspec
 import psutil
 
 from resurge.sandbox.cluster import Sandbox
 from resurge.sandbox.hardware import SimulatedHardware
-from slurm_hooks.core.config import NodeConfig
+from resurge.site.daemons import node_config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.node.job_channel import request_check, withdraw_evictions
 
@@ -54,7 +53,7 @@ def inject(sandbox: Sandbox, node: str, fault: str, gpu: int = 0, *, lasting: bo
     if fault in _KILL_THE_WORKER and _kill_workers(sandbox, node, gpu):
         description += ", and its worker dies"
     if not fault.startswith("xid:"):
-        request_check(_node_config(sandbox, node))  # rather than wait for the periodic check
+        request_check(node_config(sandbox.config, node))  # rather than wait for the periodic check
     return description
 
 
@@ -62,10 +61,10 @@ def repair(sandbox: Sandbox, node: str) -> str:
     """Replace a node's hardware and boot it, and say what follows. Its agent undrains it."""
     sandbox.require_up()
     sandbox.hardware(node).install()
-    withdraw_evictions(_node_config(sandbox, node))  # as a real boot would
+    withdraw_evictions(node_config(sandbox.config, node))  # as a real boot would
     if not sandbox.machine(node).is_on:
         sandbox.power_on(node)
-    request_check(_node_config(sandbox, node))
+    request_check(node_config(sandbox.config, node))
     in_slurm = sandbox.slurm.node(node)
     if not in_slurm.drained_by_resurge:
         return f"{node} is repaired."
@@ -103,10 +102,6 @@ def _apply_fault(hardware: SimulatedHardware, fault: str, gpu: int) -> str:
             hardware.set_mounted(False)
             return "its file system for checkpoints is not mounted"
     raise ResurgeError(f"there is no fault {fault!r}; choose {FAULTS}")
-
-
-def _node_config(sandbox: Sandbox, node: str) -> NodeConfig:
-    return msgspec.structs.replace(sandbox.config.node, name=node)
 
 
 def _kill_workers(sandbox: Sandbox, node: str, gpu: int) -> int:

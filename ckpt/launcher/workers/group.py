@@ -93,7 +93,6 @@ def _unless_set(defaults: Mapping[str, T], given: Mapping[str, str]) -> dict[str
 def _torchrun_variables(
     options: LaunchOptions, start: StartWorkers, own: protocol.RankAssignment, index: int, gpu: int
 ) -> dict[str, str]:
-    """Return what torchrun would set for this launcher's worker number `index`."""
     rank, restarts = own.first_rank + index, options.max_restarts
     variables = {
         "RANK": rank,

@@ -20,6 +20,7 @@ import torch
 
 from ckpt.training.data.resume import fast_forward, generators_of
 from ckpt.training.frameworks.external import CallbackBase, require_attributes, require_release
+from ckpt.training.state.modules import is_a
 from ckpt.training.state.objects import get_rng_state, set_rng_state
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
@@ -79,7 +80,7 @@ class LightningCallback(CallbackBase, Callback):  # type: ignore[misc]
             return
         require_release(_package_of(trainer), OLDEST_LIGHTNING)
         require_attributes(trainer, *_TRAINER_ATTRIBUTES)
-        if _is_a(trainer.strategy.launcher, "_MultiProcessingLauncher"):
+        if is_a(trainer.strategy.launcher, "_MultiProcessingLauncher"):
             raise ResurgeError(
                 "ranks that Lightning spawns or forks cannot save before an interruption; "
                 'use strategy="ddp"'
@@ -167,7 +168,7 @@ class LightningCallback(CallbackBase, Callback):  # type: ignore[misc]
         strategy = trainer.strategy
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
         plugin = strategy.checkpoint_io
-        if _is_a(plugin, "AsyncCheckpointIO"):  # the file must be complete before it is committed
+        if is_a(plugin, "AsyncCheckpointIO"):  # the file must be complete before it is committed
             strategy.checkpoint_io = plugin.checkpoint_io
         try:
             strategy.save_checkpoint(checkpoint, path / FILE)
@@ -295,11 +296,5 @@ def _restore_from(file: Path, restore: Callable[..., None]) -> None:
 
 
 def _package_of(trainer: object) -> str:
-    """Return the package that the trainer's class, or its base class, comes from."""
     packages = {kind.__module__.partition(".")[0] for kind in type(trainer).__mro__}
     return "pytorch_lightning" if "pytorch_lightning" in packages else "lightning"
-
-
-def _is_a(item: object, name: str) -> bool:
-    """Check a class by its name, which is the same in both of Lightning's packages."""
-    return any(kind.__name__ == name for kind in type(item).__mro__)

@@ -430,7 +430,6 @@ def _assign_chunks(metas: list[TensorMeta], holders: list[RankGroup], rank: int)
 
 
 def _chunks(index: int, meta: TensorMeta) -> Iterator[ChunkSpec]:
-    """Split this rank's shard of a tensor into chunks."""
     regions: Iterable[tuple[Shape, Shape]] = [(meta.offsets, meta.sizes)]
     if meta.is_flat:
         start = meta.offsets[0]

@@ -241,7 +241,7 @@ class FsdpUnits:
 
 
 def is_a(item: object, class_name: str) -> bool:
-    """Test a class by its name, for one that is slow to import or that torch may drop, as FSDP1."""
+    """Test a class by its name, for one that is slow to import, may go, or is in two packages."""
     return any(cls.__name__ == class_name for cls in type(item).__mro__)
 
 

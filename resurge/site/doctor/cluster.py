@@ -116,10 +116,8 @@ def check_controller(config: Config) -> Iterator[Finding]:
 
 
 def _judge_redis(election: LeaderElection) -> Iterator[Finding]:
-    error, advice = (
-        election.redis.last_error,
-        "Start it, or fix redis.url and redis.password_file.",
-    )
+    error = election.redis.last_error
+    advice = "Start it, or fix redis.url and redis.password_file."
     yield finding("Redis", "server", error or "answers", not error, advice, Verdict.WARNING)
     if not error and election.redis.allows_anonymous():
         advice = "Set requirepass in redis.conf, and put that password in redis.password_file."
