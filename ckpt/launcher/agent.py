@@ -195,7 +195,7 @@ class LauncherAgent:
         self._change_key = key
 
     def _check_for_exit(self) -> None:
-        """End this launcher if it has a reason to that the leader will not send."""
+        """Exit without the leader's command: on a lost store, a local signal or a join timeout."""
         join_timeout = self._options.rendezvous.join_timeout
         if self._has_lost_store():
             self._workers.kill()

@@ -356,7 +356,7 @@ class Leader:
                 self._recorder.emit(Kind.SAVED, "saved", payloads=[CheckpointInfo(saved_step)])
         if self._is_job_asked_to_exit():  # asking slurmctld why can take up the grace time
             self._flush_snapshot()
-        result = self._check_cuda_startup(self._generation_result())
+        result = self._reclassify_cuda_startup(self._generation_result())
         if result.kind is Kind.FINISHED:
             self._flush_snapshot()
             return self._end_with(result)
@@ -367,9 +367,9 @@ class Leader:
             # Only now is it worth waiting: for the snapshot, which is progress, and for a drain.
             self._flush_snapshot()
             self._wait_for_drain(result.culprit)
-            result = self._check_cuda_startup(self._generation_result())
+            result = self._reclassify_cuda_startup(self._generation_result())
             decision = self._decide_retry(result)
-        return self._follow(decision, result, LeaderState.WAITING)
+        return self._apply_decision(decision, result, LeaderState.WAITING)
 
     def _generation_result(self) -> RunResult:
         """Return why the generation ended, from the agents' latest statuses."""
@@ -383,7 +383,7 @@ class Leader:
         payloads = attribution.final_payloads(generation.workers, generation.detected_at, blamed)
         return result._replace(payloads=payloads, ran=generation.ran)
 
-    def _check_cuda_startup(self, result: RunResult) -> RunResult:
+    def _reclassify_cuda_startup(self, result: RunResult) -> RunResult:
         if not (result.classification and result.classification.is_cuda_startup and result.culprit):
             return result
         history = self._reporter.retry_history()
@@ -413,7 +413,7 @@ class Leader:
         )
         return retry.decide_retry(history, result.failure, options, self._reporter.limits)
 
-    def _follow(
+    def _apply_decision(
         self, decision: retry.RetryDecision, result: RunResult, on_restart: LeaderState
     ) -> LeaderState:
         if decision.action is retry.RetryAction.RESTART:
@@ -445,7 +445,7 @@ class Leader:
             return LeaderState.RESTARTING
         self._flush_snapshot()
         decision = self._decide_retry(result)._replace(delay=0)
-        return self._follow(decision, result, LeaderState.RESTARTING)
+        return self._apply_decision(decision, result, LeaderState.RESTARTING)
 
     def _wait_until_ready(self) -> RunResult | None:
         """Wait out the backoff and the old workers' leftovers, or return what interrupted that."""
@@ -481,11 +481,11 @@ class Leader:
         log_result(f"restart {self._restarts}, {one_line(where)}", result)
         self._start_workers(assignments)
         self._flush_snapshot()
-        this = retry.Retry(result.failure, self._recorder.history().saved_step or 0, self._delay)
+        restart = retry.Retry(result.failure, self._recorder.history().saved_step or 0, self._delay)
         if result.culprit:
             self._members.publish(protocol.RequestHealthCheck(result.culprit.id))
         reason = f"restarted {where}: {result.reason}"
-        payloads = [this.payload, self._resources(assignments), *result.payloads]
+        payloads = [restart.payload, self._resources(assignments), *result.payloads]
         self._recorder.emit(Kind.RESTARTED, reason, result.cause, payloads)
         history = self._reporter.retry_history()  # writes that event before the workers write any
         self._release_workers()

@@ -237,8 +237,8 @@ def _retry_node_fault(
 ) -> RetryDecision:
     """Restart on the same node after a GPU's first error, which is quick and often suffices."""
     earlier = [retry.failure.node for retry in past.stalled(failure.cause)]
-    must_leave_node = failure.is_node_unusable or (failure.node and failure.node in earlier)
-    if must_leave_node and options.can_resubmit and not options.can_replace_node:
+    needs_other_node = failure.is_node_unusable or (failure.node and failure.node in earlier)
+    if needs_other_node and options.can_resubmit and not options.can_replace_node:
         options = options._replace(can_restart=False)
     decision = _within_budget(past, failure, options, limits)
     if decision.action is RetryAction.STOP and not options.can_resubmit:

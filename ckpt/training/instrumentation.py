@@ -192,7 +192,7 @@ class CommWaitTimer:
         """Time the callback in which DDP waits for its all-reduces, at the end of each pass."""
         hook = torch.compiler.disable(self._on_gradient)
         ends = [p for module in modules for p in _first_and_last_trained(module.parameters())]
-        # Only offloaded weights leave the choice to the current device.
+        # If all weights are offloaded to the CPU, use the current GPU.
         self._gpu = next((p.device for p in ends if p.is_cuda), torch.device("cuda"))
         return [parameter.register_post_accumulate_grad_hook(hook) for parameter in ends]
 

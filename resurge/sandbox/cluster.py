@@ -12,7 +12,7 @@ from pathlib import Path
 import yaml
 
 from resurge.sandbox.hardware import SimulatedHardware
-from resurge.sandbox.layout import BIN_FOLDER, NODES, find_program, variables, write_cluster
+from resurge.sandbox.layout import BIN_DIR, NODES, find_program, variables, write_cluster
 from resurge.sandbox.machine import Daemons, Machine, power_on_all
 from resurge.site.run_watcher import wait_until
 from slurm_hooks.core.config import Config, load_config
@@ -74,7 +74,7 @@ class Sandbox:
     def environment(self) -> dict[str, str]:
         """Return our environment as it would be after `. DIR/env`, outside any other job."""
         own = {k: v for k, v in os.environ.items() if not re.match("SLURM|SBATCH_|SRUN_", k)}
-        path = f"{BIN_FOLDER}:{os.environ.get('PATH', os.defpath)}"
+        path = f"{BIN_DIR}:{os.environ.get('PATH', os.defpath)}"
         return own | variables(self._root) | {"PATH": path}
 
     def configure(self, **sections: Mapping[str, object]) -> None:

@@ -43,13 +43,13 @@ class ExampleRun(WatchedRun):
     """Runs examples/train.sbatch on a sandbox."""
 
     def __init__(
-        self, sandbox: Sandbox, folder: Path, on_poll: Callable[[], None] = lambda: None
+        self, sandbox: Sandbox, directory: Path, on_poll: Callable[[], None] = lambda: None
     ) -> None:
-        super().__init__(folder, sandbox.environment, on_poll)
+        super().__init__(directory, sandbox.environment, on_poll)
         self.sandbox = sandbox
-        folder.mkdir(parents=True)
+        directory.mkdir(parents=True)
         for name in ("train.py", "train.sbatch"):
-            shutil.copyfile(shipped_path(f"examples/{name}"), folder / name)
+            shutil.copyfile(shipped_path(f"examples/{name}"), directory / name)
 
     def submit(self, steps: int, step_seconds: float = 0, *, plain: bool = False) -> None:
         """Submit the example on CPUs, with steps that take at least `step_seconds`."""
@@ -117,24 +117,24 @@ def run_demo(show_milestone: Callable[[Milestone], None], show_step: _ShowStep) 
     """Run the demo on a new sandbox. Its logs are kept only if something went wrong."""
     if not importlib.util.find_spec("torch"):
         raise ResurgeError("the demo needs PyTorch; install Resurge with its [torch] extra")
-    folder = Path(tempfile.mkdtemp(prefix="resurge-demo-"))
+    root = Path(tempfile.mkdtemp(prefix="resurge-demo-"))
     with ExitStack() as cleanup:
-        result = _Demo(Timeline(show_milestone), show_step, folder).run(cleanup)
+        result = _Demo(Timeline(show_milestone), show_step, root).run(cleanup)
     if result.identical:
-        shutil.rmtree(folder)
+        shutil.rmtree(root)
     return result
 
 
 class _Demo:
-    def __init__(self, timeline: Timeline, show_step: _ShowStep, folder: Path) -> None:
-        self._timeline, self._show_step, self._folder = timeline, show_step, folder
-        self._sandbox = Sandbox(folder / "sandbox")
+    def __init__(self, timeline: Timeline, show_step: _ShowStep, root: Path) -> None:
+        self._timeline, self._show_step, self._root = timeline, show_step, root
+        self._sandbox = Sandbox(root / "sandbox")
 
     def run(self, cleanup: ExitStack) -> DemoResult:
-        self._timeline.add(f"starting real Slurm on 4 nodes with simulated GPUs in {self._folder}")
+        self._timeline.add(f"starting real Slurm on 4 nodes with simulated GPUs in {self._root}")
         self._sandbox.up()
         cleanup.callback(self._sandbox.down)
-        run = self._run = ExampleRun(self._sandbox, self._folder / "interrupted", self._show_run)
+        run = self._run = ExampleRun(self._sandbox, self._root / "interrupted", self._show_run)
         run.submit(STEPS, _STEP_SECONDS)
         run.await_step(_FAULT_STEP)
         fault = run.fail_gpu()
@@ -150,7 +150,7 @@ class _Demo:
         run.await_event(Kind.FINISHED, after=resumed.time)
 
         self._timeline.add("training again from step 0, without faults, to compare the weights")
-        directory = self._folder / "reference"
+        directory = self._root / "reference"
         reference = self._run = ExampleRun(self._sandbox, directory, self._show_progress)
         reference.submit(STEPS)
         reference.await_event(Kind.FINISHED)
@@ -173,9 +173,9 @@ class _Demo:
             return [run["state"] for run in runs] == ["finished"] * 2
 
         wait_until(has_both_runs, "the ledger to have both runs")
-        folder = Path.cwd() if os.access(".", os.W_OK) else Path(tempfile.mkdtemp())
-        last.command("resurge", "report", "--since=1h", f"--html={folder / _REPORT_FILE}")
-        return folder / _REPORT_FILE
+        directory = Path.cwd() if os.access(".", os.W_OK) else Path(tempfile.mkdtemp())
+        last.command("resurge", "report", "--since=1h", f"--html={directory / _REPORT_FILE}")
+        return directory / _REPORT_FILE
 
     def _drained(self) -> dict[str, str]:
         nodes = self._sandbox.slurm.nodes().values()

@@ -24,7 +24,7 @@ from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.settings import Version, installed_version
 
 NODES = ("n1", "n2", "n3", "n4")
-BIN_FOLDER = sysconfig.get_path("scripts")
+BIN_DIR = sysconfig.get_path("scripts")
 # Below the ports that the kernel hands out by itself, one of which could be taken at any moment.
 _PORTS = range(20_000, 32_768)
 _LIBRARIES = {"nvml.c": "libnvidia-ml.so.1", "loopback.c": "loopback.so"}
@@ -77,25 +77,25 @@ def write_cluster(root: Path, bare: bool) -> None:
         _install(root, version)
 
 
-def build_libraries(folder: Path) -> None:
+def build_libraries(directory: Path) -> None:
     """Compile the simulated NVML, and the library that keeps Slurm's daemons on 127.0.0.1."""
     compiler = shutil.which("cc") or shutil.which("gcc")
     if not compiler:
         raise ResurgeError("the sandbox needs a C compiler; install gcc and libc6-dev")
     for source, library in _LIBRARIES.items():
-        argv = [compiler, "-shared", "-fPIC", "-o", str(folder / library), source]
+        argv = [compiler, "-shared", "-fPIC", "-o", str(directory / library), source]
         built = subprocess.run(argv, cwd=Path(__file__).parent, capture_output=True, text=True)
         if built.returncode:
             error = one_line(built.stderr)
             raise ResurgeError(f"cannot compile {source} ({error}); is libc6-dev installed?")
 
 
-def write_tools(folder: Path, nodes: Path) -> None:
+def write_tools(directory: Path, nodes: Path) -> None:
     """Write a script for each simulated tool. `nodes` holds the nodes' directories."""
     for tool in ("dcgmi", "reset", "cap", "reboot"):
         command = shlex.join([sys.executable, "-m", "resurge.sandbox.tools", tool, str(nodes)])
-        (folder / tool).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
-        (folder / tool).chmod(0o755)
+        (directory / tool).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        (directory / tool).chmod(0o755)
 
 
 def _install(root: Path, version: Version) -> None:
@@ -116,7 +116,7 @@ exec {shlex.quote(sys.executable)} "$@"
 
 
 def _env_file(root: Path, **extra: str) -> str:
-    settings = variables(root) | extra | {"PATH": f'{shlex.quote(BIN_FOLDER)}:"$PATH"'}
+    settings = variables(root) | extra | {"PATH": f'{shlex.quote(BIN_DIR)}:"$PATH"'}
     return "".join(f"export {name}={value}\n" for name, value in settings.items())
 
 

@@ -72,14 +72,14 @@ def power_on_all(machines: Mapping[str, Daemons], environment: Mapping[str, str]
 
 
 def _start_time(pid: int) -> str | None:
-    """Return it in ticks since boot, which no change of the clock moves, or None for a zombie."""
+    """Return the start in ticks since boot, which no clock change moves, or None for a zombie."""
     state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     return None if state == "Z" else fields[18]
 
 
-def _fork_supervisor(folder: str, daemons: Daemons) -> None:
-    """SIGTERM makes it kill all its descendants and exit. After SIGHUP it starts them anew."""
-    os.chdir(folder)
+def _fork_supervisor(directory: str, daemons: Daemons) -> None:
+    """Fork a supervisor. On TERM it kills all descendants and exits; on HUP it restarts them."""
+    os.chdir(directory)
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     if pid := os.fork():
         Path("pid").write_text(f"{pid} {_start_time(pid)}")

@@ -81,7 +81,7 @@ def _listen_if_host(
         if topology.requested_rank and topology.srun_step:
             return None
         if guess:
-            with suppress(ResurgeError):  # the port is taken, which leaves the address file
+            with suppress(ResurgeError):  # the port is taken, so peers need the address file
                 return address.listen(guess.port)
         return address.listen()
     given = options.endpoints[0]

@@ -225,8 +225,8 @@ class SavedValue(NamedTuple):
 
     initial: Value | None  # when the saving process first opened the loader
     last: Value
-    # Its value at the last epoch's start, once that has been seen: as the epoch before left it, as
-    # it was at first, or another one
+    # What it was at the last epoch's start: "left" as the epoch before had left it, "first" if
+    # reset to `initial`, "other" if the script set another value, or None before a second epoch
     at_epoch_start: Literal["left", "first", "other"] | None
 
     def should_restore(self, live: Value, is_reproducible: bool) -> bool:

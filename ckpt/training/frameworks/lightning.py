@@ -93,7 +93,7 @@ class LightningCallback(CallbackBase, Callback):  # type: ignore[misc]
         self._to_resume = self._checkpointer.rank_file(path).read_bytes() if path else None
         if path:
             warnings.filterwarnings("ignore", ".*your dataloader is not resumable")
-            loop.epoch_loop.val_loop._has_run = False  # after another fit, or advance is left out
+            loop.epoch_loop.val_loop._has_run = False  # or a second fit would skip advance
             self._overrides.wrap(
                 trainer._checkpoint_connector,
                 "_restore_modules_and_callbacks",
