@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import msgspec
 
@@ -28,6 +28,7 @@ _PREEMPTION_STEP = 35
 # Slurm needs seconds to preempt the job. Slow steps give it those without keeping a core busy.
 _STEP_SECONDS = 0.2
 _REPORT_FILE = "resurge-demo.html"
+_ShowStep = Callable[[str, int], None]  # takes the label of a run, and its last step
 
 
 class InjectedFault(NamedTuple):
@@ -42,13 +43,13 @@ class ExampleRun(WatchedRun):
     """Runs examples/train.sbatch on a sandbox."""
 
     def __init__(
-        self, sandbox: Sandbox, folder: Path, on_poll: Callable[[], None] = lambda: None
+        self, sandbox: Sandbox, directory: Path, on_poll: Callable[[], None] = lambda: None
     ) -> None:
-        super().__init__(folder, sandbox.environment, on_poll)
+        super().__init__(directory, sandbox.environment, on_poll)
         self.sandbox = sandbox
-        folder.mkdir(parents=True)
+        directory.mkdir(parents=True)
         for name in ("train.py", "train.sbatch"):
-            shutil.copyfile(shipped_path(f"examples/{name}"), folder / name)
+            shutil.copyfile(shipped_path(f"examples/{name}"), directory / name)
 
     def submit(self, steps: int, step_seconds: float = 0, *, plain: bool = False) -> None:
         """Submit the example on CPUs, with steps that take at least `step_seconds`."""
@@ -112,37 +113,28 @@ class DemoResult(msgspec.Struct):
     report: str  # the page's path
 
 
-class ProgressSink(Protocol):
-    """Shows the demo's milestones and training steps as they happen."""
-
-    def show_milestone(self, milestone: Milestone) -> None: ...
-
-    def show_progress(self, label: str, step: int) -> None: ...
-
-
-def run_demo(sink: ProgressSink) -> DemoResult:
+def run_demo(show_milestone: Callable[[Milestone], None], show_step: _ShowStep) -> DemoResult:
     """Run the demo on a new sandbox. Its logs are kept only if something went wrong."""
     if not importlib.util.find_spec("torch"):
         raise ResurgeError("the demo needs PyTorch; install Resurge with its [torch] extra")
-    folder = Path(tempfile.mkdtemp(prefix="resurge-demo-"))
+    root = Path(tempfile.mkdtemp(prefix="resurge-demo-"))
     with ExitStack() as cleanup:
-        result = _Demo(sink, folder).run(cleanup)
+        result = _Demo(Timeline(show_milestone), show_step, root).run(cleanup)
     if result.identical:
-        shutil.rmtree(folder)
+        shutil.rmtree(root)
     return result
 
 
 class _Demo:
-    def __init__(self, sink: ProgressSink, folder: Path) -> None:
-        self._sink, self._folder = sink, folder
-        self._sandbox = Sandbox(folder / "sandbox")
-        self._timeline = Timeline(sink.show_milestone)
+    def __init__(self, timeline: Timeline, show_step: _ShowStep, root: Path) -> None:
+        self._timeline, self._show_step, self._root = timeline, show_step, root
+        self._sandbox = Sandbox(root / "sandbox")
 
     def run(self, cleanup: ExitStack) -> DemoResult:
-        self._timeline.add(f"starting real Slurm on 4 nodes with simulated GPUs in {self._folder}")
+        self._timeline.add(f"starting real Slurm on 4 nodes with simulated GPUs in {self._root}")
         self._sandbox.up()
         cleanup.callback(self._sandbox.down)
-        run = self._run = ExampleRun(self._sandbox, self._folder / "interrupted", self._show_run)
+        run = self._run = ExampleRun(self._sandbox, self._root / "interrupted", self._show_run)
         run.submit(STEPS, _STEP_SECONDS)
         run.await_step(_FAULT_STEP)
         fault = run.fail_gpu()
@@ -158,7 +150,7 @@ class _Demo:
         run.await_event(Kind.FINISHED, after=resumed.time)
 
         self._timeline.add("training again from step 0, without faults, to compare the weights")
-        directory = self._folder / "reference"
+        directory = self._root / "reference"
         reference = self._run = ExampleRun(self._sandbox, directory, self._show_progress)
         reference.submit(STEPS)
         reference.await_event(Kind.FINISHED)
@@ -181,9 +173,9 @@ class _Demo:
             return [run["state"] for run in runs] == ["finished"] * 2
 
         wait_until(has_both_runs, "the ledger to have both runs")
-        folder = Path.cwd() if os.access(".", os.W_OK) else Path(tempfile.mkdtemp())
-        last.command("resurge", "report", "--since=1h", f"--html={folder / _REPORT_FILE}")
-        return folder / _REPORT_FILE
+        directory = Path.cwd() if os.access(".", os.W_OK) else Path(tempfile.mkdtemp())
+        last.command("resurge", "report", "--since=1h", f"--html={directory / _REPORT_FILE}")
+        return directory / _REPORT_FILE
 
     def _drained(self) -> dict[str, str]:
         nodes = self._sandbox.slurm.nodes().values()
@@ -195,4 +187,4 @@ class _Demo:
 
     def _show_progress(self) -> None:
         step = next(reversed(self._run.steps_done), 0)
-        self._sink.show_progress(f"{self._run.folder.name} run", step)
+        self._show_step(f"{self._run.folder.name} run", step)
