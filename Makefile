@@ -29,7 +29,7 @@ FAST_TESTS = tests/unit \
 NOT_FAST = ranks or generated or never_wait or collective or fsdp or wheel or exactly_once or alert_rules
 test-fast:
 	$(firstword $(wildcard $(VENV)/bin/python) python3) $(PYTEST_ARGS) --numprocesses=2 \
-		-m 'not gpu' -k 'not ($(NOT_FAST))' $(FAST_TESTS)
+		-m 'not (gpu or slow)' -k 'not ($(NOT_FAST))' $(FAST_TESTS)
 
 # The job's tests on another release of torch, such as test-torch-2.6, in a venv of its own.
 # PYTHON= chooses the interpreter.

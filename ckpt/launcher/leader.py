@@ -322,7 +322,8 @@ class Leader:
         calls = {rank: calls for reply in replies for rank, calls in reply.collectives.items()}
         if culprit := hangs.find_culprit(calls):
             symptom = f"{culprit.reason}; {symptom}"
-            if not groups[0].stack.startswith(hangs.STOPPED):  # it knows better than the stacks
+            # The flight recorder knows better than the stacks, unless a rank is stopped.
+            if not (groups and groups[0].stack.startswith(hangs.STOPPED)):
                 stack = next((g.stack for g in groups if culprit.ranks[0] in g.ranks), "")
                 groups = [hangs.StackGroup(stack, culprit.ranks)]
         if not groups:

@@ -48,9 +48,6 @@ class Notification(NamedTuple):
     body: str
 
 
-Message = Notification  # the name that resurge.cli.admin imports
-
-
 def should_notify(event: Event, now: float) -> bool:
     """Return whether an event is recent, and of interest to an admin."""
     if event.kind not in _HEADLINES or event.time < now - _MAX_AGE_SECONDS:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from requeue.controller.notifications import Message, read_routes
+from requeue.controller.notifications import Notification, read_routes
 from resurge.cli.main import config_option, json_option, parse_with
 from resurge.cli.output import print_json, print_table, report_and_exit
 from resurge.site import install as installer
@@ -108,7 +108,9 @@ def doctor(as_json: bool) -> None:
 @config_option
 def notify(test: bool, as_json: bool) -> None:
     """List the services that the controller notifies. It exits with 1 if a test fails."""
-    message = Message("Resurge: a test", f"Notifications from {socket.gethostname()} arrive here.")
+    message = Notification(
+        "Resurge: a test", f"Notifications from {socket.gethostname()} arrive here."
+    )
     routes = read_routes(load_config().notify)
     sent = {route.name: route.send(message) if test else None for route in routes}
     if as_json:

@@ -106,7 +106,8 @@ class _TorchrunCommand(click.Command):
     "max-restarts",
     metavar="N",
     type=click.IntRange(0, 10**9),
-    help="The most restarts after failures. Default: no limit while the run makes progress.",
+    help="The most restarts in place per job, after a worker fails or hangs. "
+    "Default: no limit while the run makes progress.",
 )
 @_flag(
     "retry",

@@ -88,6 +88,7 @@ def resume_each(folders):
     return tuple(map(resume, folders))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "victim", "last_step", "outcomes"),
     [(1, 0, 2, [1, 2]), (2, 0, 2, [1, 2]), (2, 1, 2, [1]), (1, 0, 1, [1])],

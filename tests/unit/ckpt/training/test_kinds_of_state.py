@@ -145,6 +145,7 @@ def test_optimizer_state_stays_on_the_cpu_in_fp32_beside_bf16_weights(folder, de
 
 
 @pytest.mark.skipif(psutil.virtual_memory().total < 12 << 30, reason="needs 12 GiB of memory")
+@pytest.mark.slow
 def test_a_tensor_over_4_gib(folder):
     rows = torch.arange(65).view(-1, 1)
     Checkpointer(folder, {"state": {"table": rows.expand(-1, 1 << 23)}}).close()
