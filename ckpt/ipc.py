@@ -29,7 +29,7 @@ _UNUSABLE_SIGNALS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT, signal.SIGC
 _borrowed: list[SnapshotBuffer] = []
 
 
-class WorkerPhase(IntEnum):
+class WorkerActivity(IntEnum):
     """What a worker is doing, as far as its Checkpointer knows."""
 
     UNKNOWN = 0  # the script has made no Checkpointer, so far or at all
@@ -42,7 +42,7 @@ class WorkerPhase(IntEnum):
     @property
     def has_checkpointer(self) -> bool:
         """Whether there is an open Checkpointer to answer a request."""
-        return WorkerPhase.UNKNOWN < self < WorkerPhase.CLOSED
+        return WorkerActivity.UNKNOWN < self < WorkerActivity.CLOSED
 
 
 class WorkerStatusBlock(ctypes.Structure):
@@ -63,7 +63,7 @@ class WorkerStatusBlock(ctypes.Structure):
         # Written by the worker, for later generations
         ("needs_cold_start", ctypes.c_bool),
         # Written by the worker: its progress
-        ("activity", ctypes.c_uint8),  # a WorkerPhase
+        ("activity", ctypes.c_uint8),  # a WorkerActivity
         ("in_epoch_end", ctypes.c_bool),  # after an epoch's last batch, where no steps are due
         ("signal", ctypes.c_uint8),  # the last preemption signal that it received
         ("heartbeat_count", ctypes.c_int64),

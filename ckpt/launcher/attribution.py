@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ckpt.diagnosis.classify import classify_text
 from ckpt.diagnosis.rules import Classification, Priority
-from ckpt.ipc import PREEMPTION_SIGNALS, WorkerPhase
+from ckpt.ipc import PREEMPTION_SIGNALS, WorkerActivity
 from ckpt.launcher.protocol import AgentStatus, StopRequest, WorkerFailure, WorkerState
 from ckpt.runs import retry
 from slurm_hooks.core.causes import Cause
@@ -109,9 +109,9 @@ def attribute_failure(
 ) -> RunResult:
     """Return a generation's result. `request` is why it was asked to exit, if it was."""
     workers = [worker for agent in agents for worker in agent.workers]
-    saved = [worker.step for worker in workers if worker.activity is WorkerPhase.EXITING]
+    saved = [worker.step for worker in workers if worker.activity is WorkerActivity.EXITING]
     # A script with a handler of its own, and no Checkpointer, may answer a signal with exit code 0.
-    has_own_handler = all(w.activity is WorkerPhase.UNKNOWN and not w.signal for w in workers)
+    has_own_handler = all(w.activity is WorkerActivity.UNKNOWN and not w.signal for w in workers)
     has_complied = saved or (has_own_handler and request and not request.is_optional)
     if not (lost or has_complied) and all(worker.exit_code == 0 for worker in workers):
         return RunResult(Kind.FINISHED, None, "all ranks finished", 0)
@@ -201,7 +201,7 @@ def _failure_result(failure: WorkerFailure, agent: AgentStatus, worker: WorkerSt
     signature = f"{failure.origin} in step {worker.step + 1}" if failure.origin else ""
     # Without a Checkpointer there is no step to compare, and a retry might repeat days of work.
     # An OOM kill gets one all the same: its cause may have been another process's peak.
-    if worker.activity is WorkerPhase.UNKNOWN and failure.traceback:
+    if worker.activity is WorkerActivity.UNKNOWN and failure.traceback:
         signature = ""
     return result._replace(
         kind=Kind.FAILED,

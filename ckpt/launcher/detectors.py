@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from ckpt.ipc import WorkerPhase
+from ckpt.ipc import WorkerActivity
 from ckpt.launcher.options import LaunchOptions
 from ckpt.launcher.protocol import WorkerState
 from slurm_hooks.core.payloads import Payload, StepTime
@@ -46,7 +46,7 @@ class TimeoutFactor(IntEnum):
 
 
 class HangDetector:
-    """Detects that all ranks have stopped making progress. It learns step times across restarts."""
+    """Detects that no rank makes progress, or that one stays stopped, as by SIGSTOP."""
 
     def __init__(self, options: LaunchOptions) -> None:
         self.longest_step = 0.0
@@ -64,7 +64,7 @@ class HangDetector:
         self._excused = min((w.idle_seconds for w in workers if w.exit_code is None), default=0)
 
     def poll(self, workers: Sequence[WorkerState]) -> str | None:
-        """Return a description of the hang, if the workers hang."""
+        """Return a description of the hang, if the workers hang, and learn how long steps take."""
         self.has_seen_a_step |= any(worker.steps for worker in workers)
         running = [worker for worker in workers if worker.exit_code is None]
         stopped = max((worker.stopped_seconds for worker in running), default=0)
@@ -76,7 +76,7 @@ class HangDetector:
         idle = min(worker.idle_seconds for worker in running)
         if idle < self._excused:
             self._step_so_far = self._excused = 0
-        if idle < self._step_so_far:  # only an idle time that has ended was a step
+        if idle < self._step_so_far:  # a heartbeat came, so the last idle time was a step
             self.longest_step = max(self.longest_step, self._step_so_far)
         is_step = factor in (TimeoutFactor.START, TimeoutFactor.STEP)
         self._step_so_far = idle if is_step and all(w.steps for w in running) else 0
@@ -91,13 +91,13 @@ class HangDetector:
         activities = {worker.activity for worker in running}
         if not any(activity.has_checkpointer for activity in activities):
             # Before its Checkpointer, a script is known to have one only from an earlier start.
-            is_starting = activities == {WorkerPhase.UNKNOWN} and self.has_seen_a_step
+            is_starting = activities == {WorkerActivity.UNKNOWN} and self.has_seen_a_step
             return TimeoutFactor.START if is_starting and not running[0].steps else None
-        if WorkerPhase.PHASE in activities:
+        if WorkerActivity.PHASE in activities:
             return TimeoutFactor.PHASE
         if min(worker.steps for worker in running) < _WARMUP_STEPS:
             return TimeoutFactor.START
-        return TimeoutFactor.STEP if activities == {WorkerPhase.TRAINING} else TimeoutFactor.SAVE
+        return TimeoutFactor.STEP if activities == {WorkerActivity.TRAINING} else TimeoutFactor.SAVE
 
 
 class StepTiming(NamedTuple):

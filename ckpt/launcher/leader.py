@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 from ckpt.diagnosis import hangs
-from ckpt.ipc import WorkerPhase
+from ckpt.ipc import WorkerActivity
 from ckpt.launcher import attribution, protocol
 from ckpt.launcher.attribution import RunResult, Scope, interrupted
 from ckpt.launcher.coordination.membership import (
@@ -157,7 +157,7 @@ class Leader:
 
     def _take_over(self) -> LeaderState:
         """Adopt a lost leader's generation, unless there is none or all its agents are gone too."""
-        self._hangs.reset(len(self._reporter.retry_history().stalled(Cause.HANG)))
+        self._hangs.reset(len(self._reporter.retry_history().since_checkpoint(Cause.HANG)))
         later: set[type] = set()
         for command in self._members.earlier_commands():
             if isinstance(command, protocol.ReleaseWorkers | protocol.StartWorkers):
@@ -278,7 +278,7 @@ class Leader:
 
     def _reassignment_request(self, workers: Sequence[WorkerState]) -> RunResult | None:
         """Return a request to restart on more nodes, or without a straggler's node."""
-        if any(worker.activity > WorkerPhase.PHASE for worker in workers):
+        if any(worker.activity > WorkerActivity.PHASE for worker in workers):
             return None  # they are finishing
         current = self._generation.assignments
         can_grow = current[-1].node_rank + 1 < self._topology.size.max_nodes
@@ -420,7 +420,7 @@ class Leader:
         if decision.action is retry.RetryAction.RESTART:
             self._result, self._delay = result, decision.delay
             return on_restart
-        # For an interruption the reporter asks the policy again, as it does wherever one ends.
+        # Only a failure keeps this decision. For an interruption, the reporter decides again.
         is_failure = result.kind is Kind.FAILED
         return self._end_with(result.with_decision(decision) if is_failure else result)
 
@@ -490,7 +490,7 @@ class Leader:
         self._recorder.emit(Kind.RESTARTED, reason, result.cause, payloads)
         history = self._reporter.retry_history()  # writes that event before the workers write any
         self._release_workers()
-        self._hangs.reset(len(history.stalled(Cause.HANG)))
+        self._hangs.reset(len(history.since_checkpoint(Cause.HANG)))
         self._begin_generation(assignments)
         return LeaderState.MONITORING
 

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from ckpt.diagnosis.hangs import format_ranks
-from ckpt.ipc import PREEMPTION_SIGNALS, WARNING_SIGNAL, WorkerPhase
+from ckpt.ipc import PREEMPTION_SIGNALS, WARNING_SIGNAL, WorkerActivity
 from ckpt.launcher import attribution
 from ckpt.launcher.attribution import STOP_SIGNALS, RunResult, Scope, interrupted, signalled
 from ckpt.launcher.coordination.membership import Membership
@@ -206,7 +206,7 @@ class GracefulShutdown:
         """Ask the workers to save and exit, and return whether their time has run out."""
         number = self._send_signal(request, workers)
         # A resize can wait for a long phase, but not for a rank that is stuck in its exit.
-        if request.is_optional and not any(w.activity is WorkerPhase.EXITING for w in workers):
+        if request.is_optional and not any(w.activity is WorkerActivity.EXITING for w in workers):
             return False
         deadline, seconds = self._update_deadline(number)
         if self._members.clock() <= deadline:
@@ -257,7 +257,9 @@ class GracefulShutdown:
     def _warn_if_unhandled(self, workers: Sequence[WorkerState], deadline: float) -> None:
         """Warn once if the signal reached our default handler, since the script then has none."""
         unhandled = [
-            w for w in workers if w.signal and w.activity is WorkerPhase.UNKNOWN and not w.exit_code
+            w
+            for w in workers
+            if w.signal and w.activity is WorkerActivity.UNKNOWN and not w.exit_code
         ]
         if unhandled and not self._has_warned and deadline < math.inf:
             self._has_warned = True
@@ -274,7 +276,7 @@ def has_nothing_to_save(
     request: RunResult, workers: Sequence[WorkerState], *, has_seen_a_step: bool
 ) -> bool:
     """Return whether the workers may as well be killed at once."""
-    without_checkpointer = [w for w in workers if w.activity is WorkerPhase.UNKNOWN]
+    without_checkpointer = [w for w in workers if w.activity is WorkerActivity.UNKNOWN]
     return (
         # TERM reached our handler, not one of the script's own, before any Checkpointer.
         any(worker.signal == signal.SIGTERM for worker in without_checkpointer)

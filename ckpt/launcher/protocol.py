@@ -13,7 +13,7 @@ import msgspec
 
 from ckpt.diagnosis.hangs import CollectiveCall
 from ckpt.diagnosis.rules import Classification
-from ckpt.ipc import WorkerPhase
+from ckpt.ipc import WorkerActivity
 from ckpt.launcher.options import Endpoint
 from ckpt.storage.commit import DirectoryWriter
 from ckpt.storage.directory import Checksums, Manifest
@@ -56,7 +56,7 @@ class WorkerState(Message, frozen=True):
     exit_code: int | None = None  # negative for a signal; None while it runs, or if we killed it
     failure: WorkerFailure | None = None
     signal: int = 0
-    activity: WorkerPhase = WorkerPhase.UNKNOWN
+    activity: WorkerActivity = WorkerActivity.UNKNOWN
     phase: str = ""
     idle_seconds: float = 0  # since its last heartbeat
     stopped_seconds: float = 0  # for which a signal has kept it stopped
@@ -75,7 +75,7 @@ class WorkerState(Message, frozen=True):
     def has_failed(self) -> bool:
         """Whether it exited with an error, other than after the save that it was asked for."""
         is_clean = self.exit_code in (None, 0, EXIT_INTERRUPTED)
-        return not is_clean and self.activity is not WorkerPhase.EXITING
+        return not is_clean and self.activity is not WorkerActivity.EXITING
 
     @property
     def progress(self) -> Progress:
@@ -227,16 +227,20 @@ class CoordinationStore(Protocol):
     def revision(self) -> object:
         """Return a value that changes with each urgent status."""
 
-    def get_status(self, agent_id: int) -> bytes | None: ...
+    def get_status(self, agent_id: int) -> bytes | None:
+        """Return one agent's status, if it has published one."""
 
-    def statuses(self) -> list[bytes]: ...
+    def statuses(self) -> list[bytes]:
+        """Return the status of every agent."""
 
     def put_command(self, number: int, command: bytes) -> bool:
         """Store a command unless its number is taken, and return whether the log has it."""
 
-    def get_command(self, number: int) -> bytes | None: ...
+    def get_command(self, number: int) -> bytes | None:
+        """Return the command with that number, if it exists yet."""
 
-    def wait_for_command(self, number: int) -> bytes: ...
+    def wait_for_command(self, number: int) -> bytes:
+        """Block until the command with that number exists, and return it."""
 
     def clear(self) -> None:
         """Delete the job's keys, if the store outlives the job."""

@@ -1,4 +1,4 @@
-"""Decides whether a failure is retried, for the launcher, the job and the controller alike.
+"""Decides whether a failure is retried, for the launcher, the Checkpointer and the controller.
 
 It does no I/O. docs/retries.md has the policy as a table.
 """
@@ -113,7 +113,7 @@ class RetryHistory(NamedTuple):
         run = next((event.run for event in history.events if event.run), "")
         return cls(retries, history.saved_step or 0, sees_checkpoints, signatures, run=run)
 
-    def stalled(self, *causes: Cause) -> list[Retry]:
+    def since_checkpoint(self, *causes: Cause) -> list[Retry]:
         """Return the retries since the newest checkpoint, for the given causes or for all."""
         found = (retry for retry in self.retries if retry.step == self.step)
         return [retry for retry in found if not causes or retry.failure.cause in causes]
@@ -126,7 +126,8 @@ class RetryOptions(NamedTuple):
     can_resubmit: bool = False
     can_replace_node: bool = False  # a restart would do without the failure's node
     restarts_left: int | None = None  # None without --max-restarts
-    # Given by the job alone, at a restore, since nobody else can roll back.
+    # How many checkpoints exist. Only a restore gives it, since nobody else can roll back. The
+    # failure's cause is then ignored, and the decision is to go on, roll back or stop.
     checkpoints: int | None = None
 
 
@@ -134,7 +135,7 @@ class RetryAction(Enum):
     """Says what follows a failure."""
 
     RESTART = auto()
-    RESUBMIT = auto()  # exit with 75, even where nothing will resubmit the job
+    RESUBMIT = auto()  # ask for a new job; a launcher exits with 75 even if nobody resubmits
     ROLL_BACK = auto()
     STOP = auto()
 
@@ -150,7 +151,7 @@ class RetryDecision(NamedTuple):
 def decide_retry(
     past: RetryHistory, failure: Failure, options: RetryOptions, limits: RetryConfig
 ) -> RetryDecision:
-    """Choose what follows a failure. The failure's class sets the response."""
+    """Choose what follows a failure: by its class or, at a restore, by the count of failures."""
     if not past.sees_checkpoints and _ran_long(failure, limits):
         past = past._replace(retries=())
     if options.checkpoints is not None:
@@ -162,7 +163,7 @@ def decide_retry(
             return _back_off(past, failure, options, limits)
         case FailureClass.NODE:
             return _retry_node_fault(past, failure, options, limits)
-        case FailureClass.PLANNED if not _is_stuck_at_time_limit(past, failure):
+        case FailureClass.PLANNED if not _counts_against_budget(past, failure):
             return RetryDecision(
                 RetryAction.RESTART if options.can_restart else RetryAction.RESUBMIT
             )
@@ -179,8 +180,9 @@ def _ran_long(failure: Failure, limits: RetryConfig) -> bool:
     return failure.ran >= limits.long_attempt
 
 
-def _is_stuck_at_time_limit(past: RetryHistory, failure: Failure) -> bool:
-    """Count time limits, or a job that is too short to reach a save would be retried for ever."""
+def _counts_against_budget(past: RetryHistory, failure: Failure) -> bool:
+    """Return whether a planned end uses up a retry: a time limit does, where saves are visible."""
+    # Otherwise a job that is too short to reach a save would be retried for ever.
     return failure.cause is Cause.TIME_LIMIT and past.sees_checkpoints
 
 
@@ -204,7 +206,7 @@ def _back_off(
     past: RetryHistory, failure: Failure, options: RetryOptions, limits: RetryConfig
 ) -> RetryDecision:
     """Wait for an outage to pass: first in place, and then in the queue."""
-    stalled = past.stalled()
+    stalled = past.since_checkpoint()
     job_begins = max((i for i, retry in enumerate(stalled, 1) if retry.is_new_job), default=0)
     lasted, lasted_here = _outage(stalled, failure), _outage(stalled[job_begins:], failure)
     may_restart = options.can_restart and options.restarts_left != 0
@@ -236,7 +238,7 @@ def _retry_node_fault(
     past: RetryHistory, failure: Failure, options: RetryOptions, limits: RetryConfig
 ) -> RetryDecision:
     """Restart on the same node after a GPU's first error, which is quick and often suffices."""
-    earlier = [retry.failure.node for retry in past.stalled(failure.cause)]
+    earlier = [retry.failure.node for retry in past.since_checkpoint(failure.cause)]
     needs_other_node = failure.is_node_unusable or (failure.node and failure.node in earlier)
     if needs_other_node and options.can_resubmit and not options.can_replace_node:
         options = options._replace(can_restart=False)
@@ -252,7 +254,7 @@ def _within_budget(
     """Start again at once, a few times for each cause and checkpoint."""
     if options.can_restart and options.restarts_left:
         return RetryDecision(RetryAction.RESTART)
-    stalled = len(past.stalled(failure.cause))
+    stalled = len(past.since_checkpoint(failure.cause))
     if stalled >= limits.max_without_progress:
         reason = (
             f"retry limit reached: {stalled} restarts without a checkpoint past step {past.step}"
@@ -266,7 +268,7 @@ def _within_budget(
 
 def _at_restore(past: RetryHistory, checkpoints: int, limits: RetryConfig) -> RetryDecision:
     """Roll back, then stop: a checkpoint can be valid, and still lead to the same failure."""
-    failures = len(past.stalled()) + 1
+    failures = len(past.since_checkpoint()) + 1
     reason = f"this run has failed {failures} times without getting any further"
     if checkpoints and failures >= limits.max_without_progress + _RETRIES_AFTER_ROLLBACK:
         return RetryDecision(RetryAction.STOP, reason)

@@ -65,6 +65,7 @@ class DirectoryWriter(msgspec.Struct, frozen=True):
 
     @property
     def path(self) -> Path:
+        """The checkpoint directory."""
         return Path(os.fsdecode(self.raw_path))
 
     def begin(self, label: str) -> Path:
@@ -307,6 +308,7 @@ class CrashLoopGuard:
 
     @property
     def has_rolled_back(self) -> bool:
+        """Whether the run has already rolled back a checkpoint."""
         return exists(self.path / _ROLLBACK_MARKER)
 
     def record_rollback(self) -> None:

@@ -74,10 +74,12 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def label(self) -> str:
+        """The name of the checkpoint's directory."""
         return self.name or f"step_{self.step}"
 
     @property
     def size(self) -> int:
+        """The bytes in all its files."""
         return sum(block.size for blocks in self.files.values() for block in blocks)
 
     def require_step(self, step: int | None) -> None:
@@ -96,6 +98,7 @@ class Checkpoint(NamedTuple):
 
     @property
     def step(self) -> int | None:
+        """Its step, or None for a named checkpoint."""
         return step_of(self.label)
 
 

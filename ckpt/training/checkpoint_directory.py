@@ -79,6 +79,7 @@ class CheckpointDirectory:
 
     @property
     def has_lease(self) -> bool:
+        """Whether the run holds the directory's lease."""
         return bool(self.writer.token)
 
     def acquire_lease(self) -> None:

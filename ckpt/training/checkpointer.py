@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ckpt.ipc import WorkerPhase, own_status_block
+from ckpt.ipc import WorkerActivity, own_status_block
 from ckpt.runs import identity
 from ckpt.storage.directory import check_name
 from ckpt.storage.save_interval import SaveKind
@@ -208,10 +208,10 @@ class Checkpointer:
         if runtime.state is RankState.TRAINING:
             self._saver.start()  # the state that is about to be replaced
             runtime.require_saved()
-        with runtime.heartbeat.during(WorkerPhase.SAVING):
+        with runtime.heartbeat.during(WorkerActivity.SAVING):
             step = self._loader.load_named(name, self._saver.snapshot_buffers())
         if runtime.state is RankState.NEW:  # a script that only evaluates makes no steps to watch
-            own_status_block().activity = WorkerPhase.UNKNOWN
+            own_status_block().activity = WorkerActivity.UNKNOWN
         self._saver.discard_unsaved()
         self._deferred = SaveKind.NOTHING
         runtime.on_restored(step, RankState.INSPECTING)

@@ -22,7 +22,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import optimizer as optimizers
 from torch.utils.hooks import RemovableHandle
 
-from ckpt.ipc import WorkerPhase, own_status_block
+from ckpt.ipc import WorkerActivity, own_status_block
 from ckpt.runs.job_context import CurrentRun
 from ckpt.training.dcp_format import RestoreHints
 from ckpt.training.state.objects import TrainingState
@@ -84,7 +84,7 @@ class Heartbeat:
 
     def __init__(self, flops_per_step: float, world_size: int) -> None:
         self._status = status = own_status_block()
-        status.activity, status.steps = WorkerPhase.TRAINING, 0
+        status.activity, status.steps = WorkerActivity.TRAINING, 0
         status.flops_per_step = flops_per_step
         if flops_per_step and torch.cuda.is_initialized():
             status.write("device", torch.cuda.get_device_name())
@@ -110,32 +110,32 @@ class Heartbeat:
         status.heartbeat_count += 1
 
     @contextmanager
-    def during(self, phase: WorkerPhase) -> Iterator[None]:
+    def during(self, phase: WorkerActivity) -> Iterator[None]:
         """Publish a phase that has a longer hang timeout, and does not make a rank a straggler."""
         status, before, began = self._status, self._status.activity, time.perf_counter()
         status.heartbeat_count += 1
-        if WorkerPhase(before).has_checkpointer:
+        if WorkerActivity(before).has_checkpointer:
             status.activity = max(before, phase)
         try:
             with self._timer or nullcontext():
                 yield
         finally:
             status.heartbeat_count += 1
-            if phase is WorkerPhase.SAVING and before != WorkerPhase.SAVING:
+            if phase is WorkerActivity.SAVING and before != WorkerActivity.SAVING:
                 self._seconds_saving += time.perf_counter() - began
-            if WorkerPhase(status.activity).has_checkpointer:
+            if WorkerActivity(status.activity).has_checkpointer:
                 status.activity = before
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """Publish a named stretch without steps, such as an evaluation."""
         self._status.write("phase", name)
-        with self.during(WorkerPhase.PHASE):
+        with self.during(WorkerActivity.PHASE):
             yield
 
     def await_launcher(self) -> None:
         """Block until the launcher has flushed the snapshot that this worker will resume from."""
-        with self.during(WorkerPhase.SAVING):
+        with self.during(WorkerActivity.SAVING):
             while self._status.must_wait:
                 time.sleep(_START_GATE_POLL_SECONDS)
 
@@ -143,7 +143,7 @@ class Heartbeat:
         """Remove the hooks, and tell the launcher to expect no more steps."""
         for hook in self._hooks:
             hook.remove()
-        self._status.activity = max(self._status.activity, WorkerPhase.CLOSED)
+        self._status.activity = max(self._status.activity, WorkerActivity.CLOSED)
 
 
 def report_progress() -> None:

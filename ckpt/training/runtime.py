@@ -13,7 +13,12 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, NoReturn
 
 from ckpt.diagnosis.classify import cause_to_propagate, classify
-from ckpt.ipc import WorkerPhase, install_signal_handlers, is_checkpointer_handler, own_status_block
+from ckpt.ipc import (
+    WorkerActivity,
+    install_signal_handlers,
+    is_checkpointer_handler,
+    own_status_block,
+)
 from ckpt.runs import identity
 from ckpt.runs.job_context import config_or_defaults
 from ckpt.storage import save_interval
@@ -143,6 +148,7 @@ class RankRuntime:
 
     @property
     def is_exit_requested(self) -> bool:
+        """Whether a signal or the launcher has asked this rank to save and exit."""
         return bool(self._status.signal or self._status.exit_requested)
 
     def transition(self, state: RankState) -> None:
@@ -173,7 +179,7 @@ class RankRuntime:
         """Start the schedule from `step`. The lease must be held."""
         self.transition(self._training_state)
         self._began_at = self.step
-        self._status.step, self._status.activity = self.step, WorkerPhase.TRAINING
+        self._status.step, self._status.activity = self.step, WorkerActivity.TRAINING
         self.schedule.start(self.step)
         self.directory.catch_up_mirror()
         if is_checkpointer_handler(self._old_handlers[signal.SIGUSR1]):
@@ -266,7 +272,7 @@ class RankRuntime:
     def require_saved(self) -> None:
         """Wait for the save in flight and for the mirror. Raise if a save has failed."""
         self.backend.wait_for_save()
-        phase = WorkerPhase.PHASE if self.directory.mirror else WorkerPhase.SAVING
+        phase = WorkerActivity.PHASE if self.directory.mirror else WorkerActivity.SAVING
         with self.heartbeat.during(phase):
             self.directory.await_mirror()
         self.retries.raise_if_failed(self.step)
@@ -292,7 +298,7 @@ class RankRuntime:
         """Collective: close, and exit with 75. The next start brings the mirror up to date."""
         self.backend.wait_for_save()
         if self.directory.has_lease and not self.retries.has_failed_save:
-            self._status.activity = WorkerPhase.EXITING
+            self._status.activity = WorkerActivity.EXITING
         # Slurm may send TERM again, which must not turn the exit code into 143.
         self._old_handlers = dict.fromkeys(self._old_handlers, signal.SIG_IGN)
         self.collectives.exit_barrier()
@@ -345,10 +351,12 @@ class SaveRetryState:
 
     @property
     def has_failed_save(self) -> bool:
+        """Whether the last save of a step has failed."""
         return None in self._errors
 
     @property
     def blocked_on_io_error(self) -> bool:
+        """Whether it failed with an I/O error, such as a full disk."""
         return isinstance(self._errors.get(None), OSError)
 
     def on_success(self, name: str | None) -> None:

@@ -188,9 +188,11 @@ def decide(
         return JobDecision(JobAction.STOP, cause, f"it is not in controller.partitions: {reason}")
     if not job.requeued_from and (refusal := _site_refusal(job, history, cause, config, now)):
         return JobDecision(JobAction.STOP, cause, f"{refusal}: {reason}")
-    ran, (advice, refusal, delay) = _ask_retry_policy(job, history, result, cause, limits, now)
-    if advice is retry.RetryAction.STOP and not job.requeued_from:
-        return JobDecision(JobAction.STOP, cause, f"{refusal}: {reason}")
+    ran, (retry_action, why_not, delay) = _ask_retry_policy(
+        job, history, result, cause, limits, now
+    )
+    if retry_action is retry.RetryAction.STOP and not job.requeued_from:
+        return JobDecision(JobAction.STOP, cause, f"{why_not}: {reason}")
 
     suspect = (result.payload(ExitInfo).suspect or "") if result else ""
     is_out_already = fault and fault.node == suspect  # and may be healthy when it returns

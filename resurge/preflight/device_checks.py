@@ -40,6 +40,7 @@ class DeviceWorker(NamedTuple):
 
     @property
     def name(self) -> str:
+        """The device, as the findings name it."""
         return f"device cuda:{self.local_rank}" if self.gpus else "device cpu"
 
     def run(self, request: RunnerRequest) -> list[Measurement]:

@@ -42,7 +42,7 @@ class Sandbox:
         (short / "s").symlink_to(self.folder)
         (self.folder / _MARKER).write_text(str(short / "s"))
         try:
-            write_cluster(self._root, bare)
+            write_cluster(self._short_path, bare)
             self._start_head()
             self.power_on(*NODES)
             logs = f"{self.folder}/*/*.log"
@@ -53,7 +53,7 @@ class Sandbox:
 
     def down(self) -> None:
         """Kill every process of the sandbox, jobs included. Its directory and logs stay."""
-        root = self._root
+        root = self._short_path
         for name in (*NODES, "head"):
             self.machine(name).power_off()
         if root.is_symlink():
@@ -68,14 +68,14 @@ class Sandbox:
     @property
     def config(self) -> Config:
         """Read the sandbox's resurge.yaml."""
-        return load_config(self._root / "resurge.yaml")
+        return load_config(self._short_path / "resurge.yaml")
 
     @property
     def environment(self) -> dict[str, str]:
         """Return our environment as it would be after `. DIR/env`, outside any other job."""
         own = {k: v for k, v in os.environ.items() if not re.match("SLURM|SBATCH_|SRUN_", k)}
         path = f"{BIN_DIR}:{os.environ.get('PATH', os.defpath)}"
-        return own | variables(self._root) | {"PATH": path}
+        return own | variables(self._short_path) | {"PATH": path}
 
     def configure(self, **sections: Mapping[str, object]) -> None:
         """Set config keys, by section. It is atomic, since hooks and agents may be reading."""
@@ -86,7 +86,7 @@ class Sandbox:
 
     def require_up(self) -> None:
         """Raise ResurgeError unless the sandbox is running."""
-        if not (self._root.is_symlink() and self.machine("head").is_on):
+        if not (self._short_path.is_symlink() and self.machine("head").is_on):
             raise ResurgeError(f"the sandbox is down; run `resurge sandbox up {self.folder}`")
 
     def machine(self, name: str) -> Machine:
@@ -114,7 +114,8 @@ class Sandbox:
         return daemons
 
     @property
-    def _root(self) -> Path:
+    def _short_path(self) -> Path:
+        """Return the short symlink to the sandbox, which the daemons use."""
         try:
             return Path((self.folder / _MARKER).read_text())
         except (FileNotFoundError, NotADirectoryError):
@@ -122,7 +123,7 @@ class Sandbox:
             raise ResurgeError(message) from None
 
     def _on_loopback(self, *argv: str) -> list[str]:
-        return ["/usr/bin/env", f"LD_PRELOAD={self._root}/lib/loopback.so", *argv]
+        return ["/usr/bin/env", f"LD_PRELOAD={self._short_path}/lib/loopback.so", *argv]
 
     @property
     def _has_resurge(self) -> bool:
@@ -141,7 +142,7 @@ class Sandbox:
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def _start_head(self) -> None:
-        head = self._root / "head"
+        head = self._short_path / "head"
         munged = [
             *(find_program("munged"), "--foreground", "--force", f"--socket={head}/munge.socket"),
             *(f"--{kind}-file={head}/munge.{kind}" for kind in ("key", "pid", "seed")),

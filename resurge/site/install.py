@@ -47,10 +47,12 @@ class FileChange(NamedTuple):
 
     @property
     def action(self) -> Literal["create", "replace", "remove"]:
+        """What happens to the file."""
         return "remove" if self.new is None else "create" if self.old is None else "replace"
 
     @property
     def diff(self) -> str:
+        """The change as a unified diff."""
         old, new = ((text or "").splitlines() for text in (self.old, self.new))
         return "\n".join(list(difflib.unified_diff(old, new, n=1, lineterm=""))[2:])
 

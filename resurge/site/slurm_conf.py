@@ -41,10 +41,12 @@ class SiteConf:
 
     @property
     def is_configless(self) -> bool:
+        """Whether nodes fetch their config from slurmctld."""
         return "enable_configless" in self.last("SlurmctldParameters").lower()
 
     @property
     def runs_health_check(self) -> bool:
+        """Whether the site runs a HealthCheckProgram of its own."""
         has_interval = bool(self.last("HealthCheckInterval").strip("0"))
         return has_interval or "_only" in self.last("HealthCheckNodeState").lower()
 

@@ -13,7 +13,7 @@ from slurm_hooks.core.events import Kind
 from slurm_hooks.core.findings import Finding, Remedy, Verdict
 from slurm_hooks.health.probes import Reading
 from slurm_hooks.health.rules import Baseline
-from slurm_hooks.node.drain import drain, record_job, update_drain
+from slurm_hooks.node.drain import drain, record_or_hold_job, update_drain
 from slurm_hooks.node.drill import apply_drill
 from slurm_hooks.node.evaluate import evaluate, faults_among
 from slurm_hooks.node.job_channel import post_eviction, withdraw_evictions
@@ -134,7 +134,7 @@ def _handle_faults(config: Config, slurm: Slurm, state: NodeState, faults: list[
     jobs = slurm.jobs_on(node.name)  # after the drain, so that no job can arrive unnoticed
     affected = [job for job in jobs if job.id in state.jobs and _is_affected(job, worst, state)]
     if is_new_drain and len(affected) == 1 and worst.cause is Cause.GPU_FAULT:
-        record_job(slurm, config, node, affected[0])
+        record_or_hold_job(slurm, config, node, affected[0])
     for job in jobs:
         if fault := next((f for f in faults if _must_evict(job, f, state, config)), None):
             post_eviction(config.node, job.attempt, fault)

@@ -23,7 +23,10 @@ _MARGIN_FOR_CHANCE = 4
 
 
 def drain(slurm: Slurm, config: Config, fault: Finding) -> tuple[Node, str | None]:
-    """Drain this node. Return it, and the breaker's refusal if any. Nothing else starts a drain."""
+    """Drain this node, unless it is out of service already or the breaker refuses.
+
+    Return the node, and the breaker's refusal if any. Nothing else starts a drain.
+    """
     name, now, nodes = config.node.slurm_name, time.time(), slurm.nodes()
     before = find_node(nodes, name)
     if before.out_of_service:
@@ -67,7 +70,7 @@ def breaker_refusal(
     return None
 
 
-def record_job(slurm: Slurm, config: Config, node: Node, job: Job) -> None:
+def record_or_hold_job(slurm: Slurm, config: Config, node: Node, job: Job) -> None:
     """Record which job had the faulty GPU, and hold it if that has happened too often."""
     record = replace(node.drain_record, job_signature=job_signature(job), attempt=str(job.attempt))
     slurm.set_drain_record(node, record)

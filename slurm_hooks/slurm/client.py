@@ -251,7 +251,7 @@ def find_node(nodes: Mapping[str, Node], name: str) -> Node:
 
 
 def node_addresses(slurm: Slurm, names: Iterable[str]) -> dict[str, str]:
-    """Return the NodeAddr of each of `names`, which may be any text, that is a Slurm node."""
+    """Return each node's NodeAddr by name. Names may be untrusted; unknown ones are left out."""
     if not (plain := sorted(set(filter(_PLAIN_NAME.fullmatch, names)))):
         return {}
     options = "--all", "--Node", "--noheader", "--format=%N %o", f"--nodes={','.join(plain)}"

@@ -126,7 +126,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
 
     @property
     def ended(self) -> bool:
-        """Whether it has ended. COMPLETING has not: it hides whether it failed or was cancelled."""
+        """Whether it is in a final state. COMPLETING is not one, since it hides the outcome."""
         return self.state in ENDED_STATES
 
     @property

@@ -25,7 +25,7 @@ import psutil
 from ckpt import ipc
 from ckpt.diagnosis import classify, hangs
 from ckpt.diagnosis.rules import Classification, Priority
-from ckpt.ipc import BUFFERS_PER_WORKER, PREEMPTION_SIGNALS, WorkerPhase, WorkerStatusBlock
+from ckpt.ipc import BUFFERS_PER_WORKER, PREEMPTION_SIGNALS, WorkerActivity, WorkerStatusBlock
 from ckpt.launcher import protocol
 from ckpt.launcher.options import LaunchOptions, LogOptions
 from ckpt.launcher.protocol import StalenessTimer, StartWorkers, WorkerFailure, WorkerState
@@ -262,7 +262,7 @@ class WorkerGroup:
         """Ask the workers to save and exit. One without a Checkpointer gets that signal."""
         for block in self.status_blocks if self.are_running else ():
             block.exit_requested = True
-            if block.activity == WorkerPhase.UNKNOWN and not block.exited_at:
+            if block.activity == WorkerActivity.UNKNOWN and not block.exited_at:
                 with suppress(ProcessLookupError):
                     os.kill(block.pid, number)  # the script may have a handler of its own
 
@@ -321,8 +321,8 @@ class WorkerGroup:
         exit_code = block.exit_code if block.exited_at else None
         if exit_code is None and 0 < block.failed_at < time.time() - _CLEANUP_SECONDS:
             exit_code = 1
-        activity = WorkerPhase(block.activity)
-        is_clean = exit_code in (None, 0, EXIT_INTERRUPTED) or activity is WorkerPhase.EXITING
+        activity = WorkerActivity(block.activity)
+        is_clean = exit_code in (None, 0, EXIT_INTERRUPTED) or activity is WorkerActivity.EXITING
         if block.failed_at or not is_clean:
             worker.failure = worker.failure or self._read_failure(worker)
         idle = worker.idle.seconds(block.heartbeat_count, now)
@@ -334,8 +334,8 @@ class WorkerGroup:
             exit_code=exit_code,
             failure=worker.failure,
             signal=block.signal,
-            activity=WorkerPhase.PHASE if is_between_epochs else activity,
-            phase=block.read("phase") if activity is WorkerPhase.PHASE else "",
+            activity=WorkerActivity.PHASE if is_between_epochs else activity,
+            phase=block.read("phase") if activity is WorkerActivity.PHASE else "",
             idle_seconds=idle,
             stopped_seconds=unchanged if is_stopped else 0,
             step=block.step,

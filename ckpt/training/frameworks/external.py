@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from ckpt.diagnosis.classify import classify
-from ckpt.ipc import WorkerPhase
+from ckpt.ipc import WorkerActivity
 from ckpt.runs import identity
 from ckpt.runs.job_context import CurrentRun, config_or_defaults
 from ckpt.storage import io
@@ -74,6 +74,7 @@ class ExternalCheckpointer(SaveBackend):
 
     @property
     def is_open(self) -> bool:
+        """Whether `open()` has been called, and training has not ended."""
         return hasattr(self, "_runtime") and self._runtime.state is not RankState.CLOSED
 
     @property
@@ -96,7 +97,7 @@ class ExternalCheckpointer(SaveBackend):
             )
         self._runtime = runtime = RankRuntime(self._options, run=self._job_run)
         runtime.backend = self
-        with self.aborting_on_error(), runtime.heartbeat.during(WorkerPhase.PHASE):
+        with self.aborting_on_error(), runtime.heartbeat.during(WorkerActivity.PHASE):
             runtime.acquire_lease()
             checkpoint = runtime.directory.load_newest(self._verify)
         if checkpoint is None:
@@ -176,7 +177,7 @@ class ExternalCheckpointer(SaveBackend):
         runtime, started = self._runtime, time.monotonic()
         manifest = runtime.new_manifest(framework=self._framework)
         try:
-            with runtime.heartbeat.during(WorkerPhase.SAVING):
+            with runtime.heartbeat.during(WorkerActivity.SAVING):
                 self._write_and_commit(manifest, started)
             result = SaveResult(manifest, is_durable=True, cost=time.monotonic() - started)
         except OSError as error:

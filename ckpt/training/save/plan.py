@@ -163,11 +163,11 @@ def digest_replicas(
     """Return one digest for each group of ranks, over the tensors that it should have in common."""
     digests = defaultdict(list)
     for index, group in groups.items():
-        digests[group].append(_digest(metas[index], found[index]))
+        digests[group].append(_comparison_key(metas[index], found[index]))
     return {_hash(group): _hash(sorted(lines)) for group, lines in digests.items()}
 
 
-def _digest(meta: TensorMeta, fingerprint: Fingerprint) -> str:
+def _comparison_key(meta: TensorMeta, fingerprint: Fingerprint) -> str:
     """Return text that is equal only for equal tensors of one FQN. It may wait for the GPU."""
     text = fingerprint if isinstance(fingerprint, str) else _fingerprint(fingerprint.cpu())
     return f"{meta.fqn} {meta.dtype} {meta.shape} {text}"
@@ -221,7 +221,9 @@ class ReplicaDedup:
         if self._ranks.size == 1:
             return
         unsharded, sharded = {}, {}
-        for meta, digest in ((metas[n], _digest(metas[n], each)) for n, each in found.items()):
+        for meta, digest in (
+            (metas[n], _comparison_key(metas[n], each)) for n, each in found.items()
+        ):
             if meta.sharding:
                 sharded[meta.fqn, (meta.sharding.first_rank, meta.offsets)] = digest
             else:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
-from ckpt.ipc import WorkerPhase, node_buffers
+from ckpt.ipc import WorkerActivity, node_buffers
 from ckpt.storage import io
 from ckpt.storage.directory import INDEX, Checksums, Manifest, skeleton_name
 from ckpt.storage.io import ReplicaDigests, Snapshot, SnapshotBuffer, digests_match, in_threads
@@ -71,6 +71,7 @@ class SaveRequest(NamedTuple):
 
     @property
     def op_name(self) -> str:
+        """What errors call the collectives of this save."""
         return f"the save of {self.manifest.label}"
 
 
@@ -162,7 +163,7 @@ class Saver(SaveBackend):
         """Collective: do in the background the planning that a first save would stall for."""
         self.wait_for_save()
         extras = self._extras()
-        with self._heartbeat.during(WorkerPhase.SAVING), torch.no_grad():
+        with self._heartbeat.during(WorkerActivity.SAVING), torch.no_grad():
             gradients = self.optimizer_hook.gradients(assume_cleared=True).needed
             flat, shards, _ = self._flatten(self._state.state_dict(gradients), extras)
             fingerprints = self._replicas.fingerprint(self._metas, shards)
@@ -192,7 +193,7 @@ class Saver(SaveBackend):
         self._serial += 1
         gc.disable()  # the many short-lived tuples would set off collections for nothing
         try:
-            with self._heartbeat.during(WorkerPhase.SAVING):
+            with self._heartbeat.during(WorkerActivity.SAVING):
                 staged = self._stage(request, extras)
         finally:
             if was_collecting:
@@ -209,7 +210,7 @@ class Saver(SaveBackend):
     def wait_for_save(self) -> None:
         if self.job is None:
             return
-        with self._heartbeat.during(WorkerPhase.SAVING):
+        with self._heartbeat.during(WorkerActivity.SAVING):
             self.job.exception()  # Ctrl-C in here leaves the job to be waited for again
         job, self.job, self._staging = self.job, None, None
         try:
@@ -240,7 +241,7 @@ class Saver(SaveBackend):
 
     def _await_copy(self) -> None:
         if staging := self._staging:
-            with self._heartbeat.during(WorkerPhase.SAVING):
+            with self._heartbeat.during(WorkerActivity.SAVING):
                 staging.await_copy()
 
     def _extras(self) -> dict[str, Any]:

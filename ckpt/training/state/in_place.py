@@ -108,15 +108,17 @@ def iterators_in(fqn: str, item: Any) -> Iterator[str]:
 def restore_in_place(
     live: Mapping[str, Any],
     saved: Mapping[str, Any],
-    rebound: Mapping[str, bool] | None,
+    may_overwrite: Mapping[str, bool] | None,
     loaded: Collection[Any],
 ) -> None:
-    """Give each dict in `live` the saved contents. The `loaded` tensors and arrays are final.
+    """Give each dict in `live` the saved contents.
 
-    Without `rebound`, as in format 1, no other object is known to be safe to fill, so all are new.
+    The tensors and arrays in `loaded` already hold their saved values. Any other live object is
+    filled in place where possible, unless `may_overwrite` maps its FQN to False. Checkpoint format
+    1 has no such map, so there the saved objects replace the live ones.
     """
-    merger = _Merger(rebound or {}, loaded)
-    if rebound is not None:
+    merger = _Merger(may_overwrite or {}, loaded)
+    if may_overwrite is not None:
         for name, item in live.items():
             merger.pair_children(name, dict(item), saved[name])
     merger.fill_pairs()
@@ -129,8 +131,8 @@ def restore_in_place(
 class _Merger:
     """Pairs saved objects with live ones, and only then fills each, so that aliases stay."""
 
-    def __init__(self, rebound: Mapping[str, bool], loaded: Collection[Any]) -> None:
-        self._rebound = rebound
+    def __init__(self, may_overwrite: Mapping[str, bool], loaded: Collection[Any]) -> None:
+        self._may_overwrite = may_overwrite
         self._paired: set[int] = set()  # the ids of the live objects that are paired
         # These three go by the id of a saved object.
         self._results = {id(item): item for item in loaded}  # what stands for it from now on
@@ -172,7 +174,11 @@ class _Merger:
         if type(live) is not type(saved) or live is saved or id(saved) in self._seen:
             return
         self._seen.add(id(saved))
-        if self._rebound.get(fqn, True) and id(live) not in self._paired and _can_fill(live, saved):
+        if (
+            self._may_overwrite.get(fqn, True)
+            and id(live) not in self._paired
+            and _can_fill(live, saved)
+        ):
             self._results[id(saved)], self._unfilled[id(saved)] = live, saved
             self._paired.add(id(live))
         self.pair_children(fqn, live, saved)

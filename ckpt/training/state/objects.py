@@ -135,7 +135,7 @@ class TrainingState:
 
     @torch.no_grad()
     def changes(self) -> dict[str, tuple[Any, Any]]:
-        """Return the initial and the current traits of each tensor for which they differ, by FQN.
+        """Return the initial and current (shape, dtype, requires_grad) by FQN, where they differ.
 
         An optimizer that has gained groups is listed by name, with its initial number of groups and
         the parameters of the new ones.
@@ -335,7 +335,7 @@ def _addresses(tensors: Iterable[AnyTensor]) -> set[Address]:
 
 
 def _storage_ranges(items: Iterable[Any]) -> set[tuple[object, int, int]]:
-    """Locate the tensors in `items`. Unlike an address, this also tells empty shards apart."""
+    """Return each local tensor's (storage, offset, numel), which tells empty shards apart too."""
     found = _local_tensors(items)
     return {(t.untyped_storage(), int(t.storage_offset()), t.numel()) for t in found}
 

@@ -10,7 +10,7 @@ from full_disk import SimulatedDisk, fill_the_disk_for_folders
 from ranks import on_ranks
 from training import build, names, train
 
-from ckpt.ipc import WorkerPhase, own_status_block
+from ckpt.ipc import WorkerActivity, own_status_block
 from ckpt.storage import save_interval
 from resurge import Checkpointer, ResurgeError
 from resurge.site.run_watcher import wait_until
@@ -40,7 +40,7 @@ def end_on_a_full_disk(folder, ending):
     disk = SimulatedDisk(pytest.MonkeyPatch(), 3600)
 
     def end_the_wait():
-        wait_until(lambda: own_status_block().activity == WorkerPhase.PHASE, "the wait")
+        wait_until(lambda: own_status_block().activity == WorkerActivity.PHASE, "the wait")
         disk.is_full = disk.is_full and ending != "space"
         os.kill(os.getpid(), signal.SIGUSR1)
 
@@ -76,7 +76,7 @@ def start_on_a_full_disk(folder, ending):
             checkpointer.restore()
             checkpointer.step()
     finally:
-        assert own_status_block().activity != WorkerPhase.EXITING, (
+        assert own_status_block().activity != WorkerActivity.EXITING, (
             "its launcher would report a save"
         )
     return 0

@@ -18,7 +18,7 @@ from ranks import on_ranks
 from training import assert_identical, flip_a_byte, names, restored_step
 
 import resurge
-from ckpt.ipc import WorkerPhase, own_status_block
+from ckpt.ipc import WorkerActivity, own_status_block
 from ckpt.storage import save_interval
 from ckpt.storage.listing import list_checkpoints, verify_checkpoint
 from resurge import ResurgeError
@@ -127,7 +127,7 @@ def check_exiting_after_every_step(framework, folder, options):
     expected, steps, weights = framework.train(**options), set(), None
 
     def ask_to_exit(step):
-        assert own_status_block().activity == WorkerPhase.TRAINING
+        assert own_status_block().activity == WorkerActivity.TRAINING
         assert own_status_block().step in (step - 1, step)
         if step not in steps and step:
             os.kill(os.getpid(), signal.SIGTERM if step % 2 else signal.SIGUSR1)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ckpt.ipc import WorkerPhase
+from ckpt.ipc import WorkerActivity
 from ckpt.launcher.attribution import (
     Scope,
     attribute_failure,
@@ -60,7 +60,7 @@ def test_a_script_that_finishes_although_asked_to_exit_has_finished():
     assert attribute_failure(node({"exit_code": 0, "signal": 10}), [], USR1, None).exit_code == 0
     assert (
         attribute_failure(
-            node({"exit_code": 0, "activity": WorkerPhase.CLOSED}), [], USR1, None
+            node({"exit_code": 0, "activity": WorkerActivity.CLOSED}), [], USR1, None
         ).exit_code
         == 0
     )
@@ -73,7 +73,7 @@ def test_the_peers_lost_by_killing_the_workers_do_not_hide_a_hang():
 
 @pytest.mark.parametrize("exit_code", [0, 75, -6])
 def test_a_rank_that_saved_on_request_is_interrupted_however_it_exits(exit_code):
-    agents = node({"exit_code": exit_code, "activity": WorkerPhase.EXITING, "step": 9})
+    agents = node({"exit_code": exit_code, "activity": WorkerActivity.EXITING, "step": 9})
     result = attribute_failure(agents, [], USR1, None)
     assert (result.exit_code, result.reason) == (75, "received SIGUSR1; saved step 9")
 
@@ -128,5 +128,5 @@ def test_an_exception_can_be_recognised_again_only_with_a_checkpointer():
         agents = node({"exit_code": 1, "failure": failure, "activity": activity, "step": 4})
         return attribute_failure(agents, [], None, None).failure.signature
 
-    assert signature(WorkerPhase.CLOSED) == "KeyError at a.py:3 in step 5"
-    assert not signature(WorkerPhase.UNKNOWN)
+    assert signature(WorkerActivity.CLOSED) == "KeyError at a.py:3 in step 5"
+    assert not signature(WorkerActivity.UNKNOWN)

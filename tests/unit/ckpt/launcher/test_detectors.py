@@ -2,7 +2,7 @@
 
 import pytest
 
-from ckpt.ipc import WorkerPhase
+from ckpt.ipc import WorkerActivity
 from ckpt.launcher.detectors import (
     HangDetector,
     StepTiming,
@@ -13,7 +13,7 @@ from ckpt.launcher.detectors import (
 from ckpt.launcher.options import LaunchOptions
 from ckpt.launcher.protocol import WorkerState
 
-TRAINING = {"activity": WorkerPhase.TRAINING, "steps": 9}
+TRAINING = {"activity": WorkerActivity.TRAINING, "steps": 9}
 
 
 def hangs(detector, idle, *others):
@@ -27,10 +27,10 @@ def hangs(detector, idle, *others):
     ("other", "allowed"),
     [
         ({}, 60),
-        ({"activity": WorkerPhase.SAVING}, 600),
+        ({"activity": WorkerActivity.SAVING}, 600),
         ({"steps": 1}, 1800),
-        ({"activity": WorkerPhase.PHASE}, 3600),
-        ({"activity": WorkerPhase.PHASE, "exit_code": 0}, 60),
+        ({"activity": WorkerActivity.PHASE}, 3600),
+        ({"activity": WorkerActivity.PHASE, "exit_code": 0}, 60),
     ],
 )
 def test_one_rank_alone_relaxes_the_timeout_for_all(other, allowed):
@@ -41,7 +41,7 @@ def test_one_rank_alone_relaxes_the_timeout_for_all(other, allowed):
 
 def test_the_timeout_is_learned_from_steps_and_not_from_phases_or_hangs():
     detector = HangDetector(LaunchOptions(command=[]))
-    for idle, other in [(3000, {"activity": WorkerPhase.PHASE}), (0, {}), (50, {}), (0, {})]:
+    for idle, other in [(3000, {"activity": WorkerActivity.PHASE}), (0, {}), (50, {}), (0, {})]:
         assert not hangs(detector, idle, other)
     assert not hangs(detector, 249)
     assert hangs(detector, 251)

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from ckpt.ipc import WorkerPhase
+from ckpt.ipc import WorkerActivity
 from ckpt.launcher import protocol
 from ckpt.launcher.attribution import signal_request
 from ckpt.launcher.coordination.membership import LeadershipLost, Membership
@@ -107,9 +107,11 @@ class FakeAgent:
             case protocol.StartWorkers():
                 ranks = [a.first_rank for a in command.assignments if a.agent_id == self.status.id]
                 self._is_running, self._stepped_at, self.stack = bool(ranks), now, None
-                self.worker = WorkerState(*ranks, activity=WorkerPhase.TRAINING) if ranks else None
+                self.worker = (
+                    WorkerState(*ranks, activity=WorkerActivity.TRAINING) if ranks else None
+                )
             case protocol.SaveAndExit() if self._is_running and self.saves_on_request:
-                self.worker = replace(self.worker, activity=WorkerPhase.EXITING, exit_code=75)
+                self.worker = replace(self.worker, activity=WorkerActivity.EXITING, exit_code=75)
             case protocol.DumpStacks() if self._is_running:
                 return CommandReply(stacks={self.stack: [self.worker.rank]})
             case protocol.KillWorkers():

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from support import make_job
 
-from ckpt.ipc import WorkerPhase
+from ckpt.ipc import WorkerActivity
 from ckpt.launcher import preemption
 from ckpt.launcher.attribution import (
     signal_request,
@@ -67,7 +67,7 @@ def test_the_grace_time_runs_from_the_signal_while_slurmctld_is_slow(monkeypatch
     agent = SimpleNamespace(signalled=preemption.received_signal())
     members = SimpleNamespace(clock=lambda: now[0], alive={1: agent}, publish=lambda command: None)
     shutdown = GracefulShutdown(members, monitor, timeout=None)
-    workers = [WorkerState(0, activity=WorkerPhase.SAVING)]
+    workers = [WorkerState(0, activity=WorkerActivity.SAVING)]
 
     def is_over_at(seconds_after_the_signal):
         now[0] = 90 + seconds_after_the_signal
