@@ -46,7 +46,7 @@ class SiteConf:
 
     @property
     def runs_health_check(self) -> bool:
-        """Whether the site runs a HealthCheckProgram of its own."""
+        """Whether Slurm already runs its HealthCheckProgram, at an interval or at start-up."""
         has_interval = bool(self.last("HealthCheckInterval").strip("0"))
         return has_interval or "_only" in self.last("HealthCheckNodeState").lower()
 
