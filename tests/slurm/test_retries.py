@@ -11,6 +11,8 @@ from support import SCRIPTS
 from web import Endpoint
 
 from resurge.site.run_watcher import wait_until
+from slurm_hooks.core.events import Attempt
+from slurm_hooks.slurm.client import await_requeue
 
 COLD = "srun resurge run --no-warm-start"
 
@@ -47,6 +49,8 @@ def test_an_outage_is_waited_out_in_place_and_then_in_the_queue(
     assert ("--open-mode=append" in cluster.output()) is (sbatch == "sbatch")
 
     (cluster.work / "fixed").touch()
+    if job.id == first:  # Slurm can refuse a job that restarts the instant that it is pending
+        assert await_requeue(cluster.slurm, Attempt(first), timeout=60)
     cluster.shell(f"scontrol update job {job.id} StartTime=now")
     cluster.await_events("finished")
     assert re.search(r"attempt 2 \(job \d+\): 1 rank on n\d, after network", cluster.output())
@@ -63,7 +67,10 @@ def test_a_long_outage_gives_the_nodes_back_and_ends_with_the_same_bits(cluster)
         server.status = 503
         cluster.await_events("waiting")
         wait_until(lambda: re.match(r"running: .* 3\.0 s", state_of_run(cluster)), "a wait")
-        assert " 3.0 s" in cluster.await_events("resubmitted")["reason"]
+        resubmitted = cluster.await_events("resubmitted")
+        # The first delay, or with jitter up to half of the outage so far
+        outage = float(re.search(r"no progress in ([\d.]+) s", resubmitted["reason"])[1])
+        assert 3 <= resubmitted["figures"]["delay"] <= max(3, outage / 2 + 0.3)
         server.status = 200
         await_steps(2, 5, cluster.output)
         cluster.finish()
