@@ -224,6 +224,7 @@ class SaveStepConsensus:
         self._vote = 0
         self._earliest = 1  # counted in calls of after_step, which a restore does not wind back
         self._wants_exit = False
+        self._has_abandoned = False
         self._proposal: int | None = None
         self._decision: tuple[int, SaveKind] | None = None
         self._error: Exception | None = None
@@ -251,6 +252,11 @@ class SaveStepConsensus:
             self._earliest = step + 1
             return agreed
 
+    def abandon(self) -> None:
+        """Stop voting after an exception, and release the ranks that wait for this one."""
+        self._has_abandoned = True
+        self._closed.set()
+
     def close(self) -> None:
         """Stop the thread."""
         self._closed.set()
@@ -274,6 +280,8 @@ class SaveStepConsensus:
         try:
             while not self._closed.wait(self._poll_seconds):
                 self._poll()
+            if self._has_abandoned:
+                self._store.set("abandoned", "")
         except RuntimeError as error:  # the store is gone
             with self._changed:
                 self._error = error
@@ -288,7 +296,11 @@ class SaveStepConsensus:
                 proposed, _ = self._read("proposal/0") or (0, None)
                 wanted = SaveKind.EXIT if self._wants_exit else SaveKind.NOTHING
                 self._propose(max(self._earliest, proposed), wanted)
+            # Read first, so that a decision from before a rank gave up still holds.
+            is_abandoned = not self._decision and self._store.check(["abandoned"])
             self._decision = self._decision or self._read("decision")
+            if is_abandoned and not self._decision:
+                self._decision = 0, SaveKind.NOTHING
             self._changed.notify()
 
     def _read(self, name: str) -> tuple[int, SaveKind] | None:

@@ -308,6 +308,7 @@ class RankRuntime:
     def abort(self, error: BaseException) -> None:
         """Close after an exception, without a new save. The other ranks may be gone."""
         self.collectives.deadline = time.monotonic() + _ABORT_SECONDS
+        self._consensus.abandon()
         try:
             with suppress(Exception):  # the script's own error is the one to show
                 self.backend.wait_for_save()

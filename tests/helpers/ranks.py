@@ -54,7 +54,9 @@ def on_ranks(size, work, *arguments):
     (_, first), *_ = ranks.values()
     try:
         while pending := [pipe for pipe in ranks if pipe not in results]:
-            pipe, *_ = wait(pending, timeout=300)
+            ready = wait(pending, timeout=300)
+            assert ready, f"ranks {[ranks[pipe][0] for pipe in pending]} hang"
+            pipe = ready[0]
             try:
                 results[pipe], error, trace = pickle.loads(pipe.recv_bytes())
             except EOFError:

@@ -41,3 +41,12 @@ def test_all_ranks_get_the_same_answers_at_the_same_steps(seed):
     assert len(first) > 5
     assert others == [first] * (RANKS - 1)
     assert store.num_keys() == RANKS + 2  # those of the last vote
+
+
+def test_a_rank_that_gives_up_before_it_votes_holds_nobody_up():
+    store = dist.HashStore()
+    first, second = (SaveStepConsensus(store, rank, 2, poll_seconds=0.01) for rank in range(2))
+    second.abandon()
+    second.close()
+    assert [first.after_step(SaveKind.SAVE) for _ in range(2)] == [SaveKind.NOTHING] * 2
+    first.close()
