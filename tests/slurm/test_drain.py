@@ -9,9 +9,11 @@ from resurge.site.run_watcher import wait_until
 
 
 def stop_agents(cluster):
-    """Kill the agents, so that only the hooks act."""
+    """Kill the agents, so that only the hooks act, but none in the middle of a drain."""
     for node in ("n1", "n2", "n3", "n4"):
-        cluster.kill_daemon(node, "agent")
+        with (cluster.sandbox.folder / node / "run/state.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            cluster.kill_daemon(node, "agent")
 
 
 def run_hook(cluster, name, node):
