@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import time
 
 import pytest
 from launching import assert_learned_as_if_undisturbed, await_steps
@@ -40,7 +41,11 @@ def test_an_outage_is_waited_out_in_place_and_then_in_the_queue(
         f"{COLD} --retry=first_delay=1h --max-restarts=0 script.py", sbatch=sbatch
     )
     wait_until(lambda: cluster.events("resubmitted", "requeued"), "a resubmission")
-    wait_until(lambda: any(job.reason == "BeginTime" for job in cluster.jobs()), "its delay")
+
+    def is_delayed(job):  # after a requeue, Slurm's own two minutes show first
+        return job.reason == "BeginTime" and job.start_time > time.time() + 600
+
+    wait_until(lambda: any(map(is_delayed, cluster.jobs())), "its delay")
     queued = r"queued: .*\d\d:\d\d:\d\d.*TimeoutError"
     wait_until(lambda: re.match(queued, state_of_run(cluster)), "the status to say until when")
     (job,) = (job for job in cluster.slurm.jobs() if job.state == "PENDING")
