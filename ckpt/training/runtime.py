@@ -8,6 +8,7 @@ import os
 import signal
 import threading
 import time
+from abc import ABC, abstractmethod
 from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, NamedTuple, NoReturn
@@ -87,19 +88,19 @@ class SaveResult(NamedTuple):
     failed_at: float = 0  # by rank 0's clock
 
 
-class SaveBackend:
+class SaveBackend(ABC):
     """Writes the checkpoints for a `RankRuntime`, and passes each result to its `record_result`."""
 
+    @abstractmethod
     def save_now(self) -> None:
         """Collective: save the current step, and wait for the result."""
-        raise NotImplementedError
 
-    def wait_for_save(self) -> None:
-        """Wait for the save in flight, if there is one."""
+    def wait_for_save(self) -> None:  # noqa: B027
+        """Wait for the save in flight. A backend whose saves block has none."""
 
+    @abstractmethod
     def shut_down(self, *, leave_to_launcher: bool) -> bool:
         """Free the backend's resources. Return whether it has left snapshots to the launcher."""
-        raise NotImplementedError
 
 
 class RankRuntime:

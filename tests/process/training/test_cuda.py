@@ -8,8 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from cuda_stand_in import Event, SimulatedGpu
-from kinds import KINDS, Loop, assert_resumes_exactly
+from kinds import KINDS
 from ranks import on_ranks
+from resuming import Loop, assert_resumes_exactly
 from torch import nn
 from training import assert_identical, copy_held_back, copy_of, names, needs_cuda, stock_load
 

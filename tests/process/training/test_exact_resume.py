@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
-from kinds import KINDS, LOADERS, SHARDED_KINDS, STEPS, Loop, assert_resumes_exactly
+from kinds import KINDS, SHARDED_KINDS, STEPS
 from ranks import on_ranks
+from resuming import LOADERS, Loop, assert_resumes_exactly
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore:Sparse")
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from kinds import bits, network
+from kinds import network
 from ranks import on_ranks
+from resuming import bits
 from support import unavailable
 from torch.utils.data import DataLoader
 from training import names

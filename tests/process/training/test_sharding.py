@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from kinds import SHARDED_KINDS, Loop, Wrapper, fsdp1, mesh, network, random_loss, run_attempt
+from kinds import SHARDED_KINDS, Wrapper, fsdp1, mesh, network, random_loss
 from ranks import on_ranks
+from resuming import Loop, run_attempt
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
 from training import assert_identical, names, restored_step, stock_load

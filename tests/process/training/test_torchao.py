@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from kinds import Loop, assert_resumes_exactly, bits, mesh, model_kind, random_loss
+from kinds import mesh, model_kind, random_loss
 from ranks import on_ranks
+from resuming import Loop, assert_resumes_exactly, bits
 from support import unavailable
 from torch import nn
 from training import assert_identical, restored_step
