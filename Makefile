@@ -8,14 +8,15 @@ export PYTHONDONTWRITEBYTECODE =
 PYTEST_ARGS = -m pytest --numprocesses=$(WORKERS) --dist=load --maxschedchunk=1
 PYTEST = $(VENV)/bin/python $(PYTEST_ARGS)
 
-.PHONY: demo test test-slow test-fast test-frameworks test-gpu soak lint benchmark setup system
+.PHONY: demo test test-slow test-fast test-frameworks test-oldest-frameworks test-gpu soak lint
+.PHONY: benchmark setup system
 
 demo: setup
 	$(VENV)/bin/resurge demo
 
 test: setup $(VENV)/seaweedfs $(VENV)/deepspeed
 	@sh .ci/install-system-packages --tests
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not (slow or frameworks)'
 
 # The tests that cost the most CPU for what they add, such as the demo and a short soak.
 test-slow: setup
@@ -52,13 +53,25 @@ TORCHAO_2.8 = torchao==0.13.*
 TORCHAO_2.9 = torchao==0.15.*
 TORCHAO_2.10 = torchao==0.16.*
 
+# Each framework through a kill, a hang, a preemption and a kill in mid-save. It prints the table.
+FRAMEWORKS = trl==1.21.0 peft==0.22.0 deepspeed==0.20.4 torchtitan==0.2.2 triton hydra-core
+test-frameworks: .venv-frameworks/installed
+	@sh .ci/install-system-packages --tests
+	.venv-frameworks/bin/python $(PYTEST_ARGS) --numprocesses=0 --capture=no tests/frameworks
+
+.venv-frameworks/installed: pyproject.toml | system
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.13.0 --editable '.[test,huggingface,lightning]'
+	DS_BUILD_OPS=0 $(@D)/bin/pip install --quiet $(FRAMEWORKS)
+	@touch $@
+
 # The callbacks on the oldest supported Lightning and transformers. `make test` has the newest.
 OLDEST_FRAMEWORKS = lightning==2.5.0 transformers==4.57.1 accelerate==1.12.0
-test-frameworks: .venv-frameworks/installed
-	.venv-frameworks/bin/python $(PYTEST_ARGS) --numprocesses=2 \
-		$(addprefix tests/process/training/test_,frameworks.py other_libraries.py) -k 'not zero'
+test-oldest-frameworks: .venv-oldest-frameworks/installed
+	.venv-oldest-frameworks/bin/python $(PYTEST_ARGS) --numprocesses=2 -k 'not zero' \
+		$(addprefix tests/process/training/test_,frameworks.py other_libraries.py)
 
-.venv-frameworks/installed: pyproject.toml
+.venv-oldest-frameworks/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet torch==2.13.0 --editable '.[test]' $(OLDEST_FRAMEWORKS)
 	@touch $@

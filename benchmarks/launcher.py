@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import statistics
+import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -22,6 +23,7 @@ import psutil
 from resurge.site.run_watcher import wait_until
 
 WORKER = str(Path(__file__).with_name("launcher_worker.py").absolute())
+TRAINER = str(Path(__file__).with_name("trainer_worker.py").absolute())
 SMALL, LARGE = "64", "448"
 ENVIRONMENT = os.environ | {
     "PATH": f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}",
@@ -35,6 +37,11 @@ LAUNCHERS = {
     "resurge run": ["resurge", "run", *FLAGS, WORKER, "resurge", SMALL],
     "torchrun": ["torchrun", *FLAGS, WORKER, "torch.save", SMALL],
     "ft_launcher": ["ft_launcher", *FLAGS, "--monitor-interval=0.1", WORKER, "torch.save", SMALL],
+}
+TRAINER_LAUNCHERS = {
+    "--preload": ["resurge", "run", *FLAGS, "--preload=transformers", TRAINER],
+    "resurge run": ["resurge", "run", *FLAGS, TRAINER],
+    "torchrun": ["torchrun", *FLAGS, TRAINER],
 }
 
 
@@ -117,9 +124,9 @@ def _starts(running: Job) -> int:
     return len((running.directory / "starts").read_text())
 
 
-def compare_restarts(count: int, peers_count: int) -> None:
+def compare_restarts(launchers: dict[str, list[str]], count: int, peers_count: int) -> None:
     ours = 0.0
-    for name, command in LAUNCHERS.items():
+    for name, command in launchers.items():
         if not shutil.which(command[0], path=ENVIRONMENT["PATH"]):
             print(f"{name} is not installed; `make benchmark` installs it")
             continue
@@ -133,9 +140,9 @@ def compare_restarts(count: int, peers_count: int) -> None:
         )
 
 
-def compare_steady_training(pairs: int, turns: int) -> None:
+def compare_steady_training(saver: str, pairs: int, turns: int) -> None:
     """Compare step times with and without a launcher, in turns, so both meet the same noise."""
-    medians, script = [], [WORKER, "no snapshots", LARGE]
+    medians, script = [], [WORKER, saver, LARGE]
     for _ in range(pairs):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
@@ -163,6 +170,17 @@ def _take_turn(running: Job) -> float:
     return statistics.fmean(b.time - a.time for a, b in pairwise(running.steps(since)))
 
 
+def measure_observer() -> None:
+    """Time a step that does next to nothing, with and without the observer, in turns."""
+    script = str(Path(__file__).with_name("observer_worker.py"))
+    times: dict[bool, list[float]] = {True: [], False: []}
+    for is_observed in (True, False) * 5:
+        command = ["resurge", "run", FLAGS[0], *([] if is_observed else ["--no-observe"]), script]
+        times[is_observed].append(float(subprocess.check_output(command, env=ENVIRONMENT)))
+    observed, plain = (statistics.median(times[key]) * 1e6 for key in (True, False))
+    print(f"the observer adds {observed - plain:.1f} µs to an empty step of {plain:.1f} µs")
+
+
 def measure_footprint() -> None:
     with job((["resurge", "run", FLAGS[0], WORKER, "no snapshots", LARGE], {})) as running:
         ours = [running.processes[0], *running.processes[0].children()]
@@ -182,8 +200,10 @@ def measure_footprint() -> None:
 
 def main() -> None:
     parts = {
-        "restarts": lambda: compare_restarts(50, 10),
-        "steady": lambda: compare_steady_training(pairs=12, turns=25),
+        "restarts": lambda: compare_restarts(LAUNCHERS, 50, 10),
+        "trainer": lambda: compare_restarts(TRAINER_LAUNCHERS, 20, 10),
+        "steady": lambda: compare_steady_training("no snapshots", pairs=12, turns=25),
+        "observer": lambda: (measure_observer(), compare_steady_training("never", 12, 25)),
         "footprint": measure_footprint,
     }
     parser = argparse.ArgumentParser(description=__doc__)

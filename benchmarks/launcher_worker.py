@@ -23,7 +23,7 @@ model = nn.parallel.DistributedDataParallel(network.to(device))
 optimizer = torch.optim.AdamW(model.parameters())
 state, step, checkpointer = {"model": model, "optimizer": optimizer}, 0, None
 
-if saver != "torch.save":
+if saver not in ("torch.save", "never"):
     from ckpt.storage import save_interval
     from resurge import Checkpointer
 
@@ -46,6 +46,6 @@ with checkpointer or nullcontext(), Path("steps").open("a", buffering=1) as reco
             record.write(f"{os.getpid()} {step} {time.monotonic()}\n")
         if checkpointer:
             checkpointer.step()
-        elif rank == 0 and step % 100 == 0:
+        elif saver == "torch.save" and rank == 0 and step % 100 == 0:
             torch.save((step, {name: item.state_dict() for name, item in state.items()}), "draft")
             Path("draft").replace("state.pt")

@@ -22,6 +22,7 @@ from ckpt.storage.io import SnapshotBuffer
 STATUS_BLOCK_VARIABLE = "RESURGE_SLOT"
 BUFFERS_VARIABLE = "RESURGE_BUFFERS"  # those of the whole node, beginning with this worker's own
 BUFFERS_PER_WORKER = 2
+CHECKPOINTS_VARIABLE = "RESURGE_CHECKPOINTS"  # the directory of `resurge run --checkpoints`
 SIGNAL_VARIABLE = "RESURGE_SIGNAL"  # the value of sbatch's --signal
 # These cannot be caught, or arrive for other reasons too.
 _UNUSABLE_SIGNALS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT, signal.SIGCHLD, signal.SIGTSTP)
@@ -30,9 +31,9 @@ _borrowed: list[SnapshotBuffer] = []
 
 
 class WorkerActivity(IntEnum):
-    """What a worker is doing, as far as its Checkpointer knows."""
+    """What a worker is doing, as far as its Checkpointer, callback or Monitor knows."""
 
-    UNKNOWN = 0  # the script has made no Checkpointer, so far or at all
+    UNKNOWN = 0  # the script has made none of those, so far or at all
     TRAINING = 1
     SAVING = 2  # or restoring
     PHASE = 3  # inside `Checkpointer.phase()`, or another long stretch without steps
@@ -41,7 +42,7 @@ class WorkerActivity(IntEnum):
 
     @property
     def has_checkpointer(self) -> bool:
-        """Whether there is an open Checkpointer to answer a request."""
+        """Whether there is an open Checkpointer, callback or Monitor to answer a request."""
         return WorkerActivity.UNKNOWN < self < WorkerActivity.CLOSED
 
 
@@ -56,6 +57,10 @@ class WorkerStatusBlock(ctypes.Structure):
         ("must_wait", ctypes.c_bool),  # the last generation's snapshot is still being flushed
         ("must_resume", ctypes.c_bool),  # that generation left a checkpoint
         ("is_short_of_memory", ctypes.c_bool),  # an OOM kill, while there were snapshots
+        ("is_warm", ctypes.c_bool),
+        ("hang_timeout", ctypes.c_double),
+        # Any sign of life is a heartbeat. A Checkpointer clears it, so that only its steps are.
+        ("is_observed", ctypes.c_bool),
         # Written by the fork server
         ("pid", ctypes.c_int64),
         ("exit_code", ctypes.c_int64),
@@ -67,7 +72,9 @@ class WorkerStatusBlock(ctypes.Structure):
         ("in_epoch_end", ctypes.c_bool),  # after an epoch's last batch, where no steps are due
         ("signal", ctypes.c_uint8),  # the last preemption signal that it received
         ("heartbeat_count", ctypes.c_int64),
-        ("step", ctypes.c_int64),
+        ("long_call", ctypes.c_uint8),  # the WorkerActivity that a compile or a save stands for
+        ("has_started_afresh", ctypes.c_bool),  # its optimizer shows no earlier training
+        ("step", ctypes.c_int64),  # at first, the one that the launcher expects it to resume from
         ("saved_step", ctypes.c_int64),  # on rank 0; -1 for none
         ("steps", ctypes.c_int64),  # how many this process has taken
         ("seconds", ctypes.c_double),  # from the end of its first step to that of its last

@@ -10,10 +10,11 @@ if TYPE_CHECKING:
     from ckpt.training.data.global_batches import GlobalBatches
     from ckpt.training.frameworks.huggingface import HuggingFaceCallback as HuggingFaceCallback
     from ckpt.training.frameworks.lightning import LightningCallback as LightningCallback
+    from ckpt.training.monitor import Monitor
     from ckpt.training.state.objects import PerRank
 
 # Without the callbacks, so that `import *` needs no framework.
-__all__ = ["Checkpointer", "GlobalBatches", "PerRank", "ResurgeError"]
+__all__ = ["Checkpointer", "GlobalBatches", "Monitor", "PerRank", "ResurgeError"]
 
 # Imported on demand, because they import torch, which nodes and the controller do not have.
 _MODULES = {
@@ -21,6 +22,7 @@ _MODULES = {
     "GlobalBatches": "data.global_batches",
     "HuggingFaceCallback": "frameworks.huggingface",
     "LightningCallback": "frameworks.lightning",
+    "Monitor": "monitor",
     "PerRank": "state.objects",
 }
 _EXTRAS = {"torch": "torch", "transformers": "huggingface", "lightning": "lightning"}

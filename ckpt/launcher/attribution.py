@@ -106,8 +106,13 @@ def attribute_failure(
     lost: Sequence[AgentStatus],
     request: RunResult | None,
     hang: RunResult | None,
+    script_saved: int | None = None,
 ) -> RunResult:
-    """Return a generation's result. `request` is why it was asked to exit, if it was."""
+    """Return a generation's result.
+
+    `request` is why it was asked to exit, if it was, and `script_saved` is the step that the script
+    has saved by itself since then.
+    """
     workers = [worker for agent in agents for worker in agent.workers]
     saved = [worker.step for worker in workers if worker.activity is WorkerActivity.EXITING]
     # A script with a handler of its own, and no Checkpointer, may answer a signal with exit code 0.
@@ -124,7 +129,8 @@ def attribute_failure(
     # A drain explains whatever else went wrong, and a signal excuses the failures after it.
     if request and not (request.is_optional and failure and not failure.is_secondary):
         unsaved = failure.reason if failure else "exited without a new checkpoint"
-        outcome = f"saved step {saved[0]}" if saved else unsaved
+        step = saved[0] if saved else script_saved
+        outcome = unsaved if step is None else f"saved step {step}"
         return request._replace(reason=f"{request.reason}; {outcome}")
     return failure or interrupted(Cause.UNKNOWN, "the workers were killed", Scope.NODES)
 
@@ -198,7 +204,8 @@ def _failure_result(failure: WorkerFailure, agent: AgentStatus, worker: WorkerSt
     result = result._replace(traceback=failure.traceback, classification=classification)
     if cause.worth_retrying and not (failure.is_final or classification.is_permanent):
         return result
-    signature = f"{failure.origin} in step {worker.step + 1}" if failure.origin else ""
+    step = worker.step if worker.activity else 0  # an observed one is too unsure to compare
+    signature = f"{failure.origin} in step {step + 1}" if failure.origin else ""
     # Without a Checkpointer there is no step to compare, and a retry might repeat days of work.
     # An OOM kill gets one all the same: its cause may have been another process's peak.
     if worker.activity is WorkerActivity.UNKNOWN and failure.traceback:

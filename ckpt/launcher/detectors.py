@@ -1,4 +1,4 @@
-"""Detects hangs and stragglers from the workers' heartbeats and step times.
+"""Detects hangs, stragglers and a start from scratch, from the workers' heartbeats and step times.
 
 The leader's thread owns the detectors. ckpt/diagnosis/hangs.py finds the rank behind a hang.
 """
@@ -12,7 +12,9 @@ from typing import NamedTuple
 from ckpt.ipc import WorkerActivity
 from ckpt.launcher.options import LaunchOptions
 from ckpt.launcher.protocol import WorkerState
-from slurm_hooks.core.payloads import Payload, StepTime
+from ckpt.runs.record import History
+from slurm_hooks.core.events import Kind
+from slurm_hooks.core.payloads import Payload, Progress, StepTime
 
 # The first step compiles, and the next ones show how long a step takes.
 _WARMUP_STEPS = 3
@@ -45,12 +47,20 @@ class TimeoutFactor(IntEnum):
     PHASE = 60
 
 
+class Hang(NamedTuple):
+    """What the workers have failed to do, and whether that calls for more than a warning."""
+
+    symptom: str
+    should_restart: bool
+
+
 class HangDetector:
     """Detects that no rank makes progress, or that one stays stopped, as by SIGSTOP."""
 
     def __init__(self, options: LaunchOptions) -> None:
         self.longest_step = 0.0
-        self.has_seen_a_step = False
+        self.has_seen_a_step = False  # one that a Checkpointer, a callback or a Monitor reported
+        self._is_timeout_given = options.is_hang_timeout_given
         self._hang_timeout, self._peer_timeout = options.hang_timeout, options.peer_timeout
         self.reset(0)
 
@@ -58,18 +68,19 @@ class HangDetector:
         """Begin a generation. `earlier_hangs` counts those since the last new checkpoint."""
         self._growth = float(_FACTOR_AFTER_A_HANG) ** min(earlier_hangs, 10)
         self._step_so_far = self._excused = 0.0
+        self._has_warned = False  # of the current stretch without progress
 
     def excuse(self, workers: Sequence[WorkerState]) -> None:
         """Count the idle time so far neither as a hang nor as a step to learn from."""
         self._excused = min((w.idle_seconds for w in workers if w.exit_code is None), default=0)
 
-    def poll(self, workers: Sequence[WorkerState]) -> str | None:
-        """Return a description of the hang, if the workers hang, and learn how long steps take."""
-        self.has_seen_a_step |= any(worker.steps for worker in workers)
+    def poll(self, workers: Sequence[WorkerState]) -> Hang | None:
+        """Return the hang, if the workers hang, and learn how long steps take."""
+        self.has_seen_a_step |= any(worker.steps and worker.activity for worker in workers)
         running = [worker for worker in workers if worker.exit_code is None]
         stopped = max((worker.stopped_seconds for worker in running), default=0)
         if self._hang_timeout and stopped > min(self._hang_timeout, self._peer_timeout):
-            return f"no progress for {stopped:.0f} s"
+            return Hang(f"no progress for {stopped:.0f} s", should_restart=True)
         if (factor := self._timeout_factor(running)) is None:
             return None
         # While any rank makes progress, the others may just be waiting for it.
@@ -81,23 +92,35 @@ class HangDetector:
         is_step = factor in (TimeoutFactor.START, TimeoutFactor.STEP)
         self._step_so_far = idle if is_step and all(w.steps for w in running) else 0
         timeout = max(self._hang_timeout * factor, self.longest_step * _LONGEST_STEP_FACTOR)
-        if not self._hang_timeout or idle - self._excused <= timeout * self._growth:
+        is_hung = self._hang_timeout > 0 and idle - self._excused > timeout * self._growth
+        has_warned, self._has_warned = self._has_warned, is_hung
+        if not is_hung:
             return None
-        where = next((f"in phase {w.phase!r}" for w in running if w.phase), "outside any phase()")
-        return f"no progress for {idle:.0f} s after step {running[0].step}, {where}"
+        symptom = f"no progress for {idle:.0f} s after step {running[0].step}"
+        if self.has_seen_a_step or any(worker.activity for worker in running):
+            phases = (f"in phase {worker.phase!r}" for worker in running if worker.phase)
+            return Hang(f"{symptom}, {next(phases, 'outside any phase()')}", should_restart=True)
+        if has_warned and not self._is_timeout_given:
+            return None
+        return Hang(symptom, should_restart=self._is_timeout_given)
 
     def _timeout_factor(self, running: Sequence[WorkerState]) -> TimeoutFactor | None:
         """Return None where no heartbeats are expected."""
         activities = {worker.activity for worker in running}
-        if not any(activity.has_checkpointer for activity in activities):
-            # Before its Checkpointer, a script is known to have one only from an earlier start.
-            is_starting = activities == {WorkerActivity.UNKNOWN} and self.has_seen_a_step
-            return TimeoutFactor.START if is_starting and not running[0].steps else None
+        if any(activity.has_checkpointer for activity in activities):
+            is_starting = min(worker.steps for worker in running) < _WARMUP_STEPS
+        elif activities != {WorkerActivity.UNKNOWN}:
+            return None
+        elif running[0].is_observed:
+            activities, is_starting = set(), not any(worker.steps for worker in running)
+        else:  # before its Checkpointer, a script is known to have one only from an earlier start
+            return TimeoutFactor.START if self.has_seen_a_step and not running[0].steps else None
+        activities |= {worker.long_call for worker in running if worker.long_call}
         if WorkerActivity.PHASE in activities:
             return TimeoutFactor.PHASE
-        if min(worker.steps for worker in running) < _WARMUP_STEPS:
+        if is_starting:
             return TimeoutFactor.START
-        return TimeoutFactor.STEP if activities == {WorkerActivity.TRAINING} else TimeoutFactor.SAVE
+        return TimeoutFactor.STEP if activities <= {WorkerActivity.TRAINING} else TimeoutFactor.SAVE
 
 
 class StepTiming(NamedTuple):
@@ -165,6 +188,23 @@ def find_straggler(windows: Sequence[Mapping[int, StepTiming]]) -> Straggler | N
             if ratio >= limit:
                 return Straggler(rank, ratio, limit == REPLACE_RATIO)
     return None
+
+
+def starting_over_warning(history: History, found_step: int) -> str | None:
+    """Return a warning for workers whose optimizer is new, if the run had trained before them.
+
+    `found_step` is that of the checkpoint which they were expected to load, or 0.
+    """
+    finished = history.last(Kind.FINISHED)  # what came before was an earlier stage
+    events = history.events[history.events.index(finished) + 1 :] if finished else history.events
+    reached = max((event.payload(Progress).reached or 0 for event in events), default=0)
+    if max(reached, found_step) <= _WARMUP_STEPS + 1:
+        return None
+    past = f"step {found_step} is saved" if found_step else f"it had reached step {reached}"
+    return (
+        f"THE SCRIPT SEEMS TO BE STARTING OVER: {past}, but its optimizer has no state from "
+        "before; have it load its newest checkpoint at every start, or it may overwrite that"
+    )
 
 
 def peak_tflops(device: str) -> float | None:

@@ -5,14 +5,16 @@ It reaches every agent, its own included, only through the coordination store.
 """
 
 import math
+import os
 import time
 from collections.abc import Sequence
 from enum import Enum, auto
 
 from ckpt.diagnosis import hangs
-from ckpt.ipc import WorkerActivity
+from ckpt.ipc import CHECKPOINTS_VARIABLE, WorkerActivity
 from ckpt.launcher import attribution, protocol
 from ckpt.launcher.attribution import RunResult, Scope, interrupted
+from ckpt.launcher.checkpoint_watcher import CheckpointWatcher
 from ckpt.launcher.coordination.membership import (
     LauncherRespawner,
     Membership,
@@ -20,7 +22,8 @@ from ckpt.launcher.coordination.membership import (
     complete_nodes,
 )
 from ckpt.launcher.coordination.rendezvous import RendezvousInfo
-from ckpt.launcher.detectors import HangDetector, StragglerDetector
+from ckpt.launcher.detectors import HangDetector, StragglerDetector, starting_over_warning
+from ckpt.launcher.megatron import MegatronFlags
 from ckpt.launcher.options import LaunchOptions
 from ckpt.launcher.preemption import GracefulShutdown, has_nothing_to_save
 from ckpt.launcher.protocol import AgentStatus, RankAssignment, ShardInfo, WorkerState
@@ -31,7 +34,7 @@ from ckpt.runs import retry
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.core.log import log
-from slurm_hooks.core.payloads import CheckpointInfo, Resources, RetryInfo, SlowRank
+from slurm_hooks.core.payloads import CheckpointInfo, Payload, Resources, RetryInfo, SlowRank
 from slurm_hooks.core.units import format_duration, plural
 
 # How long to wait for a peer's own error, when a rank has only reported the loss of that peer.
@@ -63,7 +66,7 @@ TRANSITIONS = {
     LeaderState.MONITORING: {LeaderState.STOPPING},
     LeaderState.STOPPING: {LeaderState.WAITING, LeaderState.EXITING},
     LeaderState.WAITING: {LeaderState.RESTARTING, LeaderState.EXITING},
-    LeaderState.RESTARTING: {LeaderState.MONITORING},
+    LeaderState.RESTARTING: {LeaderState.MONITORING, LeaderState.EXITING},
 }
 
 
@@ -74,7 +77,7 @@ class Generation:
         self.assignments, self._members = assignments, members
         self.hang: RunResult | None = None
         self.warned: set[tuple[int, bool]] = set()  # the stragglers that have been reported
-        self.has_met_debugger = False
+        self.has_met_debugger = self.has_checked_resume = False
         self.started_at = members.clock()
         self.failed_at = math.inf
         self.ran = 0.0  # in seconds, once it has ended
@@ -130,6 +133,12 @@ class Leader:
         self._hangs = HangDetector(options)
         self._respawner = LauncherRespawner(topology, rendezvous.endpoint, reporter.run)
         self._variables = reporter.worker_variables(options.rendezvous.id)
+        self._watcher = self._megatron = None
+        if options.checkpoints:
+            self._watcher = CheckpointWatcher(reporter.expand(options.checkpoints), self._recorder)
+            self._variables[CHECKPOINTS_VARIABLE] = os.fsencode(self._watcher.root)
+            self._megatron = MegatronFlags.parse(options.command)
+        self._script_signal = self._megatron.exit_signal if self._megatron else None
         self._restarts = 0
         self._failures = 0  # the restarts that --max-restarts counts
         self._delay = 0.0  # before the next restart
@@ -208,7 +217,10 @@ class Leader:
             self._remove_address_file()
         if refusal := self._reporter.refusal_reason():
             return self._end_with(RunResult(Kind.STOPPED, None, refusal, 1))
+        refusal = self._prepare_checkpoints(assignments)
         self._reporter.report_start(self._describe(assignments), self._resources(assignments))
+        if refusal:
+            return self._end_with(RunResult(Kind.FAILED, Cause.STORAGE, refusal, 1))
         self._start_workers(assignments)
         self._release_workers()
         self._begin_generation(assignments)
@@ -223,6 +235,9 @@ class Leader:
     def _should_stop(self) -> bool:
         generation, now = self._generation, self._members.clock()
         workers = generation.workers
+        self._warn_if_starting_over(workers)
+        if self._watcher:
+            self._watcher.poll(workers)
         if generation.lost or all(worker.exit_code is not None for worker in workers):
             return True
         if any(worker.has_failed for worker in workers):
@@ -231,17 +246,20 @@ class Leader:
             failure = attribution.first_failure(generation.agents)
             is_secondary = failure and failure.is_secondary
             return not is_secondary or now > generation.failed_at + _ROOT_CAUSE_SECONDS
-        if symptom := self._hangs.poll(workers):
-            detected_at = time.time()
-            generation.hang = self._diagnose_hang(symptom)
-            if generation.hang:
+        if hang := self._hangs.poll(workers):
+            detected_at, result = time.time(), self._diagnose_hang(hang.symptom)
+            if result and hang.should_restart:
+                generation.hang = result
                 generation.mark_ending(detected_at)
                 return True
+            if result:
+                advice = "give --hang-timeout to have a hang restart the workers"
+                self._warn(f"{result.reason}; {advice}", Cause.HANG)
         self._report_step_time(is_last=False)
         self._respawner.poll(self._members, now)
         pending = self._shutdown.pending
         if not pending or pending.is_optional:
-            can_save = any(worker.activity.has_checkpointer for worker in workers)
+            can_save = self._script_signal or any(w.activity.has_checkpointer for w in workers)
             time_limit = self._time_limit_request() if can_save else None
             self._shutdown.pending = time_limit or pending or self._reassignment_request(workers)
         if not (request := self._stop_request()):
@@ -259,7 +277,23 @@ class Leader:
             self._members.publish_and_wait(protocol.ReportProgress())
             if has_nothing_to_save(request, self._generation.workers, has_seen_a_step=has_stepped):
                 return True
-        return self._shutdown.request_exit(request, self._generation.workers)
+        workers = self._generation.workers
+        is_unhandled = all(worker.signal and not worker.activity for worker in workers)
+        has_saved = self._watcher and self._watcher.saved_since(self._generation.detected_at)
+        if is_unhandled and has_saved and not self._script_signal:
+            return True  # its next save would hardly come in time
+        return self._shutdown.request_exit(request, workers)
+
+    def _warn_if_starting_over(self, workers: Sequence[WorkerState]) -> None:
+        if not self._generation.has_checked_resume and any(w.has_started_afresh for w in workers):
+            self._generation.has_checked_resume = True
+            found = self._watcher.resume_step if self._watcher else 0
+            if warning := starting_over_warning(self._recorder.history(), found):
+                self._warn(warning)
+
+    def _warn(self, warning: str, cause: Cause | None = None, *payloads: Payload) -> None:
+        log.warning("%s", one_line(warning))
+        self._recorder.emit(Kind.TROUBLE, warning, cause, payloads)
 
     def _stop_request(self) -> RunResult | None:
         """Return the highest-priority reason to stop the workers, such as a signal or a drain."""
@@ -293,12 +327,12 @@ class Leader:
         if (rank, should_replace) not in self._generation.warned:
             self._generation.warned.add((rank, should_replace))
             warning = f"{reason}; asking for a check of the node" if should_replace else reason
-            log.warning("%s", warning)
-            self._recorder.emit(Kind.TROUBLE, warning, Cause.STRAGGLER, [SlowRank(rank, ratio)])
+            self._warn(warning, Cause.STRAGGLER, SlowRank(rank, ratio))
             if should_replace:
                 self._members.publish(protocol.RequestHealthCheck(agent.id))
         # A rank that is slow on a second node too has more to do, as a pipeline's stage may.
-        if not should_replace or rank in self._moved_ranks:
+        # A script that is only observed could not save before the move.
+        if not should_replace or rank in self._moved_ranks or not workers[0].activity:
             return None
         if any(a.node_id == agent.node_id for a in self._assign_ranks(current, agent.node_id)):
             return None  # there is no spare
@@ -355,6 +389,8 @@ class Leader:
                 self._recorder.emit(Kind.TRAINING, "finished a step")
             if saved_step >= 0:
                 self._recorder.emit(Kind.SAVED, "saved", payloads=[CheckpointInfo(saved_step)])
+        if self._watcher:
+            self._watcher.settle(self._generation.workers)
         if self._is_job_asked_to_exit():  # asking slurmctld why can take up the grace time
             self._flush_snapshot()
         result = self._reclassify_cuda_startup(self._generation_result())
@@ -379,10 +415,15 @@ class Leader:
         if request := self._stop_request():
             request = self._reporter.monitor.explain(request)
         agents, lost = generation.agents, generation.lost
-        result = attribution.attribute_failure(agents, lost, request, generation.hang)
+        saved = self._watcher.saved_since(generation.detected_at) if self._watcher else None
+        result = attribution.attribute_failure(agents, lost, request, generation.hang, saved)
         blamed = next(iter([agent for agent in agents if agent.drained] + lost), result.culprit)
         payloads = attribution.final_payloads(generation.workers, generation.detected_at, blamed)
-        return result._replace(payloads=payloads, ran=generation.ran)
+        result = result._replace(payloads=payloads, ran=generation.ran)
+        if self._megatron and self._watcher:
+            saved = self._watcher.saved_step
+            return self._megatron.reinterpret(result, request, generation.workers, saved)
+        return result
 
     def _reclassify_cuda_startup(self, result: RunResult) -> RunResult:
         if not (result.classification and result.classification.is_cuda_startup and result.culprit):
@@ -475,6 +516,10 @@ class Leader:
         """Start the next generation, and flush the last one's snapshot meanwhile."""
         result, previous = self._result, self._generation.assignments
         assignments = self._assign_ranks(previous)
+        if refusal := self._prepare_checkpoints(assignments):
+            reason = f"{refusal}; the workers had ended since {result.reason}"
+            failure = RunResult(Kind.FAILED, Cause.STORAGE, reason, 1, payloads=result.payloads)
+            return self._end_with(failure)
         self._restarts += 1
         if result.scope is Scope.WORKERS:
             self._failures += 1
@@ -529,6 +574,10 @@ class Leader:
         best = assign_ranks(usable, previous, size, suspects)
         return best or assign_ranks(agents, previous, size, suspects)
 
+    def _prepare_checkpoints(self, assignments: Sequence[RankAssignment]) -> str:
+        """Quarantine torn checkpoints. Return why the workers must not start, if they must not."""
+        return self._watcher.prepare(self._world_size(assignments)) if self._watcher else ""
+
     def _start_workers(self, assignments: list[RankAssignment]) -> None:
         known = self._members.known
         own_node = known[self._members.leader_id].node_id
@@ -540,6 +589,7 @@ class Leader:
             master_endpoint=known[assignments[0].agent_id].master_endpoint,
             fallback_reporter=next(others, None),
             variables=self._variables,
+            resume_step=self._watcher.resume_step if self._watcher else 0,
             failures=self._failures,
             must_resume=self._must_resume,
         )
@@ -551,7 +601,8 @@ class Leader:
     def _begin_generation(self, assignments: Sequence[RankAssignment]) -> None:
         members, options = self._members, self._options
         self._generation = Generation(members, assignments)
-        self._shutdown = GracefulShutdown(members, self._reporter.monitor, options.shutdown_timeout)
+        monitor, timeout = self._reporter.monitor, options.shutdown_timeout
+        self._shutdown = GracefulShutdown(members, monitor, timeout, self._script_signal)
         self._stragglers = StragglerDetector(options.peak_tflops)
 
     def _flush_snapshot(self) -> None:

@@ -13,7 +13,7 @@ from ckpt.launcher.attribution import LauncherExit, interrupted
 from ckpt.launcher.options import LaunchOptions
 from ckpt.launcher.reporter import Resubmitter, log_result
 from ckpt.launcher.topology import count_workers, find_topology, guess_store, sees_only_its_own_gpus
-from ckpt.launcher.workers import forkserver, group
+from ckpt.launcher.workers import group, warm_start
 from ckpt.launcher.workers.forkserver import ForkServerDied
 from ckpt.launcher.workers.group import WorkerGroup
 from ckpt.runs.job_context import config_or_defaults, has_slurm_commands, host_record_path
@@ -42,8 +42,12 @@ def launch(options: LaunchOptions, resubmitter: Resubmitter) -> NoReturn:
     _require_descriptors(_DESCRIPTORS + count * _DESCRIPTORS_PER_WORKER)
     os.environ.update(group.default_environment(os.environ, count, topology.tasks_per_node))
     is_warm = options.warm_start and options.kind != "program"
-    if is_warm and not (is_warm := forkserver.preload()):
+    if is_warm and not (is_warm := warm_start.preload(options)):
         log.warning("importing torch has initialised the GPU driver, so workers start cold")
+    if options.is_hang_timeout_given and options.hang_timeout and not options.is_observed:
+        log.warning(
+            "with --no-python or --no-observe, --hang-timeout needs a Checkpointer or a Monitor"
+        )
     has_own_gpus = sees_only_its_own_gpus(count, topology.tasks_per_node)
     workers = WorkerGroup(options, count, is_warm=is_warm, has_own_gpus=has_own_gpus)
 

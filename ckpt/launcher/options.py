@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 
 MAX_WORKERS = 1024
 
+CommandKind = Literal["script", "module", "program"]
+
 
 class Endpoint(NamedTuple):
     """A TCP address."""
@@ -61,14 +63,18 @@ class LaunchOptions:
     """All options. `resurge run --help` describes each."""
 
     command: Sequence[str]
-    kind: Literal["script", "module", "program"] = "script"
+    kind: CommandKind = "script"
     nproc_per_node: int | str | None = None
     size: NodeRange | None = None
     spares: int = 0
     standalone: bool = False
     max_restarts: int | None = None
     warm_start: bool = True
+    preload: Sequence[str] = ()
+    observe: bool = True
+    checkpoints: str | None = None  # may hold {run}
     hang_timeout: float = 60
+    is_hang_timeout_given: bool = False  # so a hang restarts even a script that is only observed
     peer_timeout: float = 15
     shutdown_timeout: float | None = None
     peak_tflops: float | None = None
@@ -77,3 +83,13 @@ class LaunchOptions:
     role: str = "default"
     rendezvous: RendezvousOptions = RendezvousOptions()
     logs: LogOptions = LogOptions()
+
+    @property
+    def is_observed(self) -> bool:
+        """Whether the workers are observed, which needs the launcher to run their Python."""
+        return self.observe and self.kind != "program"
+
+    @property
+    def import_directory(self) -> Path:
+        """The directory that comes first in the workers' `sys.path`."""
+        return Path(self.command[0]).resolve().parent if self.kind == "script" else Path.cwd()

@@ -175,15 +175,21 @@ class JobMonitor:
 class GracefulShutdown:
     """Asks one generation to save and exit, and keeps its deadline. The leader's thread owns it."""
 
-    def __init__(self, members: Membership, monitor: JobMonitor, timeout: float | None) -> None:
+    def __init__(
+        self,
+        members: Membership,
+        monitor: JobMonitor,
+        timeout: float | None,
+        script_signal: int | None = None,  # the only one on which the script saves
+    ) -> None:
         self.pending: RunResult | None = None  # a request of the leader's own, as for a resize
         self._members, self._monitor, self._timeout = members, monitor, timeout
-        self._sent_signal = 0
+        self._script_signal, self._sent_signal = script_signal, 0
         self._forwarded_signal = 0  # that one, if it came from us alone
         self._timed_signal = 0  # the one that the deadline is counted from
         self._signal_time: float | None = None  # when that arrived, until Slurm has answered
         self._deadline = self._seconds = math.inf
-        self._has_warned = False
+        self._has_warned = bool(script_signal)
 
     def find_request(self, agents: Sequence[AgentStatus], scope: Scope) -> RunResult | None:
         """Return the highest-priority reason to stop. `scope` is that of a launcher's signal."""
@@ -233,8 +239,9 @@ class GracefulShutdown:
         if number != self._sent_signal:
             self._sent_signal = number
             # A script without a Checkpointer is about to get it from us.
-            self._forwarded_signal = 0 if number in received else number
-            self._members.publish(SaveAndExit(number))
+            sent = self._script_signal or number
+            self._forwarded_signal = 0 if sent in received else sent
+            self._members.publish(SaveAndExit(sent))
         return number
 
     def _update_deadline(self, number: int) -> tuple[float, float]:
@@ -264,8 +271,9 @@ class GracefulShutdown:
         if unhandled and not self._has_warned and deadline < math.inf:
             self._has_warned = True
             log.warning(
-                "the script has no Checkpointer yet and no handler for %s, so it will not save, "
-                "and %s will be killed within %.0f s; handle that signal: save, and exit with 75",
+                "the script has no Checkpointer or Monitor yet and no handler for %s, so it will "
+                "not save, and %s will be killed within %.0f s; add a Monitor, or handle that "
+                "signal: save, and exit with 75",
                 signal.Signals(unhandled[0].signal).name,
                 format_ranks([worker.rank for worker in unhandled]),
                 deadline - self._members.clock(),

@@ -58,6 +58,9 @@ class WorkerState(Message, frozen=True):
     signal: int = 0
     activity: WorkerActivity = WorkerActivity.UNKNOWN
     phase: str = ""
+    is_observed: bool = False
+    long_call: WorkerActivity = WorkerActivity.UNKNOWN
+    has_started_afresh: bool = False
     idle_seconds: float = 0  # since its last heartbeat
     stopped_seconds: float = 0  # for which a signal has kept it stopped
     step: int = 0
@@ -162,6 +165,7 @@ class StartWorkers(Command, frozen=True):
     master_endpoint: Endpoint
     fallback_reporter: int | None  # records the result if the leader is lost with the store
     variables: dict[str, bytes]  # bytes, since msgspec refuses text that is not UTF-8
+    resume_step: int = 0  # of the newest checkpoint under --checkpoints
     # For a leader that takes over
     failures: int = 0  # those that --max-restarts counts
     must_resume: bool = False

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -134,6 +135,7 @@ class JobReporter:
         self.recorder, self.monitor = Recorder(run), JobMonitor(run)
         self.limits = retry_limits(config)
         self._config, self._resubmitter = config, resubmitter
+        self._launch_id = os.urandom(4).hex()
         self._is_batch = bool(run.job and run.job.batch)
         self._has_submission = bool(run.record and os.access(run.record.submission_file, os.F_OK))
         # A record inside a container may be hidden from those who count the resubmissions.
@@ -156,7 +158,7 @@ class JobReporter:
 
     def worker_variables(self, rendezvous_id: str) -> dict[str, bytes]:
         """Return the environment variables that tell the workers which run they belong to."""
-        record, launch_id = self.run.record, os.urandom(4).hex()
+        record, launch_id = self.run.record, self._launch_id
         variables = {
             "TORCHELASTIC_RUN_ID": rendezvous_id or (record.id if record else launch_id),
             identity.LAUNCH_VARIABLE: launch_id,
@@ -166,6 +168,15 @@ class JobReporter:
                 variables[identity.RUN_ID_VARIABLE] = identity.run_id(record).text
                 variables["TORCH_FR_DUMP_TEMP_FILE"] = f"{record.directory}/flight_recorder_rank_"
         return {name: os.fsencode(value) for name, value in variables.items()}
+
+    def expand(self, template: str) -> Path:
+        """Return an absolute path, with `{run}` filled in as the workers would."""
+        if "{run}" not in template:
+            return Path(template).resolve()
+        run = identity.run_id(self.run.record)
+        return identity.expand_path(
+            template, run if run.stable else identity.RunId(self._launch_id)
+        )
 
     def refusal_reason(self) -> str | None:
         """Return why not to start: Slurm can rerun a job that was cancelled or has a successor."""

@@ -8,6 +8,7 @@ import argparse
 import dataclasses
 import os
 import re
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 import msgspec
+import psutil
 
 from ckpt.runs.job_context import CurrentRun, host_record_path
 from ckpt.runs.record import RunRecord
@@ -30,6 +32,7 @@ RUN_ID_VARIABLE = "RESURGE_RUN_ID"
 LAUNCH_VARIABLE = "RESURGE_LAUNCH_ID"  # outside Slurm, keeps the run's id across restarts
 MAX_CONFIG_BYTES = 1 << 20
 _SHOWN_DIFFERENCES = 10
+_DATE_AND_TIME = re.compile(r"(20\d\d)" + r"[-_./T: ]?(\d\d)" * 5)
 _OWNER_FILE = "owner.json"
 _OWNER_VERSION = 1
 
@@ -59,6 +62,25 @@ def run_id(record: RunRecord | None) -> RunId:
     if job := os.environ.get("SLURM_JOB_ID"):
         return RunId(job)
     return RunId(os.environ.get(LAUNCH_VARIABLE) or os.urandom(4).hex(), stable=False)
+
+
+def expand_path(template: str, run: RunId) -> Path:
+    """Return the absolute path of a checkpoint directory, with `{run}` filled in."""
+    return Path(template.replace("{run}", run.text)).resolve()
+
+
+def dated_directory_warning(path: str) -> str | None:
+    """Return a warning if a directory is named after this process's start, as Hydra's is."""
+    for match in _DATE_AND_TIME.finditer(path):
+        with suppress(ValueError):
+            named = time.mktime(time.strptime("".join(match.groups()), "%Y%m%d%H%M%S"))
+            # Both the name and the kernel's start time are rounded to seconds.
+            if psutil.Process().create_time() - 2 <= named <= time.time():
+                return (
+                    f"{path} is named after the time of this start, so A RESTART WILL NOT FIND "
+                    "CHECKPOINTS THERE; save to a fixed directory, as with hydra.run.dir=runs/gpt"
+                )
+    return None
 
 
 def array_task() -> str | None:

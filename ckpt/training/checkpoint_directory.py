@@ -27,7 +27,7 @@ from ckpt.storage.commit import (
 from ckpt.storage.directory import Checkpoint, Checksums, CorruptCheckpoint, Manifest, is_dir
 from ckpt.storage.mirror import Mirror
 from ckpt.training.collectives import StoreCollectives
-from ckpt.training.instrumentation import WorkerReporter
+from ckpt.training.heartbeat import WorkerReporter
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError, is_disk_full
@@ -139,10 +139,12 @@ class CheckpointDirectory:
                 f"{checkpoint.path} is another run's: {reason}; put {{run}} in the directory's path"
             )
 
-    def report_restored(self, step: int, run_id: str | None = None) -> None:
+    def report_restored(
+        self, step: int, run_id: str | None = None, source: Path | None = None
+    ) -> None:
         """Record the restore, and adopt the run id that the checkpoint was saved with."""
         self.run_id = run_id or self.run_id
-        reason = f"restored step {step} from {self.path}"
+        reason = f"restored step {step} from {source or self.path}"
         self._reporter.checkpoint(Kind.RESTORED, reason, step, self.path)
 
     def begin(self, manifest: Manifest) -> Path:
@@ -230,7 +232,9 @@ class CheckpointDirectory:
         self, template: str, mirror: str | None, run: identity.RunId | None
     ) -> tuple[Path, identity.RunId, str]:
         run = run or identity.run_id(self._run.record)
-        path = expand_path(template, run)
+        path = identity.expand_path(template, run)
+        if warning := identity.dated_directory_warning(str(path)):
+            self._reporter.warn(warning)
         if mirror:
             self.mirror = Mirror(mirror.replace("{run}", run.text))
         try:  # now, so that a wrong path does not come to light only at the first save
@@ -322,11 +326,6 @@ class CheckpointDirectory:
         history, path = self._run.history(), one_line(str(self.path))
         if warning := _lost_progress(history, self._run.attempt, path, found):
             self._reporter.warn(warning)
-
-
-def expand_path(template: str, run: identity.RunId) -> Path:
-    """Return the absolute path of the directory, with `{run}` filled in."""
-    return Path(template.replace("{run}", run.text)).resolve()
 
 
 def run_id_in(path: Path, run: identity.RunId) -> str:

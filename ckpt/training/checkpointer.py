@@ -1,9 +1,8 @@
 """Defines the Checkpointer, which is all of Resurge that a plain training script sees.
 
-It ties together a `RankRuntime` (when to save and exit), a `Saver` and a `CheckpointLoader`.
+It ties together a `CheckpointRuntime` (when to save and exit), a `Saver` and a `CheckpointLoader`.
 """
 
-import math
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,15 +11,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 
 from ckpt.ipc import WorkerActivity, own_status_block
 from ckpt.runs import identity
 from ckpt.storage.directory import check_name
 from ckpt.storage.save_interval import SaveKind
+from ckpt.training.checkpoint_runtime import CheckpointRuntime, RuntimeOptions, parse_path
 from ckpt.training.data.resume import DataloaderResume
 from ckpt.training.load.loader import CheckpointLoader
-from ckpt.training.runtime import RankRuntime, RankState, RuntimeOptions, parse_path
+from ckpt.training.runtime import RankState, check_flops, require_process_group
 from ckpt.training.save.saver import Saver
 from ckpt.training.state.objects import TrainingState
 from slurm_hooks.core.errors import ResurgeError
@@ -68,15 +67,16 @@ class Checkpointer:
         flops_per_step: float = 0,
     ) -> None:
         options = RuntimeOptions.parse(directory, every, keep, keep_every)
-        if not (isinstance(flops_per_step, int | float) and 0 <= flops_per_step < math.inf):
-            raise ResurgeError(f"flops_per_step={flops_per_step!r} must be a number from 0 up")
-        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            raise ResurgeError("call init_process_group() before making the Checkpointer")
+        check_flops(flops_per_step)
+        require_process_group("Checkpointer")
         flat_config = None if config is None else identity.flatten_config(config)
         self._init_from = None if init_from is None else parse_path("init_from", init_from)
         self._objects = objects = TrainingState(state)
         mirror = None if mirror is None else parse_path("mirror", mirror)
-        self._runtime = runtime = RankRuntime(options, mirror=mirror, flops_per_step=flops_per_step)
+        self._runtime = runtime = CheckpointRuntime(
+            options, mirror=mirror, flops_per_step=flops_per_step
+        )
+        own_status_block().is_observed = False
         runtime.heartbeat.watch(module.root for module in objects.modules.values())
         self._data = DataloaderResume(objects, lambda: self._optimizer_hook.end_epoch())
         self._saver = runtime.backend = Saver(runtime, objects, self._data, flat_config, blocking)
@@ -268,7 +268,7 @@ class Checkpointer:
         must_succeed = action is SaveKind.EXIT or is_milestone
         saver.start(is_durable=action is not SaveKind.SNAPSHOT, must_succeed=must_succeed)
         if action is SaveKind.EXIT:
-            runtime.exit()
+            runtime.exit_after_save()
 
     def _close(self, error: BaseException | None) -> None:
         runtime = self._runtime

@@ -27,7 +27,7 @@ _CHUNK_BYTES = 4 << 20  # TCPStore refuses values over 8 MiB
 # One rank's write or load can take this much longer than another's, as in a file server's failover.
 _STORAGE_SECONDS = 3600
 _PREFIX_KEY = "resurge/proposed-prefix"
-_RULE = "every rank must call each method of the Checkpointer"
+_RULE = "every rank must call each method of the Checkpointer or Monitor"
 _HINT = f"one is stuck, or has skipped that call: {_RULE}"
 _STORAGE_HINT = "one is stuck in a read or a write; check the file system"
 

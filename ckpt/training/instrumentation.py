@@ -1,40 +1,22 @@
-"""Observes the training loop through hooks, and reports its progress.
-
-`OptimizerStepHook` and `CallOrderChecker` learn what a save must hold to be exact. `Heartbeat` and
-`CommWaitTimer` inform the launcher's detectors, and `WorkerReporter` writes to the run record.
-"""
+"""Watches optimizer steps and backward passes, to learn what a save must hold to be exact."""
 
 import functools
-import threading
-import time
 import weakref
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import astuple, dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 from torch.optim import optimizer as optimizers
-from torch.utils.hooks import RemovableHandle
 
-from ckpt.ipc import WorkerActivity, own_status_block
-from ckpt.runs.job_context import CurrentRun
 from ckpt.training.dcp_format import RestoreHints
+from ckpt.training.heartbeat import WorkerReporter, first_and_last_trained
 from ckpt.training.state.objects import TrainingState
 from ckpt.training.state.tensors import RESERVED_NAME
-from ckpt.training.torch_internals import current_backward_pass, queue_callback, version_of
-from slurm_hooks.core.config import Config
-from slurm_hooks.core.events import Kind, one_line
-from slurm_hooks.core.log import log
-from slurm_hooks.core.payloads import CheckpointInfo
-
-_NO_BACKWARD_PASS = -1
-_START_GATE_POLL_SECONDS = 0.002
+from ckpt.training.torch_internals import version_of
 
 _UPDATE_AFTER_STEP = (
     "an optimizer has stepped after step(), with no backward pass in between, so a resumed run may "
@@ -52,179 +34,6 @@ _SAVE_BEFORE_BATCH = (
     "{name} counts a batch that no step() has followed yet, so a run that resumes from it skips "
     "the rest of that iteration; call save() right after step()"
 )
-
-
-class WorkerReporter:
-    """Logs the workers' events and adds them to the run record. Only rank 0's does anything."""
-
-    def __init__(self, config: Config, rank: int) -> None:
-        self.run = CurrentRun(config, create=False) if rank == 0 else None
-
-    def warn(self, warning: str) -> None:
-        """Report a problem that does not stop the run."""
-        if self.run:
-            log.warning("%s", warning)
-            self.run.emit(Kind.TROUBLE, warning)
-
-    def first_step(self, step: int) -> None:
-        """Report that training has finished its first step since it began or resumed."""
-        if self.run:
-            self.run.emit(Kind.TRAINING, f"finished step {step}", payloads=[CheckpointInfo(step)])
-
-    def checkpoint(self, kind: Kind, reason: str, step: int, directory: Path) -> None:
-        """Report that `step` has been saved or restored."""
-        if self.run:
-            own_status_block().saved_step = step
-            log.info("%s", reason)
-            self.run.emit(kind, reason, payloads=[CheckpointInfo(step, one_line(str(directory)))])
-
-
-class Heartbeat:
-    """Publishes this rank's step, step time and phase in the status block for its launcher."""
-
-    def __init__(self, flops_per_step: float, world_size: int) -> None:
-        self._status = status = own_status_block()
-        status.activity, status.steps = WorkerActivity.TRAINING, 0
-        status.flops_per_step = flops_per_step
-        if flops_per_step and torch.cuda.is_initialized():
-            status.write("device", torch.cuda.get_device_name())
-        # Only a launcher compares ranks.
-        self._timer = comm_wait_timer() if status.pid and world_size > 1 else None
-        self._hooks: list[RemovableHandle] = []
-        self._first_step_at = self._waited_before = self._seconds_saving = 0.0
-
-    def watch(self, modules: Iterable[torch.nn.Module]) -> None:
-        """Count the waits at the end of these modules' backward passes as waits, not as work."""
-        if self._timer:
-            self._hooks += self._timer.watch_backward(modules)
-
-    def step(self, step: int) -> None:
-        """Publish a finished step."""
-        status, now = self._status, time.perf_counter()
-        waited = self._timer.total() if self._timer else 0.0
-        if not status.steps:
-            self._first_step_at, self._waited_before, self._seconds_saving = now, waited, 0.0
-        status.seconds, status.waited = now - self._first_step_at, waited - self._waited_before
-        status.step, status.stepped_at, status.saving = step, time.time(), self._seconds_saving
-        status.steps += 1
-        status.heartbeat_count += 1
-
-    @contextmanager
-    def during(self, phase: WorkerActivity) -> Iterator[None]:
-        """Publish a phase that has a longer hang timeout, and does not make a rank a straggler."""
-        status, before, began = self._status, self._status.activity, time.perf_counter()
-        status.heartbeat_count += 1
-        if WorkerActivity(before).has_checkpointer:
-            status.activity = max(before, phase)
-        try:
-            with self._timer or nullcontext():
-                yield
-        finally:
-            status.heartbeat_count += 1
-            if phase is WorkerActivity.SAVING and before != WorkerActivity.SAVING:
-                self._seconds_saving += time.perf_counter() - began
-            if WorkerActivity(status.activity).has_checkpointer:
-                status.activity = before
-
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        """Publish a named stretch without steps, such as an evaluation."""
-        self._status.write("phase", name)
-        with self.during(WorkerActivity.PHASE):
-            yield
-
-    def await_launcher(self) -> None:
-        """Block until the launcher has flushed the snapshot that this worker will resume from."""
-        with self.during(WorkerActivity.SAVING):
-            while self._status.must_wait:
-                time.sleep(_START_GATE_POLL_SECONDS)
-
-    def close(self) -> None:
-        """Remove the hooks, and tell the launcher to expect no more steps."""
-        for hook in self._hooks:
-            hook.remove()
-        self._status.activity = max(self._status.activity, WorkerActivity.CLOSED)
-
-
-def report_progress() -> None:
-    """Show the launcher that this rank is not hung, although it has finished no step."""
-    own_status_block().heartbeat_count += 1
-
-
-class CommWaitTimer:
-    """Sums the time that this rank waits for the others, as a context manager around each wait.
-
-    Nested waits count once. On a GPU they are timed by events, which are read once they are done.
-    """
-
-    def __init__(self) -> None:
-        self._seconds = 0.0
-        self._depth = 0
-        self._began: Any = None
-        self._event_pairs: deque[tuple[Any, Any]] = deque()
-        self._watched_pass = _NO_BACKWARD_PASS
-        self._gpu: torch.device | None = None  # the host's clock counts until this is known
-
-    def __enter__(self) -> None:
-        self._depth += 1
-        if self._depth == 1:
-            self._began = _timestamp(self._gpu)
-
-    def __exit__(self, *_: object) -> None:
-        self._depth -= 1
-        if self._depth:
-            return
-        began, ended = self._began, _timestamp(self._gpu)
-        if isinstance(began, float) and isinstance(ended, float):
-            self._seconds += ended - began
-        elif not (isinstance(began, float) or isinstance(ended, float)):
-            self._event_pairs.append((began, ended))
-
-    def total(self) -> float:
-        """Return the seconds waited so far, without blocking on the GPU."""
-        while self._event_pairs and self._event_pairs[0][1].query():
-            began, ended = self._event_pairs.popleft()
-            if began.device == ended.device:
-                self._seconds += began.elapsed_time(ended) / 1000
-        return self._seconds
-
-    def watch_backward(self, modules: Iterable[torch.nn.Module]) -> list[RemovableHandle]:
-        """Time the callback in which DDP waits for its all-reduces, at the end of each pass."""
-        hook = torch.compiler.disable(self._on_gradient)
-        ends = [p for module in modules for p in _first_and_last_trained(module.parameters())]
-        # If all weights are offloaded to the CPU, use the current GPU.
-        self._gpu = next((p.device for p in ends if p.is_cuda), torch.device("cuda"))
-        return [parameter.register_post_accumulate_grad_hook(hook) for parameter in ends]
-
-    def _on_gradient(self, _parameter: torch.Tensor) -> None:
-        def before_the_others() -> None:
-            self.__enter__()
-            queue_callback(self.__exit__)
-
-        # In a pipeline, FSDP calls this hook by hand, outside any pass.
-        if (current := current_backward_pass()) not in (_NO_BACKWARD_PASS, self._watched_pass):
-            self._watched_pass = current
-            queue_callback(before_the_others)
-
-
-@functools.cache
-def comm_wait_timer() -> CommWaitTimer:
-    """Return this process's timer, patching `Work.wait` and DDP's buffer broadcast to use it."""
-    timer = CommWaitTimer()
-
-    def timed(wait: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(wait)
-        def wait_timed(*arguments: Any, **options: Any) -> Any:
-            if threading.current_thread() is not threading.main_thread():
-                return wait(*arguments, **options)
-            with timer:
-                return wait(*arguments, **options)
-
-        return wait_timed
-
-    for owner, name in ((dist.Work, "wait"), (dist, "_broadcast_coalesced")):
-        setattr(owner, name, timed(getattr(owner, name)))
-    return timer
 
 
 class CallOrderChecker:
@@ -348,7 +157,7 @@ class OptimizerStepHook:
             self._fsdp1_policies |= dict.fromkeys(flat & set(map(id, parameters.values())), policy)
             policy.clears = any(p.grad is not None for p in parameters.values())
             hook = torch.compiler.disable(functools.partial(self._on_gradient, policy))
-            watched = _first_and_last_trained(parameters.values())
+            watched = first_and_last_trained(parameters.values())
             self._hooks += [p.register_post_accumulate_grad_hook(hook) for p in watched]
 
     def end_iteration(self) -> bool:
@@ -469,21 +278,6 @@ class OptimizerStepHook:
         if entry is None or applied is None or applied is not gradient:
             return None
         return _version(applied) - entry[1]
-
-
-def _timestamp(gpu: torch.device | None) -> Any:
-    """Record and return a CUDA event or, where that is impossible, the host's time."""
-    if gpu is None or not torch.cuda.is_initialized() or torch.cuda.is_current_stream_capturing():
-        return time.perf_counter()
-    event = torch.cuda.Event(enable_timing=True)
-    event.record(torch.cuda.current_stream(gpu))
-    return event
-
-
-def _first_and_last_trained(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """Return the two parameters to hook, since hooks on all would slow a backward pass."""
-    trained = [p for p in parameters if p.requires_grad and not is_lazy(p)]
-    return trained[:1] + trained[1:][-1:]
 
 
 def _is_like_its_parameter(gradient: torch.Tensor, parameter: torch.Tensor) -> bool:

@@ -49,4 +49,4 @@ queue_callback = _find("torch.autograd:Variable._execution_engine.queue_callback
 rebuild_tensor = _find("torch._utils:_rebuild_tensor_v3")
 # Most in-place operations raise a tensor's version. Fused kernels and writes to `.data` do not.
 version_of = _find("torch:Tensor._version").__get__
-_find("torch.distributed:_broadcast_coalesced")  # `instrumentation.py` wraps it
+_find("torch.distributed:_broadcast_coalesced")  # `heartbeat.py` wraps it

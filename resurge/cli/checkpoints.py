@@ -20,7 +20,7 @@ _dir_argument = click.argument("path", metavar="DIR", type=Path, shell_complete=
 _STATE_LABELS = {
     "whole": "verified",
     "damaged": "corrupt",
-    "stock": "native DCP",
+    "stock": "complete",
     "set_aside": "quarantined",
 }
 
@@ -29,7 +29,8 @@ _STATE_LABELS = {
 def ckpt() -> None:
     """List, verify and export checkpoints.
 
-    DIR is a run's checkpoint directory, or one checkpoint in it.
+    DIR is a run's checkpoint directory, or one checkpoint in it. `ls` and `verify` also read
+    the checkpoints of other frameworks, and plain torch.save files.
     """
 
 
@@ -114,6 +115,8 @@ def _row(entry: ListedCheckpoint) -> tuple[object, ...]:
     saved = entry.time and local_time(entry.time)
     size = entry.bytes and filesize.decimal(entry.bytes)
     state = _STATE_LABELS.get(entry.state, entry.state)
+    if entry.layout:
+        state += f" ({entry.layout})"
     if entry.reason:
         state += f": {entry.reason}"
     return entry.name, entry.step, saved, size, entry.world_size, entry.run, state

@@ -2,16 +2,18 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 import msgspec
+from click.core import ParameterSource
 
 from ckpt.launcher.main import launch
 from ckpt.launcher.options import (
     MAX_WORKERS,
+    CommandKind,
     Endpoint,
     LaunchOptions,
     LogOptions,
@@ -38,7 +40,15 @@ _CONF_KEYS = (
 )
 _OUR_FLAGS = (
     *("spares", "retry", "hang-timeout", "peer-timeout", "no-warm-start", "peak-tflops", "config"),
+    *("checkpoints", "preload", "no-observe"),
 )
+# Commands that would start a launcher of their own, and the module that their workers would run
+_TRAINING_MODULES = {
+    "trl": "trl.scripts.{}",
+    "llamafactory-cli": "llamafactory.launcher",
+    "lmf": "llamafactory.launcher",
+}
+_LAUNCHER_FLAGS = ("accelerate_config", "num_processes", "num_machines", "nproc_per_node", "nnodes")
 _UNSUPPORTED = {  # torchrun's flags, with what to do instead
     "start-method": "workers come from a fork server, or with --no-warm-start are new processes",
     "run-path": "the script already runs as `python script.py` would run it",
@@ -115,9 +125,27 @@ class _TorchrunCommand(click.Command):
     default="",
     help="Override keys of the config's `retry` section, such as give_up_after=1d.",
 )
-@_seconds_flag(
-    "hang-timeout", 0, "The least time without progress that is a hang; 0 is off. Default: 60.", 60
+@_flag(
+    "checkpoints",
+    metavar="DIR",
+    shell_complete=complete_files,
+    help="Where the script saves. New checkpoints count as progress, torn ones are quarantined, "
+    "and a Hugging Face or Lightning trainer saves before a preemption and resumes.",
 )
+@_flag(
+    "preload",
+    metavar="MODULES",
+    default="",
+    help="Import these once, such as transformers,trl, so that restarts need not.",
+)
+@_seconds_flag(
+    "hang-timeout",
+    0,
+    "The least time without progress that is a hang; 0 is off. Default: 60, after which a script "
+    "without a Checkpointer, a callback or a Monitor gets only a warning.",
+    60,
+)
+@_flag("no-observe", is_flag=True, help="Do not watch an unchanged script for steps and hangs.")
 @_seconds_flag("peer-timeout", 3, "When a node with no heartbeat counts as lost. Default: 15.", 15)
 @_seconds_flag("shutdown-timeout", 0, "Time for the last save. Default: Slurm's grace time.")
 @_flag("no-warm-start", is_flag=True, help="Import torch in each worker, with no fork server.")
@@ -177,10 +205,20 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> None:
     size = _parse_nnodes(flags["nnodes"])
     if flags["standalone"] and ((size and size.min_nodes > 1) or flags["spares"]):
         raise ResurgeError("--standalone is for one node; drop it, or --nnodes and --spares")
+    kind, command = _parse_command(script, arguments, flags)
+    if flags["preload"] and (flags["no_warm_start"] or kind == "program"):
+        raise ResurgeError(
+            "--preload needs the warm start; drop it, --no-warm-start or --no-python"
+        )
     unchanged = ("spares", "max_restarts", "hang_timeout", "peer_timeout", "shutdown_timeout")
+    hang_timeout_source = click.get_current_context().get_parameter_source("hang_timeout")
     options = LaunchOptions(
-        command=[script, *arguments],
-        kind="module" if flags["module"] else "program" if flags["no_python"] else "script",
+        command=command,
+        kind=kind,
+        preload=_parse_modules(flags["preload"]),
+        observe=not flags["no_observe"],
+        checkpoints=_parse_checkpoints(flags["checkpoints"]),
+        is_hang_timeout_given=hang_timeout_source is not ParameterSource.DEFAULT,
         nproc_per_node=_parse_nproc(flags["nproc_per_node"]),
         size=size,
         standalone=flags["standalone"],
@@ -206,6 +244,42 @@ def _match(pattern: str, flag: str, text: str, expected: str) -> re.Match[str]:
 
 def _bad_value(flag: str, text: str, expected: str) -> ResurgeError:
     return ResurgeError(f"--{flag}={text[:100]!r} is not understood; give {expected}")
+
+
+def _parse_command(
+    script: str, arguments: Sequence[str], flags: dict[str, Any]
+) -> tuple[CommandKind, list[str]]:
+    """Return what the workers run. A framework's own launcher gives way to its training module."""
+    kind: CommandKind = (
+        "module" if flags["module"] else "program" if flags["no_python"] else "script"
+    )
+    template = _TRAINING_MODULES.get(Path(script).name) if arguments else None
+    runs_as_given = kind != "script" or Path(script).is_file()
+    if not template or (runs_as_given and not flags["checkpoints"]):
+        return kind, [script, *arguments]
+    action, *rest = arguments
+    if "{}" not in template and action != "train":
+        raise ResurgeError(f"only `{script} train` can run under Resurge, not {action!r}")
+    names = (word.partition("=")[0].replace("-", "_").lstrip("_") for word in rest)
+    if flag := next((name for name in names if name in _LAUNCHER_FLAGS), None):
+        raise ResurgeError(
+            f"--{flag} is for the launcher that `resurge run` replaces; drop it, and use "
+            "--nproc-per-node before the command, or the trainer's --deepspeed or --fsdp"
+        )
+    return "module", [template.format(action), *rest]
+
+
+def _parse_modules(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",") if name.strip()]
+    if not all(part.isidentifier() for name in names for part in name.split(".")):
+        raise _bad_value("preload", text, "names of modules, such as transformers,trl")
+    return names
+
+
+def _parse_checkpoints(text: str | None) -> str | None:
+    if text is not None and (not text or "://" in text or os.path.isfile(text)):  # noqa: PTH113
+        raise _bad_value("checkpoints", text, "a directory that all nodes have mounted")
+    return text
 
 
 def _parse_nproc(text: str | None) -> int | str | None:

@@ -163,9 +163,10 @@ def _preload():
     import psutil  # noqa: F401
 
     import resurge.cli.run  # noqa: F401
-    from ckpt.launcher.workers import forkserver
+    from ckpt.launcher.options import LaunchOptions
+    from ckpt.launcher.workers import warm_start
 
-    forkserver.preload()
+    warm_start.preload(LaunchOptions(command=[], kind="module"))
     importlib.import_module("ckpt.launcher.agent")
 
 

@@ -66,6 +66,7 @@ def build(callbacks=(), *, name=None, rows=7, dataset=list, **options):
     """`rows` is for each rank."""
     transformers.set_seed(0)
     usual = {
+        "output_dir": "output",
         "num_train_epochs": 2,
         "gradient_accumulation_steps": 2,
         "learning_rate": 0.01,
@@ -74,7 +75,7 @@ def build(callbacks=(), *, name=None, rows=7, dataset=list, **options):
         "logging_strategy": "no",
     }
     arguments = TrainingArguments(
-        "output", use_cpu=True, per_device_train_batch_size=1, disable_tqdm=True, **usual | options
+        use_cpu=True, per_device_train_batch_size=1, disable_tqdm=True, **usual | options
     )
     tokens = torch.randint(64, (rows * int(os.environ.get("WORLD_SIZE", 1)), 4))
     data = [{"input_ids": row} for row in tokens.tolist()]
@@ -90,6 +91,10 @@ def train(callbacks, on_step=id, **options):
     torch.rand(trainer.args.process_index)
     trainer.train(callbacks[0].checkpoint_for(trainer) if callbacks else None)
     return trainer.model.state_dict()
+
+
+def own_saves(folder):
+    return {"output_dir": str(folder), "save_strategy": "steps", "save_steps": 3}
 
 
 BY_LENGTH = (

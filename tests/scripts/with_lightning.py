@@ -5,6 +5,7 @@ import random
 import lightning
 import torch
 import torchmetrics
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -64,13 +65,14 @@ class Model(lightning.LightningModule):
 def train(callbacks, on_step=id, *, data=Noisy, loader=DataLoader, loading=(), io=None, **options):
     """Two epochs. Return the weights."""
     lightning.seed_everything(0, verbose=False)
+    saver = options.pop("saver", None)
     usual = {"max_epochs": 2, "accumulate_grad_batches": 2, "val_check_interval": 3}
     trainer = lightning.Trainer(
         accelerator="cpu",
-        callbacks=callbacks,
+        callbacks=[*callbacks, *([saver()] if saver else [])],
         plugins=io and io(),
         logger=False,
-        enable_checkpointing=False,
+        enable_checkpointing=bool(saver),
         enable_model_summary=False,
         enable_progress_bar=False,
         limit_val_batches=1,
@@ -82,6 +84,10 @@ def train(callbacks, on_step=id, *, data=Noisy, loader=DataLoader, loading=(), i
     training = loader(rows, shuffle=not isinstance(rows, Stream), **loading)
     trainer.fit(model, training, DataLoader(rows, **loading))
     return model.state_dict()
+
+
+def own_saves(folder):
+    return {"saver": lambda: ModelCheckpoint(folder / "checkpoints", every_n_train_steps=3)}
 
 
 VARIANTS = [

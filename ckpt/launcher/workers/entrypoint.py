@@ -2,7 +2,8 @@
 
 Preemption signals set a flag from the first instant. An exception is stored in the status block
 with its time, so that the leader can tell the first failure from those that it caused. On the
-launcher's request, a signal dumps the stack and a thread reads torch's flight recorder.
+launcher's request, a signal dumps the stack and a thread reads torch's flight recorder. The script
+is observed for steps and signs of life, and under --checkpoints its trainers get a callback.
 """
 
 import _thread
@@ -16,8 +17,9 @@ import sys
 import time
 import traceback
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -26,6 +28,8 @@ import msgspec
 from ckpt import ipc
 from ckpt.diagnosis.classify import classify, describe
 from ckpt.diagnosis.hangs import summarize_dumps
+from ckpt.launcher.workers.import_hooks import after_import
+from ckpt.launcher.workers.observer import MainThreadSampler
 from ckpt.storage.directory import is_file
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
@@ -44,10 +48,12 @@ def run(kind: str, dump_file: int, channel: int, command: Sequence[str]) -> NoRe
     signal.pthread_sigmask(signal.SIG_UNBLOCK, ipc.PREEMPTION_SIGNALS)
     faulthandler.register(DUMP_SIGNAL, dump_file)
     faulthandler.enable()
-    # This thread is unknown to `threading`, and takes none of the signals.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    _thread.start_new_thread(_serve_flight_recorder, (channel,))
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    _start_hidden_thread(partial(_serve_flight_recorder, channel))
+    if ipc.own_status_block().is_observed:
+        _start_hidden_thread(MainThreadSampler().run)
+        after_import("torch", _observe_steps)
+    if root := os.environ.pop(ipc.CHECKPOINTS_VARIABLE, None):
+        _add_callbacks(Path(root))
     set_process_name(f"worker-{os.environ['LOCAL_RANK']}")
     sys.argv, pid = list(command), os.getpid()
     try:
@@ -86,6 +92,25 @@ def report_exception(error: BaseException) -> None:
             line = f"{Path(frame.filename).name}:{frame.lineno}"
             own.write("origin", f"{type(error).__name__} at {line}")
     own.failed_at = time.time()
+
+
+def _start_hidden_thread(work: Callable[[], None]) -> None:
+    """Start a thread that is unknown to `threading`, and takes none of the signals."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    _thread.start_new_thread(work, ())
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _observe_steps(_torch: types.ModuleType) -> None:
+    importlib.import_module("ckpt.training.step_observer").StepObserver()
+
+
+def _add_callbacks(root: Path) -> None:
+    from ckpt.training.frameworks import automatic
+
+    after_import("transformers.trainer", partial(automatic.patch_huggingface, root))
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        after_import(f"{package}.trainer.trainer", partial(automatic.patch_lightning, root))
 
 
 def _serve_flight_recorder(channel: int) -> None:

@@ -1,112 +1,28 @@
-"""The fork server, which is the workers' parent, and the warm start that it allows.
+"""The fork server, which is the workers' parent.
 
 It is a copy of the launcher from before its first thread, with torch imported, and so is safe to
 fork again. It outlives a killed launcher just long enough to kill all that the workers started.
 """
 
-import atexit
-import builtins
-import gc
-import importlib
-import io
 import os
-import re
 import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import wait
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import msgspec
 
 from ckpt.ipc import PREEMPTION_SIGNALS, WorkerStatusBlock
 from ckpt.launcher import preemption
-from slurm_hooks.core.log import log
 from slurm_hooks.core.processes import adopt_orphans, die_with_parent, kill_descendants
 
-# An optimizer's first step imports dynamo, which takes as long as torch itself.
-_PRELOADED = ("ckpt.training.torch_internals", "torch._dynamo", "ckpt.training.checkpointer")
-_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
-_THREAD_VARIABLES = ("MKL_NUM_THREADS", "OMP_NUM_THREADS")  # in torch's order of precedence
-_READ_AT_IMPORT = re.compile(
-    r"OMP_|GOMP_|KMP_|OPENBLAS_|TORCH_LOGS|TORCH_CPP_LOG|TORCH_?(DYNAMO|INDUCTOR|COMPILE)"
-    r"|PYTORCH_(JIT|(CUDA_)?ALLOC_CONF)"
-)
 # A process with much GPU memory takes seconds to die, and the next one needs that memory.
 _KILL_SECONDS = 30
 _MAX_MESSAGE = 1 << 17
-
-
-def preload() -> bool:
-    """Import torch once for all workers, and return whether forks can still use a GPU."""
-    given = os.environ.get(_NVML_CHECK)
-    os.environ[_NVML_CHECK] = "1"  # so that asking whether there is a GPU does not start CUDA
-    gc.disable()  # imports make many objects, and little garbage
-    for module in _PRELOADED:
-        importlib.import_module(module)
-    del os.environ[_NVML_CHECK]
-    os.environ.update({_NVML_CHECK: given} if given else {})
-    gc.freeze()  # or a collection in each worker would copy every page
-    gc.enable()
-    devices = {path.resolve().name for path in Path("/proc/self/fd").iterdir()}
-    return devices.isdisjoint({"nvidia-uvm", "kfd"})
-
-
-def reinit_after_fork(start_cold: Callable[[], NoReturn]) -> None:
-    """Make a forked worker like a new process. `start_cold` replaces it with one that is."""
-    import numpy
-    import torch
-
-    numpy.random.seed()  # Python's own generator does this by itself
-    torch.default_generator.seed()
-    if "triton" in sys.modules:  # or its bindings would list each frozen object as a leak
-        atexit.register(gc.unfreeze)
-    for number, name in ((1, "stdout"), (2, "stderr")):  # as with python -u
-        old, raw = getattr(sys, name), io.FileIO(number, "w", closefd=False)
-        raw.name = f"<{name}>"
-        new = io.TextIOWrapper(raw, old.encoding, old.errors, write_through=True)
-        setattr(sys, name, new)
-        setattr(sys, f"__{name}__", new)
-    _check_environment_at_torch_import(start_cold)
-
-
-def _check_environment_at_torch_import(start_cold: Callable[[], NoReturn]) -> None:
-    """Start cold if the script sets a variable that torch has read already, at its import."""
-    real_import = builtins.__import__
-    before, cwd, pid = dict(os.environ), Path.cwd(), os.getpid()
-
-    def checking_import(name: str, *arguments: Any, **options: Any) -> Any:
-        if name.partition(".")[0] == "torch" and builtins.__import__ is checking_import:
-            builtins.__import__ = real_import
-            changed = {key: value for key, value in os.environ.items() if before.get(key) != value}
-            late = [k for k in changed if _READ_AT_IMPORT.match(k) and k not in _THREAD_VARIABLES]
-            if late and os.getpid() == pid:
-                if before["RANK"] == "0":
-                    log.info(
-                        "the script sets %s, which torch reads when it is imported, so the workers "
-                        "start again as new processes; export it in the shell to keep warm starts",
-                        ", ".join(late),
-                    )
-                os.chdir(cwd)
-                os.environ.clear()
-                os.environ.update(before)
-                start_cold()
-            _apply_threads(changed)
-        return real_import(name, *arguments, **options)
-
-    builtins.__import__ = checking_import
-
-
-def _apply_threads(changed: Mapping[str, str]) -> None:
-    import torch
-
-    threads = next((os.environ[name] for name in _THREAD_VARIABLES if name in os.environ), "")
-    if not changed.keys().isdisjoint(_THREAD_VARIABLES) and threads.isdecimal() and int(threads):
-        torch.set_num_threads(int(threads))
 
 
 class SpawnRequest(msgspec.Struct):

@@ -29,7 +29,8 @@ from ckpt.ipc import BUFFERS_PER_WORKER, PREEMPTION_SIGNALS, WorkerActivity, Wor
 from ckpt.launcher import protocol
 from ckpt.launcher.options import LaunchOptions, LogOptions
 from ckpt.launcher.protocol import StalenessTimer, StartWorkers, WorkerFailure, WorkerState
-from ckpt.launcher.workers import entrypoint, forkserver, gpus, stack_dumps
+from ckpt.launcher.workers import entrypoint, forkserver, gpus, stack_dumps, warm_start
+from ckpt.launcher.workers.observer import ProcessActivity
 from ckpt.storage.io import SnapshotBuffer
 from ckpt.storage.memory_limit import Cgroup
 from slurm_hooks.core.causes import Cause
@@ -182,6 +183,8 @@ class _Worker:
     block: WorkerStatusBlock
     streams: list[OutputStream]
     error_file: Path
+    process_activity: ProcessActivity
+    pulses: int = 0  # how often that has shown it to be active
     failure: WorkerFailure | None = None
     idle: StalenessTimer = field(default_factory=StalenessTimer)
     stopped: StalenessTimer = field(default_factory=StalenessTimer)
@@ -228,13 +231,16 @@ class WorkerGroup:
             block.needs_cold_start = needs_cold_start
             block.is_short_of_memory = self.is_short_of_memory
             block.restarts, block.saved_step, block.must_wait = start.restarts, -1, True
+            block.is_observed, block.hang_timeout = options.is_observed, options.hang_timeout
+            block.is_warm, block.step = self._is_warm and not needs_cold_start, start.resume_step
             local_rank = assignment.first_local_rank + index
             path = self._log_dir / f"attempt_{start.restarts}" / str(local_rank)
             path.mkdir(parents=True, exist_ok=True)
             streams = [
                 OutputStream(n, options.logs, options.role, local_rank, path) for n in (1, 2)
             ]
-            worker = _Worker(assignment.first_rank + index, block, streams, path / "error.json")
+            rank, activity = assignment.first_rank + index, ProcessActivity(options.hang_timeout)
+            worker = _Worker(rank, block, streams, path / "error.json", activity)
             gpu = index if self._has_own_gpus else local_rank
             own = _torchrun_variables(options, start, assignment, index, gpu)
             own["TORCHELASTIC_ERROR_FILE"] = str(worker.error_file)
@@ -325,7 +331,9 @@ class WorkerGroup:
         is_clean = exit_code in (None, 0, EXIT_INTERRUPTED) or activity is WorkerActivity.EXITING
         if block.failed_at or not is_clean:
             worker.failure = worker.failure or self._read_failure(worker)
-        idle = worker.idle.seconds(block.heartbeat_count, now)
+        idle = worker.idle.seconds(block.heartbeat_count + worker.pulses, now)
+        if block.is_observed and self.are_running and not block.exited_at:
+            worker.pulses += worker.process_activity.poll(block.pid, idle, now)
         is_stopped = self.are_running and idle > _IDLE_SECONDS and _is_stopped(block.pid)
         unchanged = worker.stopped.seconds(is_stopped, now)
         is_between_epochs = block.in_epoch_end and activity.has_checkpointer
@@ -336,6 +344,9 @@ class WorkerGroup:
             signal=block.signal,
             activity=WorkerActivity.PHASE if is_between_epochs else activity,
             phase=block.read("phase") if activity is WorkerActivity.PHASE else "",
+            is_observed=block.is_observed,
+            long_call=WorkerActivity(block.long_call),
+            has_started_afresh=block.has_started_afresh,
             idle_seconds=idle,
             stopped_seconds=unchanged if is_stopped else 0,
             step=block.step,
@@ -399,7 +410,7 @@ class WorkerGroup:
         os.environ[ipc.BUFFERS_VARIABLE] = " ".join(map(str, buffers))
         allow_tracing(self._launcher_pid)
         if self._is_warm and not self.status_blocks[index].needs_cold_start:
-            forkserver.reinit_after_fork(partial(self._start_cold, index, buffers))
+            warm_start.reinit_after_fork(partial(self._start_cold, index, buffers))
             dump_file, channel = self._dump_files[index], self._channels[index][1].fileno()
             entrypoint.run(self._options.kind, dump_file, channel, self._options.command)
         self._start_cold(index, buffers)

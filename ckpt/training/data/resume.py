@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from ckpt.ipc import own_status_block
-from ckpt.training.instrumentation import report_progress
+from ckpt.training.heartbeat import report_progress
 from ckpt.training.state.objects import TrainingState, get_rng_state, set_rng_state
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.log import log

@@ -15,15 +15,22 @@ import torch
 import torch.distributed as dist
 
 from ckpt.diagnosis.classify import classify
-from ckpt.ipc import WorkerActivity
+from ckpt.ipc import WorkerActivity, own_status_block
 from ckpt.runs import identity
 from ckpt.runs.job_context import CurrentRun, config_or_defaults
 from ckpt.storage import io
-from ckpt.storage.directory import Checkpoint, Manifest, read_manifest, skeleton_name
+from ckpt.storage.directory import Checkpoint, Manifest, read_manifest, skeleton_name, steps
+from ckpt.storage.layouts import ExternalCheckpoint
 from ckpt.storage.save_interval import SaveKind
-from ckpt.training.checkpoint_directory import expand_path, run_id_in
-from ckpt.training.instrumentation import report_progress
-from ckpt.training.runtime import RankRuntime, RankState, RuntimeOptions, SaveBackend, SaveResult
+from ckpt.training.checkpoint_directory import run_id_in
+from ckpt.training.checkpoint_runtime import (
+    CheckpointRuntime,
+    RuntimeOptions,
+    SaveBackend,
+    SaveResult,
+)
+from ckpt.training.heartbeat import report_progress
+from ckpt.training.runtime import RankState
 from ckpt.training.state.tensors import NonFiniteError, non_finite_fqns, to_local
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
@@ -56,12 +63,12 @@ class CallbackBase:
 
 
 class ExternalCheckpointer(SaveBackend):
-    """Drives a `RankRuntime` from a framework's hooks, and has the framework write the saves.
+    """Drives a `CheckpointRuntime` from a framework's hooks, and has the framework write the saves.
 
     Every rank must call every method, in the same order, except `enter_phase` and `exit_phase`.
     """
 
-    _runtime: RankRuntime  # from `open` on
+    _runtime: CheckpointRuntime  # from `open` on
     _model: torch.nn.Module  # from `begin` on
     _write: Callable[[Path], None]
 
@@ -71,6 +78,10 @@ class ExternalCheckpointer(SaveBackend):
         self._options, self._framework, self._finalize = options, framework, finalize
         self._job_run: identity.RunId | None = None
         self._phase = ExitStack()
+        # Finds the newest checkpoint that the framework wrote, to resume from it if ours is older.
+        self.find_theirs: Callable[[], ExternalCheckpoint | None] | None = None
+        self.adopted: Path | None = None  # that one, if `open` has chosen it
+        self.is_save_requested = False  # on every rank, for the next `on_step`
 
     @property
     def is_open(self) -> bool:
@@ -84,10 +95,11 @@ class ExternalCheckpointer(SaveBackend):
             return self._runtime.directory.run_id
         if not self._job_run:
             self._job_run = identity.run_id(CurrentRun(config_or_defaults(), create=False).record)
-        return run_id_in(expand_path(self._options.directory, self._job_run), self._job_run)
+        path = identity.expand_path(self._options.directory, self._job_run)
+        return run_id_in(path, self._job_run)
 
     def open(self) -> Path | None:
-        """Acquire the directory's lease, and return its newest valid checkpoint, if any."""
+        """Acquire the directory's lease, and return our checkpoint to resume from, if any."""
         if self.is_open:
             self._runtime.close()
         if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -95,10 +107,14 @@ class ExternalCheckpointer(SaveBackend):
                 f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but the trainer is not distributed; "
                 "give it a device for each rank, or start one process"
             )
-        self._runtime = runtime = RankRuntime(self._options, run=self._job_run)
+        self._runtime = runtime = CheckpointRuntime(self._options, run=self._job_run)
         runtime.backend = self
         with self.aborting_on_error(), runtime.heartbeat.during(WorkerActivity.PHASE):
             runtime.acquire_lease()
+            if theirs := runtime.collectives.run_on_rank0("restore()", self._find_newer):
+                self.adopted, own_status_block().must_resume = theirs.path, False
+                runtime.on_restored(theirs.step or 0)
+                return None
             checkpoint = runtime.directory.load_newest(self._verify)
         if checkpoint is None:
             return None
@@ -114,7 +130,7 @@ class ExternalCheckpointer(SaveBackend):
                     f"{runtime.directory.path} holds step {runtime.step}, but the trainer is at "
                     f"step {step}; resume from the checkpoint that the callback has chosen"
                 )
-            runtime.directory.report_restored(step)
+            runtime.directory.report_restored(step, source=self.adopted)
         runtime.step = step
         runtime.heartbeat.watch([model])
         runtime.begin_training()
@@ -130,10 +146,10 @@ class ExternalCheckpointer(SaveBackend):
             action = runtime.next_action()
             if is_last:
                 runtime.save_final()
-            elif action:
+            elif action or self.is_save_requested:
                 self.save_now()
         if action is SaveKind.EXIT and not is_last:
-            runtime.exit()
+            runtime.exit_after_save()
 
     def enter_phase(self, name: str) -> None:
         """Expect no steps until `exit_phase` or `on_step`. Each call counts as progress."""
@@ -182,7 +198,13 @@ class ExternalCheckpointer(SaveBackend):
             result = SaveResult(manifest, is_durable=True, cost=time.monotonic() - started)
         except OSError as error:
             result = runtime.abort_save(manifest, error, is_durable=True)
+        self.is_save_requested = False
         runtime.record_result(result)
+
+    def _find_newer(self) -> ExternalCheckpoint | None:
+        theirs = self.find_theirs() if self.find_theirs else None
+        ours = steps(self._runtime.directory.path) if theirs else []
+        return None if theirs and ours and (ours[0].step or 0) >= (theirs.step or 0) else theirs
 
     def _write_and_commit(self, manifest: Manifest, started: float) -> None:
         ranks, directory = self._runtime.collectives, self._runtime.directory

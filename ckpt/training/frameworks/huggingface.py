@@ -22,7 +22,7 @@ from ckpt.training.frameworks.external import (
     require_attributes,
     require_release,
 )
-from ckpt.training.instrumentation import report_progress
+from ckpt.training.heartbeat import report_progress
 from ckpt.training.state.objects import get_rng_state, set_rng_state
 from slurm_hooks.core.errors import ResurgeError
 
@@ -60,11 +60,7 @@ class HuggingFaceCallback(CallbackBase, TrainerCallback):  # type: ignore[misc]
 
     def checkpoint_for(self, trainer: Any) -> str | None:
         """Return the newest valid checkpoint, or None for a new run. Call it on every rank."""
-        require_release("transformers", OLDEST_TRANSFORMERS)
-        require_release("accelerate", OLDEST_ACCELERATE)
-        require_attributes(trainer, *_TRAINER_ATTRIBUTES)
-        require_attributes(*_batch_skipper(trainer))
-        _refuse_conflicts(trainer)
+        require_supported(trainer)
         if self not in trainer.callback_handler.callbacks:
             trainer.add_callback(self)
         self._trainer, overrides = trainer, self._overrides
@@ -74,12 +70,13 @@ class HuggingFaceCallback(CallbackBase, TrainerCallback):  # type: ignore[misc]
         overrides.wrap(trainer, "set_initial_training_values", self._plan_epochs)
         overrides.wrap(trainer, "get_batch_samples", self._data.fetch)
         self._saved_step, self._has_begun = 0, False
-        if not (path := self._checkpointer.open()):
+        _allow_loading_to_numbered_cpus()
+        if path := self._checkpointer.open():
+            self._data.rng_states = pickle.loads(self._checkpointer.rank_file(path).read_bytes())
+        elif not (path := self._checkpointer.adopted):
             return None
-        self._data.rng_states = pickle.loads(self._checkpointer.rank_file(path).read_bytes())
         self._saved_step = json.loads((path / "trainer_state.json").read_bytes())["global_step"]
         overrides.wrap(trainer, "_issue_warnings_after_load", partial(self._check_load, path))
-        _allow_loading_to_numbered_cpus()
         return str(path)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -208,6 +205,8 @@ class TrainerDataState:
         self._must_skip = False
         per_fetch = self._args.gradient_accumulation_steps
         self._fetches = batches // per_fetch
+        if not self.rng_states:  # the checkpoint is the Trainer's own, so it must do what it can
+            return skip_batches(loader, batches)
         # Workers have RNGs of their own, which only a replay of every batch brings back.
         skipped = 0 if self._args.dataloader_num_workers else max(self._fetches - 2, 0)
         self._to_replay = range(skipped, self._fetches)
@@ -263,7 +262,12 @@ def _allow_loading_to_numbered_cpus() -> None:
     torch.serialization.register_package(_AFTER_TORCHS_DEVICES, lambda _: None, restore)
 
 
-def _refuse_conflicts(trainer: Any) -> None:
+def require_supported(trainer: Any) -> None:
+    """Refuse a release of the Trainer, or a setting, with which the callback cannot work."""
+    require_release("transformers", OLDEST_TRANSFORMERS)
+    require_release("accelerate", OLDEST_ACCELERATE)
+    require_attributes(trainer, *_TRAINER_ATTRIBUTES)
+    require_attributes(*_batch_skipper(trainer))
     for setting, harm in _CONFLICTS.items():
         if getattr(trainer.args, setting, False):
             raise ResurgeError(f"{setting}=True would {harm}; drop it from TrainingArguments")

@@ -78,13 +78,7 @@ class LightningCallback(CallbackBase, Callback):  # type: ignore[misc]
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit" or trainer.fast_dev_run:
             return
-        require_release(_package_of(trainer), OLDEST_LIGHTNING)
-        require_attributes(trainer, *_TRAINER_ATTRIBUTES)
-        if is_a(trainer.strategy.launcher, "_MultiProcessingLauncher"):
-            raise ResurgeError(
-                "ranks that Lightning spawns or forks cannot save before an interruption; "
-                'use strategy="ddp"'
-            )
+        require_supported(trainer)
         path, loop = self._checkpointer.open(), trainer.fit_loop
         self._data = LightningDataState(loop)
         # Lightning's own handlers would requeue the job, or exit without a save.
@@ -94,10 +88,11 @@ class LightningCallback(CallbackBase, Callback):  # type: ignore[misc]
         if path:
             warnings.filterwarnings("ignore", ".*your dataloader is not resumable")
             loop.epoch_loop.val_loop._has_run = False  # or a second fit would skip advance
+        if file := path / FILE if path else self._checkpointer.adopted:
             self._overrides.wrap(
                 trainer._checkpoint_connector,
                 "_restore_modules_and_callbacks",
-                lambda restore, *_: _restore_from(path / FILE, restore),
+                lambda restore, *_: _restore_from(file, restore),
             )
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -119,6 +114,10 @@ class LightningCallback(CallbackBase, Callback):  # type: ignore[misc]
 
     def on_train_epoch_end(self, *_: Any) -> None:
         self._checkpointer.enter_phase("the end of an epoch")
+
+    def on_save_checkpoint(self, *_: Any) -> None:
+        # A resume from Lightning's own would not be exact, so ours must never be the older one.
+        self._checkpointer.is_save_requested = bool(self._checkpointer.find_theirs)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._overrides.close()
@@ -283,6 +282,17 @@ class LightningDataState:
             set_rng_state(states[0])
             for generator, state in zip(self._generators(), states[1], strict=False):
                 generator.set_state(state)
+
+
+def require_supported(trainer: Any) -> None:
+    """Refuse a release of Lightning, or a strategy, with which the callback cannot work."""
+    require_release(_package_of(trainer), OLDEST_LIGHTNING)
+    require_attributes(trainer, *_TRAINER_ATTRIBUTES)
+    if is_a(trainer.strategy.launcher, "_MultiProcessingLauncher"):
+        raise ResurgeError(
+            "ranks that Lightning spawns or forks cannot save before an interruption; "
+            'use strategy="ddp"'
+        )
 
 
 def _has_workers(loader: Any) -> bool:

@@ -9,11 +9,11 @@ import torch
 from ckpt.runs.identity import config_difference
 from ckpt.storage.directory import Checkpoint, CorruptCheckpoint, Manifest, resolve_checkpoint
 from ckpt.storage.io import SnapshotBuffer
+from ckpt.training.checkpoint_runtime import CheckpointRuntime
 from ckpt.training.data.resume import DataloaderResume
 from ckpt.training.instrumentation import OptimizerStepHook
 from ckpt.training.load.reader import NativeDcpReader, open_checkpoint
 from ckpt.training.load.state_dict import LoadedState, load_native_dcp, load_state, load_weights
-from ckpt.training.runtime import RankRuntime
 from ckpt.training.save.plan import saved_buffer_size
 from ckpt.training.state.modules import param_groups_in
 from ckpt.training.state.objects import TrainingState, set_rng_state
@@ -39,7 +39,7 @@ class CheckpointLoader:
 
     def __init__(
         self,
-        runtime: RankRuntime,
+        runtime: CheckpointRuntime,
         state: TrainingState,
         data: DataloaderResume,
         optimizer_hook: OptimizerStepHook,

@@ -22,10 +22,10 @@ from ckpt.storage import io
 from ckpt.storage.directory import INDEX, Checksums, Manifest, skeleton_name
 from ckpt.storage.io import ReplicaDigests, Snapshot, SnapshotBuffer, digests_match, in_threads
 from ckpt.training import dcp_format
+from ckpt.training.checkpoint_runtime import CheckpointRuntime, SaveBackend, SaveResult
 from ckpt.training.data.resume import DataloaderResume
 from ckpt.training.dcp_format import RestoreHints, ValueRange
 from ckpt.training.instrumentation import OptimizerStepHook
-from ckpt.training.runtime import RankRuntime, SaveBackend, SaveResult
 from ckpt.training.save.plan import (
     IncompleteTensorError,
     LocalIndex,
@@ -105,7 +105,7 @@ class Saver(SaveBackend):
 
     def __init__(
         self,
-        runtime: RankRuntime,
+        runtime: CheckpointRuntime,
         state: TrainingState,
         data: DataloaderResume,
         config: dict[str, str] | None,
@@ -359,7 +359,9 @@ class Saver(SaveBackend):
 class _Committer:
     """Takes a staged save through two collectives, begin and commit, in the writer thread."""
 
-    def __init__(self, runtime: RankRuntime, pool: StagingPool, replicas: ReplicaDedup) -> None:
+    def __init__(
+        self, runtime: CheckpointRuntime, pool: StagingPool, replicas: ReplicaDedup
+    ) -> None:
         self._runtime, self._directory = runtime, runtime.directory
         self._pool, self._replicas = pool, replicas
         self.all_outlive_workers = pool.is_launcher_owned  # whether every rank's buffers do

@@ -32,7 +32,7 @@ with resurge.Checkpointer("checkpoints", {"state": state}, every=1) as checkpoin
             print("snapshots:", snapshot_mib() // 100)
             %s
         checkpointer.step()
-assert state["x"].unique().tolist() == [6]
+assert state["x"].min() == state["x"].max() == 6
 """
 
 
@@ -49,7 +49,7 @@ def test_snapshots_are_counted_after_a_restart_and_give_way_to_a_peak(script):
             use_all_but(80, wait)"""
     done = launch(script(TRAINING % peak))
     assert (done.returncode, done.stdout) == (0, "snapshots: 2\n" * 2), done.stderr
-    assert done.stderr.count("resurge: restart ") == 1
+    assert done.stderr.count("resurge: restart ") == 1, done.stderr
     assert "memory is short for snapshots" in done.stderr
 
 

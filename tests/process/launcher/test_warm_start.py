@@ -3,11 +3,9 @@
 import json
 from pathlib import Path
 
-from launching import (
-    RESURGE,
-    RESURGE_RUN,
-)
-from support import run
+import pytest
+from launching import RESURGE, RESURGE_RUN, log, started
+from support import assert_one_line_error, run
 
 FRESHNESS = """
 import json, random
@@ -57,8 +55,8 @@ import torch
 def refuse(): raise SystemExit("CUDA was started")
 torch.cuda._is_compiled = lambda: True
 torch._C._cuda_getDeviceCount = torch._C._cuda_init = torch._C._cuda_getCurrentRawStream = refuse
-from ckpt.launcher.workers import forkserver
-print(forkserver.preload())"""
+from ckpt.launcher.workers import warm_start
+print(warm_start.preload(warm_start.LaunchOptions(command=["train.py"])))"""
     assert run("python", "-c", check).stdout == "True\n"
 
 
@@ -72,3 +70,56 @@ os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and os.kill(os.getpid(), signal.
     done = run(RESURGE, "run", name)
     assert done.stdout.splitlines() == [f"{way} {Path.cwd()}" for way in ("warm", "cold", "cold")]
     assert done.stderr.count("the script sets PYTORCH_CUDA_ALLOC_CONF") == 1
+
+
+def test_a_preloaded_module_is_imported_once_and_sees_the_scripts_arguments(script):
+    Path("library.py").write_text("import sys; print('imported for', *sys.argv)")
+    name = script("import library\nos.environ['TORCHELASTIC_RESTART_COUNT'] == '0' and os.abort()")
+    done = run(*RESURGE_RUN, "--preload=library", name, "--lr=1")
+    assert done.stdout == "imported for script.py --lr=1\n"
+    assert "restart 1" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("import torch; torch.cuda._initialized = True", "library initialises CUDA"),
+        (
+            "import threading; threading.Thread(None, threading.Event().wait, 'uploader', "
+            "daemon=True).start()",
+            "library starts a thread (uploader)",
+        ),
+        ("import _thread, time; _thread.start_new_thread(time.sleep, (600,))", "starts a thread"),
+        ("import no_such_package", "cannot import library (ModuleNotFoundError"),
+    ],
+)
+def test_a_module_that_a_fork_would_break_is_refused_by_name(script, source, expected):
+    Path("library.py").write_text(source)
+    done = run(RESURGE, "run", "--preload=json,library", script("print('ran')"), check=False)
+    assert_one_line_error(done, expected, "leave it out")
+    assert not done.stdout
+
+
+def test_what_a_preloaded_module_has_read_from_the_environment_is_never_stale(script):
+    Path("library.py").write_text("import os; CACHE, RANK = map(os.getenv, ['CACHE', 'RANK'])")
+    name = script("import torch\nos.environ['CACHE'] = 'x'\nimport library\nprint(library.CACHE)")
+    done = run(RESURGE, "run", "--preload=library", name)
+    assert done.stdout == "x\n"
+    assert "the script sets CACHE, which library reads when it is imported" in done.stderr
+    assert "library reads RANK when it is imported" in done.stderr
+
+
+def test_slow_imports_in_a_restart_lead_to_a_hint(script):
+    Path("site-packages").mkdir()
+    Path("site-packages/heavy.py").write_text("import time; time.sleep(1.5)")
+    name = script("""
+import torch
+optimizer = torch.optim.SGD([torch.ones(1)])
+sys.path.append("site-packages")
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    os.abort()
+import heavy
+optimizer.step()
+time.sleep(600)""")
+    with started(RESURGE, "run", name, once="; `--preload heavy` does them only once"):
+        assert "imports took" in log()

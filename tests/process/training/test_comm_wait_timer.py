@@ -9,7 +9,7 @@ from ranks import on_ranks
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
-from ckpt.training.instrumentation import comm_wait_timer
+from ckpt.training.heartbeat import comm_wait_timer
 
 
 def waits_of(kind):
@@ -20,7 +20,7 @@ def waits_of(kind):
     else:
         model = nn.parallel.DistributedDataParallel(model)
     waits = comm_wait_timer()
-    waits.watch_backward([model])
+    waits.watch_backward([model.parameters()])
     for step in range(5):
         if step == 2:
             dist.barrier()

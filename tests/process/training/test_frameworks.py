@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import itertools
 import multiprocessing
 import os
 import resource
@@ -19,8 +20,10 @@ from training import assert_identical, flip_a_byte, names, restored_step
 
 import resurge
 from ckpt.ipc import WorkerActivity, own_status_block
+from ckpt.launcher.workers import entrypoint
 from ckpt.storage import save_interval
 from ckpt.storage.listing import list_checkpoints, verify_checkpoint
+from ckpt.training.frameworks import automatic
 from resurge import ResurgeError
 
 
@@ -32,6 +35,10 @@ class Framework(NamedTuple):
     on_four_ranks: dict
     too_old: dict
     private_method: str
+
+    def own_saves(self, folder):
+        """Return the options with which the framework saves every third step by itself."""
+        return importlib.import_module(self.script).own_saves(folder)
 
     def train(self, folder=None, on_step=lambda _: None, every=1, **options):
         callbacks = [getattr(resurge, self.callback)(folder, every=every)] if folder else []
@@ -103,6 +110,8 @@ def run_checks(framework, top):
     else:
         run(check_renamed_weights)
         run(check_trainers_refusals)
+    os.environ.pop("WORLD_SIZE", None)
+    run(check_an_unchanged_script)  # last, since it patches the trainer's class
     return failures
 
 
@@ -231,6 +240,50 @@ def check_unsupported_releases(framework, folder):
         ):
             framework.train(folder, pytest.fail)
     assert not folder.exists()
+
+
+def check_an_unchanged_script(framework, folder):
+    """It begins without Resurge, is then given --checkpoints, and trains a second model too."""
+    options, steps = framework.own_saves(folder), []
+
+    def train(stop_at=None, **more):
+        def on_step(step):
+            steps.append(step)
+            if step == stop_at:
+                os.kill(os.getpid(), signal.SIGUSR1)
+
+        return framework.train(None, on_step, **options | more)
+
+    def launch():
+        forget_the_exit_request()
+        steps.clear()
+        automatic._stages = itertools.count(1)
+
+    with pytest.raises(ZeroDivisionError):
+        framework.train(None, lambda step: 1 / (step - 4), **options)
+    entrypoint._add_callbacks(folder)
+    launch()
+    with pytest.raises(SystemExit, match="75"):
+        train(stop_at=5)
+    assert min(steps) in (3, 4)  # Lightning has batches before the step moves on
+    launch()
+    with pytest.raises(SystemExit, match="75"):
+        train()
+        assert min(steps) >= 5 and max(steps) == framework.last_step
+        train(stop_at=2)
+    launch()
+    train()
+    assert not steps
+    second = train()
+    assert min(steps) in (2, 3)
+    listed = {entry.name: entry.layout for entry in list_checkpoints(folder)}
+    assert {"_resurge/step_5", "_resurge/stage-2/step_2"} <= listed.keys()
+    assert {"transformers", "lightning"} & set(listed.values())
+
+    if framework == HUGGING_FACE:  # a setting that the callback refuses leaves the run as it was
+        train(ignore_data_skip=True)
+        assert not (folder / "_resurge/stage-3").exists()
+    assert_identical(second, train())
 
 
 def check_renamed_weights(framework, folder):
