@@ -140,17 +140,20 @@ def compare_restarts(launchers: dict[str, list[str]], count: int, peers_count: i
         )
 
 
-def compare_steady_training(saver: str, pairs: int, turns: int) -> None:
-    """Compare step times with and without a launcher, in turns, so both meet the same noise."""
-    medians, script = [], [WORKER, saver, LARGE]
+def compare_steady_training(baseline: str, pairs: int, turns: int) -> None:
+    """Compare step times with those of "no launcher" or "--no-observe", in turns for like noise."""
+    is_bare = baseline == "no launcher"
+    medians, script = [], [WORKER, "no snapshots" if is_bare else "never", LARGE]
+    launcher = ["resurge", "run", FLAGS[0]]
     for _ in range(pairs):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
         variables["WORLD_SIZE"] = "2"
         bare = [([sys.executable, *script], variables | {"RANK": rank}) for rank in "01"]
+        peer = bare if is_bare else [([*launcher, baseline, *script], {})]
         with ExitStack() as stack:
             jobs = []
-            for commands in ([(["resurge", "run", FLAGS[0], *script], {})], bare):
+            for commands in ([([*launcher, *script], {})], peer):
                 jobs.append(stack.enter_context(job(*commands)))
                 jobs[-1].send(signal.SIGSTOP)
             seconds = [tuple(map(_take_turn, jobs)) for _ in range(turns)]
@@ -158,7 +161,7 @@ def compare_steady_training(saver: str, pairs: int, turns: int) -> None:
     error = statistics.stdev(medians) / len(medians) ** 0.5
     print(
         f"a step of {seconds[-1][1] * 1e3:.0f} ms takes {statistics.fmean(medians) - 1:+.2%} "
-        f"longer than with no launcher (standard error {error:.2%}, {pairs} pairs of jobs)"
+        f"longer than with {baseline} (standard error {error:.2%}, {pairs} pairs of jobs)"
     )
 
 
@@ -176,7 +179,9 @@ def measure_observer() -> None:
     times: dict[bool, list[float]] = {True: [], False: []}
     for is_observed in (True, False) * 5:
         command = ["resurge", "run", FLAGS[0], *([] if is_observed else ["--no-observe"]), script]
-        times[is_observed].append(float(subprocess.check_output(command, env=ENVIRONMENT)))
+        times[is_observed].append(
+            float(subprocess.run(command, env=ENVIRONMENT, capture_output=True, check=True).stdout)
+        )
     observed, plain = (statistics.median(times[key]) * 1e6 for key in (True, False))
     print(f"the observer adds {observed - plain:.1f} µs to an empty step of {plain:.1f} µs")
 
@@ -202,8 +207,8 @@ def main() -> None:
     parts = {
         "restarts": lambda: compare_restarts(LAUNCHERS, 50, 10),
         "trainer": lambda: compare_restarts(TRAINER_LAUNCHERS, 20, 10),
-        "steady": lambda: compare_steady_training("no snapshots", pairs=12, turns=25),
-        "observer": lambda: (measure_observer(), compare_steady_training("never", 12, 25)),
+        "steady": lambda: compare_steady_training("no launcher", pairs=12, turns=25),
+        "observer": lambda: (measure_observer(), compare_steady_training("--no-observe", 24, 25)),
         "footprint": measure_footprint,
     }
     parser = argparse.ArgumentParser(description=__doc__)

@@ -347,7 +347,7 @@ def _validate_entry(name: object, item: Any) -> None:
         raise ResurgeError(
             f"state[{name!r}] is run by DeepSpeed with ZeRO or mixed precision, whose master "
             "weights the Checkpointer cannot restore; save with engine.save_checkpoint() and "
-            "engine.load_checkpoint() under `resurge run`, or use FSDP"
+            "engine.load_checkpoint() and a resurge.Monitor, or use FSDP"
         )
     if _is_stateful(item) or isinstance(item, torch.Generator):
         return
