@@ -66,7 +66,7 @@ test-frameworks: .venv-frameworks/installed
 	@touch $@
 
 # The callbacks on the oldest supported Lightning and transformers. `make test` has the newest.
-OLDEST_FRAMEWORKS = lightning==2.5.0 transformers==4.57.1 accelerate==1.12.0
+OLDEST_FRAMEWORKS = lightning==2.5.0 transformers==4.57.1 accelerate==1.11.0
 test-oldest-frameworks: .venv-oldest-frameworks/installed
 	.venv-oldest-frameworks/bin/python $(PYTEST_ARGS) --numprocesses=2 -k 'not zero' \
 		$(addprefix tests/process/training/test_,frameworks.py other_libraries.py)

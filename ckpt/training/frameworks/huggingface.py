@@ -27,7 +27,7 @@ from ckpt.training.state.objects import get_rng_state, set_rng_state
 from slurm_hooks.core.errors import ResurgeError
 
 OLDEST_TRANSFORMERS = "4.57.1"
-OLDEST_ACCELERATE = "1.12.0"
+OLDEST_ACCELERATE = "1.11.0"
 
 _TRAINER_ATTRIBUTES = (
     "_inner_training_loop",
