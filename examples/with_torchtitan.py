@@ -13,8 +13,10 @@ class MonitoredTrainer(Trainer):
         manager, save = self.checkpointer, self.checkpointer.save
 
         def save_when_due(step: int, last_step: bool = False) -> None:
-            if last_step or monitor.step(step):
+            if last_step:  # which may hold the model alone, so the job must not exit to resume it
                 save(step, last_step)
+            elif monitor.step(step):
+                save(step)
                 monitor.saved(step, f"{manager.folder}/step-{step}", wait=manager.save_future)
 
         with Monitor(every=manager.interval) as monitor:
