@@ -147,6 +147,11 @@ class _Placeholder(dict[Any, Any]):
     append = extend = add = __call__
 
 
+def placeholder_class() -> type:
+    """Return a class that stands in for any other. It is a new one, as a pickle can change it."""
+    return type("Placeholder", (_Placeholder,), {})
+
+
 class _InertUnpickler(pickle.Unpickler):
     """Reads a pickle's plain values, and imports nothing."""
 
@@ -155,7 +160,7 @@ class _InertUnpickler(pickle.Unpickler):
         self.storage_keys: set[str] = set()
 
     def find_class(self, module: str, name: str) -> Any:
-        return type("Placeholder", (_Placeholder,), {})  # a new one, as a pickle can change it
+        return placeholder_class()
 
     def persistent_load(self, saved_id: Any) -> _Placeholder:
         self.storage_keys.add(saved_id[2])

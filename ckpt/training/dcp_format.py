@@ -27,6 +27,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
 from torch.serialization import MAGIC_NUMBER, PROTOCOL_VERSION
 
+from ckpt.training import allow_list
 from ckpt.training.state.tensors import (
     LARGE_ARRAY_BYTES,
     RESERVED_NAME,
@@ -36,6 +37,7 @@ from ckpt.training.state.tensors import (
     KeyPath,
     PlacementSpec,
     Shape,
+    find_class,
     is_dense,
     is_large_array,
     to_fqn,
@@ -119,17 +121,19 @@ class Skeleton(NamedTuple):
     hints: RestoreHints
     version: int
     pickled: io.BytesIO  # the state dict
+    is_trusted: bool = False  # else its pickles are read through the allow-list
 
     @classmethod
-    def read(cls, file: io.BytesIO, version: int) -> "Skeleton":
+    def read(cls, file: io.BytesIO, version: int, *, is_trusted: bool) -> "Skeleton":
         """Read the entries and the hints, and leave the state dict pickled."""
-        entries = [TensorEntry(*fields) for fields in pickle.load(file)]
+        load = pickle.load if is_trusted else allow_list.load_with_placeholders
+        entries = [TensorEntry(*fields) for fields in load(file)]
         if version == 1:
-            return cls.of_entries(entries)._replace(pickled=file)
-        composites, views, *rest = pickle.load(file)
+            return cls.of_entries(entries)._replace(pickled=file, is_trusted=is_trusted)
+        composites, views, *rest = load(file)
         composites = [CompositeEntry(*fields) for fields in composites]
         views = {index: ViewSpec(*view) for index, view in views.items()}
-        return cls(entries, RestoreHints(composites, views, *rest), version, file)
+        return cls(entries, RestoreHints(composites, views, *rest), version, file, is_trusted)
 
     @classmethod
     def of_entries(cls, entries: list[TensorEntry]) -> "Skeleton":
@@ -147,6 +151,17 @@ class Skeleton(NamedTuple):
         inner = {reference for entry in composites for reference in entry.inner.values()}
         references = [*range(len(self.entries)), *(~index for index in range(len(composites)))]
         return {self.fqn(ref): ref for ref in references if ref not in inner}
+
+    def context(self, entry: CompositeEntry) -> Any:
+        """Return what a composite needs beside its inner tensors."""
+        return (pickle.load if self.is_trusted else allow_list.load)(io.BytesIO(entry.context))
+
+    def tensor_class(self, entry: CompositeEntry, live: object) -> Any:
+        """Return the tensor subclass of a composite."""
+        if self.is_trusted:
+            return find_class(entry.fqn, entry.class_name, live)
+        module, _, name = entry.class_name.partition(":")
+        return allow_list.find_allowed(module, name)
 
     def unpickle(self, resolve: Callable[[int], Any]) -> Any:
         """Return the state dict, with `resolve(reference)` in the place of each tensor."""
@@ -374,9 +389,13 @@ class _IndexPickler(pickle.Pickler):
         return TensorProperties, (item.dtype,)
 
 
-def decode_index(data: bytes | memoryview) -> tuple[dict[str, StoredTensor], dict[str, KeyPath]]:
-    """Return the tensors in a `.metadata` file, and the key paths of its other values, by FQN."""
-    index = pickle.loads(data)
+def unpickle_index(data: bytes | memoryview) -> Any:
+    """Return the `dcp.Metadata` in a `.metadata` file, without what another planner has added."""
+    return allow_list.load_with_placeholders(io.BytesIO(data))
+
+
+def decode_index(index: Any) -> tuple[dict[str, StoredTensor], dict[str, KeyPath]]:
+    """Return the tensors in an index, and the key paths of its other values, by FQN."""
     tensors, values = {}, {}
     for fqn, item in index.state_dict_metadata.items():
         path = (index.planner_data or {}).get(fqn, (fqn,))

@@ -73,9 +73,16 @@ def verify(path: Path, as_json: bool) -> None:
     help="The rank whose weights to write, if the ranks hold different ones.",
 )
 @click.option("--force", is_flag=True, help="Replace FILE if it exists.")
+@click.option("--trust", is_flag=True, help="Let the checkpoint run code, for its tensor classes.")
 @json_option
 def export(
-    path: Path, target: Path, module: str | None, rank: int | None, force: bool, as_json: bool
+    path: Path,
+    target: Path,
+    module: str | None,
+    rank: int | None,
+    force: bool,
+    trust: bool,
+    as_json: bool,
 ) -> None:
     """Write the weights alone to FILE, a .safetensors or .pt file."""
     if target.suffix not in (".safetensors", ".pt", ".pth"):
@@ -91,7 +98,7 @@ def export(
     importlib.import_module("ckpt.training.torch_internals")  # refuses an unsuitable torch
     from ckpt.training.load.export import export_weights
 
-    count = len(export_weights(source, target, module, rank))
+    count = len(export_weights(source, target, module, rank, trust=trust))
     size = target.stat().st_size
     if as_json:
         print_json(

@@ -15,11 +15,19 @@ from slurm_hooks.core.log import log
 
 @torch.no_grad()
 def export_weights(
-    checkpoint: Path, target: Path, module: str | None, rank: int | None = None
+    checkpoint: Path,
+    target: Path,
+    module: str | None,
+    rank: int | None = None,
+    *,
+    trust: bool = False,
 ) -> dict[str, torch.Tensor]:
-    """Write and return a module's weights, under the keys that its `load_state_dict` takes."""
+    """Write and return a module's weights, under the keys that its `load_state_dict` takes.
+
+    No code from the checkpoint runs, unless `trust` is set.
+    """
     try:
-        weights = _read(open_checkpoint(checkpoint), module, rank)
+        weights = _read(open_checkpoint(checkpoint, is_trusted=trust), module, rank)
     except CorruptCheckpoint as error:
         raise ResurgeError(f"{checkpoint} is corrupt ({error}); export another") from None
     for fqn, tensor in weights.items():

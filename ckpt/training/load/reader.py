@@ -36,12 +36,13 @@ _MAX_DIRECT_READERS = 2
 class CheckpointReader:
     """Reads one of Resurge's checkpoints. No byte reaches a tensor before it passes a checksum."""
 
-    def __init__(self, path: Path, buffers: Iterable[SnapshotBuffer] = ()) -> None:
-        self.path, self.manifest = path, read_manifest(path)
+    def __init__(self, path: Path, buffers: Iterable[SnapshotBuffer], *, is_trusted: bool) -> None:
+        self.path, self.manifest, self._is_trusted = path, read_manifest(path), is_trusted
         if framework := self.manifest.framework:
             raise ResurgeError(f"{path} is in the format of {framework}; load it with that")
         self._blocks = BlockReader(path, self.manifest, buffers)
-        self.tensors, _ = dcp_format.decode_index(self._blocks.read(INDEX, 0))
+        index = dcp_format.unpickle_index(self._blocks.read(INDEX, 0))
+        self.tensors, _ = dcp_format.decode_index(index)
         self._per_rank_fqns = defaultdict(list)  # by the FQN that the lowest rank's tensor has
         for fqn, (key_path, *_) in self.tensors.items():
             if key_path[0] == RESERVED_NAME and str(key_path[1]).startswith("rank_"):
@@ -50,7 +51,8 @@ class CheckpointReader:
     def skeleton(self, rank: int) -> Skeleton:
         """Return the skeleton of that rank, modulo the world size at the save."""
         name = skeleton_name(rank % self.manifest.world_size)
-        return Skeleton.read(io.BytesIO(self._blocks.read(name, 0)), self.manifest.version)
+        file = io.BytesIO(self._blocks.read(name, 0))
+        return Skeleton.read(file, self.manifest.version, is_trusted=self._is_trusted)
 
     def differs_between_ranks(self, fqn: str) -> bool:
         """Compare the ranks' copies of a tensor. One that differed once stays stored per rank."""
@@ -111,7 +113,8 @@ class NativeDcpReader:
         self.path = path
         data = (path / INDEX).read_bytes()
         try:
-            self.tensors, self.value_paths = dcp_format.decode_index(data)
+            self._index = dcp_format.unpickle_index(data)
+            self.tensors, self.value_paths = dcp_format.decode_index(self._index)
         except Exception as error:  # a broken pickle can raise anything
             raise CorruptCheckpoint(f"{INDEX} cannot be unpickled: {error}") from None
 
@@ -133,9 +136,8 @@ class NativeDcpReader:
         reader, planner = dcp.FileSystemReader(self.path), dcp.DefaultLoadPlanner()
         try:
             with torch.no_grad():
-                index = reader.read_metadata()
-                planner.set_up_planner(flat, index, True)
-                reader.set_up_storage_reader(index, True)
+                planner.set_up_planner(flat, self._index, True)
+                reader.set_up_storage_reader(self._index, True)
                 reader.read_data(planner.create_local_plan(), planner).wait()
         except Exception as error:  # a broken pickle can raise anything
             if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
@@ -147,9 +149,13 @@ class NativeDcpReader:
 AnyReader = CheckpointReader | NativeDcpReader
 
 
-def open_checkpoint(path: Path, buffers: Iterable[SnapshotBuffer] = ()) -> AnyReader:
+def open_checkpoint(
+    path: Path, buffers: Iterable[SnapshotBuffer] = (), *, is_trusted: bool = True
+) -> AnyReader:
     """Return the reader for a checkpoint. It reads from a snapshot in `buffers` where it can."""
-    return NativeDcpReader(path) if is_native_dcp(path) else CheckpointReader(path, buffers)
+    if is_native_dcp(path):
+        return NativeDcpReader(path)
+    return CheckpointReader(path, buffers, is_trusted=is_trusted)
 
 
 def _overlap(chunk: StoredChunk, offsets: Shape, sizes: Shape) -> tuple[Any, Any] | None:

@@ -5,7 +5,6 @@ tensor, then validates the state dict, and only then reads any elements. It runs
 thread of every rank.
 """
 
-import pickle
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
@@ -409,7 +408,7 @@ class LoadTargets:
         inner = {name: self.resolve(ref) for name, ref in entry.inner.items()}
         is_in_place = live is not None and all(map(self._is_in_place, entry.inner.values()))
         if kind is CompositeKind.ARRAY:
-            data, dtype = inner["data"], pickle.loads(entry.context)
+            data, dtype = inner["data"], self._skeleton.context(entry)
             is_same = is_in_place and (live.dtype, live.ctypes.data) == (dtype, data.data_ptr())
             return live if is_same else tensors.rebuild_array(data, dtype)
         is_in_place = is_in_place and (live.shape, live.dtype) == (entry.shape, entry.dtype)
@@ -431,7 +430,7 @@ class LoadTargets:
         return reference in self._in_place or fqn not in self._live
 
     def _rank_local_target(self, entry: CompositeEntry, local: torch.Tensor, live: Any) -> Any:
-        fqn, spec = entry.fqn, pickle.loads(entry.context)
+        fqn, spec = entry.fqn, self._skeleton.context(entry)
         is_wanted = fqn.startswith((*self._prefixes, RESERVED_NAME)) or not self._prefixes
         if self._is_resharding and is_wanted and entry.main is None:
             raise ResurgeError(
@@ -454,8 +453,8 @@ class LoadTargets:
             shape, strides = next((t.shape, t.stride()) for t in inner.values() if t.dim())
         live = self._live_composites.get(entry.fqn)
         live = to_local(live) if isinstance(live, torch.Tensor) else None
-        cls = tensors.find_class(entry.fqn, entry.class_name, live)
-        parts = tensors.CompositeParts(kind, "", inner, entry.main, pickle.loads(entry.context))
+        cls = self._skeleton.tensor_class(entry, live)
+        parts = tensors.CompositeParts(kind, "", inner, entry.main, self._skeleton.context(entry))
         assert entry.dtype
         return tensors.rebuild_subclass(parts, cls, shape, strides, entry.dtype)
 
