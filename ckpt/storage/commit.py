@@ -30,6 +30,9 @@ from slurm_hooks.core.log import log
 HEARTBEAT_SECONDS = 1.0
 _HEARTBEATS_UNTIL_DEAD = 10
 _LEASE_VERSION = 1
+_REMOVAL_TRIES = 40
+# gcsfuse gives EMFILE for a directory with more entries than its --rename-dir-limit.
+_CANNOT_RENAME = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV, errno.EINVAL, errno.EMFILE)
 _FAILURE_MARKER = re.compile(r"failed\.([0-9]+)\.\w+")  # with the step and the lease's token
 _ROLLBACK_MARKER = "failed.went-back"
 
@@ -217,8 +220,22 @@ class Lease:
             release_lease(self._root, self.token)
 
     def _create(self) -> None:
-        self._path.mkdir(parents=True)
-        (self._path / "holder.json").write_bytes(msgspec.json.encode(self._holder))
+        # Under another name at first, so that a mount which cannot rename is found out now.
+        draft = self._path.with_name(f"former-{self._path.name}")
+        draft.mkdir(parents=True, exist_ok=True)
+        (draft / "holder.json").write_bytes(msgspec.json.encode(self._holder))
+        try:
+            draft.rename(self._path)
+        except OSError as error:
+            if error.errno not in _CANNOT_RENAME:
+                raise
+            shutil.rmtree(draft, ignore_errors=True)
+            raise ResurgeError(
+                f"the file system of {self._root} cannot rename a directory ({error.strerror}), "
+                "as with a mounted bucket; save to a POSIX file system, and copy to the bucket "
+                "with mirror=",
+                cause=Cause.USER_ERROR,
+            ) from None
         if _leases(self._root) != [self._path]:
             release_lease(self._root, self.token)
             raise _in_use(self._root, "another process, which started at the same moment,")
@@ -262,7 +279,13 @@ def _take_over(lease: Path, new: LeaseHolder) -> None:
 
 
 def _remove_lease(lease: Path) -> None:
-    shutil.rmtree(lease.rename(lease.with_name(f"former-{lease.name}")), ignore_errors=True)
+    """Rename it, and delete it too: on NFS its holder can still reach a renamed directory."""
+    former = lease.rename(lease.with_name(f"former-{lease.name}"))
+    for _ in range(_REMOVAL_TRIES):  # its holder's heartbeat may put a file back
+        shutil.rmtree(former, ignore_errors=True)
+        if not exists(former):
+            return
+        time.sleep(HEARTBEAT_SECONDS / _REMOVAL_TRIES)
 
 
 def _is_alive(pid: int) -> bool:

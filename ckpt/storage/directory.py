@@ -4,6 +4,7 @@ A checkpoint is a subdirectory, `step_<n>` or a name. It exists from the moment 
 """
 
 import errno
+import os
 import re
 import stat
 from collections.abc import Callable, Iterable
@@ -235,6 +236,11 @@ def superseded(
         if entry != latest[entry.label]
         or not (entry.step is None or entry.step in recent or is_milestone(entry, read))
     ]
+
+
+def revalidate(directory: Path) -> None:
+    """Open a directory, which makes NFS drop what it has cached about the names in it."""
+    os.close(os.open(directory, os.O_RDONLY))
 
 
 def exists(path: Path) -> bool:

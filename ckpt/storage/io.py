@@ -19,7 +19,7 @@ import msgspec
 
 from ckpt.storage import directory
 from ckpt.storage.commit import DirectoryWriter, sync
-from ckpt.storage.directory import Block, Checksums, CorruptCheckpoint, Manifest
+from ckpt.storage.directory import Block, Checksums, CorruptCheckpoint, Manifest, revalidate
 from slurm_hooks.core.log import log
 from slurm_hooks.core.processes import memory_file
 
@@ -139,6 +139,7 @@ def write_files(
     path: Path, snapshot: Snapshot, source: BufferSource, previous: PreviousSave | None = None
 ) -> list[WrittenFile]:
     """Write and fsync this rank's files of the checkpoint at `path`."""
+    revalidate(path.parent)  # the name may have been another checkpoint's a moment ago
     known = {file.blocks: file for file in previous.files} if previous else {}
 
     def write(name: str) -> WrittenFile:

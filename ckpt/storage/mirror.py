@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckpt.storage import directory
@@ -109,7 +109,8 @@ class Mirror:
             return
         # A store may have no rename, so here a revision keeps its suffix.
         target = Path(f"{label}.{same.revision + 1}" if same else label)
-        self._fs.makedirs(self._url(target), exist_ok=True)
+        with suppress(PermissionError):  # s3fs tries to create a bucket that it may not inspect
+            self._fs.makedirs(self._url(target), exist_ok=True)
         self._fs.pipe_file(self._url(target, UNFINISHED), b"")
         in_threads(
             lambda name: self._fs.put_file(str(source / name), self._url(target, name)),

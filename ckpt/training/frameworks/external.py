@@ -19,7 +19,14 @@ from ckpt.ipc import WorkerActivity, own_status_block
 from ckpt.runs import identity
 from ckpt.runs.job_context import CurrentRun, config_or_defaults
 from ckpt.storage import io
-from ckpt.storage.directory import Checkpoint, Manifest, read_manifest, skeleton_name, steps
+from ckpt.storage.directory import (
+    Checkpoint,
+    Manifest,
+    read_manifest,
+    revalidate,
+    skeleton_name,
+    steps,
+)
 from ckpt.storage.layouts import ExternalCheckpoint
 from ckpt.storage.save_interval import SaveKind
 from ckpt.training.checkpoint_directory import run_id_in
@@ -227,6 +234,7 @@ class ExternalCheckpointer(SaveBackend):
 
     def _write_files(self, path: Path) -> None:
         try:
+            revalidate(path.parent)  # the name may have been another checkpoint's a moment ago
             self._write(path)
         except Exception as error:
             if isinstance(error, OSError) or classify(error).cause is not Cause.STORAGE:

@@ -1,5 +1,9 @@
 """Commits, rotation and fencing by the lease."""
 
+import errno
+import os
+from pathlib import Path
+
 import pytest
 
 from ckpt.storage import directory
@@ -143,3 +147,33 @@ def test_which_holder_can_be_preempted_at_once(old, is_alive, expected):
     old = LeaseHolder(**{"host": "n1", "pid": 1, "run": "a", "attempt": None} | old)
     new = LeaseHolder(host="n2", pid=2, run="a", attempt=Attempt(8))
     assert can_preempt(old, new, is_alive) is expected
+
+
+def test_a_mount_that_cannot_rename_a_directory_is_refused_at_once(
+    tmp_path, writer_of, monkeypatch
+):
+    def rename(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr(Path, "rename", rename)  # simulates Mountpoint for S3
+    with pytest.raises(ResurgeError, match=r"cannot rename a directory .* mirror="):
+        writer_of(tmp_path)
+    assert names(tmp_path / directory.RUN_STATE) == []
+
+
+def test_a_former_lease_is_deleted_although_its_holder_writes_to_it(
+    tmp_path, writer_of, monkeypatch
+):
+    writer_of(tmp_path)
+    rmdir, beats = os.rmdir, iter(range(3))
+
+    def beat_and_rmdir(path, **options):  # simulates NFS, where the holder's handle stays valid
+        if next(beats, None) is not None:
+            Path(path, "beat").touch()
+        rmdir(path, **options)
+
+    monkeypatch.setattr(os, "rmdir", beat_and_rmdir)
+    new = writer_of(tmp_path)
+    assert [path.name for path in (tmp_path / directory.RUN_STATE).iterdir()] == [
+        f"writer-{new.token}"
+    ]

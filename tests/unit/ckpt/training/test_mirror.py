@@ -63,3 +63,16 @@ def test_the_mirror_keeps_milestones_and_drops_what_the_run_went_back_from(folde
         checkpointer.restore("step_4")
         checkpointer.step()
     assert names(Path("mirror")) == ["step_2", "step_5"]
+
+
+def test_a_store_that_may_not_create_its_bucket_is_written_to_all_the_same(folder, monkeypatch):
+    def makedirs(*_, **__):
+        raise PermissionError("CreateBucket")
+
+    store = "fsspec.implementations.memory.MemoryFileSystem"  # it simulates a restricted bucket
+    monkeypatch.setattr(f"{store}.makedirs", makedirs)
+    monkeypatch.setattr(f"{store}.mkdirs", lambda *_, **__: None)  # which its uploads call
+    mirror = f"memory://bucket/{folder.parent.name}"
+    train(folder, 2, mirror=mirror)
+    shutil.rmtree(folder)
+    assert resume(folder, mirror) == 2
