@@ -20,6 +20,7 @@ from ckpt.launcher.options import Endpoint, LaunchOptions, NodeRange, Rendezvous
 from ckpt.launcher.reporter import Resubmitter
 from ckpt.launcher.topology import find_topology
 from ckpt.launcher.workers.group import WorkerGroup
+from ckpt.runs.job_key import KEY_VARIABLE, new_secret
 from requeue.resubmit.dependants import ignore_exit_code
 from requeue.resubmit.resume import on_interrupted
 from resurge.site.run_watcher import wait_until
@@ -65,6 +66,7 @@ def trial(size: int) -> tuple[float, float]:
         FORKS.Process(target=launcher, args=(r, size, store, go if r == 1 else None, done, ends))
         for r in range(size)
     ]
+    os.environ[KEY_VARIABLE] = new_secret()
     for process in launchers:
         process.start()
     client = TCPStoreBackend(store, "")

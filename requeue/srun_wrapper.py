@@ -12,6 +12,7 @@ import msgspec
 from ckpt.launcher.preemption import is_near_time_limit
 from ckpt.launcher.reporter import JobReporter, Resubmitter
 from ckpt.runs.job_context import container_env
+from ckpt.runs.job_key import KEY_VARIABLE, new_secret
 from ckpt.runs.record import RESULTS, History
 from requeue.controller.policy import ClusterSnapshot, JobAction, JobDecision, decide
 from requeue.resubmit.dependants import ignore_exit_code
@@ -37,6 +38,7 @@ def srun(config: Config, words: Sequence[str]) -> int:
     if not run.history().events:  # the launcher may never manage to record anything
         run.emit(Kind.SUBMITTED, "submitted with a step under `resurge srun`")
     variables = container_env(run.job, run.record) if run.record else {}
+    variables[KEY_VARIABLE] = new_secret()  # containers may share no file to pass it in
     argv = [slurm.command("srun"), *words]
     code = _run_srun(argv, slurm.environment({**os.environ, **variables}))
 

@@ -22,6 +22,7 @@ from ckpt.launcher.reporter import JobReporter, Resubmitter
 from ckpt.launcher.snapshot_flush import NodeSnapshots
 from ckpt.launcher.topology import Topology, gpus_on_node
 from ckpt.launcher.workers.group import WorkerGroup
+from ckpt.runs.job_key import KEY_VARIABLE
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
@@ -120,7 +121,7 @@ class LauncherAgent:
                 arguments = number, self._leader
                 threading.Thread(None, self._lead, "resurge-leader", arguments, daemon=True).start()
             case protocol.StartWorkers():
-                self._start_workers(command)
+                self._start_workers(number, command)
             case protocol.FlushSnapshot():
                 return self._snapshots.write(command)
             case protocol.ReleaseWorkers():
@@ -141,7 +142,7 @@ class LauncherAgent:
                 self._exit_code = command.code
         return None
 
-    def _start_workers(self, start: protocol.StartWorkers) -> None:
+    def _start_workers(self, number: int, start: protocol.StartWorkers) -> None:
         self._start, self._started_at = start, self._clock()
         assignment = next((a for a in start.assignments if a.agent_id == self._status.id), None)
         self._is_needed |= assignment is not None
@@ -149,7 +150,8 @@ class LauncherAgent:
             self._workers_store = serve(self._endpoint, self._listener.detach())
             self._endpoint, self._listener = self._rendezvous.address.listen()
         self._status = msgspec.structs.replace(self._status, master_endpoint=self._endpoint)
-        self._workers.start(start, assignment)
+        # With a key for each generation, no message of the last one is valid.
+        self._workers.start(start, assignment, self._rendezvous.key.derive(f"workers/{number}"))
 
     def _lead(self, claim_number: int, outcome: "Future[None]") -> None:
         """Run the leader, in its own thread, and wake the main thread when it ends."""
@@ -209,7 +211,7 @@ class LauncherAgent:
         elif not self._status.last_applied and self._clock() > join_timeout:
             raise ResurgeError(
                 f"no leader at {self._rendezvous.endpoint} has answered in {join_timeout:g} s; "
-                "give every node the same --rdzv-id"
+                f"give every node the same --rdzv-id and {KEY_VARIABLE}"
             )
 
     def _may_exit_alone(self) -> bool:

@@ -131,7 +131,9 @@ class Leader:
         self._options, self._topology, self._rendezvous = options, topology, rendezvous
         self._members, self._reporter, self._recorder = members, reporter, reporter.recorder
         self._hangs = HangDetector(options)
-        self._respawner = LauncherRespawner(topology, rendezvous.endpoint, reporter.run)
+        self._respawner = LauncherRespawner(
+            topology, rendezvous.endpoint, rendezvous.key, reporter.run
+        )
         self._variables = reporter.worker_variables(options.rendezvous.id)
         self._watcher = self._megatron = None
         if options.checkpoints:

@@ -5,17 +5,27 @@ import logging
 import os
 import resource
 import sys
+from contextlib import nullcontext
 from typing import NoReturn
 
 from ckpt.diagnosis.classify import classify
+from ckpt.ipc import WARNING_SIGNAL
 from ckpt.launcher import preemption
 from ckpt.launcher.attribution import LauncherExit, interrupted
 from ckpt.launcher.options import LaunchOptions
 from ckpt.launcher.reporter import Resubmitter, log_result
-from ckpt.launcher.topology import count_workers, find_topology, guess_store, sees_only_its_own_gpus
+from ckpt.launcher.topology import (
+    Topology,
+    count_workers,
+    find_topology,
+    guess_store,
+    resource_warnings,
+    sees_only_its_own_gpus,
+)
 from ckpt.launcher.workers import group, warm_start
 from ckpt.launcher.workers.forkserver import ForkServerDied
 from ckpt.launcher.workers.group import WorkerGroup
+from ckpt.runs import slurm_task
 from ckpt.runs.job_context import config_or_defaults, has_slurm_commands, host_record_path
 from ckpt.runs.retry import FailureClass, class_of
 from slurm_hooks.core.causes import Cause
@@ -36,9 +46,8 @@ def launch(options: LaunchOptions, resubmitter: Resubmitter) -> NoReturn:
     if not importlib.util.find_spec("torch"):
         raise ResurgeError("`resurge run` needs PyTorch; install Resurge with its [torch] extra")
     topology = find_topology(options)
-    if current_attempt() and "SLURM_STEP_NUM_TASKS" not in os.environ:
-        log.warning("started without srun, so Slurm's --signal will not reach this process")
     count = count_workers(options.nproc_per_node, topology.tasks_per_node)
+    _warn_about_task(topology, count)
     _require_descriptors(_DESCRIPTORS + count * _DESCRIPTORS_PER_WORKER)
     os.environ.update(group.default_environment(os.environ, count, topology.tasks_per_node))
     is_warm = options.warm_start and options.kind != "program"
@@ -61,8 +70,11 @@ def launch(options: LaunchOptions, resubmitter: Resubmitter) -> NoReturn:
 
         is_in_container = host_record_path() or not has_slurm_commands(Slurm(config.slurm))
         guess = guess_store(topology) if is_in_container else None
-        info = rendezvous(options.rendezvous, topology, config.node.address, guess)
-        exit_code = LauncherAgent(options, topology, info, workers, config, resubmitter).run()
+        seems_alone = topology.nodes == 1 and not options.standalone
+        task = slurm_task.find_hidden_task() if seems_alone else None
+        with slurm_task.as_only_task(task) if task else nullcontext():
+            info = rendezvous(options.rendezvous, topology, config.node.address, guess)
+            exit_code = LauncherAgent(options, topology, info, workers, config, resubmitter).run()
     except (LauncherExit, ForkServerDied) as end:
         lost = interrupted(Cause.UNKNOWN, "the fork server (the workers' parent) was killed")
         result = end.result if isinstance(end, LauncherExit) else lost
@@ -75,6 +87,21 @@ def launch(options: LaunchOptions, resubmitter: Resubmitter) -> NoReturn:
     finally:
         workers.close()
     os._exit(exit_code)  # a thread may be stuck in a call to a store that is gone
+
+
+def _warn_about_task(topology: Topology, workers: int) -> None:
+    """Warn, from the first task alone, about how the job script has started the launchers."""
+    if topology.requested_rank or topology.store:
+        return
+    if current_attempt() and "SLURM_STEP_NUM_TASKS" not in os.environ:
+        log.warning("started without srun, so Slurm's --signal will not reach this process")
+    lost_signal = slurm_task.lost_signal_warning(
+        slurm_task.wrappers(WARNING_SIGNAL), WARNING_SIGNAL
+    )
+    for warning in filter(
+        None, [lost_signal, *resource_warnings(workers, topology.tasks_per_node)]
+    ):
+        log.warning("%s", warning)
 
 
 def _open_closed_streams() -> None:

@@ -3,19 +3,20 @@
 import os
 import re
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 
 import msgspec
 
 from ckpt.launcher.options import Endpoint, LaunchOptions, NodeRange
+from ckpt.runs.slurm_task import is_in_step, is_typed_in_shell
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.hostlist import expand
+from slurm_hooks.core.log import log
 from slurm_hooks.core.units import plural
 
 # Tells a launcher that the leader has respawned which job it joins.
 TOPOLOGY_VARIABLE = "RESURGE_PLACE"
-# Slurm numbers the batch script, the external step and salloc's shell from here up.
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0
 _STORE_PORTS = range(15_000, 19_000)  # below those that the kernel hands out
 
 
@@ -35,9 +36,8 @@ def find_topology(options: LaunchOptions) -> Topology:
     env, size, spares = os.environ, options.size, options.spares
     if given := env.pop(TOPOLOGY_VARIABLE, None):
         return msgspec.json.decode(given, type=Topology)
-    in_step = 0 <= int(env.get("SLURM_STEP_ID", -1)) < _FIRST_SPECIAL_STEP
-    in_step &= "SLURM_PTY_PORT" not in env  # a shell, in which only one task does anything
-    if options.standalone or not in_step or env["SLURM_STEP_NUM_TASKS"] == "1":
+    tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1)) if is_in_step() else 1
+    if options.standalone or tasks == 1 or is_typed_in_shell():
         size = NodeRange(1, 1) if options.standalone or not size else size
         if size.max_nodes + spares > 1 and not options.rendezvous.endpoints:
             raise ResurgeError(
@@ -45,6 +45,9 @@ def find_topology(options: LaunchOptions) -> Topology:
                 "or start all launchers with one srun"
             )
         nodes = size.max_nodes + spares
+        if nodes == 1 and tasks > 1 and env.get("SLURM_PROCID") == "0":
+            why = "--standalone is given" if options.standalone else "this is its interactive shell"
+            log.warning("the step's %d tasks do not train together, since %s", tasks, why)
         return Topology(requested_rank=options.rendezvous.node_rank, nodes=nodes, size=size)
 
     nodes = int(env["SLURM_STEP_NUM_NODES"])
@@ -100,6 +103,22 @@ def count_workers(nproc_per_node: int | str | None, tasks_per_node: int) -> int:
 def sees_only_its_own_gpus(workers: int, tasks_per_node: int) -> bool:
     """Return whether each task's GPUs are numbered from 0, as with --gpus-per-task."""
     return tasks_per_node > 1 and _visible_gpus() == workers
+
+
+def resource_warnings(workers: int, tasks_per_node: int) -> Iterator[str]:
+    """Yield what will slow or break these workers, in the way that Slurm has bound the task."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return
+    if (cpus := len(os.sched_getaffinity(0))) < workers:
+        yield (
+            f"{workers} workers share {plural(cpus, 'CPU')}; ask for more with --cpus-per-task, "
+            "and give it to srun too, which may not inherit it"
+        )
+    if sees_only_its_own_gpus(workers, tasks_per_node):
+        yield (
+            "each task sees only its own GPUs, as with --gpus-per-task, so NCCL may fail or lose "
+            "NVLink if Slurm constrains devices; use --ntasks-per-node=1 and --gpus-per-node"
+        )
 
 
 def gpus_on_node() -> int | None:

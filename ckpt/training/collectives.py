@@ -2,6 +2,7 @@
 
 So these operations can run in a background thread while the script runs collectives of its own,
 and after the group is destroyed. A script without torch.distributed counts as one rank.
+Every message is signed with the job's key. Counters are not, as they only say when to read one.
 """
 
 import math
@@ -10,11 +11,12 @@ import pickle
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch.distributed as dist
 
 from ckpt.diagnosis.classify import cause_to_propagate
+from ckpt.runs.job_key import JobKey, given_secret
 from ckpt.storage.save_interval import SaveKind
 from ckpt.training.torch_internals import default_store
 from slurm_hooks.core.causes import Cause
@@ -31,6 +33,8 @@ _RULE = "every rank must call each method of the Checkpointer or Monitor"
 _HINT = f"one is stuck, or has skipped that call: {_RULE}"
 _STORAGE_HINT = "one is stuck in a read or a write; check the file system"
 
+_used_prefixes = {"none"}  # so that no earlier Checkpointer's messages can be replayed to a new one
+
 
 class CollectiveError(ResurgeError):
     """Some ranks did not join a collective, or joined another one. No later one can succeed."""
@@ -42,6 +46,32 @@ class _Timeout(NamedTuple):
     seconds: float
     cause: Cause
     hint: str
+
+
+class SignedMessages:
+    """Keeps messages in a store, and shows only those that were signed with the job's key."""
+
+    def __init__(self, store: dist.Store, scope: str) -> None:
+        self.store: Any = store  # for counters, and to delete
+        self._key = JobKey(given_secret(), scope)
+
+    def put(self, name: str, message: bytes) -> None:
+        """Store a message."""
+        self.store.set(name, self._key.sign(name, message))
+
+    def get(self, name: str) -> bytes | None:
+        """Return a message, if it is there."""
+        return self._key.verify(name, self.store.get(name)) if self.store.check([name]) else None
+
+    def get_all(self, names: list[str]) -> list[bytes]:
+        """Return messages that their senders have stored already."""
+        messages = list(map(self._key.verify, names, self.store.multi_get(names)))
+        if None in messages:
+            raise CollectiveError(
+                "another program has overwritten a rank's message in the process group's store",
+                cause=Cause.RENDEZVOUS,
+            )
+        return cast(list[bytes], messages)
 
 
 class StoreCollectives:
@@ -60,9 +90,10 @@ class StoreCollectives:
         # The reference keeps it alive, as rank 0 may be its server.
         self._group_store: Any = default_store() if self.size > 1 else dist.HashStore()
         self._prefix = self._agree_on_prefix()
-        self._store = self.connect("collectives")
+        self._messages = self.connect("collectives")
+        self._store = self._messages.store
 
-    def connect(self, purpose: str) -> dist.Store:
+    def connect(self, purpose: str) -> SignedMessages:
         """Open a new connection, since the script may block the group's own in new_group()."""
         store = self._group_store
         while isinstance(store, dist.PrefixStore):
@@ -71,7 +102,8 @@ class StoreCollectives:
             store = dist.TCPStore(
                 store.host, store.port, timeout=self._group_store.timeout, wait_for_workers=False
             )
-        return dist.PrefixStore(f"{self._prefix}/{purpose}", store)
+        prefix = f"{self._prefix}/{purpose}"
+        return SignedMessages(dist.PrefixStore(prefix, store), prefix)
 
     def gather_broadcast(
         self,
@@ -101,12 +133,13 @@ class StoreCollectives:
             self._wait(op_name, lambda: not self._store.check([arrivals_key]), timeout)
             # All are here, and rank 0 may take its time, as to fetch from a mirror.
             never = timeout._replace(seconds=math.inf)
-            self._wait(op_name, lambda: self._store.check([result_key]), never)
+            self._wait(op_name, lambda: self._messages.get(f"{result_key}/ready"), never)
             result: R | Exception = self._get(result_key)
         else:
             gathered = [(op_name, own), *self._gather(op_name, timeout, alone_seconds)]
             result = _result_or_error(lambda: combine(_unpack(gathered)))
             self._put(result_key, result)
+            self._messages.put(f"{result_key}/ready", b"yes")
         if isinstance(result, Exception):
             if isinstance(own, Exception) and repr(own) == repr(result):
                 raise own  # it has the traceback
@@ -144,23 +177,25 @@ class StoreCollectives:
         proposal does no harm, since rank 0 withdraws each one before it confirms it.
         """
         store, op_name = self._group_store, "Checkpointer()"
+        messages = SignedMessages(store, "prefix")
         if self.rank == 0:
             prefix = f"resurge/{os.urandom(8).hex()}"
-            store.set(_PREFIX_KEY, prefix)
+            messages.put(_PREFIX_KEY, prefix.encode())
             self._wait(op_name, lambda: store.add(f"{prefix}/joined", 0) == self.size - 1)
-            store.set(_PREFIX_KEY, "none")
-            store.set(f"{prefix}/confirmed", "yes")
+            messages.put(_PREFIX_KEY, b"none")
+            messages.put(f"{prefix}/confirmed", b"yes")
             return prefix
-        seen = ["none"]
+        prefix = "none"
 
-        def is_confirmed() -> bool:
-            if store.check([_PREFIX_KEY]) and (new := store.get(_PREFIX_KEY).decode()) not in seen:
-                store.add(f"{new}/joined", 1)
-                seen.append(new)
-            return bool(store.check([f"{seen[-1]}/confirmed"]))
+        def is_confirmed() -> object:
+            nonlocal prefix
+            if (proposed := (messages.get(_PREFIX_KEY) or b"none").decode()) not in _used_prefixes:
+                _used_prefixes.add(prefix := proposed)
+                store.add(f"{prefix}/joined", 1)
+            return messages.get(f"{prefix}/confirmed")
 
         self._wait(op_name, is_confirmed)
-        return seen[-1]
+        return prefix
 
     def _gather(self, op_name: str, timeout: _Timeout, alone_seconds: float | None) -> list[Any]:
         arrivals_key = f"{self._sequence}/arrivals"
@@ -172,10 +207,11 @@ class StoreCollectives:
         self._store.delete_key(arrivals_key)
         if self._sequence > 1:  # everyone is here, so everyone has read the last result
             self._get(f"{self._sequence - 1}/0", delete=True)
+            self._store.delete_key(f"{self._sequence - 1}/0/ready")
         return gathered
 
     def _wait(
-        self, op_name: str, is_ready: Callable[[], bool], timeout: _Timeout | None = None
+        self, op_name: str, is_ready: Callable[[], object], timeout: _Timeout | None = None
     ) -> None:
         started, pause = time.monotonic(), 0.0002
         seconds, cause, hint = timeout or self._group_timeout()
@@ -191,15 +227,15 @@ class StoreCollectives:
 
     def _put(self, key: str, message: object) -> None:
         text = pickle.dumps(message)
-        for start in reversed(range(0, len(text), _CHUNK_BYTES)):  # the first chunk goes last
+        for start in range(0, len(text), _CHUNK_BYTES):
             has_more = bytes([start + _CHUNK_BYTES < len(text)])
-            chunk: Any = has_more + text[start : start + _CHUNK_BYTES]
-            self._store.set(key + "+" * (start // _CHUNK_BYTES), chunk)
+            chunk = has_more + text[start : start + _CHUNK_BYTES]
+            self._messages.put(key + "+" * (start // _CHUNK_BYTES), chunk)
 
     def _get(self, key: str, *, delete: bool = False) -> Any:
         chunks: list[bytes] = []
         while not chunks or chunks[-1][0]:
-            chunks.append(self._store.get(key))
+            chunks += self._messages.get_all([key])
             if delete:
                 self._store.delete_key(key)
             key += "+"
@@ -217,8 +253,11 @@ class SaveStepConsensus:
     vote is then decided before anyone gets there, and nobody waits.
     """
 
-    def __init__(self, store: dist.Store, rank: int, world_size: int, poll_seconds: float) -> None:
-        self._store, self._rank, self._world_size = store, rank, world_size
+    def __init__(
+        self, messages: SignedMessages, rank: int, world_size: int, poll_seconds: float
+    ) -> None:
+        self._messages, self._store = messages, messages.store
+        self._rank, self._world_size = rank, world_size
         self._poll_seconds = poll_seconds
         self._changed = threading.Condition()
         self._vote = 0
@@ -265,14 +304,14 @@ class SaveStepConsensus:
 
     def _propose(self, step: int, wanted: SaveKind) -> None:
         self._proposal = step
-        self._store.set(f"{self._vote}/proposal/{self._rank}", f"{step} {wanted.value}")
+        self._write(f"proposal/{self._rank}", step, wanted)
         # Whoever proposes last decides the vote, so that the work grows linearly with the ranks.
         if self._store.add(f"{self._vote}/count", 1) == self._world_size:
             names = [f"proposal/{rank}" for rank in range(self._world_size)]
-            texts = self._store.multi_get([f"{self._vote}/{name}" for name in names])
+            texts = self._messages.get_all([f"{self._vote}/{name}" for name in names])
             steps, kinds = zip(*map(_decode_proposal, texts), strict=True)
             self._decision = max(steps), max(kinds)
-            self._store.set(f"{self._vote}/decision", f"{max(steps)} {max(kinds).value}")
+            self._write("decision", *self._decision)
             for name in (*names, "count", "decision") if self._vote else ():
                 self._store.delete_key(f"{self._vote - 1}/{name}")
 
@@ -281,8 +320,8 @@ class SaveStepConsensus:
             while not self._closed.wait(self._poll_seconds):
                 self._poll()
             if self._has_abandoned:
-                self._store.set("abandoned", "")
-        except RuntimeError as error:  # the store is gone
+                self._messages.put("abandoned", b"yes")
+        except (RuntimeError, CollectiveError) as error:  # the store is gone, or was altered
             with self._changed:
                 self._error = error
                 self._changed.notify()
@@ -297,15 +336,18 @@ class SaveStepConsensus:
                 wanted = SaveKind.EXIT if self._wants_exit else SaveKind.NOTHING
                 self._propose(max(self._earliest, proposed), wanted)
             # Read first, so that a decision from before a rank gave up still holds.
-            is_abandoned = not self._decision and self._store.check(["abandoned"])
+            is_abandoned = not self._decision and self._messages.get("abandoned")
             self._decision = self._decision or self._read("decision")
             if is_abandoned and not self._decision:
                 self._decision = 0, SaveKind.NOTHING
             self._changed.notify()
 
     def _read(self, name: str) -> tuple[int, SaveKind] | None:
-        key = f"{self._vote}/{name}"
-        return _decode_proposal(self._store.get(key)) if self._store.check([key]) else None
+        text = self._messages.get(f"{self._vote}/{name}")
+        return _decode_proposal(text) if text else None
+
+    def _write(self, name: str, step: int, kind: SaveKind) -> None:
+        self._messages.put(f"{self._vote}/{name}", f"{step} {kind.value}".encode())
 
 
 def _decode_proposal(text: bytes) -> tuple[int, SaveKind]:

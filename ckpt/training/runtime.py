@@ -15,11 +15,13 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from ckpt.ipc import (
+    WARNING_SIGNAL,
     WorkerActivity,
     install_signal_handlers,
     is_checkpointer_handler,
     own_status_block,
 )
+from ckpt.runs import slurm_task
 from ckpt.runs.job_context import config_or_defaults
 from ckpt.storage.save_interval import Interval, SaveKind, SaveSchedule
 from ckpt.training.collectives import CollectiveError, SaveStepConsensus, StoreCollectives
@@ -97,6 +99,10 @@ class RankRuntime:
         self._began_at = self.step
         self._status.step, self._status.activity = self.step, WorkerActivity.TRAINING
         self.schedule.start(self.step)
+        if self.collectives.rank == 0 and not self._status.pid:  # else the launcher has warned
+            between = slurm_task.wrappers(WARNING_SIGNAL)
+            if warning := slurm_task.lost_signal_warning(between, WARNING_SIGNAL):
+                self.reporter.warn(warning)
         if is_checkpointer_handler(self._old_handlers[signal.SIGUSR1]):
             self.reporter.warn(
                 "another Checkpointer or Monitor is open, and only one will save before an "

@@ -13,13 +13,13 @@ from processes import signal_all
 from resurge.site.run_watcher import wait_until
 
 
-def submit(cluster, nodes, flags="", arguments=""):
+def submit(cluster, nodes, flags="", arguments="", gpus="--gpus-per-node=2"):
     """Submit learn.py with two GPUs on each node, and so two ranks."""
     shutil.copy(LEARN, cluster.work)
     body = (
         f"srun --no-kill resurge run --rdzv-conf=last_call_timeout=60 {flags} learn.py {arguments}"
     )
-    return cluster.submit(body, f"--nodes={nodes} --ntasks-per-node=1 --gpus-per-node=2 --no-kill")
+    return cluster.submit(body, f"--nodes={nodes} --ntasks-per-node=1 {gpus} --no-kill")
 
 
 def train_on(cluster, ranks, steps=5):
@@ -109,7 +109,7 @@ def test_spares_take_over_from_a_dead_gpu_and_from_a_dead_node(cluster):
 
 @pytest.mark.long
 def test_a_job_shrinks_and_grows_again(cluster):
-    job = submit(cluster, 3, "--nnodes=1:3 --peer-timeout=6", arguments="0")
+    job = submit(cluster, 3, "--nnodes=1:3 --peer-timeout=6", arguments="0", gpus="--gpus=6")
     train_on(cluster, 6)
     _, second, _ = cluster.nodes_of(job)
     cluster.inject(second, "xid:119")

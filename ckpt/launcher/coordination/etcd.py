@@ -11,6 +11,7 @@ from etcd3gw.exceptions import ConnectionFailedError, ConnectionTimeoutError, In
 
 from ckpt.launcher.options import RendezvousOptions
 from ckpt.launcher.protocol import backoff
+from ckpt.runs.job_key import JobKey
 
 T = TypeVar("T")
 
@@ -19,10 +20,11 @@ _POLL_SECONDS = 0.25
 
 
 class EtcdBackend:
-    """The `CoordinationStore` in etcd. Each call tries the endpoints in turn until one answers."""
+    """The `StoreBackend` in etcd. Each call tries the endpoints in turn until one answers."""
 
-    def __init__(self, options: RendezvousOptions, job: str) -> None:
-        self._prefix = f"/resurge/{quote(job, safe='')}/"
+    def __init__(self, options: RendezvousOptions, job: str, key: JobKey) -> None:
+        # Launchers with different keys must not meet, as each would replace the other's commands.
+        self._prefix = f"/resurge/{quote(job, safe='')}/{key.derive('etcd')[:16]}/"
         self._clients = deque(
             Etcd3Client(
                 *endpoint,
@@ -52,6 +54,9 @@ class EtcdBackend:
     def put_command(self, number: int, command: bytes) -> bool:
         self._call(lambda etcd: etcd.create(f"{self._prefix}command/{number}", command))
         return self.get_command(number) == command  # a try that timed out may have got through
+
+    def replace_command(self, number: int, old: bytes, new: bytes) -> None:
+        self._call(lambda etcd: etcd.replace(f"{self._prefix}command/{number}", old, new))
 
     def get_command(self, number: int) -> bytes | None:
         return self._get(f"command/{number}")

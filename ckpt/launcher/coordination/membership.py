@@ -22,6 +22,7 @@ from ckpt.launcher.options import Endpoint, NodeRange
 from ckpt.launcher.protocol import AgentStatus, AnyCommand, CoordinationStore, RankAssignment
 from ckpt.launcher.topology import TOPOLOGY_VARIABLE, Topology
 from ckpt.runs.job_context import CurrentRun
+from ckpt.runs.job_key import KEY_VARIABLE, JobKey
 from slurm_hooks.core.log import log
 from slurm_hooks.slurm.client import SlurmError
 
@@ -280,24 +281,26 @@ class _Respawn:
 class LauncherRespawner:
     """Starts a new launcher, with srun, on a node that has lost its own but is still the job's."""
 
-    def __init__(self, topology: Topology, store: Endpoint | None, run: CurrentRun) -> None:
+    def __init__(
+        self, topology: Topology, store: Endpoint | None, key: JobKey, run: CurrentRun
+    ) -> None:
         self.respawns: dict[str, _Respawn] = {}  # by node name
         self._topology = msgspec.structs.replace(topology, requested_rank=None, store=store)
-        self._run = run
+        self._key, self._run = key, run
 
     def poll(self, members: Membership, now: float) -> None:
         """Start the launchers that are due, with a growing delay for each node."""
         if not self._topology.srun_step or len(members.known) == len(members.alive):
             return
-        known = {agent.node for agent in members.known.values() if agent.tasks_per_node == 1}
-        for node in known - {agent.node for agent in members.alive.values()}:
+        gpus = {a.node: a.gpus for a in members.known.values() if a.tasks_per_node == 1}
+        for node in gpus.keys() - {agent.node for agent in members.alive.values()}:
             respawn = self.respawns.setdefault(node, _Respawn(now + _FIRST_RESPAWN_DELAY))
             if now < respawn.due or (respawn.srun and respawn.srun.poll() is None):
                 continue
             respawn.delay = min(respawn.delay * 2, _MAX_RESPAWN_DELAY)
             respawn.due = now + respawn.delay
             with suppress(SlurmError, OSError):
-                respawn.srun = self._start_launcher(node)
+                respawn.srun = self._start_launcher(node, gpus[node])
 
     def close(self) -> None:
         """Give each srun a moment to exit."""
@@ -306,7 +309,7 @@ class LauncherRespawner:
                 if respawn.srun:
                     respawn.srun.wait(_SRUN_EXIT_SECONDS)
 
-    def _start_launcher(self, node: str) -> "subprocess.Popen[bytes] | None":
+    def _start_launcher(self, node: str, gpus: int) -> "subprocess.Popen[bytes] | None":
         slurm = self._run.slurm
         job = slurm.job(self._run.attempt.job) if self._run.attempt else None
         if not (job and job.running and node in job.hosts):
@@ -315,6 +318,9 @@ class LauncherRespawner:
         options = ["--overlap", "--no-kill", "--quiet", "--nodes=1", "--ntasks=1", "--export=ALL"]
         environment = {k: v for k, v in os.environ.items() if not k.startswith(_TASK_VARIABLES)}
         environment[TOPOLOGY_VARIABLE] = msgspec.json.encode(self._topology).decode()
+        environment[KEY_VARIABLE] = self._key.secret
+        if environment.pop("SLURM_GPUS", None):  # the job's total, which no one node has
+            options.append(f"--gpus={gpus}")
         launcher = [sys.executable, *sys.orig_argv[1:]]
         return subprocess.Popen(
             [slurm.command("srun"), *options, f"--nodelist={node}", *launcher],

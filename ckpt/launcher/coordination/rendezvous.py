@@ -1,6 +1,7 @@
 """The rendezvous: each launcher finds the coordination store, or serves it.
 
-Under Slurm, with no endpoint given, the first task serves it and writes its address to a file.
+Under Slurm, with no endpoint given, the first task serves it, and writes its address and the job's
+key to a file that only the user can read.
 """
 
 import ipaddress
@@ -16,28 +17,38 @@ from typing import NamedTuple, TypeVar
 
 from ckpt.launcher import preemption
 from ckpt.launcher.attribution import LauncherExit, signalled
+from ckpt.launcher.coordination.signed_store import SignedStore, StoreBackend
 from ckpt.launcher.coordination.store import Address, TCPStoreBackend, serve
 from ckpt.launcher.options import Endpoint, RendezvousOptions
 from ckpt.launcher.protocol import CoordinationStore, SuspendAwareClock, backoff
 from ckpt.launcher.topology import Topology
+from ckpt.runs.job_key import HOW_TO_SET, JobKey, given_secret, new_secret
+from ckpt.storage.directory import revalidate
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError, is_disk_full
 from slurm_hooks.core.log import log
+from slurm_hooks.slurm.model import current_attempt
 
 T = TypeVar("T")
 
 _LOOPBACK = "127.0.0.1"
 _LOG_WAIT_AFTER_SECONDS = 15
+_NOBODY = 65534
 
 
 class RendezvousInfo(NamedTuple):
     """The result of the rendezvous."""
 
-    connect: Callable[[], CoordinationStore]
+    backend: Callable[[], StoreBackend]
+    key: JobKey
     address: Address  # this launcher's
     endpoint: Endpoint | None = None  # the store's; None for etcd
     server: object = None  # keeps the store alive, in the launcher that serves it
     address_file: Path | None = None
+
+    def connect(self) -> CoordinationStore:
+        """Open a connection to the store, for one thread."""
+        return SignedStore(self.backend(), self.key)
 
 
 def rendezvous(
@@ -54,23 +65,55 @@ def rendezvous(
         raise ResurgeError("--rdzv-backend=etcd needs an --rdzv-id that no other job has")
     is_local = topology.nodes == 1 or (given and _is_loopback(given.host) and not is_etcd)
     host = options.local_addr or (_LOOPBACK if is_local else configured_address)
-    address = Address(host or socket.gethostname(), is_exclusive=bool(host))
+    address = Address(host or _own_host(), is_exclusive=bool(host))
+    secret = given_secret()
     if is_etcd:
         _wait_for(lambda: any(map(_is_listening, options.endpoints)), f"etcd at {given}", timeout)
-        return RendezvousInfo(_etcd_connector(options, job), address)
+        key = _job_key(secret, job, is_reporter=not topology.requested_rank)
+        return RendezvousInfo(_etcd_connector(options, job, key), key, address)
     if not topology.store and (listening := _listen_if_host(options, topology, address, guess)):
         store, listener = listening
         address = address._replace(host=host or store.host)
         server = serve(store, listener.detach())
         needs_file = topology.srun_step and not given
-        file = _publish_address(topology, store, guess, timeout) if needs_file else None
-        return RendezvousInfo(partial(TCPStoreBackend, store, job), address, store, server, file)
+        shared = new_secret() if needs_file and not (secret or guess) else ""
+        file = _publish_address(topology, store, shared, guess, timeout) if needs_file else None
+        is_alone = topology.nodes * topology.tasks_per_node == 1
+        key = _job_key(secret or (new_secret() if is_alone else shared), job, is_reporter=True)
+        backend = partial(TCPStoreBackend, store, job)
+        return RendezvousInfo(backend, key, address, store, server, file)
     what = "the first node to write its address to the job's submit directory"
     if guess:
         what = f"the first node at {guess} (or give --rdzv-endpoint)"
-    store = topology.store or given or _wait_for(lambda: _look_up(topology, guess), what, timeout)
+    if known := topology.store or given:
+        store, shared = known, ""
+    else:
+        store, shared = _wait_for(lambda: _look_up(topology, guess), what, timeout)
     _wait_for(partial(_is_listening, store), f"the first node at {store}", timeout)
-    return RendezvousInfo(partial(TCPStoreBackend, store, job), address, store)
+    key = JobKey(secret or shared, job)
+    return RendezvousInfo(partial(TCPStoreBackend, store, job), key, address, store)
+
+
+def _job_key(secret: str, job: str, *, is_reporter: bool) -> JobKey:
+    if is_reporter and not secret:
+        how = "use `resurge sbatch` or `resurge srun`, or " if current_attempt() else ""
+        log.warning(
+            "this job has no key, so anyone who reaches its ports can run code as you; %s%s",
+            how,
+            HOW_TO_SET,
+        )
+    return JobKey(secret, job)
+
+
+def _own_host() -> str:
+    """Return the address that reaches srun, since only Slurm may know where a host name leads."""
+    if srun := os.environ.get("SLURM_LAUNCH_NODE_IPADDR"):
+        family = socket.AF_INET6 if ":" in srun else socket.AF_INET
+        with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((srun, 1))  # which chooses a route, and sends nothing
+            if not _is_loopback(routed := str(probe.getsockname()[0])):
+                return routed
+    return socket.gethostname()
 
 
 def _listen_if_host(
@@ -97,12 +140,14 @@ def _listen_if_host(
     return None
 
 
-def _etcd_connector(options: RendezvousOptions, job: str) -> Callable[[], CoordinationStore]:
+def _etcd_connector(
+    options: RendezvousOptions, job: str, key: JobKey
+) -> Callable[[], StoreBackend]:
     try:
         from ckpt.launcher.coordination.etcd import EtcdBackend
     except ImportError:
         raise ResurgeError("etcd needs etcd3gw; install Resurge with its [etcd] extra") from None
-    return partial(EtcdBackend, options, job)
+    return partial(EtcdBackend, options, job, key)
 
 
 def _is_loopback(host: str) -> bool:
@@ -137,14 +182,16 @@ def _wait_for(
 
 
 def _publish_address(
-    topology: Topology, store: Endpoint, guess: Endpoint | None, timeout: float
+    topology: Topology, store: Endpoint, secret: str, guess: Endpoint | None, timeout: float
 ) -> Path | None:
     """Write the address file. On a full disk, wait for space unless the others can guess."""
     can_be_guessed = guess and guess.port == store.port
 
     def write(path: Path) -> Path | None:
         try:
-            path.write_text(f"{store.host} {store.port}\n")
+            path.unlink(missing_ok=True)  # so that no other user can have it open
+            with open(path, "x", opener=partial(os.open, mode=0o600)) as file:
+                file.write(f"{store.host} {store.port} {secret}\n")
         except OSError as error:
             if can_be_guessed or not is_disk_full(error):
                 raise
@@ -163,15 +210,23 @@ def _publish_address(
     )
 
 
-def _look_up(topology: Topology, guess: Endpoint | None) -> Endpoint | None:
+def _look_up(topology: Topology, guess: Endpoint | None) -> tuple[Endpoint, str] | None:
+    """Return the store's endpoint, and the secret in the address file if it has one."""
     for path in _address_files(topology):
         with suppress(OSError):
-            # Opening the directory makes NFS forget that the file was missing a moment ago.
-            os.close(os.open(path.parent, os.O_RDONLY))
-            if (text := path.read_text()).endswith("\n"):
-                host, port = text.split()
-                return Endpoint(host, int(port))
-    return guess if guess and _is_listening(guess) else None
+            revalidate(path.parent)
+            with path.open(errors="replace") as file:
+                if _is_ours(path, os.fstat(file.fileno())) and (text := file.read()).endswith("\n"):
+                    host, port, *secret = text.split()
+                    return Endpoint(host, int(port)), "".join(secret)
+    return (guess, "") if guess and _is_listening(guess) else None
+
+
+def _is_ours(path: Path, status: os.stat_result) -> bool:
+    """Return whether this user may have written the file. Some mounts show one owner for all."""
+    user = os.geteuid()
+    is_squashed_root = (user, status.st_uid) == (0, _NOBODY)
+    return status.st_uid in (user, path.parent.stat().st_uid) or is_squashed_root
 
 
 def _address_files(topology: Topology) -> list[Path]:

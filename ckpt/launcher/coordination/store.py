@@ -1,5 +1,6 @@
 """Serving torch's TCPStore, for launchers and workers, and using one as the coordination store."""
 
+import re
 import socket
 from contextlib import suppress
 from datetime import timedelta
@@ -50,12 +51,13 @@ def serve(endpoint: Endpoint, listener: int) -> dist.Store:
 
 
 class TCPStoreBackend:
-    """The `CoordinationStore` in a TCPStore that one of the launchers serves."""
+    """The `StoreBackend` in a TCPStore that one of the launchers serves."""
 
     def __init__(self, endpoint: Endpoint, job: str) -> None:
         store = dist.TCPStore(*endpoint, timeout=_NO_TIMEOUT, wait_for_workers=False)
         self._store: Any = dist.PrefixStore(f"resurge/launchers/{job}", store)
         self._is_registered = False
+        self._agents: set[bytes] = set()  # the names of the statuses that exist
 
     def put_status(self, agent_id: int, status: bytes, *, is_urgent: bool) -> None:
         self._store.set(f"agent/{agent_id}", status)
@@ -71,12 +73,18 @@ class TCPStoreBackend:
         return self._get(f"agent/{agent_id}")
 
     def statuses(self) -> list[bytes]:
-        return list(self._store.multi_get((self._get("agents") or b"").decode().split()))
+        listed = set(re.findall(rb"agent/\d+", self._get("agents") or b""))
+        # Anyone can add a name, and multi_get would wait for it.
+        self._agents |= {name for name in listed - self._agents if self._store.check([name])}
+        return list(self._store.multi_get(list(self._agents)))
 
     def put_command(self, number: int, command: bytes) -> bool:
         stored = self._store.compare_set(f"command/{number}", "", command)
         self._store.set(f"command/{number}", stored)  # or torch's older server would wake nobody
         return bool(stored == command)
+
+    def replace_command(self, number: int, old: bytes, new: bytes) -> None:
+        self._store.compare_set(f"command/{number}", old, new)
 
     def get_command(self, number: int) -> bytes | None:
         return self._get(f"command/{number}")

@@ -31,6 +31,7 @@ from ckpt.launcher.options import LaunchOptions, LogOptions
 from ckpt.launcher.protocol import StalenessTimer, StartWorkers, WorkerFailure, WorkerState
 from ckpt.launcher.workers import entrypoint, forkserver, gpus, stack_dumps, warm_start
 from ckpt.launcher.workers.observer import ProcessActivity
+from ckpt.runs.job_key import KEY_VARIABLE
 from ckpt.storage.io import SnapshotBuffer
 from ckpt.storage.memory_limit import Cgroup
 from slurm_hooks.core.causes import Cause
@@ -218,7 +219,9 @@ class WorkerGroup:
         self._cpus = gpus.cpus_by_gpu(options.numa_binding) if options.numa_binding else []
         self._cgroup, self._earlier_oom_kills = Cgroup(), 0
 
-    def start(self, start: StartWorkers, assignment: protocol.RankAssignment | None) -> None:
+    def start(
+        self, start: StartWorkers, assignment: protocol.RankAssignment | None, secret: str
+    ) -> None:
         """Start a new generation. A spare has no assignment, and starts nothing."""
         self._workers, self.are_running = [], assignment is not None
         if assignment is None:
@@ -243,7 +246,7 @@ class WorkerGroup:
             worker = _Worker(rank, block, streams, path / "error.json", activity)
             gpu = index if self._has_own_gpus else local_rank
             own = _torchrun_variables(options, start, assignment, index, gpu)
-            own["TORCHELASTIC_ERROR_FILE"] = str(worker.error_file)
+            own |= {"TORCHELASTIC_ERROR_FILE": str(worker.error_file), KEY_VARIABLE: secret}
             variables = _unless_set(start.variables, os.environ)
             variables |= {name: os.fsencode(value) for name, value in own.items()}
             cpus = self._cpus[gpu] if gpu < len(self._cpus) else frozenset()

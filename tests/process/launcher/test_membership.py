@@ -17,10 +17,19 @@ from launching import (
     free_port,
     log,
     started,
+    worker_pid,
 )
 from support import assert_one_line_error, run, unavailable
 
+from ckpt.launcher.coordination.store import TCPStoreBackend
+from ckpt.launcher.options import Endpoint, RendezvousOptions
+from ckpt.runs.job_key import JobKey
 from resurge.site.run_watcher import wait_until
+
+
+@pytest.fixture(autouse=True)
+def job_key(away_from_any_real_cluster, monkeypatch):
+    monkeypatch.setenv("RESURGE_JOB_KEY", "a key for this test")
 
 
 @pytest.fixture
@@ -100,6 +109,41 @@ def test_with_etcd_no_node_is_special(etcd, start):
     finish(*others)
     assert etcd_keys(etcd) == ""
     assert_learned_as_if_undisturbed(".", 2)
+
+
+@pytest.mark.parametrize("backend", ["c10d", "etcd"])
+def test_messages_without_the_key_are_ignored_and_the_job_goes_on(start, request, backend):
+    address = request.getfixturevalue("etcd") if backend == "etcd" else f"127.0.0.1:{free_port()}"
+    flags = [f"--rdzv-backend={backend}", f"--rdzv-endpoint={address}", "--rdzv-id=job"]
+    node = [RESURGE, "run", *flags, "--nnodes=2", "--local-addr=127.0.0.1", LEARN]
+    nodes = [start(*node) for _ in range(2)]
+    await_steps(2)
+    endpoint = Endpoint("127.0.0.1", int(address.partition(":")[2]))
+    if backend == "etcd":  # the key gives only the prefix, which anyone can list
+        from ckpt.launcher.coordination.etcd import EtcdBackend
+
+        key = JobKey(os.environ["RESURGE_JOB_KEY"], "job")
+        store = EtcdBackend(RendezvousOptions(endpoints=[endpoint]), "job", key)
+    else:
+        store = TCPStoreBackend(endpoint, "job")
+    for number in range(1, 20):
+        store.put_command(number, b'{"type": "Exit", "code": 0}')
+    store.put_status(7, b"not even JSON", is_urgent=True)
+    await_log("ignoring a message without the job's key")
+    await_steps(2)
+    os.kill(worker_pid(1), signal.SIGKILL)
+    await_log("restart 1, in place")
+    await_steps(2)
+    finish(*nodes)
+    assert_learned_as_if_undisturbed(".", 2)
+
+
+def test_a_job_without_a_key_runs_and_says_what_that_risks(script, start, monkeypatch):
+    monkeypatch.delenv("RESURGE_JOB_KEY")
+    flags = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    name = script("")
+    finish(*(start(RESURGE, "run", *flags, f"--node-rank={r}", name) for r in (0, 1)))
+    assert log().count("this job has no key") == 1
 
 
 def etcd_keys(endpoint):

@@ -176,7 +176,7 @@ class Job:
             on_loss=self.reporter.recorder.emit_loss,
             clock=lambda: self.now - elected_at,
         )
-        info = RendezvousInfo(lambda: self.store, address=None, server=number == 1)
+        info = RendezvousInfo(backend=None, key=None, address=None, server=number == 1)
         self.leader = Leader(self.options, self.topology, info, members, self.reporter)
         self.leader.run()
         return self.commands(protocol.Exit)[-1].code

@@ -1,23 +1,36 @@
-"""The consensus on a step to save, among threads that drift apart over a real store."""
+"""The consensus on a step to save, among threads that drift apart, and messages without the key."""
 
 import itertools
+import os
+import pickle
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
+from ranks import on_ranks
 
 from ckpt.storage.save_interval import SaveKind
-from ckpt.training.collectives import SaveStepConsensus
+from ckpt.training.collectives import (
+    CollectiveError,
+    SaveStepConsensus,
+    SignedMessages,
+    StoreCollectives,
+)
 
 RANKS = 5
+
+
+def consensus(store, rank, ranks):
+    return SaveStepConsensus(SignedMessages(store, "test"), rank, ranks, poll_seconds=0.01)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_all_ranks_get_the_same_answers_at_the_same_steps(seed):
     store = dist.HashStore()
-    instances = [SaveStepConsensus(store, rank, RANKS, poll_seconds=0.01) for rank in range(RANKS)]
+    instances = [consensus(store, rank, RANKS) for rank in range(RANKS)]
 
     def run_rank(rank):
         rng, answers = random.Random(seed * RANKS + rank), []
@@ -45,8 +58,50 @@ def test_all_ranks_get_the_same_answers_at_the_same_steps(seed):
 
 def test_a_rank_that_gives_up_before_it_votes_holds_nobody_up():
     store = dist.HashStore()
-    first, second = (SaveStepConsensus(store, rank, 2, poll_seconds=0.01) for rank in range(2))
+    first, second = (consensus(store, rank, 2) for rank in range(2))
     second.abandon()
     second.close()
     assert [first.after_step(SaveKind.SAVE) for _ in range(2)] == [SaveKind.NOTHING] * 2
     first.close()
+
+
+def test_a_vote_without_the_key_stops_nobody(monkeypatch):
+    store = dist.HashStore()
+    outsider = SignedMessages(store, "test")
+    outsider.put("0/decision", f"0 {SaveKind.EXIT.value}".encode())
+    outsider.put("abandoned", b"yes")
+    monkeypatch.setenv("RESURGE_JOB_KEY", "k" * 16)
+    first, second = (consensus(store, rank, 2) for rank in range(2))
+    assert first.after_step(SaveKind.SAVE, lead=1) is SaveKind.NOTHING
+    assert first.after_step(SaveKind.NOTHING) is SaveKind.SAVE
+    first.close()
+    second.close()
+
+
+class Planted:
+    def __reduce__(self):
+        return os.mkdir, ("planted",)
+
+
+def sum_after_planting():
+    collectives = StoreCollectives()
+    for name in ("1/0", "1/0/ready", "1/1") if dist.get_rank() == 0 else ():
+        collectives._store.set(name, bytes(33) + pickle.dumps(Planted()))
+    dist.barrier()
+    total = collectives.gather_broadcast("sum", dist.get_rank, sum)
+    collectives.exit_barrier()
+    return total
+
+
+def test_a_pickle_without_the_key_is_never_loaded():
+    assert on_ranks(2, sum_after_planting) == [1, 1]
+    assert not Path("planted").exists()
+
+
+def test_an_overwritten_message_is_an_error_and_is_not_decoded():
+    messages = SignedMessages(dist.HashStore(), "test")
+    messages.put("a", b"signed under another name")
+    messages.store.set("b", messages.store.get("a"))
+    assert messages.get("b") is None
+    with pytest.raises(CollectiveError, match="overwritten"):
+        messages.get_all(["a", "b"])
