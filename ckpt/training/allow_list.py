@@ -4,8 +4,10 @@ import enum
 import importlib
 import io
 import pickle
+import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import is_dataclass
 from typing import Any
 
 import torch
@@ -25,6 +27,7 @@ _ALLOWED = {
     "torch.serialization": {"_get_layout"},
 }
 # Importing these adds their tensor subclasses to `torch.serialization.get_safe_globals()`.
+# Their dataclasses, which hold those tensors' settings, are allowed too.
 _REGISTERING_PACKAGES = ("torchao",)
 
 
@@ -50,6 +53,9 @@ def find_allowed(module: str, name: str) -> Any:
     if (package := module.partition(".")[0]) in _REGISTERING_PACKAGES:
         with suppress(ImportError):
             importlib.import_module(package)
+        found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+        if isinstance(found, type) and is_dataclass(found) and found.__module__ == module:
+            return found
     for safe in torch.serialization.get_safe_globals():
         if isinstance(safe, type) and (safe.__module__, safe.__qualname__) == (module, name):
             return safe

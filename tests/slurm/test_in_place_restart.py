@@ -109,7 +109,7 @@ def test_spares_take_over_from_a_dead_gpu_and_from_a_dead_node(cluster):
 
 @pytest.mark.long
 def test_a_job_shrinks_and_grows_again(cluster):
-    job = submit(cluster, 3, "--nnodes=1:3 --peer-timeout=6", arguments="0", gpus="--gpus=6")
+    job = submit(cluster, 3, "--nnodes=1:3 --peer-timeout=6", arguments="0")
     train_on(cluster, 6)
     _, second, _ = cluster.nodes_of(job)
     cluster.inject(second, "xid:119")
@@ -124,6 +124,15 @@ def test_a_job_shrinks_and_grows_again(cluster):
     causes = [event["cause"] for event in cluster.events("restarted")]
     assert causes == ["gpu_fault", "resized", "node_failure", "resized"]
     finish_as_one_job(cluster, 2, was_resized=True)
+
+
+def test_a_launcher_is_replaced_in_a_job_that_asks_for_its_gpus_in_all(bare):
+    submit(bare, 2, "--nnodes=1:2 --nproc-per-node=1 --peer-timeout=6", "0", gpus="--gpus=2")
+    train_on(bare, 2)
+    os.kill(worker(bare, 1).parent().ppid(), signal.SIGKILL)  # its launcher
+    train_on(bare, 1)
+    train_on(bare, 2)
+    bare.finish()
 
 
 def test_one_task_for_each_gpu_needs_no_flag(bare):

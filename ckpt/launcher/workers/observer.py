@@ -155,7 +155,7 @@ class _Counters(NamedTuple):
     time: float
     main_thread_bytes: int  # read and written, which includes its output
     all_bytes: int
-    seconds_of_children: float  # of CPU time
+    seconds_of_children: float  # on a CPU, or waiting for one
 
 
 class ProcessActivity:
@@ -188,7 +188,9 @@ def _read_counters(pid: int, now: float) -> _Counters:
     worker = psutil.Process(pid)
     seconds = sum(worker.cpu_times()[2:4])  # of those that have exited
     for child in worker.children(recursive=True):
-        with suppress(psutil.Error):
+        with suppress(psutil.Error, OSError):
             seconds += sum(child.cpu_times()[:4])
+            # On a crowded node, a busy child spends most of its time waiting for a CPU.
+            seconds += int(Path(f"/proc/{child.pid}/schedstat").read_text().split()[1]) / 1e9
     main_thread = transferred(f"/proc/{pid}/task/{pid}/io")
     return _Counters(now, main_thread, transferred(f"/proc/{pid}/io"), seconds)
