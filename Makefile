@@ -116,6 +116,7 @@ lint: setup
 benchmark: setup
 	$(VENV)/bin/python benchmarks/recovery.py
 	$(VENV)/bin/python benchmarks/goodput.py
+	$(VENV)/bin/python benchmarks/restore.py
 	$(VENV)/bin/python benchmarks/controller.py
 	$(if $(TRACE),$(VENV)/bin/python benchmarks/replay.py $(TRACE))
 	$(VENV)/bin/python benchmarks/report.py

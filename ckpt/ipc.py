@@ -10,6 +10,7 @@ import os
 import re
 import signal
 import threading
+import time
 from collections.abc import Callable
 from enum import IntEnum
 from multiprocessing.process import BaseProcess, parent_process
@@ -17,7 +18,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from ckpt.storage.io import SnapshotBuffer
+from ckpt.storage.snapshot import SnapshotBuffer
 
 STATUS_BLOCK_VARIABLE = "RESURGE_SLOT"
 BUFFERS_VARIABLE = "RESURGE_BUFFERS"  # those of the whole node, beginning with this worker's own
@@ -26,6 +27,7 @@ CHECKPOINTS_VARIABLE = "RESURGE_CHECKPOINTS"  # the directory of `resurge run --
 SIGNAL_VARIABLE = "RESURGE_SIGNAL"  # the value of sbatch's --signal
 # These cannot be caught, or arrive for other reasons too.
 _UNUSABLE_SIGNALS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT, signal.SIGCHLD, signal.SIGTSTP)
+_POLL_SECONDS = 0.002
 
 _borrowed: list[SnapshotBuffer] = []
 
@@ -54,11 +56,14 @@ class WorkerStatusBlock(ctypes.Structure):
         # Written by the launcher
         ("restarts", ctypes.c_int64),
         ("exit_requested", ctypes.c_bool),
-        ("must_wait", ctypes.c_bool),  # the last generation's snapshot is still being flushed
+        ("must_wait", ctypes.c_bool),  # for the start to be recorded, or for a flush
         ("must_resume", ctypes.c_bool),  # that generation left a checkpoint
         ("is_short_of_memory", ctypes.c_bool),  # an OOM kill, while there were snapshots
         ("is_warm", ctypes.c_bool),
         ("hang_timeout", ctypes.c_double),
+        ("seconds_between_failures", ctypes.c_double),  # of this job so far; 0 if too few
+        ("has_partner", ctypes.c_bool),  # another launcher copies this worker's snapshots
+        ("copied_serial", ctypes.c_int64),  # the last one that it has copied, or has failed to
         # Any sign of life is a heartbeat. A Checkpointer clears it, so that only its steps are.
         ("is_observed", ctypes.c_bool),
         # Written by the fork server
@@ -67,6 +72,11 @@ class WorkerStatusBlock(ctypes.Structure):
         ("exited_at", ctypes.c_double),
         # Written by the worker, for later generations
         ("needs_cold_start", ctypes.c_bool),
+        ("snapshot_cost", ctypes.c_double),  # the steady one, in seconds
+        # Written by the worker: its snapshots
+        ("sealed_rank", ctypes.c_int64),
+        ("sealed_serial", ctypes.c_int64),
+        ("needs_flush", ctypes.c_bool),  # it will not resume from the one that it was offered
         # Written by the worker: its progress
         ("activity", ctypes.c_uint8),  # a WorkerActivity
         ("in_epoch_end", ctypes.c_bool),  # after an epoch's last batch, where no steps are due
@@ -113,6 +123,19 @@ def map_status_block(descriptor: int) -> WorkerStatusBlock:
 def own_status_block() -> WorkerStatusBlock:
     """Return this worker's status block. Without a launcher, nobody else reads it."""
     return map_status_block(next(iter(_inherited_descriptors(STATUS_BLOCK_VARIABLE)), -1))
+
+
+def await_release() -> None:
+    """Block while the launcher holds this worker back."""
+    while own_status_block().must_wait:
+        time.sleep(_POLL_SECONDS)
+
+
+def await_flush() -> None:
+    """Ask the launchers to write out the snapshot that they hold, and block until they have."""
+    status = own_status_block()
+    status.must_wait = status.needs_flush = bool(status.pid)
+    await_release()
 
 
 @functools.cache

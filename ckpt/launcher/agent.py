@@ -6,12 +6,18 @@ import threading
 import time
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
 from ckpt.launcher import preemption, protocol
 from ckpt.launcher.attribution import LauncherExit, final_payloads, interrupted, signalled
-from ckpt.launcher.coordination.membership import LeadershipLost, Membership, StoreClient
+from ckpt.launcher.coordination.membership import (
+    LeadershipLost,
+    Membership,
+    StoreClient,
+    await_exit,
+)
 from ckpt.launcher.coordination.rendezvous import RendezvousInfo
 from ckpt.launcher.coordination.store import serve
 from ckpt.launcher.detectors import TimeoutFactor
@@ -19,10 +25,12 @@ from ckpt.launcher.leader import Leader
 from ckpt.launcher.options import LaunchOptions
 from ckpt.launcher.protocol import CommandReply, StalenessTimer, StopRequest, SuspendAwareClock
 from ckpt.launcher.reporter import JobReporter, Resubmitter
-from ckpt.launcher.snapshot_flush import NodeSnapshots
+from ckpt.launcher.snapshots.node import NodeSnapshots
+from ckpt.launcher.snapshots.peers import PeerCopier, SnapshotServer
 from ckpt.launcher.topology import Topology, gpus_on_node
 from ckpt.launcher.workers.group import WorkerGroup
 from ckpt.runs.job_key import KEY_VARIABLE
+from ckpt.transfer import RESUME_VARIABLE, SnapshotOffer
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
@@ -50,11 +58,15 @@ class LauncherAgent:
     ) -> None:
         self._options, self._topology, self._rendezvous = options, topology, rendezvous
         self._workers, self._config, self._resubmitter = workers, config, resubmitter
-        self._snapshots = NodeSnapshots(workers.buffers)
+        self._snapshots = NodeSnapshots(workers.buffers, options.peer_copy_rate)
+        self._snapshot_endpoint, listener = rendezvous.address.listen()
+        self._server = SnapshotServer(listener, rendezvous.transfer_secret, self._snapshots)
+        self._copier: PeerCopier | None = None
         self._clock, self._store_silence = SuspendAwareClock(), StalenessTimer()
         self._attempt = current_attempt()
         self._start: protocol.StartWorkers | None = None  # of the current generation
         self._started_at = 0.0
+        self._assignments: list[protocol.RankAssignment] = []
         self._is_needed = False  # it has workers, or holds their snapshot
         self._workers_store: object = None
         self._leader: Future[None] | None = None
@@ -76,6 +88,8 @@ class LauncherAgent:
             capacity=len(workers.status_blocks),
             gpus=gpus_on_node() or 0,
             master_endpoint=given or self._endpoint,
+            snapshot_endpoint=self._snapshot_endpoint,
+            switch=os.environ.get("SLURM_TOPOLOGY_ADDR", "").rpartition(".")[0],
         )
         self._client = StoreClient(
             rendezvous.connect,
@@ -100,6 +114,7 @@ class LauncherAgent:
                     self._report(last_applied=number, reply=reply)
                 self._report()
                 if self._exit_code is None:
+                    self._snapshots.relieve_memory()
                     self._check_for_exit()
         finally:
             self._workers.kill()
@@ -123,16 +138,18 @@ class LauncherAgent:
             case protocol.StartWorkers():
                 self._start_workers(number, command)
             case protocol.FlushSnapshot():
-                return self._snapshots.write(command)
+                return self._snapshots.write(command, self._status.id)
             case protocol.ReleaseWorkers():
-                self._is_needed = workers.are_running
-                self._snapshots.release(keep=self._is_needed and not workers.is_short_of_memory)
+                if command.drop_snapshot:
+                    self._keep_only(None)
                 workers.release(must_resume=command.must_resume)
             case protocol.SaveAndExit():
                 workers.request_exit(command.signal)
             case protocol.DumpStacks():
                 return CommandReply(stacks=workers.stacks(), collectives=workers.collectives())
             case protocol.KillWorkers():
+                if self._copier:
+                    self._copier.stop()
                 workers.kill()
                 self._workers_store = None
                 return CommandReply(shards=self._snapshots.list_shards())
@@ -145,13 +162,34 @@ class LauncherAgent:
     def _start_workers(self, number: int, start: protocol.StartWorkers) -> None:
         self._start, self._started_at = start, self._clock()
         assignment = next((a for a in start.assignments if a.agent_id == self._status.id), None)
-        self._is_needed |= assignment is not None
+        earlier, self._assignments = self._assignments, start.assignments
+        self._is_needed = assignment is not None
+        self._keep_only(start.snapshot, has_moved=earlier != start.assignments)
         if start.master_endpoint == self._endpoint:
             self._workers_store = serve(self._endpoint, self._listener.detach())
             self._endpoint, self._listener = self._rendezvous.address.listen()
         self._status = msgspec.structs.replace(self._status, master_endpoint=self._endpoint)
         # With a key for each generation, no message of the last one is valid.
-        self._workers.start(start, assignment, self._rendezvous.key.derive(f"workers/{number}"))
+        variables = {KEY_VARIABLE: self._rendezvous.key.derive(f"workers/{number}")}
+        secret = self._rendezvous.transfer_secret
+        if start.snapshot:
+            offer = SnapshotOffer(start.snapshot.snapshot_id, self._snapshot_endpoint, secret)
+            variables[RESUME_VARIABLE] = msgspec.json.encode(offer).decode()
+        self._workers.start(start, assignment, variables)
+        if partner := start.partners.get(self._status.id):
+            blocks, buffers = self._workers.status_blocks, self._workers.buffers
+            self._copier = PeerCopier(blocks, buffers, self._status, partner, secret)
+
+    def _keep_only(
+        self, source: protocol.SnapshotSource | None, *, has_moved: bool = False
+    ) -> None:
+        """Discard every snapshot but the one that the workers resume from."""
+        self._server.source = source
+        self._snapshots.keep_only(
+            source.snapshot_id if source else None,
+            frees_own=not self._is_needed or self._workers.is_short_of_memory,
+            frees_copies=has_moved or self._workers.is_short_of_memory,
+        )
 
     def _lead(self, claim_number: int, outcome: "Future[None]") -> None:
         """Run the leader, in its own thread, and wake the main thread when it ends."""
@@ -170,6 +208,7 @@ class LauncherAgent:
                 wakeup=self._client.urgent_sent,
                 on_loss=reporter.recorder.emit_loss,
                 clock=SuspendAwareClock(),
+                await_exit=partial(await_exit, self._rendezvous.transfer_secret),
             )
             with suppress(LeadershipLost):
                 Leader(options, self._topology, self._rendezvous, members, reporter).run()
@@ -191,7 +230,7 @@ class LauncherAgent:
             leftovers=self._workers.leftovers(),
             **changes,
         )
-        workers = [(w.exit_code, w.failure, w.signal) for w in status.workers]
+        workers = [(w.exit_code, w.failure, w.signal, w.needs_flush) for w in status.workers]
         key = status.last_applied, status.signalled, status.drained, status.has_exited, workers
         self._client.publish(status, is_urgent=key != self._change_key)
         self._change_key = key

@@ -6,6 +6,7 @@ It reaches every agent, its own included, only through the coordination store.
 
 import math
 import os
+import statistics
 import time
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -26,9 +27,10 @@ from ckpt.launcher.detectors import HangDetector, StragglerDetector, starting_ov
 from ckpt.launcher.megatron import MegatronFlags
 from ckpt.launcher.options import LaunchOptions
 from ckpt.launcher.preemption import GracefulShutdown, has_nothing_to_save
-from ckpt.launcher.protocol import AgentStatus, RankAssignment, ShardInfo, WorkerState
+from ckpt.launcher.protocol import AgentStatus, RankAssignment, SnapshotSource, WorkerState
 from ckpt.launcher.reporter import JobReporter, log_result
-from ckpt.launcher.snapshot_flush import flush_snapshot
+from ckpt.launcher.snapshots.job import JobSnapshots
+from ckpt.launcher.snapshots.peers import choose_partners
 from ckpt.launcher.topology import Topology
 from ckpt.runs import retry
 from slurm_hooks.core.causes import Cause
@@ -46,6 +48,7 @@ _GPU_RELEASE_SECONDS = 50
 # Workers that ran for so long had got past the start of CUDA.
 _CUDA_STARTUP_SECONDS = 300
 _SHOWN_STACKS, _SHOWN_FRAMES = 8, 12
+_RECENT_FAILURES = 5
 
 
 class LeaderState(Enum):
@@ -143,9 +146,10 @@ class Leader:
         self._script_signal = self._megatron.exit_signal if self._megatron else None
         self._restarts = 0
         self._failures = 0  # the restarts that --max-restarts counts
+        self._lengths: list[float] = []  # for how long each generation that failed had run
         self._delay = 0.0  # before the next restart
         self._must_resume = self._has_had_oom_kill = False
-        self._shards: dict[int, list[ShardInfo]] = {}  # by agent: those not yet flushed
+        self._snapshots = JobSnapshots(members, {})
         self._suspect_nodes: set[str] = set()  # to be replaced by spares, if there are any
         self._unusable_nodes: set[str] = set()  # to be dropped, even if the job must shrink
         self._moved_ranks: set[int] = set()
@@ -223,7 +227,7 @@ class Leader:
         self._reporter.report_start(self._describe(assignments), self._resources(assignments))
         if refusal:
             return self._end_with(RunResult(Kind.FAILED, Cause.STORAGE, refusal, 1))
-        self._start_workers(assignments)
+        self._start_workers(assignments, None)
         self._release_workers()
         self._begin_generation(assignments)
         return LeaderState.MONITORING
@@ -242,6 +246,12 @@ class Leader:
             self._watcher.poll(workers)
         if generation.lost or all(worker.exit_code is not None for worker in workers):
             return True
+        if any(worker.needs_flush for worker in workers):
+            self._flush_snapshot(self._restarts)
+            if generation.lost:  # a copy may stand in for its shards
+                return True
+            self._release_workers(drop_snapshot=True)
+            return False
         if any(worker.has_failed for worker in workers):
             generation.mark_ending()
             generation.failed_at = min(generation.failed_at, now)
@@ -383,9 +393,10 @@ class Leader:
         """Kill the workers, find out why they ended, and decide whether to restart them."""
         self._generation.mark_ending()
         replies = self._members.publish_and_wait(protocol.KillWorkers())
-        self._shards = {agent_id: reply.shards for agent_id, reply in replies.items()}
         saved_step = max((worker.saved_step for worker in self._generation.workers), default=-1)
         self._must_resume |= saved_step >= 0
+        shards = {agent_id: reply.shards for agent_id, reply in replies.items()}
+        self._snapshots = JobSnapshots(self._members, shards)
         if not self._reporter.run.record:  # where there is one, the workers write these events
             if self._hangs.has_seen_a_step:
                 self._recorder.emit(Kind.TRAINING, "finished a step")
@@ -403,7 +414,7 @@ class Leader:
         is_oom_kill = result.cause is Cause.HOST_OOM
         self._has_had_oom_kill |= is_oom_kill
         if is_oom_kill or decision != retry.RetryDecision(retry.RetryAction.RESTART):
-            # Only now is it worth waiting: for the snapshot, which is progress, and for a drain.
+            # Only now is it worth waiting for the disk, and for a drain.
             self._flush_snapshot()
             self._wait_for_drain(result.culprit)
             result = self._reclassify_cuda_startup(self._generation_result())
@@ -447,6 +458,8 @@ class Leader:
             if result.is_node_unusable:
                 self._unusable_nodes.add(culprit.node_id)
         history = self._reporter.retry_history()
+        if (snapshot := self._snapshots.newest) and snapshot.id.step > history.step:
+            history = history._replace(step=snapshot.id.step, sees_checkpoints=True)
         nodes = {a.node_id for a in self._assign_ranks(self._generation.assignments)}
         is_counted = limit is not None and result.scope is Scope.WORKERS
         options = retry.RetryOptions(
@@ -515,21 +528,24 @@ class Leader:
             members.wait_for_update()
 
     def _restart(self) -> LeaderState:
-        """Start the next generation, and flush the last one's snapshot meanwhile."""
+        """Start the next generation, from the last one's snapshot if there is one."""
         result, previous = self._result, self._generation.assignments
         assignments = self._assign_ranks(previous)
         if refusal := self._prepare_checkpoints(assignments):
             reason = f"{refusal}; the workers had ended since {result.reason}"
             failure = RunResult(Kind.FAILED, Cause.STORAGE, reason, 1, payloads=result.payloads)
             return self._end_with(failure)
+        snapshot = self._choose_snapshot()
         self._restarts += 1
         if result.scope is Scope.WORKERS:
             self._failures += 1
+        if retry.class_of(result.cause or Cause.UNKNOWN) is not retry.FailureClass.PLANNED:
+            self._lengths.append(result.ran)
         where = "in place" if assignments == previous else f"with {self._describe(assignments)}"
         log_result(f"restart {self._restarts}, {one_line(where)}", result)
-        self._start_workers(assignments)
-        self._flush_snapshot()
-        restart = retry.Retry(result.failure, self._recorder.history().saved_step or 0, self._delay)
+        self._start_workers(assignments, snapshot)
+        step = snapshot.snapshot_id.step if snapshot else self._recorder.history().saved_step
+        restart = retry.Retry(result.failure, step or 0, self._delay)
         if result.culprit:
             self._members.publish(protocol.RequestHealthCheck(result.culprit.id))
         reason = f"restarted {where}: {result.reason}"
@@ -540,6 +556,23 @@ class Leader:
         self._hangs.reset(len(history.since_checkpoint(Cause.HANG)))
         self._begin_generation(assignments)
         return LeaderState.MONITORING
+
+    def _choose_snapshot(self) -> SnapshotSource | None:
+        """Return the snapshot to resume from, or None if the workers are to read the disk."""
+        snapshots, cause = self._snapshots, self._result.cause or Cause.UNKNOWN
+        if not (newest := snapshots.newest):
+            if snapshots.was_lost and self._generation.lost:
+                self._warn(
+                    "no snapshot is whole without the lost nodes; all ranks resume from disk"
+                )
+            return None
+        # After the script's own error, the directory's count of crashes may call for a rollback.
+        needs_disk = retry.class_of(cause) is retry.FailureClass.SCRIPT or cause is Cause.HOST_OOM
+        if needs_disk or any(self._members.known[holder].signalled for holder in newest.holders):
+            self._flush_snapshot()
+            if snapshots.is_on_disk:
+                return None
+        return snapshots.source()
 
     def _end_with(self, result: RunResult) -> LeaderState:
         self._result = result
@@ -580,8 +613,13 @@ class Leader:
         """Quarantine torn checkpoints. Return why the workers must not start, if they must not."""
         return self._watcher.prepare(self._world_size(assignments)) if self._watcher else ""
 
-    def _start_workers(self, assignments: list[RankAssignment]) -> None:
-        known = self._members.known
+    def _start_workers(
+        self, assignments: list[RankAssignment], snapshot: SnapshotSource | None
+    ) -> None:
+        known, topology = self._members.known, self._topology
+        can_outlive_node = self._options.peer_copy_rate and topology.nodes > topology.size.min_nodes
+        training = [known[assignment.agent_id] for assignment in assignments]
+        spares = (agent for agent in self._members.alive.values() if not agent.drained)
         own_node = known[self._members.leader_id].node_id
         others = (agent.id for agent in self._members.alive.values() if agent.node_id != own_node)
         command = protocol.StartWorkers(
@@ -592,13 +630,21 @@ class Leader:
             fallback_reporter=next(others, None),
             variables=self._variables,
             resume_step=self._watcher.resume_step if self._watcher else 0,
+            snapshot=snapshot,
+            partners=choose_partners(training, spares) if can_outlive_node else {},
+            seconds_between_failures=self._seconds_between_failures(),
             failures=self._failures,
             must_resume=self._must_resume,
         )
         self._members.publish(command)
 
-    def _release_workers(self) -> None:
-        self._members.publish_and_wait(protocol.ReleaseWorkers(must_resume=self._must_resume))
+    def _seconds_between_failures(self) -> float:
+        """Return the mean length of the last few generations, once two have failed."""
+        recent = self._lengths[-_RECENT_FAILURES:]
+        return statistics.fmean(recent) if len(recent) > 1 else 0
+
+    def _release_workers(self, *, drop_snapshot: bool = False) -> None:
+        self._members.publish_and_wait(protocol.ReleaseWorkers(self._must_resume, drop_snapshot))
 
     def _begin_generation(self, assignments: Sequence[RankAssignment]) -> None:
         members, options = self._members, self._options
@@ -607,14 +653,13 @@ class Leader:
         self._shutdown = GracefulShutdown(members, monitor, timeout, self._script_signal)
         self._stragglers = StragglerDetector(options.peak_tflops)
 
-    def _flush_snapshot(self) -> None:
+    def _flush_snapshot(self, restarts: int | None = None) -> None:
         """Write the last generation's snapshot to disk, unless that has been tried already."""
-        shards, self._shards = self._shards, {}
-        if flushed := flush_snapshot(self._members, shards):
+        if flushed := self._snapshots.flush(restarts or self._restarts + 1):
             step, directory = flushed
             reason = f"saved step {step} from the workers' memory"
             log.info("%s", reason)
-            payloads = [CheckpointInfo(step, one_line(directory))]
+            payloads = [CheckpointInfo(step, one_line(str(directory)))]
             self._recorder.emit(Kind.SAVED, reason, payloads=payloads)
             self._must_resume = True
 

@@ -76,6 +76,7 @@ class LaunchOptions:
     hang_timeout: float = 60
     is_hang_timeout_given: bool = False  # so a hang restarts even a script that is only observed
     peer_timeout: float = 15
+    peer_copy_rate: float = 2e9  # in bytes a second, into each launcher; 0 for no copies
     shutdown_timeout: float | None = None
     peak_tflops: float | None = None
     numa_binding: str | None = None

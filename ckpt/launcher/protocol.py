@@ -15,9 +15,8 @@ from ckpt.diagnosis.hangs import CollectiveCall
 from ckpt.diagnosis.rules import Classification
 from ckpt.ipc import WorkerActivity
 from ckpt.launcher.options import Endpoint
-from ckpt.storage.commit import DirectoryWriter
-from ckpt.storage.directory import Checksums, Manifest
-from ckpt.storage.io import ReplicaDigests
+from ckpt.storage.directory import Checksums
+from ckpt.storage.snapshot import Destination, ReplicaDigests, SnapshotId
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import EXIT_INTERRUPTED
 from slurm_hooks.core.payloads import Progress
@@ -61,6 +60,7 @@ class WorkerState(Message, frozen=True):
     is_observed: bool = False
     long_call: WorkerActivity = WorkerActivity.UNKNOWN
     has_started_afresh: bool = False
+    needs_flush: bool = False
     idle_seconds: float = 0  # since its last heartbeat
     stopped_seconds: float = 0  # for which a signal has kept it stopped
     step: int = 0
@@ -86,21 +86,28 @@ class WorkerState(Message, frozen=True):
         return Progress(reached=self.step, stepped=self.stepped_at, saving=self.saving)
 
 
-class SnapshotId(Message, frozen=True, order=True):
-    """Identifies one in-memory snapshot, of which each rank holds a shard."""
-
-    step: int
-    serial: int
-    token: str
-    world_size: int
-
-
 class ShardInfo(Message, frozen=True):
     """Describes one rank's shard of a snapshot."""
 
     snapshot_id: SnapshotId
+    rank: int
     digests: ReplicaDigests  # of the replicated tensors
-    head: tuple[Manifest, DirectoryWriter] | None = None  # only in rank 0's shard
+    destination: Destination | None = None  # only in rank 0's shard
+    copied_from: int = 0  # the agent whose worker sealed it, if that is another one
+
+
+class SnapshotSource(Message, frozen=True):
+    """Says where new workers find the snapshot that they may resume from."""
+
+    snapshot_id: SnapshotId
+    holders: list[tuple[int, Endpoint]]  # each holds the shards from that rank to the next one's
+
+
+class Partner(Message, frozen=True, array_like=True):
+    """The launcher that keeps copies of another one's shards."""
+
+    node: str
+    endpoint: Endpoint
 
 
 class CommandReply(Message, frozen=True):
@@ -125,6 +132,8 @@ class AgentStatus(Message, frozen=True, kw_only=True):
     capacity: int = 1  # in workers
     gpus: int = 0  # the job's, on the whole node
     master_endpoint: Endpoint  # where it would serve the next generation's TCPStore
+    snapshot_endpoint: Endpoint | None = None  # where it serves its shards
+    switch: str = ""  # from Slurm's topology; nodes under the same one may fail together
     heartbeat: int = 0
     last_applied: int = 0  # the number of a command
     reply: CommandReply = CommandReply()
@@ -166,6 +175,9 @@ class StartWorkers(Command, frozen=True):
     fallback_reporter: int | None  # records the result if the leader is lost with the store
     variables: dict[str, bytes]  # bytes, since msgspec refuses text that is not UTF-8
     resume_step: int = 0  # of the newest checkpoint under --checkpoints
+    snapshot: SnapshotSource | None = None  # all others are discarded
+    partners: dict[int, Partner] = {}  # by agent
+    seconds_between_failures: float = 0
     # For a leader that takes over
     failures: int = 0  # those that --max-restarts counts
     must_resume: bool = False
@@ -176,12 +188,14 @@ class FlushSnapshot(Command, frozen=True):
 
     snapshot_id: SnapshotId
     directory: bytes
+    holders: list[int]  # the agent that writes each rank's shard
 
 
 class ReleaseWorkers(Command, frozen=True):
-    """Lets the new workers restore, now that the last generation's snapshot is dealt with."""
+    """Lets the new workers restore, now that their start is recorded or a snapshot flushed."""
 
     must_resume: bool = False
+    drop_snapshot: bool = False  # they have declined it
 
 
 class SaveAndExit(Command, frozen=True):
@@ -199,7 +213,7 @@ class DumpStacks(Command, frozen=True):
 
 
 class KillWorkers(Command, frozen=True):
-    """Has each agent kill its workers, and list the shards that they left in memory."""
+    """Has each agent kill its workers, and list the shards that it holds."""
 
 
 class RequestHealthCheck(Command, frozen=True):

@@ -193,8 +193,8 @@ def can_preempt(old: LeaseHolder, new: LeaseHolder, old_pid_is_alive: bool) -> b
 class Lease:
     """Acquires a directory's lease when constructed, and keeps a heartbeat thread until closed."""
 
-    def __init__(self, root: Path, holder: LeaseHolder) -> None:
-        self.token = os.urandom(8).hex()
+    def __init__(self, root: Path, holder: LeaseHolder, token: str = "") -> None:
+        self.token = token or new_token()
         self._root, self._holder = root, holder
         self._path = _lease_path(root, self.token)
         for other in _leases(root):
@@ -250,6 +250,11 @@ class Lease:
                 (self._path / "beat").write_text(str(count))
             if self._stopped.wait(HEARTBEAT_SECONDS):
                 return
+
+
+def new_token() -> str:
+    """Return a token for a lease that is yet to be acquired."""
+    return os.urandom(8).hex()
 
 
 def release_lease(root: Path, token: str) -> None:

@@ -22,6 +22,7 @@ from slurm_hooks.core.files import decode_versioned
 VERSION = 2  # 2 frames tensors as zip archives, and adds the hints to each rank's pickle
 MANIFEST = "manifest.json"
 INDEX = ".metadata"  # DCP's index of the tensors
+VALUES_FILE = "__0_values.distcp"  # rank 0's values that are not tensors, for DCP's own reader
 # Marks a checkpoint that is being written or deleted. Only those are ever swept away, so one that
 # has lost its manifest, or that another program wrote, is not mistaken for a torn save.
 UNFINISHED = ".unfinished"
@@ -29,6 +30,7 @@ RUN_STATE = ".run"  # beside the checkpoints: the lease, the owning run and the 
 
 _BLANK_CHECKSUM = "0" * 32
 _LABEL = r"[A-Za-z][A-Za-z0-9_-]{0,63}"
+_RANK_IN_NAME = re.compile(r"[0-9]+")
 _STEP_LABEL = re.compile(r"step_([0-9]+)")
 _LABEL_AND_REVISION = re.compile(rf"({_LABEL})(?:\.([0-9]+))?")
 
@@ -140,6 +142,22 @@ def step_of(label: str) -> int | None:
 def skeleton_name(rank: int) -> str:
     """Return the name of the file that holds all of a rank's state but the tensors' data."""
     return f"rank_{rank}.pickle"
+
+
+def tensor_file_name(rank: int, number: int) -> str:
+    """Return the name of one of the files that hold a rank's chunks."""
+    return f"__{rank}_{number}.distcp"
+
+
+def is_tensor_file(name: str) -> bool:
+    """Return whether `tensor_file_name` gives this name."""
+    return name.endswith(".distcp") and name != VALUES_FILE
+
+
+def rank_of_file(name: str) -> int:
+    """Return which rank saves a file of the Checkpointer's."""
+    match = _RANK_IN_NAME.search(name)
+    return int(match[0]) if match else 0
 
 
 def check_name(name: object) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ _SNAPSHOT_OVERHEAD = 0.01
 _SAVE_OVERHEAD = 0.005
 # The ranks need one poll of the store for their proposals, and one for the decision.
 _POLLS_AHEAD = 3
+_COLD_SNAPSHOTS = 2  # the first one in each buffer is slow, as it maps or pins the pages
+_RECENT_SNAPSHOTS = 3
 
 
 class SaveKind(IntEnum):
@@ -30,14 +33,14 @@ class SaveKind(IntEnum):
 
 
 class Interval(NamedTuple):
-    """Holds `every=` as a number of steps or of seconds. With neither, it is "auto"."""
+    """Holds `every=` or `snapshot_every=`, in steps or seconds. With neither, it is "auto"."""
 
     steps: int | None = None
     seconds: float | None = None
 
     @classmethod
-    def parse(cls, every: int | str) -> "Interval":
-        """Validate the argument `every=`."""
+    def parse(cls, every: int | str, name: str = "every") -> "Interval":
+        """Validate the argument of that name."""
         if every == "auto":
             return cls()
         if type(every) is int and every > 0:
@@ -46,7 +49,7 @@ class Interval(NamedTuple):
             return cls(seconds=parse_duration(str(every)))
         except ValueError:
             raise ResurgeError(
-                f'every={every!r} is not a number of steps, a duration such as "10m", or "auto"'
+                f'{name}={every!r} is not a number of steps, a duration such as "10m", or "auto"'
             ) from None
 
     def seconds_until_due(self, cost: float | None, seconds_between_failures: float) -> float:
@@ -61,11 +64,43 @@ class Interval(NamedTuple):
         return min(max(optimum, cost / _SAVE_OVERHEAD), LONGEST_SECONDS)
 
 
+class SnapshotPace:
+    """Spaces snapshots by `snapshot_every=` or else by their steady cost to training.
+
+    That is the least of the recent costs, since planning and other one-off work only ever add.
+    """
+
+    def __init__(self, every: Interval, known_cost: float, seconds_between_failures: float) -> None:
+        self.every, self._mtbf = every, seconds_between_failures
+        self._costs = deque([known_cost] if known_cost else [], _RECENT_SNAPSHOTS)
+        self._taken = 0
+
+    @property
+    def steady_cost(self) -> float:
+        """The seconds of training that a snapshot costs, or 0 while that is not known."""
+        return min(self._costs, default=0)
+
+    def record(self, cost: float) -> None:
+        """Take note of what a snapshot has cost."""
+        self._taken += 1
+        if self._taken > _COLD_SNAPSHOTS:
+            self._costs.append(cost)
+
+    def seconds_until_next(self) -> float:
+        """Return the time from one snapshot to the next."""
+        if self.every.steps or self.every.seconds:
+            return self.every.seconds or math.inf
+        if not self._taken:
+            return SHORTEST_SNAPSHOT_SECONDS
+        return seconds_until_snapshot(self.steady_cost, self._mtbf)
+
+
 class SaveSchedule:
     """Tracks what is due. Every rank checks the step counts, but only rank 0 the clock."""
 
     def __init__(self, every: Interval, keep_every: int, seconds_between_failures: float) -> None:
         self._every, self._keep_every = every, keep_every
+        self.pace = SnapshotPace(Interval(), 0, 0)
         self._mtbf = seconds_between_failures
         self.start(0)
 
@@ -73,16 +108,18 @@ class SaveSchedule:
         """Start the timers, with training at `step`."""
         self._since, self._since_step = time.monotonic(), step
         self._save_at = self._since + self._every.seconds_until_due(None, self._mtbf)
-        self._snapshot_at = self._since + SHORTEST_SNAPSHOT_SECONDS
+        self._snapshot_at = self._since + self.pace.seconds_until_next()
 
     def is_milestone(self, step: int) -> bool:
         """Return whether `keep_every` asks to keep this step for good."""
         return self._keep_every > 0 and step % self._keep_every == 0
 
-    def is_due_by_step(self, step: int) -> bool:
-        """Return whether `every` or `keep_every` asks for a save of this very step."""
-        steps, milestones = self._every.steps, self._keep_every
-        return bool((steps and not step % steps) or (milestones and not step % milestones))
+    def due_by_step(self, step: int) -> SaveKind:
+        """Return what `every`, `keep_every` or `snapshot_every` asks for at this very step."""
+        steps, milestones, snapshots = self._every.steps, self._keep_every, self.pace.every.steps
+        if (steps and not step % steps) or (milestones and not step % milestones):
+            return SaveKind.SAVE
+        return SaveKind.SNAPSHOT if snapshots and not step % snapshots else SaveKind.NOTHING
 
     def due_by_clock(self, step: int, poll_seconds: float, snapshots: bool) -> tuple[SaveKind, int]:
         """Return what is due, and how many steps ahead to propose it so that no rank must wait."""
@@ -100,9 +137,14 @@ class SaveSchedule:
     def on_saved(self, step: int, save_cost: float | None, snapshot_cost: float) -> None:
         """Restart the timers. `save_cost` is None after a snapshot or a named save."""
         self._since, self._since_step = time.monotonic(), step
-        self._snapshot_at = self._since + seconds_until_snapshot(snapshot_cost)
+        self.pace.record(snapshot_cost)
+        self._snapshot_at = self._since + self.pace.seconds_until_next()
         if save_cost is not None:
             self._save_at = self._since + self._every.seconds_until_due(save_cost, self._mtbf)
+
+    def save_soon(self) -> None:
+        """Make a save due, in the place of the first snapshot."""
+        self._save_at = min(self._save_at, self._since + SHORTEST_SNAPSHOT_SECONDS)
 
     def due_in(self, seconds: float, *, is_durable: bool) -> None:
         """Make the next save due in `seconds`, or the next snapshot if not `is_durable`."""
@@ -117,9 +159,10 @@ def best_interval(cost: float, seconds_between_failures: float) -> float:
     return math.sqrt(2 * cost * seconds_between_failures)
 
 
-def seconds_until_snapshot(cost: float) -> float:
-    """Return the time until the next snapshot, given the training time that the last one cost."""
-    return max(cost / _SNAPSHOT_OVERHEAD, SHORTEST_SNAPSHOT_SECONDS)
+def seconds_until_snapshot(cost: float, seconds_between_failures: float = 0) -> float:
+    """Return the time between snapshots of this cost. A job that keeps failing gets more."""
+    optimum = best_interval(cost, seconds_between_failures) or math.inf
+    return max(min(cost / _SNAPSHOT_OVERHEAD, optimum), SHORTEST_SNAPSHOT_SECONDS)
 
 
 def seconds_until_retry(failed_saves: int) -> float:

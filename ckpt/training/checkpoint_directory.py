@@ -5,14 +5,14 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
-from ckpt.ipc import own_status_block
+from ckpt.ipc import await_flush, node_buffers, own_status_block
 from ckpt.runs import identity, retry
 from ckpt.runs.job_context import CurrentRun, retry_limits
 from ckpt.runs.record import History
@@ -23,11 +23,14 @@ from ckpt.storage.commit import (
     DirectoryWriter,
     Lease,
     LeaseHolder,
+    new_token,
 )
 from ckpt.storage.directory import Checkpoint, Checksums, CorruptCheckpoint, Manifest, is_dir
 from ckpt.storage.mirror import Mirror
+from ckpt.storage.snapshot import Destination
 from ckpt.training.collectives import StoreCollectives
 from ckpt.training.heartbeat import WorkerReporter
+from ckpt.transfer import SnapshotOffer, SnapshotReader, take_offer
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError, is_disk_full
@@ -70,9 +73,13 @@ class CheckpointDirectory:
             self._run = reporter.run
         self._lease: Lease | None = None
         self.mirror: Mirror | None = None
-        self.path, self._job_run, self.run_id = collectives.run_on_rank0(
-            "Checkpointer()", lambda: self._create(template, mirror, run)
+        self._background_lease: threading.Thread | None = None
+        self._has_lost_snapshot = self._has_caught_up = False
+        offer = take_offer()
+        self.path, self._requested, self._job_run, self.run_id, is_ours = collectives.run_on_rank0(
+            "Checkpointer()", lambda: self._create(template, mirror, run, offer)
         )
+        self.offer = offer if is_ours else None  # until it is accepted or declined
         self.writer = DirectoryWriter(os.fsencode(self.path), "", keep)
         self._lock = self.mirror.lock if self.mirror else threading.Lock()
         self._in_use: set[Path] = self.mirror.in_use if self.mirror else set()
@@ -84,10 +91,38 @@ class CheckpointDirectory:
 
     def acquire_lease(self) -> None:
         """Collective: become the directory's only writer, or raise DiskFull or ResurgeError."""
+        self.decline_offer()
         self.writer = self._collectives.run_on_rank0(_START, self._take_lease)
+
+    def accept_offer(self, step: int) -> None:
+        """Collective: go on from the snapshot. The lease is taken later, as the disk may hang."""
+        self.offer, own_status_block().must_resume = None, False
+        token = self._collectives.run_on_rank0("restore()", new_token)
+        self.writer = msgspec.structs.replace(self.writer, token=token)
+        if self._collectives.rank == 0:
+            self._reporter.restored_from_memory(step)
+            self._background_lease = threading.Thread(target=self._try_lease, daemon=True)
+            self._background_lease.start()
+
+    def decline_offer(self) -> None:
+        """Collective: have the launchers write their snapshot to disk, before it is overwritten."""
+        if self.offer:
+            self.offer = None
+            self._collectives.run_on_rank0(_START, await_flush)
+
+    def fall_back_to_disk(self, error: CorruptCheckpoint) -> None:
+        """Collective: give up the snapshot, of which some may be in the script's tensors now."""
+        self._reporter.warn(f"cannot restore from memory ({error}); all ranks resume from disk")
+        self._has_lost_snapshot = True
+        self.decline_offer()
+
+    def destination(self, manifest: Manifest) -> Destination:
+        """Return what a launcher needs to turn a snapshot into a checkpoint here."""
+        return Destination(manifest, self.writer, self._requested, self._job_run.text)
 
     def require_empty(self) -> None:
         """Collective: refuse to start a new run over existing checkpoints."""
+        self.decline_offer()
         if self._collectives.run_on_rank0(_START, lambda: directory.steps(self.path)):
             raise ResurgeError(
                 f"{self.path} holds checkpoints; call restore() first, or use a new directory"
@@ -115,6 +150,10 @@ class CheckpointDirectory:
                 f"every checkpoint in {self.path} is corrupt ({details}); "
                 "restore one from a backup, or move them away to start over"
             )
+        if self._has_lost_snapshot:  # the next workers start with tensors of their own
+            raise ResurgeError(
+                f"the snapshot is lost, and {self.path} is empty", cause=Cause.NETWORK
+            )
         on_rank0(partial(self._check_against_record, None))
         return None
 
@@ -132,11 +171,11 @@ class CheckpointDirectory:
             return checkpoint._replace(path=self.mirror.fetch(checkpoint, self._take_lease()))
         return checkpoint
 
-    def require_same_run(self, checkpoint: Checkpoint, manifest: Manifest) -> None:
+    def require_same_run(self, checkpoint: Path, manifest: Manifest) -> None:
         """Refuse a checkpoint that another run or array task has saved."""
         if reason := identity.refusal_reason(manifest, self._job_run, identity.array_task()):
             raise ResurgeError(
-                f"{checkpoint.path} is another run's: {reason}; put {{run}} in the directory's path"
+                f"{checkpoint} is another run's: {reason}; put {{run}} in the directory's path"
             )
 
     def report_restored(
@@ -149,6 +188,7 @@ class CheckpointDirectory:
 
     def begin(self, manifest: Manifest) -> Path:
         """Rank 0: begin a commit, and return the path that the ranks write their files into."""
+        self._await_lease()
         with self._lock:
             if self._lease and not directory.exists(self.path / directory.RUN_STATE):
                 self._lease.recreate()
@@ -180,6 +220,14 @@ class CheckpointDirectory:
             with suppress(OSError), self._lock:
                 self.writer.sweep()
 
+    def is_ready_to_catch_up(self) -> bool:
+        """Return True once after a restore from memory, when the disk has answered."""
+        thread = self._background_lease
+        if self._has_caught_up or not thread or thread.is_alive():
+            return False
+        self._has_caught_up = True
+        return True
+
     def has_just_vanished(self) -> bool:
         """Return True once after the directory has been deleted, which leaves the run unsaved."""
         if not (self._lease and self._lease.has_vanished):
@@ -206,7 +254,7 @@ class CheckpointDirectory:
 
     def catch_up_mirror(self) -> None:
         """Start uploading what the launcher has flushed, or an earlier attempt did not upload."""
-        if self.mirror:
+        if self.mirror and self._lease:
             found = list(filter(directory.is_committed, directory.checkpoints(self.path)))
             for checkpoint in reversed(found):
                 self.mirror.enqueue(self.writer, checkpoint)
@@ -229,14 +277,28 @@ class CheckpointDirectory:
             self._lease.close(leave_to_launcher=leave_to_launcher)
 
     def _create(
-        self, template: str, mirror: str | None, run: identity.RunId | None
-    ) -> tuple[Path, identity.RunId, str]:
+        self,
+        template: str,
+        mirror: str | None,
+        run: identity.RunId | None,
+        offer: SnapshotOffer | None,
+    ) -> tuple[Path, bytes, identity.RunId, str, bool]:
+        """Return the path, the same as requested, both run ids, and whether the offer is for it."""
         run = run or identity.run_id(self._run.record)
+        requested = os.fsencode(Path(template.replace("{run}", run.text)).absolute())
+        if mirror:
+            self.mirror = Mirror(mirror.replace("{run}", run.text))
+        if offer:
+            with (
+                suppress(CorruptCheckpoint),
+                closing(SnapshotReader(offer, node_buffers(), 0)) as of,
+            ):
+                if of.destination.requested_path == requested:
+                    return of.destination.writer.path, requested, run, of.manifest.run, True
+            await_flush()  # it is of another of the script's directories, or out of reach
         path = identity.expand_path(template, run)
         if warning := identity.dated_directory_warning(str(path)):
             self._reporter.warn(warning)
-        if mirror:
-            self.mirror = Mirror(mirror.replace("{run}", run.text))
         try:  # now, so that a wrong path does not come to light only at the first save
             if not is_dir(path):
                 path.mkdir(parents=True, exist_ok=True)
@@ -248,22 +310,38 @@ class CheckpointDirectory:
         if "{run}" in template + (mirror or "") and not run.stable:
             setting = f"{identity.RUN_ID_VARIABLE}={run.text}"
             log.info("this is run %s; set %s to resume it", run.text, setting)
-        return path, run, run_id_in(path, run)
+        return path, requested, run, run_id_in(path, run), False
 
     def _take_lease(self) -> DirectoryWriter:
-        run, restarts = self._job_run.text, own_status_block().restarts
         try:
-            if not self._lease:
-                identity.require_unowned(self.path, run, self._run)
-                holder = LeaseHolder(run=run, attempt=self._run.attempt, restarts=restarts)
-                self._lease = Lease(self.path, holder)
-            identity.write_owner(self.path, run, self._run)
+            self._await_lease()
+            lease = self._acquire()
         except OSError as error:
             problem = f"cannot write in {self.path}: {error.strerror}"
             if is_disk_full(error):
                 raise DiskFull(f"{problem}; free disk space there, and resume") from None
             raise ResurgeError(f"{problem}; get permission, or choose another directory") from None
-        return msgspec.structs.replace(self.writer, token=self._lease.token)
+        return msgspec.structs.replace(self.writer, token=lease.token)
+
+    def _acquire(self) -> Lease:
+        run, restarts = self._job_run.text, own_status_block().restarts
+        if not self._lease:
+            identity.require_unowned(self.path, run, self._run)
+            holder = LeaseHolder(run=run, attempt=self._run.attempt, restarts=restarts)
+            self._lease = Lease(self.path, holder, self.writer.token)
+        identity.write_owner(self.path, run, self._run)
+        return self._lease
+
+    def _try_lease(self) -> None:
+        with suppress(OSError, ResurgeError):  # the first save tries again, and reports it
+            self._acquire()
+            self.catch_up_mirror()
+
+    def _await_lease(self) -> None:
+        if self._background_lease:
+            self._background_lease.join()
+            if not self._lease:
+                self._acquire()
 
     def _candidates(self) -> list[Checkpoint]:
         """Return the steps in the directory and in the mirror, newest first."""
@@ -340,7 +418,9 @@ def _lost_progress(
     history: History, attempt: Attempt | None, path: str, found: int | None
 ) -> str | None:
     """Return a warning if the run record has a later step than `found`. Raise if all are gone."""
-    saves = history.all(Kind.SAVED, Kind.RESTORED)
+    events = history.all(Kind.SAVED, Kind.RESTORED)
+    # A restore from memory names no directory, and shows nothing of what is on disk.
+    saves = [e for e in events if e.kind is Kind.SAVED or e.payload(CheckpointInfo).directory]
     if not saves:
         if found is None and history.last(Kind.TRAINING):
             return "STARTING OVER FROM STEP 0: this run never committed a checkpoint"

@@ -14,15 +14,13 @@ from ckpt.ipc import WorkerActivity
 from ckpt.runs import identity
 from ckpt.storage import save_interval
 from ckpt.storage.directory import Manifest
-from ckpt.storage.save_interval import Interval, SaveKind, SaveSchedule
+from ckpt.storage.save_interval import Interval, SaveKind, SaveSchedule, SnapshotPace
 from ckpt.training.checkpoint_directory import CheckpointDirectory, DiskFull
 from ckpt.training.heartbeat import WorkerReporter
 from ckpt.training.runtime import RankRuntime, RankState
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.slurm.model import current_attempt
-
-_COLD_SNAPSHOTS = 2  # the first snapshot in each buffer is slow, as it maps the pages
 
 
 class RuntimeOptions(NamedTuple):
@@ -95,8 +93,18 @@ class CheckpointRuntime(RankRuntime):
             raise
         self.retries = SaveRetryState(self.directory, self.schedule, self.reporter)
         self._array_task, self._attempt = identity.array_task(), current_attempt()
-        self._results = 0
         self._has_checkpoint = False
+
+    def pace_snapshots(self, every: Interval) -> None:
+        """Collective: take `snapshot_every=`, and what the launcher knows from earlier workers."""
+        status = self._status
+        if every.steps and not self.collectives.gather_broadcast(
+            "Checkpointer()", lambda: bool(status.pid), all
+        ):
+            every = Interval()  # only a launcher could use a snapshot
+        self.schedule.pace = SnapshotPace(
+            every, status.snapshot_cost, status.seconds_between_failures
+        )
 
     def acquire_lease(self) -> None:
         """Collective: become the directory's writer. On a full disk, wait as a save would."""
@@ -141,13 +149,14 @@ class CheckpointRuntime(RankRuntime):
 
     def record_result(self, result: SaveResult) -> None:
         """Schedule the next save or the retry. Raise if saves have failed too often."""
-        self._results += 1
         if result.error:
             self.retries.on_failure(result, result.error)
             return
         is_step_save = result.is_durable and result.manifest.name is None
-        snapshot_cost = result.snapshot_cost if self._results > _COLD_SNAPSHOTS else 0
-        self.schedule.on_saved(self.step, result.cost if is_step_save else None, snapshot_cost)
+        self.schedule.on_saved(
+            self.step, result.cost if is_step_save else None, result.snapshot_cost
+        )
+        self._status.snapshot_cost = self.schedule.pace.steady_cost
         if is_step_save:
             self._has_checkpoint, self._status.save_cost = True, result.cost
         if result.is_durable:
@@ -192,6 +201,8 @@ class CheckpointRuntime(RankRuntime):
     def _due_by_clock(self, *, can_snapshot: bool) -> tuple[SaveKind, int]:
         if self.directory.has_just_vanished():
             self.schedule.due_in(0, is_durable=True)
+        if self.directory.is_ready_to_catch_up():
+            self.schedule.save_soon()
         return super()._due_by_clock(can_snapshot=can_snapshot)
 
     def _before_abort(self, error: BaseException) -> None:

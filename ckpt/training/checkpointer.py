@@ -15,7 +15,7 @@ import torch
 from ckpt.ipc import WorkerActivity, own_status_block
 from ckpt.runs import identity
 from ckpt.storage.directory import check_name
-from ckpt.storage.save_interval import SaveKind
+from ckpt.storage.save_interval import Interval, SaveKind
 from ckpt.training.checkpoint_runtime import CheckpointRuntime, RuntimeOptions, parse_path
 from ckpt.training.data.resume import DataloaderResume
 from ckpt.training.load.loader import CheckpointLoader
@@ -40,6 +40,7 @@ class Checkpointer:
         state: Names mapped to modules, optimizers, anything else with `state_dict` and
             `load_state_dict`, or plain dicts. All are restored in place.
         every: Save after this many steps, after a duration such as "10m", or "auto".
+        snapshot_every: The same for snapshots in memory, which `resurge run` restarts from.
         keep: How many checkpoints to keep.
         keep_every: Also save each multiple of this step, and never delete it.
         blocking: Copy everything inside `step()`, for loops that change weights outside an
@@ -57,6 +58,7 @@ class Checkpointer:
         state: Mapping[str, Any],
         *,
         every: int | str = "auto",
+        snapshot_every: int | str = "auto",
         keep: int = 3,
         keep_every: int | None = None,
         blocking: bool = False,
@@ -67,6 +69,7 @@ class Checkpointer:
         flops_per_step: float = 0,
     ) -> None:
         options = RuntimeOptions.parse(directory, every, keep, keep_every)
+        snapshot_interval = Interval.parse(snapshot_every, "snapshot_every")
         check_flops(flops_per_step)
         require_process_group("Checkpointer")
         flat_config = None if config is None else identity.flatten_config(config)
@@ -77,6 +80,7 @@ class Checkpointer:
             options, mirror=mirror, flops_per_step=flops_per_step
         )
         own_status_block().is_observed = False
+        runtime.pace_snapshots(snapshot_interval)
         runtime.heartbeat.watch(module.root for module in objects.modules.values())
         self._data = DataloaderResume(objects, lambda: self._optimizer_hook.end_epoch())
         self._saver = runtime.backend = Saver(runtime, objects, self._data, flat_config, blocking)
@@ -113,12 +117,15 @@ class Checkpointer:
         runtime, loader = self._runtime, self._loader
         if runtime.state is not RankState.NEW:
             raise ResurgeError("call restore() once, before the first step() or save()")
-        runtime.acquire_lease()
         self._objects.record_initial_state()
-        if (step := loader.load_newest(self._saver.snapshot_buffers())) is not None:
-            runtime.on_restored(step)
-        elif self._init_from is not None:
-            loader.load_initial_weights(Path(self._init_from))
+        if (step := loader.load_snapshot()) is not None:
+            runtime.on_restored(step, RankState.TRAINING)  # so that close() saves it
+        else:
+            runtime.acquire_lease()
+            if (step := loader.load_newest()) is not None:
+                runtime.on_restored(step)
+            elif self._init_from is not None:
+                loader.load_initial_weights(Path(self._init_from))
         if loader.local_bytes:
             self._saver.reserve(loader.local_bytes)
         runtime.begin_training()
@@ -149,8 +156,10 @@ class Checkpointer:
         saver.losses.record(runtime.step, loss, is_applied=hook.end_iteration())
         if saver.job and saver.job.done():
             saver.wait_for_save()
+        # Snapshots at every step may leave no gap, and must not keep a save from falling due.
+        is_in_the_way = saver.is_job_durable or not runtime.schedule.pace.every.steps
         action = runtime.next_action(
-            is_saving=bool(saver.job),
+            is_saving=bool(saver.job) and is_in_the_way,
             can_snapshot=saver.can_snapshot(),
             # The optimizers' state has its full size only after their first step.
             needs_plan=hook.ended_with_update and not self._has_planned_optimizer_state,
@@ -209,7 +218,7 @@ class Checkpointer:
             self._saver.start()  # the state that is about to be replaced
             runtime.require_saved()
         with runtime.heartbeat.during(WorkerActivity.SAVING):
-            step = self._loader.load_named(name, self._saver.snapshot_buffers())
+            step = self._loader.load_named(name)
         if runtime.state is RankState.NEW:  # a script that only evaluates makes no steps to watch
             own_status_block().activity = WorkerActivity.UNKNOWN
         self._saver.discard_unsaved()
@@ -262,6 +271,8 @@ class Checkpointer:
         self._deferred, self._is_deferred_explicit = SaveKind.NOTHING, False
         if self._optimizer_hook.ended_with_update or action is SaveKind.PREPARE:
             self._has_planned_optimizer_state = True
+        if action is SaveKind.SNAPSHOT and not saver.is_worth_a_snapshot():
+            return
         if action is SaveKind.PREPARE or (action is SaveKind.SNAPSHOT and not saver.has_plan()):
             saver.prepare()
             return

@@ -27,6 +27,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
 from torch.serialization import MAGIC_NUMBER, PROTOCOL_VERSION
 
+from ckpt.storage.directory import VALUES_FILE
 from ckpt.training import allow_list
 from ckpt.training.state.tensors import (
     LARGE_ARRAY_BYTES,
@@ -45,7 +46,6 @@ from ckpt.training.state.tensors import (
 from ckpt.training.torch_internals import StorageInfo, rebuild_tensor
 from slurm_hooks.core.errors import ResurgeError
 
-VALUES_FILE = "__0_values.distcp"  # rank 0's values that are not tensors, for DCP's own reader
 NESTED_PATH = RESERVED_NAME, "nested"  # where large tensors go that were found within other values
 _UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, RuntimeError, ValueError)
 
@@ -78,6 +78,7 @@ class TensorEntry(NamedTuple):
     strides: Shape | None = None
     requires_grad: bool = False
     is_parameter: bool = False
+    chunks: tuple[tuple[Any, ...], ...] = ()  # each `StoredChunk` of it in this rank's own files
 
 
 class CompositeEntry(NamedTuple):

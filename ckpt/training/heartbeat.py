@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
-from ckpt.ipc import WorkerActivity, own_status_block
+from ckpt.ipc import WorkerActivity, await_release, own_status_block
 from ckpt.runs.job_context import CurrentRun
 from ckpt.training.torch_internals import current_backward_pass, queue_callback
 from slurm_hooks.core.config import Config
@@ -27,7 +27,6 @@ from slurm_hooks.core.log import log
 from slurm_hooks.core.payloads import CheckpointInfo
 
 _NO_BACKWARD_PASS = -1
-_START_GATE_POLL_SECONDS = 0.002
 
 
 class WorkerReporter:
@@ -54,6 +53,12 @@ class WorkerReporter:
             log.info("%s", reason)
             where = one_line(str(directory)) if directory else None
             self.run.emit(kind, reason, payloads=[CheckpointInfo(step, where)])
+
+    def restored_from_memory(self, step: int) -> None:
+        """Report that `step`, which may not be on disk, has been restored from a snapshot."""
+        if self.run:
+            log.info("%s", reason := f"restored step {step} from memory")
+            self.run.emit(Kind.RESTORED, reason, payloads=[CheckpointInfo(step)])
 
 
 class Heartbeat:
@@ -110,10 +115,9 @@ class Heartbeat:
             yield
 
     def await_launcher(self) -> None:
-        """Block until the launcher has flushed the snapshot that this worker will resume from."""
+        """Block until the launcher has recorded this start, and lets the worker restore."""
         with self.during(WorkerActivity.SAVING):
-            while self._status.must_wait:
-                time.sleep(_START_GATE_POLL_SECONDS)
+            await_release()
 
     def close(self) -> None:
         """Remove the hooks, and tell the launcher to expect no more steps."""

@@ -145,7 +145,7 @@ class RankRuntime:
             if needs_plan and not wanted:
                 wanted, lead = SaveKind.PREPARE, 0
         agreed = self._consensus.after_step(wanted, lead)
-        return max(agreed, SaveKind.SAVE) if self.schedule.is_due_by_step(self.step) else agreed
+        return max(agreed, self.schedule.due_by_step(self.step))
 
     def finish(self) -> None:
         """Collective: close after training has ended."""

@@ -40,7 +40,7 @@ _CONF_KEYS = (
 )
 _OUR_FLAGS = (
     *("spares", "retry", "hang-timeout", "peer-timeout", "no-warm-start", "peak-tflops", "config"),
-    *("checkpoints", "preload", "no-observe"),
+    *("checkpoints", "preload", "no-observe", "peer-copy-rate"),
 )
 # Commands that would start a launcher of their own, and the module that their workers would run
 _TRAINING_MODULES = {
@@ -147,6 +147,13 @@ class _TorchrunCommand(click.Command):
 )
 @_flag("no-observe", is_flag=True, help="Do not watch an unchanged script for steps and hangs.")
 @_seconds_flag("peer-timeout", 3, "When a node with no heartbeat counts as lost. Default: 15.", 15)
+@_flag(
+    "peer-copy-rate",
+    metavar="GB/S",
+    type=click.FloatRange(0, 1e6),
+    default=2,
+    help="The rate at which snapshots are copied to another node, or 0 for no copies. Default: 2.",
+)
 @_seconds_flag("shutdown-timeout", 0, "Time for the last save. Default: Slurm's grace time.")
 @_flag("no-warm-start", is_flag=True, help="Import torch in each worker, with no fork server.")
 @_flag(
@@ -217,6 +224,7 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> None:
         kind=kind,
         preload=_parse_modules(flags["preload"]),
         observe=not flags["no_observe"],
+        peer_copy_rate=flags["peer_copy_rate"] * 1e9,
         checkpoints=_parse_checkpoints(flags["checkpoints"]),
         is_hang_timeout_given=hang_timeout_source is not ParameterSource.DEFAULT,
         nproc_per_node=_parse_nproc(flags["nproc_per_node"]),

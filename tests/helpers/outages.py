@@ -17,8 +17,11 @@ def can_lose_mounts():
 
 
 @contextmanager
-def lost_mount(folder):
-    """Make all of `folder` fail with ENOTCONN, as when a FUSE file system's daemon has died."""
+def lost_mount(folder, *, hangs=False):
+    """Make all of `folder` fail with ENOTCONN, as when a FUSE file system's daemon has died.
+
+    With `hangs`, every call blocks instead, as when that daemon is stuck, and fails at the end.
+    """
     if not can_lose_mounts():
         pytest.skip("needs root and /dev/fuse")
     libc = ctypes.CDLL(None, use_errno=True)
@@ -26,10 +29,12 @@ def lost_mount(folder):
         options = f"fd={device.fileno()},rootmode=40000,user_id=0,group_id=0,allow_other"
         if libc.mount(b"lost", os.fsencode(folder), b"fuse", 0, options.encode()):
             pytest.skip(f"cannot mount: {os.strerror(ctypes.get_errno())}")
-    try:
-        yield
-    finally:
-        libc.umount2(os.fsencode(folder), _MNT_DETACH)
+        if not hangs:
+            device.close()
+        try:
+            yield
+        finally:
+            libc.umount2(os.fsencode(folder), _MNT_DETACH)
 
 
 def own_memory_cgroup():

@@ -24,7 +24,7 @@ _FORKS.set_forkserver_preload(
         "torch._dynamo",
         "torch.distributed.fsdp",
         "torchdata.stateful_dataloader",
-        "ckpt.launcher.snapshot_flush",
+        "ckpt.launcher.agent",
         "ckpt.training.checkpointer",
     ]
 )

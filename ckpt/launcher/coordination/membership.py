@@ -23,6 +23,7 @@ from ckpt.launcher.protocol import AgentStatus, AnyCommand, CoordinationStore, R
 from ckpt.launcher.topology import TOPOLOGY_VARIABLE, Topology
 from ckpt.runs.job_context import CurrentRun
 from ckpt.runs.job_key import KEY_VARIABLE, JobKey
+from ckpt.transfer import Connection, Hold
 from slurm_hooks.core.log import log
 from slurm_hooks.slurm.client import SlurmError
 
@@ -140,10 +141,13 @@ class Membership:
     wakeup: threading.Event  # set when the leader's own agent has sent an urgent status
     on_loss: Callable[[AgentStatus], None]
     clock: Callable[[], float]  # starts at 0
+    await_exit: Callable[[Endpoint], bool]  # blocks, as the function of that name does
 
     def __post_init__(self) -> None:
         self.known: dict[int, AgentStatus] = {}
         self.alive: dict[int, AgentStatus] = {}
+        self._watched: set[int] = set()
+        self._ended: set[int] = set()  # those whose process is known to be gone
         self._stuck: dict[int, int] = {}  # as on a dead mount, with the command that each owes
         self._silence = defaultdict[int, protocol.StalenessTimer](protocol.StalenessTimer)
         self._revision, self._read_at = object(), 0.0
@@ -202,7 +206,8 @@ class Membership:
         """Read the statuses if any may have changed, and return whether they were read."""
         revision, now = self.store.revision(), self.clock()
         is_recent = now < self._read_at + _HEARTBEAT_SECONDS - _POLL_SECONDS / 2
-        if revision == self._revision and is_recent:
+        ended = set(self._ended)  # before the statuses, which show whether they exited on purpose
+        if revision == self._revision and is_recent and ended.isdisjoint(self.alive):
             return False
         self._revision, self._read_at = revision, now
         self.known = {a.id: a for a in map(protocol.decode_status, self.store.statuses())}
@@ -212,12 +217,41 @@ class Membership:
             for agent in self.known.values()
             if self._silence[agent.id].seconds(agent.heartbeat, now) <= self.peer_timeout
             and agent.last_applied >= self._stuck.get(agent.id, 0)
-            and not agent.has_exited
+            and not (agent.has_exited or agent.id in ended)
         }
+        for agent_id in self.alive.keys() - self._watched - {self.leader_id}:
+            self._watched.add(agent_id)
+            threading.Thread(target=self._watch, args=[self.alive[agent_id]], daemon=True).start()
         for agent_id in were_alive.keys() - self.alive.keys():
             if (agent := self.known.get(agent_id)) and not agent.has_exited:
                 self.on_loss(agent)
         return True
+
+    def _watch(self, agent: AgentStatus) -> None:
+        if agent.snapshot_endpoint and self.await_exit(agent.snapshot_endpoint):
+            self._ended.add(agent.id)
+            self.wakeup.set()
+
+
+def await_exit(secret: str, launcher: Endpoint) -> bool:
+    """Block until a launcher's process has ended. Return False if that cannot be seen from here.
+
+    The kernel closes a dead process's connections at once. A node that loses its power or its
+    network closes nothing, and is noticed by its heartbeat.
+    """
+    has_connected = False
+    while True:
+        try:
+            connection = Connection.to(launcher, secret)
+        except OSError as error:
+            return has_connected and isinstance(error, ConnectionError)
+        with connection, suppress(OSError):
+            connection.call(Hold())
+            has_connected = True
+            connection.stream.settimeout(None)
+            connection.stream.recv(1)
+        if not has_connected:
+            return False
 
 
 def complete_nodes(agents: Iterable[AgentStatus]) -> dict[str, list[AgentStatus]]:

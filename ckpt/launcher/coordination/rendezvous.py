@@ -46,6 +46,11 @@ class RendezvousInfo(NamedTuple):
     server: object = None  # keeps the store alive, in the launcher that serves it
     address_file: Path | None = None
 
+    @property
+    def transfer_secret(self) -> str:
+        """The secret for connections to the launchers' snapshots, which workers get too."""
+        return self.key.derive("transfer")
+
     def connect(self) -> CoordinationStore:
         """Open a connection to the store, for one thread."""
         return SignedStore(self.backend(), self.key)

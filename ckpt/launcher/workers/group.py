@@ -31,9 +31,8 @@ from ckpt.launcher.options import LaunchOptions, LogOptions
 from ckpt.launcher.protocol import StalenessTimer, StartWorkers, WorkerFailure, WorkerState
 from ckpt.launcher.workers import entrypoint, forkserver, gpus, stack_dumps, warm_start
 from ckpt.launcher.workers.observer import ProcessActivity
-from ckpt.runs.job_key import KEY_VARIABLE
-from ckpt.storage.io import SnapshotBuffer
 from ckpt.storage.memory_limit import Cgroup
+from ckpt.storage.snapshot import SnapshotBuffer
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import RetryConfig
 from slurm_hooks.core.errors import ResurgeError
@@ -220,7 +219,10 @@ class WorkerGroup:
         self._cgroup, self._earlier_oom_kills = Cgroup(), 0
 
     def start(
-        self, start: StartWorkers, assignment: protocol.RankAssignment | None, secret: str
+        self,
+        start: StartWorkers,
+        assignment: protocol.RankAssignment | None,
+        own_variables: Mapping[str, str],
     ) -> None:
         """Start a new generation. A spare has no assignment, and starts nothing."""
         self._workers, self.are_running = [], assignment is not None
@@ -229,9 +231,11 @@ class WorkerGroup:
         options = self._options
         self._earlier_oom_kills = self._cgroup.oom_kills()
         for index, block in enumerate(self.status_blocks):
-            needs_cold_start = block.needs_cold_start
+            needs_cold_start, snapshot_cost = block.needs_cold_start, block.snapshot_cost
             ctypes.memset(ctypes.addressof(block), 0, ctypes.sizeof(block))
-            block.needs_cold_start = needs_cold_start
+            block.needs_cold_start, block.snapshot_cost = needs_cold_start, snapshot_cost
+            block.seconds_between_failures = start.seconds_between_failures
+            block.has_partner = assignment.agent_id in start.partners
             block.is_short_of_memory = self.is_short_of_memory
             block.restarts, block.saved_step, block.must_wait = start.restarts, -1, True
             block.is_observed, block.hang_timeout = options.is_observed, options.hang_timeout
@@ -246,7 +250,7 @@ class WorkerGroup:
             worker = _Worker(rank, block, streams, path / "error.json", activity)
             gpu = index if self._has_own_gpus else local_rank
             own = _torchrun_variables(options, start, assignment, index, gpu)
-            own |= {"TORCHELASTIC_ERROR_FILE": str(worker.error_file), KEY_VARIABLE: secret}
+            own |= {"TORCHELASTIC_ERROR_FILE": str(worker.error_file), **own_variables}
             variables = _unless_set(start.variables, os.environ)
             variables |= {name: os.fsencode(value) for name, value in own.items()}
             cpus = self._cpus[gpu] if gpu < len(self._cpus) else frozenset()
@@ -259,7 +263,7 @@ class WorkerGroup:
     def release(self, *, must_resume: bool) -> None:
         """Let the workers' Checkpointers restore."""
         for block in self.status_blocks:
-            block.must_resume, block.must_wait = must_resume, False
+            block.must_resume, block.needs_flush, block.must_wait = must_resume, False, False
 
     def poll(self, now: float) -> list[WorkerState]:
         """Return each worker's state, or raise `ForkServerDied`."""
@@ -350,6 +354,7 @@ class WorkerGroup:
             is_observed=block.is_observed,
             long_call=WorkerActivity(block.long_call),
             has_started_afresh=block.has_started_afresh,
+            needs_flush=block.needs_flush,
             idle_seconds=idle,
             stopped_seconds=unchanged if is_stopped else 0,
             step=block.step,

@@ -251,7 +251,7 @@ class ExternalCheckpointer(SaveBackend):
                 f"{path} is in the format of {manifest.framework or 'the Checkpointer'}, "
                 f"not of {self._framework}; use another directory"
             )
-        self._runtime.directory.require_same_run(checkpoint, manifest)
+        self._runtime.directory.require_same_run(checkpoint.path, manifest)
         if manifest.world_size != ranks.size:
             raise ResurgeError(
                 f"{path} was saved with a world size of {manifest.world_size}, and this job's "

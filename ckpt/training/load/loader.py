@@ -1,23 +1,25 @@
 """Loads a checkpoint into the script's objects, after checking that it is this run's."""
 
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from ckpt.ipc import node_buffers
 from ckpt.runs.identity import config_difference
 from ckpt.storage.directory import Checkpoint, CorruptCheckpoint, Manifest, resolve_checkpoint
-from ckpt.storage.io import SnapshotBuffer
 from ckpt.training.checkpoint_runtime import CheckpointRuntime
 from ckpt.training.data.resume import DataloaderResume
 from ckpt.training.instrumentation import OptimizerStepHook
-from ckpt.training.load.reader import NativeDcpReader, open_checkpoint
+from ckpt.training.load.reader import CheckpointReader, NativeDcpReader, open_checkpoint
 from ckpt.training.load.state_dict import LoadedState, load_native_dcp, load_state, load_weights
 from ckpt.training.save.plan import saved_buffer_size
 from ckpt.training.state.modules import param_groups_in
 from ckpt.training.state.objects import TrainingState, set_rng_state
 from ckpt.training.state.tensors import FlatStateDict, to_fqn
+from ckpt.transfer import SnapshotReader
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.log import log
 
@@ -53,22 +55,39 @@ class CheckpointLoader:
         self._config, self._allow_config_change = config, allow_config_change
         self.local_bytes = 0  # what this rank wrote of the checkpoint that the run resumed from
 
-    def load_newest(self, buffers: list[SnapshotBuffer]) -> int | None:
+    def load_snapshot(self) -> int | None:
+        """Load the snapshot that the launchers hold, if there is one, and return its step."""
+        if not (offer := self._directory.offer):
+            return None
+
+        def read() -> _ReadCheckpoint:
+            with closing(SnapshotReader(offer, node_buffers(), self._rank)) as blocks:
+                return self._read_ours(CheckpointReader(blocks), is_resume=True)
+
+        try:
+            found = self._collectives.run_on_all("restore()", read)
+        except CorruptCheckpoint as error:
+            self._directory.fall_back_to_disk(error)
+            return None
+        self._apply(found)
+        self._directory.accept_offer(found.step)
+        return found.step
+
+    def load_newest(self) -> int | None:
         """Load the newest valid checkpoint, and return its step, or None if there is none."""
-        read = self._directory.load_newest(lambda found: self._read(found, buffers, is_resume=True))
+        read = self._directory.load_newest(lambda found: self._read(found, is_resume=True))
         if read is None:
             return None
         self._apply(read)
         self._directory.report_restored(read.step, read.manifest.run if read.manifest else None)
-        if read.manifest and read.manifest.world_size == self._world_size:
-            self.local_bytes = saved_buffer_size(read.manifest, self._rank)
         return read.step
 
-    def load_named(self, name: str, buffers: list[SnapshotBuffer]) -> int:
+    def load_named(self, name: str) -> int:
         """Load the checkpoint with this name, whatever its config, and return its step."""
         op_name = f"restore({name!r})"
+        self._directory.decline_offer()
         checkpoint = self._collectives.run_on_rank0(op_name, lambda: self._directory.find(name))
-        read = self._run_on_all(op_name, checkpoint.path, lambda: self._read(checkpoint, buffers))
+        read = self._run_on_all(op_name, checkpoint.path, lambda: self._read(checkpoint))
         self._apply(read)
         if self._rank == 0:
             log.info("restored step %d from %s", read.step, checkpoint.path)
@@ -91,28 +110,31 @@ class CheckpointLoader:
     def _read_weights(self, path: Path) -> LoadedState:
         return load_weights(open_checkpoint(path), self._state, self._rank, self._world_size)
 
-    def _read(
-        self, checkpoint: Checkpoint, buffers: list[SnapshotBuffer], *, is_resume: bool = False
-    ) -> _ReadCheckpoint:
-        reader = open_checkpoint(checkpoint.path, buffers)
+    def _read(self, checkpoint: Checkpoint, *, is_resume: bool = False) -> _ReadCheckpoint:
+        reader = open_checkpoint(checkpoint.path)
         if isinstance(reader, NativeDcpReader):
             return _ReadCheckpoint(checkpoint.step or 0, load_native_dcp(reader, self._state))
+        reader.manifest.require_step(checkpoint.step)
+        return self._read_ours(reader, is_resume=is_resume)
+
+    def _read_ours(self, reader: CheckpointReader, *, is_resume: bool) -> _ReadCheckpoint:
         manifest, built, warning = reader.manifest, None, None
-        manifest.require_step(checkpoint.step)
         if is_resume and self._rank == 0:  # whose config was saved
-            self._directory.require_same_run(checkpoint, manifest)
+            self._directory.require_same_run(reader.path, manifest)
             if difference := config_difference(manifest.config, self._config):
                 if not self._allow_config_change:
                     raise ResurgeError(
-                        f"the config differs from that of {checkpoint.path} ({difference}); use a "
+                        f"the config differs from that of {reader.path} ({difference}); use a "
                         "new directory, or pass allow_config_change=True"
                     )
                 built = _hyperparameters(self._state.state_dict({}), self._state)
-        reader.check_files(self._rank, self._world_size)
+        reader.blocks.check_files(self._rank, self._world_size)
         contents = load_state(reader, self._state, self._rank, self._world_size)
         if built is not None:
             restored = _hyperparameters(contents.state_dict, self._state)
             warning = _config_warning(manifest.config or {}, self._config or {}, restored, built)
+        if manifest.world_size == self._world_size:
+            self.local_bytes = saved_buffer_size(reader.blocks.files_of(self._rank))
         return _ReadCheckpoint(manifest.step, contents, manifest, warning)
 
     def _apply(self, read: _ReadCheckpoint) -> None:

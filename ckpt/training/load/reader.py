@@ -8,6 +8,7 @@ import math
 from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,10 @@ from ckpt.storage.directory import (
     read_manifest,
     skeleton_name,
 )
-from ckpt.storage.io import BlockReader, SnapshotBuffer, in_threads
+from ckpt.storage.io import BlockReader, BlockSource, in_threads
 from ckpt.storage.memory_limit import local_rank, ranks_on_node
 from ckpt.training import dcp_format
-from ckpt.training.dcp_format import Skeleton, StoredChunk
+from ckpt.training.dcp_format import Skeleton, StoredChunk, StoredTensor, TensorEntry
 from ckpt.training.state.tensors import RESERVED_NAME, AnyTensor, FlatShard, Shape, local_chunks
 from slurm_hooks.core.errors import ResurgeError
 
@@ -36,22 +37,30 @@ _MAX_DIRECT_READERS = 2
 class CheckpointReader:
     """Reads one of Resurge's checkpoints. No byte reaches a tensor before it passes a checksum."""
 
-    def __init__(self, path: Path, buffers: Iterable[SnapshotBuffer], *, is_trusted: bool) -> None:
-        self.path, self.manifest, self._is_trusted = path, read_manifest(path), is_trusted
+    def __init__(self, blocks: BlockSource, *, is_trusted: bool = True) -> None:
+        self.blocks, self.path, self.manifest = blocks, blocks.path, blocks.manifest
+        self._is_trusted = is_trusted
         if framework := self.manifest.framework:
-            raise ResurgeError(f"{path} is in the format of {framework}; load it with that")
-        self._blocks = BlockReader(path, self.manifest, buffers)
-        index = dcp_format.unpickle_index(self._blocks.read(INDEX, 0))
-        self.tensors, _ = dcp_format.decode_index(index)
-        self._per_rank_fqns = defaultdict(list)  # by the FQN that the lowest rank's tensor has
+            raise ResurgeError(f"{self.path} is in the format of {framework}; load it with that")
+
+    @cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        """DCP's index, which grows with the ranks. A rank that saved all it loads skips it."""
+        return dcp_format.decode_index(dcp_format.unpickle_index(self.blocks.read(INDEX, 0)))[0]
+
+    @cached_property
+    def _per_rank_fqns(self) -> dict[str | int, list[str]]:
+        """The FQNs of other ranks' tensors, by the one that the lowest rank's has."""
+        found = defaultdict(list)
         for fqn, (key_path, *_) in self.tensors.items():
             if key_path[0] == RESERVED_NAME and str(key_path[1]).startswith("rank_"):
-                self._per_rank_fqns[key_path[2]].append(fqn)
+                found[key_path[2]].append(fqn)
+        return found
 
     def skeleton(self, rank: int) -> Skeleton:
         """Return the skeleton of that rank, modulo the world size at the save."""
         name = skeleton_name(rank % self.manifest.world_size)
-        file = io.BytesIO(self._blocks.read(name, 0))
+        file = io.BytesIO(self.blocks.read(name, 0))
         return Skeleton.read(file, self.manifest.version, is_trusted=self._is_trusted)
 
     def differs_between_ranks(self, fqn: str) -> bool:
@@ -62,29 +71,34 @@ class CheckpointReader:
 
     def _checksum(self, fqn: str) -> object:
         _, dtype, shape, _ = self.tensors[fqn]
-        self.read_into([(fqn, tensor := torch.empty(shape, dtype=dtype))])
+        entry = TensorEntry(fqn, dtype, shape, "cpu", owner=0, alias_of=0)
+        self.read_into([(entry, tensor := torch.empty(shape, dtype=dtype))])
         return dtype, shape, Block.of(tensor.view(-1).view(torch.uint8).numpy().data)
 
-    def check_files(self, rank: int, world_size: int) -> None:
-        """Check this rank's part of the files, so that corruption shows also where none reads."""
-        self._blocks.check_sizes(sorted(self.manifest.files)[rank::world_size])
-        if rank == 0:
-            self._blocks.read(dcp_format.VALUES_FILE, 0)
+    def _chunks(self, entry: TensorEntry, offsets: Shape, sizes: Shape) -> list[StoredChunk]:
+        """Return chunks that cover a region: the entry's own if they do, or else the index's."""
+        own = [StoredChunk(*fields) for fields in entry.chunks]
+        overlaps = filter(None, (_overlap(chunk, offsets, sizes) for chunk in own))
+        volumes = (math.prod(part.stop - part.start for part in parts) for parts, _ in overlaps)
+        if sum(volumes) == math.prod(sizes):
+            return own
+        per_rank = dcp_format.per_rank_fqn(entry.fqn, entry.owner)
+        return self.tensors[per_rank if per_rank in self.tensors else entry.fqn].chunks
 
     @torch.no_grad()
-    def read_into(self, targets: Iterable[tuple[str, AnyTensor]]) -> None:
-        """Fill this rank's shard of each target from the tensor with that FQN, in a few threads."""
+    def read_into(self, targets: Iterable[tuple[TensorEntry, AnyTensor]]) -> None:
+        """Fill this rank's shard of each target from the saved tensor, in a few threads."""
         copies = defaultdict(list)  # by file and block
         use_cache = set()
         tail = dcp_format.frame_tail_bytes(self.manifest.version)
         has_many_readers = ranks_on_node() > _MAX_DIRECT_READERS
-        wanted = ((fqn, t, *chunk) for fqn, t in targets for chunk in local_chunks(t))
-        for fqn, target, offsets, local in wanted:
+        wanted = ((entry, t, *chunk) for entry, t in targets for chunk in local_chunks(t))
+        for entry, target, offsets, local in wanted:
             if 0 in (strides := local.stride()):  # an expanded tensor takes each value once
                 local = local[tuple(slice(None if stride else 1) for stride in strides)]
-            for chunk in self.tensors[fqn].chunks:
+            for chunk in self._chunks(entry, offsets, tuple(local.shape)):
                 if slices := _overlap(chunk, offsets, tuple(local.shape)):
-                    starts = self._blocks.starts[chunk.file]
+                    starts = self.blocks.starts(chunk.file)
                     block = bisect_right(starts, chunk.start) - 1
                     end = chunk.start + chunk.length - tail - starts[block]
                     copies[chunk.file, block].append((local, end, chunk.sizes, *slices))
@@ -93,7 +107,7 @@ class CheckpointReader:
 
         @torch.inference_mode()
         def read_block(block: tuple[str, int]) -> None:
-            data = self._blocks.read(*block, through_cache=block in use_cache)
+            data = self.blocks.read(*block, through_cache=block in use_cache)
             for local, end, sizes, source_slices, target_slices in copies[block]:
                 count = math.prod(sizes)
                 start = end - count * local.dtype.itemsize
@@ -122,9 +136,9 @@ class NativeDcpReader:
         """Return the values that are not tensors, by FQN."""
         return self._load(dict.fromkeys(self.value_paths))
 
-    def read_into(self, targets: Iterable[tuple[str, AnyTensor]]) -> None:
-        """Fill this rank's shard of each target from the tensor with that FQN."""
-        tensors = dict(targets)
+    def read_into(self, targets: Iterable[tuple[TensorEntry, AnyTensor]]) -> None:
+        """Fill this rank's shard of each target from the saved tensor."""
+        tensors = {entry.fqn: target for entry, target in targets}
         shards = {fqn: shard for fqn, shard in tensors.items() if isinstance(shard, FlatShard)}
         self._load({fqn: tensor for fqn, tensor in tensors.items() if fqn not in shards})
         for fqn, shard in shards.items():  # one by one, as each is read in full
@@ -149,13 +163,11 @@ class NativeDcpReader:
 AnyReader = CheckpointReader | NativeDcpReader
 
 
-def open_checkpoint(
-    path: Path, buffers: Iterable[SnapshotBuffer] = (), *, is_trusted: bool = True
-) -> AnyReader:
-    """Return the reader for a checkpoint. It reads from a snapshot in `buffers` where it can."""
+def open_checkpoint(path: Path, *, is_trusted: bool = True) -> AnyReader:
+    """Return the reader for a checkpoint on disk."""
     if is_native_dcp(path):
         return NativeDcpReader(path)
-    return CheckpointReader(path, buffers, is_trusted=is_trusted)
+    return CheckpointReader(BlockReader(path, read_manifest(path)), is_trusted=is_trusted)
 
 
 def _overlap(chunk: StoredChunk, offsets: Shape, sizes: Shape) -> tuple[Any, Any] | None:

@@ -221,9 +221,10 @@ class LoadTargets:
         for reference, target in self._targets.items():
             if reference >= 0:
                 entry = self._entries[reference]
-                fqn = self._entries[entry.alias_of].fqn
-                per_rank = dcp_format.per_rank_fqn(fqn, entry.owner)
-                wanted[id(target)] = per_rank if per_rank in reader.tensors else fqn, target
+                wanted[id(target)] = (
+                    self._entries[entry.alias_of]._replace(owner=entry.owner),
+                    target,
+                )
         reader.read_into(wanted.values())
         # Only now, since a subclass may derive attributes from its elements.
         for reference, target in self._targets.items():

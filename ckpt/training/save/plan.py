@@ -7,7 +7,6 @@ taken on trust: each save takes a *fingerprint* of all their bytes, and compares
 
 import math
 import pickle
-import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import count
@@ -17,8 +16,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
-from ckpt.storage.directory import Block, Manifest
-from ckpt.storage.io import LARGE_BYTES, PAGE, FileExtent, ReplicaDigests, in_threads
+from ckpt.storage.directory import Block, Checksums, is_tensor_file, tensor_file_name
+from ckpt.storage.io import LARGE_BYTES, in_threads
+from ckpt.storage.snapshot import PAGE, FileExtent, ReplicaDigests
 from ckpt.training import dcp_format
 from ckpt.training.collectives import StoreCollectives
 from ckpt.training.dcp_format import StoredChunk, StoredTensor, TensorEntry
@@ -323,22 +323,29 @@ class SavePlan:
             m.sharding.first_rank if m.sharding else holders[m.alias_of][0] for m in metas
         ]
         self.local_index = LocalIndex({}, {})
-        entries = []
+        self._own_chunks = defaultdict[int, list[StoredChunk]](list)  # by tensor
         for index, (meta, owner) in enumerate(zip(metas, self._owners, strict=True)):
-            entries.append(tuple(_tensor_entry(meta, owner)))
             stored = StoredTensor(meta.path, meta.dtype, meta.shape, [])
             if meta.alias_of != index:
                 self.local_index.aliases[meta.fqn] = stored, (metas[meta.alias_of].fqn, owner)
             elif owner == rank or meta.sharding:
                 self.local_index.tensors[meta.fqn, owner] = stored
-        self.entries = pickle.dumps(entries, protocol=5)  # the first pickle of the skeleton
 
-        chunks = _assign_chunks(metas, holders, rank)
+        chunks, others = _assign_chunks(metas, holders, rank)
+        # With copies of a few small replicas, such as Adam's steps, a restore needs no other rank.
+        is_small = sum(chunk.nbytes for chunk in others) < LARGE_BYTES
+        self._unlisted = set(others if is_small else ())  # these are not in DCP's index
+        chunks = sorted([*chunks, *self._unlisted])
         files = max(_MIN_FILES_PER_RANK, _FILES_IN_ALL // world_size)
         file_bytes = max(_MIN_FILE_BYTES, sum(chunk.nbytes for chunk in chunks) // files)
         for group in _file_groups(chunks, metas):
             for in_file in _batches(group, file_bytes):
-                self._add_file(f"__{rank}_{len(self.extents)}.distcp", in_file)
+                self._add_file(tensor_file_name(rank, len(self.extents)), in_file)
+        entries = [
+            tuple(_tensor_entry(meta, self._owners[index], self._own_chunks[index]))
+            for index, meta in enumerate(metas)
+        ]
+        self.entries = pickle.dumps(entries, protocol=5)  # the first pickle of the skeleton
 
     def _add_file(self, name: str, chunks: list[ChunkSpec]) -> None:
         extent = self.extents[name] = FileExtent(self.size, [])
@@ -357,12 +364,13 @@ class SavePlan:
         slices = None if chunk.sizes == meta.sizes else tuple(slice(at, at + n) for at, n in ranges)
         self.write_items.append(WriteItem(chunk, file, slices, self.size + len(head), frame))
         start, length = self.size - file_start, len(head) + chunk.nbytes + len(tail)
-        stored = self.local_index.tensors.setdefault(
-            (meta.fqn, self._owners[chunk.tensor]),
-            StoredTensor(meta.path, meta.dtype, meta.shape, []),
-        )
-        region = chunk.global_offsets, chunk.global_sizes
-        stored.chunks.append(StoredChunk(*region, file, start, length))
+        stored = StoredChunk(chunk.global_offsets, chunk.global_sizes, file, start, length)
+        self._own_chunks[chunk.tensor].append(stored)
+        if chunk not in self._unlisted:
+            self.local_index.tensors.setdefault(
+                (meta.fqn, self._owners[chunk.tensor]),
+                StoredTensor(meta.path, meta.dtype, meta.shape, []),
+            ).chunks.append(stored)
         self.size += length
 
     def _pad(self, size: int) -> None:
@@ -370,9 +378,9 @@ class SavePlan:
         self.size += size
 
 
-def saved_buffer_size(manifest: Manifest, rank: int) -> int:
-    """Return the size of the staging buffer from which that rank wrote a checkpoint."""
-    own = (blocks for name, blocks in manifest.files.items() if re.match(rf"__{rank}_\d", name))
+def saved_buffer_size(files: Checksums) -> int:
+    """Return the size of the staging buffer from which a rank wrote these files."""
+    own = (blocks for name, blocks in files.items() if is_tensor_file(name))
     return PAGE + sum(block.size for blocks in own for block in blocks)
 
 
@@ -398,7 +406,7 @@ def merge_indexes(indexes: Sequence[LocalIndex]) -> dict[str, StoredTensor]:
     return merged
 
 
-def _tensor_entry(meta: TensorMeta, owner: int) -> TensorEntry:
+def _tensor_entry(meta: TensorMeta, owner: int, chunks: Iterable[StoredChunk]) -> TensorEntry:
     return TensorEntry(
         meta.fqn,
         meta.dtype,
@@ -410,11 +418,14 @@ def _tensor_entry(meta: TensorMeta, owner: int) -> TensorEntry:
         strides=None if meta.sharding else meta.strides,
         requires_grad=meta.requires_grad,
         is_parameter=meta.is_parameter and not meta.changes_in_forward,
+        chunks=tuple(map(tuple, chunks)),
     )
 
 
-def _assign_chunks(metas: list[TensorMeta], holders: list[RankGroup], rank: int) -> list[ChunkSpec]:
-    """Return this rank's chunks. The holders of a tensor all compute the same round robin."""
+def _assign_chunks(
+    metas: list[TensorMeta], holders: list[RankGroup], rank: int
+) -> tuple[list[ChunkSpec], list[ChunkSpec]]:
+    """Return the chunks that this rank saves, and those that other holders do, by a round robin."""
     chunks = [
         chunk
         for index, meta in enumerate(metas)
@@ -422,13 +433,13 @@ def _assign_chunks(metas: list[TensorMeta], holders: list[RankGroup], rank: int)
         for chunk in _chunks(index, meta)
     ]
     turns: Counter[RankGroup] = Counter()
-    own = []
+    own: list[ChunkSpec] = []
+    others: list[ChunkSpec] = []
     for chunk in sorted(chunks, key=lambda c: (-c.nbytes, metas[c.tensor].fqn, c.offsets)):
         group = holders[chunk.tensor]
-        if group[turns[group] % len(group)] == rank:
-            own.append(chunk)
+        (own if group[turns[group] % len(group)] == rank else others).append(chunk)
         turns[group] += 1
-    return sorted(own)
+    return own, others
 
 
 def _chunks(index: int, meta: TensorMeta) -> Iterator[ChunkSpec]:

@@ -6,6 +6,7 @@ The copier thread finishes and checks the copy. The writer thread seals, writes 
 
 import gc
 import math
+import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,13 +15,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
 import torch
 
-from ckpt.ipc import WorkerActivity, node_buffers
+from ckpt.ipc import WorkerActivity, own_status_block
 from ckpt.storage import io
-from ckpt.storage.directory import INDEX, Checksums, Manifest, skeleton_name
-from ckpt.storage.io import ReplicaDigests, Snapshot, SnapshotBuffer, digests_match, in_threads
+from ckpt.storage.directory import INDEX, VALUES_FILE, Checksums, Manifest, skeleton_name
+from ckpt.storage.io import in_threads
+from ckpt.storage.snapshot import ReplicaDigests, Shard, SnapshotId, digests_match
 from ckpt.training import dcp_format
 from ckpt.training.checkpoint_runtime import CheckpointRuntime, SaveBackend, SaveResult
 from ckpt.training.data.resume import DataloaderResume
@@ -57,6 +58,7 @@ from slurm_hooks.core.log import log
 
 # On GPUs, snapshots are spaced so that their work in the background takes a tenth of the time.
 _BACKGROUND_WORK_AS_LOST = 0.1
+_PEER_POLL_SECONDS = 0.005
 _Copied = Future["_CopyResult"]
 
 
@@ -78,7 +80,7 @@ class SaveRequest(NamedTuple):
 class _StagedSave(NamedTuple):
     serial: int
     staging: StagingJob
-    small_files: dict[str, bytes]
+    files: io.BufferSource
     value_ranges: list[ValueRange]
     is_freshly_planned: bool
 
@@ -118,6 +120,7 @@ class Saver(SaveBackend):
         self._replicas = ReplicaDedup(runtime.collectives)
         self._committer = _Committer(runtime, self._pool, self._replicas)
         self.job: Future[SaveResult | None] | None = None  # the save or the plan in flight
+        self.is_job_durable = False
         self.losses = LossHistory()  # since the last save
         self._serial = 0
         self._copier = ThreadPoolExecutor(1, "resurge-copier")
@@ -150,9 +153,10 @@ class Saver(SaveBackend):
             return False
         return any(module.fsdp.has_unreduced_gradients() for module in self._state.modules.values())
 
-    def snapshot_buffers(self) -> list[SnapshotBuffer]:
-        """Return the buffers on this node from which a restore may read."""
-        return [*node_buffers(), *self._pool.buffers]
+    def is_worth_a_snapshot(self) -> bool:
+        """Wait for the last one and its copy, and return whether the next would outlive us all."""
+        self.wait_for_save(needs_peer_copy=True)
+        return self._committer.all_outlive_workers
 
     def reserve(self, size: int) -> None:
         """Allocate the staging buffers in the background. If that fails, a save will report it."""
@@ -178,7 +182,7 @@ class Saver(SaveBackend):
             with suppress(OSError):
                 self._pool.reserve(save_plan.size, save_plan.gpu)
 
-        self.job = self._writer.submit(make_plan)
+        self.job, self.is_job_durable = self._writer.submit(make_plan), False
 
     def start(
         self, *, name: str | None = None, is_durable: bool = True, must_succeed: bool = True
@@ -202,17 +206,21 @@ class Saver(SaveBackend):
         stall = time.monotonic() - request.started
         copied = self._copier.submit(self._copy_and_check, request, staged, stall)
         self.job = self._writer.submit(self._committer.run, request, staged, copied)
+        self.is_job_durable = is_durable
 
     def save_now(self) -> None:
         self.start()
         self.wait_for_save()
 
-    def wait_for_save(self) -> None:
+    def wait_for_save(self, *, needs_peer_copy: bool = False) -> None:
         if self.job is None:
             return
+        if not needs_peer_copy:
+            self._committer.is_awaited.set()
         with self._heartbeat.during(WorkerActivity.SAVING):
             self.job.exception()  # Ctrl-C in here leaves the job to be waited for again
         job, self.job, self._staging = self.job, None, None
+        self._committer.is_awaited.clear()
         try:
             result = job.result()
         except NonFiniteError as error:
@@ -229,6 +237,7 @@ class Saver(SaveBackend):
 
     def shut_down(self, *, leave_to_launcher: bool) -> bool:
         leave_to_launcher &= self._pool.is_launcher_owned
+        self._committer.is_awaited.set()
         self._copier.shutdown()
         self._writer.shutdown()
         self.optimizer_hook.close()
@@ -295,7 +304,7 @@ class Saver(SaveBackend):
         small_files = {skeleton_name(rank): skeleton}
         ranges: list[ValueRange] = []
         if rank == 0:
-            small_files[dcp_format.VALUES_FILE], ranges = dcp_format.encode_values(flat.values)
+            small_files[VALUES_FILE], ranges = dcp_format.encode_values(flat.values)
         try:
             buffer = self._pool.acquire(copy_plan.save_plan)
         except OSError as error:  # the writer thread raises it on all ranks, in its collective
@@ -303,7 +312,10 @@ class Saver(SaveBackend):
         self._staging = StagingJob(
             copy_plan, buffer, flat.tensors, shards, losses, self._side_streams, compare=not replan
         )
-        return _StagedSave(self._serial, self._staging, small_files, ranges, replan)
+        extents, await_file = copy_plan.save_plan.extents, self._staging.await_file
+        files = io.BufferSource(memoryview(buffer.memory), extents, buffer.checksums, await_file)
+        files.small_files = small_files
+        return _StagedSave(self._serial, self._staging, files, ranges, replan)
 
     def _flatten(
         self, state_dict: Mapping[str, Any], extras: dict[str, Any]
@@ -336,7 +348,7 @@ class Saver(SaveBackend):
     def _copy_and_check(
         self, request: SaveRequest, staged: _StagedSave | OSError, stall: float
     ) -> _CopyResult:
-        """Finish the copy, and check that it is finite. It runs in the copier thread."""
+        """Finish the copy, check that it is finite, and checksum it, in the copier thread."""
         staging = _unwrap(staged).staging
         try:
             digests = staging.finish()
@@ -349,6 +361,7 @@ class Saver(SaveBackend):
             )
             raise
         staging.require_finite(request.manifest.step)
+        in_threads(_unwrap(staged).files.file, staging.save_plan.extents)  # for their checksums
         seconds = lost = time.monotonic() - request.started  # on CPUs, all of it is lost
         if staging.is_on_gpus:
             background = staging.seconds_worked * _BACKGROUND_WORK_AS_LOST
@@ -365,6 +378,7 @@ class _Committer:
         self._runtime, self._directory = runtime, runtime.directory
         self._pool, self._replicas = pool, replicas
         self.all_outlive_workers = pool.is_launcher_owned  # whether every rank's buffers do
+        self.is_awaited = threading.Event()  # so a snapshot does not wait for its peer copy
         self._sent_plan: SavePlan | None = None
         self._previous: io.PreviousSave | None = None
         self._written: list[io.WrittenFile] = []  # by this rank, in the latest durable save
@@ -393,7 +407,7 @@ class _Committer:
             if final_path:
                 self._previous = io.PreviousSave(final_path, self._written)
             if request.manifest.name is None:
-                self._pool.rotate()
+                self._pool.rotate(discard_older=request.is_durable)
             return SaveResult(request.manifest, request.is_durable, cost, lost)
         except (OSError, TensorMutatedError, ReplicaMismatch) as error:
             self._replicas.is_stale |= isinstance(error, ReplicaMismatch)
@@ -427,7 +441,7 @@ class _Committer:
                     raise
                 raise ReplicaMismatch from None
             self._index = ranges, dcp_format.encode_index(tensors, ranges)
-        staged.small_files[INDEX] = self._index[1]
+        staged.files.small_files[INDEX] = self._index[1]
         path = self._directory.begin(request.manifest) if request.is_durable else None
         return path, any(p.has_new_tensors for p in plans), all(p.outlives_worker for p in plans)
 
@@ -435,30 +449,46 @@ class _Committer:
         self, request: SaveRequest, staged: _StagedSave, copied: _Copied, path: Path | None
     ) -> _RankResult:
         """Do both at once: the seal does not wait for the write, nor the write for the checks."""
-        staging, target = staged.staging, staged.staging.destination
-        snapshot = Snapshot(
-            serial=staged.serial,
-            manifest=request.manifest,
-            writer=self._directory.writer,
-            extents=staging.save_plan.extents,
-            small_files=staged.small_files,
-        )
-
-        def seal() -> None:
-            checked = msgspec.structs.replace(snapshot, digests=copied.result().digests)
-            target.buffer.seal(checked, len(target.memory))
 
         def write() -> None:
             if path:
-                memory = memoryview(target.memory)
-                source = io.BufferSource(memory, staging.await_file, target.checksums)
-                self._written = io.write_files(path, snapshot, source, self._previous)
+                self._written = io.write_files(path, staged.files, self._previous)
+
+        def seal() -> None:
+            self._seal(request, staged, copied)
 
         try:
             in_threads(lambda task: task(), [seal, write])
         except NonFiniteError as error:
             return _RankResult({}, error)
+        if not path:
+            self._await_peer_copy()
         return _RankResult(io.checksums(self._written) if path else {}, copied.result())
+
+    def _seal(self, request: SaveRequest, staged: _StagedSave, copied: _Copied) -> None:
+        digests, manifest, files = copied.result().digests, request.manifest, staged.files
+        target, rank = staged.staging.destination, self._runtime.collectives.rank
+        small = target.buffer.append(files.small_files, len(target.memory))
+        token = self._directory.writer.token
+        shard = Shard(
+            id=SnapshotId(manifest.step, staged.serial, token, manifest.world_size),
+            rank=rank,
+            destination=self._directory.destination(manifest),
+            extents=staged.staging.save_plan.extents | small,
+            checksums={name: files.file(name)[1] for name in files.names},
+            digests=digests,
+        )
+        target.buffer.seal(shard)
+        if self._pool.is_launcher_owned and not manifest.name:
+            status = own_status_block()
+            status.sealed_rank, status.sealed_serial = rank, staged.serial
+
+    def _await_peer_copy(self) -> None:
+        """Keep the next snapshot from replacing the older one before this one has its copy."""
+        status = own_status_block()
+        while status.has_partner and status.copied_serial != status.sealed_serial:
+            if self.is_awaited.wait(_PEER_POLL_SECONDS):
+                return
 
     def _commit(
         self, request: SaveRequest, results: list[_RankResult]
@@ -471,8 +501,7 @@ class _Committer:
             raise ReplicaMismatch
         checksums = (result.files for result in results)
         path = self._directory.commit(checksums, request.started) if request.is_durable else None
-        # The checksums of a durable save take about as long again.
-        cost = max(copy.seconds for copy in copies) * (2 if path else 1)
+        cost = max(copy.seconds for copy in copies)
         return path, cost, max(copy.seconds_lost for copy in copies)
 
 

@@ -27,7 +27,7 @@ import torch
 from ckpt.ipc import borrow_buffers, own_status_block, return_buffers
 from ckpt.storage import memory_limit
 from ckpt.storage.directory import Checksums
-from ckpt.storage.io import PAGE, ReplicaDigests, SnapshotBuffer
+from ckpt.storage.snapshot import PAGE, ReplicaDigests, SnapshotBuffer
 from ckpt.training.save.plan import SavePlan, digest_replicas, fingerprints
 from ckpt.training.state.tensors import (
     AnyTensor,
@@ -218,9 +218,11 @@ class StagingPool:
         """End a save's use of its buffer, which the watcher may then free."""
         self._in_use = None
 
-    def rotate(self) -> None:
+    def rotate(self, *, discard_older: bool) -> None:
         """Let the next save overwrite the older snapshot, once every rank has sealed the newer."""
         with self._lock:
+            for older in self._pool[1:] if discard_older else ():  # the disk has a later step
+                older.buffer.unseal()
             self._pool.reverse()
 
     def reset_fallback(self) -> None:
@@ -261,7 +263,9 @@ class StagingPool:
 
     def _new_pool(self) -> list[StagingBuffer]:
         # Without a launcher nobody could use a snapshot after our death, so one buffer will do.
-        return [StagingBuffer(buffer) for buffer in self._borrowed or [SnapshotBuffer()]]
+        buffers = self._borrowed or [SnapshotBuffer()]
+        # One that is sealed holds the snapshot that this worker resumes from, and is used last.
+        return [StagingBuffer(each) for each in sorted(buffers, key=lambda b: bool(b.shard()))]
 
     def _close_pool(self, *, leave_to_launcher: bool) -> None:
         self._unmap(self._pool)

@@ -34,7 +34,7 @@ def test_killed_workers_resume_from_memory_to_the_same_bits():
         Path("finish").touch()
         assert launcher.wait(120) == 0
     assert log().count("was killed by SIGKILL") == 5
-    assert "from the workers' memory" in log()
+    assert "from memory" in log()
     assert "another Checkpointer" not in log()
     assert_learned_as_if_undisturbed(".", 4)
 

@@ -157,7 +157,7 @@ def test_a_request_that_goes_unanswered_is_logged_and_the_snapshot_is_saved(scri
 import resurge
 from ckpt.ipc import node_buffers
 with resurge.Checkpointer("checkpoints", {}) as checkpointer:
-    while not all(buffer.snapshot() for buffer in node_buffers()):
+    while not all(buffer.shard() for buffer in node_buffers()):
         checkpointer.step()
         time.sleep(0.01)
     with checkpointer.phase("eval"):

@@ -17,8 +17,6 @@ from support import run
 from torch import nn
 from training import names
 
-from ckpt.launcher.protocol import ShardInfo, SnapshotId
-from ckpt.launcher.snapshot_flush import newest_complete
 from ckpt.storage import io
 from ckpt.storage.listing import list_checkpoints, verify_checkpoint
 from resurge import Checkpointer
@@ -144,9 +142,9 @@ with resurge.Checkpointer("checkpoints", {"state": state}, every="1h") as checkp
         state["own"] += rank + 1
         checkpointer.step()
         dist.barrier()
-        sealed = [buffer.snapshot() for buffer in ipc.node_buffers()]
+        sealed = [buffer.shard() for buffer in ipc.node_buffers()]
         if rank == 1 and all(sealed):
-            print("newest in memory:", max(s.manifest.step for s in sealed), flush=True)
+            print("newest in memory:", max(s.id.step for s in sealed), flush=True)
             os.kill(os.getpid(), signal.SIGKILL)
 """
 
@@ -161,15 +159,6 @@ def test_the_launcher_flushes_the_snapshot_of_dead_workers(script):
     assert (entry.step, verify_checkpoint(entry).state) == (step, "whole")
     assert f"restored step {step} " in run(*TORCHRUN, "script.py").stderr
     assert set(Path("/dev/shm").glob("*resurge*")) == before
-
-
-def test_only_a_snapshot_that_every_rank_has_sealed_alike_is_flushed():
-    older, newer = SnapshotId(5, 1, "token", 2), SnapshotId(9, 2, "token", 2)
-    complete, new = [ShardInfo(older, {"all": "a"})] * 2, ShardInfo(newer, {"all": "a"})
-    assert newest_complete([*complete, new]) == older
-    assert newest_complete([*complete, new, ShardInfo(newer, {"all": "b"})]) == older
-    assert newest_complete([*complete, new, new]) == newer
-    assert newest_complete([complete[0], new]) is None
 
 
 def test_a_script_that_ends_without_closing_finishes_its_save(script):

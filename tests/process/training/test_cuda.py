@@ -15,7 +15,7 @@ from torch import nn
 from training import assert_identical, copy_held_back, copy_of, names, needs_cuda, stock_load
 
 from ckpt import ipc
-from ckpt.storage.io import SnapshotBuffer
+from ckpt.storage.snapshot import SnapshotBuffer
 from ckpt.training.save import saver, staging
 from resurge import Checkpointer, ResurgeError
 from resurge.site.run_watcher import wait_until

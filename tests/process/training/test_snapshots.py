@@ -20,7 +20,7 @@ from training import (
 from ckpt import ipc
 from ckpt.storage import memory_limit
 from ckpt.storage.directory import read_manifest
-from ckpt.storage.io import SnapshotBuffer
+from ckpt.storage.snapshot import SnapshotBuffer
 from ckpt.training.save import staging
 from ckpt.training.save.staging import StagingJob
 from resurge import Checkpointer

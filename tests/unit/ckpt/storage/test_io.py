@@ -5,11 +5,8 @@ import fcntl
 import os
 
 from ckpt.storage import io
-from ckpt.storage.commit import DirectoryWriter
-from ckpt.storage.directory import (
-    Manifest,
-)
-from ckpt.storage.io import PAGE, FileExtent, Snapshot, SnapshotBuffer
+from ckpt.storage.directory import tensor_file_name
+from ckpt.storage.snapshot import PAGE, FileExtent, SnapshotBuffer
 
 MIB = 1 << 20
 
@@ -20,15 +17,11 @@ def write(folder, contents, previous=None):
     buffer = SnapshotBuffer()
     mapped = buffer.allocate(PAGE + len(contents) * MIB)
     mapped[PAGE:] = b"".join(bytes([byte]) * MIB for byte in contents)
-    snapshot = Snapshot(
-        serial=1,
-        manifest=Manifest(step=1, world_size=1),
-        writer=DirectoryWriter(b"", "", 1),
-        extents={str(n): FileExtent(PAGE + n * MIB, [MIB]) for n in range(len(contents))},
-        small_files={},
-    )
-    written = io.write_files(folder, snapshot, io.BufferSource(memoryview(mapped)), previous)
-    assert [(folder / name).read_bytes() for name in snapshot.extents] == [
+    extents = {
+        tensor_file_name(0, n): FileExtent(PAGE + n * MIB, [MIB]) for n in range(len(contents))
+    }
+    written = io.write_files(folder, io.BufferSource(memoryview(mapped), extents, {}), previous)
+    assert [(folder / name).read_bytes() for name in extents] == [
         bytes([byte]) * MIB for byte in contents
     ]
     return io.PreviousSave(folder, written)
@@ -40,9 +33,9 @@ def link_counts(folder):
 
 def test_unchanged_files_are_linked_unless_someone_has_touched_them(tmp_path):
     first = write(tmp_path / "1", b"abcd")
-    with (tmp_path / "1/1").open("ab") as file:
+    with (tmp_path / "1/__0_1.distcp").open("ab") as file:
         file.write(b"!")
-    (tmp_path / "1/2").unlink()
+    (tmp_path / "1/__0_2.distcp").unlink()
     write(tmp_path / "2", b"abcX", first)
     assert link_counts(tmp_path / "2") == [2, 1, 1, 1]
 

@@ -17,3 +17,23 @@ def test_auto_follows_young_and_daly_up_to_half_an_hour():
 def test_snapshots_and_saves_together_cost_under_two_percent(cost, gpus):
     between_saves = Interval.parse("auto").seconds_until_due(cost, 150_000 * 3600 / gpus)
     assert cost / between_saves + cost / save_interval.seconds_until_snapshot(cost) < 0.02
+
+
+def pace_after(*costs, known=0, mtbf=0, every="auto"):
+    pace = save_interval.SnapshotPace(Interval.parse(every), known, mtbf)
+    for cost in costs:
+        pace.record(cost)
+    return pace.seconds_until_next()
+
+
+def test_snapshots_are_paced_by_their_steady_cost_and_not_by_one_off_work():
+    assert pace_after(9, 9) == 1
+    assert pace_after(9, 9, 0.1, 5) == pytest.approx(10)
+    assert pace_after(9, 9, 0.1, 5, 5, 5) == 500
+    assert pace_after(9, known=0.1) == pytest.approx(10)
+
+
+def test_a_job_that_keeps_failing_takes_more_snapshots_unless_told_their_pace():
+    assert pace_after(0.2, known=0.2, mtbf=40) == pytest.approx(4)
+    assert pace_after(0.2, known=0.2, mtbf=1e6) == pytest.approx(20)
+    assert pace_after(0.2, known=0.2, mtbf=40, every="30s") == 30
