@@ -73,7 +73,7 @@ else:
 with Path("steps").open("a", buffering=1) as record:
     while True:
         started = time.monotonic()
-        train(layers[step % LAYERS :][:1] if step else layers)
+        train(layers[:1] if step else layers)
         time.sleep(max(0, started + step_seconds - time.monotonic()))
         step += 1
         if rank == 0:

@@ -4,6 +4,8 @@ A checkpoint is a subdirectory, `step_<n>` or a name. It exists from the moment 
 """
 
 import errno
+import functools
+import itertools
 import os
 import re
 import stat
@@ -29,6 +31,8 @@ UNFINISHED = ".unfinished"
 RUN_STATE = ".run"  # beside the checkpoints: the lease, the owning run and the failure markers
 
 _BLANK_CHECKSUM = "0" * 32
+_CHECKSUM = re.compile(rb'"checksum": "([0-9a-f]{32})"')
+_FILES = b'  "files":'  # begins the line of a manifest's last key
 _LABEL = r"[A-Za-z][A-Za-z0-9_-]{0,63}"
 _RANK_IN_NAME = re.compile(r"[0-9]+")
 _STEP_LABEL = re.compile(r"step_([0-9]+)")
@@ -114,7 +118,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
 
 def decode_manifest(text: bytes, origin: object) -> Manifest:
     """Verify a manifest, then parse it. Otherwise a corrupt version could pass for a newer one."""
-    if checksum := re.search(rb'"checksum": "([0-9a-f]{32})"', text):
+    if checksum := _CHECKSUM.search(text):
         blank = text.replace(checksum[1], _BLANK_CHECKSUM.encode(), 1)
         if Block.of(blank).xxh3.encode() != checksum[1]:
             raise CorruptCheckpoint(f"{MANIFEST} fails its checksum")
@@ -133,6 +137,31 @@ def read_manifest(checkpoint: Path) -> Manifest:
         raise CorruptCheckpoint(f"{MANIFEST} is missing") from None
 
 
+def read_manifest_head(checkpoint: Path, *, verify: bool = True) -> Manifest:
+    """Return a manifest without its files, in memory that does not grow with them.
+
+    Without `verify`, it reads only as far as those begin.
+    """
+    try:
+        with (checkpoint / MANIFEST).open("rb") as file:
+            lines = itertools.takewhile(lambda line: not line.startswith(_FILES), file)
+            head, digest = b"".join(lines).removesuffix(b",\n"), xxhash.xxh3_128()
+            checksum = _CHECKSUM.search(head)
+            if verify and checksum:
+                digest.update(head.replace(checksum[1], _BLANK_CHECKSUM.encode(), 1))
+                file.seek(len(head))
+                for chunk in iter(lambda: file.read(1 << 20), b""):
+                    digest.update(chunk)
+    except FileNotFoundError:
+        raise CorruptCheckpoint(f"{MANIFEST} is missing") from None
+    if checksum and (not verify or digest.hexdigest().encode() == checksum[1]):
+        with suppress(ValueError):
+            manifest = msgspec.json.decode(head + b"}", type=Manifest)
+            if manifest.version <= VERSION:
+                return manifest
+    return read_manifest(checkpoint)  # which says what is wrong
+
+
 def step_of(label: str) -> int | None:
     """Return the n of `step_<n>`, or None for a named checkpoint."""
     match = _STEP_LABEL.fullmatch(label)
@@ -142,6 +171,11 @@ def step_of(label: str) -> int | None:
 def skeleton_name(rank: int) -> str:
     """Return the name of the file that holds all of a rank's state but the tensors' data."""
     return f"rank_{rank}.pickle"
+
+
+def rank_manifest_name(rank: int) -> str:
+    """Return the name of a manifest that lists one rank's files alone."""
+    return f"rank_{rank}.json"
 
 
 def tensor_file_name(rank: int, number: int) -> str:
@@ -221,6 +255,8 @@ def is_unfinished(entry: Checkpoint) -> bool:
     """Return whether it is a save or a deletion that has not completed."""
     if entry.step is None:
         return _holds(entry, UNFINISHED) and not is_committed(entry)
+    if is_committed(entry):  # without listing what may be 100,000 files
+        return False
     try:
         names = {path.name for path in entry.path.iterdir()}
     except FileNotFoundError:  # its writer has just deleted it
@@ -228,7 +264,21 @@ def is_unfinished(entry: Checkpoint) -> bool:
     return MANIFEST not in names and (UNFINISHED in names or not names)
 
 
-def is_milestone(entry: Checkpoint, read: _ManifestReader = read_manifest) -> bool:
+def _read_head_once(checkpoint: Path) -> Manifest:
+    """Spare each save a read of every milestone's manifest."""
+    try:
+        status = (checkpoint / MANIFEST).stat()
+    except FileNotFoundError:
+        raise CorruptCheckpoint(f"{MANIFEST} is missing") from None
+    return _cached_head(checkpoint, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _cached_head(checkpoint: Path, *_stamp: int) -> Manifest:
+    return read_manifest_head(checkpoint)
+
+
+def is_milestone(entry: Checkpoint, read: _ManifestReader = _read_head_once) -> bool:
     """Return whether it was saved as a milestone, whatever `keep_every` is today."""
     try:
         return read(entry.path).is_milestone
@@ -243,7 +293,7 @@ def is_native_dcp(path: Path) -> bool:
 
 
 def superseded(
-    newest_first: list[Checkpoint], keep: int, read: _ManifestReader = read_manifest
+    newest_first: list[Checkpoint], keep: int, read: _ManifestReader = _read_head_once
 ) -> list[Checkpoint]:
     """Return all but the last revision of each name, each milestone and the newest `keep` steps."""
     latest = {entry.label: entry for entry in reversed(newest_first)}

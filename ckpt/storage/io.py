@@ -14,6 +14,8 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+import msgspec
+
 from ckpt.storage import directory
 from ckpt.storage.commit import sync
 from ckpt.storage.directory import (
@@ -37,6 +39,7 @@ THREADS = 4
 LARGE_BYTES = 1 << 20  # below this, neither a hard link nor O_DIRECT pays off
 _EXTERNAL_BLOCK_BYTES = 16 << 20  # for the files that a framework has written
 _SCRATCH_GRAIN = 32 << 20
+_MAX_UNUSED_BYTES = 16 << 20  # a restore verifies a larger index only if it needs it
 
 
 class WrittenFile(NamedTuple):
@@ -106,6 +109,16 @@ def write_files(
         return WrittenFile(name, blocks, _stamp(path / name))
 
     return in_threads(write, source.names)
+
+
+def write_rank_manifest(
+    path: Path, manifest: Manifest, rank: int, written: list[WrittenFile]
+) -> WrittenFile:
+    """List a rank's own files, so that it need not read the list of everyone's."""
+    name = directory.rank_manifest_name(rank)
+    own = msgspec.structs.replace(manifest, config=None, files=checksums(written))
+    _write(path / name, memoryview(text := directory.encode_manifest(own)), is_direct=False)
+    return WrittenFile(name, (Block.of(text),), _stamp(path / name))
 
 
 def checksums(written: Iterable[WrittenFile]) -> Checksums:
@@ -193,11 +206,6 @@ class BlockReader(BlockSource):
     def files_of(self, rank: int) -> Checksums:
         return {n: blocks for n, blocks in self.manifest.files.items() if rank_of_file(n) == rank}
 
-    def check_files(self, rank: int, world_size: int) -> None:
-        self.check_sizes(sorted(self.manifest.files)[rank::world_size])
-        for name in (INDEX, VALUES_FILE) if rank == 0 else ():
-            self.read(name, 0)
-
     def check_sizes(self, names: Iterable[str]) -> None:
         """Raise CorruptCheckpoint if one of these files is missing or has the wrong size."""
         for name in names:
@@ -224,6 +232,44 @@ class BlockReader(BlockSource):
             return _read_into(data, self.path / name, start, is_direct=is_direct)
         except FileNotFoundError:
             raise CorruptCheckpoint(f"{name} is missing") from None
+
+
+class RankBlockReader(BlockReader):
+    """Reads a checkpoint for one rank, and the list of all files only if it needs others'."""
+
+    def __init__(self, path: Path, rank: int) -> None:
+        super().__init__(path, head := directory.read_manifest_head(path, verify=rank == 0))
+        self._rank, self._own, self._lock = rank, Checksums(), threading.Lock()
+        with suppress(FileNotFoundError):  # as in checkpoints of earlier releases
+            text = (path / directory.rank_manifest_name(rank)).read_bytes()
+            own = directory.decode_manifest(text, path)
+            if (own.step, own.time) != (head.step, head.time):
+                raise CorruptCheckpoint(f"rank {rank}'s files are of another checkpoint")
+            self._own = own.files
+
+    def blocks(self, name: str) -> tuple[Block, ...]:
+        return self._own[name] if name in self._own else self._all_files()[name]
+
+    def files_of(self, rank: int) -> Checksums:
+        if rank == self._rank and self._own:
+            return self._own
+        self._all_files()
+        return super().files_of(rank)
+
+    def check_files(self, rank: int, world_size: int) -> None:
+        if not self._own or world_size != self.manifest.world_size:
+            self._all_files()
+            self.check_sizes(sorted(self.manifest.files)[rank::world_size])
+        self.check_sizes(self._own)
+        for name in (INDEX, VALUES_FILE) if rank == 0 else ():
+            if self.starts(name)[-1] <= _MAX_UNUSED_BYTES:
+                self.read(name, 0)
+
+    def _all_files(self) -> Checksums:
+        with self._lock:
+            if not self.manifest.files:
+                self.manifest = directory.read_manifest(self.path)
+        return self.manifest.files
 
 
 def in_threads(work: Callable[[T], R], items: Iterable[T]) -> list[R]:

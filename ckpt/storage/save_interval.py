@@ -16,8 +16,6 @@ MAX_FAILED_SAVES = 5
 # Fractions of the training time. Together they leave a margin under 2%.
 _SNAPSHOT_OVERHEAD = 0.01
 _SAVE_OVERHEAD = 0.005
-# The ranks need one poll of the store for their proposals, and one for the decision.
-_POLLS_AHEAD = 3
 _COLD_SNAPSHOTS = 2  # the first one in each buffer is slow, as it maps or pins the pages
 _RECENT_SNAPSHOTS = 3
 
@@ -121,13 +119,13 @@ class SaveSchedule:
             return SaveKind.SAVE
         return SaveKind.SNAPSHOT if snapshots and not step % snapshots else SaveKind.NOTHING
 
-    def due_by_clock(self, step: int, poll_seconds: float, snapshots: bool) -> tuple[SaveKind, int]:
+    def due_by_clock(self, step: int, vote_seconds: float, snapshots: bool) -> tuple[SaveKind, int]:
         """Return what is due, and how many steps ahead to propose it so that no rank must wait."""
         now = time.monotonic()
         if now < self._save_at and (now < self._snapshot_at or not snapshots):
             return SaveKind.NOTHING, 0
         steps_per_second = (step - self._since_step) / (now - self._since)
-        lead = math.ceil(_POLLS_AHEAD * poll_seconds * steps_per_second)
+        lead = math.ceil(vote_seconds * steps_per_second)
         if now >= self._save_at:
             return SaveKind.SAVE, lead
         # A snapshot right behind a save would have to wait for its write.

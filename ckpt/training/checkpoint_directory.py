@@ -410,7 +410,7 @@ def run_id_in(path: Path, run: identity.RunId) -> str:
     """Return the run id of the checkpoints in `path`, unless the user chose one or it has none."""
     for checkpoint in [] if run.chosen or not is_dir(path) else directory.steps(path):
         with suppress(CorruptCheckpoint):
-            return directory.read_manifest(checkpoint.path).run
+            return directory.read_manifest_head(checkpoint.path).run
     return run.text
 
 

@@ -8,16 +8,16 @@ Every message is signed with the job's key. Counters are not, as they only say w
 import math
 import os
 import pickle
-import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch.distributed as dist
 
 from ckpt.diagnosis.classify import cause_to_propagate
 from ckpt.runs.job_key import JobKey, given_secret
-from ckpt.storage.save_interval import SaveKind
 from ckpt.training.torch_internals import default_store
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
@@ -28,6 +28,9 @@ R = TypeVar("R")
 _CHUNK_BYTES = 4 << 20  # TCPStore refuses values over 8 MiB
 # One rank's write or load can take this much longer than another's, as in a file server's failover.
 _STORAGE_SECONDS = 3600
+_NEVER = timedelta(days=20)  # it only has to fit into poll()'s argument
+_INVALID_RETRY_SECONDS = 0.05
+_GATHER_BATCH = 256
 _PREFIX_KEY = "resurge/proposed-prefix"
 _RULE = "every rank must call each method of the Checkpointer or Monitor"
 _HINT = f"one is stuck, or has skipped that call: {_RULE}"
@@ -63,6 +66,24 @@ class SignedMessages:
         """Return a message, if it is there."""
         return self._key.verify(name, self.store.get(name)) if self.store.check([name]) else None
 
+    def put_if_absent(self, name: str, message: bytes) -> bytes:
+        """Store a message unless there is one under that name, and return the one that stands."""
+        signed, expected = self._key.sign(name, message), b""
+        while True:
+            expected = self.store.compare_set(name, expected, signed)
+            if (stored := self._key.verify(name, expected)) is not None:
+                self.store.set(name, expected)  # or torch's older server would wake nobody
+                return stored
+
+    def wait_for(self, name: str) -> bytes:
+        """Block this connection until there is a message, and return it."""
+        while True:
+            with suppress(dist.DistStoreError):  # the timeout; a broken connection raises another
+                self.store.wait([name], _NEVER)
+                if (message := self._key.verify(name, self.store.get(name))) is not None:
+                    return message
+            time.sleep(_INVALID_RETRY_SECONDS)
+
     def get_all(self, names: list[str]) -> list[bytes]:
         """Return messages that their senders have stored already."""
         messages = list(map(self._key.verify, names, self.store.multi_get(names)))
@@ -87,18 +108,20 @@ class StoreCollectives:
         self.poll_seconds = max(0.05, self.size / 2000)  # caps the load on the store
         self.deadline = math.inf  # for all collectives, once this rank is about to exit
         self._sequence = 0
+        self._result_keys: list[str] = []  # on rank 0: those of the last collective
         # The reference keeps it alive, as rank 0 may be its server.
         self._group_store: Any = default_store() if self.size > 1 else dist.HashStore()
         self._prefix = self._agree_on_prefix()
         self._messages = self.connect("collectives")
         self._store = self._messages.store
 
-    def connect(self, purpose: str) -> SignedMessages:
-        """Open a new connection, since the script may block the group's own in new_group()."""
+    def connect(self, purpose: str, *, for_main_thread: bool = False) -> SignedMessages:
+        """Open a connection. The main thread shares the group's, which only it ever blocks."""
         store = self._group_store
         while isinstance(store, dist.PrefixStore):
             store = store.underlying_store
-        if isinstance(store, dist.TCPStore):  # the other kinds hold no lock while they wait
+        # The other kinds hold no lock while they wait.
+        if isinstance(store, dist.TCPStore) and not for_main_thread:
             store = dist.TCPStore(
                 store.host, store.port, timeout=self._group_store.timeout, wait_for_workers=False
             )
@@ -128,17 +151,18 @@ class StoreCollectives:
         if uses_storage:
             timeout = _Timeout(max(timeout.seconds, _STORAGE_SECONDS), Cause.STORAGE, _STORAGE_HINT)
         if self.rank:
-            self._put(f"{self._sequence}/{self.rank}", (op_name, own))
+            own_keys = self._put(f"{self._sequence}/{self.rank}", (op_name, own))
             self._store.add(arrivals_key, 1)
             self._wait(op_name, lambda: not self._store.check([arrivals_key]), timeout)
             # All are here, and rank 0 may take its time, as to fetch from a mirror.
             never = timeout._replace(seconds=math.inf)
             self._wait(op_name, lambda: self._messages.get(f"{result_key}/ready"), never)
-            result: R | Exception = self._get(result_key)
+            self._delete(own_keys)
+            result: R | Exception = self._get_all([result_key])[0]
         else:
             gathered = [(op_name, own), *self._gather(op_name, timeout, alone_seconds)]
             result = _result_or_error(lambda: combine(_unpack(gathered)))
-            self._put(result_key, result)
+            self._result_keys = [*self._put(result_key, result), f"{result_key}/ready"]
             self._messages.put(f"{result_key}/ready", b"yes")
         if isinstance(result, Exception):
             if isinstance(own, Exception) and repr(own) == repr(result):
@@ -203,17 +227,17 @@ class StoreCollectives:
             alone = _Timeout(alone_seconds, Cause.USER_ERROR, _RULE)
             self._wait(op_name, lambda: self._store.add(arrivals_key, 0) > 0, alone)
         self._wait(op_name, lambda: self._store.add(arrivals_key, 0) == self.size - 1, timeout)
-        gathered = [self._get(f"{self._sequence}/{r}", delete=True) for r in range(1, self.size)]
-        self._store.delete_key(arrivals_key)
-        if self._sequence > 1:  # everyone is here, so everyone has read the last result
-            self._get(f"{self._sequence - 1}/0", delete=True)
-            self._store.delete_key(f"{self._sequence - 1}/0/ready")
+        keys, gathered = [f"{self._sequence}/{rank}" for rank in range(1, self.size)], []
+        for start in range(0, len(keys), _GATHER_BATCH):
+            gathered += self._get_all(keys[start : start + _GATHER_BATCH])
+        # Everyone is here, so everyone has read the last result.
+        self._delete([arrivals_key, *self._result_keys])
         return gathered
 
     def _wait(
         self, op_name: str, is_ready: Callable[[], object], timeout: _Timeout | None = None
     ) -> None:
-        started, pause = time.monotonic(), 0.0002
+        started, pause = time.monotonic(), max(0.0002, self.size / 200_000)
         seconds, cause, hint = timeout or self._group_timeout()
         while not is_ready():
             if (now := time.monotonic()) > min(started + seconds, self.deadline):
@@ -225,134 +249,27 @@ class StoreCollectives:
             time.sleep(pause)
             pause = min(pause * 1.2, self.poll_seconds)
 
-    def _put(self, key: str, message: object) -> None:
-        text = pickle.dumps(message)
+    def _put(self, key: str, message: object) -> list[str]:
+        """Store a message in chunks, and return their keys."""
+        text, keys = pickle.dumps(message), []
         for start in range(0, len(text), _CHUNK_BYTES):
+            keys.append(key + "+" * (start // _CHUNK_BYTES))
             has_more = bytes([start + _CHUNK_BYTES < len(text)])
-            chunk = has_more + text[start : start + _CHUNK_BYTES]
-            self._messages.put(key + "+" * (start // _CHUNK_BYTES), chunk)
+            self._messages.put(keys[-1], has_more + text[start : start + _CHUNK_BYTES])
+        return keys
 
-    def _get(self, key: str, *, delete: bool = False) -> Any:
-        chunks: list[bytes] = []
-        while not chunks or chunks[-1][0]:
-            chunks += self._messages.get_all([key])
-            if delete:
-                self._store.delete_key(key)
-            key += "+"
-        return pickle.loads(b"".join(chunk[1:] for chunk in chunks))
+    def _get_all(self, keys: list[str]) -> list[Any]:
+        messages = []
+        for key, first in zip(keys, self._messages.get_all(keys), strict=True):
+            chunks = [first]
+            while chunks[-1][0]:
+                chunks += self._messages.get_all([key + "+" * len(chunks)])
+            messages.append(pickle.loads(b"".join(chunk[1:] for chunk in chunks)))
+        return messages
 
-
-class SaveStepConsensus:
-    """Makes the ranks agree on a step at which to save, without a collective in every step.
-
-    A rank that wants a save opens a vote in the store. Every rank then proposes the earliest step
-    at which it can still stop, and does not pass that step until all have. The latest step wins.
-    A thread makes the proposal, so a rank that is blocked in a collective holds nobody up.
-
-    Rank 0 proposes a few steps ahead for a save that is in no hurry, and the others follow it. The
-    vote is then decided before anyone gets there, and nobody waits.
-    """
-
-    def __init__(
-        self, messages: SignedMessages, rank: int, world_size: int, poll_seconds: float
-    ) -> None:
-        self._messages, self._store = messages, messages.store
-        self._rank, self._world_size = rank, world_size
-        self._poll_seconds = poll_seconds
-        self._changed = threading.Condition()
-        self._vote = 0
-        self._earliest = 1  # counted in calls of after_step, which a restore does not wind back
-        self._wants_exit = False
-        self._has_abandoned = False
-        self._proposal: int | None = None
-        self._decision: tuple[int, SaveKind] | None = None
-        self._error: Exception | None = None
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="resurge-consensus", daemon=True)
-        if world_size > 1:
-            self._thread.start()
-
-    def after_step(self, wanted: SaveKind, lead: int = 0) -> SaveKind:
-        """Return what all ranks do now. Every rank must call it after every step."""
-        with self._changed:
-            step, self._wants_exit = self._earliest, wanted is SaveKind.EXIT
-            if wanted and self._proposal is None:
-                self._propose(step + lead, wanted)
-            agreed = SaveKind.NOTHING
-            if self._proposal is not None and step >= self._proposal:
-                while self._decision is None:
-                    if self._error:
-                        raise self._error
-                    self._changed.wait()
-                if step >= self._decision[0]:
-                    agreed = self._decision[1]
-                    self._vote += 1
-                    self._proposal = self._decision = None
-            self._earliest = step + 1
-            return agreed
-
-    def abandon(self) -> None:
-        """Stop voting after an exception, and release the ranks that wait for this one."""
-        self._has_abandoned = True
-        self._closed.set()
-
-    def close(self) -> None:
-        """Stop the thread."""
-        self._closed.set()
-        if self._thread.is_alive():
-            self._thread.join(timeout=5)
-
-    def _propose(self, step: int, wanted: SaveKind) -> None:
-        self._proposal = step
-        self._write(f"proposal/{self._rank}", step, wanted)
-        # Whoever proposes last decides the vote, so that the work grows linearly with the ranks.
-        if self._store.add(f"{self._vote}/count", 1) == self._world_size:
-            names = [f"proposal/{rank}" for rank in range(self._world_size)]
-            texts = self._messages.get_all([f"{self._vote}/{name}" for name in names])
-            steps, kinds = zip(*map(_decode_proposal, texts), strict=True)
-            self._decision = max(steps), max(kinds)
-            self._write("decision", *self._decision)
-            for name in (*names, "count", "decision") if self._vote else ():
-                self._store.delete_key(f"{self._vote - 1}/{name}")
-
-    def _watch(self) -> None:
-        try:
-            while not self._closed.wait(self._poll_seconds):
-                self._poll()
-            if self._has_abandoned:
-                self._messages.put("abandoned", b"yes")
-        except (RuntimeError, CollectiveError) as error:  # the store is gone, or was altered
-            with self._changed:
-                self._error = error
-                self._changed.notify()
-
-    def _poll(self) -> None:
-        # Outside the lock, so that after_step never waits for the network while no vote is open.
-        if not self._store.check([f"{self._vote}/count"]):
-            return
-        with self._changed:
-            if self._proposal is None and self._store.check([f"{self._vote}/count"]):
-                proposed, _ = self._read("proposal/0") or (0, None)
-                wanted = SaveKind.EXIT if self._wants_exit else SaveKind.NOTHING
-                self._propose(max(self._earliest, proposed), wanted)
-            # Read first, so that a decision from before a rank gave up still holds.
-            is_abandoned = not self._decision and self._messages.get("abandoned")
-            self._decision = self._decision or self._read("decision")
-            if is_abandoned and not self._decision:
-                self._decision = 0, SaveKind.NOTHING
-            self._changed.notify()
-
-    def _read(self, name: str) -> tuple[int, SaveKind] | None:
-        text = self._messages.get(f"{self._vote}/{name}")
-        return _decode_proposal(text) if text else None
-
-    def _write(self, name: str, step: int, kind: SaveKind) -> None:
-        self._messages.put(f"{self._vote}/{name}", f"{step} {kind.value}".encode())
-
-
-def _decode_proposal(text: bytes) -> tuple[int, SaveKind]:
-    step, kind = map(int, text.split())
-    return step, SaveKind(kind)
+    def _delete(self, keys: list[str]) -> None:
+        for key in keys:
+            self._store.delete_key(key)
 
 
 def _result_or_error(work: Callable[[], T]) -> T | Exception:

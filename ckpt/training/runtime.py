@@ -24,7 +24,8 @@ from ckpt.ipc import (
 from ckpt.runs import slurm_task
 from ckpt.runs.job_context import config_or_defaults
 from ckpt.storage.save_interval import Interval, SaveKind, SaveSchedule
-from ckpt.training.collectives import CollectiveError, SaveStepConsensus, StoreCollectives
+from ckpt.training.collectives import CollectiveError, StoreCollectives
+from ckpt.training.consensus import SaveStepConsensus, vote_seconds
 from ckpt.training.heartbeat import Heartbeat, WorkerReporter
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
@@ -71,9 +72,12 @@ class RankRuntime:
         seconds_between_failures = config.checkpoint.gpu_hours_between_failures * 3600 / ranks.size
         self.schedule = SaveSchedule(every, keep_every, seconds_between_failures)
         self._consensus = SaveStepConsensus(
-            ranks.connect("consensus"), ranks.rank, ranks.size, ranks.poll_seconds
+            ranks.connect("consensus"),
+            ranks.connect("consensus", for_main_thread=True),
+            ranks.rank,
+            ranks.size,
         )
-        self._consensus_seconds = ranks.poll_seconds if ranks.size > 1 else 0
+        self._consensus_seconds = vote_seconds(ranks.size)
         self._old_handlers = install_signal_handlers()
         self._replaced_handlers: set[signal.Signals] = set()
         self._check_handlers_at = 0.0
@@ -149,6 +153,7 @@ class RankRuntime:
 
     def finish(self) -> None:
         """Collective: close after training has ended."""
+        self._consensus.close()  # while the store is still there
         self.collectives.exit_barrier()
         self.close()
 
@@ -158,6 +163,7 @@ class RankRuntime:
             self._status.activity = WorkerActivity.EXITING
         # Slurm may send TERM again, which must not turn the exit code into 143.
         self._old_handlers = dict.fromkeys(self._old_handlers, signal.SIG_IGN)
+        self._consensus.close()
         self.collectives.exit_barrier()
         self.close(leave_to_launcher=not has_saved)
         raise SystemExit(EXIT_INTERRUPTED)
@@ -165,7 +171,7 @@ class RankRuntime:
     def abort(self, error: BaseException) -> None:
         """Close after an exception, without a new save. The other ranks may be gone."""
         self.collectives.deadline = time.monotonic() + _ABORT_SECONDS
-        self._consensus.abandon()
+        self._consensus.close()
         try:
             self._before_abort(error)
             # Our own errors reach all ranks through the store, which may end with rank 0.

@@ -94,7 +94,8 @@ class NodeSnapshots:
             for rank in (r for r, holder in enumerate(command.holders) if holder == agent_id):
                 shard, buffer = self.find(command.snapshot_id, rank)
                 source = io.BufferSource(buffer.view(), shard.extents, dict(shard.checksums))
-                written += io.write_files(target, source)
+                files, manifest = io.write_files(target, source), shard.destination.manifest
+                written += [*files, io.write_rank_manifest(target, manifest, rank, files)]
         except OSError as error:
             return CommandReply(error=one_line(str(error)))
         return CommandReply(files=io.checksums(written))

@@ -108,10 +108,12 @@ class CheckpointLoader:
             raise ResurgeError(f"{path} is corrupt ({error}); use another checkpoint") from None
 
     def _read_weights(self, path: Path) -> LoadedState:
-        return load_weights(open_checkpoint(path), self._state, self._rank, self._world_size)
+        return load_weights(
+            open_checkpoint(path, self._rank), self._state, self._rank, self._world_size
+        )
 
     def _read(self, checkpoint: Checkpoint, *, is_resume: bool = False) -> _ReadCheckpoint:
-        reader = open_checkpoint(checkpoint.path)
+        reader = open_checkpoint(checkpoint.path, self._rank)
         if isinstance(reader, NativeDcpReader):
             return _ReadCheckpoint(checkpoint.step or 0, load_native_dcp(reader, self._state))
         reader.manifest.require_step(checkpoint.step)

@@ -20,10 +20,9 @@ from ckpt.storage.directory import (
     Block,
     CorruptCheckpoint,
     is_native_dcp,
-    read_manifest,
     skeleton_name,
 )
-from ckpt.storage.io import BlockReader, BlockSource, in_threads
+from ckpt.storage.io import BlockSource, RankBlockReader, in_threads
 from ckpt.storage.memory_limit import local_rank, ranks_on_node
 from ckpt.training import dcp_format
 from ckpt.training.dcp_format import Skeleton, StoredChunk, StoredTensor, TensorEntry
@@ -163,11 +162,11 @@ class NativeDcpReader:
 AnyReader = CheckpointReader | NativeDcpReader
 
 
-def open_checkpoint(path: Path, *, is_trusted: bool = True) -> AnyReader:
+def open_checkpoint(path: Path, rank: int = 0, *, is_trusted: bool = True) -> AnyReader:
     """Return the reader for a checkpoint on disk."""
     if is_native_dcp(path):
         return NativeDcpReader(path)
-    return CheckpointReader(BlockReader(path, read_manifest(path)), is_trusted=is_trusted)
+    return CheckpointReader(RankBlockReader(path, rank), is_trusted=is_trusted)
 
 
 def _overlap(chunk: StoredChunk, offsets: Shape, sizes: Shape) -> tuple[Any, Any] | None:

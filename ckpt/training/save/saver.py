@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 
 from ckpt.ipc import WorkerActivity, own_status_block
@@ -392,11 +393,16 @@ class _Committer:
         """Collective: seal the snapshot and, for a durable save, write and commit it."""
         collectives = self._runtime.collectives
         try:
-            path, self._replicas.is_stale, self.all_outlive_workers = collectives.gather_broadcast(
+            begun, self._replicas.is_stale, self.all_outlive_workers = collectives.gather_broadcast(
                 request.op_name,
                 lambda: self._rank_plan(_unwrap(staged)),
                 lambda plans: self._begin(request, _unwrap(staged), plans),
             )
+            path, stamp = (
+                begun  # every rank's manifest gets rank 0's time, which ties them together
+            )
+            manifest = msgspec.structs.replace(request.manifest, time=stamp)
+            request = request._replace(manifest=manifest)
             self._sent_plan = _unwrap(staged).staging.save_plan
             final_path, cost, lost = collectives.gather_broadcast(
                 request.op_name,
@@ -428,7 +434,7 @@ class _Committer:
 
     def _begin(
         self, request: SaveRequest, staged: _StagedSave, plans: list[_RankPlan]
-    ) -> tuple[Path | None, bool, bool]:
+    ) -> tuple[tuple[Path | None, float], bool, bool]:
         """Rank 0: merge the ranks' plans into DCP's index, and begin the commit."""
         if changed := {rank: p.local_index for rank, p in enumerate(plans) if p.local_index}:
             self._local_indexes |= changed
@@ -443,7 +449,8 @@ class _Committer:
             self._index = ranges, dcp_format.encode_index(tensors, ranges)
         staged.files.small_files[INDEX] = self._index[1]
         path = self._directory.begin(request.manifest) if request.is_durable else None
-        return path, any(p.has_new_tensors for p in plans), all(p.outlives_worker for p in plans)
+        is_stale = any(plan.has_new_tensors for plan in plans)
+        return (path, request.manifest.time), is_stale, all(p.outlives_worker for p in plans)
 
     def _seal_and_write(
         self, request: SaveRequest, staged: _StagedSave, copied: _Copied, path: Path | None
@@ -452,7 +459,14 @@ class _Committer:
 
         def write() -> None:
             if path:
-                self._written = io.write_files(path, staged.files, self._previous)
+                files, rank = (
+                    io.write_files(path, staged.files, self._previous),
+                    self._runtime.collectives.rank,
+                )
+                self._written = [
+                    *files,
+                    io.write_rank_manifest(path, request.manifest, rank, files),
+                ]
 
         def seal() -> None:
             self._seal(request, staged, copied)

@@ -15,20 +15,22 @@ from ranks import on_ranks
 from ckpt.storage.save_interval import SaveKind
 from ckpt.training.collectives import (
     CollectiveError,
-    SaveStepConsensus,
     SignedMessages,
     StoreCollectives,
 )
+from ckpt.training.consensus import SaveStepConsensus
 
 RANKS = 5
 
 
 def consensus(store, rank, ranks):
-    return SaveStepConsensus(SignedMessages(store, "test"), rank, ranks, poll_seconds=0.01)
+    messages = SignedMessages(store, "test")
+    return SaveStepConsensus(messages, messages, rank, ranks)
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_all_ranks_get_the_same_answers_at_the_same_steps(seed):
+def test_all_ranks_get_the_same_answers_at_the_same_steps(seed, monkeypatch):
+    monkeypatch.setattr("ckpt.training.consensus._FAN_IN", 2 + seed)  # trees of 3 to 1 levels
     store = dist.HashStore()
     instances = [consensus(store, rank, RANKS) for rank in range(RANKS)]
 
@@ -53,13 +55,12 @@ def test_all_ranks_get_the_same_answers_at_the_same_steps(seed):
         instance.close()
     assert len(first) > 5
     assert others == [first] * (RANKS - 1)
-    assert store.num_keys() == RANKS + 2  # those of the last vote
+    assert store.num_keys() == 4  # the opening and decision of the last vote, and of the close
 
 
 def test_a_rank_that_gives_up_before_it_votes_holds_nobody_up():
     store = dist.HashStore()
     first, second = (consensus(store, rank, 2) for rank in range(2))
-    second.abandon()
     second.close()
     assert [first.after_step(SaveKind.SAVE) for _ in range(2)] == [SaveKind.NOTHING] * 2
     first.close()
@@ -69,7 +70,7 @@ def test_a_vote_without_the_key_stops_nobody(monkeypatch):
     store = dist.HashStore()
     outsider = SignedMessages(store, "test")
     outsider.put("0/decision", f"0 {SaveKind.EXIT.value}".encode())
-    outsider.put("abandoned", b"yes")
+    outsider.put("0/open", b"-1 0")
     monkeypatch.setenv("RESURGE_JOB_KEY", "k" * 16)
     first, second = (consensus(store, rank, 2) for rank in range(2))
     assert first.after_step(SaveKind.SAVE, lead=1) is SaveKind.NOTHING
