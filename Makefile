@@ -117,6 +117,7 @@ benchmark: setup
 	$(VENV)/bin/python benchmarks/recovery.py
 	$(VENV)/bin/python benchmarks/goodput.py
 	$(VENV)/bin/python benchmarks/restore.py
+	TORCH_CPP_LOG_LEVEL=ERROR $(VENV)/bin/python benchmarks/scale.py
 	$(VENV)/bin/python benchmarks/controller.py
 	$(if $(TRACE),$(VENV)/bin/python benchmarks/replay.py $(TRACE))
 	$(VENV)/bin/python benchmarks/report.py

@@ -35,6 +35,9 @@ _REMOVAL_TRIES = 40
 _CANNOT_RENAME = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV, errno.EINVAL, errno.EMFILE)
 _FAILURE_MARKER = re.compile(r"failed\.([0-9]+)\.\w+")  # with the step and the lease's token
 _ROLLBACK_MARKER = "failed.went-back"
+_TRASH = "deleted-"  # begins the name of a checkpoint in `RUN_STATE` whose files are yet to go
+
+_deleters: list[threading.Thread] = []
 
 
 class CommitTransaction:
@@ -81,10 +84,12 @@ class DirectoryWriter(msgspec.Struct, frozen=True):
         return path
 
     def sweep(self) -> None:
-        """Delete what interrupted or failed saves have left."""
+        """Delete what interrupted or failed saves have left, and finish earlier deletions."""
+        await_deletions()
         for entry in directory.entries(self.path):
             if directory.is_unfinished(entry):
-                self._delete(entry.path)
+                self._discard(entry.path)
+        _empty_trash(self.path)
 
     def publish(self, path: Path, manifest: Manifest) -> None:
         """Write the manifest, which makes `path` a checkpoint. Its files must be on disk."""
@@ -107,12 +112,17 @@ class DirectoryWriter(msgspec.Struct, frozen=True):
             log.warning("cannot delete old checkpoints in %s: %s", self.path, error)
 
     def prune(self, in_use: Container[Path] = (), *, rotate: bool = True) -> None:
-        """Delete old revisions and, with `rotate`, old steps. Give the rest their plain names."""
+        """Delete old revisions and, with `rotate`, old steps. Give the rest their plain names.
+
+        The files go in the background, until `await_deletions`.
+        """
         committed = self._committed()
         keep = self.keep if rotate else len(committed)
         for entry in directory.superseded(committed, keep):
             if entry.path not in in_use:
-                self._delete(entry.path)
+                self._discard(entry.path)
+        (thread := threading.Thread(target=_empty_trash, args=[self.path])).start()
+        _deleters.append(thread)
         for entry in self._committed():
             plain = self.path / entry.label
             if entry.path not in in_use and not os.path.lexists(plain):
@@ -151,23 +161,26 @@ class DirectoryWriter(msgspec.Struct, frozen=True):
                 cause=Cause.USER_ERROR,
             ) from None
 
-    def _delete(self, checkpoint: Path) -> None:
-        """Delete in an order that leaves it valid or marked unfinished, whenever we are killed."""
+    def _discard(self, checkpoint: Path) -> None:
+        """Move a checkpoint to the trash. The marker is what a former holder cannot write."""
         if checkpoint.is_symlink():  # to another run's checkpoint, which is not ours to delete
             checkpoint.unlink()
             return
-        marker = checkpoint / UNFINISHED
-        self._fenced_write(marker)
-        (checkpoint / MANIFEST).unlink(missing_ok=True)
-        for path in checkpoint.iterdir():
-            if directory.is_dir(path) and not path.is_symlink():
-                shutil.rmtree(path)
-            elif path != marker:
-                with suppress(OSError):  # NFS keeps a file that someone has open
-                    path.unlink()
-        if [path.name for path in checkpoint.iterdir()] == [UNFINISHED]:
-            marker.unlink()
-            checkpoint.rmdir()
+        self._fenced_write(checkpoint / UNFINISHED)
+        checkpoint.rename(self.path / directory.RUN_STATE / f"{_TRASH}{new_token()}")
+
+
+def _empty_trash(root: Path) -> None:
+    with suppress(OSError):
+        for path in list((root / directory.RUN_STATE).glob(f"{_TRASH}*")):
+            shutil.rmtree(path, ignore_errors=True)  # NFS keeps a file that someone has open
+
+
+def await_deletions() -> None:
+    """Block until the files of the checkpoints that this process has pruned are gone."""
+    with suppress(IndexError):
+        while True:
+            _deleters.pop().join()
 
 
 class LeaseHolder(msgspec.Struct, frozen=True, kw_only=True):
@@ -215,6 +228,7 @@ class Lease:
 
     def close(self, *, leave_to_launcher: bool = False) -> None:
         """Release the lease, unless the launcher needs it to flush a snapshot."""
+        await_deletions()
         self._stopped.set()
         if not leave_to_launcher:
             release_lease(self._root, self.token)

@@ -29,7 +29,9 @@ VALUES_FILE = "__0_values.distcp"  # rank 0's values that are not tensors, for D
 # has lost its manifest, or that another program wrote, is not mistaken for a torn save.
 UNFINISHED = ".unfinished"
 RUN_STATE = ".run"  # beside the checkpoints: the lease, the owning run and the failure markers
+RANKS_FOLDER = "ranks_from_"  # and the first rank whose files are in that subdirectory
 
+_RANKS_PER_FOLDER = 256
 _BLANK_CHECKSUM = "0" * 32
 _CHECKSUM = re.compile(rb'"checksum": "([0-9a-f]{32})"')
 _FILES = b'  "files":'  # begins the line of a manifest's last key
@@ -175,12 +177,18 @@ def skeleton_name(rank: int) -> str:
 
 def rank_manifest_name(rank: int) -> str:
     """Return the name of a manifest that lists one rank's files alone."""
-    return f"rank_{rank}.json"
+    return f"{_folder_of(rank)}rank_{rank}.json"
 
 
 def tensor_file_name(rank: int, number: int) -> str:
     """Return the name of one of the files that hold a rank's chunks."""
-    return f"__{rank}_{number}.distcp"
+    return f"{_folder_of(rank)}__{rank}_{number}.distcp"
+
+
+def _folder_of(rank: int) -> str:
+    """Spread a large job's files, since creating files in one directory takes one lock."""
+    first = rank - rank % _RANKS_PER_FOLDER
+    return f"{RANKS_FOLDER}{first}/" if first else ""
 
 
 def is_tensor_file(name: str) -> bool:
@@ -190,7 +198,7 @@ def is_tensor_file(name: str) -> bool:
 
 def rank_of_file(name: str) -> int:
     """Return which rank saves a file of the Checkpointer's."""
-    match = _RANK_IN_NAME.search(name)
+    match = _RANK_IN_NAME.search(name.rpartition("/")[2])
     return int(match[0]) if match else 0
 
 

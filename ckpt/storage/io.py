@@ -98,6 +98,8 @@ def write_files(
 ) -> list[WrittenFile]:
     """Write and fsync this rank's files of the checkpoint at `path`."""
     revalidate(path.parent)  # the name may have been another checkpoint's a moment ago
+    for folder in {(path / name).parent for name in source.names} - {path}:
+        folder.mkdir(exist_ok=True)
     known = {file.blocks: file for file in previous.files} if previous else {}
 
     def write(name: str) -> WrittenFile:
@@ -117,7 +119,11 @@ def write_rank_manifest(
     """List a rank's own files, so that it need not read the list of everyone's."""
     name = directory.rank_manifest_name(rank)
     own = msgspec.structs.replace(manifest, config=None, files=checksums(written))
+    if (folder := (path / name).parent) != path:
+        folder.mkdir(exist_ok=True)
     _write(path / name, memoryview(text := directory.encode_manifest(own)), is_direct=False)
+    if folder != path:  # the commit syncs only the checkpoint's own directory
+        sync(folder)
     return WrittenFile(name, (Block.of(text),), _stamp(path / name))
 
 

@@ -1,7 +1,7 @@
 """Keeps a second copy of the checkpoints in any store that fsspec supports, such as S3."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from slurm_hooks.core.log import log
 
 
 class Mirror:
-    """Uploads checkpoints in a thread of its own, and fetches them back. Only rank 0 has one.
+    """Uploads checkpoints in a thread of its own, and fetches them back. Rank 0 drives it.
 
     As in the directory, a copy exists once its manifest does, and old ones are deleted only then.
     """
@@ -37,6 +37,8 @@ class Mirror:
         # The labels to upload. Rotated steps share the key None, so a newer one replaces an older.
         self._pending: dict[str | None, str] = {}
         self._thread: threading.Thread | None = None
+        # A job of several nodes replaces this with a function that shares the work.
+        self.upload: Callable[[Path, Path, Sequence[str]], None] = self.upload_files
 
     def checkpoints(self) -> list[Checkpoint]:
         """Return the complete copies. Their paths are relative to the mirror."""
@@ -51,13 +53,16 @@ class Mirror:
         local = writer.begin(entry.label)
 
         def fetch_file(name: str) -> None:
-            if Path(name).name != name:
+            if Path(name).is_absolute() or ".." in Path(name).parts:
                 raise CorruptCheckpoint(f"{name!r} is not a plain file name")
+            (local / name).parent.mkdir(exist_ok=True)
             try:
                 self._fs.get_file(self._url(entry.path, name), str(local / name))
             except FileNotFoundError:
                 raise CorruptCheckpoint(f"{name} is missing") from None
             sync(local / name)
+            if (folder := (local / name).parent) != local:
+                sync(folder)
 
         with self._translate_errors("read"):
             in_threads(fetch_file, manifest.files)
@@ -78,6 +83,16 @@ class Mirror:
         """Block until every pending upload has finished or failed."""
         if thread := self._thread:
             thread.join()
+
+    def upload_files(self, source: Path, target: Path, names: Sequence[str]) -> None:
+        """Upload some of a checkpoint's files."""
+        for folder in {(target / name).parent for name in names} - {target}:
+            self._make_folder(folder)
+        in_threads(lambda n: self._fs.put_file(str(source / n), self._url(target, n)), names)
+
+    def _make_folder(self, path: Path) -> None:
+        with suppress(PermissionError):  # s3fs tries to create a bucket that it may not inspect
+            self._fs.makedirs(self._url(path), exist_ok=True)
 
     def _upload_all(self, writer: DirectoryWriter) -> None:
         failed: dict[str | None, str] = {}
@@ -109,13 +124,9 @@ class Mirror:
             return
         # A store may have no rename, so here a revision keeps its suffix.
         target = Path(f"{label}.{same.revision + 1}" if same else label)
-        with suppress(PermissionError):  # s3fs tries to create a bucket that it may not inspect
-            self._fs.makedirs(self._url(target), exist_ok=True)
+        self._make_folder(target)
         self._fs.pipe_file(self._url(target, UNFINISHED), b"")
-        in_threads(
-            lambda name: self._fs.put_file(str(source / name), self._url(target, name)),
-            manifest.files,
-        )
+        self.upload(source, target, list(manifest.files))
         self._fs.pipe_file(self._url(target, MANIFEST), text)
         self._fs.rm_file(self._url(target, UNFINISHED))
         self._prune(writer)
@@ -134,7 +145,10 @@ class Mirror:
             if entry in copies:
                 self._fs.rm_file(self._url(entry.path, MANIFEST))
             for name in [*listing[entry] - {MANIFEST, UNFINISHED}, UNFINISHED]:
-                self._fs.rm_file(self._url(entry.path, name))
+                if name.startswith(directory.RANKS_FOLDER):
+                    self._fs.rm(self._url(entry.path, name), recursive=True)
+                else:
+                    self._fs.rm_file(self._url(entry.path, name))
             if self._fs.exists(self._url(entry.path)):
                 self._fs.rmdir(self._url(entry.path))
 

@@ -26,10 +26,12 @@ from ckpt.storage.commit import (
     new_token,
 )
 from ckpt.storage.directory import Checkpoint, Checksums, CorruptCheckpoint, Manifest, is_dir
+from ckpt.storage.memory_limit import ranks_on_node
 from ckpt.storage.mirror import Mirror
 from ckpt.storage.snapshot import Destination
 from ckpt.training.collectives import StoreCollectives
 from ckpt.training.heartbeat import WorkerReporter
+from ckpt.training.mirror_uploads import NodeUploader, UploadDispatcher
 from ckpt.transfer import SnapshotOffer, SnapshotReader, take_offer
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
@@ -83,6 +85,10 @@ class CheckpointDirectory:
         self.writer = DirectoryWriter(os.fsencode(self.path), "", keep)
         self._lock = self.mirror.lock if self.mirror else threading.Lock()
         self._in_use: set[Path] = self.mirror.in_use if self.mirror else set()
+        self._uploader: NodeUploader | None = None
+        self.has_mirror = bool(mirror)
+        if mirror:
+            self._share_uploads(mirror.replace("{run}", self._job_run.text))
 
     @property
     def has_lease(self) -> bool:
@@ -260,11 +266,16 @@ class CheckpointDirectory:
                 self.mirror.enqueue(self.writer, checkpoint)
 
     def await_mirror(self) -> None:
-        """Wait for the uploads, and then prune the checkpoints that they kept in use."""
-        if self.mirror and self.has_lease:
-            self.mirror.wait()
-            with suppress(OSError), self._lock:
-                self.writer.prune()
+        """Collective: wait for the uploads, and then prune what they kept in use."""
+
+        def wait_and_prune() -> None:
+            if self.mirror and self._lease:
+                self.mirror.wait()
+                with suppress(OSError), self._lock:
+                    self.writer.prune()
+
+        if self.has_mirror and self.has_lease:
+            self._collectives.run_on_rank0("the mirror's upload", wait_and_prune)
 
     def disown(self) -> None:
         """Let any job use the directory from now on."""
@@ -275,6 +286,21 @@ class CheckpointDirectory:
         """Release the lease, or leave it to the launcher."""
         if self._lease:
             self._lease.close(leave_to_launcher=leave_to_launcher)
+
+    def stop_uploads(self) -> None:
+        """End this node's part in the uploads."""
+        if self._uploader:
+            self._uploader.close()
+
+    def _share_uploads(self, url: str) -> None:
+        """Collective: have the first rank of each node upload a part of every checkpoint."""
+        ranks = self._collectives
+        stride = ranks.run_on_rank0("Checkpointer()", ranks_on_node)
+        others = range(stride, ranks.size, stride)
+        if self.mirror and others:
+            self.mirror.upload = UploadDispatcher(ranks, self.mirror, others).upload
+        elif ranks.rank in others:
+            self._uploader = NodeUploader(ranks, url)
 
     def _create(
         self,

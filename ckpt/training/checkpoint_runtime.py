@@ -170,11 +170,12 @@ class CheckpointRuntime(RankRuntime):
             self.directory.record_crash(self.step)
 
     def require_saved(self) -> None:
-        """Wait for the save in flight and for the mirror. Raise if a save has failed."""
+        """Collective: wait for the save in flight and for the mirror. Raise if one has failed."""
         self.backend.wait_for_save()
-        phase = WorkerActivity.PHASE if self.directory.mirror else WorkerActivity.SAVING
-        with self.heartbeat.during(phase):
-            self.directory.await_mirror()
+        phase = WorkerActivity.PHASE if self.directory.has_mirror else WorkerActivity.SAVING
+        if self.state is not RankState.CLOSED:
+            with self.heartbeat.during(phase):
+                self.directory.await_mirror()
         self.retries.raise_if_failed(self.step)
 
     def save_final(self) -> None:
@@ -209,6 +210,11 @@ class CheckpointRuntime(RankRuntime):
         with suppress(Exception):  # the script's own error is the one to show
             self.backend.wait_for_save()
         self.record_crash(error)
+
+    def _stop_threads(self) -> None:
+        super()._stop_threads()
+        if hasattr(self, "directory"):
+            self.directory.stop_uploads()
 
     def _release(self, *, leave_to_launcher: bool) -> None:
         if hasattr(self, "backend"):  # or else the construction has failed

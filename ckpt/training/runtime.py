@@ -153,7 +153,7 @@ class RankRuntime:
 
     def finish(self) -> None:
         """Collective: close after training has ended."""
-        self._consensus.close()  # while the store is still there
+        self._stop_threads()
         self.collectives.exit_barrier()
         self.close()
 
@@ -163,7 +163,7 @@ class RankRuntime:
             self._status.activity = WorkerActivity.EXITING
         # Slurm may send TERM again, which must not turn the exit code into 143.
         self._old_handlers = dict.fromkeys(self._old_handlers, signal.SIG_IGN)
-        self._consensus.close()
+        self._stop_threads()
         self.collectives.exit_barrier()
         self.close(leave_to_launcher=not has_saved)
         raise SystemExit(EXIT_INTERRUPTED)
@@ -171,7 +171,7 @@ class RankRuntime:
     def abort(self, error: BaseException) -> None:
         """Close after an exception, without a new save. The other ranks may be gone."""
         self.collectives.deadline = time.monotonic() + _ABORT_SECONDS
-        self._consensus.close()
+        self._stop_threads()
         try:
             self._before_abort(error)
             # Our own errors reach all ranks through the store, which may end with rank 0.
@@ -185,13 +185,17 @@ class RankRuntime:
         """Release everything, or leave what is unsaved for the launcher to flush."""
         self.transition(RankState.CLOSED)
         self.heartbeat.close()
-        self._consensus.close()
+        self._stop_threads()
         self._release(leave_to_launcher=leave_to_launcher)
         for number, handler in self._old_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _due_by_clock(self, *, can_snapshot: bool) -> tuple[SaveKind, int]:
         return self.schedule.due_by_clock(self.step, self._consensus_seconds, can_snapshot)
+
+    def _stop_threads(self) -> None:
+        """End the threads that wait in the store, before rank 0 exits and may take it along."""
+        self._consensus.close()
 
     def _before_abort(self, error: BaseException) -> None:
         """Let a subclass finish its work in flight."""

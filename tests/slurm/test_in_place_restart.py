@@ -104,6 +104,7 @@ def test_spares_take_over_from_a_dead_gpu_and_from_a_dead_node(cluster):
     train_on(cluster, 4)
     wait_until(lambda: "down" in cluster.slurm.nodes()[second].states, "Slurm to notice")
     train_on(cluster, 4)
+    assert re.findall(r"restored step \d+ from (\w*)", cluster.output())[-1] == "memory"
     finish_as_one_job(cluster, 4)
 
 

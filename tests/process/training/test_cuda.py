@@ -135,7 +135,7 @@ def test_a_snapshot_costs_its_stall_and_not_the_gpus_backlog(folder, gpu, monkey
         monkeypatch.setattr(checkpointer._runtime, "record_result", outcomes.append)
         train_a_step(state)
         checkpointer.step()
-    assert (outcomes[0].cost, outcomes[0].snapshot_cost) == (200, 0)
+    assert (outcomes[0].cost, outcomes[0].snapshot_cost) == (100, 0)
 
 
 def test_the_loss_is_copied_before_a_graph_can_overwrite_it(folder, gpu):

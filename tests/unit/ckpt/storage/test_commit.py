@@ -2,6 +2,8 @@
 
 import errno
 import os
+import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from ckpt.storage.commit import (
     DirectoryWriter,
     Lease,
     LeaseHolder,
+    await_deletions,
     can_preempt,
 )
 from ckpt.storage.directory import (
@@ -177,3 +180,22 @@ def test_a_former_lease_is_deleted_although_its_holder_writes_to_it(
     assert [path.name for path in (tmp_path / directory.RUN_STATE).iterdir()] == [
         f"writer-{new.token}"
     ]
+
+
+def test_a_commit_does_not_wait_for_old_files_to_be_deleted(tmp_path, writer_of, monkeypatch):
+    writer, gate, rmtree = writer_of(tmp_path), threading.Event(), shutil.rmtree
+    save(writer, 1)
+    monkeypatch.setattr(shutil, "rmtree", lambda *a, **k: gate.wait() and rmtree(*a, **k))
+    save(writer, 2)
+    assert (names(tmp_path), len([*tmp_path.rglob("data")])) == (["step_2"], 2)
+    gate.set()
+    await_deletions()
+    assert len([*tmp_path.rglob("data")]) == 1
+
+
+def test_a_save_reads_no_milestones_manifest_again(tmp_path, writer_of, monkeypatch):
+    writer, reads, read = writer_of(tmp_path), [], directory.read_manifest_head
+    monkeypatch.setattr(directory, "read_manifest_head", lambda p: reads.append(p) or read(p))
+    for step in range(9):
+        commit(CommitTransaction(writer, Manifest(step=step, is_milestone=True, world_size=1)))
+    assert (len(names(tmp_path)), len(reads)) == (9, 8)

@@ -1,11 +1,17 @@
 """The mirror, in a local directory."""
 
+import os
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
+from ranks import on_ranks
 from training import build, flip_a_byte, names, train
 
+from ckpt.storage import directory
+from ckpt.storage.mirror import Mirror
 from resurge import Checkpointer, ResurgeError
 
 
@@ -76,3 +82,38 @@ def test_a_store_that_may_not_create_its_bucket_is_written_to_all_the_same(folde
     train(folder, 2, mirror=mirror)
     shutil.rmtree(folder)
     assert resume(folder, mirror) == 2
+
+
+def train_on_nodes(folder, broken_rank):
+    """Return this rank's part of the last upload. Each rank is a node, with a folder."""
+    os.environ["LOCAL_WORLD_SIZE"], directory._RANKS_PER_FOLDER = "1", 1
+    uploaded, last, upload_files = [], [None], Mirror.upload_files
+
+    def upload(self, source, target, files):
+        if dist.get_rank() == broken_rank:
+            raise OSError("no credentials")
+        upload_files(self, source, target, files)
+        uploaded[:] = [*(uploaded if target == last[0] else []), *files]
+        last[0] = target
+
+    Mirror.upload_files = upload
+    state = {"own": {"rank": torch.full((9,), dist.get_rank())}}
+    with Checkpointer(folder, state, every=1, keep=1, mirror="mirror") as checkpointer:
+        for _ in range(checkpointer.restore(), 3):
+            checkpointer.step()
+            checkpointer.wait()
+        assert state["own"]["rank"].eq(dist.get_rank()).all()
+    return uploaded
+
+
+@pytest.mark.parametrize("broken_rank", [None, 2])
+def test_each_node_uploads_a_part_and_rank_0_that_of_one_that_cannot(folder, broken_rank):
+    parts = on_ranks(3, train_on_nodes, folder, broken_rank)
+    (copy,) = Path("mirror").iterdir()
+    files = directory.read_manifest(copy).files
+    assert sorted(name for part in parts for name in part) == sorted(files)
+    assert [bool(part) for part in parts] == [True, True, broken_rank is None]
+    assert "ranks_from_2/__2_0.distcp" in files
+    shutil.rmtree(folder)
+    on_ranks(3, train_on_nodes, folder, None)
+    assert names(folder) == ["step_3"]
