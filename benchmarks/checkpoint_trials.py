@@ -11,7 +11,6 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -190,7 +189,7 @@ def increments(root: Path) -> None:
 
 
 def loads(root: Path) -> None:
-    """Measure loads in place: ours from memory and from disk, and `dcp.load` of a `dcp.save`."""
+    """Measure loads in place: ours from disk, and `dcp.load` of a `dcp.save`."""
     training = Training()
     dcp.save(training.state_dict(), checkpoint_id=root / "dcp")
 
@@ -205,17 +204,11 @@ def loads(root: Path) -> None:
             with path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
+    Checkpointer(root / "ours", training.state).close()
     for _ in range(ROUNDS):
-        # An interrupted worker leaves its snapshot with the launcher, and a finished one does not.
-        with suppress(KeyboardInterrupt), Checkpointer(root / "ours", training.state) as saving:
-            saving.restore()
-            saving.save()
-            saving.wait()
-            raise KeyboardInterrupt
-        for source in ("from memory", "cold"):
-            drop_page_cache()
-            with Checkpointer(root / "ours", training.state) as checkpointer:
-                timed(f"load {source}", checkpointer.restore)
+        drop_page_cache()
+        with Checkpointer(root / "ours", training.state) as checkpointer:
+            timed("load cold", checkpointer.restore)
         drop_page_cache()
         timed("dcp.load cold", load_with_dcp)
         timed("dcp.load warm", load_with_dcp)
@@ -251,8 +244,8 @@ def snapshot_interval(root: Path) -> None:
         while max_over_ranks(len(times)) < 6:
             training.step()
             checkpointer.step()
-            snapshots = filter(None, (buffer.snapshot() for buffer in ipc.node_buffers()))
-            times |= {snapshot.manifest.step: snapshot.manifest.time for snapshot in snapshots}
+            snapshots = filter(None, (buffer.shard() for buffer in ipc.node_buffers()))
+            times |= {shard.id.step: shard.destination.manifest.time for shard in snapshots}
     if dist.get_rank() == 0:
         ordered = sorted(times.values())
         samples["between snapshots"] = [b - a for a, b in pairwise(ordered[2:])]

@@ -52,9 +52,7 @@ def report_basics(medians: Medians) -> Iterator[str]:
     yield f"training lost per save: {', '.join(lost)}"
     yield compare("until durable", full["durable"], "a raw write", full["raw write"])
     yield compare("cold load", loads["load cold"], "cold dcp.load", loads["dcp.load cold"])
-    for cache in ("warm", "cold"):
-        peer = f"{cache} dcp.load", loads[f"dcp.load {cache}"]
-        yield compare("load from memory", loads["load from memory"], *peer)
+    yield compare("cold load", loads["load cold"], "warm dcp.load", loads["dcp.load warm"])
     yield f"step() with nothing due: {medians['idle steps']['100,000 steps'] * 10:.1f} µs"
 
 
