@@ -1,7 +1,9 @@
 """The config file's schema, and how it is loaded. conf/resurge.yaml explains each key."""
 
+import functools
 import os
 import socket
+import stat
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,6 +13,7 @@ from slurm_hooks.core import config_parser
 from slurm_hooks.core.config_parser import Command, Duration, Price, Section
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.findings import Action
+from slurm_hooks.core.log import log
 
 DEFAULT_PATH = Path("/etc/resurge/resurge.yaml")
 MAX_BYTES = 1 << 20
@@ -284,7 +287,7 @@ def load_config(path: str | Path | None = None) -> Config:
     chosen = Path(path or config_path())
     try:
         with chosen.open("rb") as file:
-            text = file.read(MAX_BYTES + 1)
+            text, status = file.read(MAX_BYTES + 1), os.fstat(file.fileno())
     except OSError as error:
         if chosen == DEFAULT_PATH and isinstance(error, FileNotFoundError):
             return Config(mode="observe")
@@ -294,6 +297,8 @@ def load_config(path: str | Path | None = None) -> Config:
         ) from None
     if len(text) > MAX_BYTES:
         raise ResurgeError(f"{chosen} is over 1 MiB, too big for a config file; check the path")
+    if not text.strip() and stat.S_ISREG(status.st_mode):  # /dev/null is empty on purpose
+        _warn_of_empty_file(chosen, status.st_mtime_ns)
     try:
         config, overrides = config_parser.parse_config(Config(), text)
     except ValueError as error:
@@ -305,3 +310,13 @@ def load_config(path: str | Path | None = None) -> Config:
         if name in hosts:
             config = config_parser.with_settings(config, settings)
     return config
+
+
+@functools.cache
+def _warn_of_empty_file(path: Path, _modified: int) -> None:
+    """Warn once for each time that it is emptied, as by a full disk or a failed copy."""
+    log.error(
+        "%s is EMPTY, so every setting has its default, and the mode is enforce; "
+        "restore it, or write `mode: enforce` in it if you mean that",
+        path,
+    )

@@ -2,6 +2,7 @@
 
 import re
 from operator import attrgetter
+from unittest.mock import Mock
 
 import msgspec
 import pytest
@@ -38,6 +39,15 @@ def test_with_no_file_at_all_the_mode_is_observe(monkeypatch, tmp_path):
     monkeypatch.delenv("RESURGE_CONFIG")
     monkeypatch.setattr(config_module, "DEFAULT_PATH", tmp_path / "absent.yaml")
     assert load_config().mode == "observe"
+
+
+def test_an_empty_file_is_warned_of_once_but_one_with_a_comment_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(config_module.log, "error", error := Mock())
+    assert load(tmp_path, "# all defaults\n") == load_config("/dev/null") == Config()
+    assert not error.called
+    assert load(tmp_path, "\n") == load_config(tmp_path / "resurge.yaml") == Config()
+    (call,) = error.call_args_list
+    assert ("EMPTY" in call.args[0], call.args[1]) == (True, tmp_path / "resurge.yaml")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
