@@ -37,6 +37,7 @@ node:
   # Holds the baseline, the journal and support bundles. On diskless nodes, choose a shared one.
   state_dir: /var/lib/resurge/{node}
   # How long a driver or a mount may take to answer. After that it counts as unchecked.
+  # NVIDIA's driver gets at least 4 s for each GPU, up to 40 s.
   probe_timeout: 10s
   # How often the agent takes all readings. It follows the kernel log all the time.
   check_interval: 30s

@@ -12,6 +12,7 @@ from slurm_hooks.core.config import Config, load_config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.health.probes import Reading, collect
 from slurm_hooks.node.evaluate import evaluate
+from slurm_hooks.node.node_name import with_node_name
 from slurm_hooks.node.probe_sets import deep_probes, routine_probes
 from slurm_hooks.node.state import NodeState, read_state
 from slurm_hooks.slurm import client
@@ -29,9 +30,11 @@ def check(deep: bool, as_json: bool) -> None:
     be checked.
     """
     config = load_config()
-    state = read_state(config.node)
+    slurm = Slurm(msgspec.structs.replace(config.slurm, timeout=2))
     with suppress(SlurmError):  # it works without Slurm too
-        slurm = Slurm(msgspec.structs.replace(config.slurm, timeout=2))
+        config = with_node_name(config, slurm, "check")
+    state = read_state(config.node)
+    with suppress(SlurmError):
         state.gpus_in_slurm = state.gpus_in_slurm or slurm.node(config.node.slurm_name).gpus
     lock_dir = config.node.path(config.node.run_dir)
     readings = collect(routine_probes(config, is_quick=False), lock_dir)

@@ -18,6 +18,7 @@ _ZERO_WHEN_HEALTHY = (
 )
 # The readings of an idle H100, by the names that nvml.c looks up
 _HEALTHY = dict.fromkeys(_ZERO_WHEN_HEALTHY, 0) | {
+    "persistence": 1,
     "temperature": 35,
     "milliwatts": 70_000,
     "milliwatts_allowed": 700_000,

@@ -2,7 +2,9 @@
  *
  * Each call reads the file that $RESURGE_SIMULATED_GPUS names. It has a line for each GPU, of
  * readings such as temperature=60. A query for an absent reading is not supported. error=N fails
- * every query with that code, hung=1 never answers, and missing=1 hides the GPU.
+ * every query with that code, and NAME_error=N only that for one reading. hung=1 never answers, and
+ * missing=1 hides the GPU. start_ms=N delays its handle, as without persistence mode. old_driver=1
+ * has only the fabric query of R535. init_error=N, on the first GPU, fails nvmlInit.
  */
 #include <stdint.h>
 #include <stdio.h>
@@ -11,7 +13,7 @@
 #include <unistd.h>
 
 enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
-enum { DRIVER_NOT_LOADED = 9, UNSIGNED_LONG_LONG = 3, LINE = 2048 };
+enum { DRIVER_NOT_LOADED = 9, FUNCTION_NOT_FOUND = 13, UNSIGNED_LONG_LONG = 3, LINE = 2048 };
 
 typedef uintptr_t Handle; /* the GPU's index plus one */
 typedef unsigned long long Number;
@@ -37,10 +39,12 @@ static int has_word(const char *line, const char *name, Number *value) {
 }
 
 static int get(Handle handle, const char *name, Number *value) {
-    char line[LINE];
+    char line[LINE], own_error[48];
     if (!handle || find_line(handle, line) != (int)handle) return INVALID_ARGUMENT;
     while (has_word(line, "hung", value) && *value) pause();
     if (has_word(line, "error", value) && *value) return *value;
+    snprintf(own_error, sizeof own_error, "%s_error", name);
+    if (has_word(line, own_error, value) && *value) return *value;
     return has_word(line, name, value) ? SUCCESS : NOT_SUPPORTED;
 }
 
@@ -56,6 +60,7 @@ static int get_unsigned(Handle handle, const char *name, unsigned *answer) {
 
 QUERY(MinorNumber, "minor")
 QUERY(MaxMigDeviceCount, "mig_instances")
+QUERY(PersistenceMode, "persistence")
 QUERY(PowerUsage, "milliwatts")
 QUERY(EnforcedPowerLimit, "milliwatts_allowed")
 QUERY(PerformanceState, "performance_state")
@@ -70,14 +75,21 @@ int nvmlDeviceGetCount_v2(unsigned *count) {
     return found < 0 ? DRIVER_NOT_LOADED : SUCCESS;
 }
 
-int nvmlInitWithFlags(unsigned flags) { return nvmlDeviceGetCount_v2(&flags); }
+int nvmlInitWithFlags(unsigned flags) {
+    char line[LINE];
+    Number error;
+    if (find_line(1, line) == 1 && has_word(line, "init_error", &error)) return error;
+    return nvmlDeviceGetCount_v2(&flags);
+}
 
 int nvmlShutdown(void) { return SUCCESS; }
 
 const char *nvmlErrorString(int error) { return "simulated error"; }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle *handle) {
-    return get_unsigned(*handle = index + 1, "bus", &index);
+    unsigned milliseconds;
+    if (!get_unsigned(*handle = index + 1, "start_ms", &milliseconds)) usleep(1000 * milliseconds);
+    return get_unsigned(*handle, "bus", &index);
 }
 
 typedef struct { char legacy_id[16]; unsigned domain, bus, device, ids[2]; char id[32]; } Pci;
@@ -121,13 +133,20 @@ int nvmlDeviceGetNvLinkState(Handle handle, unsigned link, unsigned *is_up) {
     return error;
 }
 
-typedef struct { unsigned version; char cluster[16]; unsigned status, clique; unsigned char state; } Fabric;
+typedef struct { char cluster[16]; unsigned status, clique; unsigned char state; } Fabric;
+typedef struct { unsigned version; Fabric fabric; } VersionedFabric;
 
-int nvmlDeviceGetGpuFabricInfoV(Handle handle, Fabric *fabric) {
+int nvmlDeviceGetGpuFabricInfo(Handle handle, Fabric *fabric) {
     unsigned state;
     int error = get_unsigned(handle, "fabric_state", &state);
     fabric->state = state;
     return error;
+}
+
+int nvmlDeviceGetGpuFabricInfoV(Handle handle, VersionedFabric *versioned) {
+    unsigned is_old;
+    if (!get_unsigned(handle, "old_driver", &is_old) && is_old) return FUNCTION_NOT_FOUND;
+    return nvmlDeviceGetGpuFabricInfo(handle, &versioned->fabric);
 }
 
 typedef struct { unsigned version; Number total, reserved, free, used; } Memory;

@@ -19,7 +19,7 @@ from resurge.site.run_watcher import Milestone, Timeline, WatchedRun, wait_until
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Kind, one_line
-from slurm_hooks.node.drain import breaker_refusal
+from slurm_hooks.node.breaker import breaker_refusal
 from slurm_hooks.node.drill import DRILL
 from slurm_hooks.slurm.client import Slurm, SlurmError, is_paused
 from slurm_hooks.slurm.model import DrainRecord, Job, Node
@@ -110,7 +110,7 @@ class Drill:
         self._set_drain_record(DrainRecord(drill_until=math.ceil(start + 4 * self._timeout)))
         self._timeline.add(f"FAULT: {name} is marked as faulty, for the drill")
         log = f"its agent's log (`journalctl -u resurge-agent` on {name})"
-        run.wait(lambda: self._node().out_of_service, f"the drain; see {log}", self._timeout)
+        run.wait(lambda: self._node().drained_by_resurge, f"the drain; see {log}", self._timeout)
         drained = time.time()
         self._timeline.add(f'{name} is drained, with the reason "{self._node().reason}"')
         run.await_event(Kind.INTERRUPTED, timeout=self._timeout)

@@ -20,7 +20,13 @@ from slurm_hooks.slurm.model import parse_drain_record, with_drain_record
 from slurm_hooks.slurm.node_fingerprint import parse_fingerprint, read_extras
 
 _RUN_DIR_FILES = ("state.json", "state.lock", "check-please", "agent-missed", "leave-*", "probe-*")
-_STATE_DIR_FILES = ("baseline.json", "events*.jsonl", "last-sent.json", "evidence/*.tar.gz")
+_STATE_DIR_FILES = (
+    "baseline.json",
+    "drain-record.json",
+    "events*.jsonl",
+    "last-sent.json",
+    "evidence/*.tar.gz",
+)
 
 
 @dataclass

@@ -21,7 +21,9 @@ def read_amd_gpus(sysfs: Path) -> list[Gpu]:
 def _read(directory: Path) -> Gpu:
     instances = _PARTITIONS.get(read_text(directory / "current_compute_partition"), 0)
     gpu = Gpu(GpuIdentity(directory.name.partition(".")[0], instances=instances))
-    texts = [read_text(path) for path in directory.glob("ras/*_err_count")]
+    # Where it uses ACA, the driver gives the same counts under other names.
+    paths = [*directory.glob("ras/*_err_count"), *directory.glob("ras/aca_*")]
+    texts = [read_text(path) for path in paths]
     if counts := re.findall(r"(?m)^(ue|ce|de): (\d+)", "\n".join(texts)):
         # A deferred error is an uncorrectable one that nothing has read yet.
         gpu.values["uncorrectable ECC errors"] = sum(int(n) for kind, n in counts if kind != "ce")

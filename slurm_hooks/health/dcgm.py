@@ -11,6 +11,7 @@ from slurm_hooks.health.gpus import gpu_label
 from slurm_hooks.health.probes import ProgramResult
 
 _HARDWARE_IDS = (4, 14, 52, 58, 80, 81, 85, 120)  # values of error_id
+_FABRIC_NOT_TRAINED = 112  # DCGM calls it a setting, but no CUDA program starts
 _SETUP_IDS = (25, 28, 29)
 _ISOLATE, _CONFIGURATION, _RESET = 2, 5, 6  # severities
 _PERFORMANCE, _HARDWARE, _INTERNAL = (1, 2), range(9, 16), 16  # categories
@@ -71,6 +72,8 @@ def _action(warning: Any, is_setup: bool) -> Action | None:
     code, severity, category = (warning.get(f"error_{n}") for n in ("id", "severity", "category"))
     if code in _HARDWARE_IDS:
         return Action.RESET_LATER
+    if code == _FABRIC_NOT_TRAINED:
+        return Action.REBOOT_LATER
     if code in _SETUP_IDS or severity == _CONFIGURATION:
         return Action.WARN
     if severity in (_ISOLATE, _RESET) or category in _HARDWARE:

@@ -28,6 +28,7 @@ class Gpu(msgspec.Struct):
     values: dict[str, int] = {}
     processes: list[int] = []
     error: str = ""  # of a query that it does support
+    notice: str = ""  # an error of a query that says nothing about the hardware
 
 
 class GpuReading(msgspec.Struct, tag=True):
@@ -36,6 +37,8 @@ class GpuReading(msgspec.Struct, tag=True):
     gpus: list[Gpu] = []
     error: str = ""  # why there is no reading
     has_library: bool = True
+    is_mismatched: bool = False  # the library and the loaded driver, as after an upgrade
+    is_partial: bool = False  # taken where a job's cgroup may hide some GPUs
 
 
 def gpu_rules(config: GpuConfig) -> list[DeviceRule]:
@@ -66,6 +69,7 @@ def gpu_rules(config: GpuConfig) -> list[DeviceRule]:
         DeviceRule("PCIe generation", baseline, Action.REBOOT_LATER, min_duration=lasting),
         DeviceRule("PCIe lanes unused", level, Action.WARN),
         DeviceRule("PCIe replays", hourly, Action.REBOOT_LATER, config.max_pcie_replays_an_hour),
+        DeviceRule("persistence mode off", flag, Action.WARN),
         DeviceRule("leftover processes", level, Action.REBOOT_LATER),
         DeviceRule(MEMORY_IN_USE, level, later, config.max_leftover_mib, lasting, " MiB"),
     ]
@@ -83,7 +87,7 @@ def update_known_gpus(
     """Return the node's GPUs by index: those known so far, unless this reading has as many."""
     seen = [gpu.identity for gpu in reading.gpus]
     is_complete = all(gpu.bus_id for gpu in seen) and len(seen) >= len(known)
-    return list(number_gpus(seen, numbering)) if is_complete else list(known)
+    return list(number_gpus(seen, numbering) if is_complete and not reading.is_partial else known)
 
 
 def number_gpus(gpus: Sequence[GpuIdentity], numbering: str) -> Iterator[GpuIdentity]:
@@ -103,6 +107,8 @@ def as_devices(
     bus_ids = [gpu.bus_id for gpu in known]
     for index, gpu in enumerate(reading.gpus):
         bus_id, values = gpu.identity.bus_id, dict(gpu.values)
+        if not bus_id and reading.is_partial:
+            continue
         if not bus_id and len(reading.gpus) == len(known):
             bus_id = bus_ids[index]
         if gpu.processes or bus_id in in_use:
@@ -122,14 +128,19 @@ def judge_driver(
         yield Finding(Verdict.HEALTHY, "GPUs", "count", "0")
         return
     if reading.error:
+        # Running jobs have the library that matches the driver, and are unharmed.
+        action = Action.REBOOT_LATER if reading.is_mismatched else Action.REBOOT
         # Without the library it is Resurge that cannot see, and jobs may bring their own.
-        action = Action.REBOOT if reading.has_library else Action.WARN
+        action = action if reading.has_library else Action.WARN
         yield Finding(Verdict.COULD_NOT_CHECK, "GPUs", "driver", reading.error, "", action, grace)
         return
-    for gpu in (gpu for gpu in reading.gpus if gpu.error):
+    for gpu in (gpu for gpu in reading.gpus if gpu.error or gpu.notice):
         bus_id = gpu.identity.bus_id
-        what = gpu_label(bus_id, bus_ids), "query", gpu.error
-        yield Finding(Verdict.COULD_NOT_CHECK, *what, "", Action.RESET_LATER, grace, gpu=bus_id)
+        what = gpu_label(bus_id, bus_ids), "query", gpu.error or gpu.notice
+        if gpu.error:
+            yield Finding(Verdict.COULD_NOT_CHECK, *what, "", Action.RESET_LATER, grace, gpu=bus_id)
+        else:
+            yield Finding(Verdict.WARNING, *what, action=Action.WARN, gpu=bus_id)
 
     present = [gpu.identity for gpu in reading.gpus]
     gone = [bus_id for bus_id in bus_ids if bus_id not in {gpu.bus_id for gpu in present}]

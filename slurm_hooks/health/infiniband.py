@@ -12,7 +12,7 @@ from slurm_hooks.health.rules import Baseline, Device, DeviceRule, RuleKind
 from slurm_hooks.health.sysfs import read_number, read_text
 
 _ACTIVE = 4
-_DOWN, _RATE = "down", "rate"
+_DOWN, _RATE, _ETHERNET = "down", "rate", "ethernet"
 _COUNTERS = {
     "link drops": ("link_downed",),
     "link errors": (
@@ -30,6 +30,7 @@ class Ports(msgspec.Struct, tag=True):
 
     active: dict[str, dict[str, int]] = {}  # one that is down still shows a rate
     polling: list[str] = []
+    ethernet: set[str] = set()  # those of all ports that are not InfiniBand
 
 
 def read_ports(sysfs: Path, *, with_counters: bool) -> Ports:
@@ -40,6 +41,8 @@ def read_ports(sysfs: Path, *, with_counters: bool) -> Ports:
         name = f"{card.name}/{directory.name}"
         if (card / "device/physfn").exists():  # a virtual function comes and goes with its guest
             continue
+        if read_text(directory / "link_layer") == "Ethernet":
+            ports.ethernet.add(name)
         if read_number(directory / "state") == _ACTIVE:
             ports.active[name] = values = {_RATE: read_number(directory / "rate") or 0}
             for signal, files in _COUNTERS.items() if with_counters else ():
@@ -51,10 +54,34 @@ def read_ports(sysfs: Path, *, with_counters: bool) -> Ports:
     return ports
 
 
-def port_rules(config: InfinibandConfig) -> list[DeviceRule]:
+def update_known_ports(ports: Ports, baseline: Baseline) -> Baseline:
+    """Return the baseline, with each port's link layer and without ports that were renamed.
+
+    A port that is active for the first time takes the place of one of its kind that is not.
+    """
+    best = {
+        name: values | {_ETHERNET: 1} if name in ports.ethernet else values
+        for name, values in baseline.best.items()
+    }
+    for new in (name for name in ports.active if name not in best):
+        is_ethernet = new in ports.ethernet
+        missed = (name for name in best if _RATE in best[name] and name not in ports.active)
+        if old := next((n for n in missed if (_ETHERNET in best[n]) == is_ethernet), None):
+            del best[old]
+        best[new] = {_ETHERNET: 1} if is_ethernet else {}
+    return Baseline(best, baseline.samples)
+
+
+def action_if_down(name: str, ports: Ports, baseline: Baseline) -> Action:
+    """Return what the loss of a port calls for. Beside InfiniBand, Ethernet is not the jobs'."""
+    has_infiniband = not ports.ethernet.issuperset(ports.active)
+    return Action.DRAIN if has_infiniband and _ETHERNET in baseline.best[name] else Action.EVACUATE
+
+
+def port_rules(config: InfinibandConfig, if_down: Action) -> list[DeviceRule]:
     """Return the rule for each signal of a port."""
     return [
-        DeviceRule(_DOWN, RuleKind.FLAG, Action.EVACUATE, min_duration=config.patience),
+        DeviceRule(_DOWN, RuleKind.FLAG, if_down, min_duration=config.patience),
         DeviceRule(_RATE, RuleKind.BASELINE, Action.DRAIN, 0, config.patience, unit=" Gb/s"),
         DeviceRule("link drops", RuleKind.HOURLY, Action.DRAIN, config.max_link_drops_an_hour),
         DeviceRule("link errors", RuleKind.HOURLY, Action.DRAIN, config.max_errors_an_hour),

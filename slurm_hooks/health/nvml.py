@@ -1,6 +1,7 @@
 """Reads NVIDIA's GPUs. Call it only in a probe: a query on a faulty GPU can block for minutes."""
 
 import ctypes
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,6 +20,17 @@ _UNSUPPORTED = (
     pynvml.NVML_ERROR_NOT_FOUND,
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
     pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
+    pynvml.NVML_ERROR_NO_DATA,
+    pynvml.NVML_ERROR_DEPRECATED,
+)
+# Only these make a query's failure a fault. A new driver may give any other on every node at once.
+_OF_HARDWARE = (
+    pynvml.NVML_ERROR_INSUFFICIENT_POWER,
+    pynvml.NVML_ERROR_TIMEOUT,
+    pynvml.NVML_ERROR_IRQ_ISSUE,
+    pynvml.NVML_ERROR_CORRUPTED_INFOROM,
+    pynvml.NVML_ERROR_GPU_NOT_FOUND,
+    pynvml.NVML_ERROR_UNKNOWN,
 )
 # A field's value, by its type
 _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
@@ -35,7 +47,8 @@ def read_gpus(*, with_counters: bool) -> GpuReading:
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
         has_library = error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
-        return GpuReading(error=str(error), has_library=has_library)
+        is_mismatched = error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH
+        return GpuReading(error=str(error), has_library=has_library, is_mismatched=is_mismatched)
     return GpuReading([_GpuReader(index).read(with_counters) for index in range(count)])
 
 
@@ -56,7 +69,7 @@ class _GpuReader:
                 bus_id, self._query("GetMinorNumber"), self._instances()
             )
         parts = [self._recovery, self._memory, self._repairs, self._thermal, self._power]
-        parts += [self._nvlinks, self._fabric, self._pcie, self._processes]
+        parts += [self._nvlinks, self._fabric, self._pcie, self._processes, self._persistence]
         for part in [*parts, self._counters] if with_counters else parts:
             if self._gpu.identity.bus_id and not self._values["lost"]:
                 part()
@@ -112,8 +125,12 @@ class _GpuReader:
         return range(self._field(pynvml.NVML_FI_DEV_NVLINK_LINK_COUNT) or 0)
 
     def _fabric(self) -> None:
-        for info in (pynvml.c_nvmlGpuFabricInfo_v3_t(), pynvml.c_nvmlGpuFabricInfo_v2_t()):
-            if self._query("GetGpuFabricInfoV", ctypes.byref(info)) is not None and info.state:
+        for name, info in (
+            ("GetGpuFabricInfoV", pynvml.c_nvmlGpuFabricInfo_v3_t()),
+            ("GetGpuFabricInfoV", pynvml.c_nvmlGpuFabricInfo_v2_t()),
+            ("GetGpuFabricInfo", pynvml.c_nvmlGpuFabricInfo_t()),  # before driver 550
+        ):
+            if self._query(name, ctypes.byref(info)) is not None and info.state:
                 health = getattr(info, "healthSummary", 0)
                 is_down = info.state in _FABRIC_STARTING or health == _FABRIC_UNHEALTHY
                 self._record("fabric down", is_down or bool(info.status))
@@ -137,6 +154,9 @@ class _GpuReader:
         if computing is not None and not is_shared:
             used = self._query("GetMemoryInfo", pynvml.nvmlMemory_v2, then=lambda m: m.used >> 20)
             self._record(MEMORY_IN_USE, used)
+
+    def _persistence(self) -> None:
+        self._record("persistence mode off", self._query("GetPersistenceMode", then=operator.not_))
 
     def _counters(self) -> None:
         self._record("corrected ECC errors", self._field(pynvml.NVML_FI_DEV_ECC_SBE_VOL_TOTAL))
@@ -189,7 +209,11 @@ class _GpuReader:
             elif error.value == pynvml.NVML_ERROR_RESET_REQUIRED:
                 self._record("needs a reset now", True)
             elif error.value not in _UNSUPPORTED:
-                self._gpu.error = str(error)
+                # A GPU that cannot even be identified is no use, whatever the error.
+                if error.value in _OF_HARDWARE or not self._gpu.identity.bus_id:
+                    self._gpu.error = str(error)
+                else:
+                    self._gpu.notice = str(error)
 
 
 def _is_alive(pid: int) -> bool:

@@ -199,7 +199,7 @@ def _child_main(probe: Probe, writer: int, lock: Path | None) -> NoReturn:
         for source, target in ((null, 0), (null, 1), (null, 2), (writer, 3)):
             os.dup2(source, target)
         os.set_inheritable(3, True)
-        os.closerange(4, os.sysconf("SC_OPEN_MAX"))
+        _close_descriptors_above(3)
         try:
             may_run = not lock or _acquire_lock(lock, probe)
             answer = msgspec.json.encode(probe.read() if may_run else [probe.timed_out()])
@@ -209,6 +209,14 @@ def _child_main(probe: Probe, writer: int, lock: Path | None) -> NoReturn:
             pipe.write(answer + b"\n")
     finally:
         os._exit(0)
+
+
+def _close_descriptors_above(last: int) -> None:
+    """Close only those that are open: `os.closerange` may try each of a billion."""
+    for descriptor in [int(path.name) for path in Path("/proc/self/fd").iterdir()]:
+        if descriptor > last:
+            with suppress(OSError):  # the listing's own
+                os.close(descriptor)
 
 
 def _acquire_lock(path: Path, probe: Probe) -> bool:

@@ -1,11 +1,12 @@
 """The node's daemon: it acts on a fault as it happens, and remediates the node afterwards."""
 
+import faulthandler
 import math
 import os
 import random
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
@@ -15,21 +16,24 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.findings import Finding
 from slurm_hooks.core.log import log
 from slurm_hooks.core.processes import reap_children
+from slurm_hooks.core.systemd import notify_systemd
 from slurm_hooks.health.kernel_log import KernelLog, judge_kernel_log
 from slurm_hooks.health.probes import collect
 from slurm_hooks.node.check import CheckResult, check_node, observe_only_reason, sync_with_slurm
-from slurm_hooks.node.config_drift import local_fingerprint, local_nodes
+from slurm_hooks.node.config_drift import local_fingerprint
+from slurm_hooks.node.drain_record import read_copy, read_node, write_record
 from slurm_hooks.node.drill import end_drill_if_due, is_drained_for_drill, start_drill_if_requested
 from slurm_hooks.node.job_channel import CheckTrigger
+from slurm_hooks.node.node_name import with_node_name
 from slurm_hooks.node.probe_sets import routine_probes
 from slurm_hooks.node.remediation.remediator import Remediator
 from slurm_hooks.node.state import NodeStatus, journal_files, locked_state, read_state, run_dir
 from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
-from slurm_hooks.slurm.model import parse_drain_record
+from slurm_hooks.slurm.model import DrainRecord
 from slurm_hooks.slurm.node_fingerprint import NodeFingerprint, publish_fingerprint
 
 _POLL_SECONDS = 0.1
-_RETRY_SECONDS = 5
+_FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 5, 60
 _MIN_REQUEST_INTERVAL_SECONDS = 5  # any user on the node can request a check
 _SLURM_POLL_SECONDS = 3600  # for a node in service
 
@@ -52,8 +56,9 @@ class NodeAgent:
     """
 
     def __init__(self, config: Config) -> None:
-        self._config, node = config, config.node
-        _set_node_name(config)
+        self._watchdog = _Watchdog()
+        self._config = config = self._await_node_name(config)
+        node = config.node
         path = node.path(node.kernel_log)
         try:
             self._kernel_log = KernelLog(path)
@@ -80,23 +85,39 @@ class NodeAgent:
             from slurm_hooks.node.api import serve_agent  # others need not load its libraries
 
             serve_agent(self._config, self._stats)
+        retry_delays = _retry_delays()
         while True:
             try:
                 self._follow_kernel_log()
                 if self._is_check_requested() or time.monotonic() >= self._next_check:
                     self._next_check = self._check() + time.monotonic()
+                    retry_delays = _retry_delays()
             except (ResurgeError, OSError) as error:
                 log.error("the check failed, and will be repeated: %s", error)
                 self._stats.failed_checks += 1
-                self._next_check = time.monotonic() + _RETRY_SECONDS
+                self._next_check = time.monotonic() + next(retry_delays)
             time.sleep(_POLL_SECONDS)
             reap_children()  # probes, which nobody else waits for
+
+    def _await_node_name(self, config: Config) -> Config:
+        """Return this node's config, once Slurm can tell its name, as when slurmd has started."""
+        delays = _retry_delays()
+        while True:
+            try:
+                return with_node_name(config, Slurm(config.slurm), "agent")
+            except SlurmError as error:
+                log.error("waiting to learn this node's name: %s", error)
+            self._watchdog.reset()
+            time.sleep(next(delays))
+            self._watchdog.reset()
+            config = load_config()
 
     def _follow_kernel_log(self) -> bool:
         """Check the node at once if a new fault is logged. Return True, to serve as an `OnIdle`.
 
         The line only wakes the agent. The check reads it again, by the cursor that hooks share.
         """
+        self._watchdog.reset()
         try:
             events = judge_kernel_log(self._kernel_log.new_lines(), self._config.kernel)
         except OSError:
@@ -113,9 +134,10 @@ class NodeAgent:
         """Return whether a job, a hook or a kernel message wants an early check. Rate-limited."""
         if time.monotonic() < self._next_request:
             return False
-        if self._trigger.take():
-            log.info("a check was asked for")
-            self._next_slurm_poll = 0  # the request may be about a change in Slurm
+        if request := self._trigger.take():
+            if request.may_ask_slurm:
+                log.info("a check was asked for")
+                self._next_slurm_poll = 0
         elif not self._has_kernel_events:
             return False
         self._has_kernel_events = False
@@ -139,7 +161,7 @@ class NodeAgent:
         if result.state.status is not NodeStatus.DRAINED:
             self._remediator = Remediator(self._follow_kernel_log)
             return delay
-        node = Slurm(config.slurm).node(config.node.slurm_name)
+        node = read_node(Slurm(config.slurm), config.node)
         if is_drained_for_drill(node):
             return min(delay, end_drill_if_due(config, node))
         return min(delay, self._remediator.advance(config, result, node))
@@ -155,29 +177,34 @@ class NodeAgent:
         return self._config
 
     def _poll_slurm(self) -> None:
-        """When it is due, sync the state with Slurm, and remove a drain record that has expired."""
+        """When it is due, sync the state with Slurm, and remove a drain record that has expired.
+
+        On probation it is due at each check, so that an edited Comment soon has its record again.
+        """
         config, slurm = self._config, Slurm(self._config.slurm)
         if (boot_id := read_state(config.node).boot_id) != self._boot_id:
-            self._boot_id = boot_id
+            self._boot_id, self._next_slurm_poll = boot_id, 0
             self._remediator = Remediator(self._follow_kernel_log)
-        elif time.monotonic() < self._next_slurm_poll:
+        if is_due := time.monotonic() >= self._next_slurm_poll:
+            self._next_slurm_poll = time.monotonic() + config.node.check_interval / 2
+        elif time.time() >= (read_copy(config.node) or DrainRecord()).probation_ends:
             return
-        self._next_slurm_poll = time.monotonic() + config.node.check_interval / 2
         try:
-            node = slurm.node(config.node.slurm_name)
+            node = read_node(slurm, config.node)
         except SlurmError as error:
             log.error("%s", error)
             return
-        self._next_slurm_poll = time.monotonic() + _SLURM_POLL_SECONDS * random.uniform(0.5, 1)
-        self._published = None  # Slurm may have lost it
         with locked_state(config.node) as state:
             start_drill_if_requested(state, node)
             if not state.is_drained:  # else each check asks Slurm, and under the lock
                 sync_with_slurm(config, state, node)
-        record = parse_drain_record(node.comment)
-        has_expired = record and time.time() > record.expiry(config.recovery.probation)
+        if is_due:
+            self._next_slurm_poll = time.monotonic() + _SLURM_POLL_SECONDS * random.uniform(0.5, 1)
+            self._published = None  # Slurm may have lost it
+        record, probation = node.drain_record, config.recovery.probation
+        has_expired = record != DrainRecord() and time.time() > record.expiry(probation)
         if has_expired and not (node.out_of_service or observe_only_reason(config, slurm)):
-            slurm.set_drain_record(node, None)
+            write_record(slurm, config.node, node, None)
 
     def _publish_fingerprint(self) -> None:
         """Publish it once for each change, and again after each poll that Slurm has answered."""
@@ -194,16 +221,29 @@ class NodeAgent:
             log.error("cannot set the node's Extra field, which `resurge doctor` reads: %s", error)
 
 
-def _set_node_name(config: Config) -> None:
-    """Set SLURMD_NODENAME, as Slurm does for hooks. A node's name need not be its host's."""
-    names = local_nodes(config)
-    if len(names) > 1 and config.node.slurm_name not in names:
-        raise ResurgeError(
-            f"this host is {len(names)} nodes; start an agent for each, "
-            f"as in `SLURMD_NODENAME={names[0]} resurge agent`"
-        )
-    if len(names) == 1:
-        os.environ["SLURMD_NODENAME"] = names[0]
+class _Watchdog:
+    """Tells systemd that the main thread is not stuck, if the unit sets WatchdogSec."""
+
+    def __init__(self) -> None:
+        microseconds = os.environ.get("WATCHDOG_USEC", "")
+        self._interval = int(microseconds) / 1e6 / 20 if microseconds.isdecimal() else 0
+        self._next_reset = 0.0
+        if self._interval:
+            faulthandler.enable()  # so that systemd's SIGABRT logs where it was stuck
+
+    def reset(self) -> None:
+        """Restart systemd's timer. Calling this often costs nothing."""
+        if self._interval and time.monotonic() >= self._next_reset:
+            self._next_reset = time.monotonic() + self._interval
+            notify_systemd("WATCHDOG=1")
+
+
+def _retry_delays() -> Iterator[float]:
+    """Yield growing delays with jitter, so that nodes that failed together do not retry so."""
+    delay = _FIRST_RETRY_SECONDS
+    while True:
+        yield delay * random.uniform(0.5, 1)
+        delay = min(2 * delay, _MAX_RETRY_SECONDS)
 
 
 def _stream_journal(config: Config) -> None:

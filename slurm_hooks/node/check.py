@@ -1,5 +1,6 @@
 """One health check of this node, as every hook and the agent run it: evaluate, then act."""
 
+import random
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,14 +14,32 @@ from slurm_hooks.core.events import Kind
 from slurm_hooks.core.findings import Finding, Remedy, Verdict
 from slurm_hooks.health.probes import Reading
 from slurm_hooks.health.rules import Baseline
-from slurm_hooks.node.drain import drain, record_or_hold_job, update_drain
+from slurm_hooks.node.breaker import is_overwritten, is_unconfirmed
+from slurm_hooks.node.drain import (
+    DrainResult,
+    drain,
+    record_or_hold_job,
+    update_drain,
+    withdraw_drain,
+)
+from slurm_hooks.node.drain_record import read_node, restore_record, write_record
 from slurm_hooks.node.drill import apply_drill
 from slurm_hooks.node.evaluate import evaluate, faults_among
-from slurm_hooks.node.job_channel import post_eviction, withdraw_evictions
+from slurm_hooks.node.job_channel import post_eviction, request_check, withdraw_evictions
 from slurm_hooks.node.jobs import LocalJob
-from slurm_hooks.node.state import NodeState, NodeStatus, Trigger, locked_state, record_event
+from slurm_hooks.node.state import (
+    NodeState,
+    NodeStatus,
+    Refusal,
+    Trigger,
+    locked_state,
+    record_event,
+    store_state,
+)
 from slurm_hooks.slurm.client import Slurm, SlurmError, is_paused
 from slurm_hooks.slurm.model import Job, Node
+
+_MAX_REFUSAL_SECONDS = 600
 
 
 class CheckResult(NamedTuple):
@@ -44,7 +63,7 @@ def check_node(
     slurm = Slurm(config.slurm)
     with locked_state(config.node) as state:
         if state.is_drained:
-            sync_with_slurm(config, state, slurm.node(config.node.slurm_name))
+            sync_with_slurm(config, state, read_node(slurm, config.node))
         if new_job and new_job.gpus:
             state.gpus_in_slurm = max(state.gpus_in_slurm, max(new_job.gpus) + 1)
         findings = evaluate(config, state, readings, diagnostics)
@@ -55,6 +74,11 @@ def check_node(
         is_out = bool(faults) and _handle_faults(config, slurm, state, faults)
         if new_job and not is_out:  # only now, since it did not cause what was logged so far
             state.jobs[new_job.job] = new_job
+        if state.may_be_unconfirmed and not is_out and (readings or faults):
+            node = read_node(slurm, config.node)
+            sync_with_slurm(config, state, node)
+            withdraw_drain(slurm, node)
+            state.may_be_unconfirmed = False
         return CheckResult(findings, state, faults[0] if is_out else None)
 
 
@@ -67,14 +91,18 @@ def observe_only_reason(config: Config, slurm: Slurm) -> str | None:
 
 def sync_with_slurm(config: Config, state: NodeState, node: Node) -> None:
     """Update the state from Slurm: a drain that a reboot made us forget, or an admin's resume."""
-    state.gpus_in_slurm = node.gpus
-    if node.drained_by_resurge:
+    slurm, state.gpus_in_slurm = Slurm(config.slurm), node.gpus
+    restore_record(slurm, config.node, node)
+    if is_unconfirmed(node):  # which the next check confirms or withdraws
+        state.transition(Trigger.RETURNED)
+        state.may_be_unconfirmed, state.handled_faults = True, []
+    elif node.drained_by_resurge or is_overwritten(node):
         state.transition(Trigger.OWN_DRAIN_SEEN)
     elif state.is_drained and not node.out_of_service:
         record_event(config.node, Kind.RETURNED, "resumed by an admin, which clears its faults")
         if state.status is NodeStatus.DRAINED:  # the admin saw our reason, and accepts the node
             _acknowledge_faults(state)
-            Slurm(config.slurm).set_drain_record(node, None)
+            write_record(slurm, config.node, node, None)
         mark_returned(config, state)
 
 
@@ -112,17 +140,20 @@ def _handle_faults(config: Config, slurm: Slurm, state: NodeState, faults: list[
     new_faults = [fault for fault in faults if (fault.key, fault.action) not in handled]
     if not new_faults:
         return True
+    if not state.is_drained and time.monotonic() < state.refusal.until:
+        _stay_in_service(config, state, worst)
+        return False
     if why := observe_only_reason(config, slurm):
         _observe(config, slurm, state, worst, why)
         return False
-    node, refusal = drain(slurm, config, worst)
+    node, refusal = _drain(config, slurm, state, worst)
     if refusal:
-        state.transition(Trigger.BREAKER_REFUSED)
-        if _is_first(state, f"{worst.key}\nbreaker"):
-            state.breaker_refusals += 1
-            reason = f"faulty ({worst.reason}) but stays in service: {refusal}"
-            record_event(config.node, Kind.TROUBLE, reason, worst.cause, is_error=True)
+        state.refusal = next_refusal(state.refusal, refusal, config, time.monotonic())
+        _stay_in_service(config, state, worst)
         return False
+    if state.may_be_unconfirmed:  # it waits for other nodes to withdraw their drains
+        request_check(config.node, may_ask_slurm=False)
+        return True
     is_ours = node.drained_by_resurge
     is_new_drain = is_ours and not state.is_drained
     if is_new_drain:
@@ -142,14 +173,44 @@ def _handle_faults(config: Config, slurm: Slurm, state: NodeState, faults: list[
     return True
 
 
+def _drain(config: Config, slurm: Slurm, state: NodeState, fault: Finding) -> DrainResult:
+    """Drain the node so that the next check finishes the drain, wherever this is cut short."""
+    if state.is_drained and (node := read_node(slurm, config.node)).out_of_service:
+        result = DrainResult(node)  # without listing all nodes
+    else:
+        state.may_be_unconfirmed = True
+        store_state(config.node, state)
+        result = drain(slurm, config, fault)
+    state.may_be_unconfirmed = not result.refusal and is_unconfirmed(result.node)
+    return result
+
+
+def next_refusal(last: Refusal, reason: str, config: Config, now: float) -> Refusal:
+    """Return a refusal that stands twice as long as a recent one, and for a random part of that."""
+    backoff = 2 * last.backoff if now < last.until + _MAX_REFUSAL_SECONDS else 0
+    backoff = min(max(backoff, config.node.check_interval), _MAX_REFUSAL_SECONDS)
+    return Refusal(reason, now + backoff * random.uniform(0.5, 1), backoff)
+
+
+def _stay_in_service(config: Config, state: NodeState, fault: Finding) -> None:
+    """Record that the breaker keeps the node in service despite the fault."""
+    state.transition(Trigger.BREAKER_REFUSED)
+    if _is_first(state, f"{fault.key}\nbreaker"):
+        state.breaker_refusals += 1
+        reason = f"faulty ({fault.reason}) but stays in service: {state.refusal.reason}"
+        record_event(config.node, Kind.TROUBLE, reason, fault.cause, is_error=True)
+
+
 def _observe(config: Config, slurm: Slurm, state: NodeState, fault: Finding, why: str) -> None:
     """Record what would be done about the fault."""
     if _is_first(state, f"{fault.key}\nobserved"):
         what = "drain it and evict its jobs" if fault.action.is_urgent else "drain it"
         record_event(config.node, Kind.OBSERVED, f"would {what}, but {why}: {fault.reason}")
     with suppress(SlurmError):  # an admin who drains and repairs it clears its faults by a resume
-        if not state.is_drained and slurm.node(config.node.slurm_name).out_of_service:
-            state.transition(Trigger.OTHER_DRAIN_SEEN)
+        if not state.is_drained:
+            node = slurm.node(config.node.slurm_name)
+            if node.out_of_service and not is_unconfirmed(node):
+                state.transition(Trigger.OTHER_DRAIN_SEEN)
 
 
 def _add_to_drain(

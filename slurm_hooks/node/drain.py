@@ -1,19 +1,18 @@
-"""Draining this node in Slurm, and the two guards that keep drains from spreading.
-
-The breaker stops a false alarm from draining the cluster. The hold stops a job that breaks GPUs
-wherever it runs. `breaker_refusal` and `reason_to_hold` decide that, and are pure.
-"""
+"""Draining this node in Slurm, behind the breaker, and holding a job that breaks GPUs."""
 
 import time
 import zlib
 from collections.abc import Collection
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.config import BreakerConfig, Config, RecoveryConfig
+from slurm_hooks.core.config import Config, RecoveryConfig
 from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.core.findings import Finding, Remedy
+from slurm_hooks.node import breaker
+from slurm_hooks.node.drain_record import with_copied_record, with_record, write_record
 from slurm_hooks.node.state import append_to_journal, record_event
 from slurm_hooks.slurm.client import Slurm, SlurmError, find_node
 from slurm_hooks.slurm.model import DRAIN_PREFIX, HOLD_PREFIX, DrainRecord, Job, Node
@@ -22,58 +21,66 @@ from slurm_hooks.slurm.model import DRAIN_PREFIX, HOLD_PREFIX, DrainRecord, Job,
 _MARGIN_FOR_CHANCE = 4
 
 
-def drain(slurm: Slurm, config: Config, fault: Finding) -> tuple[Node, str | None]:
+class DrainResult(NamedTuple):
+    """The node after an attempt to drain it, and the breaker's refusal if any."""
+
+    node: Node
+    refusal: str | None = None
+
+
+def drain(slurm: Slurm, config: Config, fault: Finding) -> DrainResult:
     """Drain this node, unless it is out of service already or the breaker refuses.
 
-    Return the node, and the breaker's refusal if any. Nothing else starts a drain.
+    Nothing else starts a drain. If this fails midway, or the node that it returns is still
+    unconfirmed, a later call or `withdraw_drain` must finish it.
     """
-    name, now, nodes = config.node.slurm_name, time.time(), slurm.nodes()
-    before = find_node(nodes, name)
-    if before.out_of_service:
-        return before, None  # a second drain would overwrite the first one's reason
-    if refusal := breaker_refusal(before, nodes.values(), config.breaker, now):
-        return before, refusal
-    record = _next_record(before.drain_record, fault, config.recovery, now)
-    update_drain(slurm, config, before, fault, record)
-    # Nodes that raise the same false alarm at once all pass the first test, so test again.
-    nodes = slurm.nodes()
-    refusal = breaker_refusal(before, nodes.values(), config.breaker, time.time())
-    if refusal and nodes[name].drained_by_resurge:
-        slurm.update_node(name, State="UNDRAIN", Comment=before.comment)
-        return before, refusal
-    append_to_journal(config.node, nodes[name].drain_event)
-    return nodes[name], None
+    name, nodes = config.node.slurm_name, slurm.nodes()
+    if not (node := find_node(nodes, name)).out_of_service:
+        if refusal := breaker.breaker_refusal(node, nodes.values(), config.breaker, time.time()):
+            return DrainResult(node, refusal)
+        slurm.update_node(name, State="DRAIN", Reason=breaker.UNCONFIRMED_PREFIX + _quotable(fault))
+        nodes = slurm.nodes()
+    node, now = with_copied_record(config.node, find_node(nodes, name)), time.time()
+    if not node.out_of_service:
+        raise SlurmError(f"{name} was resumed while it was being drained")
+    if not breaker.is_unconfirmed(node):
+        return DrainResult(node)  # a second drain would overwrite the first one's reason
+    decision = breaker.decide_confirmation(node, nodes.values(), config.breaker, now)
+    if decision.refusal:
+        withdraw_drain(slurm, node)
+    if decision.refusal or decision.must_wait:
+        return DrainResult(node, decision.refusal)
+    record = _next_record(node.drain_record, fault, config.recovery, now)
+    node = update_drain(slurm, config, node, fault, record)
+    append_to_journal(config.node, node.drain_event)
+    return DrainResult(node)
+
+
+def withdraw_drain(slurm: Slurm, node: Node) -> None:
+    """Undrain the node if its drain is unconfirmed."""
+    if breaker.is_unconfirmed(node):
+        slurm.update_node(node.name, State="UNDRAIN")
 
 
 def update_drain(
     slurm: Slurm, config: Config, node: Node, fault: Finding, record: DrainRecord
-) -> None:
-    """Set the node to DRAIN, with `fault` as its Reason and `record` in its Comment."""
-    reason = one_line(fault.reason).replace('"', "'")  # which scontrol would take for quoting
+) -> Node:
+    """Set the node to DRAIN, with `fault` as its Reason and with `record`. Return it as changed."""
+    reason = DRAIN_PREFIX + _quotable(fault)
     if record.faults >= config.recovery.max_faults:
         reason += f"; stays out after {record.faults} faults in a row"
-    slurm.set_drain_record(node, record, State="DRAIN", Reason=DRAIN_PREFIX + reason)
+    write_record(slurm, config.node, node, record, State="DRAIN", Reason=reason)
+    return with_record(replace(node, reason=reason), record)
 
 
-def breaker_refusal(
-    node: Node, nodes: Collection[Node], limits: BreakerConfig, now: float
-) -> str | None:
-    """Return the limit that draining `node` would exceed, or None if it may be drained."""
-    others = [other for other in nodes if other.drained_by_resurge and other.name != node.name]
-    for partition in sorted(node.partitions):
-        size, out = (sum(partition in n.partitions for n in among) for among in (nodes, others))
-        if out >= max(1, int(limits.max_share * size)):
-            return f"{out} of {size} nodes in {partition} are drained already (breaker.max_share)"
-    recent = sum(now - other.drained_at < limits.window for other in others)
-    if recent >= limits.max_drains:
-        return f"{recent} nodes were drained within {limits.window:g} s (breaker.max_drains)"
-    return None
+def _quotable(fault: Finding) -> str:
+    return one_line(fault.reason).replace('"', "'")  # which scontrol would take for quoting
 
 
 def record_or_hold_job(slurm: Slurm, config: Config, node: Node, job: Job) -> None:
     """Record which job had the faulty GPU, and hold it if that has happened too often."""
     record = replace(node.drain_record, job_signature=job_signature(job), attempt=str(job.attempt))
-    slurm.set_drain_record(node, record)
+    write_record(slurm, config.node, node, record)
     if not (reason := reason_to_hold(job, slurm.nodes().values(), config, time.time())):
         return
     comment = f"{job.admin_comment.partition(HOLD_PREFIX)[0]} {HOLD_PREFIX}, since {reason}"

@@ -14,6 +14,7 @@ from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Kind
 from slurm_hooks.core.findings import Action, Finding, Verdict
 from slurm_hooks.node.drain import update_drain
+from slurm_hooks.node.drain_record import read_node, write_record
 from slurm_hooks.node.evaluate import faults_among
 from slurm_hooks.node.job_channel import withdraw_evictions
 from slurm_hooks.node.state import NodeState, Trigger, locked_state, record_event
@@ -44,7 +45,7 @@ def apply_drill(
     """Return the config and the faults that a check acts on. Only a drill changes them."""
     if DRILL.key not in state.alerts:
         return config, faults
-    until = Slurm(config.slurm).node(config.node.slurm_name).drain_record.drill_until
+    until = read_node(Slurm(config.slurm), config.node).drain_record.drill_until
     state.alerts[DRILL.key] = DRILL, until
     if time.time() >= until:  # it was ended early
         return config, [fault for fault in faults if fault != DRILL]
@@ -69,7 +70,7 @@ def end_drill_if_due(config: Config, node: Node) -> float:
         if faults := faults_among(state.handled_faults):  # a real one keeps the node drained
             update_drain(slurm, config, node, faults[0], node.drain_record)
             return _POLL_SECONDS
-        slurm.set_drain_record(node, None, State="UNDRAIN")
+        write_record(slurm, config.node, node, None, State="UNDRAIN")
         state.transition(Trigger.RETURNED)
         withdraw_evictions(config.node)
     record_event(config.node, Kind.RETURNED, "the drill is over")

@@ -34,7 +34,9 @@ def evaluate(
     now = time.time()
     findings = [found for reading in readings for found in _judge(config, state, reading, now)]
     if readings:
-        findings, state.seen_times = rules.debounce(findings, state.seen_times, now)
+        unread = _unread_seen_times(state, readings, findings)
+        findings, seen_times = rules.debounce(findings, state.seen_times, now)
+        state.seen_times = unread | seen_times
         findings += _read_alerts(state, now)
     if time.clock_gettime(time.CLOCK_BOOTTIME) < config.node.boot_grace:
         findings = list(map(_while_booting, findings))
@@ -69,6 +71,16 @@ def faults_among(findings: Iterable[Finding]) -> list[Finding]:
     return sorted((found for found in findings if found.is_fault), key=_severity, reverse=True)
 
 
+def _unread_seen_times(
+    state: NodeState, readings: Sequence[Reading], findings: Iterable[Finding]
+) -> rules.SeenTimes:
+    """Return the times of the warnings that a partial reading of the GPUs says nothing about."""
+    if not any(isinstance(r, gpus.GpuReading) and r.is_partial for r in readings):
+        return {}
+    read = {found.key for found in findings}
+    return {k: at for k, at in state.seen_times.items() if k.startswith("GPU") and k not in read}
+
+
 def _judge(config: Config, state: NodeState, reading: Reading, now: float) -> Iterator[Finding]:
     def apply(table: list[rules.DeviceRule], devices: Iterable[rules.Device]) -> Iterator[Finding]:
         for device in list(devices):
@@ -81,8 +93,10 @@ def _judge(config: Config, state: NodeState, reading: Reading, now: float) -> It
         case file_systems.Mount():
             yield from file_systems.judge_mount(reading, config.file_systems)
         case infiniband.Ports():
-            table = infiniband.port_rules(config.infiniband)
-            yield from apply(table, infiniband.as_devices(reading, state.baseline))
+            state.baseline = infiniband.update_known_ports(reading, state.baseline)
+            for port in list(infiniband.as_devices(reading, state.baseline)):
+                if_down = infiniband.action_if_down(port.id, reading, state.baseline)
+                yield from apply(infiniband.port_rules(config.infiniband, if_down), [port])
             yield from infiniband.judge_ports(reading, state.baseline, config.infiniband)
         case gpus.GpuReading():
             known = state.gpus = gpus.update_known_gpus(reading, state.gpus, config.gpus.numbering)
@@ -90,6 +104,8 @@ def _judge(config: Config, state: NodeState, reading: Reading, now: float) -> It
             in_use = [bus for bus in state.bus_ids if any(job.has_gpu(bus, known) for job in jobs)]
             devices = gpus.as_devices(reading, known, in_use, state.orphan_pids)
             yield from apply(gpus.gpu_rules(config.gpus), devices)
+            if reading.is_partial:
+                return
             expected = config.node.gpus, state.gpus_in_slurm
             yield from gpus.judge_driver(reading, known, *expected, config.gpus.patience)
             state.orphan_pids &= {pid for gpu in reading.gpus for pid in gpu.processes}

@@ -16,6 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from msgspec.structs import replace
+
 from slurm_hooks.core.config import Config, load_config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED, Kind
@@ -23,6 +25,7 @@ from slurm_hooks.core.findings import Action, Finding, Verdict
 from slurm_hooks.core.log import log
 from slurm_hooks.health.gpus import GpuReading
 from slurm_hooks.health.probes import Probe, Reading, collect
+from slurm_hooks.health.sysfs import read_text
 from slurm_hooks.node.check import check_node, observe_only_reason
 from slurm_hooks.node.config_drift import clear_stale_fingerprint
 from slurm_hooks.node.job_channel import request_check
@@ -38,6 +41,7 @@ EXIT_REFUSED = 10
 HOOK_TIMEOUTS = {"prolog": 55, "health-check": 55, "epilog": 300}
 _REQUEUE_TIMEOUT_SECONDS = 600  # a slow epilog on any of the job's nodes delays the requeue
 _POLL_SECONDS = 0.25
+_CGROUPS = Path("/proc/self/cgroup")
 
 
 def prolog(config: Config) -> int:
@@ -96,7 +100,12 @@ def health_check(config: Config) -> int:
 
 def _readings(config: Config, *, is_quick: bool = False) -> list[Reading]:
     """Run the probes outside the lock, so that one that hangs cannot block the agent."""
-    return collect(routine_probes(config, is_quick=is_quick), run_dir(config.node))
+    readings = collect(routine_probes(config, is_quick=is_quick), run_dir(config.node))
+    if "/step_extern" not in read_text(_CGROUPS):
+        return readings
+    # PrologFlags=RunInJob runs this in the job's cgroup, which may hide the GPUs of other jobs.
+    request_check(config.node, may_ask_slurm=False)
+    return [replace(r, is_partial=True) if isinstance(r, GpuReading) else r for r in readings]
 
 
 def _job_has_failed() -> bool:

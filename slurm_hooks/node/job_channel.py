@@ -2,12 +2,13 @@
 
 An eviction is a file that asks a job to checkpoint and exit, and its launcher watches for it. A
 signal would kill the jobs that do not expect one. A job can only request a check, by a byte in a
-FIFO whose content is ignored.
+FIFO.
 """
 
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -16,6 +17,8 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Event, Kind, decode_event
 from slurm_hooks.core.files import atomic_write
 from slurm_hooks.core.findings import Finding
+
+_CHECK, _CHECK_WITHOUT_SLURM = b"?", b"."
 
 
 def post_eviction(node: NodeConfig, attempt: Attempt, fault: Finding) -> None:
@@ -40,9 +43,12 @@ def withdraw_evictions(node: NodeConfig) -> None:
         path.unlink(missing_ok=True)
 
 
-def request_check(node: NodeConfig) -> bool:
-    """Request an early check, and return whether an agent is listening."""
-    return _send(node, b"?")
+def request_check(node: NodeConfig, *, may_ask_slurm: bool = True) -> bool:
+    """Request an early check, and return whether an agent is listening.
+
+    With `may_ask_slurm`, the agent also looks for a change to its node in Slurm.
+    """
+    return _send(node, _CHECK if may_ask_slurm else _CHECK_WITHOUT_SLURM)
 
 
 def is_agent_listening(node: NodeConfig) -> bool:
@@ -55,6 +61,12 @@ def fifo_path(node: NodeConfig) -> Path:
     return node.path(node.run_dir) / "check-please"
 
 
+class CheckRequest(NamedTuple):
+    """The requests for a check that have gathered in the FIFO."""
+
+    may_ask_slurm: bool
+
+
 class CheckTrigger:
     """The agent's end of the FIFO, to which every user may write. node.run_dir must exist."""
 
@@ -65,12 +77,12 @@ class CheckTrigger:
         path.chmod(0o622)
         self._fifo = os.open(path, os.O_RDWR | os.O_NONBLOCK)
 
-    def take(self) -> bool:
-        """Return whether a check has been requested since the last call."""
+    def take(self) -> CheckRequest | None:
+        """Return what has been requested since the last call, if anything."""
         try:
-            return bool(os.read(self._fifo, 1 << 20))
+            return CheckRequest(bool(os.read(self._fifo, 1 << 20).strip(_CHECK_WITHOUT_SLURM)))
         except BlockingIOError:
-            return False
+            return None
 
 
 def _eviction_path(node: NodeConfig, attempt: Attempt) -> Path:

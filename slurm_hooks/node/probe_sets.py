@@ -1,20 +1,25 @@
 """Chooses the probes for a routine check, a failed job, preflight and a node's return."""
 
+import re
 import shlex
 from collections.abc import Collection, Sequence
 from functools import partial
 
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.config import Config
-from slurm_hooks.core.findings import Action, Finding
+from slurm_hooks.core.config import Config, config_path
+from slurm_hooks.core.findings import Action, Finding, Verdict
 from slurm_hooks.health.amd import read_amd_gpus
 from slurm_hooks.health.file_systems import Mount, read_mount
 from slurm_hooks.health.gpus import GpuReading
 from slurm_hooks.health.infiniband import read_ports
 from slurm_hooks.health.probes import Probe, is_installed, judge_script, run_program, script_name
+from slurm_hooks.health.sysfs import read_text
 
 _SHORT_DIAGNOSIS_SECONDS = 60
 MEDIUM_DIAGNOSIS_SECONDS = 900
+_SITE_CHECK, _SITE_CHECK_SECONDS = "HealthCheckProgram", 60  # as long as Slurm gives it
+# Without persistence mode, the driver takes up to 3 s to start each GPU for every reading.
+_GPU_START_SECONDS, _MAX_GPU_START_SECONDS = 4, 40
 
 
 def routine_probes(config: Config, *, is_quick: bool) -> list[Probe]:
@@ -42,8 +47,11 @@ def gpu_probe(config: Config, *, with_counters: bool = False) -> Probe:
         amd = [] if reading.gpus else read_amd_gpus(config.node.path(config.node.sysfs))
         return [GpuReading(amd) if amd else reading]
 
-    min_duration = config.gpus.patience
-    return Probe("GPUs", "driver", read, config.node.probe_timeout, Action.REBOOT, min_duration)
+    count = len(list(config.node.path(config.node.sysfs).glob("bus/pci/drivers/nvidia/*:*")))
+    timeout = max(
+        config.node.probe_timeout, min(count * _GPU_START_SECONDS, _MAX_GPU_START_SECONDS)
+    )
+    return Probe("GPUs", "driver", read, timeout, Action.REBOOT, config.gpus.patience)
 
 
 def probes_after_failure(
@@ -69,6 +77,20 @@ def deep_probes(
     level = config.dcgm.level_before_return if bus_ids and cause is Cause.GPU_FAULT else 0
     commands = () if cause is Cause.STORAGE else config.scripts.deep
     return _dcgm(config, level, bus_ids, timeout) + [_script(config, c, timeout) for c in commands]
+
+
+def site_check_probes(config: Config) -> list[Probe]:
+    """Return a probe for the site's own HealthCheckProgram, if the installed hook calls one."""
+    hook = read_text(config_path().with_name("hooks") / "resurge-health-check")
+    quoted = match[1] if (match := re.search(r"(?m)^SITE=(.+)", hook)) else "''"
+
+    def run() -> list[Finding]:
+        code = run_program(f"env RESURGE_IN_HOOK=1 {quoted}", config.node.slurm_name).exit_code
+        reading = f"{quoted} exits with {code}"
+        return [Finding(Verdict.WARNING if code else Verdict.HEALTHY, "your", _SITE_CHECK, reading)]
+
+    is_wanted = quoted != "''" and _SITE_CHECK not in config.node.ignore
+    return [Probe("your", _SITE_CHECK, run, _SITE_CHECK_SECONDS)] if is_wanted else []
 
 
 def _read_mount(path: str) -> list[Mount]:

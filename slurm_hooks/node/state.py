@@ -6,7 +6,7 @@ The hooks and the agent share the state, and change it only inside `locked_state
 import fcntl
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from pathlib import Path
@@ -78,6 +78,14 @@ TRANSITIONS = {
 }
 
 
+class Refusal(msgspec.Struct, frozen=True):
+    """The breaker's last refusal, which stands for a while, since asking lists all nodes."""
+
+    reason: str = ""
+    until: float = 0  # by the monotonic clock
+    backoff: float = 0  # the seconds for which it was to stand, before jitter
+
+
 class NodeState(msgspec.Struct, rename=_STORED_NAMES):
     """The content of state.json. What must outlive a reboot is in Slurm, in a `DrainRecord`."""
 
@@ -97,6 +105,8 @@ class NodeState(msgspec.Struct, rename=_STORED_NAMES):
     acknowledged: set[str] = set()  # keys accepted by an admin's resume, until they read healthy
     logged_once: set[str] = set()
     alerts: dict[str, tuple[Finding, float]] = {}  # each is a fault until that time
+    may_be_unconfirmed: bool = False  # Slurm may show a drain to be confirmed or withdrawn
+    refusal: Refusal = Refusal()
     # The stored form of `status`
     _out_by: Literal["", "resurge", "someone else"] = ""
     _is_refused: bool = False
@@ -157,9 +167,31 @@ def locked_state(node: NodeConfig) -> Iterator[NodeState]:
         try:
             yield state
         finally:
-            atomic_write(_state_file(node), msgspec.json.encode(state))
+            store_state(node, state)
             if state.baseline.best != best:
-                with_io_timeout(lambda: _write_baseline(node, state.baseline))
+                content = msgspec.json.encode(_StoredBaseline(1, state.baseline.best))
+                write_in_state_dir(_baseline_file(node), lambda path: atomic_write(path, content))
+
+
+def store_state(node: NodeConfig, state: NodeState) -> None:
+    """Store the state now, from within `locked_state`, so that it outlives a SIGKILL."""
+    atomic_write(_state_file(node), msgspec.json.encode(state))
+
+
+def write_in_state_dir(path: Path, write: Callable[[Path], None]) -> None:
+    """Call `write` on a file in node.state_dir. If that fails or hangs, log it and go on."""
+
+    def attempt() -> str:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write(path)
+        except OSError as error:
+            return error.strerror or str(error)
+        return ""
+
+    if (problem := with_io_timeout(attempt)) != "":
+        remedy = "node.state_dir must be writable by root, so not under root_squash"
+        log.error("cannot write %s: %s; %s", path, problem or "it does not answer", remedy)
 
 
 def run_dir(node: NodeConfig) -> Path:
@@ -180,18 +212,17 @@ def record_event(
 
 
 def append_to_journal(node: NodeConfig, event: Event, level: int = logging.WARNING) -> None:
-    """Log an event and append it to the journal, unless node.state_dir hangs."""
+    """Log an event and append it to the journal."""
     log.log(level, "%s: %s", node.slurm_name, event.reason)
     older, newer = journal_files(node, node.slurm_name)
 
-    def append() -> None:
-        newer.parent.mkdir(parents=True, exist_ok=True)
-        with newer.open("ab") as file:
+    def append(path: Path) -> None:
+        with path.open("ab") as file:
             file.write(msgspec.json.encode(event) + b"\n")
             if file.tell() > _MAX_JOURNAL_BYTES:
-                newer.replace(older)
+                path.replace(older)
 
-    with_io_timeout(append)
+    write_in_state_dir(newer, append)
 
 
 def read_journal(node: NodeConfig, name: str) -> list[Event]:
@@ -218,11 +249,6 @@ def _read_baseline(node: NodeConfig) -> Baseline:
     except msgspec.DecodeError as error:
         log.error("cannot decode %s (%s); the next readings become the baseline", path, error)
     return Baseline()
-
-
-def _write_baseline(node: NodeConfig, baseline: Baseline) -> None:
-    _baseline_file(node).parent.mkdir(parents=True, exist_ok=True)
-    atomic_write(_baseline_file(node), msgspec.json.encode(_StoredBaseline(1, baseline.best)))
 
 
 def _state_file(node: NodeConfig) -> Path:

@@ -38,12 +38,17 @@ def installed_version(slurm: Slurm) -> Version:
 
 
 def nodes_of_this_host(slurm: Slurm) -> list[str]:
-    """Return the nodes whose NodeHostname is this host, with no call to slurmctld."""
+    """Return the nodes whose NodeHostname is this host, by slurm.conf or else by slurmctld."""
     host = socket.gethostname()
-    for name in dict.fromkeys((host.split(".")[0], host, "localhost")):
+    short = host.partition(".")[0]
+    for name in dict.fromkeys((short, host, "localhost")):
         if names := slurm.run("scontrol", "show", "aliases", name).split():
             return names
-    return []
+    # Only slurmctld knows a dynamic node, or a NodeHostname that was set at run time.
+    text = slurm.run("sinfo", "--all", "--Node", "--noheader", "--format=%N %n")
+    hosts = dict(re.findall(r"(?m)^(\S+) (\S+)", text))
+    names = [name for name, its in hosts.items() if host == its or short == its.partition(".")[0]]
+    return names or ([short] if short in hosts else [])
 
 
 def read_preemptibles(slurm: Slurm, settings: SlurmSettings) -> list[Preemptible]:

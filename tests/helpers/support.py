@@ -26,6 +26,7 @@ from resurge.sandbox.cluster import Sandbox
 from resurge.sandbox.layout import build_libraries
 from resurge.site.run_watcher import wait_until
 from slurm_hooks.core.events import Attempt, Event
+from slurm_hooks.node.breaker import is_unconfirmed
 from slurm_hooks.slurm.model import Job
 
 CHECKOUT = Path(__file__).parents[2]
@@ -308,8 +309,12 @@ class Cluster:
 
     def await_drain(self, node):
         """Wait until a node is out of service, and return the reason."""
-        wait_until(lambda: self.slurm.nodes()[node].out_of_service, f"{node} to drain", 60)
-        return self.slurm.nodes()[node].reason
+
+        def reason():
+            found = self.slurm.node(node)
+            return found.out_of_service and not is_unconfirmed(found) and found.reason
+
+        return wait_until(reason, f"{node} to drain", 60)
 
     def await_controller(self):
         """Wait until the controller has handled every job that had ended, by submitting another."""

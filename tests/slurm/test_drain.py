@@ -2,23 +2,28 @@
 
 import fcntl
 import re
+from collections import Counter
 
 import pytest
 
+from resurge.sandbox.layout import NODES
+from resurge.site.daemons import node_config
 from resurge.site.run_watcher import wait_until
+from slurm_hooks.node.breaker import UNCONFIRMED_PREFIX
+from slurm_hooks.node.job_channel import request_check
 
 
 def stop_agents(cluster):
-    """Kill the agents, so that only the hooks act, but none in the middle of a drain."""
-    for node in ("n1", "n2", "n3", "n4"):
-        with (cluster.sandbox.folder / node / "run/state.lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            cluster.kill_daemon(node, "agent")
+    """Kill the agents, so that only the hooks act."""
+    for node in NODES:
+        cluster.kill_daemon(node, "agent")
 
 
-def run_hook(cluster, name, node):
+def run_hook(cluster, name, node, variables=""):
     hook = cluster.sandbox.folder / f"hooks/resurge-{name}"
-    return cluster.shell(f"env -i SLURMD_NODENAME={node} {hook}", check=False).returncode
+    return cluster.shell(
+        f"env -i SLURMD_NODENAME={node} {variables} {hook}", check=False
+    ).returncode
 
 
 def hooks_log(cluster, node):
@@ -118,25 +123,75 @@ def test_an_admins_drain_is_neither_overwritten_nor_lifted(cluster):
     assert re.fullmatch("not .*Resurge.*: new fans", cluster.why("n1")["reason"])
 
 
-def test_a_false_alarm_on_every_node_cannot_drain_the_cluster(cluster):
-    nodes = ("n1", "n2", "n3", "n4")
-    for node in nodes:
+def await_checks(cluster, count):
+    """Wait until each agent has run so many more checks, as the script of `count_checks` shows."""
+    files = [cluster.top / f"checks-{node}" for node in NODES]
+    goals = {file: count + (file.stat().st_size if file.exists() else 0) for file in files}
+    wait_until(lambda: all(f.exists() and f.stat().st_size >= goals[f] for f in files), "checks")
+
+
+def count_checks(cluster):
+    """Make the agents check often, and count their checks."""
+    count = f"sh -c 'echo >>{cluster.top}/checks-$SLURMD_NODENAME'"
+    cluster.configure(node={"check_interval": "300ms"}, scripts={"periodic": [count]})
+    for node in NODES:
+        request_check(node_config(cluster.sandbox.config, node), may_ask_slurm=False)
+    await_checks(cluster, 3)
+
+
+def rpc_counts(cluster):
+    """Return slurmctld's counts of the calls that Resurge's commands make."""
+    rows = re.findall(r"REQUEST_(\w+) +\( *\d+\) count:(\d+)", cluster.slurm.run("sdiag"))
+    ours = "NODE_INFO|JOB_|PARTITION_INFO|RESERVATION_INFO|BUILD_INFO|FED_INFO|UPDATE"
+    return Counter({name: int(count) for name, count in rows if re.match(ours, name)})
+
+
+def test_a_healthy_node_makes_no_call_to_slurmctld(cluster):
+    cluster.kill_daemon("head", "controller")
+    count_checks(cluster)
+    before = rpc_counts(cluster)
+    for node in NODES:
+        for hook in ("prolog", "health-check", "epilog"):
+            assert run_hook(cluster, hook, node, "SLURM_JOB_ID=1") == 0
+    await_checks(cluster, 5)
+    assert before["NODE_INFO_SINGLE"] > 0  # when the agents started
+    assert rpc_counts(cluster) - before == {}
+
+
+def test_a_false_alarm_on_every_node_cannot_drain_the_cluster_or_flood_slurmctld(cluster):
+    cluster.kill_daemon("head", "controller")
+    cluster.configure(node={"check_interval": "1h"})  # so that a refusal stands for minutes
+    before = rpc_counts(cluster)
+    for node in NODES:
         cluster.sandbox.hardware(node).log_xid(0, 79)
     wait_until(
-        lambda: all("XID 79" in str(cluster.node_events(node)) for node in nodes),
+        lambda: all("XID 79" in str(cluster.node_events(node)) for node in NODES),
         "all agents to act",
     )
-    stop_agents(cluster)
-    assert len(cluster.drained()) <= 2
-
-    for node in nodes:
-        run_hook(cluster, "health-check", node)
+    count_checks(cluster)
+    first = rpc_counts(cluster) - before
+    await_checks(cluster, 10)
+    later = rpc_counts(cluster) - before - first
+    print(f"until all had acted: {dict(first)}; in ten more checks: {dict(later)}")
+    # Each node lists all nodes twice. The two that stay drained may have to wait and look again.
+    assert first["NODE_INFO"] <= 2 * len(NODES) + 2 * 4
+    assert first["JOB_INFO"] == 2
+    assert later.keys() == {"NODE_INFO_SINGLE", "PARTITION_INFO"}  # a drained node reads itself
     assert len(cluster.drained()) == 2
+
     job = cluster.submit("true", "--nodes=2", sbatch="sbatch")
     assert cluster.await_state(job, "COMPLETED").restarts == 0
     assert len(cluster.drained()) == 2
     events = cluster.why(cluster.nodes_of(job)[0])["events"]  # the breaker's refusal
     assert ("trouble", "gpu_fault") in [(event["kind"], event["cause"]) for event in events]
+
+
+def test_a_drain_that_a_killed_agent_left_unconfirmed_is_withdrawn_by_the_next(cluster):
+    cluster.sandbox.machine("n1").power_off()
+    cluster.slurm.update_node("n1", State="DRAIN", Reason=f"{UNCONFIRMED_PREFIX}GPU 0 lost: yes")
+    cluster.sandbox.power_on("n1")
+    wait_until(lambda: cluster.drained() == [], "n1 to be undrained")
+    assert (cluster.slurm.node("n1").comment, cluster.node_events("n1")) == ("", [])
 
 
 def test_a_broken_config_fails_no_job_and_drains_no_node(cluster):

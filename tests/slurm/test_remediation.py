@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import shlex
 import tarfile
 
 import pytest
@@ -181,6 +182,26 @@ def test_an_admins_resume_ends_a_long_diagnosis_and_accepts_what_it_can(cluster)
     assert "accepted" in cluster.on_node("n2", "resurge check").stdout
     cluster.inject("n2", "lost")
     assert "lost" in cluster.await_drain("n2")
+
+
+def test_a_node_returns_only_once_the_sites_own_check_passes_and_keeps_its_probation(cluster):
+    site = cluster.top / "the site's check"
+    site.write_text(f"#!/bin/sh\ntest -e {cluster.top}/ok-$SLURMD_NODENAME\n")
+    site.chmod(0o755)
+    hook = cluster.sandbox.folder / "hooks/resurge-health-check"
+    hook.write_text(hook.read_text().replace("SITE=''", f"SITE={shlex.quote(str(site))}"))
+    cluster.configure(node={"check_interval": "1s"})
+    cluster.inject("n1", "ecc")
+    cluster.await_drain("n1")
+    faults.repair(cluster.sandbox, "n1")
+    cluster.await_node_event("n1", "noted", "HealthCheckProgram", "exits with 1")
+    assert cluster.drained() == ["n1"]
+    (cluster.top / "ok-n1").touch()
+    await_return(cluster, "n1")
+
+    cluster.slurm.update_node("n1", Comment="ticket 55")
+    wait_until(lambda: "probation" in cluster.why("n1")["reason"], "its drain record")
+    assert cluster.slurm.node("n1").comment.startswith("ticket 55 [resurge/1 faults=1")
 
 
 def test_a_pause_records_what_would_be_done_and_outlives_a_reconfiguration(cluster):

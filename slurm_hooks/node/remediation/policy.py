@@ -86,6 +86,8 @@ def decide_remediation(context: NodeContext, config: RecoveryConfig) -> Remediat
 
     if blocking:
         return _wait(f"waiting for a healthy reading of {blocking[0].key}")
+    if "invalid_reg" in context.node.states:
+        return _wait("waiting for slurmd to register with all its resources; restart slurmd")
     if context.healthy_seconds < config.calm:
         return _wait(f"healthy again; it is tested after {config.calm:g} s without a fault")
     if context.has_deep_checks and not context.is_empty:

@@ -5,6 +5,7 @@ import shlex
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -12,23 +13,24 @@ from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.core.findings import Finding, Remedy, Verdict
 from slurm_hooks.health.probes import OnIdle, Probe, Reading, collect, run_program
+from slurm_hooks.node.breaker import has_open_record, is_overwritten, is_unconfirmed
 from slurm_hooks.node.check import CheckResult, check_node, mark_returned, observe_only_reason
 from slurm_hooks.node.drain import update_drain
+from slurm_hooks.node.drain_record import read_node, write_record
 from slurm_hooks.node.evaluate import faults_among
-from slurm_hooks.node.probe_sets import deep_probes, gpu_probe, routine_probes
+from slurm_hooks.node.probe_sets import deep_probes, gpu_probe, routine_probes, site_check_probes
 from slurm_hooks.node.remediation import policy
 from slurm_hooks.node.remediation.policy import NextAction, NodeContext, RemediationDecision
 from slurm_hooks.node.remediation.support_bundle import write_support_bundle
-from slurm_hooks.node.state import locked_state, record_event, run_dir
+from slurm_hooks.node.state import NodeState, locked_state, record_event, run_dir
 from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.model import DRAIN_PREFIX, Node
 
 _REMEDY_TIMEOUT_SECONDS = 300
 _SLURM_POLL_SECONDS = 2
 _RETEST_SECONDS = 600
-_COMPLETING_SECONDS = 60  # for so long after its end, a job is expected to be gone soon
-# Slurm writes this over our Reason when a lost GPU keeps a process from dying.
-_KILL_TASK_FAILED = "Kill task failed"
+_MAX_JOB_POLL_SECONDS = 300
+_RESET_SCRIPT = Path(__file__).with_name("gpu-reset.sh")
 
 
 class Remediator:
@@ -40,46 +42,91 @@ class Remediator:
         self._next_test = 0.0
         self._last_reason = ""
         self._bundled_faults: set[str] = set()
+        self._local_jobs: set[int] = set()
+        self._next_job_poll, self._job_poll_delay = 0.0, _SLURM_POLL_SECONDS
 
     def advance(self, config: Config, result: CheckResult, node: Node) -> float:
         """Take one step after a check, and return within how many seconds another could follow."""
         self._config = config
         self._slurm = slurm = Slurm(config.slurm)
         state, now = result.state, time.monotonic()
-        is_overwritten = node.reason.startswith(_KILL_TASK_FAILED) and state.handled_faults
-        if is_overwritten and not observe_only_reason(config, slurm):
-            worst = faults_among(state.handled_faults)[0]
-            update_drain(slurm, config, node, worst, node.drain_record)
-            return 0
         if not node.drained_by_resurge:
-            return math.inf
+            return self._handle_other_reason(state, node)
         if self._write_bundle_for_new_faults(result, node):
             return 0  # that can take long, and an admin may have taken the node over
         is_healthy = not policy.blockers(result.findings, state.latched_faults)
         self._healthy_since = min(self._healthy_since, now) if is_healthy else math.inf
         probes = deep_probes(config, state.bus_ids, node.drain_record.cause)
-        jobs, healthy_seconds = slurm.jobs_on(node.name), now - self._healthy_since
+        healthy_seconds = now - self._healthy_since
         known = result.findings, state.latched_faults, state.handled_faults
-        context = NodeContext(node, *known, not jobs, bool(probes), healthy_seconds)
-        decision = policy.decide_remediation(context, config.recovery)
+        contexts = (
+            NodeContext(node, *known, e, bool(probes), healthy_seconds) for e in (True, False)
+        )
+        # Slurm is asked for the node's jobs only if they make a difference.
+        decision, if_busy = (policy.decide_remediation(c, config.recovery) for c in contexts)
 
+        is_remedy = decision.action is NextAction.REMEDY
         if decision.action is NextAction.WAIT:
             self._record_once(Kind.NOTED, decision.reason)
-            if jobs and all(0 <= time.time() - job.end_time < _COMPLETING_SECONDS for job in jobs):
-                return _SLURM_POLL_SECONDS
             remaining = config.recovery.calm - healthy_seconds
             return remaining if remaining > 0 else math.inf
-        is_remedy = decision.action is NextAction.REMEDY
+        if not is_remedy and now < self._next_test:
+            return math.inf
         if why := observe_only_reason(config, slurm):
             what = decision.remedy.value if is_remedy else "test and return"
             self._record_once(Kind.OBSERVED, f"would {what} it, but {why}")
-        elif is_remedy:
+            return math.inf
+        if if_busy != decision and not self._is_empty(state, node):
+            self._record_once(Kind.NOTED, if_busy.reason)
+            return self._next_job_poll - time.monotonic()
+        if is_remedy:
             self._apply_remedy(decision, node)
             return 0
-        elif now >= self._next_test:
-            self._test_and_return(probes, node)
-            return 0
-        return math.inf
+        if not self._passes_site_check():
+            return math.inf
+        self._test_and_return(probes, node)
+        return 0
+
+    def _handle_other_reason(self, state: NodeState, node: Node) -> float:
+        """Put our Reason back if Slurm has overwritten it, and give the node up to an admin's."""
+        config, slurm, record = self._config, self._slurm, node.drain_record
+        is_taken = node.out_of_service and has_open_record(node) and not is_unconfirmed(node)
+        if not is_taken or observe_only_reason(config, slurm):
+            return math.inf
+        if not is_overwritten(node):  # so that it stays the admin's if Slurm overwrites theirs
+            write_record(slurm, config.node, node, replace(record, probation_ends=int(time.time())))
+            return math.inf
+        slurms = Finding(Verdict.FAULTY, "Slurm's", "reason", node.reason)
+        update_drain(slurm, config, node, [*faults_among(state.handled_faults), slurms][0], record)
+        return 0
+
+    def _is_empty(self, state: NodeState, node: Node) -> bool:
+        """Return whether Slurm shows no job on the node. Asking lists all jobs, so it is rare.
+
+        The hooks know when the last job ends, but can have missed a start or an end.
+        """
+        now = time.monotonic()
+        if state.jobs.keys() != self._local_jobs:
+            self._local_jobs = set(state.jobs)
+            self._job_poll_delay = _MAX_JOB_POLL_SECONDS if state.jobs else _SLURM_POLL_SECONDS
+            self._next_job_poll = now + _MAX_JOB_POLL_SECONDS if state.jobs else now
+        if now < self._next_job_poll:
+            return False
+        if not self._slurm.jobs_on(node.name):
+            return True
+        self._next_job_poll = now + self._job_poll_delay
+        self._job_poll_delay = min(2 * self._job_poll_delay, _MAX_JOB_POLL_SECONDS)
+        return False
+
+    def _passes_site_check(self) -> bool:
+        """Run the site's own HealthCheckProgram, which does not drain a node that is drained."""
+        probes = site_check_probes(self._config)
+        for found in collect(probes, run_dir(self._config.node), self._on_idle):
+            if isinstance(found, Finding) and found.verdict is not Verdict.HEALTHY:
+                remedy = f"if its exit code means nothing, add {found.check} to node.ignore"
+                self._record_once(Kind.NOTED, f"waiting for {found.reason}; {remedy}")
+                return False
+        return True
 
     def _write_bundle_for_new_faults(self, result: CheckResult, node: Node) -> bool:
         """Return whether there were any. It comes before a remedy, which would wipe the traces."""
@@ -94,7 +141,7 @@ class Remediator:
         config, remedy = self._config, decision.remedy
         self._next_test = 0
         # It counts as tried from the start, in case it takes the node down.
-        self._slurm.set_drain_record(node, replace(node.drain_record, tried=remedy))
+        write_record(self._slurm, config.node, node, replace(node.drain_record, tried=remedy))
         if remedy is Remedy.REBOOT:
             reason = f"asking Slurm for a reboot: {decision.reason}"
             record_event(config.node, Kind.REMEDIED, reason)
@@ -103,7 +150,7 @@ class Remediator:
         for gpu in decision.gpus:
             template = getattr(config.recovery, f"{remedy.value}_command")
             command = template.replace("{gpu}", shlex.quote(f"{gpu}.0"))
-            if failures := self._run_command(command):
+            if failures := self._run_command(with_gpu_released(command, remedy, f"{gpu}.0")):
                 reason = f"`{command}` failed: {failures[0].reading}"
                 record_event(config.node, Kind.TROUBLE, reason, is_error=True)
                 continue
@@ -142,7 +189,8 @@ class Remediator:
             state.latched_faults = [f for f in latched if f.action.remedy is not Remedy.NONE]
         readings = collect(routine_probes(config, is_quick=False), lock_dir, self._on_idle)
         findings = check_node(config, readings, diagnostics).findings
-        node = self._slurm.node(node.name)
+        passes_site_check = not probes or self._passes_site_check()  # again, if they took long
+        node = read_node(self._slurm, config.node)
         if not node.drained_by_resurge or observe_only_reason(config, self._slurm):
             return
         if faults := faults_among(findings):
@@ -153,7 +201,7 @@ class Remediator:
         elif blocking := policy.blockers(findings, ()):
             reason = f"not returned, and will be tested again: {blocking[0].reason}"
             self._record_once(Kind.TROUBLE, reason)
-        else:
+        elif passes_site_check:
             self._return_to_service(node, ran_deep_checks=bool(probes))
 
     def _return_to_service(self, node: Node, *, ran_deep_checks: bool) -> None:
@@ -163,7 +211,7 @@ class Remediator:
             if state.latched_faults:
                 return
             new_state = "RESUME" if "down" in node.states else "UNDRAIN"
-            self._slurm.set_drain_record(node, record, State=new_state)
+            write_record(self._slurm, config.node, node, record, State=new_state)
             mark_returned(config, state)
         self._next_test = 0
         self._bundled_faults.clear()
@@ -189,3 +237,10 @@ class Remediator:
         if reason != self._last_reason:
             self._last_reason = reason
             record_event(self._config.node, kind, reason)
+
+
+def with_gpu_released(command: str, remedy: Remedy, gpu: str) -> str:
+    """Return a remedy's command. nvidia-smi's reset is wrapped, so that nothing holds the GPU."""
+    if remedy is Remedy.RESET and Path(shlex.split(command)[0]).name == "nvidia-smi":
+        return f"{shlex.join(['/bin/sh', str(_RESET_SCRIPT), gpu])} {command}"
+    return command

@@ -3,12 +3,13 @@
 import csv
 import re
 import subprocess
+import sys
 import xml.etree.ElementTree as ElementTree
 from contextlib import suppress
 
 import psutil
 import pytest
-from support import reference_data
+from support import reference_data, run
 
 from resurge.sandbox.hardware import healthy_gpu
 from resurge.site.run_watcher import wait_until
@@ -38,6 +39,7 @@ LASTING_FAULTS = [
     ({"clock_events": 0x80}, "hardware slowdown", "cap"),
     ({"links_up": 17}, "NVLinks up", "reset"),
     ({"fabric_state": 2}, "fabric down", "reboot"),
+    ({"fabric_state": 1, "old_driver": 1}, "fabric down", "reboot"),
     ({"generation": 1}, "PCIe generation", "reboot_later"),
     ({"lanes": 8, "most_lanes": 8}, "PCIe lanes", "reboot_later"),
     ({"used_mib": 9000}, "leftover memory", "reset_later"),
@@ -48,6 +50,7 @@ NO_FAULTS = [
     {"mig_instances": 7, "links_up": 0, "used_mib": 9000},
     {"c2c_links": 10, "used_mib": 9000},
     {"used_mib": 9000, "process": 1},
+    {"temperature_error": 26, "milliwatts_error": 21, "old_driver": 1},
     {"fabric_state": 0, "recovery_action": 5},
 ]
 
@@ -173,6 +176,62 @@ def test_the_prolog_compares_the_gpu_count_with_slurms_without_calling_it(node):
     assert "6 of the 7 that Slurm hands out" in node.run("prolog", id=2, gpus="0,6")
 
 
+def run_in_a_jobs_cgroup(node, hook, **job):
+    """Run a hook with the /proc/self/cgroup that PrologFlags=RunInJob gives it (simulated)."""
+    cgroup = "0::/system.slice/slurmstepd.scope/job_1/step_extern/slurm"
+    (node.folder / "cgroup").write_text(cgroup)
+    code = f"""
+from slurm_hooks.node import hooks
+hooks._CGROUPS = hooks.Path("{node.folder}/cgroup")
+raise SystemExit(hooks.main("{hook}", "{node.folder}/resurge.yaml"))"""
+    job = {f"SLURM_JOB_{name.upper()}": str(value) for name, value in job.items()}
+    return run(sys.executable, "-c", code, env=node.environment | job).stderr
+
+
+def test_a_hook_in_a_jobs_cgroup_judges_the_gpus_that_it_sees_but_not_their_count(node):
+    node.configure(node={"gpus": 4}, gpus={"patience": "1ms"})
+    node.hardware.set_gpu(0, temperature=90)
+    node.run()
+    hot, *others = node.hardware.gpus()
+    for visible in (others[1:], [], [{"bus": 1, "init_error": 9}], [{"bus": 1, "error": 999}]):
+        node.hardware.write_gpus(visible)
+        for hook in ("prolog", "epilog"):
+            assert run_in_a_jobs_cgroup(node, hook, id=1, gpus="2,3") == ""
+
+    node.hardware.write_gpus([hot, *others])  # whose heat has lasted through those hooks
+    assert node.unhealthy() == {f"{GPU_0} temperature": ("faulty", "cap")}
+    node.hardware.write_gpus([others[0] | {"uncorrectable": 1}])
+    assert f"{GPU_1} uncorrectable ECC" in run_in_a_jobs_cgroup(node, "prolog", id=2, gpus="1")
+
+
+def test_gpus_without_persistence_mode_get_time_to_start_and_a_warning(node):
+    node.configure(node={"probe_timeout": "1s", "ignore": ["ports"]})
+    for bus in range(8):
+        (node.folder / f"sys/bus/pci/drivers/nvidia/0000:0{bus}:00.0").mkdir(parents=True)
+    slow = {"persistence": 0, "start_ms": 200}
+    node.hardware.write_gpus([healthy_gpu(bus, bus) | slow for bus in range(8)])
+    keys = (f"GPU {n} (0000:0{n}:00) persistence mode off" for n in range(8))
+    assert node.unhealthy() == dict.fromkeys(keys, ("warning", "warn"))
+
+
+def test_only_a_query_that_fails_for_the_hardwares_sake_drains(node):
+    node.configure(gpus={"patience": "1ms"})
+    node.hardware.set_gpu(0, temperature_error=10)  # a timeout
+    node.hardware.set_gpu(1, temperature_error=29)  # an invalid state
+    node.run()
+    assert node.unhealthy() == {
+        f"{GPU_0} query": ("faulty", "reset_later"),
+        f"{GPU_1} query": ("warning", "warn"),
+    }
+
+
+def test_a_library_that_was_upgraded_under_its_driver_evicts_no_job(node):
+    node.configure(node={"gpus": 4}, gpus={"patience": "1ms"})
+    node.hardware.set_gpu(0, init_error=18)
+    node.run()
+    assert node.unhealthy() == {"GPUs driver": ("faulty", "reboot_later")}
+
+
 def test_a_hung_driver_is_abandoned_and_becomes_a_fault(node):
     node.configure(node={"probe_timeout": "2s"}, gpus={"patience": "1s"})
     node.hardware.set_gpu(0, hung=1)
@@ -207,7 +266,7 @@ def test_a_real_gpu_reads_as_healthy(node):
         pytest.skip("needs a GPU")
     del node.environment["LD_LIBRARY_PATH"]
     rows = [row for row in node.rows() if row["subject"].startswith("GPU")]
-    assert {row["verdict"] for row in rows} == {"healthy"}
+    assert {row["verdict"] for row in rows if "persistence" not in row["check"]} == {"healthy"}
     assert "temperature" in {row["check"] for row in rows}
 
 
@@ -218,6 +277,7 @@ def test_amd_gpus_are_read_from_their_ras_counters(node):
         {"umc_err_count": "ue: 0\nce: 0\n", "gfx_err_count": "ue: 2\nce: 0\n"},
         {"umc_err_count": "Query currently inaccessible\n"},
         {"gpu_vram_bad_pages": "0x01 : 0x1000 : P\n0x02 : 0x1000 : F\n"},
+        {"aca_umc": "ue: 0\nce: 3\nde: 1\n"},
     ]
     for n, files in enumerate(cards):
         device = node.folder / f"sys/devices/0000:0{n}:00.0"
@@ -233,6 +293,7 @@ def test_amd_gpus_are_read_from_their_ras_counters(node):
         "GPU 2 (0000:02:00) query": ("could_not_check", "reset_later"),
         "GPU 3 (0000:03:00) memory repair pending": ("faulty", "reset_later"),
         "GPU 3 (0000:03:00) memory repair failed": ("faulty", "replace"),
+        "GPU 4 (0000:04:00) uncorrectable ECC errors": ("faulty", "reset_later"),
     }
 
 

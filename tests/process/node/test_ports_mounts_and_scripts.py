@@ -6,6 +6,7 @@ import re
 import shutil
 import tarfile
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,6 +14,8 @@ from processes import living
 from support import reference_data
 
 from resurge.site.run_watcher import wait_until
+from slurm_hooks.core.findings import Finding, Verdict
+from slurm_hooks.health.probes import Probe, collect
 
 
 @pytest.fixture
@@ -51,6 +54,36 @@ def test_ports_that_were_up_before_a_reboot_are_missed_after_it(node, cards):
     assert node.unhealthy() == {"port mlx5_11/1 down": down, "port mlx5_5/1 down": down}
     node.configure(node={"ignore": ["port mlx5_5/1"]})
     assert node.unhealthy() == {"port mlx5_11/1 down": down}
+
+
+def set_ports(cards, **ports):
+    """Give each card's link layer, or None for a card whose port is down."""
+    for card, layer in ports.items():
+        (port := cards / card / "ports/1").mkdir(parents=True, exist_ok=True)
+        (port / "state").write_text("4: ACTIVE\n" if layer else "1: DOWN\n")
+        (port / "rate").write_text("400 Gb/sec (4X)\n")
+        if layer:
+            (port / "link_layer").write_text(f"{layer}\n")
+
+
+@pytest.mark.parametrize(("other", "action"), [("InfiniBand", "drain"), ("Ethernet", "evacuate")])
+def test_an_ethernet_port_beside_infiniband_evicts_no_job(node, cards, other, action):
+    set_ports(cards, mlx5_0=other, mlx5_bond_0="Ethernet")
+    node.run()
+    shutil.rmtree(cards / "mlx5_bond_0")
+    node.run()
+    assert node.unhealthy() == {"port mlx5_bond_0/1 down": ("faulty", action)}
+
+
+def test_a_renamed_port_is_not_missed_but_a_lost_one_still_is(node, cards):
+    set_ports(cards, mlx5_0="InfiniBand", mlx5_1="InfiniBand")
+    node.run()
+    shutil.rmtree(cards)
+    set_ports(cards, ibp1="InfiniBand", ibp2="InfiniBand")
+    assert (node.run(), node.unhealthy()) == ("", {})
+    set_ports(cards, ibp1=None, mlx5_bond_0="Ethernet")
+    node.run()
+    assert node.unhealthy() == {"port ibp1/1 down": ("faulty", "evacuate")}
 
 
 def test_without_a_baseline_a_polling_port_warns_and_the_configured_count_decides(node, cards):
@@ -104,6 +137,25 @@ def test_a_state_directory_that_hangs_blocks_no_hook(node):
     os.mkfifo(node.folder / "state/events.jsonl")  # opening it blocks
     node.hardware.log_xid(0, 48)
     assert "would drain" in node.run("prolog", id=1)
+
+
+def test_a_journal_that_cannot_be_written_is_reported(node):
+    (node.folder / "state/events.jsonl").mkdir(parents=True)
+    node.hardware.log_xid(0, 48)
+    assert f"cannot write {node.folder}/state/events.jsonl: Is a directory" in node.run()
+
+
+def test_a_probe_closes_its_parents_files_without_trying_every_number(monkeypatch, tmp_path):
+    def read():
+        return [Finding(Verdict.HEALTHY, "", "", str(Path(f"/proc/self/fd/{high}").exists()))]
+
+    monkeypatch.delattr(os, "closerange")
+    with (tmp_path / "file").open("w") as file:
+        high = fcntl.fcntl(file, fcntl.F_DUPFD, 500)
+    try:
+        assert [found.reading for found in collect([Probe("", "", read, 60)], None)] == ["False"]
+    finally:
+        os.close(high)
 
 
 def test_a_sites_scripts_are_judged_by_nagios_exit_codes(node):

@@ -47,6 +47,7 @@ SECOND = {"entity_group": "GPU", "entity_id": 1}
             "faulty",
             "b",
         ),
+        (report(4, "Deployment", "software", SECOND | failure(id=112, severity=5)), "faulty", "b"),
         (report(4, "Hardware", "memory", SECOND | failure(severity=4, category=6)), "warning", "b"),
         (report(4, "Hardware", "memory", SECOND | failure(category=16)), "could_not_check", ""),
         (report(4, "Hardware", "memory", SECOND | {"status": "Skip"}), "could_not_check", ""),

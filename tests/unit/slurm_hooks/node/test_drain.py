@@ -1,10 +1,12 @@
 """The breaker, and the hold of a job under which GPUs keep failing."""
 
 import pytest
+from msgspec.structs import replace
 from support import make_job
 
 from slurm_hooks.core.config import BreakerConfig, Config
-from slurm_hooks.node.drain import breaker_refusal, job_signature, reason_to_hold
+from slurm_hooks.node.breaker import breaker_refusal
+from slurm_hooks.node.drain import job_signature, reason_to_hold
 from slurm_hooks.slurm.model import DrainRecord, Node, with_drain_record
 
 DRAINED = frozenset({"mixed", "drain", "planned"})
@@ -35,6 +37,13 @@ def fleet(size, drained, reason="resurge: XID 79", at=1000, partition="all"):
 def test_the_breaker_refuses_a_drain_past_either_limit(nodes, expected):
     refusal = breaker_refusal(nodes[0], nodes, BreakerConfig(), now=1001)
     assert expected in refusal if expected else refusal is None
+
+
+def test_a_refusal_says_when_power_saving_keeps_drained_nodes_from_returning():
+    node, drained = fleet(2, 1)
+    asleep = replace(drained, states=DRAINED | {"powered_down"})
+    assert "Suspend" not in breaker_refusal(node, [node, drained], BreakerConfig(), 0)
+    assert "SuspendExcStates=DRAIN" in breaker_refusal(node, [node, asleep], BreakerConfig(), 0)
 
 
 @pytest.mark.parametrize(

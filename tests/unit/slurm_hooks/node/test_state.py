@@ -42,7 +42,8 @@ def test_a_file_without_a_version_is_read_and_keeps_its_field_names(node, tmp_pa
     (tmp_path / "state.json").write_text(json.dumps(UNVERSIONED))
     with locked_state(node) as state:
         assert (state.status, state.latched_faults[0].min_duration) == (NodeStatus.DRAINED, 9)
-    assert json.loads((tmp_path / "state.json").read_text()) == UNVERSIONED | {"version": 1}
+    stored = json.loads((tmp_path / "state.json").read_text())
+    assert stored.items() >= (UNVERSIONED | {"version": 1}).items()
 
 
 def test_a_stored_drain_outweighs_a_stored_refusal(node, tmp_path):
