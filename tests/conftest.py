@@ -72,8 +72,8 @@ def away_from_any_real_cluster(monkeypatch, tmp_path):
     for name in list(os.environ):
         if name.startswith(("SLURM", "SBATCH_", "RESURGE_")):
             monkeypatch.delenv(name)
-    (tmp_path / "defaults.yaml").write_text("{}")
-    monkeypatch.setenv("RESURGE_CONFIG", str(tmp_path / "defaults.yaml"))
+    (tmp_path / "empty.yaml").write_text("{}")
+    monkeypatch.setenv("RESURGE_CONFIG", str(tmp_path / "empty.yaml"))
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "no-slurm.conf"))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("PATH", f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}")

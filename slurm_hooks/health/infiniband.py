@@ -78,7 +78,7 @@ def action_if_down(name: str, ports: Ports, baseline: Baseline) -> Action:
     return Action.DRAIN if has_infiniband and _ETHERNET in baseline.best[name] else Action.EVACUATE
 
 
-def port_rules(config: InfinibandConfig, if_down: Action) -> list[DeviceRule]:
+def port_rules(config: InfinibandConfig, if_down: Action = Action.EVACUATE) -> list[DeviceRule]:
     """Return the rule for each signal of a port."""
     return [
         DeviceRule(_DOWN, RuleKind.FLAG, if_down, min_duration=config.patience),

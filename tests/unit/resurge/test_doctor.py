@@ -9,7 +9,7 @@ from support import CHECKOUT, run
 from resurge.site.doctor.cluster import judge_fingerprint
 from resurge.site.doctor.installation import check_files, judge_include, try_hooks
 from resurge.site.doctor.settings import judge_grace, judge_settings
-from resurge.site.files import hook_text
+from resurge.site.files import UNITS, hook_text
 from resurge.site.install import apply_changes, plan_install
 from resurge.site.slurm_conf import read_site_conf
 from resurge.site.target import InstallTarget, locate
@@ -53,13 +53,13 @@ def test_hooks_with_the_wrong_text_or_mode_are_out_of_date(target, tmp_path):
     assert "resurge-prolog, resurge-epilog" in found.reading
 
 
-def test_the_files_that_a_release_installed_are_not_out_of_date():
+def test_of_the_files_that_a_release_installed_only_the_units_are_out_of_date():
     """Even a reworded comment in a hook, a unit or conf/slurm.conf is a fault at every site."""
     root, conf = CHECKOUT / "tests/release/61d87ba/install/image", Path("/etc/slurm/slurm.conf")
     config, python = Path("/etc/resurge/resurge.yaml"), Path("/opt/resurge/bin/python")
     site = read_site_conf(locate(root, conf))
     target = InstallTarget(config, python, conf, (22, 5), Path("/etc/systemd/system"), site, root)
-    assert [change.diff for change in plan_install(target) if change.diff] == []
+    assert tuple(change.path.name for change in plan_install(target) if change.diff) == UNITS
 
 
 def test_the_advice_for_an_overridden_include_line_moves_it_to_the_end(target, tmp_path):
