@@ -90,6 +90,7 @@ def prolog(box: Sandbox) -> None:
 
 
 def reaction(box: Sandbox) -> None:
+    box.configure(recovery={"max_faults": 99})  # or it would stay out after the third
     seconds, dice = [], random.Random(0)
     for _ in range(10):
         time.sleep(1 + dice.random())
@@ -100,7 +101,6 @@ def reaction(box: Sandbox) -> None:
         seconds.append(time.perf_counter() - start)
         faults.repair(box, "n1")
         wait_until(lambda: not box.slurm.node("n1").out_of_service, "its return")
-        box.slurm.update_node("n1", Comment="")  # or it would stay out after the third
         box.hardware("n1").install(range(8))
     print(
         f"from an XID until sinfo shows the drain: {statistics.median(seconds):.2f} s, "
