@@ -161,8 +161,8 @@ def _run_as_main(code: types.CodeType, **names: object) -> None:
 def _import_first_from(directory: Path, unless: str = "") -> None:
     """Let the modules beside the script win, even a `ckpt`: our subpackages stay loaded."""
     sys.path[:1] = [str(directory)]
-    for package in ("ckpt.diagnosis", "ckpt.runs", "ckpt.storage", "ckpt.training"):
-        importlib.import_module(package)
+    for child in ("diagnosis", "runs", "storage", "training", "transfer"):
+        importlib.import_module(f"ckpt.{child}")
     names = {name.removesuffix(".py") for name in os.listdir(directory)}  # noqa: PTH208
     for name in names & sys.modules.keys() - {unless, "__main__"}:
         theirs = importlib.machinery.PathFinder.find_spec(name, [str(directory)])
