@@ -37,6 +37,7 @@ from slurm_hooks.node.state import read_state
 
 _THERMAL_CHECKS = ("temperature", "hardware slowdown", "thermal throttling")
 _KILL_TIMEOUT = 5
+_CONNECT_TIMEOUT = 15
 
 
 class NodeHardware:
@@ -227,8 +228,27 @@ def _write_test_file(directory: str) -> list[Measurement]:
     return [Measurement("", {"free": status.f_bavail * status.f_frsize})]
 
 
+def _connect(callback: protocol.Callback) -> None:
+    """Replace stdin and stdout, which a common step shares, with a connection to preflight."""
+    env = os.environ
+    host = callback.host or env["SLURM_LAUNCH_NODE_IPADDR"]
+    node, task = env["SLURMD_NODENAME"], int(env["SLURM_PROCID"])
+    gpus = len(env["SLURM_STEP_GPUS"].split(",")) if env.get("SLURM_STEP_GPUS") else 0
+    hello = protocol.RunnerHello(callback.secret, node, task, gpus)
+    try:
+        with socket.create_connection((host, callback.port), _CONNECT_TIMEOUT) as connection:
+            connection.settimeout(None)
+            connection.sendall(msgspec.json.encode(hello) + b"\n")
+            for descriptor in (0, 1):
+                os.dup2(connection.fileno(), descriptor)
+    except OSError as error:
+        raise ResurgeError(f"cannot connect to preflight on {host}: {error}") from None
+
+
 def main() -> None:
     """Answer requests on stdout. Whatever the checks print goes to stderr."""
+    if callback := os.environ.pop(protocol.CALLBACK_VARIABLE, None):
+        _connect(msgspec.json.decode(callback, type=protocol.Callback))
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwinding ends the probes

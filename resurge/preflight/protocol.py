@@ -8,6 +8,24 @@ from slurm_hooks.core.findings import Finding
 from slurm_hooks.health.probes import Measurement
 
 REPLY_PREFIX = b"resurge-preflight "  # since a site's task prolog may print to stdout too
+CALLBACK_VARIABLE = "RESURGE_PREFLIGHT_CALLBACK"  # set for the runners of a common step
+
+
+class Callback(msgspec.Struct, frozen=True):
+    """Tells the runners of a common step where to connect."""
+
+    host: str  # if empty, the address at which they reach srun
+    port: int
+    secret: str
+
+
+class RunnerHello(msgspec.Struct, frozen=True):
+    """The first line on a runner's connection."""
+
+    secret: str
+    node: str
+    task: int  # srun's label on its output
+    gpus: int  # that Slurm has given the step on this node
 
 
 class Check(str, Enum):
