@@ -117,6 +117,7 @@ benchmark: setup
 	$(VENV)/bin/python benchmarks/recovery.py
 	$(VENV)/bin/python benchmarks/goodput.py
 	$(VENV)/bin/python benchmarks/restore.py
+	$(VENV)/bin/python benchmarks/compile_cache.py
 	$(VENV)/bin/python benchmarks/controller.py
 	$(if $(TRACE),$(VENV)/bin/python benchmarks/replay.py $(TRACE))
 	$(VENV)/bin/python benchmarks/report.py

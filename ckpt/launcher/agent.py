@@ -28,6 +28,7 @@ from ckpt.launcher.reporter import JobReporter, Resubmitter
 from ckpt.launcher.snapshots.node import NodeSnapshots
 from ckpt.launcher.snapshots.peers import PeerCopier, SnapshotServer
 from ckpt.launcher.topology import Topology, gpus_on_node
+from ckpt.launcher.workers.compile_cache import CompileCacheSync
 from ckpt.launcher.workers.group import WorkerGroup
 from ckpt.runs.job_key import KEY_VARIABLE
 from ckpt.transfer import RESUME_VARIABLE, SnapshotOffer
@@ -62,6 +63,7 @@ class LauncherAgent:
         self._snapshot_endpoint, listener = rendezvous.address.listen()
         self._server = SnapshotServer(listener, rendezvous.transfer_secret, self._snapshots)
         self._copier: PeerCopier | None = None
+        self._compile_cache = CompileCacheSync()
         self._clock, self._store_silence = SuspendAwareClock(), StalenessTimer()
         self._attempt = current_attempt()
         self._start: protocol.StartWorkers | None = None  # of the current generation
@@ -119,6 +121,7 @@ class LauncherAgent:
         finally:
             self._workers.kill()
         self._deregister()
+        self._compile_cache.close(self._exit_code)
         if self._leader and not self._has_lost_store():
             with suppress(Exception):  # the result is recorded; all that is left is cleaning up
                 self._leader.result(2 * self._options.peer_timeout)
@@ -175,6 +178,7 @@ class LauncherAgent:
         if start.snapshot:
             offer = SnapshotOffer(start.snapshot.snapshot_id, self._snapshot_endpoint, secret)
             variables[RESUME_VARIABLE] = msgspec.json.encode(offer).decode()
+        self._compile_cache.start(start, assignment)
         self._workers.start(start, assignment, variables)
         if partner := start.partners.get(self._status.id):
             blocks, buffers = self._workers.status_blocks, self._workers.buffers

@@ -22,7 +22,7 @@ from ckpt.launcher.topology import (
     resource_warnings,
     sees_only_its_own_gpus,
 )
-from ckpt.launcher.workers import group, warm_start
+from ckpt.launcher.workers import compile_cache, group, warm_start
 from ckpt.launcher.workers.forkserver import ForkServerDied
 from ckpt.launcher.workers.group import WorkerGroup
 from ckpt.runs import slurm_task
@@ -50,6 +50,7 @@ def launch(options: LaunchOptions, resubmitter: Resubmitter) -> NoReturn:
     _warn_about_task(topology, count)
     _require_descriptors(_DESCRIPTORS + count * _DESCRIPTORS_PER_WORKER)
     os.environ.update(group.default_environment(os.environ, count, topology.tasks_per_node))
+    compile_cache.secure_node_cache()
     is_warm = options.warm_start and options.kind != "program"
     if is_warm and not (is_warm := warm_start.preload(options)):
         log.warning("importing torch has initialised the GPU driver, so workers start cold")

@@ -17,7 +17,7 @@ from ckpt.launcher.preemption import JobMonitor
 from ckpt.launcher.protocol import AgentStatus
 from ckpt.runs import identity, retry
 from ckpt.runs.job_context import CurrentRun, host_record_path, retry_limits
-from ckpt.runs.record import RESUBMISSIONS, History, RunRecord
+from ckpt.runs.record import COMPILE_STORE_VARIABLE, RESUBMISSIONS, History, RunRecord
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
@@ -167,6 +167,7 @@ class JobReporter:
             if record:
                 variables[identity.RUN_ID_VARIABLE] = identity.run_id(record).text
                 variables["TORCH_FR_DUMP_TEMP_FILE"] = f"{record.directory}/flight_recorder_rank_"
+                variables[COMPILE_STORE_VARIABLE] = f"{record.directory}/compile-cache"
         return {name: os.fsencode(value) for name, value in variables.items()}
 
     def expand(self, template: str) -> Path:

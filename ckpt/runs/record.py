@@ -4,6 +4,7 @@
 .resurge/<run>/events.<host>.jsonl what happened
 .resurge/<run>/submission.json     what `resurge sbatch` was given
 .resurge/<run>/after-<attempt>/    that attempt's successor, its script, and claims on making it
+.resurge/<run>/compile-cache/      what torch.compile has built, for other nodes
 """
 
 import os
@@ -27,6 +28,7 @@ from slurm_hooks.slurm.model import Job
 
 RESULTS = (Kind.INTERRUPTED, Kind.FAILED, Kind.FINISHED)  # a launcher's, least final first
 RESUBMISSIONS = (Kind.RESUBMITTED, Kind.REQUEUED, Kind.SLURM_REQUEUED)
+COMPILE_STORE_VARIABLE = "RESURGE_COMPILE_CACHE"
 _ROOT = ".resurge"
 _LINK_VERSION = 1
 _TAIL_BYTES = 8192  # holds a few events

@@ -28,6 +28,7 @@ import msgspec
 from ckpt import ipc
 from ckpt.diagnosis.classify import classify, describe
 from ckpt.diagnosis.hangs import summarize_dumps
+from ckpt.launcher.workers.compile_cache import watch_for_compilation
 from ckpt.launcher.workers.import_hooks import after_import
 from ckpt.launcher.workers.observer import MainThreadSampler
 from ckpt.storage.directory import is_file
@@ -52,6 +53,7 @@ def run(kind: str, dump_file: int, channel: int, command: Sequence[str]) -> NoRe
     if ipc.own_status_block().is_observed:
         _start_hidden_thread(MainThreadSampler().run)
         after_import("torch", _observe_steps)
+    watch_for_compilation()
     if root := os.environ.pop(ipc.CHECKPOINTS_VARIABLE, None):
         _add_callbacks(Path(root))
     set_process_name(f"worker-{os.environ['LOCAL_RANK']}")

@@ -29,7 +29,14 @@ from ckpt.ipc import BUFFERS_PER_WORKER, PREEMPTION_SIGNALS, WorkerActivity, Wor
 from ckpt.launcher import protocol
 from ckpt.launcher.options import LaunchOptions, LogOptions
 from ckpt.launcher.protocol import StalenessTimer, StartWorkers, WorkerFailure, WorkerState
-from ckpt.launcher.workers import entrypoint, forkserver, gpus, stack_dumps, warm_start
+from ckpt.launcher.workers import (
+    compile_cache,
+    entrypoint,
+    forkserver,
+    gpus,
+    stack_dumps,
+    warm_start,
+)
 from ckpt.launcher.workers.observer import ProcessActivity
 from ckpt.storage.memory_limit import Cgroup
 from ckpt.storage.snapshot import SnapshotBuffer
@@ -417,6 +424,7 @@ class WorkerGroup:
         os.environ[ipc.STATUS_BLOCK_VARIABLE] = str(self._block_files[index])
         os.environ[ipc.BUFFERS_VARIABLE] = " ".join(map(str, buffers))
         allow_tracing(self._launcher_pid)
+        compile_cache.place_worker_caches()
         if self._is_warm and not self.status_blocks[index].needs_cold_start:
             warm_start.reinit_after_fork(partial(self._start_cold, index, buffers))
             dump_file, channel = self._dump_files[index], self._channels[index][1].fileno()
