@@ -2,13 +2,15 @@
 
 import os
 import subprocess
+import sys
 
 import psutil
 from processes import living
 from support import assert_one_line_error
 
-from resurge.preflight.protocol import Check, GpuAllocation, RunnerRequest
-from resurge.preflight.runner_pool import RunnerPool, local_runner
+from resurge.preflight.common_step import CommonStep, StepCommand
+from resurge.preflight.protocol import REPLY_PREFIX, Check, GpuAllocation, RunnerRequest
+from resurge.preflight.runner_pool import RunnerPool, RunnerSpec, local_runner
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.findings import Verdict
 
@@ -74,3 +76,40 @@ def test_a_runner_that_hangs_or_dies_is_dropped_and_the_others_go_on(node, tmp_p
     assert pool.lost["stopped"] == "no answer in 0.1 s, during the hardware check"
     assert "cannot read the config file" in pool.lost["broken"]
     assert not psutil.wait_procs(runners, timeout=60)[1]
+
+
+# Stands for srun: n1's task connects, after three clients that are no task of the step.
+CONNECTS = """
+import json, os, socket
+callback = json.loads(os.environ["RESURGE_PREFLIGHT_CALLBACK"])
+def connect(line):
+    connection = socket.create_connection((callback["host"], callback["port"]))
+    connection.sendall(line)
+    return connection
+def hello(secret):
+    return json.dumps({"secret": secret, "node": "n1", "task": 0, "gpus": 0}).encode() + b"\\n"
+silent = connect(b"")
+assert not connect(b"\\xff\\n").recv(1) and not connect(hello("wrong")).recv(1)
+connect(hello(callback["secret"])).recv(1)
+"""
+
+
+def test_only_a_task_with_the_steps_secret_joins_it():
+    step = CommonStep(
+        StepCommand([sys.executable, "-c", CONNECTS], [], {}, "127.0.0.1"), ["n1"], []
+    )
+    assert step.await_runners() == {"n1"}
+    step.disconnect()
+    assert step.process.wait(60) == 0
+    step.close()
+
+
+def test_each_node_gets_a_step_of_its_own_if_the_common_one_is_refused():
+    refused = StepCommand(["false"], [], {"PATH": os.defpath}, "127.0.0.1")
+    answer = f"read request; echo '{REPLY_PREFIX.decode()}{{}}'"
+    spec, pool = RunnerSpec(["/bin/sh", "-c", answer], {}, GpuAllocation(), refused), RunnerPool()
+    pool.start({"n1": spec, "n2": spec})
+    request = RunnerRequest(Check.HARDWARE, 60, spec.allocation, ".")
+    replies = pool.send({"n1": request, "n2": request}, 60)
+    pool.close()
+    assert list(replies) == ["n1", "n2"]
