@@ -99,6 +99,9 @@ def write_files(
     """Write and fsync this rank's files of the checkpoint at `path`."""
     revalidate(path.parent)  # the name may have been another checkpoint's a moment ago
     known = {file.blocks: file for file in previous.files} if previous else {}
+    folders = sorted({path / parent for name in source.names for parent in Path(name).parents})[1:]
+    for folder in folders:  # only a framework's files lie in any
+        folder.mkdir(exist_ok=True)
 
     def write(name: str) -> WrittenFile:
         data, blocks = source.file(name)
@@ -108,7 +111,10 @@ def write_files(
             _write(path / name, data, is_direct=is_large)
         return WrittenFile(name, blocks, _stamp(path / name))
 
-    return in_threads(write, source.names)
+    written = in_threads(write, source.names)
+    for folder in folders:
+        sync(folder)
+    return written
 
 
 def write_rank_manifest(
@@ -145,6 +151,33 @@ def checksum_files(checkpoint: Path, names: list[str]) -> Checksums:
     for parent in {parent for name in names for parent in Path(name).parents}:
         sync(checkpoint / parent)
     return files
+
+
+def lay_out_files(checkpoint: Path) -> dict[str, FileExtent]:
+    """Return where the files that a framework has written are to lie in a snapshot buffer."""
+    extents, start = {}, PAGE  # after the buffer's header
+    for name in list_files(checkpoint):
+        size = (checkpoint / name).stat().st_size
+        edges = [*range(0, size, _EXTERNAL_BLOCK_BYTES), size]
+        extents[name] = FileExtent(start, [end - begin for begin, end in pairwise(edges)])
+        start += size + -size % PAGE
+    return extents
+
+
+def read_files(
+    checkpoint: Path, extents: Mapping[str, FileExtent], memory: memoryview
+) -> BufferSource:
+    """Read those files into a buffer's memory, and compute their checksums."""
+    source = BufferSource(memory, extents, {})
+
+    def read(name: str) -> None:
+        data = memory[extents[name].start : extents[name].edges[-1]]
+        if _read_into(data, checkpoint / name, 0, is_direct=False) != len(data):
+            raise OSError(f"{name} has changed since it was saved")
+        source.file(name)
+
+    in_threads(read, extents)
+    return source
 
 
 class BlockSource(ABC):

@@ -82,9 +82,14 @@ class Cgroup:
                     yield size, group, files
 
 
+def usable(budget: int) -> int:
+    """Return how many bytes of its memory budget a rank may fill."""
+    return int(budget * _USABLE_FRACTION)
+
+
 def buffers_that_fit(size: int, budget: int) -> int:
     """Return how many buffers of `size` bytes a rank may allocate, given its memory budget."""
-    return int(budget * _USABLE_FRACTION // size)
+    return usable(budget) // size
 
 
 def is_under_pressure(held: int, budget: int) -> bool:

@@ -19,7 +19,7 @@ from ckpt.ipc import own_status_block
 script, callback_name, options = sys.argv[1:]
 train, options = importlib.import_module(script).train, json.loads(options)
 rank, last_rank = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]) - 1
-callback = getattr(resurge, callback_name)("checkpoints", every=3)
+callback = getattr(resurge, callback_name)("checkpoints", every=3, snapshot_every="1h")
 with Path("run-ids").open("a") as file:  # as a tracker would ask, before the process group
     print(callback.run_id, file=file)
 
@@ -30,6 +30,8 @@ def on_step(step):
         while not (own_status_block().signal or own_status_block().exit_requested):
             time.sleep(0.05)
     if step == 4 and rank == last_rank and not Path("killed").exists():
+        while not Path("checkpoints/step_3/manifest.json").exists():
+            time.sleep(0.05)
         Path("killed").touch()
         os.kill(os.getpid(), signal.SIGKILL)
 

@@ -95,7 +95,9 @@ class NodeSnapshots:
                 shard, buffer = self.find(command.snapshot_id, rank)
                 source = io.BufferSource(buffer.view(), shard.extents, dict(shard.checksums))
                 files, manifest = io.write_files(target, source), shard.destination.manifest
-                written += [*files, io.write_rank_manifest(target, manifest, rank, files)]
+                written += files
+                if not manifest.framework:
+                    written.append(io.write_rank_manifest(target, manifest, rank, files))
         except OSError as error:
             return CommandReply(error=one_line(str(error)))
         return CommandReply(files=io.checksums(written))

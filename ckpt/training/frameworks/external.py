@@ -28,7 +28,7 @@ from ckpt.storage.directory import (
     steps,
 )
 from ckpt.storage.layouts import ExternalCheckpoint
-from ckpt.storage.save_interval import SaveKind
+from ckpt.storage.save_interval import Interval, SaveKind
 from ckpt.training.checkpoint_directory import run_id_in
 from ckpt.training.checkpoint_runtime import (
     CheckpointRuntime,
@@ -36,11 +36,13 @@ from ckpt.training.checkpoint_runtime import (
     SaveBackend,
     SaveResult,
 )
+from ckpt.training.frameworks.async_saver import AsyncSaver, CannotStage
 from ckpt.training.heartbeat import report_progress
 from ckpt.training.runtime import RankState
 from ckpt.training.state.tensors import NonFiniteError, non_finite_fqns, to_local
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.log import log
 
 
 class CallbackBase:
@@ -53,11 +55,15 @@ class CallbackBase:
         directory: str | os.PathLike[str],
         *,
         every: int | str = "auto",
+        snapshot_every: int | str = "auto",
         keep: int = 3,
         keep_every: int | None = None,
     ) -> None:
         options = RuntimeOptions.parse(directory, every, keep, keep_every)
-        self._checkpointer = ExternalCheckpointer(options, self._framework, self._finalize)
+        interval = Interval.parse(snapshot_every, "snapshot_every")
+        self._checkpointer = ExternalCheckpointer(
+            options, interval, self._framework, self._finalize
+        )
         self._overrides = Overrides()
 
     @property
@@ -66,7 +72,7 @@ class CallbackBase:
         return self._checkpointer.run_id
 
     def _finalize(self, path: Path) -> None:
-        """Complete a checkpoint on rank 0, once all ranks have written into it."""
+        """Complete a directory, once all ranks that share it have written into it."""
 
 
 class ExternalCheckpointer(SaveBackend):
@@ -80,15 +86,21 @@ class ExternalCheckpointer(SaveBackend):
     _write: Callable[[Path], None]
 
     def __init__(
-        self, options: RuntimeOptions, framework: str, finalize: Callable[[Path], None]
+        self,
+        options: RuntimeOptions,
+        snapshot_every: Interval,
+        framework: str,
+        finalize: Callable[[Path], None],
     ) -> None:
         self._options, self._framework, self._finalize = options, framework, finalize
+        self._snapshot_every = snapshot_every
+        self._saver: AsyncSaver | None = None  # None while all saves block
         self._job_run: identity.RunId | None = None
         self._phase = ExitStack()
         # Finds the newest checkpoint that the framework wrote, to resume from it if ours is older.
         self.find_theirs: Callable[[], ExternalCheckpoint | None] | None = None
         self.adopted: Path | None = None  # that one, if `open` has chosen it
-        self.is_save_requested = False  # on every rank, for the next `on_step`
+        self.is_save_requested = False  # on every rank: the next `on_step` saves, and waits
 
     @property
     def is_open(self) -> bool:
@@ -117,7 +129,7 @@ class ExternalCheckpointer(SaveBackend):
         self._runtime = runtime = CheckpointRuntime(self._options, run=self._job_run)
         runtime.backend = self
         with self.aborting_on_error(), runtime.heartbeat.during(WorkerActivity.PHASE):
-            runtime.acquire_lease()
+            runtime.acquire_lease()  # the launchers first write out the snapshot that they hold
             if theirs := runtime.collectives.run_on_rank0("restore()", self._find_newer):
                 self.adopted, own_status_block().must_resume = theirs.path, False
                 runtime.on_restored(theirs.step or 0)
@@ -128,8 +140,13 @@ class ExternalCheckpointer(SaveBackend):
         runtime.on_restored(checkpoint.step or 0)
         return checkpoint.path
 
-    def begin(self, step: int, model: torch.nn.Module, write: Callable[[Path], None]) -> None:
-        """Begin training at `step`. To save, every rank will call `write` with a directory."""
+    def begin(
+        self, step: int, model: torch.nn.Module, write: Callable[[Path], None], *, can_stage: bool
+    ) -> None:
+        """Begin training at `step`. To save, every rank will call `write` with a directory.
+
+        With `can_stage`, that may be a directory in memory, which no other rank sees.
+        """
         runtime, self._model, self._write = self._runtime, model, write
         if runtime.state is RankState.RESTORED:
             if step != runtime.step:
@@ -140,6 +157,13 @@ class ExternalCheckpointer(SaveBackend):
             runtime.directory.report_restored(step, source=self.adopted)
         runtime.step = step
         runtime.heartbeat.watch([model])
+        if can_stage:
+            runtime.pace_snapshots(self._snapshot_every)
+            self._saver = AsyncSaver(runtime, self._write_own_files)
+        elif self._snapshot_every != Interval():
+            runtime.reporter.warn(
+                "snapshot_every= has no effect, since this trainer can save only straight to disk"
+            )
         runtime.begin_training()
 
     def on_step(self, step: int, *, is_last: bool = False) -> None:
@@ -150,11 +174,15 @@ class ExternalCheckpointer(SaveBackend):
             return
         with self.aborting_on_error():
             runtime.on_step(step)
-            action = runtime.next_action()
+            action = self._next_action()
             if is_last:
                 runtime.save_final()
-            elif action or self.is_save_requested:
+            elif action is SaveKind.EXIT or self.is_save_requested:
                 self.save_now()
+            elif action:
+                has_started = self._start(is_durable=action is SaveKind.SAVE)
+                if action is SaveKind.SAVE and not has_started:
+                    self.save_now()
         if action is SaveKind.EXIT and not is_last:
             runtime.exit_after_save()
 
@@ -176,11 +204,15 @@ class ExternalCheckpointer(SaveBackend):
     def finish(self) -> None:
         """Close after training has ended on every rank."""
         if self.is_open:
+            with self.aborting_on_error():
+                self.wait_for_save()  # training that stops early has no final save to wait in
             self._runtime.finish()
 
     def abort(self, error: BaseException) -> None:
         """Close after an exception, without saving."""
         if self.is_open:
+            if isinstance(error, NonFiniteError):
+                self._discard_snapshots()  # the last one was close to going wrong too
             self._runtime.abort(error)
 
     @contextmanager
@@ -194,19 +226,77 @@ class ExternalCheckpointer(SaveBackend):
 
     def shut_down(self, *, leave_to_launcher: bool) -> bool:
         self._phase.close()
-        return False
+        return self._close_saver(leave_to_launcher=leave_to_launcher)
+
+    def wait_for_save(self) -> None:
+        if self._saver:
+            self._saver.wait()
 
     def save_now(self) -> None:
+        self.wait_for_save()
         runtime, started = self._runtime, time.monotonic()
         manifest = runtime.new_manifest(framework=self._framework)
         try:
             with runtime.heartbeat.during(WorkerActivity.SAVING):
                 self._write_and_commit(manifest, started)
-            result = SaveResult(manifest, is_durable=True, cost=time.monotonic() - started)
+            cost = time.monotonic() - started
+            result = SaveResult(manifest, is_durable=True, cost=cost, snapshot_cost=cost)
+            self._discard_snapshots()
         except OSError as error:
             result = runtime.abort_save(manifest, error, is_durable=True)
         self.is_save_requested = False
         runtime.record_result(result)
+
+    def _next_action(self) -> SaveKind:
+        runtime, saver = self._runtime, self._saver
+        if not saver:
+            return runtime.next_action()
+        if saver.job and saver.job.done():
+            saver.wait()
+        # Snapshots at every step may leave no gap, and must not keep a save from falling due.
+        is_in_the_way = saver.is_job_durable or not runtime.schedule.pace.every.steps
+        return runtime.next_action(
+            is_saving=bool(saver.job) and is_in_the_way, can_snapshot=saver.can_snapshot
+        )
+
+    def _start(self, *, is_durable: bool) -> bool:
+        """Start an asynchronous save or a snapshot, and return whether that was possible."""
+        runtime, saver = self._runtime, self._saver
+        if not saver:
+            return False
+        saver.wait(needs_peer_copy=not is_durable)
+        if not (is_durable or saver.can_snapshot):
+            return False
+        manifest, started = runtime.new_manifest(framework=self._framework), time.monotonic()
+        try:
+            with runtime.heartbeat.during(WorkerActivity.SAVING):
+                runtime.collectives.run_on_all(
+                    f"the save of {manifest.label}", self._require_finite
+                )
+                saver.start(manifest, started, is_durable=is_durable)
+        except CannotStage as error:
+            self._close_saver(leave_to_launcher=False)
+            if runtime.collectives.rank == 0:
+                log.warning(
+                    "cannot stage %s in memory (%s); from now on saves block, and there are no "
+                    "snapshots",
+                    manifest.label,
+                    error,
+                )
+        self.is_save_requested = False
+        return self._saver is not None
+
+    def _discard_snapshots(self) -> None:
+        if self._saver:
+            self._saver.discard_snapshots()
+
+    def _close_saver(self, *, leave_to_launcher: bool) -> bool:
+        saver, self._saver = self._saver, None
+        return saver.close(leave_to_launcher=leave_to_launcher) if saver else False
+
+    def _write_own_files(self, path: Path) -> None:
+        self._write(path)
+        self._finalize(path)
 
     def _find_newer(self) -> ExternalCheckpoint | None:
         theirs = self.find_theirs() if self.find_theirs else None

@@ -23,6 +23,7 @@ from ckpt.training.frameworks.external import (
     require_release,
 )
 from ckpt.training.heartbeat import report_progress
+from ckpt.training.state.modules import is_a
 from ckpt.training.state.objects import get_rng_state, set_rng_state
 from slurm_hooks.core.errors import ResurgeError
 
@@ -33,6 +34,7 @@ _TRAINER_ATTRIBUTES = (
     "_inner_training_loop",
     "_issue_warnings_after_load",
     "_save_checkpoint",
+    "accelerator.distributed_type",
     "accelerator.unwrap_model",
     "get_batch_samples",
     "model_wrapped",
@@ -85,7 +87,8 @@ class HuggingFaceCallback(CallbackBase, TrainerCallback):  # type: ignore[misc]
                 "this run would start over after an interruption; call "
                 "trainer.train(resume_from_checkpoint=callback.checkpoint_for(trainer))"
             )
-        self._checkpointer.begin(state.global_step, self._trainer.model, self._write)
+        model, can_stage = self._trainer.model, _can_stage(self._trainer)
+        self._checkpointer.begin(state.global_step, model, self._write, can_stage=can_stage)
         self._has_begun = True
         state.num_train_epochs = self._epochs  # `_plan_epochs` gives a finished run none
 
@@ -243,6 +246,13 @@ class TrainerDataState:
     def _restore_rng(self, fetch: int) -> None:
         if fetch in self.rng_states:
             set_rng_state(self.rng_states[fetch])
+
+
+def _can_stage(trainer: Any) -> bool:
+    """Return whether the model is whole on each rank. Sharded saves need one shared directory."""
+    kind = trainer.accelerator.distributed_type.name
+    is_sharded = any(is_a(parameter, "DTensor") for parameter in trainer.model.parameters())
+    return (kind == "NO" or kind.startswith("MULTI_")) and not is_sharded
 
 
 def _batch_skipper(trainer: Any) -> tuple[object, str]:

@@ -98,7 +98,8 @@ class LightningCallback(CallbackBase, Callback):  # type: ignore[misc]
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._checkpointer.is_open:
             require_attributes(trainer.fit_loop, *_FIT_LOOP_ATTRIBUTES)
-            self._checkpointer.begin(trainer.global_step, pl_module, partial(self._write, trainer))
+            write, can_stage = partial(self._write, trainer), _is_torch_save(trainer.strategy)
+            self._checkpointer.begin(trainer.global_step, pl_module, write, can_stage=can_stage)
             epoch_loop = trainer.fit_loop.epoch_loop
             self._overrides.wrap(epoch_loop, "on_run_start", partial(self._start_epoch, trainer))
             self._overrides.wrap(epoch_loop, "advance", partial(self._advance, trainer))
@@ -166,18 +167,19 @@ class LightningCallback(CallbackBase, Callback):  # type: ignore[misc]
         """Save like `trainer.save_checkpoint`, whose barrier would hang after a failed write."""
         strategy = trainer.strategy
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-        plugin = strategy.checkpoint_io
-        if is_a(plugin, "AsyncCheckpointIO"):  # the file must be complete before it is committed
-            strategy.checkpoint_io = plugin.checkpoint_io
-        try:
-            strategy.save_checkpoint(checkpoint, path / FILE)
-        finally:
-            strategy.checkpoint_io = plugin
+        if not _is_torch_save(strategy):
+            plugin, strategy.checkpoint_io = strategy.checkpoint_io, _blocking_plugin(strategy)
+            try:
+                strategy.save_checkpoint(checkpoint, path / FILE)
+            finally:
+                strategy.checkpoint_io = plugin
+            if strategy.is_global_zero:
+                (path / FILE).stat()  # Lightning swallows a PermissionError
+        elif strategy.is_global_zero:
+            # Lightning would make a copy in memory and another in /tmp, which a kill leaves there.
+            with (path / FILE).open("wb") as file:
+                torch.save(checkpoint, file)
         self._checkpointer.rank_file(path).write_bytes(self._data.dump())
-
-    def _finalize(self, path: Path) -> None:
-        """Raise if the checkpoint is missing, since Lightning swallows a PermissionError."""
-        (path / FILE).stat()
 
 
 class LightningDataState:
@@ -293,6 +295,19 @@ def require_supported(trainer: Any) -> None:
             "ranks that Lightning spawns or forks cannot save before an interruption; "
             'use strategy="ddp"'
         )
+
+
+def _blocking_plugin(strategy: Any) -> Any:
+    """Return the `CheckpointIO` without its thread, as a file must be complete to be committed."""
+    plugin = strategy.checkpoint_io
+    return plugin.checkpoint_io if is_a(plugin, "AsyncCheckpointIO") else plugin
+
+
+def _is_torch_save(strategy: Any) -> bool:
+    """Return whether a save is only rank 0's `torch.save`, unlike FSDP's or a custom plugin's."""
+    if strategy.save_checkpoint.__qualname__ != "Strategy.save_checkpoint":
+        return False
+    return type(_blocking_plugin(strategy)).__name__ == "TorchCheckpointIO"
 
 
 def _has_workers(loader: Any) -> bool:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
-from ckpt.ipc import WorkerActivity, own_status_block
+from ckpt.ipc import WorkerActivity
 from ckpt.storage import io
 from ckpt.storage.directory import INDEX, VALUES_FILE, Checksums, Manifest, skeleton_name
 from ckpt.storage.io import in_threads
@@ -45,6 +45,7 @@ from ckpt.training.save.staging import (
     StagingJob,
     StagingPool,
     TensorMutatedError,
+    await_peer_copy,
 )
 from ckpt.training.state.in_place import find_views
 from ckpt.training.state.objects import TrainingState, get_rng_state
@@ -59,7 +60,6 @@ from slurm_hooks.core.log import log
 
 # On GPUs, snapshots are spaced so that their work in the background takes a tenth of the time.
 _BACKGROUND_WORK_AS_LOST = 0.1
-_PEER_POLL_SECONDS = 0.005
 _Copied = Future["_CopyResult"]
 
 
@@ -225,7 +225,7 @@ class Saver(SaveBackend):
         try:
             result = job.result()
         except NonFiniteError as error:
-            self._unseal()  # the snapshot before was close to going wrong too
+            self._pool.unseal()  # the snapshot before was close to going wrong too
             self._runtime.record_crash(error)
             raise
         if result:
@@ -233,7 +233,7 @@ class Saver(SaveBackend):
 
     def discard_unsaved(self) -> None:
         """Forget the snapshots and the losses of a state that a restore has replaced."""
-        self._unseal()
+        self._pool.unseal()
         self.losses = LossHistory()
 
     def shut_down(self, *, leave_to_launcher: bool) -> bool:
@@ -244,10 +244,6 @@ class Saver(SaveBackend):
         self.optimizer_hook.close()
         self._pool.close(leave_to_launcher=leave_to_launcher)
         return leave_to_launcher
-
-    def _unseal(self) -> None:
-        for buffer in self._pool.buffers:
-            buffer.unseal()  # so that the launcher does not flush it
 
     def _await_copy(self) -> None:
         if staging := self._staging:
@@ -307,7 +303,8 @@ class Saver(SaveBackend):
         if rank == 0:
             small_files[VALUES_FILE], ranges = dcp_format.encode_values(flat.values)
         try:
-            buffer = self._pool.acquire(copy_plan.save_plan)
+            buffer = self._pool.acquire(copy_plan.save_plan.size, copy_plan.save_plan.gpu)
+            buffer.lay_out(copy_plan.save_plan)
         except OSError as error:  # the writer thread raises it on all ranks, in its collective
             return error
         self._staging = StagingJob(
@@ -476,7 +473,7 @@ class _Committer:
         except NonFiniteError as error:
             return _RankResult({}, error)
         if not path:
-            self._await_peer_copy()
+            await_peer_copy(self.is_awaited)
         return _RankResult(io.checksums(self._written) if path else {}, copied.result())
 
     def _seal(self, request: SaveRequest, staged: _StagedSave, copied: _Copied) -> None:
@@ -492,17 +489,7 @@ class _Committer:
             checksums={name: files.file(name)[1] for name in files.names},
             digests=digests,
         )
-        target.buffer.seal(shard)
-        if self._pool.is_launcher_owned and not manifest.name:
-            status = own_status_block()
-            status.sealed_rank, status.sealed_serial = rank, staged.serial
-
-    def _await_peer_copy(self) -> None:
-        """Keep the next snapshot from replacing the older one before this one has its copy."""
-        status = own_status_block()
-        while status.has_partner and status.copied_serial != status.sealed_serial:
-            if self.is_awaited.wait(_PEER_POLL_SECONDS):
-                return
+        self._pool.seal(target, shard)
 
     def _commit(
         self, request: SaveRequest, results: list[_RankResult]

@@ -27,7 +27,7 @@ import torch
 from ckpt.ipc import borrow_buffers, own_status_block, return_buffers
 from ckpt.storage import memory_limit
 from ckpt.storage.directory import Checksums
-from ckpt.storage.snapshot import PAGE, ReplicaDigests, SnapshotBuffer
+from ckpt.storage.snapshot import PAGE, ReplicaDigests, Shard, SnapshotBuffer
 from ckpt.training.save.plan import SavePlan, digest_replicas, fingerprints
 from ckpt.training.state.tensors import (
     AnyTensor,
@@ -46,6 +46,7 @@ _PREFAULT_BYTES = 16 << 20
 # Free memory is polled so often that a script which fills it at this rate does not get ahead.
 _FILL_BYTES_PER_SECOND = 8 << 30
 _MIN_POLL_SECONDS, _MAX_POLL_SECONDS = 0.01, 1
+_PEER_POLL_SECONDS = 0.005
 
 
 class TensorMutatedError(Exception):
@@ -201,18 +202,29 @@ class StagingPool:
                     self.pending_allocations.add(each.allocation)
                     each.allocation.add_done_callback(self.pending_allocations.discard)
 
-    def acquire(self, plan: SavePlan) -> StagingBuffer:
-        """Wait for a buffer that is laid out for the plan. The save keeps it until `release`."""
+    def acquire(self, size: int, gpu: torch.device | None) -> StagingBuffer:
+        """Wait for a buffer of at least this size. The save keeps it until `release`."""
         with self._lock:
-            self.reserve(plan.size, plan.gpu)
+            self.reserve(size, gpu)
             chosen = self._in_use = self._pool[0]
         if allocation := chosen.allocation:
             for each in self._pool if not allocation.done() else ():  # it may be second in line
                 each.is_awaited.set()
             chosen.allocation = None
             allocation.result()
-        chosen.lay_out(plan)
         return chosen
+
+    def seal(self, target: StagingBuffer, shard: Shard) -> None:
+        """Seal a buffer, and tell the launcher, which has its partner copy the shard."""
+        target.buffer.seal(shard)
+        if self.is_launcher_owned and not shard.destination.manifest.name:
+            status = own_status_block()
+            status.sealed_rank, status.sealed_serial = shard.rank, shard.id.serial
+
+    def unseal(self) -> None:
+        """Discard the snapshots, so that the launcher does not flush them."""
+        for buffer in self.buffers:
+            buffer.unseal()
 
     def release(self) -> None:
         """End a save's use of its buffer, which the watcher may then free."""
@@ -304,6 +316,14 @@ class StagingPool:
         if fallback != self._fallback:
             log.warning("memory is short for snapshots of %d MiB a rank; %s", size >> 20, fallback)
         self._fallback = fallback
+
+
+def await_peer_copy(is_awaited: threading.Event) -> None:
+    """Keep the next snapshot from replacing the older one before this one has its copy."""
+    status = own_status_block()
+    while status.has_partner and status.copied_serial != status.sealed_serial:
+        if is_awaited.wait(_PEER_POLL_SECONDS):
+            return
 
 
 class CopyPlan:

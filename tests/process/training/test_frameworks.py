@@ -8,22 +8,30 @@ import os
 import resource
 import signal
 import sys
+import threading
 import traceback
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import ranks
+import torch
 import torch.distributed as dist
-from full_disk import fill_the_disk_for_folders
+from full_disk import SimulatedDisk, fill_the_disk_for_folders
+from launching import RESURGE_RUN
 from ranks import on_ranks
+from support import SCRIPTS, unavailable
+from support import run as run_command
 from training import assert_identical, flip_a_byte, names, restored_step
 
 import resurge
 from ckpt.ipc import WorkerActivity, own_status_block
 from ckpt.launcher.workers import entrypoint
-from ckpt.storage import save_interval
+from ckpt.storage import memory_limit, save_interval
+from ckpt.storage.directory import read_manifest
 from ckpt.storage.listing import list_checkpoints, verify_checkpoint
 from ckpt.training.frameworks import automatic
+from ckpt.training.frameworks.memory_directory import MemoryDirectory
 from resurge import ResurgeError
 
 
@@ -67,6 +75,57 @@ HUGGING_FACE = Framework(
 )
 
 
+def has_user_namespaces():
+    return run_command("unshare", "--map-root-user", "--mount", "true", check=False).returncode == 0
+
+
+@pytest.fixture
+def user_namespaces():
+    if not has_user_namespaces():
+        unavailable("this machine allows no user namespaces")
+
+
+def test_a_directory_in_memory_is_mounted_nowhere_and_has_a_limit(user_namespaces):
+    before = Path("/proc/self/mounts").read_text()
+    memory = MemoryDirectory(1 << 20)
+    memory.path.mkdir()
+    with pytest.raises(OSError, match="No space left"):
+        (memory.path / "large").write_bytes(bytes(2 << 20))
+    assert Path("/proc/self/mounts").read_text() == before
+    assert not Path("/dev/shm/proc").exists()
+    with pytest.raises(FileNotFoundError):
+        memory.path.resolve().mkdir(parents=True)
+    memory.close()
+
+
+@pytest.mark.parametrize(
+    ("framework", "options"),
+    [
+        (HUGGING_FACE, {}),
+        pytest.param(LIGHTNING, {"devices": 2, "strategy": "ddp"}, marks=pytest.mark.slow),
+    ],
+    ids=["HuggingFaceCallback", "LightningCallback"],
+)
+def test_a_killed_trainer_resumes_from_its_snapshot(framework, options, script, user_namespaces):
+    name = script(f"""
+sys.path.insert(0, {str(SCRIPTS.parent)!r})
+import resurge, torch
+from {framework.script} import train
+def on_step(step):
+    if step == 5 and os.environ["RANK"] == "1" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        os.kill(os.getpid(), signal.SIGKILL)
+callback = resurge.{framework.callback}("saves", every="1h", snapshot_every=1)
+results = train([callback], on_step, **{options}), train([], **{options})
+torch.save(results, f"results-{{os.environ['RANK']}}.pt")""")
+    printed = run_command(*RESURGE_RUN, name).stderr
+    assert_identical(*torch.load("results-0.pt"))
+    flushed, last = (read_manifest(Path("saves", name)) for name in names(Path("saves")))
+    assert flushed.step in (3, 4)
+    assert f"saved step {flushed.step} from the workers' memory" in printed
+    assert f"restored step {flushed.step} " in printed
+    assert flushed.files.keys() == last.files.keys()
+
+
 @pytest.mark.parametrize("framework", [LIGHTNING, HUGGING_FACE], ids=lambda f: f.callback)
 def test_a_callback_in_its_trainer(framework, tmp_path, subtests):
     """The checks share one process, since importing a trainer takes seconds."""
@@ -102,6 +161,9 @@ def run_checks(framework, top):
     expected = framework.train()
     run(check_corruption, expected)
     run(check_failing_writes, expected)
+    if has_user_namespaces():
+        run(check_a_slow_and_then_full_disk, expected)
+    run(check_saves_that_must_block, expected)
     run(check_a_start_on_a_full_disk, expected)
     run(check_a_crash_loop)
     run(check_unsupported_releases)
@@ -196,6 +258,54 @@ def check_failing_writes(framework, folder, expected):
     assert "step_2" not in names(folder)
     assert names(folder)[-1] == f"step_{last}"
     assert {verify_checkpoint(entry).state for entry in list_checkpoints(folder)} == {"whole"}
+
+
+def check_a_slow_and_then_full_disk(framework, folder, expected):
+    """The save of step 2 ends only once training has gone on, and fails. The retry succeeds."""
+    has_gone_on, failures = threading.Event(), []
+
+    def on_step(step):
+        if step == 1:
+            disk.is_full = True
+        if step == 3:
+            has_gone_on.set()
+
+    def fsync(descriptor):
+        if disk.is_full:
+            assert has_gone_on.wait(60)
+        disk.fsync(descriptor)
+
+    def free_space(count):
+        disk.is_full = False
+        failures.append(count)
+        return 0
+
+    with pytest.MonkeyPatch.context() as patch:
+        disk = SimulatedDisk(patch)
+        patch.setattr(os, "fsync", fsync)
+        patch.setattr(save_interval, "seconds_until_retry", free_space)
+        assert_identical(framework.train(folder, on_step, every=2), expected)
+    assert set(failures) == {1}
+    assert {verify_checkpoint(entry).state for entry in list_checkpoints(folder)} == {"whole"}
+    *_, in_background, final = (read_manifest(folder / name) for name in names(folder))
+    assert in_background.files.keys() == final.files.keys()
+
+
+def check_saves_that_must_block(framework, folder, expected):
+    """Without `unshare`, or with too little memory, each save is on disk before the next step."""
+
+    def train(path):
+        def on_step(step):
+            assert step < 2 or (path / f"step_{step - 1}/manifest.json").exists()
+
+        assert_identical(framework.train(path, on_step), expected)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", str(folder))
+        train(folder / "no-unshare")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(memory_limit, "snapshot_budget", lambda *_: 20_000)
+        train(folder / "little-memory")
 
 
 def check_a_start_on_a_full_disk(framework, folder, expected):

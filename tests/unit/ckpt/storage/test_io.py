@@ -56,3 +56,18 @@ def test_a_simulated_file_system_without_links_or_direct_io(tmp_path, monkeypatc
     write(tmp_path / "2", b"a", write(tmp_path / "1", b"a"))
     assert link_counts(tmp_path / "2") == [1]
     assert logged == [f"{tmp_path} refuses O_DIRECT; saves go through the page cache"]
+
+
+def test_a_frameworks_files_pass_through_a_buffer_unchanged(tmp_path):
+    files = {"empty": b"", "adapter/deep/weights": bytes(range(256)) * 70_000, "state": b"{}"}
+    for name, data in files.items():
+        (tmp_path / "from" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "from" / name).write_bytes(data)
+    (tmp_path / "to").mkdir()
+
+    extents = io.lay_out_files(tmp_path / "from")
+    source = io.read_files(tmp_path / "from", extents, memoryview(bytearray(20 << 20)))
+    written = io.write_files(tmp_path / "to", source)
+
+    assert {name: (tmp_path / "to" / name).read_bytes() for name in files} == files
+    assert io.checksums(written) == io.checksum_files(tmp_path / "from", list(files))
