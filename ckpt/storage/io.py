@@ -98,11 +98,9 @@ def write_files(
 ) -> list[WrittenFile]:
     """Write and fsync this rank's files of the checkpoint at `path`."""
     revalidate(path.parent)  # the name may have been another checkpoint's a moment ago
-    for folder in {(path / name).parent for name in source.names} - {path}:
-        folder.mkdir(exist_ok=True)
     known = {file.blocks: file for file in previous.files} if previous else {}
     folders = sorted({path / parent for name in source.names for parent in Path(name).parents})[1:]
-    for folder in folders:  # only a framework's files lie in any
+    for folder in folders:
         folder.mkdir(exist_ok=True)
 
     def write(name: str) -> WrittenFile:
