@@ -115,6 +115,9 @@ class CurrentRun:
         if not self.attempt:
             return
         from_slurm = self.query_job(self.attempt.job)
+        # Slurm sets no count in a first attempt, which so keeps that of a job that submitted it.
+        if from_slurm and from_slurm.restarts < self.attempt.restarts:
+            self.attempt = from_slurm.attempt
         self.job = job = from_slurm or _job_from_environment(self.attempt)
         try:
             if from_slurm:

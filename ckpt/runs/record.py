@@ -139,6 +139,15 @@ class RunRecord:
         return cls._owned(root / link.run)
 
     @classmethod
+    def of_afresh(cls, job: Job) -> "RunRecord | None":
+        """Like `of`, but past a cached miss. Raise OSError if the working directory is closed."""
+        # Opening a directory makes NFS ask its server whether it has changed.
+        os.scandir(job.work_dir).close()
+        with suppress(*_NOT_OURS):
+            os.scandir(Path(job.work_dir) / _ROOT).close()
+        return cls.of(job)
+
+    @classmethod
     def find(cls, work_dir: Path, name: str) -> "RunRecord | None":
         """Look up a run's id, or the id of any of its jobs, without Slurm."""
         link = _read_link(work_dir / _ROOT, name)
@@ -187,7 +196,7 @@ class RunRecord:
         return self.directory / f"after-{attempt}"
 
     def successor_of(self, attempt: Attempt) -> int | None:
-        """Return the job that was named as an attempt's successor, if any."""
+        """Return the job that was named as an attempt's successor. Its own id means a requeue."""
         try:
             return int((self.after(attempt) / "successor").readlink().name)
         except FileNotFoundError:
@@ -198,6 +207,10 @@ class RunRecord:
         with suppress(FileExistsError):
             (self.after(attempt) / "successor").symlink_to(str(job_id))
         return self.successor_of(attempt) or job_id
+
+    def withdraw_successor(self, attempt: Attempt) -> None:
+        """Remove the name of a successor that can no longer run."""
+        (self.after(attempt) / "successor").unlink(missing_ok=True)
 
     def append(
         self,

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from requeue.controller.notifications import Notifier, subject_of
 from requeue.controller.work_queue import ControllerCursor
+from requeue.ledger.drills import is_drill
 from requeue.ledger.leader_election import LeaderElection
 from requeue.ledger.ledger import Ledger, ledger_path
 from slurm_hooks.core.causes import Cause
@@ -67,26 +68,26 @@ class EventSink:
 
     def load_cursor(self) -> ControllerCursor | None:
         """Return the newer of the ledger's cursor and the one in Redis."""
-        texts = [self.election.shared_cursor() if self.election else None]
+        own = None
         with self._logging_errors():
-            texts.append(self.ledger.metadata(_CURSOR_KEY))
-        found = filter(None, map(ControllerCursor.from_text, texts))
-        return max(found, key=lambda cursor: cursor.time, default=None)
+            own = ControllerCursor.from_text(self.ledger.metadata(_CURSOR_KEY))
+        shared = self.election and ControllerCursor.from_text(self.election.shared_cursor())
+        return shared.without_jobs() if shared and not (own and own.time >= shared.time) else own
 
     def save_cursor(self, cursor: ControllerCursor, *, share: bool) -> None:
         """Store the cursor in the ledger, and with `share` in Redis too."""
         is_recent = cursor.time < self._cursor.time + _SECONDS_BETWEEN_CURSORS
-        if is_recent and cursor.open == self._cursor.open:
+        if is_recent and (cursor.open, cursor.job_ids) == (self._cursor.open, self._cursor.job_ids):
             return
-        self._cursor, text = cursor, cursor.as_text()
+        self._cursor = cursor
         if self.election and share:
-            self.election.share_cursor(text)
+            self.election.share_cursor(cursor.without_jobs().as_text())
         with self._logging_errors():
-            self.ledger.set_metadata(_CURSOR_KEY, text)
+            self.ledger.set_metadata(_CURSOR_KEY, cursor.as_text())
             self.last_error = "" if self._is_on_disk else self.last_error
 
     def _publish(self, events: list[Event]) -> None:
-        self.counts.update((event.kind, event.cause) for event in events)
+        self.counts.update((event.kind, event.cause) for event in events if not is_drill(event))
         for event in (event for event in events if event.kind not in _ROUTINE):
             level = logging.WARNING if event.kind in (Kind.TROUBLE, Kind.STOPPED) else logging.INFO
             log.log(level, "%s: %s", subject_of(event), event.reason)

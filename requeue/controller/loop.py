@@ -24,7 +24,7 @@ from requeue.controller.work_queue import (
     WorkQueue,
 )
 from slurm_hooks.core.config import Config
-from slurm_hooks.core.events import Event, Kind, LedgerEntry, one_line
+from slurm_hooks.core.events import Attempt, Event, Kind, LedgerEntry, one_line
 from slurm_hooks.core.http import metrics_route, serve
 from slurm_hooks.core.log import log
 from slurm_hooks.slurm.client import Slurm, SlurmError
@@ -32,6 +32,9 @@ from slurm_hooks.slurm.model import Job, Node
 
 _ACCOUNTING_LAG_SECONDS = 60
 _ACCOUNTING_RETRY_SECONDS = 60
+_MAX_BUSY_SHARE = 0.2  # of the time, for which the controller may keep slurmctld answering
+_MAX_PAUSE_SECONDS = 30
+_IDS_PER_QUERY = 1000
 _INTERNAL_ERROR = ReconcileResult(error="the controller has a bug; see its log")
 
 
@@ -48,6 +51,11 @@ _TRANSITIONS = {
     ControllerState.STANDBY: (ControllerState.STANDBY, ControllerState.LEADING),
     ControllerState.LEADING: (ControllerState.STANDBY,),
 }
+
+
+def pause_after(read_seconds: float, poll_interval: float) -> float:
+    """Return the pause between two passes, which grows with the time that Slurm took to answer."""
+    return max(poll_interval, min(read_seconds * (1 / _MAX_BUSY_SHARE - 1), _MAX_PAUSE_SECONDS))
 
 
 class Controller:
@@ -71,7 +79,8 @@ class Controller:
         self._ran_on: dict[int, str] = {}  # the nodes on which each job was last seen running
         self._completing: list[Job] = []
         self._seen_until = 0.0  # every job that had ended by then has been queued
-        self._min_job_age = self._next_catch_up = 0.0
+        self._inherited: set[int] = set()  # the ids of another leader's open jobs, until looked up
+        self._min_job_age = self._next_catch_up = self._read_seconds = 0.0
 
     def sees_running(self, job_id: int) -> bool:
         """Return whether this controller leads and has seen the job run. Any thread may ask."""
@@ -87,7 +96,7 @@ class Controller:
         log.info("the controller is watching")
         last_error = ""
         while True:
-            time.sleep(self._config.controller.poll_interval)
+            time.sleep(self._pause)
             try:
                 self.run_once()
                 last_error = ""
@@ -102,6 +111,17 @@ class Controller:
         self._pass()
         self._metrics.end_pass(time.monotonic() - started, len(self._queue.open))
 
+    @property
+    def _pause(self) -> float:
+        return pause_after(self._read_seconds, self._config.controller.poll_interval)
+
+    def _read_slurm(self) -> tuple[list[Job], Collection[Node]]:
+        started = time.monotonic()
+        try:
+            return self._slurm.jobs(owner=self._owner), self._slurm.visible_nodes().values()
+        finally:
+            self._read_seconds = time.monotonic() - started
+
     def _pass(self) -> None:
         election = self._sink.election
         self._collect_results()
@@ -110,9 +130,9 @@ class Controller:
             self._stand_by(leader)
             return
         now = time.time()
-        jobs, nodes = self._slurm.jobs(owner=self._owner), self._slurm.nodes().values()
+        jobs, nodes = self._read_slurm()
         # Only now, so that a leader that cannot reach Slurm loses the lease to one that can.
-        if election and not election.acquire_lease():
+        if election and not election.acquire_lease(2 * (self._pause + self._read_seconds)):
             return
         if self._state is not ControllerState.LEADING:
             self._take_over(now)
@@ -122,7 +142,8 @@ class Controller:
         self._update_queue(jobs, cluster, now)
         since = min([self._seen_until, *(job.end_time for job in self._completing)])
         urgent = [item for item in self._queue.open if item.is_urgent]
-        self._sink.save_cursor(ControllerCursor(now, since, urgent), share=True)
+        cursor = ControllerCursor(now, since, urgent, job_ids=sorted(self._inherited))
+        self._sink.save_cursor(cursor, share=True)
         for batch in self._queue.next_batches(self._batches, time.time()):
             self._batches.add(batch)
             threading.Thread(target=self._run_batch, args=(batch,), daemon=True).start()
@@ -132,6 +153,7 @@ class Controller:
         self._state, self._other_leader = state, other_leader
 
     def _stand_by(self, leader: str) -> None:
+        self._read_seconds = 0
         if leader != self._other_leader:
             log.info("standing by, while %s leads", leader)
             self._enter(ControllerState.STANDBY, leader)
@@ -143,6 +165,7 @@ class Controller:
         self._min_job_age = self._slurm.settings().number("MinJobAge") or 0
         cursor = self._sink.load_cursor() or ControllerCursor(now, now, [])
         self._queue.add(cursor.open, now)
+        self._inherited = {job for job in cursor.job_ids if 0 < job < 2**32}
         self._seen_until, self._drained = cursor.seen_until, self._sink.drained_nodes()
         self._enter(ControllerState.LEADING)
         if self._sink.election:
@@ -151,6 +174,9 @@ class Controller:
     def _update_queue(self, jobs: list[Job], cluster: ClusterSnapshot, now: float) -> None:
         self._ran_on = {j.id: j.nodes if j.running else self._ran_on.get(j.id, "") for j in jobs}
         known = self._ran_on.keys()
+        self._inherited -= known
+        if self._inherited and now >= self._next_catch_up:
+            self._queue.add(map(cluster.work_item, self._look_up_inherited(now)), now)
         # A job that was long COMPLETING, behind a dead node, can be forgotten as soon as it ends.
         vanished = [job for job in self._completing if job.id not in known]
         self._completing = [job for job in jobs if job.state == "COMPLETING" and job.end_time]
@@ -185,6 +211,25 @@ class Controller:
             log.warning("%s; without accounting, they need `resurge resume`", gap)
         self._seen_until = now
         return jobs
+
+    def _look_up_inherited(self, now: float) -> list[Job]:
+        """Ask accounting for jobs that the last leader left open, and that Slurm has forgotten."""
+        ids = sorted(self._inherited)[:_IDS_PER_QUERY]
+        try:
+            jobs = self._slurm.past_jobs(name=",".join(map(str, ids)), owner=self._owner)
+        except SlurmError as error:
+            log.error("accounting will be asked again about the last leader's jobs: %s", error)
+            self._next_catch_up = now + _ACCOUNTING_RETRY_SECONDS
+            return []
+        self._inherited -= set(ids)
+        for job_id in set(ids) - {job.id for job in jobs}:
+            reason = (
+                f"Slurm has forgotten job {job_id}, which the last leader left open; "
+                "it may need `resurge resume`"
+            )
+            event = Event(attempt=Attempt(job_id), kind=Kind.TROUBLE, reason=reason)
+            self._sink.record([LedgerEntry(event, None)])
+        return [job for job in jobs if job.id in ids]
 
     def _run_batch(self, batch: Batch) -> None:
         results = [_INTERNAL_ERROR] * len(batch.items)

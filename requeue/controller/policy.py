@@ -15,6 +15,7 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import ControllerConfig, RetryConfig
 from slurm_hooks.core.events import EXIT_INTERRUPTED, Attempt, Event, Kind, one_line
 from slurm_hooks.core.payloads import ExitInfo, RetryInfo
+from slurm_hooks.node.drill import DRILL
 from slurm_hooks.slurm.model import Job, Node
 
 # A job can wait out a collective's timeout for this long after its GPU was lost.
@@ -75,6 +76,23 @@ class WorkItem(msgspec.Struct, frozen=True):
             return bool(self.job.highest_step_exit_code or self.fault)
         return self.job.state != "CANCELLED"
 
+    @property
+    def expects_resubmission(self) -> bool:
+        """Return whether Slurm alone shows that the job is Resurge's, and was interrupted."""
+        job = self.job
+        has_asked = EXIT_INTERRUPTED in (job.exit_code, _step_exit_code(job))
+        return self.is_urgent and (has_asked or predecessor_of(job) is not None)
+
+    @property
+    def needs_record(self) -> bool:
+        """Return whether to miss the job's record could lose a run.
+
+        Many a job of other users ends in a directory that only its nodes have.
+        """
+        is_cut_short = self.fault is not None or self.job.state in ("NODE_FAIL", "PREEMPTED")
+        has_reason = is_cut_short or self.job.has_opted_in
+        return self.expects_resubmission or (self.is_urgent and has_reason)
+
 
 class ClusterSnapshot:
     """Holds the state of the nodes at one pass, and relates their faults to jobs."""
@@ -115,7 +133,7 @@ class ClusterSnapshot:
 
 
 def _fault_of(node: Node) -> NodeFault | None:
-    if node.drained_by_resurge:
+    if node.drained_by_resurge and node.fault != DRILL.reason:
         record, reason = node.drain_record, f"{node.name} was drained: {one_line(node.fault)}"
         if record.evicted_at:  # by a later fault than the one under the record's attempt
             return NodeFault(node.name, record.evicted_at, record.cause, reason)
@@ -161,6 +179,9 @@ def decide(
     item: WorkItem, history: History, config: ControllerConfig, limits: RetryConfig, now: float
 ) -> JobDecision:
     """Decide whether to resubmit a job, by its end, its nodes, the config and the retry policy."""
+    is_held = item.job.held_after_failure
+    if is_held:  # it waits for a decision, as a job that has ended does
+        item = msgspec.structs.replace(item, job=_before_requeue(item.job))
     job, attempt, fault = item.job, item.attempt, item.fault
     if job.state == "CANCELLED" and not history.last(Kind.CANCELLED):
         return JobDecision(JobAction.STOP, Cause.CANCELLED, f"job {job.handle} was cancelled")
@@ -173,7 +194,8 @@ def decide(
     if not job.requeued_from:
         # A fault that is reported after the job has died calls for a new decision.
         is_stopped = fault is None and history.last(Kind.STOPPED, attempt=attempt)
-        if is_stopped or history.last(Kind.REQUEUED, Kind.SLURM_REQUEUED, attempt=attempt):
+        requeues = (Kind.REQUEUED,) if is_held else (Kind.REQUEUED, Kind.SLURM_REQUEUED)
+        if is_stopped or history.last(*requeues, attempt=attempt):
             return _nothing("it is decided already")
 
     if not (end := _classify_end(item, history, result)):
@@ -209,6 +231,12 @@ def overdue_step(job: Job, history: History, now: float) -> str | None:
     if last and now > last.time + _STEP_EXIT_TIMEOUT_SECONDS:
         return last.payload(ExitInfo).slurm_step or None
     return None
+
+
+def _before_requeue(job: Job) -> Job:
+    """Return a job that Slurm holds after a failure as it was then. A requeue sets submit_time."""
+    ended = {"state": "FAILED", "restarts": job.restarts - 1, "end_time": job.submit_time}
+    return msgspec.structs.replace(job, start_time=0, **ended)
 
 
 def _nothing(reason: str) -> JobDecision:

@@ -106,7 +106,7 @@ def deserves_boost(item: WorkItem, successor: Job) -> bool:
     is_hardware = item.fault is not None or failed.state == "NODE_FAIL"
     _, predecessor = predecessor_of(successor) or ("", None)
     is_successor = successor.id == failed.id or predecessor == item.attempt
-    is_waiting = successor.state == "PENDING" and "[" not in successor.handle
+    is_waiting = successor.pending and "[" not in successor.handle
     return is_hardware and failed.state != "CANCELLED" and is_alike and is_successor and is_waiting
 
 

@@ -63,14 +63,21 @@ def reconcile(
             return []
         _end_overdue_step(slurm, record, job)
         return _events_of(record, job, item.events_since)
+    if record is None and item.needs_record:
+        record = _look_again(job)
     if record is None and not policy.opts_in(job, config):
-        return []
+        reason = f"this host sees no run record of it in {job.work_dir}, and it has not opted in"
+        is_lost = job.ended and item.expects_resubmission
+        return [_stopped(item, Cause.UNKNOWN, reason)] if is_lost else []
     if record and is_duplicate(record, job):
         if not job.ended:
             slurm.cancel(job)
         return []
-    if job.state == "PENDING" and not job.requeued_from:
+    if job.pending and not job.requeued_from:
         return []
+    if job.held_by_requeue and (fresh := slurm.job(job.id)) and fresh.attempt == job.attempt:
+        job = replace(job, held_after_failure=fresh.held_after_failure)
+        item = replace(item, job=job)
     history = record.history() if record else History([])
     decision = policy.decide(item, history, config, limits, time.time())
     if decision.avoid and slurm.job(job.id):  # only now are its excluded nodes worth a call
@@ -88,6 +95,16 @@ def reconcile(
             return [_stopped(item, decision.cause, f"cannot create its run record: {error}")]
     _carry_out(slurm, record, item, decision)
     return _events_of(record, job)
+
+
+def _look_again(job: Job) -> RunRecord | None:
+    try:
+        return RunRecord.of_afresh(job)
+    except OSError as error:
+        raise ResurgeError(
+            f"cannot look for its run record in {job.work_dir}: {error.strerror}; "
+            "mount that on the controller's host, so that its owner can read it without a login"
+        ) from None
 
 
 def _events_of(record: RunRecord, job: Job, since: float = 0) -> list[Event]:
@@ -128,6 +145,8 @@ def _carry_out(slurm: Slurm, record: RunRecord, item: WorkItem, decision: JobDec
             raise
         if job.requeued_from and (fresh := slurm.job(job.id)) and fresh.requeued_from == attempt:
             shorten_requeue_wait(slurm, record, fresh, attempt)
+            if fresh.held_by_requeue and not fresh.held_by_resurge:
+                record_once(Kind.TROUBLE, _hold_notice(fresh))
         if action is JobAction.RESUBMIT_FROM_ZERO and record.history().last(Kind.TRAINING):
             record_once(Kind.TROUBLE, "ALL PROGRESS IS LOST: no checkpoint was saved; save sooner")
     elif job.state == "CANCELLED" and action is JobAction.STOP:
@@ -136,6 +155,12 @@ def _carry_out(slurm: Slurm, record: RunRecord, item: WorkItem, decision: JobDec
             cancel_jobs(slurm, record)
     elif action is JobAction.STOP:
         record_once(Kind.STOPPED, f"not resubmitted: {reason}")
+    if job.held_after_failure and not action.resubmits:
+        record_once(Kind.TROUBLE, _hold_notice(job))
+
+
+def _hold_notice(job: Job) -> str:
+    return f"Slurm holds job {job.handle} ({job.reason}), until `scontrol release` or `scancel`"
 
 
 def _stopped(item: WorkItem, cause: Cause, reason: str) -> Event:

@@ -34,6 +34,12 @@ class ControllerCursor(msgspec.Struct):
     seen_until: float  # each job that had ended by then is done, or is in `open`
     open: list[WorkItem]
     version: int = VERSION
+    job_ids: list[int] = []  # of further open jobs, which must be looked up in Slurm
+
+    def without_jobs(self) -> "ControllerCursor":
+        """Return it with only the ids of its jobs, for Redis, which is trusted with no identity."""
+        ids = {*self.job_ids, *(item.job.id for item in self.open)}
+        return msgspec.structs.replace(self, open=[], job_ids=sorted(ids))
 
     def as_text(self) -> str:
         """Return the stored form, using `json` since msgspec refuses paths that are not UTF-8."""

@@ -28,9 +28,9 @@ class LeaderElection:
         is_other = holder not in (None, self._name)
         return one_line(holder.decode(errors="replace")) if holder and is_other else None
 
-    def acquire_lease(self) -> bool:
+    def acquire_lease(self, min_seconds: float) -> bool:
         """Take or renew the lease. Return False only if another controller holds it."""
-        milliseconds = int(self.redis.config.lease * 1000)
+        milliseconds = int(max(self.redis.config.lease, min_seconds) * 1000)
 
         def take(client: Any) -> bool:
             client.set(self._lease, self._name, nx=True, px=milliseconds)

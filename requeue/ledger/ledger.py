@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import msgspec
+import psutil
 import xxhash
 
 from slurm_hooks.core.config import ControllerConfig
@@ -17,7 +18,6 @@ from slurm_hooks.core.payloads import Resubmission
 
 VERSION = 1
 _SCHEMA = f"""
-PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
 CREATE TABLE IF NOT EXISTS events (
     time REAL NOT NULL, owner INTEGER, run TEXT, job INTEGER, successor INTEGER, node TEXT,
@@ -38,6 +38,7 @@ SET time = excluded.time, event = excluded.event, unsent = excluded.unsent
 WHERE excluded.time > time
 """
 _SENT_AT_ONCE = 5000
+_NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "weka", "fuse")
 
 
 def ledger_path(config: ControllerConfig) -> Path:
@@ -46,6 +47,14 @@ def ledger_path(config: ControllerConfig) -> Path:
         return Path(config.ledger).expanduser()
     own = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
     return (own if os.geteuid() else Path("/var/lib")) / "resurge/ledger.db"
+
+
+def _journal_mode(path: Path) -> str:
+    """Choose WAL unless other hosts may open the file, since WAL needs memory that all share."""
+    real = path.resolve()
+    mounts = (m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint))
+    kinds = {len(mount.mountpoint): mount.fstype for mount in mounts}  # the last is on top
+    return "DELETE" if kinds and kinds[max(kinds)].startswith(_NETWORK_FILE_SYSTEMS) else "WAL"
 
 
 class Ledger:
@@ -60,6 +69,8 @@ class Ledger:
             self._database = sqlite3.connect(uri or ":memory:", uri=True)
             (version,) = self._database.execute("PRAGMA user_version").fetchone()
             require_known_version(version, VERSION, path)
+            if path and write:
+                self._database.execute(f"PRAGMA journal_mode = {_journal_mode(path)}")
             if write:
                 self._database.executescript(_SCHEMA)
         except (OSError, sqlite3.Error) as error:

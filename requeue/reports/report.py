@@ -13,6 +13,7 @@ from operator import itemgetter
 
 import msgspec
 
+from requeue.ledger.drills import is_drill
 from requeue.reports.timeline import FailureCost, RunTimeline, TimeCategory
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config, ReportConfig
@@ -176,9 +177,10 @@ class Period:
                 if not (timeline := timelines.get((event.run, owner))):
                     timeline = timelines[event.run, owner] = RunTimeline(event.run, owner)
                 timeline.add(event)
-            elif event.node:
+            elif event.node and not is_drill(event):
                 self.node_events.append(event)
-        self.timelines = [run for run in timelines.values() if run.last_event_time > since]
+        recent = (run for run in timelines.values() if run.last_event_time > since)
+        self.timelines = [run for run in recent if not run.is_drill]
         for timeline in self.timelines:
             timeline.close()
         self.failures = [f for run in self.timelines for f in run.failures if f.time > since]

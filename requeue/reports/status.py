@@ -61,7 +61,10 @@ def summarize(history: History, jobs: Mapping[int, Job]) -> RunSummary:
     """Summarize a history that has at least one event, given the jobs that Slurm remembers."""
     latest = history.attempts[-1]
     job = jobs.get(latest.job)
-    state, evidence = _state(history, max(latest, job.attempt) if job else latest, job)
+    # Slurm may hold a job that has failed for good, instead of ending it.
+    is_stopped = job and job.held_by_requeue and history.last(Kind.STOPPED, attempt=latest)
+    attempt = max(latest, job.attempt) if job and not is_stopped else latest
+    state, evidence = _state(history, attempt, job)
     return RunSummary(
         run=next((event.run for event in history.events if event.run), ""),
         jobs=history.jobs,
@@ -92,7 +95,7 @@ def _state(history: History, attempt: Attempt, job: Job | None) -> tuple[str, Ev
         return "ended", f"Slurm has forgotten job {attempt.job}, which recorded no result"
     if job.ended:
         return "ended", f"job {job.handle} is {job.state} with exit code {job.exit_code}"
-    if job.state == "PENDING":
+    if job.pending:
         resubmission = history.last(*RESUBMISSIONS)
         if resubmission and resubmission.payload(RetryInfo).delay and job.reason == "BeginTime":
             until = time.strftime("%H:%M:%S", time.localtime(job.start_time))
@@ -184,7 +187,7 @@ def status(slurm: Slurm, ledger: Ledger | None) -> Status:
             others[event.run, owner].append(event)
     runs += [(History(events), jobs) for events in others.values()]
     runs = sorted((run for run in runs if run[0].events), key=lambda run: run[0].events[0].time)
-    nodes = slurm.nodes().values()
+    nodes = slurm.visible_nodes().values()
     drained = [node for node in nodes if node.drained_by_resurge]
     return Status(
         runs=[summarize(*run) for run in runs],

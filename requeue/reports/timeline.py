@@ -6,6 +6,7 @@ from enum import Enum
 import msgspec
 from msgspec.structs import replace
 
+from requeue.ledger.drills import is_drill
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Attempt, Event, Kind
 from slurm_hooks.core.payloads import (
@@ -94,7 +95,7 @@ class RunTimeline:
         self.failures: list[FailureCost] = []
         self.samples: list[StepTimeSample] = []
         self.gpus = self.last_event_time = 0.0
-        self.has_launcher = False
+        self.has_launcher = self.is_drill = False
         self.safe_since: float | None = None  # the last save, or else the first step
         self.save_cost: float | None = None
         self._spare_gpus = self._ranks = self._saving = self._saved_step = 0.0
@@ -104,6 +105,7 @@ class RunTimeline:
         self._last_sample = 0.0
         self._failure: FailureCost | None = None  # from which it has yet to recover
         self._could_be_lost: list[TimeSpan] = []
+        self._cancellation: Event | None = None  # the launcher's result may follow it
 
     def add(self, event: Event) -> None:
         """Take the run's next event, in order of time."""
@@ -115,6 +117,8 @@ class RunTimeline:
 
     def close(self) -> None:
         """Finish after the last event: a failed run has lost the steps since its last save."""
+        if self._cancellation:
+            self._cancelled(self._cancellation)
         if self.state == "failed":
             self._lose_after(self._saved_step)
 
@@ -182,7 +186,8 @@ class RunTimeline:
         self._attempt = self._step = self._failure = None
 
     def _ended(self, event: Event) -> None:
-        if event.cause is Cause.CANCELLED:
+        self.is_drill |= is_drill(event)
+        if event.cause is Cause.CANCELLED or self._cancellation:
             self._cancelled(event)
             return
         self._interrupt(event)
@@ -192,6 +197,8 @@ class RunTimeline:
 
     def _decided(self, event: Event) -> None:
         """Apply a resubmission or a stop. It can be logged late, and can correct the cause."""
+        if self._cancellation:
+            return
         by_hand = bool(event.payload(Resubmission).by_hand)
         is_late = self._attempt not in (None, event.attempt)
         if not is_late and (self._attempt or not self._failure):
@@ -204,6 +211,9 @@ class RunTimeline:
             failure.by_hand |= by_hand
             if event.cause in (Cause.GPU_FAULT, Cause.NODE_FAILURE):
                 failure.cause = event.cause
+
+    def _cancelling(self, event: Event) -> None:
+        self._cancellation = self._cancellation or event
 
     def _cancelled(self, event: Event) -> None:
         self._progress(event)
@@ -313,5 +323,5 @@ _HANDLERS: dict[Kind, Callable[[RunTimeline, Event], None]] = {
     Kind.REQUEUED: RunTimeline._decided,
     Kind.SLURM_REQUEUED: RunTimeline._decided,
     Kind.STOPPED: RunTimeline._decided,
-    Kind.CANCELLED: RunTimeline._cancelled,
+    Kind.CANCELLED: RunTimeline._cancelling,
 }

@@ -82,7 +82,7 @@ def _run_trail(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -
     job = job_of_run(slurm, record, latest) if record else slurm.job(latest)
     summary = summarize(history, {latest: job} if job else {})
     subject = f"run {summary.run}" if summary.run else f"job {name}"
-    is_held = job is not None and job.held_by_resurge and job.state == "PENDING"
+    is_held = job is not None and job.held_by_resurge and job.pending
     runbook = runbook_for_run(history, summary, config.report.mfu_alert_percent, is_held=is_held)
     return EventTrail(
         subject, summary.state, summary.cause, summary.reason, history.events, runbook

@@ -55,9 +55,15 @@ def is_lost(claimed: Path) -> bool:
     return claimed.with_name(f"claim-{int(claimed.name.removeprefix('claim-')) + 1}").exists()
 
 
+def _file_server_time(directory: Path) -> float:
+    """Return the time by the clock that dates the claims, which may differ from this host's."""
+    (clock := directory / "clock").touch()
+    return clock.stat().st_mtime
+
+
 def _is_held(path: Path) -> bool:
     holder = path.read_text()  # opened first, which refreshes what NFS knows of the file
-    if time.time() - path.stat().st_mtime > LEASE_SECONDS:
+    if _file_server_time(path.parent) - path.stat().st_mtime > LEASE_SECONDS:
         return False
     host, _, pid = holder.partition(" ")
     if host != socket.gethostname() or not pid.endswith("\n"):

@@ -29,9 +29,12 @@ def repointed(dependency: str, ours: list[str], renewed: list[str]) -> str:
 def hold_dependants(slurm: Slurm, record: RunRecord, attempt: Attempt) -> None:
     """Hold the dependants until they are repointed, or a trailing `echo` would start them."""
     jobs = slurm.jobs(owner=os.geteuid())
-    handle = next((job.handle for job in jobs if job.id == attempt.job), "")
+    own = next((job for job in jobs if job.id == attempt.job), None)
+    if own and own.restarts > attempt.restarts:
+        return  # they wait for the requeued job, which may restart before a controller sees it
+    handle = own.handle if own else ""
     for job in jobs:
-        if job.state == "PENDING" and (ours := clauses_on(job.dependency, attempt.job, handle)):
+        if job.pending and (ours := clauses_on(job.dependency, attempt.job, handle)):
             reason = f"job {job.handle} depends on this run, and is held until its resubmission"
             held = DependantJob(job.id, ",".join(ours), int(job.reason.startswith("JobHeld")))
             record.append(Kind.HELD, attempt, reason, payloads=[held])
@@ -50,7 +53,7 @@ def ignore_exit_code(slurm: Slurm, record: RunRecord, attempt: Attempt, ignores:
     if not (ignores or changed):
         return
     jobs, any_end = slurm.jobs(owner=os.geteuid()), f"afterany:{attempt.job}"
-    for job in (job for job in jobs if job.state == "PENDING"):
+    for job in (job for job in jobs if job.pending):
         # An array's dependants wait for its other tasks too, and are left alone.
         ours = clauses_on(job.dependency, attempt.job)
         with _recording_refusals(record, attempt, job):
@@ -71,7 +74,7 @@ def repoint_dependants(
     handle = next((job.handle for job in jobs if job.id == attempt.job), "")
     holds = reversed(record.history().all(Kind.HELD, attempt=attempt))
     held = {job.dependant: job for job in (event.payload(DependantJob) for event in holds)}
-    for job in (job for job in jobs if job.state == "PENDING"):
+    for job in (job for job in jobs if job.pending):
         ours = clauses_on(job.dependency, attempt.job, handle)
         if hold := held.get(job.id):
             ours = hold.clauses.split(",")

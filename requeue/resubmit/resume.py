@@ -6,6 +6,7 @@ for one job alone. So a duplicate, from an sbatch that landed late or a paused c
 
 import math
 import os
+import random
 import signal
 import time
 from contextlib import suppress
@@ -25,6 +26,7 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Kind
 from slurm_hooks.core.hostlist import expand
+from slurm_hooks.core.log import log
 from slurm_hooks.core.payloads import ExitInfo, Resubmission
 from slurm_hooks.core.units import format_duration
 from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable, await_requeue, start_now
@@ -33,6 +35,9 @@ from slurm_hooks.slurm.model import Job, current_attempt
 _REQUEUE_TIMEOUT_SECONDS = 60
 # Slurm's own wait. A start time that is past when the job has ended would only set that off anew.
 _REQUEUE_WAIT_SECONDS = 120
+# For how long a job keeps asking a slurmctld that is busy or limits its calls, unless it is killed.
+_PERSISTENCE_SECONDS = 300
+_RETRY_SECONDS = (1, 5)  # at random, since the jobs of a sweep are preempted together
 
 
 class CannotResume(ResurgeError):
@@ -58,8 +63,16 @@ class ResumeMethod(Enum):
     NONE_NEEDED = auto()
     IMPOSSIBLE = auto()
     CLEAR_DELAY = auto()  # it is requeued already, so only Slurm's wait is left to shorten
+    RELEASE = auto()  # --requeue=expedite has requeued and held it
     REQUEUE = auto()
     RESUBMIT = auto()
+
+
+_EVENT_KINDS = {
+    ResumeMethod.RESUBMIT: Kind.RESUBMITTED,
+    ResumeMethod.REQUEUE: Kind.REQUEUED,
+    ResumeMethod.RELEASE: Kind.REQUEUED,
+}
 
 
 def choose_resume_method(
@@ -76,6 +89,8 @@ def choose_resume_method(
         return impossible, f"the run of {name} was cancelled; submit it anew to go on"
     if successor := history.successors.get(attempt.job):
         return not_needed, f"{name} was resubmitted already, as job {successor}"
+    if job and job.held_after_failure and job.requeued_from == attempt:
+        return ResumeMethod.RELEASE, "requeued, and released from the hold of --requeue=expedite"
     if job and job.restarts > attempt.restarts:
         return ResumeMethod.CLEAR_DELAY, f"{name} is requeued already"
     if job is None and any(a.job == attempt.job and a > attempt for a in history.attempts):
@@ -118,7 +133,8 @@ def resume(slurm: Slurm, record: RunRecord, request: ResumeRequest, *, wait: boo
         cancel_jobs(slurm, record)
         raise CannotResume(f"the run of job {attempt.job} was cancelled meanwhile")
     requeued = method in (ResumeMethod.CLEAR_DELAY, ResumeMethod.REQUEUE)
-    can_wait = wait and current_attempt() != attempt  # a job cannot wait for its own end
+    own = current_attempt()
+    can_wait = wait and not (own and own.job == attempt.job)  # a job cannot wait for its own end
     if requeued and can_wait and (job := await_requeue(slurm, attempt, _REQUEUE_TIMEOUT_SECONDS)):
         shorten_requeue_wait(slurm, record, job, attempt, by_hand=request.by_hand)
     return message
@@ -148,7 +164,7 @@ def resume_latest(slurm: Slurm, record: RunRecord) -> str:
     attempt = history.attempts[-1]
     if job := job_of_run(slurm, record, attempt.job):
         attempt = job.attempt
-        between = job.state in ("COMPLETING", "PENDING") and job.restarts > 0
+        between = (job.pending or job.state == "COMPLETING") and job.restarts > 0
         if between and not history.last(Kind.STARTED, attempt=attempt):
             attempt = Attempt(job.id, job.restarts - 1)
     result = history.result(attempt)
@@ -165,11 +181,24 @@ def on_interrupted(
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         if alone:
-            return resume(slurm, record, _own_request(slurm, record, attempt, cause))
+            return _resume_persistently(slurm, record, _own_request(slurm, record, attempt, cause))
         dependants.hold_dependants(slurm, record, attempt)
         return "the controller will resubmit this run"
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _resume_persistently(slurm: Slurm, record: RunRecord, request: ResumeRequest) -> str:
+    """Call `resume` until slurmctld answers, since nobody else will try."""
+    deadline = time.monotonic() + _PERSISTENCE_SECONDS
+    while True:
+        try:
+            return resume(slurm, record, request)
+        except Unreachable as error:
+            if time.monotonic() > deadline:
+                raise
+            log.warning("not resubmitted yet, and trying again: %s", error)
+            time.sleep(random.uniform(*_RETRY_SECONDS))
 
 
 def _own_request(slurm: Slurm, record: RunRecord, attempt: Attempt, cause: Cause) -> ResumeRequest:
@@ -179,7 +208,7 @@ def _own_request(slurm: Slurm, record: RunRecord, attempt: Attempt, cause: Cause
     chosen, suspect, avoid = Retry.of(result), result.payload(ExitInfo).suspect or "", ""
     with suppress(SlurmError):
         if suspect and (job := slurm.job(attempt.job)):
-            in_service = {n.name: n for n in slurm.nodes().values() if not n.out_of_service}
+            in_service = {n.name: n for n in slurm.visible_nodes().values() if not n.out_of_service}
             count = sum(job.partition in node.partitions for node in in_service.values())
             job = msgspec.structs.replace(job, excluded=slurm.excluded_nodes(job))
             avoid = node_to_avoid(job, suspect, count) if suspect in in_service else ""
@@ -202,9 +231,9 @@ def _act(
     method, message = choose_resume_method(
         attempt, job, history, submission is not None, request.lost_batch_host
     )
-    no_requeue = None  # the job, once we have set its Requeue=0
+    refusal = None
     if method is ResumeMethod.RESUBMIT and job and job.requeueable and not job.ended:
-        no_requeue, job = job, _forbid_requeue(slurm, job)
+        job, refusal = _forbid_requeue(slurm, job)
         method, message = choose_resume_method(attempt, job, history, has_submission=True)
     if method in (ResumeMethod.NONE_NEEDED, ResumeMethod.IMPOSSIBLE):
         return method, message
@@ -213,24 +242,28 @@ def _act(
 
     successor, is_held = None, bool(job and job.held_by_resurge)
     if method is ResumeMethod.RESUBMIT and submission:
-        try:
-            successor = _ensure_successor(slurm, record, request, submission, claimed)
-        except SlurmError as error:
-            if no_requeue and not isinstance(error, Unreachable):  # surely there is no successor
-                slurm.update_job(no_requeue, Requeue="1")
-            raise
-        message += f" as job {successor} with --dependency=afterany:{attempt.job}"
-    elif method is ResumeMethod.REQUEUE and job and not _requeue(slurm, job):
+        if not refusal:
+            successor, refusal = _try_successor(slurm, record, request, submission, claimed, job)
+        # The record names one job even now, so that a paused caller's sbatch cannot run as well.
+        successor = successor or record.name_successor(attempt, attempt.job)
+        if successor == attempt.job:
+            method, successor = ResumeMethod.REQUEUE, None
+            message = f"requeued, since {refusal or 'Slurm refused a new job'}"
+        else:
+            message += f" as job {successor} with --dependency=afterany:{attempt.job}"
+    if method is ResumeMethod.REQUEUE and job and not _requeue(slurm, job):
         message = f"job {job.handle} was ended meanwhile, so it is left alone"
         return ResumeMethod.NONE_NEEDED, message
-    elif history.last(*RESUBMISSIONS, attempt=attempt):
+    if method is ResumeMethod.CLEAR_DELAY and history.last(*RESUBMISSIONS, attempt=attempt):
         return method, message  # so that what its owner has changed since stays
     _prepare_start(slurm, record, request, successor, is_held)
+    if method is ResumeMethod.RELEASE and job and not is_held:
+        start_now(slurm, job, request.delay)
+        slurm.release(job)
 
     if record.history().last(*RESUBMISSIONS, attempt=attempt):  # by a process that has taken over
         return method, message
-    kinds = {ResumeMethod.RESUBMIT: Kind.RESUBMITTED, ResumeMethod.REQUEUE: Kind.REQUEUED}
-    kind = kinds.get(method)
+    kind = _EVENT_KINDS.get(method)
     message = (message if kind else "requeued by Slurm") + _outlook(history, request, is_held)
     failure = Failure(request.cause, request.ran)
     payloads = [
@@ -241,17 +274,34 @@ def _act(
     return method, message
 
 
-def _ensure_successor(
-    slurm: Slurm, record: RunRecord, request: ResumeRequest, submission: Submission, claimed: Path
-) -> int:
-    """Return the successor's id, submitting it if need be. An earlier caller may have died."""
+def _try_successor(
+    slurm: Slurm,
+    record: RunRecord,
+    request: ResumeRequest,
+    submission: Submission,
+    claimed: Path,
+    job: Job | None,
+) -> tuple[int | None, SlurmError | None]:
+    """Return the successor's id, submitting it if need be, or Slurm's refusal if a requeue can do.
+
+    An earlier caller may have died at any point.
+    """
     attempt, delay = request.attempt, request.delay
-    if chosen := record.successor_of(attempt):
-        return chosen
+    can_requeue = job is not None and (job.requeueable or job.running)
+    chosen = record.successor_of(attempt)
+    if chosen == attempt.job and not can_requeue:
+        record.withdraw_successor(attempt)
+    elif chosen:
+        return chosen, None
     earlier = [] if is_first(claimed) else slurm.jobs(owner=os.geteuid())
-    found = (job.id for job in earlier if predecessor_of(job) == (record.id, attempt))
-    candidate = min(found, default=0) or submission.submit_after(slurm, record, attempt, delay)
-    return record.name_successor(attempt, candidate)
+    found = (j.id for j in earlier if predecessor_of(j) == (record.id, attempt) and not j.ended)
+    try:
+        candidate = min(found, default=0) or submission.submit_after(slurm, record, attempt, delay)
+    except SlurmError as error:
+        if isinstance(error, Unreachable) or not can_requeue:
+            raise
+        return None, error
+    return record.name_successor(attempt, candidate), None
 
 
 def _cause(request: ResumeRequest, job: Job | None) -> Cause:
@@ -276,7 +326,8 @@ def _prepare_start(
     if job and is_own and request.delay:
         seconds = math.ceil(max(request.delay, _REQUEUE_WAIT_SECONDS))
         slurm.update_job(job, StartTime=f"now+{seconds}")
-    if job and (job.state == "PENDING" or is_own):
+    # Its owner may not change a job that is EXPEDITING.
+    if job and (job.pending or is_own) and job.state != "EXPEDITING":
         if request.avoid:
             excluded = f"{slurm.excluded_nodes(job)},{request.avoid}"
             slurm.update_job(job, ExcNodeList=excluded.lstrip(","))
@@ -302,21 +353,23 @@ def _outlook(history: History, request: ResumeRequest, is_held: bool) -> str:
 
 def _requeue(slurm: Slurm, job: Job) -> bool:
     """Requeue a job, and return False if it ended instead."""
-    if not job.requeueable:  # it lost its batch host, and `resurge sbatch` is its owner's consent
+    if not job.requeueable:  # `resurge sbatch` is its owner's consent
         slurm.update_job(job, Requeue="1")
     slurm.requeue(job)
     return not (fresh := slurm.job(job.id)) or fresh.restarts > job.restarts
 
 
-def _forbid_requeue(slurm: Slurm, job: Job) -> Job | None:
-    """Keep Slurm from requeueing a job that is also resubmitted, and return its new state."""
+def _forbid_requeue(slurm: Slurm, job: Job) -> tuple[Job | None, SlurmError | None]:
+    """Keep Slurm from requeueing a job that is resubmitted. Return its state, and any refusal."""
     try:
         slurm.update_job(job, Requeue="0")
-    except SlurmError:
-        if (fresh := slurm.job(job.id)) and fresh.state == "RUNNING":
+    except SlurmError as error:
+        if not ((fresh := slurm.job(job.id)) and fresh.running):
+            return fresh, None  # it has ended, which is as good
+        if isinstance(error, Unreachable):
             raise
-        return fresh  # it has ended, which is as good
+        return fresh, error
     fresh = slurm.job(job.id)
     if fresh and fresh.restarts > job.restarts:  # Slurm was quicker
         slurm.update_job(job, Requeue="1")
-    return fresh
+    return fresh, None

@@ -17,7 +17,7 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.core.log import log
 from slurm_hooks.slurm.client import Slurm
-from slurm_hooks.slurm.parsing import submitted_id
+from slurm_hooks.slurm.parsing import submitted_cluster, submitted_id
 
 _DEFAULTS = {"signal": "USR1@120", "open-mode": "append"}
 _FIRST_TIME_ONLY = ("hold", "parsable", "quiet", "wait", "wrap")
@@ -148,7 +148,7 @@ def sbatch(slurm: Slurm, words: Sequence[str]) -> int:
                 process.stdin.write(os.fsencode(script))
         for printed in map(os.fsdecode, process.stdout):  # as it comes, for --wait's sake
             if job_id := submitted_id(printed):
-                _record(slurm, job_id, submission)
+                _record(slurm, job_id, submitted_cluster(printed), submission)
             if line.value("quiet") is None:
                 print(printed, end="", flush=True)
     return process.returncode
@@ -175,10 +175,14 @@ def _read_script(line: CommandLine) -> tuple[str, str]:
         ) from None
 
 
-def _record(slurm: Slurm, job_id: int, submission: Submission) -> None:
+def _record(slurm: Slurm, job_id: int, cluster: str | None, submission: Submission) -> None:
     try:
+        if cluster:
+            if cluster != slurm.settings()["ClusterName"]:  # where that id is another job's
+                raise ResurgeError(f"it went to cluster {cluster}; submit it there instead")
+            submission.options.append(f"--clusters={cluster}")  # so that its successors stay here
         job = slurm.job(job_id)
-        if job is None:
+        if job is None or job.uid != os.geteuid():
             raise ResurgeError("this cluster does not know it")
         if job.in_array:  # each task is a run of its own, and is requeued
             return

@@ -20,9 +20,16 @@ VERSION = 1
 # sbatch hands these on to the job, so a successor would otherwise get the controller's.
 _LIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "RSS", "STACK")
 _JOB_SCOPED = re.compile(
-    r"SLURM_(?!CONF$)|SLURMD_|SRUN_|SBATCH_(CPU|MEM)_BIND|PMIX?_|TORCHELASTIC_|CUDA_VISIBLE_DEVICES$"
+    r"SLURM_(?!(CONF|CONF_SERVER|JWT)$)|SLURMD_|SRUN_|SBATCH_(CPU|MEM)_BIND|PMIX?_|TORCHELASTIC_"
+    r"|((CUDA|HIP|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|RESURGE_JOB_KEY)$"
     r"|((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)$|MASTER_(ADDR|PORT)$"
 )
+# How to reach slurmctld differs from host to host, and a token expires.
+_CONNECTION = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+_NEVER_STORED = ("RESURGE_JOB_KEY", "SLURM_JWT")
+_EXPORTED_SECRET = re.compile(rf"\b({'|'.join(_NEVER_STORED)})=[^,]*")
+_HEADER = re.compile(r"(?:[ \t]*(?:#.*)?\n)*")  # sbatch reads directives up to the first command
+_WAIT_DIRECTIVE = re.compile(r"(?m)^(#SBATCH[^#\n]*?)[ \t](?:--wait|-W)(?=\s)")
 
 
 class Submission(msgspec.Struct, kw_only=True):
@@ -62,11 +69,15 @@ class Submission(msgspec.Struct, kw_only=True):
         # The script's path tags the new job as a successor, which leaves --comment to its owner.
         script = record.after(predecessor) / "script" / self.script_name
         script.parent.mkdir(exist_ok=True)
-        write_private(script, os.fsencode(self.script))
+        write_private(script, os.fsencode(_without_wait(self.script)))
+        environment = {
+            **{k: v for k, v in self.environment.items() if k not in (*_CONNECTION, "SBATCH_WAIT")},
+            **{name: os.environ[name] for name in _CONNECTION if name in os.environ},
+        }
         after = [f"--dependency=afterany:{predecessor.job}", f"--begin=now+{math.ceil(delay)}"]
         return slurm.submit(
             [*self.options, *after, "--hold", str(script), *self.arguments],
-            env=self.environment,
+            env=slurm.environment(environment),
             cwd=self.cwd,
             umask=self.umask,
             limits=self._limits_within_ours(),
@@ -80,18 +91,28 @@ class Submission(msgspec.Struct, kw_only=True):
         return limits
 
 
+def _without_wait(script: str) -> str:
+    """Remove `#SBATCH --wait`, with which sbatch would wait for the successor that it holds."""
+    header = match[0] if (match := _HEADER.match(script)) else ""
+    return _WAIT_DIRECTIVE.sub(r"\1", header) + script[len(header) :]
+
+
 def capture_submission(
     options: list[str], name: str, script: str, arguments: list[str], environment: dict[str, str]
 ) -> Submission:
-    """Return a submission with this process's directory, umask and resource limits."""
+    """Return a submission with this process's directory, umask and limits, and with no key."""
     umask = os.umask(0)
     os.umask(umask)
     return Submission(
-        options=options,
+        options=[_EXPORTED_SECRET.sub(r"\1", option) for option in options],
         script_name=name,
         script=script,
         arguments=arguments,
-        environment=environment,
+        environment={
+            name: _EXPORTED_SECRET.sub(r"\1", value)  # as in SBATCH_EXPORT
+            for name, value in environment.items()
+            if name not in _NEVER_STORED
+        },
         cwd=str(Path.cwd()),
         umask=umask,
         limits={key: resource.getrlimit(getattr(resource, f"RLIMIT_{key}"))[0] for key in _LIMITS},
@@ -102,4 +123,7 @@ def without_job_variables(environment: Mapping[str, str]) -> dict[str, str]:
     """Drop an enclosing job's variables, or the new job would inherit its CPUs, GPUs and ranks."""
     if "SLURM_JOB_ID" not in environment:
         return dict(environment)
-    return {name: value for name, value in environment.items() if not _JOB_SCOPED.match(name)}
+    kept = {name: value for name, value in environment.items() if not _JOB_SCOPED.match(name)}
+    if environment["SLURM_JOB_ID"] in re.findall("[0-9]+", kept.get("TMPDIR", "")):
+        del kept["TMPDIR"]  # the site removes it with that job
+    return kept

@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from slurm_hooks.core.config import SlurmConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, one_line
@@ -31,7 +33,7 @@ _UNREACHABLE = re.compile("Unable to contact slurm controller|Socket timed out|Z
 _PLAIN_NAME = re.compile(r"(?!.*[0-9]{19})[A-Za-z0-9][A-Za-z0-9._-]{0,252}")
 # On 22.05 a job that restarts the instant it is pending can fail with "Job credential revoked".
 SETTLE_SECONDS = 2
-_POLL_SECONDS = 0.25
+_FIRST_POLL_SECONDS, _MAX_POLL_SECONDS = 0.25, 2  # slurmctld may limit a user to two calls a second
 _MAX_REQUEUE_DELAY = 300
 # The pause is a reservation in the far future, which Slurm keeps across its restarts.
 _PAUSE_RESERVATION = "resurge-paused"
@@ -72,7 +74,12 @@ class Slurm:
     def job(self, name: int | str) -> Job | None:
         """Return the job with this id or array handle, or None once Slurm has forgotten it."""
         found = self.jobs(name=name)
-        return next((job for job in found if str(name) in (str(job.id), job.handle)), None)
+        job = next((job for job in found if str(name) in (str(job.id), job.handle)), None)
+        # `scontrol requeuehold` looks the same in squeue, but leaves a running job no exit code.
+        if job and job.state == "REQUEUE_HOLD" and job.held_by_requeue and job.exit_code:
+            shown = self.run("scontrol", "show", "job", job.handle).split()
+            return replace(job, held_after_failure="ExpeditedRequeue=Yes" in shown)
+        return job
 
     def jobs_on(self, node: str) -> list[Job]:
         """Return the node's jobs that have not ended."""
@@ -86,14 +93,19 @@ class Slurm:
         """Return ended jobs from sacct, or none on a cluster without accounting."""
         if "slurmdbd" not in self.settings()["AccountingStorageType"]:
             return []
-        separator = _new_separator()
         start = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(since))
+        # sacct takes a delimiter only on its command line, which every user can read. So each
+        # field is followed by a time instead, whose format holds the secret.
+        separator = _new_separator()
+        secret = separator.strip("|")
+        fields = (f"{field}%40,Submit%40" for field, _ in parsing.PAST_JOB_COLUMNS.values())
         text = self.run(
-            *("sacct", "--allocations", "--noheader", "--parsable", f"--delimiter={separator}"),
-            "--format=" + ",".join(field for field, _ in parsing.PAST_JOB_COLUMNS.values()),
+            *("sacct", "--allocations", "--noheader", "--parsable", f"--format={','.join(fields)}"),
             f"--jobs={name}" if name else f"--starttime={start}",
             "--allusers" if owner is None else f"--uid={owner}",
+            env=self._plain_environment() | {"SLURM_TIME_FORMAT": f"%s_{secret}"},
         )
+        text = re.sub(rf"\|[0-9]+_{secret}\|", separator, text).replace(f"_{secret}", "")
         jobs = _parse_output("sacct", parsing.parse_past_jobs, text, separator)
         return [job for job in jobs if job.ended]
 
@@ -103,6 +115,15 @@ class Slurm:
             return self._from_pyslurm("nodes", parse_nodes)
         # Not --Node: sinfo's time grows with the nodes times the rows that it prints.
         return self._table(["sinfo"], NODE_COLUMNS, parse_nodes)
+
+    def visible_nodes(self) -> dict[str, Node]:
+        """Return all nodes by name, or none if PrivateData hides them from this user."""
+        try:
+            return self.nodes()
+        except SlurmError as error:
+            if "Access/permission denied" in str(error):
+                return {}
+            raise
 
     def node(self, name: str) -> Node:
         """Return one node, which costs slurmctld much less than listing all."""
@@ -233,14 +254,20 @@ class Slurm:
         layout = ",".join(f"{field}:{separator}" for field, _ in columns.values())
         # With no TZ, libc looks at /etc/localtime for each time that is printed.
         env = self._plain_environment() | {"TZ": "UTC0"}
-        text = self.run(*argv, "--all", "--noheader", f"--Format={layout}", env=env)
+        if argv[0] == "squeue":  # a user who could read the separator could forge rows with it
+            env["SQUEUE_FORMAT2"] = layout
+        else:
+            argv = [*argv, f"--Format={layout}"]
+        text = self.run(*argv, "--all", "--noheader", env=env)
         return _parse_output(argv[0], parse, text, separator)
 
     def _from_pyslurm(self, table: str, parse: Callable[[str, str], T]) -> T:
         separator, version = _new_separator(), self.run("sinfo", "--version")
-        argv = [sys.executable, "-m", f"{__package__}.pyslurm_backend", table, separator, version]
+        argv = [sys.executable, "-m", f"{__package__}.pyslurm_backend", table, version]
+        env = self._plain_environment() | {parsing.SEPARATOR_VARIABLE: separator}
         # Away from the caller's directory, which `python -m` would import from.
-        return _parse_output("pyslurm", parse, self._output("pyslurm", argv, cwd="/"), separator)
+        text = self._output("pyslurm", argv, cwd="/", env=env)
+        return _parse_output("pyslurm", parse, text, separator)
 
 
 def find_node(nodes: Mapping[str, Node], name: str) -> Node:
@@ -265,23 +292,26 @@ def await_requeue(slurm: Slurm, ended: Attempt, timeout: float) -> Job | None:
     Return None if it never is. A start time that is set during COMPLETING is silently lost.
     """
     deadline = time.monotonic() + timeout
-    settled = False
+    settled, interval = False, _FIRST_POLL_SECONDS
     while (job := slurm.job(ended.job)) and job.restarts <= ended.restarts + 1 and not job.ended:
         requeued = job.restarts > ended.restarts
-        if requeued and job.state == "PENDING":
+        if requeued and job.pending:
             if settled:
                 return job
             settled = True
             time.sleep(SETTLE_SECONDS)
-        elif time.monotonic() > deadline or (requeued and job.state == "RUNNING"):
+        elif time.monotonic() > deadline or (requeued and job.running):
             break
         else:
-            time.sleep(_POLL_SECONDS)
+            time.sleep(interval)
+            interval = min(2 * interval, _MAX_POLL_SECONDS)
     return None
 
 
 def start_now(slurm: Slurm, job: Job, delay: float = 0) -> None:
     """Replace the two minutes that Slurm makes a requeued job wait with `delay` seconds."""
+    if job.state == "EXPEDITING":  # it has no wait, and its owner may not change it
+        return
     if job.start_time < time.time() + _MAX_REQUEUE_DELAY:  # a later one is someone's choice
         slurm.update_job(job, StartTime=f"now+{math.ceil(delay)}")
 

@@ -29,6 +29,9 @@ ENDED_STATES = frozenset(
         "TIMEOUT",
     }
 )
+# squeue shows a flag, if the job has one, in the place of its state.
+_RUNNING_STATES = ("CONFIGURING", "RUNNING", "SIGNALING")
+_PENDING_STATES = ("PENDING", "EXPEDITING", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 _DRAIN_RECORD = re.compile(r" ?\[resurge/1 ([^\]]*)\]")  # version 1
 _STORED_NAMES = {
     "drained_at": "drained",
@@ -118,6 +121,9 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     exit_code: int = 0
     highest_step_exit_code: int = 0
     from_accounting: bool = False  # which does not tell the restart count
+    # Slurm has requeued and held it, as --requeue=expedite does after any non-zero exit.
+    # Only `Slurm.job` tells.
+    held_after_failure: bool = False
 
     @property
     def attempt(self) -> Attempt:
@@ -137,7 +143,12 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     @property
     def running(self) -> bool:
         """Whether it has its nodes and is not yet ending."""
-        return self.state in ("CONFIGURING", "RUNNING")
+        return self.state in _RUNNING_STATES
+
+    @property
+    def pending(self) -> bool:
+        """Whether it waits in the queue, held or not."""
+        return self.state in _PENDING_STATES
 
     @property
     def preempted(self) -> bool:
@@ -156,7 +167,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     @property
     def requeued_from(self) -> Attempt | None:
         """Return the attempt that a requeue ended, if the job is pending after one."""
-        requeued = self.state == "PENDING" and self.restarts > 0
+        requeued = self.pending and self.restarts > 0
         return Attempt(self.id, self.restarts - 1) if requeued else None
 
     @property
@@ -167,7 +178,13 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     @property
     def held_by_user(self) -> bool:
         """Whether it has a hold that its owner can release."""
-        return self.state == "PENDING" and self.reason == "JobHeldUser"
+        return self.pending and self.reason == "JobHeldUser"
+
+    @property
+    def held_by_requeue(self) -> bool:
+        """Whether a requeue has left it held. Its state stays REQUEUE_HOLD after a release."""
+        is_plain_hold = self.state == "PENDING" and self.reason.startswith("JobHeld")
+        return self.pending and not is_plain_hold and bool(re.search("(?i)h[eo]ld", self.reason))
 
     @property
     def held_by_resurge(self) -> bool:

@@ -2,6 +2,7 @@
 
 Their JSON is missing or ignores filters in Slurm 22.05 and has changed shape since, so each
 field is followed by a random separator instead, which no job name or reason can imitate.
+It must stay off the command lines that list jobs, since every user of the host can read those.
 """
 
 import os
@@ -19,6 +20,7 @@ from slurm_hooks.slurm.model import Job, Node
 # For each of our attributes, Slurm's name for the field and how to read it.
 Columns = Mapping[str, tuple[str, Callable[[str], Any]]]
 
+SEPARATOR_VARIABLE = "RESURGE_SEPARATOR"  # for the pyslurm back end
 _GPUS = re.compile(r"(?:^|,)gpu:(?:[^,:(]+:)*([0-9]+)(?=$|[,(])")  # as in gpu:h100:8(S:0-1)
 
 
@@ -145,6 +147,12 @@ def submitted_id(text: str) -> int | None:
     """Return the job id in what sbatch printed, with --parsable or without."""
     match = re.search(r"^(?:Submitted batch job )?([0-9]+)(?:$|;| on cluster)", text, re.MULTILINE)
     return int(match[1]) if match else None
+
+
+def submitted_cluster(text: str) -> str | None:
+    """Return the cluster that sbatch has named beside the job id, as it does with --clusters."""
+    match = re.search(r"^(?:Submitted batch job )?[0-9]+(?:;| on cluster )(\S+)", text, re.M)
+    return match[1] if match else None
 
 
 def _rows(text: str, separator: str, columns: Columns) -> Iterator[dict[str, Any]]:

@@ -14,7 +14,7 @@ from typing import Any
 
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.hostlist import expand_ranges
-from slurm_hooks.slurm.parsing import JOB_COLUMNS, NODE_COLUMNS
+from slurm_hooks.slurm.parsing import JOB_COLUMNS, NODE_COLUMNS, SEPARATOR_VARIABLE
 
 _Row = dict[str, object]
 
@@ -117,8 +117,9 @@ def _dependency(parts: dict[str, Any]) -> str:
     return ("?" if parts.get("satisfy") == "any" else ",").join(terms)
 
 
-def main(table: str, separator: str, slurm_version: str) -> None:
+def main(table: str, slurm_version: str) -> None:
     """Print the table "jobs" or "nodes"."""
+    separator = os.environ[SEPARATOR_VARIABLE]
     rows, columns = (job_rows, JOB_COLUMNS) if table == "jobs" else (node_rows, NODE_COLUMNS)
     try:
         require_matching_version(slurm_version)

@@ -103,8 +103,9 @@ def publish(server: RedisClient, entries: Sequence[LedgerEntry]) -> bool:
 def read_after(server: RedisClient, position: str) -> tuple[list[LedgerEntry], str]:
     """Return the next entries and the position after them. The first position is "0"."""
     key, entries = server.key("events"), []
-    start = f"({position}"  # exclusive
-    found = server.call(lambda client: client.xrange(key, start, count=_MAX_READ_COUNT)) or []
+    # Not XRANGE, which can leave out its start only from Redis 6.2 on.
+    streams = server.call(lambda client: client.xread({key: position}, count=_MAX_READ_COUNT))
+    found = streams[0][1] if streams else []
     for _, fields in found:
         try:
             owner = int(fields[b"owner"]) & 0xFFFFFFFF if fields[b"owner"] else None

@@ -7,6 +7,8 @@ from pathlib import Path
 
 folder, command, *arguments = sys.argv[1:]
 options = dict(argument.partition("=")[::2] for argument in arguments)
+if command == "squeue" and "SQUEUE_FORMAT2" in os.environ:
+    options["--Format"] = os.environ["SQUEUE_FORMAT2"]
 
 if "--version" in options:
     print("slurm 22.05.8")

@@ -38,7 +38,7 @@ def record(slurm):
         text = text.replace(separator, "|~|").replace(f"|{os.uname().nodename}|", "|login|")
         Path(__file__).with_name(f"{command}-{release}.txt").write_bytes(os.fsencode(text))
 
-    with patch.object(client, "_understood", keep):
+    with patch.object(client, "_parse_output", keep):
         slurm.jobs()
         slurm.nodes()
 
