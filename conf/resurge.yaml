@@ -163,7 +163,7 @@ controller:
   # The ledger drops events that are older, and the oldest beyond this number. Each takes 500 bytes.
   retention: 400d
   max_events: 5000000
-  # How often the controller asks Slurm for its jobs and nodes.
+  # How often the controller asks Slurm for its jobs and nodes; less often while Slurm is slow.
   poll_interval: 2s
   # How often it copies the events of running jobs into the ledger, for metrics and reports.
   follow_interval: 5m

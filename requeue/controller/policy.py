@@ -81,7 +81,7 @@ class WorkItem(msgspec.Struct, frozen=True):
         """Return whether Slurm alone shows that the job is Resurge's, and was interrupted."""
         job = self.job
         has_asked = EXIT_INTERRUPTED in (job.exit_code, _step_exit_code(job))
-        return self.is_urgent and (has_asked or predecessor_of(job) is not None)
+        return self.is_urgent and job.batch and (has_asked or predecessor_of(job) is not None)
 
     @property
     def needs_record(self) -> bool:
@@ -91,7 +91,7 @@ class WorkItem(msgspec.Struct, frozen=True):
         """
         is_cut_short = self.fault is not None or self.job.state in ("NODE_FAIL", "PREEMPTED")
         has_reason = is_cut_short or self.job.has_opted_in
-        return self.expects_resubmission or (self.is_urgent and has_reason)
+        return self.expects_resubmission or (self.is_urgent and self.job.batch and has_reason)
 
 
 class ClusterSnapshot:

@@ -261,9 +261,11 @@ def _act(
         start_now(slurm, job, request.delay)
         slurm.release(job)
 
-    if record.history().last(*RESUBMISSIONS, attempt=attempt):  # by a process that has taken over
-        return method, message
     kind = _EVENT_KINDS.get(method)
+    # A job is EXPEDITING before Slurm holds it, and so may be recorded as Slurm's own requeue.
+    kinds = (Kind.REQUEUED,) if method is ResumeMethod.RELEASE else RESUBMISSIONS
+    if record.history().last(*kinds, attempt=attempt):  # by a process that has taken over
+        return method, message
     message = (message if kind else "requeued by Slurm") + _outlook(history, request, is_held)
     failure = Failure(request.cause, request.ran)
     payloads = [

@@ -150,7 +150,7 @@ class Site:
         path.write_text(text)
         argv = [program("slurmctld"), "-D", "-i"]
         self.slurmctld = self.daemons.start("slurmctld", *argv, env=self._environment)
-        wait_until(lambda: self.cluster.shell("sinfo", check=False).returncode == 0, "slurmctld")
+        wait_until(lambda: self.cluster.shell("squeue", check=False).returncode == 0, "slurmctld")
 
     def start_accounting(self):
         """Start MariaDB and slurmdbd, and return the settings with which slurmctld uses them."""

@@ -2,11 +2,15 @@
 
 import json
 import os
+import time
 
 import pytest
+from msgspec.structs import replace
 from services import USER, Redis, kill
-from support import PLAIN_USER, needs_root
+from support import PLAIN_USER, assert_no_step_lost, make_job, needs_root
 
+from requeue.controller.policy import WorkItem
+from requeue.controller.work_queue import ControllerCursor
 from requeue.ledger.ledger import Ledger
 from resurge.site.run_watcher import wait_until
 from slurm_hooks.node.state import read_journal
@@ -153,6 +157,9 @@ def test_accounting_brings_forgotten_jobs_limits_and_preemption_by_qos(site):
     cluster.shell(f"scancel {cancelled}")
     wait_until(lambda: not cluster.slurm.jobs(), "Slurm to forget")
     wait_until(lambda: len(cluster.slurm.past_jobs(since=1e9)) == 2, "accounting")
+    (past,) = cluster.slurm.past_jobs(name=f"{failed},999")
+    assert (past.name, past.work_dir, past.exit_code) == ("a|b", str(cluster.work), 75)
+    assert time.time() - 600 < past.submit_time <= past.end_time
     blocker = cluster.submit("true", "--qos=few --hold", sbatch="sbatch")
     site.start_controller(controller={"recovery_qos": "rescue"})
     assert "QOSMaxSubmitJobPerUserLimit" in cluster.await_events("trouble")["reason"]
@@ -226,3 +233,108 @@ def test_a_nodes_events_outlast_an_outage_of_redis(site):
     ledger, node = Ledger(cluster.top / "controller.db"), cluster.sandbox.config.node
     wait_until(lambda: ledger.about_node("n1") == read_journal(node, "n1"), "the whole journal")
     assert [event.kind.value for event in ledger.about_node("n1")].count("drained") == 1
+
+
+def test_a_record_that_is_out_of_reach_is_reported_and_looked_for_again(site):
+    cluster = site.cluster
+    (cluster.work / "job.sh").write_text(f"#!/bin/sh\n{once('exit 75')}\n")
+    job = int(cluster.shell("mkdir run; cd run; resurge sbatch --parsable ../job.sh").stdout)
+    unrecorded = cluster.submit("exit 75", sbatch="sbatch")
+    cluster.await_all_ended()
+    (cluster.work / "run").rename(cluster.work / "not-mounted")
+    site.start_controller()
+    assert "cannot look for its run record" in site.await_ledger("trouble", job=job)[0]["reason"]
+    assert "no run record" in site.await_ledger("stopped", job=unrecorded)[0]["reason"]
+
+    (cluster.work / "not-mounted").rename(cluster.work / "run")
+    (resubmitted,) = site.await_ledger("resubmitted", job=job)
+    cluster.await_state(resubmitted["figures"]["successor"], "COMPLETED")
+
+
+def test_only_job_ids_are_taken_from_redis_and_put_there(site):
+    cluster, redis = site.cluster, Redis(site.daemons)
+    key, now = f"resurge:{os.geteuid()}:bookmark", time.time()
+    job = make_job(id=999, handle="999", exit_code=75, comment="resurge", end_time=int(now))
+    unknown = WorkItem(replace(job, work_dir=str(cluster.work)))
+    redis.client.set(key, ControllerCursor(now, now, [unknown]).as_text())
+    site.start_controller(redis=redis.config)
+    assert "has forgotten job 999" in site.await_ledger("trouble", job=999)[0]["reason"]
+    assert not (cluster.work / ".resurge").exists()
+
+    stuck = cluster.submit(
+        'rmdir "$PWD"; exit 75', "-D gone -o /dev/null", sbatch="mkdir gone; sbatch"
+    )
+    wait_until(lambda: json.loads(redis.client.get(key))["job_ids"] == [stuck], "the cursor")
+    assert json.loads(redis.client.get(key))["open"] == []
+
+
+@needs_root
+def test_a_plain_user_needs_no_sight_of_the_nodes(start_site, wheel_bin):
+    site = start_site(user=PLAIN_USER, bin_folder=wheel_bin)
+    cluster = site.cluster
+    site.stop_slurmctld()
+    site.start_slurmctld(PrivateData="jobs,nodes,reservations")
+    assert cluster.shell("sinfo", check=False).returncode
+    script = f". {cluster.sandbox.folder}/env; unset RESURGE_CONFIG; exec resurge controller"
+    options = {"env": {"HOME": str(cluster.work), "PATH": "/usr/bin:/bin"}, "cwd": "/"}
+    site.daemons.start("own", "/bin/sh", "-c", script, **options, **cluster.ids(PLAIN_USER))
+    job = cluster.submit(once("exit 75"))
+    assert cluster.await_events("resubmitted")["attempt"] == [job, 0]
+    assert [run["jobs"][0] for run in cluster.status()["runs"]] == [job]
+
+
+def test_a_hold_that_a_requeue_has_left_is_reported_and_stays(site):
+    cluster = site.cluster
+    site.start_controller()
+    job = cluster.submit("sleep 600")
+    cluster.await_state(job, "RUNNING")
+    cluster.shell(f"scontrol requeuehold {job}")
+    assert f"Slurm holds job {job}" in cluster.await_events("trouble")["reason"]
+    assert cluster.slurm.job(job).held_by_requeue
+
+
+@pytest.fixture
+def expediting(site):
+    if "expedite" not in site.cluster.slurm.run("sbatch", "--help"):
+        pytest.skip("this Slurm has no --requeue=expedite")
+    site.stop_slurmctld()
+    site.start_slurmctld(SlurmctldParameters="enable_expedited_requeue")
+    site.start_controller()
+    return site.cluster
+
+
+@pytest.mark.parametrize("sbatch", ["resurge sbatch", "sbatch"])
+def test_an_expedited_job_is_released_after_an_interruption(expediting, sbatch):
+    cluster = expediting
+    job = cluster.submit_training("--requeue=expedite", sbatch=sbatch)
+    dependant = cluster.submit("test -e finish", f"-d afterok:{job}", sbatch="sbatch")
+    cluster.await_events("training")
+    cluster.shell(f"scancel --signal=USR1 {job}")
+
+    cluster.await_events("restored")
+    assert_no_step_lost(cluster.finish())
+    assert [(j.id, j.state) for j in cluster.jobs()] == [
+        (job, "COMPLETED"),
+        (dependant, "COMPLETED"),
+    ]
+    assert [event["kind"] for event in cluster.events("requeued", "slurm_requeued")] == ["requeued"]
+
+
+def test_an_expedited_job_stays_held_after_its_own_error_or_a_persons_hold(expediting):
+    cluster = expediting
+    bug = cluster.submit(once("exit 1"), "-J bug --requeue=expedite")
+    assert "exit code 1" in await_stop(cluster, bug)
+    assert cluster.why(bug)["state"] == "failed"
+    assert cluster.slurm.job(bug).held_after_failure
+    cluster.shell(f"resurge resume {bug}")
+    cluster.await_state(bug, "COMPLETED")
+
+    # Its first start fails too, so that Slurm has had an exit code for it.
+    waits = "trap 'exit 75' TERM; touch again; sleep 600 & wait"
+    held = cluster.submit(once("exit 75", then=waits), "-J held --requeue=expedite")
+    wait_until((cluster.work / "again").exists, "its second start")
+    cluster.shell(f"scontrol requeuehold {held}")
+    wait_until(
+        lambda: any(e["attempt"] == [held, 1] for e in cluster.events("trouble")), "a report"
+    )
+    assert cluster.slurm.job(held).held_by_requeue

@@ -180,3 +180,98 @@ def test_an_unreachable_slurmctld_gets_one_line(start_cluster):
     for done in ours:
         assert_one_line_error(done, "cannot reach slurmctld")
     assert_one_line_error(sbatch, "Unable to contact slurm controller")
+
+
+# A job's own last step, as its launcher takes it without a controller.
+LEAVE = """
+[ -e once ] && exit 0
+touch once
+until [ -e leave ]; do sleep 0.1; done
+PATH=$PWD/bin:$PATH RESURGE_CONFIG=/dev/null python - <<END
+from ckpt.runs.job_context import CurrentRun
+from requeue.resubmit.resume import on_interrupted
+from slurm_hooks.core.causes import Cause
+from slurm_hooks.core.config import Config
+from slurm_hooks.core.events import Kind
+run = CurrentRun(Config(), create=True)
+run.emit(Kind.INTERRUPTED, "told to exit", Cause.SIGNAL)
+print(on_interrupted(run.slurm, run.record, run.attempt, Cause.SIGNAL, alone=True))
+END
+exit 75
+"""
+
+
+def wrap(cluster, name, script):
+    """Put a script in ./bin that stands between Resurge and one of Slurm's commands, `$real`."""
+    path = cluster.work / "bin" / name
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\nreal={cluster.slurm.command(name)}\n{script}\n")
+    path.chmod(0o755)
+
+
+@pytest.mark.parametrize("refused", ["sbatch", "scontrol update"])
+def test_a_job_that_may_not_submit_its_successor_is_requeued(bare, refused):
+    job = bare.submit(LEAVE)
+    bare.await_state(job, "RUNNING")
+    if refused == "sbatch":
+        wrap(bare, "sbatch", 'exec $real --partition=gone "$@"')
+    else:  # as a site's job_submit plugin can
+        wrap(bare, "scontrol", '[ $1 = update ] && echo denied >&2 && exit 1; exec $real "$@"')
+    (bare.work / "leave").touch()
+
+    assert "requeued, since" in bare.await_events("requeued")["reason"]
+    bare.shell(f"resurge resume {job}")  # which spares the test Slurm's two minutes
+    assert bare.await_state(job, "COMPLETED").restarts == 1
+    assert len(bare.jobs()) == 1
+
+
+def test_a_job_keeps_trying_to_resubmit_itself_while_slurmctld_does_not_answer(bare):
+    job = bare.submit(LEAVE)
+    wrap(bare, "sbatch", '$real "$@" >/dev/null; echo Socket timed out >&2; exit 1')
+    (bare.work / "leave").touch()
+    bare.await_state(bare.await_events("resubmitted")["figures"]["successor"], "COMPLETED")
+    assert [each.id for each in bare.jobs()] == [job, job + 1]
+
+
+def test_a_restart_count_that_was_inherited_is_not_believed(bare):
+    (bare.work / "leave").touch()
+    job = bare.submit(LEAVE, sbatch="SLURM_RESTART_COUNT=1 sbatch")
+    assert bare.await_events("interrupted")["attempt"] == [job, 0]
+    assert bare.await_events("requeued")["attempt"] == [job, 0]
+
+
+def test_a_successor_reaches_slurm_as_its_submitter_does_and_no_key_is_stored(bare):
+    copy = "cp $SLURM_CONF gone.conf; export SLURM_CONF=$PWD/gone.conf RESURGE_CONFIG=/dev/null"
+    sbatch = f"{copy}; RESURGE_JOB_KEY=hunter2 resurge sbatch"
+    job = bare.submit("exit 75", "--export=ALL,RESURGE_JOB_KEY=hunter2", sbatch=sbatch)
+    bare.await_state(job, "FAILED")
+    (bare.work / "gone.conf").unlink()
+    bare.shell(f"resurge resume {job}")
+    bare.await_state(job + 1, "FAILED")
+    assert not bare.shell("grep -r hunter2 .resurge", check=False).stdout
+
+
+@pytest.mark.parametrize(
+    ("variable", "directive"), [("SBATCH_WAIT=1", ""), ("", "#SBATCH -N1 --wait -t5")]
+)
+def test_a_successors_sbatch_does_not_wait_for_it(bare, variable, directive):
+    script = f"#!/bin/sh\n{directive}\necho '\n#SBATCH --wait\n'; exit 75\n"
+    (bare.work / "job.sh").write_text(script)
+    job = int(bare.shell(f"{variable} resurge sbatch --parsable job.sh", check=False).stdout)
+    bare.shell(f"resurge resume {job}")
+    bare.await_state(job + 1, "FAILED")
+    assert bare.output().count("#SBATCH --wait") == 2
+
+
+def test_a_job_on_another_cluster_is_not_taken_for_one_here(bare):
+    """A second cluster is simulated by what sbatch prints."""
+    here, name = bare.submit("true", sbatch="sbatch"), bare.slurm.settings()["ClusterName"]
+    command = "PATH=$PWD/bin:$PATH RESURGE_CONFIG=/dev/null resurge sbatch -M all job.sh"
+    wrap(bare, "sbatch", f"echo Submitted batch job {here} on cluster elsewhere")
+    assert "went to cluster elsewhere" in bare.shell(command).stderr
+    assert not bare.events()
+
+    wrap(bare, "sbatch", f"echo Submitted batch job {here} on cluster {name}")
+    bare.shell(command)
+    (submission,) = bare.work.glob(".resurge/*/submission.json")
+    assert json.loads(submission.read_text())["options"][-1] == f"--clusters={name}"

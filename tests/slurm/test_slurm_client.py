@@ -3,7 +3,9 @@
 import importlib.util
 import os
 import socket
+import subprocess
 import time
+from contextlib import suppress
 
 import pytest
 from hypothesis import Phase, given, settings
@@ -173,3 +175,19 @@ def test_host_lists_expand_as_scontrol_does(shared_cluster, items):
     if any(item.count("[") > 2 for item in items):  # Slurm has an order of its own for these
         ours, theirs = sorted(ours), sorted(theirs)
     assert ours == theirs
+
+
+def test_no_command_line_that_lists_jobs_shows_the_separator(slurm, monkeypatch):
+    """Any user of the host can read a command line, and could then forge a job in a comment."""
+    run, seen = subprocess.run, []
+    monkeypatch.setattr("slurm_hooks.slurm.client._new_separator", lambda: "|c0ffee|")
+    monkeypatch.setattr(
+        subprocess, "run", lambda argv, **how: seen.append(argv) or run(argv, **how)
+    )
+    monkeypatch.setattr(Slurm, "settings", lambda _: {"AccountingStorageType": "slurmdbd"})
+    job = submit(slurm, "--hold")
+    assert str(job) in listed(slurm, job)
+    with suppress(SlurmError):  # this cluster has no accounting
+        slurm.past_jobs(since=1e9)
+    assert "sacct" in seen[-1][0]
+    assert "c0ffee" not in repr(seen)

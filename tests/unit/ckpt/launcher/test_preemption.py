@@ -40,6 +40,7 @@ USR1 = signalled(signal_request(10))
         ({"state": "RUNNING", "preempt_time": 1000, "end_time": 1600}, Cause.PREEMPTED, 504),
         ({"state": "RUNNING", "end_time": 1120}, Cause.TIME_LIMIT, 120),
         ({"state": "RUNNING", "end_time": 90_000}, Cause.SIGNAL, 300),
+        ({"state": "SIGNALING", "preempt_time": 1000, "end_time": 1600}, Cause.PREEMPTED, 504),
         ({"state": "COMPLETING", "reason": "TimeLimit"}, Cause.TIME_LIMIT, 24),
         ({"state": "COMPLETING", "end_time": 1000}, Cause.SIGNAL, 24),
     ],

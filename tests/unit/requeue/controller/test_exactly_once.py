@@ -55,7 +55,7 @@ class ModelSlurm:
     def __init__(self, directory):
         self.table, self.directory, self.in_flight = {}, directory, []
         self.machines = {n: Node(n, frozenset({"idle"}), partitions={"main"}) for n in NODES}
-        self.fault, self.calls_until_fault = None, -1
+        self.fault, self.calls_until_fault, self.refuses_sbatch = None, -1, False
 
     def change(self, job_id, **fields):
         self.table[job_id] = replace(self.table[job_id], **fields)
@@ -88,7 +88,12 @@ class ModelSlurm:
     def job(self, job_id):
         return self._call(lambda: self.table.get(job_id))
 
+    def environment(self, base):
+        return base
+
     def submit(self, arguments, **_):
+        if self.refuses_sbatch:
+            raise SlurmError("QOSMaxSubmitJobPerUserLimit")
         reason = "JobHeldUser" if "--hold" in arguments else "None"
         return self._call(lambda: self.add(command=arguments[-1], reason=reason), True)
 
@@ -223,6 +228,10 @@ class Cluster(RuleBasedStateMachine):
             cancel_run(self.slurm, self.record)
         self.is_cancelled |= bool(live) or not by_scancel
 
+    @rule(refuses=st.booleans())
+    def change_the_limit_on_submissions(self, refuses):
+        self.slurm.refuses_sbatch = refuses
+
     @precondition(lambda self: self.slurm.in_flight)
     @rule()
     def land_a_late_sbatch(self):
@@ -265,6 +274,7 @@ class Cluster(RuleBasedStateMachine):
 
     def teardown(self):
         if self.record:
+            self.slurm.refuses_sbatch = False
             for _ in range(2):
                 self.make_a_pass((None, 0), as_a_paused_leader=False)
                 self.schedule()
@@ -281,6 +291,7 @@ class Cluster(RuleBasedStateMachine):
 def no_waiting(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     monkeypatch.setattr("requeue.resubmit.resume.await_requeue", lambda *arguments: None)
+    monkeypatch.setattr("requeue.resubmit.resume._RETRY_SECONDS", (0, 0))
 
 
 def test_the_invariants_hold_under_any_order_of_faults():

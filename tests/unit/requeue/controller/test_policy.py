@@ -12,6 +12,7 @@ from requeue.resubmit.resume import ResumeMethod, choose_resume_method
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import ControllerConfig, RetryConfig
 from slurm_hooks.core.events import Attempt, Kind
+from slurm_hooks.node.drill import DRILL
 from slurm_hooks.slurm.model import ENDED_STATES, Node
 
 DRAINED = [Node("n2", frozenset({"idle", "drain"}), "resurge: GPU 1 is lost", reason_time=100)]
@@ -82,6 +83,25 @@ def test_the_nodes_evidence_explains_what_looked_like_a_bug():
     assert decision == policy.JobDecision(
         JobAction.RESUBMIT, Cause.GPU_FAULT, "n2 was drained: GPU 1 is lost"
     )
+
+
+def test_a_drill_explains_no_jobs_failure():
+    drilled = [replace(DRAINED[0], reason=f"resurge: {DRILL.reason}")]
+    assert decide(make_job(exit_code=1), make_history(SAVED, BUG), drilled).action is JobAction.STOP
+
+
+@pytest.mark.parametrize(
+    ("events", "action"),
+    [
+        ([INTERRUPTED], JobAction.RESUBMIT),
+        ([INTERRUPTED, Kind.SLURM_REQUEUED], JobAction.RESUBMIT),
+        ([INTERRUPTED, Kind.REQUEUED], JobAction.NOTHING),
+        ([BUG], JobAction.STOP),
+    ],
+)
+def test_a_job_that_slurm_holds_after_a_failure_is_judged_as_if_it_had_ended(events, action):
+    job = make_job(state="REQUEUE_HOLD", restarts=1, exit_code=1, held_after_failure=True)
+    assert decide(job, make_history(SAVED, *events), []).action is action
 
 
 def test_the_nodes_evidence_does_not_revive_a_run_that_a_person_stopped():

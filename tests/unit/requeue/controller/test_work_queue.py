@@ -4,6 +4,7 @@ import json
 
 from support import make_job
 
+from requeue.controller.loop import pause_after
 from requeue.controller.policy import WorkItem
 from requeue.controller.work_queue import ControllerCursor, ProgressPoller, WorkQueue
 from slurm_hooks.core.events import Event, Kind
@@ -45,3 +46,7 @@ def test_the_cursor_keeps_the_field_names_of_released_controllers():
     assert set(stored["open"][0]) == {"job", "fault", "room", "news_since"}
     (read,) = ControllerCursor.from_text(json.dumps(stored)).open
     assert read == item
+
+
+def test_the_pause_between_passes_keeps_a_slow_slurmctld_mostly_free():
+    assert [pause_after(read, poll_interval=2) for read in (0.05, 3, 40)] == [2, 12, 30]

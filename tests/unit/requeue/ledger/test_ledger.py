@@ -3,6 +3,7 @@
 import sqlite3
 import stat
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -55,3 +56,17 @@ def test_a_newer_ledger_is_left_alone(tmp_path):
     sqlite3.connect(tmp_path / "ledger.db").execute("PRAGMA user_version = 2")
     with pytest.raises(ResurgeError, match="upgrade Resurge"):
         Ledger(tmp_path / "ledger.db", write=True)
+
+
+@pytest.mark.parametrize(("simulated", "mode"), [("nfs4", "delete"), ("xfs", "wal")])
+def test_a_ledger_that_other_hosts_can_open_uses_no_shared_memory(
+    tmp_path, monkeypatch, simulated, mode
+):
+    Ledger(tmp_path / "ledger.db", write=True)._database.close()
+    table = [("/", "ext4"), (str(tmp_path), "autofs"), (str(tmp_path), simulated)]
+    mounts = [SimpleNamespace(mountpoint=path, fstype=kind) for path, kind in table]
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
+    Ledger(tmp_path / "ledger.db", write=True)
+    assert sqlite3.connect(tmp_path / "ledger.db").execute("PRAGMA journal_mode").fetchone() == (
+        mode,
+    )

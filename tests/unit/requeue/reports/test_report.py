@@ -11,6 +11,7 @@ from requeue.reports.timeline import TimeCategory
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config, ReportConfig
 from slurm_hooks.core.events import Attempt, Event, Kind
+from slurm_hooks.node.drill import DRILL
 
 GPUS = 3600  # so that a second is a GPU-hour
 ZERO = 1_000_000
@@ -110,6 +111,28 @@ def test_a_preemption_is_no_failure():
     report = report_of(events)
     assert [row.kind for row in report.recoveries] == ["scheduled"]
     assert report.failure_rate.failures == report.objectives.recovery_p95.samples == 0
+
+
+@pytest.mark.parametrize("cancelled_at", [125, 131])
+def test_a_cancellation_is_no_failure_whether_it_is_recorded_before_its_signal_or_after(
+    cancelled_at,
+):
+    ending = [
+        at(cancelled_at, Kind.CANCELLED, Cause.CANCELLED),
+        at(130, Kind.INTERRUPTED, Cause.SIGNAL, **progress(101, 120, 127)),
+        at(132, Kind.STOPPED, Cause.SIGNAL),
+    ]
+    report = report_of([*BEGINNING, *sorted(ending, key=lambda event: event.time)])
+    assert (report.runs[0].state, report.failure_rate.failures) == ("cancelled", 0)
+    assert report.gpu_hours[TimeCategory.TRAINING] == pytest.approx(100)
+
+
+def test_a_drill_is_no_failure_of_a_run_or_of_a_node():
+    reason = f"n1 was drained: {DRILL.reason}"
+    run = [msgspec.structs.replace(e, reason=reason) if e.cause else e for e in ONE_FAULT]
+    drain = Event(time=ZERO, node="n1", kind=Kind.DRAINED, reason=f"drained: {DRILL.reason}")
+    report = report_of(run, [drain])
+    assert (report.run_count, report.recoveries, report.worst_nodes) == (0, [], [])
 
 
 def test_the_share_of_runs_that_needed_no_person():

@@ -1,9 +1,12 @@
 """The claim that lets one process at a time resubmit an attempt."""
 
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
-from requeue.resubmit.claim import claim
+import pytest
+
+from requeue.resubmit.claim import Busy, claim
 
 
 def test_a_claim_has_one_holder_at_a_time(tmp_path):
@@ -24,3 +27,11 @@ def test_a_claim_from_another_host_expires(tmp_path):
     os.utime(tmp_path / "claim-0", (1, 1))
     with claim(tmp_path):
         assert (tmp_path / "claim-1").exists()
+
+
+def test_a_claim_holds_however_far_this_hosts_clock_is_from_the_file_servers(tmp_path, monkeypatch):
+    (tmp_path / "claim-0").write_text("elsewhere 1\n")
+    ahead = time.time() + 3600
+    monkeypatch.setattr(time, "time", lambda: ahead)
+    with pytest.raises(Busy), claim(tmp_path, wait=False):
+        pass
