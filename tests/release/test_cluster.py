@@ -60,6 +60,8 @@ def test_a_run_is_submitted_again_as_it_was_stored(host):
     assert set(stored["options"]) <= set(options)
     assert (Path(script).read_text(), [argument]) == (stored["script"], stored["arguments"])
     assert (call["cwd"], call["umask"]) == (stored["cwd"], stored["umask"])
+    # The path to slurm.conf is that of whoever resubmits, since it differs from host to host.
+    assert call["environment"].get("SLURM_CONF") != stored["environment"].pop("SLURM_CONF")
     assert_holds(call["environment"], stored["environment"])
     assert host.json("status")["runs"][0]["jobs"] == [1, 2, 3]
 

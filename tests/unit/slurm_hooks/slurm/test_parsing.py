@@ -93,7 +93,23 @@ def test_output_that_is_not_understood_is_refused(text):
         parse_jobs(text, SEPARATOR)
 
 
-@pytest.mark.parametrize("state", ["EXPEDITING", "SPECIAL_EXIT", "?", "", "FAILED_OVER", "failed"])
+@pytest.mark.parametrize(
+    ("state", "reason", "is_held"),
+    [
+        ("EXPEDITING", "None", False),
+        ("SPECIAL_EXIT", "JobHeldUser", True),
+        ("REQUEUE_HOLD", "job requeued in held state", True),
+        ("REQUEUE_HOLD", "Resources", False),
+        ("PENDING", "launch failed requeued held", True),
+        ("PENDING", "JobHeldUser", False),
+    ],
+)
+def test_a_requeued_job_is_pending_whatever_flag_squeue_shows(state, reason, is_held):
+    (job,) = parse_jobs(job_row(State=state, Reason=reason, RestartCnt="1"), SEPARATOR)
+    assert (job.requeued_from.restarts, job.held_by_requeue) == (0, is_held)
+
+
+@pytest.mark.parametrize("state", ["STAGE_OUT", "?", "", "FAILED_OVER", "failed"])
 def test_an_unknown_job_state_does_not_count_as_ended(state):
     (job,) = parse_jobs(job_row(State=state, RestartCnt="1"), SEPARATOR)
     assert not (job.ended or job.running or job.ended_by_slurm or job.requeued_from)
