@@ -87,6 +87,14 @@ class EventSink:
             self.last_error = "" if self._is_on_disk else self.last_error
 
     def _publish(self, events: list[Event]) -> None:
+        # A launcher takes the signal of a cancellation for an interruption.
+        cancelled = {(e.run, e.attempt) for e in events if e.kind is Kind.CANCELLED}
+        events = [
+            event
+            for event in events
+            if (event.kind, event.cause) != (Kind.INTERRUPTED, Cause.SIGNAL)
+            or (event.run, event.attempt) not in cancelled
+        ]
         self.counts.update((event.kind, event.cause) for event in events if not is_drill(event))
         for event in (event for event in events if event.kind not in _ROUTINE):
             level = logging.WARNING if event.kind in (Kind.TROUBLE, Kind.STOPPED) else logging.INFO

@@ -338,3 +338,17 @@ def test_an_expedited_job_stays_held_after_its_own_error_or_a_persons_hold(exped
         lambda: any(e["attempt"] == [held, 1] for e in cluster.events("trouble")), "a report"
     )
     assert cluster.slurm.job(held).held_by_requeue
+
+
+def test_a_cancelled_run_counts_as_no_failure(site):
+    cluster = site.cluster
+    site.start_controller()
+    job = cluster.submit_training()
+    cluster.await_events("training")
+    cluster.shell(f"resurge cancel {job}")
+    site.await_ledger("interrupted", job=job)
+
+    report = json.loads(cluster.shell(f"resurge report {job} --json").stdout)
+    assert (report["runs"][0]["state"], report["recoveries"]) == ("cancelled", [])
+    site.await_metric("controller", "resurge_events_total cancelled cancelled", 1)
+    site.await_metric("controller", "resurge_events_total signal interrupted", 0)
