@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckpt.ipc import SIGNAL_VARIABLE, parse_signal
+from ckpt.runs.job_key import KEY_VARIABLE, new_secret
 from ckpt.runs.record import RunRecord
 from requeue.resubmit.submission import Submission, capture_submission, without_job_variables
 from slurm_hooks.core.errors import ResurgeError
@@ -133,6 +134,7 @@ def sbatch(slurm: Slurm, words: Sequence[str]) -> int:
         environment[SIGNAL_VARIABLE] = given["signal"]
         if not parse_signal(given["signal"]):
             log.warning("the job cannot save on --signal=%s; use USR1", one_line(given["signal"]))
+    environment[KEY_VARIABLE] = new_secret()
     options = added + line.without(*_FIRST_TIME_ONLY)
     submission = capture_submission(options, name, script, line.arguments, environment)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from ckpt.runs.job_key import KEY_VARIABLE, new_secret
 from ckpt.runs.record import RunRecord, write_private
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt
@@ -21,12 +22,12 @@ VERSION = 1
 _LIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "RSS", "STACK")
 _JOB_SCOPED = re.compile(
     r"SLURM_(?!(CONF|CONF_SERVER|JWT)$)|SLURMD_|SRUN_|SBATCH_(CPU|MEM)_BIND|PMIX?_|TORCHELASTIC_"
-    r"|((CUDA|HIP|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|RESURGE_JOB_KEY)$"
+    r"|((CUDA|HIP|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK)$"
     r"|((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)$|MASTER_(ADDR|PORT)$"
 )
 # How to reach slurmctld differs from host to host, and a token expires.
 _CONNECTION = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
-_NEVER_STORED = ("RESURGE_JOB_KEY", "SLURM_JWT")
+_NEVER_STORED = (KEY_VARIABLE, "SLURM_JWT")
 _EXPORTED_SECRET = re.compile(rf"\b({'|'.join(_NEVER_STORED)})=[^,]*")
 _HEADER = re.compile(r"(?:[ \t]*(?:#.*)?\n)*")  # sbatch reads directives up to the first command
 _WAIT_DIRECTIVE = re.compile(r"(?m)^(#SBATCH[^#\n]*?)[ \t](?:--wait|-W)(?=\s)")
@@ -73,6 +74,7 @@ class Submission(msgspec.Struct, kw_only=True):
         environment = {
             **{k: v for k, v in self.environment.items() if k not in (*_CONNECTION, "SBATCH_WAIT")},
             **{name: os.environ[name] for name in _CONNECTION if name in os.environ},
+            KEY_VARIABLE: new_secret(),
         }
         after = [f"--dependency=afterany:{predecessor.job}", f"--begin=now+{math.ceil(delay)}"]
         return slurm.submit(

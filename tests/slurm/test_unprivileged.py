@@ -125,6 +125,8 @@ def test_under_roots_controller_the_successor_inherits_only_from_its_owner(
     assert second["arguments"] == ["a b", "$(id)", "--time=1", ""]
     assert after["TOKEN"] == "two\nlines \udcff"
     assert "ADMIN_SECRET" not in after
+    keys = {before.pop("RESURGE_JOB_KEY"), after.pop("RESURGE_JOB_KEY")}
+    assert [len(key) for key in keys] == [64, 64]
     of_the_user = lambda env: {k: v for k, v in env.items() if not k.startswith("SLURM")}  # noqa: E731
     assert of_the_user(after) == of_the_user(before)
     shown = cluster.shell("squeue -h -t all -o '%j %k %l %c %u'").stdout.splitlines()
@@ -133,6 +135,7 @@ def test_under_roots_controller_the_successor_inherits_only_from_its_owner(
     record = list((cluster.work / ".resurge").rglob("*"))
     assert {path.lstat().st_uid for path in record} == {PLAIN_USER.pw_uid}
     (submission,) = [path for path in record if path.name == "submission.json"]
+    assert not any(key in submission.read_text() for key in keys)
     assert stat.S_IMODE(submission.stat().st_mode) == 0o600
 
     # Root answers from the ledger, and acts through a child that is the owner.

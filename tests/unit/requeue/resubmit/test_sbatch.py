@@ -43,7 +43,7 @@ def test_directives_count_as_sbatch_counts_them(script, found):
 def test_only_a_jobs_variables_are_dropped_and_only_inside_a_job():
     own = {"SLURM_CONF": "x", "SBATCH_ACCOUNT": "x", "RANKING": "x"}
     of_job = {"SLURM_JOB_ID": "1", "SRUN_CPUS_PER_TASK": "1", "LOCAL_RANK": "0", "PMIX_RANK": "0"}
-    of_job |= {"ROCR_VISIBLE_DEVICES": "0", "RESURGE_JOB_KEY": "x", "TMPDIR": "/scratch/job-1"}
+    of_job |= {"ROCR_VISIBLE_DEVICES": "0", "TMPDIR": "/scratch/job-1"}
     assert "TMPDIR" in without_job_variables({"SLURM_JOB_ID": "1", "TMPDIR": "/scratch/u1001"})
     assert without_job_variables(own | of_job) == own
     assert without_job_variables({"SLURM_HINT": "x"}) == {"SLURM_HINT": "x"}
