@@ -144,6 +144,7 @@ class LauncherAgent:
 
     def _start_workers(self, number: int, start: protocol.StartWorkers) -> None:
         self._start, self._started_at = start, self._clock()
+        self._attempt = start.attempt or self._attempt
         assignment = next((a for a in start.assignments if a.agent_id == self._status.id), None)
         self._is_needed |= assignment is not None
         if start.master_endpoint == self._endpoint:

@@ -592,6 +592,7 @@ class Leader:
             fallback_reporter=next(others, None),
             variables=self._variables,
             resume_step=self._watcher.resume_step if self._watcher else 0,
+            attempt=self._reporter.run.attempt,
             failures=self._failures,
             must_resume=self._must_resume,
         )

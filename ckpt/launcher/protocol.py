@@ -19,7 +19,7 @@ from ckpt.storage.commit import DirectoryWriter
 from ckpt.storage.directory import Checksums, Manifest
 from ckpt.storage.io import ReplicaDigests
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.events import EXIT_INTERRUPTED
+from slurm_hooks.core.events import EXIT_INTERRUPTED, Attempt
 from slurm_hooks.core.payloads import Progress
 
 # A longer gap between two readings of a clock is taken for a suspension of the process.
@@ -166,6 +166,7 @@ class StartWorkers(Command, frozen=True):
     fallback_reporter: int | None  # records the result if the leader is lost with the store
     variables: dict[str, bytes]  # bytes, since msgspec refuses text that is not UTF-8
     resume_step: int = 0  # of the newest checkpoint under --checkpoints
+    attempt: Attempt | None = None  # as Slurm counts it, whatever the job has inherited
     # For a leader that takes over
     failures: int = 0  # those that --max-restarts counts
     must_resume: bool = False

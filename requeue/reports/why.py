@@ -18,6 +18,7 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, Kind
 from slurm_hooks.core.findings import Remedy
 from slurm_hooks.core.payloads import StepTime
+from slurm_hooks.node.breaker import is_unconfirmed
 from slurm_hooks.node.state import read_journal
 from slurm_hooks.slurm.client import Slurm
 
@@ -105,7 +106,9 @@ def _node_trail(slurm: Slurm, ledger: Ledger | None, config: NodeConfig, name: s
         runbook = runbook_for_fault(drain.cause, node.fault)
         return EventTrail(subject, "drained", drain.cause, node.fault + tried, events, runbook)
     state, reason = "in service", "Resurge knows of no fault"
-    if node.reason:
+    if is_unconfirmed(node):
+        state, reason = "out of service", f"the breaker has yet to confirm it; {node.reason}"
+    elif node.reason:
         state, reason = "out of service", f"not by Resurge: {node.reason}"
     elif node.is_on_probation(time.time()):
         hours = (drain.probation_ends - time.time()) / 3600

@@ -30,6 +30,11 @@ def test_a_step_that_inherits_the_variables_of_a_shell_trains_together(shell):
     assert "warning" not in done.stderr
 
 
+def test_workers_get_slurms_restart_count_and_not_an_inherited_one(shell, bare):
+    (bare.work / "count.py").write_text("import os; print(os.environ['SLURM_RESTART_COUNT'])")
+    assert shell("SLURM_RESTART_COUNT=3 srun resurge run count.py").stdout == "0\n"
+
+
 def test_a_command_in_an_interactive_shell_trains_alone_and_says_so(shell):
     ours, theirs = pty.openpty()
     os.write(ours, f"{RUN} >out 2>&1; exit\n".encode())

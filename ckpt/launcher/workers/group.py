@@ -113,6 +113,8 @@ def _torchrun_variables(
         # A launcher serves the store on that port, so nobody can take it before rank 0 starts.
         "TORCHELASTIC_USE_AGENT_STORE": True,
     }
+    if start.attempt and "SLURM_RESTART_COUNT" in os.environ:
+        variables["SLURM_RESTART_COUNT"] = start.attempt.restarts
     if options.virtual_local_rank:  # the worker sees its own GPU alone, as device 0
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         device = str(gpu) if visible is None else "".join(visible.split(",")[gpu : gpu + 1])
