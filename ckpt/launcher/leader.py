@@ -633,6 +633,7 @@ class Leader:
             snapshot=snapshot,
             partners=choose_partners(training, spares) if can_outlive_node else {},
             seconds_between_failures=self._seconds_between_failures(),
+            attempt=self._reporter.run.attempt,
             failures=self._failures,
             must_resume=self._must_resume,
         )

@@ -18,7 +18,7 @@ from ckpt.launcher.options import Endpoint
 from ckpt.storage.directory import Checksums
 from ckpt.storage.snapshot import Destination, ReplicaDigests, SnapshotId
 from slurm_hooks.core.causes import Cause
-from slurm_hooks.core.events import EXIT_INTERRUPTED
+from slurm_hooks.core.events import EXIT_INTERRUPTED, Attempt
 from slurm_hooks.core.payloads import Progress
 
 # A longer gap between two readings of a clock is taken for a suspension of the process.
@@ -178,6 +178,7 @@ class StartWorkers(Command, frozen=True):
     snapshot: SnapshotSource | None = None  # all others are discarded
     partners: dict[int, Partner] = {}  # by agent
     seconds_between_failures: float = 0
+    attempt: Attempt | None = None  # as Slurm counts it, whatever the job has inherited
     # For a leader that takes over
     failures: int = 0  # those that --max-restarts counts
     must_resume: bool = False

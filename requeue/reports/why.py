@@ -18,6 +18,7 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, Kind
 from slurm_hooks.core.findings import Remedy
 from slurm_hooks.core.payloads import StepTime
+from slurm_hooks.node.breaker import is_unconfirmed
 from slurm_hooks.node.state import read_journal
 from slurm_hooks.slurm.client import Slurm
 
@@ -82,7 +83,7 @@ def _run_trail(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -
     job = job_of_run(slurm, record, latest) if record else slurm.job(latest)
     summary = summarize(history, {latest: job} if job else {})
     subject = f"run {summary.run}" if summary.run else f"job {name}"
-    is_held = job is not None and job.held_by_resurge and job.state == "PENDING"
+    is_held = job is not None and job.held_by_resurge and job.pending
     runbook = runbook_for_run(history, summary, config.report.mfu_alert_percent, is_held=is_held)
     return EventTrail(
         subject, summary.state, summary.cause, summary.reason, history.events, runbook
@@ -105,7 +106,9 @@ def _node_trail(slurm: Slurm, ledger: Ledger | None, config: NodeConfig, name: s
         runbook = runbook_for_fault(drain.cause, node.fault)
         return EventTrail(subject, "drained", drain.cause, node.fault + tried, events, runbook)
     state, reason = "in service", "Resurge knows of no fault"
-    if node.reason:
+    if is_unconfirmed(node):
+        state, reason = "out of service", f"the breaker has yet to confirm it; {node.reason}"
+    elif node.reason:
         state, reason = "out of service", f"not by Resurge: {node.reason}"
     elif node.is_on_probation(time.time()):
         hours = (drain.probation_ends - time.time()) / 3600
