@@ -567,7 +567,8 @@ class Leader:
                 )
             return None
         # After the script's own error, the directory's count of crashes may call for a rollback.
-        needs_disk = retry.class_of(cause) is retry.FailureClass.SCRIPT or cause is Cause.HOST_OOM
+        needs_disk = retry.class_of(cause) is retry.FailureClass.SCRIPT or cause is Cause.NUMERICS
+        needs_disk |= cause is Cause.HOST_OOM  # the snapshots' memory is about to be freed
         if needs_disk or any(self._members.known[holder].signalled for holder in newest.holders):
             self._flush_snapshot()
             if snapshots.is_on_disk:

@@ -71,7 +71,7 @@ class SnapshotPace:
     def __init__(self, every: Interval, known_cost: float, seconds_between_failures: float) -> None:
         self.every, self._mtbf = every, seconds_between_failures
         self._costs = deque([known_cost] if known_cost else [], _RECENT_SNAPSHOTS)
-        self._taken = 0
+        self._taken, self._began = 0, time.monotonic()
 
     @property
     def steady_cost(self) -> float:
@@ -90,7 +90,9 @@ class SnapshotPace:
             return self.every.seconds or math.inf
         if not self._taken:
             return SHORTEST_SNAPSHOT_SECONDS
-        return seconds_until_snapshot(self.steady_cost, self._mtbf)
+        # Once these workers have outlasted the earlier ones, the failures have become rarer.
+        mtbf = self._mtbf and max(self._mtbf, time.monotonic() - self._began)
+        return seconds_until_snapshot(self.steady_cost, mtbf)
 
 
 class SaveSchedule:

@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 from signal import SIGINT, SIGKILL, SIGUSR1
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -17,6 +18,7 @@ from ckpt.launcher.options import Endpoint, LaunchOptions, NodeRange
 from ckpt.launcher.protocol import AgentStatus, CommandReply, WorkerFailure, WorkerState
 from ckpt.launcher.reporter import JobReporter
 from ckpt.launcher.topology import Topology
+from ckpt.storage.snapshot import SnapshotId
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Kind
@@ -427,3 +429,22 @@ def test_a_replaced_leader_can_send_no_more_commands():
     with pytest.raises(LeadershipLost):
         job.lead(1)
     assert job.commands()[-1] == protocol.ClaimLeadership(leader=2)
+
+
+@pytest.mark.parametrize(
+    ("error", "is_from_memory"),
+    [("", True), ("KeyError: 1", False), ("FloatingPointError: the loss is NaN", False)],
+)
+def test_only_the_scripts_own_error_sends_its_snapshot_through_the_disk(
+    error, is_from_memory, monkeypatch
+):
+    snapshot = SimpleNamespace(id=SnapshotId(9, 1, "token", 2), holders=[1, 2])
+    source = protocol.SnapshotSource(snapshot.id, [])
+    held = SimpleNamespace(newest=snapshot, source=lambda: source, is_on_disk=False)
+    held.flush = lambda _: setattr(held, "is_on_disk", True)
+    monkeypatch.setattr("ckpt.launcher.leader.JobSnapshots", lambda *_: held)
+    job = Job(max_restarts=1)
+    job.at(10, job.agents[2].end_worker, 1 if error else -SIGKILL, error)
+    job.at(20, job.finish)
+    assert job.lead() == 0
+    assert (job.commands(protocol.StartWorkers)[1].snapshot == source) is is_from_memory

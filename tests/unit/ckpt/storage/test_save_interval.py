@@ -1,5 +1,8 @@
 """The intervals that `every="auto"` chooses."""
 
+import time
+from types import SimpleNamespace
+
 import pytest
 
 from ckpt.storage import save_interval
@@ -37,3 +40,11 @@ def test_a_job_that_keeps_failing_takes_more_snapshots_unless_told_their_pace():
     assert pace_after(0.2, known=0.2, mtbf=40) == pytest.approx(4)
     assert pace_after(0.2, known=0.2, mtbf=1e6) == pytest.approx(20)
     assert pace_after(0.2, known=0.2, mtbf=40, every="30s") == 30
+
+
+def test_a_burst_of_failures_is_forgotten_as_the_job_runs_on(monkeypatch):
+    pace = save_interval.SnapshotPace(Interval(), 0.2, 10)
+    pace.record(0.2)
+    later = time.monotonic() + 3600
+    monkeypatch.setattr(save_interval, "time", SimpleNamespace(monotonic=lambda: later))
+    assert pace.seconds_until_next() == pytest.approx(20)
