@@ -45,6 +45,7 @@ _NOT_PRELOADABLE = ("__main__", "resurge.", "ckpt.")
 # Less than these is what loggers and trackers do in the background of a hung job.
 _MIN_BYTES_PER_SECOND = 1 << 20
 _MIN_CORES_OF_CHILDREN = 0.2
+_MIN_CORES_OF_LOOP = 0.05
 
 
 def sample_seconds(hang_timeout: float) -> float:
@@ -62,6 +63,8 @@ class MainThreadSampler:
     def __init__(self) -> None:
         self._status, self._main = own_status_block(), threading.get_ident()
         self._lock, self._pid = threading.Lock(), os.getpid()
+        self._cpu_clock, self._cpu_seconds = time.pthread_getcpuclockid(self._main), 0.0
+        self._busy_calls = 0
         atexit.register(self._stop)
 
     def run(self) -> None:
@@ -94,7 +97,20 @@ class MainThreadSampler:
         stack = [(frame.f_code, frame.f_lasti) for frame in _walk(frames.get(self._main))]
         if stack and _OUR_OWN_WAITS in stack[0][0].co_filename:  # they poll
             return None
-        return stack, _collectives_called()
+        if stack:
+            self._count_busy_call(frames[self._main])
+        return stack, self._busy_calls, _collectives_called()
+
+    def _count_busy_call(self, frame: FrameType) -> None:
+        """Notice a loop that is always caught on its slowest line, since each call is a new frame.
+
+        A loop that only polls, as a loader does for a stuck worker, uses too little CPU to count.
+        """
+        before, self._cpu_seconds = self._cpu_seconds, time.clock_gettime(self._cpu_clock)
+        least = _MIN_CORES_OF_LOOP * sample_seconds(self._status.hang_timeout)
+        if frame.f_trace is None:  # a reference to the frame would keep its tensors alive
+            frame.f_trace = _seen
+            self._busy_calls += self._cpu_seconds - before > least
 
     def _time_imports(self) -> None:
         """Log the --preload that would have spared most of this restart, if there is one."""
@@ -115,6 +131,10 @@ class MainThreadSampler:
                 total,
                 ",".join(slow),
             )
+
+
+def _seen(*_: object) -> None:
+    """Mark a frame as its trace function, which nothing calls unless a debugger is tracing."""
 
 
 def _current_frames() -> dict[int, FrameType]:

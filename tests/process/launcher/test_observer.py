@@ -56,6 +56,7 @@ def test_by_default_a_hang_prints_the_stacks_and_only_warns(script):
 # Each lasts 20 times a step, and 2.5 times the timeout.
 LONG_STRETCHES = {
     "evaluation": "with torch.no_grad(): repeat(lambda: model(torch.ones(999, 4)), 5)",
+    "one slow line": "repeat(lambda: sum(range(10**7)), 5)",
     "evaluation with collectives": "for _ in range(20): time.sleep(0.25); dist.barrier()",
     "evaluation with output": "for n in range(20): time.sleep(0.25); print(n)",
     "compile": "torch.compile(model, backend=lambda g, _: time.sleep(5) or g)(torch.ones(4))",
@@ -76,6 +77,13 @@ def test_a_long_stretch_without_steps_is_no_hang(script, stretch):
     name = script(f"{TRAINING}\ntrain(4, 0.25)\n{LONG_STRETCHES[stretch]}\ntrain(1)")
     done = run(RESURGE, "run", "--hang-timeout=2", "--max-restarts=0", name)
     assert "no progress" not in done.stderr
+
+
+def test_a_loop_that_only_polls_is_a_hang(script):
+    poll = "def poll():\n    time.sleep(0.3)\nwhile True:\n    poll()"
+    name = script(f"{TRAINING}\ntrain(4)\n{poll}")
+    done = run(RESURGE, "run", "--hang-timeout=2", "--max-restarts=0", name, check=False)
+    assert "hangs: poll (script.py" in done.stderr
 
 
 def test_several_optimizers_make_one_step_and_its_time_is_reported(script):
