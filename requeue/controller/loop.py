@@ -1,5 +1,6 @@
 """Runs the controller's main loop. It may die at any moment, since all its work is idempotent."""
 
+import math
 import os
 import queue
 import threading
@@ -53,9 +54,10 @@ _TRANSITIONS = {
 }
 
 
-def pause_after(read_seconds: float, poll_interval: float) -> float:
+def pause_after(read_seconds: float, poll_interval: float, min_job_age: float = 0) -> float:
     """Return the pause between two passes, which grows with the time that Slurm took to answer."""
-    return max(poll_interval, min(read_seconds * (1 / _MAX_BUSY_SHARE - 1), _MAX_PAUSE_SECONDS))
+    longest = min(_MAX_PAUSE_SECONDS, min_job_age / 4 or math.inf)  # or Slurm would forget jobs
+    return max(poll_interval, min(read_seconds * (1 / _MAX_BUSY_SHARE - 1), longest))
 
 
 class Controller:
@@ -113,7 +115,9 @@ class Controller:
 
     @property
     def _pause(self) -> float:
-        return pause_after(self._read_seconds, self._config.controller.poll_interval)
+        return pause_after(
+            self._read_seconds, self._config.controller.poll_interval, self._min_job_age
+        )
 
     def _read_slurm(self) -> tuple[list[Job], Collection[Node]]:
         started = time.monotonic()

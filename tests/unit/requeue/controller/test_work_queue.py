@@ -50,3 +50,4 @@ def test_the_cursor_keeps_the_field_names_of_released_controllers():
 
 def test_the_pause_between_passes_keeps_a_slow_slurmctld_mostly_free():
     assert [pause_after(read, poll_interval=2) for read in (0.05, 3, 40)] == [2, 12, 30]
+    assert pause_after(40, poll_interval=2, min_job_age=20) == 5
