@@ -51,10 +51,16 @@ def nodes_of_this_host(slurm: Slurm) -> list[str]:
     return names or ([short] if short in hosts else [])
 
 
+def read_partitions(slurm: Slurm) -> list[dict[str, str]]:
+    """Return each partition's settings, by the names that scontrol prints."""
+    lines = slurm.run("scontrol", "--all", "--oneliner", "show", "partition").splitlines()
+    return [dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines if "=" in line]
+
+
 def read_preemptibles(slurm: Slurm, settings: SlurmSettings) -> list[Preemptible]:
     """Return the partitions or QOSes that can be preempted, as PreemptType decides."""
     if settings["PreemptType"] == "preempt/partition_prio":
-        return parse_partitions(slurm.run("scontrol", "--all", "--oneliner", "show", "partition"))
+        return preemptible_partitions(read_partitions(slurm))
     if settings["PreemptType"] == "preempt/qos":
         fields = "format=Name,PreemptMode,GraceTime,Preempt"
         listed = slurm.run("sacctmgr", "--noheader", "--parsable2", "show", "qos", fields)
@@ -62,9 +68,8 @@ def read_preemptibles(slurm: Slurm, settings: SlurmSettings) -> list[Preemptible
     return []
 
 
-def parse_partitions(text: str) -> list[Preemptible]:
+def preemptible_partitions(rows: list[dict[str, str]]) -> list[Preemptible]:
     """Return the preemptible partitions: those below the highest PriorityTier."""
-    rows = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in text.splitlines() if "=" in line]
     top = max((int(row["PriorityTier"]) for row in rows), default=0)
     return [
         Preemptible("partition", row["PartitionName"], row["PreemptMode"], int(row["GraceTime"]))

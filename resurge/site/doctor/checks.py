@@ -1,22 +1,32 @@
 """Runs the doctor's checks in order. One that cannot be made does not stop the others."""
 
 import shlex
+import socket
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from resurge.site.daemons import controller_pids
 from resurge.site.doctor import cluster, installation
-from resurge.site.doctor.settings import judge_fragment, judge_grace, judge_settings
+from resurge.site.doctor.rules import Site, judge_site
+from resurge.site.doctor.settings import judge_fragment, judge_grace
 from resurge.site.doctor.verdicts import finding, unchecked
 from resurge.site.install import read_receipt
-from resurge.site.target import HOST_ROOT, current_config, find_target, resurge_command
+from resurge.site.slurm_conf import read_site_conf
+from resurge.site.target import (
+    HOST_ROOT,
+    current_config,
+    find_slurm_conf,
+    find_target,
+    resurge_command,
+)
 from slurm_hooks.core.config import Config, config_path
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.findings import Finding, Verdict
 from slurm_hooks.slurm.client import Slurm, SlurmError, is_paused
-from slurm_hooks.slurm.model import Node
-from slurm_hooks.slurm.settings import read_preemptibles
+from slurm_hooks.slurm.model import Node, SlurmSettings
+from slurm_hooks.slurm.settings import read_partitions, read_preemptibles
 
 
 def check_site() -> Iterator[Finding]:
@@ -37,7 +47,7 @@ def check_site() -> Iterator[Finding]:
         yield unchecked("Slurm", "settings and nodes", error)
         return
     yield from judge_fragment(settings, config_path())
-    yield from judge_settings(settings, config)
+    yield from _guarded("Slurm", "settings", lambda: _check_rules(config, slurm, settings, nodes))
     yield from _guarded(
         "Slurm", "GraceTime", lambda: judge_grace(read_preemptibles(slurm, settings))
     )
@@ -71,6 +81,18 @@ def _check_installation(config: Config) -> Iterator[Finding]:
     yield installation.judge_include(target)
     yield from installation.try_hooks(target)
     yield from installation.check_permissions(target)
+
+
+def _check_rules(
+    config: Config, slurm: Slurm, settings: SlurmSettings, nodes: Collection[Node]
+) -> Iterator[Finding]:
+    site = Site(settings, config, read_partitions(slurm), nodes)
+    if controller_pids(config):
+        site = replace(site, controller_host=socket.gethostname().partition(".")[0])
+    with suppress(ResurgeError):  # Slurm does without that file
+        cgroup_conf = find_slurm_conf(config, HOST_ROOT)[0].with_name("cgroup.conf")
+        site = replace(site, cgroup_conf=read_site_conf(cgroup_conf))
+    return judge_site(site)
 
 
 def _check_names(config: Config, slurm: Slurm, nodes: Collection[Node]) -> Iterator[Finding]:

@@ -8,13 +8,11 @@ from support import CHECKOUT, run
 
 from resurge.site.doctor.cluster import judge_fingerprint
 from resurge.site.doctor.installation import check_files, judge_include, try_hooks
-from resurge.site.doctor.settings import judge_grace, judge_settings
+from resurge.site.doctor.settings import judge_grace
 from resurge.site.files import UNITS, hook_text
 from resurge.site.install import apply_changes, plan_install
 from resurge.site.slurm_conf import read_site_conf
 from resurge.site.target import InstallTarget, locate
-from slurm_hooks.core.config import Config, RecoveryConfig
-from slurm_hooks.slurm.model import SlurmSettings
 from slurm_hooks.slurm.node_fingerprint import NodeFingerprint
 from slurm_hooks.slurm.settings import parse_qos
 
@@ -72,32 +70,6 @@ def test_the_advice_for_an_overridden_include_line_moves_it_to_the_end(target, t
 def test_configless_slurm_needs_an_include_line_without_a_path(target, tmp_path):
     by_path = target(f"SlurmctldParameters=enable_configless\nInclude {tmp_path}/resurge.conf\n")
     assert "does not ship" in judge_include(by_path).reading
-
-
-def test_each_line_that_the_doctor_prints_fixes_its_setting():
-    values = {
-        "MinJobAge": "10 sec",
-        "KillWait": "5 sec",
-        "JobRequeue": "0",
-        "SlurmdTimeout": "0 sec",
-        "RequeueExitHold": "1,75",
-        "PrologEpilogTimeout": "30",
-        "RebootProgram": "(null)",
-        "ResumeTimeout": "60 sec",
-        "PrologFlags": "Alloc,NoHold",
-        "DependencyParameters": "kill_invalid_depend,max_depend_depth=5",
-        "ProctrackType": "proctrack/pgid",
-        "AccountingStorageType": "(null)",
-    }
-
-    def advised_lines(values):
-        settings = SlurmSettings("".join(f"{key:24}= {value}\n" for key, value in values.items()))
-        findings = judge_settings(settings, Config(recovery=RecoveryConfig(reboot=True)))
-        return [found.advice.splitlines()[-1] for found in findings if found.verdict != "healthy"]
-
-    fixed = dict(line.split("=", 1) for line in advised_lines(values))
-    assert (fixed.keys(), advised_lines(fixed)) == (values.keys(), [])
-    assert fixed["DependencyParameters"] == "max_depend_depth=5"
 
 
 def test_a_preemptible_qos_needs_a_grace_time():
