@@ -9,14 +9,14 @@ PYTEST_ARGS = -m pytest --numprocesses=$(WORKERS) --dist=load --maxschedchunk=1
 PYTEST = $(VENV)/bin/python $(PYTEST_ARGS)
 
 .PHONY: demo test test-slow test-fast test-frameworks test-oldest-frameworks test-gpu soak lint
-.PHONY: benchmark setup system
+.PHONY: test-lab benchmark setup system
 
 demo: setup
 	$(VENV)/bin/resurge demo
 
 test: setup $(VENV)/seaweedfs $(VENV)/deepspeed
 	@sh .ci/install-system-packages --tests
-	$(PYTEST) -m 'not (slow or frameworks)'
+	$(PYTEST) -m 'not (slow or frameworks or lab)'
 
 # The tests that cost the most CPU for what they add, such as the demo and a short soak.
 test-slow: setup
@@ -97,6 +97,11 @@ SEED ?= 1
 soak: setup
 	@sh .ci/install-system-packages --tests
 	SOAK_FAULTS=$(FAULTS) SOAK_SEED=$(SEED) $(PYTEST) --numprocesses=0 --capture=no tests/soak
+
+# A cluster of six machines with systemd and cgroups, in namespaces. It needs root.
+test-lab: setup
+	@sh .ci/install-system-packages --lab
+	$(PYTEST) --numprocesses=0 --verbose -m lab tests/lab
 
 # The tests on Slurm, with another release of it, from the Debian suite that has that one.
 DEBIAN_CACHE ?= .debian_cache

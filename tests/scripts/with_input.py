@@ -17,7 +17,7 @@ direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 def step_with_input(*arguments, **options):
     step(*arguments, **options)
-    direct.open(f"http://127.0.0.1:{os.environ['DATA_PORT']}").close()
+    direct.open(os.environ["DATA_URL"]).close()
     data.read_bytes()
     with suppress(FileNotFoundError):
         (data.parents[1] / "leak").unlink()

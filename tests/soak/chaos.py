@@ -4,13 +4,12 @@ import os
 import signal
 import time
 from contextlib import ExitStack, suppress
+from string import digits
 
 import psutil
-from outages import can_lose_mounts, lost_mount
-from services import kill
+from processes import those
 
 from resurge.sandbox.faults import inject, repair
-from resurge.sandbox.layout import NODES
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Kind
 
@@ -43,6 +42,16 @@ HARMLESS = {
 ADMINS_REASON = "the admin's own"
 _HARDWARE = ("xid:94", "xid:48", "xid:119", "lost", "nvlink", "nvswitch", "ib-down", "ecc", "hot")
 _MAX_NODES_OUT = 2
+
+
+def job_processes(site, *names):
+    """Return (node, process) pairs. `names` leave out the number that ends a worker's name."""
+
+    def is_wanted(process):
+        return process.name().rstrip(digits) in names
+
+    on = site.sandbox.machine
+    return [(node, p) for node in site.nodes for p in those(on(node).processes(), is_wanted)]
 
 
 class Chaos:
@@ -82,7 +91,7 @@ class Chaos:
             return None
         for process in self.site.sandbox.machine(node).processes():
             with suppress(psutil.Error):
-                if process.cwd() == str(self.run.folder) and process.name() != "slurmstepd":
+                if process.cwd() == self.run.work_dir and process.name() != "slurmstepd":
                     process.kill()
         return f"on {node}"
 
@@ -114,8 +123,8 @@ class Chaos:
         """Corrupt the newest between two attempts, or a newer one would soon take its place."""
         if not (job := self._await_job()) or self._is_disk_full():
             return None
-        self.site.cluster.shell(f"scancel --signal=USR1 {job.id}", check=False)
-        self.run.wait(lambda: not self.site.job_processes("worker-", "resurge"), "it to exit")
+        self.site.shell(f"scancel --signal=USR1 {job.id} || true")
+        self.run.wait(lambda: not job_processes(self.site, "worker-", "resurge"), "it to exit")
         manifests = self.run.folder.glob("runs/sums/step_*[0-9]/manifest.json")
         valid = [
             path.parent for path in manifests if path.read_text() not in self._corrupt_manifests
@@ -136,15 +145,14 @@ class Chaos:
         return f"step {steps[-1]}: {victim.name} {how}"
 
     def server_outage(self):
-        server = self.site.data_server
-        server.status = self.rng.choice([429, 500, 503])
-        self._blocking_repairs.append(lambda: setattr(server, "status", 200))
-        return f"HTTP {server.status}, {self._sleep_through_outage()}"
+        self.site.set_server_status(status := self.rng.choice([429, 500, 503]))
+        self._blocking_repairs.append(lambda: self.site.set_server_status(200))
+        return f"HTTP {status}, {self._sleep_through_outage()}"
 
     def mount_outage(self):
-        if not can_lose_mounts():
+        if not self.site.can_lose_mounts:
             return None
-        (outage := ExitStack()).enter_context(lost_mount(self.site.data_file.parent))
+        (outage := ExitStack()).enter_context(self.site.lost_data_mount())
         self._blocking_repairs.append(outage.close)
         return f"under the data, {self._sleep_through_outage()}"
 
@@ -153,7 +161,7 @@ class Chaos:
         last = self.run.history.last(Kind.SAVED, Kind.RESTARTED, Kind.INTERRUPTED, Kind.STARTED)
         if not (self.site.has_cgroups and last.kind is Kind.SAVED) or self._is_disk_full():
             return None
-        (trigger := self.site.data_file.parents[1] / "leak").touch()
+        (trigger := self.site.leak_trigger).touch()
         with suppress(ResurgeError):  # the run may be on its way out
             self.run.wait(lambda: not trigger.exists() or self.run.has_finished, "the leak", 20)
         with suppress(FileNotFoundError):
@@ -172,10 +180,9 @@ class Chaos:
         return "checkpoints, record, logs and ledgers"
 
     def kill_redis(self):
-        if self.site.redis.process.poll() is not None:
+        if not self.site.kill_redis():
             return None
-        kill(self.site.redis.process)
-        self._other_repairs.append(self.site.redis.start)
+        self._other_repairs.append(self.site.start_redis)
         return "with all that it held"
 
     def kill_controllers(self):
@@ -188,13 +195,12 @@ class Chaos:
         return " and ".join(victims)
 
     def restart_slurmctld(self):
-        self.site.stop_slurmctld()
-        self.site.start_slurmctld()
+        self.site.restart_slurmctld()
         return "with its state"
 
     def noisy_xid(self):
         fault = self.rng.choice(["xid:13", "xid:31", "xid:43", "xid:45"])
-        return inject(self.site.sandbox, self.rng.choice(NODES), fault)
+        return inject(self.site.sandbox, self.rng.choice(self.site.nodes), fault)
 
     def buggy_job(self):
         return self._side_job(self.buggy, "exit 1")
@@ -266,7 +272,7 @@ class Chaos:
 
     def _await_process(self, name):
         """Pick a process of the job. During a recovery it has only just started."""
-        found = self._await(lambda: self.site.job_processes(name))
+        found = self._await(lambda: job_processes(self.site, name))
         return self.rng.choice(found) if found else (None, None)
 
     def _await_job(self):

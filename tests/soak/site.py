@@ -6,10 +6,8 @@ import shutil
 import sys
 from contextlib import ExitStack
 from pathlib import Path
-from string import digits
 
-from outages import memory_limit, own_memory_cgroup
-from processes import those
+from outages import can_lose_mounts, lost_mount, memory_limit, own_memory_cgroup
 from services import Redis, Site, kill
 from support import SCRIPTS, run
 from web import Endpoint
@@ -20,8 +18,18 @@ from resurge.sandbox.layout import NODES
 from slurm_hooks.core.events import Kind
 
 STEPS = 300
-# A node of the sandbox fails more often in an hour than a real one in its life.
+DISK_SIZE = "48m"
+# A node of the soak fails more often in an hour than a real one in its life.
 _NEVER = 10_000
+SETTINGS = {
+    "controller": {"follow_interval": "20s"},
+    "breaker": {"max_drains": _NEVER, "drains_to_hold_a_job": _NEVER},
+    "recovery": {"max_faults": _NEVER},
+}
+LIST_SHARED_MEMORY = (
+    "find /dev/shm -uid $UID 2>/dev/null || true\n"
+    "awk -v uid=$UID '$8 == uid {print $2}' /proc/sysvipc/shm"
+)
 _CONTROLLERS = ("first", "second")
 # A launcher that is killed before the rendezvous costs this long, by default ten minutes.
 _JOIN = "PET_RDZV_CONF=join_timeout=60"
@@ -36,24 +44,21 @@ class SoakSite(Site):
         super().__init__(cluster)
         cluster.forks_launchers = False  # the faults and the checks look at each node's processes
         self.sandbox, self.slurm, self.disk = cluster.sandbox, cluster.slurm, cluster.work
-        options = f"size=48m,uid={cluster.work.stat().st_uid},mode=755"
+        self.nodes, self.uid, self.home = NODES, self.disk.stat().st_uid, self.disk
+        options = f"size={DISK_SIZE},uid={self.uid},mode=755"
         mount = run("mount", "-t", "tmpfs", "-o", options, "soak", self.disk, check=False)
         self.has_own_disk = mount.returncode == 0
         self._exits = ExitStack()
-        self.data_server = self._exits.enter_context(Endpoint())
-        (data := cluster.top / "input/data").mkdir(parents=True)
-        data.parent.chmod(0o777)
-        self.data_file, self.has_cgroups = data / "shard", bool(own_memory_cgroup())
-        self.data_file.touch()
-        self.variables = f"{_JOIN} {_RETRY} DATA_FILE={self.data_file}"
-        self.variables += f" DATA_PORT={self.data_server.port} {self._limit_memory()}"
+        self._data_server = self._exits.enter_context(Endpoint())
+        self._data, self.leak_trigger = cluster.top / "input/data", cluster.top / "input/leak"
+        self._data.mkdir(parents=True)
+        self._data.parent.chmod(0o777)
+        (self._data / "shard").touch()
+        self.has_cgroups, self.can_lose_mounts = bool(own_memory_cgroup()), can_lose_mounts()
+        self.variables = f"DATA_FILE={self._data}/shard {self._limit_memory()} "
+        self.variables += f"DATA_URL=http://127.0.0.1:{self._data_server.port}"
         self.redis, self.controllers = Redis(self.daemons), {}
-        cluster.configure(
-            redis=self.redis.config | {"lease": "4s"},
-            controller={"follow_interval": "20s"},
-            breaker={"max_drains": _NEVER, "drains_to_hold_a_job": _NEVER},
-            recovery={"max_faults": _NEVER},
-        )
+        cluster.configure(redis=self.redis.config | {"lease": "4s"}, **SETTINGS)
         cluster.kill_daemon("head", "controller")
         for node in NODES:  # an agent looks for Redis when it starts
             self.sandbox.machine(node).restart()
@@ -64,9 +69,7 @@ class SoakSite(Site):
         if not self.has_cgroups:
             return ""
         for node in NODES:
-            members = self._exits.enter_context(
-                memory_limit(_NODES_MEMORY_MIB, self.disk.stat().st_uid)
-            )
+            members = self._exits.enter_context(memory_limit(_NODES_MEMORY_MIB, self.uid))
             (self.cluster.top / f"cgroup-{node}").symlink_to(members)
         prolog = self.cluster.top / "task-prolog"
         prolog.write_text(
@@ -84,14 +87,36 @@ class SoakSite(Site):
     def kill_controller(self, name):
         kill(self.controllers.pop(name))
 
-    def job_processes(self, *names):
-        """Return (node, process) pairs. `names` leave out the number that ends a worker's name."""
+    def kill_redis(self):
+        """Return whether it was running."""
+        if is_running := self.redis.process.poll() is None:
+            kill(self.redis.process)
+        return is_running
 
-        def is_wanted(process):
-            return process.name().rstrip(digits) in names
+    def start_redis(self):
+        self.redis.start()
 
-        on = self.sandbox.machine
-        return [(node, p) for node in NODES for p in those(on(node).processes(), is_wanted)]
+    def restart_slurmctld(self):
+        self.stop_slurmctld()
+        self.start_slurmctld()
+
+    def set_server_status(self, status):
+        self._data_server.status = status
+
+    def lost_data_mount(self):
+        return lost_mount(self._data)
+
+    def shell(self, command):
+        """Type a command as the jobs' owner, and return its output."""
+        return self.cluster.shell(command).stdout
+
+    def has_strays(self):
+        """Return whether a node has a process besides its slurmd and agent, orphans included."""
+        return any(len(self.sandbox.machine(node).processes()) != 2 for node in NODES)
+
+    def shared_memory(self):
+        """Return the shared memory of the jobs' owner alone, since other tests run meanwhile."""
+        return set(self.shell(LIST_SHARED_MEMORY).splitlines())
 
     def keep_logs(self, folder):
         for path in self.cluster.top.rglob("*"):
@@ -113,17 +138,16 @@ class PlainUserRun(ExampleRun):
 
     def __init__(self, site, name, on_poll=lambda: None):
         super().__init__(site.sandbox, site.disk / name, on_poll)
-        self.cluster, self._variables, owner = site.cluster, site.variables, site.disk.stat()
+        self._site, self.work_dir = site, str(site.home / name)  # `folder`, as the job sees it
         (self.folder / "train.py").rename(self.folder / "example.py")
         shutil.copy(SCRIPTS / "with_input.py", self.folder / "train.py")
         for path in (self.folder, *self.folder.iterdir()):
-            os.chown(path, owner.st_uid, -1)
+            os.chown(path, site.uid, -1)
 
     def command(self, *argv):
         words = ["python" if word == sys.executable else word for word in argv]
-        return self.cluster.shell(
-            f"cd {self.folder} && {self._variables} {shlex.join(words)}"
-        ).stdout
+        variables = f"{_JOIN} {_RETRY} {self._site.variables}"
+        return self._site.shell(f"cd {self.work_dir} && {variables} {shlex.join(words)}")
 
     def train(self, step_seconds, *, plain=False):
         options = [f"--steps={STEPS}", f"--step-seconds={step_seconds}", "--save-every=5", "--cpu"]

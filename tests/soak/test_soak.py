@@ -9,17 +9,14 @@ import random
 import shutil
 import time
 from collections import Counter
-from pathlib import Path
 
 import psutil
 import pytest
-from soak.chaos import HARMFUL, HARMLESS, Chaos
+from soak.chaos import HARMFUL, HARMLESS, Chaos, job_processes
 from soak.site import STEPS, PlainUserRun, SoakSite
 from support import PLAIN_USER
-from support import run as run_program
 
 from ckpt.runs.record import RESUBMISSIONS
-from resurge.sandbox.layout import NODES
 from resurge.site.run_watcher import wait_until
 from slurm_hooks.core.config import ControllerConfig
 from slurm_hooks.core.events import Kind
@@ -41,18 +38,23 @@ def site(start_cluster, wheel_bin):
 @pytest.mark.long
 @pytest.mark.slow
 def test_every_promise_holds_through_random_faults(site):
-    memory_before, soak = shared_memory(), Soak(site, random.Random(SEED))
+    assert_promises_hold(site, FAULTS)
+
+
+def assert_promises_hold(site, faults):
+    """Run the soak on a site: a SoakSite, or the lab's."""
+    memory_before, soak = site.shared_memory(), Soak(site, random.Random(SEED), faults)
     reference = PlainUserRun(site, "reference")
     reference.train(step_seconds=0)
     reference.await_event(Kind.FINISHED, timeout=TIMEOUT)
 
     runs = []
-    while soak.counts.total() < FAULTS:
+    while soak.counts.total() < faults:
         runs.append(run := soak.train_through_faults(f"run-{len(runs)}", plain=len(runs) % 3 == 2))
         assert run.weights == reference.weights
         assert_each_attempt_has_one_successor(run, soak.attempts_seen[run.folder])
         assert_every_action_has_a_reason(run)
-        assert {path.lstat().st_uid for path in run.folder.rglob("*")} == {PLAIN_USER.pw_uid}
+        assert {path.lstat().st_uid for path in run.folder.rglob("*")} == {site.uid}
         assert_no_partial_checkpoint(run)
         shutil.rmtree(run.folder / "runs")  # the disk is small, so that it is quick to fill
 
@@ -65,16 +67,16 @@ def test_every_promise_holds_through_random_faults(site):
         assert not side.history.all(*RESUBMISSIONS)
     for side in soak.chaos.buggy:
         assert_resubmitted_only_for_a_late_fault(side, soak.chaos.broken)
-    wait_until(lambda: not strays(site), "stray processes to end", 30)
-    wait_until(lambda: shared_memory() <= memory_before, "shared memory to go", 30)
+    wait_until(lambda: not site.has_strays(), "stray processes to end", 30)
+    wait_until(lambda: site.shared_memory() <= memory_before, "shared memory to go", 30)
     soak.print_summary(runs)
 
 
 class Soak:
     """Draws faults and injects them in bursts, and checks the cluster meanwhile."""
 
-    def __init__(self, site, rng):
-        self.site, self.rng = site, rng
+    def __init__(self, site, rng, faults):
+        self.site, self.rng, self._faults = site, rng, faults
         self.chaos = Chaos(site, random.Random(rng.random()))
         self.counts, self.overlaps, self.attempts_seen = Counter(), 0, {}
         self._deck, self._start, self._last_check = [], time.time(), 0
@@ -83,7 +85,7 @@ class Soak:
         run = self.chaos.run = PlainUserRun(self.site, name, self._check_the_cluster)
         run.train(step_seconds=0.15, plain=plain)
         self._await_progress(run)
-        while not run.has_finished and self.counts.total() < FAULTS:
+        while not run.has_finished and self.counts.total() < self._faults:
             self._inject_burst(run)
         run.await_event(Kind.FINISHED, timeout=TIMEOUT)
         run.wait(lambda: self.site.slurm.job(run.history.jobs[-1]).ended, "its job's end")
@@ -91,7 +93,8 @@ class Soak:
 
     def _inject_burst(self, run):
         was_stable, began, kinds = self._is_stable(run), time.time(), []
-        for _ in range(min(self.rng.choice([1, 1, 1, 2, 2, 3]), FAULTS - self.counts.total())):
+        left = self._faults - self.counts.total()
+        for _ in range(min(self.rng.choice([1, 1, 1, 2, 2, 3]), left)):
             kind, pause = self._draw(), self.rng.uniform(0, 3)
             is_recovering = bool(HARMFUL.keys() & kinds) and not has_progressed(run, began)
             if description := getattr(self.chaos, kind)():
@@ -133,11 +136,11 @@ class Soak:
         assert {node.name for node in nodes if node.drained_by_resurge} <= self.chaos.faulty_nodes
         jobs = [job for job in self.site.slurm.jobs() if job.name == "sums" and job.running]
         assert len(jobs) <= 1
-        ours = {job.attempt for job in jobs if Path(job.work_dir) == run.folder}
+        ours = {job.attempt for job in jobs if job.work_dir == run.work_dir}
         self.attempts_seen.setdefault(run.folder, set()).update(ours)
-        for _, worker in self.site.job_processes("worker-"):
+        for _, worker in job_processes(self.site, "worker-"):
             try:
-                assert worker.uids().real == PLAIN_USER.pw_uid
+                assert worker.uids().real == self.site.uid
                 assert "ADMIN_SECRET" not in worker.environ()
             except psutil.Error:
                 pass
@@ -187,16 +190,3 @@ def assert_no_partial_checkpoint(run):
     saves = [path for path in run.folder.glob("runs/sums/step_*") if ".damaged" not in path.name]
     assert len(saves) <= 3
     assert all((path / "manifest.json").exists() for path in saves)
-
-
-def strays(site):
-    """Return whether a node has a process besides its slurmd and its agent, orphans included."""
-    return any(len(site.sandbox.machine(node).processes()) != 2 for node in NODES)
-
-
-def shared_memory():
-    """Return the shared memory of the jobs' owner alone, since other tests run meanwhile."""
-    uid = PLAIN_USER.pw_uid
-    files = run_program("find", "/dev/shm", "-uid", uid, check=False).stdout.splitlines()
-    segments = map(str.split, Path("/proc/sysvipc/shm").read_text().splitlines()[1:])
-    return {*files, *(segment[1] for segment in segments if segment[7] == str(uid))}
