@@ -1,5 +1,6 @@
 """Fixtures for the lab. Each test's logs stay in the cache, under logs/."""
 
+import re
 import shutil
 import tempfile
 from contextlib import ExitStack
@@ -35,7 +36,7 @@ def boot(request, software):
 
         def boot(software=software, **options):
             lab = stack.enter_context(Lab(software, **options))
-            stack.callback(lab.keep_logs, image.CACHE / "logs" / request.node.name)
+            stack.callback(lab.keep_logs, image.CACHE / "logs" / re.sub(r"\W+", "_", request.node.name))
             return lab
 
         yield boot

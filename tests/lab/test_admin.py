@@ -73,7 +73,7 @@ def test_an_upgrade_keeps_a_running_job_and_a_drained_node(boot, build, software
 
     repair(lab, "gpu4")  # the new agent returns what the old one has drained
     lab.await_idle("gpu4")
-    inject(lab, run.job.hosts[-1], "xid:48")  # and the new controller resubmits the old job
+    inject(lab, run.job.hosts[-1], "xid:95")  # and the new controller resubmits the old job
     run.await_event(Kind.TRAINING, run.await_event(Kind.RESUBMITTED).time, timeout=300)
     run.finish()
     assert_no_step_lost(run.steps)

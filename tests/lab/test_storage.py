@@ -24,7 +24,7 @@ exec chroot root qemu-system-x86_64 -accel tcg -cpu max -m 1G -nic none -display
 
 
 def copy_tests(folder):
-    shutil.copytree(CHECKOUT / "tests", folder / "tests")
+    shutil.copytree(CHECKOUT / "tests", folder / "tests", symlinks=True)
     shutil.copy(CHECKOUT / "pyproject.toml", folder)
 
 

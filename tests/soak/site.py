@@ -151,7 +151,7 @@ class PlainUserRun(ExampleRun):
 
     def train(self, step_seconds, *, plain=False):
         options = [f"--steps={STEPS}", f"--step-seconds={step_seconds}", "--save-every=5", "--cpu"]
-        self.sbatch("train.sbatch", *options, plain=plain)
+        self.sbatch("--mem=2G", "train.sbatch", *options, plain=plain)
 
     @property
     def record(self):
