@@ -9,6 +9,7 @@ from requeue.controller.work_queue import ControllerCursor
 from requeue.ledger.leader_election import LeaderElection
 from requeue.ledger.ledger import Ledger, ledger_path
 from resurge.site.daemons import controller_pids, node_config, start_command
+from resurge.site.doctor.rules import judge_redis_version
 from resurge.site.doctor.verdicts import finding, unchecked
 from resurge.site.install import enable_controller_command
 from resurge.site.target import resurge_command
@@ -119,6 +120,8 @@ def _judge_redis(election: LeaderElection) -> Iterator[Finding]:
     error = election.redis.last_error
     advice = "Start it, or fix redis.url and redis.password_file."
     yield finding("Redis", "server", error or "answers", not error, advice, Verdict.WARNING)
+    if not error and (server := election.redis.call(lambda client: client.info("server"))):
+        yield judge_redis_version(str(server.get("redis_version", "")))
     if not error and election.redis.allows_anonymous():
         advice = "Set requirepass in redis.conf, and put that password in redis.password_file."
         yield finding("Redis", "password", "any user can write to it", False, advice)

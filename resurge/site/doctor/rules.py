@@ -1,6 +1,7 @@
-"""The table of Slurm's settings that bear on recovery. Each rule is a pure function of a Site."""
+"""The table of the site's settings that bear on recovery. Each rule is a pure function."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ _MIN_REBOOT_SECONDS = 600
 _MAX_SLURMD_TIMEOUT = 300
 _DEFAULT_MAX_BATCH_REQUEUE = 5
 _SUSPEND_EXC_STATES_VERSION = (23, 2)
+_OLDEST_REDIS = 5
+_JSON_OBJECT = re.compile(r"\s*\{.*\}\s*")
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,14 @@ def judge_site(site: Site) -> Iterator[Finding]:
     """Apply every rule."""
     for rule in _RULES:
         yield from rule(site)
+
+
+def judge_redis_version(version: str) -> Finding:
+    """Check that Redis has streams."""
+    major = version.partition(".")[0]
+    is_ok = not major.isdecimal() or int(major) >= _OLDEST_REDIS
+    advice = f"It has no streams, so nodes' events are lost. Upgrade it to {_OLDEST_REDIS}.0 or later."
+    return finding("Redis", "version", version or "unknown", is_ok, advice)
 
 
 def _judge(
@@ -151,14 +162,23 @@ def _alloc_nodes(site: Site) -> Iterator[Finding]:
         yield finding("Slurm", f"AllocNodes of {name}", reading, is_ok, advice, Verdict.WARNING)
 
 
-def _json_comments(site: Site) -> Iterator[Finding]:
-    if names := [node.name for node in site.nodes if node.comment.lstrip().startswith("{")]:
+def _rate_limit(site: Site) -> Iterator[Finding]:
+    if site.has("SlurmctldParameters", "rl_enable"):
+        is_ok = site.config.controller.enabled
+        reading = "the controller retries for a day" if is_ok else "is set, and no controller is enabled"
         advice = (
-            "Another program, such as Slinky's operator, seems to own this field. Resurge appends "
-            "to it during a drain, and that program may then overwrite it. Keep node.state_dir on "
-            "storage that outlives the node, so that its count of faults survives."
+            "Many jobs of one user that are preempted at once may be killed before they can "
+            "resubmit themselves. Run a controller, and set controller.enabled."
         )
-        yield finding(format_host_list(names), "Comment", "is JSON", False, advice, Verdict.WARNING)
+        name = "SlurmctldParameters=rl_enable"
+        yield finding("Slurm", name, reading, is_ok, advice, Verdict.WARNING)
+
+
+def _json_comments(site: Site) -> Iterator[Finding]:
+    """Another program owns such a Comment, so the node alone keeps its drain record."""
+    if names := [node.name for node in site.nodes if _JSON_OBJECT.fullmatch(node.comment)]:
+        reading = "is JSON and is left alone, so node.state_dir must outlive a reboot"
+        yield finding(format_host_list(names), "Comment", reading, True, "")
 
 
 def _suspends_idle_nodes(site: Site) -> bool:
@@ -214,7 +234,7 @@ _RULES: tuple[Rule, ...] = (
     ),
     _without("DependencyParameters", "kill_invalid_depend", _LOST_DEPENDANTS),
     _without("SchedulerParameters", "kill_invalid_depend", _LOST_DEPENDANTS),
-    _tolerated("SlurmctldParameters", "rl_enable", "a job retries its calls until it is killed"),
+    _rate_limit,
     _tolerated("SlurmctldParameters", "enable_configless", "each host uses its own slurm.conf"),
     _tolerated("PrivateData", "nodes", "users' reports and controllers leave out the nodes"),
     _value(
@@ -256,7 +276,7 @@ _RULES: tuple[Rule, ...] = (
     ),
     _when(
         lambda site: site.settings["ConstrainDevices"] == "yes",
-        _tolerated("PrologFlags", "RunInJob", "hooks see only a job's GPUs; the agent counts them"),
+        _tolerated("PrologFlags", "RunInJob", "the agent counts the GPUs; no DCGM after a failure"),
     ),
     # Drained nodes
     _when(

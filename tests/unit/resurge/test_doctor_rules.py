@@ -2,7 +2,7 @@
 
 import pytest
 
-from resurge.site.doctor.rules import Site, judge_site
+from resurge.site.doctor.rules import Site, judge_redis_version, judge_site
 from resurge.site.slurm_conf import SiteConf
 from slurm_hooks.core.config import Config, ControllerConfig, RecoveryConfig
 from slurm_hooks.slurm.model import Node, SlurmSettings
@@ -62,7 +62,6 @@ def test_each_line_that_the_doctor_prints_fixes_its_setting():
     ("key", "flag"),
     [
         ("PrologFlags", "RunInJob"),
-        ("SlurmctldParameters", "rl_enable"),
         ("SlurmctldParameters", "enable_configless"),
         ("LaunchParameters", "use_interactive_step"),
         ("PrivateData", "nodes"),
@@ -72,6 +71,12 @@ def test_a_setting_that_resurge_copes_with_is_named_and_raises_no_warning(key, f
     values = {key: f"other,{flag}", "ConstrainDevices": "yes"}
     assert judge(values).keys() - judge({}).keys() == {f"{key}={flag}"}
     assert problems(values) == {}
+
+
+def test_rate_limits_call_for_a_controller():
+    values = {"SlurmctldParameters": "rl_enable,rl_bucket_size=30"}
+    assert "controller.enabled" in problems(values)["SlurmctldParameters=rl_enable"]
+    assert problems(values, Config(controller=ControllerConfig(enabled=True))) == {}
 
 
 def test_hooks_in_the_job_matter_only_where_devices_are_constrained():
@@ -122,8 +127,13 @@ def test_the_controllers_host_must_be_allowed_to_submit(host, managed, expected)
     assert [*problems({}, config, partitions=partitions, controller_host=host).values()] == expected
 
 
+def test_redis_must_have_streams():
+    versions = "4.0.14", "5.0.0", "10.1.0", ""
+    assert [judge_redis_version(v).is_fault for v in versions] == [True, False, False, False]
+
+
 def test_nodes_whose_comment_is_json_are_named():
-    comments = {"n1": '{"podName": "a"}', "n2": '{"podName": "b"} [resurge]', "n3": "rack 4"}
+    comments = {"n1": '{"podName": "a"}', "n2": '{"podName": "b"}', "n3": "rack 4"}
     nodes = [Node(name, frozenset(), comment=comment) for name, comment in comments.items()]
     found = judge({}, nodes=nodes)["Comment"]
-    assert (found.subject, found.verdict) == ("n[1-2]", "warning")
+    assert (found.subject, found.verdict) == ("n[1-2]", "healthy")
