@@ -20,6 +20,7 @@ from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.node.breaker import breaker_refusal
+from slurm_hooks.node.drain_record import is_json_object
 from slurm_hooks.node.drill import DRILL
 from slurm_hooks.slurm.client import Slurm, SlurmError, is_paused
 from slurm_hooks.slurm.model import DrainRecord, Job, Node
@@ -50,6 +51,8 @@ def drill_refusal(
         return f"the job needs a second idle node in {partition} to restart on; try later"
     if node.is_on_probation(now):
         return f"{name} is on probation after a real fault; choose another node"
+    if is_json_object(node.comment):
+        return f"another program keeps JSON in the Comment of {name}, which the drill must mark"
     refusal = breaker_refusal(node, nodes, config.breaker, now)
     return refusal and f"the breaker would refuse the drain, since {refusal}; try later"
 

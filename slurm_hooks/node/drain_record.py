@@ -61,7 +61,7 @@ def write_record(
     # In an order that never leaves a copy of a record that Slurm has not taken, or has dropped
     if not record:
         _write_copy(config, None)
-    if not _is_json(node.comment):
+    if not is_json_object(node.comment):
         slurm.set_drain_record(node, record, **changes)
     elif changes:
         slurm.update_node(node.name, **changes)
@@ -73,7 +73,7 @@ def restore_record(slurm: Slurm, config: NodeConfig, node: Node) -> None:
     """Put the record back in the place that lacks it. The caller holds the state's lock."""
     record = node.drain_record
     if isinstance(node, _NodeWithCopy):
-        if not _is_json(node.comment):
+        if not is_json_object(node.comment):
             slurm.set_drain_record(node, record)
     # `resurge drill` removes its record from the Comment alone.
     elif record.drained_at and not record.drill_until and record != read_copy(config):
@@ -105,7 +105,7 @@ def _copy_file(config: NodeConfig) -> Path:
     return config.path(config.state_dir) / "drain-record.json"
 
 
-def _is_json(comment: str) -> bool:
+def is_json_object(comment: str) -> bool:
     """Slinky's operator keeps an object there, and overwrites a Comment that does not parse."""
     with suppress(ValueError):
         return isinstance(json.loads(comment), dict)

@@ -36,7 +36,9 @@ def boot(request, software):
 
         def boot(software=software, **options):
             lab = stack.enter_context(Lab(software, **options))
-            stack.callback(lab.keep_logs, image.CACHE / "logs" / re.sub(r"\W+", "_", request.node.name))
+            stack.callback(
+                lab.keep_logs, image.CACHE / "logs" / re.sub(r"\W+", "_", request.node.name)
+            )
             return lab
 
         yield boot

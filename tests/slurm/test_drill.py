@@ -33,11 +33,13 @@ def test_a_drill_is_timed_and_leaves_no_trace_even_where_resurge_only_observes(c
     assert "XID 48" in cluster.on_node("n2", "resurge check").stdout
 
 
-def test_a_drill_refuses_a_node_that_is_drained_unknown_or_without_an_agent(cluster):
+def test_a_drill_refuses_a_node_that_is_drained_unknown_foreign_or_without_an_agent(cluster):
     cluster.slurm.update_node("n2", Comment="rack 4")
     cluster.slurm.update_node("n1", State="DRAIN", Reason="the admin's")
     assert_one_line_error(cluster.shell("resurge drill n1", check=False), "idle node", "n2")
     assert_one_line_error(cluster.shell("resurge drill n9", check=False), "no node", "n9")
+    cluster.slurm.update_node("n3", Comment='{"podName":"a"}')
+    assert_one_line_error(cluster.shell("resurge drill n3", check=False), "JSON", "n3")
 
     cluster.kill_daemon("n2", "agent")
     failed = cluster.shell("resurge drill n2", check=False)

@@ -1,7 +1,6 @@
 """The table of the site's settings that bear on recovery. Each rule is a pure function."""
 
 import math
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import EXIT_INTERRUPTED
 from slurm_hooks.core.findings import Finding, Verdict
 from slurm_hooks.core.hostlist import expand, expand_ranges, format_host_list
+from slurm_hooks.node.drain_record import is_json_object
 from slurm_hooks.node.hooks import HOOK_TIMEOUTS
 from slurm_hooks.slurm.model import Node, SlurmSettings
 from slurm_hooks.slurm.settings import parse_version
@@ -22,7 +22,6 @@ _MAX_SLURMD_TIMEOUT = 300
 _DEFAULT_MAX_BATCH_REQUEUE = 5
 _SUSPEND_EXC_STATES_VERSION = (23, 2)
 _OLDEST_REDIS = 5
-_JSON_OBJECT = re.compile(r"\s*\{.*\}\s*")
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,9 @@ def judge_redis_version(version: str) -> Finding:
     """Check that Redis has streams."""
     major = version.partition(".")[0]
     is_ok = not major.isdecimal() or int(major) >= _OLDEST_REDIS
-    advice = f"It has no streams, so nodes' events are lost. Upgrade it to {_OLDEST_REDIS}.0 or later."
+    advice = (
+        f"It has no streams, so nodes' events are lost. Upgrade it to {_OLDEST_REDIS}.0 or later."
+    )
     return finding("Redis", "version", version or "unknown", is_ok, advice)
 
 
@@ -165,7 +166,9 @@ def _alloc_nodes(site: Site) -> Iterator[Finding]:
 def _rate_limit(site: Site) -> Iterator[Finding]:
     if site.has("SlurmctldParameters", "rl_enable"):
         is_ok = site.config.controller.enabled
-        reading = "the controller retries for a day" if is_ok else "is set, and no controller is enabled"
+        reading = (
+            "the controller retries for a day" if is_ok else "is set, and no controller is enabled"
+        )
         advice = (
             "Many jobs of one user that are preempted at once may be killed before they can "
             "resubmit themselves. Run a controller, and set controller.enabled."
@@ -176,7 +179,7 @@ def _rate_limit(site: Site) -> Iterator[Finding]:
 
 def _json_comments(site: Site) -> Iterator[Finding]:
     """Another program owns such a Comment, so the node alone keeps its drain record."""
-    if names := [node.name for node in site.nodes if _JSON_OBJECT.fullmatch(node.comment)]:
+    if names := [node.name for node in site.nodes if is_json_object(node.comment)]:
         reading = "is JSON and is left alone, so node.state_dir must outlive a reboot"
         yield finding(format_host_list(names), "Comment", reading, True, "")
 
