@@ -1,5 +1,6 @@
 """The soak of tests/soak, with Slurm's own cgroups, systemd, and machines that lose power."""
 
+import json
 import os
 import shutil
 from contextlib import contextmanager
@@ -113,3 +114,10 @@ class LabSite:
 
 def test_every_promise_holds_through_random_faults(boot):
     assert_promises_hold(LabSite(boot(shared_size=DISK_SIZE)), FAULTS)
+
+
+def test_the_doctor_passes_redis_and_a_standby(boot):
+    LabSite(lab := boot())
+    rows = json.loads(lab.login.run("resurge doctor --json").stdout)["checks"]
+    redis = {row["check"]: row["verdict"] for row in rows if row["subject"] == "Redis"}
+    assert redis == {"server": "healthy", "version": "healthy"}

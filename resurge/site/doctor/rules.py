@@ -1,6 +1,7 @@
 """The table of the site's settings that bear on recovery. Each rule is a pure function."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,7 +22,7 @@ _MIN_REBOOT_SECONDS = 600
 _MAX_SLURMD_TIMEOUT = 300
 _DEFAULT_MAX_BATCH_REQUEUE = 5
 _SUSPEND_EXC_STATES_VERSION = (23, 2)
-_OLDEST_REDIS = 5
+_OLDEST_REDIS = (6, 2)
 
 
 @dataclass(frozen=True)
@@ -51,13 +52,11 @@ def judge_site(site: Site) -> Iterator[Finding]:
 
 
 def judge_redis_version(version: str) -> Finding:
-    """Check that Redis has streams."""
-    major = version.partition(".")[0]
-    is_ok = not major.isdecimal() or int(major) >= _OLDEST_REDIS
-    advice = (
-        f"It has no streams, so nodes' events are lost. Upgrade it to {_OLDEST_REDIS}.0 or later."
-    )
-    return finding("Redis", "version", version or "unknown", is_ok, advice)
+    """Check that Redis is of a supported release, if it tells its own."""
+    release = tuple(map(int, re.findall(r"\d+", version)))
+    is_ok = not release or release >= _OLDEST_REDIS
+    advice = "Upgrade it to {}.{} or later.".format(*_OLDEST_REDIS)
+    return finding("Redis", "version", version or "unknown", is_ok, advice, Verdict.WARNING)
 
 
 def _judge(

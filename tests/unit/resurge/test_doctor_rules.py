@@ -127,9 +127,12 @@ def test_the_controllers_host_must_be_allowed_to_submit(host, managed, expected)
     assert [*problems({}, config, partitions=partitions, controller_host=host).values()] == expected
 
 
-def test_redis_must_have_streams():
-    versions = "4.0.14", "5.0.0", "10.1.0", ""
-    assert [judge_redis_version(v).is_fault for v in versions] == [True, False, False, False]
+@pytest.mark.parametrize(
+    ("version", "verdict"),
+    [("6.0.16", "warning"), ("6.2.0", "healthy"), ("10.0.1", "healthy"), ("", "healthy")],
+)
+def test_an_old_redis_gets_a_warning(version, verdict):
+    assert judge_redis_version(version).verdict == verdict
 
 
 def test_nodes_whose_comment_is_json_are_named():
