@@ -50,7 +50,8 @@ def assert_promises_hold(site, faults):
 
     runs = []
     while soak.counts.total() < faults:
-        runs.append(run := soak.train_through_faults(f"run-{len(runs)}", plain=len(runs) % 3 == 2))
+        options = {"plain": len(runs) % 3 == 2, "has_spare": len(runs) % 4 == 3}
+        runs.append(run := soak.train_through_faults(f"run-{len(runs)}", **options))
         assert run.weights == reference.weights
         assert_each_attempt_has_one_successor(run, soak.attempts_seen[run.folder])
         assert_every_action_has_a_reason(run)
@@ -81,17 +82,17 @@ class Soak:
         self.counts, self.overlaps, self.attempts_seen = Counter(), 0, {}
         self._deck, self._start, self._last_check = [], time.time(), 0
 
-    def train_through_faults(self, name, plain):
+    def train_through_faults(self, name, plain, has_spare):
         run = self.chaos.run = PlainUserRun(self.site, name, self._check_the_cluster)
-        run.train(step_seconds=0.15, plain=plain)
+        run.train(step_seconds=0.15, plain=plain, has_spare=has_spare)
         self._await_progress(run)
         while not run.has_finished and self.counts.total() < self._faults:
-            self._inject_burst(run)
+            self._inject_burst(run, has_spare)
         run.await_event(Kind.FINISHED, timeout=TIMEOUT)
         run.wait(lambda: self.site.slurm.job(run.history.jobs[-1]).ended, "its job's end")
         return run
 
-    def _inject_burst(self, run):
+    def _inject_burst(self, run, has_spare):
         was_stable, began, kinds = self._is_stable(run), time.time(), []
         left = self._faults - self.counts.total()
         for _ in range(min(self.rng.choice([1, 1, 1, 2, 2, 3]), left)):
@@ -104,7 +105,7 @@ class Soak:
                 kinds.append(kind)
                 time.sleep(pause)  # no wait for anything: it decides what the next fault meets
         self.chaos.repair_blocking()
-        if self.rng.random() < 0.3:
+        if self.rng.random() < 0.3 or has_spare:  # its next job needs three nodes
             self.chaos.repair_all()
         self._await_progress(run)
         self.chaos.repair_all()
