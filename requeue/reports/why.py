@@ -106,6 +106,7 @@ def _node_trail(slurm: Slurm, ledger: Ledger | None, config: NodeConfig, name: s
         runbook = runbook_for_fault(drain.cause, node.fault)
         return EventTrail(subject, "drained", drain.cause, node.fault + tried, events, runbook)
     state, reason = "in service", "Resurge knows of no fault"
+    verdicts = [e for e in events if e.kind in (Kind.OBSERVED, Kind.DRAINED, Kind.RETURNED)]
     if is_unconfirmed(node):
         state, reason = "out of service", f"the breaker has yet to confirm it; {node.reason}"
     elif node.reason:
@@ -113,6 +114,8 @@ def _node_trail(slurm: Slurm, ledger: Ledger | None, config: NodeConfig, name: s
     elif node.is_on_probation(time.time()):
         hours = (drain.probation_ends - time.time()) / 3600
         reason = f"on probation for {hours:.0f} h more; faults in a row: {drain.faults}"
+    elif verdicts and verdicts[-1].kind is Kind.OBSERVED:
+        reason = f"last observed: {verdicts[-1].reason}"
     return EventTrail(subject, state, None, reason, events, runbook_for_node(events))
 
 

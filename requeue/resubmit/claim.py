@@ -31,15 +31,15 @@ def claim(directory: Path, *, wait: bool = True) -> Iterator[Path]:
     for number in itertools.count():
         path = directory / f"claim-{number}"
         try:
-            with path.open("x") as file:
-                file.write(f"{socket.gethostname()} {os.getpid()}\n")
+            path.touch(exist_ok=False)
             break
         except FileExistsError:
             while _is_held(path):
                 if not wait:
                     raise Busy("another process is resubmitting it") from None
                 time.sleep(0.1)
-    try:
+    try:  # a claim that a full disk has left empty is given up too
+        path.write_text(f"{socket.gethostname()} {os.getpid()}\n")
         yield path
     finally:
         os.utime(path, (0, 0))

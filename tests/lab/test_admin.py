@@ -62,7 +62,7 @@ def test_an_upgrade_keeps_a_running_job_and_a_drained_node(boot, build, software
 
     wheel = shutil.copy(next(software.glob("opt/wheel/*.whl")), lab.scratch).rpartition("/")[2]
     lab.on_each(
-        f"/opt/resurge/bin/pip install --no-index --force-reinstall --no-deps /scratch/{wheel}\n"
+        f"/opt/resurge/bin/pip install --no-index --upgrade --no-deps /scratch/{wheel}\n"
         "resurge install --yes\n"
         "systemctl daemon-reload && systemctl try-restart resurge-agent resurge-controller"
     )

@@ -57,7 +57,6 @@ def test_a_node_that_only_observes_logs_its_fault_and_stays_in_service(lab, obse
     assert not lab.slurm.node("gpu2").out_of_service
 
 
-@pytest.mark.xfail(strict=True, reason="it says that Resurge knows of no fault")
 def test_the_summary_of_why_names_an_observed_fault(observing_node):
     assert "XID 79" in why(observing_node, "gpu2")["reason"]
 

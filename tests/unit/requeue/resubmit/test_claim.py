@@ -1,5 +1,6 @@
 """The claim that lets one process at a time resubmit an attempt."""
 
+import errno
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -35,3 +36,14 @@ def test_a_claim_holds_however_far_this_hosts_clock_is_from_the_file_servers(tmp
     monkeypatch.setattr(time, "time", lambda: ahead)
     with pytest.raises(Busy), claim(tmp_path, wait=False):
         pass
+
+
+def test_a_claim_that_cannot_be_written_holds_nobody_up(tmp_path, monkeypatch):
+    def full_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(type(tmp_path), "write_text", full_disk)
+        claim(tmp_path).__enter__()
+    with claim(tmp_path, wait=False) as claimed:
+        assert claimed.name == "claim-1"
