@@ -133,19 +133,23 @@ def measure_work_redone() -> None:
 
 
 def measure_peer_copies() -> None:
-    """Compare steps that keep both cores busy, with a snapshot every 5 s, with and without."""
-    rates, memory = {}, 0
+    """Measure the launchers' memory and CPU time, which on a CPU they take from training."""
     for rate in ("0", "2"):
         commands = with_a_spare(f"--peer-copy-rate={rate}", every="1h", snapshot_every="5s")
         with job(*commands) as running:
             time.sleep(15)
-            first = running.steps()[-1]
+            before = _cpu_seconds(running)
             time.sleep(40)
-            last = running.steps()[-1]
-            rates[rate] = (last.number - first.number) / (last.time - first.time)
-            memory = _snapshot_bytes(running.processes[0])
-        print(f"at {rate} GB/s, a launcher holds {memory / SHARE:.2f} times its rank's share")
-    print(f"with a snapshot every 5 s, copies cost {1 - rates['2'] / rates['0']:.1%} of the steps")
+            share = (_cpu_seconds(running) - before) / 40 / psutil.cpu_count()
+            memory = _snapshot_bytes(running.processes[0]) / SHARE
+        print(
+            f"at {rate} GB/s, with a snapshot every 5 s, the launchers take {share:.1%} of the "
+            f"cores, and each holds {memory:.2f} times its rank's share"
+        )
+
+
+def _cpu_seconds(running: Job) -> float:
+    return sum(sum(launcher.cpu_times()[:2]) for launcher in running.processes)
 
 
 def _snapshot_bytes(launcher: psutil.Process) -> int:

@@ -9,6 +9,7 @@ import gc
 import os
 import re
 import statistics
+import sys
 import tempfile
 import time
 import tracemalloc
@@ -107,6 +108,7 @@ def run_store(endpoint: Endpoint, listener: int) -> None:
 
 def measure_vote(ranks: int) -> tuple[float, float]:
     """Return the seconds until every rank knows the decision, and the store's CPU seconds."""
+    sys.setswitchinterval(100)  # or thousands of threads would keep waking to ask for the GIL
     endpoint, listener = Address("127.0.0.1", is_exclusive=True).listen()
     if not (store_pid := os.fork()):
         run_store(endpoint, listener.fileno())
