@@ -141,6 +141,7 @@ def in_new_process(work: Any, ranks: int) -> Any:
 
 def main() -> None:
     raise_open_file_limit()
+    os.environ["RES_OPTIONS"] = "attempts:0"  # or torch asks DNS about each connection's address
     print(" ranks  restore reads  its peak memory   a vote  the store's CPU")
     for ranks in SIZES:
         read, peak = in_new_process(measure_restore, ranks)

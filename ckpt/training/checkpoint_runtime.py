@@ -13,6 +13,7 @@ from ckpt.diagnosis.classify import cause_to_propagate, classify
 from ckpt.ipc import WorkerActivity
 from ckpt.runs import identity
 from ckpt.storage import save_interval
+from ckpt.storage.commit import await_deletions
 from ckpt.storage.directory import Manifest
 from ckpt.storage.save_interval import Interval, SaveKind, SaveSchedule, SnapshotPace
 from ckpt.training.checkpoint_directory import CheckpointDirectory, DiskFull
@@ -176,6 +177,7 @@ class CheckpointRuntime(RankRuntime):
         if self.state is not RankState.CLOSED:
             with self.heartbeat.during(phase):
                 self.directory.await_mirror()
+                await_deletions()
         self.retries.raise_if_failed(self.step)
 
     def save_final(self) -> None:
