@@ -151,7 +151,7 @@ def test_a_lost_nodes_shard_comes_from_its_partner(nodes, flags, count, ranks_af
 
 def test_a_node_that_is_lost_during_a_copy_leaves_the_copy_before(nodes):
     first, second, spare = nodes(3, "--nnodes=2", "--spares=1", "--peer-copy-rate=0.005")
-    await_steps(2, 4)  # each of them waits for a copy, which takes most of a second
+    await_steps(2, 5)  # each of them waits for a copy, which takes most of a second
     second.kill()
     await_log(" from memory")
     finish(first, spare)
