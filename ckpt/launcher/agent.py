@@ -68,8 +68,7 @@ class LauncherAgent:
         self._attempt = current_attempt()
         self._start: protocol.StartWorkers | None = None  # of the current generation
         self._started_at = 0.0
-        self._assignments: list[protocol.RankAssignment] = []
-        self._is_needed = False  # it has workers, or holds their snapshot
+        self._is_needed = False  # it has ranks in the current generation
         self._workers_store: object = None
         self._leader: Future[None] | None = None
         self._step_canceller: JobReporter | None = None  # set if srun would not end by itself
@@ -163,10 +162,10 @@ class LauncherAgent:
         return None
 
     def _start_workers(self, number: int, start: protocol.StartWorkers) -> None:
+        earlier = self._start.assignments if self._start else []
         self._start, self._started_at = start, self._clock()
         self._attempt = start.attempt or self._attempt
         assignment = next((a for a in start.assignments if a.agent_id == self._status.id), None)
-        earlier, self._assignments = self._assignments, start.assignments
         self._is_needed = assignment is not None
         self._keep_only(start.snapshot, has_moved=earlier != start.assignments)
         if start.master_endpoint == self._endpoint:
