@@ -123,6 +123,7 @@ benchmark: setup
 	$(VENV)/bin/python benchmarks/goodput.py
 	$(VENV)/bin/python benchmarks/restore.py
 	TORCH_CPP_LOG_LEVEL=ERROR $(VENV)/bin/python benchmarks/scale.py
+	TORCH_CPP_LOG_LEVEL=ERROR $(VENV)/bin/python benchmarks/votes.py
 	$(VENV)/bin/python benchmarks/compile_cache.py
 	$(VENV)/bin/python benchmarks/controller.py
 	$(if $(TRACE),$(VENV)/bin/python benchmarks/replay.py $(TRACE))

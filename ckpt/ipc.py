@@ -16,7 +16,7 @@ from enum import IntEnum
 from multiprocessing.process import BaseProcess, parent_process
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckpt.storage.snapshot import SnapshotBuffer
 
@@ -24,12 +24,26 @@ STATUS_BLOCK_VARIABLE = "RESURGE_SLOT"
 BUFFERS_VARIABLE = "RESURGE_BUFFERS"  # those of the whole node, beginning with this worker's own
 BUFFERS_PER_WORKER = 2
 CHECKPOINTS_VARIABLE = "RESURGE_CHECKPOINTS"  # the directory of `resurge run --checkpoints`
+NODE_STORE_VARIABLE = "RESURGE_NODE_STORE"  # a NodeStore, as JSON
 SIGNAL_VARIABLE = "RESURGE_SIGNAL"  # the value of sbatch's --signal
 # These cannot be caught, or arrive for other reasons too.
 _UNUSABLE_SIGNALS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT, signal.SIGCHLD, signal.SIGTSTP)
 _POLL_SECONDS = 0.002
 
 _borrowed: list[SnapshotBuffer] = []
+
+
+class NodeStore(NamedTuple):
+    """Tells a worker where its launcher serves a store for the node's ranks, and its own place."""
+
+    host: str
+    port: int
+    rank: int
+    world_size: int
+    local_rank: int
+    local_size: int
+    node_rank: int
+    nodes: int
 
 
 class WorkerActivity(IntEnum):

@@ -62,6 +62,10 @@ class LauncherAgent:
         self._snapshots = NodeSnapshots(workers.buffers, options.peer_copy_rate)
         self._snapshot_endpoint, listener = rendezvous.address.listen()
         self._server = SnapshotServer(listener, rendezvous.transfer_secret, self._snapshots)
+        node_store = None
+        if topology.nodes > 1 and len(workers.status_blocks) * topology.tasks_per_node > 1:
+            node_store, listener = rendezvous.address.listen()
+            self._node_store = serve(node_store, listener.detach())
         self._copier: PeerCopier | None = None
         self._compile_cache = CompileCacheSync()
         self._clock, self._store_silence = SuspendAwareClock(), StalenessTimer()
@@ -90,6 +94,7 @@ class LauncherAgent:
             gpus=gpus_on_node() or 0,
             master_endpoint=given or self._endpoint,
             snapshot_endpoint=self._snapshot_endpoint,
+            node_store=node_store,
             switch=os.environ.get("SLURM_TOPOLOGY_ADDR", "").rpartition(".")[0],
         )
         self._client = StoreClient(

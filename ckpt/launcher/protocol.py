@@ -133,6 +133,7 @@ class AgentStatus(Message, frozen=True, kw_only=True):
     gpus: int = 0  # the job's, on the whole node
     master_endpoint: Endpoint  # where it would serve the next generation's TCPStore
     snapshot_endpoint: Endpoint | None = None  # where it serves its shards
+    node_store: Endpoint | None = None  # where it serves a TCPStore for its node's ranks
     switch: str = ""  # from Slurm's topology; nodes under the same one may fail together
     heartbeat: int = 0
     last_applied: int = 0  # the number of a command
@@ -153,6 +154,7 @@ class RankAssignment(Message, frozen=True, array_like=True):
     first_rank: int
     first_local_rank: int
     local_size: int
+    node_store: Endpoint | None = None  # that of the node's first agent
 
 
 class Command(Message, frozen=True, kw_only=True, tag=True):

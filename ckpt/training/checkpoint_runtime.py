@@ -228,7 +228,7 @@ class CheckpointRuntime(RankRuntime):
         retry_at, name = time.monotonic() + save_interval.seconds_until_retry(1), "disk space wait"
         with self.heartbeat.phase(name):
             while time.monotonic() < retry_at and not self.is_exit_requested:
-                time.sleep(self.collectives.poll_seconds)
+                time.sleep(0.05)
         return self.collectives.gather_broadcast(f"the {name}", lambda: self.is_exit_requested, any)
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ckpt.storage.save_interval import SaveKind
-from ckpt.training.collectives import CollectiveError, SignedMessages
+from ckpt.training.collectives import CollectiveError, SignedMessages, Tier
 
 _FAN_IN = 128  # the most proposals that one rank reads at once
 _CLOSE_SECONDS = 5
@@ -30,9 +30,9 @@ class _Proposal(NamedTuple):
 _CLOSED = _Proposal(-1, SaveKind.NOTHING)  # decides the last vote, since a rank has left
 
 
-def vote_seconds(world_size: int) -> float:
-    """Return a time within which a vote is all but surely decided."""
-    return max(0.15, world_size / 5000) if world_size > 1 else 0
+def vote_seconds(voters: int) -> float:
+    """Return a time within which a vote is all but surely decided, for a top tier of that size."""
+    return max(0.15, voters / 2000) if voters > 1 else 0
 
 
 class SaveStepConsensus:
@@ -46,13 +46,15 @@ class SaveStepConsensus:
     A save that is in no hurry is opened for a few steps ahead, and all follow that. The vote is
     then decided before anyone gets there, and nobody waits.
 
-    `own` is a connection for that thread alone, and `shared` one for the main thread.
+    The connections in `tiers` are for that thread alone. The main thread has `top`, to the top
+    tier's store, and `node`, to the store of this rank's node if it has one.
     """
 
     def __init__(
-        self, own: SignedMessages, shared: SignedMessages, rank: int, world_size: int
+        self, tiers: list[Tier], top: SignedMessages, node: SignedMessages | None = None
     ) -> None:
-        self._own, self._shared, self._rank, self._world_size = own, shared, rank, world_size
+        self._tiers, self._top, self._node = tiers, top, node
+        self._is_alone = tiers[0].is_top and tiers[0].size == 1
         self._changed = threading.Condition()
         self._vote = 0
         self._earliest = 1  # counted in calls of after_step, which a restore does not wind back
@@ -61,7 +63,7 @@ class SaveStepConsensus:
         self._decision: _Proposal | None = None
         self._error: Exception | None = None
         self._thread = threading.Thread(target=self._run, name="resurge-consensus", daemon=True)
-        if world_size > 1:
+        if not self._is_alone:
             self._thread.start()
             atexit.register(self.close)  # Python's shutdown aborts a thread in torch's C++
 
@@ -71,10 +73,10 @@ class SaveStepConsensus:
             step, self._wants_exit = self._earliest, wanted is SaveKind.EXIT
             if wanted and self._proposal is None:
                 self._proposal = _Proposal(step + lead, wanted)
-                if self._world_size == 1:
+                if self._is_alone:
                     self._decision = self._proposal
                 elif self._decision is None:
-                    self._shared.put(f"{self._vote}/open", self._proposal.encode())
+                    self._top.put(f"{self._vote}/open", self._proposal.encode())
             agreed = SaveKind.NOTHING
             if self._proposal is not None and step >= self._proposal.step:
                 while self._decision is None:
@@ -100,8 +102,10 @@ class SaveStepConsensus:
             return
         with suppress(RuntimeError):  # the store is gone, and the thread with it
             while not has_ended:
-                decision = self._shared.put_if_absent(f"{vote}/decision", _CLOSED.encode())
-                self._shared.put_if_absent(f"{vote}/open", _CLOSED.encode())
+                decision = self._top.put_if_absent(f"{vote}/decision", _CLOSED.encode())
+                self._top.put_if_absent(f"{vote}/open", _CLOSED.encode())
+                if self._node:
+                    self._node.put_if_absent(f"{vote}/maximum", _CLOSED.encode())
                 vote, has_ended = vote + 1, decision == _CLOSED.encode()
         self._thread.join(_CLOSE_SECONDS)
 
@@ -117,43 +121,59 @@ class SaveStepConsensus:
 
     def _take_part(self, vote: int) -> bool:
         """Wait for a vote, and see it through. Return whether there can be another."""
-        opened = _Proposal.decode(self._own.wait_for(f"{vote}/open"))
+        opened = self._receive(f"{vote}/open")
         with self._changed:
             if self._proposal is None:
                 kind = SaveKind.EXIT if self._wants_exit else SaveKind.NOTHING
                 self._proposal = _Proposal(max(self._earliest, opened.step), kind)
-            proposal, has_left = self._proposal, self._is_closed or opened == _CLOSED
-        written = [] if has_left else self._contribute(vote, proposal)
-        decision = _Proposal.decode(self._own.wait_for(f"{vote}/decision"))
+            proposal = _CLOSED if self._is_closed or opened == _CLOSED else self._proposal
+        written = []
+        for tier in self._tiers:
+            if proposal == _CLOSED:
+                break
+            written += [(tier, name) for name in _contribute(tier, vote, proposal)]
+            if tier is not self._tiers[-1]:
+                proposal = _Proposal.decode(tier.messages.wait_for(f"{vote}/maximum"))
+        decision = self._receive(f"{vote}/decision")
         with self._changed:
             self._decision = decision
             self._changed.notify_all()
         if decision == _CLOSED:
             return False
-        for name in written:
-            self._own.store.delete_key(name)
+        for tier, name in written:
+            tier.messages.store.delete_key(name)
         with self._changed:
             self._changed.wait_for(lambda: self._vote > vote or self._is_closed)
-            return not self._is_closed
+        return True  # if this rank has closed, the others on its node must still hear of that
 
-    def _contribute(self, vote: int, proposal: _Proposal) -> list[str]:
-        """Add a proposal to a tree, and return the keys that this rank deletes afterwards.
+    def _receive(self, name: str) -> _Proposal:
+        """Wait for a message from above, and pass it on to the ranks that this one speaks for."""
+        *led, highest = self._tiers
+        message = highest.messages.wait_for(name)
+        for tier in led:
+            tier.messages.put(name, message)
+        return _Proposal.decode(message)
 
-        The last to arrive in each group carries the group's maximum up, and at the top decides.
-        """
-        level, index, count, written = 0, self._rank, self._world_size, []
-        while count > 1:
-            group, prefix = index // _FAN_IN, f"{vote}/{level}"
-            members = range(group * _FAN_IN, min((group + 1) * _FAN_IN, count))
-            self._own.put(f"{prefix}/{index}", proposal.encode())
-            written.append(f"{prefix}/{index}")
-            if self._own.store.add(counter := f"{prefix}/count/{group}", 1) != len(members):
-                return written
-            written.append(counter)
-            texts = self._own.get_all([f"{prefix}/{member}" for member in members])
-            steps, kinds = zip(*map(_Proposal.decode, texts), strict=True)
-            proposal = _Proposal(max(steps), max(kinds))
-            level, index, count = level + 1, group, -(-count // _FAN_IN)
-        self._own.put_if_absent(f"{vote}/decision", proposal.encode())
-        # Every rank has taken part in this vote, and so is done with the last.
-        return written + [f"{vote - 1}/{name}" for name in ("open", "decision") if vote]
+
+def _contribute(tier: Tier, vote: int, proposal: _Proposal) -> list[str]:
+    """Add a proposal to the tier's tree, and return the keys that this rank deletes afterwards.
+
+    The last to arrive in each group carries the group's maximum up, and at the very top decides.
+    """
+    messages, index, count, is_top = tier
+    level, written = 0, []
+    while count > 1:
+        group, prefix = index // _FAN_IN, f"{vote}/{level}"
+        members = range(group * _FAN_IN, min((group + 1) * _FAN_IN, count))
+        messages.put(f"{prefix}/{index}", proposal.encode())
+        written.append(f"{prefix}/{index}")
+        if messages.store.add(counter := f"{prefix}/count/{group}", 1) != len(members):
+            return written
+        written.append(counter)
+        texts = messages.get_all([f"{prefix}/{member}" for member in members])
+        steps, kinds = zip(*map(_Proposal.decode, texts), strict=True)
+        proposal = _Proposal(max(steps), max(kinds))
+        level, index, count = level + 1, group, -(-count // _FAN_IN)
+    messages.put_if_absent(f"{vote}/{'decision' if is_top else 'maximum'}", proposal.encode())
+    # Every member has taken part in this vote, and so is done with the last.
+    return written + [f"{vote - 1}/{name}" for name in ("open", "maximum", "decision") if vote]

@@ -72,12 +72,11 @@ class RankRuntime:
         seconds_between_failures = config.checkpoint.gpu_hours_between_failures * 3600 / ranks.size
         self.schedule = SaveSchedule(every, keep_every, seconds_between_failures)
         self._consensus = SaveStepConsensus(
-            ranks.connect("consensus"),
+            ranks.tiers("consensus"),
             ranks.connect("consensus", for_main_thread=True),
-            ranks.rank,
-            ranks.size,
+            ranks.connect_to_node("consensus"),
         )
-        self._consensus_seconds = vote_seconds(ranks.size)
+        self._consensus_seconds = vote_seconds(ranks.top_tier_size)
         self._old_handlers = install_signal_handlers()
         self._replaced_handlers: set[signal.Signals] = set()
         self._check_handlers_at = 0.0

@@ -6,6 +6,7 @@ not by a traceback at its first save. No release is too new. FSDP's are in `stat
 
 import pkgutil
 import re
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from slurm_hooks.core.errors import ResurgeError
 OLDEST = 2, 6
 # A pre-release, such as NGC's 2.6.0a0+ecf3bae40a.nv25.1, counts as its release.
 RELEASE = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+NO_STORE_TIMEOUT = timedelta(days=20)  # TCPStore has no "never", and this fits poll()'s argument
 
 
 def missing_api(name: str) -> ResurgeError:

@@ -299,8 +299,8 @@ def assign_ranks(
     for node_rank, node in enumerate(chosen):
         first, local_size = rank, sum(agent.capacity for agent in nodes[node])
         for agent in nodes[node]:
-            assignment = RankAssignment(agent.id, node, node_rank, rank, rank - first, local_size)
-            assignments.append(assignment)
+            place = node_rank, rank, rank - first, local_size
+            assignments.append(RankAssignment(agent.id, node, *place, nodes[node][0].node_store))
             rank += agent.capacity
     return assignments
 

@@ -3,17 +3,13 @@
 import re
 import socket
 from contextlib import suppress
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from ckpt.launcher.options import Endpoint
-from ckpt.training.torch_internals import RELEASE
+from ckpt.training.torch_internals import NO_STORE_TIMEOUT, RELEASE
 from slurm_hooks.core.errors import ResurgeError
-
-# Missing heartbeats reveal a dead store. This only has to fit into poll()'s argument.
-_NO_TIMEOUT = timedelta(days=20)
 
 
 class Address(NamedTuple):
@@ -54,7 +50,8 @@ class TCPStoreBackend:
     """The `StoreBackend` in a TCPStore that one of the launchers serves."""
 
     def __init__(self, endpoint: Endpoint, job: str) -> None:
-        store = dist.TCPStore(*endpoint, timeout=_NO_TIMEOUT, wait_for_workers=False)
+        # Missing heartbeats reveal a dead store.
+        store = dist.TCPStore(*endpoint, timeout=NO_STORE_TIMEOUT, wait_for_workers=False)
         self._store: Any = dist.PrefixStore(f"resurge/launchers/{job}", store)
         self._is_registered = False
         self._agents: set[bytes] = set()  # the names of the statuses that exist

@@ -128,6 +128,15 @@ def _torchrun_variables(
     return {name: str(value) for name, value in variables.items()}
 
 
+def _node_store(start: StartWorkers, own: protocol.RankAssignment, index: int) -> str:
+    """Return the value of `NODE_STORE_VARIABLE`. A job on one node has no use for that store."""
+    nodes = start.assignments[-1].node_rank + 1
+    if not own.node_store or nodes == 1:
+        return "null"
+    ranks = own.first_rank + index, start.world_size, own.first_local_rank + index, own.local_size
+    return json.dumps(ipc.NodeStore(*own.node_store, *ranks, own.node_rank, nodes))
+
+
 class OutputStream:
     """Routes a worker's stdout (1) or stderr (2), and keeps its tail to explain a native crash.
 
@@ -260,6 +269,7 @@ class WorkerGroup:
             gpu = index if self._has_own_gpus else local_rank
             own = _torchrun_variables(options, start, assignment, index, gpu)
             own |= {"TORCHELASTIC_ERROR_FILE": str(worker.error_file), **own_variables}
+            own[ipc.NODE_STORE_VARIABLE] = _node_store(start, assignment, index)
             variables = _unless_set(start.variables, os.environ)
             variables |= {name: os.fsencode(value) for name, value in own.items()}
             cpus = self._cpus[gpu] if gpu < len(self._cpus) else frozenset()

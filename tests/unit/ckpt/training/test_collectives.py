@@ -17,6 +17,7 @@ from ckpt.training.collectives import (
     CollectiveError,
     SignedMessages,
     StoreCollectives,
+    Tier,
 )
 from ckpt.training.consensus import SaveStepConsensus
 
@@ -25,14 +26,29 @@ RANKS = 5
 
 def consensus(store, rank, ranks):
     messages = SignedMessages(store, "test")
-    return SaveStepConsensus(messages, messages, rank, ranks)
+    return SaveStepConsensus([Tier(messages, rank, ranks)], messages)
 
 
+def on_nodes(store, sizes):
+    """Return a consensus for each rank of nodes of these sizes, and the nodes' stores."""
+    top, instances, stores = SignedMessages(store, "test"), [], [dist.HashStore() for _ in sizes]
+    for node_rank, size in enumerate(sizes):
+        node = SignedMessages(stores[node_rank], "test")
+        for rank in range(size):
+            tiers = [Tier(node, rank, size, is_top=False), Tier(top, node_rank, len(sizes))]
+            instances.append(SaveStepConsensus(tiers[: 1 if rank else 2], top, node))
+    return instances, stores
+
+
+@pytest.mark.parametrize("nodes", [None, (3, 1, 1), (2, 3)], ids=str)
 @pytest.mark.parametrize("seed", range(4))
-def test_all_ranks_get_the_same_answers_at_the_same_steps(seed, monkeypatch):
+def test_all_ranks_get_the_same_answers_at_the_same_steps(seed, nodes, monkeypatch):
     monkeypatch.setattr("ckpt.training.consensus._FAN_IN", 2 + seed)  # trees of 3 to 1 levels
     store = dist.HashStore()
-    instances = [consensus(store, rank, RANKS) for rank in range(RANKS)]
+    if nodes:
+        instances, node_stores = on_nodes(store, nodes)
+    else:
+        instances, node_stores = [consensus(store, rank, RANKS) for rank in range(RANKS)], []
 
     def run_rank(rank):
         rng, answers = random.Random(seed * RANKS + rank), []
@@ -56,6 +72,17 @@ def test_all_ranks_get_the_same_answers_at_the_same_steps(seed, monkeypatch):
     assert len(first) > 5
     assert others == [first] * (RANKS - 1)
     assert store.num_keys() == 4  # the opening and decision of the last vote, and of the close
+    assert all(each.num_keys() <= 6 for each in node_stores)  # and the node's maximum in both
+
+
+@pytest.mark.parametrize("leaving", range(4))
+def test_a_rank_that_gives_up_releases_every_node(leaving):
+    instances, _ = on_nodes(dist.HashStore(), (2, 2))
+    instances.pop(leaving).close()
+    assert [each.after_step(SaveKind.SAVE) for each in instances] == [SaveKind.NOTHING] * 3
+    for each in instances:
+        each.close()
+        assert not each._thread.is_alive()
 
 
 def test_a_rank_that_gives_up_before_it_votes_holds_nobody_up():
@@ -87,7 +114,7 @@ class Planted:
 def sum_after_planting():
     collectives = StoreCollectives()
     for name in ("1/0", "1/0/ready", "1/1") if dist.get_rank() == 0 else ():
-        collectives._store.set(name, bytes(33) + pickle.dumps(Planted()))
+        collectives._tiers[0].messages.store.set(name, bytes(33) + pickle.dumps(Planted()))
     dist.barrier()
     total = collectives.gather_broadcast("sum", dist.get_rank, sum)
     collectives.exit_barrier()
