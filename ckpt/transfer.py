@@ -16,6 +16,7 @@ import msgspec
 from ckpt.runs.job_key import JobKey
 from ckpt.storage.directory import Block, Checksums, CorruptCheckpoint, rank_of_file
 from ckpt.storage.io import BlockSource
+from ckpt.storage.node_cache import NodeCache
 from ckpt.storage.snapshot import Shard, SnapshotBuffer, SnapshotId, sealed
 
 HostAndPort = tuple[str, int]
@@ -167,8 +168,14 @@ class SnapshotReader(BlockSource):
     A shard that cannot be read, for whatever reason, raises CorruptCheckpoint.
     """
 
-    def __init__(self, offer: SnapshotOffer, buffers: Iterable[SnapshotBuffer], rank: int) -> None:
-        self._offer = offer
+    def __init__(
+        self,
+        offer: SnapshotOffer,
+        buffers: Iterable[SnapshotBuffer],
+        rank: int,
+        cache: NodeCache | None = None,
+    ) -> None:
+        self._offer, self._cache = offer, cache
         local = [(shard, buffer) for shard, buffer in sealed(buffers) if shard.id == offer.id]
         self._shards = {shard.rank: shard for shard, _ in local}
         self._buffers = {shard.rank: buffer for shard, buffer in local}
@@ -188,13 +195,20 @@ class SnapshotReader(BlockSource):
         for _, connection in self._connections.values():
             connection.stream.close()
 
-    def _read_into(self, data: memoryview, name: str, start: int, *, through_cache: bool) -> int:
+    def _read_into(self, data: memoryview, name: str, start: int, *, is_shared: bool) -> int:
         rank = rank_of_file(name)
         start += self._shard(rank).extents[name].start
         if buffer := self._buffers.get(rank):
             return os.preadv(buffer.descriptor, [data], start)  # quicker than mapping its pages
-        try:
+
+        def fetch() -> None:
             self._connect(rank).read_into(data, start)
+
+        try:
+            if is_shared and self._cache:
+                self._cache.read_into(data, rank, start, fetch)
+            else:
+                fetch()
         except OSError as error:
             raise _unreachable(rank, error) from None
         return len(data)

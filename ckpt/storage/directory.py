@@ -32,6 +32,7 @@ RUN_STATE = ".run"  # beside the checkpoints: the lease, the owning run and the 
 RANKS_FOLDER = "ranks_from_"  # and the first rank whose files are in that subdirectory
 
 _RANKS_PER_FOLDER = 256
+_MAX_HASHED_MANIFEST_BYTES = 1 << 20  # for the sake of its head alone
 _BLANK_CHECKSUM = "0" * 32
 _CHECKSUM = re.compile(rb'"checksum": "([0-9a-f]{32})"')
 _FILES = b'  "files":'  # begins the line of a manifest's last key
@@ -142,26 +143,39 @@ def read_manifest(checkpoint: Path) -> Manifest:
 def read_manifest_head(checkpoint: Path, *, verify: bool = True) -> Manifest:
     """Return a manifest without its files, in memory that does not grow with them.
 
-    Without `verify`, it reads only as far as those begin.
+    It reads only as far as those begin, unless it is to `verify` a small manifest, or a large one
+    whose head is not that of rank 0's manifest.
     """
-    try:
-        with (checkpoint / MANIFEST).open("rb") as file:
-            lines = itertools.takewhile(lambda line: not line.startswith(_FILES), file)
-            head, digest = b"".join(lines).removesuffix(b",\n"), xxhash.xxh3_128()
-            checksum = _CHECKSUM.search(head)
-            if verify and checksum:
-                digest.update(head.replace(checksum[1], _BLANK_CHECKSUM.encode(), 1))
-                file.seek(len(head))
-                for chunk in iter(lambda: file.read(1 << 20), b""):
-                    digest.update(chunk)
-    except FileNotFoundError:
-        raise CorruptCheckpoint(f"{MANIFEST} is missing") from None
-    if checksum and (not verify or digest.hexdigest().encode() == checksum[1]):
-        with suppress(ValueError):
-            manifest = msgspec.json.decode(head + b"}", type=Manifest)
-            if manifest.version <= VERSION:
-                return manifest
+    with suppress(FileNotFoundError, ValueError), (checkpoint / MANIFEST).open("rb") as file:
+        lines = itertools.takewhile(lambda line: not line.startswith(_FILES), file)
+        text = b"".join(lines).removesuffix(b",\n")
+        head = msgspec.json.decode(text + b"}", type=Manifest)
+        if head.version <= VERSION and (checksum := _CHECKSUM.search(text)):
+            is_large = os.fstat(file.fileno()).st_size > _MAX_HASHED_MANIFEST_BYTES
+            if not verify or (is_large and _rank_0_confirms(checkpoint, head)):
+                return head
+            digest = xxhash.xxh3_128(text.replace(checksum[1], _BLANK_CHECKSUM.encode(), 1))
+            file.seek(len(text))
+            for chunk in iter(lambda: file.read(1 << 20), b""):
+                digest.update(chunk)
+            if digest.hexdigest() == head.checksum:
+                return head
     return read_manifest(checkpoint)  # which says what is wrong
+
+
+def read_rank_manifest(checkpoint: Path, rank: int) -> Manifest | None:
+    """Return the manifest of one rank's files. Format 1 and the frameworks' formats have none."""
+    try:
+        return decode_manifest((checkpoint / rank_manifest_name(rank)).read_bytes(), checkpoint)
+    except FileNotFoundError:
+        return None
+
+
+def _rank_0_confirms(checkpoint: Path, head: Manifest) -> bool:
+    with suppress(CorruptCheckpoint):
+        if own := read_rank_manifest(checkpoint, 0):
+            return msgspec.structs.replace(own, checksum=head.checksum, files={}) == head
+    return False
 
 
 def step_of(label: str) -> int | None:
@@ -178,6 +192,11 @@ def skeleton_name(rank: int) -> str:
 def rank_manifest_name(rank: int) -> str:
     """Return the name of a manifest that lists one rank's files alone."""
     return f"{_folder_of(rank)}rank_{rank}.json"
+
+
+def chunk_list_name(rank: int) -> str:
+    """Return the name of the file that locates a rank's chunks of replicated tensors."""
+    return f"{_folder_of(rank)}rank_{rank}.chunks"
 
 
 def tensor_file_name(rank: int, number: int) -> str:

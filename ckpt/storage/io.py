@@ -74,11 +74,16 @@ class BufferSource:
         self._await_file = await_file
         self._locks = {name: threading.Lock() for name in extents}
         self.small_files: dict[str, bytes] = {}  # those that are not in `memory`
+        self._small_blocks: dict[str, Block] = {}
+
+    def add_small_file(self, name: str, text: bytes) -> None:
+        """Add a file that is not in `memory`."""
+        self.small_files[name], self._small_blocks[name] = text, Block.of(text)
 
     def file(self, name: str) -> tuple[memoryview, tuple[Block, ...]]:
         """Return a file's bytes and checksums, once it is complete. Any thread may call it."""
         if name in self.small_files:
-            return memoryview(self.small_files[name]), (Block.of(self.small_files[name]),)
+            return memoryview(self.small_files[name]), (self._small_blocks[name],)
         self._await_file(name)
         edges = self._extents[name].edges
         with self._locks[name]:
@@ -121,14 +126,11 @@ def write_rank_manifest(
     path: Path, manifest: Manifest, rank: int, written: list[WrittenFile]
 ) -> WrittenFile:
     """List a rank's own files, so that it need not read the list of everyone's."""
-    name = directory.rank_manifest_name(rank)
-    own = msgspec.structs.replace(manifest, config=None, files=checksums(written))
-    if (folder := (path / name).parent) != path:
-        folder.mkdir(exist_ok=True)
-    _write(path / name, memoryview(text := directory.encode_manifest(own)), is_direct=False)
-    if folder != path:  # the commit syncs only the checkpoint's own directory
-        sync(folder)
-    return WrittenFile(name, (Block.of(text),), _stamp(path / name))
+    config = None if rank else manifest.config  # rank 0's vouches for the head of the manifest
+    own = msgspec.structs.replace(manifest, config=config, files=checksums(written))
+    source = BufferSource(memoryview(b""), {}, {})
+    source.add_small_file(directory.rank_manifest_name(rank), directory.encode_manifest(own))
+    return write_files(path, source)[0]
 
 
 def checksums(written: Iterable[WrittenFile]) -> Checksums:
@@ -209,20 +211,20 @@ class BlockSource(ABC):
             self._starts[name] = list(accumulate((b.size for b in self.blocks(name)), initial=0))
         return self._starts[name]
 
-    def read(self, name: str, index: int, *, through_cache: bool = False) -> memoryview:
+    def read(self, name: str, index: int, *, is_shared: bool = False) -> memoryview:
         """Return one block of a file, in a view that is valid until this thread's next call.
 
-        The page cache is slow, and pays only if other ranks of this node want the same block.
+        If other ranks of this node want it too, it `is_shared`, and goes through a cache.
         """
         block = self.blocks(name)[index]
         data = self._scratch(block.size)
-        size = self._read_into(data, name, self.starts(name)[index], through_cache=through_cache)
+        size = self._read_into(data, name, self.starts(name)[index], is_shared=is_shared)
         if Block.of(data[:size]) != block:
             raise CorruptCheckpoint(f"{name} fails its checksum")
         return data
 
     @abstractmethod
-    def _read_into(self, data: memoryview, name: str, start: int, *, through_cache: bool) -> int:
+    def _read_into(self, data: memoryview, name: str, start: int, *, is_shared: bool) -> int:
         """Fill `data` from the file's offset `start`, and return how many bytes there were."""
 
     def _scratch(self, size: int) -> memoryview:
@@ -263,8 +265,8 @@ class BlockReader(BlockSource):
         report = on_progress or (lambda _size: None)
         in_threads(lambda block: report(len(self.read(*block))), blocks[only])
 
-    def _read_into(self, data: memoryview, name: str, start: int, *, through_cache: bool) -> int:
-        is_direct = not through_cache and len(data) % PAGE == 0
+    def _read_into(self, data: memoryview, name: str, start: int, *, is_shared: bool) -> int:
+        is_direct = not is_shared and len(data) % PAGE == 0  # the page cache is slower
         try:
             return _read_into(data, self.path / name, start, is_direct=is_direct)
         except FileNotFoundError:
@@ -272,35 +274,43 @@ class BlockReader(BlockSource):
 
 
 class RankBlockReader(BlockReader):
-    """Reads a checkpoint for one rank, and the list of all files only if it needs others'."""
+    """Reads a checkpoint for one rank, with the manifests of only the ranks whose files it needs.
+
+    It reads the list of all files if one of those is missing, and at another world size.
+    """
 
     def __init__(self, path: Path, rank: int) -> None:
-        super().__init__(path, head := directory.read_manifest_head(path, verify=rank == 0))
-        self._rank, self._own, self._lock = rank, Checksums(), threading.Lock()
-        with suppress(FileNotFoundError):  # as in checkpoints of earlier releases
-            text = (path / directory.rank_manifest_name(rank)).read_bytes()
-            own = directory.decode_manifest(text, path)
-            if (own.step, own.time) != (head.step, head.time):
-                raise CorruptCheckpoint(f"rank {rank}'s files are of another checkpoint")
-            self._own = own.files
+        super().__init__(path, directory.read_manifest_head(path, verify=rank == 0))
+        self._by_rank: dict[int, Checksums] = {}
+        self._lock = threading.Lock()
+        self._listed_by(rank)
 
     def blocks(self, name: str) -> tuple[Block, ...]:
-        return self._own[name] if name in self._own else self._all_files()[name]
+        files = self.manifest.files or self._listed_by(rank_of_file(name))
+        return files[name] if name in files else self._all_files()[name]
 
     def files_of(self, rank: int) -> Checksums:
-        if rank == self._rank and self._own:
-            return self._own
+        if files := self._listed_by(rank):
+            return files
         self._all_files()
         return super().files_of(rank)
 
     def check_files(self, rank: int, world_size: int) -> None:
-        if not self._own or world_size != self.manifest.world_size:
-            self._all_files()
-            self.check_sizes(sorted(self.manifest.files)[rank::world_size])
-        self.check_sizes(self._own)
+        own = self._listed_by(rank)
+        if not own or world_size != self.manifest.world_size:
+            self.check_sizes(sorted(self._all_files())[rank::world_size])
+        self.check_sizes(own)
         for name in (INDEX, VALUES_FILE) if rank == 0 else ():
             if self.starts(name)[-1] <= _MAX_UNUSED_BYTES:
                 self.read(name, 0)
+
+    def _listed_by(self, rank: int) -> Checksums:
+        if rank not in self._by_rank:
+            own, head = directory.read_rank_manifest(self.path, rank), self.manifest
+            if own and (own.step, own.time) != (head.step, head.time):
+                raise CorruptCheckpoint(f"rank {rank}'s files are of another checkpoint")
+            self._by_rank[rank] = own.files if own else {}
+        return self._by_rank[rank]
 
     def _all_files(self) -> Checksums:
         with self._lock:

@@ -9,6 +9,10 @@ also stores its *skeleton*, three pickles: an entry for each tensor, the restore
 whole state dict with a reference in the place of each tensor. The first two need none of the
 script's classes. None names a class of ours: named tuples are stored as plain ones, so keep their
 fields in order.
+
+The index grows with the ranks, so a restore at the same layout does without it. A skeleton locates
+the rank's own chunks, and names the ranks that wrote the rest of each replicated tensor. Each of
+those has a *chunk list*, which locates its part.
 """
 
 import functools
@@ -22,6 +26,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
@@ -79,6 +84,8 @@ class TensorEntry(NamedTuple):
     requires_grad: bool = False
     is_parameter: bool = False
     chunks: tuple[tuple[Any, ...], ...] = ()  # each `StoredChunk` of it in this rank's own files
+    writers: tuple[int, ...] = ()  # the other ranks whose chunk lists have the rest of its shard
+    is_replicated: bool = False  # other ranks may read this rank's chunks
 
 
 class CompositeEntry(NamedTuple):
@@ -301,6 +308,19 @@ class ValueRange(NamedTuple):
     path: KeyPath
     start: int
     length: int
+
+
+def encode_chunk_list(chunks: Mapping[str, list[StoredChunk]]) -> bytes:
+    """Return the file that locates one rank's chunks of replicated tensors, by FQN."""
+    return msgspec.msgpack.encode(
+        {fqn.encode(errors="surrogatepass"): each for fqn, each in chunks.items()}
+    )
+
+
+def decode_chunk_list(data: memoryview) -> dict[str, list[StoredChunk]]:
+    """Return the chunks in that file."""
+    chunks = msgspec.msgpack.decode(data, type=dict[bytes, list[StoredChunk]])
+    return {fqn.decode(errors="surrogatepass"): each for fqn, each in chunks.items()}
 
 
 def per_rank_fqn(fqn: str, owner: int) -> str:

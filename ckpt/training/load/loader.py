@@ -10,6 +10,8 @@ import torch
 from ckpt.ipc import node_buffers
 from ckpt.runs.identity import config_difference
 from ckpt.storage.directory import Checkpoint, CorruptCheckpoint, Manifest, resolve_checkpoint
+from ckpt.storage.memory_limit import local_rank
+from ckpt.storage.node_cache import NodeCache
 from ckpt.training.checkpoint_runtime import CheckpointRuntime
 from ckpt.training.data.resume import DataloaderResume
 from ckpt.training.instrumentation import OptimizerStepHook
@@ -60,12 +62,17 @@ class CheckpointLoader:
         if not (offer := self._directory.offer):
             return None
 
+        def elect(proposal: bytes) -> bytes:
+            messages = self._collectives.connect("node-cache", for_main_thread=True)
+            return messages.put_if_absent(str(self._rank - local_rank()), proposal)
+
         def read() -> _ReadCheckpoint:
-            with closing(SnapshotReader(offer, node_buffers(), self._rank)) as blocks:
+            with closing(SnapshotReader(offer, node_buffers(), self._rank, cache)) as blocks:
                 return self._read_ours(CheckpointReader(blocks), is_resume=True)
 
         try:
-            found = self._collectives.run_on_all("restore()", read)
+            with closing(NodeCache(elect)) as cache:  # until the slowest rank has read it
+                found = self._collectives.run_on_all("restore()", read)
         except CorruptCheckpoint as error:
             self._directory.fall_back_to_disk(error)
             return None

@@ -1,6 +1,6 @@
 """Reading tensors out of one checkpoint, however they were sharded when it was saved.
 
-Each rank reads for itself: nothing here is a collective.
+Nothing here is a collective. A block that several ranks of a node want comes through a cache.
 """
 
 import io
@@ -9,16 +9,20 @@ from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import DTensor
 
 from ckpt.storage.directory import (
     INDEX,
     Block,
     CorruptCheckpoint,
+    chunk_list_name,
     is_native_dcp,
     skeleton_name,
 )
@@ -26,11 +30,15 @@ from ckpt.storage.io import BlockSource, RankBlockReader, in_threads
 from ckpt.storage.memory_limit import local_rank, ranks_on_node
 from ckpt.training import dcp_format
 from ckpt.training.dcp_format import Skeleton, StoredChunk, StoredTensor, TensorEntry
-from ckpt.training.state.tensors import RESERVED_NAME, AnyTensor, FlatShard, Shape, local_chunks
+from ckpt.training.state.tensors import (
+    RESERVED_NAME,
+    AnyTensor,
+    FlatShard,
+    Shape,
+    local_chunks,
+    sharding_of,
+)
 from slurm_hooks.core.errors import ResurgeError
-
-# If more of a node's ranks than this want a block, one read through the page cache beats O_DIRECT.
-_MAX_DIRECT_READERS = 2
 
 
 class CheckpointReader:
@@ -44,7 +52,7 @@ class CheckpointReader:
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
-        """DCP's index, which grows with the ranks. A rank that saved all it loads skips it."""
+        """DCP's index, which grows with the ranks. A restore at the same layout skips it."""
         return dcp_format.decode_index(dcp_format.unpickle_index(self.blocks.read(INDEX, 0)))[0]
 
     @cached_property
@@ -74,46 +82,63 @@ class CheckpointReader:
         self.read_into([(entry, tensor := torch.empty(shape, dtype=dtype))])
         return dtype, shape, Block.of(tensor.view(-1).view(torch.uint8).numpy().data)
 
-    def _chunks(self, entry: TensorEntry, offsets: Shape, sizes: Shape) -> list[StoredChunk]:
-        """Return chunks that cover a region: the entry's own if they do, or else the index's."""
-        own = [StoredChunk(*fields) for fields in entry.chunks]
-        overlaps = filter(None, (_overlap(chunk, offsets, sizes) for chunk in own))
-        volumes = (math.prod(part.stop - part.start for part in parts) for parts, _ in overlaps)
-        if sum(volumes) == math.prod(sizes):
-            return own
+    def _chunks_of_writers(self, entries: Iterable[TensorEntry]) -> dict[str, list[StoredChunk]]:
+        """Return the chunks that other holders of those tensors have written, by FQN."""
+        fqns_by_writer = defaultdict(set)
+        for entry in entries:
+            for writer in entry.writers:
+                fqns_by_writer[writer].add(entry.fqn)
+
+        def read_list(writer: int) -> list[tuple[str, list[StoredChunk]]]:
+            if (name := chunk_list_name(writer)) not in self.blocks.files_of(writer):
+                return []  # its state was not like this rank's, and the index will tell
+            listed = dcp_format.decode_chunk_list(self.blocks.read(name, 0))
+            return [pair for pair in listed.items() if pair[0] in fqns_by_writer[writer]]
+
+        found = defaultdict(list)
+        for fqn, chunks in chain.from_iterable(in_threads(read_list, fqns_by_writer)):
+            found[fqn] += chunks
+        return found
+
+    def _chunks_in_index(self, entry: TensorEntry) -> list[StoredChunk]:
         per_rank = dcp_format.per_rank_fqn(entry.fqn, entry.owner)
         return self.tensors[per_rank if per_rank in self.tensors else entry.fqn].chunks
 
     @torch.no_grad()
     def read_into(self, targets: Iterable[tuple[TensorEntry, AnyTensor]]) -> None:
         """Fill this rank's shard of each target from the saved tensor, in a few threads."""
+        targets = list(targets)
+        of_writers = self._chunks_of_writers(entry for entry, _ in targets)
         copies = defaultdict(list)  # by file and block
-        use_cache = set()
+        shared, known = set(), dict[object, bool]()
         tail = dcp_format.frame_tail_bytes(self.manifest.version)
-        has_many_readers = ranks_on_node() > _MAX_DIRECT_READERS
         wanted = ((entry, t, *chunk) for entry, t in targets for chunk in local_chunks(t))
         for entry, target, offsets, local in wanted:
             if 0 in (strides := local.stride()):  # an expanded tensor takes each value once
                 local = local[tuple(slice(None if stride else 1) for stride in strides)]
-            for chunk in self._chunks(entry, offsets, tuple(local.shape)):
+            chunks = [*starmap(StoredChunk, entry.chunks), *of_writers.get(entry.fqn, ())]
+            if needs_index := not _covers(chunks, offsets, tuple(local.shape)):
+                chunks = self._chunks_in_index(entry)
+            is_shared = (needs_index or entry.is_replicated) and _is_also_on_node(target, known)
+            for chunk in chunks:
                 if slices := _overlap(chunk, offsets, tuple(local.shape)):
                     starts = self.blocks.starts(chunk.file)
                     block = bisect_right(starts, chunk.start) - 1
                     end = chunk.start + chunk.length - tail - starts[block]
                     copies[chunk.file, block].append((local, end, chunk.sizes, *slices))
-                    if has_many_readers and local.shape == target.shape:  # not sharded
-                        use_cache.add((chunk.file, block))
+                    if is_shared:
+                        shared.add((chunk.file, block))
 
         @torch.inference_mode()
         def read_block(block: tuple[str, int]) -> None:
-            data = self.blocks.read(*block, through_cache=block in use_cache)
+            data = self.blocks.read(*block, is_shared=block in shared)
             for local, end, sizes, source_slices, target_slices in copies[block]:
                 count = math.prod(sizes)
                 start = end - count * local.dtype.itemsize
                 source = torch.frombuffer(data, dtype=local.dtype, count=count, offset=start)
                 local[target_slices].copy_(source.view(sizes)[source_slices])
 
-        # A node's ranks begin at different blocks, and so fill the page cache for each other.
+        # A node's ranks begin at different blocks, and so fill the cache for each other.
         blocks = deque(sorted(copies))
         blocks.rotate(len(blocks) * local_rank() // ranks_on_node())
         in_threads(read_block, blocks)
@@ -167,6 +192,25 @@ def open_checkpoint(path: Path, rank: int = 0, *, is_trusted: bool = True) -> An
     if is_native_dcp(path):
         return NativeDcpReader(path)
     return CheckpointReader(RankBlockReader(path, rank), is_trusted=is_trusted)
+
+
+def _is_also_on_node(target: AnyTensor, known: dict[object, bool]) -> bool:
+    """Return whether another rank of this node has the same shard. `known` keeps the answers."""
+    if ranks_on_node() == 1:
+        return False
+    key = (id(target.device_mesh), target.placements) if isinstance(target, DTensor) else id(target)
+    if key not in known:
+        known[key] = True
+        if sharding := sharding_of(target):
+            first = dist.get_rank() - local_rank()
+            known[key] = sum(0 <= r - first < ranks_on_node() for r in sharding.replicas) > 1
+    return known[key]
+
+
+def _covers(chunks: list[StoredChunk], offsets: Shape, sizes: Shape) -> bool:
+    overlaps = filter(None, (_overlap(chunk, offsets, sizes) for chunk in chunks))
+    volumes = (math.prod(part.stop - part.start for part in parts) for parts, _ in overlaps)
+    return sum(volumes) == math.prod(sizes)
 
 
 def _overlap(chunk: StoredChunk, offsets: Shape, sizes: Shape) -> tuple[Any, Any] | None:

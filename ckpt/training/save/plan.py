@@ -7,9 +7,9 @@ taken on trust: each save takes a *fingerprint* of all their bytes, and compares
 
 import math
 import pickle
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import count
+from itertools import count, cycle
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -331,10 +331,20 @@ class SavePlan:
             elif owner == rank or meta.sharding:
                 self.local_index.tensors[meta.fqn, owner] = stored
 
-        chunks, others = _assign_chunks(metas, holders, rank)
-        # With copies of a few small replicas, such as Adam's steps, a restore needs no other rank.
-        is_small = sum(chunk.nbytes for chunk in others) < LARGE_BYTES
-        self._unlisted = set(others if is_small else ())  # these are not in DCP's index
+        writers = defaultdict[int, set[int]](set)  # by tensor, without this rank
+        self._unlisted: set[ChunkSpec] = set()  # these are not in DCP's index
+        chunks, shared = [], set[int]()
+        for assigned in _assign_chunks(metas, holders):
+            others = {chunk: writer for chunk, writer in assigned.items() if writer != rank}
+            chunks += assigned.keys() - others.keys()
+            # With copies of a few small replicas, such as Adam's steps, a restore needs no others.
+            if sum(chunk.nbytes for chunk in others) < LARGE_BYTES:
+                self._unlisted.update(others)
+            else:
+                for chunk, writer in others.items():
+                    writers[chunk.tensor].add(writer)
+            if sum(chunk.nbytes for chunk in assigned) >= LARGE_BYTES:
+                shared.update(c.tensor for c in assigned if c.tensor in self.replicated)
         chunks = sorted([*chunks, *self._unlisted])
         files = max(_MIN_FILES_PER_RANK, _FILES_IN_ALL // world_size)
         file_bytes = max(_MIN_FILE_BYTES, sum(chunk.nbytes for chunk in chunks) // files)
@@ -342,10 +352,16 @@ class SavePlan:
             for in_file in _batches(group, file_bytes):
                 self._add_file(tensor_file_name(rank, len(self.extents)), in_file)
         entries = [
-            tuple(_tensor_entry(meta, self._owners[index], self._own_chunks[index]))
+            _tensor_entry(meta, self._owners[index], self._own_chunks[index])._replace(
+                writers=tuple(sorted(writers[index])), is_replicated=index in shared
+            )
             for index, meta in enumerate(metas)
         ]
-        self.entries = pickle.dumps(entries, protocol=5)  # the first pickle of the skeleton
+        self.entries = pickle.dumps(list(map(tuple, entries)), protocol=5)  # begins the skeleton
+        keys = ((metas[index].fqn, self._owners[index]) for index in sorted(shared))
+        listed = self.local_index.tensors
+        own = {key[0]: listed[key].chunks for key in keys if key in listed and listed[key].chunks}
+        self.chunk_list = dcp_format.encode_chunk_list(own) if own else None
 
     def _add_file(self, name: str, chunks: list[ChunkSpec]) -> None:
         extent = self.extents[name] = FileExtent(self.size, [])
@@ -423,23 +439,16 @@ def _tensor_entry(meta: TensorMeta, owner: int, chunks: Iterable[StoredChunk]) -
 
 
 def _assign_chunks(
-    metas: list[TensorMeta], holders: list[RankGroup], rank: int
-) -> tuple[list[ChunkSpec], list[ChunkSpec]]:
-    """Return the chunks that this rank saves, and those that other holders do, by a round robin."""
-    chunks = [
-        chunk
-        for index, meta in enumerate(metas)
-        if meta.alias_of == index and not (meta.sharding and 0 in meta.sizes)
-        for chunk in _chunks(index, meta)
-    ]
-    turns: Counter[RankGroup] = Counter()
-    own: list[ChunkSpec] = []
-    others: list[ChunkSpec] = []
-    for chunk in sorted(chunks, key=lambda c: (-c.nbytes, metas[c.tensor].fqn, c.offsets)):
-        group = holders[chunk.tensor]
-        (own if group[turns[group] % len(group)] == rank else others).append(chunk)
-        turns[group] += 1
-    return own, others
+    metas: list[TensorMeta], holders: list[RankGroup]
+) -> Iterator[dict[ChunkSpec, int]]:
+    """For each group of holders, yield the rank that saves each chunk, by a round robin."""
+    by_group = defaultdict[RankGroup, list[ChunkSpec]](list)
+    for index, meta in enumerate(metas):
+        if meta.alias_of == index and not (meta.sharding and 0 in meta.sizes):
+            by_group[holders[index]] += _chunks(index, meta)
+    for group, chunks in by_group.items():
+        chunks.sort(key=lambda chunk: (-chunk.nbytes, metas[chunk.tensor].fqn, chunk.offsets))
+        yield dict(zip(chunks, cycle(group)))
 
 
 def _chunks(index: int, meta: TensorMeta) -> Iterator[ChunkSpec]:

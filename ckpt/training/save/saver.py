@@ -20,7 +20,14 @@ import torch
 
 from ckpt.ipc import WorkerActivity
 from ckpt.storage import io
-from ckpt.storage.directory import INDEX, VALUES_FILE, Checksums, Manifest, skeleton_name
+from ckpt.storage.directory import (
+    INDEX,
+    VALUES_FILE,
+    Checksums,
+    Manifest,
+    chunk_list_name,
+    skeleton_name,
+)
 from ckpt.storage.io import in_threads
 from ckpt.storage.snapshot import ReplicaDigests, Shard, SnapshotId, digests_match
 from ckpt.training import dcp_format
@@ -96,6 +103,13 @@ class _RankPlan(NamedTuple):
     local_index: LocalIndex | None  # None if rank 0 has it already
     has_new_tensors: bool
     outlives_worker: bool
+
+
+class _JobPlan(NamedTuple):
+    path: Path | None  # None for a snapshot
+    time: float  # rank 0's, which ties the ranks' manifests together
+    has_new_tensors: bool
+    outlives_workers: bool
 
 
 class _RankResult(NamedTuple):
@@ -299,6 +313,8 @@ class Saver(SaveBackend):
         rank = self._runtime.collectives.rank
         skeleton = copy_plan.save_plan.entries + dcp_format.pickle_hints(hints) + pickled
         small_files = {skeleton_name(rank): skeleton}
+        if chunk_list := copy_plan.save_plan.chunk_list:
+            small_files[chunk_list_name(rank)] = chunk_list
         ranges: list[ValueRange] = []
         if rank == 0:
             small_files[VALUES_FILE], ranges = dcp_format.encode_values(flat.values)
@@ -312,7 +328,8 @@ class Saver(SaveBackend):
         )
         extents, await_file = copy_plan.save_plan.extents, self._staging.await_file
         files = io.BufferSource(memoryview(buffer.memory), extents, buffer.checksums, await_file)
-        files.small_files = small_files
+        for name, text in small_files.items():
+            files.add_small_file(name, text)
         return _StagedSave(self._serial, self._staging, files, ranges, replan)
 
     def _flatten(
@@ -390,20 +407,19 @@ class _Committer:
         """Collective: seal the snapshot and, for a durable save, write and commit it."""
         collectives = self._runtime.collectives
         try:
-            begun, self._replicas.is_stale, self.all_outlive_workers = collectives.gather_broadcast(
+            begun = collectives.gather_broadcast(
                 request.op_name,
                 lambda: self._rank_plan(_unwrap(staged)),
                 lambda plans: self._begin(request, _unwrap(staged), plans),
             )
-            path, stamp = (
-                begun  # every rank's manifest gets rank 0's time, which ties them together
-            )
-            manifest = msgspec.structs.replace(request.manifest, time=stamp)
+            self._replicas.is_stale = begun.has_new_tensors
+            self.all_outlive_workers = begun.outlives_workers
+            manifest = msgspec.structs.replace(request.manifest, time=begun.time)
             request = request._replace(manifest=manifest)
             self._sent_plan = _unwrap(staged).staging.save_plan
             final_path, cost, lost = collectives.gather_broadcast(
                 request.op_name,
-                lambda: self._seal_and_write(request, _unwrap(staged), copied, path),
+                lambda: self._seal_and_write(request, _unwrap(staged), copied, begun.path),
                 partial(self._commit, request),
                 uses_storage=True,
             )
@@ -429,9 +445,7 @@ class _Committer:
             index, self._replicas.has_new_candidates(plan.metas), self._pool.is_launcher_owned
         )
 
-    def _begin(
-        self, request: SaveRequest, staged: _StagedSave, plans: list[_RankPlan]
-    ) -> tuple[tuple[Path | None, float], bool, bool]:
+    def _begin(self, request: SaveRequest, staged: _StagedSave, plans: list[_RankPlan]) -> _JobPlan:
         """Rank 0: merge the ranks' plans into DCP's index, and begin the commit."""
         if changed := {rank: p.local_index for rank, p in enumerate(plans) if p.local_index}:
             self._local_indexes |= changed
@@ -444,10 +458,11 @@ class _Committer:
                     raise
                 raise ReplicaMismatch from None
             self._index = ranges, dcp_format.encode_index(tensors, ranges)
-        staged.files.small_files[INDEX] = self._index[1]
+        staged.files.add_small_file(INDEX, self._index[1])
         path = self._directory.begin(request.manifest) if request.is_durable else None
         is_stale = any(plan.has_new_tensors for plan in plans)
-        return (path, request.manifest.time), is_stale, all(p.outlives_worker for p in plans)
+        outlives_workers = all(plan.outlives_worker for plan in plans)
+        return _JobPlan(path, request.manifest.time, is_stale, outlives_workers)
 
     def _seal_and_write(
         self, request: SaveRequest, staged: _StagedSave, copied: _Copied, path: Path | None
@@ -456,14 +471,10 @@ class _Committer:
 
         def write() -> None:
             if path:
-                files, rank = (
-                    io.write_files(path, staged.files, self._previous),
-                    self._runtime.collectives.rank,
-                )
-                self._written = [
-                    *files,
-                    io.write_rank_manifest(path, request.manifest, rank, files),
-                ]
+                files = io.write_files(path, staged.files, self._previous)
+                rank = self._runtime.collectives.rank
+                listing = io.write_rank_manifest(path, request.manifest, rank, files)
+                self._written = [*files, listing]
 
         def seal() -> None:
             self._seal(request, staged, copied)
