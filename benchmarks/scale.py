@@ -1,58 +1,50 @@
-"""Measures what one rank's restore and a vote on a save cost, from 64 to 16,384 ranks.
+"""Measures what one rank's restore costs under FSDP, HSDP and DDP, from 64 to 16,384 ranks.
 
-The other ranks are simulated. For the restore, one rank of torch's fake process group saves and
-loads its real shard, beside a manifest that lists every rank's files. For the vote, each rank is a
-thread with the real protocol and its own connection to a real TCPStore.
+The other ranks are simulated. One rank of torch's fake process group saves and loads its real
+shard, beside a manifest that lists every rank's files. Each rank that holds chunks of its
+replicated tensors has files with just those.
 """
 
-import gc
 import os
 import re
-import statistics
-import sys
 import tempfile
-import time
 import tracemalloc
+from collections import defaultdict
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
 
 import msgspec
-import psutil
 import torch
 import torch.distributed as dist
 from torch.distributed import tensor as dtensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from ckpt.launcher.coordination.store import Address, serve
-from ckpt.launcher.options import Endpoint
 from ckpt.storage import directory, io
-from ckpt.storage.save_interval import SaveKind
 from ckpt.storage.snapshot import SnapshotBuffer
 from ckpt.training import dcp_format
-from ckpt.training.collectives import SignedMessages
-from ckpt.training.consensus import SaveStepConsensus
 from ckpt.training.load.reader import CheckpointReader, open_checkpoint
 from ckpt.training.load.state_dict import load_state
-from ckpt.training.save.plan import SavePlan, collect_metadata
+from ckpt.training.save.plan import SavePlan, TensorMeta, collect_metadata
 from ckpt.training.save.staging import StagingBuffer
 from ckpt.training.state.objects import TrainingState
 from ckpt.training.state.tensors import FlatStateDict
-from slurm_hooks.core.processes import raise_open_file_limit
 
-SIZES = (64, 1024, 4096, 16_384)
+LAYOUTS, SIZES = ("FSDP", "HSDP", "DDP"), (64, 1024, 4096, 16_384)
 # With AdamW's three tensors for each, as many as a 70B model has. Only the rows are fewer.
-PARAMETERS, ROWS_PER_RANK, COLUMNS = 720, 2, 64
-RANK = 1
-FORKS = get_context("fork")
+PARAMETERS, ROWS_PER_RANK, COLUMNS = 720, 4, 64
+RANK, HSDP_SHARDS = 1, 8
 
 
-def build(ranks: int) -> TrainingState:
-    mesh = dist.init_device_mesh("cpu", (ranks,))
-    shape, sharded = (ranks * ROWS_PER_RANK, COLUMNS), [dtensor.Shard(0)]
-    weights = (
-        dtensor.zeros(shape, device_mesh=mesh, placements=sharded) for _ in range(PARAMETERS)
-    )
+def build(layout: str, ranks: int) -> TrainingState:
+    if layout == "DDP":
+        weights = [torch.zeros(ROWS_PER_RANK, COLUMNS) for _ in range(PARAMETERS)]
+    else:
+        shards = ranks if layout == "FSDP" else HSDP_SHARDS
+        mesh = dist.init_device_mesh("cpu", (ranks // shards, shards))
+        shape, placed = (shards * ROWS_PER_RANK, COLUMNS), [dtensor.Replicate(), dtensor.Shard(0)]
+        weights = [
+            dtensor.zeros(shape, device_mesh=mesh, placements=placed) for _ in range(PARAMETERS)
+        ]
     model = torch.nn.ParameterList(map(torch.nn.Parameter, weights))
     optimizer = torch.optim.AdamW(model.parameters())
     for parameter in model:
@@ -63,33 +55,57 @@ def build(ranks: int) -> TrainingState:
 
 
 def save(path: Path, state: TrainingState, ranks: int) -> None:
-    """Write one rank's files and the manifest. DCP's index is left out, so nothing can read it."""
+    """Write the files that one rank needs. DCP's index is left out, so nothing can read it."""
     flat = FlatStateDict(state_dict := state.state_dict({}))
     pickled = dcp_format.pickle_state_dict((state_dict, {}), flat)
     metas = collect_metadata(flat, flat.local_tensors(), state)
     everyone = tuple(range(ranks))
     plan = SavePlan(metas, {m.fqn: everyone for m in metas if m.may_be_replicated}, RANK, ranks)
+    hints = dcp_format.pickle_hints(dcp_format.Skeleton.of_entries([]).hints)
+    manifest, skeleton = (
+        directory.Manifest(step=1, world_size=ranks),
+        plan.entries + hints + pickled,
+    )
+    own = write_rank(path, manifest, RANK, plan, {directory.skeleton_name(RANK): skeleton})
+    files = {name.replace(f"_{RANK}", f"_{r}", 1): own[name] for r in everyone for name in own}
+    text = directory.encode_manifest(msgspec.structs.replace(manifest, files=files))
+    (path / directory.MANIFEST).write_bytes(text)
+
+    reader = open_checkpoint(path, RANK)
+    assert isinstance(reader, CheckpointReader)
+    by_writer = defaultdict[int, list[TensorMeta]](list)
+    for meta, entry in zip(metas, reader.skeleton(RANK).entries, strict=True):
+        for writer in entry.writers:  # at most one, as each tensor is one chunk
+            by_writer[writer].append(meta._replace(alias_of=len(by_writer[writer]), sharding=None))
+    for writer, written in by_writer.items():
+        plan = SavePlan(written, {}, writer, ranks)
+        chunks = {fqn: stored.chunks for (fqn, _), stored in plan.local_index.tensors.items()}
+        chunk_list = {directory.chunk_list_name(writer): dcp_format.encode_chunk_list(chunks)}
+        write_rank(path, manifest, writer, plan, chunk_list)
+
+
+def write_rank(
+    path: Path, manifest: directory.Manifest, rank: int, plan: SavePlan, small: dict[str, bytes]
+) -> directory.Checksums:
     buffer = StagingBuffer(SnapshotBuffer())
     buffer.grow(plan.size, None)
     buffer.lay_out(plan)
     source = io.BufferSource(memoryview(buffer.memory), plan.extents, {})
-    hints = dcp_format.pickle_hints(dcp_format.Skeleton.of_entries([]).hints)
-    source.small_files[directory.skeleton_name(RANK)] = plan.entries + hints + pickled
-    manifest, written = directory.Manifest(step=1, world_size=ranks), io.write_files(path, source)
-    own = io.checksums([*written, io.write_rank_manifest(path, manifest, RANK, written)])
-    files = {name.replace(f"_{RANK}", f"_{r}", 1): own[name] for r in everyone for name in own}
-    text = directory.encode_manifest(msgspec.structs.replace(manifest, files=files))
-    (path / directory.MANIFEST).write_bytes(text)
+    for name, text in small.items():
+        source.add_small_file(name, text)
+    written = io.write_files(path, source)
+    os.close(buffer.buffer.descriptor)
+    return io.checksums([*written, io.write_rank_manifest(path, manifest, rank, written)])
 
 
 def bytes_read() -> int:
     return int(re.findall(r"rchar: (\d+)", Path("/proc/self/io").read_text())[0])
 
 
-def measure_restore(ranks: int) -> tuple[int, int]:
+def measure_restore(layout: str, ranks: int) -> tuple[int, int]:
     """Return the bytes that a restore reads, and its peak of Python's memory."""
     dist.init_process_group("fake", store=FakeStore(), rank=RANK, world_size=ranks)
-    state = build(ranks)
+    state = build(layout, ranks)
     with tempfile.TemporaryDirectory() as name, torch.no_grad():
         save(Path(name), state, ranks)
         before = bytes_read()
@@ -101,53 +117,13 @@ def measure_restore(ranks: int) -> tuple[int, int]:
         return bytes_read() - before, tracemalloc.get_traced_memory()[1]
 
 
-def run_store(endpoint: Endpoint, listener: int) -> None:
-    _server = serve(endpoint, listener)
-    time.sleep(3600)
-
-
-def measure_vote(ranks: int) -> tuple[float, float]:
-    """Return the seconds until every rank knows the decision, and the store's CPU seconds."""
-    sys.setswitchinterval(100)  # or thousands of threads would keep waking to ask for the GIL
-    endpoint, listener = Address("127.0.0.1", is_exclusive=True).listen()
-    if not (store_pid := os.fork()):
-        run_store(endpoint, listener.fileno())
-    store = psutil.Process(store_pid)
-
-    def connect() -> SignedMessages:
-        return SignedMessages(dist.TCPStore(*endpoint, wait_for_workers=False), "benchmark")
-
-    try:
-        shared, samples = connect(), []
-        voters = [SaveStepConsensus(connect(), shared, rank, ranks) for rank in range(ranks)]
-        gc.freeze()
-        for _ in range(3):
-            time.sleep(1 + ranks / 4000)  # until all wait for the next vote
-            started, cpu = time.monotonic(), sum(store.cpu_times()[:2])
-            answers = [voters[-1].after_step(SaveKind.EXIT)]
-            answers += [voter.after_step(SaveKind.NOTHING) for voter in voters[:-1]]
-            samples.append((time.monotonic() - started, sum(store.cpu_times()[:2]) - cpu))
-            assert set(answers) == {SaveKind.EXIT}
-    finally:
-        store.kill()
-    seconds, cpu_seconds = zip(*samples, strict=True)
-    return statistics.median(seconds), statistics.median(cpu_seconds)
-
-
-def in_new_process(work: Any, ranks: int) -> Any:
-    with FORKS.Pool(1) as pool:
-        return pool.apply(work, [ranks])
-
-
 def main() -> None:
-    raise_open_file_limit()
-    os.environ["RES_OPTIONS"] = "attempts:0"  # or torch asks DNS about each connection's address
-    print(" ranks  restore reads  its peak memory   a vote  the store's CPU")
-    for ranks in SIZES:
-        read, peak = in_new_process(measure_restore, ranks)
-        seconds, cpu = in_new_process(measure_vote, ranks)
-        sizes = f"{read / 1e6:11.2f} MB {peak / 1e6:13.1f} MB"
-        print(f"{ranks:6} {sizes} {seconds:6.2f} s {cpu:14.2f} s", flush=True)
+    print("layout  ranks  a restore reads  its peak memory")
+    for layout in LAYOUTS:
+        for ranks in SIZES:
+            with get_context("fork").Pool(1) as pool:
+                read, peak = pool.apply(measure_restore, [layout, ranks])
+            print(f"{layout:6} {ranks:6} {read / 1e6:13.2f} MB {peak / 1e6:13.1f} MB", flush=True)
 
 
 if __name__ == "__main__":

@@ -95,7 +95,7 @@ class CheckpointReader:
             listed = dcp_format.decode_chunk_list(self.blocks.read(name, 0))
             return [pair for pair in listed.items() if pair[0] in fqns_by_writer[writer]]
 
-        found = defaultdict(list)
+        found = defaultdict[str, list[StoredChunk]](list)
         for fqn, chunks in chain.from_iterable(in_threads(read_list, fqns_by_writer)):
             found[fqn] += chunks
         return found

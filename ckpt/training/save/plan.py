@@ -333,7 +333,8 @@ class SavePlan:
 
         writers = defaultdict[int, set[int]](set)  # by tensor, without this rank
         self._unlisted: set[ChunkSpec] = set()  # these are not in DCP's index
-        chunks, shared = [], set[int]()
+        chunks: list[ChunkSpec] = []
+        shared = set[int]()  # the tensors whose chunks other ranks may read
         for assigned in _assign_chunks(metas, holders):
             others = {chunk: writer for chunk, writer in assigned.items() if writer != rank}
             chunks += assigned.keys() - others.keys()
