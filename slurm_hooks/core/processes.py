@@ -1,12 +1,14 @@
 """Linux calls for managing child processes and the files that are shared with them."""
 
 import ctypes
+import mmap
 import os
 import resource
 import signal
 import time
 from contextlib import suppress
 
+MADV_HUGEPAGE, MADV_POPULATE_WRITE = 14, 23
 _MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
@@ -20,6 +22,13 @@ def memory_file(name: str) -> int:
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor
+
+
+def madvise(address: int, size: int, advice: int) -> None:
+    """Give advice on the pages that hold a range of memory. An older kernel ignores it."""
+    start = address - address % mmap.PAGESIZE
+    length = ctypes.c_size_t(address + size - start)
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, advice)
 
 
 def die_with_parent() -> None:

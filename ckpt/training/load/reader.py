@@ -26,7 +26,7 @@ from ckpt.storage.directory import (
     is_native_dcp,
     skeleton_name,
 )
-from ckpt.storage.io import BlockSource, RankBlockReader, in_threads
+from ckpt.storage.io import LARGE_BYTES, BlockSource, RankBlockReader, in_threads
 from ckpt.storage.memory_limit import local_rank, ranks_on_node
 from ckpt.training import dcp_format
 from ckpt.training.dcp_format import Skeleton, StoredChunk, StoredTensor, TensorEntry
@@ -37,8 +37,10 @@ from ckpt.training.state.tensors import (
     Shape,
     local_chunks,
     sharding_of,
+    to_local,
 )
 from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.processes import MADV_HUGEPAGE, MADV_POPULATE_WRITE, madvise
 
 
 class CheckpointReader:
@@ -138,6 +140,7 @@ class CheckpointReader:
                 source = torch.frombuffer(data, dtype=local.dtype, count=count, offset=start)
                 local[target_slices].copy_(source.view(sizes)[source_slices])
 
+        _prefault(to_local(target) for _, target in targets)
         # A node's ranks begin at different blocks, and so fill the cache for each other.
         blocks = deque(sorted(copies))
         blocks.rotate(len(blocks) * local_rank() // ranks_on_node())
@@ -211,6 +214,15 @@ def _covers(chunks: list[StoredChunk], offsets: Shape, sizes: Shape) -> bool:
     overlaps = filter(None, (_overlap(chunk, offsets, sizes) for chunk in chunks))
     volumes = (math.prod(part.stop - part.start for part in parts) for parts, _ in overlaps)
     return sum(volumes) == math.prod(sizes)
+
+
+def _prefault(tensors: Iterable[torch.Tensor]) -> None:
+    """Map the CPU tensors' pages in bulk, which is several times quicker than a fault for each."""
+    large = (tensor for tensor in tensors if tensor.is_cpu and tensor.nbytes >= LARGE_BYTES)
+    regions = [(tensor.data_ptr(), tensor.nbytes) for tensor in large if tensor.is_contiguous()]
+    for region in regions:  # all of them first, so that neighbors can share a huge page
+        madvise(*region, MADV_HUGEPAGE)
+    in_threads(lambda region: madvise(*region, MADV_POPULATE_WRITE), regions)
 
 
 def _overlap(chunk: StoredChunk, offsets: Shape, sizes: Shape) -> tuple[Any, Any] | None:
