@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from ckpt.ipc import WorkerActivity
 from ckpt.launcher.protocol import WorkerState
-from ckpt.launcher.reporter import Recorder
 from ckpt.runs.record import History
+from ckpt.runs.recorder import Recorder
 from ckpt.storage import directory, layouts
 from ckpt.storage.layouts import ExternalCheckpoint
 from slurm_hooks.core.errors import ResurgeError

@@ -410,7 +410,8 @@ class Leader:
         if result.kind is Kind.FINISHED:
             self._flush_snapshot()
             return self._end_with(result)
-        decision = self._decide_retry(result)
+        # With a snapshot, the record can tell of no progress that the leader does not know of.
+        decision = self._decide_retry(result, is_brief=bool(self._snapshots.newest))
         is_oom_kill = result.cause is Cause.HOST_OOM
         self._has_had_oom_kill |= is_oom_kill
         if is_oom_kill or decision != retry.RetryDecision(retry.RetryAction.RESTART):
@@ -450,14 +451,14 @@ class Leader:
             may_have_gpus=bool(result.culprit.gpus or not self._reporter.run.job),
         )
 
-    def _decide_retry(self, result: RunResult) -> retry.RetryDecision:
+    def _decide_retry(self, result: RunResult, *, is_brief: bool = False) -> retry.RetryDecision:
         """Mark the culprit's node as suspect, and ask the retry policy what follows."""
         culprit, limit = result.culprit, self._options.max_restarts
         if culprit and result.cause in (Cause.GPU_FAULT, Cause.NODE_FAILURE, Cause.STRAGGLER):
             self._suspect_nodes.add(culprit.node_id)
             if result.is_node_unusable:
                 self._unusable_nodes.add(culprit.node_id)
-        history = self._reporter.retry_history()
+        history = self._reporter.retry_history(is_brief=is_brief)
         if (snapshot := self._snapshots.newest) and snapshot.id.step > history.step:
             history = history._replace(step=snapshot.id.step, sees_checkpoints=True)
         nodes = {a.node_id for a in self._assign_ranks(self._generation.assignments)}
@@ -551,7 +552,8 @@ class Leader:
         reason = f"restarted {where}: {result.reason}"
         payloads = [restart.payload, self._resources(assignments), *result.payloads]
         self._recorder.emit(Kind.RESTARTED, reason, result.cause, payloads)
-        history = self._reporter.retry_history()  # writes that event before the workers write any
+        # That event must precede the workers' own. With a snapshot, they see to that themselves.
+        history = self._reporter.retry_history(is_brief=bool(snapshot))
         self._release_workers()
         self._hangs.reset(len(history.since_checkpoint(Cause.HANG)))
         self._begin_generation(assignments)

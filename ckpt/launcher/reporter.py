@@ -2,26 +2,27 @@
 
 import os
 import sys
-import threading
-from collections import deque
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
-
-import msgspec
 
 from ckpt.launcher.attribution import RunResult
 from ckpt.launcher.preemption import JobMonitor
 from ckpt.launcher.protocol import AgentStatus
 from ckpt.runs import identity, retry
-from ckpt.runs.job_context import CurrentRun, host_record_path, retry_limits
+from ckpt.runs.job_context import (
+    CurrentRun,
+    host_record_path,
+    launcher_record_variable,
+    retry_limits,
+)
 from ckpt.runs.record import COMPILE_STORE_VARIABLE, RESUBMISSIONS, History, RunRecord
+from ckpt.runs.recorder import Recorder
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Attempt, Event, Kind, one_line
+from slurm_hooks.core.events import Attempt, Kind, one_line
 from slurm_hooks.core.log import log
 from slurm_hooks.core.payloads import (
     ExitInfo,
@@ -30,50 +31,13 @@ from slurm_hooks.core.payloads import (
     Payload,
     Resources,
     RetryInfo,
-    to_attributes,
 )
 from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.model import SlurmSettings
 
-_RECORD_TIMEOUT_SECONDS = 30
 
-
-class Recorder:
-    """Reads and writes the run record in a thread of its own, since its file system may hang.
-
-    It keeps unwritten events in memory, so the history is complete during an outage, and outside
-    Slurm, where there is no record.
-    """
-
-    def __init__(self, run: CurrentRun) -> None:
-        self._record, self._attempt = run.record, run.attempt
-        self._lock = threading.Lock()  # for the two lists
-        self._stored: list[Event] = []
-        self._unwritten: deque[Event] = deque()
-        self._thread = ThreadPoolExecutor(1, "resurge-record")
-        self._overdue: set[Future[None]] = set()
-        self._has_warned = False
-
-    @property
-    def is_up_to_date(self) -> bool:
-        """Whether the record had every event at the last `flush` or `history`."""
-        return not (self._unwritten or self._overdue)
-
-    def emit(
-        self, kind: Kind, reason: str, cause: Cause | None = None, payloads: Iterable[Payload] = ()
-    ) -> None:
-        """Add an event without waiting for the disk."""
-        event = Event(
-            run=self._record.id if self._record else None,
-            attempt=self._attempt,
-            kind=kind,
-            cause=cause,
-            reason=one_line(reason),
-            attributes=to_attributes(*payloads),
-        )
-        with self._lock:
-            self._unwritten.append(event)
-        self._thread.submit(self._sync, read=False)
+class JobRecorder(Recorder):
+    """Adds the events by which a leader and an agent that have lost contact learn of each other."""
 
     def emit_loss(self, agent: AgentStatus) -> None:
         """Record that the leader has given up on an agent, which may yet read that."""
@@ -83,39 +47,6 @@ class Recorder:
         """Return whether the leader has recorded that agent's loss, and so is alive."""
         warnings = self.history().all(Kind.TROUBLE)
         return any(event.payload(LostLauncher).launcher == agent_id for event in warnings)
-
-    def flush(self, *, read: bool = False) -> None:
-        """Wait for the events to be written, unless an earlier write is still stuck."""
-        if all(future.done() for future in self._overdue):
-            future = self._thread.submit(self._sync, read=read)
-            self._overdue = wait([future], _RECORD_TIMEOUT_SECONDS).not_done
-
-    def history(self) -> History:
-        """Flush, and return all of the run's events, written or not."""
-        self.flush(read=True)
-        with self._lock:
-            last = max((event.sequence or 0 for event in self._stored), default=0)
-            numbered = enumerate(self._unwritten, last + 1)
-            unwritten = [msgspec.structs.replace(event, sequence=n) for n, event in numbered]
-            return History([*self._stored, *unwritten])
-
-    def _sync(self, *, read: bool) -> None:
-        if not self._record:
-            return
-        try:
-            try:
-                while self._unwritten:
-                    event = self._record.store(self._unwritten[0])
-                    with self._lock:
-                        self._stored.append(event)
-                        self._unwritten.popleft()
-            finally:  # a full disk can still be read
-                if read:
-                    self._stored = self._record.history().events
-        except (OSError, ResurgeError) as error:
-            if not self._has_warned:
-                log.warning("cannot update the run record, and will try again: %s", error)
-            self._has_warned = True
 
 
 class Resubmitter(NamedTuple):
@@ -132,7 +63,7 @@ class JobReporter:
 
     def __init__(self, config: Config, resubmitter: Resubmitter) -> None:
         self.run = run = CurrentRun(config, create=True)
-        self.recorder, self.monitor = Recorder(run), JobMonitor(run)
+        self.recorder, self.monitor = JobRecorder(run), JobMonitor(run)
         self.limits = retry_limits(config)
         self._config, self._resubmitter = config, resubmitter
         self._launch_id = os.urandom(4).hex()
@@ -152,9 +83,9 @@ class JobReporter:
         has_record = self._is_record_shared and self.recorder.is_up_to_date
         return has_record and (job.requeueable or self._has_submission)
 
-    def retry_history(self) -> retry.RetryHistory:
+    def retry_history(self, *, is_brief: bool = False) -> retry.RetryHistory:
         """Flush the record, and return what the retry policy needs of it."""
-        return retry.RetryHistory.of(self.recorder.history(), self.limits)
+        return retry.RetryHistory.of(self.recorder.history(is_brief=is_brief), self.limits)
 
     def worker_variables(self, rendezvous_id: str) -> dict[str, bytes]:
         """Return the environment variables that tell the workers which run they belong to."""
@@ -165,6 +96,7 @@ class JobReporter:
         }
         with suppress(ResurgeError):  # the user's own run id is invalid, as the Checkpointer says
             if record:
+                variables[launcher_record_variable()] = str(record.directory)
                 variables[identity.RUN_ID_VARIABLE] = identity.run_id(record).text
                 variables["TORCH_FR_DUMP_TEMP_FILE"] = f"{record.directory}/flight_recorder_rank_"
                 variables[COMPILE_STORE_VARIABLE] = f"{record.directory}/compile-cache"

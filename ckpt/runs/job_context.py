@@ -45,6 +45,11 @@ def host_record_path() -> Path | None:
     return Path(path) if path else None
 
 
+def launcher_record_variable() -> str:
+    """Name the variable in which a launcher gives its workers the run record's path."""
+    return f"RESURGE_LAUNCHER_RECORD_{os.environ.get('SLURM_JOB_ID', '')}"
+
+
 def _job_from_environment(attempt: Attempt) -> Job:
     return Job(
         id=attempt.job,
@@ -120,7 +125,9 @@ class CurrentRun:
             self.attempt = from_slurm.attempt
         self.job = job = from_slurm or _job_from_environment(self.attempt)
         try:
-            if from_slurm:
+            if known := os.environ.get(launcher_record_variable()):  # a lookup could hang
+                self.record = RunRecord(Path(known))
+            elif from_slurm:
                 self.record = RunRecord.open(job) if create else RunRecord.of(job)
             else:
                 self.record = _record_in_container(job, create=create)

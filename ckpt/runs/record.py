@@ -19,6 +19,7 @@ from pathlib import Path
 
 import msgspec
 
+from ckpt.storage.directory import revalidate
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Event, Kind, decode_event, one_line
@@ -143,10 +144,9 @@ class RunRecord:
     @classmethod
     def of_afresh(cls, job: Job) -> "RunRecord | None":
         """Like `of`, but past a cached miss. Raise OSError if the working directory is closed."""
-        # Opening a directory makes NFS ask its server whether it has changed.
-        os.scandir(job.work_dir).close()
+        revalidate(Path(job.work_dir))
         with suppress(*_NOT_OURS):
-            os.scandir(Path(job.work_dir) / _ROOT).close()
+            revalidate(Path(job.work_dir) / _ROOT)
         return cls.of(job)
 
     @classmethod

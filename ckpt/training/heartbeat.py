@@ -5,6 +5,7 @@ run record.
 """
 
 import functools
+import os
 import threading
 import time
 from collections import deque
@@ -20,11 +21,13 @@ from torch.utils.hooks import RemovableHandle
 
 from ckpt.ipc import WorkerActivity, await_release, own_status_block
 from ckpt.runs.job_context import CurrentRun
+from ckpt.runs.recorder import Recorder
 from ckpt.training.torch_internals import current_backward_pass, queue_callback
+from ckpt.transfer import RESUME_VARIABLE
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.core.log import log
-from slurm_hooks.core.payloads import CheckpointInfo
+from slurm_hooks.core.payloads import CheckpointInfo, Payload
 
 _NO_BACKWARD_PASS = -1
 
@@ -34,17 +37,19 @@ class WorkerReporter:
 
     def __init__(self, config: Config, rank: int) -> None:
         self.run = CurrentRun(config, create=False) if rank == 0 else None
+        # For a restart from memory, the leader does not wait until it has recorded that.
+        restarts = own_status_block().restarts if RESUME_VARIABLE in os.environ else 0
+        self._recorder = Recorder(self.run, restarts) if self.run and self.run.record else None
 
     def warn(self, warning: str) -> None:
         """Report a problem that does not stop the run."""
         if self.run:
             log.warning("%s", warning)
-            self.run.emit(Kind.TROUBLE, warning)
+            self._emit(Kind.TROUBLE, warning)
 
     def first_step(self, step: int) -> None:
         """Report that training has finished its first step since it began or resumed."""
-        if self.run:
-            self.run.emit(Kind.TRAINING, f"finished step {step}", payloads=[CheckpointInfo(step)])
+        self._emit(Kind.TRAINING, f"finished step {step}", CheckpointInfo(step))
 
     def checkpoint(self, kind: Kind, reason: str, step: int, directory: Path | None = None) -> None:
         """Report that `step` has been saved or restored."""
@@ -52,13 +57,23 @@ class WorkerReporter:
             own_status_block().saved_step = step
             log.info("%s", reason)
             where = one_line(str(directory)) if directory else None
-            self.run.emit(kind, reason, payloads=[CheckpointInfo(step, where)])
+            self._emit(kind, reason, CheckpointInfo(step, where))
 
     def restored_from_memory(self, step: int) -> None:
         """Report that `step`, which may not be on disk, has been restored from a snapshot."""
         if self.run:
             log.info("%s", reason := f"restored step {step} from memory")
-            self.run.emit(Kind.RESTORED, reason, payloads=[CheckpointInfo(step)])
+            self._emit(Kind.RESTORED, reason, CheckpointInfo(step))
+
+    def flush(self) -> None:
+        """Wait for the events that a slow file system has yet to take."""
+        if self._recorder:
+            self._recorder.flush()
+
+    def _emit(self, kind: Kind, reason: str, *payloads: Payload) -> None:
+        if self._recorder:
+            self._recorder.emit(kind, reason, payloads=payloads)
+            self._recorder.flush(is_brief=True)  # since a worker may be killed at any moment
 
 
 class Heartbeat:

@@ -186,6 +186,8 @@ class RankRuntime:
         self.heartbeat.close()
         self._stop_threads()
         self._release(leave_to_launcher=leave_to_launcher)
+        if not leave_to_launcher:  # or else a restart is waiting
+            self.reporter.flush()
         for number, handler in self._old_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 

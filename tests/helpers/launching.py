@@ -19,6 +19,7 @@ from resurge.site.run_watcher import wait_until
 
 TRAIN = SCRIPTS / "train.py"
 LEARN = SCRIPTS / "learn.py"
+WATCHED = SCRIPTS / "watched.py"
 RESURGE = forked.RESURGE
 RESURGE_RUN = [RESURGE, "run", "--nproc-per-node=2"]
 TORCHRUN = ["torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
@@ -63,6 +64,11 @@ def await_steps(ranks, count=5, read=log):
 
     before = steps()
     wait_until(lambda: steps() >= before + count, f"{count} steps on {ranks} ranks")
+
+
+def finish(*launchers):
+    Path("finish").touch()
+    assert [launcher.wait(120) for launcher in launchers] == [0] * len(launchers)
 
 
 def worker_pid(rank):

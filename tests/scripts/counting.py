@@ -1,7 +1,6 @@
 """Counts steps in a replicated tensor and a rank's own, and checks both after every restore.
 
-It runs until a file called `finish` appears. Its arguments are the Checkpointer's, as JSON. Every
-read of a checkpoint's files adds a line to `disk-reads`.
+It runs until a file called `finish` appears. Its arguments are the Checkpointer's, as JSON.
 """
 
 import json
@@ -15,23 +14,12 @@ import torch.distributed as dist
 
 from resurge import Checkpointer
 
-
-def note_reads(event, arguments):
-    is_data = event == "open" and str(arguments[0]).endswith((".distcp", ".pickle", ".metadata"))
-    if is_data and arguments[2] & os.O_ACCMODE == os.O_RDONLY:
-        with Path("disk-reads").open("a") as file:
-            file.write(f"{arguments[0]}\n")
-
-
-sys.addaudithook(note_reads)
 dist.init_process_group("gloo")
 rank, size = dist.get_rank(), dist.get_world_size()
 Path(f"pid-{rank}").write_text(str(os.getpid()))
 options = {"directory": "checkpoints", "every": "1h"} | json.loads(next(iter(sys.argv[1:]), "{}"))
 shared = {name: torch.zeros(1 << 19) for name in "abcd"}
 own = {"count": torch.zeros(1 << 18), "rank": rank}
-while Path(f"hold-{rank}").exists():
-    time.sleep(0.01)
 
 with Checkpointer(state={"shared": shared, "own": own}, **options) as checkpointer:
     step, finish = checkpointer.restore(), torch.zeros(())

@@ -7,9 +7,12 @@ import signal
 
 import psutil
 import pytest
-from launching import LEARN, assert_learned_as_if_undisturbed, await_steps
+from launching import LEARN, WATCHED, assert_learned_as_if_undisturbed, await_steps
+from outages import lost_mount
+from peer_copies import freeze_during_copy
 from processes import signal_all
 
+from ckpt.runs.record import RunRecord
 from resurge.site.run_watcher import wait_until
 
 
@@ -20,6 +23,27 @@ def submit(cluster, nodes, flags="", arguments="", gpus="--gpus-per-node=2"):
         f"srun --no-kill resurge run --rdzv-conf=last_call_timeout=60 {flags} learn.py {arguments}"
     )
     return cluster.submit(body, f"--nodes={nodes} --ntasks-per-node=1 {gpus} --no-kill")
+
+
+def submit_watched(cluster, nodes, flags=""):
+    """Submit learn.py with one rank on each node, a snapshot at every step, and its reads noted."""
+    for script in (LEARN, WATCHED):
+        shutil.copy(script, cluster.work)
+    launch = f"resurge run --nproc-per-node=1 --rdzv-conf=last_call_timeout=60 {flags}"
+    body = f"SNAPSHOT_STEPS=1 srun --no-kill {launch} watched.py learn.py"
+    return cluster.submit(body, f"--nodes={nodes} --ntasks-per-node=1 --no-kill")
+
+
+def launcher(cluster, rank):
+    return worker(cluster, rank).parent().parent()
+
+
+def finish_from_memory(cluster, ranks, restarts):
+    train_on(cluster, ranks)
+    finish_as_one_job(cluster, ranks)
+    assert len(cluster.events("restarted")) == restarts
+    assert set(re.findall(r"restored step \d+ from (\S+)", cluster.output())) == {"memory"}
+    assert not (cluster.work / "disk-reads").exists()
 
 
 def train_on(cluster, ranks, steps=5):
@@ -106,6 +130,49 @@ def test_spares_take_over_from_a_dead_gpu_and_from_a_dead_node(cluster):
     train_on(cluster, 4)
     assert re.findall(r"restored step \d+ from (\w*)", cluster.output())[-1] == "memory"
     finish_as_one_job(cluster, 4)
+
+
+@pytest.mark.long
+@pytest.mark.slow
+def test_a_node_that_loses_power_during_a_copy_is_restored_from_the_copy_before(cluster):
+    job = submit_watched(cluster, 3, "--spares=1 --peer-copy-rate=0.0001")
+    train_on(cluster, 2, 25)  # so that there is a checkpoint that could be read
+    assert freeze_during_copy(launcher(cluster, 1), launcher(cluster, 0))
+    cluster.inject(cluster.nodes_of(job)[1], "power-off")
+    cluster.await_events("restored")
+    finish_from_memory(cluster, 2, restarts=1)
+
+
+@pytest.mark.long
+@pytest.mark.slow
+def test_a_second_node_loses_power_during_the_recovery(cluster):
+    job = submit_watched(cluster, 4, "--spares=2")
+    train_on(cluster, 2, 25)
+    first, second, third, fourth = cluster.nodes_of(job)
+    (hold := cluster.work / "hold-0").touch()
+    cluster.inject(second, "power-off")
+    assert f"on {first}, {third}" in cluster.await_events("restarted")["reason"]
+    cluster.inject(third, "power-off")
+    assert f"on {first}, {fourth}" in cluster.await_events("restarted", 2)["reason"]
+    hold.unlink()
+    finish_from_memory(cluster, 2, restarts=2)
+
+
+def test_restarts_go_through_while_the_run_record_hangs_and_are_recorded_in_order(bare):
+    submit_watched(bare, 1)
+    train_on(bare, 1)
+    with lost_mount(bare.work / ".resurge", hangs=True):
+        for number in (1, 2):
+            worker(bare, 0).kill()
+            wait_until(lambda n=number: bare.output().count("from memory") == n, "a restore", 25)
+            train_on(bare, 1, 25)  # past a save
+    bare.await_events("training", 2)
+    finish_from_memory(bare, 1, restarts=2)
+    (record,) = RunRecord.all_in(bare.work)
+    kinds = [event.kind.value for event in record.history().events]
+    # What the second workers had to say has died with them.
+    expected = ["training", "restarted", "restarted", "restored", "training", "finished"]
+    assert [kind for kind in kinds if kind in expected] == expected
 
 
 @pytest.mark.long

@@ -1,12 +1,14 @@
 """Injects the soak's faults."""
 
 import os
+import re
 import signal
 import time
 from contextlib import ExitStack, suppress
 from string import digits
 
 import psutil
+from peer_copies import freeze_during_copy
 from processes import those
 
 from resurge.sandbox.faults import inject, repair
@@ -23,6 +25,8 @@ HARMFUL = {
     "other_hardware": 2,
     "preempt": 2,
     "power_off": 1,
+    "power_off_during_copy": 1,
+    "power_off_twice": 1,
     "corrupt_checkpoint": 2,
     "server_outage": 2,
     "mount_outage": 2,
@@ -103,6 +107,34 @@ class Chaos:
 
     def power_off(self):
         return self._break_node("power-off")
+
+    def power_off_during_copy(self):
+        """Power off the second node, while the first is copying its snapshot."""
+        with suppress(psutil.Error, OSError):  # an earlier fault may be ending them
+            if len(launchers := self._training_launchers()) == 2:
+                (_, partner), (node, source) = launchers
+                if freeze_during_copy(source, partner, timeout=15):
+                    if description := self._break_node("power-off", node):
+                        return description
+                    source.resume()
+        return None
+
+    def power_off_twice(self):
+        """Power off the second node, and then the spare that is taking its place."""
+        if self.faulty_nodes or len(launchers := self._training_launchers()) != 2:
+            return None
+        began, (node, _) = time.time(), launchers[1]
+        if not (first := self._break_node("power-off", node)):
+            return None
+
+        def reaction():
+            last = self.run.history.last(Kind.RESTARTED, Kind.INTERRUPTED, Kind.FINISHED)
+            return last if last and last.time > began else None
+
+        self.run.wait(reaction, "the recovery")
+        if not (spare := re.match(r"restarted with .*, ([\w.-]+): ", reaction().reason)):
+            return first
+        return f"{first}; then {self._break_node('power-off', spare[1])}"
 
     def preempt(self):
         if not (job := self._await_job()):
@@ -249,12 +281,19 @@ class Chaos:
         runs.append(side)
         return script
 
-    def _break_node(self, fault):
+    def _training_launchers(self):
+        """Return (node, launcher) for each node that trains, if the run's job has spares."""
+        workers = dict(job_processes(self.site, "worker-")) if self.run.spares else {}
+        with suppress(psutil.Error, AttributeError):
+            return [(node, worker.parent().parent()) for node, worker in workers.items()]
+        return []
+
+    def _break_node(self, fault, node=None):
         if not (job := self._await_job()) or len(self.faulty_nodes) >= _MAX_NODES_OUT:
             return None
         if not (hosts := sorted(set(job.hosts) - self.faulty_nodes)):
             return None
-        self.faulty_nodes.add(node := self.rng.choice(hosts))
+        self.faulty_nodes.add(node := node or self.rng.choice(hosts))
         self.broken.append((node, time.time()))
         description = inject(self.site.sandbox, node, fault, self.rng.randrange(2))
         if fault != "power-off":

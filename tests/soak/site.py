@@ -149,11 +149,13 @@ class PlainUserRun(ExampleRun):
         variables = f"{_JOIN} {_RETRY} {self._site.variables}"
         return self._site.shell(f"cd {self.work_dir} && {variables} {shlex.join(words)}")
 
-    def train(self, step_seconds, *, plain=False, has_spare=False):
-        if has_spare:  # so that lost nodes are replaced from a peer's memory
+    def train(self, step_seconds, *, plain=False, spares=0):
+        self.spares = spares
+        if spares:  # so that lost nodes are replaced from a peer's memory
             script = self.folder / "train.sbatch"
-            launch = "srun --no-kill --kill-on-bad-exit=0 resurge run --spares=1"
-            text = script.read_text().replace("--nodes=2", "--nodes=3 --no-kill")
+            launch = f"srun --no-kill --kill-on-bad-exit=0 resurge run --spares={spares}"
+            launch += " --peer-copy-rate=0.01"  # slow enough to be caught at it
+            text = script.read_text().replace("--nodes=2", f"--nodes={2 + spares} --no-kill")
             script.write_text(text.replace("srun resurge run", launch))
         options = [f"--steps={STEPS}", f"--step-seconds={step_seconds}", "--save-every=5", "--cpu"]
         self.sbatch("--mem=2G", "train.sbatch", *options, plain=plain)

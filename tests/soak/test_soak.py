@@ -41,16 +41,37 @@ def test_every_promise_holds_through_random_faults(site):
     assert_promises_hold(site, FAULTS)
 
 
+@pytest.mark.long
+@pytest.mark.slow
+def test_spares_take_over_from_nodes_lost_during_a_copy_and_during_a_recovery(site):
+    soak, reference = Soak(site, random.Random(SEED), faults=0), reference_run(site)
+    for kind, losses in (("power_off_during_copy", 1), ("power_off_twice", 2)):
+        run = soak.train_through_faults(kind, spares=losses, first_fault=kind)
+        assert soak.counts[kind] == 1
+        assert run.weights == reference.weights
+        assert len(run.history.all(Kind.RESTARTED)) == losses
+        assert not run.history.all(*RESUBMISSIONS)
+        await_idle_nodes(site)
+
+
+def reference_run(site):
+    run = PlainUserRun(site, "reference")
+    run.train(step_seconds=0)
+    run.await_event(Kind.FINISHED, timeout=TIMEOUT)
+    return run
+
+
+def await_idle_nodes(site):
+    wait_until(lambda: all(job.ended for job in site.slurm.jobs()), "all jobs to end")
+    wait_until(lambda: all(n.states == {"idle"} for n in site.slurm.nodes().values()), "nodes")
+
+
 def assert_promises_hold(site, faults):
     """Run the soak on a site: a SoakSite, or the lab's."""
     memory_before, soak = site.shared_memory(), Soak(site, random.Random(SEED), faults)
-    reference = PlainUserRun(site, "reference")
-    reference.train(step_seconds=0)
-    reference.await_event(Kind.FINISHED, timeout=TIMEOUT)
-
-    runs = []
+    reference, runs = reference_run(site), []
     while soak.counts.total() < faults:
-        options = {"plain": len(runs) % 3 == 2, "has_spare": len(runs) % 4 == 3}
+        options = {"plain": len(runs) % 3 == 2, "spares": int(len(runs) % 4 == 3)}
         runs.append(run := soak.train_through_faults(f"run-{len(runs)}", **options))
         assert run.weights == reference.weights
         assert_each_attempt_has_one_successor(run, soak.attempts_seen[run.folder])
@@ -62,8 +83,7 @@ def assert_promises_hold(site, faults):
     for run, when, step in soak.chaos.corrupted:
         restored = next(event for event in run.history.all(Kind.RESTORED) if event.time > when)
         assert 0 < restored.attributes["step"] < step
-    wait_until(lambda: all(job.ended for job in site.slurm.jobs()), "all jobs to end")
-    wait_until(lambda: all(n.states == {"idle"} for n in site.slurm.nodes().values()), "nodes")
+    await_idle_nodes(site)
     for side in soak.chaos.cancelled:
         assert not side.history.all(*RESUBMISSIONS)
     for side in soak.chaos.buggy:
@@ -82,20 +102,23 @@ class Soak:
         self.counts, self.overlaps, self.attempts_seen = Counter(), 0, {}
         self._deck, self._start, self._last_check = [], time.time(), 0
 
-    def train_through_faults(self, name, plain, has_spare):
+    def train_through_faults(self, name, *, spares, plain=False, first_fault=None):
         run = self.chaos.run = PlainUserRun(self.site, name, self._check_the_cluster)
-        run.train(step_seconds=0.15, plain=plain, has_spare=has_spare)
+        run.train(step_seconds=0.15, plain=plain, spares=spares)
         self._await_progress(run)
+        if first_fault:
+            self.chaos.forget_healthy_nodes()
+            self._deck.append(first_fault)
+            self._inject_burst(run, 1)
         while not run.has_finished and self.counts.total() < self._faults:
-            self._inject_burst(run, has_spare)
+            self._inject_burst(run, self._faults - self.counts.total())
         run.await_event(Kind.FINISHED, timeout=TIMEOUT)
         run.wait(lambda: self.site.slurm.job(run.history.jobs[-1]).ended, "its job's end")
         return run
 
-    def _inject_burst(self, run, has_spare):
+    def _inject_burst(self, run, at_most):
         was_stable, began, kinds = self._is_stable(run), time.time(), []
-        left = self._faults - self.counts.total()
-        for _ in range(min(self.rng.choice([1, 1, 1, 2, 2, 3]), left)):
+        for _ in range(min(self.rng.choice([1, 1, 1, 2, 2, 3]), at_most)):
             kind, pause = self._draw(), self.rng.uniform(0, 3)
             is_recovering = bool(HARMFUL.keys() & kinds) and not has_progressed(run, began)
             if description := getattr(self.chaos, kind)():
@@ -105,7 +128,7 @@ class Soak:
                 kinds.append(kind)
                 time.sleep(pause)  # no wait for anything: it decides what the next fault meets
         self.chaos.repair_blocking()
-        if self.rng.random() < 0.3 or has_spare:  # its next job needs three nodes
+        if self.rng.random() < 0.3 or run.spares:  # its next job needs them too
             self.chaos.repair_all()
         self._await_progress(run)
         self.chaos.repair_all()

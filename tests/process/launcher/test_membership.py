@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 from launching import (
@@ -14,6 +13,7 @@ from launching import (
     assert_learned_as_if_undisturbed,
     await_log,
     await_steps,
+    finish,
     free_port,
     log,
     started,
@@ -36,11 +36,6 @@ def job_key(away_from_any_real_cluster, monkeypatch):
 def start():
     with ExitStack() as stack:
         yield lambda *argv, **options: stack.enter_context(started(*argv, **options))
-
-
-def finish(*launchers):
-    Path("finish").touch()
-    assert [launcher.wait(120) for launcher in launchers] == [0] * len(launchers)
 
 
 def test_static_nodes_get_the_ranks_and_the_port_that_they_ask_for(script, start):

@@ -13,8 +13,10 @@ import pytest
 from launching import (
     RESURGE,
     RESURGE_RUN,
+    WATCHED,
     await_log,
     await_steps,
+    finish,
     free_port,
     log,
     started,
@@ -25,18 +27,13 @@ from support import SCRIPTS, run
 
 from resurge.site.run_watcher import wait_until
 
-COUNTING = SCRIPTS / "counting.py"
+COUNTING = WATCHED, SCRIPTS / "counting.py"
 OFTEN = json.dumps({"snapshot_every": 1})
 
 
 def steps_redone():
     steps = [int(step) for step in re.findall(r"(?m)^step (\d+) of", log())]
     return [last + 1 - following for last, following in pairwise(steps) if following <= last]
-
-
-def finish(*launchers):
-    Path("finish").touch()
-    assert [launcher.wait(120) for launcher in launchers] == [0] * len(launchers)
 
 
 def restart(number):
@@ -46,7 +43,7 @@ def restart(number):
 
 
 def test_with_a_snapshot_at_every_step_a_restart_redoes_two_at_most_and_reads_no_file():
-    with started(*RESURGE_RUN, COUNTING, OFTEN) as launcher:
+    with started(*RESURGE_RUN, *COUNTING, OFTEN) as launcher:
         await_steps(2)
         for number in (1, 2, 3):
             restart(number)
@@ -58,7 +55,7 @@ def test_with_a_snapshot_at_every_step_a_restart_redoes_two_at_most_and_reads_no
 
 @pytest.mark.parametrize("hangs", [True, False], ids=["hung", "failing"])
 def test_restarts_need_no_checkpoint_directory(hangs):
-    with started(*RESURGE_RUN, COUNTING, OFTEN) as launcher:
+    with started(*RESURGE_RUN, *COUNTING, OFTEN) as launcher:
         await_steps(2)
         with lost_mount("checkpoints", hangs=hangs):
             for number in (1, 2):
@@ -69,7 +66,7 @@ def test_restarts_need_no_checkpoint_directory(hangs):
 
 
 def test_a_snapshot_that_is_damaged_in_memory_is_never_used():
-    with started(*RESURGE_RUN, COUNTING, json.dumps({"every": 5})) as launcher:
+    with started(*RESURGE_RUN, *COUNTING, json.dumps({"every": 5})) as launcher:
         await_log("saved step 10")
         Path("hold-1").touch()
         os.kill(worker_pid(1), signal.SIGKILL)
@@ -125,7 +122,7 @@ def nodes(monkeypatch):
         meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--peer-timeout=600"]
         command = [RESURGE, "run", *meeting, "--rdzv-conf=last_call_timeout=600", *flags]
         return [
-            stack.enter_context(started(*command, f"--node-rank={rank}", COUNTING, OFTEN))
+            stack.enter_context(started(*command, f"--node-rank={rank}", *COUNTING, OFTEN))
             for rank in range(count)
         ]
 
