@@ -1,5 +1,7 @@
 """The protocol by which workers and launchers read shards out of a launcher's memory.
 
+Rank 0 also sends its events to the leader by it.
+
 Each side of a connection begins with a nonce. Every request and reply is then signed with the job's
 key, both nonces and its number. A shard's bytes follow a reply as they are, and the reader checks
 them against the checksums in the signed description.
@@ -8,7 +10,8 @@ them against the checksums in the signed description.
 import os
 import socket
 import threading
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -18,13 +21,15 @@ from ckpt.storage.directory import Block, Checksums, CorruptCheckpoint, rank_of_
 from ckpt.storage.io import BlockSource
 from ckpt.storage.node_cache import NodeCache
 from ckpt.storage.snapshot import Shard, SnapshotBuffer, SnapshotId, sealed
+from slurm_hooks.core.events import Event
 
 HostAndPort = tuple[str, int]
 
 RESUME_VARIABLE = "RESURGE_SNAPSHOT"  # holds a `SnapshotOffer`
+EVENTS_VARIABLE = "RESURGE_EVENTS"  # holds the `HostAndPort` that takes `Record`
 TIMEOUT_SECONDS = 30
 _NONCE_BYTES, _LENGTH_BYTES = 16, 4
-_MAX_REQUEST_BYTES, _MAX_REPLY_BYTES = 1 << 12, 1 << 26
+_MAX_REQUEST_BYTES, _MAX_REPLY_BYTES = 1 << 13, 1 << 26
 
 
 class Request(msgspec.Struct, frozen=True, tag=True):
@@ -64,6 +69,12 @@ class Hold(Request, frozen=True):
     """Asks that the connection stay open, so that its end shows the launcher's."""
 
 
+class Record(Request, frozen=True):
+    """Asks the leader to add an event to the run record."""
+
+    event: Event
+
+
 class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     """Answers any request."""
 
@@ -72,7 +83,7 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     holder: HostAndPort | None = None
 
 
-AnyRequest = Locate | Open | Read | CopyFrom | Hold
+AnyRequest = Locate | Open | Read | CopyFrom | Hold | Record
 
 
 class SnapshotOffer(msgspec.Struct, frozen=True):
@@ -154,6 +165,22 @@ class Connection:
             if not (count := self.stream.recv_into(data)):
                 raise ConnectionError("the other launcher has closed the connection")
             data = data[count:]
+
+
+def accept_in_background(
+    listener: socket.socket, serve: Callable[[socket.socket], None], name: str
+) -> None:
+    """Call `serve` for each connection, in a thread of its own, for as long as the process lives."""
+
+    def accept() -> None:
+        while True:
+            try:
+                stream, _ = listener.accept()
+                threading.Thread(target=serve, args=[stream], daemon=True).start()
+            except (OSError, RuntimeError):  # out of descriptors or threads, for now
+                time.sleep(1)
+
+    threading.Thread(target=accept, name=name, daemon=True).start()
 
 
 def take_offer() -> SnapshotOffer | None:

@@ -1,10 +1,11 @@
 """Failure attribution: pure functions from how each worker ended to one result for all."""
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
+from ckpt.diagnosis import hangs
 from ckpt.diagnosis.classify import classify_text
 from ckpt.diagnosis.rules import Classification, Priority
 from ckpt.ipc import PREEMPTION_SIGNALS, WorkerActivity
@@ -154,6 +155,31 @@ def first_failure(agents: Sequence[AgentStatus]) -> RunResult | None:
             reason = f"rank {worker.rank} on {agent.node} exited with 0 while others needed it"
             return RunResult(Kind.FAILED, Cause.USER_ERROR, reason, 1, Scope.WORKERS)
     return result
+
+
+def attribute_hang(
+    symptom: str,
+    groups: Sequence[hangs.StackGroup],
+    culprit: hangs.Culprit | None,
+    world_size: int,
+    agent_of: Callable[[int], AgentStatus],
+) -> RunResult:
+    """Name the rank behind a hang, from the stacks and from the flight recorder's culprit."""
+    if culprit:
+        symptom = f"{culprit.reason}; {symptom}"
+        # The flight recorder knows better than the stacks, unless a rank is stopped.
+        if not (groups and groups[0].stack.startswith(hangs.STOPPED)):
+            stack = next((g.stack for g in groups if culprit.ranks[0] in g.ranks), "")
+            groups = [hangs.StackGroup(stack, culprit.ranks)]
+    if not groups:
+        return interrupted(Cause.HANG, symptom, Scope.WORKERS)
+    ranks, frame = groups[0].ranks, groups[0].stack.partition("\n")[0]
+    if len(groups) == 1 and 1 < len(ranks) == world_size:
+        return interrupted(Cause.HANG, f"{symptom}; all ranks are at {frame}", Scope.WORKERS)
+    agent = agent_of(ranks[0])
+    others = f", like {len(ranks) - 1} more" if len(ranks) > 1 else ""
+    reason = f"rank {ranks[0]} on {agent.node} hangs{others}: {frame}; {symptom}"
+    return interrupted(Cause.HANG, reason, Scope.WORKERS, agent)
 
 
 def blame_cuda_startup(result: RunResult, *, has_worked: bool, may_have_gpus: bool) -> RunResult:

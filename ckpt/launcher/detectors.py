@@ -9,11 +9,13 @@ from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+from ckpt.diagnosis import hangs
 from ckpt.ipc import WorkerActivity
 from ckpt.launcher.options import LaunchOptions
 from ckpt.launcher.protocol import WorkerState
 from ckpt.runs.record import History
 from slurm_hooks.core.events import Kind
+from slurm_hooks.core.log import log
 from slurm_hooks.core.payloads import Payload, Progress, StepTime
 
 # The first step compiles, and the next ones show how long a step takes.
@@ -69,10 +71,22 @@ class HangDetector:
         self._growth = float(_FACTOR_AFTER_A_HANG) ** min(earlier_hangs, 10)
         self._step_so_far = self._excused = 0.0
         self._has_warned = False  # of the current stretch without progress
+        self._has_met_debugger = False
 
     def excuse(self, workers: Sequence[WorkerState]) -> None:
         """Count the idle time so far neither as a hang nor as a step to learn from."""
         self._excused = min((w.idle_seconds for w in workers if w.exit_code is None), default=0)
+
+    def excuse_debugger(
+        self, groups: Sequence[hangs.StackGroup], workers: Sequence[WorkerState]
+    ) -> bool:
+        """Excuse the workers if a rank is in a debugger, and return whether one is."""
+        if ranks := next((g.ranks for g in groups if hangs.is_in_debugger(g.stack)), None):
+            if not self._has_met_debugger:
+                log.info("%s: in a debugger, so not treated as hung", hangs.format_ranks(ranks))
+            self._has_met_debugger = True
+            self.excuse(workers)
+        return bool(ranks)
 
     def poll(self, workers: Sequence[WorkerState]) -> Hang | None:
         """Return the hang, if the workers hang, and learn how long steps take."""

@@ -24,11 +24,12 @@ from ckpt.launcher.coordination.membership import (
 )
 from ckpt.launcher.coordination.rendezvous import RendezvousInfo
 from ckpt.launcher.detectors import HangDetector, StragglerDetector, starting_over_warning
+from ckpt.launcher.event_server import EventServer
 from ckpt.launcher.megatron import MegatronFlags
 from ckpt.launcher.options import LaunchOptions
 from ckpt.launcher.preemption import GracefulShutdown, has_nothing_to_save
 from ckpt.launcher.protocol import AgentStatus, RankAssignment, SnapshotSource, WorkerState
-from ckpt.launcher.reporter import JobReporter, log_result
+from ckpt.launcher.reporter import JobReporter, log_result, log_stacks
 from ckpt.launcher.snapshots.job import JobSnapshots
 from ckpt.launcher.snapshots.peers import choose_partners
 from ckpt.launcher.topology import Topology
@@ -47,7 +48,6 @@ _DRAIN_SECONDS = 1
 _GPU_RELEASE_SECONDS = 50
 # Workers that ran for so long had got past the start of CUDA.
 _CUDA_STARTUP_SECONDS = 300
-_SHOWN_STACKS, _SHOWN_FRAMES = 8, 12
 _RECENT_FAILURES = 5
 
 
@@ -80,7 +80,7 @@ class Generation:
         self.assignments, self._members = assignments, members
         self.hang: RunResult | None = None
         self.warned: set[tuple[int, bool]] = set()  # the stragglers that have been reported
-        self.has_met_debugger = self.has_checked_resume = False
+        self.has_checked_resume = False
         self.started_at = members.clock()
         self.failed_at = math.inf
         self.ran = 0.0  # in seconds, once it has ended
@@ -138,6 +138,7 @@ class Leader:
             topology, rendezvous.endpoint, rendezvous.key, reporter.run
         )
         self._variables = reporter.worker_variables(options.rendezvous.id)
+        self._events = EventServer(rendezvous, self._recorder) if reporter.run.record else None
         self._watcher = self._megatron = None
         if options.checkpoints:
             self._watcher = CheckpointWatcher(reporter.expand(options.checkpoints), self._recorder)
@@ -149,7 +150,7 @@ class Leader:
         self._lengths: list[float] = []  # for how long each generation that failed had run
         self._delay = 0.0  # before the next restart
         self._must_resume = self._has_had_oom_kill = False
-        self._snapshots = JobSnapshots(members, {})
+        self._snapshots = JobSnapshots(members, self._recorder, {}, restarts=0)
         self._suspect_nodes: set[str] = set()  # to be replaced by spares, if there are any
         self._unusable_nodes: set[str] = set()  # to be dropped, even if the job must shrink
         self._moved_ranks: set[int] = set()
@@ -247,7 +248,7 @@ class Leader:
         if generation.lost or all(worker.exit_code is not None for worker in workers):
             return True
         if any(worker.needs_flush for worker in workers):
-            self._flush_snapshot(self._restarts)
+            self._flush_snapshot()
             if generation.lost:  # a copy may stand in for its shards
                 return True
             self._release_workers(drop_snapshot=True)
@@ -356,31 +357,12 @@ class Leader:
         generation = self._generation
         replies = self._members.publish_and_wait(protocol.DumpStacks()).values()
         groups = hangs.group_stacks(reply.stacks for reply in replies)
-        if debugged := next((g.ranks for g in groups if hangs.is_in_debugger(g.stack)), None):
-            if not generation.has_met_debugger:
-                log.info("%s: in a debugger, so not treated as hung", hangs.format_ranks(debugged))
-            generation.has_met_debugger = True
-            self._hangs.excuse(generation.workers)
+        if self._hangs.excuse_debugger(groups, generation.workers):
             return None
-        for stack, ranks in groups[:_SHOWN_STACKS]:
-            frames = "".join(f"\n    {one_line(f)}" for f in stack.splitlines()[:_SHOWN_FRAMES])
-            log.warning("%s:%s", one_line(hangs.format_ranks(ranks)), frames)
+        log_stacks(groups)
         calls = {rank: calls for reply in replies for rank, calls in reply.collectives.items()}
-        if culprit := hangs.find_culprit(calls):
-            symptom = f"{culprit.reason}; {symptom}"
-            # The flight recorder knows better than the stacks, unless a rank is stopped.
-            if not (groups and groups[0].stack.startswith(hangs.STOPPED)):
-                stack = next((g.stack for g in groups if culprit.ranks[0] in g.ranks), "")
-                groups = [hangs.StackGroup(stack, culprit.ranks)]
-        if not groups:
-            return interrupted(Cause.HANG, symptom, Scope.WORKERS)
-        ranks, frame = groups[0].ranks, groups[0].stack.partition("\n")[0]
-        if len(groups) == 1 and 1 < len(ranks) == len(generation.workers):
-            return interrupted(Cause.HANG, f"{symptom}; all ranks are at {frame}", Scope.WORKERS)
-        agent = generation.agent_of(ranks[0])
-        others = f", like {len(ranks) - 1} more" if len(ranks) > 1 else ""
-        reason = f"rank {ranks[0]} on {agent.node} hangs{others}: {frame}; {symptom}"
-        return interrupted(Cause.HANG, reason, Scope.WORKERS, agent)
+        culprit, size = hangs.find_culprit(calls), len(generation.workers)
+        return attribution.attribute_hang(symptom, groups, culprit, size, generation.agent_of)
 
     def _report_step_time(self, *, is_last: bool) -> None:
         workers = self._generation.workers
@@ -396,8 +378,8 @@ class Leader:
         saved_step = max((worker.saved_step for worker in self._generation.workers), default=-1)
         self._must_resume |= saved_step >= 0
         shards = {agent_id: reply.shards for agent_id, reply in replies.items()}
-        self._snapshots = JobSnapshots(self._members, shards)
-        if not self._reporter.run.record:  # where there is one, the workers write these events
+        self._snapshots = JobSnapshots(self._members, self._recorder, shards, self._restarts + 1)
+        if not self._reporter.run.record:  # where there is one, the workers report these events
             if self._hangs.has_seen_a_step:
                 self._recorder.emit(Kind.TRAINING, "finished a step")
             if saved_step >= 0:
@@ -536,7 +518,8 @@ class Leader:
             reason = f"{refusal}; the workers had ended since {result.reason}"
             failure = RunResult(Kind.FAILED, Cause.STORAGE, reason, 1, payloads=result.payloads)
             return self._end_with(failure)
-        snapshot = self._choose_snapshot()
+        snapshot = self._snapshots.choose(result.cause, has_lost_nodes=bool(self._generation.lost))
+        self._must_resume |= self._snapshots.has_written
         self._restarts += 1
         if result.scope is Scope.WORKERS:
             self._failures += 1
@@ -552,30 +535,11 @@ class Leader:
         reason = f"restarted {where}: {result.reason}"
         payloads = [restart.payload, self._resources(assignments), *result.payloads]
         self._recorder.emit(Kind.RESTARTED, reason, result.cause, payloads)
-        # That event must precede the workers' own. With a snapshot, they see to that themselves.
         history = self._reporter.retry_history(is_brief=bool(snapshot))
         self._release_workers()
         self._hangs.reset(len(history.since_checkpoint(Cause.HANG)))
         self._begin_generation(assignments)
         return LeaderState.MONITORING
-
-    def _choose_snapshot(self) -> SnapshotSource | None:
-        """Return the snapshot to resume from, or None if the workers are to read the disk."""
-        snapshots, cause = self._snapshots, self._result.cause or Cause.UNKNOWN
-        if not (newest := snapshots.newest):
-            if snapshots.was_lost and self._generation.lost:
-                self._warn(
-                    "no snapshot is whole without the lost nodes; all ranks resume from disk"
-                )
-            return None
-        # After the script's own error, the directory's count of crashes may call for a rollback.
-        needs_disk = retry.class_of(cause) is retry.FailureClass.SCRIPT or cause is Cause.NUMERICS
-        needs_disk |= cause is Cause.HOST_OOM  # the snapshots' memory is about to be freed
-        if needs_disk or any(self._members.known[holder].signalled for holder in newest.holders):
-            self._flush_snapshot()
-            if snapshots.is_on_disk:
-                return None
-        return snapshots.source()
 
     def _end_with(self, result: RunResult) -> LeaderState:
         self._result = result
@@ -625,13 +589,14 @@ class Leader:
         spares = (agent for agent in self._members.alive.values() if not agent.drained)
         own_node = known[self._members.leader_id].node_id
         others = (agent.id for agent in self._members.alive.values() if agent.node_id != own_node)
+        events = self._events.admit(self._members.last_command + 1) if self._events else {}
         command = protocol.StartWorkers(
             restarts=self._restarts,
             assignments=assignments,
             world_size=self._world_size(assignments),
             master_endpoint=known[assignments[0].agent_id].master_endpoint,
             fallback_reporter=next(others, None),
-            variables=self._variables,
+            variables=self._variables | events,
             resume_step=self._watcher.resume_step if self._watcher else 0,
             snapshot=snapshot,
             partners=choose_partners(training, spares) if can_outlive_node else {},
@@ -657,15 +622,9 @@ class Leader:
         self._shutdown = GracefulShutdown(members, monitor, timeout, self._script_signal)
         self._stragglers = StragglerDetector(options.peak_tflops)
 
-    def _flush_snapshot(self, restarts: int | None = None) -> None:
-        """Write the last generation's snapshot to disk, unless that has been tried already."""
-        if flushed := self._snapshots.flush(restarts or self._restarts + 1):
-            step, directory = flushed
-            reason = f"saved step {step} from the workers' memory"
-            log.info("%s", reason)
-            payloads = [CheckpointInfo(step, one_line(str(directory)))]
-            self._recorder.emit(Kind.SAVED, reason, payloads=payloads)
-            self._must_resume = True
+    def _flush_snapshot(self) -> None:
+        self._snapshots.flush()
+        self._must_resume |= self._snapshots.has_written
 
     def _remove_address_file(self) -> None:
         if self._rendezvous.address_file:

@@ -2,11 +2,12 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ckpt.diagnosis import hangs
 from ckpt.launcher.attribution import RunResult
 from ckpt.launcher.preemption import JobMonitor
 from ckpt.launcher.protocol import AgentStatus
@@ -34,6 +35,8 @@ from slurm_hooks.core.payloads import (
 )
 from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.model import SlurmSettings
+
+_SHOWN_STACKS, _SHOWN_FRAMES = 8, 12
 
 
 class JobRecorder(Recorder):
@@ -239,6 +242,13 @@ class JobReporter:
                 self._resubmitter.ignore_exit_code(run.slurm, run.record, run.attempt, ignore)
             except (ResurgeError, OSError) as error:
                 log.warning("cannot update the jobs that depend on this one: %s", error)
+
+
+def log_stacks(groups: Sequence[hangs.StackGroup]) -> None:
+    """Log the top of the most suspect stacks, each with its ranks."""
+    for stack, ranks in groups[:_SHOWN_STACKS]:
+        frames = "".join(f"\n    {one_line(f)}" for f in stack.splitlines()[:_SHOWN_FRAMES])
+        log.warning("%s:%s", one_line(hangs.format_ranks(ranks)), frames)
 
 
 def log_result(action: str, result: RunResult) -> None:

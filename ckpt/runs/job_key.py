@@ -45,6 +45,10 @@ class JobKey:
         """Return a secret that reveals nothing of this key."""
         return self._mac("derive", purpose.encode()).hex()
 
+    def for_workers(self, command_number: int) -> str:
+        """Return the secret of the workers that the leader starts with that command."""
+        return self.derive(f"workers/{command_number}")
+
     def sign(self, name: str, message: bytes) -> bytes:
         """Return the message with its signature."""
         return self._mac(name, message) + message

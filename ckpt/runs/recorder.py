@@ -19,22 +19,17 @@ from slurm_hooks.core.payloads import Payload, to_attributes
 _TIMEOUT_SECONDS = 30
 _BRIEF_TIMEOUT_SECONDS = 0.25
 _RETRY_SECONDS = 2
-# For another process's event, which never comes if that process has died.
-_PREDECESSOR_SECONDS = 5 * _RETRY_SECONDS
-_POLL_SECONDS = 0.1
 
 
 class Recorder:
     """Writes events in order, in a thread that runs while there is work. Any thread may call it.
 
     It keeps unwritten events in memory, so the history is complete during an outage, and outside
-    Slurm, where there is no record. With `after_restarts`, it writes only once the record has that
-    many of this attempt's restarts, which the leader may still be writing.
+    Slurm, where there is no record.
     """
 
-    def __init__(self, run: CurrentRun, after_restarts: int = 0) -> None:
+    def __init__(self, run: CurrentRun) -> None:
         self._record, self._attempt = run.record, run.attempt
-        self._after_restarts = after_restarts
         self._changed = threading.Condition()  # guards the rest
         self._stored: list[Event] = []
         self._unwritten: deque[Event] = deque()
@@ -47,14 +42,13 @@ class Recorder:
         self, kind: Kind, reason: str, cause: Cause | None = None, payloads: Iterable[Payload] = ()
     ) -> None:
         """Add an event without waiting for the disk."""
-        event = Event(
-            run=self._record.id if self._record else None,
-            attempt=self._attempt,
-            kind=kind,
-            cause=cause,
-            reason=one_line(reason),
-            attributes=to_attributes(*payloads),
-        )
+        text, fields = one_line(reason), to_attributes(*payloads)
+        self.add(Event(kind=kind, cause=cause, reason=text, attributes=fields))
+
+    def add(self, event: Event) -> None:
+        """Add an event as one of this attempt's, without waiting for the disk."""
+        run = self._record.id if self._record else None
+        event = msgspec.structs.replace(event, run=run, attempt=self._attempt)
         with self._changed:
             self._unwritten.append(event)
         self._start_sync()
@@ -111,20 +105,11 @@ class Recorder:
 
     def _write(self, record: RunRecord) -> None:
         while self._unwritten:
-            self._await_restarts(record)
             event = record.store(self._unwritten[0])
             with self._changed:
                 self._stored.append(event)
                 self._unwritten.popleft()
                 self._busy_since = time.monotonic()
-
-    def _await_restarts(self, record: RunRecord) -> None:
-        for _ in range(round(_PREDECESSOR_SECONDS / _POLL_SECONDS) if self._after_restarts else 0):
-            restarts = record.history().all(Kind.RESTARTED, attempt=self._attempt)
-            if len(restarts) >= self._after_restarts:
-                break
-            time.sleep(_POLL_SECONDS)
-        self._after_restarts = 0
 
     def _retry_later(self, error: Exception) -> None:
         if not self._has_warned:

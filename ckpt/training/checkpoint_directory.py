@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -48,6 +48,16 @@ class DiskFull(ResurgeError):
     """The directory's file system is full, or its owner's quota is used up."""
 
 
+class _Location(NamedTuple):
+    """Says which directory rank 0 has found for the script's template."""
+
+    path: Path
+    requested: bytes  # the same, before links are followed
+    job_run: identity.RunId
+    run_id: str  # that of the checkpoints in it
+    is_offered: bool  # the launcher's snapshot is of this directory
+
+
 class CheckpointDirectory:
     """Lets rank 0 act on the directory for all ranks. Collective: every rank must construct it.
 
@@ -78,10 +88,12 @@ class CheckpointDirectory:
         self._background_lease: threading.Thread | None = None
         self._has_lost_snapshot = self._has_caught_up = False
         offer = take_offer()
-        self.path, self._requested, self._job_run, self.run_id, is_ours = collectives.run_on_rank0(
+        found = collectives.run_on_rank0(
             "Checkpointer()", lambda: self._create(template, mirror, run, offer)
         )
-        self.offer = offer if is_ours else None  # until it is accepted or declined
+        self.path, self._requested = found.path, found.requested
+        self._job_run, self.run_id = found.job_run, found.run_id
+        self.offer = offer if found.is_offered else None  # until it is accepted or declined
         self.writer = DirectoryWriter(os.fsencode(self.path), "", keep)
         self._lock = self.mirror.lock if self.mirror else threading.Lock()
         self._in_use: set[Path] = self.mirror.in_use if self.mirror else set()
@@ -308,20 +320,14 @@ class CheckpointDirectory:
         mirror: str | None,
         run: identity.RunId | None,
         offer: SnapshotOffer | None,
-    ) -> tuple[Path, bytes, identity.RunId, str, bool]:
-        """Return the path, the same as requested, both run ids, and whether the offer is for it."""
+    ) -> _Location:
+        """Find the directory, and create it unless the workers resume from its snapshot."""
         run = run or identity.run_id(self._run.record)
         requested = os.fsencode(Path(template.replace("{run}", run.text)).absolute())
         if mirror:
             self.mirror = Mirror(mirror.replace("{run}", run.text))
-        if offer:
-            with (
-                suppress(CorruptCheckpoint),
-                closing(SnapshotReader(offer, node_buffers(), 0)) as of,
-            ):
-                if of.destination.requested_path == requested:
-                    return of.destination.writer.path, requested, run, of.manifest.run, True
-            await_flush()  # it is of another of the script's directories, or out of reach
+        if offer and (offered := _destination_or_flush(offer, requested)):
+            return _Location(offered.writer.path, requested, run, offered.manifest.run, True)
         path = identity.expand_path(template, run)
         if warning := identity.dated_directory_warning(str(path)):
             self._reporter.warn(warning)
@@ -336,7 +342,7 @@ class CheckpointDirectory:
         if "{run}" in template + (mirror or "") and not run.stable:
             setting = f"{identity.RUN_ID_VARIABLE}={run.text}"
             log.info("this is run %s; set %s to resume it", run.text, setting)
-        return path, requested, run, run_id_in(path, run), False
+        return _Location(path, requested, run, run_id_in(path, run), False)
 
     def _take_lease(self) -> DirectoryWriter:
         try:
@@ -438,6 +444,15 @@ def run_id_in(path: Path, run: identity.RunId) -> str:
         with suppress(CorruptCheckpoint):
             return directory.read_manifest_head(checkpoint.path).run
     return run.text
+
+
+def _destination_or_flush(offer: SnapshotOffer, requested: bytes) -> Destination | None:
+    """Return a snapshot's destination if it is that directory. Otherwise have it written out."""
+    with suppress(CorruptCheckpoint), closing(SnapshotReader(offer, node_buffers(), 0)) as reader:
+        if reader.destination.requested_path == requested:
+            return reader.destination
+    await_flush()  # it is of another of the script's directories, or out of reach
+    return None
 
 
 def _lost_progress(

@@ -203,13 +203,13 @@ class Checkpointer:
         It does not save while an exception is being handled, as in `finally`: the state may be half
         way through a step, and the other ranks gone. On a full disk it waits for up to 15 minutes.
         """
-        self._close(sys.exc_info()[1])
+        self._runtime.end(sys.exc_info()[1], self._finish_saves)
 
     def __enter__(self) -> "Checkpointer":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._close(error)
+        self._runtime.end(error, self._finish_saves)
 
     def _restore_named(self, name: str) -> int:
         runtime = self._runtime
@@ -281,21 +281,10 @@ class Checkpointer:
         if action is SaveKind.EXIT:
             runtime.exit_after_save()
 
-    def _close(self, error: BaseException | None) -> None:
-        runtime = self._runtime
-        if runtime.state is RankState.CLOSED:
-            return
-        if error is not None and not (isinstance(error, SystemExit) and not error.code):
-            runtime.abort(error)
-            return
-        try:
-            # A script that only looks at a checkpoint may hold just a part of the state.
-            if runtime.state in (RankState.RESTORED, RankState.INSPECTING):
-                runtime.require_saved()
-            else:
-                self._ensure_begun()
-                runtime.save_final()
-            runtime.finish()
-        except BaseException as failure:
-            self._close(failure)
-            raise
+    def _finish_saves(self) -> None:
+        # A script that only looks at a checkpoint may hold just a part of the state.
+        if self._runtime.state in (RankState.RESTORED, RankState.INSPECTING):
+            self._runtime.require_saved()
+        else:
+            self._ensure_begun()
+            self._runtime.save_final()

@@ -10,24 +10,25 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 import torch.distributed as dist
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
+from ckpt import transfer
 from ckpt.ipc import WorkerActivity, await_release, own_status_block
 from ckpt.runs.job_context import CurrentRun
-from ckpt.runs.recorder import Recorder
+from ckpt.runs.job_key import given_secret
 from ckpt.training.torch_internals import current_backward_pass, queue_callback
-from ckpt.transfer import RESUME_VARIABLE
 from slurm_hooks.core.config import Config
-from slurm_hooks.core.events import Kind, one_line
+from slurm_hooks.core.events import Event, Kind, one_line
 from slurm_hooks.core.log import log
-from slurm_hooks.core.payloads import CheckpointInfo, Payload
+from slurm_hooks.core.payloads import CheckpointInfo, Payload, to_attributes
 
 _NO_BACKWARD_PASS = -1
 
@@ -37,9 +38,7 @@ class WorkerReporter:
 
     def __init__(self, config: Config, rank: int) -> None:
         self.run = CurrentRun(config, create=False) if rank == 0 else None
-        # For a restart from memory, the leader does not wait until it has recorded that.
-        restarts = own_status_block().restarts if RESUME_VARIABLE in os.environ else 0
-        self._recorder = Recorder(self.run, restarts) if self.run and self.run.record else None
+        self._leader = os.environ.get(transfer.EVENTS_VARIABLE, "")
 
     def warn(self, warning: str) -> None:
         """Report a problem that does not stop the run."""
@@ -65,15 +64,18 @@ class WorkerReporter:
             log.info("%s", reason := f"restored step {step} from memory")
             self._emit(Kind.RESTORED, reason, CheckpointInfo(step))
 
-    def flush(self) -> None:
-        """Wait for the events that a slow file system has yet to take."""
-        if self._recorder:
-            self._recorder.flush()
-
     def _emit(self, kind: Kind, reason: str, *payloads: Payload) -> None:
-        if self._recorder:
-            self._recorder.emit(kind, reason, payloads=payloads)
-            self._recorder.flush(is_brief=True)  # since a worker may be killed at any moment
+        """Have the leader record an event. Without one, or once it is lost, write it directly."""
+        if not self.run:
+            return
+        if self._leader:
+            event = Event(kind=kind, reason=one_line(reason), attributes=to_attributes(*payloads))
+            endpoint = msgspec.json.decode(self._leader, type=transfer.HostAndPort)
+            with suppress(OSError), transfer.Connection.to(endpoint, given_secret()) as leader:
+                leader.call(transfer.Record(event))
+                return
+            self._leader = ""
+        self.run.emit(kind, reason, payloads=payloads)
 
 
 class Heartbeat:

@@ -198,21 +198,13 @@ class Monitor:
             raise ResurgeError("this Monitor is closed; make a new one")
 
     def _close(self, error: BaseException | None) -> None:
-        runtime = self._runtime
         self._saving.close()
         self._thread.shutdown(wait=False)
-        if runtime.state is RankState.CLOSED:
-            return
-        if error is not None and not (isinstance(error, SystemExit) and not error.code):
-            runtime.abort(error)
-            return
-        try:
-            with runtime.heartbeat.during(WorkerActivity.SAVING):
-                self._await_save()
-            runtime.finish()
-        except BaseException as failure:
-            self._close(failure)
-            raise
+        self._runtime.end(error, self._finish_saves)
+
+    def _finish_saves(self) -> None:
+        with self._runtime.heartbeat.during(WorkerActivity.SAVING):
+            self._await_save()
 
 
 def _parse_step(step: Any) -> int:

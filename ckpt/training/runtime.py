@@ -8,6 +8,7 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
 from typing import NoReturn
@@ -180,14 +181,26 @@ class RankRuntime:
         finally:
             self.close(leave_to_launcher=True)
 
+    def end(self, error: BaseException | None, finish_saves: Callable[[], None]) -> None:
+        """Close as a `with` block ends: abort after an error, or else `finish_saves` and finish."""
+        if self.state is RankState.CLOSED:
+            return
+        if error is not None and not (isinstance(error, SystemExit) and not error.code):
+            self.abort(error)
+            return
+        try:
+            finish_saves()
+            self.finish()
+        except BaseException as failure:
+            self.end(failure, finish_saves)
+            raise
+
     def close(self, *, leave_to_launcher: bool = False) -> None:
         """Release everything, or leave what is unsaved for the launcher to flush."""
         self.transition(RankState.CLOSED)
         self.heartbeat.close()
         self._stop_threads()
         self._release(leave_to_launcher=leave_to_launcher)
-        if not leave_to_launcher:  # or else a restart is waiting
-            self.reporter.flush()
         for number, handler in self._old_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 

@@ -166,12 +166,11 @@ def test_restarts_go_through_while_the_run_record_hangs_and_are_recorded_in_orde
             worker(bare, 0).kill()
             wait_until(lambda n=number: bare.output().count("from memory") == n, "a restore", 25)
             train_on(bare, 1, 25)  # past a save
-    bare.await_events("training", 2)
+    bare.await_events("training", 3)
     finish_from_memory(bare, 1, restarts=2)
     (record,) = RunRecord.all_in(bare.work)
     kinds = [event.kind.value for event in record.history().events]
-    # What the second workers had to say has died with them.
-    expected = ["training", "restarted", "restarted", "restored", "training", "finished"]
+    expected = ["training", *["restarted", "restored", "training"] * 2, "finished"]
     assert [kind for kind in kinds if kind in expected] == expected
 
 

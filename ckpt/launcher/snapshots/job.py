@@ -4,11 +4,12 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import groupby
-from pathlib import Path
 from typing import NamedTuple
 
 from ckpt.launcher.coordination.membership import Membership
 from ckpt.launcher.protocol import FlushSnapshot, ShardInfo, SnapshotSource
+from ckpt.runs import retry
+from ckpt.runs.recorder import Recorder
 from ckpt.storage import directory
 from ckpt.storage.commit import (
     CommitTransaction,
@@ -18,8 +19,11 @@ from ckpt.storage.commit import (
     release_lease,
 )
 from ckpt.storage.snapshot import Destination, SnapshotId, digests_match
+from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.core.log import log
+from slurm_hooks.core.payloads import CheckpointInfo
 
 
 class CompleteSnapshot(NamedTuple):
@@ -50,26 +54,74 @@ def newest_complete(by_agent: Mapping[int, Sequence[ShardInfo]]) -> CompleteSnap
     return None
 
 
-class JobSnapshots:
-    """What the launchers held when the workers were last killed. The leader's thread owns it."""
+def must_go_through_disk(cause: Cause) -> bool:
+    """Return whether the workers that follow this failure are to restore from disk."""
+    # After the script's own error, the directory's count of crashes may call for a rollback.
+    may_roll_back = retry.class_of(cause) is retry.FailureClass.SCRIPT or cause is Cause.NUMERICS
+    return may_roll_back or cause is Cause.HOST_OOM  # the snapshots' memory is about to be freed
 
-    def __init__(self, members: Membership, by_agent: Mapping[int, Sequence[ShardInfo]]) -> None:
-        self._members, self._by_agent = members, by_agent
+
+class JobSnapshots:
+    """What the launchers held when the workers were last killed. The leader's thread owns it.
+
+    `restarts` is that of the generation that follows those workers.
+    """
+
+    def __init__(
+        self,
+        members: Membership,
+        recorder: Recorder,
+        by_agent: Mapping[int, Sequence[ShardInfo]],
+        restarts: int,
+    ) -> None:
+        self._members, self._recorder = members, recorder
+        self._by_agent, self._restarts = by_agent, restarts
+        self._newest: dict[frozenset[int], CompleteSnapshot | None] = {}  # by the live holders
         self._has_tried_flush = False
-        self.is_on_disk = False  # `flush` has written the newest, or has found it there
+        self._is_on_disk = False  # `flush` has written the newest, or has found it there
+        self.has_written = False
 
     @property
     def newest(self) -> CompleteSnapshot | None:
         """The newest complete snapshot, which workers discard once a later step is on disk."""
-        alive = self._members.alive
-        return newest_complete({i: held for i, held in self._by_agent.items() if i in alive})
+        alive = frozenset(self._by_agent.keys() & self._members.alive.keys())
+        if alive not in self._newest:
+            held = {i: shards for i, shards in self._by_agent.items() if i in alive}
+            self._newest[alive] = newest_complete(held)
+        return self._newest[alive]
 
-    @property
-    def was_lost(self) -> bool:
-        """Whether there are shards, but no complete snapshot."""
-        return any(self._by_agent.values()) and not self.newest
+    def choose(self, cause: Cause | None, *, has_lost_nodes: bool) -> SnapshotSource | None:
+        """Return the snapshot to resume from, or None if the workers are to read the disk."""
+        if not (newest := self.newest):
+            if has_lost_nodes and any(self._by_agent.values()):
+                warning = "no snapshot is whole without the lost nodes; all ranks resume from disk"
+                log.warning("%s", warning)
+                self._recorder.emit(Kind.TROUBLE, warning)
+            return None
+        is_leaving = any(self._members.known[holder].signalled for holder in newest.holders)
+        if is_leaving or must_go_through_disk(cause or Cause.UNKNOWN):
+            self.flush()
+            if self._is_on_disk:
+                return None
+        return self._source()
 
-    def source(self) -> SnapshotSource | None:
+    def flush(self) -> None:
+        """Commit the newest snapshot, once. Workers must not hold the directory's lease."""
+        if self._has_tried_flush:
+            return
+        self._has_tried_flush = True
+        try:
+            if snapshot := self.newest:
+                self._commit(snapshot)
+                self._is_on_disk = True
+        except (OSError, ResurgeError) as error:
+            log.warning("cannot write the workers' in-memory snapshot to disk: %s", error)
+        finally:
+            shards = (shard for held in self._by_agent.values() for shard in held)
+            for writer in {shard.destination.writer for shard in shards if shard.destination}:
+                release_lease(writer.path, writer.token)
+
+    def _source(self) -> SnapshotSource | None:
         """Return where new workers find the newest snapshot."""
         if not (snapshot := self.newest):
             return None
@@ -81,31 +133,12 @@ class JobSnapshots:
             rank += len(list(ranks))
         return SnapshotSource(snapshot.id, runs)
 
-    def flush(self, restarts: int) -> tuple[int, Path] | None:
-        """Commit the newest snapshot, once, and return its step and directory if that was new.
-
-        `restarts` is that of the next generation. Workers must not hold the directory's lease.
-        """
-        if self._has_tried_flush:
-            return None
-        self._has_tried_flush = True
-        try:
-            return self._commit(snapshot, restarts) if (snapshot := self.newest) else None
-        except (OSError, ResurgeError) as error:
-            log.warning("cannot write the workers' in-memory snapshot to disk: %s", error)
-            return None
-        finally:
-            shards = (shard for held in self._by_agent.values() for shard in held)
-            for writer in {shard.destination.writer for shard in shards if shard.destination}:
-                release_lease(writer.path, writer.token)
-
-    def _commit(self, snapshot: CompleteSnapshot, restarts: int) -> tuple[int, Path] | None:
+    def _commit(self, snapshot: CompleteSnapshot) -> None:
         manifest, old = snapshot.destination.manifest, snapshot.destination.writer
         if any((found.step or 0) >= manifest.step for found in directory.steps(old.path)):
-            self.is_on_disk = True
-            return None
+            return
         # A lease of its own, as later workers may have taken that of the snapshot's.
-        run = snapshot.destination.job_run
+        run, restarts = snapshot.destination.job_run, self._restarts
         lease = Lease(old.path, LeaseHolder(run=run, attempt=manifest.attempt, restarts=restarts))
         try:
             writer, members = DirectoryWriter(old.raw_path, lease.token, old.keep), self._members
@@ -120,5 +153,7 @@ class JobSnapshots:
             transaction.commit(reply.files for reply in replies.values())
         finally:
             lease.close()
-        self.is_on_disk = True
-        return manifest.step, old.path
+        self.has_written = True
+        log.info("%s", reason := f"saved step {manifest.step} from the workers' memory")
+        payloads = [CheckpointInfo(manifest.step, one_line(str(old.path)))]
+        self._recorder.emit(Kind.SAVED, reason, payloads=payloads)

@@ -3,7 +3,6 @@
 import os
 import socket
 import threading
-import time
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -53,16 +52,8 @@ class SnapshotServer:
 
     def __init__(self, listener: socket.socket, secret: str, snapshots: NodeSnapshots) -> None:
         self.source: SnapshotSource | None = None  # what this generation resumes from
-        self._listener, self._secret, self._snapshots = listener, secret, snapshots
-        threading.Thread(target=self._accept, name="resurge-snapshots", daemon=True).start()
-
-    def _accept(self) -> None:
-        while True:
-            try:
-                stream, _ = self._listener.accept()
-                threading.Thread(target=self._serve, args=[stream], daemon=True).start()
-            except (OSError, RuntimeError):  # out of descriptors or threads, for now
-                time.sleep(1)
+        self._secret, self._snapshots = secret, snapshots
+        transfer.accept_in_background(listener, self._serve, "resurge-snapshots")
 
     def _serve(self, stream: socket.socket) -> None:
         with stream, suppress(OSError):

@@ -17,6 +17,7 @@ from ckpt.launcher.leader import TRANSITIONS, Leader, LeaderState
 from ckpt.launcher.options import Endpoint, LaunchOptions, NodeRange
 from ckpt.launcher.protocol import AgentStatus, CommandReply, WorkerFailure, WorkerState
 from ckpt.launcher.reporter import JobReporter
+from ckpt.launcher.snapshots.job import JobSnapshots
 from ckpt.launcher.topology import Topology
 from ckpt.storage.snapshot import SnapshotId
 from slurm_hooks.core.causes import Cause
@@ -439,12 +440,12 @@ def test_only_the_scripts_own_error_sends_its_snapshot_through_the_disk(
     error, is_from_memory, monkeypatch
 ):
     snapshot = SimpleNamespace(id=SnapshotId(9, 1, "token", 2), holders=[1, 2])
-    source = protocol.SnapshotSource(snapshot.id, [])
-    held = SimpleNamespace(newest=snapshot, source=lambda: source, is_on_disk=False)
-    held.flush = lambda _: setattr(held, "is_on_disk", True)
-    monkeypatch.setattr("ckpt.launcher.leader.JobSnapshots", lambda *_: held)
+    monkeypatch.setattr(JobSnapshots, "newest", snapshot)
+    monkeypatch.setattr(JobSnapshots, "_commit", lambda *_: None)
     job = Job(max_restarts=1)
+    for agent in job.agents.values():
+        agent.set(snapshot_endpoint=Endpoint(agent.status.node, 2))
     job.at(10, job.agents[2].end_worker, 1 if error else -SIGKILL, error)
     job.at(20, job.finish)
     assert job.lead() == 0
-    assert (job.commands(protocol.StartWorkers)[1].snapshot == source) is is_from_memory
+    assert bool(job.commands(protocol.StartWorkers)[1].snapshot) is is_from_memory

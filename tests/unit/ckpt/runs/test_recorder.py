@@ -52,13 +52,3 @@ def test_a_brief_wait_that_times_out_does_not_rule_out_a_resubmission(run, answe
     answers.set()
     recorder.flush()
     assert stored(run) == [Kind.STARTED]
-
-
-def test_a_workers_events_follow_the_restart_that_the_leader_writes_late(run):
-    run.record.directory.mkdir()
-    leader, worker = Recorder(run), Recorder(run, after_restarts=1)
-    worker.emit(Kind.RESTORED, "from memory")
-    worker.flush(is_brief=True)
-    leader.emit(Kind.RESTARTED, "in place")
-    worker.flush()
-    assert stored(run) == [Kind.RESTARTED, Kind.RESTORED]
