@@ -26,7 +26,6 @@ from slurm_hooks.core.events import Event
 HostAndPort = tuple[str, int]
 
 RESUME_VARIABLE = "RESURGE_SNAPSHOT"  # holds a `SnapshotOffer`
-EVENTS_VARIABLE = "RESURGE_EVENTS"  # holds the `HostAndPort` that takes `Record`
 TIMEOUT_SECONDS = 30
 _NONCE_BYTES, _LENGTH_BYTES = 16, 4
 _MAX_REQUEST_BYTES, _MAX_REPLY_BYTES = 1 << 13, 1 << 26
@@ -170,7 +169,7 @@ class Connection:
 def accept_in_background(
     listener: socket.socket, serve: Callable[[socket.socket], None], name: str
 ) -> None:
-    """Call `serve` for each connection, in a thread of its own, for as long as the process lives."""
+    """Call `serve` for each connection, in a thread of its own, until the process ends."""
 
     def accept() -> None:
         while True:

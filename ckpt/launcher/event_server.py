@@ -11,6 +11,7 @@ import msgspec
 
 from ckpt import transfer
 from ckpt.launcher.coordination.rendezvous import RendezvousInfo
+from ckpt.runs.job_context import EVENTS_PREFIX, job_variable
 from ckpt.runs.recorder import Recorder
 
 
@@ -26,7 +27,7 @@ class EventServer:
     def admit(self, command_number: int) -> dict[str, bytes]:
         """Serve only the workers that this command starts, and return their variables."""
         self._secret = self._key.for_workers(command_number)
-        return {transfer.EVENTS_VARIABLE: msgspec.json.encode(self._endpoint)}
+        return {job_variable(EVENTS_PREFIX): msgspec.json.encode(self._endpoint)}
 
     def _serve(self, stream: socket.socket) -> None:
         with stream, suppress(OSError):

@@ -13,9 +13,10 @@ from ckpt.launcher.preemption import JobMonitor
 from ckpt.launcher.protocol import AgentStatus
 from ckpt.runs import identity, retry
 from ckpt.runs.job_context import (
+    RECORD_PREFIX,
     CurrentRun,
     host_record_path,
-    launcher_record_variable,
+    job_variable,
     retry_limits,
 )
 from ckpt.runs.record import COMPILE_STORE_VARIABLE, RESUBMISSIONS, History, RunRecord
@@ -99,7 +100,7 @@ class JobReporter:
         }
         with suppress(ResurgeError):  # the user's own run id is invalid, as the Checkpointer says
             if record:
-                variables[launcher_record_variable()] = str(record.directory)
+                variables[job_variable(RECORD_PREFIX)] = str(record.directory)
                 variables[identity.RUN_ID_VARIABLE] = identity.run_id(record).text
                 variables["TORCH_FR_DUMP_TEMP_FILE"] = f"{record.directory}/flight_recorder_rank_"
                 variables[COMPILE_STORE_VARIABLE] = f"{record.directory}/compile-cache"

@@ -21,6 +21,9 @@ from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
 from slurm_hooks.slurm.model import Job, current_attempt
 
 RETRY_VARIABLE = "RESURGE_RETRY"
+# For `job_variable`. The leader gives its workers the record's path, and where to send events.
+RECORD_PREFIX, EVENTS_PREFIX = "RESURGE_LEADER_RECORD", "RESURGE_LEADER_EVENTS"
+_HOST_RECORD_PREFIX = "RESURGE_RECORD"
 # Newer releases of Slurm set these themselves.
 _START, _END = "SLURM_JOB_START_TIME", "SLURM_JOB_END_TIME"
 
@@ -36,18 +39,18 @@ def has_slurm_commands(slurm: Slurm) -> bool:
 def container_env(job: Job, record: RunRecord) -> dict[str, str]:
     """Return the variables by which `resurge srun` describes the job to its step."""
     times = {_START: str(job.start_time), _END: str(job.end_time)}
-    return times | {_record_variable(str(job.id)): str(record.directory)}
+    return times | {f"{_HOST_RECORD_PREFIX}_{job.id}": str(record.directory)}
 
 
 def host_record_path() -> Path | None:
     """Return the run record's path on the host, if `resurge srun` started this process."""
-    path = os.environ.get(_record_variable(os.environ.get("SLURM_JOB_ID", "")))
+    path = os.environ.get(job_variable(_HOST_RECORD_PREFIX))
     return Path(path) if path else None
 
 
-def launcher_record_variable() -> str:
-    """Name the variable in which a launcher gives its workers the run record's path."""
-    return f"RESURGE_LAUNCHER_RECORD_{os.environ.get('SLURM_JOB_ID', '')}"
+def job_variable(prefix: str) -> str:
+    """Name a variable for this job, since a job that is submitted from within inherits it."""
+    return f"{prefix}_{os.environ.get('SLURM_JOB_ID', '')}"
 
 
 def _job_from_environment(attempt: Attempt) -> Job:
@@ -72,11 +75,6 @@ def _record_in_container(job: Job, *, create: bool) -> RunRecord | None:
     if record := RunRecord.find(Path(usual), name) or RunRecord.find(Path.cwd(), name):
         return record
     return RunRecord.open(job) if create and not outside else None
-
-
-def _record_variable(job_id: str) -> str:
-    """Name the variable for its job, since a job that is submitted from within inherits it."""
-    return f"RESURGE_RECORD_{job_id}"
 
 
 def _time(variable: str) -> int:
@@ -125,7 +123,7 @@ class CurrentRun:
             self.attempt = from_slurm.attempt
         self.job = job = from_slurm or _job_from_environment(self.attempt)
         try:
-            if known := os.environ.get(launcher_record_variable()):  # a lookup could hang
+            if known := os.environ.get(job_variable(RECORD_PREFIX)):  # a lookup could hang
                 self.record = RunRecord(Path(known))
             elif from_slurm:
                 self.record = RunRecord.open(job) if create else RunRecord.of(job)

@@ -22,7 +22,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ckpt import transfer
 from ckpt.ipc import WorkerActivity, await_release, own_status_block
-from ckpt.runs.job_context import CurrentRun
+from ckpt.runs.job_context import EVENTS_PREFIX, CurrentRun, job_variable
 from ckpt.runs.job_key import given_secret
 from ckpt.training.torch_internals import current_backward_pass, queue_callback
 from slurm_hooks.core.config import Config
@@ -38,7 +38,7 @@ class WorkerReporter:
 
     def __init__(self, config: Config, rank: int) -> None:
         self.run = CurrentRun(config, create=False) if rank == 0 else None
-        self._leader = os.environ.get(transfer.EVENTS_VARIABLE, "")
+        self._leader = os.environ.get(job_variable(EVENTS_PREFIX), "")
 
     def warn(self, warning: str) -> None:
         """Report a problem that does not stop the run."""

@@ -178,7 +178,7 @@ class Job:
             wakeup=self,
             on_loss=self.reporter.recorder.emit_loss,
             clock=lambda: self.now - elected_at,
-            await_exit=None,
+            await_exit=lambda _: False,
         )
         info = RendezvousInfo(backend=None, key=None, address=None, server=number == 1)
         self.leader = Leader(self.options, self.topology, info, members, self.reporter)
