@@ -1,7 +1,7 @@
 """DDP training until a file called `finish` appears. Other files make it go wrong.
 
 `deadlock-<rank>` and `evaluate-<rank>` act once. `slow-<rank or node>` holds while it is there.
-Each step reads $DATA_URL, if that is set. $SNAPSHOT_STEPS sets the pace of snapshots.
+Each step reads $DATA_URL, if that is set. With $SNAPSHOT_STEPS, snapshots replace most saves.
 """
 
 import os
@@ -32,9 +32,9 @@ def learn(directory, dropout, last_step=None):
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
     batches = GlobalBatches(100, batch_size=10, micro_batch_size=5)
     state = {"model": model, "optimizer": optimizer, "schedule": schedule}
-    pace = int(os.environ.get("SNAPSHOT_STEPS", 0)) or "auto"
-    every = 1000 if last_step else 20
-    with Checkpointer(directory, state, every=every, snapshot_every=pace) as checkpointer:
+    pace = int(os.environ.get("SNAPSHOT_STEPS", 0))
+    every = 1000 if last_step or pace else 20
+    with Checkpointer(directory, state, every=every, snapshot_every=pace or "auto") as checkpointer:
         step, finish = checkpointer.restore(), torch.zeros(())
         while not finish:
             if not last_step:

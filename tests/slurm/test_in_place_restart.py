@@ -136,7 +136,7 @@ def test_spares_take_over_from_a_dead_gpu_and_from_a_dead_node(cluster):
 @pytest.mark.slow
 def test_a_node_that_loses_power_during_a_copy_is_restored_from_the_copy_before(cluster):
     job = submit_watched(cluster, 3, "--spares=1 --peer-copy-rate=0.0001")
-    train_on(cluster, 2, 25)  # so that there is a checkpoint that could be read
+    train_on(cluster, 2, 8)
     assert freeze_during_copy(launcher(cluster, 1), launcher(cluster, 0))
     cluster.inject(cluster.nodes_of(job)[1], "power-off")
     cluster.await_events("restored")
@@ -147,7 +147,7 @@ def test_a_node_that_loses_power_during_a_copy_is_restored_from_the_copy_before(
 @pytest.mark.slow
 def test_a_second_node_loses_power_during_the_recovery(cluster):
     job = submit_watched(cluster, 4, "--spares=2")
-    train_on(cluster, 2, 25)
+    train_on(cluster, 2, 8)
     first, second, third, fourth = cluster.nodes_of(job)
     (hold := cluster.work / "hold-0").touch()
     cluster.inject(second, "power-off")
@@ -165,7 +165,7 @@ def test_restarts_go_through_while_the_run_record_hangs_and_are_recorded_in_orde
         for number in (1, 2):
             worker(bare, 0).kill()
             wait_until(lambda n=number: bare.output().count("from memory") == n, "a restore", 25)
-            train_on(bare, 1, 25)  # past a save
+            train_on(bare, 1, 8)
     bare.await_events("training", 3)
     finish_from_memory(bare, 1, restarts=2)
     (record,) = RunRecord.all_in(bare.work)
