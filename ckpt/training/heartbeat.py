@@ -1,6 +1,6 @@
 """Reports a worker's progress.
 
-`Heartbeat` and `CommWaitTimer` inform the launcher's detectors, and `WorkerReporter` writes to the
+`Heartbeat` and `CommWaitTimer` inform the launcher's detectors, and `WorkerReporter` adds to the
 run record.
 """
 
