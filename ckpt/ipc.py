@@ -75,7 +75,7 @@ class WorkerStatusBlock(ctypes.Structure):
         ("is_short_of_memory", ctypes.c_bool),  # an OOM kill, while there were snapshots
         ("is_warm", ctypes.c_bool),
         ("hang_timeout", ctypes.c_double),
-        ("seconds_between_failures", ctypes.c_double),  # of this job so far; 0 if too few
+        ("seconds_between_failures", ctypes.c_double),  # of this job so far; 0 before the first
         ("has_partner", ctypes.c_bool),  # another launcher copies this worker's snapshots
         ("copied_serial", ctypes.c_int64),  # the last one that it has copied, or has failed to
         # Any sign of life is a heartbeat. A Checkpointer clears it, so that only its steps are.

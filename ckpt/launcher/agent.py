@@ -35,7 +35,6 @@ from ckpt.transfer import RESUME_VARIABLE, SnapshotOffer
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import EXIT_INTERRUPTED
 from slurm_hooks.node.job_channel import read_eviction, request_check
 from slurm_hooks.slurm.model import current_attempt
 
@@ -129,7 +128,7 @@ class LauncherAgent:
         if self._leader and not self._has_lost_store():
             with suppress(Exception):  # the result is recorded; all that is left is cleaning up
                 self._leader.result(2 * self._options.peer_timeout)
-        if self._step_canceller and self._exit_code == EXIT_INTERRUPTED:
+        if self._step_canceller:
             self._workers.close()
             self._step_canceller.cancel_srun_step()
         return self._exit_code
@@ -178,7 +177,7 @@ class LauncherAgent:
             self._endpoint, self._listener = self._rendezvous.address.listen()
         self._status = msgspec.structs.replace(self._status, master_endpoint=self._endpoint)
         # With a key for each generation, no message of the last one is valid.
-        variables = {KEY_VARIABLE: self._rendezvous.key.derive(f"workers/{number}")}
+        variables = {KEY_VARIABLE: self._rendezvous.key.for_workers(number)}
         secret = self._rendezvous.transfer_secret
         if start.snapshot:
             offer = SnapshotOffer(start.snapshot.snapshot_id, self._snapshot_endpoint, secret)

@@ -608,9 +608,9 @@ class Leader:
         self._members.publish(command)
 
     def _seconds_between_failures(self) -> float:
-        """Return the mean length of the last few generations, once two have failed."""
+        """Return the mean length of the last few generations, or 0 if none has failed."""
         recent = self._lengths[-_RECENT_FAILURES:]
-        return statistics.fmean(recent) if len(recent) > 1 else 0
+        return statistics.fmean(recent) if recent else 0
 
     def _release_workers(self, *, drop_snapshot: bool = False) -> None:
         self._members.publish_and_wait(protocol.ReleaseWorkers(self._must_resume, drop_snapshot))
