@@ -87,6 +87,7 @@ class WorkerStatusBlock(ctypes.Structure):
         # Written by the worker, for later generations
         ("needs_cold_start", ctypes.c_bool),
         ("snapshot_cost", ctypes.c_double),  # the steady one, in seconds
+        ("has_gone_back", ctypes.c_bool),  # for a loss spike
         # Written by the worker: its snapshots
         ("sealed_rank", ctypes.c_int64),
         ("sealed_serial", ctypes.c_int64),
@@ -105,6 +106,10 @@ class WorkerStatusBlock(ctypes.Structure):
         ("waited", ctypes.c_double),  # the part of them that was not its own work
         ("saving", ctypes.c_double),  # the part of them for which saves stalled it
         ("stepped_at", ctypes.c_double),  # the end of its last step
+        ("loss", ctypes.c_double),
+        ("loss_step", ctypes.c_int64),  # whose loss that is; 0 before the first
+        ("spike_step", ctypes.c_int64),  # it exits in order to go back before this one; else 0
+        ("is_suspect", ctypes.c_bool),  # it has computed something else in a replay
         ("save_cost", ctypes.c_double),  # in seconds, of the last durable save
         ("flops_per_step", ctypes.c_double),
         ("device", ctypes.c_char * 100),

@@ -59,6 +59,8 @@ ADVICE = {
     Cause.COLLECTIVE_TIMEOUT: "One rank came late or never. `resurge run` names it, by its stack.",
     Cause.HANG: "See the hung rank's stack. Put long stretches inside `checkpointer.phase()`.",
     Cause.STRAGGLER: "Have an admin check that node's clocks and cooling, or keep --spares.",
+    Cause.LOSS_SPIKE: "Start it again: it has gone back before a loss spike, to replay it.",
+    Cause.SILENT_CORRUPTION: "Have an admin test that node's GPUs, or keep --spares.",
     Cause.RESIZED: "Nothing is wrong: the job changed its size.",
     Cause.PEER_DIED: "Another rank died first, and this log does not say why; look in its log.",
     Cause.RENDEZVOUS: (

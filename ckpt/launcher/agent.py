@@ -238,7 +238,9 @@ class LauncherAgent:
             leftovers=self._workers.leftovers(),
             **changes,
         )
-        workers = [(w.exit_code, w.failure, w.signal, w.needs_flush) for w in status.workers]
+        workers = [
+            (w.exit_code, w.failure, w.signal, w.needs_flush, w.is_suspect) for w in status.workers
+        ]
         key = status.last_applied, status.signalled, status.drained, status.has_exited, workers
         self._client.publish(status, is_urgent=key != self._change_key)
         self._change_key = key

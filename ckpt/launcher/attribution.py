@@ -46,7 +46,7 @@ class RunResult(NamedTuple):
     @property
     def is_optional(self) -> bool:
         """Whether the workers could as well have continued."""
-        return self.cause in (Cause.RESIZED, Cause.STRAGGLER)
+        return self.cause in (Cause.RESIZED, Cause.STRAGGLER, Cause.SILENT_CORRUPTION)
 
     @property
     def is_secondary(self) -> bool:
@@ -124,6 +124,9 @@ def attribute_failure(
     if request and request.kind is Kind.FAILED:
         return request
     failure = hang or first_failure(agents)  # ending a hang makes the others lose their peers
+    if not failure and (spike_step := max((w.spike_step for w in workers), default=0)):
+        reason = f"went back before the loss spike at step {spike_step}"
+        failure = interrupted(Cause.LOSS_SPIKE, reason, Scope.NODES)
     if lost:
         names = ", ".join(dict.fromkeys(agent.node for agent in lost))
         failure = interrupted(Cause.NODE_FAILURE, f"lost contact with {names}", Scope.NODES)

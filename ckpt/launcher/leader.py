@@ -37,7 +37,14 @@ from ckpt.runs import retry
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.core.log import log
-from slurm_hooks.core.payloads import CheckpointInfo, Payload, Resources, RetryInfo, SlowRank
+from slurm_hooks.core.payloads import (
+    CheckpointInfo,
+    Detection,
+    Payload,
+    Resources,
+    RetryInfo,
+    SlowRank,
+)
 from slurm_hooks.core.units import format_duration, plural
 
 # How long to wait for a peer's own error, when a rank has only reported the loss of that peer.
@@ -49,6 +56,7 @@ _GPU_RELEASE_SECONDS = 50
 # Workers that ran for so long had got past the start of CUDA.
 _CUDA_STARTUP_SECONDS = 300
 _RECENT_FAILURES = 5
+_NODE_CAUSES = Cause.GPU_FAULT, Cause.NODE_FAILURE, Cause.STRAGGLER, Cause.SILENT_CORRUPTION
 
 
 class LeaderState(Enum):
@@ -80,6 +88,7 @@ class Generation:
         self.assignments, self._members = assignments, members
         self.hang: RunResult | None = None
         self.warned: set[tuple[int, bool]] = set()  # the stragglers that have been reported
+        self.suspects: set[int] = set()  # likewise, the ranks that a replay has blamed
         self.has_checked_resume = False
         self.started_at = members.clock()
         self.failed_at = math.inf
@@ -324,7 +333,7 @@ class Leader:
         return self._reporter.monitor.time_limit_request(self._hangs.longest_step)
 
     def _reassignment_request(self, workers: Sequence[WorkerState]) -> RunResult | None:
-        """Return a request to restart on more nodes, or without a straggler's node."""
+        """Return a request to restart on more nodes, or without a suspect or slow one."""
         if any(worker.activity > WorkerActivity.PHASE for worker in workers):
             return None  # they are finishing
         current = self._generation.assignments
@@ -332,6 +341,21 @@ class Leader:
         if can_grow and len(larger := self._assign_ranks(current)) > len(current):
             reason = f"growing to {larger[-1].node_rank + 1} nodes"
             return interrupted(Cause.RESIZED, reason, Scope.NODES)
+        return self._suspect_request(workers) or self._straggler_request(workers)
+
+    def _suspect_request(self, workers: Sequence[WorkerState]) -> RunResult | None:
+        """Have the node of a rank that a replay has blamed checked, and move off it if we can."""
+        known = self._generation.suspects
+        if not (worker := next((w for w in workers if w.is_suspect and w.rank not in known), None)):
+            return None
+        known.add(worker.rank)
+        agent, cause = self._generation.agent_of(worker.rank), Cause.SILENT_CORRUPTION
+        reason = f"rank {worker.rank} on {agent.node} computed something else in a replay"
+        self._warn(f"{reason}; asking for a check of the node", cause, Detection(node=agent.node))
+        self._members.publish(protocol.RequestHealthCheck(agent.id))
+        return interrupted(cause, reason, Scope.NODES, agent) if self._has_spare(agent) else None
+
+    def _straggler_request(self, workers: Sequence[WorkerState]) -> RunResult | None:
         if not (straggler := self._stragglers.poll(workers)):
             return None
         rank, ratio, should_replace = straggler
@@ -347,10 +371,14 @@ class Leader:
         # A script that is only observed could not save before the move.
         if not should_replace or rank in self._moved_ranks or not workers[0].activity:
             return None
-        if any(a.node_id == agent.node_id for a in self._assign_ranks(current, agent.node_id)):
-            return None  # there is no spare
+        if not self._has_spare(agent):
+            return None
         self._moved_ranks.add(rank)
         return interrupted(Cause.STRAGGLER, reason, Scope.NODES, agent)
+
+    def _has_spare(self, agent: AgentStatus) -> bool:
+        others = self._assign_ranks(self._generation.assignments, agent.node_id)
+        return all(assignment.node_id != agent.node_id for assignment in others)
 
     def _diagnose_hang(self, symptom: str) -> RunResult | None:
         """Log the ranks' stacks and name the rank at fault. Return None if one is in a debugger."""
@@ -436,7 +464,7 @@ class Leader:
     def _decide_retry(self, result: RunResult, *, is_brief: bool = False) -> retry.RetryDecision:
         """Mark the culprit's node as suspect, and ask the retry policy what follows."""
         culprit, limit = result.culprit, self._options.max_restarts
-        if culprit and result.cause in (Cause.GPU_FAULT, Cause.NODE_FAILURE, Cause.STRAGGLER):
+        if culprit and result.cause in _NODE_CAUSES:
             self._suspect_nodes.add(culprit.node_id)
             if result.is_node_unusable:
                 self._unusable_nodes.add(culprit.node_id)

@@ -71,6 +71,8 @@ class WorkerState(Message, frozen=True):
     saving: float = 0
     stepped_at: float = 0
     save_cost: float = 0
+    spike_step: int = 0
+    is_suspect: bool = False
     flops_per_step: float = 0
     device: str = ""
 

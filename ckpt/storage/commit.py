@@ -103,13 +103,18 @@ class DirectoryWriter(msgspec.Struct, frozen=True):
     def drop_superseded(self, saved: Manifest, in_use: Container[Path]) -> None:
         """Quarantine the steps later than the one just saved, and prune. An error only warns."""
         try:
-            for entry in self._committed():
-                if saved.name is None and (entry.step or 0) > saved.step:
-                    moved = self.quarantine(entry.path, "abandoned")
-                    log.warning("the run went back to step %d; quarantined %s", saved.step, moved)
+            if saved.name is None:
+                self.abandon_after(saved.step)
             self.prune(in_use, rotate=saved.name is None)
         except OSError as error:  # the save itself is safe
             log.warning("cannot delete old checkpoints in %s: %s", self.path, error)
+
+    def abandon_after(self, step: int) -> None:
+        """Quarantine the steps later than this one."""
+        for entry in self._committed():
+            if (entry.step or 0) > step:
+                moved = self.quarantine(entry.path, "abandoned")
+                log.warning("the run went back to step %d; quarantined %s", step, moved)
 
     def prune(self, in_use: Container[Path] = (), *, rotate: bool = True) -> None:
         """Delete old revisions and, with `rotate`, old steps. Give the rest their plain names.

@@ -72,6 +72,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     step: int
     name: str | None = None
     is_milestone: bool = False  # a multiple of `keep_every`, which is never rotated away
+    spike_step: int | None = None  # of a loss spike from which the run had not recovered
     time: float = 0
     world_size: int
     run: str = ""
@@ -319,12 +320,25 @@ def is_native_dcp(path: Path) -> bool:
     return exists(path / INDEX) and not any(exists(path / name) for name in ours)
 
 
+def last_safe_step(spike_step: int) -> int:
+    """Return the last step from before both a loss spike and the update that may have caused it."""
+    return max(spike_step - 2, 0)
+
+
 def superseded(
     newest_first: list[Checkpoint], keep: int, read: _ManifestReader = _read_head_once
 ) -> list[Checkpoint]:
-    """Return all but the last revision of each name, each milestone and the newest `keep` steps."""
+    """Return all but the last revision of each name, each milestone and the newest `keep` steps.
+
+    While the loss has not recovered from a spike, the last step from before it is kept too.
+    """
     latest = {entry.label: entry for entry in reversed(newest_first)}
-    recent = sorted({e.step for e in newest_first if e.step is not None}, reverse=True)[:keep]
+    by_step = {entry.step: entry for entry in latest.values() if entry.step is not None}
+    steps = sorted(by_step, reverse=True)
+    recent = steps[:keep]
+    with suppress(CorruptCheckpoint):
+        if steps[keep:] and (spike_step := read(by_step[steps[0]].path).spike_step):
+            recent += [step for step in steps if step <= last_safe_step(spike_step)][:1]
     return [
         entry
         for entry in newest_first

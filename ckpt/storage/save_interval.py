@@ -27,7 +27,8 @@ class SaveKind(IntEnum):
     PREPARE = 1  # plan the saves, and allocate their buffers
     SNAPSHOT = 2  # copy the state to memory only
     SAVE = 3
-    EXIT = 4  # save, and exit with 75
+    REVIEW = 4  # a loss spike; whoever wanted less asks again at the next step
+    EXIT = 5  # save, and exit with 75
 
 
 class Interval(NamedTuple):

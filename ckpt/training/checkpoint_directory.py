@@ -232,6 +232,16 @@ class CheckpointDirectory:
             self.mirror.enqueue(self.writer, Checkpoint(manifest.label, 0, path))
         return path
 
+    def oldest_step(self) -> int:
+        """Rank 0: return the step of the oldest checkpoint, or 0 if the run would start anew."""
+        self._await_lease()
+        return min((found.step or 0 for found in directory.steps(self.path)), default=0)
+
+    def abandon_after(self, step: int) -> None:
+        """Rank 0: quarantine the checkpoints of later steps."""
+        with self._lock:
+            self.writer.abandon_after(step)
+
     def sweep(self) -> None:
         """Free the disk space that a failed save has taken."""
         if self._lease:

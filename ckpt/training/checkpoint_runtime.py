@@ -134,6 +134,7 @@ class CheckpointRuntime(RankRuntime):
         return Manifest(
             step=self.step,
             is_milestone=self.schedule.is_milestone(self.step),
+            spike_step=self.spikes.unrecovered_step,
             time=time.time(),
             world_size=self.collectives.size,
             run=self.directory.run_id,

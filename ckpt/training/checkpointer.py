@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -17,15 +17,18 @@ from ckpt.runs import identity
 from ckpt.storage.directory import check_name
 from ckpt.storage.save_interval import Interval, SaveKind
 from ckpt.training.checkpoint_runtime import CheckpointRuntime, RuntimeOptions, parse_path
+from ckpt.training.data import skips
 from ckpt.training.data.resume import DataloaderResume
 from ckpt.training.load.loader import CheckpointLoader
 from ckpt.training.runtime import RankState, check_flops, require_process_group
 from ckpt.training.save.saver import Saver
+from ckpt.training.spikes.replay import SpikeReplay
 from ckpt.training.state.objects import TrainingState
 from slurm_hooks.core.errors import ResurgeError
 
 T = TypeVar("T")
 
+_MAX_SKIP_QUESTIONS = 1000
 _ALONE_SECONDS = 30  # how long rank 0 waits in save() or restore(name) for a second rank
 
 
@@ -49,6 +52,8 @@ class Checkpointer:
         allow_config_change: Only warn about those.
         init_from: A checkpoint or a run's directory, whose weights a new run starts from.
         mirror: An fsspec URL that gets a copy of the checkpoints.
+        on_spike: What follows a loss spike: "warn", or "skip", which goes back, replays it, and
+            leaves out the batch that caused it. Both need `step(loss)`.
         flops_per_step: The FLOPs of all ranks together. With it, `resurge run` reports the MFU.
     """
 
@@ -66,11 +71,14 @@ class Checkpointer:
         allow_config_change: bool = False,
         init_from: str | os.PathLike[str] | None = None,
         mirror: str | os.PathLike[str] | None = None,
+        on_spike: Literal["warn", "skip"] = "warn",
         flops_per_step: float = 0,
     ) -> None:
         options = RuntimeOptions.parse(directory, every, keep, keep_every)
         snapshot_interval = Interval.parse(snapshot_every, "snapshot_every")
         check_flops(flops_per_step)
+        if on_spike not in ("warn", "skip"):
+            raise ResurgeError(f'on_spike={on_spike!r} must be "warn" or "skip"')
         require_process_group("Checkpointer")
         flat_config = None if config is None else identity.flatten_config(config)
         self._init_from = None if init_from is None else parse_path("init_from", init_from)
@@ -82,9 +90,17 @@ class Checkpointer:
         own_status_block().is_observed = False
         runtime.pace_snapshots(snapshot_interval)
         runtime.heartbeat.watch(module.root for module in objects.modules.values())
-        self._data = DataloaderResume(objects, lambda: self._optimizer_hook.end_epoch())
+        self._data = DataloaderResume(
+            objects,
+            lambda: self._optimizer_hook.end_epoch(),
+            lambda: runtime.spikes.skip_list.offset(runtime.step + 1),
+        )
         self._saver = runtime.backend = Saver(runtime, objects, self._data, flat_config, blocking)
         self._optimizer_hook = self._saver.optimizer_hook
+        self._replay = SpikeReplay(runtime, self._saver, objects) if on_spike == "skip" else None
+        runtime.spikes = self._replay or runtime.spikes
+        skips.current = runtime.spikes.skip_list
+        self._skip_questions = 0  # since the last step
         self._loader = CheckpointLoader(
             runtime, objects, self._data, self._optimizer_hook, flat_config, allow_config_change
         )
@@ -105,6 +121,19 @@ class Checkpointer:
     def is_asked_to_leave(self) -> bool:
         """Return whether the job must save and exit soon. Ranks learn it at different moments."""
         return self._runtime.is_exit_requested
+
+    @property
+    def should_skip(self) -> bool:
+        """Return whether the next step's batch is one to leave out. Call `step()` all the same."""
+        skip_list, step = self._runtime.spikes.skip_list, self._runtime.step + 1
+        skip_list.can_idle = True
+        if not (skip_list.skips and skip_list.is_idle(step)):
+            self._skip_questions = 0
+            return False
+        self._skip_questions += 1
+        if self._skip_questions > _MAX_SKIP_QUESTIONS:
+            raise ResurgeError(f"step {step} is left out; call step() to end it all the same")
+        return True
 
     def restore(self, name: str | None = None) -> int:
         """Load the newest valid checkpoint. Return the number of finished steps, or 0.
@@ -128,7 +157,7 @@ class Checkpointer:
                 loader.load_initial_weights(Path(self._init_from))
         if loader.local_bytes:
             self._saver.reserve(loader.local_bytes)
-        runtime.begin_training()
+        self._begin_training()
         return runtime.step
 
     def epochs(self, count: int) -> Iterator[int]:
@@ -145,15 +174,17 @@ class Checkpointer:
         """End an iteration: save if a save is due and, if asked to exit, save and exit with 75.
 
         Call it last in the iteration. It waits for the GPU only to exit, for a milestone, or for
-        a save that comes before the ranks have compared their tensors. `loss` stops a save if it
-        is not finite and an optimizer has stepped on it.
+        a save that comes before the ranks have compared their tensors. `loss` is watched for
+        spikes, and stops a save if it is not finite and an optimizer has stepped on it.
         """
         runtime, saver, hook = self._runtime, self._saver, self._optimizer_hook
         if runtime.state is not RankState.TRAINING:
             self._ensure_begun()
-        runtime.on_step(runtime.step + 1)
+        runtime.on_step(runtime.step + 1, loss)
         runtime.check_signal_handlers()
-        saver.losses.record(runtime.step, loss, is_applied=hook.end_iteration())
+        hook.end_iteration()
+        if self._replay:
+            self._replay.gradients.end_step(runtime.step)
         if saver.job and saver.job.done():
             saver.wait_for_save()
         # Snapshots at every step may leave no gap, and must not keep a save from falling due.
@@ -165,6 +196,8 @@ class Checkpointer:
             needs_plan=hook.ended_with_update and not self._has_planned_optimizer_state,
         )
         self._data.awaits_step = False
+        if self._replay and self._replay.is_restart_point(runtime.step):
+            action = max(action, SaveKind.SNAPSHOT)
         if action or self._deferred:
             self._run_or_defer(action)
 
@@ -251,7 +284,13 @@ class Checkpointer:
             runtime.directory.require_empty()
         if runtime.state in (RankState.NEW, RankState.INSPECTING):
             runtime.acquire_lease()
-            runtime.begin_training()
+            self._begin_training()
+
+    def _begin_training(self) -> None:
+        runtime = self._runtime
+        if self._replay:
+            self._replay.resume(runtime.step, is_from_memory=runtime.state is RankState.TRAINING)
+        runtime.begin_training()
 
     def _on_epoch_boundary(self) -> None:
         if self._runtime.state is RankState.RESTORED:
@@ -268,6 +307,11 @@ class Checkpointer:
         is_milestone = runtime.schedule.is_milestone(runtime.step)
         if not is_milestone and saver.would_drop_gradients():
             return
+        is_in_doubt = self._replay and self._replay.may_be_undone(runtime.step)
+        if is_in_doubt and not is_milestone and action is not SaveKind.EXIT:
+            return
+        if action is SaveKind.EXIT:
+            runtime.losses.drain()  # so that the checkpoint knows of a spike in the last steps
         self._deferred, self._is_deferred_explicit = SaveKind.NOTHING, False
         if self._optimizer_hook.ended_with_update or action is SaveKind.PREPARE:
             self._has_planned_optimizer_state = True
@@ -282,9 +326,14 @@ class Checkpointer:
             runtime.exit_after_save()
 
     def _finish_saves(self) -> None:
+        runtime = self._runtime
         # A script that only looks at a checkpoint may hold just a part of the state.
-        if self._runtime.state in (RankState.RESTORED, RankState.INSPECTING):
-            self._runtime.require_saved()
-        else:
-            self._ensure_begun()
-            self._runtime.save_final()
+        if runtime.state in (RankState.RESTORED, RankState.INSPECTING):
+            runtime.require_saved()
+            return
+        self._ensure_begun()
+        if self._replay:
+            self._replay.review(runtime.step)  # of the last few steps
+        runtime.save_final()
+        if self._replay:
+            self._replay.delete_journal()

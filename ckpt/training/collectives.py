@@ -6,6 +6,7 @@ Under `resurge run`, a node's ranks meet in their launcher's store, and the firs
 Every message is signed with the job's key. Counters are not, as they only say when to read one.
 """
 
+import copy
 import math
 import os
 import pickle
@@ -153,6 +154,12 @@ class StoreCollectives:
         if node.local_rank == 0:
             tiers.append(Tier(self.connect(purpose), node.node_rank, node.nodes))
         return tiers
+
+    def for_other_thread(self, purpose: str) -> "StoreCollectives":
+        """Return collectives among the same ranks, which are independent of these."""
+        other = copy.copy(self)
+        other._sequence, other._result_keys, other._tiers = 0, [], self.tiers(purpose)
+        return other
 
     def gather_broadcast(
         self,

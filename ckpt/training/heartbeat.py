@@ -25,6 +25,7 @@ from ckpt.ipc import WorkerActivity, await_release, own_status_block
 from ckpt.runs.job_context import EVENTS_PREFIX, CurrentRun, job_variable
 from ckpt.runs.job_key import given_secret
 from ckpt.training.torch_internals import current_backward_pass, queue_callback
+from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Event, Kind, one_line
 from slurm_hooks.core.log import log
@@ -40,11 +41,11 @@ class WorkerReporter:
         self.run = CurrentRun(config, create=False) if rank == 0 else None
         self._leader = os.environ.get(job_variable(EVENTS_PREFIX), "")
 
-    def warn(self, warning: str) -> None:
+    def warn(self, warning: str, cause: Cause | None = None, *payloads: Payload) -> None:
         """Report a problem that does not stop the run."""
         if self.run:
             log.warning("%s", warning)
-            self._emit(Kind.TROUBLE, warning)
+            self._emit(Kind.TROUBLE, warning, *payloads, cause=cause)
 
     def first_step(self, step: int) -> None:
         """Report that training has finished its first step since it began or resumed."""
@@ -64,18 +65,21 @@ class WorkerReporter:
             log.info("%s", reason := f"restored step {step} from memory")
             self._emit(Kind.RESTORED, reason, CheckpointInfo(step))
 
-    def _emit(self, kind: Kind, reason: str, *payloads: Payload) -> None:
+    def _emit(
+        self, kind: Kind, reason: str, *payloads: Payload, cause: Cause | None = None
+    ) -> None:
         """Have the leader record an event. Without one, or once it is lost, write it directly."""
         if not self.run:
             return
         if self._leader:
-            event = Event(kind=kind, reason=one_line(reason), attributes=to_attributes(*payloads))
+            text, fields = one_line(reason), to_attributes(*payloads)
+            event = Event(kind=kind, cause=cause, reason=text, attributes=fields)
             endpoint = msgspec.json.decode(self._leader, type=transfer.HostAndPort)
             with suppress(OSError), transfer.Connection.to(endpoint, given_secret()) as leader:
                 leader.call(transfer.Record(event))
                 return
             self._leader = ""
-        self.run.emit(kind, reason, payloads=payloads)
+        self.run.emit(kind, reason, cause, payloads)
 
 
 class Heartbeat:

@@ -135,6 +135,7 @@ class OptimizerStepHook:
         self._call_order = CallOrderChecker(state.objects, reporter)
         self._has_updated = self._is_loss_applied = False  # in the iteration that is under way
         self.ended_with_update = False  # whether an optimizer stepped in the last iteration
+        self.ended_with_applied_loss = False  # whether its loss has surely reached the weights
         # By the id of its parameter: each applied gradient, its version at the time, and whether it
         # is another tensor than the one that was applied before
         self._applied: dict[int, tuple[weakref.ref[torch.Tensor], int, bool]] = {}
@@ -160,15 +161,14 @@ class OptimizerStepHook:
             watched = first_and_last_trained(parameters.values())
             self._hooks += [p.register_post_accumulate_grad_hook(hook) for p in watched]
 
-    def end_iteration(self) -> bool:
-        """End an iteration, and return whether its loss has surely reached the weights."""
-        is_applied = self._is_loss_applied or not self._state.optimizers
+    def end_iteration(self) -> None:
+        """End an iteration."""
+        self.ended_with_applied_loss = self._is_loss_applied or not self._state.optimizers
         self.ended_with_update = self._has_updated
         if self._stepped or self._stepped_last:
             self._stepped, self._stepped_last = set(), self._stepped
         self._has_updated = self._is_loss_applied = False
         self._call_order.end_iteration()
-        return is_applied
 
     def end_epoch(self) -> None:
         """Accept an update that no `step()` follows, since the data position accounts for it."""

@@ -69,7 +69,8 @@ class Monitor:
     def step(self, step: int, loss: torch.Tensor | float | None = None) -> bool:
         """Report that `step` steps are done. Return True, on all ranks at once, if a save is due.
 
-        It waits for the GPU only then, to read `loss`. One that is not finite puts the save off.
+        It waits for the GPU only then, to read `loss`. One that is not finite puts the save off,
+        and a spike gets a warning.
         """
         runtime = self._runtime
         if runtime.state is not RankState.TRAINING:
@@ -77,7 +78,7 @@ class Monitor:
         if self._due and not self._postponed:
             self._saving.close()
             self._warn_once("step() returned True, but saved() was not called; save, then call it")
-        runtime.on_step(step if type(step) is int else _parse_step(step))
+        runtime.on_step(step if type(step) is int else _parse_step(step), loss)
         runtime.check_signal_handlers()
         if self._in_flight and self._in_flight.done():
             self._await_save()

@@ -28,6 +28,8 @@ from ckpt.storage.save_interval import Interval, SaveKind, SaveSchedule
 from ckpt.training.collectives import CollectiveError, StoreCollectives
 from ckpt.training.consensus import SaveStepConsensus, vote_seconds
 from ckpt.training.heartbeat import Heartbeat, WorkerReporter
+from ckpt.training.spikes.losses import LossReader
+from ckpt.training.spikes.watch import SpikeWatch
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED
 
@@ -70,6 +72,7 @@ class RankRuntime:
         self.heartbeat = Heartbeat(flops_per_step, ranks.size)
         self.heartbeat.await_launcher()
         self.reporter = WorkerReporter(config, ranks.rank)
+        self.spikes, self.losses = SpikeWatch(ranks, self.reporter), LossReader(self._on_loss)
         seconds_between_failures = config.checkpoint.gpu_hours_between_failures * 3600 / ranks.size
         self.schedule = SaveSchedule(every, keep_every, seconds_between_failures)
         self._consensus = SaveStepConsensus(
@@ -113,10 +116,11 @@ class RankRuntime:
                 "interruption; give all the state to one"
             )
 
-    def on_step(self, step: int) -> None:
+    def on_step(self, step: int, loss: object = None) -> None:
         """Record that training has finished `step`."""
         is_first, self.step = self.step == self._began_at, step
         self.heartbeat.step(step)
+        self.losses.record(step, loss)
         if is_first:
             self.transition(RankState.TRAINING)
             self.reporter.first_step(step)
@@ -144,11 +148,17 @@ class RankRuntime:
         wanted, lead = SaveKind.NOTHING, 0
         if self.is_exit_requested:
             wanted = SaveKind.EXIT
+        elif self.spikes.found:
+            wanted = SaveKind.REVIEW
         elif self.collectives.rank == 0 and not is_saving:
             wanted, lead = self._due_by_clock(can_snapshot=can_snapshot)
             if needs_plan and not wanted:
                 wanted, lead = SaveKind.PREPARE, 0
         agreed = self._consensus.after_step(wanted, lead)
+        if agreed is SaveKind.REVIEW or self.spikes.is_review_due(self.step):
+            with self.heartbeat.during(WorkerActivity.SAVING):
+                self.spikes.review(self.step)
+            agreed = SaveKind.NOTHING if agreed is SaveKind.REVIEW else agreed
         return max(agreed, self.schedule.due_by_step(self.step))
 
     def finish(self) -> None:
@@ -199,10 +209,15 @@ class RankRuntime:
         """Release everything, or leave what is unsaved for the launcher to flush."""
         self.transition(RankState.CLOSED)
         self.heartbeat.close()
+        self.spikes.close()
         self._stop_threads()
         self._release(leave_to_launcher=leave_to_launcher)
         for number, handler in self._old_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _on_loss(self, step: int, loss: float) -> None:
+        self._status.loss, self._status.loss_step = loss, step
+        self.spikes.on_loss(step, loss)
 
     def _due_by_clock(self, *, can_snapshot: bool) -> tuple[SaveKind, int]:
         return self.schedule.due_by_clock(self.step, self._consensus_seconds, can_snapshot)

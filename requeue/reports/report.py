@@ -21,12 +21,12 @@ from slurm_hooks.core.events import Event, Kind
 
 SCHEDULED = "scheduled"  # which is no failure, and counts for no objective
 KINDS = {
-    "hardware": (Cause.GPU_FAULT, Cause.NODE_FAILURE, Cause.STRAGGLER),
+    "hardware": (Cause.GPU_FAULT, Cause.NODE_FAILURE, Cause.STRAGGLER, Cause.SILENT_CORRUPTION),
     "network": (Cause.NETWORK, Cause.COLLECTIVE_TIMEOUT, Cause.RENDEZVOUS),
     "software": (Cause.USER_ERROR, Cause.GPU_OOM, Cause.HOST_OOM, Cause.HANG, Cause.NUMERICS),
     "infrastructure": (Cause.STORAGE, Cause.SIGNAL),
     "unknown": (Cause.UNKNOWN, Cause.PEER_DIED, Cause.CANCELLED),
-    SCHEDULED: (Cause.PREEMPTED, Cause.TIME_LIMIT, Cause.RESIZED),
+    SCHEDULED: (Cause.PREEMPTED, Cause.TIME_LIMIT, Cause.RESIZED, Cause.LOSS_SPIKE),
 }
 KIND_OF = {cause: kind for kind, causes in KINDS.items() for cause in causes}
 WASTE = (TimeCategory.DETECTION, TimeCategory.RESTART, TimeCategory.LOST_WORK)

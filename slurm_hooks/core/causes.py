@@ -19,6 +19,8 @@ class Cause(str, Enum):
     RENDEZVOUS = "rendezvous"
     STORAGE = "storage"
     NUMERICS = "numerics"
+    LOSS_SPIKE = "loss_spike"
+    SILENT_CORRUPTION = "silent_corruption"  # a rank computed something else in a replay
     PREEMPTED = "preempted"
     TIME_LIMIT = "time_limit"
     NODE_FAILURE = "node_failure"

@@ -100,6 +100,15 @@ class SlowRank(Payload, frozen=True):
     ratio: float = 0
 
 
+class SpikeInfo(Payload, frozen=True):
+    """In TROUBLE: a loss spike, the batches that were left out for one, or the rank at fault."""
+
+    spike_step: int | None = None
+    rank: int | None = None
+    loss: float | None = None  # unless it is NaN or infinite
+    skipped: int | None = None  # how many batches, from that of `spike_step` on
+
+
 class LostLauncher(Payload, frozen=True):
     """In TROUBLE: a launcher that the leader has given up on."""
 

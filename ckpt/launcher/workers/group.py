@@ -249,15 +249,16 @@ class WorkerGroup:
         options = self._options
         self._earlier_oom_kills = self._cgroup.oom_kills()
         for index, block in enumerate(self.status_blocks):
-            needs_cold_start, snapshot_cost = block.needs_cold_start, block.snapshot_cost
+            kept = block.needs_cold_start, block.snapshot_cost, block.has_gone_back
             ctypes.memset(ctypes.addressof(block), 0, ctypes.sizeof(block))
-            block.needs_cold_start, block.snapshot_cost = needs_cold_start, snapshot_cost
+            block.needs_cold_start, block.snapshot_cost, block.has_gone_back = kept
             block.seconds_between_failures = start.seconds_between_failures
             block.has_partner = assignment.agent_id in start.partners
             block.is_short_of_memory = self.is_short_of_memory
             block.restarts, block.saved_step, block.must_wait = start.restarts, -1, True
             block.is_observed, block.hang_timeout = options.is_observed, options.hang_timeout
-            block.is_warm, block.step = self._is_warm and not needs_cold_start, start.resume_step
+            block.is_warm = self._is_warm and not block.needs_cold_start
+            block.step = start.resume_step
             local_rank = assignment.first_local_rank + index
             path = self._log_dir / f"attempt_{start.restarts}" / str(local_rank)
             path.mkdir(parents=True, exist_ok=True)
@@ -384,6 +385,8 @@ class WorkerGroup:
             saving=block.saving,
             stepped_at=block.stepped_at,
             save_cost=block.save_cost,
+            spike_step=block.spike_step,
+            is_suspect=block.is_suspect,
             flops_per_step=block.flops_per_step,
             device=block.read("device"),
         )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch.distributed as dist
 
+from ckpt.training.data import skips
 from slurm_hooks.core.errors import ResurgeError
 
 MAX_SAMPLES = 2**31  # each rank holds an epoch's order, at four bytes a sample
@@ -24,6 +25,7 @@ class GlobalBatches:
 
     The batch of a step depends on the step alone, so a job that shrinks or grows keeps its
     data order, its batch size and its learning-rate schedule. An epoch's remainder is dropped.
+    When a Checkpointer leaves a batch out for a loss spike, the later ones move up.
 
     Args:
         samples: The length of the dataset.
@@ -51,7 +53,8 @@ class GlobalBatches:
     def at(self, step: int) -> list[MicroBatch]:
         """Return this rank's micro-batches for a step, counted from 0. All ranks get as many."""
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        return shard_batch(self._batch(step), self._micro_batch_size, rank, ranks)
+        batch = self._batch(step + skips.current.offset(step + 1))
+        return shard_batch(batch, self._micro_batch_size, rank, ranks)
 
     def _batch(self, step: int) -> list[int]:
         epoch, index = divmod(step, self._samples // self._batch_size)

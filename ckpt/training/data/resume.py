@@ -45,20 +45,28 @@ class _Position:
     seed: int | None = None  # of torch, at the start of the process that saved
     loader_at_start: dict[str, Value] = field(default_factory=dict)
     loaders: dict[int, dict[str, Any]] = field(default_factory=dict)  # `SavedValue`s, by index
+    left_out: int = 0  # batches, since the run began
     # Format 1 had these instead, with the states of what `generators_of` finds.
     generators_at_start: list[torch.Tensor] = field(default_factory=list)
     generators: dict[int, list[torch.Tensor]] = field(default_factory=dict)
 
     def advanced(self, epochs: int) -> "_Position":
         """Return the position `epochs` later, with no loader open."""
-        return _Position(self.epoch + epochs, loaders=self.loaders, generators=self.generators)
+        epoch, left_out = self.epoch + epochs, self.left_out
+        return _Position(epoch, loaders=self.loaders, left_out=left_out, generators=self.generators)
 
 
 class DataloaderResume:
     """Implements the Checkpointer's `epochs()` and `batches()`, on each rank for itself."""
 
-    def __init__(self, state: TrainingState, between_loaders: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        state: TrainingState,
+        between_loaders: Callable[[], None],
+        batches_to_leave_out: Callable[[], int],  # since the run began, before the next step
+    ) -> None:
         self._state, self._between_loaders = state, between_loaders
+        self._batches_to_leave_out = batches_to_leave_out
         self._stateful_ids = list(map(id, state.objects.values()))
         self._at = _Position()
         self._next_index: int | None = None  # of the epoch's next loader; None outside epochs()
@@ -115,6 +123,9 @@ class DataloaderResume:
         try:
             for batch in iterator:
                 self._at.batches += 1
+                if self._at.left_out < self._batches_to_leave_out():
+                    self._at.left_out += 1
+                    continue
                 self.awaits_step = True
                 yield self._at.batches - 1, batch
             self._is_exhausted = True

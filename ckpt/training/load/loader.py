@@ -53,7 +53,7 @@ class CheckpointLoader:
         self._collectives, self._directory = runtime.collectives, runtime.directory
         self._rank, self._world_size = runtime.collectives.rank, runtime.collectives.size
         self._reporter, self._state, self._data = runtime.reporter, state, data
-        self._optimizer_hook = optimizer_hook
+        self._runtime, self._optimizer_hook = runtime, optimizer_hook
         self._config, self._allow_config_change = config, allow_config_change
         self.local_bytes = 0  # what this rank wrote of the checkpoint that the run resumed from
 
@@ -162,6 +162,8 @@ class CheckpointLoader:
             )
         if self._rank < saved_size:  # a new rank must not repeat another's random numbers
             set_rng_state(extras["rng"], self._state.gpus)
+        if "spikes" in extras:
+            self._runtime.spikes.load_state_dict(extras["spikes"])
         self._state.accelerators.load(extras.get("accelerators", []))
         self._data.load_state_dict(extras["epochs"], was_resized=was_resized)
 

@@ -1,14 +1,13 @@
 """The save plan: which chunks this rank writes, and where each lies in its buffer and its files.
 
-`collect_metadata` describes the tensors, `ReplicaDedup` finds those that several ranks hold, and
-`SavePlan` splits them between those ranks. The results are kept from save to save. Replicas are not
-taken on trust: each save takes a *fingerprint* of all their bytes, and compares *digests* of those.
+`collect_metadata` describes the tensors, and `SavePlan` splits those that several ranks hold
+between these ranks. The results are kept from save to save.
 """
 
 import math
 import pickle
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count, cycle
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -16,19 +15,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
-from ckpt.storage.directory import Block, Checksums, is_tensor_file, tensor_file_name
-from ckpt.storage.io import LARGE_BYTES, in_threads
-from ckpt.storage.snapshot import PAGE, FileExtent, ReplicaDigests
+from ckpt.storage.directory import Checksums, is_tensor_file, tensor_file_name
+from ckpt.storage.io import LARGE_BYTES
+from ckpt.storage.snapshot import PAGE, FileExtent
 from ckpt.training import dcp_format
-from ckpt.training.collectives import StoreCollectives
 from ckpt.training.dcp_format import StoredChunk, StoredTensor, TensorEntry
 from ckpt.training.state import tensors
 from ckpt.training.state.objects import TrainingState
 from ckpt.training.state.tensors import RESERVED_NAME, FlatStateDict, RankGroup, Shape
 from slurm_hooks.core.errors import ResurgeError
-
-# For a tensor on a GPU it is a small tensor there, so that taking it does not wait for the GPU.
-Fingerprint = str | torch.Tensor
 
 MAX_CHUNK_BYTES = 16 << 20
 _MIN_BLOCK_BYTES = 2 << 20  # a block is the unit that has a checksum
@@ -38,7 +33,6 @@ _FILES_IN_ALL, _MIN_FILES_PER_RANK = 32, 2
 _CHUNK_ALIGNMENT = 64
 # Small tensors outside the model often agree across ranks by chance, and are cheap to keep apart.
 _MIN_DEDUP_BYTES = 64 << 10
-_FINGERPRINT_COLUMNS = 4096
 _TRAITS = attrgetter("shape", "dtype", "requires_grad")
 
 
@@ -130,141 +124,6 @@ def collect_metadata(
         )
         metas.append(meta)
     return metas
-
-
-def fingerprints(shards: list[torch.Tensor], indices: Collection[int]) -> dict[int, Fingerprint]:
-    """Fingerprint those shards. GPU work is queued from the calling thread, on its stream."""
-    large = [n for n in indices if shards[n].is_cpu and shards[n].nbytes >= LARGE_BYTES]
-    found = dict(zip(large, in_threads(_fingerprint, [shards[n] for n in large]), strict=True))
-    return {n: found[n] if n in found else _fingerprint(shards[n]) for n in indices}
-
-
-def _fingerprint(tensor: torch.Tensor) -> Fingerprint:
-    flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
-    if flat.stride() != (1,):
-        flat = flat.clone(memory_format=torch.contiguous_format)
-    raw = flat.view(torch.uint8)
-    return Block.of(raw.numpy().data).xxh3 if raw.is_cpu else gpu_fingerprint(raw)
-
-
-def gpu_fingerprint(raw: torch.Tensor) -> torch.Tensor:
-    """Sum bytes exactly by row and by column, which notices a changed value and a moved one."""
-    if raw.storage_offset() % 8:
-        raw = raw.clone()
-    in_grid = len(raw) - len(raw) % (8 * _FINGERPRINT_COLUMNS)
-    grid = raw[:in_grid].view(torch.int64).view(-1, _FINGERPRINT_COLUMNS)
-    sums = [grid.sum(0).view(torch.uint8), grid.sum(1).view(torch.uint8)] if in_grid else []
-    return torch.cat([*sums, raw[in_grid:]])
-
-
-def digest_replicas(
-    metas: list[TensorMeta], groups: Mapping[int, RankGroup], found: Mapping[int, Fingerprint]
-) -> ReplicaDigests:
-    """Return one digest for each group of ranks, over the tensors that it should have in common."""
-    digests = defaultdict(list)
-    for index, group in groups.items():
-        digests[group].append(_comparison_key(metas[index], found[index]))
-    return {_hash(group): _hash(sorted(lines)) for group, lines in digests.items()}
-
-
-def _comparison_key(meta: TensorMeta, fingerprint: Fingerprint) -> str:
-    """Return text that is equal only for equal tensors of one FQN. It may wait for the GPU."""
-    text = fingerprint if isinstance(fingerprint, str) else _fingerprint(fingerprint.cpu())
-    return f"{meta.fqn} {meta.dtype} {meta.shape} {text}"
-
-
-def _hash(value: object) -> str:
-    return Block.of(ascii(value).encode()).xxh3
-
-
-class ReplicaMismatch(Exception):
-    """Tensors that were equal across ranks now differ, so their chunks would not fit together."""
-
-
-class _RankDigests(NamedTuple):
-    unsharded: list[str]
-    sharded: dict[tuple[str, tuple[int, Shape]], str]  # by FQN, first rank and offsets
-    rank_local: set[str]
-
-
-class ReplicaDedup:
-    """Finds the tensors that several ranks hold, so that each need only write a part of them."""
-
-    def __init__(self, ranks: StoreCollectives) -> None:
-        self._ranks = ranks
-        self.groups: dict[str, RankGroup] = {}  # the ranks that hold each unsharded replica, by FQN
-        # Sharded tensors that each rank saves for itself, as when their replicas differ
-        self.rank_local_fqns: set[str] = set()
-        self.is_stale = ranks.size > 1  # whether `plan` is due; the same on every rank
-        self._planned_for: list[str] | None = None
-        self._diverged: set[str] = set()
-
-    def fingerprint(
-        self, metas: list[TensorMeta], shards: list[torch.Tensor]
-    ) -> dict[int, Fingerprint]:
-        """Take the fingerprints for `plan`, in the main thread. It does not wait for a GPU."""
-        indices = [n for n, meta in _candidates(metas) if meta.fqn not in self._diverged]
-        return fingerprints(shards, indices) if self._ranks.size > 1 else {}
-
-    def plan(
-        self,
-        op_name: str,
-        metas: list[TensorMeta],
-        found: Mapping[int, Fingerprint],
-        rank_local: set[str],
-    ) -> None:
-        """Collective: compare fingerprints, and update `groups` and `rank_local_fqns`.
-
-        A tensor that has once differed between ranks is never deduplicated again. One that is
-        `rank_local` on any rank becomes so on all.
-        """
-        if self._ranks.size == 1:
-            return
-        unsharded, sharded = {}, {}
-        for meta, digest in (
-            (metas[n], _comparison_key(metas[n], each)) for n, each in found.items()
-        ):
-            if meta.sharding:
-                sharded[meta.fqn, (meta.sharding.first_rank, meta.offsets)] = digest
-            else:
-                unsharded[meta.fqn] = digest
-        ours = _RankDigests(list(unsharded.values()), sharded, rank_local)
-        holders, differing, rank_local = self._ranks.gather_broadcast(
-            op_name, lambda: ours, _match_digests
-        )
-        groups = {fqn: holders[digest] for fqn, digest in unsharded.items() if digest in holders}
-        self._diverged |= differing | {fqn for fqn in self.groups if fqn not in groups}
-        rank_local = rank_local & {meta.fqn for meta in metas if meta.sharding}
-        self.rank_local_fqns = self.rank_local_fqns | differing | rank_local
-        self.groups, self.is_stale = groups, False
-        self._planned_for = [meta.fqn for _, meta in _candidates(metas)]
-
-    def has_new_candidates(self, metas: list[TensorMeta]) -> bool:
-        """Return whether the tensors to compare have changed, as at an optimizer's first step."""
-        fqns = [meta.fqn for _, meta in _candidates(metas)] if self._ranks.size > 1 else None
-        return fqns != self._planned_for
-
-
-def _candidates(metas: list[TensorMeta]) -> list[tuple[int, TensorMeta]]:
-    return [
-        (index, meta)
-        for index, meta in enumerate(metas)
-        if (meta.may_be_replicated or meta.has_replicated_shard) and meta.alias_of == index
-    ]
-
-
-def _match_digests(by_rank: list[_RankDigests]) -> tuple[dict[str, RankGroup], set[str], set[str]]:
-    """Return the ranks with each common digest, the FQNs whose replicas differ, the rank-local."""
-    holders, first, differing = defaultdict(list), dict[object, str](), set()
-    for rank, digests in enumerate(by_rank):
-        for digest in digests.unsharded:
-            holders[digest].append(rank)
-        for (fqn, position), digest in digests.sharded.items():
-            if first.setdefault((fqn, position), digest) != digest:
-                differing.add(fqn)
-    groups = {group: group for group in map(tuple, holders.values())}  # pickled once each
-    common = {digest: groups[tuple(ranks)] for digest, ranks in holders.items() if len(ranks) > 1}
-    return common, differing, {fqn for digests in by_rank for fqn in digests.rank_local}
 
 
 class IncompleteTensorError(ResurgeError):

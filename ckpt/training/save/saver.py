@@ -38,14 +38,13 @@ from ckpt.training.instrumentation import OptimizerStepHook
 from ckpt.training.save.plan import (
     IncompleteTensorError,
     LocalIndex,
-    ReplicaDedup,
-    ReplicaMismatch,
     SavePlan,
     TensorMeta,
     collect_metadata,
     merge_indexes,
     metadata_signature,
 )
+from ckpt.training.save.replicas import ReplicaDedup, ReplicaMismatch
 from ckpt.training.save.staging import (
     CopyPlan,
     SideStreams,
@@ -59,7 +58,6 @@ from ckpt.training.state.objects import TrainingState, get_rng_state
 from ckpt.training.state.tensors import (
     CompositeKind,
     FlatStateDict,
-    LossHistory,
     NonFiniteError,
     to_fqn,
 )
@@ -67,6 +65,7 @@ from slurm_hooks.core.log import log
 
 # On GPUs, snapshots are spaced so that their work in the background takes a tenth of the time.
 _BACKGROUND_WORK_AS_LOST = 0.1
+_NON_FINITE_STEPS = 16  # by when NaN in the state must have shown in the loss
 _Copied = Future["_CopyResult"]
 
 
@@ -78,6 +77,7 @@ class SaveRequest(NamedTuple):
     is_durable: bool
     # It cannot be retried later, so it copies and compares at once instead of in the background.
     must_succeed: bool
+    is_loss_applied: bool  # whether the last step's loss has surely reached the weights
 
     @property
     def op_name(self) -> str:
@@ -132,11 +132,14 @@ class Saver(SaveBackend):
         self._state, self._data, self._config, self._blocking = state, data, config, blocking
         self._per_rank = sorted(state.bound_to_world_size())
         self._pool = StagingPool(runtime.directory.path)
-        self._replicas = ReplicaDedup(runtime.collectives)
+        under_ddp = [name for name, module in state.modules.items() if module.is_under_ddp]
+        self._replicas = ReplicaDedup(runtime.collectives, under_ddp, runtime.reporter.warn)
         self._committer = _Committer(runtime, self._pool, self._replicas)
         self.job: Future[SaveResult | None] | None = None  # the save or the plan in flight
         self.is_job_durable = False
-        self.losses = LossHistory()  # since the last save
+        # A spike's review takes the run back, so until then a save with NaN is only dropped.
+        self.tolerates_non_finite = False
+        self._non_finite_since: int | None = None
         self._serial = 0
         self._copier = ThreadPoolExecutor(1, "resurge-copier")
         self._writer = ThreadPoolExecutor(1, "resurge-writer")
@@ -208,7 +211,8 @@ class Saver(SaveBackend):
         manifest = self._runtime.new_manifest(name=name, config=self._config, modules=modules)
         self._warn_if_inexact(manifest.label, must_succeed)
         extras, was_collecting = self._extras(), gc.isenabled()
-        request = SaveRequest(manifest, time.monotonic(), is_durable, must_succeed)
+        is_applied = self.optimizer_hook.ended_with_applied_loss
+        request = SaveRequest(manifest, time.monotonic(), is_durable, must_succeed, is_applied)
         self._serial += 1
         gc.disable()  # the many short-lived tuples would set off collections for nothing
         try:
@@ -239,6 +243,11 @@ class Saver(SaveBackend):
         try:
             result = job.result()
         except NonFiniteError as error:
+            since = self._non_finite_since = self._non_finite_since or error.step
+            if self.tolerates_non_finite and error.step < since + _NON_FINITE_STEPS:
+                manifest = Manifest(step=error.step, world_size=self._runtime.collectives.size)
+                self._runtime.record_result(SaveResult(manifest, self.is_job_durable, error=error))
+                return
             self._pool.unseal()  # the snapshot before was close to going wrong too
             self._runtime.record_crash(error)
             raise
@@ -248,7 +257,11 @@ class Saver(SaveBackend):
     def discard_unsaved(self) -> None:
         """Forget the snapshots and the losses of a state that a restore has replaced."""
         self._pool.unseal()
-        self.losses = LossHistory()
+        self._runtime.losses.forget()
+
+    def discard_snapshots_after(self, step: int) -> None:
+        """Forget the snapshots of later steps."""
+        self._pool.unseal(after=step)
 
     def shut_down(self, *, leave_to_launcher: bool) -> bool:
         leave_to_launcher &= self._pool.is_launcher_owned
@@ -271,6 +284,7 @@ class Saver(SaveBackend):
             "epochs": self._data.state_dict(),
             "per_rank": self._per_rank,
             "gradients": self.optimizer_hook.policies(),
+            "spikes": self._runtime.spikes.state_dict(),
             "accelerators": self._state.accelerators.state(),
         }
 
@@ -285,7 +299,6 @@ class Saver(SaveBackend):
 
     @torch.no_grad()
     def _stage(self, request: SaveRequest, extras: dict[str, Any]) -> _StagedSave | OSError:
-        losses, self.losses = self.losses, LossHistory()
         gradients, applied, is_provisional = self.optimizer_hook.gradients()
         if self._saved_provisional_gradients and not is_provisional:
             self._pool.reset_fallback()
@@ -324,7 +337,13 @@ class Saver(SaveBackend):
         except OSError as error:  # the writer thread raises it on all ranks, in its collective
             return error
         self._staging = StagingJob(
-            copy_plan, buffer, flat.tensors, shards, losses, self._side_streams, compare=not replan
+            copy_plan,
+            buffer,
+            flat.tensors,
+            shards,
+            self._runtime.losses,
+            self._side_streams,
+            compare=not replan,
         )
         extents, await_file = copy_plan.save_plan.extents, self._staging.await_file
         files = io.BufferSource(memoryview(buffer.memory), extents, buffer.checksums, await_file)
@@ -375,7 +394,7 @@ class Saver(SaveBackend):
                 error,
             )
             raise
-        staging.require_finite(request.manifest.step)
+        staging.require_finite(request.manifest.step, is_loss_applied=request.is_loss_applied)
         in_threads(_unwrap(staged).files.file, staging.save_plan.extents)  # for their checksums
         seconds = lost = time.monotonic() - request.started  # on CPUs, all of it is lost
         if staging.is_on_gpus:

@@ -27,11 +27,12 @@ import torch
 from ckpt.ipc import borrow_buffers, own_status_block, return_buffers
 from ckpt.storage import memory_limit
 from ckpt.storage.directory import Checksums
-from ckpt.storage.snapshot import PAGE, ReplicaDigests, Shard, SnapshotBuffer
-from ckpt.training.save.plan import SavePlan, digest_replicas, fingerprints
+from ckpt.storage.snapshot import PAGE, ReplicaDigests, Shard, SnapshotBuffer, sealed
+from ckpt.training.save.plan import SavePlan
+from ckpt.training.save.replicas import digest_replicas, fingerprints
+from ckpt.training.spikes.losses import LossReader, NonFiniteStreak
 from ckpt.training.state.tensors import (
     AnyTensor,
-    LossHistory,
     NonFiniteError,
     Shape,
     non_finite_fqns,
@@ -221,10 +222,11 @@ class StagingPool:
             status = own_status_block()
             status.sealed_rank, status.sealed_serial = shard.rank, shard.id.serial
 
-    def unseal(self) -> None:
-        """Discard the snapshots, so that the launcher does not flush them."""
-        for buffer in self.buffers:
-            buffer.unseal()
+    def unseal(self, after: int = -1) -> None:
+        """Discard the snapshots of later steps, so that the launcher does not use them."""
+        for shard, buffer in sealed(self.buffers):
+            if shard.id.step > after:
+                buffer.unseal()
 
     def release(self) -> None:
         """End a save's use of its buffer, which the watcher may then free."""
@@ -375,7 +377,7 @@ class StagingJob:
         destination: StagingBuffer,
         tensors: list[AnyTensor],
         shards: list[torch.Tensor],
-        losses: LossHistory,
+        losses: LossReader,
         side_streams: SideStreams,
         *,
         compare: bool,
@@ -402,9 +404,8 @@ class StagingJob:
         self._versions = list(map(version_of, self._watched))
         self._samples = self._sample(self._sources)
         self._timing_events.append(_record_timing_events(plan.gpus))
-        self._losses = losses
-        self._bad_losses: tuple[bool, int | None] = False, None
-        losses.flush()
+        self._find_bad_losses = losses.find_non_finite_later()
+        self._bad_losses: NonFiniteStreak | None = None
         self._on_side_streams = side_streams.after_this_step(plan.gpus | losses.gpus)
         self._awaited_at: float | None = None
         self._step_ended_at = 0.0  # on the GPUs, which may be far behind
@@ -450,7 +451,7 @@ class StagingJob:
                 self._release_sources()
                 self._measure_time_lost()
                 self._require_unchanged(versions, samples)
-                self._bad_losses = self._losses.find_non_finite()
+                self._bad_losses = self._find_bad_losses()
                 replicated = self.save_plan.replicated if self._compare else {}
                 digests = digest_replicas(self.save_plan.metas, replicated, self._fingerprints)
         finally:
@@ -458,7 +459,7 @@ class StagingJob:
         self.destination.fingerprints = {n: str(self._fingerprints[n]) for n in plan.frozen}
         return digests
 
-    def require_finite(self, step: int) -> None:
+    def require_finite(self, step: int, *, is_loss_applied: bool) -> None:
         """Raise if the staged model or optimizer state, or the applied loss, is not finite."""
         metas, skipped = self.save_plan.metas, self._already_staged()
         staged = zip(self.save_plan.write_items, self.destination.tensors, strict=True)
@@ -467,8 +468,8 @@ class StagingJob:
             for (chunk, *_), tensor in staged
             if metas[chunk.tensor].must_be_finite and chunk.tensor not in skipped
         )
-        has_applied_bad_loss, since = self._bad_losses
-        if culprits or has_applied_bad_loss:
+        since, until = self._bad_losses or (None, None)
+        if culprits or (is_loss_applied and until == step):
             raise NonFiniteError(culprits[0] if culprits else "the loss", step, since)
 
     def _already_staged(self) -> set[int]:

@@ -46,6 +46,14 @@ class ModuleState:
         self.fsdp = FsdpUnits(root)
         self.strip_wrappers = _wrapper_stripper(root)
 
+    @property
+    def is_under_ddp(self) -> bool:
+        """Whether DDP keeps all of its parameters equal on all ranks."""
+        inner = getattr(self.root, "_orig_mod", self.root)  # within torch.compile
+        if not isinstance(inner, DistributedDataParallel) or inner.parameters_to_ignore:
+            return False
+        return bool(inner.process_group.size() == torch.distributed.get_world_size())
+
     def state_dict(self) -> dict[str, Any]:
         """Return the module's state dict, without gathering any shards."""
         # Detaching takes longer than all the rest, but an override may not accept `keep_vars`.

@@ -6,7 +6,6 @@ a tensor. Only plain, dense tensors are written. A *composite* (a tensor subclas
 array or an irregular DTensor) is decomposed into such tensors, and rebuilt from them on a load.
 """
 
-import cmath
 import functools
 import math
 import pkgutil
@@ -49,7 +48,6 @@ _PLAIN_TYPES = frozenset({torch.Tensor, nn.Parameter})
 _DEFAULT_DISPATCH = torch.Tensor.__torch_dispatch__
 _DTYPES_WITH_NORM = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _FLOAT8_SCAN_BYTES = 1 << 22
-_MAX_PENDING_LOSSES = 256
 
 
 class Sharding(NamedTuple):
@@ -440,7 +438,7 @@ class NonFiniteError(ResurgeError):
 
     def __init__(self, what: str, step: int, since: int | None = None) -> None:
         super().__init__(what, step, since, cause=Cause.NUMERICS)
-        self.since = since
+        self.step, self.since = step, since
 
     def __str__(self) -> str:
         what, step, since = self.args
@@ -449,56 +447,6 @@ class NonFiniteError(ResurgeError):
             f"{what} is not finite at step {step}, which is not saved; "
             f"{origin}the run can resume from its last checkpoint"
         )
-
-
-class LossHistory:
-    """Tracks the steps since the last save whose loss was not finite.
-
-    The main thread calls `record` and `flush`, which never wait for a GPU. The copier thread
-    then calls `find_non_finite`, which does.
-    """
-
-    def __init__(self) -> None:
-        self.gpus: set[torch.device] = set()
-        self._bad_steps: list[int] = []
-        # On a GPU: the latest losses by step, and for earlier steps whether each loss was finite
-        self._pending: dict[int, torch.Tensor] = {}
-        self._flushed: list[tuple[list[int], torch.Tensor]] = []
-        self._applied_step: int | None = None
-
-    def record(self, step: int, loss: Any, *, is_applied: bool) -> None:
-        """Record a step's loss, and whether an optimizer has applied its gradients."""
-        self._applied_step = step if is_applied else None
-        if loss is None:
-            return
-        if type(loss) is torch.Tensor and loss.is_cpu and not loss.ndim:
-            loss = loss.item()
-        elif type(loss) is not float:
-            # The sum is a copy. A CUDA graph's own output is gone after its next replay.
-            tensor = to_local(torch.as_tensor(loss).detach())
-            loss = (tensor.abs() if tensor.is_complex() else tensor).sum(dtype=torch.float64)
-            if not loss.is_cpu:
-                self._pending[step] = loss
-                if len(self._pending) >= _MAX_PENDING_LOSSES:
-                    self.flush()
-                return
-        if not cmath.isfinite(loss):
-            self._bad_steps.append(step)
-
-    def flush(self) -> None:
-        """Queue one `isfinite` for all pending GPU losses, on the main thread's stream."""
-        if self._pending:
-            device = next(iter(self._pending.values())).device
-            losses = torch.stack([loss.to(device) for loss in self._pending.values()])
-            self._flushed.append((list(self._pending), losses.isfinite()))
-            self._pending, self.gpus = {}, self.gpus | {device}
-
-    def find_non_finite(self) -> tuple[bool, int | None]:
-        """Return whether the last loss was applied though bad, and where the last streak began."""
-        bad = set(self._bad_steps)
-        for steps, flags in self._flushed:
-            bad |= {step for step, ok in zip(steps, flags.tolist(), strict=True) if not ok}
-        return self._applied_step in bad, max((s for s in bad if s - 1 not in bad), default=None)
 
 
 def non_finite_fqns(named: Iterable[tuple[str, torch.Tensor]]) -> list[str]:

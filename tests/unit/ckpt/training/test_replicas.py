@@ -4,7 +4,7 @@ import pytest
 import torch
 from training import needs_cuda
 
-from ckpt.training.save.plan import gpu_fingerprint
+from ckpt.training.save.replicas import gpu_fingerprint
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
