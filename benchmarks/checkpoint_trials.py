@@ -215,9 +215,9 @@ def loads(root: Path) -> None:
 
 
 def idle_steps(root: Path) -> None:
-    """Measure `step()` with no save due."""
+    """Measure `step()` with no save due, and the guard against loss spikes at its most active."""
     state, loss = {"model": nn.Linear(8, 8)}, torch.ones((), requires_grad=True, device=DEVICE) * 2
-    with Checkpointer(root, state) as checkpointer:
+    with Checkpointer(root, state, on_spike="skip") as checkpointer:
         for _ in range(ROUNDS):
             timed("100,000 steps", lambda: [checkpointer.step(loss) for _ in range(100_000)])
 
