@@ -26,7 +26,7 @@ from ckpt.storage.directory import (
     is_native_dcp,
     skeleton_name,
 )
-from ckpt.storage.io import LARGE_BYTES, BlockSource, RankBlockReader, in_threads
+from ckpt.storage.io import BlockSource, RankBlockReader, in_threads
 from ckpt.storage.memory_limit import local_rank, ranks_on_node
 from ckpt.training import dcp_format
 from ckpt.training.dcp_format import Skeleton, StoredChunk, StoredTensor, TensorEntry
@@ -35,12 +35,13 @@ from ckpt.training.state.tensors import (
     AnyTensor,
     FlatShard,
     Shape,
+    advise_huge_pages,
     local_chunks,
     sharding_of,
     to_local,
 )
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.processes import MADV_HUGEPAGE, MADV_POPULATE_WRITE, madvise
+from slurm_hooks.core.processes import MADV_POPULATE_WRITE, madvise
 
 
 class CheckpointReader:
@@ -218,11 +219,7 @@ def _covers(chunks: list[StoredChunk], offsets: Shape, sizes: Shape) -> bool:
 
 def _prefault(tensors: Iterable[torch.Tensor]) -> None:
     """Map the CPU tensors' pages in bulk, which is several times quicker than a fault for each."""
-    large = (tensor for tensor in tensors if tensor.is_cpu and tensor.nbytes >= LARGE_BYTES)
-    regions = [(tensor.data_ptr(), tensor.nbytes) for tensor in large if tensor.is_contiguous()]
-    for region in regions:  # all of them first, so that neighbors can share a huge page
-        madvise(*region, MADV_HUGEPAGE)
-    in_threads(lambda region: madvise(*region, MADV_POPULATE_WRITE), regions)
+    in_threads(lambda region: madvise(*region, MADV_POPULATE_WRITE), advise_huge_pages(tensors))
 
 
 def _overlap(chunk: StoredChunk, offsets: Shape, sizes: Shape) -> tuple[Any, Any] | None:

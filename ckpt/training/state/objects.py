@@ -31,6 +31,7 @@ from ckpt.training.state.tensors import (
     AnyTensor,
     FlatShard,
     FlatStateDict,
+    advise_huge_pages,
     has_plain_values,
     non_finite_fqns,
     to_fqn,
@@ -315,6 +316,7 @@ class TrainingState:
     def _find_non_finite(self) -> set[str]:
         """Find tensors such as attention masks. A parameter with NaN is merely uninitialized."""
         tensors = FlatStateDict({name: m.tensors() for name, m in self.modules.items()}).by_fqn()
+        advise_huge_pages(map(to_local, tensors.values()))  # this may be the first to touch them
         return {
             fqn
             for fqn in non_finite_fqns((fqn, to_local(tensor)) for fqn, tensor in tensors.items())

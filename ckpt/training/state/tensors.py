@@ -22,9 +22,11 @@ from torch import nn
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard
 from torch.nn.parameter import is_lazy
 
+from ckpt.storage.io import LARGE_BYTES
 from ckpt.training.torch_internals import StridedShard, chunks_of, foreach_norm, make_wrapper
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.processes import MADV_HUGEPAGE, madvise
 
 Shape = tuple[int, ...]
 RankGroup = tuple[int, ...]
@@ -447,6 +449,15 @@ class NonFiniteError(ResurgeError):
             f"{what} is not finite at step {step}, which is not saved; "
             f"{origin}the run can resume from its last checkpoint"
         )
+
+
+def advise_huge_pages(tensors: Iterable[torch.Tensor]) -> list[tuple[int, int]]:
+    """Ask for huge pages under the large CPU tensors. Return their addresses and sizes."""
+    large = (tensor for tensor in tensors if tensor.is_cpu and tensor.nbytes >= LARGE_BYTES)
+    regions = [(tensor.data_ptr(), tensor.nbytes) for tensor in large if tensor.is_contiguous()]
+    for region in regions:
+        madvise(*region, MADV_HUGEPAGE)
+    return regions
 
 
 def non_finite_fqns(named: Iterable[tuple[str, torch.Tensor]]) -> list[str]:
