@@ -198,7 +198,9 @@ class GracefulShutdown:
         for worker in [] if signals else (w for agent in agents for w in agent.workers):
             if worker.signal and worker.signal != self._forwarded_signal:
                 signals.append(signalled(attribution.signal_request(worker.signal)))
-            elif worker.exit_code == EXIT_INTERRUPTED and not self._sent_signal:
+            elif worker.exit_code == EXIT_INTERRUPTED and not (
+                self._sent_signal or worker.spike_step
+            ):
                 reason = f"rank {worker.rank} exited with {EXIT_INTERRUPTED}"
                 self.pending = interrupted(Cause.UNKNOWN, reason)
         cancellation = next((result for result in signals if result.kind is Kind.FAILED), None)

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 
 _RATE = 0.05  # of the moving averages
-_PEAK_DECAY = 0.998  # halves in 350 steps
+_PEAK_DECAY = 0.999  # halves in 700 steps
 # A spike exceeds the level by the largest of these three.
-_DEVIATIONS, _PEAKS, _SHARE_OF_LEVEL = 10, 3, 0.1
+_DEVIATIONS, _PEAKS, _SHARE_OF_LEVEL = 10, 4, 0.1
 _WARM_UP_STEPS = 20  # at which the margin is still doubled
 _FEWEST_STEPS = 3
 
