@@ -4,6 +4,7 @@ import inspect
 import itertools
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -43,7 +44,9 @@ def language_model_losses(steps):
         yield loss.item()
 
 
-def test_ten_thousand_steps_of_a_small_language_model_raise_no_alarm_but_a_spike_does():
+def test_ten_thousand_steps_of_a_small_language_model_raise_no_alarm_but_a_spike_does(request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # on a busy machine, threads would mostly wait for each other
     losses = list(language_model_losses(10_000))
     assert sum(losses[-100:]) < sum(losses[:100]) / 1.5
     assert alarms(losses) == []
