@@ -85,6 +85,7 @@ class WorkerStatusBlock(ctypes.Structure):
         ("exit_code", ctypes.c_int64),
         ("exited_at", ctypes.c_double),
         # Written by the worker, for later generations
+        ("launcher_pid", ctypes.c_int64),
         ("needs_cold_start", ctypes.c_bool),
         ("snapshot_cost", ctypes.c_double),  # the steady one, in seconds
         ("has_gone_back", ctypes.c_bool),  # for a loss spike

@@ -8,6 +8,7 @@ import argparse
 import dataclasses
 import os
 import re
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
@@ -20,12 +21,13 @@ import psutil
 
 from ckpt.runs.job_context import CurrentRun, host_record_path
 from ckpt.runs.record import RunRecord
-from ckpt.storage.directory import RUN_STATE, Manifest
+from ckpt.storage.directory import RUN_STATE, Block, Manifest
+from ckpt.storage.rollbacks import RestoreCall
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import one_line
 from slurm_hooks.core.files import atomic_write, decode_versioned
 from slurm_hooks.core.log import log
-from slurm_hooks.slurm.client import SlurmError
+from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.model import Job
 
 RUN_ID_VARIABLE = "RESURGE_RUN_ID"
@@ -104,11 +106,20 @@ def flatten_config(config: object) -> dict[str, str]:
     raise ResurgeError("config= is over 1 MiB as text; pass the run's settings alone")
 
 
+def restore_call(name: str, run: RunId, start: str, config: object) -> RestoreCall:
+    """Describe this process's call of `restore(name)`."""
+    command = sys.orig_argv if sys.argv[:1] == ["-c"] else sys.argv
+    if sys.argv[:1] in ([], [""], ["-"]) or hasattr(sys, "ps1"):  # typed, so never the same again
+        command = [os.urandom(8).hex()]
+    script, whole = (Block.of(ascii(part).encode()).xxh3 for part in (command[0], (command, config)))
+    return RestoreCall(name=name, run=run.text, start=start, script=script, command=whole)
+
+
 def refusal_reason(saved: Manifest, run: RunId, task: str | None) -> str | None:
     """Return why this run must not resume from a checkpoint, or None if it may."""
     if task and saved.array_task and task != saved.array_task:
         return f"array task {saved.array_task} saved it, and this is task {task}"
-    if run.chosen and run.text != saved.run:
+    if run.chosen and saved.run not in (run.text, ""):  # a fork names no run
         return f"run {saved.run} saved it, and {RUN_ID_VARIABLE} is {run.text}"
     return None
 
@@ -179,17 +190,28 @@ def require_unowned(directory: Path, run: str, current: CurrentRun) -> None:
     """Raise ResurgeError if the directory belongs to another run that Slurm still has."""
     if (owner := _read_owner(directory)) is None or owner.run == run:
         return
-    try:
-        jobs = list(filter(None, map(current.slurm.job, _latest_jobs(owner))))
-    except SlurmError as error:
-        log.warning("cannot tell whether run %s still uses %s: %s", owner.run, directory, error)
-        return
-    if job := find_owner_job(owner, jobs, current.job):
+    if job := find_owner_job(owner, _ask_for_jobs(owner, directory, current.slurm), current.job):
         raise ResurgeError(
             f"{directory} belongs to run {owner.run}, which continues in job {job.handle} "
             f"({job.state.lower()}); give each run a directory of its own, for instance with "
             f"{{run}} in the path, or end that one with `scancel {job.handle}`"
         )
+
+
+def running_owner_job(directory: Path, slurm: Slurm) -> Job | None:
+    """Return the job of the directory's run that is running now, unless this process is in it."""
+    if (owner := _read_owner(directory)) is None:
+        return None
+    jobs, own = _ask_for_jobs(owner, directory, slurm), os.environ.get("SLURM_JOB_ID")
+    return find_owner_job(owner, (job for job in jobs if job.running and str(job.id) != own), None)
+
+
+def owner_record(directory: Path) -> RunRecord | None:
+    """Return the record of the directory's run, if it has one and that is ours."""
+    if not ((owner := _read_owner(directory)) and owner.record):
+        return None
+    path = Path(os.fsdecode(owner.record))
+    return RunRecord.find(path.parent.parent, path.name)
 
 
 def write_owner(directory: Path, run: str, current: CurrentRun) -> None:
@@ -213,6 +235,14 @@ def _read_owner(directory: Path) -> Owner | None:
     with suppress(FileNotFoundError, ValueError):
         return decode_versioned(path.read_bytes(), Owner, _OWNER_VERSION, path)
     return None
+
+
+def _ask_for_jobs(owner: Owner, directory: Path, slurm: Slurm) -> list[Job]:
+    try:
+        return list(filter(None, map(slurm.job, _latest_jobs(owner))))
+    except SlurmError as error:
+        log.warning("cannot tell whether run %s still uses %s: %s", owner.run, directory, error)
+        return []
 
 
 def _latest_jobs(owner: Owner) -> set[int]:

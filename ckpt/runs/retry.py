@@ -103,13 +103,13 @@ class RetryHistory(NamedTuple):
         """Extract it from a run's events."""
         sees_checkpoints = bool(history.last(Kind.SAVED, Kind.RESTORED, Kind.TRAINING))
         retries, signatures = list[Retry](), set[str]()
-        for event in history.all(Kind.RESTARTED, *RESUBMISSIONS):
+        for event in history.all(Kind.RESTARTED, Kind.RESTORED, *RESUBMISSIONS):
             retry = Retry.of(event)
             if not sees_checkpoints and _ran_long(retry.failure, limits):
                 retries = []
-            if event.payload(Resubmission).by_hand:  # `resurge resume` resets the budget
+            if event.payload(Resubmission).by_hand:  # a resume or a rollback resets the budget
                 retries, signatures = [], set()
-            elif event.kind is not Kind.SLURM_REQUEUED:
+            elif event.kind not in (Kind.SLURM_REQUEUED, Kind.RESTORED):
                 retries.append(retry)
                 signatures.add(retry.failure.signature)
         run = next((event.run for event in history.events if event.run), "")

@@ -7,6 +7,7 @@ fences off a former holder.
 
 import errno
 import itertools
+import math
 import os
 import re
 import shutil
@@ -19,7 +20,7 @@ from pathlib import Path
 
 import msgspec
 
-from ckpt.storage import directory
+from ckpt.storage import directory, rollbacks
 from ckpt.storage.directory import MANIFEST, UNFINISHED, Checkpoint, Checksums, Manifest, exists
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
@@ -38,6 +39,14 @@ _ROLLBACK_MARKER = "failed.went-back"
 _TRASH = "deleted-"  # begins the name of a checkpoint in `RUN_STATE` whose files are yet to go
 
 _deleters: list[threading.Thread] = []
+
+
+class DirectoryInUse(ResurgeError):
+    """Another process holds the directory's lease."""
+
+    def __init__(self, message: str, *, holder: str = "") -> None:
+        super().__init__(message)
+        self.holder = holder
 
 
 class CommitTransaction:
@@ -116,6 +125,17 @@ class DirectoryWriter(msgspec.Struct, frozen=True):
                 moved = self.quarantine(entry.path, "abandoned")
                 log.warning("the run went back to step %d; quarantined %s", step, moved)
 
+    def roll_back(self, step: int, call: rollbacks.RestoreCall | None = None) -> list[Path]:
+        """Quarantine the later steps at the user's request, log that, and return their paths."""
+        earlier = rollbacks.read_log(self.path)
+        later = [entry for entry in directory.steps(self.path) if (entry.step or 0) > step]
+        # The newest goes last, so that a crash leaves the run where it was.
+        moved = [self.quarantine(entry.path, "abandoned") for entry in reversed(later)]
+        sync(self.path)
+        rollbacks.write_log(self.path, [*earlier, rollbacks.Rollback(step, time.time(), call)])
+        CrashLoopGuard(self.path).forget_before(math.inf)
+        return moved
+
     def prune(self, in_use: Container[Path] = (), *, rotate: bool = True) -> None:
         """Delete old revisions and, with `rotate`, old steps. Give the rest their plain names.
 
@@ -139,10 +159,6 @@ class DirectoryWriter(msgspec.Struct, frozen=True):
         while exists(target):
             target = target.with_name(f"{target.name}.again")
         return path.rename(target)
-
-    def was_rejected(self, entry: Checkpoint) -> bool:
-        """Return whether the run has rolled back from a checkpoint of this step."""
-        return any(exists(self.path / f"{entry.label}.{why}") for why in ("suspect", "abandoned"))
 
     def _committed(self) -> list[Checkpoint]:
         return list(filter(directory.is_committed, directory.entries(self.path)))
@@ -197,6 +213,7 @@ class LeaseHolder(msgspec.Struct, frozen=True, kw_only=True):
     run: str  # the job's run id, whatever the checkpoints say
     attempt: Attempt | None
     restarts: int = 0  # of the workers, within that attempt
+    launcher: int = 0  # the pid of its `resurge run`
 
 
 def can_preempt(old: LeaseHolder, new: LeaseHolder, old_pid_is_alive: bool) -> bool:
@@ -290,11 +307,22 @@ def _leases(root: Path) -> list[Path]:
     return list((root / directory.RUN_STATE).glob("writer-*"))
 
 
-def _take_over(lease: Path, new: LeaseHolder) -> None:
-    old = None
+def live_launcher(root: Path) -> int | None:
+    """Return the pid of a launcher on this host whose worker holds the lease, dead or alive."""
+    holders = filter(None, map(_read_holder, _leases(root)))
+    pids = (holder.launcher for holder in holders if holder.host == socket.gethostname())
+    return next((pid for pid in pids if pid and _is_alive(pid)), None)
+
+
+def _read_holder(lease: Path) -> LeaseHolder | None:
     with suppress(FileNotFoundError, ValueError):  # it was killed while it took the lease
         text = (lease / "holder.json").read_bytes()
-        old = decode_versioned(text, LeaseHolder, _LEASE_VERSION, lease)
+        return decode_versioned(text, LeaseHolder, _LEASE_VERSION, lease)
+    return None
+
+
+def _take_over(lease: Path, new: LeaseHolder) -> None:
+    old = _read_holder(lease)
     if old and not can_preempt(old, new, _is_alive(old.pid)) and _has_heartbeat(lease):
         job = f" of job {old.attempt.job}" if old.attempt else ""
         raise _in_use(lease.parents[1], f"process {old.pid}{job} on {old.host}")
@@ -333,10 +361,11 @@ def _has_heartbeat(lease: Path) -> bool:
     return False
 
 
-def _in_use(root: Path, holder: str) -> ResurgeError:
-    return ResurgeError(
+def _in_use(root: Path, holder: str) -> DirectoryInUse:
+    return DirectoryInUse(
         f"{holder} is saving to {root}; stop it, or give each run a directory of its own, "
-        "for instance with {run} in the path"
+        "for instance with {run} in the path",
+        holder=holder,
     )
 
 

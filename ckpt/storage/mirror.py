@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ckpt.storage import directory
-from ckpt.storage.commit import DirectoryWriter, sync
+from ckpt.storage import directory, rollbacks
+from ckpt.storage.commit import DirectoryWriter
+from ckpt.storage.copying import copy_checkpoint
 from ckpt.storage.directory import MANIFEST, UNFINISHED, Checkpoint, CorruptCheckpoint, Manifest
-from ckpt.storage.io import BlockReader, in_threads
+from ckpt.storage.io import in_threads
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.log import log
+
+_ABANDONED_MANIFEST = f"{MANIFEST}.abandoned"
 
 
 class Mirror:
@@ -47,28 +50,28 @@ class Mirror:
 
     def fetch(self, entry: Checkpoint, writer: DirectoryWriter) -> Path:
         """Download a copy into the directory, verify it, and return its local path."""
-        with self._translate_errors("read"):
-            manifest = self._manifest(entry.path)
+        manifest = self.manifest(entry)
         log.info("fetching %s from %s", entry.label, self.name)
-        local = writer.begin(entry.label)
 
-        def fetch_file(name: str) -> None:
-            if Path(name).is_absolute() or ".." in Path(name).parts:
-                raise CorruptCheckpoint(f"{name!r} is not a plain file name")
-            (local / name).parent.mkdir(exist_ok=True)
-            try:
-                self._fs.get_file(self._url(entry.path, name), str(local / name))
-            except FileNotFoundError:
-                raise CorruptCheckpoint(f"{name} is missing") from None
-            sync(local / name)
-            if (folder := (local / name).parent) != local:
-                sync(folder)
+        def download(name: str, target: Path) -> None:
+            with self._translate_errors("read"):
+                try:
+                    self._fs.get_file(self._url(entry.path, name), str(target))
+                except FileNotFoundError:
+                    raise CorruptCheckpoint(f"{name} is missing") from None
 
+        return copy_checkpoint(writer, manifest, download)
+
+    def is_abandoned(self, entry: Checkpoint, root: Path) -> bool:
+        """Return whether the run in the directory `root` has gone back from this copy."""
+        return entry.step is not None and rollbacks.is_abandoned(
+            root, entry.step, lambda: self.manifest(entry).time
+        )
+
+    def manifest(self, entry: Checkpoint) -> Manifest:
+        """Return a copy's manifest."""
         with self._translate_errors("read"):
-            in_threads(fetch_file, manifest.files)
-        BlockReader(local, manifest).verify()
-        writer.publish(local, manifest)
-        return local
+            return self._manifest(entry.path)
 
     def enqueue(self, writer: DirectoryWriter, entry: Checkpoint) -> None:
         """Upload a checkpoint in the background."""
@@ -121,6 +124,8 @@ class Mirror:
         same = next((entry for entry in listing if entry.label == label), None)
         text = (source / MANIFEST).read_bytes()
         if same and MANIFEST in listing[same] and self._manifest_text(same.path) == text:
+            if rollbacks.read_log(writer.path):  # now, in case the directory is lost before a save
+                self._prune(writer)
             return
         # A store may have no rename, so here a revision keeps its suffix.
         target = Path(f"{label}.{same.revision + 1}" if same else label)
@@ -133,11 +138,17 @@ class Mirror:
 
     def _prune(self, writer: DirectoryWriter) -> None:
         listing = self._listing()
-        newest = max((entry.step or 0 for entry in directory.steps(writer.path)), default=0)
+        local = {entry.step or 0 for entry in directory.steps(writer.path)}
         copies = [entry for entry, names in listing.items() if MANIFEST in names]
-        # A later step that the run has not rejected was out of reach at the restore. It stays.
-        earlier = [entry for entry in copies if (entry.step or 0) <= newest]
-        rejected = [e for e in copies if e not in earlier and writer.was_rejected(e)]
+        abandoned = [e for e in copies if e.step not in local and self.is_abandoned(e, writer.path)]
+        rejected = [e for e in abandoned if rollbacks.quarantined(writer.path, e.step or 0)]
+        for entry in (e for e in abandoned if e not in rejected):  # there is no other copy of it
+            text = self._manifest_text(entry.path)
+            self._fs.pipe_file(self._url(entry.path, _ABANDONED_MANIFEST), text)
+            self._fs.rm_file(self._url(entry.path, MANIFEST))
+        # A later step that the run has not abandoned was out of reach at the restore. It stays.
+        newest = max(local, default=0)
+        earlier = [e for e in copies if (e.step or 0) <= newest and e not in abandoned]
         old = directory.superseded(earlier, writer.keep, self._manifest)
         torn = [e for e in listing if e not in copies and UNFINISHED in listing[e]]
         for entry in [*old, *rejected, *torn]:

@@ -16,7 +16,7 @@ from ckpt.ipc import await_flush, node_buffers, own_status_block
 from ckpt.runs import identity, retry
 from ckpt.runs.job_context import CurrentRun, retry_limits
 from ckpt.runs.record import History
-from ckpt.storage import directory
+from ckpt.storage import directory, rollbacks
 from ckpt.storage.commit import (
     CommitTransaction,
     CrashLoopGuard,
@@ -42,6 +42,8 @@ from slurm_hooks.core.payloads import CheckpointInfo
 
 T = TypeVar("T")
 _START = "the start of training"  # names a collective in error messages
+# The directories and names from which this process has trained. It means another restore literally.
+_trained_from: set[tuple[Path, str]] = set()
 
 
 class DiskFull(ResurgeError):
@@ -179,7 +181,7 @@ class CheckpointDirectory:
         """Rank 0: return the checkpoint with this label, fetching it from the mirror if need be."""
         found = directory.checkpoints(self.path)
         if self.mirror and all(checkpoint.label != label for checkpoint in found):
-            found += self.mirror.checkpoints()
+            found += self._mirrored()
         checkpoint = next((checkpoint for checkpoint in found if checkpoint.label == label), None)
         if checkpoint is None:
             labels = ", ".join(dict.fromkeys(checkpoint.label for checkpoint in found)) or "none"
@@ -188,6 +190,38 @@ class CheckpointDirectory:
             self.mirror.wait()
             return checkpoint._replace(path=self.mirror.fetch(checkpoint, self._take_lease()))
         return checkpoint
+
+    def has_moved_on_from(self, name: str, config: object) -> bool:
+        """Rank 0: return whether an earlier start went back to `name`, and the run has left it."""
+        if (self.path, name) in _trained_from:
+            return False
+        if not (since := self._rollbacks_since(self._restore_call(name, config))):
+            return False
+        newest = max((entry.step or 0 for entry in directory.steps(self.path)), default=0)
+        has_snapshot = self.offer or self._background_lease
+        if not (has_snapshot or len(since) > 1 or newest > since[0].step):
+            return False
+        _trained_from.add((self.path, name))
+        log.warning(
+            "restore(%r) has taken this run back before, so it resumes from its newest state; "
+            "to go back again, use `resurge ckpt rollback`",
+            name,
+        )
+        return True
+
+    def roll_back(self, name: str, step: int, config: object) -> None:
+        """Rank 0: abandon the later steps, as training begins from the checkpoint `name`."""
+        call = self._restore_call(name, config)
+        is_again = (self.path, name) not in _trained_from and self._rollbacks_since(call)
+        _trained_from.add((self.path, name))
+        if is_again:  # nothing has been saved since, so its failures still count
+            return
+        with self._lock:
+            moved = self.writer.roll_back(step, call)
+        if moved:
+            kept = ", ".join(path.name for path in moved)
+            log.warning("the run went back to step %d; the later steps are kept as %s", step, kept)
+        self._reporter.rolled_back(step, self.path)
 
     def require_same_run(self, checkpoint: Path, manifest: Manifest) -> None:
         """Refuse a checkpoint that another run or array task has saved."""
@@ -314,6 +348,16 @@ class CheckpointDirectory:
         if self._uploader:
             self._uploader.close()
 
+    def _restore_call(self, name: str, config: object) -> rollbacks.RestoreCall:
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", own_status_block().restarts)
+        return identity.restore_call(name, self._job_run, f"{self._run.attempt}/{restarts}", config)
+
+    def _rollbacks_since(self, call: rollbacks.RestoreCall) -> list[rollbacks.Rollback]:
+        """Return the last rollback that an earlier start made by this call, and those after it."""
+        found = rollbacks.read_log(self.path)
+        same = (i for i, r in enumerate(found) if r.call and rollbacks.is_repeat(r.call, call))
+        return found[max(same, default=len(found)) :]
+
     def _share_uploads(self, url: str) -> None:
         """Collective: have the first rank of each node upload a part of every checkpoint."""
         ranks = self._collectives
@@ -366,10 +410,10 @@ class CheckpointDirectory:
         return msgspec.structs.replace(self.writer, token=lease.token)
 
     def _acquire(self) -> Lease:
-        run, restarts = self._job_run.text, own_status_block().restarts
+        run, status = self._job_run.text, own_status_block()
         if not self._lease:
             identity.require_unowned(self.path, run, self._run)
-            holder = LeaseHolder(run=run, attempt=self._run.attempt, restarts=restarts)
+            holder = LeaseHolder(run=run, attempt=self._run.attempt, restarts=status.restarts, launcher=status.launcher_pid)
             self._lease = Lease(self.path, holder, self.writer.token)
         identity.write_owner(self.path, run, self._run)
         return self._lease
@@ -390,14 +434,27 @@ class CheckpointDirectory:
         self._break_crash_loop()
         found = directory.steps(self.path)
         try:
-            copies = self.mirror.checkpoints() if self.mirror else []
+            copies = self._mirrored()
         except ResurgeError as error:
             if not found:  # it may hold the whole run
                 raise ResurgeError(f"{error}; fix that, or drop mirror= to start over") from None
             log.warning("%s; continuing without it", error)
             copies = []
-        found += [c for c in copies if c.step is not None and not self.writer.was_rejected(c)]
-        return sorted(found, key=lambda checkpoint: -(checkpoint.step or 0))
+        copies = [copy for copy in copies if copy.step is not None]
+        if self.mirror and copies and found and _run_of(found[:1]) == "":
+            with suppress(CorruptCheckpoint):
+                if run := self.mirror.manifest(copies[0]).run:
+                    raise ResurgeError(
+                        f"{self.path} is a new fork, but {self.mirror.name} holds run {run}; "
+                        "give the fork a mirror of its own"
+                    )
+        return sorted(found + copies, key=lambda checkpoint: -(checkpoint.step or 0))
+
+    def _mirrored(self) -> list[Checkpoint]:
+        """Return the mirror's copies, but for those that the run has gone back from."""
+        if not (mirror := self.mirror):
+            return []
+        return [copy for copy in mirror.checkpoints() if not mirror.is_abandoned(copy, self.path)]
 
     def _break_crash_loop(self) -> None:
         """Roll back by one checkpoint, or stop the run, if starts from the newest keep failing."""
@@ -444,16 +501,23 @@ class CheckpointDirectory:
                 "keep the directory's name the same from one start to the next"
             )
         history, path = self._run.history(), one_line(str(self.path))
+        if found in [rollback.step for rollback in rollbacks.read_log(self.path)[-1:]]:
+            return  # the user has asked for it
         if warning := _lost_progress(history, self._run.attempt, path, found):
             self._reporter.warn(warning)
 
 
 def run_id_in(path: Path, run: identity.RunId) -> str:
     """Return the run id of the checkpoints in `path`, unless the user chose one or it has none."""
-    for checkpoint in [] if run.chosen or not is_dir(path) else directory.steps(path):
+    return _run_of([] if run.chosen or not is_dir(path) else directory.steps(path)) or run.text
+
+
+def _run_of(checkpoints: Iterable[Checkpoint]) -> str | None:
+    """Return the run that the first valid manifest names, which is empty in a new fork."""
+    for checkpoint in checkpoints:
         with suppress(CorruptCheckpoint):
             return directory.read_manifest_head(checkpoint.path).run
-    return run.text
+    return None
 
 
 def _destination_or_flush(offer: SnapshotOffer, requested: bytes) -> Destination | None:

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -14,7 +15,7 @@ import torch
 
 from ckpt.ipc import WorkerActivity, own_status_block
 from ckpt.runs import identity
-from ckpt.storage.directory import check_name
+from ckpt.storage.directory import check_name, step_of
 from ckpt.storage.save_interval import Interval, SaveKind
 from ckpt.training.checkpoint_runtime import CheckpointRuntime, RuntimeOptions, parse_path
 from ckpt.training.data import skips
@@ -49,7 +50,7 @@ class Checkpointer:
         blocking: Copy everything inside `step()`, for loops that change weights outside an
             optimizer's step.
         config: The run's settings. A checkpoint with other settings is refused.
-        allow_config_change: Only warn about those.
+        allow_config_change: Only warn about those, and about new entries in `state`.
         init_from: A checkpoint or a run's directory, whose weights a new run starts from.
         mirror: An fsspec URL that gets a copy of the checkpoints.
         on_spike: What follows a loss spike: "warn", or "skip", which goes back, replays it, and
@@ -80,7 +81,7 @@ class Checkpointer:
         if on_spike not in ("warn", "skip"):
             raise ResurgeError(f'on_spike={on_spike!r} must be "warn" or "skip"')
         require_process_group("Checkpointer")
-        flat_config = None if config is None else identity.flatten_config(config)
+        self._config = flat_config = None if config is None else identity.flatten_config(config)
         self._init_from = None if init_from is None else parse_path("init_from", init_from)
         self._objects = objects = TrainingState(state)
         mirror = None if mirror is None else parse_path("mirror", mirror)
@@ -107,6 +108,9 @@ class Checkpointer:
         self._deferred = SaveKind.NOTHING  # until the state can be saved exactly
         self._is_deferred_explicit = False  # whether the script asked for it, with save()
         self._has_planned_optimizer_state = False
+        self._restored_step = 0
+        self._has_trained = False  # as of the last restore(name)
+        self._goes_back_to: str | None = None  # if training begins from that checkpoint
         for key in objects.iterators():
             runtime.reporter.warn(
                 f"{key} is an iterator, which a restore replaces; read it from its dict after that"
@@ -138,27 +142,15 @@ class Checkpointer:
     def restore(self, name: str | None = None) -> int:
         """Load the newest valid checkpoint. Return the number of finished steps, or 0.
 
-        With a name, such as "best" or "step_2000", load that checkpoint, at any time.
+        With a name, such as "best" or "step_2000", load that checkpoint, at any time. If training
+        begins from there, the run goes back once: in later starts, the call resumes as without it.
         """
         self._require_open()
         if name is not None:
             return self._restore_named(name)
-        runtime, loader = self._runtime, self._loader
-        if runtime.state is not RankState.NEW:
+        if self._runtime.state is not RankState.NEW:
             raise ResurgeError("call restore() once, before the first step() or save()")
-        self._objects.record_initial_state()
-        if (step := loader.load_snapshot()) is not None:
-            runtime.on_restored(step, RankState.TRAINING)  # so that close() saves it
-        else:
-            runtime.acquire_lease()
-            if (step := loader.load_newest()) is not None:
-                runtime.on_restored(step)
-            elif self._init_from is not None:
-                loader.load_initial_weights(Path(self._init_from))
-        if loader.local_bytes:
-            self._saver.reserve(loader.local_bytes)
-        self._begin_training()
-        return runtime.step
+        return self._resume()
 
     def epochs(self, count: int) -> Iterator[int]:
         """Iterate like `range(count)`, from the epoch that the run was in. Restore if need be."""
@@ -244,9 +236,33 @@ class Checkpointer:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._runtime.end(error, self._finish_saves)
 
+    def _resume(self) -> int:
+        runtime, loader = self._runtime, self._loader
+        if runtime.state is RankState.NEW:
+            self._objects.record_initial_state()
+        if (step := loader.load_snapshot()) is not None:
+            runtime.on_restored(step, RankState.TRAINING)  # so that close() saves it
+        else:
+            runtime.acquire_lease()
+            if (step := loader.load_newest()) is not None:
+                runtime.on_restored(step)
+            elif self._init_from is not None:
+                loader.load_initial_weights(Path(self._init_from))
+        if loader.local_bytes:
+            self._saver.reserve(loader.local_bytes)
+        self._begin_training()
+        self._restored_step, self._goes_back_to = runtime.step, None
+        return runtime.step
+
     def _restore_named(self, name: str) -> int:
         runtime = self._runtime
         self._require_all_ranks(f"restore({name!r})")
+        self._has_trained |= runtime.step != self._restored_step
+        if not self._has_trained and runtime.collectives.run_on_rank0(
+            f"restore({name!r})", lambda: runtime.directory.has_moved_on_from(name, self._config)
+        ):
+            has_resumed = runtime.state in (RankState.RESTORED, RankState.TRAINING)
+            return runtime.step if has_resumed else self._resume()
         if runtime.state is RankState.TRAINING:
             self._saver.start()  # the state that is about to be replaced
             runtime.require_saved()
@@ -257,6 +273,7 @@ class Checkpointer:
         self._saver.discard_unsaved()
         self._deferred = SaveKind.NOTHING
         runtime.on_restored(step, RankState.INSPECTING)
+        self._restored_step, self._goes_back_to = step, None if self._has_trained else name
         return step
 
     def _restore_if_new(self) -> None:
@@ -284,7 +301,12 @@ class Checkpointer:
             runtime.directory.require_empty()
         if runtime.state in (RankState.NEW, RankState.INSPECTING):
             runtime.acquire_lease()
+            if name := self._goes_back_to:
+                roll_back = partial(runtime.directory.roll_back, name, runtime.step, self._config)
+                runtime.collectives.run_on_rank0(f"restore({name!r})", roll_back)
             self._begin_training()
+            if name and step_of(name) is None:  # the newest step may now be far older
+                runtime.schedule.due_in(0, is_durable=True)
 
     def _begin_training(self) -> None:
         runtime = self._runtime

@@ -59,6 +59,11 @@ class WorkerReporter:
             where = one_line(str(directory)) if directory else None
             self._emit(kind, reason, CheckpointInfo(step, where))
 
+    def rolled_back(self, step: int, directory: Path) -> None:
+        """Report that the script has taken the run back to `step`."""
+        info = CheckpointInfo(step, one_line(str(directory)), by_hand=1)
+        self._emit(Kind.RESTORED, f"the script took the run back to step {step}", info)
+
     def restored_from_memory(self, step: int) -> None:
         """Report that `step`, which may not be on disk, has been restored from a snapshot."""
         if self.run:

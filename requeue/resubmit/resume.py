@@ -7,8 +7,10 @@ for one job alone. So a duplicate, from an sbatch that landed late or a paused c
 import math
 import os
 import random
+import shlex
 import signal
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
@@ -21,10 +23,10 @@ from ckpt.runs.retry import Failure, Retry
 from requeue.resubmit import dependants
 from requeue.resubmit.claim import Busy, claim, is_first, is_lost
 from requeue.resubmit.lookup import cancel_jobs, job_of_run
-from requeue.resubmit.submission import Submission
+from requeue.resubmit.submission import Submission, reads_arguments
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Attempt, Kind
+from slurm_hooks.core.events import Attempt, Kind, one_line
 from slurm_hooks.core.hostlist import expand
 from slurm_hooks.core.log import log
 from slurm_hooks.core.payloads import ExitInfo, Resubmission
@@ -38,6 +40,7 @@ _REQUEUE_WAIT_SECONDS = 120
 # For how long a job keeps asking a slurmctld that is busy or limits its calls, unless it is killed.
 _PERSISTENCE_SECONDS = 300
 _RETRY_SECONDS = (1, 5)  # at random, since the jobs of a sweep are preempted together
+_SUBMIT_ANEW = "submit it anew, with the same checkpoint directory"
 
 
 class CannotResume(ResurgeError):
@@ -55,6 +58,7 @@ class ResumeRequest(NamedTuple):
     by_hand: bool = False
     ran: float = 0  # the seconds for which the attempt's last workers ran
     delay: float = 0  # the seconds for which the next attempt is to wait
+    has_new_arguments: bool = False  # which may give a finished run more to do
 
 
 class ResumeMethod(Enum):
@@ -81,6 +85,7 @@ def choose_resume_method(
     history: History,
     has_submission: bool,
     lost_batch_host: bool = False,
+    has_new_arguments: bool = False,
 ) -> tuple[ResumeMethod, str]:
     """Return how to resume an attempt, with a message. `job` is None if Slurm has forgotten it."""
     name, result = f"job {attempt.job}", history.result(attempt)
@@ -97,7 +102,7 @@ def choose_resume_method(
         return not_needed, f"{name} was requeued already"
     lost_batch_host = lost_batch_host and job is not None and job.running
     is_cut_short = lost_batch_host or (job and job.ended_by_slurm)
-    if result and result.kind is Kind.FINISHED and not is_cut_short:
+    if result and result.kind is Kind.FINISHED and not (is_cut_short or has_new_arguments):
         return not_needed, f"{name} has finished"
     if job and not job.batch:
         return impossible, f"{name} is interactive; start it again by hand"
@@ -156,8 +161,11 @@ def node_to_avoid(job: Job, suspect: str, nodes_in_service: int) -> str:
     return suspect if suspect in job.hosts and suspect not in excluded and fits else ""
 
 
-def resume_latest(slurm: Slurm, record: RunRecord) -> str:
-    """Resume a run for `resurge resume`, whatever its result and its retry budget say."""
+def resume_latest(slurm: Slurm, record: RunRecord, arguments: Sequence[str] | None = None) -> str:
+    """Resume a run for `resurge resume`, whatever its result and its retry budget say.
+
+    `arguments` replace those of its batch script, in every job that is submitted from now on.
+    """
     history = record.history()
     if not history.attempts:
         raise CannotResume(f"the record in {record.directory} is empty; submit the job again")
@@ -170,7 +178,42 @@ def resume_latest(slurm: Slurm, record: RunRecord) -> str:
     result = history.result(attempt)
     cause = result.cause if result and result.cause else Cause.UNKNOWN
     request = ResumeRequest(attempt, cause, "`resurge resume` was called", by_hand=True)
-    return resume(slurm, record, request)
+    if arguments is None:
+        return resume(slurm, record, request)
+    request = request._replace(reason=f"{request.reason} with arguments", has_new_arguments=True)
+    return _resume_with_arguments(slurm, record, request, list(arguments))
+
+
+def _resume_with_arguments(
+    slurm: Slurm, record: RunRecord, request: ResumeRequest, arguments: list[str]
+) -> str:
+    """Store the arguments, resume, and say which job is the first to get them."""
+    if not (old := Submission.load(record)):
+        raise CannotResume(
+            f"run {record.id} is an array's task or came from plain sbatch, so it can only be "
+            f"requeued, with the arguments that it has; {_SUBMIT_ANEW}"
+        )
+    if not reads_arguments(old.script):
+        raise CannotResume(
+            f'the batch script of run {record.id}, as it was submitted, does not pass "$@" on, so '
+            f'it would ignore the arguments; add "$@" to its training command, then {_SUBMIT_ANEW}'
+        )
+    with claim(record.after(request.attempt)):  # so that no sbatch is under way with the old ones
+        older = {*record.history().jobs, *(job.id for job in slurm.jobs(owner=os.geteuid()))}
+        msgspec.structs.replace(old, arguments=arguments).store(record)
+    try:
+        message = resume(slurm, record, request)
+    except CannotResume:
+        old.store(record)
+        raise
+    now, before = (one_line(shlex.join(words)) or "none" for words in (arguments, old.arguments))
+    message += f"\nthe batch script's arguments are now: {now} (before: {before})"
+    if (latest := record.history().jobs[-1]) not in older:
+        return message
+    return (
+        f"{message}\njob {latest} keeps those that it was submitted with, until the run is "
+        f"resubmitted; `scancel --signal=USR1 {latest}` makes it save and do that, once it trains"
+    )
 
 
 def on_interrupted(
@@ -229,7 +272,7 @@ def _act(
     attempt, history, submission = request.attempt, record.history(), Submission.load(record)
     job = job_of_run(slurm, record, attempt.job)
     method, message = choose_resume_method(
-        attempt, job, history, submission is not None, request.lost_batch_host
+        attempt, job, history, submission is not None, request.lost_batch_host, request.has_new_arguments
     )
     refusal = None
     if method is ResumeMethod.RESUBMIT and job and job.requeueable and not job.ended:

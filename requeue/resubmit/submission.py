@@ -31,6 +31,9 @@ _NEVER_STORED = (KEY_VARIABLE, "SLURM_JWT")
 _EXPORTED_SECRET = re.compile(rf"\b({'|'.join(_NEVER_STORED)})=[^,]*")
 _HEADER = re.compile(r"(?:[ \t]*(?:#.*)?\n)*")  # sbatch reads directives up to the first command
 _WAIT_DIRECTIVE = re.compile(r"(?m)^(#SBATCH[^#\n]*?)[ \t](?:--wait|-W)(?=\s)")
+_SHELL = re.compile(r"#!.*\b(ba|da|k|z)?sh\b")
+_COMMENT = re.compile(r"(?m)^[ \t]*#.*")
+_ARGUMENT_USE = re.compile(r"\$\{?[@*1-9]|\b(getopts|BASH_ARGV|argv)\b|\bfor \w+\s*(;\s*)?\bdo\b")
 
 
 class Submission(msgspec.Struct, kw_only=True):
@@ -91,6 +94,11 @@ class Submission(msgspec.Struct, kw_only=True):
             hard = resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))[1]
             limits[name] = soft if hard == resource.RLIM_INFINITY or 0 <= soft <= hard else hard
         return limits
+
+
+def reads_arguments(script: str) -> bool:
+    """Return False for a shell script that never looks at its arguments."""
+    return not _SHELL.match(script) or bool(_ARGUMENT_USE.search(_COMMENT.sub("", script)))
 
 
 def _without_wait(script: str) -> str:

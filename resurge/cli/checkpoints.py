@@ -1,6 +1,9 @@
-"""Defines `resurge ckpt ls`, `verify` and `export`."""
+"""Defines `resurge ckpt ls`, `verify`, `export`, `rollback` and `fork`."""
 
 import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import click
@@ -8,6 +11,7 @@ from rich import filesize
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
+from ckpt.storage import copying
 from ckpt.storage.directory import resolve_checkpoint
 from ckpt.storage.listing import ListedCheckpoint, list_checkpoints, verify_checkpoint
 from requeue.reports.format import local_time
@@ -27,7 +31,7 @@ _STATE_LABELS = {
 
 @click.group()
 def ckpt() -> None:
-    """List, verify and export checkpoints.
+    """List, verify, export, roll back and fork checkpoints.
 
     DIR is a run's checkpoint directory, or one checkpoint in it. `ls` and `verify` also read
     the checkpoints of other frameworks, and plain torch.save files.
@@ -50,11 +54,9 @@ def verify(path: Path, as_json: bool) -> None:
     found = list_checkpoints(path)
     if not found:
         raise ResurgeError(f"{path} is not a checkpoint, and holds none; check the path")
-    columns = BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn()
-    stderr = Console(stderr=True)
-    with Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as bar:
-        task = bar.add_task("", total=sum(entry.bytes or 0 for entry in found))
-        found = [verify_checkpoint(entry, lambda size: bar.advance(task, size)) for entry in found]
+    with _progress_bar() as progress:
+        advance = progress(sum(entry.bytes or 0 for entry in found))
+        found = [verify_checkpoint(entry, advance) for entry in found]
     _print_checkpoints(found, as_json)
     if any(entry.state == "damaged" for entry in found):
         raise SystemExit(1)
@@ -106,6 +108,55 @@ def export(
         )
     else:
         click.echo(f"wrote {count} tensors ({filesize.decimal(size)}) from {source} to {target}")
+
+
+@ckpt.command()
+@_dir_argument
+@click.argument("step")
+@json_option
+def rollback(path: Path, step: str, as_json: bool) -> None:
+    """Make a stopped run go on from an earlier checkpoint.
+
+    STEP is a number, or a checkpoint's name. Later steps are kept, as step_<n>.abandoned.
+    """
+    from ckpt.runs.job_context import config_or_defaults  # which `ls` has no need to load
+    from ckpt.runs.rollback import roll_back
+    from slurm_hooks.slurm.client import Slurm
+
+    label = f"step_{step.lstrip('0') or 0}" if step.isdecimal() else step
+    with _progress_bar() as progress:
+        newest, number, moved = roll_back(path, label, Slurm(config_or_defaults().slurm), progress)
+    if as_json:
+        print_json({"checkpoint": str(newest), "step": number, "abandoned": list(map(str, moved))})
+        return
+    kept = f"kept {', '.join(p.name for p in moved)}" if moved else "there is no later step"
+    click.echo(f"the run will go on from {newest}; {kept}")
+
+
+@ckpt.command()
+@click.argument("source", type=Path, shell_complete=complete_files)
+@_dir_argument
+@json_option
+def fork(source: Path, path: Path, as_json: bool) -> None:
+    """Start a new run from another's checkpoint.
+
+    SOURCE is a checkpoint, or a run's directory for its newest. A script that saves to DIR goes
+    on from there, with the optimizer and the step, under a run id of its own.
+    """
+    with _progress_bar() as progress:
+        source, copy, step = copying.fork(source, path, progress)
+    if as_json:
+        print_json({"source": str(source), "checkpoint": str(copy), "step": step})
+    else:
+        click.echo(f"forked {source}; a run that saves to {path} will go on from step {step}")
+
+
+@contextmanager
+def _progress_bar() -> Iterator[copying.Progress]:
+    columns = BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn()
+    stderr = Console(stderr=True)
+    with Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as bar:
+        yield lambda total: partial(bar.advance, bar.add_task("", total=total))
 
 
 def _print_checkpoints(found: list[ListedCheckpoint], as_json: bool) -> None:

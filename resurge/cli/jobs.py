@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import click
 
@@ -47,16 +48,35 @@ def srun(arguments: tuple[str, ...]) -> None:
     sys.exit(srun_wrapper.srun(config_or_defaults(), arguments))
 
 
-@click.command()
+class _ResumeCommand(click.Command):
+    """Takes arguments only after `JOB --`, so that a second job id is not mistaken for one."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        words = list(args)
+        rest = super().parse_args(ctx, args)
+        given = ctx.params.get("arguments") or ()
+        if words[-len(given) - 1 :][:1] != ["--"]:
+            if given and not ctx.resilient_parsing:
+                raise click.UsageError("name one JOB, and put -- before the new arguments", ctx)
+            ctx.params["arguments"] = None
+        return rest
+
+
+@click.command(cls=_ResumeCommand)
 @click.argument("job")
+@click.argument("arguments", nargs=-1, metavar="[-- ARGUMENTS]", type=click.UNPROCESSED)
 @json_option
 @config_option
-def resume(job: str, as_json: bool) -> None:
+def resume(job: str, arguments: tuple[str, ...] | None, as_json: bool) -> None:
     """Resubmit a run by hand, unless it is queued or running.
 
-    JOB is the id of the run, or of any of its jobs.
+    JOB is the id of the run, or of any of its jobs. ARGUMENTS replace all of the batch script's
+    own, which it must pass on with "$@", in each job that is submitted from now on. With them, a
+    finished run goes on too.
     """
-    _act_on_runs("resume", job, as_json, resuming.resume_latest)
+    act = partial(resuming.resume_latest, arguments=arguments)
+    tail = () if arguments is None else ("--", *arguments)
+    _act_on_runs(["resume", job, *tail], as_json, act)
 
 
 @click.command()
@@ -68,7 +88,7 @@ def cancel(job: str, as_json: bool) -> None:
 
     JOB is the id of the run, or of any of its jobs.
     """
-    _act_on_runs("cancel", job, as_json, cancel_run, _cancel_unrecorded)
+    _act_on_runs(["cancel", job], as_json, cancel_run, _cancel_unrecorded)
 
 
 def _cancel_unrecorded(slurm: Slurm, job: Job) -> str:
@@ -82,22 +102,21 @@ def _cancel_unrecorded(slurm: Slurm, job: Job) -> str:
 
 
 def _act_on_runs(
-    command: str,
-    name: str,
+    command: list[str],  # with the id of a run or a job as its second word
     as_json: bool,
     act: Callable[[Slurm, RunRecord], str],
     act_without_record: Callable[[Slurm, Job], str] | None = None,
 ) -> None:
-    """Apply `act` to each run that `name` means. Root reruns the command as the run's owner."""
-    slurm = Slurm(load_config().slurm)
+    """Apply `act` to each run that the id means. Root reruns the command as the run's owner."""
+    slurm, name = Slurm(load_config().slurm), command[1]
     jobs = jobs_named(slurm, name)
     if jobs and os.geteuid() == 0 and jobs[0].uid != 0:
-        exit_code, output = run_as_owner(slurm, jobs[0], ["resurge", command, name])
+        exit_code, output = run_as_owner(slurm, jobs[0], ["resurge", *command])
         actions = [one_line(line) for line in output.decode(errors="replace").splitlines()]
         if exit_code:
             raise ResurgeError(" ".join(actions).removeprefix("resurge: error: "))
     else:
-        actions = [act(slurm, record) for record in records_named(name, jobs)]
+        actions = [line for r in records_named(name, jobs) for line in act(slurm, r).splitlines()]
         for job in jobs:
             if act_without_record and job.uid == os.geteuid() and not RunRecord.of(job):
                 actions.append(act_without_record(slurm, job))

@@ -256,6 +256,7 @@ class WorkerGroup:
             block.has_partner = assignment.agent_id in start.partners
             block.is_short_of_memory = self.is_short_of_memory
             block.restarts, block.saved_step, block.must_wait = start.restarts, -1, True
+            block.launcher_pid = os.getpid()
             block.is_observed, block.hang_timeout = options.is_observed, options.hang_timeout
             block.is_warm = self._is_warm and not block.needs_cold_start
             block.step = start.resume_step

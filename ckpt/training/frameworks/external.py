@@ -18,7 +18,7 @@ from ckpt.diagnosis.classify import classify
 from ckpt.ipc import WorkerActivity, own_status_block
 from ckpt.runs import identity
 from ckpt.runs.job_context import CurrentRun, config_or_defaults
-from ckpt.storage import io
+from ckpt.storage import io, rollbacks
 from ckpt.storage.directory import (
     Checkpoint,
     Manifest,
@@ -300,8 +300,11 @@ class ExternalCheckpointer(SaveBackend):
 
     def _find_newer(self) -> ExternalCheckpoint | None:
         theirs = self.find_theirs() if self.find_theirs else None
-        ours = steps(self._runtime.directory.path) if theirs else []
-        return None if theirs and ours and (ours[0].step or 0) >= (theirs.step or 0) else theirs
+        root = self._runtime.directory.path
+        if not theirs or rollbacks.is_abandoned(root, theirs.step or 0, lambda: theirs.time):
+            return None
+        ours = steps(root)
+        return None if ours and (ours[0].step or 0) >= (theirs.step or 0) else theirs
 
     def _write_and_commit(self, manifest: Manifest, started: float) -> None:
         ranks, directory = self._runtime.collectives, self._runtime.directory

@@ -131,14 +131,14 @@ class CheckpointLoader:
         if is_resume and self._rank == 0:  # whose config was saved
             self._directory.require_same_run(reader.path, manifest)
             if difference := config_difference(manifest.config, self._config):
-                if not self._allow_config_change:
+                if manifest.run and not self._allow_config_change:  # a fork is a new run
                     raise ResurgeError(
                         f"the config differs from that of {reader.path} ({difference}); use a "
                         "new directory, or pass allow_config_change=True"
                     )
                 built = _hyperparameters(self._state.state_dict({}), self._state)
         reader.blocks.check_files(self._rank, self._world_size)
-        contents = load_state(reader, self._state, self._rank, self._world_size)
+        contents = load_state(reader, self._state, self._rank, self._world_size, may_add=self._allow_config_change)
         if built is not None:
             restored = _hyperparameters(contents.state_dict, self._state)
             warning = _config_warning(manifest.config or {}, self._config or {}, restored, built)
@@ -152,6 +152,8 @@ class CheckpointLoader:
         self._optimizer_hook.restore(state_dict, hints, (extras or {}).get("gradients", {}))
         if read.warning:
             self._reporter.warn(read.warning)
+        for name in (name for name in self._state.objects if name not in state_dict):
+            self._reporter.warn(f"the checkpoint has no {name!r}, so that starts as it was built")
         if extras is None or read.manifest is None:
             return
         saved_size = read.manifest.world_size
@@ -170,14 +172,14 @@ class CheckpointLoader:
 
 def _hyperparameters(state_dict: Mapping[str, Any], state: TrainingState) -> _Hyperparameters:
     others = {
-        n: state_dict[n] for n in state.objects if n not in {*state.modules, *state.optimizers}
+        n: state_dict.get(n) for n in state.objects if n not in {*state.modules, *state.optimizers}
     }
     found = {
         to_fqn(key_path): (repr(value), False)
         for key_path, value in FlatStateDict(others, decompose=False).values
         if isinstance(value, int | float | str)
     }
-    for name in (name for name in state.optimizers if param_groups_in(state_dict[name])):
+    for name in (name for name in state.optimizers if param_groups_in(state_dict.get(name, {}))):
         for number, group in enumerate(state_dict[name]["param_groups"]):
             # A scheduler keeps the learning rate that it was given as initial_lr.
             progress = {"params", "param_names", *(["lr"] if "initial_lr" in group else [])}

@@ -46,9 +46,12 @@ class LoadedState(NamedTuple):
 
 @torch.no_grad()
 def load_state(
-    reader: CheckpointReader, state: TrainingState, rank: int, world_size: int
+    reader: CheckpointReader, state: TrainingState, rank: int, world_size: int, *, may_add: bool = False
 ) -> LoadedState:
-    """Load what this rank saved or, after a resize, what rank r mod the old world size did."""
+    """Load what this rank saved or, after a resize, what rank r mod the old world size did.
+
+    With `may_add`, entries that were not saved stay as they are, unless one may have been renamed.
+    """
     skeleton = reader.skeleton(rank)
     is_resharding = reader.manifest.world_size != world_size
     if skeleton.hints.rebound is not None:  # in mid-run, this process has rebound keys too
@@ -62,6 +65,8 @@ def load_state(
     saved, extras = skeleton.unpickle(targets.resolve)
     if is_resharding:
         _require_reshardable(reader, state, live, extras["per_rank"], rank, world_size)
+    if may_add and saved.keys() <= {*live, RESERVED_NAME}:
+        live = {name: entry for name, entry in live.items() if name in saved}
     state.validate(live, saved, skeleton.hints.changes)
     targets.read(reader)
     return LoadedState(saved, skeleton.hints, targets.final_objects(), extras)

@@ -176,7 +176,10 @@ class TrainingState:
         for name in filter(self.objects.__contains__, live):
             if name not in saved:
                 names = sorted(saved.keys() - {RESERVED_NAME})
-                raise ResurgeError(f"the checkpoint has no {name!r}; it has {names}")
+                raise ResurgeError(
+                    f"the checkpoint has no {name!r}; it has {names}; to add an entry, keep all "
+                    "of those in state and pass allow_config_change=True"
+                )
             if name in self.modules:
                 differing = {f"{name}.{key}" for key in set(live[name]) ^ set(saved[name])}
                 if differing := differing - {fqn for fqn in replayable if UNSET in changes[fqn]}:

@@ -1,0 +1,82 @@
+"""Takes a run back to an earlier checkpoint, for `resurge ckpt rollback`."""
+
+from pathlib import Path
+
+from ckpt.runs import identity
+from ckpt.storage import directory
+from ckpt.storage.commit import DirectoryInUse, live_launcher
+from ckpt.storage.copying import Progress, find_run_directory, link_as_step, sole_writer
+from ckpt.storage.directory import Checkpoint, CorruptCheckpoint
+from ckpt.storage.io import BlockReader
+from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import Kind, one_line
+from slurm_hooks.core.log import log
+from slurm_hooks.core.payloads import CheckpointInfo
+from slurm_hooks.slurm.client import Slurm
+
+
+def roll_back(
+    path: Path, label: str, slurm: Slurm, progress: Progress
+) -> tuple[Path, int, list[Path]]:
+    """Make a checkpoint the newest. Return its path, its step, and those that were quarantined."""
+    root = find_run_directory(path).resolve()
+    _require_no_launcher(root, slurm)
+    try:
+        with sole_writer(root):  # verifying may take minutes, in which a queued job may start
+            target = _find(root, label)
+        manifest = directory.read_manifest(target.path)
+        manifest.require_step(target.step)
+        if target.step is not None:
+            BlockReader(target.path, manifest).verify(progress(manifest.size))
+        _require_no_launcher(root, slurm)
+        with sole_writer(root) as writer:
+            step, moved = manifest.step, []
+            if _find(root, label).step is None:  # only a step is resumed from
+                same = [entry for entry in directory.steps(root) if entry.step == step]
+                link_as_step(writer, target.path, manifest, progress)
+                moved = [writer.quarantine(entry.path, "abandoned") for entry in same]
+            moved += writer.roll_back(step)
+            writer.prune(rotate=False)
+            _record(root, step)
+            return directory.steps(root)[0].path, step, moved
+    except DirectoryInUse as error:
+        raise _in_use(root, error.holder) from None
+    except CorruptCheckpoint as error:
+        raise ResurgeError(f"{root / label} is corrupt ({error}); choose another step") from None
+
+
+def _find(root: Path, label: str) -> Checkpoint:
+    found = directory.checkpoints(root)
+    if target := next((entry for entry in found if entry.label == label), None):
+        return target
+    labels = ", ".join(dict.fromkeys(entry.label for entry in found))
+    raise ResurgeError(f"{root} has no checkpoint called {label!r}; it has {labels}")
+
+
+def _require_no_launcher(root: Path, slurm: Slurm) -> None:
+    """Refuse while a run is between two sets of workers, as it would go on from its memory."""
+    if job := identity.running_owner_job(root, slurm):
+        raise ResurgeError(
+            f"job {job.handle} is training in {root}; stop it with `scontrol requeuehold "
+            f"{job.handle}`, roll back, and then run `scontrol release {job.handle}`"
+        )
+    if pid := live_launcher(root):
+        raise _in_use(root, f"`resurge run`, process {pid},")
+
+
+def _in_use(root: Path, holder: str) -> ResurgeError:
+    return ResurgeError(f"{holder} is saving to {root}; stop it first, and then roll back")
+
+
+def _record(root: Path, step: int) -> None:
+    """Tell the record of the run that saved here last, which `status` and `resume` go by."""
+    where = one_line(str(root))
+    try:
+        record = identity.owner_record(root)
+        events = record.history().all(Kind.SAVED, Kind.RESTORED) if record else []
+        here = [event for event in events if event.payload(CheckpointInfo).directory == where]
+        if record and here and (attempt := events[-1].attempt):
+            reason = f"`resurge ckpt rollback` took the run back to step {step}"
+            record.append(Kind.RESTORED, attempt, reason, None, [CheckpointInfo(step, where, 1)])
+    except OSError as error:
+        log.warning("the run's record will show the rollback only at its next start: %s", error)
