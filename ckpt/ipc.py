@@ -68,6 +68,7 @@ class WorkerStatusBlock(ctypes.Structure):
     __slots__ = ()  # so that setting a misspelt field raises
     _fields_ = (
         # Written by the launcher
+        ("launcher_pid", ctypes.c_int64),
         ("restarts", ctypes.c_int64),
         ("exit_requested", ctypes.c_bool),
         ("must_wait", ctypes.c_bool),  # for the start to be recorded, or for a flush
@@ -85,7 +86,6 @@ class WorkerStatusBlock(ctypes.Structure):
         ("exit_code", ctypes.c_int64),
         ("exited_at", ctypes.c_double),
         # Written by the worker, for later generations
-        ("launcher_pid", ctypes.c_int64),
         ("needs_cold_start", ctypes.c_bool),
         ("snapshot_cost", ctypes.c_double),  # the steady one, in seconds
         ("has_gone_back", ctypes.c_bool),  # for a loss spike

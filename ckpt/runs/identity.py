@@ -8,7 +8,6 @@ import argparse
 import dataclasses
 import os
 import re
-import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
@@ -21,8 +20,7 @@ import psutil
 
 from ckpt.runs.job_context import CurrentRun, host_record_path
 from ckpt.runs.record import RunRecord
-from ckpt.storage.directory import RUN_STATE, Block, Manifest
-from ckpt.storage.rollbacks import RestoreCall
+from ckpt.storage.directory import RUN_STATE, Manifest
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import one_line
 from slurm_hooks.core.files import atomic_write, decode_versioned
@@ -104,15 +102,6 @@ def flatten_config(config: object) -> dict[str, str]:
     except RecursionError:
         pass
     raise ResurgeError("config= is over 1 MiB as text; pass the run's settings alone")
-
-
-def restore_call(name: str, run: RunId, start: str, config: object) -> RestoreCall:
-    """Describe this process's call of `restore(name)`."""
-    command = sys.orig_argv if sys.argv[:1] == ["-c"] else sys.argv
-    if sys.argv[:1] in ([], [""], ["-"]) or hasattr(sys, "ps1"):  # typed, so never the same again
-        command = [os.urandom(8).hex()]
-    script, whole = (Block.of(ascii(part).encode()).xxh3 for part in (command[0], (command, config)))
-    return RestoreCall(name=name, run=run.text, start=start, script=script, command=whole)
 
 
 def refusal_reason(saved: Manifest, run: RunId, task: str | None) -> str | None:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ckpt.runs import identity
+from ckpt.runs.record import RunRecord
 from ckpt.storage import directory
 from ckpt.storage.commit import DirectoryInUse, live_launcher
 from ckpt.storage.copying import Progress, find_run_directory, link_as_step, sole_writer
@@ -37,7 +38,7 @@ def roll_back(
                 moved = [writer.quarantine(entry.path, "abandoned") for entry in same]
             moved += writer.roll_back(step)
             writer.prune(rotate=False)
-            _record(root, step)
+            _record(root, manifest.run, step)
             return directory.steps(root)[0].path, step, moved
     except DirectoryInUse as error:
         raise _in_use(root, error.holder) from None
@@ -68,15 +69,18 @@ def _in_use(root: Path, holder: str) -> ResurgeError:
     return ResurgeError(f"{holder} is saving to {root}; stop it first, and then roll back")
 
 
-def _record(root: Path, step: int) -> None:
+def _record(root: Path, run: str, step: int) -> None:
     """Tell the record of the run that saved here last, which `status` and `resume` go by."""
     where = one_line(str(root))
     try:
-        record = identity.owner_record(root)
+        # A run that has finished has left no owner file.
+        record = identity.owner_record(root) or (RunRecord.find(Path.cwd(), run) if run else None)
         events = record.history().all(Kind.SAVED, Kind.RESTORED) if record else []
         here = [event for event in events if event.payload(CheckpointInfo).directory == where]
         if record and here and (attempt := events[-1].attempt):
             reason = f"`resurge ckpt rollback` took the run back to step {step}"
-            record.append(Kind.RESTORED, attempt, reason, None, [CheckpointInfo(step, where, 1)])
+            record.append(
+                Kind.RESTORED, attempt, reason, None, [CheckpointInfo(step, where, by_hand=1)]
+            )
     except OSError as error:
         log.warning("the run's record will show the rollback only at its next start: %s", error)

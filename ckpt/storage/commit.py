@@ -118,22 +118,24 @@ class DirectoryWriter(msgspec.Struct, frozen=True):
         except OSError as error:  # the save itself is safe
             log.warning("cannot delete old checkpoints in %s: %s", self.path, error)
 
-    def abandon_after(self, step: int) -> None:
-        """Quarantine the steps later than this one."""
-        for entry in self._committed():
-            if (entry.step or 0) > step:
-                moved = self.quarantine(entry.path, "abandoned")
-                log.warning("the run went back to step %d; quarantined %s", step, moved)
-
-    def roll_back(self, step: int, call: rollbacks.RestoreCall | None = None) -> list[Path]:
-        """Quarantine the later steps at the user's request, log that, and return their paths."""
-        earlier = rollbacks.read_log(self.path)
-        later = [entry for entry in directory.steps(self.path) if (entry.step or 0) > step]
+    def abandon_after(self, step: int) -> list[Path]:
+        """Quarantine the steps later than this one, and return their new paths."""
+        later = [entry for entry in self._committed() if (entry.step or 0) > step]
         # The newest goes last, so that a crash leaves the run where it was.
         moved = [self.quarantine(entry.path, "abandoned") for entry in reversed(later)]
+        if moved:
+            kept = ", ".join(path.name for path in moved)
+            log.warning("the run went back to step %d; the later steps are kept as %s", step, kept)
+        return moved
+
+    def roll_back(self, step: int, call: rollbacks.RestoreCall | None = None) -> list[Path]:
+        """Like `abandon_after`, for the user: log it, and forget what the later steps ran into."""
+        earlier = rollbacks.read_log(self.path)
+        moved = self.abandon_after(step)
         sync(self.path)
-        rollbacks.write_log(self.path, [*earlier, rollbacks.Rollback(step, time.time(), call)])
         CrashLoopGuard(self.path).forget_before(math.inf)
+        (self.path / directory.RUN_STATE / directory.SPIKE_JOURNAL).unlink(missing_ok=True)
+        rollbacks.write_log(self.path, [*earlier, rollbacks.Rollback(step, time.time(), call)])
         return moved
 
     def prune(self, in_use: Container[Path] = (), *, rotate: bool = True) -> None:

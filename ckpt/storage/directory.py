@@ -29,6 +29,7 @@ VALUES_FILE = "__0_values.distcp"  # rank 0's values that are not tensors, for D
 # has lost its manifest, or that another program wrote, is not mistaken for a torn save.
 UNFINISHED = ".unfinished"
 RUN_STATE = ".run"  # beside the checkpoints: the lease, the owning run and the failure markers
+SPIKE_JOURNAL = "spikes.json"  # in `RUN_STATE`
 RANKS_FOLDER = "ranks_from_"  # and the first rank whose files are in that subdirectory
 
 _RANKS_PER_FOLDER = 256

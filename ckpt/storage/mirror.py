@@ -10,6 +10,7 @@ from ckpt.storage.commit import DirectoryWriter
 from ckpt.storage.copying import copy_checkpoint
 from ckpt.storage.directory import MANIFEST, UNFINISHED, Checkpoint, CorruptCheckpoint, Manifest
 from ckpt.storage.io import in_threads
+from ckpt.storage.rollbacks import AbandonedSteps
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.log import log
 
@@ -43,14 +44,19 @@ class Mirror:
         # A job of several nodes replaces this with a function that shares the work.
         self.upload: Callable[[Path, Path, Sequence[str]], None] = self.upload_files
 
-    def checkpoints(self) -> list[Checkpoint]:
-        """Return the complete copies. Their paths are relative to the mirror."""
+    def checkpoints(self, root: Path) -> list[Checkpoint]:
+        """Return the complete copies that the run in `root` has not gone back from.
+
+        Their paths are relative to the mirror.
+        """
+        steps = AbandonedSteps(root)
         with self._translate_errors("list"):
-            return [entry for entry, names in self._listing().items() if MANIFEST in names]
+            copies = [entry for entry, names in self._listing().items() if MANIFEST in names]
+        return [entry for entry in copies if not self._is_abandoned(entry, steps)]
 
     def fetch(self, entry: Checkpoint, writer: DirectoryWriter) -> Path:
         """Download a copy into the directory, verify it, and return its local path."""
-        manifest = self.manifest(entry)
+        manifest = self.manifest(entry.path)
         log.info("fetching %s from %s", entry.label, self.name)
 
         def download(name: str, target: Path) -> None:
@@ -62,16 +68,10 @@ class Mirror:
 
         return copy_checkpoint(writer, manifest, download)
 
-    def is_abandoned(self, entry: Checkpoint, root: Path) -> bool:
-        """Return whether the run in the directory `root` has gone back from this copy."""
-        return entry.step is not None and rollbacks.is_abandoned(
-            root, entry.step, lambda: self.manifest(entry).time
-        )
-
-    def manifest(self, entry: Checkpoint) -> Manifest:
+    def manifest(self, checkpoint: Path) -> Manifest:
         """Return a copy's manifest."""
         with self._translate_errors("read"):
-            return self._manifest(entry.path)
+            return directory.decode_manifest(self._manifest_text(checkpoint), self.name)
 
     def enqueue(self, writer: DirectoryWriter, entry: Checkpoint) -> None:
         """Upload a checkpoint in the background."""
@@ -137,11 +137,11 @@ class Mirror:
         self._prune(writer)
 
     def _prune(self, writer: DirectoryWriter) -> None:
-        listing = self._listing()
+        listing, steps = self._listing(), AbandonedSteps(writer.path)
         local = {entry.step or 0 for entry in directory.steps(writer.path)}
         copies = [entry for entry, names in listing.items() if MANIFEST in names]
-        abandoned = [e for e in copies if e.step not in local and self.is_abandoned(e, writer.path)]
-        rejected = [e for e in abandoned if rollbacks.quarantined(writer.path, e.step or 0)]
+        abandoned = [e for e in copies if e.step not in local and self._is_abandoned(e, steps)]
+        rejected = [e for e in abandoned if e.step in steps.quarantined]
         for entry in (e for e in abandoned if e not in rejected):  # there is no other copy of it
             text = self._manifest_text(entry.path)
             self._fs.pipe_file(self._url(entry.path, _ABANDONED_MANIFEST), text)
@@ -149,7 +149,7 @@ class Mirror:
         # A later step that the run has not abandoned was out of reach at the restore. It stays.
         newest = max(local, default=0)
         earlier = [e for e in copies if (e.step or 0) <= newest and e not in abandoned]
-        old = directory.superseded(earlier, writer.keep, self._manifest)
+        old = directory.superseded(earlier, writer.keep, self.manifest)
         torn = [e for e in listing if e not in copies and UNFINISHED in listing[e]]
         for entry in [*old, *rejected, *torn]:
             self._fs.pipe_file(self._url(entry.path, UNFINISHED), b"")
@@ -163,11 +163,11 @@ class Mirror:
             if self._fs.exists(self._url(entry.path)):
                 self._fs.rmdir(self._url(entry.path))
 
+    def _is_abandoned(self, entry: Checkpoint, steps: AbandonedSteps) -> bool:
+        return steps.includes(entry.step or 0, lambda: self.manifest(entry.path).time)
+
     def _manifest_text(self, checkpoint: Path) -> bytes:
         return bytes(self._fs.cat_file(self._url(checkpoint, MANIFEST)))
-
-    def _manifest(self, checkpoint: Path) -> Manifest:
-        return directory.decode_manifest(self._manifest_text(checkpoint), self.name)
 
     def _listing(self) -> dict[Checkpoint, set[str]]:
         def names(url: str) -> set[str]:

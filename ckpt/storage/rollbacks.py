@@ -4,7 +4,7 @@ Quarantine reaches only the directory. The log also rules out the later steps th
 a mirror or among a framework's own checkpoints, and lets a script's rollback happen only once.
 """
 
-import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.files import atomic_write, decode_versioned
 
 _LOG, _VERSION = "rollbacks.json", 1
+_QUARANTINED = re.compile(r"step_([0-9]+)(\.[0-9]+)?\.(suspect|abandoned)")
 
 
 class RestoreCall(msgspec.Struct, frozen=True, kw_only=True):
@@ -58,33 +59,23 @@ def write_log(root: Path, rollbacks: list[Rollback]) -> None:
     atomic_write(root / directory.RUN_STATE / _LOG, text, mode=None, fsync=True)
 
 
-def is_repeat(earlier: RestoreCall, call: RestoreCall) -> bool:
-    """Return whether `call` is `earlier` made again, and not another use of that checkpoint.
+class AbandonedSteps:
+    """Tells which checkpoints outside a directory, as in its mirror, the run has gone back from."""
 
-    A run's arguments may differ from one start to the next, as they do with a job id in them.
-    """
-    is_restart = (earlier.run, earlier.script) == (call.run, call.script)
-    is_restart = is_restart and earlier.start != call.start
-    return earlier.name == call.name and (earlier.command == call.command or is_restart)
+    def __init__(self, root: Path) -> None:
+        self._log = read_log(root)
+        self.quarantined: dict[int, list[Path]] = {}  # by step
+        for path in root.glob("step_*.*"):
+            if match := _QUARANTINED.match(path.name):
+                self.quarantined.setdefault(int(match[1]), []).append(path)
 
-
-def quarantined(root: Path, step: int) -> list[Path]:
-    """Return the checkpoints of this step that the run has gone back from."""
-    patterns = (f"step_{step}.*{why}*" for why in ("suspect", "abandoned"))
-    return [path for pattern in patterns for path in root.glob(pattern)]
-
-
-def is_abandoned(root: Path, step: int, saved_at: Callable[[], float]) -> bool:
-    """Return whether the run has gone back from a checkpoint that lies outside its directory.
-
-    The same step may have been saved again since, so `saved_at` tells which one this is.
-    """
-    cutoffs = [rollback.time for rollback in read_log(root) if rollback.step < step]
-    try:
-        cutoffs += [directory.read_manifest_head(path).time for path in quarantined(root, step)]
-    except CorruptCheckpoint:
-        cutoffs.append(math.inf)
-    try:
-        return bool(cutoffs) and saved_at() <= max(cutoffs)
-    except CorruptCheckpoint:
-        return True
+    def includes(self, step: int, saved_at: Callable[[], float]) -> bool:
+        """Return whether this one is. Its step may have been saved again, which the time shows."""
+        cutoffs = [rollback.time for rollback in self._log if rollback.step < step]
+        try:
+            cutoffs += [
+                directory.read_manifest_head(p).time for p in self.quarantined.get(step, ())
+            ]
+            return bool(cutoffs) and saved_at() <= max(cutoffs)
+        except CorruptCheckpoint:
+            return True

@@ -42,8 +42,6 @@ from slurm_hooks.core.payloads import CheckpointInfo
 
 T = TypeVar("T")
 _START = "the start of training"  # names a collective in error messages
-# The directories and names from which this process has trained. It means another restore literally.
-_trained_from: set[tuple[Path, str]] = set()
 
 
 class DiskFull(ResurgeError):
@@ -94,7 +92,7 @@ class CheckpointDirectory:
             "Checkpointer()", lambda: self._create(template, mirror, run, offer)
         )
         self.path, self._requested = found.path, found.requested
-        self._job_run, self.run_id = found.job_run, found.run_id
+        self.job_run, self.run_id = found.job_run, found.run_id
         self.offer = offer if found.is_offered else None  # until it is accepted or declined
         self.writer = DirectoryWriter(os.fsencode(self.path), "", keep)
         self._lock = self.mirror.lock if self.mirror else threading.Lock()
@@ -102,12 +100,17 @@ class CheckpointDirectory:
         self._uploader: NodeUploader | None = None
         self.has_mirror = bool(mirror)
         if mirror:
-            self._share_uploads(mirror.replace("{run}", self._job_run.text))
+            self._share_uploads(mirror.replace("{run}", self.job_run.text))
 
     @property
     def has_lease(self) -> bool:
         """Whether the run holds the directory's lease."""
         return bool(self.writer.token)
+
+    @property
+    def has_snapshot(self) -> bool:
+        """Rank 0: whether this start is offered a snapshot, or has resumed from one."""
+        return bool(self.offer or self._background_lease)
 
     def acquire_lease(self) -> None:
         """Collective: become the directory's only writer, or raise DiskFull or ResurgeError."""
@@ -138,7 +141,7 @@ class CheckpointDirectory:
 
     def destination(self, manifest: Manifest) -> Destination:
         """Return what a launcher needs to turn a snapshot into a checkpoint here."""
-        return Destination(manifest, self.writer, self._requested, self._job_run.text)
+        return Destination(manifest, self.writer, self._requested, self.job_run.text)
 
     def require_empty(self) -> None:
         """Collective: refuse to start a new run over existing checkpoints."""
@@ -181,7 +184,7 @@ class CheckpointDirectory:
         """Rank 0: return the checkpoint with this label, fetching it from the mirror if need be."""
         found = directory.checkpoints(self.path)
         if self.mirror and all(checkpoint.label != label for checkpoint in found):
-            found += self._mirrored()
+            found += self.mirror.checkpoints(self.path)
         checkpoint = next((checkpoint for checkpoint in found if checkpoint.label == label), None)
         if checkpoint is None:
             labels = ", ".join(dict.fromkeys(checkpoint.label for checkpoint in found)) or "none"
@@ -191,41 +194,15 @@ class CheckpointDirectory:
             return checkpoint._replace(path=self.mirror.fetch(checkpoint, self._take_lease()))
         return checkpoint
 
-    def has_moved_on_from(self, name: str, config: object) -> bool:
-        """Rank 0: return whether an earlier start went back to `name`, and the run has left it."""
-        if (self.path, name) in _trained_from:
-            return False
-        if not (since := self._rollbacks_since(self._restore_call(name, config))):
-            return False
-        newest = max((entry.step or 0 for entry in directory.steps(self.path)), default=0)
-        has_snapshot = self.offer or self._background_lease
-        if not (has_snapshot or len(since) > 1 or newest > since[0].step):
-            return False
-        _trained_from.add((self.path, name))
-        log.warning(
-            "restore(%r) has taken this run back before, so it resumes from its newest state; "
-            "to go back again, use `resurge ckpt rollback`",
-            name,
-        )
-        return True
-
-    def roll_back(self, name: str, step: int, config: object) -> None:
-        """Rank 0: abandon the later steps, as training begins from the checkpoint `name`."""
-        call = self._restore_call(name, config)
-        is_again = (self.path, name) not in _trained_from and self._rollbacks_since(call)
-        _trained_from.add((self.path, name))
-        if is_again:  # nothing has been saved since, so its failures still count
-            return
+    def roll_back(self, step: int, call: rollbacks.RestoreCall) -> None:
+        """Rank 0: take the run back to `step`, as the script has asked."""
         with self._lock:
-            moved = self.writer.roll_back(step, call)
-        if moved:
-            kept = ", ".join(path.name for path in moved)
-            log.warning("the run went back to step %d; the later steps are kept as %s", step, kept)
+            self.writer.roll_back(step, call)
         self._reporter.rolled_back(step, self.path)
 
     def require_same_run(self, checkpoint: Path, manifest: Manifest) -> None:
         """Refuse a checkpoint that another run or array task has saved."""
-        if reason := identity.refusal_reason(manifest, self._job_run, identity.array_task()):
+        if reason := identity.refusal_reason(manifest, self.job_run, identity.array_task()):
             raise ResurgeError(
                 f"{checkpoint} is another run's: {reason}; put {{run}} in the directory's path"
             )
@@ -244,7 +221,7 @@ class CheckpointDirectory:
         with self._lock:
             if self._lease and not directory.exists(self.path / directory.RUN_STATE):
                 self._lease.recreate()
-                identity.write_owner(self.path, self._job_run.text, self._run)
+                identity.write_owner(self.path, self.job_run.text, self._run)
                 self._reporter.warn(
                     f"{self.path} has been deleted or moved, and its checkpoints with it; "
                     f"creating it again, to save {manifest.label}"
@@ -348,16 +325,6 @@ class CheckpointDirectory:
         if self._uploader:
             self._uploader.close()
 
-    def _restore_call(self, name: str, config: object) -> rollbacks.RestoreCall:
-        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", own_status_block().restarts)
-        return identity.restore_call(name, self._job_run, f"{self._run.attempt}/{restarts}", config)
-
-    def _rollbacks_since(self, call: rollbacks.RestoreCall) -> list[rollbacks.Rollback]:
-        """Return the last rollback that an earlier start made by this call, and those after it."""
-        found = rollbacks.read_log(self.path)
-        same = (i for i, r in enumerate(found) if r.call and rollbacks.is_repeat(r.call, call))
-        return found[max(same, default=len(found)) :]
-
     def _share_uploads(self, url: str) -> None:
         """Collective: have the first rank of each node upload a part of every checkpoint."""
         ranks = self._collectives
@@ -410,10 +377,15 @@ class CheckpointDirectory:
         return msgspec.structs.replace(self.writer, token=lease.token)
 
     def _acquire(self) -> Lease:
-        run, status = self._job_run.text, own_status_block()
+        run, status = self.job_run.text, own_status_block()
         if not self._lease:
             identity.require_unowned(self.path, run, self._run)
-            holder = LeaseHolder(run=run, attempt=self._run.attempt, restarts=status.restarts, launcher=status.launcher_pid)
+            holder = LeaseHolder(
+                run=run,
+                attempt=self._run.attempt,
+                restarts=status.restarts,
+                launcher=status.launcher_pid,
+            )
             self._lease = Lease(self.path, holder, self.writer.token)
         identity.write_owner(self.path, run, self._run)
         return self._lease
@@ -434,27 +406,20 @@ class CheckpointDirectory:
         self._break_crash_loop()
         found = directory.steps(self.path)
         try:
-            copies = self._mirrored()
+            copies = self.mirror.checkpoints(self.path) if self.mirror else []
         except ResurgeError as error:
             if not found:  # it may hold the whole run
                 raise ResurgeError(f"{error}; fix that, or drop mirror= to start over") from None
             log.warning("%s; continuing without it", error)
             copies = []
         copies = [copy for copy in copies if copy.step is not None]
-        if self.mirror and copies and found and _run_of(found[:1]) == "":
-            with suppress(CorruptCheckpoint):
-                if run := self.mirror.manifest(copies[0]).run:
-                    raise ResurgeError(
-                        f"{self.path} is a new fork, but {self.mirror.name} holds run {run}; "
-                        "give the fork a mirror of its own"
-                    )
+        is_new_fork = copies and _run_of(found[:1]) == ""
+        if self.mirror and is_new_fork and (run := _run_of(copies, self.mirror.manifest)):
+            raise ResurgeError(
+                f"{self.path} is a new fork, but {self.mirror.name} holds run {run}; "
+                "give the fork a mirror of its own"
+            )
         return sorted(found + copies, key=lambda checkpoint: -(checkpoint.step or 0))
-
-    def _mirrored(self) -> list[Checkpoint]:
-        """Return the mirror's copies, but for those that the run has gone back from."""
-        if not (mirror := self.mirror):
-            return []
-        return [copy for copy in mirror.checkpoints() if not mirror.is_abandoned(copy, self.path)]
 
     def _break_crash_loop(self) -> None:
         """Roll back by one checkpoint, or stop the run, if starts from the newest keep failing."""
@@ -512,11 +477,14 @@ def run_id_in(path: Path, run: identity.RunId) -> str:
     return _run_of([] if run.chosen or not is_dir(path) else directory.steps(path)) or run.text
 
 
-def _run_of(checkpoints: Iterable[Checkpoint]) -> str | None:
+def _run_of(
+    checkpoints: Iterable[Checkpoint],
+    read: Callable[[Path], Manifest] = directory.read_manifest_head,
+) -> str | None:
     """Return the run that the first valid manifest names, which is empty in a new fork."""
     for checkpoint in checkpoints:
         with suppress(CorruptCheckpoint):
-            return directory.read_manifest_head(checkpoint.path).run
+            return read(checkpoint.path).run
     return None
 
 

@@ -7,7 +7,6 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -15,12 +14,13 @@ import torch
 
 from ckpt.ipc import WorkerActivity, own_status_block
 from ckpt.runs import identity
-from ckpt.storage.directory import check_name, step_of
+from ckpt.storage.directory import check_name
 from ckpt.storage.save_interval import Interval, SaveKind
 from ckpt.training.checkpoint_runtime import CheckpointRuntime, RuntimeOptions, parse_path
 from ckpt.training.data import skips
 from ckpt.training.data.resume import DataloaderResume
 from ckpt.training.load.loader import CheckpointLoader
+from ckpt.training.load.rollback import ScriptRollback
 from ckpt.training.runtime import RankState, check_flops, require_process_group
 from ckpt.training.save.saver import Saver
 from ckpt.training.spikes.replay import SpikeReplay
@@ -81,7 +81,7 @@ class Checkpointer:
         if on_spike not in ("warn", "skip"):
             raise ResurgeError(f'on_spike={on_spike!r} must be "warn" or "skip"')
         require_process_group("Checkpointer")
-        self._config = flat_config = None if config is None else identity.flatten_config(config)
+        flat_config = None if config is None else identity.flatten_config(config)
         self._init_from = None if init_from is None else parse_path("init_from", init_from)
         self._objects = objects = TrainingState(state)
         mirror = None if mirror is None else parse_path("mirror", mirror)
@@ -108,9 +108,7 @@ class Checkpointer:
         self._deferred = SaveKind.NOTHING  # until the state can be saved exactly
         self._is_deferred_explicit = False  # whether the script asked for it, with save()
         self._has_planned_optimizer_state = False
-        self._restored_step = 0
-        self._has_trained = False  # as of the last restore(name)
-        self._goes_back_to: str | None = None  # if training begins from that checkpoint
+        self._rollback = ScriptRollback(runtime, flat_config)
         for key in objects.iterators():
             runtime.reporter.warn(
                 f"{key} is an iterator, which a restore replaces; read it from its dict after that"
@@ -251,16 +249,13 @@ class Checkpointer:
         if loader.local_bytes:
             self._saver.reserve(loader.local_bytes)
         self._begin_training()
-        self._restored_step, self._goes_back_to = runtime.step, None
+        self._rollback.on_restored(None)
         return runtime.step
 
     def _restore_named(self, name: str) -> int:
         runtime = self._runtime
         self._require_all_ranks(f"restore({name!r})")
-        self._has_trained |= runtime.step != self._restored_step
-        if not self._has_trained and runtime.collectives.run_on_rank0(
-            f"restore({name!r})", lambda: runtime.directory.has_moved_on_from(name, self._config)
-        ):
+        if self._rollback.is_done(name):
             has_resumed = runtime.state in (RankState.RESTORED, RankState.TRAINING)
             return runtime.step if has_resumed else self._resume()
         if runtime.state is RankState.TRAINING:
@@ -273,7 +268,7 @@ class Checkpointer:
         self._saver.discard_unsaved()
         self._deferred = SaveKind.NOTHING
         runtime.on_restored(step, RankState.INSPECTING)
-        self._restored_step, self._goes_back_to = step, None if self._has_trained else name
+        self._rollback.on_restored(name)
         return step
 
     def _restore_if_new(self) -> None:
@@ -301,11 +296,9 @@ class Checkpointer:
             runtime.directory.require_empty()
         if runtime.state in (RankState.NEW, RankState.INSPECTING):
             runtime.acquire_lease()
-            if name := self._goes_back_to:
-                roll_back = partial(runtime.directory.roll_back, name, runtime.step, self._config)
-                runtime.collectives.run_on_rank0(f"restore({name!r})", roll_back)
+            self._rollback.on_training()
             self._begin_training()
-            if name and step_of(name) is None:  # the newest step may now be far older
+            if self._rollback.needs_save:
                 runtime.schedule.due_in(0, is_durable=True)
 
     def _begin_training(self) -> None:

@@ -29,7 +29,7 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Kind, one_line
 from slurm_hooks.core.hostlist import expand
 from slurm_hooks.core.log import log
-from slurm_hooks.core.payloads import ExitInfo, Resubmission
+from slurm_hooks.core.payloads import CheckpointInfo, ExitInfo, Resubmission
 from slurm_hooks.core.units import format_duration
 from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable, await_requeue, start_now
 from slurm_hooks.slurm.model import Job, current_attempt
@@ -58,7 +58,7 @@ class ResumeRequest(NamedTuple):
     by_hand: bool = False
     ran: float = 0  # the seconds for which the attempt's last workers ran
     delay: float = 0  # the seconds for which the next attempt is to wait
-    has_new_arguments: bool = False  # which may give a finished run more to do
+    even_if_finished: bool = False  # new arguments or a rollback give it more to do
 
 
 class ResumeMethod(Enum):
@@ -85,7 +85,7 @@ def choose_resume_method(
     history: History,
     has_submission: bool,
     lost_batch_host: bool = False,
-    has_new_arguments: bool = False,
+    even_if_finished: bool = False,
 ) -> tuple[ResumeMethod, str]:
     """Return how to resume an attempt, with a message. `job` is None if Slurm has forgotten it."""
     name, result = f"job {attempt.job}", history.result(attempt)
@@ -102,7 +102,7 @@ def choose_resume_method(
         return not_needed, f"{name} was requeued already"
     lost_batch_host = lost_batch_host and job is not None and job.running
     is_cut_short = lost_batch_host or (job and job.ended_by_slurm)
-    if result and result.kind is Kind.FINISHED and not (is_cut_short or has_new_arguments):
+    if result and result.kind is Kind.FINISHED and not (is_cut_short or even_if_finished):
         return not_needed, f"{name} has finished"
     if job and not job.batch:
         return impossible, f"{name} is interactive; start it again by hand"
@@ -179,8 +179,10 @@ def resume_latest(slurm: Slurm, record: RunRecord, arguments: Sequence[str] | No
     cause = result.cause if result and result.cause else Cause.UNKNOWN
     request = ResumeRequest(attempt, cause, "`resurge resume` was called", by_hand=True)
     if arguments is None:
-        return resume(slurm, record, request)
-    request = request._replace(reason=f"{request.reason} with arguments", has_new_arguments=True)
+        last = history.last(Kind.RESTORED, Kind.FINISHED)
+        is_rolled_back = bool(last and last.payload(CheckpointInfo).by_hand)
+        return resume(slurm, record, request._replace(even_if_finished=is_rolled_back))
+    request = request._replace(reason=f"{request.reason} with arguments", even_if_finished=True)
     return _resume_with_arguments(slurm, record, request, list(arguments))
 
 
@@ -272,7 +274,12 @@ def _act(
     attempt, history, submission = request.attempt, record.history(), Submission.load(record)
     job = job_of_run(slurm, record, attempt.job)
     method, message = choose_resume_method(
-        attempt, job, history, submission is not None, request.lost_batch_host, request.has_new_arguments
+        attempt,
+        job,
+        history,
+        submission is not None,
+        request.lost_batch_host,
+        request.even_if_finished,
     )
     refusal = None
     if method is ResumeMethod.RESUBMIT and job and job.requeueable and not job.ended:

@@ -129,8 +129,7 @@ def rollback(path: Path, step: str, as_json: bool) -> None:
     if as_json:
         print_json({"checkpoint": str(newest), "step": number, "abandoned": list(map(str, moved))})
         return
-    kept = f"kept {', '.join(p.name for p in moved)}" if moved else "there is no later step"
-    click.echo(f"the run will go on from {newest}; {kept}")
+    click.echo(f"the run will go on from {newest}")
 
 
 @ckpt.command()

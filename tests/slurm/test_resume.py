@@ -6,8 +6,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import assert_one_line_error
+from support import SCRIPTS, assert_one_line_error
 
+from ckpt.storage import directory
 from resurge.site.run_watcher import wait_until
 
 ONCE = "[ -e once ] || { touch once; exit 75; }; sleep 600"
@@ -275,3 +276,61 @@ def test_a_job_on_another_cluster_is_not_taken_for_one_here(bare):
     bare.shell(command)
     (submission,) = bare.work.glob(".resurge/*/submission.json")
     assert json.loads(submission.read_text())["options"][-1] == f"--clusters={name}"
+
+
+def test_new_arguments_reach_every_later_job_as_they_were_typed(bare):
+    (bare.work / "job.sh").write_text('#!/bin/sh\nprintf "[%s]" "$@"; echo; exit 75\n')
+    job = int(bare.shell("resurge sbatch --parsable job.sh --lr 1").stdout)
+    for number, tail in enumerate(["-- --json 'a b' '$(id)' --", "", "--"]):
+        bare.await_state(job + number, "FAILED")
+        said = bare.shell(f"resurge resume {job} {tail}").stdout
+        assert ("arguments are now" in said, "keeps those" in said) == (bool(tail), False)
+    bare.await_state(job + 3, "FAILED")
+    assert bare.output().splitlines() == ["[--lr][1]", *["[--json][a b][$(id)][--]"] * 2, "[]"]
+    assert bare.why(job)["subject"] == bare.why(job + 3)["subject"]
+
+
+def test_new_arguments_that_could_have_no_effect_are_refused(bare):
+    deaf, cancelled = bare.submit("# no $@ here\nexit 75"), bare.submit('echo "$@"; exit 75')
+    bare.await_state(deaf, "FAILED")
+    bare.shell(f"resurge cancel {cancelled}")
+    before = {path: path.read_bytes() for path in bare.work.glob(".resurge/*/submission.json")}
+    for job, words in [(deaf, 'add "$@"'), (cancelled, "was cancelled")]:
+        assert_one_line_error(bare.shell(f"resurge resume {job} -- --lr 2", check=False), words)
+    assert "put -- before" in bare.shell(f"resurge resume {deaf} {cancelled}", check=False).stderr
+    assert {path: path.read_bytes() for path in before} == before
+    assert len(bare.jobs()) == 2
+
+
+@pytest.mark.slow
+def test_a_run_is_extended_given_new_arguments_and_rolled_back_as_the_guide_says(bare):
+    def await_output(text):
+        wait_until(lambda: text in bare.output(), repr(text))
+
+    (bare.work / "job.sh").write_text(f'#!/bin/sh\nsrun resurge run {SCRIPTS}/steered.py "$@"\n')
+    job = int(bare.shell("resurge sbatch --parsable job.sh --steps 15").stdout)
+    bare.await_state(job, "COMPLETED")
+    assert "has finished" in bare.shell(f"resurge resume {job}").stdout
+    bare.shell("resurge ckpt rollback checkpoints 10")
+    assert "to go on from step 10" in bare.shell(f"resurge resume {job}").stdout
+    bare.await_state(job + 1, "COMPLETED")
+
+    bare.shell(f"resurge resume {job} -- --note longer")
+    await_output("step 20 of")
+    assert "from step 15 with [longer]" in bare.output()
+    said = bare.shell(f"resurge resume {job} -- --note live").stdout
+    bare.shell(re.search(r"`(scancel .*?)`", said)[1])
+    await_output("with [live]")
+
+    refused = bare.shell("resurge ckpt rollback checkpoints 10", check=False)
+    assert_one_line_error(refused, f"scontrol requeuehold {job + 3}")
+    bare.shell(f"scontrol requeuehold {job + 3}")
+    bare.await_state(job + 3, "PENDING")
+    oldest = directory.steps(bare.work / "checkpoints")[-1].step
+    bare.shell(f"resurge ckpt rollback checkpoints {oldest}; scontrol release {job + 3}")
+    bare.shell(f"resurge resume {job}")  # which spares it Slurm's wait after a requeue
+    wait_until(lambda: bare.output().count("with [live]") == 2, "the next start")
+    assert re.findall(r"from step (\d+) with", bare.output())[-1] == str(oldest)
+    bare.finish()
+    assert "falls back" not in bare.output()
+    assert len({event["run"] for event in bare.events("started")}) == 1

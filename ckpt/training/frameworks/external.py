@@ -18,7 +18,7 @@ from ckpt.diagnosis.classify import classify
 from ckpt.ipc import WorkerActivity, own_status_block
 from ckpt.runs import identity
 from ckpt.runs.job_context import CurrentRun, config_or_defaults
-from ckpt.storage import io, rollbacks
+from ckpt.storage import io
 from ckpt.storage.directory import (
     Checkpoint,
     Manifest,
@@ -28,6 +28,7 @@ from ckpt.storage.directory import (
     steps,
 )
 from ckpt.storage.layouts import ExternalCheckpoint
+from ckpt.storage.rollbacks import AbandonedSteps
 from ckpt.storage.save_interval import Interval, SaveKind
 from ckpt.training.checkpoint_directory import run_id_in
 from ckpt.training.checkpoint_runtime import (
@@ -301,7 +302,7 @@ class ExternalCheckpointer(SaveBackend):
     def _find_newer(self) -> ExternalCheckpoint | None:
         theirs = self.find_theirs() if self.find_theirs else None
         root = self._runtime.directory.path
-        if not theirs or rollbacks.is_abandoned(root, theirs.step or 0, lambda: theirs.time):
+        if not theirs or AbandonedSteps(root).includes(theirs.step or 0, lambda: theirs.time):
             return None
         ours = steps(root)
         return None if ours and (ours[0].step or 0) >= (theirs.step or 0) else theirs

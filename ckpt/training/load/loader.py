@@ -138,7 +138,9 @@ class CheckpointLoader:
                     )
                 built = _hyperparameters(self._state.state_dict({}), self._state)
         reader.blocks.check_files(self._rank, self._world_size)
-        contents = load_state(reader, self._state, self._rank, self._world_size, may_add=self._allow_config_change)
+        contents = load_state(
+            reader, self._state, self._rank, self._world_size, may_add=self._allow_config_change
+        )
         if built is not None:
             restored = _hyperparameters(contents.state_dict, self._state)
             warning = _config_warning(manifest.config or {}, self._config or {}, restored, built)

@@ -46,7 +46,12 @@ class LoadedState(NamedTuple):
 
 @torch.no_grad()
 def load_state(
-    reader: CheckpointReader, state: TrainingState, rank: int, world_size: int, *, may_add: bool = False
+    reader: CheckpointReader,
+    state: TrainingState,
+    rank: int,
+    world_size: int,
+    *,
+    may_add: bool = False,
 ) -> LoadedState:
     """Load what this rank saved or, after a resize, what rank r mod the old world size did.
 

@@ -29,7 +29,7 @@ from slurm_hooks.core.files import atomic_write, decode_versioned
 from slurm_hooks.core.log import log
 from slurm_hooks.core.payloads import SpikeInfo
 
-_JOURNAL, _VERSION = "spikes.json", 1
+_VERSION = 1
 _REMEMBERED_STEPS = 256  # more than can pass between a spike and its review
 _COMPARED_STEPS = 4
 _Trace = dict[int, tuple[float | None, float | None]]
@@ -94,7 +94,7 @@ class SpikeReplay(SpikeWatch):
     def __init__(self, runtime: CheckpointRuntime, saver: Saver, state: TrainingState) -> None:
         super().__init__(runtime.collectives, runtime.reporter)
         self._runtime, self._saver = runtime, saver
-        self._journal = runtime.directory.path / directory.RUN_STATE / _JOURNAL
+        self._journal = runtime.directory.path / directory.RUN_STATE / directory.SPIKE_JOURNAL
         self._losses: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED_STEPS)
         self.gradients = GradientNorms(state)
 

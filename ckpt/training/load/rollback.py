@@ -1,0 +1,110 @@
+"""Makes a script's `restore(name)` take its run back once, and not again at each restart.
+
+The call does not say whether training or an evaluation follows. So it is logged when training
+begins, and only a later start of the same command, or of the same run, is taken to repeat it.
+"""
+
+import os
+import sys
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+from ckpt.storage import directory, rollbacks
+from ckpt.storage.directory import Block
+from ckpt.storage.rollbacks import RestoreCall, Rollback
+from ckpt.training.checkpoint_runtime import CheckpointRuntime
+from slurm_hooks.core.log import log
+from slurm_hooks.slurm.model import current_attempt
+
+# By directory. A process that makes such a call a second time has not been restarted, and means it.
+_used_names: set[tuple[Path, str]] = set()
+
+
+def is_repeat(earlier: RestoreCall, call: RestoreCall) -> bool:
+    """Return whether `call` is `earlier` made again, and not another use of that checkpoint.
+
+    A run's arguments may differ from one start to the next, as they do with a job id in them.
+    """
+    is_same_script = (earlier.run, earlier.script) == (call.run, call.script)
+    is_restart = is_same_script and earlier.start != call.start
+    return earlier.name == call.name and (earlier.command == call.command or is_restart)
+
+
+class ScriptRollback:
+    """Follows a Checkpointer's restores up to its first step. Every rank must call each method."""
+
+    def __init__(self, runtime: CheckpointRuntime, config: Mapping[str, str] | None) -> None:
+        self._runtime, self._directory, self._config = runtime, runtime.directory, config
+        self._has_trained = False
+        self._restored_step = 0
+        self._name: str | None = None  # of the checkpoint that training would begin from
+
+    def is_done(self, name: str) -> bool:
+        """Return whether an earlier start went back to `name`, and the run has left it since."""
+        self._has_trained |= self._runtime.step != self._restored_step
+        ask = partial(self._is_done, name)
+        ranks = self._runtime.collectives
+        return not self._has_trained and ranks.run_on_rank0(f"restore({name!r})", ask)
+
+    def on_restored(self, name: str | None) -> None:
+        """Note that this checkpoint has been loaded, or for None the newest state."""
+        self._restored_step, self._name = self._runtime.step, None if self._has_trained else name
+
+    def on_training(self) -> None:
+        """Abandon the later steps, if training begins from a checkpoint that was named."""
+        if name := self._name:
+            runtime = self._runtime
+            runtime.collectives.run_on_rank0(f"restore({name!r})", partial(self._roll_back, name))
+
+    @property
+    def needs_save(self) -> bool:
+        """Whether training begins from a checkpoint that `restore()` would not find."""
+        return self._name is not None and directory.step_of(self._name) is None
+
+    def _is_done(self, name: str) -> bool:
+        if not (since := self._rollbacks_since(name)):
+            return False
+        newest = max(
+            (entry.step or 0 for entry in directory.steps(self._directory.path)), default=0
+        )
+        if not (self._directory.has_snapshot or len(since) > 1 or newest > since[0].step):
+            return False
+        _used_names.add((self._directory.path, name))
+        log.warning(
+            "restore(%r) has taken this run back before, so it resumes from its newest state; "
+            "to go back again, use `resurge ckpt rollback`",
+            name,
+        )
+        return True
+
+    def _roll_back(self, name: str) -> None:
+        if not self._rollbacks_since(name):  # or else the failures since then still count
+            self._directory.roll_back(self._runtime.step, self._call(name))
+        _used_names.add((self._directory.path, name))
+
+    def _rollbacks_since(self, name: str) -> list[Rollback]:
+        """Return the last rollback that an earlier start made by this call, and those after it."""
+        if (self._directory.path, name) in _used_names:
+            return []
+        found, call = rollbacks.read_log(self._directory.path), self._call(name)
+        same = (i for i, entry in enumerate(found) if entry.call and is_repeat(entry.call, call))
+        return found[max(same, default=len(found)) :]
+
+    def _call(self, name: str) -> RestoreCall:
+        words = sys.orig_argv[1:] if sys.argv[:1] == ["-c"] else sys.argv
+        if not words or words[0] in ("", "-") or hasattr(sys, "ps1"):  # typed, so never repeated
+            words = [os.urandom(8).hex()]
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        return RestoreCall(
+            name=name,
+            run=self._directory.job_run.text,
+            start=f"{current_attempt()}/{restarts}",
+            script=_digest(words[0]),
+            command=_digest((words, self._config)),
+        )
+
+
+def _digest(value: object) -> str:
+    """Keep arguments, which may hold secrets, out of the checkpoint directory."""
+    return Block.of(ascii(value).encode()).xxh3
