@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from ckpt.runs import identity
+from ckpt.runs.job_context import CurrentRun
 from ckpt.runs.record import RunRecord
-from ckpt.storage import directory
+from ckpt.storage import directory, rollbacks
 from ckpt.storage.commit import DirectoryInUse, live_launcher
 from ckpt.storage.copying import Progress, find_run_directory, link_as_step, sole_writer
 from ckpt.storage.directory import Checkpoint, CorruptCheckpoint
@@ -17,10 +18,13 @@ from slurm_hooks.slurm.client import Slurm
 
 
 def roll_back(
-    path: Path, label: str, slurm: Slurm, progress: Progress
-) -> tuple[Path, int, list[Path]]:
-    """Make a checkpoint the newest. Return its path, its step, and those that were quarantined."""
-    root = find_run_directory(path).resolve()
+    path: Path, label: str, current: CurrentRun, progress: Progress
+) -> tuple[Checkpoint, list[Path]]:
+    """Make a checkpoint the newest step. Return the newest, and those that were quarantined."""
+    root, slurm = find_run_directory(path).resolve(), current.slurm
+    if _is_repeat(root, label, current):
+        log.warning("an earlier attempt of this run has made that rollback, so nothing changes")
+        return directory.steps(root)[0], []
     _require_no_launcher(root, slurm)
     try:
         with sole_writer(root):  # verifying may take minutes, in which a queued job may start
@@ -36,14 +40,23 @@ def roll_back(
                 same = [entry for entry in directory.steps(root) if entry.step == step]
                 link_as_step(writer, target.path, manifest, progress)
                 moved = [writer.quarantine(entry.path, "abandoned") for entry in same]
-            moved += writer.roll_back(step)
+            moved += writer.roll_back(rollbacks.Rollback(label, step, current.attempt))
             writer.prune(rotate=False)
             _record(root, manifest.run, step)
-            return directory.steps(root)[0].path, step, moved
+            return directory.steps(root)[0], moved
     except DirectoryInUse as error:
         raise _in_use(root, error.holder) from None
     except CorruptCheckpoint as error:
         raise ResurgeError(f"{root / label} is corrupt ({error}); choose another step") from None
+
+
+def _is_repeat(root: Path, label: str, current: CurrentRun) -> bool:
+    """Return whether the command is in a batch script, which has run it in an earlier attempt."""
+    if not (now := current.attempt):
+        return False
+    jobs = {now.job, *current.history().jobs}
+    attempts = (r.attempt for r in rollbacks.read_log(root) if r.name == label and not r.call)
+    return any(attempt and attempt != now and attempt.job in jobs for attempt in attempts)
 
 
 def _find(root: Path, label: str) -> Checkpoint:

@@ -128,14 +128,14 @@ class DirectoryWriter(msgspec.Struct, frozen=True):
             log.warning("the run went back to step %d; the later steps are kept as %s", step, kept)
         return moved
 
-    def roll_back(self, step: int, call: rollbacks.RestoreCall | None = None) -> list[Path]:
+    def roll_back(self, rollback: rollbacks.Rollback) -> list[Path]:
         """Like `abandon_after`, for the user: log it, and forget what the later steps ran into."""
         earlier = rollbacks.read_log(self.path)
-        moved = self.abandon_after(step)
+        moved = self.abandon_after(rollback.step)
         sync(self.path)
         CrashLoopGuard(self.path).forget_before(math.inf)
         (self.path / directory.RUN_STATE / directory.SPIKE_JOURNAL).unlink(missing_ok=True)
-        rollbacks.write_log(self.path, [*earlier, rollbacks.Rollback(step, time.time(), call)])
+        rollbacks.write_log(self.path, [*earlier, rollback])
         return moved
 
     def prune(self, in_use: Container[Path] = (), *, rotate: bool = True) -> None:

@@ -1,10 +1,11 @@
 """Keeps the log of the rollbacks that a user has asked for, beside the checkpoints.
 
 Quarantine reaches only the directory. The log also rules out the later steps that lie elsewhere, in
-a mirror or among a framework's own checkpoints, and lets a script's rollback happen only once.
+a mirror or among a framework's own checkpoints, and keeps a restart from repeating a rollback.
 """
 
 import re
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import msgspec
 from ckpt.storage import directory
 from ckpt.storage.directory import CorruptCheckpoint
 from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import Attempt
 from slurm_hooks.core.files import atomic_write, decode_versioned
 
 _LOG, _VERSION = "rollbacks.json", 1
@@ -22,7 +24,6 @@ _QUARANTINED = re.compile(r"step_([0-9]+)(\.[0-9]+)?\.(suspect|abandoned)")
 class RestoreCall(msgspec.Struct, frozen=True, kw_only=True):
     """Identifies a script's call of `restore(name)`, from one start to the next."""
 
-    name: str
     run: str  # the job's run id
     start: str  # tells apart the run's attempts, and the restarts within one
     script: str  # a digest of its path
@@ -32,9 +33,11 @@ class RestoreCall(msgspec.Struct, frozen=True, kw_only=True):
 class Rollback(msgspec.Struct, frozen=True):
     """Abandons every later step that was saved before `time`."""
 
+    name: str  # of the checkpoint, as the user gave it
     step: int
-    time: float
+    attempt: Attempt | None  # that it was made in
     call: RestoreCall | None = None  # None for `resurge ckpt rollback`
+    time: float = msgspec.field(default_factory=time.time)
 
 
 class _Log(msgspec.Struct, kw_only=True):

@@ -194,11 +194,11 @@ class CheckpointDirectory:
             return checkpoint._replace(path=self.mirror.fetch(checkpoint, self._take_lease()))
         return checkpoint
 
-    def roll_back(self, step: int, call: rollbacks.RestoreCall) -> None:
-        """Rank 0: take the run back to `step`, as the script has asked."""
+    def roll_back(self, rollback: rollbacks.Rollback) -> None:
+        """Rank 0: take the run back, as the script has asked."""
         with self._lock:
-            self.writer.roll_back(step, call)
-        self._reporter.rolled_back(step, self.path)
+            self.writer.roll_back(rollback)
+        self._reporter.rolled_back(rollback.step, self.path)
 
     def require_same_run(self, checkpoint: Path, manifest: Manifest) -> None:
         """Refuse a checkpoint that another run or array task has saved."""

@@ -119,17 +119,21 @@ def rollback(path: Path, step: str, as_json: bool) -> None:
 
     STEP is a number, or a checkpoint's name. Later steps are kept, as step_<n>.abandoned.
     """
-    from ckpt.runs.job_context import config_or_defaults  # which `ls` has no need to load
+    from ckpt.runs.job_context import (
+        CurrentRun,
+        config_or_defaults,
+    )  # which `ls` has no need to load
     from ckpt.runs.rollback import roll_back
-    from slurm_hooks.slurm.client import Slurm
 
     label = f"step_{step.lstrip('0') or 0}" if step.isdecimal() else step
+    current = CurrentRun(config_or_defaults(), create=False)
     with _progress_bar() as progress:
-        newest, number, moved = roll_back(path, label, Slurm(config_or_defaults().slurm), progress)
+        newest, moved = roll_back(path, label, current, progress)
     if as_json:
-        print_json({"checkpoint": str(newest), "step": number, "abandoned": list(map(str, moved))})
-        return
-    click.echo(f"the run will go on from {newest}")
+        abandoned = list(map(str, moved))
+        print_json({"checkpoint": str(newest.path), "step": newest.step, "abandoned": abandoned})
+    else:
+        click.echo(f"the run will go on from {newest.path}")
 
 
 @ckpt.command()

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import SCRIPTS, assert_one_line_error
+from training import names, train
 
 from ckpt.storage import directory
 from resurge.site.run_watcher import wait_until
@@ -300,6 +301,17 @@ def test_new_arguments_that_could_have_no_effect_are_refused(bare):
     assert "put -- before" in bare.shell(f"resurge resume {deaf} {cancelled}", check=False).stderr
     assert {path: path.read_bytes() for path in before} == before
     assert len(bare.jobs()) == 2
+
+
+def test_a_rollback_in_the_batch_script_is_not_repeated_by_the_next_job(bare):
+    train(bare.work / "saves", 4)
+    job = bare.submit("resurge ckpt rollback saves 2; exit 75")
+    bare.await_state(job, "FAILED")
+    train(bare.work / "saves", 6)
+    bare.shell(f"resurge resume {job}")
+    bare.await_state(job + 1, "FAILED")
+    assert re.findall(r"go on from .*/(step_\d+)", bare.output()) == ["step_2", "step_6"]
+    assert names(bare.work / "saves") == ["step_2", "step_4", "step_4.abandoned", "step_6"]
 
 
 @pytest.mark.slow

@@ -28,7 +28,7 @@ def is_repeat(earlier: RestoreCall, call: RestoreCall) -> bool:
     """
     is_same_script = (earlier.run, earlier.script) == (call.run, call.script)
     is_restart = is_same_script and earlier.start != call.start
-    return earlier.name == call.name and (earlier.command == call.command or is_restart)
+    return earlier.command == call.command or is_restart
 
 
 class ScriptRollback:
@@ -80,24 +80,26 @@ class ScriptRollback:
 
     def _roll_back(self, name: str) -> None:
         if not self._rollbacks_since(name):  # or else the failures since then still count
-            self._directory.roll_back(self._runtime.step, self._call(name))
+            step, attempt = self._runtime.step, current_attempt()
+            self._directory.roll_back(Rollback(name, step, attempt, self._call()))
         _used_names.add((self._directory.path, name))
 
     def _rollbacks_since(self, name: str) -> list[Rollback]:
         """Return the last rollback that an earlier start made by this call, and those after it."""
         if (self._directory.path, name) in _used_names:
             return []
-        found, call = rollbacks.read_log(self._directory.path), self._call(name)
-        same = (i for i, entry in enumerate(found) if entry.call and is_repeat(entry.call, call))
+        found, call = rollbacks.read_log(self._directory.path), self._call()
+        same = (
+            i for i, r in enumerate(found) if r.name == name and r.call and is_repeat(r.call, call)
+        )
         return found[max(same, default=len(found)) :]
 
-    def _call(self, name: str) -> RestoreCall:
+    def _call(self) -> RestoreCall:
         words = sys.orig_argv[1:] if sys.argv[:1] == ["-c"] else sys.argv
         if not words or words[0] in ("", "-") or hasattr(sys, "ps1"):  # typed, so never repeated
             words = [os.urandom(8).hex()]
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         return RestoreCall(
-            name=name,
             run=self._directory.job_run.text,
             start=f"{current_attempt()}/{restarts}",
             script=_digest(words[0]),

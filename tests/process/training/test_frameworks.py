@@ -376,9 +376,15 @@ def check_an_unchanged_script(framework, folder):
     with pytest.raises(SystemExit, match="75"):
         train(stop_at=5)
     assert min(steps) in (3, 4)  # Lightning has batches before the step moves on
+    run_command("resurge", "ckpt", "fork", folder, fork := folder.with_name("fork"))
+    launch()
+    weights, after_step_5 = train(), list(steps)
+    assert_identical(framework.train(fork / "_resurge", **framework.own_saves(fork)), weights)
+    run_command("resurge", "ckpt", "rollback", folder, 5)  # past the framework's own step 6 too
     launch()
     with pytest.raises(SystemExit, match="75"):
         train()
+        assert steps == after_step_5
         assert min(steps) >= 5 and max(steps) == framework.last_step
         train(stop_at=2)
     launch()

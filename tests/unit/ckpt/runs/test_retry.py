@@ -1,5 +1,6 @@
 """The retry policy, by example and as a state machine."""
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
@@ -140,9 +141,10 @@ def test_without_visible_checkpoints_a_long_attempt_is_progress_but_a_long_wait_
     assert len(Run().until_stopped(Failure(Cause.UNKNOWN, 86400))) == 4
 
 
-def test_a_resume_by_hand_starts_the_count_anew():
+@pytest.mark.parametrize("kind", [Kind.RESUBMITTED, Kind.RESTORED])
+def test_a_resume_or_a_rollback_by_hand_starts_the_count_anew(kind):
     (run := Run()).until_stopped(Failure(Cause.HANG))
-    run.record(Kind.RESUBMITTED, Cause.HANG, step=0, by_hand=1)
+    run.record(kind, Cause.HANG, step=0, by_hand=1)
     assert len(run.until_stopped(Failure(Cause.HANG))) == 4
 
 

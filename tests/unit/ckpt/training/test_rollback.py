@@ -9,23 +9,29 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, invoke
+from click.testing import CliRunner
+from support import CHECKOUT
 from torch.optim import lr_scheduler
 from training import assert_identical, build, copy_of, flip_a_byte, names, restored_step, train
 
 from ckpt.storage import directory
 from ckpt.training.load import rollback
 from resurge import Checkpointer, ResurgeError
+from resurge.cli.main import main
+
+
+def invoke(*argv):
+    return CliRunner().invoke(main, ["ckpt", *map(str, argv)], catch_exceptions=False)
 
 
 def ckpt(*argv):
-    done = invoke("ckpt", *map(str, argv), "--json")
+    done = invoke(*argv, "--json")
     assert done.exit_code == 0, done.output
     return json.loads(done.stdout)
 
 
 def refusal(*argv):
-    done = invoke("ckpt", *map(str, argv))
+    done = invoke(*argv)
     assert done.exit_code == 1
     (line,) = done.stderr.splitlines()
     return line
@@ -212,7 +218,7 @@ def test_a_fork_may_not_use_its_sources_mirror(folder):
 
 
 def follow_recipe(heading, **variables):
-    guide = (ROOT / "docs/researchers.md").read_text()
+    guide = (CHECKOUT / "docs/researchers.md").read_text()
     exec(re.search(rf"(?s)### {heading}\n.*?```python\n(.*?)```", guide)[1], variables)
 
 
