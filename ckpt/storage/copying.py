@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -56,7 +55,7 @@ def link_as_step(
         except OSError:  # another file system, or another user's file
             shutil.copyfile(source / name, target)
 
-    unnamed = msgspec.structs.replace(manifest, name=None, time=time.time())
+    unnamed = msgspec.structs.replace(manifest, name=None)
     try:
         return copy_checkpoint(writer, unnamed, link_or_copy, progress(manifest.size))
     except BaseException:
