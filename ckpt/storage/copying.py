@@ -74,6 +74,8 @@ def find_run_directory(path: Path) -> Path:
     """Return `path`, or its subdirectory for the callback that --checkpoints adds."""
     if not directory.is_dir(path):
         raise ResurgeError(f"there is no directory {path}; check the path")
+    if directory.is_checkpoint(path):
+        raise ResurgeError(f"{path} is one checkpoint; name its run's directory, {path.parent}")
     if directory.is_dir(later := layouts.callback_directory(path, 2)):
         raise ResurgeError(
             f"{path} holds several trainings; name one's directory, such as {later.parent} for "
@@ -93,7 +95,9 @@ def fork(source: Path, root: Path, progress: Progress) -> tuple[Path, Path, int]
 
     The copy names no run, so the first to resume from it keeps its own id, as any new run does.
     """
-    if not directory.exists(source / directory.MANIFEST):
+    if directory.is_native_dcp(source):
+        raise ResurgeError(f"{source} is native DCP's; copy it to {root}/step_<n> by hand")
+    if not directory.is_checkpoint(source):
         source = directory.resolve_checkpoint(find_run_directory(source))
     source, root = source.resolve(), root.resolve()
     if root.is_relative_to(source):
@@ -118,5 +122,7 @@ def _is_callbacks(path: Path) -> bool:
 
 
 def _require_no_steps(root: Path) -> None:
+    if directory.is_file(root):
+        raise ResurgeError(f"{root} is a file; fork into a new directory")
     if directory.steps(root):
         raise ResurgeError(f"{root} holds checkpoints already; fork into a new directory")

@@ -204,7 +204,8 @@ class CheckpointDirectory:
         """Refuse a checkpoint that another run or array task has saved."""
         if reason := identity.refusal_reason(manifest, self.job_run, identity.array_task()):
             raise ResurgeError(
-                f"{checkpoint} is another run's: {reason}; put {{run}} in the directory's path"
+                f"{checkpoint} is another run's: {reason}; put {{run}} in the directory's path, "
+                "or start a new run from it with `resurge ckpt fork`"
             )
 
     def report_restored(

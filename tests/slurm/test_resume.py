@@ -303,6 +303,7 @@ def test_new_arguments_that_could_have_no_effect_are_refused(bare):
     assert len(bare.jobs()) == 2
 
 
+@pytest.mark.slow
 def test_a_rollback_in_the_batch_script_is_not_repeated_by_the_next_job(bare):
     train(bare.work / "saves", 4)
     job = bare.submit("resurge ckpt rollback saves 2; exit 75")

@@ -65,10 +65,10 @@ class ScriptRollback:
     def _is_done(self, name: str) -> bool:
         if not (since := self._rollbacks_since(name)):
             return False
-        newest = max(
-            (entry.step or 0 for entry in directory.steps(self._directory.path)), default=0
-        )
-        if not (self._directory.has_snapshot or len(since) > 1 or newest > since[0].step):
+        found = directory.checkpoints(self._directory.path)
+        has_saved = any((entry.step or 0) > since[0].step for entry in found)
+        is_gone = all(entry.label != name for entry in found)  # as after a spike right behind it
+        if not (has_saved or is_gone or self._directory.has_snapshot or len(since) > 1):
             return False
         _used_names.add((self._directory.path, name))
         log.warning(

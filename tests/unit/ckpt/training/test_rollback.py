@@ -89,6 +89,8 @@ def test_a_refusal_changes_nothing(folder):
         (["rollback", folder, 2], "is corrupt"),
         (["rollback", "nowhere", 2], "no directory nowhere"),
         (["rollback", ".", 2], "holds no checkpoint"),
+        (["rollback", folder / "step_4", 4], "is one checkpoint"),
+        (["fork", folder, folder / "step_4/manifest.json"], "is a file"),
         (["fork", folder / "step_2", "new"], "is corrupt"),
         (["fork", folder, folder], "holds checkpoints already"),
         (["fork", folder, folder / "step_6/new"], "inside the checkpoint"),
@@ -158,6 +160,13 @@ def test_a_crash_before_the_first_save_starts_there_again_with_the_new_config(fo
     for _ in range(2):
         assert start("train.py", "step_2", 3, crashes=True, config={"lr": 2}) == 2
     assert names(folder) == ["step_2", "step_4.abandoned", "step_6.abandoned"]
+
+
+def test_a_restart_does_not_insist_on_a_step_that_the_run_has_since_rejected(folder, start):
+    start("train.py", None, 6)
+    start("train.py", "step_4", 5, crashes=True)
+    (folder / "step_4").rename(folder / "step_4.abandoned")
+    assert start("train.py", "step_4") == 2
 
 
 def test_another_command_gets_the_checkpoint_that_it_names(start):
