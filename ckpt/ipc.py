@@ -68,6 +68,7 @@ class WorkerStatusBlock(ctypes.Structure):
     __slots__ = ()  # so that setting a misspelt field raises
     _fields_ = (
         # Written by the launcher
+        ("launcher_pid", ctypes.c_int64),
         ("restarts", ctypes.c_int64),
         ("exit_requested", ctypes.c_bool),
         ("must_wait", ctypes.c_bool),  # for the start to be recorded, or for a flush

@@ -16,7 +16,7 @@ from ckpt.ipc import await_flush, node_buffers, own_status_block
 from ckpt.runs import identity, retry
 from ckpt.runs.job_context import CurrentRun, retry_limits
 from ckpt.runs.record import History
-from ckpt.storage import directory
+from ckpt.storage import directory, rollbacks
 from ckpt.storage.commit import (
     CommitTransaction,
     CrashLoopGuard,
@@ -92,7 +92,7 @@ class CheckpointDirectory:
             "Checkpointer()", lambda: self._create(template, mirror, run, offer)
         )
         self.path, self._requested = found.path, found.requested
-        self._job_run, self.run_id = found.job_run, found.run_id
+        self.job_run, self.run_id = found.job_run, found.run_id
         self.offer = offer if found.is_offered else None  # until it is accepted or declined
         self.writer = DirectoryWriter(os.fsencode(self.path), "", keep)
         self._lock = self.mirror.lock if self.mirror else threading.Lock()
@@ -100,12 +100,17 @@ class CheckpointDirectory:
         self._uploader: NodeUploader | None = None
         self.has_mirror = bool(mirror)
         if mirror:
-            self._share_uploads(mirror.replace("{run}", self._job_run.text))
+            self._share_uploads(mirror.replace("{run}", self.job_run.text))
 
     @property
     def has_lease(self) -> bool:
         """Whether the run holds the directory's lease."""
         return bool(self.writer.token)
+
+    @property
+    def has_snapshot(self) -> bool:
+        """Rank 0: whether this start is offered a snapshot, or has resumed from one."""
+        return bool(self.offer or self._background_lease)
 
     def acquire_lease(self) -> None:
         """Collective: become the directory's only writer, or raise DiskFull or ResurgeError."""
@@ -136,7 +141,7 @@ class CheckpointDirectory:
 
     def destination(self, manifest: Manifest) -> Destination:
         """Return what a launcher needs to turn a snapshot into a checkpoint here."""
-        return Destination(manifest, self.writer, self._requested, self._job_run.text)
+        return Destination(manifest, self.writer, self._requested, self.job_run.text)
 
     def require_empty(self) -> None:
         """Collective: refuse to start a new run over existing checkpoints."""
@@ -179,7 +184,7 @@ class CheckpointDirectory:
         """Rank 0: return the checkpoint with this label, fetching it from the mirror if need be."""
         found = directory.checkpoints(self.path)
         if self.mirror and all(checkpoint.label != label for checkpoint in found):
-            found += self.mirror.checkpoints()
+            found += self.mirror.checkpoints(self.path)
         checkpoint = next((checkpoint for checkpoint in found if checkpoint.label == label), None)
         if checkpoint is None:
             labels = ", ".join(dict.fromkeys(checkpoint.label for checkpoint in found)) or "none"
@@ -189,11 +194,18 @@ class CheckpointDirectory:
             return checkpoint._replace(path=self.mirror.fetch(checkpoint, self._take_lease()))
         return checkpoint
 
+    def roll_back(self, rollback: rollbacks.Rollback) -> None:
+        """Rank 0: take the run back, as the script has asked."""
+        with self._lock:
+            self.writer.roll_back(rollback)
+        self._reporter.rolled_back(rollback.step, self.path)
+
     def require_same_run(self, checkpoint: Path, manifest: Manifest) -> None:
         """Refuse a checkpoint that another run or array task has saved."""
-        if reason := identity.refusal_reason(manifest, self._job_run, identity.array_task()):
+        if reason := identity.refusal_reason(manifest, self.job_run, identity.array_task()):
             raise ResurgeError(
-                f"{checkpoint} is another run's: {reason}; put {{run}} in the directory's path"
+                f"{checkpoint} is another run's: {reason}; put {{run}} in the directory's path, "
+                "or start a new run from it with `resurge ckpt fork`"
             )
 
     def report_restored(
@@ -210,7 +222,7 @@ class CheckpointDirectory:
         with self._lock:
             if self._lease and not directory.exists(self.path / directory.RUN_STATE):
                 self._lease.recreate()
-                identity.write_owner(self.path, self._job_run.text, self._run)
+                identity.write_owner(self.path, self.job_run.text, self._run)
                 self._reporter.warn(
                     f"{self.path} has been deleted or moved, and its checkpoints with it; "
                     f"creating it again, to save {manifest.label}"
@@ -366,10 +378,15 @@ class CheckpointDirectory:
         return msgspec.structs.replace(self.writer, token=lease.token)
 
     def _acquire(self) -> Lease:
-        run, restarts = self._job_run.text, own_status_block().restarts
+        run, status = self.job_run.text, own_status_block()
         if not self._lease:
             identity.require_unowned(self.path, run, self._run)
-            holder = LeaseHolder(run=run, attempt=self._run.attempt, restarts=restarts)
+            holder = LeaseHolder(
+                run=run,
+                attempt=self._run.attempt,
+                restarts=status.restarts,
+                launcher=status.launcher_pid,
+            )
             self._lease = Lease(self.path, holder, self.writer.token)
         identity.write_owner(self.path, run, self._run)
         return self._lease
@@ -390,14 +407,20 @@ class CheckpointDirectory:
         self._break_crash_loop()
         found = directory.steps(self.path)
         try:
-            copies = self.mirror.checkpoints() if self.mirror else []
+            copies = self.mirror.checkpoints(self.path) if self.mirror else []
         except ResurgeError as error:
             if not found:  # it may hold the whole run
                 raise ResurgeError(f"{error}; fix that, or drop mirror= to start over") from None
             log.warning("%s; continuing without it", error)
             copies = []
-        found += [c for c in copies if c.step is not None and not self.writer.was_rejected(c)]
-        return sorted(found, key=lambda checkpoint: -(checkpoint.step or 0))
+        copies = [copy for copy in copies if copy.step is not None]
+        is_new_fork = copies and _run_of(found[:1]) == ""
+        if self.mirror and is_new_fork and (run := _run_of(copies, self.mirror.manifest)):
+            raise ResurgeError(
+                f"{self.path} is a new fork, but {self.mirror.name} holds run {run}; "
+                "give the fork a mirror of its own"
+            )
+        return sorted(found + copies, key=lambda checkpoint: -(checkpoint.step or 0))
 
     def _break_crash_loop(self) -> None:
         """Roll back by one checkpoint, or stop the run, if starts from the newest keep failing."""
@@ -444,16 +467,26 @@ class CheckpointDirectory:
                 "keep the directory's name the same from one start to the next"
             )
         history, path = self._run.history(), one_line(str(self.path))
+        if found in [rollback.step for rollback in rollbacks.read_log(self.path)[-1:]]:
+            return  # the user has asked for it
         if warning := _lost_progress(history, self._run.attempt, path, found):
             self._reporter.warn(warning)
 
 
 def run_id_in(path: Path, run: identity.RunId) -> str:
     """Return the run id of the checkpoints in `path`, unless the user chose one or it has none."""
-    for checkpoint in [] if run.chosen or not is_dir(path) else directory.steps(path):
+    return _run_of([] if run.chosen or not is_dir(path) else directory.steps(path)) or run.text
+
+
+def _run_of(
+    checkpoints: Iterable[Checkpoint],
+    read: Callable[[Path], Manifest] = directory.read_manifest_head,
+) -> str | None:
+    """Return the run that the first valid manifest names, which is empty in a new fork."""
+    for checkpoint in checkpoints:
         with suppress(CorruptCheckpoint):
-            return directory.read_manifest_head(checkpoint.path).run
-    return run.text
+            return read(checkpoint.path).run
+    return None
 
 
 def _destination_or_flush(offer: SnapshotOffer, requested: bytes) -> Destination | None:

@@ -20,6 +20,7 @@ from ckpt.training.checkpoint_runtime import CheckpointRuntime, RuntimeOptions, 
 from ckpt.training.data import skips
 from ckpt.training.data.resume import DataloaderResume
 from ckpt.training.load.loader import CheckpointLoader
+from ckpt.training.load.rollback import ScriptRollback
 from ckpt.training.runtime import RankState, check_flops, require_process_group
 from ckpt.training.save.saver import Saver
 from ckpt.training.spikes.replay import SpikeReplay
@@ -49,7 +50,7 @@ class Checkpointer:
         blocking: Copy everything inside `step()`, for loops that change weights outside an
             optimizer's step.
         config: The run's settings. A checkpoint with other settings is refused.
-        allow_config_change: Only warn about those.
+        allow_config_change: Only warn about those, and about new entries in `state`.
         init_from: A checkpoint or a run's directory, whose weights a new run starts from.
         mirror: An fsspec URL that gets a copy of the checkpoints.
         on_spike: What follows a loss spike: "warn", or "skip", which goes back, replays it, and
@@ -107,6 +108,7 @@ class Checkpointer:
         self._deferred = SaveKind.NOTHING  # until the state can be saved exactly
         self._is_deferred_explicit = False  # whether the script asked for it, with save()
         self._has_planned_optimizer_state = False
+        self._rollback = ScriptRollback(runtime, flat_config)
         for key in objects.iterators():
             runtime.reporter.warn(
                 f"{key} is an iterator, which a restore replaces; read it from its dict after that"
@@ -138,27 +140,15 @@ class Checkpointer:
     def restore(self, name: str | None = None) -> int:
         """Load the newest valid checkpoint. Return the number of finished steps, or 0.
 
-        With a name, such as "best" or "step_2000", load that checkpoint, at any time.
+        With a name, such as "best" or "step_2000", load that checkpoint, at any time. If training
+        begins from there, the run goes back once: in later starts, the call resumes as without it.
         """
         self._require_open()
         if name is not None:
             return self._restore_named(name)
-        runtime, loader = self._runtime, self._loader
-        if runtime.state is not RankState.NEW:
+        if self._runtime.state is not RankState.NEW:
             raise ResurgeError("call restore() once, before the first step() or save()")
-        self._objects.record_initial_state()
-        if (step := loader.load_snapshot()) is not None:
-            runtime.on_restored(step, RankState.TRAINING)  # so that close() saves it
-        else:
-            runtime.acquire_lease()
-            if (step := loader.load_newest()) is not None:
-                runtime.on_restored(step)
-            elif self._init_from is not None:
-                loader.load_initial_weights(Path(self._init_from))
-        if loader.local_bytes:
-            self._saver.reserve(loader.local_bytes)
-        self._begin_training()
-        return runtime.step
+        return self._resume()
 
     def epochs(self, count: int) -> Iterator[int]:
         """Iterate like `range(count)`, from the epoch that the run was in. Restore if need be."""
@@ -244,9 +234,30 @@ class Checkpointer:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._runtime.end(error, self._finish_saves)
 
+    def _resume(self) -> int:
+        runtime, loader = self._runtime, self._loader
+        if runtime.state is RankState.NEW:
+            self._objects.record_initial_state()
+        if (step := loader.load_snapshot()) is not None:
+            runtime.on_restored(step, RankState.TRAINING)  # so that close() saves it
+        else:
+            runtime.acquire_lease()
+            if (step := loader.load_newest()) is not None:
+                runtime.on_restored(step)
+            elif self._init_from is not None:
+                loader.load_initial_weights(Path(self._init_from))
+        if loader.local_bytes:
+            self._saver.reserve(loader.local_bytes)
+        self._begin_training()
+        self._rollback.on_restored(None)
+        return runtime.step
+
     def _restore_named(self, name: str) -> int:
         runtime = self._runtime
         self._require_all_ranks(f"restore({name!r})")
+        if self._rollback.is_done(name):
+            has_resumed = runtime.state in (RankState.RESTORED, RankState.TRAINING)
+            return runtime.step if has_resumed else self._resume()
         if runtime.state is RankState.TRAINING:
             self._saver.start()  # the state that is about to be replaced
             runtime.require_saved()
@@ -257,6 +268,7 @@ class Checkpointer:
         self._saver.discard_unsaved()
         self._deferred = SaveKind.NOTHING
         runtime.on_restored(step, RankState.INSPECTING)
+        self._rollback.on_restored(name)
         return step
 
     def _restore_if_new(self) -> None:
@@ -284,7 +296,10 @@ class Checkpointer:
             runtime.directory.require_empty()
         if runtime.state in (RankState.NEW, RankState.INSPECTING):
             runtime.acquire_lease()
+            self._rollback.on_training()
             self._begin_training()
+            if self._rollback.needs_save:
+                runtime.schedule.due_in(0, is_durable=True)
 
     def _begin_training(self) -> None:
         runtime = self._runtime

@@ -28,6 +28,7 @@ from ckpt.storage.directory import (
     steps,
 )
 from ckpt.storage.layouts import ExternalCheckpoint
+from ckpt.storage.rollbacks import AbandonedSteps
 from ckpt.storage.save_interval import Interval, SaveKind
 from ckpt.training.checkpoint_directory import run_id_in
 from ckpt.training.checkpoint_runtime import (
@@ -300,8 +301,11 @@ class ExternalCheckpointer(SaveBackend):
 
     def _find_newer(self) -> ExternalCheckpoint | None:
         theirs = self.find_theirs() if self.find_theirs else None
-        ours = steps(self._runtime.directory.path) if theirs else []
-        return None if theirs and ours and (ours[0].step or 0) >= (theirs.step or 0) else theirs
+        root = self._runtime.directory.path
+        if not theirs or AbandonedSteps(root).includes(theirs.step or 0, lambda: theirs.time):
+            return None
+        ours = steps(root)
+        return None if ours and (ours[0].step or 0) >= (theirs.step or 0) else theirs
 
     def _write_and_commit(self, manifest: Manifest, started: float) -> None:
         ranks, directory = self._runtime.collectives, self._runtime.directory
