@@ -198,4 +198,4 @@ def test_a_save_reads_no_milestones_manifest_again(tmp_path, writer_of, monkeypa
     monkeypatch.setattr(directory, "read_manifest_head", lambda p: reads.append(p) or read(p))
     for step in range(9):
         commit(CommitTransaction(writer, Manifest(step=step, is_milestone=True, world_size=1)))
-    assert (len(names(tmp_path)), len(reads)) == (9, 8)
+    assert len(names(tmp_path)) == len(reads) == len(set(reads)) == 9
