@@ -23,6 +23,7 @@ from ckpt.storage.snapshot import SnapshotBuffer
 STATUS_BLOCK_VARIABLE = "RESURGE_SLOT"
 BUFFERS_VARIABLE = "RESURGE_BUFFERS"  # those of the whole node, beginning with this worker's own
 BUFFERS_PER_WORKER = 2
+LOSS_BUCKETS = 64
 CHECKPOINTS_VARIABLE = "RESURGE_CHECKPOINTS"  # the directory of `resurge run --checkpoints`
 NODE_STORE_VARIABLE = "RESURGE_NODE_STORE"  # a NodeStore, as JSON
 SIGNAL_VARIABLE = "RESURGE_SIGNAL"  # the value of sbatch's --signal
@@ -60,6 +61,18 @@ class WorkerActivity(IntEnum):
     def has_checkpointer(self) -> bool:
         """Whether there is an open Checkpointer, callback or Monitor to answer a request."""
         return WorkerActivity.UNKNOWN < self < WorkerActivity.CLOSED
+
+
+class LossBucket(ctypes.Structure):
+    """Sums up the losses of consecutive steps, as `LossPoint` does."""
+
+    _fields_ = (
+        ("first", ctypes.c_int64),
+        ("last", ctypes.c_int64),
+        ("finite", ctypes.c_int64),
+        ("mean", ctypes.c_double),
+        ("peak", ctypes.c_double),  # infinite if any loss was not finite
+    )
 
 
 class WorkerStatusBlock(ctypes.Structure):
@@ -107,7 +120,9 @@ class WorkerStatusBlock(ctypes.Structure):
         ("saving", ctypes.c_double),  # the part of them for which saves stalled it
         ("stepped_at", ctypes.c_double),  # the end of its last step
         ("loss", ctypes.c_double),
-        ("loss_step", ctypes.c_int64),  # whose loss that is; 0 before the first
+        ("loss_buckets", LossBucket * LOSS_BUCKETS),  # a ring
+        ("loss_bucket_count", ctypes.c_int64),  # how many it has ever begun
+        ("total_steps", ctypes.c_int64),  # 0 if unknown
         ("spike_step", ctypes.c_int64),  # it exits in order to go back before this one; else 0
         ("is_suspect", ctypes.c_bool),  # it has computed something else in a replay
         ("save_cost", ctypes.c_double),  # in seconds, of the last durable save

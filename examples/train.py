@@ -68,7 +68,10 @@ def train(options: argparse.Namespace, device: torch.device, rank: int) -> None:
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.steps)
 
     state = {"model": model, "optimizer": optimizer, "schedule": schedule}
-    with Checkpointer(options.directory, state, every=options.save_every) as checkpointer:
+    checkpointer = Checkpointer(
+        options.directory, state, every=options.save_every, total_steps=options.steps
+    )
+    with checkpointer:
         for step in range(checkpointer.restore(), options.steps):
             started = time.monotonic()
             optimizer.zero_grad()

@@ -9,6 +9,7 @@ import os
 import statistics
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from enum import Enum, auto
 
 from ckpt.diagnosis import hangs
@@ -28,6 +29,7 @@ from ckpt.launcher.event_server import EventServer
 from ckpt.launcher.megatron import MegatronFlags
 from ckpt.launcher.options import LaunchOptions
 from ckpt.launcher.preemption import GracefulShutdown, has_nothing_to_save
+from ckpt.launcher.progress_writer import ProgressWriter
 from ckpt.launcher.protocol import AgentStatus, RankAssignment, SnapshotSource, WorkerState
 from ckpt.launcher.reporter import JobReporter, log_result, log_stacks
 from ckpt.launcher.snapshots.job import JobSnapshots
@@ -38,7 +40,6 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.core.log import log
 from slurm_hooks.core.payloads import (
-    CheckpointInfo,
     Detection,
     Payload,
     Resources,
@@ -147,7 +148,9 @@ class Leader:
             topology, rendezvous.endpoint, rendezvous.key, reporter.run
         )
         self._variables = reporter.worker_variables(options.rendezvous.id)
-        self._events = EventServer(rendezvous, self._recorder) if reporter.run.record else None
+        is_recorded = reporter.run.record or not reporter.run.attempt  # as it is outside Slurm
+        self._events = EventServer(rendezvous, self._recorder) if is_recorded else None
+        self._progress = ProgressWriter(reporter.run, self._recorder, options.command)
         self._watcher = self._megatron = None
         if options.checkpoints:
             self._watcher = CheckpointWatcher(reporter.expand(options.checkpoints), self._recorder)
@@ -174,11 +177,12 @@ class Leader:
             LeaderState.WAITING: self._wait,
             LeaderState.RESTARTING: self._restart,
         }
-        while self.state is not LeaderState.EXITING:
-            following = handlers[self.state]()
-            assert following in TRANSITIONS[self.state], (self.state, following)
-            self.state = following
-        self._exit()
+        with closing(self._progress):
+            while self.state is not LeaderState.EXITING:
+                following = handlers[self.state]()
+                assert following in TRANSITIONS[self.state], (self.state, following)
+                self.state = following
+            self._exit()
 
     def _take_over(self) -> LeaderState:
         """Adopt a lost leader's generation, unless there is none or all its agents are gone too."""
@@ -234,7 +238,8 @@ class Leader:
         if refusal := self._reporter.refusal_reason():
             return self._end_with(RunResult(Kind.STOPPED, None, refusal, 1))
         refusal = self._prepare_checkpoints(assignments)
-        self._reporter.report_start(self._describe(assignments), self._resources(assignments))
+        where, script = self._describe(assignments), self._options.command[0]
+        self._reporter.report_start(where, self._resources(assignments), script)
         if refusal:
             return self._end_with(RunResult(Kind.FAILED, Cause.STORAGE, refusal, 1))
         self._start_workers(assignments, None)
@@ -251,6 +256,7 @@ class Leader:
     def _should_stop(self) -> bool:
         generation, now = self._generation, self._members.clock()
         workers = generation.workers
+        self._progress.update(workers)
         self._warn_if_starting_over(workers)
         if self._watcher:
             self._watcher.poll(workers)
@@ -407,11 +413,8 @@ class Leader:
         self._must_resume |= saved_step >= 0
         shards = {agent_id: reply.shards for agent_id, reply in replies.items()}
         self._snapshots = JobSnapshots(self._members, self._recorder, shards, self._restarts + 1)
-        if not self._reporter.run.record:  # where there is one, the workers report these events
-            if self._hangs.has_seen_a_step:
-                self._recorder.emit(Kind.TRAINING, "finished a step")
-            if saved_step >= 0:
-                self._recorder.emit(Kind.SAVED, "saved", payloads=[CheckpointInfo(saved_step)])
+        self._progress.update(self._generation.workers)
+        self._reporter.report_missed_events(saved_step, has_stepped=self._hangs.has_seen_a_step)
         if self._watcher:
             self._watcher.settle(self._generation.workers)
         if self._is_job_asked_to_exit():  # asking slurmctld why can take up the grace time
@@ -587,6 +590,7 @@ class Leader:
                 show_traceback=bool(self._restarts or any(self._options.logs.redirects.values())),
                 srun_may_fail=self._has_had_oom_kill or has_lost_a_task,
             )
+        self._progress.close()
         self._remove_address_file()
         members.publish(protocol.Exit(exit_code))
         while members.alive:  # the store may go when we do
@@ -649,6 +653,7 @@ class Leader:
         monitor, timeout = self._reporter.monitor, options.shutdown_timeout
         self._shutdown = GracefulShutdown(members, monitor, timeout, self._script_signal)
         self._stragglers = StragglerDetector(options.peak_tflops)
+        self._progress.begin_generation(assignments[-1].node_rank + 1)
 
     def _flush_snapshot(self) -> None:
         self._snapshots.flush()

@@ -15,6 +15,7 @@ from ckpt.diagnosis.hangs import CollectiveCall
 from ckpt.diagnosis.rules import Classification
 from ckpt.ipc import WorkerActivity
 from ckpt.launcher.options import Endpoint
+from ckpt.runs.progress import LossPoint
 from ckpt.storage.directory import Checksums
 from ckpt.storage.snapshot import Destination, ReplicaDigests, SnapshotId
 from slurm_hooks.core.causes import Cause
@@ -71,6 +72,10 @@ class WorkerState(Message, frozen=True):
     saving: float = 0
     stepped_at: float = 0
     save_cost: float = 0
+    total_steps: int = 0
+    # Only of the first and the last rank, so that the statuses stay small
+    loss: str = ""
+    losses: dict[int, LossPoint] = {}  # the latest buckets, by number
     spike_step: int = 0
     is_suspect: bool = False
     flops_per_step: float = 0

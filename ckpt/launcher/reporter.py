@@ -27,6 +27,7 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Kind, one_line
 from slurm_hooks.core.log import log
 from slurm_hooks.core.payloads import (
+    CheckpointInfo,
     ExitInfo,
     JobInfo,
     LostLauncher,
@@ -133,11 +134,14 @@ class JobReporter:
                 return f"job {former}, which this one continues, was cancelled"
         return "this run was cancelled; submit it again to continue" if cancelled else None
 
-    def report_start(self, where: str, resources: Resources) -> None:
+    def report_start(self, where: str, resources: Resources, script: str) -> None:
         """Record that the attempt has started. `where` names the ranks and their nodes."""
         payloads: list[Payload] = [resources]
         if job := self.run.job:
             payloads.append(JobInfo(one_line(job.name), job.start_time or None))
+        else:
+            name = os.environ.get(identity.RUN_ID_VARIABLE) or Path(script).name
+            payloads.append(JobInfo(one_line(name)))
         self.recorder.emit(Kind.STARTED, f"started {where}", payloads=payloads)
         self._log_attempt(where, self.recorder.history())
         if self.run.lacks_slurm:
@@ -145,6 +149,17 @@ class JobReporter:
         elif job:
             self._ignore_exit_code(False)  # an earlier srun step may have set it
             self.monitor.read_settings(self._warn_if_requeue_empties_log)
+
+    def report_missed_events(self, saved_step: int, *, has_stepped: bool) -> None:
+        """Make up for events that the workers could neither send to this leader nor record."""
+        if self.run.record:
+            return
+        history = self.recorder.history()
+        if has_stepped and not history.last(Kind.TRAINING):
+            self.recorder.emit(Kind.TRAINING, "finished a step")
+        if saved_step > (-1 if history.saved_step is None else history.saved_step):
+            reason = f"saved step {saved_step}"
+            self.recorder.emit(Kind.SAVED, reason, payloads=[CheckpointInfo(saved_step)])
 
     def report_end(
         self, result: RunResult, *, show_traceback: bool = False, srun_may_fail: bool = False

@@ -3,6 +3,8 @@
 .resurge/job-<job id>              which run a job belongs to
 .resurge/<run>/events.<host>.jsonl what happened
 .resurge/<run>/submission.json     what `resurge sbatch` was given
+.resurge/<run>/progress.json       the current step, and the loss history
+.resurge/<run>/output.json         which files the output goes to
 .resurge/<run>/after-<attempt>/    that attempt's successor, its script, and claims on making it
 .resurge/<run>/compile-cache/      what torch.compile has built, for other nodes
 """
@@ -30,6 +32,7 @@ from slurm_hooks.slurm.model import Job
 RESULTS = (Kind.INTERRUPTED, Kind.FAILED, Kind.FINISHED)  # a launcher's, least final first
 RESUBMISSIONS = (Kind.RESUBMITTED, Kind.REQUEUED, Kind.SLURM_REQUEUED)
 COMPILE_STORE_VARIABLE = "RESURGE_COMPILE_CACHE"
+NO_JOB = 0  # in the attempts of a run outside Slurm
 _ROOT = ".resurge"
 _LINK_VERSION = 1
 _TAIL_BYTES = 8192  # holds a few events
@@ -84,7 +87,7 @@ class History:
     @property
     def jobs(self) -> list[int]:
         """List the run's job ids, from the first to the latest."""
-        return list(dict.fromkeys(attempt.job for attempt in self.attempts))
+        return list(dict.fromkeys(a.job for a in self.attempts if a.job != NO_JOB))
 
     @property
     def attempts(self) -> list[Attempt]:
@@ -165,11 +168,7 @@ class RunRecord:
         """Return a job's record, creating it if there is none."""
         if record := cls.of(job):
             return record
-        root = Path(job.work_dir) / _ROOT
-        with suppress(FileExistsError):
-            root.mkdir()
-            root.chmod(stat.S_IMODE(root.parent.stat().st_mode))  # colleagues share directories
-            (root / ".gitignore").write_text("*\n")  # environments hold tokens
+        root = make_root(Path(job.work_dir))
         # `resurge sbatch` and the launcher may both get here, and must choose the same id.
         path = root / f"{job.handle}-{job.submit_time:x}"
         path.mkdir(mode=0o700, exist_ok=True)
@@ -251,6 +250,16 @@ class RunRecord:
     def _event_files(self) -> list[Path]:
         # Not glob, which takes a directory that it cannot read for an empty one.
         return [path for path in self.directory.iterdir() if path.match("events.*.jsonl")]
+
+
+def make_root(work_dir: Path) -> Path:
+    """Return the directory of all records under a working directory, creating it if need be."""
+    root = work_dir / _ROOT
+    with suppress(FileExistsError):
+        root.mkdir()
+        root.chmod(stat.S_IMODE(work_dir.stat().st_mode))  # colleagues share directories
+        (root / ".gitignore").write_text("*\n")  # environments hold tokens
+    return root
 
 
 def predecessor_of(job: Job) -> tuple[str, Attempt] | None:

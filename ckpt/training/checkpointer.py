@@ -20,7 +20,7 @@ from ckpt.training.checkpoint_runtime import CheckpointRuntime, RuntimeOptions, 
 from ckpt.training.data import skips
 from ckpt.training.data.resume import DataloaderResume
 from ckpt.training.load.loader import CheckpointLoader
-from ckpt.training.runtime import RankState, check_flops, require_process_group
+from ckpt.training.runtime import RankState, check_flops, check_total_steps, require_process_group
 from ckpt.training.save.saver import Saver
 from ckpt.training.spikes.replay import SpikeReplay
 from ckpt.training.state.objects import TrainingState
@@ -54,6 +54,7 @@ class Checkpointer:
         mirror: An fsspec URL that gets a copy of the checkpoints.
         on_spike: What follows a loss spike: "warn", or "skip", which goes back, replays it, and
             leaves out the batch that caused it. Both need `step(loss)`.
+        total_steps: The step at which training ends. With it, `resurge status` shows an ETA.
         flops_per_step: The FLOPs of all ranks together. With it, `resurge run` reports the MFU.
     """
 
@@ -72,11 +73,13 @@ class Checkpointer:
         init_from: str | os.PathLike[str] | None = None,
         mirror: str | os.PathLike[str] | None = None,
         on_spike: Literal["warn", "skip"] = "warn",
+        total_steps: int | None = None,
         flops_per_step: float = 0,
     ) -> None:
         options = RuntimeOptions.parse(directory, every, keep, keep_every)
         snapshot_interval = Interval.parse(snapshot_every, "snapshot_every")
         check_flops(flops_per_step)
+        check_total_steps(total_steps)
         if on_spike not in ("warn", "skip"):
             raise ResurgeError(f'on_spike={on_spike!r} must be "warn" or "skip"')
         require_process_group("Checkpointer")
@@ -89,6 +92,7 @@ class Checkpointer:
         )
         own_status_block().is_observed = False
         runtime.pace_snapshots(snapshot_interval)
+        runtime.heartbeat.expect_steps(total_steps)
         runtime.heartbeat.watch(module.root for module in objects.modules.values())
         self._data = DataloaderResume(
             objects,

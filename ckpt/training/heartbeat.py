@@ -5,6 +5,7 @@ run record.
 """
 
 import functools
+import math
 import os
 import threading
 import time
@@ -21,7 +22,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from ckpt import transfer
-from ckpt.ipc import WorkerActivity, await_release, own_status_block
+from ckpt.ipc import LOSS_BUCKETS, LossBucket, WorkerActivity, await_release, own_status_block
 from ckpt.runs.job_context import EVENTS_PREFIX, CurrentRun, job_variable
 from ckpt.runs.job_key import given_secret
 from ckpt.training.torch_internals import current_backward_pass, queue_callback
@@ -32,6 +33,7 @@ from slurm_hooks.core.log import log
 from slurm_hooks.core.payloads import CheckpointInfo, Payload, to_attributes
 
 _NO_BACKWARD_PASS = -1
+_LOSS_BUCKET_SECONDS = 0.1  # so that the ring outlasts several of the launcher's reports
 
 
 class WorkerReporter:
@@ -83,17 +85,18 @@ class WorkerReporter:
 
 
 class Heartbeat:
-    """Publishes this rank's step, step time and phase in the status block for its launcher."""
+    """Publishes this rank's step, step time, loss and phase in the status block."""
 
     def __init__(self, flops_per_step: float, world_size: int) -> None:
         self._status = status = own_status_block()
-        status.steps, status.flops_per_step = 0, flops_per_step
+        status.steps, status.total_steps, status.flops_per_step = 0, 0, flops_per_step
         if flops_per_step and torch.cuda.is_initialized():
             status.write("device", torch.cuda.get_device_name())
         # Only a launcher compares ranks.
         self._timer = comm_wait_timer() if status.pid and world_size > 1 else None
         self._hooks: list[RemovableHandle] = []
         self._first_step_at = self._waited_before = self._seconds_saving = 0.0
+        self._bucket, self._bucket_ends = LossBucket(), 0.0
 
     def watch(self, modules: Iterable[torch.nn.Module]) -> None:
         """Count the waits at the end of these modules' backward passes as waits, not as work."""
@@ -110,6 +113,27 @@ class Heartbeat:
         status.step, status.stepped_at, status.saving = step, time.time(), self._seconds_saving
         status.steps += 1
         status.heartbeat_count += 1
+
+    def expect_steps(self, total: int | None) -> None:
+        """Publish the step at which training will end, if it is known."""
+        self._status.total_steps = total or 0
+
+    def loss(self, step: int, loss: float) -> None:
+        """Publish a step's loss. Quick steps share a bucket, which keeps their peak."""
+        status, bucket, now = self._status, self._bucket, time.monotonic()
+        status.loss = loss
+        if is_new := now >= self._bucket_ends or step <= bucket.last:
+            bucket = self._bucket = status.loss_buckets[status.loss_bucket_count % LOSS_BUCKETS]
+            bucket.first, bucket.finite, bucket.mean, bucket.peak = step, 0, 0, -math.inf
+            self._bucket_ends = now + _LOSS_BUCKET_SECONDS
+        if math.isfinite(loss):
+            bucket.finite = count = bucket.finite + 1
+            bucket.mean += loss / count - bucket.mean / count
+        if not -math.inf < loss <= bucket.peak:
+            bucket.peak = loss if math.isfinite(loss) else math.inf
+        bucket.last = step
+        if is_new:  # only now may the launcher read it
+            status.loss_bucket_count += 1
 
     @contextmanager
     def during(self, phase: WorkerActivity) -> Iterator[None]:

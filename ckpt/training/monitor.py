@@ -17,7 +17,7 @@ from ckpt.ipc import WorkerActivity, own_status_block
 from ckpt.runs import identity
 from ckpt.storage.save_interval import Interval, SaveKind, seconds_until_retry
 from ckpt.training.checkpoint_runtime import parse_path
-from ckpt.training.runtime import RankRuntime, RankState, check_flops, require_process_group
+from ckpt.training.runtime import RankRuntime, RankState, check_flops, check_total_steps, require_process_group
 from ckpt.training.state.tensors import NonFiniteError
 from ckpt.training.step_observer import warn_of_hydras_directory
 from slurm_hooks.core.errors import ResurgeError
@@ -35,14 +35,17 @@ class Monitor:
 
     Args:
         every: Ask for a save after this many steps, after a duration such as "10m", or "auto".
+        total_steps: The step at which training ends. With it, `resurge status` shows an ETA.
         flops_per_step: The FLOPs of all ranks together. With it, `resurge run` reports the MFU.
     """
 
-    def __init__(self, *, every: int | str = "auto", flops_per_step: float = 0) -> None:
+    def __init__(self, *, every: int | str = "auto", total_steps: int | None = None, flops_per_step: float = 0) -> None:
         interval = Interval.parse(every)
         check_flops(flops_per_step)
+        check_total_steps(total_steps)
         require_process_group("Monitor")
         self._runtime = runtime = RankRuntime(interval, flops_per_step=flops_per_step)
+        runtime.heartbeat.expect_steps(total_steps)
         self._saving = ExitStack()  # open from a request for a save until `saved`
         self._thread = ThreadPoolExecutor(1, "resurge-monitor")
         self._in_flight: Future[bool] | None = None  # whether a background save has succeeded

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
+from numbers import Integral
 from typing import NoReturn
 
 import torch.distributed as dist
@@ -216,7 +217,7 @@ class RankRuntime:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _on_loss(self, step: int, loss: float) -> None:
-        self._status.loss, self._status.loss_step = loss, step
+        self.heartbeat.loss(step, loss)
         self.spikes.on_loss(step, loss)
 
     def _due_by_clock(self, *, can_snapshot: bool) -> tuple[SaveKind, int]:
@@ -237,6 +238,12 @@ def check_flops(flops_per_step: object) -> None:
     """Validate the argument `flops_per_step=`."""
     if not (isinstance(flops_per_step, int | float) and 0 <= flops_per_step < math.inf):
         raise ResurgeError(f"flops_per_step={flops_per_step!r} must be a number from 0 up")
+
+
+def check_total_steps(total: object) -> None:
+    """Validate the argument `total_steps=`."""
+    if total is not None and not (isinstance(total, Integral) and 0 <= int(total) < 1 << 63):
+        raise ResurgeError(f"total_steps={total!r} must be a whole number of steps, or None")
 
 
 def require_process_group(owner: str) -> None:

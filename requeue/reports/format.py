@@ -1,9 +1,10 @@
-"""Formats a report as sentences and tables, for the terminal and the HTML page alike."""
+"""Formats a report and a status as sentences and tables, for the terminal and the HTML page alike."""
 
 import time
 from typing import NamedTuple
 
 from requeue.reports.report import Cost, FailureRate, Objective, Report
+from requeue.reports.status import RunSummary
 from requeue.reports.timeline import TimeCategory
 from slurm_hooks.core.units import format_duration
 
@@ -21,6 +22,7 @@ CATEGORY_NAMES = {
 }
 _PARTS = ["Detection", "Queue", "Restart", "Lost work"]
 _MAX_INTERRUPTIONS = 20
+_STALL_SECONDS, _STALL_STEPS = 60, 5
 
 
 class Table(NamedTuple):
@@ -70,6 +72,43 @@ def tables(report: Report) -> dict[str, Table]:
         "interruptions": _interruptions(report),
         "nodes": _nodes(report),
         "drift": _drift(report),
+    }
+
+
+def status_table(runs: list[RunSummary], now: float) -> Table:
+    """Return the runs of `resurge status`, without the columns that none has a value for."""
+    rows = [_status_cells(run, now) for run in runs]
+    columns = [column for column in rows[0] if any(row[column] for row in rows)]
+    return Table("Runs", columns, [[row[column] or "-" for column in columns] for row in rows])
+
+
+def status_note(run: RunSummary, now: float) -> str | None:
+    """Return what the table does not say of a run: why it is not training."""
+    if run.state == "finished":
+        return None
+    if run.state != "running" or run.cause:
+        return run.reason
+    idle = now - (run.stepped_at or now)
+    is_stalled = idle > max(_STALL_SECONDS, _STALL_STEPS * (run.step_seconds or 0))
+    return f"no step for {duration(idle)}" if is_stalled else None
+
+
+def _status_cells(run: RunSummary, now: float) -> dict[str, str]:
+    step = "" if run.current_step is None else str(run.current_step)
+    seconds, saved = run.step_seconds or 0, run.checkpoint
+    age = f", {duration(max(now - saved.time, 0))} ago" if saved and saved.time else ""
+    return {
+        "Run": run.run,
+        "Name": run.name,
+        "Job": str(run.jobs[-1]) if run.jobs else "",
+        "State": run.state,
+        "Step": f"{step}/{run.total_steps}" if step and run.total_steps else step,
+        "Loss": f"{run.loss:.4g}" if isinstance(run.loss, float) else run.loss or "",
+        "Step time": "" if not seconds else f"{seconds:.2f} s" if seconds >= 1 else f"{amount(seconds * 1000)} ms",
+        "ETA": "" if run.eta_seconds is None else duration(run.eta_seconds),
+        "Saved": f"{saved.step}{age}" if saved else "",
+        "Nodes": str(run.nodes or ""),
+        "Restarts": str(run.restarts),
     }
 
 

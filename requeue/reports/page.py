@@ -4,7 +4,7 @@ from pathlib import Path
 
 import jinja2
 
-from requeue.reports import format
+from requeue.reports import format, loss_chart
 from requeue.reports.report import Report
 from requeue.reports.timeline import TimeCategory
 
@@ -20,5 +20,5 @@ _TEMPLATES = jinja2.Environment(
 def render(report: Report) -> str:
     """Return the page's HTML."""
     return _TEMPLATES.get_template("page.html").render(
-        report=report, tables=format.tables(report), format=format, TimeCategory=TimeCategory
+        report=report, tables=format.tables(report), format=format, loss_chart=loss_chart, TimeCategory=TimeCategory
     )

@@ -14,6 +14,7 @@ from operator import itemgetter
 import msgspec
 
 from requeue.ledger.drills import is_drill
+from requeue.reports.loss_curve import LossCurve
 from requeue.reports.timeline import FailureCost, RunTimeline, TimeCategory
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config, ReportConfig
@@ -146,6 +147,7 @@ class RunReport(msgspec.Struct):
     wasted_gpu_hours: float
     timeline: list[Stretch]
     interruptions: list[Interruption]
+    loss: LossCurve | None
 
 
 class Report(msgspec.Struct):
@@ -171,6 +173,7 @@ class Period:
     def __init__(self, entries: Iterable[tuple[Event, int | None]], since: float, until: float):
         self.since, self.until = since, until
         self.node_events: list[Event] = []
+        self.curves: dict[RunTimeline, LossCurve | None] = {}  # of the runs whose records we have
         timelines: dict[tuple[str, int | None], RunTimeline] = {}
         for event, owner in entries:
             if event.run:
@@ -214,7 +217,7 @@ def make_report(subject: str, period: Period, config: Config) -> Report:
             MAX_RUNS, drifts, key=lambda d: d.step_seconds_now / d.step_seconds_before
         ),
         run_count=len(period.timelines),
-        runs=[_run_report(timeline, hours, period.since) for timeline, hours in shown],
+        runs=[_run_report(timeline, hours, period) for timeline, hours in shown],
     )
 
 
@@ -354,8 +357,9 @@ def _drift(timeline: RunTimeline) -> Drift | None:
 
 
 def _run_report(
-    timeline: RunTimeline, gpu_hours: dict[TimeCategory, float], since: float
+    timeline: RunTimeline, gpu_hours: dict[TimeCategory, float], period: Period
 ) -> RunReport:
+    since = period.since
     stretches: list[Stretch] = []
     for span in sorted((s for s in timeline.spans if s.end > since), key=lambda s: s.start):
         if stretches and stretches[-1].category is span.category:
@@ -372,6 +376,7 @@ def _run_report(
         wasted_gpu_hours=_wasted(gpu_hours),
         timeline=stretches,
         interruptions=[_interruption(f) for f in timeline.failures if f.time > since],
+        loss=period.curves.get(timeline),
     )
 
 

@@ -6,6 +6,7 @@ from enum import Enum
 import msgspec
 from msgspec.structs import replace
 
+from ckpt.runs.record import NO_JOB
 from requeue.ledger.drills import is_drill
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Attempt, Event, Kind
@@ -110,7 +111,7 @@ class RunTimeline:
     def add(self, event: Event) -> None:
         """Take the run's next event, in order of time."""
         self.last_event_time = event.time
-        if event.attempt and event.attempt.job not in self.jobs:
+        if event.attempt and event.attempt.job not in self.jobs and event.attempt.job != NO_JOB:
             self.jobs.append(event.attempt.job)
         if handler := _HANDLERS.get(event.kind):
             handler(self, event)

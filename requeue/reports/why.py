@@ -8,6 +8,8 @@ from typing import TypeVar
 
 import msgspec
 
+from ckpt.runs.local import LOCAL_RUN_ID
+from ckpt.runs.progress import RunProgress
 from ckpt.runs.record import RESUBMISSIONS, RESULTS, History
 from requeue.ledger.ledger import Ledger
 from requeue.reports.status import RunSummary, find_run, summarize
@@ -72,16 +74,17 @@ class EventTrail(msgspec.Struct):
 
 def why(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -> EventTrail:
     """Explain the run or the node that `name` names."""
-    if JOB_ID.fullmatch(name) or RUN_ID.fullmatch(name):
+    if any(pattern.fullmatch(name) for pattern in (JOB_ID, RUN_ID, LOCAL_RUN_ID)):
         return _run_trail(slurm, ledger, config, name)
     return _node_trail(slurm, ledger, config.node, name)
 
 
 def _run_trail(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -> EventTrail:
     history, record = find_run(slurm, ledger, name)
-    latest = history.jobs[-1]
-    job = job_of_run(slurm, record, latest) if record else slurm.job(latest)
-    summary = summarize(history, {latest: job} if job else {})
+    job, progress = None, RunProgress.load(record) if record else RunProgress()
+    if jobs := history.jobs:
+        job = job_of_run(slurm, record, jobs[-1]) if record else slurm.job(jobs[-1])
+    summary = summarize(history, {job.id: job} if job else {}, progress)
     subject = f"run {summary.run}" if summary.run else f"job {name}"
     is_held = job is not None and job.held_by_resurge and job.pending
     runbook = runbook_for_run(history, summary, config.report.mfu_alert_percent, is_held=is_held)

@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from ckpt.runs.local import LOCAL_RUN_ID
 from ckpt.runs.record import RunRecord, predecessor_of
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
@@ -18,6 +19,11 @@ RUN_ID = re.compile(rf"{JOB_ID.pattern}-[0-9a-f]{{1,16}}")
 
 def jobs_named(slurm: Slurm, name: str) -> list[Job]:
     """Return the jobs that an id means: all tasks of an array, or a forgotten job's successor."""
+    if LOCAL_RUN_ID.fullmatch(name):
+        raise ResurgeError(
+            f"{name} is a run outside Slurm; send its launcher TERM to end it, "
+            "and repeat its command to resume it"
+        )
     if not (JOB_ID.fullmatch(name) or RUN_ID.fullmatch(name)):
         raise ResurgeError(f"{name!r} is not a job id or a run id; `resurge status` lists both")
     if JOB_ID.fullmatch(name) and (jobs := slurm.jobs(name=name)):

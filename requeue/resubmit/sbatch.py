@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ckpt.ipc import SIGNAL_VARIABLE, parse_signal
 from ckpt.runs.job_key import KEY_VARIABLE, new_secret
+from ckpt.runs.output import remember_job_output
 from ckpt.runs.record import RunRecord
 from requeue.resubmit.submission import Submission, capture_submission, without_job_variables
 from slurm_hooks.core.errors import ResurgeError
@@ -191,6 +192,8 @@ def _record(slurm: Slurm, job_id: int, cluster: str | None, submission: Submissi
         record = RunRecord.open(job)
         submission.store(record)
         record.append(Kind.SUBMITTED, job.attempt, f"submitted {submission.script_name}")
+        with suppress(ResurgeError, OSError):  # the launcher tries again
+            remember_job_output(record, slurm, job)
     except (ResurgeError, OSError) as error:
         log.warning(
             "job %s is submitted but not recorded, so it can only be requeued: %s", job_id, error

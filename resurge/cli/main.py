@@ -23,6 +23,7 @@ _MODULES = {
     "cancel": "jobs",
     "ckpt": "checkpoints",
     "status": "reports",
+    "logs": "reports",
     "why": "reports",
     "report": "reports",
     "explain": "explain",

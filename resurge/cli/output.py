@@ -28,15 +28,15 @@ def print_json(report: object) -> None:
     click.echo(msgspec.json.format(msgspec.json.encode(report)))
 
 
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print a table. Its last column is prose, which wraps on a terminal but not in a pipe."""
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, has_prose: bool = True) -> None:
+    """Print a table. If its last column is prose, that wraps on a terminal but not in a pipe."""
     table = Table(box=None, pad_edge=False, header_style="bold")
     for column in columns:
         table.add_column(column, no_wrap=column != columns[-1], overflow="fold")
     for row in rows:
         table.add_row(*(Text("-" if cell is None else one_line(str(cell))) for cell in row))
     console = Console()
-    if not console.is_terminal:
+    if not (console.is_terminal and has_prose):
         console.width = 1000
     with console.capture() as capture:
         console.print(table)

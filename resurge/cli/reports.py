@@ -1,6 +1,8 @@
-"""Defines `resurge status`, `why`, `report` and `plan`, which print what requeue.reports finds."""
+"""Defines `resurge status`, `logs`, `why`, `report` and `plan`, on top of requeue.reports."""
 
 import gc
+import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -12,11 +14,13 @@ import click
 import msgspec
 from rich import filesize
 
+from ckpt.runs.record import NO_JOB
 from requeue.ledger.ledger import Ledger, ledger_path
 from requeue.reports import format
 from requeue.reports import status as status_report
 from requeue.reports import why as why_report
 from requeue.reports.format import local_time
+from requeue.reports.logs import RunLogs
 from requeue.reports.plan import SPARES_CONFIDENCE, Estimate, Plan, PlanInputs, Unknown, make_plan
 from requeue.reports.report import Report, make_report
 from resurge.cli.main import config_option, json_option, parse_with
@@ -30,29 +34,54 @@ from slurm_hooks.core.units import parse_count, parse_duration, parse_speed
 from slurm_hooks.slurm.client import Slurm
 
 _HOUR = 3600
+_WATCH_SECONDS = 2
 _MAX_PERIOD = 20 * 365 * 86400
 # Past this loss, failures often strike during a save or a recovery, which `plan` leaves out.
 _ROUGH_PERCENT = 25
 
 
 @click.command()
+@click.option("--watch", "-w", is_flag=True, help="Refresh every two seconds, until Ctrl-C.")
 @json_option
 @config_option
-def status(as_json: bool) -> None:
-    """Show your runs, and the nodes that Resurge has drained."""
+def status(watch: bool, as_json: bool) -> None:
+    """Show how your runs are doing, and the nodes that Resurge has drained.
+
+    It covers your jobs in Slurm, and every run that was started in this directory.
+    """
     config = load_config()
     slurm, ledger = Slurm(config.slurm), Ledger.if_readable(ledger_path(config.controller))
-    report = status_report.status(slurm, ledger)
-    if as_json:
-        print_json(report)
+    reader = status_report.StatusReader(slurm, ledger)
+    with suppress(*[KeyboardInterrupt] * watch):
+        while True:
+            report = reader.read()
+            if as_json and watch:
+                click.echo(msgspec.json.encode(report))
+            elif as_json:
+                print_json(report)
+            else:
+                if watch:
+                    click.clear()
+                _print_runs(report.runs, has_slurm=reader.has_slurm)
+                if reader.has_slurm:
+                    _print_nodes(report)
+            if not watch:
+                return
+            time.sleep(_WATCH_SECONDS)
+
+
+def _print_runs(runs: list[status_report.RunSummary], *, has_slurm: bool) -> None:
+    if not runs:
+        click.echo(f"No runs. Start one with `resurge {'sbatch' if has_slurm else 'run'}`.")
         return
-    if report.runs:
-        print_table(
-            ["RUN", "JOB", "STATE", "SAVED STEP", "ATTEMPTS", "REASON"],
-            [(r.run, r.jobs[-1], r.state, r.step, r.attempts, r.reason) for r in report.runs],
-        )
-    else:
-        click.echo("No runs. Start one with `resurge sbatch`.")
+    now = time.time()
+    table = format.status_table(runs, now)
+    print_table([column.upper() for column in table.columns], table.rows, has_prose=False)
+    if notes := [f"{run.run}: {note}" for run in runs if (note := format.status_note(run, now))]:
+        click.echo("\n".join(["", *map(one_line, notes)]))
+
+
+def _print_nodes(report: status_report.Status) -> None:
     click.echo()
     if report.drained:
         rows = [(node.node, local_time(node.since), node.reason) for node in report.drained]
@@ -63,6 +92,37 @@ def status(as_json: bool) -> None:
         click.echo(f"On probation: {', '.join(report.on_probation)}")
     if report.paused:
         click.echo("Resurge is paused; `resurge unpause` ends that.")
+
+
+@click.command()
+@click.argument("name", metavar="RUN")
+@click.option("--follow", "-f", is_flag=True, help="Print new output too, until the run is over.")
+@click.option(
+    "--lines", "-n", type=click.IntRange(0), metavar="N", help="Begin with the last N lines."
+)
+@json_option
+@config_option
+def logs(name: str, follow: bool, lines: int | None, as_json: bool) -> None:
+    """Print a run's output, from all of its jobs.
+
+    RUN is the id of a run, or of any of its jobs. With --json, it lists the files instead.
+    """
+    if as_json and (follow or lines is not None):
+        raise ResurgeError("--json only lists the files; leave out --follow and --lines")
+    slurm = Slurm(load_config().slurm)
+    _, record = status_report.find_run(slurm, None, name)
+    assert record  # without a ledger, only a record has events
+    run_logs = RunLogs(slurm, record)
+    if as_json:
+        paths = ((job, os.fsencode(path).decode(errors="replace")) for job, path in run_logs.files())
+        print_json({"run": record.id, "files": [{"job": job, "path": path} for job, path in paths]})
+        return
+    current = None
+    with suppress(*[KeyboardInterrupt] * follow):
+        for path, chunk in run_logs.read(follow=follow, lines=lines):
+            if path != current:
+                click.secho(f"==> {one_line(str(current := path))} <==", err=True, bold=True)
+            click.echo(chunk, nl=False)
 
 
 @click.command()
@@ -87,11 +147,16 @@ def why(name: str, as_json: bool) -> None:
         click.echo()
         rows = []
         for event in _without_repeated_progress(trail.events):
-            who = event.node or f"job {event.attempt}".removesuffix(".0")
-            rows.append((local_time(event.time), who, event.kind.value, event.reason))
+            rows.append((local_time(event.time), _who(event), event.kind.value, event.reason))
         print_table(["TIME", "WHO", "EVENT", "REASON"], rows)
     if trail.runbook:
         click.echo(f"\nRunbook: {trail.runbook}")
+
+
+def _who(event: Event) -> str:
+    if not event.node and event.attempt and event.attempt.job == NO_JOB:
+        return f"attempt {event.attempt.restarts + 1}"
+    return event.node or f"job {event.attempt}".removesuffix(".0")
 
 
 def _without_repeated_progress(events: list[Event]) -> Iterator[Event]:

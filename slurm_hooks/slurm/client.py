@@ -89,6 +89,12 @@ class Slurm:
         """Return the job's --exclude list. squeue's --Format has no such field before 24.05."""
         return self._job_field(job, "%x")
 
+    def output_patterns(self, job: Job) -> list[str]:
+        """Return the job's --output and --error, with placeholders such as %j still in them."""
+        columns: Columns = {"stdout": ("STDOUT", str), "stderr": ("STDERR", str)}
+        squeue = ["squeue", "--states=all", f"--jobs={job.handle}"]
+        return self._table(squeue, columns, lambda text, separator: text.split(separator)[:-1][:2])
+
     def past_jobs(self, *, name: str = "", since: float = 0, owner: int | None = None) -> list[Job]:
         """Return ended jobs from sacct, or none on a cluster without accounting."""
         if "slurmdbd" not in self.settings()["AccountingStorageType"]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import math
 import os
 import shutil
 import signal
@@ -38,6 +39,7 @@ from ckpt.launcher.workers import (
     warm_start,
 )
 from ckpt.launcher.workers.observer import ProcessActivity
+from ckpt.runs.progress import LossPoint
 from ckpt.storage.memory_limit import Cgroup
 from ckpt.storage.snapshot import SnapshotBuffer
 from slurm_hooks.core.causes import Cause
@@ -202,6 +204,7 @@ class _Worker:
     streams: list[OutputStream]
     error_file: Path
     process_activity: ProcessActivity
+    reports_loss: bool
     pulses: int = 0  # how often that has shown it to be active
     failure: WorkerFailure | None = None
     idle: StalenessTimer = field(default_factory=StalenessTimer)
@@ -266,7 +269,8 @@ class WorkerGroup:
                 OutputStream(n, options.logs, options.role, local_rank, path) for n in (1, 2)
             ]
             rank, activity = assignment.first_rank + index, ProcessActivity(options.hang_timeout)
-            worker = _Worker(rank, block, streams, path / "error.json", activity)
+            reports_loss = rank in (0, start.world_size - 1)
+            worker = _Worker(rank, block, streams, path / "error.json", activity, reports_loss)
             gpu = index if self._has_own_gpus else local_rank
             own = _torchrun_variables(options, start, assignment, index, gpu)
             own |= {"TORCHELASTIC_ERROR_FILE": str(worker.error_file), **own_variables}
@@ -364,6 +368,7 @@ class WorkerGroup:
         is_stopped = self.are_running and idle > _IDLE_SECONDS and _is_stopped(block.pid)
         unchanged = worker.stopped.seconds(is_stopped, now)
         is_between_epochs = block.in_epoch_end and activity.has_checkpointer
+        losses = _read_losses(block) if worker.reports_loss else {}
         return WorkerState(
             rank=worker.rank,
             exit_code=exit_code,
@@ -385,6 +390,9 @@ class WorkerGroup:
             saving=block.saving,
             stepped_at=block.stepped_at,
             save_cost=block.save_cost,
+            total_steps=block.total_steps,
+            loss=repr(block.loss) if losses else "",
+            losses=losses,
             spike_step=block.spike_step,
             is_suspect=block.is_suspect,
             flops_per_step=block.flops_per_step,
@@ -467,6 +475,16 @@ class WorkerGroup:
             problem = f"cannot run {command[0]!r}: {error.strerror}; check its path and its mode"
             entrypoint.report_exception(ResurgeError(problem))
             os._exit(1)
+
+
+def _read_losses(block: WorkerStatusBlock) -> dict[int, LossPoint]:
+    """Return the ring's buckets by number, without the oldest, which may be half overwritten."""
+    count, losses = block.loss_bucket_count, {}
+    for number in range(max(count - ipc.LOSS_BUCKETS + 1, 0), count):
+        bucket = block.loss_buckets[number % ipc.LOSS_BUCKETS]
+        peak = bucket.peak if math.isfinite(bucket.peak) else None
+        losses[number] = LossPoint(bucket.first, bucket.last, bucket.finite, bucket.mean, peak)
+    return losses
 
 
 def _is_stopped(pid: int) -> bool:

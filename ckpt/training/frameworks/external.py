@@ -97,6 +97,7 @@ class ExternalCheckpointer(SaveBackend):
         self._saver: AsyncSaver | None = None  # None while all saves block
         self._job_run: identity.RunId | None = None
         self._phase = ExitStack()
+        self._loss: torch.Tensor | None = None  # of the step so far
         # Finds the newest checkpoint that the framework wrote, to resume from it if ours is older.
         self.find_theirs: Callable[[], ExternalCheckpoint | None] | None = None
         self.adopted: Path | None = None  # that one, if `open` has chosen it
@@ -155,7 +156,7 @@ class ExternalCheckpointer(SaveBackend):
                     f"step {step}; resume from the checkpoint that the callback has chosen"
                 )
             runtime.directory.report_restored(step, source=self.adopted)
-        runtime.step = step
+        runtime.step, self._loss = step, None
         runtime.heartbeat.watch([model])
         if can_stage:
             runtime.pace_snapshots(self._snapshot_every)
@@ -166,6 +167,16 @@ class ExternalCheckpointer(SaveBackend):
             )
         runtime.begin_training()
 
+    def expect_steps(self, total: float) -> None:
+        """Take the step at which training will end. Unless it is positive and finite, ignore it."""
+        self._runtime.heartbeat.expect_steps(int(total) if 0 < total < sys.maxsize else None)
+
+    def add_loss(self, loss: object) -> None:
+        """Add one batch's share to the loss of the current step, if it is a tensor."""
+        if isinstance(loss, torch.Tensor):
+            share = to_local(loss.detach()).float().mean()
+            self._loss = share if self._loss is None else self._loss + share
+
     def on_step(self, step: int, *, is_last: bool = False) -> None:
         """Save if that is due, and exit if asked to. Call it where a resume would be exact."""
         runtime = self._runtime
@@ -173,7 +184,8 @@ class ExternalCheckpointer(SaveBackend):
         if step == runtime.step:
             return
         with self.aborting_on_error():
-            runtime.on_step(step)
+            loss, self._loss = self._loss, None
+            runtime.on_step(step, loss)
             action = self._next_action()
             if is_last:
                 runtime.save_final()

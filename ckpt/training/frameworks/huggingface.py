@@ -39,6 +39,7 @@ _TRAINER_ATTRIBUTES = (
     "get_batch_samples",
     "model_wrapped",
     "set_initial_training_values",
+    "training_step",
 )
 _AFTER_TORCHS_DEVICES = 975  # a priority, which must differ from every other package's
 _CONFLICTS = {  # the settings that are refused, and what each would do
@@ -71,6 +72,7 @@ class HuggingFaceCallback(CallbackBase, TrainerCallback):  # type: ignore[misc]
         overrides.wrap(trainer, "_inner_training_loop", self._train)
         overrides.wrap(trainer, "set_initial_training_values", self._plan_epochs)
         overrides.wrap(trainer, "get_batch_samples", self._data.fetch)
+        overrides.wrap(trainer, "training_step", self._train_on_batch)
         self._saved_step, self._has_begun = 0, False
         _allow_loading_to_numbered_cpus()
         if path := self._checkpointer.open():
@@ -89,6 +91,7 @@ class HuggingFaceCallback(CallbackBase, TrainerCallback):  # type: ignore[misc]
             )
         model, can_stage = self._trainer.model, _can_stage(self._trainer)
         self._checkpointer.begin(state.global_step, model, self._write, can_stage=can_stage)
+        self._checkpointer.expect_steps(state.max_steps)
         self._has_begun = True
         state.num_train_epochs = self._epochs  # `_plan_epochs` gives a finished run none
 
@@ -124,6 +127,11 @@ class HuggingFaceCallback(CallbackBase, TrainerCallback):  # type: ignore[misc]
             result = train(*arguments, **options)
         self._checkpointer.finish()
         return result
+
+    def _train_on_batch(self, train: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Wrap `training_step`, since callbacks see the loss only when it is logged."""
+        self._checkpointer.add_loss(loss := train(*arguments, **options))
+        return loss
 
     def _check_load(self, path: Path, warn: Callable[[Any], None], result: Any) -> None:
         """Raise for weights that the Trainer could not load. It would only warn, and train on."""

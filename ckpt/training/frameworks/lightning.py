@@ -100,12 +100,19 @@ class LightningCallback(CallbackBase, Callback):  # type: ignore[misc]
             require_attributes(trainer.fit_loop, *_FIT_LOOP_ATTRIBUTES)
             write, can_stage = partial(self._write, trainer), _is_torch_save(trainer.strategy)
             self._checkpointer.begin(trainer.global_step, pl_module, write, can_stage=can_stage)
+            # Lightning's estimate counts one optimizer step for each batch.
+            total = trainer.estimated_stepping_batches if pl_module.automatic_optimization else 0
+            self._checkpointer.expect_steps(total or trainer.max_steps)
             epoch_loop = trainer.fit_loop.epoch_loop
             self._overrides.wrap(epoch_loop, "on_run_start", partial(self._start_epoch, trainer))
             self._overrides.wrap(epoch_loop, "advance", partial(self._advance, trainer))
 
     def on_train_batch_start(self, *_: Any) -> None:
         self._checkpointer.exit_phase()
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any) -> None:
+        if self._checkpointer.is_open:
+            self._checkpointer.add_loss(outputs.get("loss") if isinstance(outputs, dict) else outputs)
 
     def on_validation_start(self, *_: Any) -> None:
         self._checkpointer.enter_phase("validation")
