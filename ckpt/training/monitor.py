@@ -17,7 +17,13 @@ from ckpt.ipc import WorkerActivity, own_status_block
 from ckpt.runs import identity
 from ckpt.storage.save_interval import Interval, SaveKind, seconds_until_retry
 from ckpt.training.checkpoint_runtime import parse_path
-from ckpt.training.runtime import RankRuntime, RankState, check_flops, check_total_steps, require_process_group
+from ckpt.training.runtime import (
+    RankRuntime,
+    RankState,
+    check_flops,
+    check_total_steps,
+    require_process_group,
+)
 from ckpt.training.state.tensors import NonFiniteError
 from ckpt.training.step_observer import warn_of_hydras_directory
 from slurm_hooks.core.errors import ResurgeError
@@ -39,7 +45,13 @@ class Monitor:
         flops_per_step: The FLOPs of all ranks together. With it, `resurge run` reports the MFU.
     """
 
-    def __init__(self, *, every: int | str = "auto", total_steps: int | None = None, flops_per_step: float = 0) -> None:
+    def __init__(
+        self,
+        *,
+        every: int | str = "auto",
+        total_steps: int | None = None,
+        flops_per_step: float = 0,
+    ) -> None:
         interval = Interval.parse(every)
         check_flops(flops_per_step)
         check_total_steps(total_steps)

@@ -104,7 +104,11 @@ def _status_cells(run: RunSummary, now: float) -> dict[str, str]:
         "State": run.state,
         "Step": f"{step}/{run.total_steps}" if step and run.total_steps else step,
         "Loss": f"{run.loss:.4g}" if isinstance(run.loss, float) else run.loss or "",
-        "Step time": "" if not seconds else f"{seconds:.2f} s" if seconds >= 1 else f"{amount(seconds * 1000)} ms",
+        "Step time": ""
+        if not seconds
+        else f"{seconds:.2f} s"
+        if seconds >= 1
+        else f"{amount(seconds * 1000)} ms",
         "ETA": "" if run.eta_seconds is None else duration(run.eta_seconds),
         "Saved": f"{saved.step}{age}" if saved else "",
         "Nodes": str(run.nodes or ""),

@@ -20,5 +20,9 @@ _TEMPLATES = jinja2.Environment(
 def render(report: Report) -> str:
     """Return the page's HTML."""
     return _TEMPLATES.get_template("page.html").render(
-        report=report, tables=format.tables(report), format=format, loss_chart=loss_chart, TimeCategory=TimeCategory
+        report=report,
+        tables=format.tables(report),
+        format=format,
+        loss_chart=loss_chart,
+        TimeCategory=TimeCategory,
     )

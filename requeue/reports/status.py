@@ -28,7 +28,14 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Event, Kind
 from slurm_hooks.core.log import log
-from slurm_hooks.core.payloads import CheckpointInfo, JobInfo, Progress, RetryInfo, StepTime, to_attributes
+from slurm_hooks.core.payloads import (
+    CheckpointInfo,
+    JobInfo,
+    Progress,
+    RetryInfo,
+    StepTime,
+    to_attributes,
+)
 from slurm_hooks.slurm.client import Slurm, SlurmError, is_paused
 from slurm_hooks.slurm.model import Job, Node
 
@@ -83,7 +90,9 @@ class Status(msgspec.Struct):
     paused: bool
 
 
-def summarize(history: History, jobs: Mapping[int, Job], progress: RunProgress = _NO_PROGRESS) -> RunSummary:
+def summarize(
+    history: History, jobs: Mapping[int, Job], progress: RunProgress = _NO_PROGRESS
+) -> RunSummary:
     """Summarize a history that has at least one event, given the jobs that Slurm remembers."""
     latest = history.attempts[-1]
     job = jobs.get(latest.job)
@@ -170,7 +179,9 @@ def _parse_loss(text: str | None) -> float | str | None:
     return None
 
 
-def _state(history: History, attempt: Attempt, job: Job | None, progress: RunProgress) -> tuple[str, Event | str]:
+def _state(
+    history: History, attempt: Attempt, job: Job | None, progress: RunProgress
+) -> tuple[str, Event | str]:
     """Return an attempt's state, and the event or the text that explains it."""
     result = history.result(attempt)
     is_scancelled = job is not None and job.state == "CANCELLED"
@@ -318,7 +329,9 @@ class StatusReader:
     def read(self) -> Status:
         """Return our runs, the drained nodes, and for an admin everyone's runs of the last day."""
         own = self._read_own()
-        news = {record.id: milestones(history) for record, (history, _) in own.items() if history.jobs}
+        news = {
+            record.id: milestones(history) for record, (history, _) in own.items() if history.jobs
+        }
         if news != self._asked_after or time.monotonic() > self._asked_at + SLURM_POLL_SECONDS:
             self._ask(has_local_runs=any(LOCAL_RUN_ID.fullmatch(record.id) for record in own))
             self._asked_at, self._asked_after, own = time.monotonic(), news, self._read_own()

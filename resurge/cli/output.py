@@ -28,7 +28,9 @@ def print_json(report: object) -> None:
     click.echo(msgspec.json.format(msgspec.json.encode(report)))
 
 
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, has_prose: bool = True) -> None:
+def print_table(
+    columns: Sequence[str], rows: Iterable[Sequence[object]], *, has_prose: bool = True
+) -> None:
     """Print a table. If its last column is prose, that wraps on a terminal but not in a pipe."""
     table = Table(box=None, pad_edge=False, header_style="bold")
     for column in columns:

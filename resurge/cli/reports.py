@@ -114,7 +114,9 @@ def logs(name: str, follow: bool, lines: int | None, as_json: bool) -> None:
     assert record  # without a ledger, only a record has events
     run_logs = RunLogs(slurm, record)
     if as_json:
-        paths = ((job, os.fsencode(path).decode(errors="replace")) for job, path in run_logs.files())
+        paths = (
+            (job, os.fsencode(path).decode(errors="replace")) for job, path in run_logs.files()
+        )
         print_json({"run": record.id, "files": [{"job": job, "path": path} for job, path in paths]})
         return
     current = None

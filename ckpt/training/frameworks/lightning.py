@@ -112,7 +112,9 @@ class LightningCallback(CallbackBase, Callback):  # type: ignore[misc]
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any) -> None:
         if self._checkpointer.is_open:
-            self._checkpointer.add_loss(outputs.get("loss") if isinstance(outputs, dict) else outputs)
+            self._checkpointer.add_loss(
+                outputs.get("loss") if isinstance(outputs, dict) else outputs
+            )
 
     def on_validation_start(self, *_: Any) -> None:
         self._checkpointer.enter_phase("validation")
