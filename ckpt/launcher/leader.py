@@ -17,6 +17,7 @@ from ckpt.ipc import CHECKPOINTS_VARIABLE, WorkerActivity
 from ckpt.launcher import attribution, protocol
 from ckpt.launcher.attribution import RunResult, Scope, interrupted
 from ckpt.launcher.checkpoint_watcher import CheckpointWatcher
+from ckpt.launcher.coordination.event_server import EventServer
 from ckpt.launcher.coordination.membership import (
     LauncherRespawner,
     Membership,
@@ -25,7 +26,6 @@ from ckpt.launcher.coordination.membership import (
 )
 from ckpt.launcher.coordination.rendezvous import RendezvousInfo
 from ckpt.launcher.detectors import HangDetector, StragglerDetector, starting_over_warning
-from ckpt.launcher.event_server import EventServer
 from ckpt.launcher.megatron import MegatronFlags
 from ckpt.launcher.options import LaunchOptions
 from ckpt.launcher.preemption import GracefulShutdown, has_nothing_to_save
@@ -148,8 +148,7 @@ class Leader:
             topology, rendezvous.endpoint, rendezvous.key, reporter.run
         )
         self._variables = reporter.worker_variables(options.rendezvous.id)
-        is_recorded = reporter.run.record or not reporter.run.attempt  # as it is outside Slurm
-        self._events = EventServer(rendezvous, self._recorder) if is_recorded else None
+        self._events = EventServer(rendezvous, self._recorder)
         self._progress = ProgressWriter(reporter.run, self._recorder, options.command)
         self._watcher = self._megatron = None
         if options.checkpoints:
@@ -621,7 +620,7 @@ class Leader:
         spares = (agent for agent in self._members.alive.values() if not agent.drained)
         own_node = known[self._members.leader_id].node_id
         others = (agent.id for agent in self._members.alive.values() if agent.node_id != own_node)
-        events = self._events.admit(self._members.last_command + 1) if self._events else {}
+        events = self._events.admit(self._members.last_command + 1)
         command = protocol.StartWorkers(
             restarts=self._restarts,
             assignments=assignments,

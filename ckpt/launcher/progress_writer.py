@@ -1,6 +1,5 @@
 """Writes the run's step, speed and loss to its record, for `resurge status` and the report."""
 
-import sys
 import threading
 import time
 from collections import deque
@@ -60,12 +59,16 @@ class ProgressWriter:
         """Take the workers' latest states. It reads only the first and the last."""
         if not (workers and (first := workers[0]).steps):
             return
-        fields = {"step": first.step, "stepped_at": first.stepped_at, "saving": first.saving}
-        changes: dict[str, Any] = fields | {"total_steps": first.total_steps or None}
+        changes = {
+            "step": first.step,
+            "total_steps": first.total_steps or None,
+            "stepped_at": first.stepped_at,
+            "saving": first.saving,
+        }
         if seconds := self._step_seconds(first):
             changes["step_seconds"] = seconds
         # In a pipeline, only the last stage has a loss.
-        source = first if first.losses or first.rank else workers[-1]
+        source = first if first.losses else workers[-1]
         with self._lock:
             self._fields |= changes
             if source.losses:
@@ -95,8 +98,8 @@ class ProgressWriter:
         self._settled = thin(self._settled + [self._recent.pop(number) for number in numbers])
 
     def _keep_writing(self) -> None:
-        has_warned = False
-        while True:
+        has_warned = is_last = False
+        while not is_last:
             is_last = self._is_closed.is_set()
             try:
                 self._write(is_last=is_last)
@@ -104,39 +107,37 @@ class ProgressWriter:
                 if not has_warned:
                     log.warning("`resurge status` may not show this run's progress: %s", error)
                 has_warned = True
-            if is_last:
-                return
             self._is_closed.wait(_WRITE_SECONDS)
 
     def _write(self, *, is_last: bool) -> None:
+        """Write events only while the file names a writer, or the run would seem to have died."""
         if not self._record:
             self._record, self._attempt = open_local_run(Path.cwd(), self._command)
-        record, is_first = self._record, self._stored is None
-        if not self._run.record:
-            self._copy_events(record)
+        record = self._record
         if self._stored is None:
             self._stored = RunProgress.load(record)
             with self._lock:
                 self._settled = self._stored.losses + self._settled
+            self._store(record, self._stored, Writer.own())
+            self._remember_output(record)
+        if not self._run.record:
+            for event in self._recorder.history().events[self._copied_events :]:
+                record.store(replace(event, run=record.id, attempt=self._attempt))
+                self._copied_events += 1
+        self._store(record, self._stored, None if is_last else Writer.own())
+
+    def _store(self, record: RunRecord, stored: RunProgress, writer: Writer | None) -> None:
         with self._lock:
             fields = self._fields | {"losses": self._settled + list(self._recent.values())}
-        writer, stored = None if is_last else Writer.own(), self._stored
         progress = replace(stored, writer=writer, attempt=self._attempt, **fields)
         if progress != stored or time.time() - stored.time > HEARTBEAT_SECONDS:
             progress = replace(progress, time=time.time())
             progress.store(record)
             self._stored = progress
-        if is_first:
-            self._remember_output(record)
-
-    def _copy_events(self, record: RunRecord) -> None:
-        for event in self._recorder.history().events[self._copied_events :]:
-            record.store(replace(event, run=record.id, attempt=self._attempt))
-            self._copied_events += 1
 
     def _remember_output(self, record: RunRecord) -> None:
         if not (job := self._run.job):
-            output.remember_own_output(record, sys.stdout.fileno(), sys.stderr.fileno())
+            output.remember_own_output(record)
         elif not self._run.lacks_slurm:
             with suppress(SlurmError):  # `resurge logs` then asks for itself
                 output.remember_job_output(record, self._run.slurm, job)

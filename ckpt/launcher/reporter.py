@@ -151,7 +151,7 @@ class JobReporter:
             self.monitor.read_settings(self._warn_if_requeue_empties_log)
 
     def report_missed_events(self, saved_step: int, *, has_stepped: bool) -> None:
-        """Make up for events that the workers could neither send to this leader nor record."""
+        """Make up for the events of workers that have lost their leader, and have no record."""
         if self.run.record:
             return
         history = self.recorder.history()

@@ -40,7 +40,6 @@ def _continue(work_dir: Path, link: Path) -> tuple[RunRecord, Attempt] | None:
         name = link.read_text(errors="replace")
     if not (LOCAL_RUN_ID.fullmatch(name) and (record := RunRecord.find(work_dir, name))):
         return None
-    # The progress is written after the events, so a run without any is only just starting.
     progress, history = RunProgress.load(record), record.history()
     if not progress.attempt or progress.is_live() or history.last(Kind.FINISHED):
         return None

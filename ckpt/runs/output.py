@@ -90,10 +90,10 @@ def remember_job_output(record: RunRecord, slurm: Slurm, job: Job) -> None:
         OutputFiles.of(slurm, job).store(record)
 
 
-def remember_own_output(record: RunRecord, *descriptors: int) -> None:
-    """Add the files that this process's descriptors are redirected to, if any."""
+def remember_own_output(record: RunRecord) -> None:
+    """Add the files that this process's stdout and stderr are redirected to, if any."""
     stored = OutputFiles.load(record)
-    paths = (Path(f"/proc/self/fd/{number}").resolve() for number in descriptors)
+    paths = (Path(f"/proc/self/fd/{number}").resolve() for number in (1, 2))
     own = [os.fsencode(escape(path)) for path in paths if path.is_file()]
     earlier = stored.patterns if stored else []
     OutputFiles(patterns=list(dict.fromkeys(earlier + own))).store(record)

@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -86,20 +86,29 @@ class RunProgress(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def thin(points: list[LossPoint], limit: int = MAX_POINTS) -> list[LossPoint]:
-    """Merge neighbours until at most `limit` points are left. Every peak survives in one."""
+    """Merge neighbours, keeping their peak, until at most `limit` points are left."""
     if len(points) <= limit:
         return points
-    branches = split_branches(points)
-    width = _width(sum(branch[-1].last - branch[0].first + 1 for branch in branches), limit)
-    merged = [point for branch in branches for point in _merge_by(width, branch)]
+    merged = _merge_evenly(_split_branches(points), limit)
     if len(merged) <= limit * 3 // 4:
         return merged
-    ordered = sorted(points, key=lambda point: point.first)  # too many restarts to keep apart
-    return _merge_by(_width(ordered[-1].first - ordered[0].first + 1, limit), ordered)
+    kept, _ = split_undone(points)  # there were too many restarts to keep what each has undone
+    return _merge_evenly([kept], limit)
 
 
-def split_branches(points: Iterable[LossPoint]) -> list[list[LossPoint]]:
-    """Split a history wherever the run went back to an earlier step."""
+def split_undone(points: Iterable[LossPoint]) -> tuple[list[LossPoint], list[list[LossPoint]]]:
+    """Return the points that led to the run's state, and each stretch that it has gone back on."""
+    kept: list[LossPoint] = []
+    undone = []
+    for branch in _split_branches(points):
+        if lost := [point for point in kept if point.last >= branch[0].first]:
+            undone.append(lost)
+            del kept[-len(lost) :]
+        kept += branch
+    return kept, undone
+
+
+def _split_branches(points: Iterable[LossPoint]) -> list[list[LossPoint]]:
     branches: list[list[LossPoint]] = []
     for point in points:
         if not branches or point.first <= branches[-1][-1].last:
@@ -108,18 +117,17 @@ def split_branches(points: Iterable[LossPoint]) -> list[list[LossPoint]]:
     return branches
 
 
-def _width(steps: int, limit: int) -> int:
-    """Return a power of two, so that points which were merged earlier stay whole."""
-    return 1 << (max(steps, 1) * 3 // (2 * limit)).bit_length()
-
-
-def _merge_by(width: int, points: Iterable[LossPoint]) -> list[LossPoint]:
-    return [_merge(list(group)) for _, group in groupby(points, lambda p: p.first // width)]
+def _merge_evenly(branches: list[list[LossPoint]], limit: int) -> list[LossPoint]:
+    steps = max(sum(branch[-1].last - branch[0].first + 1 for branch in branches), 1)
+    # A power of two, so that points which were merged earlier stay whole
+    width = 1 << (steps * 3 // (2 * limit)).bit_length()
+    groups = (groupby(branch, lambda point: point.first // width) for branch in branches)
+    return [_merge(list(group)) for _, group in chain.from_iterable(groups)]
 
 
 def _merge(points: Sequence[LossPoint]) -> LossPoint:
     finite = sum(point.finite for point in points)
     mean = sum(point.mean * (point.finite / finite) for point in points) if finite else 0.0
     peak = max(math.inf if point.peak is None else point.peak for point in points)
-    last = max(point.last for point in points)
-    return LossPoint(points[0].first, last, finite, mean, None if peak == math.inf else peak)
+    first, last = points[0].first, points[-1].last
+    return LossPoint(first, last, finite, mean, None if peak == math.inf else peak)

@@ -1,10 +1,10 @@
-"""Formats a report and a status as sentences and tables, for the terminal and the HTML page alike."""
+"""Formats a report and a status as sentences and tables, for the terminal and the HTML page."""
 
 import time
 from typing import NamedTuple
 
 from requeue.reports.report import Cost, FailureRate, Objective, Report
-from requeue.reports.status import RunSummary
+from requeue.reports.summary import RunSummary
 from requeue.reports.timeline import TimeCategory
 from slurm_hooks.core.units import format_duration
 
@@ -95,7 +95,7 @@ def status_note(run: RunSummary, now: float) -> str | None:
 
 def _status_cells(run: RunSummary, now: float) -> dict[str, str]:
     step = "" if run.current_step is None else str(run.current_step)
-    seconds, saved = run.step_seconds or 0, run.checkpoint
+    saved = run.checkpoint
     age = f", {duration(max(now - saved.time, 0))} ago" if saved and saved.time else ""
     return {
         "Run": run.run,
@@ -104,16 +104,16 @@ def _status_cells(run: RunSummary, now: float) -> dict[str, str]:
         "State": run.state,
         "Step": f"{step}/{run.total_steps}" if step and run.total_steps else step,
         "Loss": f"{run.loss:.4g}" if isinstance(run.loss, float) else run.loss or "",
-        "Step time": ""
-        if not seconds
-        else f"{seconds:.2f} s"
-        if seconds >= 1
-        else f"{amount(seconds * 1000)} ms",
+        "Step time": _step_time(run.step_seconds) if run.step_seconds else "",
         "ETA": "" if run.eta_seconds is None else duration(run.eta_seconds),
         "Saved": f"{saved.step}{age}" if saved else "",
         "Nodes": str(run.nodes or ""),
         "Restarts": str(run.restarts),
     }
+
+
+def _step_time(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{amount(seconds * 1000)} ms"
 
 
 def _rate(rate: FailureRate) -> str:

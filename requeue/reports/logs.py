@@ -12,7 +12,8 @@ from ckpt.runs.output import OutputFiles, default_pattern, escape
 from ckpt.runs.progress import RunProgress
 from ckpt.runs.record import NO_JOB, History, RunRecord
 from requeue.reports.report import user_name
-from requeue.reports.status import SLURM_POLL_SECONDS, milestones, summarize
+from requeue.reports.status import SLURM_POLL_SECONDS
+from requeue.reports.summary import milestones, summarize
 from requeue.resubmit.lookup import job_of_run
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED

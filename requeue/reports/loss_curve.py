@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
-from ckpt.runs.progress import LossPoint, split_branches
+from ckpt.runs.progress import LossPoint, split_undone
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Event, Kind
 from slurm_hooks.core.payloads import CheckpointInfo, SpikeInfo
@@ -38,40 +38,50 @@ class LossCurve(msgspec.Struct):
 
 def make_curve(losses: Sequence[LossPoint], events: Iterable[Event]) -> LossCurve | None:
     """Return a run's curve, or None if it has reported no loss."""
-    kept: list[CurvePoint] = []
-    undone = []
-    for branch in split_branches(losses):
-        if lost := [point for point in kept if point.last >= branch[0].first]:
-            undone.append(lost)
-            del kept[-len(lost) :]
-        kept += [CurvePoint(p.first, p.last, p.mean if p.finite else None, p.peak) for p in branch]
-    return LossCurve(kept, undone, list(find_marks(events))) if kept else None
+    kept, undone = split_undone(losses)
+    points, *others = (
+        [CurvePoint(p.first, p.last, p.mean if p.finite else None, p.peak) for p in line]
+        for line in (kept, *undone)
+    )
+    marks = sorted(_find_marks(events), key=lambda mark: mark.time)
+    return LossCurve(points, others, marks) if points else None
 
 
-def find_marks(events: Iterable[Event]) -> Iterator[Mark]:
-    """Yield the marks in order of time. A restart or a rollback is at the step it resumed from."""
-    saved = 0
-    has_trained = False
-    end: Event | None = None  # of the last workers, until the next ones have taken a step
+def _find_marks(events: Iterable[Event]) -> Iterator[Mark]:
+    """Yield the marks. A restart or a rollback is at the step that the run went on from."""
+    saved = resumed = 0
+    ends: list[Event] = []  # of the workers that have been replaced since the last step
+    result: Event | None = None
+    has_started = False
     for event in events:
-        step, spike = event.payload(CheckpointInfo).step, event.payload(SpikeInfo)
+        info, spike = event.payload(CheckpointInfo), event.payload(SpikeInfo)
         match event.kind:
             case Kind.SAVED:
-                saved = step
-            case Kind.RESTARTED | Kind.INTERRUPTED | Kind.FAILED:
-                end = end if end and end.kind is not Kind.STARTED else event
-            case Kind.STARTED if has_trained:
-                end = end or event
+                saved = resumed = info.step
+            case Kind.RESTORED:
+                resumed = info.step
+                if info.by_hand:
+                    yield Mark("rollback", saved := resumed, event.time, event.reason)
+            case Kind.RESTARTED:
+                ends.append(event)
+            case Kind.INTERRUPTED | Kind.FAILED:
+                result = event
+            case Kind.STARTED:
+                ends += [result or event] if has_started else []
+                result, has_started = None, True
             case Kind.TROUBLE if spike.spike_step is not None and event.cause is Cause.LOSS_SPIKE:
                 kind = "skip" if spike.skipped else "spike"
                 yield Mark(kind, spike.spike_step, event.time, event.reason)
-            case Kind.TRAINING:
-                resumed, has_trained = step - 1, True
-                if end and end.cause is Cause.LOSS_SPIKE:
-                    yield Mark("rollback", resumed, end.time, end.reason)
-                elif 0 < resumed < saved:
+            case Kind.TRAINING if info.step:
+                resumed = info.step - 1
+                yield from (_restart_mark(end, resumed) for end in ends)
+                if 0 < resumed < saved and all(end.cause is not Cause.LOSS_SPIKE for end in ends):
                     reason = f"went back to step {resumed}, after step {saved} had been saved"
                     yield Mark("rollback", resumed, event.time, reason)
-                elif end:
-                    yield Mark("restart", resumed, end.time, end.reason)
-                end, saved = None, min(saved, resumed)
+                ends, saved = [], min(saved, resumed)
+    yield from (_restart_mark(end, resumed) for end in ends)
+
+
+def _restart_mark(end: Event, step: int) -> Mark:
+    kind = "rollback" if end.cause is Cause.LOSS_SPIKE else "restart"
+    return Mark(kind, step, end.time, end.reason)

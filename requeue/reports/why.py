@@ -12,7 +12,8 @@ from ckpt.runs.local import LOCAL_RUN_ID
 from ckpt.runs.progress import RunProgress
 from ckpt.runs.record import RESUBMISSIONS, RESULTS, History
 from requeue.ledger.ledger import Ledger
-from requeue.reports.status import RunSummary, find_run, summarize
+from requeue.reports.status import find_run
+from requeue.reports.summary import RunSummary, summarize
 from requeue.resubmit.lookup import JOB_ID, RUN_ID, job_of_run
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config, NodeConfig

@@ -23,6 +23,7 @@ from requeue.reports.format import local_time
 from requeue.reports.logs import RunLogs
 from requeue.reports.plan import SPARES_CONFIDENCE, Estimate, Plan, PlanInputs, Unknown, make_plan
 from requeue.reports.report import Report, make_report
+from requeue.reports.summary import RunSummary
 from resurge.cli.main import config_option, json_option, parse_with
 from resurge.cli.output import print_json, print_table
 from resurge.site.files import shipped_path
@@ -52,28 +53,31 @@ def status(watch: bool, as_json: bool) -> None:
     config = load_config()
     slurm, ledger = Slurm(config.slurm), Ledger.if_readable(ledger_path(config.controller))
     reader = status_report.StatusReader(slurm, ledger)
-    with suppress(*[KeyboardInterrupt] * watch):
+    if not watch:
+        report = reader.read()
+        print_json(report) if as_json else _print_status(report, has_slurm=reader.has_slurm)
+        return
+    with suppress(KeyboardInterrupt):
         while True:
             report = reader.read()
-            if as_json and watch:
+            if as_json:
                 click.echo(msgspec.json.encode(report))
-            elif as_json:
-                print_json(report)
             else:
-                if watch:
-                    click.clear()
-                _print_runs(report.runs, has_slurm=reader.has_slurm)
-                if reader.has_slurm:
-                    _print_nodes(report)
-            if not watch:
-                return
+                click.clear()
+                _print_status(report, has_slurm=reader.has_slurm)
             time.sleep(_WATCH_SECONDS)
 
 
-def _print_runs(runs: list[status_report.RunSummary], *, has_slurm: bool) -> None:
-    if not runs:
+def _print_status(report: status_report.Status, *, has_slurm: bool) -> None:
+    if report.runs:
+        _print_runs(report.runs)
+    else:
         click.echo(f"No runs. Start one with `resurge {'sbatch' if has_slurm else 'run'}`.")
-        return
+    if has_slurm:
+        _print_nodes(report)
+
+
+def _print_runs(runs: list[RunSummary]) -> None:
     now = time.time()
     table = format.status_table(runs, now)
     print_table([column.upper() for column in table.columns], table.rows, has_prose=False)
@@ -120,7 +124,7 @@ def logs(name: str, follow: bool, lines: int | None, as_json: bool) -> None:
         print_json({"run": record.id, "files": [{"job": job, "path": path} for job, path in paths]})
         return
     current = None
-    with suppress(*[KeyboardInterrupt] * follow):
+    with suppress(KeyboardInterrupt):
         for path, chunk in run_logs.read(follow=follow, lines=lines):
             if path != current:
                 click.secho(f"==> {one_line(str(current := path))} <==", err=True, bold=True)

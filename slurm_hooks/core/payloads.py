@@ -35,6 +35,7 @@ class CheckpointInfo(Payload, frozen=True):
 
     step: int = 0
     directory: str | None = None
+    by_hand: int | None = None  # 1 for a rollback that the user has asked for
 
 
 class Progress(Payload, frozen=True):

@@ -11,7 +11,7 @@ from ckpt.launcher.attribution import attribute_failure
 from ckpt.launcher.options import Endpoint
 from ckpt.launcher.protocol import AgentStatus, WorkerFailure, WorkerState
 from ckpt.runs.record import History
-from requeue.reports.status import summarize
+from requeue.reports.summary import summarize
 from requeue.reports.why import runbook_for_fault, runbook_for_node, runbook_for_run
 from resurge.cli.main import main
 from resurge.cli.reports import _without_repeated_progress
