@@ -3,6 +3,7 @@
 import gc
 import importlib
 import itertools
+import math
 import multiprocessing
 import os
 import resource
@@ -25,7 +26,7 @@ from support import run as run_command
 from training import assert_identical, flip_a_byte, names, restored_step
 
 import resurge
-from ckpt.ipc import WorkerActivity, own_status_block
+from ckpt.ipc import LOSS_BUCKETS, WorkerActivity, own_status_block
 from ckpt.launcher.workers import entrypoint
 from ckpt.storage import memory_limit, save_interval
 from ckpt.storage.directory import read_manifest
@@ -159,6 +160,7 @@ def run_checks(framework, top):
     for number, options in enumerate(script.VARIANTS):
         run(check_exiting_after_every_step, options, suffix=f"_{number}")
     expected = framework.train()
+    run(check_progress)
     run(check_corruption, expected)
     run(check_failing_writes, expected)
     if has_user_namespaces():
@@ -213,6 +215,15 @@ def check_exiting_after_every_step(framework, folder, options):
     assert exits == [75] * (max(steps) - 1)
     assert_identical(weights, expected)
     assert_identical(framework.train(folder, pytest.fail, **options), expected)  # it is finished
+
+
+def check_progress(framework, folder):
+    framework.train(folder)
+    status = own_status_block()
+    assert (status.step, status.total_steps) == (framework.last_step, framework.last_step)
+    assert status.loss_buckets[(status.loss_bucket_count - 1) % LOSS_BUCKETS].last == status.step
+    if framework == HUGGING_FACE:  # a guess among 64 tokens, not summed over accumulated batches
+        assert status.loss == pytest.approx(math.log(64), rel=0.2)
 
 
 def check_corruption(framework, folder, expected):
