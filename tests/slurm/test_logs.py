@@ -54,7 +54,10 @@ def test_watching_reads_the_record_again_without_asking_slurm(bare):
     assert (bare.work / "calls").read_text() == "\n"
 
 
-def test_the_log_of_an_arrays_task_is_found_without_a_launcher(bare):
-    job = bare.submit("echo task $SLURM_ARRAY_TASK_ID; echo oh >&2", "--array=3 -e %A.%a.err")
+def test_both_streams_are_found_for_an_arrays_task_and_without_a_launcher(bare):
+    echo = "echo task $SLURM_ARRAY_TASK_ID; echo oh >&2"
+    plain = bare.submit(echo, "-e %j.err")
+    array = bare.submit(f"{echo}; resurge run --no-python true", "--array=3 -e %A.%a.err")
     bare.await_all_ended()
-    assert bare.shell(f"resurge logs {job}_3").stdout == "task 3\noh\n"
+    assert bare.shell(f"resurge logs {plain}").stdout == "task\noh\n"
+    assert bare.shell(f"resurge logs {array}_3").stdout.startswith("task 3\noh\n")

@@ -76,7 +76,8 @@ def test_sbatchs_patterns_are_filled_in(pattern, name, tmp_path):
 
 
 def test_the_last_lines_reach_into_earlier_jobs(tmp_path):
-    record, texts = RunRecord(tmp_path), {7: b"a\n" + b"\xff" * 70_000 + b"\n", 8: b"", 9: b"c\nd"}
+    record = RunRecord.open(make_job(work_dir=str(tmp_path)))
+    texts = {7: b"a\n" + b"\xff" * 70_000 + b"\n", 8: b"", 9: b"c\nd"}
     OutputFiles(patterns=[os.fsencode(tmp_path / "%j")]).store(record)
     for job, text in texts.items():
         Path(str(job)).write_bytes(text)
