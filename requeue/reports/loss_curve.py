@@ -52,7 +52,7 @@ def _find_marks(events: Iterable[Event]) -> Iterator[Mark]:
     saved = resumed = 0
     ends: list[Event] = []  # of the workers that have been replaced since the last step
     result: Event | None = None
-    has_started = False
+    has_started, spikes = False, set()
     for event in events:
         info, spike = event.payload(CheckpointInfo), event.payload(SpikeInfo)
         match event.kind:
@@ -70,8 +70,11 @@ def _find_marks(events: Iterable[Event]) -> Iterator[Mark]:
                 ends += [result or event] if has_started else []
                 result, has_started = None, True
             case Kind.TROUBLE if spike.spike_step is not None and event.cause is Cause.LOSS_SPIKE:
-                kind = "skip" if spike.skipped else "spike"
-                yield Mark(kind, spike.spike_step, event.time, event.reason)
+                if spike.skipped:
+                    yield Mark("skip", spike.spike_step, event.time, event.reason)
+                elif spike.spike_step not in spikes:  # a replay meets it again
+                    spikes.add(spike.spike_step)
+                    yield Mark("spike", spike.spike_step, event.time, event.reason)
             case Kind.TRAINING if info.step:
                 resumed = info.step - 1
                 yield from (_restart_mark(end, resumed) for end in ends)

@@ -129,6 +129,8 @@ class RunTimeline:
     def _started(self, event: Event) -> None:
         if self._attempt and self._attempt != event.attempt:
             self._died(event, self._accounted_until or event.time)
+        if self._failure and event.attempt and event.attempt.job == NO_JOB:
+            self._failure.by_hand = True  # outside Slurm, nothing else starts a launcher again
         job = event.payload(JobInfo)
         since = min(job.since or event.time, event.time)
         self._accounted_until = self._accounted_until or since

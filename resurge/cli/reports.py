@@ -46,7 +46,7 @@ _ROUGH_PERCENT = 25
 @json_option
 @config_option
 def status(watch: bool, as_json: bool) -> None:
-    """Show how your runs are doing, and the nodes that Resurge has drained.
+    """Show how your runs are doing, and the drained nodes.
 
     It covers your jobs in Slurm, and every run that was started in this directory.
     """

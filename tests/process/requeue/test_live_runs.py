@@ -63,6 +63,7 @@ def test_a_run_is_shown_through_a_restart_and_a_second_start():
     assert await_status(state="finished")["checkpoint"]["step"] == 1000
 
     (report,) = runs("report")
+    assert [found["by_hand"] for found in report["interruptions"]] == [False, True]
     marks, points = report["loss"]["marks"], report["loss"]["points"]
     assert [(mark["kind"], mark["step"]) for mark in marks] == [("restart", 200), ("restart", 400)]
     assert [line[-1]["last"] for line in report["loss"]["undone"]] == [250, 450]

@@ -13,6 +13,8 @@ from ckpt.launcher import protocol
 from ckpt.launcher.attribution import signal_request
 from ckpt.launcher.coordination.membership import LeadershipLost, Membership
 from ckpt.launcher.coordination.rendezvous import RendezvousInfo
+from ckpt.launcher.coordination.store import Address
+from ckpt.runs.job_key import JobKey
 from ckpt.launcher.leader import TRANSITIONS, Leader, LeaderState
 from ckpt.launcher.options import Endpoint, LaunchOptions, NodeRange
 from ckpt.launcher.protocol import AgentStatus, CommandReply, WorkerFailure, WorkerState
@@ -132,7 +134,7 @@ class Job:
     """Runs a real leader. Time passes, and the agents act, whenever it waits."""
 
     def __init__(self, nodes=2, spares=0, at_least=None, **options):
-        self.options = LaunchOptions(command=[], **options)
+        self.options = LaunchOptions(command=["train.py"], **options)
         size = NodeRange(at_least or nodes, nodes)
         self.topology = Topology(requested_rank=0, nodes=nodes + spares, size=size)
         self.agents = {number: FakeAgent(number) for number in range(1, nodes + spares + 1)}
@@ -180,7 +182,8 @@ class Job:
             clock=lambda: self.now - elected_at,
             await_exit=lambda _: False,
         )
-        info = RendezvousInfo(backend=None, key=None, address=None, server=number == 1)
+        key, address = JobKey("a key for this test", ""), Address("127.0.0.1", is_exclusive=True)
+        info = RendezvousInfo(backend=None, key=key, address=address, server=number == 1)
         self.leader = Leader(self.options, self.topology, info, members, self.reporter)
         self.leader.run()
         return self.commands(protocol.Exit)[-1].code

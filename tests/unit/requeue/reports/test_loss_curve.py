@@ -72,6 +72,7 @@ CRASH, NEXT_JOB = event(Kind.RESTARTED), (event(Kind.INTERRUPTED), event(Kind.ST
                 SPIKE,
                 event(Kind.RESTARTED, Cause.LOSS_SPIKE),
                 event(Kind.TRAINING, step=41),
+                SPIKE,
                 event(Kind.TROUBLE, Cause.LOSS_SPIKE, spike_step=61, skipped=1),
             ],
             [("spike", 61), ("rollback", 40), ("skip", 61)],
