@@ -14,13 +14,14 @@ from ckpt.launcher.attribution import signal_request
 from ckpt.launcher.coordination.membership import LeadershipLost, Membership
 from ckpt.launcher.coordination.rendezvous import RendezvousInfo
 from ckpt.launcher.coordination.store import Address
-from ckpt.runs.job_key import JobKey
 from ckpt.launcher.leader import TRANSITIONS, Leader, LeaderState
 from ckpt.launcher.options import Endpoint, LaunchOptions, NodeRange
 from ckpt.launcher.protocol import AgentStatus, CommandReply, WorkerFailure, WorkerState
 from ckpt.launcher.reporter import JobReporter
 from ckpt.launcher.snapshots.job import JobSnapshots
 from ckpt.launcher.topology import Topology
+from ckpt.runs.job_context import EVENTS_PREFIX, job_variable
+from ckpt.runs.job_key import JobKey
 from ckpt.storage.snapshot import SnapshotId
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
@@ -393,7 +394,9 @@ def test_a_new_leader_restarts_the_old_ones_generation_on_a_spare():
     assert job.lead(2) == 0
     assert job.nodes_by_generation() == [[1, 2], [3, 2]]
     first, second = job.commands(protocol.StartWorkers)
-    assert (second.restarts, second.must_resume, second.variables) == (1, True, first.variables)
+    assert (second.restarts, second.must_resume) == (1, True)
+    changed = {name for name, _ in first.variables.items() ^ second.variables.items()}
+    assert changed == {job_variable(EVENTS_PREFIX)}  # which names the leader
 
 
 def test_a_new_leader_leaves_workers_running_if_the_old_one_was_a_spare():
