@@ -4,11 +4,13 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from support import SCRIPTS, assert_one_line_error, printed_steps
 
 from resurge.site.run_watcher import wait_until
 
 
+@pytest.mark.slow
 def test_a_run_is_followed_into_its_next_job(bare):
     shutil.copy(SCRIPTS / "paced.py", bare.work)
     (bare.work / "my logs").mkdir()
