@@ -3,7 +3,6 @@
 import gc
 import importlib
 import itertools
-import math
 import multiprocessing
 import os
 import resource
@@ -222,8 +221,13 @@ def check_progress(framework, folder):
     status = own_status_block()
     assert (status.step, status.total_steps) == (framework.last_step, framework.last_step)
     assert status.loss_buckets[(status.loss_bucket_count - 1) % LOSS_BUCKETS].last == status.step
-    if framework == HUGGING_FACE:  # a guess among 64 tokens, not summed over accumulated batches
-        assert status.loss == pytest.approx(math.log(64), rel=0.2)
+    if framework == HUGGING_FACE:
+        callback, script = resurge.HuggingFaceCallback(folder / "logged"), framework.script
+        logging = {"logging_strategy": "steps", "logging_steps": 1, "max_steps": 2}
+        trainer = importlib.import_module(script).build([callback], **logging)
+        trainer.train(callback.checkpoint_for(trainer))
+        *_, last = (entry["loss"] for entry in trainer.state.log_history if "loss" in entry)
+        assert status.loss == pytest.approx(last, rel=1e-3)  # of two accumulated batches
 
 
 def check_corruption(framework, folder, expected):
