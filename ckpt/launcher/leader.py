@@ -9,6 +9,7 @@ import os
 import statistics
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from enum import Enum, auto
 
 from ckpt.diagnosis import hangs
@@ -16,6 +17,7 @@ from ckpt.ipc import CHECKPOINTS_VARIABLE, WorkerActivity
 from ckpt.launcher import attribution, protocol
 from ckpt.launcher.attribution import RunResult, Scope, interrupted
 from ckpt.launcher.checkpoint_watcher import CheckpointWatcher
+from ckpt.launcher.coordination.event_server import EventServer
 from ckpt.launcher.coordination.membership import (
     LauncherRespawner,
     Membership,
@@ -24,10 +26,10 @@ from ckpt.launcher.coordination.membership import (
 )
 from ckpt.launcher.coordination.rendezvous import RendezvousInfo
 from ckpt.launcher.detectors import HangDetector, StragglerDetector, starting_over_warning
-from ckpt.launcher.event_server import EventServer
 from ckpt.launcher.megatron import MegatronFlags
 from ckpt.launcher.options import LaunchOptions
 from ckpt.launcher.preemption import GracefulShutdown, has_nothing_to_save
+from ckpt.launcher.progress_writer import ProgressWriter
 from ckpt.launcher.protocol import AgentStatus, RankAssignment, SnapshotSource, WorkerState
 from ckpt.launcher.reporter import JobReporter, log_result, log_stacks
 from ckpt.launcher.snapshots.job import JobSnapshots
@@ -38,7 +40,6 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.core.log import log
 from slurm_hooks.core.payloads import (
-    CheckpointInfo,
     Detection,
     Payload,
     Resources,
@@ -147,7 +148,8 @@ class Leader:
             topology, rendezvous.endpoint, rendezvous.key, reporter.run
         )
         self._variables = reporter.worker_variables(options.rendezvous.id)
-        self._events = EventServer(rendezvous, self._recorder) if reporter.run.record else None
+        self._events = EventServer(rendezvous, self._recorder)
+        self._progress = ProgressWriter(reporter.run, self._recorder, options.command)
         self._watcher = self._megatron = None
         if options.checkpoints:
             self._watcher = CheckpointWatcher(reporter.expand(options.checkpoints), self._recorder)
@@ -174,11 +176,12 @@ class Leader:
             LeaderState.WAITING: self._wait,
             LeaderState.RESTARTING: self._restart,
         }
-        while self.state is not LeaderState.EXITING:
-            following = handlers[self.state]()
-            assert following in TRANSITIONS[self.state], (self.state, following)
-            self.state = following
-        self._exit()
+        with closing(self._progress):
+            while self.state is not LeaderState.EXITING:
+                following = handlers[self.state]()
+                assert following in TRANSITIONS[self.state], (self.state, following)
+                self.state = following
+            self._exit()
 
     def _take_over(self) -> LeaderState:
         """Adopt a lost leader's generation, unless there is none or all its agents are gone too."""
@@ -234,7 +237,8 @@ class Leader:
         if refusal := self._reporter.refusal_reason():
             return self._end_with(RunResult(Kind.STOPPED, None, refusal, 1))
         refusal = self._prepare_checkpoints(assignments)
-        self._reporter.report_start(self._describe(assignments), self._resources(assignments))
+        where, script = self._describe(assignments), self._options.command[0]
+        self._reporter.report_start(where, self._resources(assignments), script)
         if refusal:
             return self._end_with(RunResult(Kind.FAILED, Cause.STORAGE, refusal, 1))
         self._start_workers(assignments, None)
@@ -251,6 +255,7 @@ class Leader:
     def _should_stop(self) -> bool:
         generation, now = self._generation, self._members.clock()
         workers = generation.workers
+        self._progress.update(workers)
         self._warn_if_starting_over(workers)
         if self._watcher:
             self._watcher.poll(workers)
@@ -407,11 +412,8 @@ class Leader:
         self._must_resume |= saved_step >= 0
         shards = {agent_id: reply.shards for agent_id, reply in replies.items()}
         self._snapshots = JobSnapshots(self._members, self._recorder, shards, self._restarts + 1)
-        if not self._reporter.run.record:  # where there is one, the workers report these events
-            if self._hangs.has_seen_a_step:
-                self._recorder.emit(Kind.TRAINING, "finished a step")
-            if saved_step >= 0:
-                self._recorder.emit(Kind.SAVED, "saved", payloads=[CheckpointInfo(saved_step)])
+        self._progress.update(self._generation.workers)
+        self._reporter.report_missed_events(saved_step, has_stepped=self._hangs.has_seen_a_step)
         if self._watcher:
             self._watcher.settle(self._generation.workers)
         if self._is_job_asked_to_exit():  # asking slurmctld why can take up the grace time
@@ -587,6 +589,7 @@ class Leader:
                 show_traceback=bool(self._restarts or any(self._options.logs.redirects.values())),
                 srun_may_fail=self._has_had_oom_kill or has_lost_a_task,
             )
+        self._progress.close()
         self._remove_address_file()
         members.publish(protocol.Exit(exit_code))
         while members.alive:  # the store may go when we do
@@ -617,7 +620,7 @@ class Leader:
         spares = (agent for agent in self._members.alive.values() if not agent.drained)
         own_node = known[self._members.leader_id].node_id
         others = (agent.id for agent in self._members.alive.values() if agent.node_id != own_node)
-        events = self._events.admit(self._members.last_command + 1) if self._events else {}
+        events = self._events.admit(self._members.last_command + 1)
         command = protocol.StartWorkers(
             restarts=self._restarts,
             assignments=assignments,
@@ -649,6 +652,7 @@ class Leader:
         monitor, timeout = self._reporter.monitor, options.shutdown_timeout
         self._shutdown = GracefulShutdown(members, monitor, timeout, self._script_signal)
         self._stragglers = StragglerDetector(options.peak_tflops)
+        self._progress.begin_generation(assignments[-1].node_rank + 1)
 
     def _flush_snapshot(self) -> None:
         self._snapshots.flush()

@@ -15,6 +15,8 @@ from scripts.spiky import learn
 from support import SCRIPTS
 from training import assert_identical
 
+from ckpt.storage.directory import steps
+
 SPIKY = SCRIPTS / "spiky.py"
 
 
@@ -41,8 +43,9 @@ def test_a_later_resume_leaves_out_the_same_batches_without_going_back():
     settings = {"poisoned": {30: "large", 60: "large"}, "keep": 9}
     launch(2, **settings)
     assert not Path("checkpoints/.run/spikes.json").exists()
-    for step in (100, 120):
-        shutil.rmtree(f"checkpoints/step_{step}")
+    for entry in steps(Path("checkpoints")):  # a restart may have added one, by the clock
+        if entry.step > 75:
+            shutil.rmtree(entry.path)
     Path("log").unlink()
     launch(2, on_spike="warn", **settings)
     assert "restored step 75" in log() and "spike" not in log()

@@ -25,7 +25,7 @@ from support import run as run_command
 from training import assert_identical, flip_a_byte, names, restored_step
 
 import resurge
-from ckpt.ipc import WorkerActivity, own_status_block
+from ckpt.ipc import LOSS_BUCKETS, WorkerActivity, own_status_block
 from ckpt.launcher.workers import entrypoint
 from ckpt.storage import memory_limit, save_interval
 from ckpt.storage.directory import read_manifest
@@ -159,6 +159,7 @@ def run_checks(framework, top):
     for number, options in enumerate(script.VARIANTS):
         run(check_exiting_after_every_step, options, suffix=f"_{number}")
     expected = framework.train()
+    run(check_progress)
     run(check_corruption, expected)
     run(check_failing_writes, expected)
     if has_user_namespaces():
@@ -213,6 +214,20 @@ def check_exiting_after_every_step(framework, folder, options):
     assert exits == [75] * (max(steps) - 1)
     assert_identical(weights, expected)
     assert_identical(framework.train(folder, pytest.fail, **options), expected)  # it is finished
+
+
+def check_progress(framework, folder):
+    framework.train(folder)
+    status = own_status_block()
+    assert (status.step, status.total_steps) == (framework.last_step, framework.last_step)
+    assert status.loss_buckets[(status.loss_bucket_count - 1) % LOSS_BUCKETS].last == status.step
+    if framework == HUGGING_FACE:
+        callback, script = resurge.HuggingFaceCallback(folder / "logged"), framework.script
+        logging = {"logging_strategy": "steps", "logging_steps": 1, "max_steps": 2}
+        trainer = importlib.import_module(script).build([callback], **logging)
+        trainer.train(callback.checkpoint_for(trainer))
+        *_, last = (entry["loss"] for entry in trainer.state.log_history if "loss" in entry)
+        assert status.loss == pytest.approx(last, rel=1e-3)  # of two accumulated batches
 
 
 def check_corruption(framework, folder, expected):

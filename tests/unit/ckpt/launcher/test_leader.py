@@ -13,12 +13,15 @@ from ckpt.launcher import protocol
 from ckpt.launcher.attribution import signal_request
 from ckpt.launcher.coordination.membership import LeadershipLost, Membership
 from ckpt.launcher.coordination.rendezvous import RendezvousInfo
+from ckpt.launcher.coordination.store import Address
 from ckpt.launcher.leader import TRANSITIONS, Leader, LeaderState
 from ckpt.launcher.options import Endpoint, LaunchOptions, NodeRange
 from ckpt.launcher.protocol import AgentStatus, CommandReply, WorkerFailure, WorkerState
 from ckpt.launcher.reporter import JobReporter
 from ckpt.launcher.snapshots.job import JobSnapshots
 from ckpt.launcher.topology import Topology
+from ckpt.runs.job_context import EVENTS_PREFIX, job_variable
+from ckpt.runs.job_key import JobKey
 from ckpt.storage.snapshot import SnapshotId
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
@@ -132,7 +135,7 @@ class Job:
     """Runs a real leader. Time passes, and the agents act, whenever it waits."""
 
     def __init__(self, nodes=2, spares=0, at_least=None, **options):
-        self.options = LaunchOptions(command=[], **options)
+        self.options = LaunchOptions(command=["train.py"], **options)
         size = NodeRange(at_least or nodes, nodes)
         self.topology = Topology(requested_rank=0, nodes=nodes + spares, size=size)
         self.agents = {number: FakeAgent(number) for number in range(1, nodes + spares + 1)}
@@ -180,7 +183,8 @@ class Job:
             clock=lambda: self.now - elected_at,
             await_exit=lambda _: False,
         )
-        info = RendezvousInfo(backend=None, key=None, address=None, server=number == 1)
+        key, address = JobKey("a key for this test", ""), Address("127.0.0.1", is_exclusive=True)
+        info = RendezvousInfo(backend=None, key=key, address=address, server=number == 1)
         self.leader = Leader(self.options, self.topology, info, members, self.reporter)
         self.leader.run()
         return self.commands(protocol.Exit)[-1].code
@@ -390,7 +394,9 @@ def test_a_new_leader_restarts_the_old_ones_generation_on_a_spare():
     assert job.lead(2) == 0
     assert job.nodes_by_generation() == [[1, 2], [3, 2]]
     first, second = job.commands(protocol.StartWorkers)
-    assert (second.restarts, second.must_resume, second.variables) == (1, True, first.variables)
+    assert (second.restarts, second.must_resume) == (1, True)
+    changed = {name for name, _ in first.variables.items() ^ second.variables.items()}
+    assert changed == {job_variable(EVENTS_PREFIX)}  # which names the leader
 
 
 def test_a_new_leader_leaves_workers_running_if_the_old_one_was_a_spare():
