@@ -17,6 +17,7 @@ T = TypeVar("T")
 # The module of each command, in the order of --help
 _MODULES = {
     "run": "run",
+    "test-resume": "resume_test",
     "sbatch": "jobs",
     "srun": "jobs",
     "resume": "jobs",
@@ -89,7 +90,8 @@ def interrupt_on_signals() -> None:
 
 class _LazyCommands(UserDict[str, Any]):
     def __getitem__(self, name: str) -> Any:
-        return getattr(importlib.import_module(f"resurge.cli.{self.data[name]}"), name)
+        module = importlib.import_module(f"resurge.cli.{self.data[name]}")
+        return getattr(module, name.replace("-", "_"))
 
 
 class _RootGroup(click.Group):

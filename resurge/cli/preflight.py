@@ -70,7 +70,8 @@ def preflight(no_dcgm: bool, as_json: bool, **flags: Any) -> None:
 
     It tests the GPUs, the network and the storage, and names the nodes to exclude. Outside Slurm it
     tests this machine. DIRECTORY is where the run's checkpoints will go. It exits with 2 if
-    something is faulty, or else with 3 if something could not be checked.
+    something is faulty, or else with 3 if something could not be checked. To test the
+    training script itself, use `resurge test-resume`.
     """
     if not is_first_task():
         return

@@ -31,6 +31,7 @@ from slurm_hooks.core.units import parse_duration
 
 _Decorator = Callable[[Any], Any]
 
+RESUBMITTER = Resubmitter(on_interrupted, ignore_exit_code)
 _MAX_NODES = 100_000
 _NODE_RANGE = click.IntRange(0, _MAX_NODES)
 _DEFAULT_PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379}
@@ -40,7 +41,7 @@ _CONF_KEYS = (
 )
 _OUR_FLAGS = (
     *("spares", "retry", "hang-timeout", "peer-timeout", "no-warm-start", "peak-tflops", "config"),
-    *("checkpoints", "preload", "no-observe", "peer-copy-rate"),
+    *("checkpoints", "preload", "no-observe", "peer-copy-rate", "steps", "timeout", "json"),
 )
 # Commands that would start a launcher of their own, and the module that their workers would run
 _TRAINING_MODULES = {
@@ -77,7 +78,7 @@ def _seconds_flag(name: str, low: float, text: str, default: float | None = None
     return _flag(name, type=str, default=default, callback=check, metavar="SECONDS", help=text)
 
 
-class _TorchrunCommand(click.Command):
+class TorchrunCommand(click.Command):
     """Accepts flags as torchrun does, and explains those of torchrun that are not supported."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -104,7 +105,7 @@ class _TorchrunCommand(click.Command):
         return first
 
 
-@click.command(cls=_TorchrunCommand, context_settings={"allow_interspersed_args": False})
+@click.command(cls=TorchrunCommand, context_settings={"allow_interspersed_args": False})
 @_flag(
     "nproc-per-node",
     metavar="N|gpu|cpu|auto",
@@ -207,6 +208,11 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> None:
     when the script has finished, with 75 when it was interrupted and should be resubmitted, and
     with another code when a retry would not help.
     """
+    launch(parse_options(script, arguments, flags), RESUBMITTER)
+
+
+def parse_options(script: str, arguments: Sequence[str], flags: dict[str, Any]) -> LaunchOptions:
+    """Check the flags of `resurge run`, and return them as the launcher's options."""
     if flags["module"] and flags["no_python"]:
         raise ResurgeError("--module and --no-python exclude each other; drop one")
     size = _parse_nnodes(flags["nnodes"])
@@ -241,7 +247,7 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> None:
     if flags["retry"]:  # through the environment, since the Checkpointer asks the policy too
         os.environ[RETRY_VARIABLE] = flags["retry"]
     retry_limits(Config())  # so that a mistake shows at once
-    launch(options, Resubmitter(on_interrupted, ignore_exit_code))
+    return options
 
 
 def _match(pattern: str, flag: str, text: str, expected: str) -> re.Match[str]:

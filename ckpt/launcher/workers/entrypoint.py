@@ -57,9 +57,9 @@ def run(kind: str, dump_file: int, channel: int, command: Sequence[str]) -> NoRe
     if root := os.environ.pop(ipc.CHECKPOINTS_VARIABLE, None):
         _add_callbacks(Path(root))
     set_process_name(f"worker-{os.environ['LOCAL_RANK']}")
-    sys.argv, pid = list(command), os.getpid()
+    pid = os.getpid()
     try:
-        (_run_module if kind == "module" else _run_script)(command[0])
+        run_command(kind, command)
     except SystemExit as exiting:  # Hydra prints an exception, and then exits
         handled = exiting.__context__
         is_failure = exiting.code not in (None, 0, EXIT_INTERRUPTED)
@@ -78,6 +78,12 @@ def run(kind: str, dump_file: int, channel: int, command: Sequence[str]) -> NoRe
             sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1)
     sys.exit(0)
+
+
+def run_command(kind: str, command: Sequence[str]) -> None:
+    """Run a script or module as `__main__`, with its arguments."""
+    sys.argv = list(command)
+    (_run_module if kind == "module" else _run_script)(command[0])
 
 
 def report_exception(error: BaseException) -> None:

@@ -1,0 +1,1 @@
+"""`resurge test-resume`, which shows whether a script resumes exactly, and if not, why."""
