@@ -70,13 +70,15 @@ def preflight(no_dcgm: bool, as_json: bool, **flags: Any) -> None:
 
     It tests the GPUs, the network and the storage, and names the nodes to exclude. Outside Slurm it
     tests this machine. DIRECTORY is where the run's checkpoints will go. It exits with 2 if
-    something is faulty, or else with 3 if something could not be checked. To test the
-    training script itself, use `resurge test-resume`.
+    something is faulty, or else with 3 if something could not be checked. To test the training
+    script itself, use `resurge test-resume`.
     """
     if not is_first_task():
         return
     interrupt_on_signals()
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm's signal to save a checkpoint
     report = run_preflight(PreflightOptions(with_dcgm=not no_dcgm, **flags), load_config())
+    if not as_json:
+        click.echo("To test the training script itself, run `resurge test-resume SCRIPT`.\n")
     about = {"exclude": report.exclude} if as_json else {}
     report_and_exit(report.findings, as_json, nodes=report.nodes, **about)

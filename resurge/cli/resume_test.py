@@ -65,9 +65,7 @@ def _print_verdict(verdict: Verdict) -> None:
     for cause in verdict.causes:
         click.echo(f"\nLikely cause: {one_line(cause.problem)}.\nFix: {one_line(cause.fix)}.")
     if verdict.not_restored:
-        click.echo(
-            f"Not restored, which is harmless if they are only logged: {_list(verdict.not_restored)}"
-        )
+        click.echo(f"Not restored, which is harmless if only logged: {_list(verdict.not_restored)}")
 
 
 def _list(names: list[str]) -> str:

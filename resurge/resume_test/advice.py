@@ -63,14 +63,17 @@ def lost_variable(name: str, variable: Variable, api: Api) -> Cause:
     return Cause(name, f"{subject} is not restored", _how_to_save(name, variable, api))
 
 
-def fetched_ahead(name: str, api: Api) -> Cause:
-    """Describe an input of the model that the step before has left in a variable."""
-    keep = "in a dict of the Checkpointer's state" if api is Api.CHECKPOINTER else "in checkpoints"
+def fetched_ahead(names: Sequence[str], api: Api) -> Cause:
+    """Describe an input of the model, and what came with it, that the step before has left."""
+    listed = " and ".join(f"`{name}`" for name in names)
+    keep = f"save {listed} in the checkpoint"
+    if api is Api.CHECKPOINTER:
+        keep = f'keep {listed} in a dict, and add "ahead": ahead to the Checkpointer\'s state'
     return Cause(
-        name,
-        f"`{name}` carries the model's input over from the step before, as a prefetched batch or "
-        "a hidden state does, and is not restored",
-        f"fetch each batch at the start of the step that trains on it, or keep `{name}` {keep}",
+        names[0],
+        f"`{names[0]}` carries the model's input over from the step before, as a prefetched batch "
+        "or a hidden state does, and is not restored",
+        f"fetch each batch at the start of the step that trains on it; or {keep}",
     )
 
 
@@ -107,7 +110,10 @@ def unknown(others: Sequence[str], has_other_batch: bool, ranks: int) -> Cause:
         problem += f"; these differ as the step begins: {', '.join(others)}"
     fix = "look for gradients left from earlier steps, and for state inside a library or a hook"
     if has_other_batch:
-        fix = "let the batch depend only on the step, or loop with checkpointer.batches(loader)"
+        fix = (
+            "let the batch depend only on the step, and not on the clock or on the order of a set "
+            "or a directory; or loop with checkpointer.batches(loader)"
+        )
     elif ranks > 2:
         fix += "; with DDP, run one backward pass before the restore, so that it orders its buckets"
     return Cause("unknown", problem, fix)

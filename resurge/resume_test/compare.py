@@ -49,11 +49,10 @@ def check_reproducible(first: Trace, second: Trace) -> Verdict | None:
     return None
 
 
-def judge(first: Trace, second: Trace, resumed: Trace, failure: str = "") -> Verdict:
-    """Compare an interrupted run, which may have ended in `failure`, with two that agree."""
-    baselines = [_Baseline(*pair) for pair in zip(first, second, strict=True)]
-    count = min(map(len, first + second))
-    for index in range(min(count, *map(len, resumed))):
+def find_difference(first: Trace, second: Trace, resumed: Trace) -> Verdict | None:
+    """Return a verdict on the first step in which an interrupted run leaves two that agree."""
+    baselines = list(map(_Baseline, first, second))
+    for index in range(min(map(len, first + second + resumed))):
         for rank, (baseline, steps) in enumerate(zip(baselines, resumed, strict=True)):
             if differs := baseline.differences(index, steps[index]):
                 start = max(n for n in range(index + 1) if steps[n].is_first)
@@ -67,6 +66,14 @@ def judge(first: Trace, second: Trace, resumed: Trace, failure: str = "") -> Ver
                     differs=differs,
                     causes=baseline.causes(start, steps[start], differs, len(first)),
                 )
+    return None
+
+
+def judge(first: Trace, second: Trace, resumed: Trace, failure: str = "") -> Verdict:
+    """Return the verdict on an interrupted run that has ended, perhaps in `failure`."""
+    if verdict := find_difference(first, second, resumed):
+        return verdict
+    count = min(map(len, first + second))
     if (done := min(map(len, resumed))) < count:
         number = first[0][done].number
         reason = f"the interrupted run did not reach step {number}: {failure or 'the script ended'}"
@@ -75,7 +82,7 @@ def judge(first: Trace, second: Trace, resumed: Trace, failure: str = "") -> Ver
     if not stops:
         reason = "the script finished before it could be resumed; give it more steps to train"
         return Verdict(identical=False, reason=reason)
-    lost = (b.lost_values(steps[:count]) for b, steps in zip(baselines, resumed, strict=True))
+    lost = map(_Baseline.lost_values, map(_Baseline, first, second), resumed)
     return Verdict(
         identical=True,
         reason=f"the resume is exact: {count} steps are identical, with an interruption after "
@@ -130,7 +137,8 @@ class _Baseline:
         causes = list(of_kind([*lost], Kind.STATEFUL, Kind.GENERATOR))
         inputs = {*expected.batch}.difference(step.batch)
         if ahead := [name for name, found in left.items() if inputs.intersection(found.tensors)]:
-            causes.append(advice.fetched_ahead(ahead[0], api))
+            others = [name for name in carried if lost[name].kind is Kind.TENSORS]
+            causes.append(advice.fetched_ahead([*dict.fromkeys(ahead[:1] + others)], api))
         loaders = [name for name, found in theirs.items() if found.kind is Kind.LOADER]
         if "batch" in differs and loaders and not causes:
             causes.append(advice.lost_position(loaders, theirs, api))
@@ -156,7 +164,9 @@ class _Baseline:
         ]
 
 
-def _causes_of_noise(steps: Sequence[Step], again: Sequence[Step], differs: list[str]) -> list[Cause]:
+def _causes_of_noise(
+    steps: Sequence[Step], again: Sequence[Step], differs: list[str]
+) -> list[Cause]:
     ours, theirs = steps[0].before or steps[0].after, again[0].before or again[0].after
     differing, moving = _differing(ours, theirs), _moving(steps)
     rngs = [name for name in differing if ours[name].kind in (Kind.GENERATOR, Kind.GLOBAL_RNG)]

@@ -1,6 +1,5 @@
 """Reduces tensors, and containers of plain values, to digests that compare across processes."""
 
-import zlib
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy
 import torch
+import xxhash
 
 from ckpt.training.state.tensors import to_local
 
@@ -34,7 +34,7 @@ class Digester:
 
     def digest(self, value: object, *, is_whole: bool = False) -> Digest:
         """Return a digest of every bit or, unless `is_whole`, of a sample of what is large."""
-        checksum, tensors = 0, list[str]()
+        checksum, tensors = xxhash.xxh3_64(), list[str]()
         for leaf in islice(_leaves(value, _MAX_DEPTH), None if is_whole else _MAX_ITEMS):
             if isinstance(leaf, torch.Tensor | numpy.ndarray):
                 if (key := (id(leaf), is_whole)) not in self._known:
@@ -44,8 +44,8 @@ class Digester:
                     tensors.append(text)
             else:
                 text = repr(leaf) if isinstance(leaf, SCALARS) else type(leaf).__name__
-            checksum = zlib.crc32(f"{text},".encode(errors="replace"), checksum)
-        return Digest(f"{checksum:08x}", tuple(tensors))
+            checksum.update(f"{text},".encode(errors="replace"))
+        return Digest(checksum.hexdigest(), tuple(tensors))
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -88,6 +88,6 @@ def _digest_elements(value: Any, is_whole: bool) -> str:
             flat = local.reshape(-1)[:: 1 if is_whole else local.numel() // _MAX_ELEMENTS + 1]
             copy = torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat)
             data = copy.view(torch.uint8).numpy().data
-        return f"{list(value.shape)}{zlib.crc32(data):08x}"
+        return f"{list(value.shape)}{xxhash.xxh3_64_hexdigest(data)}"
     except (RuntimeError, TypeError, ValueError):  # sparse, lazy or on the meta device
         return type(value).__name__

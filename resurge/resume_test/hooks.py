@@ -1,10 +1,8 @@
 """All the hooks of a resume test: they move the checkpoints, record each step, and interrupt."""
 
-import functools
 import os
 import weakref
-import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +16,7 @@ from ckpt.training.checkpointer import Checkpointer
 from ckpt.training.runtime import RankRuntime
 from ckpt.training.state.objects import PerRank, TrainingState
 from resurge.resume_test.digests import Digester, optimizer_state, parameters_of
+from resurge.resume_test.scratch import call_before, checkpoint_directory
 from resurge.resume_test.trace import Api, Step, Variables, WorkerPlan, append_step
 from resurge.resume_test.variables import live_variables
 from slurm_hooks.core.errors import ResurgeError
@@ -40,26 +39,21 @@ class StepRecorder:
 
     def install(self) -> None:
         """Hook into torch and into Resurge's runtime, for the rest of this process."""
-        _call_before(torch.optim.Optimizer, "__init__", self._on_optimizer)
-        _call_before(torch.autograd, "backward", self._on_backward)
+        call_before(torch.optim.Optimizer, "__init__", self._on_optimizer)
+        call_before(torch.autograd, "backward", self._on_backward)
         register_module_forward_pre_hook(self._on_forward)
         register_optimizer_step_post_hook(self._on_update)
-        _call_before(TrainingState, "__init__", self._on_state)
-        _call_before(RankRuntime, "__init__", self._on_runtime)
-        _call_before(RankRuntime, "on_step", self._on_step)
-        _call_before(Checkpointer, "restore", self._on_restore)
+        call_before(TrainingState, "__init__", self._on_state)
+        call_before(RankRuntime, "__init__", self._on_runtime)
+        call_before(RankRuntime, "on_step", self._on_step)
+        call_before(Checkpointer, "restore", self._on_restore)
         create = CheckpointRuntime.__init__
 
         def create_in_scratch(runtime: Any, options: RuntimeOptions, **others: Any) -> None:
-            options = options._replace(directory=self._in_scratch(options.directory))
-            create(runtime, options, **others | {"mirror": None})
+            directory = checkpoint_directory(options.directory, Path(self._plan.scratch))
+            create(runtime, options._replace(directory=directory), **others | {"mirror": None})
 
         setattr(CheckpointRuntime, "__init__", create_in_scratch)  # noqa: B010
-
-    def _in_scratch(self, directory: str) -> str:
-        if Path(directory).resolve().is_relative_to(self._plan.scratch):
-            return directory
-        return f"{self._plan.scratch}/checkpoints-{zlib.crc32(os.fsencode(directory)):08x}"
 
     def _begin_step(self) -> None:
         self._batch: tuple[str, ...] = ()
@@ -136,14 +130,3 @@ class StepRecorder:
                 f"the script was asked to save and exit {_MAX_STEPS_TO_EXIT} steps ago, and trains "
                 "on; with a Monitor, save and call saved() whenever step() returns True"
             )
-
-
-def _call_before(owner: object, name: str, hook: Callable[..., None]) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def hooked(*arguments: Any, **options: Any) -> Any:
-        hook(*arguments, **options)
-        return original(*arguments, **options)
-
-    setattr(owner, name, hooked)

@@ -1,7 +1,7 @@
 """Finds the script's live objects, by the names that it knows them by, and describes each.
 
 It starts from the variables of the script's own frames and modules, and follows attributes,
-items and closures. It calls none of the script's code.
+items and closures. It calls none of the script's own `state_dict` methods.
 """
 
 import functools
@@ -69,8 +69,7 @@ def _roots() -> dict[str, object]:
     roots: dict[str, object] = {}
     frame: FrameType | None = sys._getframe()
     while frame:
-        names = frame.f_globals
-        if _is_scripts(names.get("__name__")) and names.get("__package__") != __package__:
+        if _is_scripts_frame(frame):
             roots |= {k: v for k, v in sorted(frame.f_locals.items()) if k not in roots}
         frame = frame.f_back
     for name, module in list(sys.modules.items()):
@@ -78,6 +77,12 @@ def _roots() -> dict[str, object]:
             prefix = "" if name == "__main__" else f"{name}."
             roots |= {prefix + k: v for k, v in vars(module).items() if prefix + k not in roots}
     return {name: item for name, item in roots.items() if "__" not in name}
+
+
+def _is_scripts_frame(frame: FrameType | None) -> bool:
+    names = frame.f_globals if frame else {}
+    # The worker's own module has been `__main__` too.
+    return _is_scripts(names.get("__name__")) and names.get("__package__") != __package__
 
 
 @functools.cache
@@ -105,9 +110,8 @@ def _children(item: Any, is_open: bool) -> Iterator[tuple[str, object]]:
         )
     elif isinstance(item, FunctionType) and _is_scripts(item.__module__):
         yield from ((f".{k}", v) for k, v in inspect.getclosurevars(item).nonlocals.items())
-    elif isinstance(item, GeneratorType) and (frame := item.gi_frame):
-        if _is_scripts(frame.f_globals.get("__name__")):
-            yield from ((f".{k}", v) for k, v in frame.f_locals.items())
+    elif isinstance(item, GeneratorType) and _is_scripts_frame(item.gi_frame):
+        yield from ((f".{k}", v) for k, v in inspect.getgeneratorlocals(item).items())
     attributes = getattr(item, "__dict__", {})
     if isinstance(item, torch.nn.Module):
         yield from _module_attributes(item)
