@@ -51,8 +51,8 @@ def wrong_step(found: int, expected: int, api: Api) -> Cause:
     return Cause("step", f"the script went on with step {found}, not with step {expected}", fix)
 
 
-def lost_variable(name: str, variable: Variable, api: Api) -> Cause:
-    """Describe a variable that has another value after a resume."""
+def lost_variable(name: str, variable: Variable, api: Api, others: Sequence[str] = ()) -> Cause:
+    """Describe a variable that has another value after a resume. `others` could be to blame too."""
     subject = _subject(name, variable)
     if variable.is_saved:
         return Cause(
@@ -60,7 +60,8 @@ def lost_variable(name: str, variable: Variable, api: Api) -> Cause:
             f"{subject} is in the Checkpointer's state, but differs all the same",
             "change it only before checkpointer.step(), and do not reset it after restore()",
         )
-    return Cause(name, f"{subject} is not restored", _how_to_save(name, variable, api))
+    also = "".join(f", nor is `{other}`" for other in others)
+    return Cause(name, f"{subject} is not restored{also}", _how_to_save(name, variable, api))
 
 
 def fetched_ahead(names: Sequence[str], api: Api) -> Cause:
@@ -74,6 +75,15 @@ def fetched_ahead(names: Sequence[str], api: Api) -> Cause:
         f"`{names[0]}` carries the model's input over from the step before, as a prefetched batch "
         "or a hidden state does, and is not restored",
         f"fetch each batch at the start of the step that trains on it; or {keep}",
+    )
+
+
+def rebuilt(names: Sequence[str]) -> Cause:
+    """Describe data that is constant in training, but differs from one start to the next."""
+    return Cause(
+        names[0],
+        f"the resumed script has built {' and '.join(f'`{name}`' for name in names)} differently",
+        "build data before the restore, with a fixed seed, and sort any set or directory listing",
     )
 
 
@@ -110,10 +120,7 @@ def unknown(others: Sequence[str], has_other_batch: bool, ranks: int) -> Cause:
         problem += f"; these differ as the step begins: {', '.join(others)}"
     fix = "look for gradients left from earlier steps, and for state inside a library or a hook"
     if has_other_batch:
-        fix = (
-            "let the batch depend only on the step, and not on the clock or on the order of a set "
-            "or a directory; or loop with checkpointer.batches(loader)"
-        )
+        fix = "let the batch depend only on the step, or loop with checkpointer.batches(loader)"
     elif ranks > 2:
         fix += "; with DDP, run one backward pass before the restore, so that it orders its buckets"
     return Cause("unknown", problem, fix)
@@ -140,8 +147,8 @@ def _how_to_save(name: str, variable: Variable, api: Api) -> str:
         return f'add "{key}": {{"{key}": {name}}} to the Checkpointer\'s state'
     if owner := name.rpartition(".")[0]:
         return (
-            f"have state_dict() and load_state_dict() of `{owner}` cover it, and `{owner}` in the "
-            "Checkpointer's state; in a module, make it a buffer"
+            f"in a module, make it a buffer; or else have state_dict() and load_state_dict() of "
+            f"`{owner}` cover it, and put `{owner}` in the Checkpointer's state"
         )
     return (
         f'keep it in a dict, as progress["{key}"], and add "progress": progress to the '

@@ -139,20 +139,37 @@ class _Baseline:
         if ahead := [name for name, found in left.items() if inputs.intersection(found.tensors)]:
             others = [name for name in carried if lost[name].kind is Kind.TENSORS]
             causes.append(advice.fetched_ahead([*dict.fromkeys(ahead[:1] + others)], api))
+        if not causes and (constants := self._other_constants(ours, theirs)):
+            causes.append(advice.rebuilt(constants[:_MAX_CAUSES]))
         loaders = [name for name, found in theirs.items() if found.kind is Kind.LOADER]
         if "batch" in differs and loaders and not causes:
             causes.append(advice.lost_position(loaders, theirs, api))
         rngs = [name for name in lost if lost[name].kind is Kind.GLOBAL_RNG]
         if rngs and (not causes or not advice.restores_rngs(api)):
             causes.append(advice.lost_rngs(rngs, api))
-        causes += of_kind([name for name in lost if name in differs], Kind.TENSORS)
-        if not causes:
-            suspects = [name for name in lost if name in carried or lost[name].kind is Kind.VALUE]
-            causes += of_kind(suspects, Kind.TENSORS, Kind.VALUE)
+        variables = set(differs).difference(["batch", *step.results])
+        causes += of_kind([name for name in lost if name in variables], Kind.TENSORS)
+        causes = causes or list(of_kind(carried, Kind.TENSORS))
+        values = [name for name in lost if lost[name].kind is Kind.VALUE]
+        if values and not causes:
+            # Any of them may be only logged, and a float is the likeliest to be.
+            name, *others = sorted(values, key=lambda name: lost[name].type_name == "float")
+            causes.append(advice.lost_variable(name, lost[name], api, others[:_MAX_CAUSES]))
         if not causes:
             others = [name for name in _differing(ours, theirs) if name not in self._noise]
             causes.append(advice.unknown(others[:_MAX_CAUSES], "batch" in differs, ranks))
         return causes[:_MAX_CAUSES]
+
+    def _other_constants(self, expected: Variables, found: Variables) -> list[str]:
+        """Return the data that training never changes, and that this start has built otherwise."""
+        return [
+            name
+            for name in _differing(expected, found)
+            if name not in self._noise
+            and name not in self._moving
+            and expected[name].kind is found[name].kind
+            and (found[name].kind is Kind.TENSORS or found[name].type_name == "list")
+        ]
 
     def _lost(self, expected: Variables, found: Variables) -> list[str]:
         """Return what differs, but for constants of one start, such as the step it began at."""

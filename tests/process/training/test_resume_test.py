@@ -184,16 +184,10 @@ def test_a_crash_after_the_resume_is_a_verdict(script):
     assert "NameError" in verdict["reason"]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        *map(slow, ("train", "elastic", "with_accelerate", "with_lightning")),
-        pytest.param("with_huggingface", marks=pytest.mark.frameworks),
-        pytest.param("with_deepspeed", marks=pytest.mark.frameworks),
-    ],
-)
-def test_the_examples_pass(monkeypatch, name):
-    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["train", "elastic", "with_accelerate", "with_lightning"])
+def test_the_examples_pass(name):
+    """Those that need more packages, or a model, are in tests/frameworks."""
     script, before = shutil.copy(CHECKOUT / f"examples/{name}.py", "."), all_files()
     verdict = verdict_on("--nproc-per-node=2", script)
     assert verdict["identical"], verdict
