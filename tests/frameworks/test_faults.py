@@ -84,6 +84,16 @@ def weights(folder):
     return [(folder / f"weights-{rank}").read_text() for rank in range(2)]
 
 
+@pytest.mark.frameworks
+@pytest.mark.parametrize("name", ["ZeRO-2", "torchtitan", "with_huggingface.py"])
+def test_test_resume_passes_the_example(tmp_path, name):
+    prepare(tmp_path)
+    framework = FRAMEWORKS.get(name) or Framework(name, "runs/huggingface", "")
+    flags = "--nproc-per-node=2", "--steps=3", f"--checkpoints={framework.directory}"
+    variables = os.environ | {"DS_ACCELERATOR": "cpu"}
+    run("resurge", "test-resume", *flags, "faults.py", *framework.command.split(), env=variables)
+
+
 @pytest.mark.no_hooks
 @pytest.mark.parametrize(
     "name",

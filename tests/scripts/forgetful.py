@@ -53,9 +53,6 @@ def main():
     started, total_loss = time.time(), 0.0
 
     with Checkpointer(directory, state) as checkpointer:
-        checkpointer.restore()
-        if mistake == "seed":
-            torch.manual_seed(0)
         for _ in checkpointer.epochs(100):
             batches = enumerate(loader) if mistake == "sampler" else checkpointer.batches(loader)
             for _, batch in batches:

@@ -17,7 +17,9 @@ from resurge import Checkpointer
 model = torch.nn.Linear(4, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 with Checkpointer({arguments}, state=dict(model=model, optimizer=optimizer)) as checkpointer:
-    for step in range(checkpointer.restore(), {steps}):
+    start = checkpointer.restore()
+    {after}
+    for step in range(start, {steps}):
         optimizer.zero_grad()
         model(torch.randn(4)).sum().backward()
         {within}
@@ -26,8 +28,8 @@ with Checkpointer({arguments}, state=dict(model=model, optimizer=optimizer)) as 
 """
 
 
-def loop(before="torch.manual_seed(0)", arguments="'runs/a'", steps=100, within=""):
-    return LOOP.format(before=before, arguments=arguments, steps=steps, within=within)
+def loop(before="torch.manual_seed(0)", arguments="'runs/a'", after="", steps=100, within=""):
+    return LOOP.format(before=before, arguments=arguments, after=after, steps=steps, within=within)
 
 
 def slow(*values):
@@ -68,7 +70,6 @@ def all_files():
         slow("masks", "masks", "loss", 'add "masks": masks'),
         slow("progress", "progress", "loss", 'add "progress": progress'),
         slow("attribute", "model.mean", "loss", "make it a buffer"),
-        slow("seed", "torch RNG", "torch RNG", "such as seeding"),
         slow("order", "scheduler", "scheduler", "only before checkpointer.step()"),
         slow("directory", "step", "step", "directory's name the same"),
     ],
@@ -95,6 +96,12 @@ def test_it_names_what_a_loop_with_a_monitor_forgets(key, name, advice):
     (cause,) = verdict_on(SAVES_ITSELF, "out", key)["causes"]
     assert cause["name"] == name
     assert advice in cause["fix"]
+
+
+@pytest.mark.slow
+def test_it_finds_a_seed_that_is_set_after_the_restore(script):
+    (cause,) = verdict_on(script(loop(after="torch.manual_seed(1)")))["causes"]
+    assert cause["problem"] == "the script seeds or draws from the torch RNG after the restore"
 
 
 @pytest.mark.slow
