@@ -76,6 +76,7 @@ def _sort_key(item: tuple[object, object]) -> str:
 
 @torch.no_grad()
 def _digest_elements(value: Any, is_whole: bool) -> str:
+    data: bytes | memoryview
     try:
         if isinstance(value, numpy.ndarray):
             if value.dtype.hasobject or isinstance(value, numpy.memmap):

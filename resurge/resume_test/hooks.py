@@ -51,7 +51,8 @@ class StepRecorder:
 
         def create_in_scratch(runtime: Any, options: RuntimeOptions, **others: Any) -> None:
             directory = checkpoint_directory(options.directory, Path(self._plan.scratch))
-            create(runtime, options._replace(directory=directory), **others | {"mirror": None})
+            others.pop("mirror", None)
+            create(runtime, options._replace(directory=directory), **others)
 
         setattr(CheckpointRuntime, "__init__", create_in_scratch)  # noqa: B010
 
