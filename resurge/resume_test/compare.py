@@ -136,7 +136,8 @@ class _Baseline:
 
         causes = list(of_kind([*lost], Kind.STATEFUL, Kind.GENERATOR))
         inputs = {*expected.batch}.difference(step.batch)
-        if ahead := [name for name, found in left.items() if inputs.intersection(found.tensors)]:
+        holders = (name for name, found in left.items() if inputs.intersection(found.tensors))
+        if ahead := [name for name in holders if name in self._moving]:  # and so no dataset
             others = [name for name in carried if lost[name].kind is Kind.TENSORS]
             causes.append(advice.fetched_ahead([*dict.fromkeys(ahead[:1] + others)], api))
         if not causes and (constants := self._other_constants(ours, theirs)):
