@@ -364,7 +364,7 @@ class Leader:
         if (rank, should_replace) not in self._generation.warned:
             self._generation.warned.add((rank, should_replace))
             warning = f"{reason}; asking for a check of the node" if should_replace else reason
-            self._warn(warning, Cause.STRAGGLER, SlowRank(rank, ratio))
+            self._warn(warning, Cause.STRAGGLER, SlowRank(rank, ratio), Detection(node=agent.node))
             if should_replace:
                 self._members.publish(protocol.RequestHealthCheck(agent.id))
         # A rank that is slow on a second node too has more to do, as a pipeline's stage may.

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from requeue.controller.notifications import Notifier, subject_of
 from requeue.controller.work_queue import ControllerCursor
+from requeue.fleet.lemons import LemonScores
 from requeue.ledger.drills import is_drill
 from requeue.ledger.leader_election import LeaderElection
 from requeue.ledger.ledger import Ledger, ledger_path
@@ -66,6 +67,17 @@ class EventSink:
             return self.ledger.drained_nodes()
         return set()
 
+    def load_lemon_scores(self) -> LemonScores:
+        """Return the stored scores, or new ones if those cannot be read."""
+        with self._logging_errors():
+            return LemonScores.load(self.ledger)
+        return LemonScores()
+
+    def save_lemon_scores(self, scores: LemonScores) -> None:
+        """Store the scores, for the next controller and for `resurge nodes`."""
+        with self._logging_errors():
+            scores.store(self.ledger)
+
     def load_cursor(self) -> ControllerCursor | None:
         """Return the newer of the ledger's cursor and the one in Redis."""
         own = None
@@ -111,7 +123,7 @@ class EventSink:
     def _logging_errors(self) -> Iterator[None]:
         try:
             yield
-        except (sqlite3.Error, OverflowError, ResurgeError) as error:
+        except (sqlite3.Error, OverflowError, ValueError, ResurgeError) as error:
             if str(error) != self.last_error:
                 log.error(
                     "the ledger is losing events, though jobs are still resubmitted: %s", error

@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from requeue.controller.alertmanager import serve_webhook
 from requeue.controller.event_sink import EventSink
+from requeue.controller.lemon_tracker import LemonTracker
 from requeue.controller.metrics import ControllerMetrics
 from requeue.controller.policy import ClusterSnapshot, WorkItem
 from requeue.controller.privsep import run_batch
@@ -24,6 +25,7 @@ from requeue.controller.work_queue import (
     ProgressPoller,
     WorkQueue,
 )
+from requeue.fleet.lemons import MAX_AVOIDED, LemonScores
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Attempt, Event, Kind, LedgerEntry, one_line
 from slurm_hooks.core.http import metrics_route, serve
@@ -36,6 +38,7 @@ _ACCOUNTING_RETRY_SECONDS = 60
 _MAX_BUSY_SHARE = 0.2  # of the time, for which the controller may keep slurmctld answering
 _MAX_PAUSE_SECONDS = 30
 _IDS_PER_QUERY = 1000
+_SCORING_SECONDS = 60
 _INTERNAL_ERROR = ReconcileResult(error="the controller has a bug; see its log")
 
 
@@ -77,6 +80,7 @@ class Controller:
         self._batches: set[Batch] = set()  # those that are running
         self._results = queue.SimpleQueue[tuple[Batch, list[ReconcileResult]]]()
         self._poller = ProgressPoller(config.controller.follow_interval, time.time())
+        self._lemons, self._next_scoring = LemonTracker(LemonScores(), 0, 0), 0.0
         self._drained: set[str] = set()
         self._ran_on: dict[int, str] = {}  # the nodes on which each job was last seen running
         self._completing: list[Job] = []
@@ -144,13 +148,15 @@ class Controller:
         self._metrics.count_nodes(nodes, now)
         cluster = ClusterSnapshot(nodes, self._config.controller.late_fault_window)
         self._update_queue(jobs, cluster, now)
+        self._score_nodes(jobs, cluster, now)
         since = min([self._seen_until, *(job.end_time for job in self._completing)])
         urgent = [item for item in self._queue.open if item.is_urgent]
         cursor = ControllerCursor(now, since, urgent, job_ids=sorted(self._inherited))
         self._sink.save_cursor(cursor, share=True)
+        avoided = self._lemons.scores.lemons[:MAX_AVOIDED] if self._config.mode == "enforce" else []
         for batch in self._queue.next_batches(self._batches, time.time()):
             self._batches.add(batch)
-            threading.Thread(target=self._run_batch, args=(batch,), daemon=True).start()
+            threading.Thread(target=self._run_batch, args=(batch, avoided), daemon=True).start()
 
     def _enter(self, state: ControllerState, other_leader: str = "") -> None:
         assert state in _TRANSITIONS[self._state]
@@ -171,6 +177,8 @@ class Controller:
         self._queue.add(cursor.open, now)
         self._inherited = {job for job in cursor.job_ids if 0 < job < 2**32}
         self._seen_until, self._drained = cursor.seen_until, self._sink.drained_nodes()
+        window = self._config.controller.late_fault_window
+        self._lemons = LemonTracker(self._sink.load_lemon_scores(), window, now)
         self._enter(ControllerState.LEADING)
         if self._sink.election:
             log.info("this controller leads")
@@ -198,6 +206,17 @@ class Controller:
         for lost in self._queue.update(items, known, now):
             reason = f"gave up on job {lost.job.handle} after a day; it may need `resurge resume`"
             self._report_trouble(lost, reason)
+
+    def _score_nodes(self, jobs: list[Job], cluster: ClusterSnapshot, now: float) -> None:
+        self._lemons.see_jobs(jobs, now)
+        if now >= self._next_scoring:
+            window = self._config.controller.late_fault_window
+            self._next_scoring = now + min(_SCORING_SECONDS, window)
+            self._sink.record([LedgerEntry(e, None) for e in self._lemons.update(cluster, now)])
+            self._sink.save_lemon_scores(self._lemons.scores)
+            self._metrics.lemon_scores = {
+                name: self._lemons.scores.nodes[name].score for name in self._lemons.scores.lemons
+            }
 
     def _catch_up(self, now: float) -> list[Job]:
         """Ask accounting for jobs that Slurm may have forgotten before we saw them end."""
@@ -235,10 +254,10 @@ class Controller:
             self._sink.record([LedgerEntry(event, None)])
         return [job for job in jobs if job.id in ids]
 
-    def _run_batch(self, batch: Batch) -> None:
+    def _run_batch(self, batch: Batch, lemons: list[str]) -> None:
         results = [_INTERNAL_ERROR] * len(batch.items)
         try:
-            results = run_batch(self._config, batch.items)
+            results = run_batch(self._config, batch.items, lemons)
         finally:
             self._results.put((batch, results))
 
@@ -248,6 +267,7 @@ class Controller:
             self._batches.remove(batch)
             self._sink.record([LedgerEntry(e, batch.owner) for r in results for e in r.events])
             for item, result in zip(batch.items, results, strict=True):
+                self._lemons.see_events(result.events)
                 if item.is_poll:
                     self._poller.record(item, result.events)
                     self._queue.remove(item)

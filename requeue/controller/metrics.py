@@ -21,6 +21,7 @@ class ControllerMetrics(Collector):
     def __init__(self, sink: EventSink) -> None:
         self._sink = sink
         self.slurm_is_failing = False
+        self.lemon_scores: dict[str, float] = {}
         self._last_pass = self._pass_seconds = 0.0
         self._open_items = 0
         self._nodes = Counter[str]()
@@ -60,13 +61,17 @@ class ControllerMetrics(Collector):
         for state in _NODE_STATES if is_leader else ():  # a standby does not poll Slurm
             nodes.add_metric([state], self._nodes[state])
 
+        lemons = GaugeMetricFamily("resurge_lemon_score", "Of each lemon", labels=["node"])
+        for name, score in self.lemon_scores.items() if is_leader else ():
+            lemons.add_metric([name], score)
+
         # With the zeros, since increase() overlooks the event that brings a series into being.
         events = CounterMetricFamily("resurge_events", "New events", labels=["kind", "cause"])
         for kind in Kind:
             for cause in (None, *Cause):
                 labels = [kind.value, cause.value if cause else ""]
                 events.add_metric(labels, sink.counts[kind, cause])
-        yield from (trouble, nodes, events)
+        yield from (trouble, nodes, lemons, events)
 
 
 def _state_of(node: Node, now: float) -> str:

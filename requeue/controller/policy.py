@@ -2,7 +2,7 @@
 
 import signal
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import msgspec
 
 from ckpt.runs import retry
 from ckpt.runs.record import RESULTS, History, predecessor_of
-from requeue.resubmit.resume import node_to_avoid
+from requeue.resubmit.resume import nodes_to_avoid
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import ControllerConfig, RetryConfig
 from slurm_hooks.core.events import EXIT_INTERRUPTED, Attempt, Event, Kind, one_line
@@ -124,12 +124,20 @@ class ClusterSnapshot:
 
     def work_item(self, job: Job) -> WorkItem:
         """Return the item for a job that has ended or been requeued."""
-        faults = [self._faults[name] for name in job.hosts if name in self._faults]
         ended = job.end_time if job.ended else job.submit_time  # which a requeue sets
-        attempt = job.requeued_from or job.attempt
-        related = (fault for fault in faults if fault.may_explain(attempt, ended, self._window))
-        first = min(related, key=lambda fault: fault.time, default=None)
-        return WorkItem(job, first, self._in_service[job.partition])
+        fault = self.fault_behind(job.hosts, job.requeued_from or job.attempt, ended)
+        return WorkItem(job, fault, self._in_service[job.partition])
+
+    def fault_behind(self, hosts: list[str], attempt: Attempt, time: float) -> NodeFault | None:
+        """Return the earliest fault of those nodes that may explain a failure at that time."""
+        faults = [self._faults[name] for name in hosts if name in self._faults]
+        related = (fault for fault in faults if fault.may_explain(attempt, time, self._window))
+        return min(related, key=lambda fault: fault.time, default=None)
+
+    @property
+    def faulty_nodes(self) -> set[str]:
+        """The nodes that Resurge has drained for a fault."""
+        return self._faults.keys() - self._down
 
 
 def _fault_of(node: Node) -> NodeFault | None:
@@ -165,7 +173,7 @@ class JobDecision(NamedTuple):
     action: JobAction
     cause: Cause
     reason: str
-    avoid: str = ""  # a node that is in service, but that the job suspects
+    avoid: str = ""  # a host list: the node that the job suspects, and lemons
     ran: float = 0  # the seconds for which the attempt's last workers ran
     delay: float = 0  # before the next attempt
 
@@ -176,7 +184,7 @@ def opts_in(job: Job, config: ControllerConfig) -> bool:
 
 
 def decide(
-    item: WorkItem, history: History, config: ControllerConfig, limits: RetryConfig, now: float
+    item: WorkItem, history: History, config: ControllerConfig, limits: RetryConfig, now: float, lemons: Sequence[str] = (),
 ) -> JobDecision:
     """Decide whether to resubmit a job, by its end, its nodes, the config and the retry policy."""
     is_held = item.job.held_after_failure
@@ -218,7 +226,7 @@ def decide(
 
     suspect = (result.payload(ExitInfo).suspect or "") if result else ""
     is_out_already = fault and fault.node == suspect  # and may be healthy when it returns
-    avoid = "" if is_out_already else node_to_avoid(job, suspect, item.nodes_in_service)
+    avoid = nodes_to_avoid(job, "" if is_out_already else suspect, item.nodes_in_service, lemons)
     if avoid:
         reason += f"; it avoids {avoid}"
     action = JobAction.RESUBMIT_FROM_ZERO if history.saved_step is None else JobAction.RESUBMIT

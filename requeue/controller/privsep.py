@@ -33,10 +33,10 @@ _MAX_NUMBER = 2**63  # what SQLite can hold
 _CLOCK_SKEW_SECONDS = 3600
 
 
-def run_batch(config: Config, items: list[WorkItem]) -> list[ReconcileResult]:
+def run_batch(config: Config, items: list[WorkItem], lemons: list[str]) -> list[ReconcileResult]:
     """Reconcile one owner's items in a child process, and return one validated result for each."""
     slurm = Slurm(config.slurm)
-    request = ReconcileRequest(config.slurm, config.controller, items, config.retry)
+    request = ReconcileRequest(config.slurm, config.controller, items, config.retry, lemons)
     try:
         results = _run_child(slurm, request)
     except ResurgeError as error:

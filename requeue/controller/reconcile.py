@@ -8,6 +8,7 @@ import resource
 import signal
 import sys
 import time
+from collections.abc import Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -42,6 +43,7 @@ class ReconcileRequest(msgspec.Struct):
     config: ControllerConfig
     items: list[WorkItem]
     limits: RetryConfig = RetryConfig()
+    lemons: list[str] = []  # for the next attempts to avoid
 
 
 class ReconcileResult(msgspec.Struct):
@@ -52,7 +54,7 @@ class ReconcileResult(msgspec.Struct):
 
 
 def reconcile(
-    slurm: Slurm, config: ControllerConfig, limits: RetryConfig, item: WorkItem
+    slurm: Slurm, config: ControllerConfig, limits: RetryConfig, item: WorkItem, lemons: Sequence[str] = (),
 ) -> list[Event]:
     """Do what one job needs, and return its latest events. It can safely be repeated."""
     if item.job.from_accounting:
@@ -79,10 +81,10 @@ def reconcile(
         job = replace(job, held_after_failure=fresh.held_after_failure)
         item = replace(item, job=job)
     history = record.history() if record else History([])
-    decision = policy.decide(item, history, config, limits, time.time())
-    if decision.avoid and slurm.job(job.id):  # only now are its excluded nodes worth a call
-        job = replace(job, excluded=slurm.excluded_nodes(job))
-        decision = policy.decide(replace(item, job=job), history, config, limits, time.time())
+    decision = policy.decide(item, history, config, limits, time.time(), lemons)
+    if decision.avoid and slurm.job(job.id):  # only now is its placement worth a call
+        placed = replace(item, job=slurm.with_placement(job))
+        decision = policy.decide(placed, history, config, limits, time.time(), lemons)
     if record is None:
         if decision.action is JobAction.NOTHING or decision.cause is Cause.CANCELLED:
             return []
@@ -189,7 +191,7 @@ def main() -> None:
         # SIGALRM keeps its default action, since nothing milder ends a wait for a dead mount.
         signal.alarm(int(_IO_TIMEOUT_SECONDS + 3 * request.slurm.timeout))
         try:
-            events = reconcile(slurm, request.config, request.limits, item)
+            events = reconcile(slurm, request.config, request.limits, item, request.lemons)
             results.append(ReconcileResult(events[-MAX_EVENTS:]))
         except (ResurgeError, OSError) as error:
             results.append(ReconcileResult(error=one_line(str(error))))

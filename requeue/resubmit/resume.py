@@ -9,12 +9,11 @@ import os
 import random
 import signal
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
-
-import msgspec
 
 from ckpt.runs.record import RESUBMISSIONS, History, RunRecord, predecessor_of
 from ckpt.runs.retry import Failure, Retry
@@ -25,7 +24,7 @@ from requeue.resubmit.submission import Submission
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Kind
-from slurm_hooks.core.hostlist import expand
+from slurm_hooks.core.hostlist import expand, format_host_list
 from slurm_hooks.core.log import log
 from slurm_hooks.core.payloads import ExitInfo, Resubmission
 from slurm_hooks.core.units import format_duration
@@ -50,7 +49,7 @@ class ResumeRequest(NamedTuple):
     attempt: Attempt
     cause: Cause
     reason: str = ""
-    avoid: str = ""  # a node that the next attempt is to do without
+    avoid: str = ""  # the host list that the next attempt is to do without
     lost_batch_host: bool = False  # the job is RUNNING, but the node that ran its script is down
     by_hand: bool = False
     ran: float = 0  # the seconds for which the attempt's last workers ran
@@ -149,11 +148,18 @@ def shorten_requeue_wait(
     start_now(slurm, job, min(max(event.time + delay - time.time(), 0), delay) if event else 0)
 
 
-def node_to_avoid(job: Job, suspect: str, nodes_in_service: int) -> str:
-    """Return `suspect` for this job alone to exclude, if it ran there and enough nodes are left."""
-    excluded = expand(job.excluded)
-    fits = nodes_in_service - len(excluded) > job.node_count
-    return suspect if suspect in job.hosts and suspect not in excluded and fits else ""
+def nodes_to_avoid(
+    job: Job, suspect: str, nodes_in_service: int, lemons: Sequence[str] = ()
+) -> str:
+    """Return the host list for this job alone to exclude, as far as enough nodes are left."""
+    hosts, excluded, required = set(job.hosts), expand(job.excluded), expand(job.required)
+    # Under a --constraint, a node that it has held may be one that it cannot do without.
+    spare = [name for name in lemons if not (job.constraint and name in hosts)]
+    wanted = dict.fromkeys([suspect, *spare] if suspect in hosts else spare)
+    added = [name for name in wanted if name not in excluded + required]
+    room = max(nodes_in_service - len(excluded) - job.node_count, 0)
+    # A new job does not inherit what was added to this one's exclusions.
+    return format_host_list([*added[:room], *set(lemons).intersection(excluded)])
 
 
 def resume_latest(slurm: Slurm, record: RunRecord) -> str:
@@ -210,8 +216,8 @@ def _own_request(slurm: Slurm, record: RunRecord, attempt: Attempt, cause: Cause
         if suspect and (job := slurm.job(attempt.job)):
             in_service = {n.name: n for n in slurm.visible_nodes().values() if not n.out_of_service}
             count = sum(job.partition in node.partitions for node in in_service.values())
-            job = msgspec.structs.replace(job, excluded=slurm.excluded_nodes(job))
-            avoid = node_to_avoid(job, suspect, count) if suspect in in_service else ""
+            if suspect in in_service:
+                avoid = nodes_to_avoid(slurm.with_placement(job), suspect, count)
     reason = f"it avoids {avoid}" if avoid else ""
     return ResumeRequest(attempt, cause, reason, avoid, ran=chosen.failure.ran, delay=chosen.delay)
 
@@ -331,8 +337,8 @@ def _prepare_start(
     # Its owner may not change a job that is EXPEDITING.
     if job and (job.pending or is_own) and job.state != "EXPEDITING":
         if request.avoid:
-            excluded = f"{slurm.excluded_nodes(job)},{request.avoid}"
-            slurm.update_job(job, ExcNodeList=excluded.lstrip(","))
+            excluded = expand(slurm.with_placement(job).excluded) + expand(request.avoid)
+            slurm.update_job(job, ExcNodeList=format_host_list(excluded))
         if successor and not is_held and job.reason != "JobHeldAdmin":
             slurm.release(job)
 

@@ -85,9 +85,11 @@ class Slurm:
         """Return the node's jobs that have not ended."""
         return [job for job in self.jobs(node=node) if not job.ended]
 
-    def excluded_nodes(self, job: Job) -> str:
-        """Return the job's --exclude list. squeue's --Format has no such field before 24.05."""
-        return self._job_field(job, "%x")
+    def with_placement(self, job: Job) -> Job:
+        """Add --exclude, --nodelist and --constraint, since --Format lacks the first before 24.05."""
+        excluded, required, constraint, *_ = *self._job_field(job, "%x %n %f").split(" ", 2), "", ""
+        constraint = constraint.removeprefix("(null)")
+        return replace(job, excluded=excluded, required=required, constraint=constraint)
 
     def past_jobs(self, *, name: str = "", since: float = 0, owner: int | None = None) -> list[Job]:
         """Return ended jobs from sacct, or none on a cluster without accounting."""

@@ -106,7 +106,10 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     batch_host: str = ""
     nodes: str = ""
     node_count: int = 1
-    excluded: str = ""  # empty until someone fills it from `Slurm.excluded_nodes`
+    # These three are empty but from `Slurm.with_placement`.
+    excluded: str = ""
+    required: str = ""
+    constraint: str = ""
     dependency: str = ""
     name: str = ""
     comment: str = ""

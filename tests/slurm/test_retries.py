@@ -114,7 +114,7 @@ if os.environ["SLURMD_NODENAME"] == "n1":
     (resubmitted,) = cluster.events("resubmitted", "restarted")
     assert resubmitted["reason"].endswith(" n1")
     successor = cluster.slurm.job(resubmitted["figures"]["successor"])
-    assert cluster.slurm.excluded_nodes(successor) == "n1"
+    assert cluster.slurm.with_placement(successor).excluded == "n1"
     assert cluster.drained() == []
 
 

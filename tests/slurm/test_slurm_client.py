@@ -60,7 +60,7 @@ def test_a_job_from_held_to_failed(slurm):
     assert (job.held_by_user, job.uid, job.work_dir, job.node_count) == (True, os.getuid(), "/", 2)
     assert (job.requeueable, waiting.requeueable) == (True, False)
     assert waiting.dependency == f"afterok:{first}(unfulfilled)"
-    assert (slurm.excluded_nodes(job), slurm.excluded_nodes(waiting)) == ("n[1-2]", "")
+    assert [slurm.with_placement(each).excluded for each in (job, waiting)] == ["n[1-2]", ""]
 
     slurm.release(job)
     job = await_job(slurm, first, "FAILED")
