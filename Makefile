@@ -127,6 +127,7 @@ benchmark: setup
 	$(VENV)/bin/python benchmarks/compile_cache.py
 	$(VENV)/bin/python benchmarks/controller.py
 	$(if $(TRACE),$(VENV)/bin/python benchmarks/replay.py $(TRACE))
+	$(if $(TRACE),$(VENV)/bin/python benchmarks/lemons.py $(TRACE))
 	$(VENV)/bin/python benchmarks/report.py
 	$(VENV)/bin/python benchmarks/health.py
 	$(VENV)/bin/python benchmarks/checkpoints.py

@@ -26,7 +26,7 @@ from requeue.controller.policy import ClusterSnapshot, decide
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Attempt, Event, Kind
-from slurm_hooks.node.drain import breaker_refusal
+from slurm_hooks.node.breaker import breaker_refusal
 from slurm_hooks.slurm.model import DRAIN_PREFIX, Job, Node
 
 DAY = 86400

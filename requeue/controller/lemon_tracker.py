@@ -36,7 +36,7 @@ class _Tracked:
 
 
 class LemonTracker:
-    """Scores everything `late_fault_window` after it happens, when a drain may have explained it."""
+    """Scores each event after `late_fault_window`, by when a drain may have explained it."""
 
     def __init__(self, scores: LemonScores, late_fault_window: float, now: float) -> None:
         self.scores, self._window = scores, late_fault_window

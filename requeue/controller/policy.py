@@ -184,7 +184,12 @@ def opts_in(job: Job, config: ControllerConfig) -> bool:
 
 
 def decide(
-    item: WorkItem, history: History, config: ControllerConfig, limits: RetryConfig, now: float, lemons: Sequence[str] = (),
+    item: WorkItem,
+    history: History,
+    config: ControllerConfig,
+    limits: RetryConfig,
+    now: float,
+    lemons: Sequence[str] = (),
 ) -> JobDecision:
     """Decide whether to resubmit a job, by its end, its nodes, the config and the retry policy."""
     is_held = item.job.held_after_failure

@@ -54,7 +54,11 @@ class ReconcileResult(msgspec.Struct):
 
 
 def reconcile(
-    slurm: Slurm, config: ControllerConfig, limits: RetryConfig, item: WorkItem, lemons: Sequence[str] = (),
+    slurm: Slurm,
+    config: ControllerConfig,
+    limits: RetryConfig,
+    item: WorkItem,
+    lemons: Sequence[str] = (),
 ) -> list[Event]:
     """Do what one job needs, and return its latest events. It can safely be repeated."""
     if item.job.from_accounting:

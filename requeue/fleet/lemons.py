@@ -92,6 +92,7 @@ class _Record(msgspec.Struct, array_like=True):
 
     hours: float = 0
     failures: float = 0
+    hours_since_failure: float = 0
     last_seen: float = 0
 
 
@@ -124,6 +125,7 @@ class LemonScores(msgspec.Struct):
         record = self._record(workload, now)
         kept = math.exp(-hours / _WORKLOAD_MEMORY_HOURS)
         record.hours, record.failures = record.hours * kept + hours, record.failures * kept
+        record.hours_since_failure += hours
         for name in self.nodes.keys() & hosts:
             node = self.nodes[name]
             if (score := node.score - _LEMON_RATE * hours) <= 0:
@@ -135,11 +137,14 @@ class LemonScores(msgspec.Struct):
     def add_symptom(self, workload: Workload, hosts: Sequence[str], symptom: Symptom) -> list[str]:
         """Count a symptom against the job's nodes, and return those that it makes lemons."""
         record, size = self._record(workload, symptom.time), len(hosts)
-        own_rate = (record.failures + _PRIOR_FAILURES) / (record.hours + _PRIOR_HOURS)
-        record.failures += 1
+        own_rate = max(
+            (record.failures + _PRIOR_FAILURES) / (record.hours + _PRIOR_HOURS),
+            _PRIOR_FAILURES / (record.hours_since_failure + _PRIOR_HOURS),  # a bug repeats soon
+        )
+        record.failures, record.hours_since_failure = record.failures + 1, 0
         # How much likelier this symptom is for each node's lemon than for a cause in no one node
         fits = dict.fromkeys(hosts, 1.0)
-        if symptom.culprit in fits:
+        if symptom.culprit in hosts[1:]:  # rank 0 does more than the others, and has more bugs
             fits = dict.fromkeys(hosts, 1 - _CULPRIT_ACCURACY)
             fits[symptom.culprit] += _CULPRIT_ACCURACY * size
         # A node that is under suspicion already explains it, and so spares the others.

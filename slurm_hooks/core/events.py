@@ -57,6 +57,7 @@ class Kind(str, Enum):
     REMEDIED = "remedied"
     RETURNED = "returned"
     HELD = "held"  # a job under which GPUs keep failing, or one that depends on a run
+    TESTED = "tested"  # a node, while it was idle or in a burn-in
     OBSERVED = "observed"  # what would have been done
     TROUBLE = "trouble"  # a warning or an error
 

@@ -109,6 +109,13 @@ class SpikeInfo(Payload, frozen=True):
     skipped: int | None = None  # how many batches, from that of `spike_step` on
 
 
+class NodeTestInfo(Payload, frozen=True):
+    """In TESTED: the outcome of a node's test."""
+
+    verdict: str = ""  # a value of `Verdict`
+    test: str = ""  # "idle" or "burn-in"
+
+
 class LostLauncher(Payload, frozen=True):
     """In TROUBLE: a launcher that the leader has given up on."""
 

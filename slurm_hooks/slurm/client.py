@@ -86,7 +86,7 @@ class Slurm:
         return [job for job in self.jobs(node=node) if not job.ended]
 
     def with_placement(self, job: Job) -> Job:
-        """Add --exclude, --nodelist and --constraint, since --Format lacks the first before 24.05."""
+        """Add --exclude, --nodelist and --constraint. --Format lacks the first before 24.05."""
         excluded, required, constraint, *_ = *self._job_field(job, "%x %n %f").split(" ", 2), "", ""
         constraint = constraint.removeprefix("(null)")
         return replace(job, excluded=excluded, required=required, constraint=constraint)
