@@ -16,6 +16,8 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from ckpt.runs.record import RESUBMISSIONS, History, RunRecord, predecessor_of
 from ckpt.runs.retry import Failure, Retry
 from requeue.resubmit import dependants
