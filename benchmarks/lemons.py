@@ -74,6 +74,7 @@ class PlainCount:
 class Outcome:
     named: set[str] = field(default_factory=set)
     days_to_detection: dict[str, float] = field(default_factory=dict)  # of the lemons among them
+    tests: int = 0
     large_jobs: int = 0
     large_failures: int = 0  # by a node's fault
 
@@ -192,6 +193,7 @@ class Cluster:
     def test_idle_nodes(self) -> None:
         for name in sorted(n for n in self.to_test if n not in self.job_on and not self.out[n]):
             self.to_test.remove(name)
+            self.outcome.tests += 1
             seconds = TEST_HOURS * HOUR
             if self.is_lemon(name) and self.rng.random() < TEST_FINDS:
                 seconds = REPAIR_DAYS * DAY
@@ -215,14 +217,15 @@ def main() -> None:
     }
     print(f"SIMULATION: {SERVERS} servers for {span / DAY:.0f} days, with {LEMONS} planted lemons,")
     print(f"summed over {len(options.seeds)} draws. A large job has at least {LARGE} nodes.\n")
-    print(f"{'':24} named  precision  recall  median days  node failures a large job")
+    print(f"{'':24} tests  named  precision  recall  median days  node failures a large job")
     for name, make in methods.items():
         outcomes = [Cluster(make(), seed).play(trace, span) for seed in options.seeds]
         named = sum(len(each.named) for each in outcomes)
         days = [days for each in outcomes for days in each.days_to_detection.values()]
         failures = sum(each.large_failures for each in outcomes)
         print(
-            f"{name:24} {named:5}  {len(days) / max(named, 1):9.0%}  "
+            f"{name:24} {sum(each.tests for each in outcomes):5}  "
+            f"{named:5}  {len(days) / max(named, 1):9.0%}  "
             f"{len(days) / LEMONS / len(outcomes):6.0%}  {statistics.median(days or [0]):11.1f}  "
             f"{failures / sum(each.large_jobs for each in outcomes):.2f}",
             flush=True,
