@@ -14,7 +14,7 @@ from ckpt.storage.directory import CorruptCheckpoint, Manifest
 from ckpt.storage.io import BlockReader, in_threads
 from slurm_hooks.core.errors import ResurgeError
 
-# Is given the bytes to verify, and returns what is told of each block's size.
+# Takes the total bytes to verify, and returns a function to call with each verified block's size.
 Progress = Callable[[int], Callable[[int], object]]
 
 

@@ -289,6 +289,8 @@ class SaveRetryState:
         """Raise for one outstanding failure, and forget it."""
         if self._errors:
             name, error = self._errors.popitem()
+            if isinstance(error, ResurgeError):  # such as for NaN, which is not the disk's fault
+                raise error
             raise self._cannot_save(name or f"step {step}", error)
 
     def _cannot_save(self, what: str, error: Exception) -> ResurgeError:

@@ -273,6 +273,8 @@ class Checkpointer:
         self._deferred = SaveKind.NOTHING
         runtime.on_restored(step, RankState.INSPECTING)
         self._rollback.on_restored(name)
+        if self._replay and self._rollback.is_repeated():  # a batch is fetched before step()
+            self._replay.resume(step, is_from_memory=False)
         return step
 
     def _restore_if_new(self) -> None:

@@ -238,9 +238,7 @@ def _is_finite(loss: torch.Tensor | float | None) -> bool:
 
 def _blocker(wait: Any) -> Callable[[], object]:
     """Return the function that blocks until a background save is complete."""
-    wait = getattr(
-        wait, "upload_completion", wait
-    )  # of what `dcp.async_save` returns with a stager
+    wait = getattr(wait, "upload_completion", wait)  # as from `dcp.async_save` with a stager
     candidates = (getattr(wait, "result", None), getattr(wait, "wait", None), wait)
     if block := next(filter(callable, candidates), None):
         return block

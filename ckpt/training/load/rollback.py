@@ -51,6 +51,13 @@ class ScriptRollback:
         """Note that this checkpoint has been loaded, or for None the newest state."""
         self._restored_step, self._name = self._runtime.step, None if self._has_trained else name
 
+    def is_repeated(self) -> bool:
+        """Return whether an earlier start has gone back to the checkpoint that is now loaded."""
+        if not (name := self._name):
+            return False
+        ranks = self._runtime.collectives
+        return ranks.run_on_rank0(f"restore({name!r})", lambda: bool(self._rollbacks_since(name)))
+
     def on_training(self) -> None:
         """Abandon the later steps, if training begins from a checkpoint that was named."""
         if name := self._name:

@@ -137,8 +137,8 @@ class Saver(SaveBackend):
         self._committer = _Committer(runtime, self._pool, self._replicas)
         self.job: Future[SaveResult | None] | None = None  # the save or the plan in flight
         self.is_job_durable = False
-        # A spike's review takes the run back, so until then a save with NaN is only dropped.
-        self.tolerates_non_finite = False
+        # After this step a spike's review takes the run back, so a save with NaN is only dropped.
+        self.tolerates_non_finite_after = math.inf
         self._non_finite_since: int | None = None
         self._serial = 0
         self._copier = ThreadPoolExecutor(1, "resurge-copier")
@@ -244,7 +244,7 @@ class Saver(SaveBackend):
             result = job.result()
         except NonFiniteError as error:
             since = self._non_finite_since = self._non_finite_since or error.step
-            if self.tolerates_non_finite and error.step < since + _NON_FINITE_STEPS:
+            if self.tolerates_non_finite_after < error.step < since + _NON_FINITE_STEPS:
                 manifest = Manifest(step=error.step, world_size=self._runtime.collectives.size)
                 self._runtime.record_result(SaveResult(manifest, self.is_job_durable, error=error))
                 return

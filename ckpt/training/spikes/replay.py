@@ -111,10 +111,12 @@ class SpikeReplay(SpikeWatch):
             return journal.plan if is_needed and (journal := self._read_journal()) else None
 
         if later := self._collectives.run_on_rank0("restore()", read):
-            past = [skip for skip in self.plan.skips if skip.step <= step]
+            # A state from within a trial has begun that trial's skip, which may have proved right.
+            settled = {*self.plan.skips, *later.skips}
+            past = [s for s in self.plan.skips_in_force if s.step <= step and s in settled]
             future = [skip for skip in later.skips if skip.step > step]
             self._adopt(later._replace(skips=(*past, *future)))
-        self._saver.tolerates_non_finite = True
+        self._saver.tolerates_non_finite_after = self._quiet_until
 
     def is_review_due(self, step: int) -> bool:
         incident = self.plan.incident
@@ -145,8 +147,8 @@ class SpikeReplay(SpikeWatch):
             case Verdict.GO_BACK if spike and decision.plan.incident:
                 self._go_back(decision.plan.incident.step, decision.reason, spike)
             case Verdict.WARN:
-                self._saver.tolerates_non_finite = False
                 self._follow_up(step, spike, decision.reason)
+                self._saver.tolerates_non_finite_after = self._quiet_until
             case Verdict.BLAME_DATA if incident and incident.skip:
                 info = SpikeInfo(incident.skip.step, skipped=incident.skip.batches)
                 self._reporter.warn(decision.reason, Cause.LOSS_SPIKE, info)
@@ -175,7 +177,7 @@ class SpikeReplay(SpikeWatch):
     def _decide(
         self, step: int, spike: Spike | None, reports: list[_Report]
     ) -> tuple[Decision, int | None]:
-        """Rank 0: decide, make that last, and return the rank at fault too if there is one."""
+        """Rank 0: decide, and write the journal. Return the rank at fault too, if there is one."""
         traces, can_move_up, can_idle = map(list, zip(*reports, strict=True))
         checkpoints, odd = self._runtime.directory, None
         decision = Decision(Verdict.WARN, self.plan._replace(incident=None))
@@ -192,7 +194,7 @@ class SpikeReplay(SpikeWatch):
             if decision.verdict is not Verdict.GO_ON:
                 incident = decision.plan.incident
                 journal = _Journal(plan=decision.plan, traces=traces if incident else [])
-                atomic_write(self._journal, msgspec.json.encode(journal), mode=None)
+                atomic_write(self._journal, msgspec.json.encode(journal), mode=None, fsync=True)
                 if incident:
                     checkpoints.abandon_after(last_safe_step(incident.step))
         except OSError as error:

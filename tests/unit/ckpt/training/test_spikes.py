@@ -16,7 +16,7 @@ from training import names
 from ckpt.training.spikes import policy
 from ckpt.training.spikes.detector import SpikeDetector
 from ckpt.training.spikes.policy import Abilities, SkipPlan, Spike, Verdict, decide, find_odd_rank
-from resurge import Checkpointer, ResurgeError
+from resurge import Checkpointer, GlobalBatches, ResurgeError
 
 ABLE = Abilities(oldest_step=0, can_move_up=True)
 
@@ -121,6 +121,69 @@ def test_without_a_launcher_the_script_exits_to_go_back(folder):
             attempt()
     assert attempt() == [*range(40), *range(41, 50)]
     assert "step_40.abandoned" in names(folder)
+
+
+def batches_of(steps):
+    order = GlobalBatches(60, batch_size=1, micro_batch_size=1)
+    return (order.at(step)[0].indices[0] for step in steps)
+
+
+def meet_bad_gradient(folder, batch, name=None, crash_at=None, **options):
+    """Train for 45 steps, in which that batch spoils the later losses. Return the batches."""
+    trained = {"batches": []}
+    with Checkpointer(folder, {"t": trained}, every=30, on_spike="skip", **options) as checkpointer:
+        for step in range(checkpointer.restore(name), 45):
+            if step == crash_at:
+                raise KeyboardInterrupt
+            trained["batches"] += batches_of([step])
+            checkpointer.step(99.0 if batch in trained["batches"][:-1] else 1.0)
+    return trained["batches"]
+
+
+def test_a_checkpoint_from_within_a_trial_keeps_that_trials_skip_once_it_has_proved_right(folder):
+    expected = list(batches_of(range(46)))
+    attempt = partial(meet_bad_gradient, folder, expected.pop(38), keep_every=39)
+    for _ in ("the replay", "the trial without batch 40", "the trial without batch 39"):
+        with pytest.raises(SystemExit, match="75"):
+            attempt()
+    with pytest.raises(KeyboardInterrupt):
+        attempt(crash_at=42)
+    assert attempt() == expected
+
+
+def test_the_first_batch_after_a_scripts_rollback_can_be_left_out(folder, monkeypatch):
+    expected = list(batches_of(range(46)))
+    meet_bad_gradient(folder, None)
+    monkeypatch.setattr("sys.argv", ["train.py"])
+    attempt = partial(meet_bad_gradient, folder, expected.pop(30), "step_30")
+    for _ in ("the replay", "the trial without batch 32", "the trial without batch 31"):
+        with pytest.raises(SystemExit, match="75"):
+            attempt()
+        monkeypatch.setattr("ckpt.training.load.rollback._used_names", set())  # a new process
+    assert attempt() == expected
+
+
+def spoil_weight(folder, losses, *, at):
+    """Make the weight NaN in step `at`, whose loss does not show that yet."""
+    model = nn.Linear(1, 1)
+    with Checkpointer(folder, {"model": model}, every=10, on_spike="skip") as checkpointer:
+        for step in range(checkpointer.restore() + 1, len(losses) + 1):
+            if step == at:
+                model.weight.data.fill_(math.nan)
+            checkpointer.step(losses[step - 1] if step <= at else math.nan)
+
+
+def test_a_spike_that_was_trained_through_does_not_make_a_later_nan_fatal(folder):
+    losses = [1.0] * 25 + [99.0] + [1.0] * 130
+    for _ in ("the spike, which the script cannot leave out", "the NaN"):
+        with pytest.raises(SystemExit, match="75"):
+            spoil_weight(folder, losses, at=150)
+    assert max(names(folder)) == "step_140"
+
+
+def test_nan_in_the_last_step_is_not_blamed_on_the_disk(folder):
+    with pytest.raises(ResurgeError, match=r"^model.weight is not finite at step 15"):
+        spoil_weight(folder, [1.0] * 15, at=15)
 
 
 def test_bad_use_is_refused(folder):
