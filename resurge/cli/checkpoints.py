@@ -119,10 +119,8 @@ def rollback(path: Path, step: str, as_json: bool) -> None:
 
     STEP is a number, or a checkpoint's name. Later steps are kept, as step_<n>.abandoned.
     """
-    from ckpt.runs.job_context import (
-        CurrentRun,
-        config_or_defaults,
-    )  # which `ls` has no need to load
+    # Imported here, since `ls` has no need to load them.
+    from ckpt.runs.job_context import CurrentRun, config_or_defaults
     from ckpt.runs.rollback import roll_back
 
     label = f"step_{step.lstrip('0') or 0}" if step.isdecimal() else step

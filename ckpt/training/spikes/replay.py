@@ -106,11 +106,12 @@ class SpikeReplay(SpikeWatch):
     def resume(self, step: int, *, is_from_memory: bool) -> None:
         """Collective: add to the restored plan what the run has learned after `step`."""
 
-        def read() -> SkipPlan | None:
-            is_needed = own_status_block().has_gone_back or not is_from_memory
+        def read(have_gone_back: list[bool]) -> SkipPlan | None:  # a spare's ranks never have
+            is_needed = any(have_gone_back) or not is_from_memory
             return journal.plan if is_needed and (journal := self._read_journal()) else None
 
-        if later := self._collectives.run_on_rank0("restore()", read):
+        has_gone_back = own_status_block().has_gone_back
+        if later := self._collectives.gather_broadcast("restore()", lambda: has_gone_back, read):
             # A state from within a trial has begun that trial's skip, which may have proved right.
             settled = {*self.plan.skips, *later.skips}
             past = [s for s in self.plan.skips_in_force if s.step <= step and s in settled]
