@@ -155,14 +155,14 @@ class CheckpointWatcher:
     def _quarantine(self, recovery: Recovery, found: Sequence[ExternalCheckpoint]) -> None:
         for torn in recovery.to_quarantine:
             moved = layouts.quarantine(self.root, torn.path)
-            self._tell(f"{torn.path} is incomplete ({torn.problem}); moved it to {moved}")
+            self._recorder.warn(f"{torn.path} is incomplete ({torn.problem}); moved it to {moved}")
         for parent in {checkpoint.path.parent for checkpoint in found}:
             here = _resume_points([c for c in found if c.path.parent == parent])
             newest = next(iter(here), None)
             is_inside = parent.is_relative_to(self.root)  # the root may itself be a checkpoint
             if is_inside and (file := layouts.update_latest(self.root, parent, newest)):
                 action = f"pointed it at {newest.path.name}" if newest else "quarantined it"
-                self._tell(f"{file} did not name the newest complete checkpoint; {action}")
+                self._recorder.warn(f"{file} did not name the newest complete checkpoint; {action}")
 
     def _find_new(self, found: Sequence[ExternalCheckpoint]) -> ExternalCheckpoint | None:
         if self._known is None:
@@ -199,8 +199,6 @@ class CheckpointWatcher:
     def _warn(self, problem: object) -> None:
         if not self._has_warned:
             self._has_warned = True
-            self._tell(f"cannot check {self.root}, so a torn checkpoint may be loaded: {problem}")
-
-    def _tell(self, warning: str) -> None:
-        log.warning("%s", one_line(warning))
-        self._recorder.emit(Kind.TROUBLE, warning)
+            self._recorder.warn(
+                f"cannot check {self.root}, so a torn checkpoint may be loaded: {problem}"
+            )

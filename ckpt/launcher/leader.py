@@ -13,17 +13,13 @@ from contextlib import closing
 from enum import Enum, auto
 
 from ckpt.diagnosis import hangs
-from ckpt.ipc import CHECKPOINTS_VARIABLE, WorkerActivity
+from ckpt.ipc import CHECKPOINTS_VARIABLE
 from ckpt.launcher import attribution, protocol
 from ckpt.launcher.attribution import RunResult, Scope, interrupted
 from ckpt.launcher.checkpoint_watcher import CheckpointWatcher
 from ckpt.launcher.coordination.event_server import EventServer
-from ckpt.launcher.coordination.membership import (
-    LauncherRespawner,
-    Membership,
-    assign_ranks,
-    complete_nodes,
-)
+from ckpt.launcher.coordination.membership import LauncherRespawner, Membership, complete_nodes
+from ckpt.launcher.coordination.placement import Placement
 from ckpt.launcher.coordination.rendezvous import RendezvousInfo
 from ckpt.launcher.detectors import HangDetector, StragglerDetector, starting_over_warning
 from ckpt.launcher.megatron import MegatronFlags
@@ -39,14 +35,8 @@ from ckpt.runs import retry
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.core.log import log
-from slurm_hooks.core.payloads import (
-    Detection,
-    Payload,
-    Resources,
-    RetryInfo,
-    SlowRank,
-)
-from slurm_hooks.core.units import format_duration, plural
+from slurm_hooks.core.payloads import RetryInfo
+from slurm_hooks.core.units import format_duration
 
 # How long to wait for a peer's own error, when a rank has only reported the loss of that peer.
 _ROOT_CAUSE_SECONDS = 2
@@ -57,7 +47,6 @@ _GPU_RELEASE_SECONDS = 50
 # Workers that ran for so long had got past the start of CUDA.
 _CUDA_STARTUP_SECONDS = 300
 _RECENT_FAILURES = 5
-_NODE_CAUSES = Cause.GPU_FAULT, Cause.NODE_FAILURE, Cause.STRAGGLER, Cause.SILENT_CORRUPTION
 
 
 class LeaderState(Enum):
@@ -88,8 +77,6 @@ class Generation:
     def __init__(self, members: Membership, assignments: Sequence[RankAssignment]) -> None:
         self.assignments, self._members = assignments, members
         self.hang: RunResult | None = None
-        self.warned: set[tuple[int, bool]] = set()  # the stragglers that have been reported
-        self.suspects: set[int] = set()  # likewise, the ranks that a replay has blamed
         self.has_checked_resume = False
         self.started_at = members.clock()
         self.failed_at = math.inf
@@ -112,11 +99,6 @@ class Generation:
     def workers(self) -> list[WorkerState]:
         """The live agents' workers, in the order of their ranks."""
         return [worker for agent in self.agents for worker in agent.workers]
-
-    def agent_of(self, rank: int) -> AgentStatus:
-        """Return the agent that runs a rank."""
-        assignment = next(a for a in reversed(self.assignments) if a.first_rank <= rank)
-        return self._members.known[assignment.agent_id]
 
     def mark_ending(self, when: float | None = None) -> None:
         """Keep the earliest time at which this generation was seen to be ending."""
@@ -143,6 +125,7 @@ class Leader:
         self.state = LeaderState.ELECTED
         self._options, self._topology, self._rendezvous = options, topology, rendezvous
         self._members, self._reporter, self._recorder = members, reporter, reporter.recorder
+        self._placement = Placement(members, topology.size, self._recorder)
         self._hangs = HangDetector(options)
         self._respawner = LauncherRespawner(
             topology, rendezvous.endpoint, rendezvous.key, reporter.run
@@ -162,9 +145,6 @@ class Leader:
         self._delay = 0.0  # before the next restart
         self._must_resume = self._has_had_oom_kill = False
         self._snapshots = JobSnapshots(members, self._recorder, {}, restarts=0)
-        self._suspect_nodes: set[str] = set()  # to be replaced by spares, if there are any
-        self._unusable_nodes: set[str] = set()  # to be dropped, even if the job must shrink
-        self._moved_ranks: set[int] = set()
 
     def run(self) -> None:
         """Lead until all launchers have exited, or raise `LeadershipLost`."""
@@ -218,7 +198,7 @@ class Leader:
             if nodes > joined:
                 joined, last_join = nodes, now
             if nodes >= topology.nodes or now > last_join + timeouts.last_call_timeout:
-                if assignments := self._assign_ranks([]):
+                if assignments := self._placement.assign():
                     return self._start_first_generation(assignments)
                 if drain := next((a.drained for a in members.alive.values() if a.drained), None):
                     return self._end_with(interrupted(drain.cause, drain.reason))
@@ -237,8 +217,8 @@ class Leader:
         if refusal := self._reporter.refusal_reason():
             return self._end_with(RunResult(Kind.STOPPED, None, refusal, 1))
         refusal = self._prepare_checkpoints(assignments)
-        where, script = self._describe(assignments), self._options.command[0]
-        self._reporter.report_start(where, self._resources(assignments), script)
+        where, script = self._placement.describe(assignments), self._options.command[0]
+        self._reporter.report_start(where, self._placement.resources(assignments), script)
         if refusal:
             return self._end_with(RunResult(Kind.FAILED, Cause.STORAGE, refusal, 1))
         self._start_workers(assignments, None)
@@ -281,14 +261,16 @@ class Leader:
                 return True
             if result:
                 advice = "give --hang-timeout to have a hang restart the workers"
-                self._warn(f"{result.reason}; {advice}", Cause.HANG)
+                self._recorder.warn(f"{result.reason}; {advice}", Cause.HANG)
         self._report_step_time(is_last=False)
         self._respawner.poll(self._members, now)
         pending = self._shutdown.pending
         if not pending or pending.is_optional:
             can_save = self._script_signal or any(w.activity.has_checkpointer for w in workers)
             time_limit = self._time_limit_request() if can_save else None
-            self._shutdown.pending = time_limit or pending or self._reassignment_request(workers)
+            self._shutdown.pending = (
+                time_limit or pending or self._placement.find_request(workers, self._stragglers)
+            )
         if not (request := self._stop_request()):
             return False
         generation.mark_ending()
@@ -316,11 +298,7 @@ class Leader:
             self._generation.has_checked_resume = True
             found = self._watcher.resume_step if self._watcher else 0
             if warning := starting_over_warning(self._recorder.history(), found):
-                self._warn(warning)
-
-    def _warn(self, warning: str, cause: Cause | None = None, *payloads: Payload) -> None:
-        log.warning("%s", one_line(warning))
-        self._recorder.emit(Kind.TROUBLE, warning, cause, payloads)
+                self._recorder.warn(warning)
 
     def _stop_request(self) -> RunResult | None:
         """Return the highest-priority reason to stop the workers, such as a signal or a drain."""
@@ -337,54 +315,6 @@ class Leader:
     def _time_limit_request(self) -> RunResult | None:
         return self._reporter.monitor.time_limit_request(self._hangs.longest_step)
 
-    def _reassignment_request(self, workers: Sequence[WorkerState]) -> RunResult | None:
-        """Return a request to restart on more nodes, or without a suspect or slow one."""
-        if any(worker.activity > WorkerActivity.PHASE for worker in workers):
-            return None  # they are finishing
-        current = self._generation.assignments
-        can_grow = current[-1].node_rank + 1 < self._topology.size.max_nodes
-        if can_grow and len(larger := self._assign_ranks(current)) > len(current):
-            reason = f"growing to {larger[-1].node_rank + 1} nodes"
-            return interrupted(Cause.RESIZED, reason, Scope.NODES)
-        return self._suspect_request(workers) or self._straggler_request(workers)
-
-    def _suspect_request(self, workers: Sequence[WorkerState]) -> RunResult | None:
-        """Have the node of a rank that a replay has blamed checked, and move off it if we can."""
-        known = self._generation.suspects
-        if not (worker := next((w for w in workers if w.is_suspect and w.rank not in known), None)):
-            return None
-        known.add(worker.rank)
-        agent, cause = self._generation.agent_of(worker.rank), Cause.SILENT_CORRUPTION
-        reason = f"rank {worker.rank} on {agent.node} computed something else in a replay"
-        self._warn(f"{reason}; asking for a check of the node", cause, Detection(node=agent.node))
-        self._members.publish(protocol.RequestHealthCheck(agent.id))
-        return interrupted(cause, reason, Scope.NODES, agent) if self._has_spare(agent) else None
-
-    def _straggler_request(self, workers: Sequence[WorkerState]) -> RunResult | None:
-        if not (straggler := self._stragglers.poll(workers)):
-            return None
-        rank, ratio, should_replace = straggler
-        agent = self._generation.agent_of(rank)
-        reason = f"rank {rank} on {agent.node} takes {ratio:.1f} times the median for its own work"
-        if (rank, should_replace) not in self._generation.warned:
-            self._generation.warned.add((rank, should_replace))
-            warning = f"{reason}; asking for a check of the node" if should_replace else reason
-            self._warn(warning, Cause.STRAGGLER, SlowRank(rank, ratio), Detection(node=agent.node))
-            if should_replace:
-                self._members.publish(protocol.RequestHealthCheck(agent.id))
-        # A rank that is slow on a second node too has more to do, as a pipeline's stage may.
-        # A script that is only observed could not save before the move.
-        if not should_replace or rank in self._moved_ranks or not workers[0].activity:
-            return None
-        if not self._has_spare(agent):
-            return None
-        self._moved_ranks.add(rank)
-        return interrupted(Cause.STRAGGLER, reason, Scope.NODES, agent)
-
-    def _has_spare(self, agent: AgentStatus) -> bool:
-        others = self._assign_ranks(self._generation.assignments, agent.node_id)
-        return all(assignment.node_id != agent.node_id for assignment in others)
-
     def _diagnose_hang(self, symptom: str) -> RunResult | None:
         """Log the ranks' stacks and name the rank at fault. Return None if one is in a debugger."""
         generation = self._generation
@@ -395,7 +325,7 @@ class Leader:
         log_stacks(groups)
         calls = {rank: calls for reply in replies for rank, calls in reply.collectives.items()}
         culprit, size = hangs.find_culprit(calls), len(generation.workers)
-        return attribution.attribute_hang(symptom, groups, culprit, size, generation.agent_of)
+        return attribution.attribute_hang(symptom, groups, culprit, size, self._placement.agent_of)
 
     def _report_step_time(self, *, is_last: bool) -> None:
         workers = self._generation.workers
@@ -466,14 +396,11 @@ class Leader:
     def _decide_retry(self, result: RunResult, *, is_brief: bool = False) -> retry.RetryDecision:
         """Mark the culprit's node as suspect, and ask the retry policy what follows."""
         culprit, limit = result.culprit, self._options.max_restarts
-        if culprit and result.cause in _NODE_CAUSES:
-            self._suspect_nodes.add(culprit.node_id)
-            if result.is_node_unusable:
-                self._unusable_nodes.add(culprit.node_id)
+        self._placement.avoid_culprit(result)
         history = self._reporter.retry_history(is_brief=is_brief)
         if (snapshot := self._snapshots.newest) and snapshot.id.step > history.step:
             history = history._replace(step=snapshot.id.step, sees_checkpoints=True)
-        nodes = {a.node_id for a in self._assign_ranks(self._generation.assignments)}
+        nodes = {a.node_id for a in self._placement.assign()}
         is_counted = limit is not None and result.scope is Scope.WORKERS
         options = retry.RetryOptions(
             can_restart=bool(nodes) and result.scope is not Scope.JOB,
@@ -521,7 +448,7 @@ class Leader:
         """Wait out the backoff and the old workers' leftovers, or return what interrupted that."""
         members, began, has_logged = self._members, self._members.clock(), False
         while True:
-            assignments = self._assign_ranks(self._generation.assignments)
+            assignments = self._placement.assign()
             if self._is_job_asked_to_exit() or not assignments:
                 return self._generation_result()._replace(ran=0)
             waited = members.clock() - began
@@ -543,7 +470,7 @@ class Leader:
     def _restart(self) -> LeaderState:
         """Start the next generation, from the last one's snapshot if there is one."""
         result, previous = self._result, self._generation.assignments
-        assignments = self._assign_ranks(previous)
+        assignments = self._placement.assign()
         if refusal := self._prepare_checkpoints(assignments):
             reason = f"{refusal}; the workers had ended since {result.reason}"
             failure = RunResult(Kind.FAILED, Cause.STORAGE, reason, 1, payloads=result.payloads)
@@ -555,7 +482,8 @@ class Leader:
             self._failures += 1
         if retry.class_of(result.cause or Cause.UNKNOWN) is not retry.FailureClass.PLANNED:
             self._lengths.append(result.ran)
-        where = "in place" if assignments == previous else f"with {self._describe(assignments)}"
+        has_moved = assignments != previous
+        where = f"with {self._placement.describe(assignments)}" if has_moved else "in place"
         log_result(f"restart {self._restarts}, {one_line(where)}", result)
         self._start_workers(assignments, snapshot)
         step = snapshot.snapshot_id.step if snapshot else self._recorder.history().saved_step
@@ -563,7 +491,7 @@ class Leader:
         if result.culprit:
             self._members.publish(protocol.RequestHealthCheck(result.culprit.id))
         reason = f"restarted {where}: {result.reason}"
-        payloads = [restart.payload, self._resources(assignments), *result.payloads]
+        payloads = [restart.payload, self._placement.resources(assignments), *result.payloads]
         self._recorder.emit(Kind.RESTARTED, reason, result.cause, payloads)
         history = self._reporter.retry_history(is_brief=bool(snapshot))
         self._release_workers()
@@ -597,19 +525,10 @@ class Leader:
         self._respawner.close()
         members.store.clear()
 
-    def _assign_ranks(
-        self, previous: Sequence[RankAssignment], *also_suspect: str
-    ) -> list[RankAssignment]:
-        """Assign ranks without the unusable nodes if possible, or else with them."""
-        suspects, size = self._suspect_nodes.union(also_suspect), self._topology.size
-        agents = self._members.alive.values()
-        usable = (agent for agent in agents if agent.node_id not in self._unusable_nodes)
-        best = assign_ranks(usable, previous, size, suspects)
-        return best or assign_ranks(agents, previous, size, suspects)
-
     def _prepare_checkpoints(self, assignments: Sequence[RankAssignment]) -> str:
         """Quarantine torn checkpoints. Return why the workers must not start, if they must not."""
-        return self._watcher.prepare(self._world_size(assignments)) if self._watcher else ""
+        ranks = self._placement.world_size(assignments)
+        return self._watcher.prepare(ranks) if self._watcher else ""
 
     def _start_workers(
         self, assignments: list[RankAssignment], snapshot: SnapshotSource | None
@@ -624,7 +543,7 @@ class Leader:
         command = protocol.StartWorkers(
             restarts=self._restarts,
             assignments=assignments,
-            world_size=self._world_size(assignments),
+            world_size=self._placement.world_size(assignments),
             master_endpoint=known[assignments[0].agent_id].master_endpoint,
             fallback_reporter=next(others, None),
             variables=self._variables | events,
@@ -649,6 +568,7 @@ class Leader:
     def _begin_generation(self, assignments: Sequence[RankAssignment]) -> None:
         members, options = self._members, self._options
         self._generation = Generation(members, assignments)
+        self._placement.begin_generation(assignments)
         monitor, timeout = self._reporter.monitor, options.shutdown_timeout
         self._shutdown = GracefulShutdown(members, monitor, timeout, self._script_signal)
         self._stragglers = StragglerDetector(options.peak_tflops)
@@ -661,16 +581,3 @@ class Leader:
     def _remove_address_file(self) -> None:
         if self._rendezvous.address_file:
             self._rendezvous.address_file.unlink(missing_ok=True)
-
-    def _world_size(self, assignments: Sequence[RankAssignment]) -> int:
-        return assignments[-1].first_rank + self._members.known[assignments[-1].agent_id].capacity
-
-    def _resources(self, assignments: Sequence[RankAssignment]) -> Resources:
-        gpus = {agent.node_id: agent.gpus for agent in self._members.alive.values()}
-        in_use = sum(gpus.get(node_id, 0) for node_id in {a.node_id for a in assignments})
-        spare = sum(gpus.values()) - in_use
-        return Resources(self._world_size(assignments), gpus=in_use, spare_gpus=spare)
-
-    def _describe(self, assignments: Sequence[RankAssignment]) -> str:
-        nodes = {a.node_id: self._members.known[a.agent_id].node for a in assignments}
-        return f"{plural(self._world_size(assignments), 'rank')} on {', '.join(nodes.values())}"

@@ -24,8 +24,8 @@ _RETRY_SECONDS = 2
 class Recorder:
     """Writes events in order, in a thread that runs while there is work. Any thread may call it.
 
-    It keeps unwritten events in memory, so the history is complete during an outage, and outside
-    Slurm, where there is no record.
+    It keeps unwritten events in memory, so the history is complete during an outage. Outside Slurm
+    all stay there, and the leader's `ProgressWriter` copies them to a record for the reports.
     """
 
     def __init__(self, run: CurrentRun) -> None:
@@ -44,6 +44,13 @@ class Recorder:
         """Add an event without waiting for the disk."""
         text, fields = one_line(reason), to_attributes(*payloads)
         self.add(Event(kind=kind, cause=cause, reason=text, attributes=fields))
+
+    def warn(
+        self, warning: str, cause: Cause | None = None, payloads: Iterable[Payload] = ()
+    ) -> None:
+        """Log a warning, and add it as an event."""
+        log.warning("%s", one_line(warning))
+        self.emit(Kind.TROUBLE, warning, cause, payloads)
 
     def add(self, event: Event) -> None:
         """Add an event as one of this attempt's, without waiting for the disk."""

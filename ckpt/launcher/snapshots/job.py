@@ -95,8 +95,7 @@ class JobSnapshots:
         if not (newest := self.newest):
             if has_lost_nodes and any(self._by_agent.values()):
                 warning = "no snapshot is whole without the lost nodes; all ranks resume from disk"
-                log.warning("%s", warning)
-                self._recorder.emit(Kind.TROUBLE, warning)
+                self._recorder.warn(warning)
             return None
         is_leaving = any(self._members.known[holder].signalled for holder in newest.holders)
         if is_leaving or must_go_through_disk(cause or Cause.UNKNOWN):

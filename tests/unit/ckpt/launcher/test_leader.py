@@ -307,6 +307,18 @@ def test_a_straggler_is_replaced_once():
     assert [event.cause for event in job.events(Kind.RESTARTED)] == [Cause.STRAGGLER]
 
 
+@pytest.mark.parametrize(("spares", "nodes"), [(0, [[1, 2]]), (1, [[1, 2], [1, 3]])])
+def test_a_node_that_a_replay_blames_is_checked_and_left_for_a_spare(spares, nodes):
+    job = Job(spares=spares)
+    agent = job.agents[2]
+    job.at(10, lambda: setattr(agent, "worker", replace(agent.worker, is_suspect=True)))
+    job.at(30, job.finish)
+    assert job.lead() == 0
+    assert job.nodes_by_generation() == nodes
+    assert [event.cause for event in job.events(Kind.TROUBLE)] == [Cause.SILENT_CORRUPTION]
+    assert {command.agent_id for command in job.commands(protocol.RequestHealthCheck)} == {2}
+
+
 def test_a_hang_names_its_rank_and_the_next_one_without_progress_gets_longer():
     job = Job()
     job.at(4.5, job.hang, 2)  # before the first save
