@@ -30,7 +30,11 @@ def open_local_run(work_dir: Path, command: Sequence[str]) -> tuple[RunRecord, A
     numbers = count(max((int(name.partition("-")[2]) for name in taken), default=0) + 1)
     while not _claim(directory := root / f"local-{next(numbers)}"):
         pass
-    write_private(link, directory.name.encode())
+    try:
+        write_private(link, directory.name.encode())
+    except OSError:
+        directory.rmdir()  # or on a full disk each new try would leave another
+        raise
     return RunRecord(directory), Attempt(NO_JOB)
 
 

@@ -1,6 +1,7 @@
 """Reads and writes a run's record: its owner's private files under the job's working directory.
 
 .resurge/job-<job id>              which run a job belongs to
+.resurge/command-<digest>          outside Slurm, the latest run of a command
 .resurge/<run>/events.<host>.jsonl what happened
 .resurge/<run>/submission.json     what `resurge sbatch` was given
 .resurge/<run>/progress.json       the current step, and the loss history
@@ -258,7 +259,10 @@ def make_root(work_dir: Path) -> Path:
     with suppress(FileExistsError):
         root.mkdir()
         root.chmod(stat.S_IMODE(work_dir.stat().st_mode))  # colleagues share directories
-        (root / ".gitignore").write_text("*\n")  # environments hold tokens
+    # Environments hold tokens. The disk may have been full when the directory was made.
+    if not (ignore := root / ".gitignore").exists():
+        with suppress(PermissionError):
+            atomic_write(ignore, b"*\n", mode=None)
     return root
 
 
