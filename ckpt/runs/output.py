@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -93,7 +94,8 @@ def remember_job_output(record: RunRecord, slurm: Slurm, job: Job) -> None:
 def remember_own_output(record: RunRecord) -> None:
     """Add the files that this process's stdout and stderr are redirected to, if any."""
     stored = OutputFiles.load(record)
-    paths = (Path(f"/proc/self/fd/{number}").resolve() for number in (1, 2))
+    numbers = sys.stdout.fileno(), sys.stderr.fileno()  # the launcher's stderr is no longer 2
+    paths = (Path(f"/proc/self/fd/{number}").resolve() for number in numbers)
     own = [os.fsencode(escape(path)) for path in paths if path.is_file()]
     earlier = stored.patterns if stored else []
     OutputFiles(patterns=list(dict.fromkeys(earlier + own))).store(record)

@@ -6,8 +6,8 @@ import signal
 import subprocess
 from pathlib import Path
 
+import forked
 import pytest
-from forked import start_server
 from launching import RESURGE, RESURGE_RUN, await_log, log, started, worker_pid
 from support import SCRIPTS, assert_one_line_error, run
 
@@ -76,7 +76,7 @@ def test_a_run_is_shown_through_a_restart_and_a_second_start():
 def test_a_finished_command_starts_a_new_run_and_a_pipe_leaves_no_log(script, monkeypatch):
     monkeypatch.setenv("RESURGE_RUN_ID", "sweep-3")
     for _ in range(2):
-        run(start_server() / "resurge", "run", script(""))  # whose output goes to pipes
+        run(forked.start_server() / "resurge", "run", script(""))  # whose output goes to pipes
     assert [(found["run"], found["name"], found["state"]) for found in runs()] == [
         ("local-1", "sweep-3", "finished"),
         ("local-2", "sweep-3", "finished"),
@@ -89,6 +89,15 @@ def test_a_finished_command_starts_a_new_run_and_a_pipe_leaves_no_log(script, mo
         ("cancel local-1", "outside Slurm"),
     ]:
         assert_one_line_error(run(RESURGE, *words.split(), check=False), problem)
+
+
+def test_the_logs_include_a_standard_error_that_goes_to_a_file_of_its_own(script):
+    command = *RESURGE_RUN, script("print('to out'); os.write(2, b'to err\\n')")
+    with Path("out").open("w") as out, Path("err").open("w") as err:
+        assert forked.Process(command, stdout=out, stderr=err).wait(120) == 0
+    shown = run(RESURGE, "logs", "local-1").stdout
+    assert "to out" in shown
+    assert "to err" in shown
 
 
 def test_a_run_trains_on_where_no_record_can_be_written(script):
