@@ -42,7 +42,7 @@ class LinkTree:
     """Builds stand-ins for real paths under `root`, as directories that hold links to the files."""
 
     def __init__(self, root: Path, hidden: Collection[Path]) -> None:
-        self._root, self._hidden = root, hidden
+        self._root, self._hidden = root, {Path(os.path.normpath(path)) for path in hidden}
 
     def add_working_directory(self, real: Path) -> Path:
         """Return the stand-in for a directory, however many entries it has."""
