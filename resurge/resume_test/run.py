@@ -3,13 +3,10 @@
 Each start is a real launcher, forked from this process so that torch is imported only once.
 """
 
-import atexit
 import dataclasses
-import gc
 import importlib.util
 import os
 import shutil
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -104,8 +101,6 @@ class _Runs:
         compile_cache.secure_node_cache()
         if options.warm_start:
             warm_start.preload(dataclasses.replace(options, preload=()))
-            if "triton" in sys.modules:  # or its bindings would list each frozen object as a leak
-                atexit.register(gc.unfreeze)
         adopt_orphans()
 
     def reset(self) -> None:

@@ -65,6 +65,8 @@ def preload(options: LaunchOptions) -> bool:
     del os.environ[_NVML_CHECK]
     os.environ.update({_NVML_CHECK: given} if given else {})
     gc.freeze()  # or a collection in each worker would copy every page
+    if "triton" in sys.modules:  # or its bindings would list each frozen object as a leak
+        atexit.register(gc.unfreeze)
     gc.enable()
     return can_fork
 
@@ -161,8 +163,6 @@ def reinit_after_fork(start_cold: Callable[[], NoReturn]) -> None:
 
     numpy.random.seed()  # Python's own generator does this by itself
     torch.default_generator.seed()
-    if "triton" in sys.modules:  # or its bindings would list each frozen object as a leak
-        atexit.register(gc.unfreeze)
     for name in _RANK_ZERO_MODULES.keys() & sys.modules.keys():
         sys.modules[name].rank_zero_only.rank = int(os.environ[_RANK_ZERO_MODULES[name]])
     for number, name in ((1, "stdout"), (2, "stderr")):  # as with python -u
