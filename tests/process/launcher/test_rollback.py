@@ -9,6 +9,7 @@ import psutil
 from launching import RESURGE, await_log, await_steps, finish, log, started, worker_pid
 from support import SCRIPTS, assert_one_line_error, run
 
+from ckpt.storage import directory
 from resurge.site.run_watcher import wait_until
 
 STEERED = RESURGE, "run", SCRIPTS / "steered.py"
@@ -50,3 +51,6 @@ def test_a_rollback_is_refused_while_a_launcher_could_go_on_from_its_memory():
         await_log(" from memory")
         finish(launcher)
     assert not list(Path("checkpoints").glob("*.abandoned"))
+    oldest = directory.steps(Path("checkpoints"))[-1].step
+    run(RESURGE, "ckpt", "rollback", "checkpoints", oldest)
+    assert f"took the run back to step {oldest}" in run(RESURGE, "why", "local-1").stdout
