@@ -84,7 +84,7 @@ gpus:
 
 # InfiniBand and RoCE. Each port must keep the state and the rate that it has had before.
 infiniband:
-  # Fewer active ports than this is a fault too.
+  # Fewer active InfiniBand, RoCE, EFA and Slingshot ports than this is a fault too.
   ports: 0
   # How long a port may be down or slow.
   patience: 30s

@@ -1,5 +1,9 @@
-"""Checks InfiniBand and RoCE ports by a baseline: nodes have unused ones and mixed rates."""
+"""Checks InfiniBand, RoCE, EFA and Slingshot ports.
 
+They are judged by a baseline, since nodes have unused ports and mixed rates.
+"""
+
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,15 +17,25 @@ from slurm_hooks.health.sysfs import read_number, read_text
 
 _ACTIVE = 4
 _DOWN, _RATE, _ETHERNET = "down", "rate", "ethernet"
-_COUNTERS = {
-    "link drops": ("link_downed",),
-    "link errors": (
-        "symbol_error",
-        "port_rcv_errors",
-        "link_error_recovery",
-        "local_link_integrity_errors",
-        "excessive_buffer_overrun_errors",
+_DROPS, _ERRORS, _TIMEOUTS = "link drops", "link errors", "command timeouts"
+# For each signal, the patterns of the files that add up to it
+_Counters = dict[str, tuple[str, ...]]
+_INFINIBAND_COUNTERS: _Counters = {
+    _DROPS: ("counters/link_downed",),
+    _ERRORS: (
+        "counters/symbol_error",
+        "counters/port_rcv_errors",
+        "counters/link_error_recovery",
+        "counters/local_link_integrity_errors",
+        "counters/excessive_buffer_overrun_errors",
     ),
+}
+# After one timeout the driver takes no more commands. EFA's other counters, of drops,
+# retransmissions and failed requests, also grow with congestion, a dead peer or a job's bug.
+_EFA_COUNTERS: _Counters = {_TIMEOUTS: ("hw_counters/no_completion_cmds",)}
+_SLINGSHOT_COUNTERS: _Counters = {
+    _DROPS: ("net/*/carrier_down_count",),
+    _ERRORS: ("telemetry/hni_pcs_uncorrected_cw",),
 }
 
 
@@ -30,12 +44,19 @@ class Ports(msgspec.Struct, tag=True):
 
     active: dict[str, dict[str, int]] = {}  # one that is down still shows a rate
     polling: list[str] = []
-    ethernet: set[str] = set()  # those of all ports that are not InfiniBand
+    ethernet: set[str] = set()  # RoCE's, active or not
+    efa: set[str] = set()
 
 
 def read_ports(sysfs: Path, *, with_counters: bool) -> Ports:
     """Read the ports from sysfs."""
     ports = Ports()
+
+    def add_active(name: str, rate: int, directory: Path, counters: _Counters) -> None:
+        ports.active[name] = {_RATE: rate} | _read_counters(
+            directory, counters if with_counters else {}
+        )
+
     for directory in sorted(sysfs.glob("class/infiniband/*/ports/*")):
         card = directory.parents[1]
         name = f"{card.name}/{directory.name}"
@@ -43,15 +64,36 @@ def read_ports(sysfs: Path, *, with_counters: bool) -> Ports:
             continue
         if read_text(directory / "link_layer") == "Ethernet":
             ports.ethernet.add(name)
+        counters = directory, _INFINIBAND_COUNTERS
+        if (card / "device/driver").resolve().name == "efa":
+            ports.efa.add(name)
+            counters = card, _EFA_COUNTERS
         if read_number(directory / "state") == _ACTIVE:
-            ports.active[name] = values = {_RATE: read_number(directory / "rate") or 0}
-            for signal, files in _COUNTERS.items() if with_counters else ():
-                counts = [read_number(directory / "counters" / file) for file in files]
-                if counts.count(None) < len(counts):
-                    values[signal] = sum(filter(None, counts))
+            add_active(name, read_number(directory / "rate") or 0, *counters)
         elif "Polling" in read_text(directory / "phys_state"):
             ports.polling.append(name)
+    for device in sorted(sysfs.glob("class/cxi/*/device")):
+        if read_number(device / "properties/link") and not (device / "physfn").exists():
+            add_active(device.parent.name, _slingshot_rate(device), device, _SLINGSHOT_COUNTERS)
     return ports
+
+
+def _read_counters(directory: Path, counters: _Counters) -> dict[str, int]:
+    """Return each signal's sum, but for those of which the driver has no file."""
+    values: dict[str, int] = {}
+    for signal, patterns in counters.items():
+        for path in (path for pattern in patterns for path in directory.glob(pattern)):
+            if (count := read_number(path)) is not None:
+                values[signal] = values.get(signal, 0) + count
+    return values
+
+
+def _slingshot_rate(device: Path) -> int:
+    """Return the Gb/s of the link's mode, which is BS_200G on Cassini 1 and ck400G on 2."""
+    for file in ("port/0/link/speed", "port/speed"):
+        if match := re.search(r"(\d+)G", read_text(device / file)):
+            return int(match[1])
+    return (read_number(device / "properties/speed") or 0) // 1000  # as configured
 
 
 def update_known_ports(ports: Ports, baseline: Baseline) -> Baseline:
@@ -73,18 +115,23 @@ def update_known_ports(ports: Ports, baseline: Baseline) -> Baseline:
 
 
 def action_if_down(name: str, ports: Ports, baseline: Baseline) -> Action:
-    """Return what the loss of a port calls for. Beside InfiniBand, Ethernet is not the jobs'."""
-    has_infiniband = not ports.ethernet.issuperset(ports.active)
-    return Action.DRAIN if has_infiniband and _ETHERNET in baseline.best[name] else Action.EVACUATE
+    """Return what the loss of a port calls for. Beside a fabric, Ethernet is not the jobs'."""
+    has_fabric = not ports.ethernet.issuperset(ports.active)
+    return Action.DRAIN if has_fabric and _ETHERNET in baseline.best[name] else Action.EVACUATE
 
 
-def port_rules(config: InfinibandConfig, if_down: Action = Action.EVACUATE) -> list[DeviceRule]:
+def port_rules(
+    config: InfinibandConfig, if_down: Action = Action.EVACUATE, *, is_efa: bool = False
+) -> list[DeviceRule]:
     """Return the rule for each signal of a port."""
+    # EFA's rate is nominal, and changes with the driver's release.
+    if_slow = Action.IGNORE if is_efa else Action.DRAIN
     return [
         DeviceRule(_DOWN, RuleKind.FLAG, if_down, min_duration=config.patience),
-        DeviceRule(_RATE, RuleKind.BASELINE, Action.DRAIN, 0, config.patience, unit=" Gb/s"),
-        DeviceRule("link drops", RuleKind.HOURLY, Action.DRAIN, config.max_link_drops_an_hour),
-        DeviceRule("link errors", RuleKind.HOURLY, Action.DRAIN, config.max_errors_an_hour),
+        DeviceRule(_RATE, RuleKind.BASELINE, if_slow, 0, config.patience, unit=" Gb/s"),
+        DeviceRule(_DROPS, RuleKind.HOURLY, Action.DRAIN, config.max_link_drops_an_hour),
+        DeviceRule(_ERRORS, RuleKind.HOURLY, Action.DRAIN, config.max_errors_an_hour),
+        DeviceRule(_TIMEOUTS, RuleKind.LEVEL, Action.REBOOT_LATER),
     ]
 
 

@@ -96,7 +96,9 @@ def _judge(config: Config, state: NodeState, reading: Reading, now: float) -> It
             state.baseline = infiniband.update_known_ports(reading, state.baseline)
             for port in list(infiniband.as_devices(reading, state.baseline)):
                 if_down = infiniband.action_if_down(port.id, reading, state.baseline)
-                yield from apply(infiniband.port_rules(config.infiniband, if_down), [port])
+                is_efa = port.id in reading.efa
+                table = infiniband.port_rules(config.infiniband, if_down, is_efa=is_efa)
+                yield from apply(table, [port])
             yield from infiniband.judge_ports(reading, state.baseline, config.infiniband)
         case gpus.GpuReading():
             known = state.gpus = gpus.update_known_gpus(reading, state.gpus, config.gpus.numbering)

@@ -108,6 +108,64 @@ def test_the_counters_of_a_captured_h100_node_count_from_their_first_reading(nod
     assert node.unhealthy().keys() == {"port mlx5_0/1 link drops", "port mlx5_0/1 link errors"}
 
 
+def write_files(directory, files):
+    for name, text in files.items():
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_text(f"{text}\n")
+
+
+def test_an_efa_device_is_faulty_only_when_it_is_gone_or_takes_no_commands(node, cards):
+    def set_efa(card, rate, noise):
+        port = {"state": "4: ACTIVE", "phys_state": "5: LinkUp", "link_layer": "Unknown"}
+        noisy = ("rx_drops", "retrans_pkts", "unresponsive_remote_events", "rdma_read_wr_err")
+        port |= {f"hw_counters/{name}": noise for name in noisy} | {"rate": rate}
+        write_files(cards / card / "ports/1", port)
+        errors = {"no_completion_cmds": 0, "cmds_err": noise, "reg_mr_err": noise}
+        write_files(cards / card / "hw_counters", errors)
+
+    for card in ("rdmap79s0", "rdmap80s0"):
+        set_efa(card, "400 Gb/sec (8X HDR)", 0)
+        (cards / card / "device").mkdir()
+        (cards / card / "device/driver").symlink_to("../../../bus/pci/drivers/efa")
+    assert node.run() == ""
+    set_efa("rdmap79s0", "100 Gb/sec (4X EDR)", 10**9)  # an older driver, and a busy network
+    assert (node.run(), node.unhealthy()) == ("", {})
+
+    write_files(cards, {"rdmap79s0/hw_counters/no_completion_cmds": 1})
+    shutil.rmtree(cards / "rdmap80s0")
+    node.run()
+    assert node.unhealthy() == {
+        "port rdmap79s0/1 command timeouts": ("faulty", "reboot_later"),
+        "port rdmap80s0/1 down": ("faulty", "evacuate"),
+    }
+
+
+def test_slingshot_ports_follow_the_same_rules(node, cards):
+    def set_cxi(number, files):
+        write_files(cards.with_name("cxi") / f"cxi{number}/device", files)
+
+    errors = "telemetry/hni_pcs_uncorrected_cw"
+    up = {"properties/link": 1, "properties/speed": 200000, errors: "90049@1766000000.000000001"}
+    for number in range(3):
+        set_cxi(number, up | {"port/speed": "BS_200G", f"net/hsn{number}/carrier_down_count": 4})
+    set_cxi(3, up | {"port/0/link/speed": "ck400G"})
+    set_cxi(4, up | {"properties/link": 0})  # which has no cable
+    set_cxi(5, up | {"physfn": ""})
+    node.configure(infiniband={"ports": 4})
+    assert node.run() == ""
+    rates = {row["subject"]: row["reading"] for row in node.rows() if row["check"] == "rate"}
+    assert rates == {f"port cxi{n}": f"{400 if n == 3 else 200} Gb/s" for n in range(4)}
+
+    set_cxi(0, {"properties/link": 0})
+    set_cxi(1, {"port/speed": "CD_50G", "net/hsn1/carrier_down_count": 7})
+    set_cxi(2, {errors: "92049@1766000030.000000001"})
+    set_cxi(3, {"port/0/link/speed": "bs200G"})
+    node.run()
+    drains = ("port cxi1 rate", "port cxi1 link drops", "port cxi2 link errors", "port cxi3 rate")
+    expected = dict.fromkeys([*drains, "ports count"], ("faulty", "drain"))
+    assert node.unhealthy() == expected | {"port cxi0 down": ("faulty", "evacuate")}
+
+
 def test_a_file_system_must_be_mounted(node, tmp_path):
     mounts = ["/dev/shm", str(tmp_path), "/no/such"]
     node.configure(file_systems={"mounts": mounts, "max_used_percent": 100})
