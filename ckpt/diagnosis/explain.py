@@ -73,6 +73,7 @@ ADVICE = {
     ),
     Cause.NUMERICS: "Resume from an earlier checkpoint; lower the learning rate or clip gradients.",
     Cause.PREEMPTED: "Run it again. With `resurge sbatch` it saves and resumes by itself.",
+    Cause.EVACUATED: "Nothing is wrong: an admin needed one of its nodes, so the job moved.",
     Cause.TIME_LIMIT: "Ask for more --time, or let `resurge sbatch` save and resubmit it.",
     Cause.NODE_FAILURE: "Run it again; `sinfo -R` says what became of the node.",
     Cause.CANCELLED: "Someone ended the job; `sacct -j JOB -o State%30` says who.",

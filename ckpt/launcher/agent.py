@@ -2,6 +2,7 @@
 
 import os
 import select
+import signal
 import threading
 import time
 from concurrent.futures import Future
@@ -35,7 +36,7 @@ from ckpt.transfer import RESUME_VARIABLE, SnapshotOffer
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.node.job_channel import read_eviction, request_check
+from slurm_hooks.node.job_channel import CHECK_SIGNAL, read_eviction, request_check
 from slurm_hooks.slurm.model import current_attempt
 
 _POLL_MILLISECONDS = 500
@@ -106,6 +107,7 @@ class LauncherAgent:
 
     def run(self) -> int:
         """Apply commands until the job ends, and return the exit code that all nodes share."""
+        signal.signal(CHECK_SIGNAL, lambda *_: request_check(self._config.node))
         wakeups = select.poll()
         wakeups.register(self._client.wakeup_fd, select.POLLIN)
         wakeups.register(self._workers.wakeup_fd, select.POLLIN)

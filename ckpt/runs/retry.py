@@ -39,6 +39,7 @@ _CLASSES = {
     **dict.fromkeys(
         (Cause.PREEMPTED, Cause.TIME_LIMIT, Cause.RESIZED, Cause.STRAGGLER), FailureClass.PLANNED
     ),
+    Cause.EVACUATED: FailureClass.PLANNED,
     # The workers' own budget limits these.
     **dict.fromkeys((Cause.LOSS_SPIKE, Cause.SILENT_CORRUPTION), FailureClass.PLANNED),
 }

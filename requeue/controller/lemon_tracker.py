@@ -105,7 +105,8 @@ def _symptom_in(event: Event) -> Symptom | None:
 
 
 def _has_failed(job: Job) -> bool:
-    return job.state in ("FAILED", "NODE_FAIL") and job.exit_code != EXIT_INTERRUPTED
+    is_explained = job.exit_code == EXIT_INTERRUPTED or job.current_notice
+    return job.state in ("FAILED", "NODE_FAIL") and not is_explained
 
 
 def _workload_of(job: Job) -> Workload:

@@ -11,11 +11,12 @@ from typing import NoReturn
 
 from prometheus_client.registry import Collector
 
+from ckpt.runs.record import History
 from requeue.controller.alertmanager import serve_webhook
 from requeue.controller.event_sink import EventSink
 from requeue.controller.lemon_tracker import LemonTracker
 from requeue.controller.metrics import ControllerMetrics
-from requeue.controller.policy import ClusterSnapshot, WorkItem
+from requeue.controller.policy import ClusterSnapshot, WorkItem, requeue_time
 from requeue.controller.privsep import run_batch
 from requeue.controller.reconcile import ReconcileResult
 from requeue.controller.work_queue import (
@@ -268,9 +269,12 @@ class Controller:
             self._sink.record([LedgerEntry(e, batch.owner) for r in results for e in r.events])
             for item, result in zip(batch.items, results, strict=True):
                 self._lemons.see_events(result.events)
+                due = requeue_time(History(result.events), item.attempt)
                 if item.is_poll:
                     self._poller.record(item, result.events)
                     self._queue.remove(item)
+                elif item.eviction and due > batch.started:
+                    self._queue.postpone(item, due)
                 elif not result.error:
                     self._queue.mark_done(item)
                 elif self._queue.retry_later(item, result.error, time.time()):

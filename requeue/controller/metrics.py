@@ -12,7 +12,14 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Kind
 from slurm_hooks.slurm.model import Node
 
-_NODE_STATES = ("in_service", "on_probation", "drained_by_resurge", "out_by_others", "down")
+_NODE_STATES = (
+    "in_service",
+    "on_probation",
+    "drained_by_resurge",
+    "evacuating",
+    "out_by_others",
+    "down",
+)
 
 
 class ControllerMetrics(Collector):
@@ -77,6 +84,8 @@ class ControllerMetrics(Collector):
 def _state_of(node: Node, now: float) -> str:
     if node.drained_by_resurge:
         return "drained_by_resurge"
+    if node.evacuation:
+        return "evacuating"
     if "down" in node.states:
         return "down"
     if node.out_of_service:

@@ -20,7 +20,13 @@ from slurm_hooks.slurm.model import Job, Node
 
 # A job can wait out a collective's timeout for this long after its GPU was lost.
 _MAX_SECONDS_FROM_FAULT_TO_END = 3 * 3600
-_CERTAIN_CAUSES = (Cause.GPU_FAULT, Cause.PREEMPTED, Cause.TIME_LIMIT, Cause.CANCELLED)
+_CERTAIN_CAUSES = (
+    Cause.GPU_FAULT,
+    Cause.PREEMPTED,
+    Cause.TIME_LIMIT,
+    Cause.CANCELLED,
+    Cause.EVACUATED,
+)
 _STEP_EXIT_TIMEOUT_SECONDS = 120
 
 
@@ -51,6 +57,7 @@ class WorkItem(msgspec.Struct, frozen=True):
     nodes_in_service: int = msgspec.field(default=0, name="room")  # in its partition
     # Set only in a poll, which copies a running job's new events to the ledger
     events_since: float | None = msgspec.field(default=None, name="news_since")
+    has_node_out: bool = False  # set only for a running job with a notice
 
     @property
     def attempt(self) -> Attempt:
@@ -58,9 +65,15 @@ class WorkItem(msgspec.Struct, frozen=True):
         return self.job.requeued_from or self.job.attempt
 
     @property
-    def key(self) -> tuple[Attempt, str, bool]:
+    def key(self) -> tuple[object, ...]:
         """Identify the item in the work queue. When this changes, a new decision is due."""
-        return self.job.attempt, self.job.state, self.fault is not None
+        return (
+            self.job.attempt,
+            self.job.state,
+            self.fault is not None,
+            self.is_poll,
+            self.has_node_out,
+        )
 
     @property
     def is_poll(self) -> bool:
@@ -68,12 +81,18 @@ class WorkItem(msgspec.Struct, frozen=True):
         return self.events_since is not None
 
     @property
+    def eviction(self) -> Event | None:
+        """Return the notice of a job that runs on, though it should leave one of its nodes."""
+        runs_on = self.job.running and not (self.fault or self.is_poll)
+        return self.job.current_notice if runs_on else None
+
+    @property
     def is_urgent(self) -> bool:
         """Return whether the job is likely to need resubmitting."""
         if self.is_poll:
             return False
         if self.job.state == "COMPLETED":
-            return bool(self.job.highest_step_exit_code or self.fault)
+            return bool(self.job.highest_step_exit_code or self.fault or self.job.current_notice)
         return self.job.state != "CANCELLED"
 
     @property
@@ -101,10 +120,13 @@ class ClusterSnapshot:
         self._window = late_fault_window
         self._faults: dict[str, NodeFault] = {}
         self._down: set[str] = set()
+        self._out: set[str] = set()
         self._in_service: Counter[str] = Counter()
         for node in nodes:
             if "down" in node.states:
                 self._down.add(node.name)
+            if node.out_of_service:
+                self._out.add(node.name)
             if fault := _fault_of(node):
                 self._faults[node.name] = fault
             elif not node.out_of_service:
@@ -119,6 +141,9 @@ class ClusterSnapshot:
                 yield self.work_item(msgspec.structs.replace(job, nodes=ran_on.get(job.id, "")))
             elif job.running and job.batch and job.batch_host in self._down:
                 yield WorkItem(job, self._faults[job.batch_host], self._in_service[job.partition])
+            elif job.running and job.current_notice:
+                is_out = not self._out.isdisjoint(job.hosts)
+                yield WorkItem(job, None, self._in_service[job.partition], has_node_out=is_out)
             elif job.held_by_user and predecessor_of(job):
                 yield WorkItem(job)
 
@@ -181,6 +206,44 @@ class JobDecision(NamedTuple):
 def opts_in(job: Job, config: ControllerConfig) -> bool:
     """Return whether the controller should serve a job that has no run record."""
     return job.batch and (job.has_opted_in or _is_in(job, config.opt_in_partitions))
+
+
+def reason_to_stay(job: Job, config: ControllerConfig) -> str | None:
+    """Return why a job that has no launcher is not requeued when it should leave a node."""
+    if not job.batch or job.heterogeneous:
+        return "it is heterogeneous" if job.batch else "it is interactive"
+    if not opts_in(job, config):
+        return "it has no launcher, and no --comment=resurge"
+    if not job.requeueable:
+        return "it may not be requeued"
+    if config.partitions and not _is_in(job, config.partitions):
+        return "it is not in controller.partitions"
+    return None
+
+
+def has_launcher(history: History, attempt: Attempt) -> bool:
+    """Return whether a launcher has started in the attempt, and so acts on an eviction itself."""
+    return history.last(Kind.STARTED, Kind.RESTARTED, Kind.PACE, attempt=attempt) is not None
+
+
+def eviction_in(history: History, attempt: Attempt) -> Event | None:
+    """Return the last event of the controller's eviction of an attempt, if it has begun one."""
+    notes = reversed(history.all(Kind.NOTED, attempt=attempt))
+    return next((note for note in notes if note.cause), None)
+
+
+def requeue_time(history: History, attempt: Attempt) -> float:
+    """Return when the lead time of an evicted attempt ends, or 0 if it has not had its signal."""
+    event = eviction_in(history, attempt)
+    lead = event.payload(RetryInfo).delay if event else None
+    return event.time + lead if event and lead is not None else 0
+
+
+def must_evict(item: WorkItem, history: History, decision: JobDecision) -> bool:
+    """Return whether to end a running job that has a notice, given the decision about its end."""
+    # One that would not come back is left to run, and one that has had its signal goes regardless.
+    is_due = item.has_node_out or eviction_in(history, item.attempt) is not None
+    return is_due and decision.action.resubmits and not has_launcher(history, item.attempt)
 
 
 def decide(
@@ -265,6 +328,9 @@ def _classify_end(
 ) -> tuple[bool, Cause, str] | None:
     """Return whether a retry could help, the cause and the reason; or None after a success."""
     job = item.job
+    # After its signal a job may exit with any code, even with 0.
+    if eviction := item.eviction or (None if result else eviction_in(history, item.attempt)):
+        return True, eviction.cause or Cause.UNKNOWN, (job.notice or eviction).reason
     if job.running:
         return True, Cause.NODE_FAILURE, "its batch host is lost"
     # Batch scripts and srun garble exit codes, so the launcher's result outranks them.
@@ -288,8 +354,10 @@ def _site_refusal(
     has_asked = job.has_opted_in or history.last(Kind.SUBMITTED, Kind.STARTED, Kind.SAVED)
     if cause is Cause.TIME_LIMIT and not has_asked:
         return "it might only start over; if it resumes from a checkpoint, give --comment=resurge"
-    resubmissions = len(history.all(Kind.RESUBMITTED, Kind.REQUEUED))
-    if config.max_comebacks is not None and resubmissions >= config.max_comebacks:
+    earlier = history.all(Kind.RESUBMITTED, Kind.REQUEUED)
+    resubmissions = sum(event.cause is not Cause.EVACUATED for event in earlier)
+    is_limited = cause is not Cause.EVACUATED
+    if is_limited and config.max_comebacks is not None and resubmissions >= config.max_comebacks:
         return f"it was resubmitted {resubmissions} times (controller.max_comebacks)"
     starts = [e.time for e in history.events if e.kind is not Kind.SUBMITTED] + [job.start_time]
     age = now - min(filter(None, starts), default=now)

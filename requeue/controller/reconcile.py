@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from ckpt.runs.record import History, RunRecord
 from requeue.controller import policy
+from requeue.controller.eviction import give_time_to_save
 from requeue.controller.policy import JobAction, JobDecision, WorkItem
 from requeue.resubmit.lookup import cancel_jobs
 from requeue.resubmit.resume import (
@@ -69,6 +70,8 @@ def reconcile(
             return []
         _end_overdue_step(slurm, record, job)
         return _events_of(record, job, item.events_since)
+    if item.eviction and policy.reason_to_stay(job, config):
+        return []
     if record is None and item.needs_record:
         record = _look_again(job)
     if record is None and not policy.opts_in(job, config):
@@ -86,6 +89,8 @@ def reconcile(
         item = replace(item, job=job)
     history = record.history() if record else History([])
     decision = policy.decide(item, history, config, limits, time.time(), lemons)
+    if item.eviction and not policy.must_evict(item, history, decision):
+        return []
     if decision.avoid and slurm.job(job.id):  # only now is its placement worth a call
         placed = replace(item, job=slurm.with_placement(job))
         decision = policy.decide(placed, history, config, limits, time.time(), lemons)
@@ -99,7 +104,8 @@ def reconcile(
             record = RunRecord.open(job)
         except (PermissionError, FileNotFoundError) as error:
             return [_stopped(item, decision.cause, f"cannot create its run record: {error}")]
-    _carry_out(slurm, record, item, decision)
+    if not item.eviction or give_time_to_save(slurm, record, job, item.eviction):
+        _carry_out(slurm, record, item, decision)
     return _events_of(record, job)
 
 

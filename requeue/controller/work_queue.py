@@ -120,6 +120,11 @@ class WorkQueue:
         """Drop an item, so that it can be added again."""
         self._entries.pop(item.key, None)
 
+    def postpone(self, item: WorkItem, due: float) -> None:
+        """Have an item handled again at that time."""
+        if entry := self._entries.get(item.key):
+            entry.due = due
+
     def retry_later(self, item: WorkItem, error: str, now: float) -> bool:
         """Back off after a failure. Return whether the error differs from the last."""
         if not (entry := self._entries.get(item.key)):

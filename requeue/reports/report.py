@@ -27,7 +27,13 @@ KINDS = {
     "software": (Cause.USER_ERROR, Cause.GPU_OOM, Cause.HOST_OOM, Cause.HANG, Cause.NUMERICS),
     "infrastructure": (Cause.STORAGE, Cause.SIGNAL),
     "unknown": (Cause.UNKNOWN, Cause.PEER_DIED, Cause.CANCELLED),
-    SCHEDULED: (Cause.PREEMPTED, Cause.TIME_LIMIT, Cause.RESIZED, Cause.LOSS_SPIKE),
+    SCHEDULED: (
+        Cause.PREEMPTED,
+        Cause.TIME_LIMIT,
+        Cause.RESIZED,
+        Cause.LOSS_SPIKE,
+        Cause.EVACUATED,
+    ),
 }
 KIND_OF = {cause: kind for kind, causes in KINDS.items() for cause in causes}
 WASTE = (TimeCategory.DETECTION, TimeCategory.RESTART, TimeCategory.LOST_WORK)

@@ -25,7 +25,7 @@ from requeue.reports.report import Period, user_name
 from requeue.reports.summary import RunSummary, milestones, summarize, with_progress
 from requeue.resubmit.lookup import jobs_named, not_found, records_named
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Event
+from slurm_hooks.core.events import Event, Kind
 from slurm_hooks.core.log import log
 from slurm_hooks.slurm.client import Slurm, SlurmError, is_paused
 from slurm_hooks.slurm.model import Job, Node
@@ -51,8 +51,13 @@ class Status(msgspec.Struct):
     paused: bool
 
 
-def find_run(slurm: Slurm, ledger: Ledger | None, name: str) -> tuple[History, RunRecord | None]:
-    """Return the history of the run that an id names, and its record if that is ours."""
+def find_run(
+    slurm: Slurm, ledger: Ledger | None, name: str, *, or_notice: bool = False
+) -> tuple[History, RunRecord | None]:
+    """Return the history of the run that an id names, and its record if that is ours.
+
+    With `or_notice`, a job's notice stands in for the events of an attempt that has no launcher.
+    """
     try:
         jobs = [] if LOCAL_RUN_ID.fullmatch(name) else jobs_named(slurm, name)
     except SlurmError:
@@ -65,6 +70,11 @@ def find_run(slurm: Slurm, ledger: Ledger | None, name: str) -> tuple[History, R
     record = next(iter(records_named(name, jobs)), None)
     in_ledger = ledger.about_run(str(jobs[0].id) if jobs else name) if ledger and not record else []
     history = record.history() if record else History(in_ledger)
+    notice = jobs[0].notice if jobs and or_notice else None
+    if notice and all(
+        e.kind is Kind.SUBMITTED for e in history.events if e.attempt == notice.attempt
+    ):
+        history = History([*history.events, notice])
     if not history.events:
         raise not_found(name, jobs)
     return history, record

@@ -24,6 +24,7 @@ from slurm_hooks.core.payloads import StepTime
 from slurm_hooks.node.breaker import is_unconfirmed
 from slurm_hooks.node.state import read_journal
 from slurm_hooks.slurm.client import Slurm
+from slurm_hooks.slurm.model import EVACUATION_PREFIX
 
 T = TypeVar("T")
 
@@ -81,7 +82,7 @@ def why(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -> Event
 
 
 def _run_trail(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -> EventTrail:
-    history, record = find_run(slurm, ledger, name)
+    history, record = find_run(slurm, ledger, name, or_notice=True)
     job, progress = None, RunProgress.load(record) if record else RunProgress()
     if jobs := history.jobs:
         job = job_of_run(slurm, record, jobs[-1]) if record else slurm.job(jobs[-1])
@@ -107,12 +108,15 @@ def _node_trail(slurm: Slurm, ledger: Ledger | None, config: NodeConfig, name: s
     events = [e for e in events if not journal or e.time < journal[0].time - 2] + journal
     if node.drained_by_resurge:
         tried = "" if drain.tried is Remedy.NONE else f"; a {drain.tried.value} has been tried"
+        tried += node.evacuation and f"; evacuated: {node.evacuation}"
         runbook = runbook_for_fault(drain.cause, node.fault)
         return EventTrail(subject, "drained", drain.cause, node.fault + tried, events, runbook)
     state, reason = "in service", "Resurge knows of no fault"
     verdicts = [e for e in events if e.kind in (Kind.OBSERVED, Kind.DRAINED, Kind.RETURNED)]
     if is_unconfirmed(node):
         state, reason = "out of service", f"the breaker has yet to confirm it; {node.reason}"
+    elif node.evacuation:
+        state, reason = "evacuating", node.reason.removeprefix(EVACUATION_PREFIX)
     elif node.reason:
         state, reason = "out of service", f"not by Resurge: {node.reason}"
     elif node.is_on_probation(time.time()):

@@ -54,7 +54,7 @@ class ResumeRequest(NamedTuple):
     cause: Cause
     reason: str = ""
     avoid: str = ""  # the host list that the next attempt is to do without
-    lost_batch_host: bool = False  # the job is RUNNING, but the node that ran its script is down
+    even_if_running: bool = False  # its batch host is down, or it is evicted and has no launcher
     by_hand: bool = False
     ran: float = 0  # the seconds for which the attempt's last workers ran
     delay: float = 0  # the seconds for which the next attempt is to wait
@@ -84,7 +84,7 @@ def choose_resume_method(
     job: Job | None,
     history: History,
     has_submission: bool,
-    lost_batch_host: bool = False,
+    even_if_running: bool = False,
     even_if_finished: bool = False,
 ) -> tuple[ResumeMethod, str]:
     """Return how to resume an attempt, with a message. `job` is None if Slurm has forgotten it."""
@@ -100,8 +100,8 @@ def choose_resume_method(
         return ResumeMethod.CLEAR_DELAY, f"{name} is requeued already"
     if job is None and any(a.job == attempt.job and a > attempt for a in history.attempts):
         return not_needed, f"{name} was requeued already"
-    lost_batch_host = lost_batch_host and job is not None and job.running
-    is_cut_short = lost_batch_host or (job and job.ended_by_slurm)
+    even_if_running = even_if_running and job is not None and job.running
+    is_cut_short = even_if_running or (job and job.ended_by_slurm)
     if result and result.kind is Kind.FINISHED and not (is_cut_short or even_if_finished):
         return not_needed, f"{name} has finished"
     if job and not job.batch:
@@ -110,11 +110,11 @@ def choose_resume_method(
         return impossible, f"{name} is heterogeneous; submit it again by hand"
     if job and job.state == "COMPLETING" and not job.ended_by_slurm:
         return not_needed, f"Slurm is ending {name}, perhaps by scancel, so it is left alone"
-    is_exiting = lost_batch_host or (result and result.kind is Kind.INTERRUPTED)
+    is_exiting = even_if_running or (result and result.kind is Kind.INTERRUPTED)
     if job and not job.ended and not is_exiting:
         return not_needed, f"{name} is still {job.state.lower()}"
-    # Without its batch host a job never ends by itself, and cancelling it would cancel the run.
-    if has_submission and not lost_batch_host:
+    # Such a job never ends by itself, and cancelling it would cancel the run.
+    if has_submission and not even_if_running:
         return ResumeMethod.RESUBMIT, "resubmitted"
     if job is None:
         return impossible, f"Slurm has forgotten {name}; submit it again, with `resurge sbatch`"
@@ -285,7 +285,7 @@ def _act(
         job,
         history,
         submission is not None,
-        request.lost_batch_host,
+        request.even_if_running,
         request.even_if_finished,
     )
     refusal = None

@@ -33,6 +33,7 @@ _MODULES = {
     "install": "admin",
     "doctor": "admin",
     "check": "nodes",
+    "evacuate": "nodes",
     "pause": "nodes",
     "unpause": "nodes",
     "agent": "daemons",

@@ -1,15 +1,18 @@
-"""Defines `resurge check`, `pause` and `unpause`."""
+"""Defines `resurge check`, `evacuate`, `pause` and `unpause`."""
 
+import math
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
 import click
 import msgspec
 
-from resurge.cli.main import config_option, json_option
-from resurge.cli.output import report_and_exit
+from resurge.cli.main import config_option, interrupt_on_signals, json_option, parse_with
+from resurge.cli.output import print_json, report_and_exit
 from slurm_hooks.core.config import Config, load_config
 from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.units import parse_duration
 from slurm_hooks.health.probes import Reading, collect
 from slurm_hooks.node.evaluate import evaluate
 from slurm_hooks.node.node_name import with_node_name
@@ -68,6 +71,44 @@ def unpause() -> None:
         return
     client.unpause(slurm)
     click.echo("Unpaused: each node acts on its open faults at its next check.")
+
+
+@click.command()
+@click.argument("hostlist")
+@click.option(
+    "--reason", required=True, metavar="TEXT", help="Why, for sinfo and the jobs' owners."
+)
+@click.option(
+    "--timeout",
+    metavar="DURATION",
+    callback=parse_with(parse_duration),
+    help="Stop watching after this long, such as 1s. Default: when the nodes are empty.",
+)
+@json_option
+@config_option
+def evacuate(hostlist: str, reason: str, timeout: float | None, as_json: bool) -> None:
+    """Drain nodes for maintenance, and move their jobs.
+
+    It shows progress until the nodes are empty, and exits with 3 if it ends before that. The
+    evacuation goes on without it, and it can safely be run again. Only an admin's resume returns
+    the nodes.
+    """
+    from resurge.site.evacuation import Evacuation, progress_lines  # which loads the controller
+
+    shown: set[str] = set()
+    interrupt_on_signals()
+    evacuation = Evacuation(load_config(), hostlist, reason)
+    with suppress(KeyboardInterrupt):
+        for status in evacuation.follow(math.inf if timeout is None else timeout):
+            lines = progress_lines(status)
+            for line in (line for line in lines if line not in shown):
+                click.echo(line, err=as_json)
+            shown = set(lines)
+    if as_json:
+        print_json(evacuation.status)
+    if evacuation.status.occupied:
+        click.echo("The evacuation goes on; run this command again to watch it.", err=True)
+    sys.exit(3 if evacuation.status.occupied or evacuation.status.resumed else 0)
 
 
 def _deep_checks(config: Config, state: NodeState) -> Iterator[Reading]:

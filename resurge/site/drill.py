@@ -20,10 +20,9 @@ from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.node.breaker import breaker_refusal
-from slurm_hooks.node.drain_record import is_json_object
 from slurm_hooks.node.drill import DRILL
 from slurm_hooks.slurm.client import Slurm, SlurmError, is_paused
-from slurm_hooks.slurm.model import DrainRecord, Job, Node
+from slurm_hooks.slurm.model import DrainRecord, Job, Node, is_json_object
 
 _LONG_AGO = 1  # a `drill_until` that ends the drill at once
 

@@ -22,6 +22,7 @@ class Cause(str, Enum):
     LOSS_SPIKE = "loss_spike"
     SILENT_CORRUPTION = "silent_corruption"  # a rank computed something else in a replay
     PREEMPTED = "preempted"
+    EVACUATED = "evacuated"  # by `resurge evacuate`
     TIME_LIMIT = "time_limit"
     NODE_FAILURE = "node_failure"
     CANCELLED = "cancelled"

@@ -19,7 +19,13 @@ from slurm_hooks.core.processes import reap_children
 from slurm_hooks.core.systemd import notify_systemd
 from slurm_hooks.health.kernel_log import KernelLog, judge_kernel_log
 from slurm_hooks.health.probes import collect
-from slurm_hooks.node.check import CheckResult, check_node, observe_only_reason, sync_with_slurm
+from slurm_hooks.node.check import (
+    CheckResult,
+    check_node,
+    follow_evacuation,
+    observe_only_reason,
+    sync_with_slurm,
+)
 from slurm_hooks.node.config_drift import local_fingerprint
 from slurm_hooks.node.drain_record import read_copy, read_node, write_record
 from slurm_hooks.node.drill import end_drill_if_due, is_drained_for_drill, start_drill_if_requested
@@ -198,6 +204,7 @@ class NodeAgent:
             start_drill_if_requested(state, node)
             if not state.is_drained:  # else each check asks Slurm, and under the lock
                 sync_with_slurm(config, state, node)
+            follow_evacuation(config, state, node)
         if is_due:
             self._next_slurm_poll = time.monotonic() + _SLURM_POLL_SECONDS * random.uniform(0.5, 1)
             self._published = None  # Slurm may have lost it

@@ -25,7 +25,12 @@ from slurm_hooks.node.drain import (
 from slurm_hooks.node.drain_record import read_node, restore_record, write_record
 from slurm_hooks.node.drill import apply_drill
 from slurm_hooks.node.evaluate import evaluate, faults_among
-from slurm_hooks.node.job_channel import post_eviction, request_check, withdraw_evictions
+from slurm_hooks.node.job_channel import (
+    post_eviction,
+    read_eviction,
+    request_check,
+    withdraw_evictions,
+)
 from slurm_hooks.node.jobs import LocalJob
 from slurm_hooks.node.state import (
     NodeState,
@@ -36,7 +41,7 @@ from slurm_hooks.node.state import (
     record_event,
     store_state,
 )
-from slurm_hooks.slurm.client import Slurm, SlurmError, is_paused
+from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable, is_paused
 from slurm_hooks.slurm.model import Job, Node
 
 _MAX_REFUSAL_SECONDS = 600
@@ -165,12 +170,43 @@ def _handle_faults(config: Config, slurm: Slurm, state: NodeState, faults: list[
     jobs = slurm.jobs_on(node.name)  # after the drain, so that no job can arrive unnoticed
     affected = [job for job in jobs if job.id in state.jobs and _is_affected(job, worst, state)]
     if is_new_drain and len(affected) == 1 and worst.cause is Cause.GPU_FAULT:
-        record_or_hold_job(slurm, config, node, affected[0])
-    for job in jobs:
-        if fault := next((f for f in faults if _must_evict(job, f, state, config)), None):
-            post_eviction(config.node, job.attempt, fault)
+        changed = record_or_hold_job(slurm, config, node, affected[0])
+        jobs = [changed if job.id == changed.id else job for job in jobs]
+    worst_for = {
+        j: next((f for f in faults if _must_evict(j, f, state, config)), None) for j in jobs
+    }
+    _evict(config, slurm, {job: fault for job, fault in worst_for.items() if fault})
     state.handled_faults += new_faults
     return True
+
+
+def _evict(config: Config, slurm: Slurm, faults: dict[Job, Finding]) -> None:
+    """Tell the jobs' launchers, and then through Slurm their owners and the controller."""
+    prefix = f"{config.node.slurm_name} was drained: "
+    for job, fault in faults.items():
+        post_eviction(config.node, job.attempt, fault.cause, prefix + fault.reason)
+    for job, fault in faults.items():
+        try:
+            slurm.post_notice(job, fault.cause, prefix + fault.reason)
+        except Unreachable:
+            raise  # so that the next check tries again
+        except SlurmError as error:
+            reason = f"cannot tell job {job.handle} of the fault: {error}"
+            record_event(config.node, Kind.TROUBLE, reason)
+
+
+def follow_evacuation(config: Config, state: NodeState, node: Node) -> None:
+    """Evict the jobs of a node that an admin is evacuating, or take that back after a resume."""
+    if not (node.out_of_service or state.is_drained):
+        withdraw_evictions(config.node)
+    if not node.evacuation or node.states.isdisjoint({"allocated", "mixed"}):
+        return
+    # Asking for a node's jobs lists the whole cluster's, and many nodes may be evacuated at once.
+    slurm, reason = Slurm(config.slurm), f"{node.name} is evacuated: {node.evacuation}"
+    for job in map(slurm.job, state.jobs) if state.jobs else slurm.jobs_on(node.name):
+        if job and job.running and not read_eviction(config.node, job.attempt):
+            post_eviction(config.node, job.attempt, Cause.EVACUATED, reason)
+            record_event(config.node, Kind.NOTED, f"asked job {job.handle} to leave: {reason}")
 
 
 def _drain(config: Config, slurm: Slurm, state: NodeState, fault: Finding) -> DrainResult:

@@ -15,7 +15,14 @@ from slurm_hooks.node import breaker
 from slurm_hooks.node.drain_record import with_copied_record, with_record, write_record
 from slurm_hooks.node.state import append_to_journal, record_event
 from slurm_hooks.slurm.client import Slurm, SlurmError, find_node
-from slurm_hooks.slurm.model import DRAIN_PREFIX, HOLD_PREFIX, DrainRecord, Job, Node
+from slurm_hooks.slurm.model import (
+    DRAIN_PREFIX,
+    HOLD_PREFIX,
+    DrainRecord,
+    Job,
+    Node,
+    with_evacuation,
+)
 
 # Up to this multiple of the failures expected of a job's size still count as bad luck.
 _MARGIN_FOR_CHANCE = 4
@@ -59,7 +66,14 @@ def drain(slurm: Slurm, config: Config, fault: Finding) -> DrainResult:
 def withdraw_drain(slurm: Slurm, node: Node) -> None:
     """Undrain the node if its drain is unconfirmed."""
     if breaker.is_unconfirmed(node):
-        slurm.update_node(node.name, State="UNDRAIN")
+        slurm.update_node(node.name, **changes_to_undrain(node))
+
+
+def changes_to_undrain(node: Node) -> dict[str, str]:
+    """Return the update that lifts Resurge's own drain, and leaves an admin's evacuation."""
+    if node.evacuation:
+        return {"State": "DRAIN", "Reason": with_evacuation("", node.evacuation)}
+    return {"State": "UNDRAIN"}
 
 
 def update_drain(
@@ -69,6 +83,7 @@ def update_drain(
     reason = DRAIN_PREFIX + _quotable(fault)
     if record.faults >= config.recovery.max_faults:
         reason += f"; stays out after {record.faults} faults in a row"
+    reason = with_evacuation(reason, node.evacuation)
     write_record(slurm, config.node, node, record, State="DRAIN", Reason=reason)
     return with_record(replace(node, reason=reason), record)
 
@@ -77,15 +92,16 @@ def _quotable(fault: Finding) -> str:
     return one_line(fault.reason).replace('"', "'")  # which scontrol would take for quoting
 
 
-def record_or_hold_job(slurm: Slurm, config: Config, node: Node, job: Job) -> None:
-    """Record which job had the faulty GPU, and hold it if that has happened too often."""
+def record_or_hold_job(slurm: Slurm, config: Config, node: Node, job: Job) -> Job:
+    """Record which job had the faulty GPU, and hold it after too many. Return it as changed."""
     record = replace(node.drain_record, job_signature=job_signature(job), attempt=str(job.attempt))
     write_record(slurm, config.node, node, record)
     if not (reason := reason_to_hold(job, slurm.nodes().values(), config, time.time())):
-        return
+        return job
     comment = f"{job.admin_comment.partition(HOLD_PREFIX)[0]} {HOLD_PREFIX}, since {reason}"
     try:
         slurm.update_job(job, AdminComment=comment.strip())
+        job = replace(job, admin_comment=comment.strip())
         slurm.hold(job)
     except SlurmError as error:
         kind, text = Kind.TROUBLE, f"cannot hold job {job.handle}: {error}"
@@ -93,6 +109,7 @@ def record_or_hold_job(slurm: Slurm, config: Config, node: Node, job: Job) -> No
         remedy = f"release it with `scontrol release {job.handle}`"
         kind, text = Kind.HELD, f"held job {job.handle}, since {reason}; {remedy}"
     record_event(config.node, kind, text, is_error=True)
+    return job
 
 
 def reason_to_hold(job: Job, nodes: Collection[Node], config: Config, now: float) -> str | None:

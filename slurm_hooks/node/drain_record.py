@@ -4,8 +4,6 @@ The Comment shows the record to the whole cluster, and outlives a diskless node'
 outlives an edit of the Comment, and is the only place where another program keeps JSON there.
 """
 
-import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -16,7 +14,7 @@ from slurm_hooks.core.files import atomic_write, with_io_timeout
 from slurm_hooks.core.log import log
 from slurm_hooks.node.state import write_in_state_dir
 from slurm_hooks.slurm.client import Slurm
-from slurm_hooks.slurm.model import DrainRecord, Node, parse_drain_record
+from slurm_hooks.slurm.model import DrainRecord, Node, is_json_object, parse_drain_record
 
 
 class _StoredRecord(msgspec.Struct):
@@ -103,10 +101,3 @@ def _write_copy(config: NodeConfig, record: DrainRecord | None) -> None:
 
 def _copy_file(config: NodeConfig) -> Path:
     return config.path(config.state_dir) / "drain-record.json"
-
-
-def is_json_object(comment: str) -> bool:
-    """Slinky's operator keeps an object there, and overwrites a Comment that does not parse."""
-    with suppress(ValueError):
-        return isinstance(json.loads(comment), dict)
-    return False

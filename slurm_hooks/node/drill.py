@@ -13,7 +13,7 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Kind
 from slurm_hooks.core.findings import Action, Finding, Verdict
-from slurm_hooks.node.drain import update_drain
+from slurm_hooks.node.drain import changes_to_undrain, update_drain
 from slurm_hooks.node.drain_record import read_node, write_record
 from slurm_hooks.node.evaluate import faults_among
 from slurm_hooks.node.job_channel import withdraw_evictions
@@ -70,7 +70,7 @@ def end_drill_if_due(config: Config, node: Node) -> float:
         if faults := faults_among(state.handled_faults):  # a real one keeps the node drained
             update_drain(slurm, config, node, faults[0], node.drain_record)
             return _POLL_SECONDS
-        write_record(slurm, config.node, node, None, State="UNDRAIN")
+        write_record(slurm, config.node, node, None, **changes_to_undrain(node))
         state.transition(Trigger.RETURNED)
         withdraw_evictions(config.node)
     record_event(config.node, Kind.RETURNED, "the drill is over")

@@ -6,26 +6,29 @@ FIFO.
 """
 
 import os
+import signal
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
+from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import NodeConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Event, Kind, decode_event
 from slurm_hooks.core.files import atomic_write
-from slurm_hooks.core.findings import Finding
 
+# On this signal a launcher requests a check, which is how Slurm can wake a node's agent. A process
+# that does not expect it ignores it.
+CHECK_SIGNAL = signal.SIGURG
 _CHECK, _CHECK_WITHOUT_SLURM = b"?", b"."
 
 
-def post_eviction(node: NodeConfig, attempt: Attempt, fault: Finding) -> None:
-    """Ask a job to checkpoint and exit, because of `fault`."""
+def post_eviction(node: NodeConfig, attempt: Attempt, cause: Cause, reason: str) -> None:
+    """Ask a job to checkpoint and exit."""
     name = node.slurm_name
-    reason = f"{name} was drained: {fault.reason}"
-    event = Event(attempt=attempt, node=name, kind=Kind.DRAINED, cause=fault.cause, reason=reason)
+    event = Event(attempt=attempt, node=name, kind=Kind.DRAINED, cause=cause, reason=reason)
     atomic_write(_eviction_path(node, attempt), msgspec.json.encode(event))
 
 

@@ -5,6 +5,7 @@ import os
 import pwd
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -13,12 +14,20 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import SlurmConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, one_line
 from slurm_hooks.core.hostlist import expand_ranges, format_ranges
 from slurm_hooks.slurm import parsing
-from slurm_hooks.slurm.model import DrainRecord, Job, Node, SlurmSettings, with_drain_record
+from slurm_hooks.slurm.model import (
+    DrainRecord,
+    Job,
+    Node,
+    SlurmSettings,
+    with_drain_record,
+    with_notice,
+)
 from slurm_hooks.slurm.parsing import JOB_COLUMNS, NODE_COLUMNS, Columns, parse_jobs, parse_nodes
 
 T = TypeVar("T")
@@ -97,6 +106,21 @@ class Slurm:
         squeue = ["squeue", "--states=all", f"--jobs={job.handle}"]
         return self._table(squeue, columns, lambda text, separator: text.split(separator)[:-1][:2])
 
+    def batch_script(self, job: Job) -> str:
+        """Return a batch job's script, as it was submitted."""
+        return self.run("scontrol", "write", "batch_script", job.handle, "-")
+
+    def submit_line(self, job: Job) -> str:
+        """Return sbatch's command line, unquoted. Before 25.11 only accounting tells it."""
+        if match := re.search(
+            r"(?m)^ *SubmitLine=(.*)", self.run("scontrol", "show", "job", job.handle)
+        ):
+            return match[1]
+        if "slurmdbd" not in self.settings()["AccountingStorageType"]:
+            return ""
+        options = "--allocations", "--noheader", "--parsable2", "--format=SubmitLine"
+        return self.run("sacct", *options, f"--jobs={job.handle}").partition("\n")[0]
+
     def past_jobs(self, *, name: str = "", since: float = 0, owner: int | None = None) -> list[Job]:
         """Return ended jobs from sacct, or none on a cluster without accounting."""
         if "slurmdbd" not in self.settings()["AccountingStorageType"]:
@@ -160,6 +184,24 @@ class Slurm:
     def update_job(self, job: Job, **changes: str) -> None:
         """Run `scontrol update` on a job."""
         self._update(JobId=self._target(job), **changes)
+
+    def post_notice(self, job: Job, cause: Cause, reason: str) -> Job:
+        """Say in a job's AdminComment why it should leave a node. Return the job as changed.
+
+        A fault's notice stays for the rest of the attempt, and an evacuation's gives way.
+        """
+        if (old := job.current_notice) and old.cause is not Cause.EVACUATED:
+            return job
+        comment = with_notice(job.admin_comment, job.attempt, cause, reason, time.time())
+        changed = replace(job, admin_comment=comment)
+        if old and (new := changed.notice) and new.reason == old.reason:
+            return job
+        self.update_job(job, AdminComment=comment)
+        return changed
+
+    def send_signal(self, job: Job, number: signal.Signals, *options: str) -> None:
+        """Signal a job's steps, or what scancel's `options` select."""
+        self.run("scancel", f"--signal={number.value}", *options, job.handle)
 
     def requeue(self, job: Job) -> None:
         """Requeue a job. One that was running must still be, since a requeue undoes scancel."""

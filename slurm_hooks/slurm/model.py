@@ -1,6 +1,7 @@
 """Jobs, nodes and settings as Slurm reports them, and Resurge's drain record in a node."""
 
 import functools
+import json
 import os
 import re
 from contextlib import suppress
@@ -14,6 +15,7 @@ from slurm_hooks.core.hostlist import expand
 from slurm_hooks.core.log import log
 
 DRAIN_PREFIX = "resurge: "  # of a node's Reason
+EVACUATION_PREFIX = "resurge evacuate: "  # of the last part of a node's Reason
 HOLD_PREFIX = "resurge: held"  # in a job's AdminComment
 
 ENDED_STATES = frozenset(
@@ -33,6 +35,8 @@ ENDED_STATES = frozenset(
 _RUNNING_STATES = ("CONFIGURING", "RUNNING", "SIGNALING")
 _PENDING_STATES = ("PENDING", "EXPEDITING", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 _DRAIN_RECORD = re.compile(r" ?\[resurge/1 ([^\]]*)\]")  # version 1
+_EVACUATION = re.compile(rf"(?:^|; ){EVACUATION_PREFIX}(.*)")
+_NOTICE = re.compile(r"\[resurge/1 job=([0-9]+)\.([0-9]+) cause=(\w+) time=([0-9]+): ([^\]]*)\]")
 _STORED_NAMES = {
     "drained_at": "drained",
     "drill_until": "drill",
@@ -86,6 +90,29 @@ def with_drain_record(comment: str, record: DrainRecord | None) -> str:
 def _log_unreadable_once(comment: str) -> None:
     problem = "ignoring a drain record that is corrupt or from a newer Resurge"
     log.error("%s, in the node Comment %r; clear it with `scontrol update`", problem, comment)
+
+
+def with_evacuation(reason: str, evacuation: str) -> str:
+    """Return a node's Reason with its evacuation replaced or removed. What came before stays."""
+    parts = _EVACUATION.sub("", reason), evacuation and EVACUATION_PREFIX + evacuation
+    return "; ".join(filter(None, parts))
+
+
+def with_notice(comment: str, attempt: Attempt, cause: Cause, reason: str, now: float) -> str:
+    """Return a job's AdminComment with a new notice. Other text stays, and JSON stays JSON."""
+    text = one_line(reason).translate(str.maketrans('[]"\\', "()'/"))
+    notice = f"[resurge/1 job={attempt} cause={cause.value} time={int(now)}: {text}]"
+    if is_json_object(comment):
+        return json.dumps(json.loads(comment) | {"resurge": notice}, ensure_ascii=False)
+    others, *hold = _NOTICE.sub("", comment).partition(HOLD_PREFIX)  # a hold takes all the rest
+    return f"{others.strip()} {notice} {''.join(hold)}".strip()
+
+
+def is_json_object(comment: str) -> bool:
+    """Return whether another program, such as Slinky's operator, keeps JSON in a comment."""
+    with suppress(ValueError):
+        return isinstance(json.loads(comment), dict)
+    return False
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
@@ -195,6 +222,26 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
         return HOLD_PREFIX in self.admin_comment
 
     @property
+    def notice(self) -> Event | None:
+        """Return the line in its AdminComment that says why an attempt should leave a node."""
+        if match := _NOTICE.search(self.admin_comment):
+            job, restarts, cause, time, reason = match.groups()
+            with suppress(ValueError):  # a newer release's cause
+                return Event(
+                    time=float(time),
+                    attempt=Attempt(int(job), int(restarts)),
+                    kind=Kind.NOTED,
+                    cause=Cause(cause),
+                    reason=reason,
+                )
+        return None
+
+    @property
+    def current_notice(self) -> Event | None:
+        """Return its notice, unless that was for an earlier attempt."""
+        return notice if (notice := self.notice) and notice.attempt == self.attempt else None
+
+    @property
     def in_array(self) -> bool:
         """Whether it is a task of a job array."""
         return "_" in self.handle
@@ -255,7 +302,13 @@ class Node(msgspec.Struct, frozen=True):
     @property
     def fault(self) -> str:
         """Return its Reason, without Resurge's prefix and what Slurm adds about a reboot."""
-        return self.reason.removeprefix(DRAIN_PREFIX).partition(" : reboot")[0]
+        return with_evacuation(self.reason, "").removeprefix(DRAIN_PREFIX).partition(" : reboot")[0]
+
+    @property
+    def evacuation(self) -> str:
+        """Return the reason that an admin gave `resurge evacuate`, until the node is resumed."""
+        match = _EVACUATION.search(self.reason)
+        return match[1].partition(" : reboot")[0] if match and self.out_of_service else ""
 
 
 class SlurmSettings(msgspec.Struct, frozen=True):

@@ -96,6 +96,7 @@ PAST_JOB_COLUMNS: Columns = {
     "node_count": ("NNodes", _number),
     "name": ("JobName", str),
     "comment": ("Comment", str),
+    "admin_comment": ("AdminComment", str),
     "work_dir": ("WorkDir", str),
     "submit_time": ("Submit", _number),
     "start_time": ("Start", _number),

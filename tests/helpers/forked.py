@@ -32,6 +32,7 @@ RESURGE = "resurge (forked)"
 
 _ENVIRONMENT = dict(os.environ)  # from before any test has changed it
 _FORWARDED_SIGNALS = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
+_FORWARDED_SIGNALS += ("SIGURG",)
 _OWN_PID = "the command's own pid"  # a launcher checks whether it is itself the task
 _MAX_MESSAGE = 1 << 17
 _servers = []  # they outlive this process, so nothing waits for them

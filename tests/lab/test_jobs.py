@@ -1,5 +1,6 @@
 """A plain user's jobs under Slurm's cgroups, and in Apptainer."""
 
+import json
 import re
 
 import pytest
@@ -9,6 +10,7 @@ from lab.user import UserRun
 from support import assert_no_step_lost
 
 from resurge.site.run_watcher import wait_until
+from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import Kind
 
 pytestmark = pytest.mark.lab
@@ -105,3 +107,18 @@ def test_a_cancelled_run_is_no_failure(lab):
     report = run.ask(f"report {run.first_job}")
     assert [each["state"] for each in report["runs"]] == ["cancelled"]
     assert (report["failure_rate"]["failures"], report["recoveries"]) == (0, [])
+
+
+def test_an_evacuation_moves_a_running_job_with_no_step_lost(lab):
+    run = UserRun(lab).submit("srun resurge run train.py")
+    run.await_more_steps()
+    node = run.job.hosts[1]
+    command = f"resurge evacuate {node} --reason 'new BIOS' --timeout 4m --json"
+    assert json.loads(lab.machine("head").run(command).stdout)["empty"] == [node]
+    resubmitted = run.await_event(Kind.RESUBMITTED)
+    run.await_event(Kind.TRAINING, resubmitted.time, timeout=300)
+    assert node not in run.job.hosts
+    run.finish()
+    assert_no_step_lost(run.steps)
+    assert resubmitted.cause is Cause.EVACUATED
+    assert lab.slurm.node(node).evacuation == "new BIOS"

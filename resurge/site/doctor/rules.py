@@ -12,9 +12,8 @@ from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import EXIT_INTERRUPTED
 from slurm_hooks.core.findings import Finding, Verdict
 from slurm_hooks.core.hostlist import expand, expand_ranges, format_host_list
-from slurm_hooks.node.drain_record import is_json_object
 from slurm_hooks.node.hooks import HOOK_TIMEOUTS
-from slurm_hooks.slurm.model import Node, SlurmSettings
+from slurm_hooks.slurm.model import Node, SlurmSettings, is_json_object
 from slurm_hooks.slurm.settings import parse_version
 
 MIN_SAVE_SECONDS = 30  # a large state needs more

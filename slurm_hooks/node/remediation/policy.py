@@ -61,6 +61,8 @@ def decide_remediation(context: NodeContext, config: RecoveryConfig) -> Remediat
     record = context.node.drain_record
     if context.node.is_rebooting:
         return _wait("waiting for Slurm to reboot it")
+    if context.node.evacuation:
+        return _wait(f"stays out until an admin resumes it, for {context.node.evacuation}")
     if record.faults >= config.max_faults:
         return _wait(f"stays out after {record.faults} faults in a row, until an admin resumes it")
     if not config.enabled:

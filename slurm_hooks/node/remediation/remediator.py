@@ -182,7 +182,7 @@ class Remediator:
         for probe in probes:
             self._record_once(Kind.NOTED, f"running {probe.subject} {probe.check}")
             diagnostics += collect([probe], lock_dir, lambda: self._on_idle() and is_still_ours())
-            if not self._slurm.node(node.name).drained_by_resurge:
+            if not _may_return(self._slurm.node(node.name)):
                 return
         with locked_state(config.node) as state:  # the deep checks overrule those with no remedy
             latched = state.latched_faults
@@ -191,7 +191,7 @@ class Remediator:
         findings = check_node(config, readings, diagnostics).findings
         passes_site_check = not probes or self._passes_site_check()  # again, if they took long
         node = read_node(self._slurm, config.node)
-        if not node.drained_by_resurge or observe_only_reason(config, self._slurm):
+        if not _may_return(node) or observe_only_reason(config, self._slurm):
             return
         if faults := faults_among(findings):
             record = replace(node.drain_record, faults=node.drain_record.faults + 1)
@@ -228,7 +228,7 @@ class Remediator:
             if time.monotonic() - polled_at >= _SLURM_POLL_SECONDS:
                 polled_at = time.monotonic()
                 with suppress(SlurmError):
-                    return self._slurm.node(name).drained_by_resurge
+                    return _may_return(self._slurm.node(name))
             return True
 
         return is_still_ours
@@ -237,6 +237,10 @@ class Remediator:
         if reason != self._last_reason:
             self._last_reason = reason
             record_event(self._config.node, kind, reason)
+
+
+def _may_return(node: Node) -> bool:
+    return node.drained_by_resurge and not node.evacuation
 
 
 def with_gpu_released(command: str, remedy: Remedy, gpu: str) -> str:

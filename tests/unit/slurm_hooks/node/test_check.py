@@ -15,12 +15,13 @@ from slurm_hooks.core.findings import Action, Finding, Verdict
 from slurm_hooks.node import state as state_module
 from slurm_hooks.node.breaker import UNCONFIRMED_PREFIX, breaker_refusal
 from slurm_hooks.node.check import check_node, next_refusal, sync_with_slurm
+from slurm_hooks.node.drain import withdraw_drain
 from slurm_hooks.node.drain_record import read_node
 from slurm_hooks.node.jobs import LocalJob
 from slurm_hooks.node.remediation import remediator
 from slurm_hooks.node.state import Refusal, locked_state
 from slurm_hooks.slurm.client import Slurm, Unreachable
-from slurm_hooks.slurm.model import Node
+from slurm_hooks.slurm.model import Node, with_evacuation
 
 FAULT = Finding(Verdict.FAULTY, "port a", "down", "yes", action=Action.EVACUATE)
 HEALTHY = Finding(Verdict.HEALTHY, "port a", "down", "no")
@@ -42,6 +43,7 @@ class ModelCluster:
             "jobs_on": lambda _: self.jobs,
             "has_reservation": lambda _: False,
             "update_node": self.update,
+            "update_job": self.update_job,
         }.items():
             monkeypatch.setattr(Slurm, name, self._as_call(name, answer))
         monkeypatch.setattr(remediator, "write_support_bundle", lambda *_: "no bundle")
@@ -64,6 +66,9 @@ class ModelCluster:
             states |= node.states & {"invalid_reg"}
             node = replace(node, states=states, reason=Reason, reason_time=int(time.time()))
         self.table[name] = node if Comment is None else replace(node, comment=Comment)
+
+    def update_job(self, job, AdminComment):
+        self.jobs = [replace(job, admin_comment=AdminComment)]
 
     def config(self, name):
         paths = {"boot_id": "boot_id", "kernel_log": "kmsg", "run_dir": name, "state_dir": name}
@@ -263,3 +268,45 @@ def test_an_invalid_registration_does_not_change_whose_drain_it_is(model, admin_
     model.table["n0"] = replace(model.table["n0"], states=DRAINED)  # slurmd is restarted
     model.remediate("n0", HEALTHY)
     assert model.out() == ({"n0"} if admin_took_over else set())
+
+
+def evacuate(model, name):
+    model.update(name, State="DRAIN", Reason=with_evacuation(model.table[name].reason, "new BIOS"))
+
+
+def test_remediation_keeps_an_evacuation_whenever_it_comes(model):
+    """The admin evacuates before or after each call that the agent makes to slurmctld."""
+    model.jobs, calls = [], []
+    model.check("n0", FAULT)
+    model.on_call = lambda: calls.append(None)
+    model.remediate("n0", HEALTHY)
+    assert model.out() == set()
+    # Slurm has no conditional update, so the last read of the node and the resume are not atomic.
+    for moment in range(len(calls) - 5):
+        name, left = f"n{moment + 1}", iter(range(moment, -99, -1))
+        model.on_call = lambda: None
+        model.check(name, FAULT)
+        model.on_call = lambda name=name, left=left: next(left) or evacuate(model, name)
+        model.remediate(name, HEALTHY)
+        model.remediate(name, HEALTHY)
+        node = model.table[name]
+        assert (node.fault, node.evacuation) == (FAULT.reason, "new BIOS")
+        model.update(name, State="RESUME")
+
+
+def test_a_worse_fault_and_a_withdrawn_drain_keep_an_evacuation(model):
+    model.check("n0", FAULT)
+    evacuate(model, "n0")
+    model.check("n0", replace(FAULT, subject="GPU 0", action=Action.REBOOT))
+    assert model.table["n0"].reason == "resurge: GPU 0 down: yes; resurge evacuate: new BIOS"
+    model.update("n1", State="DRAIN", Reason=f"{UNCONFIRMED_PREFIX}XID 79")
+    evacuate(model, "n1")
+    withdraw_drain(Slurm(None), model.table["n1"])
+    assert model.table["n1"].reason == "resurge evacuate: new BIOS"
+
+
+def test_evacuated_nodes_leave_the_breaker_free(model):
+    for n in range(1, 100):
+        evacuate(model, f"n{n}")
+    model.check("n0", FAULT)
+    assert model.confirmed() == {"n0"}
