@@ -204,7 +204,9 @@ class Evacuation:
         key = job.attempt, len(history.all(Kind.STARTED, attempt=job.attempt))
         if job.state == "RUNNING" and key not in self._woken:
             with suppress(SlurmError):  # it has ended, or else the next poll tries again
-                self._slurm.send_signal(job, CHECK_SIGNAL, "--full")
+                self._slurm.send_signal(job, CHECK_SIGNAL)
+                if job.batch:  # for a launcher without srun. In 22.05, --full misses the steps.
+                    self._slurm.send_signal(job, CHECK_SIGNAL, "--full")
                 self._woken.add(key)
 
     def _read_histories(self, jobs: Collection[Job]) -> Mapping[int, History]:

@@ -31,8 +31,7 @@ from pathlib import Path
 RESURGE = "resurge (forked)"
 
 _ENVIRONMENT = dict(os.environ)  # from before any test has changed it
-_FORWARDED_SIGNALS = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
-_FORWARDED_SIGNALS += ("SIGURG",)
+_FORWARDED_SIGNALS = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "URG")
 _OWN_PID = "the command's own pid"  # a launcher checks whether it is itself the task
 _MAX_MESSAGE = 1 << 17
 _servers = []  # they outlive this process, so nothing waits for them
@@ -133,7 +132,7 @@ def _proxy(server, *arguments):
         os.environ["SLURM_TASK_PID"] = _OWN_PID
     process = Process([RESURGE, *arguments], **streams, server=server, is_task=True)
     for name in _FORWARDED_SIGNALS:
-        signal.signal(signal.Signals[name], lambda number, _: process.signal_task(number))
+        signal.signal(signal.Signals[f"SIG{name}"], lambda number, _: process.signal_task(number))
     if (code := process.wait()) < 0:
         with suppress(OSError):  # SIGKILL has no handler
             signal.signal(-code, signal.SIG_DFL)

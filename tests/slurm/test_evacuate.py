@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import assert_no_step_lost, assert_one_line_error, printed_steps
+from support import assert_no_step_lost, assert_one_line_error, needs_root, printed_steps
 
 from resurge.site.run_watcher import wait_until
 
@@ -31,12 +31,13 @@ def notes(cluster, name):
 
 
 def test_a_running_job_moves_with_no_step_lost_even_in_observe_mode(cluster):
-    cluster.configure(mode="observe")
+    config = cluster.sandbox.folder / "resurge.yaml"
+    config.write_text(config.read_text().replace("mode: enforce", "mode: observe"))
     job = cluster.submit_training()
     cluster.await_events("training")
     node = cluster.nodes_of(job)[1]
 
-    _, status = evacuate(cluster, node, "--timeout=2m")
+    _, status = evacuate(cluster, node, "--timeout=1m")
     assert (status["empty"], status["occupied"], status["jobs"]) == ([node], [], [])
     resubmitted = cluster.await_events("resubmitted")
     assert_no_step_lost(cluster.finish())
@@ -58,7 +59,7 @@ def test_a_job_with_a_spare_moves_within_its_allocation(cluster):
     node, spare = cluster.nodes_of(job)
 
     evacuate(cluster, node, "--timeout=1ms", check=False)  # the evacuation outlives the command
-    restarted = cluster.await_events("restarted")
+    restarted = cluster.await_events("restarted", timeout=60)
     assert restarted["cause"] == "evacuated"
     assert f"1 rank on {spare}" in restarted["reason"]
     code, status = evacuate(cluster, node, "--timeout=1ms", check=False)
@@ -91,7 +92,7 @@ def test_jobs_without_a_launcher_are_requeued_once_if_they_opt_in(site):
         cluster.await_state(job, "COMPLETED")
     cluster.await_state(after, "COMPLETED")
     cluster.await_state(cancelled, "CANCELLED")
-    cluster.await_controller()
+    site.await_ledger("cancelled", job=cancelled)
     assert [job.id for job in cluster.jobs() for _ in range(job.restarts)] == [exits, lingers]
     assert notes(cluster, "exits") == ["start", "signal", "start", "after"]
     assert notes(cluster, "lingers") == ["start", "signal", "start"]
@@ -104,6 +105,29 @@ def test_jobs_without_a_launcher_are_requeued_once_if_they_opt_in(site):
 
     cluster.shell(f"scancel {unasked}")
     assert evacuate(cluster, "n[1-2]")[1]["empty"] == ["n1", "n2"]
+
+
+@pytest.mark.slow
+@needs_root
+def test_accounting_tells_a_signal_of_the_command_line_and_keeps_the_notice(site):
+    cluster, accounting = site.cluster, site.start_accounting()
+    site.stop_slurmctld()
+    site.start_slurmctld(**accounting, MinJobAge=2)
+    site.start_controller()
+    options = "--comment=resurge --signal=B:USR2@600"
+    asked = submit_plain(cluster, "asked", "exit 0", options, signal="B:HUP@600")
+    unasked = submit_plain(cluster, "unasked", "exit 0", options="")
+    wait_until(lambda: cluster.slurm.submit_line(cluster.slurm.job(asked)), "accounting")
+
+    evacuate(cluster, "n1", "--timeout=1ms", check=False)
+    wait_until(lambda: len(notes(cluster, "asked")) == 3, "the second start")
+    assert notes(cluster, "asked") == ["start", "signal", "start"]
+    cluster.shell(f"scancel {unasked}")
+
+    def past_notices():
+        return [job.notice for job in cluster.slurm.past_jobs(name=str(unasked))]
+
+    assert wait_until(past_notices, "accounting")[0].reason == "n1 is evacuated: new BIOS"
 
 
 def test_a_lost_gpu_is_told_to_its_job_which_is_requeued_if_it_opts_in(cluster):
