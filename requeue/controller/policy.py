@@ -57,7 +57,8 @@ class WorkItem(msgspec.Struct, frozen=True):
     nodes_in_service: int = msgspec.field(default=0, name="room")  # in its partition
     # Set only in a poll, which copies a running job's new events to the ledger
     events_since: float | None = msgspec.field(default=None, name="news_since")
-    has_node_out: bool = False  # set only for a running job with a notice
+    # Set, and stored, only for a running job with a notice
+    has_node_out: bool | msgspec.UnsetType = msgspec.UNSET
 
     @property
     def attempt(self) -> Attempt:
@@ -242,7 +243,7 @@ def requeue_time(history: History, attempt: Attempt) -> float:
 def must_evict(item: WorkItem, history: History, decision: JobDecision) -> bool:
     """Return whether to end a running job that has a notice, given the decision about its end."""
     # One that would not come back is left to run, and one that has had its signal goes regardless.
-    is_due = item.has_node_out or eviction_in(history, item.attempt) is not None
+    is_due = bool(item.has_node_out) or eviction_in(history, item.attempt) is not None
     return is_due and decision.action.resubmits and not has_launcher(history, item.attempt)
 
 

@@ -48,7 +48,7 @@ def test_a_running_job_moves_with_no_step_lost_even_in_observe_mode(cluster):
     assert (why["state"], why["reason"]) == ("evacuating", "new BIOS")
     report = json.loads(cluster.shell("resurge report --json").stdout)
     assert [found["kind"] for found in report["runs"][0]["interruptions"]] == ["scheduled"]
-    assert report["nodes"] == []
+    assert report["worst_nodes"] == []
 
 
 @pytest.mark.slow

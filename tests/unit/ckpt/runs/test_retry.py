@@ -166,7 +166,8 @@ def test_a_record_that_its_owner_has_garbled_breaks_nothing():
     )
 
 
-FREE = {Cause.PREEMPTED, Cause.RESIZED, Cause.STRAGGLER}
+FREE = {Cause.PREEMPTED, Cause.EVACUATED, Cause.RESIZED, Cause.STRAGGLER}
+FREE |= {Cause.LOSS_SPIKE, Cause.SILENT_CORRUPTION}  # which the workers' own budget limits
 SHORT = RetryConfig(first_delay=20, wait_in_place=60, give_up_after=200, long_attempt=100)
 failures = st.builds(
     Failure,

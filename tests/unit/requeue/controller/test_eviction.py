@@ -19,9 +19,9 @@ from slurm_hooks.slurm.model import HOLD_PREFIX, Node, with_notice
 SIGNALLED = (Kind.NOTED, {"cause": Cause.EVACUATED, "attributes": {"delay": 60}})
 
 
-def noticed(cause=Cause.EVACUATED, comment="", reason="n1 is evacuated: BIOS", **fields):
+def noticed(cause=Cause.EVACUATED, before="", reason="n1 is evacuated: BIOS", **fields):
     usual = {"state": "RUNNING", "nodes": "n1", "comment": "resurge"}
-    admin_comment = with_notice(comment, Attempt(7), cause, reason, 100)
+    admin_comment = with_notice(before, Attempt(7), cause, reason, 100)
     return make_job(admin_comment=admin_comment, **usual | fields)
 
 
@@ -47,7 +47,7 @@ def test_the_signal_is_read_as_sbatch_reads_it(line, script, expected):
 
 
 def test_a_notice_keeps_the_rest_of_the_comment():
-    first = noticed(comment=f"ticket 5 {HOLD_PREFIX}, since GPUs failed").admin_comment
+    first = noticed(before=f"ticket 5 {HOLD_PREFIX}, since GPUs failed").admin_comment
     job = noticed(Cause.GPU_FAULT, first, 'n[1-2]: "lost"\x1b')
     assert job.admin_comment == (
         "ticket 5 [resurge/1 job=7.0 cause=gpu_fault time=100: n(1-2): 'lost'] "
@@ -55,7 +55,7 @@ def test_a_notice_keeps_the_rest_of_the_comment():
     )
     assert job.current_notice.cause is Cause.GPU_FAULT
     assert replace(job, restarts=1).current_notice is None
-    job = noticed(comment='{"project": 3}')
+    job = noticed(before='{"project": 3}')
     assert json.loads(job.admin_comment)["project"] == 3
     assert job.notice.reason == "n1 is evacuated: BIOS"
 
