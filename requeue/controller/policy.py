@@ -68,13 +68,8 @@ class WorkItem(msgspec.Struct, frozen=True):
     @property
     def key(self) -> tuple[object, ...]:
         """Identify the item in the work queue. When this changes, a new decision is due."""
-        return (
-            self.job.attempt,
-            self.job.state,
-            self.fault is not None,
-            self.is_poll,
-            self.has_node_out,
-        )
+        job = self.job
+        return job.attempt, job.state, self.fault is not None, self.is_poll, self.has_node_out
 
     @property
     def is_poll(self) -> bool:

@@ -103,6 +103,10 @@ def test_jobs_without_a_launcher_are_requeued_once_if_they_opt_in(site):
     assert requeued["time"] >= signalled["time"] + 2
     assert cluster.why(unasked)["events"][0]["reason"] == "n1 is evacuated: new BIOS"
 
+    interrupt = """resurge evacuate n1 --reason 'new BIOS' > progress &
+        until grep -qs waiting progress; do sleep 0.1; done; kill $!; wait $!"""
+    done = cluster.shell(interrupt, check=False)
+    assert (done.returncode, done.stderr[:22]) == (3, "The evacuation goes on")
     cluster.shell(f"scancel {unasked}")
     assert evacuate(cluster, "n[1-2]")[1]["empty"] == ["n1", "n2"]
 
