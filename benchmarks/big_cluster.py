@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import socket
 import tempfile
 import time
 from collections.abc import Iterator
@@ -33,27 +34,31 @@ def big_cluster(nodes: int, jobs: int) -> Iterator[Config]:
     - Of the other jobs, one in 10 is CANCELLED and the rest are held. They are array tasks, each
       split into a record of its own, since one sbatch for each would take many minutes.
     No job has a run's record. The config's ledger lies in the cluster's temporary directory.
+
+    Without jobs the nodes are idle instead, which cloud nodes cannot be. Their port is a socket
+    that never answers, and slurmctld waits for it for longer than a benchmark lasts.
     """
     root = Path(tempfile.mkdtemp(prefix="resurge-big-", dir="/tmp"))
-    head = Machine(root / "head")
+    head, silent = Machine(root / "head"), socket.create_server(("127.0.0.1", 0), backlog=1000)
     try:
         write_cluster(root, bare=True)
-        _enlarge(root / "slurm.conf", nodes, jobs)
+        _enlarge(root / "slurm.conf", nodes, jobs, silent.getsockname()[1])
         _start(head, root)
         config = load_config(root / "resurge.yaml")
         _fill(Slurm(config.slurm), root, nodes, jobs)
         yield config
     finally:
         head.power_off()
+        silent.close()
         shutil.rmtree(root)
 
 
-def _enlarge(conf: Path, nodes: int, jobs: int) -> None:
+def _enlarge(conf: Path, nodes: int, jobs: int, port: int) -> None:
     text = conf.read_text()
-    port = re.findall(r" Port=(\d+)", text)[0]
+    state = "State=CLOUD" if jobs else "State=IDLE NodeAddr=127.0.0.1"
     cloud = f"""\
-NodeName=DEFAULT State=CLOUD Port={port} CPUs=4 RealMemory=16000 Gres=gpu:8
-NodeName=n[1-{nodes}]
+NodeName=DEFAULT Port={port} CPUs=4 RealMemory=16000 Gres=gpu:8
+NodeName=n[1-{nodes}] {state}
 PrivateData=cloud
 ResumeProgram=/bin/true
 SuspendProgram=/bin/true
@@ -64,7 +69,10 @@ MaxJobCount={2 * jobs + _ARRAY_SIZE}
 SchedulerType=sched/builtin
 SchedulerParameters=batch_sched_delay=0,default_queue_depth={jobs},sched_interval=2
 """
-    conf.write_text(cloud + re.sub(r"(?m)^(NodeName=|Preempt).*\n| PreemptMode=OFF", "", text))
+    text = re.sub(r"(?m)^(NodeName=|Preempt).*\n| PreemptMode=OFF", "", text)
+    if not jobs:
+        text = re.sub(r"SlurmdTimeout=\d+", "SlurmdTimeout=0\nMessageTimeout=3600", text)
+    conf.write_text(cloud + text)
 
 
 def _start(head: Machine, root: Path) -> None:

@@ -1,6 +1,5 @@
 """Sends the controller's events to the ledger, Redis, the log and the admins' notifications."""
 
-import logging
 import sqlite3
 import time
 from collections import Counter
@@ -10,6 +9,7 @@ from contextlib import contextmanager
 from requeue.controller.notifications import Notifier, subject_of
 from requeue.controller.work_queue import ControllerCursor
 from requeue.fleet.lemons import LemonScores
+from requeue.fleet.outages import OUTAGE_KINDS
 from requeue.ledger.drills import is_drill
 from requeue.ledger.leader_election import LeaderElection
 from requeue.ledger.ledger import Ledger, ledger_path
@@ -67,6 +67,12 @@ class EventSink:
             return self.ledger.drained_nodes()
         return set()
 
+    def outages(self) -> list[Event]:
+        """Return the start and the end of each outage that the ledger knows."""
+        with self._logging_errors():
+            return self.ledger.of_kinds(OUTAGE_KINDS)
+        return []
+
     def load_lemon_scores(self) -> LemonScores:
         """Return the stored scores, or new ones if those cannot be read."""
         with self._logging_errors():
@@ -109,8 +115,7 @@ class EventSink:
         ]
         self.counts.update((event.kind, event.cause) for event in events if not is_drill(event))
         for event in (event for event in events if event.kind not in _ROUTINE):
-            level = logging.WARNING if event.kind in (Kind.TROUBLE, Kind.STOPPED) else logging.INFO
-            log.log(level, "%s: %s", subject_of(event), event.reason)
+            log.log(event.log_level, "%s: %s", subject_of(event), event.reason)
         if self.notifier:
             self.notifier.add(events)
 

@@ -26,6 +26,7 @@ from requeue.controller.work_queue import (
     WorkQueue,
 )
 from requeue.fleet.lemons import MAX_AVOIDED, LemonScores
+from requeue.fleet.outages import OutageTracker
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Attempt, Event, Kind, LedgerEntry, one_line
 from slurm_hooks.core.http import metrics_route, serve
@@ -82,6 +83,7 @@ class Controller:
         self._poller = ProgressPoller(config.controller.follow_interval, time.time())
         self._lemons, self._next_scoring = LemonTracker(LemonScores(), 0, 0), 0.0
         self._drained: set[str] = set()
+        self._outages = OutageTracker()
         self._ran_on: dict[int, str] = {}  # the nodes on which each job was last seen running
         self._completing: list[Job] = []
         self._seen_until = 0.0  # every job that had ended by then has been queued
@@ -177,6 +179,7 @@ class Controller:
         self._queue.add(cursor.open, now)
         self._inherited = {job for job in cursor.job_ids if 0 < job < 2**32}
         self._seen_until, self._drained = cursor.seen_until, self._sink.drained_nodes()
+        self._outages = OutageTracker(self._sink.outages())
         window = self._config.controller.late_fault_window
         self._lemons = LemonTracker(self._sink.load_lemon_scores(), window, now)
         self._enter(ControllerState.LEADING)
@@ -288,5 +291,6 @@ class Controller:
             Event(node=name, kind=Kind.RETURNED, reason="no longer drained by Resurge")
             for name in sorted(self._drained - drained.keys())
         ]
+        events += self._outages.update(nodes, time.time())
         self._drained = set(drained)
         self._sink.record([LedgerEntry(event, None) for event in events])

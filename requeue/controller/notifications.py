@@ -13,6 +13,7 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, Kind, one_line
 from slurm_hooks.core.files import read_secret
 from slurm_hooks.core.log import log
+from slurm_hooks.core.payloads import OutageInfo
 
 if TYPE_CHECKING:
     from apprise import Apprise
@@ -58,8 +59,10 @@ def should_notify(event: Event, now: float) -> bool:
 
 
 def subject_of(event: Event) -> str:
-    """Return the node or the job that an event is about."""
-    return event.node or (f"job {event.attempt}" if event.attempt else "controller")
+    """Return the nodes or the job that an event is about."""
+    if event.attempt and not event.node:
+        return f"job {event.attempt}"
+    return event.node or one_line(event.payload(OutageInfo).nodes) or "controller"
 
 
 class Digest:

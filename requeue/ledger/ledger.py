@@ -12,7 +12,7 @@ import xxhash
 
 from slurm_hooks.core.config import ControllerConfig
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Event, LedgerEntry, decode_event
+from slurm_hooks.core.events import Event, Kind, LedgerEntry, decode_event
 from slurm_hooks.core.files import require_known_version
 from slurm_hooks.core.payloads import Resubmission
 
@@ -28,6 +28,7 @@ CREATE INDEX IF NOT EXISTS events_by_run ON events (run);
 CREATE INDEX IF NOT EXISTS events_by_job ON events (job);
 CREATE INDEX IF NOT EXISTS events_by_successor ON events (successor) WHERE successor NOT NULL;
 CREATE INDEX IF NOT EXISTS events_by_node ON events (node) WHERE node NOT NULL;
+CREATE INDEX IF NOT EXISTS events_by_kind ON events (kind, node, time) WHERE run IS NULL;
 CREATE INDEX IF NOT EXISTS events_unsent ON events (unsent) WHERE unsent;
 CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, text TEXT NOT NULL);
 PRAGMA user_version = {VERSION};
@@ -121,6 +122,18 @@ class Ledger:
         """Return a node's events, oldest first."""
         return self._select("node = :name", node)
 
+    def of_kinds(self, kinds: Iterable[Kind], since: float = 0) -> list[Event]:
+        """Return the later events of these kinds that no user has written, oldest first."""
+        listed = ", ".join(f"'{kind.value}'" for kind in kinds)
+        condition = f"kind IN ({listed}) AND run IS NULL AND owner IS NULL AND time > :name"
+        return self._select(condition, since)
+
+    def latest(self, kind: Kind, node: str) -> list[Event]:
+        """Return a node's latest event of one kind, if it has any."""
+        query = """SELECT event FROM events WHERE kind = ? AND node = ? AND run IS NULL
+                   ORDER BY time DESC LIMIT 1"""
+        return [decode_event(text) for (text,) in self._database.execute(query, (kind.value, node))]
+
     def about_run(self, name: str) -> list[Event]:
         """Return a run's events, given its id or that of any of its jobs."""
         # Users write their own events and could name another's run. Only job and owner are sure.
@@ -129,13 +142,14 @@ class Ledger:
                     ORDER BY job = CAST(:name AS INTEGER) DESC, rowid DESC LIMIT 1"""
         return self._select(f"(run, owner) = ({latest}) OR (job = :name AND run IS NULL)", name)
 
-    def since(self, time: float) -> Iterator[tuple[Event, int | None]]:
+    def since(self, time: float, *, only_runs: bool = False) -> Iterator[tuple[Event, int | None]]:
         """Yield later events with their owners, after the earlier events of the same runs."""
         earlier = "+time <= :time AND run IN (SELECT run FROM events WHERE time > :time)"
         has_earlier = self._database.execute("SELECT 1 FROM events WHERE time <= ?", (time,))
         conditions = [earlier, "time > :time"] if has_earlier.fetchone() else ["time > :time"]
+        of_runs = "AND +run NOT NULL" if only_runs else ""
         for condition in conditions:
-            query = f"SELECT event, owner FROM events WHERE {condition} ORDER BY time"
+            query = f"SELECT event, owner FROM events WHERE {condition} {of_runs} ORDER BY time"
             for text, owner in self._database.execute(query, {"time": time}):
                 yield decode_event(text), owner
 
@@ -153,6 +167,6 @@ class Ledger:
         digest = xxhash.xxh3_128_digest(identity)
         return self._database.execute(_INSERT, (*row, text.decode(), digest, unsent)).rowcount > 0
 
-    def _select(self, condition: str, name: str) -> list[Event]:
+    def _select(self, condition: str, name: str | float) -> list[Event]:
         query = f"SELECT event FROM events WHERE {condition} ORDER BY time, rowid"
         return [decode_event(text) for (text,) in self._database.execute(query, {"name": name})]

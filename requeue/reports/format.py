@@ -6,6 +6,7 @@ from typing import NamedTuple
 from requeue.reports.report import Cost, FailureRate, Objective, Report
 from requeue.reports.summary import RunSummary
 from requeue.reports.timeline import TimeCategory
+from slurm_hooks.core.hostlist import expand
 from slurm_hooks.core.units import format_duration
 
 UNKNOWN = "unknown"
@@ -21,7 +22,7 @@ CATEGORY_NAMES = {
     TimeCategory.UNKNOWN: UNKNOWN,
 }
 _PARTS = ["Detection", "Queue", "Restart", "Lost work"]
-_MAX_INTERRUPTIONS = 20
+_MAX_INTERRUPTIONS, _MAX_HOST_LIST = 20, 60
 _STALL_SECONDS, _STALL_STEPS = 60, 5
 
 
@@ -71,6 +72,7 @@ def tables(report: Report) -> dict[str, Table]:
         "runs": _runs(report),
         "interruptions": _interruptions(report),
         "nodes": _nodes(report),
+        "outages": _outages(report),
         "drift": _drift(report),
     }
 
@@ -213,12 +215,25 @@ def _interruptions(report: Report) -> Table:
 def _nodes(report: Report) -> Table:
     rows = [
         [
-            *(node.node, str(node.failures), str(node.drains) if node.drains else "-"),
-            *(duration(node.hours_out * 3600) if node.drains else "-", node.reason),
+            *(node.node, str(node.failures), str(node.drains or "-"), str(node.outages or "-")),
+            *(duration(node.hours_out * 3600) if node.drains or node.outages else "-", node.reason),
         ]
         for node in report.worst_nodes
     ]
-    return Table("Worst nodes", ["Node", "Failures", "Drains", "Out for", "Latest reason"], rows)
+    columns = ["Node", "Failures", "Drains", "Outages", "Out for", "Latest reason"]
+    return Table("Worst nodes", columns, rows)
+
+
+def _outages(report: Report) -> Table:
+    rows = [
+        [local_time(outage.time), f"{_shorten(outage.nodes)} {outage.reason}"]
+        for outage in report.outages
+    ]
+    return Table("Latest outages, and drains by others", ["Time", "Nodes and reason"], rows)
+
+
+def _shorten(hosts: str) -> str:
+    return hosts if len(hosts) <= _MAX_HOST_LIST else f"{len(expand(hosts)):,} nodes"
 
 
 def _drift(report: Report) -> Table:

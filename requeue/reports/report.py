@@ -13,12 +13,14 @@ from operator import itemgetter
 
 import msgspec
 
+from requeue.fleet.outages import OUTAGE_KINDS, nodes_of
 from requeue.ledger.drills import is_drill
 from requeue.reports.loss_curve import LossCurve
 from requeue.reports.timeline import FailureCost, RunTimeline, TimeCategory
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config, ReportConfig
 from slurm_hooks.core.events import Event, Kind
+from slurm_hooks.core.payloads import OutageInfo
 
 SCHEDULED = "scheduled"  # which is no failure, and counts for no objective
 KINDS = {
@@ -31,7 +33,7 @@ KINDS = {
 }
 KIND_OF = {cause: kind for kind, causes in KINDS.items() for cause in causes}
 WASTE = (TimeCategory.DETECTION, TimeCategory.RESTART, TimeCategory.LOST_WORK)
-MAX_RUNS, MAX_NODES = 50, 10
+MAX_RUNS, MAX_NODES, MAX_OUTAGES = 50, 10, 20
 _ALLOCATED: list[TimeCategory] = [
     category for category in TimeCategory if category is not TimeCategory.QUEUE
 ]
@@ -93,13 +95,22 @@ class Cost(msgspec.Struct):
 
 
 class BadNode(msgspec.Struct):
-    """Counts a node's drains, and the failures that were attributed to it."""
+    """Counts a node's drains and outages, and the failures that were attributed to it."""
 
     node: str
     drains: int = 0
     hours_out: float = 0
     failures: int = 0
     reason: str = ""
+    outages: int = 0
+
+
+class Outage(msgspec.Struct):
+    """Describes nodes that went down together, or that someone else drained together."""
+
+    time: float
+    nodes: str  # a host list
+    reason: str
 
 
 class Drift(msgspec.Struct):
@@ -162,6 +173,7 @@ class Report(msgspec.Struct):
     failure_rate: FailureRate
     cost: Cost
     worst_nodes: list[BadNode]
+    outages: list[Outage]  # the latest
     drift: list[Drift]
     run_count: int
     runs: list[RunReport]  # those that have wasted most
@@ -180,7 +192,9 @@ class Period:
                 if not (timeline := timelines.get((event.run, owner))):
                     timeline = timelines[event.run, owner] = RunTimeline(event.run, owner)
                 timeline.add(event)
-            elif event.node and not is_drill(event):
+            elif (event.node and not is_drill(event)) or (
+                event.kind in OUTAGE_KINDS and owner is None
+            ):
                 self.node_events.append(event)
         recent = (run for run in timelines.values() if run.last_event_time > since)
         self.timelines = [run for run in recent if not run.is_drill]
@@ -213,6 +227,11 @@ def make_report(subject: str, period: Period, config: Config) -> Report:
         failure_rate=FailureRate(failures, between, config.checkpoint.gpu_hours_between_failures),
         cost=_cost(_wasted(gpu_hours), period.unplanned, config.report),
         worst_nodes=_worst_nodes(period),
+        outages=[
+            Outage(event.time, event.payload(OutageInfo).nodes, event.reason)
+            for event in period.node_events
+            if event.kind is Kind.OUTAGE
+        ][-MAX_OUTAGES:],
         drift=heapq.nlargest(
             MAX_RUNS, drifts, key=lambda d: d.step_seconds_now / d.step_seconds_before
         ),
@@ -332,17 +351,23 @@ def _worst_nodes(period: Period) -> list[BadNode]:
         if failure.node:
             node = nodes.setdefault(failure.node, BadNode(failure.node))
             node.failures, node.reason = node.failures + 1, failure.reason
-    out_since: dict[str, float] = {}
-    for event in period.node_events:
-        name = event.node or ""
-        if event.kind is Kind.DRAINED and name not in out_since:
-            node, out_since[name] = nodes.setdefault(name, BadNode(name)), event.time
-            node.drains, node.reason = node.drains + 1, event.reason.removeprefix("drained: ")
-        elif event.kind is Kind.RETURNED and name in out_since:
-            nodes[name].hours_out += (event.time - out_since.pop(name)) / 3600
-    for name, time in out_since.items():
-        nodes[name].hours_out += max(period.until - time, 0) / 3600
-    return heapq.nlargest(MAX_NODES, nodes.values(), key=lambda n: (n.drains, n.failures))
+    for start, end in ((Kind.DRAINED, Kind.RETURNED), OUTAGE_KINDS):
+        out_since: dict[str, float] = {}
+        for event in (event for event in period.node_events if event.kind in (start, end)):
+            for name in [event.node] if event.node else nodes_of(event):
+                if event.kind is start and name not in out_since:
+                    node, out_since[name] = nodes.setdefault(name, BadNode(name)), event.time
+                    if start is Kind.DRAINED:
+                        node.drains += 1
+                        node.reason = event.reason.removeprefix("drained: ")
+                    else:
+                        node.outages += 1
+                        node.reason = node.reason if node.drains else event.reason
+                elif event.kind is end and name in out_since:
+                    nodes[name].hours_out += (event.time - out_since.pop(name)) / 3600
+        for name, time in out_since.items():
+            nodes[name].hours_out += max(period.until - time, 0) / 3600
+    return heapq.nlargest(MAX_NODES, nodes.values(), lambda n: (n.drains, n.failures, n.outages))
 
 
 def _drift(timeline: RunTimeline) -> Drift | None:

@@ -19,6 +19,7 @@ from ckpt.runs.job_context import has_slurm_commands
 from ckpt.runs.local import LOCAL_RUN_ID
 from ckpt.runs.progress import RunProgress
 from ckpt.runs.record import History, RunRecord
+from requeue.fleet.outages import is_in_outage
 from requeue.ledger.ledger import Ledger
 from requeue.reports.loss_curve import make_curve
 from requeue.reports.report import Period, user_name
@@ -49,6 +50,7 @@ class Status(msgspec.Struct):
     drained: list[DrainedNode]
     on_probation: list[str]
     paused: bool
+    in_outage: list[str]  # down, or drained by someone else
 
 
 def find_run(slurm: Slurm, ledger: Ledger | None, name: str) -> tuple[History, RunRecord | None]:
@@ -177,6 +179,7 @@ class StatusReader:
             drained=[DrainedNode(node.name, node.drained_at, node.fault) for node in drained],
             on_probation=[node.name for node in self._nodes if node.is_on_probation(time.time())],
             paused=self._is_paused,
+            in_outage=[node.name for node in self._nodes if is_in_outage(node)],
         )
 
     def _read_own(self) -> dict[RunRecord, tuple[History, dict[int, Job]]]:

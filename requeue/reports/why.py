@@ -1,17 +1,23 @@
 """Computes `resurge why`: what happened to a run or a node, and which runbook helps with it."""
 
+import heapq
 import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 from ckpt.runs.local import LOCAL_RUN_ID
 from ckpt.runs.progress import RunProgress
 from ckpt.runs.record import RESUBMISSIONS, RESULTS, History
+from requeue.fleet.lemons import LemonScores, NodeScore
+from requeue.fleet.nodes import MAX_JOURNALS, NodeSummary, read_nodes, select_nodes
+from requeue.fleet.outages import OUTAGE_KINDS, OutageTracker, for_each_node
 from requeue.ledger.ledger import Ledger
+from requeue.reports.nodes import describe_finding
+from requeue.reports.report import user_name
 from requeue.reports.status import find_run
 from requeue.reports.summary import RunSummary, summarize
 from requeue.resubmit.lookup import JOB_ID, RUN_ID, job_of_run
@@ -19,14 +25,18 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config, NodeConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, Kind
-from slurm_hooks.core.findings import Remedy
+from slurm_hooks.core.findings import Finding, Remedy, Verdict
 from slurm_hooks.core.payloads import StepTime
 from slurm_hooks.node.breaker import is_unconfirmed
+from slurm_hooks.node.self_report import BREAKER
 from slurm_hooks.node.state import read_journal
 from slurm_hooks.slurm.client import Slurm
+from slurm_hooks.slurm.model import Node
+from slurm_hooks.slurm.node_fingerprint import Observation
 
 T = TypeVar("T")
 
+_DRAINS = Kind.DRAINED, Kind.RETURNED
 _BY_CAUSE = {
     Cause.NETWORK: "collective-timeout",
     Cause.COLLECTIVE_TIMEOUT: "collective-timeout",
@@ -73,14 +83,32 @@ class EventTrail(msgspec.Struct):
     runbook: str | None
 
 
-def why(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -> EventTrail:
-    """Explain the run or the node that `name` names."""
-    if any(pattern.fullmatch(name) for pattern in (JOB_ID, RUN_ID, LOCAL_RUN_ID)):
-        return _run_trail(slurm, ledger, config, name)
-    return _node_trail(slurm, ledger, config.node, name)
+class LemonReport(msgspec.Struct):
+    """Holds a node's lemon score, and the failures behind it."""
+
+    score: float
+    is_lemon: bool
+    reason: str
+    evidence: list[dict[str, Any]]  # each `Evidence`, with its user's name
 
 
-def _run_trail(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -> EventTrail:
+class NodeTrail(EventTrail):
+    """Adds what is known of a node now."""
+
+    node: str
+    verdict: Verdict
+    findings: list[Finding]
+    observed: Sequence[Observation]
+    lemon: LemonReport | None  # None without a score, or without the ledger
+
+
+def is_run(name: str) -> bool:
+    """Return whether `name` is the id of a run or a job, and so no host list."""
+    return any(pattern.fullmatch(name) for pattern in (JOB_ID, RUN_ID, LOCAL_RUN_ID))
+
+
+def run_trail(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -> EventTrail:
+    """Explain the run that an id names."""
     history, record = find_run(slurm, ledger, name)
     job, progress = None, RunProgress.load(record) if record else RunProgress()
     if jobs := history.jobs:
@@ -94,33 +122,91 @@ def _run_trail(slurm: Slurm, ledger: Ledger | None, config: Config, name: str) -
     )
 
 
-def _node_trail(slurm: Slurm, ledger: Ledger | None, config: NodeConfig, name: str) -> EventTrail:
-    node = slurm.nodes().get(name)
-    if node is None:
-        raise ResurgeError(f"{name!r} is neither a job id nor a node; `sinfo -N` lists the nodes")
-    subject, drain = f"node {name}", node.drain_record
-    # The node's own journal knows more, for as far back as it goes.
-    journal = read_journal(config, name)
-    events = ledger.about_node(name) if ledger else []
-    if node.drained_by_resurge and node.drain_event not in events:
-        events.append(node.drain_event)
-    events = [e for e in events if not journal or e.time < journal[0].time - 2] + journal
+def node_trails(
+    slurm: Slurm, ledger: Ledger | None, config: NodeConfig, hosts: str
+) -> list[NodeTrail]:
+    """Explain each node in a host list."""
+    nodes = slurm.nodes()
+    try:
+        names = select_nodes(nodes, hosts)
+    except ResurgeError as error:
+        raise ResurgeError(f"{hosts[:100]!r} is neither a job id nor a node: {error}") from None
+    if len(names) > MAX_JOURNALS:
+        raise ResurgeError(f"`why` takes {MAX_JOURNALS} nodes at most; `resurge nodes` shows all")
+    # What the controller has yet to record, or what a user cannot read in the ledger
+    outages = ledger.of_kinds(OUTAGE_KINDS) if ledger else []
+    unrecorded = OutageTracker(outages).update((nodes[name] for name in names), time.time())
+    outages = list(for_each_node(outages + unrecorded, set(names)))
+    scores, trails = LemonScores.load(ledger).nodes, []
+    for summary in read_nodes(slurm, ledger, config, nodes, names):
+        node = nodes[name := summary.node]
+        recorded = ledger.about_node(name) if ledger else []
+        recorded += [event for event in outages if event.node == name]
+        events = _node_events(node, recorded, read_journal(config, name))
+        trails.append(
+            NodeTrail(
+                *msgspec.structs.astuple(explain_node(node, summary, events)),
+                node=name,
+                verdict=summary.verdict,
+                findings=summary.findings,
+                observed=summary.observed,
+                lemon=_lemon_report(scores[name]) if name in scores else None,
+            )
+        )
+    return trails
+
+
+def _node_events(node: Node, recorded: list[Event], journal: list[Event]) -> list[Event]:
+    """Merge the ledger's events with the journal, which knows more about drains and returns."""
+    if node.drained_by_resurge and node.drain_event not in recorded:
+        recorded = [*recorded, node.drain_event]
+    in_journal = {(event.time, event.reason) for event in journal}
+    others = (
+        event
+        for event in sorted(recorded, key=lambda event: event.time)
+        if (event.time, event.reason) not in in_journal
+        and (event.kind not in _DRAINS or not journal or event.time < journal[0].time - 2)
+    )
+    return list(heapq.merge(others, journal, key=lambda event: event.time))
+
+
+def explain_node(node: Node, summary: NodeSummary, events: list[Event]) -> EventTrail:
+    """Say what state a node is in, and the worst that is known of it."""
+    subject, drain = f"node {node.name}", node.drain_record
     if node.drained_by_resurge:
         tried = "" if drain.tried is Remedy.NONE else f"; a {drain.tried.value} has been tried"
         runbook = runbook_for_fault(drain.cause, node.fault)
         return EventTrail(subject, "drained", drain.cause, node.fault + tried, events, runbook)
-    state, reason = "in service", "Resurge knows of no fault"
-    verdicts = [e for e in events if e.kind in (Kind.OBSERVED, Kind.DRAINED, Kind.RETURNED)]
+    state, parts = "out of service" if node.reason else "in service", []
     if is_unconfirmed(node):
-        state, reason = "out of service", f"the breaker has yet to confirm it; {node.reason}"
+        parts.append(f"the breaker has yet to confirm it; {node.reason}")
     elif node.reason:
-        state, reason = "out of service", f"not by Resurge: {node.reason}"
+        parts.append(f"not by Resurge: {node.reason}")
     elif node.is_on_probation(time.time()):
         hours = (drain.probation_ends - time.time()) / 3600
-        reason = f"on probation for {hours:.0f} h more; faults in a row: {drain.faults}"
-    elif verdicts and verdicts[-1].kind is Kind.OBSERVED:
-        reason = f"last observed: {verdicts[-1].reason}"
-    return EventTrail(subject, state, None, reason, events, runbook_for_node(events))
+        parts.append(f"on probation for {hours:.0f} h more; faults in a row: {drain.faults}")
+    parts += map(describe_finding, summary.findings[:1])
+    # A hook's fault is in the journal before the agent reports it.
+    last = _first(e for e in reversed(events) if e.kind in _DRAINS or _is_undrained_fault(e))
+    if last and last.kind not in _DRAINS and summary.verdict is not Verdict.FAULTY:
+        parts.append(f"last observed: {last.reason}")
+    runbook, pages = runbook_for_node(events), []
+    for found in summary.findings:
+        if found.subject == BREAKER:
+            runbook = "breaker-tripped"
+        elif found.is_fault:
+            pages.append(runbook_for_fault(found.cause, found.reason))
+    reason = "; ".join(parts) or "Resurge knows of no fault"
+    return EventTrail(subject, state, None, reason, events, runbook or _first(pages))
+
+
+def _is_undrained_fault(event: Event) -> bool:
+    return event.kind is Kind.OBSERVED or (event.kind is Kind.TROUBLE and event.cause is not None)
+
+
+def _lemon_report(score: NodeScore) -> LemonReport:
+    evidence = [msgspec.structs.asdict(e) | {"user": user_name(e.uid)} for e in score.evidence]
+    return LemonReport(score.score, score.is_lemon, score.reason, evidence)
 
 
 def runbook_for_fault(cause: Cause | None, reason: str) -> str | None:
@@ -156,9 +242,7 @@ def runbook_for_run(
 
 def runbook_for_node(events: Sequence[Event]) -> str | None:
     """Return the page for a node that is not drained, by the events since its last drain."""
-    recent = list(
-        takewhile(lambda e: e.kind not in (Kind.DRAINED, Kind.RETURNED), reversed(events))
-    )
+    recent = list(takewhile(lambda e: e.kind not in _DRAINS, reversed(events)))
     # Of a node's warnings, only the breaker's refusal to drain it has a cause.
     if any(event.kind is Kind.TROUBLE and event.cause for event in recent):
         return "breaker-tripped"

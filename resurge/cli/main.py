@@ -32,6 +32,7 @@ _MODULES = {
     "plan": "reports",
     "install": "admin",
     "doctor": "admin",
+    "nodes": "nodes",
     "check": "nodes",
     "pause": "nodes",
     "unpause": "nodes",

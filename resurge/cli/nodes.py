@@ -1,4 +1,4 @@
-"""Defines `resurge check`, `pause` and `unpause`."""
+"""Defines `resurge nodes`, `check`, `pause` and `unpause`."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -6,10 +6,14 @@ from contextlib import suppress
 import click
 import msgspec
 
+from requeue.fleet.nodes import NodeSummary, read_nodes, select_nodes
+from requeue.ledger.ledger import Ledger, ledger_path
+from requeue.reports import nodes as nodes_report
 from resurge.cli.main import config_option, json_option
-from resurge.cli.output import report_and_exit
+from resurge.cli.output import print_json, report_and_exit
 from slurm_hooks.core.config import Config, load_config
 from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.hostlist import format_host_list
 from slurm_hooks.health.probes import Reading, collect
 from slurm_hooks.node.evaluate import evaluate
 from slurm_hooks.node.node_name import with_node_name
@@ -20,16 +24,53 @@ from slurm_hooks.slurm.client import Slurm, SlurmError
 
 
 @click.command()
+@click.argument("hosts", metavar="[HOSTLIST]", required=False)
+@json_option
+@config_option
+def nodes(hosts: str | None, as_json: bool) -> None:
+    """Show the health of all nodes, or of those in HOSTLIST.
+
+    Equal nodes share a row. Below it are their open faults and warnings, their drift from like
+    nodes, and what observe mode would have done in the last 7 days. Tests, failures and lemons come
+    from the ledger, which root can read on the controller's host.
+    """
+    config = load_config()
+    ledger = Ledger.if_readable(ledger_path(config.controller))
+    summaries = _read_nodes(config, ledger, hosts)
+    if ledger:
+        nodes_report.add_failures(summaries, ledger)
+    if as_json:
+        print_json({"nodes": [nodes_report.as_json(summary) for summary in summaries]})
+    else:
+        click.echo("\n".join([*nodes_report.table(summaries), "", *nodes_report.totals(summaries)]))
+
+
+def _read_nodes(config: Config, ledger: Ledger | None, hosts: str | None) -> list[NodeSummary]:
+    slurm = Slurm(config.slurm)
+    if not (known := slurm.visible_nodes()):
+        raise ResurgeError("Slurm shows you no nodes, as under PrivateData=nodes; ask an admin")
+    return read_nodes(slurm, ledger, config.node, known, select_nodes(known, hosts))
+
+
+@click.command()
+@click.argument("hosts", metavar="[HOSTLIST]", required=False)
 @click.option("--deep", is_flag=True, help="Add the long diagnostics. Drain the node first.")
 @json_option
 @config_option
-def check(deep: bool, as_json: bool) -> None:
+def check(hosts: str | None, deep: bool, as_json: bool) -> None:
     """Run this node's health checks, and show the results.
 
-    It changes nothing. It exits with 2 if the node is faulty, or else with 3 if something could not
-    be checked.
+    With HOSTLIST, it shows from any host what those nodes' agents found in their latest checks. It
+    changes nothing. It exits with 2 if a node is faulty, or else with 3 if something could not be
+    checked.
     """
     config = load_config()
+    if hosts is not None:
+        if deep:
+            raise ResurgeError("--deep runs on the node itself; run it there, without a host list")
+        summaries = _read_nodes(config, Ledger.if_readable(ledger_path(config.controller)), hosts)
+        listed = format_host_list(summary.node for summary in summaries)
+        report_and_exit(nodes_report.folded_findings(summaries), as_json, nodes=listed)
     slurm = Slurm(msgspec.structs.replace(config.slurm, timeout=2))
     with suppress(SlurmError):  # it works without Slurm too
         config = with_node_name(config, slurm, "check")

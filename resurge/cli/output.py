@@ -12,15 +12,9 @@ from rich.table import Table
 from rich.text import Text
 
 from slurm_hooks.core.events import one_line
-from slurm_hooks.core.findings import Finding, Verdict
+from slurm_hooks.core.findings import Finding, Verdict, worst_verdict
 
-_EXIT_CODES = {  # from the worst to the best
-    Verdict.FAULTY: 2,
-    Verdict.COULD_NOT_CHECK: 3,
-    Verdict.WARNING: 0,
-    Verdict.HEALTHY: 0,
-}
-_JSON_FIELDS = ("subject", "check", "reading", "limit", "verdict", "action", "advice")
+_EXIT_CODES = {Verdict.FAULTY: 2, Verdict.COULD_NOT_CHECK: 3}
 
 
 def print_json(report: object) -> None:
@@ -47,17 +41,15 @@ def print_table(
 
 def report_and_exit(findings: Sequence[Finding], as_json: bool, **about: str) -> NoReturn:
     """Print findings, and exit by the worst. `about` names what was checked, as in node="n1"."""
-    verdicts = {finding.verdict for finding in findings} | {Verdict.HEALTHY}
-    verdict = next(verdict for verdict in _EXIT_CODES if verdict in verdicts)
+    verdict = worst_verdict(findings)
     if as_json:
-        rows = [{name: getattr(found, name) for name in _JSON_FIELDS} for found in findings]
-        print_json(about | {"verdict": verdict, "checks": rows})
+        print_json(about | {"verdict": verdict, "checks": [found.as_json() for found in findings]})
     else:
-        worst_last = sorted(findings, key=lambda f: -list(_EXIT_CODES).index(f.verdict))
+        worst_last = sorted(findings, key=lambda found: found.verdict.severity)
         print_table(["VERDICT", "SUBJECT", "CHECK", "LIMIT", "READING"], _rows(worst_last))
         _print_advice(worst_last)
-        click.echo(f"\n{one_line(' '.join(about.values()))}: {_label(verdict)}")
-    sys.exit(_EXIT_CODES[verdict])
+        click.echo(f"\n{one_line(' '.join(about.values()))}: {verdict.label}")
+    sys.exit(_EXIT_CODES.get(verdict, 0))
 
 
 def _rows(findings: Sequence[Finding]) -> Iterator[Sequence[str | None]]:
@@ -73,7 +65,7 @@ def _rows(findings: Sequence[Finding]) -> Iterator[Sequence[str | None]]:
         reading = " to ".join(dict.fromkeys((readings[0], readings[-1])))
         if first.action.drains and not first.is_fault:
             reading += f"; a fault if it lasts {first.min_duration:g} s"
-        yield _label(first.verdict), subject, first.check, first.limit or None, reading
+        yield first.verdict.label, subject, first.check, first.limit or None, reading
 
 
 def _print_advice(findings: Sequence[Finding]) -> None:
@@ -90,7 +82,3 @@ def _print_advice(findings: Sequence[Finding]) -> None:
 
 def _leading_number(reading: str) -> int:
     return int(match[0]) if (match := re.match(r"\d+", reading)) else 0
-
-
-def _label(verdict: Verdict) -> str:
-    return verdict.value.replace("_", " ")

@@ -3,6 +3,7 @@
 import gc
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -17,6 +18,7 @@ from rich import filesize
 from ckpt.runs.record import NO_JOB
 from requeue.ledger.ledger import Ledger, ledger_path
 from requeue.reports import format
+from requeue.reports import nodes as nodes_report
 from requeue.reports import status as status_report
 from requeue.reports import why as why_report
 from requeue.reports.format import local_time
@@ -31,6 +33,7 @@ from slurm_hooks.core.config import load_config
 from slurm_hooks.core.config_parser import Price, parse_value
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, Kind, one_line
+from slurm_hooks.core.hostlist import format_host_list
 from slurm_hooks.core.units import parse_count, parse_duration, parse_speed
 from slurm_hooks.slurm.client import Slurm
 
@@ -94,6 +97,8 @@ def _print_nodes(report: status_report.Status) -> None:
         click.echo("No node is drained by Resurge.")
     if report.on_probation:
         click.echo(f"On probation: {', '.join(report.on_probation)}")
+    if report.in_outage:
+        click.echo(f"Down, or drained by others: {format_host_list(report.in_outage)}")
     if report.paused:
         click.echo("Resurge is paused; `resurge unpause` ends that.")
 
@@ -132,23 +137,54 @@ def logs(name: str, follow: bool, lines: int | None, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("name", metavar="JOB|NODE")
+@click.argument("name", metavar="JOB|HOSTLIST")
 @json_option
 @config_option
 def why(name: str, as_json: bool) -> None:
     """Show what happened to a run or a node, and why.
 
-    JOB is the id of a run, or of any of its jobs. NODE is a node's name in Slurm.
+    JOB is the id of a run, or of any of its jobs. HOSTLIST is a node's name in Slurm, or up to 100
+    such as gpu[01-16].
     """
     config = load_config()
     slurm, ledger = Slurm(config.slurm), Ledger.if_readable(ledger_path(config.controller))
-    trail = why_report.why(slurm, ledger, config, name)
-    if trail.runbook:
+    trails: list[why_report.EventTrail] = (
+        [why_report.run_trail(slurm, ledger, config, name)]
+        if why_report.is_run(name)
+        else [*why_report.node_trails(slurm, ledger, config.node, name)]
+    )
+    for trail in (trail for trail in trails if trail.runbook):
         trail.runbook = str(shipped_path(f"docs/runbooks/{trail.runbook}.md"))
     if as_json:
-        print_json(trail)
+        reports = [nodes_report.as_json(trail) for trail in trails]
+        is_list = len(trails) > 1 or "[" in name
+        print_json({"nodes": reports} if is_list else reports[0])
         return
+    for index, trail in enumerate(_fold(trails)):
+        if index:
+            click.echo()
+        _print_trail(trail)
+
+
+def _fold(trails: list[why_report.EventTrail]) -> Iterator[why_report.EventTrail]:
+    """Yield one trail for all nodes of which the same is to be said."""
+    groups = defaultdict(list)
+    for trail in trails:
+        events = [(event.time, event.reason) for event in trail.events]
+        fields = msgspec.structs.asdict(trail) | {"subject": "", "node": "", "events": events}
+        groups[msgspec.json.encode(fields)].append(trail)
+    for first, *others in groups.values():
+        if others:
+            hosts = format_host_list(trail.subject.split()[1] for trail in (first, *others))
+            first.subject = f"nodes {hosts}"
+            first.events = [msgspec.structs.replace(event, node=hosts) for event in first.events]
+        yield first
+
+
+def _print_trail(trail: why_report.EventTrail) -> None:
     click.echo(one_line(f"{trail.subject}: {trail.state} ({trail.reason})"))
+    if isinstance(trail, why_report.NodeTrail):
+        _print_health(trail)
     if trail.events:
         click.echo()
         rows = []
@@ -157,6 +193,26 @@ def why(name: str, as_json: bool) -> None:
         print_table(["TIME", "WHO", "EVENT", "REASON"], rows)
     if trail.runbook:
         click.echo(f"\nRunbook: {trail.runbook}")
+
+
+def _print_health(trail: why_report.NodeTrail) -> None:
+    """Print what the first line and the events do not say."""
+    is_said = len(trail.findings) == 1 and trail.findings[0].reading in trail.reason
+    lines = [] if is_said else [nodes_report.describe_finding(found) for found in trail.findings]
+    if not any(event.kind is Kind.OBSERVED for event in trail.events):
+        lines += map(nodes_report.describe_observation, trail.observed)
+    for line in lines:
+        click.echo(f"    {one_line(line)}")
+    if trail.lemon and trail.lemon.evidence:
+        click.echo(f"\nIt has a {trail.lemon.reason}:")
+        rows = (
+            (
+                *(local_time(each["time"]), each["job"], each["user"], each["cause"].value),
+                *(each["nodes"], "yes" if each["was_named"] else "no", f"{each['weight']:.2f}"),
+            )
+            for each in trail.lemon.evidence
+        )
+        print_table(["TIME", "JOB", "USER", "CAUSE", "NODES", "NAMED", "WEIGHT"], rows)
 
 
 def _who(event: Event) -> str:

@@ -1,6 +1,7 @@
 """Simulates a node's hardware in files: GPUs, a kernel log, an InfiniBand port and a mount."""
 
 import os
+import struct
 import time
 import uuid
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from slurm_hooks.health.kernel_log import NEW_BOOT
 
 BUSES = (0x1B, 0x2A, 0x3C, 0x4E)
 _PORT = "sys/class/infiniband/mlx5_0/ports/1"
+_BRIDGE = "sys/devices/pci0000:00/0000:00:01.0"
 _ZERO_WHEN_HEALTHY = (
     *("link_recoveries", "link_crc_errors", "pcie_replays", "corrected", "uncorrectable"),
     *("remap_pending", "remap_failed", "sram_exceeded", "recovery_action"),
@@ -18,6 +20,9 @@ _ZERO_WHEN_HEALTHY = (
 )
 # The readings of an idle H100, by the names that nvml.c looks up
 _HEALTHY = dict.fromkeys(_ZERO_WHEN_HEALTHY, 0) | {
+    "model": 100,
+    "driver": 580,
+    "vbios": 74,
     "persistence": 1,
     "temperature": 35,
     "milliwatts": 70_000,
@@ -31,7 +36,7 @@ _HEALTHY = dict.fromkeys(_ZERO_WHEN_HEALTHY, 0) | {
     "links_up": 18,
 }
 # Neither a reset nor a reboot changes these.
-_LASTING = ("remap_failed", "sram_exceeded")
+_LASTING = ("remap_failed", "sram_exceeded", "model", "driver", "vbios")
 
 SimulatedGpu = dict[str, int]
 
@@ -48,6 +53,12 @@ class SimulatedHardware:
         """Replace all hardware with healthy parts, and boot."""
         (self.folder / _PORT / "counters").mkdir(parents=True, exist_ok=True)
         self.write_gpus([healthy_gpu(bus, minor) for minor, bus in enumerate(buses)])
+        (devices := self.folder / "sys/bus/pci/devices").mkdir(parents=True, exist_ok=True)
+        for name in (f"0000:{bus:02x}:00.0" for bus in buses):
+            (self.folder / _BRIDGE / name).mkdir(parents=True, exist_ok=True)
+            if not (devices / name).is_symlink():
+                (devices / name).symlink_to(f"../../../../{_BRIDGE}/{name}")
+        self.set_software()
         self.boot()
 
     def boot(self) -> None:
@@ -88,6 +99,21 @@ class SimulatedHardware:
         files = {"state": state, "rate": f"{rate} Gb/sec", "counters/link_downed": "0"}
         for name, text in files.items():
             atomic_write(self.folder / _PORT / name, f"{text}\n".encode())
+
+    def set_software(
+        self, *, fabric_manager: bool = True, peermem: bool = True, acs: bool = False
+    ) -> None:
+        """Start or stop Fabric Manager, load or unload nvidia_peermem, and set the bridge's ACS."""
+        for name, text, exists in (
+            ("proc/900/comm", "nv-fabricmanage\n", fabric_manager),
+            ("sys/module/nvidia_peermem/version", "580.65.06\n", peermem),
+        ):
+            (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text) if exists else path.unlink(missing_ok=True)
+        config = bytearray(4096)  # error reporting's capability points to that of ACS
+        struct.pack_into("<I", config, 0x100, 0x148 << 20 | 0x1_0001)
+        struct.pack_into("<IHH", config, 0x148, 0x1_000D, 0x5F, 0x1D if acs else 0)
+        atomic_write(self.folder / _BRIDGE / "config", bytes(config))
 
     def set_mounted(self, is_mounted: bool) -> None:
         """Point the `checkpoints` symlink at a mount point, or at a plain directory."""

@@ -82,6 +82,23 @@ int nvmlInitWithFlags(unsigned flags) {
     return nvmlDeviceGetCount_v2(&flags);
 }
 
+static int get_text(Handle handle, const char *name, const char *format, char *text, unsigned size) {
+    unsigned number;
+    int error = get_unsigned(handle, name, &number);
+    snprintf(text, size, format, number);
+    return error;
+}
+
+int nvmlSystemGetDriverVersion(char *text, unsigned size) { return get_text(1, "driver", "%u.65.06", text, size); }
+
+int nvmlDeviceGetName(Handle handle, char *text, unsigned size) {
+    return get_text(handle, "model", "Simulated H%u", text, size);
+}
+
+int nvmlDeviceGetVbiosVersion(Handle handle, char *text, unsigned size) {
+    return get_text(handle, "vbios", "96.00.%02u.00.01", text, size);
+}
+
 int nvmlShutdown(void) { return SUCCESS; }
 
 const char *nvmlErrorString(int error) { return "simulated error"; }

@@ -13,7 +13,7 @@ from pathlib import Path
 from resurge.site.slurm_conf import SiteConf, read_site_conf
 from slurm_hooks.core.config import DEFAULT_PATH, Config, config_path, load_config
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.node.config_drift import local_nodes
+from slurm_hooks.node.self_report import local_nodes
 from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.settings import Version, installed_version
 

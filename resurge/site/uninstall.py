@@ -14,7 +14,8 @@ from resurge.site.slurm_conf import remove_include_command
 from resurge.site.target import HOST_ROOT, find_slurm_conf, locate
 from slurm_hooks.core.config import Config, config_path
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.node.config_drift import local_nodes
+from slurm_hooks.core.hostlist import format_host_list
+from slurm_hooks.node.self_report import local_nodes
 from slurm_hooks.slurm.client import Slurm, SlurmError, is_paused, unpause
 from slurm_hooks.slurm.model import parse_drain_record, with_drain_record
 from slurm_hooks.slurm.node_fingerprint import parse_fingerprint, read_extras
@@ -112,9 +113,8 @@ def _written_by_daemons(config: Config) -> RemovalPlan:
 def _clear_slurm(slurm: Slurm) -> Iterator[ManualStep]:
     """Clear Resurge's state from all nodes, since no undo runs on one that boots an image."""
     try:
-        for names, extra in read_extras(slurm).items():
-            if parse_fingerprint(extra):
-                slurm.update_node(names, Extra="")
+        if ours := [name for name, extra in read_extras(slurm).items() if parse_fingerprint(extra)]:
+            slurm.update_node(format_host_list(ours), Extra="")
         if is_paused(slurm):
             unpause(slurm)
         for node in slurm.nodes().values():

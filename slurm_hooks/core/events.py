@@ -1,5 +1,6 @@
 """Events: the entries of a run's record, a node's journal and the ledger."""
 
+import logging
 import time
 from enum import Enum
 from typing import Annotated, NamedTuple
@@ -56,12 +57,17 @@ class Kind(str, Enum):
     NOTED = "noted"  # progress of a drained node, or of a job that depends on a run
     REMEDIED = "remedied"
     RETURNED = "returned"
+    OUTAGE = "outage"  # nodes are down, or someone else has drained them
+    OUTAGE_ENDED = "outage_ended"
     HELD = "held"  # a job under which GPUs keep failing, or one that depends on a run
     TESTED = "tested"  # a node, while it was idle or in a burn-in
     OBSERVED = "observed"  # what would have been done
     TROUBLE = "trouble"  # a warning or an error
 
     __hash__ = str.__hash__  # Enum's own is slow
+
+
+_WARNINGS = {Kind.DRAINED, Kind.OUTAGE, Kind.HELD, Kind.OBSERVED, Kind.TROUBLE, Kind.STOPPED}
 
 
 class Event(msgspec.Struct, frozen=True, kw_only=True):
@@ -82,6 +88,11 @@ class Event(msgspec.Struct, frozen=True, kw_only=True):
     def payload(self, kind: type[P]) -> P:
         """Return the payload of that type, with defaults for the fields that the event lacks."""
         return from_attributes(self.attributes, kind)
+
+    @property
+    def log_level(self) -> int:
+        """Return the level at which a daemon or a hook logs it."""
+        return logging.WARNING if self.kind in _WARNINGS else logging.INFO
 
     @property
     def dedup_key(self) -> tuple[object, ...] | None:

@@ -1,5 +1,6 @@
 """What a health check concludes, and what is to be done about it."""
 
+from collections.abc import Iterable
 from enum import Enum
 
 import msgspec
@@ -14,6 +15,16 @@ class Verdict(str, Enum):
     WARNING = "warning"
     FAULTY = "faulty"
     COULD_NOT_CHECK = "could_not_check"
+
+    @property
+    def severity(self) -> int:
+        """Return its position from the best to the worst. Not knowing is worse than a warning."""
+        return ("healthy", "warning", "could_not_check", "faulty").index(self)
+
+    @property
+    def label(self) -> str:
+        """Return it as words."""
+        return self.replace("_", " ")
 
 
 class Remedy(str, Enum):
@@ -99,6 +110,22 @@ class Finding(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     def is_fault(self) -> bool:
         """Whether its verdict is FAULTY."""
         return self.verdict is Verdict.FAULTY
+
+    def as_json(self) -> dict[str, str]:
+        """Return the fields that commands print with --json."""
+        names = "subject", "check", "reading", "limit", "verdict", "action", "advice"
+        return {name: getattr(self, name) for name in names}
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    """Sort findings by their verdicts, and then by their actions."""
+    return sorted(findings, key=lambda found: (-found.verdict.severity, -found.action.severity))
+
+
+def worst_verdict(findings: Iterable[Finding]) -> Verdict:
+    """Return the verdict on all of them together."""
+    verdicts = (found.verdict for found in findings)
+    return max(verdicts, key=lambda verdict: verdict.severity, default=Verdict.HEALTHY)
 
 
 def verdict_of(action: Action, min_duration: float = 0) -> Verdict:

@@ -117,6 +117,12 @@ class NodeTestInfo(Payload, frozen=True):
     test: str = ""  # "idle" or "burn-in"
 
 
+class OutageInfo(Payload, frozen=True):
+    """In OUTAGE and OUTAGE_ENDED, which name no single node."""
+
+    nodes: str = ""  # a host list
+
+
 class LostLauncher(Payload, frozen=True):
     """In TROUBLE: a launcher that the leader has given up on."""
 

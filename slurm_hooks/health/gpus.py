@@ -29,6 +29,8 @@ class Gpu(msgspec.Struct):
     processes: list[int] = []
     error: str = ""  # of a query that it does support
     notice: str = ""  # an error of a query that says nothing about the hardware
+    model: str = ""
+    vbios: str = ""
 
 
 class GpuReading(msgspec.Struct, tag=True):
@@ -39,6 +41,7 @@ class GpuReading(msgspec.Struct, tag=True):
     has_library: bool = True
     is_mismatched: bool = False  # the library and the loaded driver, as after an upgrade
     is_partial: bool = False  # taken where a job's cgroup may hide some GPUs
+    driver: str = ""  # its version
 
 
 def gpu_rules(config: GpuConfig) -> list[DeviceRule]:

@@ -49,7 +49,10 @@ def read_gpus(*, with_counters: bool) -> GpuReading:
         has_library = error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
         is_mismatched = error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH
         return GpuReading(error=str(error), has_library=has_library, is_mismatched=is_mismatched)
-    return GpuReading([_GpuReader(index).read(with_counters) for index in range(count)])
+    reading = GpuReading([_GpuReader(index).read(with_counters) for index in range(count)])
+    with suppress(pynvml.NVMLError, UnicodeError):
+        reading.driver = pynvml.nvmlSystemGetDriverVersion()
+    return reading
 
 
 class _GpuReader:
@@ -70,7 +73,7 @@ class _GpuReader:
             )
         parts = [self._recovery, self._memory, self._repairs, self._thermal, self._power]
         parts += [self._nvlinks, self._fabric, self._pcie, self._processes, self._persistence]
-        for part in [*parts, self._counters] if with_counters else parts:
+        for part in [*parts, self._counters, self._versions] if with_counters else parts:
             if self._gpu.identity.bus_id and not self._values["lost"]:
                 part()
         return self._gpu
@@ -168,6 +171,11 @@ class _GpuReader:
             ("NVLink CRC errors", pynvml.NVML_FI_DEV_NVLINK_ERROR_DL_CRC),
         ):
             self._record(name, self._field(*((field, link) for link in links)))
+
+    def _versions(self) -> None:
+        with suppress(pynvml.NVMLError, UnicodeError):  # which says nothing about its health
+            self._gpu.model = pynvml.nvmlDeviceGetName(self._handle)
+            self._gpu.vbios = pynvml.nvmlDeviceGetVbiosVersion(self._handle)
 
     def _record(self, name: str, value: int | None) -> None:
         if value is not None:

@@ -20,17 +20,16 @@ from slurm_hooks.core.systemd import notify_systemd
 from slurm_hooks.health.kernel_log import KernelLog, judge_kernel_log
 from slurm_hooks.health.probes import collect
 from slurm_hooks.node.check import CheckResult, check_node, observe_only_reason, sync_with_slurm
-from slurm_hooks.node.config_drift import local_fingerprint
 from slurm_hooks.node.drain_record import read_copy, read_node, write_record
 from slurm_hooks.node.drill import end_drill_if_due, is_drained_for_drill, start_drill_if_requested
 from slurm_hooks.node.job_channel import CheckTrigger
 from slurm_hooks.node.node_name import with_node_name
 from slurm_hooks.node.probe_sets import routine_probes
 from slurm_hooks.node.remediation.remediator import Remediator
+from slurm_hooks.node.self_report import Publisher, local_fingerprint
 from slurm_hooks.node.state import NodeStatus, journal_files, locked_state, read_state, run_dir
 from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
 from slurm_hooks.slurm.model import DrainRecord
-from slurm_hooks.slurm.node_fingerprint import NodeFingerprint, publish_fingerprint
 
 _POLL_SECONDS = 0.1
 _FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 5, 60
@@ -75,7 +74,7 @@ class NodeAgent:
         self._kernel_faults: set[Finding] = set()  # since the last check, so a flood is one event
         self._boot_id = ""
         self._stats = AgentStats()
-        self._published: NodeFingerprint | None = None
+        self._publisher = Publisher()
 
     def run(self) -> NoReturn:
         """Run until the process is killed."""
@@ -149,9 +148,12 @@ class NodeAgent:
         self._kernel_faults.clear()
         started, config = time.monotonic(), self._reload_config()
         self._poll_slurm()
-        self._publish_fingerprint()
+        self._publish()  # the fingerprint need not wait for the probes
         probes = routine_probes(config, is_quick=False)
-        result = check_node(config, collect(probes, run_dir(config.node), self._follow_kernel_log))
+        readings = collect(probes, run_dir(config.node), self._follow_kernel_log)
+        result = check_node(config, readings)
+        self._publisher.see_check(config.node, result, readings)
+        self._publish()
         self._stats.last_check = time.time()
         self._stats.check_seconds = time.monotonic() - started
         self._stats.findings = result.findings
@@ -200,25 +202,23 @@ class NodeAgent:
                 sync_with_slurm(config, state, node)
         if is_due:
             self._next_slurm_poll = time.monotonic() + _SLURM_POLL_SECONDS * random.uniform(0.5, 1)
-            self._published = None  # Slurm may have lost it
+            self._publisher.doubt()
         record, probation = node.drain_record, config.recovery.probation
         has_expired = record != DrainRecord() and time.time() > record.expiry(probation)
         if has_expired and not (node.out_of_service or observe_only_reason(config, slurm)):
             write_record(slurm, config.node, node, None)
 
-    def _publish_fingerprint(self) -> None:
-        """Publish it once for each change, and again after each poll that Slurm has answered."""
+    def _publish(self) -> None:
+        """Publish each change, and all of it again after each poll that Slurm has answered."""
         config = self._config
-        fingerprint = local_fingerprint(None if self._stats.config_error else config)
-        if fingerprint == self._published:
-            return
-        self._published = fingerprint
         try:
-            publish_fingerprint(Slurm(config.slurm), config.node.slurm_name, fingerprint)
+            self._publisher.publish(
+                config, local_fingerprint(None if self._stats.config_error else config)
+            )
         except Unreachable:
             self._next_slurm_poll = 0
         except SlurmError as error:
-            log.error("cannot set the node's Extra field, which `resurge doctor` reads: %s", error)
+            log.error("cannot set the node's Extra field, which `resurge nodes` reads: %s", error)
 
 
 class _Watchdog:

@@ -4,12 +4,10 @@ Each checks the node. The prolog also rejects its job on a faulty node and has i
 epilog kills the processes that its job has left on the GPUs.
 """
 
-import logging
 import os
 import re
 import signal
 import sys
-import syslog
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -22,15 +20,15 @@ from slurm_hooks.core.config import Config, load_config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import EXIT_INTERRUPTED, Kind
 from slurm_hooks.core.findings import Action, Finding, Verdict
-from slurm_hooks.core.log import log
+from slurm_hooks.core.log import log, log_to_syslog
 from slurm_hooks.health.gpus import GpuReading
 from slurm_hooks.health.probes import Probe, Reading, collect
 from slurm_hooks.health.sysfs import read_text
 from slurm_hooks.node.check import check_node, observe_only_reason
-from slurm_hooks.node.config_drift import clear_stale_fingerprint
 from slurm_hooks.node.job_channel import request_check
 from slurm_hooks.node.jobs import LocalJob, local_job
 from slurm_hooks.node.probe_sets import gpu_probe, probes_after_failure, routine_probes
+from slurm_hooks.node.self_report import clear_stale_fingerprint
 from slurm_hooks.node.state import NodeState, locked_state, read_state, record_event, run_dir
 from slurm_hooks.slurm.client import Slurm, SlurmError, await_requeue, start_now
 from slurm_hooks.slurm.model import Job
@@ -206,22 +204,13 @@ def _belongs_to(job: LocalJob, pid: int, is_presumed: bool) -> bool:
     return False
 
 
-class _SyslogHandler(logging.Handler):
-    """Sends the log to syslog, since Slurm discards what a hook prints."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        level = syslog.LOG_ERR if record.levelno >= logging.ERROR else syslog.LOG_WARNING
-        syslog.syslog(level, self.format(record))
-
-
 def _time_out(*_: object) -> NoReturn:
     raise ResurgeError("it timed out; lower node.probe_timeout, scripts.timeout or slurm.timeout")
 
 
 def main(hook: str, config_path: str) -> int:
     """Run a hook. Its own errors give exit code 0, or Slurm would drain the node for them."""
-    syslog.openlog("resurge", facility=syslog.LOG_DAEMON)
-    log.addHandler(_SyslogHandler())
+    log_to_syslog()  # Slurm discards what a hook prints
     hooks = {"prolog": prolog, "epilog": epilog, "health-check": health_check}
     signal.signal(signal.SIGALRM, _time_out)
     signal.alarm(HOOK_TIMEOUTS[hook])

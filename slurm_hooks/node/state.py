@@ -208,12 +208,12 @@ def record_event(
 ) -> None:
     """Make an event about this node, log it and append it to the journal."""
     event = Event(node=node.slurm_name, kind=kind, cause=cause, reason=one_line(reason))
-    append_to_journal(node, event, logging.ERROR if is_error else logging.WARNING)
+    append_to_journal(node, event, is_error=is_error)
 
 
-def append_to_journal(node: NodeConfig, event: Event, level: int = logging.WARNING) -> None:
+def append_to_journal(node: NodeConfig, event: Event, *, is_error: bool = False) -> None:
     """Log an event and append it to the journal."""
-    log.log(level, "%s: %s", node.slurm_name, event.reason)
+    log.log(logging.ERROR if is_error else event.log_level, "%s: %s", node.slurm_name, event.reason)
     older, newer = journal_files(node, node.slurm_name)
 
     def append(path: Path) -> None:

@@ -18,6 +18,8 @@ from slurm_hooks.node.api import signature
 CONF = CHECKOUT / "conf"
 # Those that the ledger's collector serves, once there are runs
 OF_THE_LEDGER = re.compile(r"resurge_(run_|mfu_|unattended_|recover)")
+# Those that exist only once there is a lemon, or idle tests are on
+OF_SUSPECTS = re.compile(r"resurge_(lemon_|node_tests_|nodes_under_test|oldest_node_test_)")
 N2_IS_HERE = {
     "source_labels": ["__address__"],
     "regex": "n2:(.*)",
@@ -166,6 +168,7 @@ def assert_that_prometheus_answers_the_dashboard(port):
     rules = yaml.safe_load((CONF / "alert-rules.yml").read_text())["groups"]
     queries += [rule["expr"] for group in rules for rule in group["rules"]]
     names = set(re.findall(r"resurge_\w+", " ".join(queries)))
+    names = {name for name in names if not OF_SUSPECTS.match(name)}
     assert [name for name in names if not (OF_THE_LEDGER.match(name) or query(name))] == []
 
 

@@ -15,9 +15,9 @@ from resurge.site.install import enable_controller_command
 from resurge.site.target import resurge_command
 from slurm_hooks.core.config import Config, config_path
 from slurm_hooks.core.findings import Finding, Verdict
-from slurm_hooks.core.hostlist import expand, format_host_list
-from slurm_hooks.node.config_drift import BROKEN_CONFIG, local_fingerprint, local_nodes
+from slurm_hooks.core.hostlist import format_host_list
 from slurm_hooks.node.job_channel import is_agent_listening, request_check
+from slurm_hooks.node.self_report import BROKEN_CONFIG, local_fingerprint, local_nodes
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import Node
 from slurm_hooks.slurm.node_fingerprint import NodeFingerprint, parse_fingerprint, read_extras
@@ -133,9 +133,9 @@ def _fresh_extras(
     """Read each node's Extra, once this host's agents have caught up with any config edit."""
     deadline = time.monotonic() + _AGENT_TIMEOUT
     while True:
-        extras = {n: extra for names, extra in read_extras(slurm).items() for n in expand(names)}
+        extras = read_extras(slurm)
         ours = (name for name in local if not extras.get(name) or parse_fingerprint(extras[name]))
-        behind = [name for name in ours if extras.get(name) != str(own)]
+        behind = [name for name in ours if parse_fingerprint(extras.get(name, "")) != own]
         if not behind or time.monotonic() > deadline:
             return extras
         for name in behind:
