@@ -16,7 +16,7 @@ from slurm_hooks.core.findings import Action, Finding, Verdict, worst_first, wor
 from slurm_hooks.core.hostlist import HostList, format_host_list
 from slurm_hooks.core.payloads import NodeTestInfo
 from slurm_hooks.health.inventory import CHECKS
-from slurm_hooks.node.self_report import OBSERVED_SECONDS, summarize_observed
+from slurm_hooks.node.self_report import OBSERVED_SECONDS, summarize_observed, topic_of
 from slurm_hooks.node.state import read_journal
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import Node
@@ -29,6 +29,7 @@ from slurm_hooks.slurm.node_fingerprint import (
 )
 
 DRIFT = "drift"  # the subject of such findings
+NOT_SEEN = "not seen"  # the check of such findings
 MAX_JOURNALS = 100  # that one command reads, since they may be on a network file system
 # The states in which the last report may be out of date
 _OFFLINE = ("not_responding", "powered_down", "powering_down", "powering_up", "future", "unknown")
@@ -112,7 +113,7 @@ def summarize_nodes(
             cause = node.drain_record.cause
             findings.append(Finding(Verdict.FAULTY, "node", "drained", node.fault, cause=cause))
         if not_seen:
-            findings.append(Finding(Verdict.COULD_NOT_CHECK, "node", "not seen", not_seen))
+            findings.append(Finding(Verdict.COULD_NOT_CHECK, "node", NOT_SEEN, not_seen))
         summary = summaries[node.name] = NodeSummary(
             node=node.name,
             state=_state_text(node.states),
@@ -175,9 +176,10 @@ def _warn_of_drift(like_nodes: list[NodeSummary]) -> None:
 def _add_history(
     summary: NodeSummary, tests: Sequence[Event], observed: Sequence[Event], now: float
 ) -> None:
-    # With Redis, the ledger also knows of a node that has no report or has lost its journal.
-    if len(observed) > sum(seen.count for seen in summary.observed):
-        summary.observed = summarize_observed(observed, now)
+    if observed:  # the ledger may know more, as of a node that has no report or lost its journal
+        both = [*summary.observed, *summarize_observed(observed, now)]
+        by_topic = {topic_of(seen.reason): seen for seen in sorted(both, key=lambda s: s.count)}
+        summary.observed = sorted(by_topic.values(), key=lambda seen: -seen.last)
     if tests:
         event = max(tests, key=lambda event: event.time)
         info = event.payload(NodeTestInfo)

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from requeue.fleet.nodes import NodeSummary
+from requeue.fleet.nodes import NOT_SEEN, NodeSummary
 from requeue.ledger.ledger import Ledger
 from requeue.reports.report import Period
 from slurm_hooks.core.events import one_line
@@ -45,7 +45,7 @@ def table(nodes: Collection[NodeSummary]) -> Iterator[str]:
     for node in sorted(nodes, key=lambda node: node.verdict.severity):
         test = node.last_test
         cells = (
-            "not seen"
+            NOT_SEEN
             if node.not_seen and node.verdict is not Verdict.FAULTY
             else node.verdict.label,
             node.state,
@@ -58,8 +58,8 @@ def table(nodes: Collection[NodeSummary]) -> Iterator[str]:
         for (cells, details), names in groups.items()
     ]
     widths = [max(len(cells[i]) for cells, _ in rows) for i in range(len(_COLUMNS) - 1)]
-    for cells, details in rows:
-        yield "  ".join([*map(str.ljust, cells, widths), cells[-1]])
+    for row, details in rows:
+        yield "  ".join([*map(str.ljust, row, widths), row[-1]])
         yield from (f"    {one_line(line)}" for line in details)
 
 
@@ -93,6 +93,8 @@ def folded_findings(nodes: Iterable[NodeSummary]) -> list[Finding]:
 
 def describe_finding(found: Finding) -> str:
     """Return a finding as one line, with its verdict."""
+    if found.check == NOT_SEEN:
+        return f"{NOT_SEEN}: {found.reading}"
     return f"{found.verdict.label}: {found.reason}"
 
 

@@ -133,8 +133,8 @@ def node_trails(
         raise ResurgeError(f"{hosts[:100]!r} is neither a job id nor a node: {error}") from None
     if len(names) > MAX_JOURNALS:
         raise ResurgeError(f"`why` takes {MAX_JOURNALS} nodes at most; `resurge nodes` shows all")
-    # What the controller has yet to record, or what a user cannot read in the ledger
     outages = ledger.of_kinds(OUTAGE_KINDS) if ledger else []
+    # What the controller has yet to record, or what a user cannot read in the ledger
     unrecorded = OutageTracker(outages).update((nodes[name] for name in names), time.time())
     outages = list(for_each_node(outages + unrecorded, set(names)))
     scores, trails = LemonScores.load(ledger).nodes, []
@@ -145,7 +145,7 @@ def node_trails(
         events = _node_events(node, recorded, read_journal(config, name))
         trails.append(
             NodeTrail(
-                *msgspec.structs.astuple(explain_node(node, summary, events)),
+                **msgspec.structs.asdict(_explain_node(node, summary, events)),
                 node=name,
                 verdict=summary.verdict,
                 findings=summary.findings,
@@ -170,7 +170,7 @@ def _node_events(node: Node, recorded: list[Event], journal: list[Event]) -> lis
     return list(heapq.merge(others, journal, key=lambda event: event.time))
 
 
-def explain_node(node: Node, summary: NodeSummary, events: list[Event]) -> EventTrail:
+def _explain_node(node: Node, summary: NodeSummary, events: list[Event]) -> EventTrail:
     """Say what state a node is in, and the worst that is known of it."""
     subject, drain = f"node {node.name}", node.drain_record
     if node.drained_by_resurge:

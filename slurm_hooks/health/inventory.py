@@ -52,7 +52,7 @@ def read_inventory(reading: GpuReading, sysfs: Path) -> Inventory:
         model=model,
         driver=reading.driver,
         vbios=_distinct(gpu.vbios for gpu in gpus),
-        fabric_manager="running" if _runs_fabric_manager(sysfs.with_name("proc")) else "stopped",
+        fabric_manager="running" if _runs_fabric_manager(sysfs.parent / "proc") else "stopped",
         persistence=_distinct("off" if off else "on" for off in is_off if off is not None),
         peermem="loaded" if has_peermem else "not loaded",
         acs=_read_acs([*devices, *sysfs.glob("class/infiniband/*/device")]),

@@ -149,14 +149,19 @@ def summarize_observed(events: Iterable[Event], now: float) -> tuple[Observation
     """Group the last week's OBSERVED events by what they are about, the drains first."""
     groups = defaultdict(list)
     for event in (event for event in events if event.time > now - OBSERVED_SECONDS):
-        drain = re.match("would drain.*?: (.*?): ", event.reason)  # up to the fault's reading
-        groups[drain[1] if drain else re.sub("[0-9, ]", "", event.reason)].append(event)
+        groups[topic_of(event.reason)].append(event)
     observed = [
         Observation(_short(group[-1].reason), len(group), int(group[-1].time // 3600 * 3600))
         for group in groups.values()
     ]
     observed.sort(key=lambda seen: (not seen.is_drain, -seen.last, seen.reason))
     return (*observed[:MAX_LISTED], *_sum_up(observed[MAX_LISTED:]))
+
+
+def topic_of(reason: str) -> str:
+    """Return what an OBSERVED event is about, without its readings and job ids."""
+    drain = re.match("would drain.*?: (.*?): ", reason)
+    return drain[1] if drain else re.sub("[0-9, ]", "", reason[:_MAX_TEXT])
 
 
 def _sum_up(rest: list[Observation]) -> Iterator[Observation]:
@@ -175,7 +180,9 @@ def _summarize_findings(findings: Iterable[Finding]) -> tuple[Finding, ...]:
         Finding(
             first.verdict,
             f"{len(others) + 1} GPUs" if others else _short(first.subject),
-            *map(_short, (first.check, first.reading, first.limit)),
+            _short(first.check),
+            _short(first.reading),
+            _short(first.limit),
             action=first.action,
             cause=first.cause,
         )
