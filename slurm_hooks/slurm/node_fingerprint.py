@@ -71,21 +71,28 @@ def parse_health(extra: str) -> HealthReport | None:
         raise ValueError(error) from None
 
 
-def read_extras(slurm: Slurm, *hosts: str) -> dict[str, str]:
-    """Return the Extra field of each node, or of those in a host list."""
+def read_extras(slurm: Slurm) -> dict[str, str]:
+    """Return the Extra field of each node."""
     # Not sinfo, whose time grows with the nodes times the fields that differ
-    text = slurm.run("scontrol", "--all", "show", "nodes", *hosts)
+    text = slurm.run("scontrol", "--all", "show", "nodes")
     extras, node = {}, ""
     for name, extra in _NAME_OR_EXTRA.findall(f"\n{text}"):
         extras[node := name or node] = extra.rstrip()
     return extras
 
 
+def _read_extra(slurm: Slurm, node: str) -> str | None:
+    """Return one node's Extra field. Even for one, scontrol would have slurmctld send all nodes."""
+    options = "--all", "--noheader", "--Node", f"--nodes={node}", "--Format=Extra:|"
+    match = re.match(r"(.*)\|\n", slurm.run("sinfo", *options))
+    return match[1].removeprefix("(null)") if match else None
+
+
 def publish(
     slurm: Slurm, node: str, fingerprint: NodeFingerprint | None, health: HealthReport | None = None
 ) -> None:
     """Set or clear a node's Extra field, unless the site uses it for something else."""
-    extra = read_extras(slurm, node).get(node)
+    extra = _read_extra(slurm, node)
     if extra is None or (extra and not parse_fingerprint(extra)):
         return
     new = format_extra(fingerprint, health) if fingerprint else ""

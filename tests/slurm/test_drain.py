@@ -120,7 +120,8 @@ def test_an_admins_drain_is_neither_overwritten_nor_lifted(cluster):
     cluster.sandbox.hardware("n1").install()
     run_hook(cluster, "health-check", "n1")
     assert cluster.slurm.nodes()["n1"].reason == "new fans"
-    assert re.fullmatch("not .*Resurge.*: new fans", cluster.why("n1")["reason"])
+    wait_until(lambda: cluster.why("n1")["verdict"] == "faulty", "the agent's report")
+    assert re.fullmatch("not .*Resurge.*: new fans; faulty: .*ECC.*", cluster.why("n1")["reason"])
 
 
 def await_checks(cluster, count):
