@@ -17,12 +17,13 @@ from ckpt.runs.record import History
 from requeue.controller import policy
 from requeue.controller.policy import WorkItem
 from requeue.controller.privsep import run_batch
+from requeue.fleet.nodes import select_nodes
 from requeue.reports.report import user_name
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import Config, ControllerConfig
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Kind, one_line
-from slurm_hooks.core.hostlist import HostList, format_host_list
+from slurm_hooks.core.hostlist import format_host_list
 from slurm_hooks.core.log import log
 from slurm_hooks.core.units import plural
 from slurm_hooks.node.job_channel import CHECK_SIGNAL
@@ -103,18 +104,6 @@ def progress_lines(status: EvacuationStatus) -> list[str]:
     return lines
 
 
-def find_nodes(hosts: str, nodes: Collection[str]) -> list[str]:
-    """Return the nodes that a typed host list names, all of which must exist."""
-    try:
-        wanted = set(HostList(hosts).names())
-    except ValueError as error:
-        raise ResurgeError(f"HOSTLIST: {one_line(str(error))}") from None
-    if unknown := wanted - {name.lower() for name in nodes}:
-        listed = one_line(format_host_list(unknown))
-        raise ResurgeError(f"Slurm has no node {listed}, so nothing was drained; see `sinfo -N`")
-    return [name for name in nodes if name.lower() in wanted]
-
-
 class Evacuation:
     """Starts the evacuation of some nodes, or takes up one that has begun."""
 
@@ -124,7 +113,7 @@ class Evacuation:
             raise ResurgeError(f"--reason must have from 1 to {MAX_REASON} characters")
         self._config, self._slurm = config, Slurm(config.slurm)
         nodes = self._slurm.nodes()
-        self._names = find_nodes(hosts, nodes)
+        self._names = select_nodes(nodes, hosts)
         self.status = EvacuationStatus(reason, occupied=self._names)
         self._woken: set[tuple[Attempt, int]] = set()
         self._unread: set[str] = set()

@@ -49,7 +49,7 @@ def format_ranges(ascending: Iterable[int], width: int = 0) -> str:
 
 
 class HostList:
-    """A host list that a person typed. A match does not expand it, so a prolog stays quick."""
+    """A host list that a person typed. `in` does not expand it, so it costs a prolog nothing."""
 
     def __init__(self, text: str) -> None:
         tidy = re.sub(r"[\s,]+", ",", text.lower()).strip(",")
@@ -69,13 +69,13 @@ class HostList:
         return any(_matches(parts, name.lower()) for parts in self._items)
 
     def names(self) -> list[str]:
-        """Return its names, in lower case. Raise ValueError if no cluster has so many."""
-
-        def size(listed: str) -> int:
-            return sum(len(span) for span, _ in _parse_ranges(listed))
-
-        if sum(math.prod(map(size, parts[1::2])) for parts in self._items) > _MAX_NAMES:
-            raise ValueError(f"it names more than {_MAX_NAMES:,} nodes; check its ranges")
+        """Return its names in lower case. Raise ValueError if no cluster has so many."""
+        sizes = (
+            math.prod(sum(len(span) for span, _ in _parse_ranges(listed)) for listed in parts[1::2])
+            for parts in self._items
+        )
+        if sum(sizes) > _MAX_NAMES:
+            raise ValueError(f"that host list has over {_MAX_NAMES:,} names; narrow its ranges")
         return expand(self._text)
 
 
