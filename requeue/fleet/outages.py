@@ -23,15 +23,13 @@ BURST, _INTERVAL_SECONDS = 20, 60
 
 
 def is_in_outage(node: Node) -> bool:
-    """Return whether the node takes no jobs, and Resurge has not drained it."""
+    """Return whether the node takes no jobs, and Resurge has neither drained nor evacuated it."""
     is_out = node.out_of_service or "down" in node.states
-    return is_out and not (node.drained_by_resurge or is_unconfirmed(node))
+    return is_out and not (node.drained_by_resurge or is_unconfirmed(node) or node.evacuation)
 
 
 def outage_reason(node: Node) -> str:
     """Return Slurm's account of an outage."""
-    if node.evacuation:
-        return f"evacuated: {node.evacuation}"
     return f"{'down' if 'down' in node.states else 'drained'}: {node.reason or 'no reason given'}"
 
 

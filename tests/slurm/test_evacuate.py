@@ -158,7 +158,7 @@ def test_a_lost_gpu_is_told_to_its_job_which_is_requeued_if_it_opts_in(cluster):
 def test_bad_input_drains_nothing(bare):
     for arguments, words in {
         "n[1-5] --reason=BIOS": "no node n5",
-        "n[1-999999999999] --reason=BIOS": "more than 100,000",
+        "n[1-999999999999] --reason=BIOS": "over 100,000",
         "'n1;n2' --reason=BIOS": "not a host list",
         "n1 --reason=' '": "from 1 to 200",
     }.items():
