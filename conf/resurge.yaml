@@ -141,6 +141,31 @@ recovery:
   # After this many faults in a row, the node stays out until an admin resumes it.
   max_faults: 3
 
+# The tests of idle nodes, and `resurge burn-in`. Restart the controller after a change.
+node_tests:
+  # A Python on the nodes that has PyTorch and this release of Resurge, or a script that runs one.
+  # Root runs it, so no user may be able to change it. Empty: Resurge's own.
+  python: ""
+  # Where PyTorch sees no GPU, a test could not check the node. true judges the CPU instead.
+  accept_cpu: false
+  # With true, the controller tests idle nodes that have GPUs, by jobs that give way to all others.
+  when_idle: false
+  # How often each node is tested.
+  interval: 3d
+  # How long Slurm gets to give an idle node to a waiting job first. Keep it over bf_interval.
+  idle_for: 2m
+  # At most this share of the nodes with GPUs is under test at once. One test is always allowed.
+  max_share: 0.05
+  # The time limit of a test's job. DCGM gets half of it.
+  time_limit: 15m
+  # DCGM's level in a test of an idle node: 0 to 4. A burn-in has dcgm.level_before_return.
+  dcgm_level: 2
+  # For the tests' jobs, such as a preemptible partition or QOS. Only that partition's nodes are
+  # tested. Empty: each node's partition with the lowest PriorityTier, and root's defaults.
+  partition: ""
+  qos: ""
+  account: ""
+
 # A false alarm must not drain the cluster. Past either limit a faulty node stays in service,
 # and says so in its log.
 breaker:

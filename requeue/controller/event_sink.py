@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from requeue.controller.notifications import Notifier, subject_of
 from requeue.controller.work_queue import ControllerCursor
 from requeue.fleet.lemons import LemonScores
+from requeue.fleet.node_tests import NodeTestHistory
 from requeue.ledger.drills import is_drill
 from requeue.ledger.leader_election import LeaderElection
 from requeue.ledger.ledger import Ledger, ledger_path
@@ -77,6 +78,12 @@ class EventSink:
         """Store the scores, for the next controller and for `resurge nodes`."""
         with self._logging_errors():
             scores.store(self.ledger)
+
+    def load_test_history(self) -> NodeTestHistory:
+        """Return the nodes' recent tests, or none if the ledger cannot be read."""
+        with self._logging_errors():
+            return NodeTestHistory.load(self.ledger)
+        return NodeTestHistory()
 
     def load_cursor(self) -> ControllerCursor | None:
         """Return the newer of the ledger's cursor and the one in Redis."""

@@ -25,6 +25,7 @@ from requeue.controller.work_queue import (
     ProgressPoller,
     WorkQueue,
 )
+from requeue.fleet.idle_tester import IdleTester
 from requeue.fleet.lemons import MAX_AVOIDED, LemonScores
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Attempt, Event, Kind, LedgerEntry, one_line
@@ -81,6 +82,7 @@ class Controller:
         self._results = queue.SimpleQueue[tuple[Batch, list[ReconcileResult]]]()
         self._poller = ProgressPoller(config.controller.follow_interval, time.time())
         self._lemons, self._next_scoring = LemonTracker(LemonScores(), 0, 0), 0.0
+        self._tester = IdleTester(config)
         self._drained: set[str] = set()
         self._ran_on: dict[int, str] = {}  # the nodes on which each job was last seen running
         self._completing: list[Job] = []
@@ -95,7 +97,7 @@ class Controller:
     def run(self, *collectors: Collector) -> NoReturn:
         """Loop for ever. `collectors` add to its metrics, and run in the server's threads."""
         if port := self._config.metrics.controller_port:
-            routes = metrics_route([self._metrics, *collectors])
+            routes = metrics_route([self._metrics, self._tester, *collectors])
             serve(self._config.metrics.host, port, routes)
         if self._config.alerts.token_file:
             serve_webhook(self._config)
@@ -144,6 +146,9 @@ class Controller:
             return
         if self._state is not ControllerState.LEADING:
             self._take_over(now)
+        tested = self._tester.run_once(jobs, nodes, self._lemons.scores.lemons, now)
+        self._sink.record([LedgerEntry(event, None) for event in tested])
+        jobs = [job for job in jobs if not job.is_node_test]
         self._record_drains(nodes)
         self._metrics.count_nodes(nodes, now)
         cluster = ClusterSnapshot(nodes, self._config.controller.late_fault_window)
@@ -168,6 +173,7 @@ class Controller:
             log.info("standing by, while %s leads", leader)
             self._enter(ControllerState.STANDBY, leader)
             self._queue = WorkQueue()
+            self._tester.stand_by()
         if cursor := self._sink.load_cursor():  # for when Redis is lost along with the leader
             self._sink.save_cursor(cursor, share=False)
 
@@ -179,6 +185,7 @@ class Controller:
         self._seen_until, self._drained = cursor.seen_until, self._sink.drained_nodes()
         window = self._config.controller.late_fault_window
         self._lemons = LemonTracker(self._sink.load_lemon_scores(), window, now)
+        self._tester.take_over(self._sink.load_test_history(), now)
         self._enter(ControllerState.LEADING)
         if self._sink.election:
             log.info("this controller leads")
@@ -233,7 +240,7 @@ class Controller:
         if not jobs:
             log.warning("%s; without accounting, they need `resurge resume`", gap)
         self._seen_until = now
-        return jobs
+        return [job for job in jobs if not job.is_node_test]
 
     def _look_up_inherited(self, now: float) -> list[Job]:
         """Ask accounting for jobs that the last leader left open, and that Slurm has forgotten."""

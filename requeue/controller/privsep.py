@@ -93,7 +93,8 @@ def _run_child(slurm: Slurm, request: ReconcileRequest) -> list[ReconcileResult]
 
 def _is_credible(event: Event, item: WorkItem) -> bool:
     is_about_job = event.attempt is not None and event.attempt.job == item.job.id
-    return is_about_job and 0 <= event.time < time.time() + _CLOCK_SKEW_SECONDS
+    is_timely = 0 <= event.time < time.time() + _CLOCK_SKEW_SECONDS
+    return is_about_job and is_timely and event.kind is not Kind.TESTED
 
 
 def deserves_boost(item: WorkItem, successor: Job) -> bool:

@@ -12,7 +12,7 @@ import xxhash
 
 from slurm_hooks.core.config import ControllerConfig
 from slurm_hooks.core.errors import ResurgeError
-from slurm_hooks.core.events import Event, LedgerEntry, decode_event
+from slurm_hooks.core.events import Event, Kind, LedgerEntry, decode_event
 from slurm_hooks.core.files import require_known_version
 from slurm_hooks.core.payloads import Resubmission
 
@@ -138,6 +138,10 @@ class Ledger:
             query = f"SELECT event, owner FROM events WHERE {condition} ORDER BY time"
             for text, owner in self._database.execute(query, {"time": time}):
                 yield decode_event(text), owner
+
+    def node_tests(self, since: float) -> list[Event]:
+        """Return the later results of node tests, oldest first. None comes from a user's job."""
+        return self._select(f"time > {since} AND node NOT NULL AND kind = :name", Kind.TESTED.value)
 
     def drained_nodes(self) -> set[str]:
         """Return the nodes that have not been returned to service since their latest drain."""

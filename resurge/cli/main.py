@@ -33,6 +33,7 @@ _MODULES = {
     "install": "admin",
     "doctor": "admin",
     "check": "nodes",
+    "burn-in": "preflight",
     "pause": "nodes",
     "unpause": "nodes",
     "agent": "daemons",

@@ -47,8 +47,7 @@ def print_table(
 
 def report_and_exit(findings: Sequence[Finding], as_json: bool, **about: str) -> NoReturn:
     """Print findings, and exit by the worst. `about` names what was checked, as in node="n1"."""
-    verdicts = {finding.verdict for finding in findings} | {Verdict.HEALTHY}
-    verdict = next(verdict for verdict in _EXIT_CODES if verdict in verdicts)
+    verdict = _worst(finding.verdict for finding in findings)
     if as_json:
         rows = [{name: getattr(found, name) for name in _JSON_FIELDS} for found in findings]
         print_json(about | {"verdict": verdict, "checks": rows})
@@ -57,7 +56,16 @@ def report_and_exit(findings: Sequence[Finding], as_json: bool, **about: str) ->
         print_table(["VERDICT", "SUBJECT", "CHECK", "LIMIT", "READING"], _rows(worst_last))
         _print_advice(worst_last)
         click.echo(f"\n{one_line(' '.join(about.values()))}: {_label(verdict)}")
-    sys.exit(_EXIT_CODES[verdict])
+    exit_with_worst([verdict])
+
+
+def exit_with_worst(verdicts: Iterable[Verdict]) -> NoReturn:
+    """Exit with the code of the worst verdict."""
+    sys.exit(_EXIT_CODES[_worst(verdicts)])
+
+
+def _worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return min(verdicts, key=list(_EXIT_CODES).index, default=Verdict.HEALTHY)
 
 
 def _rows(findings: Sequence[Finding]) -> Iterator[Sequence[str | None]]:

@@ -1,6 +1,9 @@
-"""Defines `resurge preflight`."""
+"""Defines `resurge preflight` and `burn-in`."""
 
 import signal
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,11 +16,16 @@ from resurge.cli.main import (
     json_option,
     parse_with,
 )
-from resurge.cli.output import report_and_exit
+from resurge.cli.output import exit_with_worst, print_json, print_table, report_and_exit
+from resurge.node_tests.burn_in import BurnedInNode, run_burn_in
+from requeue.fleet.node_tests import NodeTestResult
+from slurm_hooks.core.findings import Verdict
+from slurm_hooks.core.hostlist import format_host_list
+from slurm_hooks.slurm.client import Slurm, named_nodes
 from resurge.preflight.results import PreflightOptions
 from resurge.preflight.run import is_first_task, run_preflight
 from slurm_hooks.core.config import load_config
-from slurm_hooks.core.units import parse_duration, parse_speed
+from slurm_hooks.core.units import format_duration, parse_duration, parse_speed
 
 _MAX_SECONDS = 3650 * 86400
 
@@ -77,8 +85,55 @@ def preflight(no_dcgm: bool, as_json: bool, **flags: Any) -> None:
         return
     interrupt_on_signals()
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm's signal to save a checkpoint
-    report = run_preflight(PreflightOptions(with_dcgm=not no_dcgm, **flags), load_config())
+    options = PreflightOptions(**flags)
+    report = run_preflight(options._replace(dcgm_level=0) if no_dcgm else options, load_config())
     if not as_json:
         click.echo("To test the training script itself, run `resurge test-resume SCRIPT`.\n")
     about = {"exclude": report.exclude} if as_json else {}
     report_and_exit(report.findings, as_json, nodes=report.nodes, **about)
+
+
+@click.command()
+@click.argument("hostlist")
+@click.option(
+    "--duration", callback=parse_with(_parse_seconds), metavar="DURATION", default="30m",
+    help="How long to repeat the trials, after DCGM and their first round. Default: 30m.",
+)  # fmt: skip
+@click.option("--resume", is_flag=True, help="Return the drained nodes that pass, on probation.")
+@json_option
+@config_option
+def burn_in(hostlist: str, duration: float, resume: bool, as_json: bool) -> None:
+    """Stress new or repaired nodes before they take jobs.
+
+    Run it as root, on nodes that are drained or idle. No job starts on them meanwhile. It runs
+    DCGM's long diagnostics, and then repeats known-answer trials on each GPU and between the nodes.
+    It exits with 2 if a node is faulty, or else with 3 if one could not be checked or resumed.
+    """
+
+    def show(count: int, results: Sequence[NodeTestResult]) -> None:
+        nonlocal started
+        started = started or time.monotonic()
+        left = format_duration(max(0, started + duration - time.monotonic()))
+        verdicts = Counter(result.info.verdict.replace("_", " ") for result in results)
+        so_far = ", ".join(f"{number} {verdict}" for verdict, number in verdicts.items())
+        click.echo(f"round {count}: {so_far}; {left} left", err=True)
+
+    interrupt_on_signals()
+    config, started = load_config(), 0.0
+    names = named_nodes(Slurm(config.slurm).nodes(), hostlist)
+    nodes = run_burn_in(config, names, duration, resume, show)
+    if as_json:
+        print_json({"nodes": nodes})
+    else:
+        _print_burn_in(nodes)
+    is_stuck = resume and any(node.has_passed and not node.in_service for node in nodes)
+    exit_with_worst([*(node.verdict for node in nodes), *[Verdict.COULD_NOT_CHECK] * is_stuck])
+
+
+def _print_burn_in(nodes: Sequence[BurnedInNode]) -> None:
+    alike = defaultdict(list)
+    for node in nodes:
+        state = "on probation" if node.resumed else "in service" if node.in_service else "drained"
+        alike[node.verdict.value.replace("_", " "), state, node.reason].append(node.node)
+    rows = [(format_host_list(names), *row) for row, names in alike.items()]
+    print_table(["NODES", "VERDICT", "STATE", "REASON"], rows)

@@ -41,6 +41,7 @@ class StepCommand(NamedTuple):
     runner: Sequence[str]
     env: Mapping[str, str]
     address: str  # node.address, if it is set
+    has_job: bool = True  # without one, there are no GPUs to ask for
 
     def argv(self, nodes: Sequence[str], *options: str) -> list[str]:
         """Return the command for one runner on each of these nodes."""

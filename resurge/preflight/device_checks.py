@@ -51,12 +51,13 @@ class DeviceWorker(NamedTuple):
         if self.gpus:
             torch.cuda.set_device(device)
         if not request.group:
-            return [Measurement(self.name, _check_matmul(device))]
+            check = _check_matmul if request.check is Check.MATMUL else check_host_copy
+            return [Measurement(self.name, check(device))]
         with self._join(request.group, device, timedelta(seconds=request.timeout)):
-            if request.check is Check.ALL_REDUCE:
-                values = _check_all_reduce(device)
-            else:
+            if request.check is Check.CHECKPOINT:
                 values = _check_checkpoint(device, Path(request.directory), request.bytes_per_rank)
+            else:
+                values = _check_all_reduce(device)
         return [Measurement(self.name, values)]
 
     @contextmanager
@@ -111,6 +112,17 @@ def _matmul(
         wrong += int((result != expected).sum())
     # Noise only slows, so take the best time, from the second half, when a GPU has warmed up.
     return {"wrong": wrong, "speed": 2 * size**3 / min(times[len(times) // 2 :])}
+
+
+def check_host_copy(device: torch.device, count: int = 1 << 25) -> dict[str, float]:
+    """Copy from pinned memory to the device and back. The speed is that of the way there."""
+    sent = torch.arange(count, dtype=torch.int32, pin_memory=device.type == "cuda")
+    received, wrong, times = torch.empty_like(sent, device=device), 0, []
+    for _ in range(_REPEATS):
+        received.zero_()
+        times.append(_timed(device, lambda: received.copy_(sent)))
+        wrong += int((received.cpu() != sent).sum())
+    return {"wrong": wrong, "speed": sent.nbytes / min(times)}
 
 
 def _check_all_reduce(device: torch.device) -> dict[str, float]:

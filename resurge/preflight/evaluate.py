@@ -20,6 +20,14 @@ from slurm_hooks.core.hostlist import format_host_list
 from slurm_hooks.core.units import plural
 from slurm_hooks.health.rules import AS_SEEN_BEFORE
 
+# What each check of a single device calls its speed
+_SPEEDS = {
+    Check.MATMUL: ("matrix speed", "FLOP/s"),
+    Check.HOST_COPY: ("host-to-device speed", "B/s"),
+    Check.LOCAL_ALL_REDUCE: ("all-reduce speed within the node", "B/s"),
+}
+PAIRS = "all-reduce in pairs"
+
 
 class PreflightReport(NamedTuple):
     """Holds what `resurge preflight` prints. `nodes` and `exclude` are Slurm host lists."""
@@ -33,8 +41,8 @@ def make_report(
     results: Results, options: PreflightOptions, config: Config, extra: Sequence[Finding] = ()
 ) -> PreflightReport:
     """Judge the nodes, the groups and the settings. `extra` are findings that need no runner."""
-    judges = (_lost_nodes, _hardware, _nvlinks, _infiniband, _directory, _torch, _matmul, _pairs)
-    by_node = [found for judge in (*judges, settings.judge_nccl) for found in judge(results)]
+    judges = (judge_hardware, _directory, judge_trials, settings.judge_nccl)
+    by_node = [found for judge in judges for found in judge(results)]
     findings = [*_merge_alike(by_node), *_unexplained_pairs(results), *_full_groups(results)]
     findings += settings.judge_run(results, options, config)
     findings += [*extra, *settings.advise(results, options, config)]
@@ -46,9 +54,20 @@ def make_report(
     return PreflightReport(findings, format_host_list(results.nodes), format_host_list(excluded))
 
 
+def judge_hardware(results: Results) -> list[NodeFinding]:
+    """Judge the health probes, DCGM and the links."""
+    return [*_hardware(results), *_nvlinks(results), *_infiniband(results)]
+
+
+def judge_trials(results: Results) -> list[NodeFinding]:
+    """Judge whether each node could run the checks that need torch, and what they measured."""
+    devices = (found for check in _SPEEDS for found in _devices(results, check))
+    return [*_lost_nodes(results), *_torch(results), *devices, *_pairs(results)]
+
+
 def _nodes_to_exclude(findings: Sequence[NodeFinding], node_count: int) -> set[str]:
     faulty = defaultdict(set)
-    for node, found, may_be_global in findings:
+    for node, found, may_be_global, _ in findings:
         if found.is_fault:
             faulty[found.check, may_be_global].add(node)
     return {
@@ -62,7 +81,7 @@ def _nodes_to_exclude(findings: Sequence[NodeFinding], node_count: int) -> set[s
 def _merge_alike(findings: Sequence[NodeFinding]) -> Iterator[Finding]:
     """Give nodes with the same problem one finding. The table merges the healthy ones itself."""
     groups: dict[tuple[Finding, str], list[str]] = defaultdict(list)
-    for node, found, _ in findings:
+    for node, found, *_ in findings:
         groups[found, node if found.verdict is HEALTHY else ""].append(node)
     for (found, _), nodes in groups.items():
         subject, check = _name_nodes(nodes), found.check
@@ -83,6 +102,7 @@ def _lost_nodes(results: Results) -> Iterator[NodeFinding]:
 def _hardware(results: Results) -> Iterator[NodeFinding]:
     """Judge the health probes. Of the readings before and after the load, the worse one counts."""
     findings: dict[tuple[str, str], Finding] = {}
+    dcgm = results.replies(Check.DCGM)
     for check in (Check.HARDWARE, Check.DCGM, Check.MATMUL):
         for node, reply in results.replies(check).items():
             for found in (f for f in reply.findings if f.check != Check.MATMUL.value):
@@ -98,7 +118,8 @@ def _hardware(results: Results) -> Iterator[NodeFinding]:
         elif verdict is not HEALTHY and not advice:
             advice = "Ask an admin to run `resurge check` on that node."
         judged = msgspec.structs.replace(found, verdict=verdict, advice=advice)
-        yield NodeFinding(node, judged, may_be_global=found.cause is Cause.STORAGE)
+        trial = Check.DCGM if node in dcgm and found in dcgm[node].findings else None
+        yield NodeFinding(node, judged, found.cause is Cause.STORAGE, trial)
 
 
 def _nvlinks(results: Results) -> Iterator[NodeFinding]:
@@ -162,26 +183,28 @@ def _torch(results: Results) -> Iterator[NodeFinding]:
             yield NodeFinding(node, found, may_be_global=not some_see_all)
 
 
-def _matmul(results: Results) -> Iterator[NodeFinding]:
-    check, replies = Check.MATMUL.value, results.replies(Check.MATMUL)
+def _devices(results: Results, check: Check) -> Iterator[NodeFinding]:
+    name, replies, (speed_name, unit) = check.value, results.replies(check), _SPEEDS[check]
+    # A node's GPUs share its buses, so there their number matters too.
+    model = results.gpu_model if check is Check.MATMUL else results.node_model
     speeds: dict[str, list[float]] = defaultdict(list)
     for node, reply in replies.items():
-        speeds[results.gpu_model(node)] += [m.values["speed"] for m in reply.measurements]
+        speeds[model(node)] += [m.values["speed"] for m in reply.measurements]
+    medians = {key: statistics.median_high(all_) for key, all_ in speeds.items() if len(all_) > 1}
     for node, reply in replies.items():
-        for failure in (found for found in reply.findings if found.check == check):
+        for failure in (found for found in reply.findings if found.check == name):
             advice = "If other nodes pass, exclude this one. Otherwise fix what the error names."
-            found = Finding(FAULTY, failure.subject, check, failure.reading, advice=advice)
-            yield NodeFinding(node, found, may_be_global=not results.completed(Check.MATMUL))
-        peers = speeds[results.gpu_model(node)]
-        median = statistics.median_high(peers) if len(peers) > 1 else 0
+            found = Finding(FAULTY, failure.subject, name, failure.reading, advice=advice)
+            yield NodeFinding(node, found, may_be_global=not results.completed(check))
+        usual = max(medians.get(model(node), 0), results.usual_speeds.get((node, check.trial), 0))
         for device, values in ((m.subject, m.values) for m in reply.measurements):
-            found = Finding(HEALTHY, device, check, "correct")
+            found = Finding(HEALTHY, device, name, "correct")
             if wrong := int(values["wrong"]):
                 advice = f"The device silently computes wrong results. {_exclude_advice(None)}"
-                found = Finding(FAULTY, device, check, f"{wrong:,} wrong values", advice=advice)
-            yield NodeFinding(node, found)
-            found = _compare_speed(device, "matrix speed", values["speed"], median, "FLOP/s")
-            yield NodeFinding(node, found)
+                found = Finding(FAULTY, device, name, f"{wrong:,} wrong values", advice=advice)
+            yield NodeFinding(node, found, trial=check)
+            found = _compare_speed(device, speed_name, values["speed"], usual, unit)
+            yield NodeFinding(node, found, trial=check)
 
 
 def _pairs(results: Results) -> Iterator[NodeFinding]:
@@ -191,11 +214,13 @@ def _pairs(results: Results) -> Iterator[NodeFinding]:
             reading = f"fails with {partner}, which passes with others: {result.failure}"
             advice = _exclude_advice("collective-timeout")
             found = Finding(FAULTY, "", Check.ALL_REDUCE.value, reading, advice=advice)
-            yield NodeFinding(node, found)
+            yield NodeFinding(node, found, trial=Check.ALL_REDUCE if result.wrong else None)
     best = pairs.best_speeds(results.pairs)
     median = pairs.median_speed(results.pairs) if len(best) > 2 else 0
     for node, speed in best.items():
-        yield NodeFinding(node, _compare_speed("", "all-reduce in pairs", speed, median, "B/s"))
+        usual = max(median, results.usual_speeds.get((node, Check.ALL_REDUCE.trial), 0))
+        found = _compare_speed("", PAIRS, speed, usual, "B/s")
+        yield NodeFinding(node, found, trial=Check.ALL_REDUCE)
 
 
 def _unexplained_pairs(results: Results) -> Iterator[Finding]:
@@ -208,7 +233,7 @@ def _unexplained_pairs(results: Results) -> Iterator[Finding]:
         advice = "It takes three or more nodes to tell which one is at fault."
         if len(results.nodes) > 2:
             advice = "No single node is to blame. Check NCCL's settings, and ask about the network."
-        yield Finding(FAULTY, subject, "all-reduce in pairs", reading, advice=advice)
+        yield Finding(FAULTY, subject, PAIRS, reading, advice=advice)
 
 
 def _full_groups(results: Results) -> Iterator[Finding]:

@@ -38,6 +38,7 @@ from slurm_hooks.node.state import read_state
 _THERMAL_CHECKS = ("temperature", "hardware slowdown", "thermal throttling")
 _KILL_TIMEOUT = 5
 _CONNECT_TIMEOUT = 15
+_RESERVED_PORTS = 16
 
 
 class NodeHardware:
@@ -84,7 +85,7 @@ class NodeHardware:
         findings = self._evaluate(_collect([gpu_probe(self._config)] if self._gpus else []))
         return [found for found in findings if found.check in _THERMAL_CHECKS]
 
-    def run_dcgm(self) -> list[Finding]:
+    def run_dcgm(self, level: int, timeout: float) -> list[Finding]:
         """Run DCGM's diagnostics on the job's GPUs, or say why they cannot run."""
         config, own = self._config, [gpu.identity.bus_id for gpu in self._gpus]
         if not self.gpu_count or read_amd_gpus(config.node.path(config.node.sysfs)):
@@ -96,10 +97,10 @@ class NodeHardware:
             remedy = "Allocate whole nodes, with all their GPUs."
         elif any(gpu.processes for gpu in self._gpus):
             problem, remedy = "the GPUs are in use", "Wait until their processes have ended."
-        elif probes := probes_before_run(config, self._bus_ids, own):
+        elif probes := probes_before_run(config, self._bus_ids, own, level, timeout):
             return [found for found in _collect(probes) if isinstance(found, Finding)]
         else:
-            problem = f"{config.dcgm.command} is not installed"
+            problem = f"{config.dcgm.command} {protocol.NOT_INSTALLED}"
             remedy = "Ask an admin to install NVIDIA's datacenter-gpu-manager."
         advice = f"{remedy} Or skip this check with --no-dcgm."
         return [Finding(Verdict.COULD_NOT_CHECK, "", Check.DCGM.value, problem, advice=advice)]
@@ -119,7 +120,7 @@ class NodeRunner:
     """Carries out the requests of `resurge preflight` on this node."""
 
     def __init__(self, config: Config, allocation: GpuAllocation) -> None:
-        self._hardware = NodeHardware(config, allocation)
+        self._config, self._hardware = config, NodeHardware(config, allocation)
         self._address = config.node.address
         self._torch_gpus = 0
         self._reserved: list[socket.socket] = []
@@ -140,9 +141,11 @@ class NodeRunner:
     def _run_check(self, request: RunnerRequest) -> Sequence[Reading]:
         match request.check:
             case Check.HARDWARE:
+                if self._reserved:  # it is not the first request, so the readings are old
+                    self._hardware = NodeHardware(self._config, request.allocation)
                 return self._hardware.findings
             case Check.DCGM:
-                return self._hardware.run_dcgm()
+                return self._hardware.run_dcgm(request.dcgm_level, request.timeout)
             case Check.DIRECTORY:
                 read = partial(_write_test_file, request.directory)
                 return _collect([Probe("", request.check.value, read, request.timeout)])
@@ -177,6 +180,8 @@ class NodeRunner:
         """Bind a port without listening, so that a worker can take it and nobody else gets it."""
         family = socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
         self._reserved.append(held := socket.socket(family))
+        if len(self._reserved) > _RESERVED_PORTS:
+            self._reserved.pop(0).close()
         held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         held.bind(("", 0))
         return int(held.getsockname()[1])

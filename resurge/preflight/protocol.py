@@ -8,6 +8,7 @@ from slurm_hooks.core.findings import Finding
 from slurm_hooks.health.probes import Measurement
 
 REPLY_PREFIX = b"resurge-preflight "  # since a site's task prolog may print to stdout too
+NOT_INSTALLED = "is not installed"  # how the finding on a missing DCGM ends
 CALLBACK_VARIABLE = "RESURGE_PREFLIGHT_CALLBACK"  # set for the runners of a common step
 
 
@@ -36,8 +37,15 @@ class Check(str, Enum):
     DIRECTORY = "checkpoint folder"
     TORCH = "PyTorch"
     MATMUL = "matrix product"
+    HOST_COPY = "host-to-device copy"
+    LOCAL_ALL_REDUCE = "all-reduce within the node"
     ALL_REDUCE = "all-reduce"
     CHECKPOINT = "checkpoint"
+
+    @property
+    def trial(self) -> str:
+        """Return the name under which a node test stores it."""
+        return self.name.lower()
 
 
 class GpuAllocation(msgspec.Struct, frozen=True):
@@ -65,6 +73,7 @@ class RunnerRequest(msgspec.Struct, frozen=True):
     directory: str
     group: GroupSpec | None = None
     bytes_per_rank: int = 0  # of the sample checkpoint
+    dcgm_level: int = 2
 
 
 class MountInfo(msgspec.Struct, frozen=True):

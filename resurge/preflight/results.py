@@ -16,7 +16,8 @@ class PreflightOptions(NamedTuple):
     every: float | None = None  # None for "auto"
     watchdog: float = 60
     duration: float | None = None
-    with_dcgm: bool = True
+    dcgm_level: int = 2  # the lowest that tests memory and PCIe; 0 for none
+    dcgm_timeout: float = 900
     timeout: float = 120
 
 
@@ -41,6 +42,7 @@ class NodeFinding(NamedTuple):
     finding: Finding
     # If most nodes share such a fault, it is the job's or the site's, and excludes no node.
     may_be_global: bool = False
+    trial: Check | None = None  # the check that has measured it, if one ran to its end
 
 
 @dataclass
@@ -54,6 +56,8 @@ class Results:
     pairs: list[GroupResult] = field(default_factory=list)
     all_reduce: GroupResult | None = None
     checkpoint: GroupResult | None = None
+    # From earlier tests, by node and trial. A node must keep up with these, too.
+    usual_speeds: dict[tuple[str, str], float] = field(default_factory=dict)
 
     def replies(self, check: Check) -> dict[str, RunnerReply]:
         """Return the replies to a single-node check, by node."""
@@ -81,6 +85,11 @@ class Results:
         """Return torch's name for a node's GPUs, "CPU", or "" if torch has not run there."""
         reply = self.replies(Check.TORCH).get(node, RunnerReply())
         return next((measurement.model for measurement in reply.measurements), "")
+
+    def node_model(self, node: str) -> str:
+        """Return what like nodes share, such as "8 x NVIDIA H100", or "" as `gpu_model` does."""
+        model = self.gpu_model(node)
+        return model and f"{self.torch_gpus(node) or 1} x {model}"
 
     def compatible_nodes(self) -> list[str]:
         """Return the nodes that can form one process group, which cannot mix NCCL and gloo."""

@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -22,7 +23,6 @@ from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.findings import Finding, Verdict
 from slurm_hooks.core.log import log
 from slurm_hooks.health.probes import Measurement, Probe, collect
-from slurm_hooks.node.probe_sets import MEDIUM_DIAGNOSIS_SECONDS
 from slurm_hooks.slurm.client import SlurmError
 from slurm_hooks.slurm.model import current_attempt
 
@@ -45,7 +45,7 @@ def run_preflight(options: PreflightOptions, config: Config) -> PreflightReport:
         judge_alert_routing(config, _notify_urls_error(config)),
         Finding(Verdict.HEALTHY, "advice", "runbooks", str(shipped_path("docs/runbooks"))),
     ]
-    if not options.with_dcgm:
+    if not options.dcgm_level:
         advice = "GPU memory and PCIe were not tested. Drop --no-dcgm to test them."
         extra.append(Finding(Verdict.WARNING, "run", Check.DCGM.value, "skipped", advice=advice))
     try:
@@ -75,8 +75,12 @@ class CheckSequence:
         try:
             self._in_probe(os.mkdir, self._scratch)
             self._pool.start(self._runners)
-            self._check_nodes()
-            self._check_collectives()
+            self._run_on_each(Check.HARDWARE, self._runners)
+            self._run_on_each(Check.DIRECTORY, self._runners)
+            self._run_dcgm_and_import_torch()
+            self._check_devices()
+            self._check_pairs()
+            self._check_together()
         finally:
             self._pool.close()
             try:
@@ -85,24 +89,49 @@ class CheckSequence:
                 log.warning("could not remove %s; delete it by hand", self._scratch)
         return self._results
 
-    def _check_nodes(self) -> None:
-        timeout = self._options.timeout
-        self._run_on_each(Check.HARDWARE, self._runners, timeout)
-        self._run_on_each(Check.DIRECTORY, self._runners, timeout)
-        if self._options.with_dcgm:
-            self._run_on_each(Check.DCGM, self._runners, MEDIUM_DIAGNOSIS_SECONDS)
-        self._run_on_each(Check.TORCH, self._runners, timeout * _IMPORT_TIMEOUT_FACTOR)
-        self._run_on_each(Check.MATMUL, self._results.compatible_nodes(), timeout)
+    def rounds(self) -> Generator[Results, None, None]:
+        """Run a node test: DCGM once, and then the trials for as long as results are taken.
 
-    def _check_collectives(self) -> None:
+        The runners end when the generator is closed.
+        """
+        try:
+            self._pool.start(self._runners)
+            self._run_dcgm_and_import_torch()
+            while True:
+                self._check_devices()
+                self._check_pairs()
+                self._run_on_each(Check.HARDWARE, self._runners)  # last, to see what the load did
+                yield replace(self._results)
+                self._results.pairs = []
+        finally:
+            self._pool.close()
+
+    def _run_dcgm_and_import_torch(self) -> None:
+        options = self._options
+        if options.dcgm_level:
+            self._run_on_each(Check.DCGM, self._runners, options.dcgm_timeout)
+        self._run_on_each(Check.TORCH, self._runners, options.timeout * _IMPORT_TIMEOUT_FACTOR)
+
+    def _check_devices(self) -> None:
+        results, check = self._results, Check.LOCAL_ALL_REDUCE
+        self._run_on_each(Check.MATMUL, results.compatible_nodes())
+        gpus = {node: results.torch_gpus(node) for node in results.completed(Check.MATMUL)}
+        self._run_on_each(Check.HOST_COPY, [node for node in gpus if gpus[node]])
+        requests = self._group_requests(check, [[node] for node in gpus if gpus[node] > 1])
+        results.node_replies[check] = self._send(check, requests, self._options.timeout)
+
+    def _check_pairs(self) -> None:
         results = self._results
         nodes = results.completed(Check.MATMUL)
         for turn in range(pairs.ROUNDS):
             alive = [node for node in nodes if node not in results.lost]
             groups = pairs.choose_pairs(turn, alive, results.pairs)
             results.pairs += self._run_in_groups(Check.ALL_REDUCE, groups)
+
+    def _check_together(self) -> None:
+        results = self._results
         bad = pairs.bad_nodes(results.pairs)
-        nodes = [node for node in nodes if node not in bad]
+        nodes = [node for node in results.completed(Check.MATMUL) if node not in bad]
         results.all_reduce = self._run_on_all(Check.ALL_REDUCE, nodes)
         if results.all_reduce and not results.all_reduce.error:
             writers = set(results.completed(Check.DIRECTORY))
@@ -118,8 +147,9 @@ class CheckSequence:
         size = min(int(total / sum(map(self._rank_count, small.nodes))), _MAX_RANK_BYTES)
         return self._run_on_all(Check.CHECKPOINT, nodes, size) if size > _MIN_RANK_BYTES else small
 
-    def _run_on_each(self, check: Check, nodes: Iterable[str], timeout: float) -> None:
-        requests = {node: self._request(check, node) for node in nodes}
+    def _run_on_each(self, check: Check, nodes: Iterable[str], timeout: float = 0) -> None:
+        timeout = timeout or self._options.timeout
+        requests = {node: self._request(check, node, timeout) for node in nodes}
         self._results.node_replies[check] = self._send(check, requests, timeout)
 
     def _run_on_all(self, check: Check, nodes: Sequence[str], size: int = 0) -> GroupResult | None:
@@ -133,28 +163,34 @@ class CheckSequence:
         self, check: Check, groups: Sequence[Sequence[str]], bytes_per_rank: int = 0
     ) -> list[GroupResult]:
         """Run a check in all groups at once. One that loses a node tells nothing of the others."""
+        requests = self._group_requests(check, groups, bytes_per_rank)
+        replies = self._send(check, requests, self._options.timeout)
+        complete = (group for group in groups if all(node in replies for node in group))
+        return [group_result({node: replies[node] for node in group}) for group in complete]
+
+    def _group_requests(
+        self, check: Check, groups: Sequence[Sequence[str]], bytes_per_rank: int = 0
+    ) -> dict[str, RunnerRequest]:
         requests = {}
         for group in groups:
             master = self._last_reply[group[0]]
             first_rank, world_size = 0, sum(map(self._rank_count, group))
             for node in group:
                 requests[node] = msgspec.structs.replace(
-                    self._request(check, node),
+                    self._request(check, node, self._options.timeout),
                     group=GroupSpec(master.host, master.port, first_rank, world_size),
                     bytes_per_rank=bytes_per_rank,
                     directory=f"{self._scratch}/{world_size}x{bytes_per_rank}",
                 )
                 first_rank += self._rank_count(node)
-        replies = self._send(check, requests, self._options.timeout)
-        complete = (group for group in groups if all(node in replies for node in group))
-        return [group_result({node: replies[node] for node in group}) for group in complete]
+        return requests
 
     def _rank_count(self, node: str) -> int:
         return self._results.torch_gpus(node) or 1
 
-    def _request(self, check: Check, node: str) -> RunnerRequest:
-        allocation = self._runners[node].allocation
-        return RunnerRequest(check, self._options.timeout, allocation, self._scratch)
+    def _request(self, check: Check, node: str, timeout: float) -> RunnerRequest:
+        allocation, level = self._runners[node].allocation, self._options.dcgm_level
+        return RunnerRequest(check, timeout, allocation, self._scratch, dcgm_level=level)
 
     def _send(
         self, check: Check, requests: Mapping[str, RunnerRequest], timeout: float

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import IO, NamedTuple
@@ -50,12 +50,12 @@ class RunnerSpec(NamedTuple):
     step: StepCommand | None = None  # set if it may share a step, with `argv` as the fallback
 
 
-def local_runner(config: Config) -> dict[str, RunnerSpec]:
+def local_runner(config: Config, runner: Sequence[str] = _RUNNER) -> dict[str, RunnerSpec]:
     """Return a runner for this machine alone, under its node name."""
-    return {config.node.slurm_name: RunnerSpec(_RUNNER, _runner_env(), GpuAllocation())}
+    return {config.node.slurm_name: RunnerSpec([*runner], _runner_env(), GpuAllocation())}
 
 
-def job_runners(config: Config) -> dict[str, RunnerSpec]:
+def job_runners(config: Config, runner: Sequence[str] = _RUNNER) -> dict[str, RunnerSpec]:
     """Return a runner for each node of this job."""
     slurm, attempt = Slurm(config.slurm), current_attempt()
     job = slurm.job(attempt.job) if attempt else None
@@ -65,7 +65,7 @@ def job_runners(config: Config) -> dict[str, RunnerSpec]:
     inherited = {k: v for k, v in _runner_env().items() if not _STEP_VARIABLES.match(k)}
     env, nodes = slurm.environment(inherited), slurm.nodes()
     srun = [slurm.command("srun"), "--overlap", "--whole", "--export=ALL", "--mpi=none"]
-    step = StepCommand([*srun, "--job-name=preflight"], _RUNNER, env, config.node.address or "")
+    step = StepCommand([*srun, "--job-name=preflight"], runner, env, config.node.address or "")
 
     def spec(node: Node) -> RunnerSpec:
         allocation = GpuAllocation(counts.get(node.name, 0) if node.gpus else None, node.gpus)
@@ -73,6 +73,18 @@ def job_runners(config: Config) -> dict[str, RunnerSpec]:
         return RunnerSpec(step.argv([node.name], *gpus), env, allocation, step)
 
     return {name: spec(nodes[name]) for name in job.hosts}
+
+
+def direct_runners(
+    config: Config, nodes: Iterable[Node], runner: Sequence[str], env: dict[str, str]
+) -> dict[str, RunnerSpec]:
+    """Return a runner for each node, outside any job. Only root may, and drained nodes will do."""
+    srun = [Slurm(config.slurm).command("srun"), "--no-allocate", "--quiet", "--mpi=none"]
+    step = StepCommand([*srun, "--cpu-bind=none"], runner, env, config.node.address, has_job=False)
+    return {
+        n.name: RunnerSpec(step.argv([n.name]), env, GpuAllocation(n.gpus or None, n.gpus), step)
+        for n in nodes
+    }
 
 
 def common_step_nodes(specs: Mapping[str, RunnerSpec]) -> list[str]:
@@ -178,7 +190,7 @@ class RunnerPool:
         nodes, way, reason = common_step_nodes(specs), 0, ""
         if len(nodes) < 2 or not (command := specs[nodes[0]].step):
             return
-        gpus = specs[nodes[0]].allocation.job_gpus or 0
+        gpus = (specs[nodes[0]].allocation.job_gpus or 0) if command.has_job else 0
         for _ in range(_COMMON_STEP_TRIES):
             if len(nodes) < 2 or way == len(ways := gpu_options(len(nodes), gpus)):
                 break

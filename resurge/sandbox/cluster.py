@@ -31,7 +31,7 @@ class Sandbox:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
 
-    def up(self, *, bare: bool = False) -> None:
+    def up(self, *, bare: bool = False, idle_tests: bool = False) -> None:
         """Start a new cluster. A `bare` one has no hooks, agents or controller."""
         for program in ("munged", "slurmctld", "slurmd", "squeue"):
             find_program(program)  # before anything is written
@@ -42,7 +42,7 @@ class Sandbox:
         (short / "s").symlink_to(self.folder)
         (self.folder / _MARKER).write_text(str(short / "s"))
         try:
-            write_cluster(self._short_path, bare)
+            write_cluster(self._short_path, bare, idle_tests)
             self._start_head()
             self.power_on(*NODES)
             logs = f"{self.folder}/*/*.log"

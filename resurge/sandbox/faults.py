@@ -27,6 +27,10 @@ _GPU_FAULTS = {
     "pcie": ("is down to 4 PCIe lanes", {"lanes": 4}),
     "fabric": ("has no NVLink fabric", {"fabric_state": 1}),
     "leak": ("has 20 GiB in use, but no process", {"used_mib": 20_480}),
+    # No sensor shows these. silicon.c reads them.
+    "wrong-results": ("now and then computes a wrong product", {"wrong_products": 1}),
+    "slow": ("computes slowly", {"slow_products": 1}),
+    "slow-network": ("sends slowly to other nodes", {"slow_network": 1}),
 }
 # What comes with an XID on real hardware: the rest of its line, and what NVML then shows
 _XIDS = {

@@ -1,4 +1,4 @@
-"""Writes a sandbox's directory: Slurm's config, Resurge's, two C libraries and the GPU tools."""
+"""Writes a sandbox's directory: Slurm's config, Resurge's, the C libraries and the GPU tools."""
 
 import os
 import pwd
@@ -27,7 +27,7 @@ NODES = ("n1", "n2", "n3", "n4")
 BIN_DIR = sysconfig.get_path("scripts")
 # Below the ports that the kernel hands out by itself, one of which could be taken at any moment.
 _PORTS = range(20_000, 32_768)
-_LIBRARIES = {"nvml.c": "libnvidia-ml.so.1", "loopback.c": "loopback.so"}
+_LIBRARIES = {"nvml.c": "libnvidia-ml.so.1", "loopback.c": "loopback.so", "silicon.c": "silicon.so"}
 
 
 def find_program(name: str) -> str:
@@ -48,7 +48,7 @@ def variables(root: Path) -> dict[str, str]:
     }
 
 
-def write_cluster(root: Path, bare: bool) -> None:
+def write_cluster(root: Path, bare: bool, idle_tests: bool = False) -> None:
     """Write all that the daemons need. Resurge's hooks are installed unless it is `bare`."""
     for name in ("head/state", "lib", "dev", *(f"{node}/spool" for node in NODES)):
         (root / name).mkdir(parents=True)
@@ -56,6 +56,7 @@ def write_cluster(root: Path, bare: bool) -> None:
     (root / "head/munge.key").write_bytes(os.urandom(128))
     build_libraries(root / "lib")
     write_tools(root / "lib", root)
+    _write_test_python(root)
     for node in NODES:
         SimulatedHardware(root / node).install()
         gpus = {"LD_LIBRARY_PATH": f"{root}/lib", "RESURGE_SIMULATED_GPUS": f"{root}/{node}/gpus"}
@@ -68,7 +69,7 @@ def write_cluster(root: Path, bare: bool) -> None:
         "slurm.conf": _slurm_conf(root) + ("" if bare else f"{INCLUDE}\n"),
         "gres.conf": f"Name=gpu File={root}/dev/gpu[0-{len(BUSES) - 1}]\n",
         "cgroup.conf": f"CgroupPlugin={'disabled' if version >= (24, 5) else 'cgroup/v1'}\n",
-        "resurge.yaml": _resurge_yaml(root, controller=not bare),
+        "resurge.yaml": _resurge_yaml(root, not bare, idle_tests),
         "env": _env_file(root),
     }
     for name, text in files.items():
@@ -78,7 +79,7 @@ def write_cluster(root: Path, bare: bool) -> None:
 
 
 def build_libraries(directory: Path) -> None:
-    """Compile the simulated NVML, and the library that keeps Slurm's daemons on 127.0.0.1."""
+    """Compile the simulated hardware, and the library that keeps Slurm's daemons on 127.0.0.1."""
     compiler = shutil.which("cc") or shutil.which("gcc")
     if not compiler:
         raise ResurgeError("the sandbox needs a C compiler; install gcc and libc6-dev")
@@ -96,6 +97,16 @@ def write_tools(directory: Path, nodes: Path) -> None:
         command = shlex.join([sys.executable, "-m", "resurge.sandbox.tools", tool, str(nodes)])
         (directory / tool).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
         (directory / tool).chmod(0o755)
+
+
+def _write_test_python(root: Path) -> None:
+    """Write the Python of node tests, whose products and network can be broken."""
+    (root / "lib/test-python").write_text(f"""\
+#!/bin/sh
+[ -z "$SLURMD_NODENAME" ] || . {root}/$SLURMD_NODENAME/env
+LD_PRELOAD={root}/lib/silicon.so exec {shlex.quote(sys.executable)} "$@"
+""")
+    (root / "lib/test-python").chmod(0o755)
 
 
 def _install(root: Path, version: Version) -> None:
@@ -172,7 +183,7 @@ PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
 
 
-def _resurge_yaml(root: Path, controller: bool) -> str:
+def _resurge_yaml(root: Path, controller: bool, idle_tests: bool) -> str:
     return f"""\
 mode: enforce
 slurm:
@@ -202,6 +213,12 @@ recovery:
   reset_command: {root}/lib/reset {{gpu}}
   reboot: false
   calm: 1s
+node_tests:
+  python: {root}/lib/test-python
+  accept_cpu: true
+  when_idle: {str(idle_tests).lower()}
+  interval: 1m
+  idle_for: 2s
 breaker:
   max_share: 0.5
 controller:

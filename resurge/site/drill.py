@@ -24,6 +24,7 @@ from slurm_hooks.node.drain_record import is_json_object
 from slurm_hooks.node.drill import DRILL
 from slurm_hooks.slurm.client import Slurm, SlurmError, is_paused
 from slurm_hooks.slurm.model import DrainRecord, Job, Node
+from slurm_hooks.slurm.settings import partitions_by_tier
 
 _LONG_AGO = 1  # a `drill_until` that ends the drill at once
 
@@ -89,9 +90,9 @@ class Drill:
             raise ResurgeError(f"Slurm has no node {self._name!r}; `sinfo -t idle` lists some")
         if is_paused(self._slurm):
             raise ResurgeError("Resurge is paused; first run `resurge unpause`")
-        rows = self._slurm.run("sinfo", "--all", "--noheader", "--format=%R %p").splitlines()
-        tiers = {name: int(tier) for name, tier in map(str.split, rows)}
-        partition = min(sorted(nodes[self._name].partitions), key=tiers.__getitem__)
+        own = nodes[self._name].partitions
+        if not (partition := next((p for p in partitions_by_tier(self._slurm) if p in own), "")):
+            raise ResurgeError(f"no partition of {self._name} is up; choose another node")
         refusal = drill_refusal(self._name, partition, nodes.values(), self._config, time.time())
         if refusal:
             raise ResurgeError(refusal)

@@ -156,6 +156,22 @@ class RecoveryConfig(Section, frozen=True):
     max_faults: Positive = 3
 
 
+class NodeTestConfig(Section, frozen=True):
+    """The tests of idle nodes, and burn-ins."""
+
+    python: AbsolutePath = ""
+    accept_cpu: bool = False
+    when_idle: bool = False
+    interval: Duration = Duration(3 * 86400)
+    idle_for: Duration = Duration(120)
+    max_share: Fraction = 0.05
+    time_limit: Duration = Duration(15 * 60)
+    dcgm_level: Annotated[int, Meta(ge=0, le=4)] = 2
+    partition: Name = ""
+    qos: Name = ""
+    account: Name = ""
+
+
 class BreakerConfig(Section, frozen=True):
     """Limits on drains across the cluster."""
 
@@ -263,6 +279,7 @@ class Config(Section, frozen=True):
     dcgm: DcgmConfig = DcgmConfig()
     scripts: ScriptConfig = ScriptConfig()
     recovery: RecoveryConfig = RecoveryConfig()
+    node_tests: NodeTestConfig = NodeTestConfig()
     breaker: BreakerConfig = BreakerConfig()
     controller: ControllerConfig = ControllerConfig()
     redis: RedisConfig = RedisConfig()

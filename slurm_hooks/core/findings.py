@@ -83,6 +83,8 @@ class Finding(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     cause: Cause = Cause.GPU_FAULT
     gpu: str = ""  # its bus id, if the finding is about one GPU
     advice: str = ""  # what a person can do about it
+    # Of a fault that a node test has found: the trial to pass, and its usual speed, as matmul:7000
+    retest: str = ""
 
     @property
     def key(self) -> str:

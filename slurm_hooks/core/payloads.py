@@ -115,6 +115,14 @@ class NodeTestInfo(Payload, frozen=True):
 
     verdict: str = ""  # a value of `Verdict`
     test: str = ""  # "idle" or "burn-in"
+    model: str | None = None  # what like nodes share, such as "8 x NVIDIA H100"
+    partner: str | None = None  # in the first of two tests
+    suspected: str | None = None  # the trials with a bad result that is yet to be confirmed
+    # The speed in each trial, of the node's slowest GPU, in FLOP or bytes a second
+    matmul: float | None = None
+    host_copy: float | None = None
+    local_all_reduce: float | None = None
+    all_reduce: float | None = None
 
 
 class LostLauncher(Payload, frozen=True):

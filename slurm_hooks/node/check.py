@@ -37,7 +37,7 @@ from slurm_hooks.node.state import (
     store_state,
 )
 from slurm_hooks.slurm.client import Slurm, SlurmError, is_paused
-from slurm_hooks.slurm.model import Job, Node
+from slurm_hooks.slurm.model import DrainRecord, Job, Node
 
 _MAX_REFUSAL_SECONDS = 600
 
@@ -113,6 +113,14 @@ def mark_returned(config: Config, state: NodeState) -> None:
     withdraw_evictions(config.node)
 
 
+def return_on_probation(config: Config, state: NodeState, node: Node, record: DrainRecord) -> None:
+    """Resume a node that has passed its tests. Only under the state's lock is that not an admin."""
+    record = replace(record, probation_ends=int(time.time() + config.recovery.probation), retest="")
+    new_state = "UNDRAIN" if node.states.isdisjoint({"down", "fail"}) else "RESUME"
+    write_record(Slurm(config.slurm), config.node, node, record, State=new_state)
+    mark_returned(config, state)
+
+
 def _acknowledge_faults(state: NodeState) -> None:
     """Accept the faults that the node was drained for, and reset those devices' baselines."""
     faults = state.handled_faults
@@ -163,14 +171,26 @@ def _handle_faults(config: Config, slurm: Slurm, state: NodeState, faults: list[
     state.transition(Trigger.OWN_DRAIN_SEEN if is_ours else Trigger.OTHER_DRAIN_SEEN)
 
     jobs = slurm.jobs_on(node.name)  # after the drain, so that no job can arrive unnoticed
-    affected = [job for job in jobs if job.id in state.jobs and _is_affected(job, worst, state)]
+    local = (job for job in jobs if job.id in state.jobs and not job.is_node_test)
+    affected = [job for job in local if _is_affected(job, worst, state)]
     if is_new_drain and len(affected) == 1 and worst.cause is Cause.GPU_FAULT:
         record_or_hold_job(slurm, config, node, affected[0])
     for job in jobs:
         if fault := next((f for f in faults if _must_evict(job, f, state, config)), None):
             post_eviction(config.node, job.attempt, fault)
+    if is_ours and (retests := [fault.retest for fault in new_faults if fault.retest]):
+        _require_retests(config, slurm, retests)
     state.handled_faults += new_faults
     return True
+
+
+def _require_retests(config: Config, slurm: Slurm, retests: list[str]) -> None:
+    """Put them in the drain record, since a reboot clears the faults but repairs nothing."""
+    node = read_node(slurm, config.node)
+    listed = [*filter(None, node.drain_record.retest.split(",")), *retests]
+    by_trial = {retest.partition(":")[0]: retest for retest in listed}
+    record = replace(node.drain_record, retest=",".join(by_trial.values()))
+    write_record(slurm, config.node, node, record)
 
 
 def _drain(config: Config, slurm: Slurm, state: NodeState, fault: Finding) -> DrainResult:

@@ -33,7 +33,7 @@ from slurm_hooks.node.jobs import LocalJob, local_job
 from slurm_hooks.node.probe_sets import gpu_probe, probes_after_failure, routine_probes
 from slurm_hooks.node.state import NodeState, locked_state, read_state, record_event, run_dir
 from slurm_hooks.slurm.client import Slurm, SlurmError, await_requeue, start_now
-from slurm_hooks.slurm.model import Job
+from slurm_hooks.slurm.model import NODE_TEST_DIRECTORY, Job
 
 # Not 1, which a crash of Python gives too. prolog/resurge-prolog rejects a job on this code alone.
 EXIT_REFUSED = 10
@@ -78,7 +78,7 @@ def epilog(config: Config) -> int:
             readings = _readings(config)
             with locked_state(config.node) as locked:
                 locked.orphan_pids |= survivors
-        if _job_has_failed() and not state.is_drained:
+        if _job_has_failed() and not (state.is_drained or _is_node_test(job)):
             job_gpus = [bus_id for bus_id in state.bus_ids if job.has_gpu(bus_id, state.gpus)]
             probes = probes_after_failure(config, state.bus_ids, job_gpus)
             diagnostics = collect(probes, run_dir(config.node))
@@ -114,10 +114,15 @@ def _job_has_failed() -> bool:
     return not statuses <= {"0", str(EXIT_INTERRUPTED << 8)}
 
 
+def _is_node_test(job: LocalJob) -> bool:
+    """A user's job may be waiting for one that was cancelled. An epilog is not told the name."""
+    return job.uid == os.geteuid() and os.environ.get("SLURM_JOB_WORK_DIR") == NODE_TEST_DIRECTORY
+
+
 def _requeue_rejected_job(slurm: Slurm, job: Job, node: str) -> None:
     """Start the job on other nodes. Slurm alone would hold it, or cancel it under --no-requeue."""
     overrides_no_requeue = not job.requeueable and _script_has_not_started(slurm, job, node)
-    if not job.batch or not (job.requeueable or overrides_no_requeue):
+    if not job.batch or job.is_node_test or not (job.requeueable or overrides_no_requeue):
         return
     if overrides_no_requeue:
         slurm.update_job(job, Requeue="1")

@@ -9,6 +9,8 @@ from slurm_hooks.core.config import KernelConfig
 from slurm_hooks.core.findings import Action, Finding, Verdict
 from slurm_hooks.health.gpus import GpuIdentity
 
+_FIRST_UNALLOCATED_JOB = 0xFFFF0000  # the ids of `srun --no-allocate`, which gets no epilog
+
 XidHistory = dict[str, dict[int, float]]  # for each GPU, when each user last had an error on it
 
 
@@ -27,7 +29,7 @@ class LocalJob(msgspec.Struct, frozen=True):
 
 def local_job(environment: Mapping[str, str], gpus_in_slurm: int) -> LocalJob | None:
     """Return the job that a prolog's or an epilog's environment describes, if any."""
-    if "SLURM_JOB_ID" not in environment:
+    if int(environment.get("SLURM_JOB_ID", _FIRST_UNALLOCATED_JOB)) >= _FIRST_UNALLOCATED_JOB:
         return None
     listed = environment.get("SLURM_JOB_GPUS") or environment.get("CUDA_VISIBLE_DEVICES", "")
     gpus = None

@@ -16,7 +16,6 @@ from slurm_hooks.health.probes import Probe, is_installed, judge_script, run_pro
 from slurm_hooks.health.sysfs import read_text
 
 _SHORT_DIAGNOSIS_SECONDS = 60
-MEDIUM_DIAGNOSIS_SECONDS = 900
 _SITE_CHECK, _SITE_CHECK_SECONDS = "HealthCheckProgram", 60  # as long as Slurm gives it
 # Without persistence mode, the driver takes up to 3 s to start each GPU for every reading.
 _GPU_START_SECONDS, _MAX_GPU_START_SECONDS = 4, 40
@@ -63,10 +62,10 @@ def probes_after_failure(
 
 
 def probes_before_run(
-    config: Config, bus_ids: Sequence[str], job_gpus: Collection[str]
+    config: Config, bus_ids: Sequence[str], job_gpus: Collection[str], level: int, timeout: float
 ) -> list[Probe]:
-    """Return preflight's diagnosis. Level 2 is the lowest that tests memory and PCIe."""
-    return _dcgm_on_job_gpus(job_gpus, config, 2, bus_ids, MEDIUM_DIAGNOSIS_SECONDS)
+    """Return the diagnosis of preflight, or of a node test."""
+    return _dcgm_on_job_gpus(job_gpus, config, level, bus_ids, timeout)
 
 
 def deep_probes(

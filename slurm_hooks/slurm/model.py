@@ -15,6 +15,7 @@ from slurm_hooks.core.log import log
 
 DRAIN_PREFIX = "resurge: "  # of a node's Reason
 HOLD_PREFIX = "resurge: held"  # in a job's AdminComment
+NODE_TEST_JOB, NODE_TEST_DIRECTORY = "resurge-node-test", "/"  # the name and WorkDir of such jobs
 
 ENDED_STATES = frozenset(
     {
@@ -53,9 +54,15 @@ class DrainRecord(msgspec.Struct, frozen=True, omit_defaults=True, rename=_STORE
     drill_until: int = 0  # until when `resurge drill` wants it to count as faulty
     jobs_may_finish: int = 0  # 1 if the drain left the node's jobs to finish
     evicted_at: int = 0  # when a later fault evicted them after all
+    retest: str = ""  # the `Finding.retest` of each fault, with commas
     # The job that had the faulty GPU
     job_signature: str = ""
     attempt: str = ""
+
+    @property
+    def required_trials(self) -> dict[str, float]:
+        """Return the trials that the node must pass to return, each with its usual speed."""
+        return {trial: float(n) for trial, n in re.findall(r"(\w+):([0-9]+)", self.retest)}
 
     def expiry(self, probation: float) -> float:
         """Return the time after which a node in service no longer needs this record."""
@@ -193,6 +200,11 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     def held_by_resurge(self) -> bool:
         """Whether a node has held it, because GPUs keep failing under it."""
         return HOLD_PREFIX in self.admin_comment
+
+    @property
+    def is_node_test(self) -> bool:
+        """Whether it is a node test of ours. Any user can give a job that name."""
+        return self.name == NODE_TEST_JOB and self.uid == os.geteuid()
 
     @property
     def in_array(self) -> bool:

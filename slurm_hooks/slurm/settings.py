@@ -57,6 +57,12 @@ def read_partitions(slurm: Slurm) -> list[dict[str, str]]:
     return [dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines if "=" in line]
 
 
+def partitions_by_tier(slurm: Slurm) -> list[str]:
+    """Return the partitions that are up, first those whose jobs are least able to preempt."""
+    up = (partition for partition in read_partitions(slurm) if partition["State"] == "UP")
+    return [name for _, name in sorted((int(p["PriorityTier"]), p["PartitionName"]) for p in up)]
+
+
 def read_preemptibles(slurm: Slurm, settings: SlurmSettings) -> list[Preemptible]:
     """Return the partitions or QOSes that can be preempted, as PreemptType decides."""
     if settings["PreemptType"] == "preempt/partition_prio":

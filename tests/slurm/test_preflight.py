@@ -7,7 +7,7 @@ import sys
 
 import psutil
 import pytest
-from support import PLAIN_USER, SCRIPTS, run
+from support import PLAIN_USER
 
 from resurge.sandbox.faults import inject
 from resurge.site.run_watcher import wait_until
@@ -16,22 +16,19 @@ from resurge.site.run_watcher import wait_until
 def test_one_table_names_each_bad_node_and_leaves_no_trace(start_cluster, wheel_bin):
     cluster = start_cluster(bare=True, admin=PLAIN_USER, bin_folder=wheel_bin)
     top, sandbox = cluster.top, cluster.sandbox
-    run("cc", "-shared", "-fPIC", "-o", top / "bad.so", SCRIPTS / "bad_silicon.c")
     (top / "task-prolog").write_text(f"""#!/bin/sh
 grep -v 'export PATH' {sandbox.folder}/$SLURMD_NODENAME/env
 echo print a greeting from the site
-echo export LD_PRELOAD={top}/bad.so
-case $SLURMD_NODENAME in
-    n2) echo export WRONG_PRODUCTS=1;;
-    n3) echo export SLOW_NETWORK=1;;
-    n4) exit 1;;
-esac
+echo export LD_PRELOAD={sandbox.folder}/lib/silicon.so
+[ $SLURMD_NODENAME != n4 ]
 """)
     (top / "task-prolog").chmod(0o755)
     inject(sandbox, "n1", "ecc", gpu=3, lasting=True)  # which is not the job's
     inject(sandbox, "n2", "hot", gpu=1)
     inject(sandbox, "n3", "nvlink", lasting=True)
     inject(sandbox, "n3", "ib-down")
+    inject(sandbox, "n2", "wrong-results")
+    inject(sandbox, "n3", "slow-network")
 
     command = "resurge preflight runs/gpt --state-size=3MB --json >report.json"
     job = cluster.submit(

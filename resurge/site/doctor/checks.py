@@ -39,6 +39,7 @@ def check_site() -> Iterator[Finding]:
     yield _judge_mode(config)
     yield from _guarded("install", "files", lambda: _check_installation(config))
     yield from installation.check_secrets(config, bool(controller_pids(config)))
+    yield from _guarded("config", "node_tests", lambda: installation.check_test_python(config))
     yield from _guarded("controller", "daemon", lambda: cluster.check_controller(config))
     slurm = Slurm(config.slurm)
     try:
@@ -98,11 +99,16 @@ def _check_rules(
 def _check_names(config: Config, slurm: Slurm, nodes: Collection[Node]) -> Iterator[Finding]:
     """Check that Slurm has what the config names, and that Resurge is not paused."""
     partitions = {name for node in nodes for name in node.partitions}
-    for key in ("partitions", "opt_in_partitions"):
-        if unknown := sorted(set(getattr(config.controller, key)) - partitions):
+    named = {
+        "controller.partitions": config.controller.partitions,
+        "controller.opt_in_partitions": config.controller.opt_in_partitions,
+        "node_tests.partition": config.node_tests.partition.split(),
+    }
+    for key, names in named.items():
+        if unknown := sorted(set(names) - partitions):
             advice = f"Choose among: {', '.join(sorted(partitions))}"
             reading = f"Slurm has no partition {', '.join(unknown)}"
-            yield finding("config", f"controller.{key}", reading, False, advice)
+            yield finding("config", key, reading, False, advice)
     if name := config.controller.spare_reservation:
         exists = slurm.has_reservation(name)
         advice = (

@@ -19,6 +19,7 @@ from resurge.site.install import plan_install, receipt_path
 from resurge.site.target import InstallTarget, format_version, resurge_command
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
+from slurm_hooks.core.events import one_line
 from slurm_hooks.core.files import read_secret
 from slurm_hooks.core.findings import Finding, Verdict
 
@@ -125,6 +126,29 @@ def _judge_paths(check: str, paths: Sequence[Path], fixes: list[str], verdict: V
     names = shlex.join(map(str, paths))
     lines = ["Install Resurge under /opt and /etc, or:", *(f"{fix} {names}" for fix in fixes)]
     return finding("install", check, names or "nothing", not paths, "\n".join(lines), verdict)
+
+
+def check_test_python(config: Config) -> Iterator[Finding]:
+    """Check node_tests.python, where this host has it. Only the nodes need it."""
+    python, key = Path(config.node_tests.python or sys.executable), "node_tests.python"
+    if not (config.node_tests.python or config.node_tests.when_idle):
+        return
+    if not python.exists():
+        advice = "The nodes need it. `resurge burn-in NODE --duration=1s` tries it on one."
+        yield finding("config", key, f"{python} is not on this host", False, advice, Verdict.WARNING)
+        return
+    parts = {part for path in (python, python.resolve()) for part in (path, *path.parents)}
+    unsafe = sorted(part for part in parts if _others_may_write(part.stat(), {0, os.geteuid()}))
+    if unsafe:  # and so it is not run
+        advice = f"Root runs it. Choose another, or:\nchown root {unsafe[0]}; chmod go-w {unsafe[0]}"
+        yield finding("config", key, f"others can write to {unsafe[0]}", False, advice)
+        return
+    argv = [str(python), "-I", "-c", "import resurge.preflight.device_checks"]
+    done = subprocess.run(argv, cwd="/", capture_output=True, text=True)
+    error = one_line(done.stderr.strip().rpartition("\n")[2])
+    advice = f"Set {key} to a Python that has PyTorch and this release of Resurge."
+    reading = f"{python}: {error}" if done.returncode else f"{python} has PyTorch"
+    yield finding("config", key, reading, not done.returncode, advice)
 
 
 def check_secrets(config: Config, is_controller: bool) -> Iterator[Finding]:

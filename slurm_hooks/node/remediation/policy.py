@@ -14,6 +14,7 @@ _ESCALATION = {
     Remedy.RESET: [Remedy.RESET, Remedy.REBOOT],
     Remedy.REBOOT: [Remedy.REBOOT],
 }
+_PAIRED_TRIAL = "all_reduce"
 _strength = list(Remedy).index
 
 
@@ -86,6 +87,9 @@ def decide_remediation(context: NodeContext, config: RecoveryConfig) -> Remediat
 
     if blocking:
         return _wait(f"waiting for a healthy reading of {blocking[0].key}")
+    if _PAIRED_TRIAL in record.required_trials:
+        command = f"resurge burn-in {context.node.name},OTHER --resume"
+        return _wait(f"only a test with a partner can see its fault; after a repair: `{command}`")
     if "invalid_reg" in context.node.states:
         return _wait("waiting for slurmd to register with all its resources; restart slurmd")
     if context.healthy_seconds < config.calm:

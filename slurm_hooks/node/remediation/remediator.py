@@ -14,12 +14,13 @@ from slurm_hooks.core.events import Kind, one_line
 from slurm_hooks.core.findings import Finding, Remedy, Verdict
 from slurm_hooks.health.probes import OnIdle, Probe, Reading, collect, run_program
 from slurm_hooks.node.breaker import has_open_record, is_overwritten, is_unconfirmed
-from slurm_hooks.node.check import CheckResult, check_node, mark_returned, observe_only_reason
+from slurm_hooks.node.check import CheckResult, check_node, observe_only_reason, return_on_probation
 from slurm_hooks.node.drain import update_drain
 from slurm_hooks.node.drain_record import read_node, write_record
 from slurm_hooks.node.evaluate import faults_among
 from slurm_hooks.node.probe_sets import deep_probes, gpu_probe, routine_probes, site_check_probes
 from slurm_hooks.node.remediation import policy
+from slurm_hooks.node.remediation.node_tests import is_under_burn_in, retest_probes
 from slurm_hooks.node.remediation.policy import NextAction, NodeContext, RemediationDecision
 from slurm_hooks.node.remediation.support_bundle import write_support_bundle
 from slurm_hooks.node.state import NodeState, locked_state, record_event, run_dir
@@ -54,9 +55,13 @@ class Remediator:
             return self._handle_other_reason(state, node)
         if self._write_bundle_for_new_faults(result, node):
             return 0  # that can take long, and an admin may have taken the node over
+        if is_under_burn_in(config.node):
+            self._record_once(Kind.NOTED, "waiting for its burn-in to end")
+            return math.inf
         is_healthy = not policy.blockers(result.findings, state.latched_faults)
         self._healthy_since = min(self._healthy_since, now) if is_healthy else math.inf
         probes = deep_probes(config, state.bus_ids, node.drain_record.cause)
+        probes += retest_probes(config, node.drain_record)
         healthy_seconds = now - self._healthy_since
         known = result.findings, state.latched_faults, state.handled_faults
         contexts = (
@@ -177,12 +182,16 @@ class Remediator:
         """Run the deep checks and a routine one, and return the node if it passes them all."""
         config, lock_dir = self._config, run_dir(self._config.node)
         is_still_ours = self._watch_drain(node.name)
+
+        def may_go_on() -> bool:
+            return self._on_idle() and is_still_ours() and not is_under_burn_in(config.node)
+
         self._next_test = time.monotonic() + _RETEST_SECONDS
         diagnostics: list[Reading] = []
         for probe in probes:
             self._record_once(Kind.NOTED, f"running {probe.subject} {probe.check}")
-            diagnostics += collect([probe], lock_dir, lambda: self._on_idle() and is_still_ours())
-            if not self._slurm.node(node.name).drained_by_resurge:
+            diagnostics += collect([probe], lock_dir, may_go_on)
+            if is_under_burn_in(config.node) or not self._slurm.node(node.name).drained_by_resurge:
                 return
         with locked_state(config.node) as state:  # the deep checks overrule those with no remedy
             latched = state.latched_faults
@@ -206,13 +215,10 @@ class Remediator:
 
     def _return_to_service(self, node: Node, *, ran_deep_checks: bool) -> None:
         config, probation = self._config, self._config.recovery.probation
-        record = replace(node.drain_record, probation_ends=int(time.time() + probation))
-        with locked_state(config.node) as state:  # or a hook would take this for an admin's resume
+        with locked_state(config.node) as state:
             if state.latched_faults:
                 return
-            new_state = "RESUME" if "down" in node.states else "UNDRAIN"
-            write_record(self._slurm, config.node, node, record, State=new_state)
-            mark_returned(config, state)
+            return_on_probation(config, state, node, node.drain_record)
         self._next_test = 0
         self._bundled_faults.clear()
         checks = "routine and deep checks" if ran_deep_checks else "checks"

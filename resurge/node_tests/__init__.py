@@ -1,0 +1,1 @@
+"""The tests of idle nodes, and `resurge burn-in`: preflight's trials, run as root."""
