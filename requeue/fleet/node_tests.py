@@ -9,6 +9,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from json import JSONDecoder
 from typing import Literal
 
 import msgspec
@@ -56,7 +57,9 @@ class NodeTestResult(msgspec.Struct, frozen=True):
         """Return it for the ledger."""
         attributes = to_attributes(self.info)
         reason = f"{self.info.test} test: {self.reason}"
-        return Event(time=at, node=self.node, kind=Kind.TESTED, reason=reason, attributes=attributes)
+        return Event(
+            time=at, node=self.node, kind=Kind.TESTED, reason=reason, attributes=attributes
+        )
 
 
 class _StoredResults(msgspec.Struct):
@@ -153,7 +156,9 @@ def publish_results(slurm: Slurm, job_id: int, results: Sequence[NodeTestResult]
 
 def read_results(job: Job) -> list[NodeTestResult]:
     """Return the results in a job of ours, or none if it has none yet."""
-    try:
-        return msgspec.json.decode(job.admin_comment, type=_StoredResults).results
-    except (msgspec.DecodeError, UnicodeError):
+    try:  # others may have added to the field
+        return msgspec.convert(
+            JSONDecoder().raw_decode(job.admin_comment)[0], _StoredResults
+        ).results
+    except ValueError:
         return []

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from requeue.fleet.node_tests import NodeTestResult
 from resurge.cli.main import (
     complete_files,
     config_option,
@@ -18,13 +19,11 @@ from resurge.cli.main import (
 )
 from resurge.cli.output import exit_with_worst, print_json, print_table, report_and_exit
 from resurge.node_tests.burn_in import BurnedInNode, run_burn_in
-from requeue.fleet.node_tests import NodeTestResult
-from slurm_hooks.core.findings import Verdict
-from slurm_hooks.core.hostlist import format_host_list
-from slurm_hooks.slurm.client import Slurm, named_nodes
 from resurge.preflight.results import PreflightOptions
 from resurge.preflight.run import is_first_task, run_preflight
 from slurm_hooks.core.config import load_config
+from slurm_hooks.core.findings import Verdict
+from slurm_hooks.core.hostlist import format_host_list
 from slurm_hooks.core.units import format_duration, parse_duration, parse_speed
 
 _MAX_SECONDS = 3650 * 86400
@@ -120,8 +119,7 @@ def burn_in(hostlist: str, duration: float, resume: bool, as_json: bool) -> None
 
     interrupt_on_signals()
     config, started = load_config(), 0.0
-    names = named_nodes(Slurm(config.slurm).nodes(), hostlist)
-    nodes = run_burn_in(config, names, duration, resume, show)
+    nodes = run_burn_in(config, hostlist, duration, resume, show)
     if as_json:
         print_json({"nodes": nodes})
     else:

@@ -108,7 +108,9 @@ def sandbox() -> None:
 @sandbox.command()
 @_DIR
 @click.option("--bare", is_flag=True, help="Start only Slurm: no hooks, agents or controller.")
-@click.option("--idle-tests", is_flag=True, help="Test each idle node once a minute. Needs PyTorch.")
+@click.option(
+    "--idle-tests", is_flag=True, help="Test each idle node once a minute. Needs PyTorch."
+)
 def up(root: Path, bare: bool, idle_tests: bool) -> None:
     """Start a four-node cluster in DIR."""
     Sandbox(root).up(bare=bare, idle_tests=idle_tests)

@@ -32,14 +32,14 @@ from resurge.site.run_watcher import wait_until
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.findings import Verdict
-from slurm_hooks.core.hostlist import expand, format_host_list
+from slurm_hooks.core.hostlist import HostList, expand, format_host_list
 from slurm_hooks.core.log import log
 from slurm_hooks.node.remediation.node_tests import node_test_command
 from slurm_hooks.slurm.client import Slurm, SlurmError
 from slurm_hooks.slurm.model import Node
 from slurm_hooks.slurm.settings import partitions_by_tier
 
-MAX_NODES = 1024
+_MAX_NODES = 1024
 _MIN_ROUNDS = 2  # a bad result needs a second to confirm it
 _RESERVATION = "resurge-burn-in-"
 _RESERVED_MINUTES, _RENEW_SECONDS = 3, 30
@@ -67,12 +67,11 @@ class BurnedInNode(msgspec.Struct):
 
 
 def run_burn_in(
-    config: Config, names: Sequence[str], duration: float, resume: bool, on_round: OnRound
+    config: Config, hostlist: str, duration: float, resume: bool, on_round: OnRound
 ) -> list[BurnedInNode]:
     """Test the nodes for `duration` seconds after DCGM. With `resume`, return those that pass."""
     slurm = Slurm(config.slurm)
-    if len(names) > MAX_NODES:
-        raise ResurgeError(f"a burn-in takes at most {MAX_NODES} nodes; run several")
+    names = _find_nodes(slurm, hostlist)
     if not may_test_nodes(slurm):
         raise ResurgeError("a burn-in takes root; users can test nodes with `resurge preflight`")
     with _reserved(slurm, names):
@@ -93,6 +92,19 @@ def run_burn_in(
         )
         for node, result in zip(nodes, results, strict=True)
     ]
+
+
+def _find_nodes(slurm: Slurm, hostlist: str) -> list[str]:
+    try:
+        names = list(dict.fromkeys(HostList(hostlist).names()))
+    except ValueError as error:
+        raise ResurgeError(f"HOSTLIST: {error}") from None
+    if len(names) > _MAX_NODES:
+        raise ResurgeError(f"a burn-in takes at most {_MAX_NODES:,} nodes; run several")
+    known = {name.lower(): name for name in slurm.nodes()}
+    if unknown := set(names) - known.keys():
+        raise ResurgeError(f"Slurm has no node {format_host_list(unknown)}; see `sinfo --Node`")
+    return [known[name] for name in names]
 
 
 def _test(
@@ -125,7 +137,9 @@ def _test(
 def _reserved(slurm: Slurm, names: Sequence[str]) -> Iterator[None]:
     """Keep new jobs off the nodes, even if one is resumed. After a crash, that soon lapses."""
     listed = slurm.run("scontrol", "--oneliner", "show", "reservation")
-    for other, hosts in re.findall(rf"(?m)^ReservationName=({_RESERVATION}\S+) .*? Nodes=(\S+)", listed):
+    for other, hosts in re.findall(
+        rf"(?m)^ReservationName=({_RESERVATION}\S+) .*? Nodes=(\S+)", listed
+    ):
         if taken := set(names).intersection(expand(hosts)):
             raise ResurgeError(
                 f"another burn-in has {format_host_list(taken)}; if it has died, wait "

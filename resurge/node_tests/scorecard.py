@@ -147,9 +147,7 @@ class Scorecard:
         for node, found, *_ in judge_trials(results):
             if node in results.lost and found.check == "answer":
                 reading = results.lost[node].replace("preflight's", "its")
-            elif found.check != Check.TORCH.value or found.verdict is HEALTHY:
-                continue
-            elif self._accept_cpu and results.gpu_model(node) == "CPU":
+            elif found.check != Check.TORCH.value or found.verdict is HEALTHY or (self._accept_cpu and results.gpu_model(node) == "CPU"):
                 continue
             else:
                 reading = f"{found.reading}; {_SET_PYTHON}"

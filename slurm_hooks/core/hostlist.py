@@ -1,6 +1,7 @@
 """Slurm's host lists, such as gpu[01-16,20],login, and the ranges between their brackets."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterable, Iterator
 
@@ -8,6 +9,7 @@ _ITEM = re.compile(r"(?:[^,\[]|\[[^\]]*\])+")
 _BRACKETS = re.compile(r"\[([^\]]*)\]")
 _RANGE = re.compile(r"([0-9]+)(?:-([0-9]+))?(?::([0-9]+))?")
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})")
+_MAX_NAMES = 100_000
 _TYPED_RANGE = r"[0-9]{1,18}(?:-[0-9]{1,18})?"
 _TYPED_ITEM = rf"(?:[\w.-]|\[{_TYPED_RANGE}(?:,{_TYPED_RANGE})*\])+"
 
@@ -47,7 +49,7 @@ def format_ranges(ascending: Iterable[int], width: int = 0) -> str:
 
 
 class HostList:
-    """A host list that a person typed. It is never expanded, so its size costs a prolog nothing."""
+    """A host list that a person typed. A match does not expand it, so a prolog stays quick."""
 
     def __init__(self, text: str) -> None:
         tidy = re.sub(r"[\s,]+", ",", text.lower()).strip(",")
@@ -55,7 +57,7 @@ class HostList:
             raise ValueError(
                 f"{text!r} is not a host list; write one as Slurm does, such as gpu[01-16,20],login"
             )
-        self._items = _split(tidy)
+        self._text, self._items = tidy, _split(tidy)
         for parts in self._items:
             if match := re.fullmatch(r"(\D+)(\d+)-\1(\d+)", parts[0]):
                 raise ValueError("write {} as {}[{}-{}]".format(match[0], *match.groups()))
@@ -65,6 +67,16 @@ class HostList:
 
     def __contains__(self, name: str) -> bool:
         return any(_matches(parts, name.lower()) for parts in self._items)
+
+    def names(self) -> list[str]:
+        """Return its names, in lower case. Raise ValueError if no cluster has so many."""
+
+        def size(listed: str) -> int:
+            return sum(len(span) for span, _ in _parse_ranges(listed))
+
+        if sum(math.prod(map(size, parts[1::2])) for parts in self._items) > _MAX_NAMES:
+            raise ValueError(f"it names more than {_MAX_NAMES:,} nodes; check its ranges")
+        return expand(self._text)
 
 
 def _split(hosts: str) -> list[list[str]]:

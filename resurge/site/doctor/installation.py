@@ -135,12 +135,16 @@ def check_test_python(config: Config) -> Iterator[Finding]:
         return
     if not python.exists():
         advice = "The nodes need it. `resurge burn-in NODE --duration=1s` tries it on one."
-        yield finding("config", key, f"{python} is not on this host", False, advice, Verdict.WARNING)
+        yield finding(
+            "config", key, f"{python} is not on this host", False, advice, Verdict.WARNING
+        )
         return
     parts = {part for path in (python, python.resolve()) for part in (path, *path.parents)}
     unsafe = sorted(part for part in parts if _others_may_write(part.stat(), {0, os.geteuid()}))
     if unsafe:  # and so it is not run
-        advice = f"Root runs it. Choose another, or:\nchown root {unsafe[0]}; chmod go-w {unsafe[0]}"
+        advice = (
+            f"Root runs it. Choose another, or:\nchown root {unsafe[0]}; chmod go-w {unsafe[0]}"
+        )
         yield finding("config", key, f"others can write to {unsafe[0]}", False, advice)
         return
     argv = [str(python), "-I", "-c", "import resurge.preflight.device_checks"]
