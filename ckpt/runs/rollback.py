@@ -42,7 +42,7 @@ def roll_back(
                 moved = [writer.quarantine(entry.path, "abandoned") for entry in same]
             moved += writer.roll_back(rollbacks.Rollback(label, step, current.attempt))
             writer.prune(rotate=False)
-            _record(root, manifest.run, step)
+            _record(root, step)
             return directory.steps(root)[0], moved
     except DirectoryInUse as error:
         raise _in_use(root, error.holder) from None
@@ -82,18 +82,22 @@ def _in_use(root: Path, holder: str) -> ResurgeError:
     return ResurgeError(f"{holder} is saving to {root}; stop it first, and then roll back")
 
 
-def _record(root: Path, run: str, step: int) -> None:
+def _record(root: Path, step: int) -> None:
     """Tell the record of the run that saved here last, which `status` and `resume` go by."""
     where = one_line(str(root))
     try:
-        # A run that has finished has left no owner file.
-        record = identity.owner_record(root) or (RunRecord.find(Path.cwd(), run) if run else None)
-        events = record.history().all(Kind.SAVED, Kind.RESTORED) if record else []
-        here = [event for event in events if event.payload(CheckpointInfo).directory == where]
-        if record and here and (attempt := events[-1].attempt):
+        # A run that has finished, or that ran outside Slurm, has left no owner file.
+        owner = identity.owner_record(root)
+        uses = [
+            (event.time, event.attempt, record)
+            for record in ([owner] if owner else RunRecord.all_in(Path.cwd()))
+            for event in record.history().all(Kind.SAVED, Kind.RESTORED)
+            if event.attempt and event.payload(CheckpointInfo).directory == where
+        ]
+        if uses:
+            _, attempt, record = max(uses, key=lambda use: use[0])
             reason = f"`resurge ckpt rollback` took the run back to step {step}"
-            record.append(
-                Kind.RESTORED, attempt, reason, None, [CheckpointInfo(step, where, by_hand=1)]
-            )
+            info = CheckpointInfo(step, where, by_hand=1)
+            record.append(Kind.RESTORED, attempt, reason, None, [info])
     except OSError as error:
         log.warning("the run's record will show the rollback only at its next start: %s", error)

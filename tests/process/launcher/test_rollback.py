@@ -50,3 +50,5 @@ def test_a_rollback_is_refused_while_a_launcher_could_go_on_from_its_memory():
         await_log(" from memory")
         finish(launcher)
     assert not list(Path("checkpoints").glob("*.abandoned"))
+    assert roll_back().returncode == 0
+    assert "took the run back to step 5" in run(RESURGE, "why", "local-1").stdout
