@@ -130,6 +130,7 @@ benchmark: setup
 	$(if $(TRACE),$(VENV)/bin/python benchmarks/lemons.py $(TRACE))
 	$(VENV)/bin/python benchmarks/report.py
 	$(VENV)/bin/python benchmarks/health.py
+	$(VENV)/bin/python benchmarks/idle_tests.py
 	$(VENV)/bin/python benchmarks/checkpoints.py
 	$(VENV)/bin/pip install --quiet nvidia-resiliency-ext==0.4.1
 	@# It brings this empty package, which makes every import of torch warn.

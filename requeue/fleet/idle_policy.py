@@ -6,14 +6,16 @@ idle nodes has no use for them. So a test starts only once its partitions have b
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from requeue.fleet.node_tests import PAIRED_TRIAL, NodeTestHistory
+from requeue.fleet.node_tests import NodeTestHistory
 from slurm_hooks.core.config import NodeTestConfig
 from slurm_hooks.core.findings import Verdict
 from slurm_hooks.core.units import format_duration
+from slurm_hooks.node.remediation.policy import PAIRED_TRIAL
 from slurm_hooks.slurm.model import Job, Node
 
 MAX_PENDING_SECONDS = 180  # behind a waiting job, only backfill starts a test
@@ -39,11 +41,15 @@ class NewTest(NamedTuple):
     confirms: bool = False
 
 
-class _Claim(NamedTuple):
-    """A waiting job that the nodes of a partition may suffice for, and since when."""
+@dataclass
+class _Demand:
+    """Sums up the waiting jobs that the free nodes of one partition, tests included, may hold."""
 
-    since: float
-    job: Job
+    changed_at: float = 0  # when one last came, or gained a node that it may have lacked
+    # The same, and that job, among those that cannot simply start on other idle nodes
+    claimed_at: float = 0
+    claimant: Job | None = None
+    planned: dict[int, Job] = field(default_factory=dict)  # those of several nodes, by their start
 
 
 def nodes_of_test(job: Job) -> list[str]:
@@ -60,8 +66,7 @@ class IdlePolicy:
         self._under_test: set[str] = set()
         self._idle_since: dict[str, float] = {}  # a test does not interrupt it
         self._waiting_since: dict[tuple[int, str], float] = {}  # by id and reason
-        self._claims: dict[str, list[_Claim]] = {}  # by partition
-        self._idle = Counter[str]()  # the nodes of each partition that are idle and not under test
+        self._demand: dict[str, _Demand] = defaultdict(_Demand)  # by partition
 
     def see(self, jobs: Collection[Job], nodes: Collection[Node], now: float) -> None:
         """Take the jobs and nodes of one pass."""
@@ -76,7 +81,7 @@ class IdlePolicy:
         waiting = [job for job in jobs if _waits_for_nodes(job)]
         keys = ((job.id, job.reason) for job in waiting)
         self._waiting_since = {key: self._waiting_since.get(key, now) for key in keys}
-        self._find_claims(waiting)
+        self._sum_up_demand(waiting)
 
     def reason_to_cancel(self, test: Job, submitted: float, now: float) -> str | None:
         """Return why a test must end. It was `submitted` by this pass's clock, or 0 if unknown."""
@@ -84,9 +89,8 @@ class IdlePolicy:
             return "node_tests.when_idle is false"
         nodes = [self._nodes[name] for name in nodes_of_test(test) if name in self._nodes]
         for partition in sorted({partition for node in nodes for partition in node.partitions}):
-            for since, job in self._claims.get(partition, ()):
-                if self._is_held_up(job, test, partition, is_new=since > submitted):
-                    return f"job {job.handle} could use its nodes"
+            if job := _held_up_job(self._demand[partition], test, submitted):
+                return f"job {job.handle} could use its nodes"
         if test.pending and (out := next((n for n in nodes if n.out_of_service), None)):
             return f"{out.name} is out of service"
         if test.pending and now - test.submit_time > MAX_PENDING_SECONDS:
@@ -119,39 +123,40 @@ class IdlePolicy:
         """Return the names of a partition's nodes."""
         return [node.name for node in self._nodes.values() if partition in node.partitions]
 
-    def _find_claims(self, waiting: Sequence[Job]) -> None:
-        whole, partly = Counter[str](), Counter[str]()  # the nodes that a job could have
-        last_freed: dict[str, float] = {}
-        self._idle, self._claims = Counter(), {}
+    def _sum_up_demand(self, waiting: Sequence[Job]) -> None:
+        # By partition: the nodes that are idle, also those under test, and those partly in use
+        idle, whole, partly = Counter[str](), Counter[str](), Counter[str]()
+        last_freed: dict[str, float] = defaultdict(float)
         for node in (node for node in self._nodes.values() if not node.out_of_service):
-            if node.name in self._under_test or "idle" in node.states:
-                whole.update(node.partitions)
-            elif node.states & {"mixed", "completing"}:
-                partly.update(node.partitions)
-            if since := self._idle_since.get(node.name):
-                last_freed |= {p: max(since, last_freed.get(p, 0)) for p in node.partitions}
-                self._idle.update(() if node.name in self._under_test else node.partitions)
+            is_under_test = node.name in self._under_test
+            for partition in node.partitions:
+                whole[partition] += is_under_test or "idle" in node.states
+                partly[partition] += not is_under_test and "mixed" in node.states
+                if since := self._idle_since.get(node.name):
+                    idle[partition] += not is_under_test
+                    last_freed[partition] = max(since, last_freed[partition])
+        self._demand.clear()
         for job in waiting:
             for partition in job.partition.split(","):
-                since = self._waiting_since[job.id, job.reason]
-                if 1 < job.node_count <= whole[partition]:  # it may have lacked just that node
-                    since = max(since, last_freed.get(partition, 0))
-                if job.node_count <= whole[partition] + partly[partition]:
-                    self._claims.setdefault(partition, []).append(_Claim(since, job))
-
-    def _is_held_up(self, job: Job, test: Job, partition: str, *, is_new: bool) -> bool:
-        if job.reason == _NOT_YET_SCHEDULED and job.node_count <= self._idle[partition]:
-            return False  # it starts on other nodes, or else gets a reason
-        # Backfill notices what we cannot: that enough of a partly used node has come free.
-        is_next = 0 <= job.start_time - test.end_time <= _BACKFILL_RESOLUTION_SECONDS
-        return is_new or (test.running and job.node_count > 1 and is_next)
+                if job.node_count > whole[partition] + partly[partition]:
+                    continue
+                demand, since = self._demand[partition], self._waiting_since[job.id, job.reason]
+                if job.node_count > 1:
+                    demand.planned[job.start_time] = job
+                    if job.node_count <= whole[partition]:
+                        since = max(since, last_freed[partition])
+                demand.changed_at = max(since, demand.changed_at)
+                # Slurm will start such a job on other nodes, or else give it a reason.
+                has_room = job.reason == _NOT_YET_SCHEDULED and job.node_count <= idle[partition]
+                if since > demand.claimed_at and not has_room:
+                    demand.claimed_at, demand.claimant = since, job
 
     def _free_nodes(
         self, partitions: Sequence[str], postponed: Collection[str], now: float
     ) -> dict[str, str]:
         """Return the partition of each node that a test may have, the longest untested first."""
         settled = now - self._config.idle_for
-        wanted = {p for p, claims in self._claims.items() if any(c.since > settled for c in claims)}
+        wanted = {name for name, demand in self._demand.items() if demand.changed_at > settled}
         free = {}
         for name, since in self._idle_since.items():
             node, is_taken = self._nodes[name], name in self._under_test or name in postponed
@@ -205,6 +210,14 @@ class IdlePolicy:
 
     def _age(self, name: str, now: float) -> float:
         return now - self._history.tested_at.get(name, -math.inf)
+
+
+def _held_up_job(demand: _Demand, test: Job, submitted: float) -> Job | None:
+    if demand.claimed_at > submitted:
+        return demand.claimant
+    # Backfill notices what we cannot: that enough of a partly used node has come free.
+    starts = range(test.end_time, test.end_time + _BACKFILL_RESOLUTION_SECONDS + 1)
+    return next(filter(None, map(demand.planned.get, starts)), None) if test.running else None
 
 
 def _waits_for_nodes(job: Job) -> bool:

@@ -29,7 +29,7 @@ from slurm_hooks.core.hostlist import format_host_list
 from slurm_hooks.core.log import log
 from slurm_hooks.core.payloads import NodeTestInfo
 from slurm_hooks.node.remediation.node_tests import node_test_command
-from slurm_hooks.slurm.client import Slurm, SlurmError
+from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
 from slurm_hooks.slurm.model import Job, Node
 from slurm_hooks.slurm.settings import partitions_by_tier
 
@@ -124,6 +124,8 @@ class IdleTester(Collector):
             hosts = format_host_list(test.nodes)
             try:
                 job_id = self._submit(test)
+            except Unreachable:
+                raise
             except SlurmError as error:
                 alike = self._policy.nodes_in(test.partition)
                 self._postponed |= dict.fromkeys(alike, now + _POSTPONE_SECONDS)

@@ -19,12 +19,12 @@ from slurm_hooks.core.config import Config, config_path
 from slurm_hooks.core.events import Event, Kind
 from slurm_hooks.core.findings import Verdict
 from slurm_hooks.core.payloads import NodeTestInfo, to_attributes
+from slurm_hooks.node.remediation.policy import PAIRED_TRIAL
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import NODE_TEST_DIRECTORY, NODE_TEST_JOB, Job
 
 Speeds = dict[str, float]  # by trial
 
-PAIRED_TRIAL = "all_reduce"
 TIMED_TRIALS = ("matmul", "host_copy", "local_all_reduce", PAIRED_TRIAL)
 _REMEMBERED_TESTS, _MEMORY_SECONDS = 5, 60 * 86400
 _KEPT_VARIABLES = ("PATH", "SLURM_CONF", "NCCL_", "GLOO_")

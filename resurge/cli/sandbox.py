@@ -113,7 +113,8 @@ def sandbox() -> None:
 )
 def up(root: Path, bare: bool, idle_tests: bool) -> None:
     """Start a four-node cluster in DIR."""
-    Sandbox(root).up(bare=bare, idle_tests=idle_tests)
+    sections = {"node_tests": {"when_idle": True}} if idle_tests else {}
+    Sandbox(root).up(bare=bare, **sections)
     click.echo(
         f"n1 to n4 are up, with {len(BUSES)} simulated GPUs each. Partition urgent preempts main."
     )

@@ -4,17 +4,16 @@ Preflight judges each round. A bad result becomes a fault only the second time, 
 nodes in the same round did better. A trial that ends in an error says nothing of the hardware.
 """
 
-import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import median_high
 
 from msgspec import structs
 
-from ckpt.launcher.detectors import WARNING_RATIO
-from requeue.fleet.node_tests import PAIRED_TRIAL, NodeTestPlan, NodeTestResult, Speeds
+from requeue.fleet.node_tests import TIMED_TRIALS, NodeTestPlan, NodeTestResult, Speeds
 from resurge.preflight import pairs
-from resurge.preflight.evaluate import PAIRS, judge_hardware, judge_trials
+from resurge.preflight.evaluate import PAIRS, judge_hardware, judge_torch, judge_trials
 from resurge.preflight.protocol import NOT_INSTALLED, Check
 from resurge.preflight.results import NodeFinding, Results
 from resurge.preflight.settings import COULD_NOT_CHECK, FAULTY, HEALTHY, WARNING
@@ -22,21 +21,26 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import one_line
 from slurm_hooks.core.findings import Action, Finding
 from slurm_hooks.core.payloads import NodeTestInfo
+from slurm_hooks.node.remediation.policy import PAIRED_TRIAL
 
 _DEVICE_CHECKS = Check.MATMUL, Check.HOST_COPY, Check.LOCAL_ALL_REDUCE
 _WORST_FIRST = FAULTY, COULD_NOT_CHECK, WARNING, HEALTHY
+_PEER_RATIO = 1.5  # a node is slow by its own fault if a like one beside it is this much faster
 _SET_PYTHON = "node_tests.python must be a Python with PyTorch and Resurge"
 
 
 @dataclass
 class _NodeCard:
-    """Holds what the rounds so far have shown of one node."""
+    """Holds what the rounds so far have shown of one node. All but `others` is by trial."""
 
-    strikes: Counter[str]  # the bad results that were the node's own, by trial
+    strikes: Counter[str]  # the bad results that were the node's own
+    required: set[str]  # which must run, since they have found a fault before
     model: str | None = None
     speeds: Speeds = field(default_factory=dict)  # the best
-    trials_run: set[str] = field(default_factory=set)
-    bad: dict[str, Finding] = field(default_factory=dict)  # by trial
+    ran: set[str] = field(default_factory=set)
+    passed: set[str] = field(default_factory=set)  # in any round
+    bad: dict[str, Finding] = field(default_factory=dict)
+    faults: dict[str, Finding] = field(default_factory=dict)
     others: dict[str, Finding] = field(default_factory=dict)  # all else that is not healthy
 
 
@@ -46,63 +50,73 @@ class Scorecard:
     def __init__(self, nodes: Sequence[str], plan: NodeTestPlan, *, accept_cpu: bool) -> None:
         self._plan, self._accept_cpu = plan, accept_cpu
         self._cards = {
-            node: _NodeCard(Counter({*plan.suspected.get(node, ()), *plan.required.get(node, ())}))
+            node: _NodeCard(Counter(plan.suspected.get(node, ())), {*plan.required.get(node, ())})
             for node in nodes
         }
-        self._faults: dict[str, dict[str, Finding]] = defaultdict(dict)  # by node and trial
 
     def add(self, results: Results) -> None:
         """Take one round."""
         unfit = dict(self._unfit_nodes(results))
-        results = self._comparable(results, set(unfit))
+        for node, reading in unfit.items():
+            found = Finding(COULD_NOT_CHECK, "node", "test", reading)
+            self._cards[node].others[found.key] = found
+        results = self._comparable(results, unfit.keys())
         speeds = _speeds(results)
-        bad: dict[tuple[str, str], Finding] = {}
+        bad: dict[str, dict[str, Finding]] = {node: {} for node in results.nodes}
         for node, found, _, check in self._findings(results):
-            if node in unfit or found.verdict is HEALTHY:
-                continue
-            if check and found.is_fault:
-                bad.setdefault((node, check.trial), found)
-            else:
+            if found.retest:  # an earlier test has left it on the node
+                self._cards[node].required.add(found.retest.partition(":")[0])
+            elif check and found.is_fault:
+                bad[node].setdefault(check.trial, found)
+            elif found.verdict is not HEALTHY:
                 self._cards[node].others[found.key] = found
-        for node, card in self._cards.items():
-            card.model = results.node_model(node) or None
-            if node in unfit:
-                card.others.setdefault("unfit", unfit[node])
-                continue
-            card.speeds |= {t: max(s, card.speeds.get(t, 0)) for t, s in speeds[node].items()}
-            card.trials_run |= speeds[node].keys()
-            if node in results.completed(Check.DCGM):
-                card.trials_run.add(Check.DCGM.trial)
-        for (node, trial), found in bad.items():
+        for node in results.nodes:
             card = self._cards[node]
-            card.bad[trial] = found
-            like = [
-                other
-                for other, theirs in self._cards.items()
-                if other != node and other not in unfit and theirs.model == card.model
-            ]
+            card.model = results.node_model(node)
+            card.speeds |= {t: max(s, card.speeds.get(t, 0)) for t, s in speeds[node].items()}
+            card.ran |= speeds[node].keys()
+            for trial in speeds[node].keys() - bad[node].keys():
+                card.passed.add(trial)
+                if trial in card.bad and _is_slow(card.bad[trial]):  # noise only slows
+                    del card.bad[trial], card.strikes[trial]
+        for node in results.completed(Check.DCGM):
+            self._cards[node].ran.add(Check.DCGM.trial)
+        for node in (node for node in bad if bad[node]):
+            self._add_strikes(node, bad, speeds, results)
+
+    def _add_strikes(
+        self,
+        node: str,
+        bad: Mapping[str, Mapping[str, Finding]],
+        speeds: Mapping[str, Speeds],
+        results: Results,
+    ) -> None:
+        card = self._cards[node]
+        like = [n for n in results.nodes if n != node and self._cards[n].model == card.model]
+        for trial, found in bad[node].items():
+            if trial not in card.bad or _is_slow(card.bad[trial]):
+                card.bad[trial] = found
             peers = [speeds[other][trial] for other in like if trial in speeds[other]]
-            if found.limit and trial in speeds[node]:  # it was slow
-                is_shared = 0 < max(peers, default=0) < WARNING_RATIO * speeds[node][trial]
+            if _is_slow(found):
+                is_shared = 0 < max(peers, default=0) < _PEER_RATIO * speeds[node].get(trial, 0)
             else:
-                is_shared = bool(like) and all((other, trial) in bad for other in like)
+                is_shared = bool(like) and all(trial in bad[other] for other in like)
             card.strikes[trial] += not is_shared
             if not is_shared and card.strikes[trial] > 1:
-                usual = results.usual_speeds.get((node, trial), 0)
-                usual = max(usual, statistics.median_high(peers or [0]))
-                self._faults[node][trial] = _as_fault(found, trial, usual)
+                usual = max(results.usual_speeds.get((node, trial), 0), median_high(peers or [0]))
+                card.faults[trial] = _as_fault(found, trial, usual)
 
     def faults(self, node: str) -> list[Finding]:
         """Return the confirmed faults, for the node to latch."""
-        return list(self._faults[node].values())
+        return list(self._cards[node].faults.values())
 
     def findings(self, node: str) -> list[Finding]:
         """Return all that is not healthy, the worst first."""
         card = self._cards[node]
         found = [*self.faults(node), *self._unconfirmed(node), *card.others.values()]
-        for trial in self._plan.required.get(node, {}).keys() - card.trials_run:
+        for trial in sorted(card.required - card.ran - card.bad.keys()):
             need = "a partner of the same model" if trial == PAIRED_TRIAL else "to run again"
-            reading = f"it was drained for a fault in {trial}, which needs {need}"
+            reading = f"its last fault was in the trial {trial}, which needs {need}"
             found.append(Finding(COULD_NOT_CHECK, "node", "test", reading))
         return sorted(found, key=lambda finding: _WORST_FIRST.index(finding.verdict))
 
@@ -125,7 +139,7 @@ class Scorecard:
     def _suspected(self, node: str) -> list[str]:
         """Return the trials for another test to confirm. Two bad nodes may have met in this one."""
         card, is_first = self._cards[node], not self._plan.suspected
-        if self._plan.test != "idle" or self._faults[node]:
+        if self._plan.test != "idle" or card.faults:
             return []
         known = self._plan.suspected.get(node, ())
         return [t for t in card.bad if is_first or (card.strikes[t] and t not in known)]
@@ -135,33 +149,33 @@ class Scorecard:
         for trial, found in card.bad.items():
             if trial in self._suspected(node):
                 verdict, note = WARNING, "to be confirmed with another partner"
-            elif trial in self._faults[node]:
+            elif trial in card.faults:
                 continue
+            elif trial in card.passed and _is_slow(found):
+                verdict, note = WARNING, "in the last round"
             else:
                 verdict, note = COULD_NOT_CHECK, "not confirmed as this node's own fault"
             changes = {"subject": found.subject or "network", "reading": f"{found.reading}, {note}"}
             yield structs.replace(found, verdict=verdict, **changes)
 
-    def _unfit_nodes(self, results: Results) -> Iterator[tuple[str, Finding]]:
-        """Yield the nodes whose measurements do not count, since they were not of their GPUs."""
-        for node, found, *_ in judge_trials(results):
-            if node in results.lost and found.check == "answer":
-                reading = results.lost[node].replace("preflight's", "its")
-            elif found.check != Check.TORCH.value or found.verdict is HEALTHY or (self._accept_cpu and results.gpu_model(node) == "CPU"):
-                continue
-            else:
-                reading = f"{found.reading}; {_SET_PYTHON}"
-            yield node, Finding(COULD_NOT_CHECK, "node", "test", reading)
+    def _unfit_nodes(self, results: Results) -> Iterator[tuple[str, str]]:
+        """Yield the nodes whose GPUs could not be measured, each with the reason."""
+        for node, reason in results.lost.items():
+            yield node, reason.replace("preflight's", "its")
+        for node, found, *_ in judge_torch(_without(results, results.lost)):
+            is_accepted = self._accept_cpu and results.gpu_model(node) == "CPU"
+            if found.verdict is not HEALTHY and not is_accepted:
+                yield node, f"{found.reading}; {_SET_PYTHON}"
 
-    def _comparable(self, results: Results, unfit: set[str]) -> Results:
-        """Add the speeds to expect, and drop the pairs that are not of two like nodes."""
+    def _comparable(self, results: Results, unfit: Container[str]) -> Results:
+        """Add the speeds to expect, and drop unfit nodes and the pairs of unlike ones."""
+        results = _without(results, unfit)
         usual = {
             (node, trial): self._plan.usual_speed(node, results.node_model(node), trial)
-            for node in self._cards
-            for trial in (check.trial for check in (*_DEVICE_CHECKS, Check.ALL_REDUCE))
+            for node in results.nodes
+            for trial in TIMED_TRIALS
         }
-        fit = (pair for pair in results.pairs if unfit.isdisjoint(pair.nodes))
-        alike = [pair for pair in fit if len(set(map(results.node_model, pair.nodes))) == 1]
+        alike = [p for p in results.pairs if len(set(map(results.node_model, p.nodes))) == 1]
         return replace(results, pairs=alike, usual_speeds=usual)
 
     def _findings(self, results: Results) -> Iterator[NodeFinding]:
@@ -170,7 +184,7 @@ class Scorecard:
             if each.trial:
                 if not found.reading.endswith(NOT_INSTALLED):
                     yield each
-            elif found.is_fault and not found.retest:  # the node's own checks decide on a drain
+            elif found.is_fault:  # the node's own checks decide on a drain
                 verdict = FAULTY if self._plan.test == "burn-in" else WARNING
                 yield each._replace(finding=structs.replace(found, verdict=verdict))
         for each in judge_trials(results):
@@ -185,6 +199,21 @@ class Scorecard:
             for node in set(pair.nodes) - explained:
                 found = Finding(FAULTY if pair.wrong else COULD_NOT_CHECK, "", PAIRS, pair.failure)
                 yield NodeFinding(node, found, trial=Check.ALL_REDUCE)
+
+
+def _without(results: Results, dropped: Container[str]) -> Results:
+    return Results(
+        [node for node in results.nodes if node not in dropped],
+        node_replies={
+            check: {node: reply for node, reply in replies.items() if node not in dropped}
+            for check, replies in results.node_replies.items()
+        },
+        pairs=[pair for pair in results.pairs if not any(node in dropped for node in pair.nodes)],
+    )
+
+
+def _is_slow(found: Finding) -> bool:
+    return bool(found.limit)  # a wrong result has none
 
 
 def _speeds(results: Results) -> dict[str, Speeds]:

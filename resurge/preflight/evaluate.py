@@ -62,7 +62,7 @@ def judge_hardware(results: Results) -> list[NodeFinding]:
 def judge_trials(results: Results) -> list[NodeFinding]:
     """Judge whether each node could run the checks that need torch, and what they measured."""
     devices = (found for check in _SPEEDS for found in _devices(results, check))
-    return [*_lost_nodes(results), *_torch(results), *devices, *_pairs(results)]
+    return [*_lost_nodes(results), *judge_torch(results), *devices, *_pairs(results)]
 
 
 def _nodes_to_exclude(findings: Sequence[NodeFinding], node_count: int) -> set[str]:
@@ -161,7 +161,8 @@ def _directory(results: Results) -> Iterator[NodeFinding]:
         yield NodeFinding(node, found, may_be_global=True)
 
 
-def _torch(results: Results) -> Iterator[NodeFinding]:
+def judge_torch(results: Results) -> Iterator[NodeFinding]:
+    """Judge whether each node has a PyTorch that sees its GPUs."""
     check, environments = Check.TORCH.value, results.environments()
     counts = {node: results.torch_gpus(node) for node in results.completed(Check.TORCH)}
     some_see_gpus = any(counts.values())
@@ -196,14 +197,14 @@ def _devices(results: Results, check: Check) -> Iterator[NodeFinding]:
             advice = "If other nodes pass, exclude this one. Otherwise fix what the error names."
             found = Finding(FAULTY, failure.subject, name, failure.reading, advice=advice)
             yield NodeFinding(node, found, may_be_global=not results.completed(check))
-        usual = max(medians.get(model(node), 0), results.usual_speeds.get((node, check.trial), 0))
+        known = medians.get(model(node), 0), results.usual_speeds.get((node, check.trial), 0)
         for device, values in ((m.subject, m.values) for m in reply.measurements):
             found = Finding(HEALTHY, device, name, "correct")
             if wrong := int(values["wrong"]):
                 advice = f"The device silently computes wrong results. {_exclude_advice(None)}"
                 found = Finding(FAULTY, device, name, f"{wrong:,} wrong values", advice=advice)
             yield NodeFinding(node, found, trial=check)
-            found = _compare_speed(device, speed_name, values["speed"], usual, unit)
+            found = _compare_speed(device, speed_name, values["speed"], *known, unit)
             yield NodeFinding(node, found, trial=check)
 
 
@@ -218,8 +219,8 @@ def _pairs(results: Results) -> Iterator[NodeFinding]:
     best = pairs.best_speeds(results.pairs)
     median = pairs.median_speed(results.pairs) if len(best) > 2 else 0
     for node, speed in best.items():
-        usual = max(median, results.usual_speeds.get((node, Check.ALL_REDUCE.trial), 0))
-        found = _compare_speed("", PAIRS, speed, usual, "B/s")
+        usual = results.usual_speeds.get((node, Check.ALL_REDUCE.trial), 0)
+        found = _compare_speed("", PAIRS, speed, median, usual, "B/s")
         yield NodeFinding(node, found, trial=Check.ALL_REDUCE)
 
 
@@ -256,17 +257,21 @@ def _group(check: Check, result: GroupResult | None, reading: str, advice: str) 
     return Finding(HEALTHY, subject, check.value, reading)
 
 
-def _compare_speed(subject: str, check: str, speed: float, median: float, unit: str) -> Finding:
-    """Compare a speed with the median, by the launcher's thresholds for a straggler."""
-    reading = format_si(speed, unit)
-    if not median:
+def _compare_speed(
+    subject: str, check: str, speed: float, median: float, usual: float, unit: str
+) -> Finding:
+    """Compare a speed with the median or the usual one, by the thresholds for a straggler."""
+    reading, expected = format_si(speed, unit), max(median, usual)
+    if not expected:
         advice = "A slow node shows only in comparison with others. Allocate three or more."
         return Finding(WARNING, subject, check, f"{reading}; nothing to compare", advice=advice)
-    limit = format_si(median / WARNING_RATIO, unit)
-    if speed * WARNING_RATIO > median:
+    limit = format_si(expected / WARNING_RATIO, unit)
+    if speed * WARNING_RATIO > expected:
         return Finding(HEALTHY, subject, check, reading, limit)
-    reading += f", {median / speed:.1f} times slower than the median"
-    if speed * REPLACE_RATIO > median:
+    reading += (
+        f", {expected / speed:.1f} times slower than {'usual' if usual > median else 'the median'}"
+    )
+    if speed * REPLACE_RATIO > expected:
         advice = "Run preflight again, and tell an admin if the node is still slow."
         return Finding(WARNING, subject, check, reading, limit, advice=advice)
     return Finding(FAULTY, subject, check, reading, limit, advice=_exclude_advice("straggler"))

@@ -3,7 +3,6 @@
 import os
 import shutil
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -101,7 +100,7 @@ class CheckSequence:
                 self._check_devices()
                 self._check_pairs()
                 self._run_on_each(Check.HARDWARE, self._runners)  # last, to see what the load did
-                yield replace(self._results)
+                yield self._results
                 self._results.pairs = []
         finally:
             self._pool.close()

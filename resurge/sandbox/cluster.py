@@ -31,8 +31,11 @@ class Sandbox:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
 
-    def up(self, *, bare: bool = False, idle_tests: bool = False) -> None:
-        """Start a new cluster. A `bare` one has no hooks, agents or controller."""
+    def up(self, *, bare: bool = False, **sections: Mapping[str, object]) -> None:
+        """Start a new cluster. A `bare` one has no hooks, agents or controller.
+
+        `sections` are config keys, as for `configure`.
+        """
         for program in ("munged", "slurmctld", "slurmd", "squeue"):
             find_program(program)  # before anything is written
         self._prepare_directory()
@@ -42,7 +45,9 @@ class Sandbox:
         (short / "s").symlink_to(self.folder)
         (self.folder / _MARKER).write_text(str(short / "s"))
         try:
-            write_cluster(self._short_path, bare, idle_tests)
+            write_cluster(self._short_path, bare)
+            if sections:
+                self.configure(**sections)
             self._start_head()
             self.power_on(*NODES)
             logs = f"{self.folder}/*/*.log"

@@ -48,7 +48,7 @@ def variables(root: Path) -> dict[str, str]:
     }
 
 
-def write_cluster(root: Path, bare: bool, idle_tests: bool = False) -> None:
+def write_cluster(root: Path, bare: bool) -> None:
     """Write all that the daemons need. Resurge's hooks are installed unless it is `bare`."""
     for name in ("head/state", "lib", "dev", *(f"{node}/spool" for node in NODES)):
         (root / name).mkdir(parents=True)
@@ -69,7 +69,7 @@ def write_cluster(root: Path, bare: bool, idle_tests: bool = False) -> None:
         "slurm.conf": _slurm_conf(root) + ("" if bare else f"{INCLUDE}\n"),
         "gres.conf": f"Name=gpu File={root}/dev/gpu[0-{len(BUSES) - 1}]\n",
         "cgroup.conf": f"CgroupPlugin={'disabled' if version >= (24, 5) else 'cgroup/v1'}\n",
-        "resurge.yaml": _resurge_yaml(root, not bare, idle_tests),
+        "resurge.yaml": _resurge_yaml(root, controller=not bare),
         "env": _env_file(root),
     }
     for name, text in files.items():
@@ -183,7 +183,7 @@ PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
 
 
-def _resurge_yaml(root: Path, controller: bool, idle_tests: bool) -> str:
+def _resurge_yaml(root: Path, controller: bool) -> str:
     return f"""\
 mode: enforce
 slurm:
@@ -216,7 +216,7 @@ recovery:
 node_tests:
   python: {root}/lib/test-python
   accept_cpu: true
-  when_idle: {str(idle_tests).lower()}
+  when_idle: false
   interval: 1m
   idle_for: 2s
 breaker:

@@ -14,7 +14,7 @@ _ESCALATION = {
     Remedy.RESET: [Remedy.RESET, Remedy.REBOOT],
     Remedy.REBOOT: [Remedy.REBOOT],
 }
-_PAIRED_TRIAL = "all_reduce"
+PAIRED_TRIAL = "all_reduce"  # the one trial of a node test that takes a second node
 _strength = list(Remedy).index
 
 
@@ -87,7 +87,7 @@ def decide_remediation(context: NodeContext, config: RecoveryConfig) -> Remediat
 
     if blocking:
         return _wait(f"waiting for a healthy reading of {blocking[0].key}")
-    if _PAIRED_TRIAL in record.required_trials:
+    if PAIRED_TRIAL in record.required_trials:
         command = f"resurge burn-in {context.node.name},OTHER --resume"
         return _wait(f"only a test with a partner can see its fault; after a repair: `{command}`")
     if "invalid_reg" in context.node.states:
