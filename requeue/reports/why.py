@@ -22,6 +22,7 @@ from slurm_hooks.core.events import Event, Kind
 from slurm_hooks.core.findings import Remedy
 from slurm_hooks.core.payloads import StepTime
 from slurm_hooks.node.breaker import is_unconfirmed
+from slurm_hooks.node.remediation.node_tests import CONFIRMED
 from slurm_hooks.node.state import read_journal
 from slurm_hooks.slurm.client import Slurm
 
@@ -125,6 +126,8 @@ def _node_trail(slurm: Slurm, ledger: Ledger | None, config: NodeConfig, name: s
 
 def runbook_for_fault(cause: Cause | None, reason: str) -> str | None:
     """Return the page of docs/runbooks for a fault, if there is one."""
+    if CONFIRMED in reason:
+        return "node-test"
     if cause is Cause.GPU_FAULT:
         return _look_up(_GPU_FAULTS, reason)
     if cause is Cause.NODE_FAILURE:

@@ -21,6 +21,7 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import one_line
 from slurm_hooks.core.findings import Action, Finding
 from slurm_hooks.core.payloads import NodeTestInfo
+from slurm_hooks.node.remediation.node_tests import CONFIRMED
 from slurm_hooks.node.remediation.policy import PAIRED_TRIAL
 
 _DEVICE_CHECKS = Check.MATMUL, Check.HOST_COPY, Check.LOCAL_ALL_REDUCE
@@ -232,7 +233,7 @@ def _as_fault(found: Finding, trial: str, usual_speed: float) -> Finding:
     return structs.replace(
         found,
         subject=found.subject or "network",
-        reading=f"{found.reading}, for the second time",
+        reading=f"{found.reading}, {CONFIRMED}",
         action=found.action if found.action.drains else Action.DRAIN,
         cause=Cause.NETWORK if trial == PAIRED_TRIAL else Cause.GPU_FAULT,
         advice="",

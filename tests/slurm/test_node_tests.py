@@ -1,11 +1,11 @@
 """Idle tests and burn-ins on a sandbox, whose products are made wrong or slow (simulated)."""
 
 import json
-import signal
 import subprocess
 
 import pytest
 from support import assert_one_line_error, read_ledger
+from web import await_metric
 
 from resurge.sandbox.faults import repair
 from resurge.sandbox.layout import free_ports
@@ -23,10 +23,7 @@ def running_tests(cluster):
 
 
 def hang_tests(cluster):
-    """Give the tests a Python that stays busy."""
-    (python := cluster.top / "busy").write_text("#!/bin/sh\nexec cat >/dev/null\n")
-    python.chmod(0o755)
-    cluster.configure(node_tests={"python": str(python)})
+    cluster.configure(dcgm={"command": "sh -c 'sleep 100'"})
 
 
 @pytest.mark.slow
@@ -64,8 +61,7 @@ def test_a_test_runs_beside_a_waiting_job_and_gives_way_to_one_that_wants_its_no
     waiting = cluster.submit("true", on_n4, sbatch="sbatch")
     cluster.start_controller()
     (test,) = wait_until(lambda: running_tests(cluster), "a test")
-    metrics = f"python -c \"import urllib.request as r; print(r.urlopen('http://127.0.0.1:{port}/metrics').read())\""
-    wait_until(lambda: "resurge_nodes_under_test 2" in cluster.shell(metrics).stdout, "the metric")
+    await_metric(port, "resurge_nodes_under_test", 2)
 
     job = cluster.submit("true", "--nodes=3 --exclusive --time=1", sbatch="sbatch")
     cluster.await_state(job, "COMPLETED")
@@ -110,12 +106,16 @@ def test_an_interrupted_burn_in_keeps_jobs_off_and_leaves_the_nodes_as_they_were
     before = cluster.slurm.nodes()
     argv = ["resurge", "burn-in", "n[1-2]", "--resume"]
     with subprocess.Popen(argv, env=cluster.sandbox.environment, stderr=subprocess.PIPE) as burn_in:
-        assert b"checking" in burn_in.stderr.readline()
-        job = cluster.submit("true", "--nodelist=n2", sbatch="sbatch")
-        wait_until(lambda: cluster.slurm.job(job).reason != "None", "Slurm to look at the job")
-        assert cluster.slurm.job(job).pending
-        assert_one_line_error(cluster.shell("resurge burn-in n2", check=False), "another burn-in")
-        burn_in.send_signal(signal.SIGINT)
+        try:
+            assert b"checking" in burn_in.stderr.readline()
+            job = cluster.submit("true", "--nodelist=n2", sbatch="sbatch")
+            wait_until(lambda: cluster.slurm.job(job).reason != "None", "Slurm to look at the job")
+            assert cluster.slurm.job(job).pending
+            assert_one_line_error(
+                cluster.shell("resurge burn-in n2", check=False), "another burn-in"
+            )
+        finally:
+            burn_in.terminate()
     cluster.slurm.run("scancel", str(job))
     wait_until(lambda: cluster.slurm.nodes() == before, "the nodes' old states")
 

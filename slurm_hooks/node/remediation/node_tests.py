@@ -13,6 +13,8 @@ from slurm_hooks.health.probes import Probe, run_program
 from slurm_hooks.node.state import run_dir
 from slurm_hooks.slurm.model import DrainRecord
 
+CONFIRMED = "for the second time"  # in the reason of each fault that a node test has found
+
 
 def node_test_command(task: str, argument: object = None) -> list[str]:
     """Return the command for one of the tasks in resurge/node_tests/on_node.py."""
