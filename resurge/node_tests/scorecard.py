@@ -101,7 +101,8 @@ class Scorecard:
             if _is_slow(found):
                 is_shared = 0 < max(peers, default=0) < _PEER_RATIO * speeds[node].get(trial, 0)
             else:
-                is_shared = bool(like) and all(trial in bad[other] for other in like)
+                theirs = (bad[other].get(trial) for other in like)
+                is_shared = bool(like) and all(each and not _is_slow(each) for each in theirs)
             card.strikes[trial] += not is_shared
             if not is_shared and card.strikes[trial] > 1:
                 usual = max(results.usual_speeds.get((node, trial), 0), median_high(peers or [0]))

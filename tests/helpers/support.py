@@ -142,14 +142,14 @@ class Cluster:
     forked.py). Set `forks_launchers` to False where it matters that they are children of Slurm.
     """
 
-    def __init__(self, *, bare=False, admin=None, user=None, bin_folder=None, config=None):
+    def __init__(self, *, bare=False, admin=None, user=None, bin_folder=None):
         require_slurm()
         self.top = Path(tempfile.mkdtemp(prefix="resurge-test-"))
         self.top.chmod(0o777)
         self.sandbox = Sandbox(self.top / "sandbox")
         self.admin, self.user, self._bare = admin, user or admin, bare
         self.bin, self._is_this_python = bin_folder or sysconfig.get_path("scripts"), not bin_folder
-        self.forks_launchers, self._earlier_jobs, self._config = True, set(), config or {}
+        self.forks_launchers, self._earlier_jobs = True, set()
         self._controller_host = self.sandbox.machine("head")
         self._make_working_directory("work")
 
@@ -164,7 +164,7 @@ class Cluster:
         path = f"{built_once('compiler', _build_caching_compiler)}:{self.bin}:/usr/bin:/bin"
         with patch.dict(os.environ, PATH=path, ADMIN_SECRET="the admin's"):
             if self._is_this_python and not self.admin:
-                self.sandbox.up(bare=self._bare, **self._config)
+                self.sandbox.up(bare=self._bare)
             else:
                 argv = ["resurge", "sandbox", "up", self.sandbox.folder]
                 run(*argv, *(["--bare"] if self._bare else []), **self.ids(self.admin), cwd="/")

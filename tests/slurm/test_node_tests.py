@@ -28,9 +28,13 @@ def hang_tests(cluster):
 
 @pytest.mark.slow
 def test_a_wrong_and_a_slow_gpu_are_drained_while_idle_and_return_only_once_mended(start_cluster):
-    cluster = start_cluster(config={"node_tests": {"when_idle": True, "interval": "1d"}})
+    cluster = start_cluster()
     cluster.inject("n2", "wrong-results")
     cluster.inject("n3", "slow")
+    cluster.configure(node_tests={"when_idle": True, "interval": "1d"})
+    cluster.kill_daemon("head", "controller")
+    cluster.start_controller()
+    wait_until(lambda: {"n2", "n3"} <= set(cluster.drained()), "both drains", 240)
 
     assert "wrong values" in cluster.await_drain("n2")
     assert "times slower" in cluster.await_drain("n3")

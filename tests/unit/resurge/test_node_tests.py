@@ -106,6 +106,13 @@ def test_what_the_partner_shares_is_no_fault_and_ends_the_suspicion(judge, fault
     assert not any(scorecard.faults(n) or scorecard.result(n).info.suspected for n in "ac")
 
 
+def test_a_slow_partner_does_not_excuse_wrong_values(judge):
+    faults = {("a", Check.MATMUL): WRONG, ("c", Check.MATMUL): SLOW}
+    scorecard = judge("ac", faults, suspected={"a": ["matmul"]})
+    assert scorecard.faults("a")
+    assert scorecard.result("c").info.suspected == "matmul"
+
+
 def test_a_node_is_judged_against_its_own_past(judge):
     result = judge("a", {}, own_past={"a": {MODEL: {"host_copy": 300}}}).result("a")
     assert result.info.suspected == "host_copy"
