@@ -1,7 +1,7 @@
 """How long a user's job waits for the nodes of an idle test, beside the wait without tests.
 
 Each trial submits a job that needs all four nodes of a sandbox, and times it from sbatch to its
-script's first line. With tests, it comes at a random moment of one. The controller polls at its
+script's first line. With tests, it comes in the first seconds of one. The controller polls at its
 default interval.
 """
 

@@ -108,6 +108,7 @@ def burn_in(hostlist: str, duration: float, resume: bool, as_json: bool) -> None
     DCGM's long diagnostics, and then repeats known-answer trials on each GPU and between the nodes.
     It exits with 2 if a node is faulty, or else with 3 if one could not be checked or resumed.
     """
+    started = 0.0
 
     def show(count: int, results: Sequence[NodeTestResult]) -> None:
         nonlocal started
@@ -118,8 +119,7 @@ def burn_in(hostlist: str, duration: float, resume: bool, as_json: bool) -> None
         click.echo(f"round {count}: {so_far}; {left} left", err=True)
 
     interrupt_on_signals()
-    config, started = load_config(), 0.0
-    nodes = run_burn_in(config, hostlist, duration, resume, show)
+    nodes = run_burn_in(load_config(), hostlist, duration, resume, show)
     if as_json:
         print_json({"nodes": nodes})
     else:
