@@ -35,6 +35,7 @@ _MODULES = {
     "nodes": "nodes",
     "check": "nodes",
     "evacuate": "nodes",
+    "burn-in": "preflight",
     "pause": "nodes",
     "unpause": "nodes",
     "agent": "daemons",

@@ -49,7 +49,13 @@ def report_and_exit(findings: Sequence[Finding], as_json: bool, **about: str) ->
         print_table(["VERDICT", "SUBJECT", "CHECK", "LIMIT", "READING"], _rows(worst_last))
         _print_advice(worst_last)
         click.echo(f"\n{one_line(' '.join(about.values()))}: {verdict.label}")
-    sys.exit(_EXIT_CODES.get(verdict, 0))
+    exit_with_worst([verdict])
+
+
+def exit_with_worst(verdicts: Iterable[Verdict]) -> NoReturn:
+    """Exit with the code of the worst verdict."""
+    worst = max(verdicts, key=lambda verdict: verdict.severity, default=Verdict.HEALTHY)
+    sys.exit(_EXIT_CODES.get(worst, 0))
 
 
 def _rows(findings: Sequence[Finding]) -> Iterator[Sequence[str | None]]:

@@ -188,9 +188,11 @@ class Slurm:
     def post_notice(self, job: Job, cause: Cause, reason: str) -> Job:
         """Say in a job's AdminComment why it should leave a node. Return the job as changed.
 
-        A fault's notice stays for the rest of the attempt, and an evacuation's gives way.
+        A fault's notice stays for the rest of the attempt, and an evacuation's gives way. A node
+        test gets none, since its results are in that field.
         """
-        if (old := job.current_notice) and old.cause is not Cause.EVACUATED:
+        old = job.current_notice
+        if job.is_node_test or (old and old.cause is not Cause.EVACUATED):
             return job
         comment = with_notice(job.admin_comment, job.attempt, cause, reason, time.time())
         changed = replace(job, admin_comment=comment)
