@@ -1,4 +1,8 @@
-"""Jobs, nodes and settings as Slurm reports them, and Resurge's drain record in a node."""
+"""Jobs, nodes and settings as Slurm reports them, and what Resurge keeps in their fields.
+
+That is the drain record in a node's Comment, an evacuation in its Reason, and a notice in a job's
+AdminComment.
+"""
 
 import functools
 import json
@@ -54,7 +58,7 @@ class DrainRecord(msgspec.Struct, frozen=True, omit_defaults=True, rename=_STORE
     cause: Cause = Cause.GPU_FAULT
     drained_at: int = 0
     tried: Remedy = Remedy.NONE  # the strongest remedy so far
-    probation_ends: int = 0  # set once Resurge has returned the node
+    probation_ends: int = 0  # set once Resurge has returned the node, or left it to an admin
     drill_until: int = 0  # until when `resurge drill` wants it to count as faulty
     jobs_may_finish: int = 0  # 1 if the drain left the node's jobs to finish
     evicted_at: int = 0  # when a later fault evicted them after all

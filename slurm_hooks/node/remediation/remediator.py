@@ -53,6 +53,8 @@ class Remediator:
         state, now = result.state, time.monotonic()
         if not node.drained_by_resurge:
             return self._handle_other_reason(state, node)
+        if node.evacuation and has_open_record(node) and not observe_only_reason(config, slurm):
+            self._leave_to_admin(node)
         if self._write_bundle_for_new_faults(result, node):
             return 0  # that can take long, and an admin may have taken the node over
         if is_under_burn_in(config.node):
@@ -98,12 +100,17 @@ class Remediator:
         is_taken = node.out_of_service and has_open_record(node) and not is_unconfirmed(node)
         if not is_taken or observe_only_reason(config, slurm):
             return math.inf
-        if not is_overwritten(node):  # so that it stays the admin's if Slurm overwrites theirs
-            write_record(slurm, config.node, node, replace(record, probation_ends=int(time.time())))
+        if not is_overwritten(node):
+            self._leave_to_admin(node)
             return math.inf
         slurms = Finding(Verdict.FAULTY, "Slurm's", "reason", node.reason)
         update_drain(slurm, config, node, [*faults_among(state.handled_faults), slurms][0], record)
         return 0
+
+    def _leave_to_admin(self, node: Node) -> None:
+        """End our drain's record, so that the node stays out if Slurm overwrites their Reason."""
+        record = replace(node.drain_record, probation_ends=int(time.time()))
+        write_record(self._slurm, self._config.node, node, record)
 
     def _is_empty(self, state: NodeState, node: Node) -> bool:
         """Return whether Slurm shows no job on the node. Asking lists all jobs, so it is rare.

@@ -249,11 +249,13 @@ def test_faults_in_a_row_are_counted_though_the_comment_is_overwritten(model, co
     assert model.table["n0"].comment == comment
 
 
-@pytest.mark.parametrize("admin_took_over", [False, True])
-def test_an_invalid_registration_does_not_change_whose_drain_it_is(model, admin_took_over):
+@pytest.mark.parametrize(
+    "admins_reason", ["", "new fans", with_evacuation(f"resurge: {FAULT.reason}", "new fans")]
+)
+def test_an_invalid_registration_does_not_change_whose_drain_it_is(model, admins_reason):
     model.remediate("n0", FAULT)
-    if admin_took_over:
-        model.update("n0", State="DRAIN", Reason="new fans")
+    if admin_took_over := bool(admins_reason):
+        model.update("n0", State="DRAIN", Reason=admins_reason)
         model.remediate("n0", FAULT)
     model.reboot("n0")
     invalid = {"states": DRAINED | {"invalid_reg"}, "reason": "gres/gpu count reported lower"}
