@@ -156,7 +156,7 @@ class Evacuation:
         self._names = [name for name in self._names if name in out]
         live = (job for job in self._slurm.jobs() if not (job.ended or job.pending))
         held = {job: hosts for job in live if (hosts := out.intersection(job.hosts))}
-        jobs = {self._post_notice(job, hosts): hosts for job, hosts in held.items()}
+        jobs = {self._ask_to_leave(job, hosts): hosts for job, hosts in held.items()}
         # Records are read between two wake-ups, so that a hung mount delays no job.
         for job in jobs:
             self._wake_agents(job, History([]))
@@ -176,11 +176,15 @@ class Evacuation:
             jobs=remaining,
         )
 
-    def _post_notice(self, job: Job, hosts: Collection[str]) -> Job:
+    def _ask_to_leave(self, job: Job, hosts: Collection[str]) -> Job:
+        """Give a job its notice, or cancel it if it is an idle test. Return it as changed."""
         if job.state == "COMPLETING" or (job.current_notice and (job.attempt, 0) in self._woken):
             return job
         reason = f"{format_host_list(hosts)} is evacuated: {self.status.reason}"
         try:
+            if job.is_node_test:
+                self._slurm.cancel(job)
+                return msgspec.structs.replace(job, state="COMPLETING")
             return self._slurm.post_notice(job, Cause.EVACUATED, reason)
         except Unreachable:
             raise

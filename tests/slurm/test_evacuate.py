@@ -5,6 +5,7 @@ import json
 import pytest
 from support import assert_no_step_lost, assert_one_line_error, needs_root, printed_steps
 
+from requeue.fleet.node_tests import submit_node_test
 from resurge.site.run_watcher import wait_until
 
 
@@ -153,6 +154,13 @@ def test_a_lost_gpu_is_told_to_its_job_which_is_requeued_if_it_opts_in(cluster):
     assert (why["state"], why["events"][0]["cause"]) == ("running", "gpu_fault")
     assert notes(cluster, "unasked") == notes(cluster, "unhurt") == ["start"]
     assert cluster.slurm.job(unhurt).admin_comment == ""
+
+
+def test_an_idle_test_is_cancelled(bare):
+    test = submit_node_test(bare.sandbox.config, "main", "--nodelist=n1", "--wrap=sleep 600")
+    bare.await_state(test, "RUNNING")
+    assert evacuate(bare, "n1", "--timeout=1m")[1]["empty"] == ["n1"]
+    bare.await_state(test, "CANCELLED")
 
 
 def test_bad_input_drains_nothing(bare):
