@@ -20,7 +20,10 @@ from slurm_hooks.slurm.client import Slurm, SlurmError, is_paused, unpause
 from slurm_hooks.slurm.model import parse_drain_record, with_drain_record
 from slurm_hooks.slurm.node_fingerprint import parse_fingerprint, read_extras
 
-_RUN_DIR_FILES = ("state.json", "state.lock", "check-please", "agent-missed", "leave-*", "probe-*")
+_RUN_DIR_FILES = (
+    *("state.json", "state.lock", "burn-in.lock", "check-please", "agent-missed"),
+    *("leave-*", "probe-*"),
+)
 _STATE_DIR_FILES = (
     "baseline.json",
     "drain-record.json",
@@ -120,8 +123,12 @@ def _clear_slurm(slurm: Slurm) -> Iterator[ManualStep]:
         for node in slurm.nodes().values():
             if parse_drain_record(node.comment):
                 slurm.update_node(node.name, Comment=with_drain_record(node.comment, None))
-            if node.drained_by_resurge:
+            if node.drained_by_resurge or node.evacuation:
+                why = "; ".join(filter(None, (node.fault, node.evacuation)))
                 resume = f"scontrol update NodeName={node.name} State=RESUME"
-                yield ManualStep(f"{node.name} stays drained ({node.fault}). Once fixed:", [resume])
+                yield ManualStep(f"{node.name} stays drained ({why}). Once fixed:", [resume])
+        for job in slurm.jobs(owner=os.geteuid()):
+            if job.is_node_test and not job.ended:  # one that holds results would wait for ever
+                slurm.cancel(job)
     except SlurmError as error:
         yield ManualStep(f"Resurge's data may be left in the nodes' Extra and Comment: {error}")

@@ -6,8 +6,12 @@ import pytest
 from services import Daemons, kill
 from support import assert_one_line_error, run
 
+from requeue.fleet.node_tests import submit_node_test
 from resurge.sandbox.layout import NODES
+from resurge.site.daemons import node_config
 from resurge.site.run_watcher import wait_until
+from slurm_hooks.node.remediation.node_tests import is_under_burn_in
+from slurm_hooks.slurm.model import with_evacuation
 from slurm_hooks.slurm.node_fingerprint import read_extras
 
 HOLD_ALL_BUT_75 = "RequeueExitHold=74,76"
@@ -130,8 +134,14 @@ def test_undo_is_refused_while_resurge_is_in_use_and_then_leaves_nothing(install
     installed.follow(steps)
     installed.daemons.end_all()
     wait_until(lambda: "resurge-prolog" not in slurm.run("scontrol", "show", "config"), "Slurm")
-    cluster.shell("resurge pause && resurge install --undo --yes")
+    config = cluster.sandbox.config
+    assert not is_under_burn_in(node_config(config, "n1"))  # as the agent of a drained node asks
+    results = submit_node_test(config, "main", "--hold", "--wrap=true")
+    slurm.update_node("n2", State="DRAIN", Reason=with_evacuation("", "new BIOS"))
+    done = cluster.shell("resurge pause && resurge install --undo --yes")
 
+    assert "n2 stays drained (new BIOS)" in done.stdout
+    assert slurm.job(results).state == "CANCELLED"
     assert set(folder.iterdir()) == installed.files_before
     assert installed.conf.read_text() == installed.conf_before
     assert [*top.glob("units"), *folder.glob("n?/run"), *folder.glob("head/ledger*")] == []
