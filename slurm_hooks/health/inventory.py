@@ -65,8 +65,10 @@ def _distinct(values: Iterable[str]) -> str:
 
 def _runs_fabric_manager(proc: Path) -> bool:
     for name in proc.glob("[0-9]*/comm"):
-        with suppress(OSError):  # any user can give a process that name
-            if name.stat().st_uid in (0, os.geteuid()) and read_text(name) == _FABRIC_MANAGER:
+        # Any user can give a process that name, and have root own the files in its directory.
+        with suppress(OSError):
+            owner = name.parent.stat().st_uid
+            if owner in (0, os.geteuid()) and read_text(name) == _FABRIC_MANAGER:
                 return True
     return False
 

@@ -1,6 +1,9 @@
 """The inventory, from a simulated sysfs and /proc."""
 
+import os
+
 import pytest
+from support import needs_root
 
 from resurge.sandbox.hardware import BUSES, SimulatedHardware
 from slurm_hooks.health.gpus import Gpu, GpuIdentity, GpuReading
@@ -29,6 +32,12 @@ def test_each_setting_is_read(hardware):
     expected = "H", "580", "v0 and v1", "stopped", "off and on", "not loaded", "on"
     assert read(hardware, odd=1) == expected
     assert read_inventory(GpuReading(error="no driver"), hardware.folder / "sys") == Inventory()
+
+
+@needs_root
+def test_a_users_process_is_not_fabric_manager_though_root_owns_its_files(hardware):
+    os.chown(hardware.folder / "proc/900", 1000, 1000)  # as for a process that is not dumpable
+    assert read(hardware).fabric_manager == "stopped"
 
 
 @pytest.mark.parametrize(
