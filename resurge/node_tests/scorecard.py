@@ -25,7 +25,6 @@ from slurm_hooks.node.remediation.node_tests import CONFIRMED
 from slurm_hooks.node.remediation.policy import PAIRED_TRIAL
 
 _DEVICE_CHECKS = Check.MATMUL, Check.HOST_COPY, Check.LOCAL_ALL_REDUCE
-_WORST_FIRST = FAULTY, COULD_NOT_CHECK, WARNING, HEALTHY
 _PEER_RATIO = 1.5  # a node is slow by its own fault if a like one beside it is this much faster
 _SET_PYTHON = "node_tests.python must be a Python with PyTorch and Resurge"
 
@@ -120,7 +119,7 @@ class Scorecard:
             need = "a partner of the same model" if trial == PAIRED_TRIAL else "to run again"
             reading = f"its last fault was in the trial {trial}, which needs {need}"
             found.append(Finding(COULD_NOT_CHECK, "node", "test", reading))
-        return sorted(found, key=lambda finding: _WORST_FIRST.index(finding.verdict))
+        return sorted(found, key=lambda finding: -finding.verdict.severity)
 
     def result(self, node: str) -> NodeTestResult:
         """Return the verdict on a node."""

@@ -1,1 +1,1 @@
-"""Holds the admin's tools: install, uninstall, the doctor and the drill."""
+"""Holds the admin's tools: install, uninstall, the doctor, the drill and evacuations."""

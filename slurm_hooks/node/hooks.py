@@ -113,7 +113,10 @@ def _job_has_failed() -> bool:
 
 
 def _is_node_test(job: LocalJob) -> bool:
-    """A user's job may be waiting for one that was cancelled. An epilog is not told the name."""
+    """Return whether the job is an idle test, whose diagnosis would hold up the job it yields to.
+
+    It goes by the owner and the directory, since an epilog is not told the job's name.
+    """
     return job.uid == os.geteuid() and os.environ.get("SLURM_JOB_WORK_DIR") == NODE_TEST_DIRECTORY
 
 
