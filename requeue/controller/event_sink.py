@@ -5,12 +5,10 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from requeue.controller.notifications import Notifier, subject_of
 from requeue.controller.work_queue import ControllerCursor
-from requeue.fleet.lemons import LemonScores
-from requeue.fleet.node_tests import NodeTestHistory
-from requeue.fleet.outages import OUTAGE_KINDS
 from requeue.ledger.drills import is_drill
 from requeue.ledger.leader_election import LeaderElection
 from requeue.ledger.ledger import Ledger, ledger_path
@@ -19,6 +17,8 @@ from slurm_hooks.core.config import Config
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Event, Kind, LedgerEntry
 from slurm_hooks.core.log import log
+
+T = TypeVar("T")
 
 _CURSOR_KEY = "bookmark"
 _SECONDS_BETWEEN_PRUNES = 600
@@ -62,40 +62,15 @@ class EventSink:
                 self._open()
                 self.ledger.prune(self._config.retention, self._config.max_events)
 
-    def drained_nodes(self) -> set[str]:
-        """Return the nodes that the ledger knows as drained."""
+    def with_ledger(self, action: Callable[[Ledger], T]) -> T | None:
+        """Return the result of `action`, or None after logging an error of the ledger."""
         with self._logging_errors():
-            return self.ledger.drained_nodes()
-        return set()
-
-    def outages(self) -> list[Event]:
-        """Return the start and the end of each outage that the ledger knows."""
-        with self._logging_errors():
-            return self.ledger.of_kinds(OUTAGE_KINDS)
-        return []
-
-    def load_lemon_scores(self) -> LemonScores:
-        """Return the stored scores, or new ones if those cannot be read."""
-        with self._logging_errors():
-            return LemonScores.load(self.ledger)
-        return LemonScores()
-
-    def save_lemon_scores(self, scores: LemonScores) -> None:
-        """Store the scores, for the next controller and for `resurge nodes`."""
-        with self._logging_errors():
-            scores.store(self.ledger)
-
-    def load_test_history(self) -> NodeTestHistory:
-        """Return the nodes' recent tests, or none if the ledger cannot be read."""
-        with self._logging_errors():
-            return NodeTestHistory.load(self.ledger)
-        return NodeTestHistory()
+            return action(self.ledger)
+        return None
 
     def load_cursor(self) -> ControllerCursor | None:
         """Return the newer of the ledger's cursor and the one in Redis."""
-        own = None
-        with self._logging_errors():
-            own = ControllerCursor.from_text(self.ledger.metadata(_CURSOR_KEY))
+        own = ControllerCursor.from_text(self.with_ledger(lambda db: db.metadata(_CURSOR_KEY)))
         shared = self.election and ControllerCursor.from_text(self.election.shared_cursor())
         return shared.without_jobs() if shared and not (own and own.time >= shared.time) else own
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from ckpt.runs.record import RESULTS
 from requeue.controller.policy import ClusterSnapshot
 from requeue.fleet.lemons import LemonScores, Symptom, Workload
+from requeue.ledger.drills import is_drill
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.events import EXIT_INTERRUPTED, Attempt, Event, Kind
 from slurm_hooks.core.payloads import Detection
@@ -99,7 +100,7 @@ def _symptom_in(event: Event) -> Symptom | None:
         counts = False  # the script has asked for it, by its exit code
     else:
         counts = event.kind in (Kind.RESTARTED, *RESULTS) and event.cause in _CAUSES
-    if counts and event.cause and event.attempt:
+    if counts and event.cause and event.attempt and not is_drill(event):
         return Symptom(event.time, event.attempt.job, event.cause, culprit)
     return None
 

@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 from ckpt.runs.record import History
 from requeue.controller.alertmanager import serve_webhook
 from requeue.controller.event_sink import EventSink
-from requeue.controller.lemon_tracker import LemonTracker
+from requeue.controller.fleet_tracker import FleetTracker
 from requeue.controller.metrics import ControllerMetrics
 from requeue.controller.policy import ClusterSnapshot, WorkItem, requeue_time
 from requeue.controller.privsep import run_batch
@@ -26,9 +26,6 @@ from requeue.controller.work_queue import (
     ProgressPoller,
     WorkQueue,
 )
-from requeue.fleet.idle_tester import IdleTester
-from requeue.fleet.lemons import MAX_AVOIDED, LemonScores
-from requeue.fleet.outages import OutageTracker
 from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Attempt, Event, Kind, LedgerEntry, one_line
 from slurm_hooks.core.http import metrics_route, serve
@@ -41,7 +38,6 @@ _ACCOUNTING_RETRY_SECONDS = 60
 _MAX_BUSY_SHARE = 0.2  # of the time, for which the controller may keep slurmctld answering
 _MAX_PAUSE_SECONDS = 30
 _IDS_PER_QUERY = 1000
-_SCORING_SECONDS = 60
 _INTERNAL_ERROR = ReconcileResult(error="the controller has a bug; see its log")
 
 
@@ -83,10 +79,8 @@ class Controller:
         self._batches: set[Batch] = set()  # those that are running
         self._results = queue.SimpleQueue[tuple[Batch, list[ReconcileResult]]]()
         self._poller = ProgressPoller(config.controller.follow_interval, time.time())
-        self._lemons, self._next_scoring = LemonTracker(LemonScores(), 0, 0), 0.0
-        self._tester = IdleTester(config)
-        self._drained: set[str] = set()
-        self._outages = OutageTracker()
+        self._fleet = FleetTracker(config, self._sink, self._metrics)
+        self.collectors: list[Collector] = [self._metrics, self._fleet.tester]
         self._ran_on: dict[int, str] = {}  # the nodes on which each job was last seen running
         self._completing: list[Job] = []
         self._seen_until = 0.0  # every job that had ended by then has been queued
@@ -100,7 +94,7 @@ class Controller:
     def run(self, *collectors: Collector) -> NoReturn:
         """Loop for ever. `collectors` add to its metrics, and run in the server's threads."""
         if port := self._config.metrics.controller_port:
-            routes = metrics_route([self._metrics, self._tester, *collectors])
+            routes = metrics_route([*self.collectors, *collectors])
             serve(self._config.metrics.host, port, routes)
         if self._config.alerts.token_file:
             serve_webhook(self._config)
@@ -117,7 +111,7 @@ class Controller:
                     log.error("%s", last_error := str(error))
 
     def run_once(self) -> None:
-        """Make one pass: read Slurm's jobs and nodes, and start the batches that are due."""
+        """Make one pass: read Slurm, start the batches that are due, and then see to the nodes."""
         started = time.monotonic()
         self._pass()
         self._metrics.end_pass(time.monotonic() - started, len(self._queue.open))
@@ -149,22 +143,17 @@ class Controller:
             return
         if self._state is not ControllerState.LEADING:
             self._take_over(now)
-        tested = self._tester.run_once(jobs, nodes, self._lemons.scores.lemons, now)
-        self._sink.record([LedgerEntry(event, None) for event in tested])
-        jobs = [job for job in jobs if not job.is_node_test]
-        self._record_drains(nodes)
-        self._metrics.count_nodes(nodes, now)
         cluster = ClusterSnapshot(nodes, self._config.controller.late_fault_window)
-        self._update_queue(jobs, cluster, now)
-        self._score_nodes(jobs, cluster, now)
+        self._update_queue([job for job in jobs if not job.is_node_test], cluster, now)
         since = min([self._seen_until, *(job.end_time for job in self._completing)])
         urgent = [item for item in self._queue.open if item.is_urgent]
         cursor = ControllerCursor(now, since, urgent, job_ids=sorted(self._inherited))
         self._sink.save_cursor(cursor, share=True)
-        avoided = self._lemons.scores.lemons[:MAX_AVOIDED] if self._config.mode == "enforce" else []
+        lemons = self._fleet.lemons_to_avoid(nodes)
         for batch in self._queue.next_batches(self._batches, time.time()):
             self._batches.add(batch)
-            threading.Thread(target=self._run_batch, args=(batch, avoided), daemon=True).start()
+            threading.Thread(target=self._run_batch, args=(batch, lemons), daemon=True).start()
+        self._fleet.update(jobs, nodes, cluster, now)
 
     def _enter(self, state: ControllerState, other_leader: str = "") -> None:
         assert state in _TRANSITIONS[self._state]
@@ -176,7 +165,7 @@ class Controller:
             log.info("standing by, while %s leads", leader)
             self._enter(ControllerState.STANDBY, leader)
             self._queue = WorkQueue()
-            self._tester.stand_by()
+            self._fleet.tester.stand_by()
         if cursor := self._sink.load_cursor():  # for when Redis is lost along with the leader
             self._sink.save_cursor(cursor, share=False)
 
@@ -185,11 +174,8 @@ class Controller:
         cursor = self._sink.load_cursor() or ControllerCursor(now, now, [])
         self._queue.add(cursor.open, now)
         self._inherited = {job for job in cursor.job_ids if 0 < job < 2**32}
-        self._seen_until, self._drained = cursor.seen_until, self._sink.drained_nodes()
-        self._outages = OutageTracker(self._sink.outages())
-        window = self._config.controller.late_fault_window
-        self._lemons = LemonTracker(self._sink.load_lemon_scores(), window, now)
-        self._tester.take_over(self._sink.load_test_history(), now)
+        self._seen_until = cursor.seen_until
+        self._fleet.take_over(now)
         self._enter(ControllerState.LEADING)
         if self._sink.election:
             log.info("this controller leads")
@@ -217,17 +203,6 @@ class Controller:
         for lost in self._queue.update(items, known, now):
             reason = f"gave up on job {lost.job.handle} after a day; it may need `resurge resume`"
             self._report_trouble(lost, reason)
-
-    def _score_nodes(self, jobs: list[Job], cluster: ClusterSnapshot, now: float) -> None:
-        self._lemons.see_jobs(jobs, now)
-        if now >= self._next_scoring:
-            window = self._config.controller.late_fault_window
-            self._next_scoring = now + min(_SCORING_SECONDS, window)
-            self._sink.record([LedgerEntry(e, None) for e in self._lemons.update(cluster, now)])
-            self._sink.save_lemon_scores(self._lemons.scores)
-            self._metrics.lemon_scores = {
-                name: self._lemons.scores.nodes[name].score for name in self._lemons.scores.lemons
-            }
 
     def _catch_up(self, now: float) -> list[Job]:
         """Ask accounting for jobs that Slurm may have forgotten before we saw them end."""
@@ -278,7 +253,7 @@ class Controller:
             self._batches.remove(batch)
             self._sink.record([LedgerEntry(e, batch.owner) for r in results for e in r.events])
             for item, result in zip(batch.items, results, strict=True):
-                self._lemons.see_events(result.events)
+                self._fleet.see_events(result.events)
                 due = requeue_time(History(result.events), item.attempt)
                 if item.is_poll:
                     self._poller.record(item, result.events)
@@ -294,14 +269,3 @@ class Controller:
     def _report_trouble(self, item: WorkItem, reason: str) -> None:
         event = Event(attempt=item.attempt, kind=Kind.TROUBLE, reason=one_line(reason))
         self._sink.record([LedgerEntry(event, item.job.uid)])
-
-    def _record_drains(self, nodes: Collection[Node]) -> None:
-        drained = {node.name: node for node in nodes if node.drained_by_resurge}
-        events = [drained[name].drain_event for name in sorted(drained.keys() - self._drained)]
-        events += [
-            Event(node=name, kind=Kind.RETURNED, reason="no longer drained by Resurge")
-            for name in sorted(self._drained - drained.keys())
-        ]
-        events += self._outages.update(nodes, time.time())
-        self._drained = set(drained)
-        self._sink.record([LedgerEntry(event, None) for event in events])

@@ -28,6 +28,7 @@ class ControllerMetrics(Collector):
     def __init__(self, sink: EventSink) -> None:
         self._sink = sink
         self.slurm_is_failing = False
+        self.failed_fleet_parts: set[str] = set()  # since the controller started
         self.lemon_scores: dict[str, float] = {}
         self._last_pass = self._pass_seconds = 0.0
         self._open_items = 0
@@ -59,6 +60,7 @@ class ControllerMetrics(Collector):
             "redis": sink.election and sink.election.redis.last_error,
             "slurm": self.slurm_is_failing,
             "notifications": sink.notifier and sink.notifier.last_error,
+            "fleet": self.failed_fleet_parts,
         }
         trouble = GaugeMetricFamily("resurge_trouble", "1 while a part fails", labels=["part"])
         for part, failure in parts.items():

@@ -33,7 +33,8 @@ from slurm_hooks.slurm.client import Slurm, SlurmError, Unreachable
 from slurm_hooks.slurm.model import Job, Node
 from slurm_hooks.slurm.settings import partitions_by_tier
 
-_STARTS_PER_PASS = 4  # so that no pass takes long
+_STARTS_PER_PASS, _START_SECONDS = 4, 2  # so that no pass takes long
+_MAX_BUSY_SHARE = 0.2  # of the controller's time, for starting tests
 _POSTPONE_SECONDS = 3600  # for nodes on which Slurm would not start a test
 _PARTITIONS_SECONDS = 300
 _GAVE_WAY = ("CANCELLED", "PREEMPTED", "DEADLINE")
@@ -46,7 +47,7 @@ class IdleTester(Collector):
         self._config, self._slurm = config, Slurm(config.slurm)
         self._history = NodeTestHistory()
         self._policy = IdlePolicy(config.node_tests, self._history)
-        self._is_on, self._first_test = False, 0.0
+        self._is_on, self._first_test, self._next_start = False, 0.0, 0.0
         self._submitted: dict[int, float] = {}  # by job id
         self._postponed: dict[str, float] = {}  # until when, by node
         self._partitions, self._partitions_read_at = list[str](), -math.inf
@@ -68,7 +69,7 @@ class IdleTester(Collector):
     def run_once(
         self, jobs: Collection[Job], nodes: Collection[Node], lemons: Sequence[str], now: float
     ) -> list[Event]:
-        """Make one pass, and return its events. Trouble with a test must stop no resubmission."""
+        """Make one pass, and return its events. It only logs Slurm's errors."""
         tests = [job for job in jobs if job.is_node_test]
         events = [event for job in tests for event in _events_of(job) if self._history.add(event)]
         self._verdicts.update(event.payload(NodeTestInfo).verdict for event in events)
@@ -81,8 +82,11 @@ class IdleTester(Collector):
             self._oldest_test = min(checked, default=math.inf)
         try:
             self._cancel([job for job in tests if job.pending or job.running], now)
-            if self._is_on:
-                events += self._start(lemons, now)
+            if self._is_on and (began := time.monotonic()) >= self._next_start:
+                try:
+                    events += self._start(lemons, now, began + _START_SECONDS)
+                finally:
+                    self._next_start = began + (time.monotonic() - began) / _MAX_BUSY_SHARE
         except SlurmError as error:
             log.error("the tests of idle nodes have to wait: %s", error)
         return events
@@ -113,7 +117,7 @@ class IdleTester(Collector):
         if handles:
             self._slurm.run("scancel", *handles)
 
-    def _start(self, lemons: Sequence[str], now: float) -> list[Event]:
+    def _start(self, lemons: Sequence[str], now: float, deadline: float) -> list[Event]:
         if now - self._partitions_read_at > _PARTITIONS_SECONDS:
             chosen = self._config.node_tests.partition
             self._partitions = [p for p in partitions_by_tier(self._slurm) if chosen in ("", p)]
@@ -134,6 +138,8 @@ class IdleTester(Collector):
                 return [Event(kind=Kind.TROUBLE, reason=one_line(reason))]
             self._submitted[job_id] = now
             log.info("job %d tests %s, for %s: %s", job_id, hosts, test.nodes[0], test.reason)
+            if time.monotonic() > deadline:
+                break
         return []
 
     def _submit(self, test: NewTest) -> int:

@@ -80,7 +80,7 @@ class NodeTestHistory:
     @classmethod
     def load(cls, ledger: Ledger | None) -> "NodeTestHistory":
         """Return the history in a ledger, or none where there is no ledger."""
-        return cls(ledger.node_tests(time.time() - _MEMORY_SECONDS) if ledger else ())
+        return cls(ledger.of_kinds([Kind.TESTED], time.time() - _MEMORY_SECONDS) if ledger else ())
 
     def add(self, event: Event) -> bool:
         """Take a TESTED event, and return whether it is new."""
@@ -160,5 +160,5 @@ def read_results(job: Job) -> list[NodeTestResult]:
         return msgspec.convert(
             JSONDecoder().raw_decode(job.admin_comment)[0], _StoredResults
         ).results
-    except ValueError:
+    except (ValueError, msgspec.ValidationError):
         return []

@@ -153,10 +153,6 @@ class Ledger:
             for text, owner in self._database.execute(query, {"time": time}):
                 yield decode_event(text), owner
 
-    def node_tests(self, since: float) -> list[Event]:
-        """Return the later results of node tests, oldest first. None comes from a user's job."""
-        return self._select(f"time > {since} AND node NOT NULL AND kind = :name", Kind.TESTED.value)
-
     def drained_nodes(self) -> set[str]:
         """Return the nodes that have not been returned to service since their latest drain."""
         query = """SELECT node, kind, max(time) FROM events

@@ -39,7 +39,7 @@ def hold_dependants(slurm: Slurm, record: RunRecord, attempt: Attempt) -> None:
             held = DependantJob(job.id, ",".join(ours), int(job.reason.startswith("JobHeld")))
             record.append(Kind.HELD, attempt, reason, payloads=[held])
             if not held.was_held:
-                with _recording_refusals(record, attempt, job):
+                with recording_refusals(record, attempt, job):
                     slurm.hold(job)
 
 
@@ -56,7 +56,7 @@ def ignore_exit_code(slurm: Slurm, record: RunRecord, attempt: Attempt, ignores:
     for job in (job for job in jobs if job.pending):
         # An array's dependants wait for its other tasks too, and are left alone.
         ours = clauses_on(job.dependency, attempt.job)
-        with _recording_refusals(record, attempt, job):
+        with recording_refusals(record, attempt, job):
             if ignores and ours:
                 reason = f"the run has finished, so job {job.handle} starts whatever srun returns"
                 original = DependantJob(job.id, ",".join(ours))
@@ -84,7 +84,7 @@ def repoint_dependants(
         renewed = [f"afterok:{successor}"] if successor else ours
         if f"afterok:{(array := handle.partition('_')[0])}_*" in ours and "?" not in job.dependency:
             renewed = _task_by_task(record, array, jobs) or renewed
-        with _recording_refusals(record, attempt, job):
+        with recording_refusals(record, attempt, job):
             slurm.update_job(job, Dependency=repointed(job.dependency, ours, renewed))
             if hold and not hold.was_held:
                 slurm.release(job)
@@ -108,11 +108,11 @@ def _clauses(dependency: str) -> list[str]:
 
 
 @contextmanager
-def _recording_refusals(record: RunRecord, attempt: Attempt, dependant: Job) -> Iterator[None]:
-    """Record Slurm's refusal to change a dependant, so that the run is resubmitted anyway."""
+def recording_refusals(record: RunRecord, attempt: Attempt, job: Job) -> Iterator[None]:
+    """Record Slurm's refusal to change a job, so that the run is resubmitted anyway."""
     try:
         yield
     except Unreachable:
         raise
     except SlurmError as error:
-        record.append(Kind.TROUBLE, attempt, f"cannot update job {dependant.handle}: {error}")
+        record.append(Kind.TROUBLE, attempt, f"cannot update job {job.handle}: {error}")

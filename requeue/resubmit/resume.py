@@ -388,10 +388,16 @@ def _prepare_start(
     # Its owner may not change a job that is EXPEDITING.
     if job and (job.pending or is_own) and job.state != "EXPEDITING":
         if request.avoid:
-            excluded = expand(slurm.with_placement(job).excluded) + expand(request.avoid)
-            slurm.update_job(job, ExcNodeList=format_host_list(excluded))
+            with dependants.recording_refusals(record, request.attempt, job):
+                _exclude(slurm, slurm.with_placement(job), request.avoid)
         if successor and not is_held and job.reason != "JobHeldAdmin":
             slurm.release(job)
+
+
+def _exclude(slurm: Slurm, job: Job, avoid: str) -> None:
+    """Add to a job's exclusions. Its --nodelist was unknown if Slurm had forgotten the old job."""
+    if added := set(expand(avoid)).difference(expand(job.required)):
+        slurm.update_job(job, ExcNodeList=format_host_list([*expand(job.excluded), *added]))
 
 
 def _outlook(history: History, request: ResumeRequest, is_held: bool) -> str:

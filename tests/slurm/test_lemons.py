@@ -12,13 +12,14 @@ def test_a_failure_names_a_lemon_which_jobs_then_avoid_and_nothing_drains(start_
     cluster.configure(controller={"late_fault_window": "1s"})
     ledger = Ledger(cluster.sandbox.folder / "head/ledger.db", write=True)
     # Other users' weeks of failures have left it just short of the limit.
-    LemonScores(nodes={"n1": NodeScore({101: 3, 102: 3, 103: 1.99})}).store(ledger)
+    almost, removed = NodeScore({101: 3, 102: 3, 103: 1.99}), NodeScore({101: 11}, is_lemon=True)
+    LemonScores(nodes={"n1": almost, "removed": removed}).store(ledger)
     started = time.time()
     cluster.start_controller()
     wait_until(lambda: LemonScores.load(ledger).scored_until > started, "the first scores")
 
     failed = cluster.submit("exit 1", "--nodelist=n1", sbatch="sbatch")
-    wait_until(lambda: LemonScores.load(ledger).lemons == ["n1"], "a lemon")
+    wait_until(lambda: LemonScores.load(ledger).lemons == ["removed", "n1"], "a lemon")
     assert any(e.reason.startswith("a lemon: ") for e in ledger.about_node("n1"))
 
     script = "[ -e once ] || { touch once; exit 75; }"

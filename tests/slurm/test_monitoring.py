@@ -18,8 +18,8 @@ from slurm_hooks.node.api import signature
 CONF = CHECKOUT / "conf"
 # Those that the ledger's collector serves, once there are runs
 OF_THE_LEDGER = re.compile(r"resurge_(run_|mfu_|unattended_|recover)")
-# Those that exist only once there is a lemon, or idle tests are on
-OF_SUSPECTS = re.compile(r"resurge_(lemon_|node_tests_|nodes_under_test|oldest_node_test_)")
+# These need a lemon or idle tests, which test_fleet_tracker.py has.
+OF_SUSPECTS = {"resurge_lemon_score", "resurge_oldest_node_test_age_seconds"}
 N2_IS_HERE = {
     "source_labels": ["__address__"],
     "regex": "n2:(.*)",
@@ -167,8 +167,7 @@ def assert_that_prometheus_answers_the_dashboard(port):
     assert len(next(rows for text, rows in answers.items() if "GPU_TEMP" in text)) == 4
     rules = yaml.safe_load((CONF / "alert-rules.yml").read_text())["groups"]
     queries += [rule["expr"] for group in rules for rule in group["rules"]]
-    names = set(re.findall(r"resurge_\w+", " ".join(queries)))
-    names = {name for name in names if not OF_SUSPECTS.match(name)}
+    names = set(re.findall(r"resurge_\w+", " ".join(queries))) - OF_SUSPECTS
     assert [name for name in names if not (OF_THE_LEDGER.match(name) or query(name))] == []
 
 

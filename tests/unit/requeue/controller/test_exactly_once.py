@@ -29,7 +29,7 @@ from ckpt.runs.record import RunRecord
 from requeue.controller.policy import ClusterSnapshot
 from requeue.controller.reconcile import reconcile
 from requeue.resubmit.lookup import cancel_run
-from requeue.resubmit.resume import on_interrupted
+from requeue.resubmit.resume import ResumeRequest, on_interrupted, resume
 from requeue.resubmit.submission import capture_submission
 from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.config import BreakerConfig, Config, NodeConfig
@@ -292,6 +292,22 @@ def no_waiting(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     monkeypatch.setattr("requeue.resubmit.resume.await_requeue", lambda *arguments: None)
     monkeypatch.setattr("requeue.resubmit.resume._RETRY_SECONDS", (0, 0))
+
+
+@pytest.mark.parametrize(("required", "asked"), [("", ["n[1-2]"]), ("n1", ["n2"]), ("n[1-2]", [])])
+def test_nodes_that_cannot_be_excluded_keep_no_successor_held(tmp_path, required, asked):
+    slurm, calls = ModelSlurm(tmp_path), []
+
+    def refuse(job, ExcNodeList):
+        calls.append(ExcNodeList)
+        raise SlurmError("Invalid node name specified")
+
+    slurm.update_job, slurm.with_placement = refuse, lambda job: replace(job, required=required)
+    job = slurm.table[slurm.add(state="NODE_FAIL")]
+    capture_submission([], "job.sh", "#!/bin/sh\n", [], {}).store(record := RunRecord.open(job))
+    resume(slurm, record, ResumeRequest(job.attempt, Cause.NODE_FAILURE, avoid="n[1-2]"))
+    assert (calls, slurm.table[2].held_by_user) == (asked, False)
+    assert len(record.history().all(Kind.TROUBLE)) == len(asked)
 
 
 def test_the_invariants_hold_under_any_order_of_faults():

@@ -15,6 +15,7 @@ from slurm_hooks.core.causes import Cause
 from slurm_hooks.core.errors import ResurgeError
 from slurm_hooks.core.events import Attempt, Event, Kind
 from slurm_hooks.core.hostlist import expand
+from slurm_hooks.node.drill import DRILL
 from slurm_hooks.slurm.model import Node
 
 USERS = range(1, 6)
@@ -98,7 +99,7 @@ def evidence_after(job, events=(), nodes=()):
     for now in (360_001, 360_100, 360_200):  # Slurm goes on showing it, and events repeat
         tracker.see_jobs([job], now)
         tracker.see_events(
-            Event(time=359_999, attempt=Attempt(7), reason="", **fields) for fields in events
+            Event(time=359_999, attempt=Attempt(7), **{"reason": ""} | fields) for fields in events
         )
         tracker.update(cluster, now)
     found = tracker.scores.nodes.items()
@@ -113,6 +114,12 @@ def test_a_failed_job_counts_once_unless_something_explains_it():
     assert evidence_after(make_job(exit_code=75)) == {}
     for state in ("COMPLETED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "PREEMPTED"):
         assert evidence_after(make_job(state=state)) == {}
+
+
+def test_neither_a_drill_nor_an_evacuation_counts():
+    for cause, reason in ((Cause.GPU_FAULT, DRILL.reason), (Cause.EVACUATED, "BIOS update")):
+        event = {"kind": Kind.INTERRUPTED, "cause": cause, "reason": reason}
+        assert evidence_after(make_job(exit_code=75), [event]) == {}
 
 
 @pytest.mark.parametrize(
