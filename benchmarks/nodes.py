@@ -20,7 +20,7 @@ from slurm_hooks.core.config import Config
 from slurm_hooks.core.events import Event, Kind, LedgerEntry
 from slurm_hooks.core.findings import Action, Finding, Verdict
 from slurm_hooks.slurm.client import Slurm
-from slurm_hooks.slurm.node_fingerprint import (
+from slurm_hooks.slurm.node_extra import (
     HealthReport,
     NodeFingerprint,
     Observation,

@@ -14,7 +14,7 @@ from slurm_hooks.core.config import Config
 from slurm_hooks.core.findings import Verdict
 from slurm_hooks.health.inventory import CHECKS
 from slurm_hooks.slurm.client import Slurm, SlurmError
-from slurm_hooks.slurm.node_fingerprint import read_extras
+from slurm_hooks.slurm.node_extra import read_extras
 
 
 class FleetMetrics(Collector):

@@ -20,7 +20,7 @@ from slurm_hooks.node.self_report import OBSERVED_SECONDS, summarize_observed, t
 from slurm_hooks.node.state import read_journal
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import Node
-from slurm_hooks.slurm.node_fingerprint import (
+from slurm_hooks.slurm.node_extra import (
     HealthReport,
     Observation,
     parse_fingerprint,

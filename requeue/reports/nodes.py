@@ -15,7 +15,7 @@ from slurm_hooks.core.findings import Finding, Verdict, worst_first
 from slurm_hooks.core.hostlist import format_host_list
 from slurm_hooks.core.units import plural
 from slurm_hooks.slurm.model import DRAIN_PREFIX
-from slurm_hooks.slurm.node_fingerprint import Observation
+from slurm_hooks.slurm.node_extra import Observation
 
 _FAILURE_SECONDS = 7 * 86400
 _COLUMNS = "VERDICT", "STATE", "LAST TEST", "FAILURES", "COUNT", "NODES"

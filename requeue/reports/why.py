@@ -33,7 +33,7 @@ from slurm_hooks.node.self_report import BREAKER
 from slurm_hooks.node.state import read_journal
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import EVACUATION_PREFIX, Node
-from slurm_hooks.slurm.node_fingerprint import Observation
+from slurm_hooks.slurm.node_extra import Observation
 
 T = TypeVar("T")
 

@@ -18,7 +18,7 @@ from slurm_hooks.core.hostlist import format_host_list
 from slurm_hooks.node.self_report import local_nodes
 from slurm_hooks.slurm.client import Slurm, SlurmError, is_paused, unpause
 from slurm_hooks.slurm.model import parse_drain_record, with_drain_record
-from slurm_hooks.slurm.node_fingerprint import parse_fingerprint, read_extras
+from slurm_hooks.slurm.node_extra import parse_fingerprint, read_extras
 
 _RUN_DIR_FILES = (
     *("state.json", "state.lock", "burn-in.lock", "check-please", "agent-missed"),

@@ -27,7 +27,7 @@ from slurm_hooks.node.check import CheckResult
 from slurm_hooks.node.job_channel import is_agent_listening
 from slurm_hooks.node.state import NodeStatus, journal_files, read_journal, run_dir
 from slurm_hooks.slurm.client import Slurm, SlurmError
-from slurm_hooks.slurm.node_fingerprint import HealthReport, NodeFingerprint, Observation, publish
+from slurm_hooks.slurm.node_extra import HealthReport, NodeFingerprint, Observation, publish
 
 OBSERVED_SECONDS = 7 * 86400
 BREAKER = "breaker"  # the subject of the finding that it keeps a faulty node in service

@@ -17,7 +17,7 @@ from support import CHECKOUT, run
 from resurge.site.run_watcher import wait_until
 from slurm_hooks.core.config import Config, NodeConfig, SlurmConfig
 from slurm_hooks.slurm.client import Slurm
-from slurm_hooks.slurm.node_fingerprint import read_extras
+from slurm_hooks.slurm.node_extra import read_extras
 
 NODES = ("gpu1", "gpu2", "gpu3", "gpu4")
 HOST_NAMES = {name: name for name in ("head", "login", *NODES)} | {"gpu3": "rack7-u12"}

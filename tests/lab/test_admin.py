@@ -11,7 +11,7 @@ from support import assert_no_step_lost
 from resurge.sandbox.faults import inject, repair
 from resurge.site.run_watcher import wait_until
 from slurm_hooks.core.events import Kind
-from slurm_hooks.slurm.node_fingerprint import read_extras
+from slurm_hooks.slurm.node_extra import read_extras
 
 pytestmark = pytest.mark.lab
 

@@ -17,7 +17,7 @@ from slurm_hooks.core.config import load_config
 from slurm_hooks.core.events import LedgerEntry
 from slurm_hooks.node.state import journal_files, read_state
 from slurm_hooks.slurm.model import parse_drain_record
-from slurm_hooks.slurm.node_fingerprint import parse_fingerprint
+from slurm_hooks.slurm.node_extra import parse_fingerprint
 from slurm_hooks.stream import outbox
 
 pytestmark = for_each_release

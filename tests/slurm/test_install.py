@@ -12,7 +12,7 @@ from resurge.site.daemons import node_config
 from resurge.site.run_watcher import wait_until
 from slurm_hooks.node.remediation.node_tests import is_under_burn_in
 from slurm_hooks.slurm.model import with_evacuation
-from slurm_hooks.slurm.node_fingerprint import read_extras
+from slurm_hooks.slurm.node_extra import read_extras
 
 HOLD_ALL_BUT_75 = "RequeueExitHold=74,76"
 

@@ -8,7 +8,7 @@ from services import Redis
 from support import assert_one_line_error
 
 from resurge.site.run_watcher import wait_until
-from slurm_hooks.slurm.node_fingerprint import parse_health, read_extras
+from slurm_hooks.slurm.node_extra import parse_health, read_extras
 
 
 def observe(site, *nodes, **sections):

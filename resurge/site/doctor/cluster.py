@@ -20,7 +20,7 @@ from slurm_hooks.node.job_channel import is_agent_listening, request_check
 from slurm_hooks.node.self_report import BROKEN_CONFIG, local_fingerprint, local_nodes
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import Node
-from slurm_hooks.slurm.node_fingerprint import NodeFingerprint, parse_fingerprint, read_extras
+from slurm_hooks.slurm.node_extra import NodeFingerprint, parse_fingerprint, read_extras
 
 _AGENT_TIMEOUT = 8  # an agent answers a request for a check within 5 s
 _CONTROLLER_PASS_TIMEOUT = 60

@@ -23,6 +23,7 @@ from slurm_hooks.core.events import one_line
 from slurm_hooks.core.files import read_secret
 from slurm_hooks.core.findings import Finding, Verdict
 
+_IMPORT_TIMEOUT = 300  # torch, from a cold network file system
 _HOOK_TIMEOUT = 60
 
 
@@ -148,7 +149,12 @@ def check_test_python(config: Config) -> Iterator[Finding]:
         yield finding("config", key, f"others can write to {unsafe[0]}", False, advice)
         return
     argv = [str(python), "-I", "-c", "import resurge.preflight.device_checks"]
-    done = subprocess.run(argv, cwd="/", capture_output=True, text=True)
+    try:
+        done = subprocess.run(
+            argv, cwd="/", capture_output=True, text=True, timeout=_IMPORT_TIMEOUT
+        )
+    except (OSError, subprocess.TimeoutExpired) as failure:
+        done = subprocess.CompletedProcess(argv, 1, stderr=str(failure))
     error = one_line(done.stderr.strip().rpartition("\n")[2])
     advice = f"Set {key} to a Python that has PyTorch and this release of Resurge."
     reading = f"{python}: {error}" if done.returncode else f"{python} has PyTorch"

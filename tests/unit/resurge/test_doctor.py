@@ -13,7 +13,7 @@ from resurge.site.files import UNITS, hook_text
 from resurge.site.install import apply_changes, plan_install
 from resurge.site.slurm_conf import read_site_conf
 from resurge.site.target import InstallTarget, locate
-from slurm_hooks.slurm.node_fingerprint import NodeFingerprint
+from slurm_hooks.slurm.node_extra import NodeFingerprint
 from slurm_hooks.slurm.settings import parse_qos
 
 

@@ -15,7 +15,7 @@ from slurm_hooks.core.events import Attempt, Event, Kind, LedgerEntry
 from slurm_hooks.core.findings import Finding, Verdict
 from slurm_hooks.slurm.client import Slurm
 from slurm_hooks.slurm.model import Node
-from slurm_hooks.slurm.node_fingerprint import HealthReport, NodeFingerprint, format_extra
+from slurm_hooks.slurm.node_extra import HealthReport, NodeFingerprint, format_extra
 
 IDLE = frozenset({"idle"})
 FAULT = Finding(Verdict.FAULTY, "GPU 0", "XID 79", "fell off the bus")

@@ -12,7 +12,7 @@ from slurm_hooks.node import self_report
 from slurm_hooks.node.check import CheckResult
 from slurm_hooks.node.self_report import BURST, MAX_LISTED, Publisher, summarize_observed
 from slurm_hooks.node.state import NodeState
-from slurm_hooks.slurm.node_fingerprint import (
+from slurm_hooks.slurm.node_extra import (
     NodeFingerprint,
     format_extra,
     parse_fingerprint,
