@@ -1,6 +1,7 @@
 """`resurge install`, `doctor` and `install --undo`, on a real Slurm that has hooks of its own."""
 
 import json
+import re
 
 import pytest
 from services import Daemons, kill
@@ -43,6 +44,8 @@ class Installation:
             f"HealthCheckProgram={top}/health\nHealthCheckInterval=3000\n{requeue_exit_hold}\n"
         )
         self.config_before = self.config.read_text().replace("enforce", "observe")
+        # The doctor would rightly object to a Python in the tests' world-writable directory.
+        self.config_before = re.sub(r"  python: .*\n", "", self.config_before)
         self.conf.write_text(self.conf_before)
         self.config.write_text(self.config_before)
         self.files_before = set(folder.iterdir())

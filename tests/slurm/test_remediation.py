@@ -39,6 +39,8 @@ EXPECTED = {
     "leak": ("leftover memory: 20480 MiB", None),  # only on a GPU without a job
     "hung": ("GPUs driver: no answer", True),
 }
+# test_node_tests.py and test_preflight.py inject these.
+SEEN_BY_NO_SENSOR = {"wrong-results", "slow", "slow-network"}
 _NODES_IN_TURN = itertools.cycle(NODES)
 
 
@@ -80,7 +82,7 @@ def node(tolerant_cluster):
 
 
 def test_every_named_fault_has_an_expectation():
-    assert EXPECTED.keys() >= set(faults.NAMED_FAULTS)
+    assert set(faults.NAMED_FAULTS) - EXPECTED.keys() == SEEN_BY_NO_SENSOR
 
 
 @pytest.mark.slow

@@ -7,12 +7,18 @@ import pytest
 from support import CHECKOUT, run
 
 from resurge.site.doctor.cluster import judge_fingerprint
-from resurge.site.doctor.installation import check_files, judge_include, try_hooks
+from resurge.site.doctor.installation import (
+    check_files,
+    check_test_python,
+    judge_include,
+    try_hooks,
+)
 from resurge.site.doctor.settings import judge_grace
 from resurge.site.files import UNITS, hook_text
 from resurge.site.install import apply_changes, plan_install
 from resurge.site.slurm_conf import read_site_conf
 from resurge.site.target import InstallTarget, locate
+from slurm_hooks.core.config import Config, NodeTestConfig
 from slurm_hooks.slurm.node_extra import NodeFingerprint
 from slurm_hooks.slurm.settings import parse_qos
 
@@ -92,3 +98,22 @@ def test_nodes_are_judged_by_their_fingerprints(theirs, has_extra, expected):
     own = NodeFingerprint("1.0", "c", "h")
     findings = judge_fingerprint("n1", theirs and NodeFingerprint(*theirs), own, has_extra)
     assert [(found.check, found.verdict) for found in findings] == expected
+
+
+@pytest.mark.parametrize(
+    ("body", "mode", "verdict", "words"),
+    [
+        ("true", 0o755, "healthy", "has PyTorch"),
+        ("echo No module named torch >&2; exit 1", 0o755, "faulty", "No module named torch"),
+        ("true", 0o644, "faulty", "Permission denied"),
+        ("touch $0.ran", 0o777, "faulty", "others can write"),
+    ],
+)
+def test_the_python_of_node_tests_is_tried_unless_users_could_change_it(
+    tmp_path, body, mode, verdict, words
+):
+    (python := tmp_path / "python").write_text(f"#!/bin/sh\n{body}\n")
+    python.chmod(mode)
+    (found,) = check_test_python(Config(node_tests=NodeTestConfig(python=str(python))))
+    assert found.verdict == verdict and words in found.reading
+    assert not python.with_suffix(".ran").exists()
