@@ -184,7 +184,10 @@ def _add_history(
         event = max(tests, key=lambda event: event.time)
         info = event.payload(NodeTestInfo)
         summary.last_test = LastTest(event.time, info.verdict, info.test, event.reason)
-        if info.verdict in (Verdict.FAULTY, Verdict.WARNING):
+        is_shown = any(
+            found.is_fault and found.reason in event.reason for found in summary.findings
+        )
+        if info.verdict in (Verdict.FAULTY, Verdict.WARNING) and not is_shown:
             _warn(summary, "node", "last test", event.reason)
 
 

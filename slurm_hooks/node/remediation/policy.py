@@ -95,7 +95,9 @@ def decide_remediation(context: NodeContext, config: RecoveryConfig) -> Remediat
     if "invalid_reg" in context.node.states:
         return _wait("waiting for slurmd to register with all its resources; restart slurmd")
     if context.healthy_seconds < config.calm:
-        return _wait(f"healthy again; it is tested after {config.calm:g} s without a fault")
+        return _wait(
+            f"its readings are healthy; it is tested once they have been for {config.calm:g} s"
+        )
     if context.has_deep_checks and not context.is_empty:
         return _wait("waiting for its jobs to end, for the deep checks")
     return RemediationDecision(NextAction.TEST_AND_RETURN, "its readings are healthy")
