@@ -43,6 +43,7 @@ def test_a_wrong_and_a_slow_gpu_are_drained_while_idle_and_return_only_once_mend
         verdicts = [event["figures"]["verdict"] for event in results(cluster, node)]
         assert verdicts[-2:] == ["warning", "faulty"]
     assert cluster.drained() == ["n2", "n3"]
+    wait_until(lambda: len(cluster.why("n2")["findings"]) == 1, "the fault to be shown once")
 
     cluster.sandbox.hardware("n2").boot()  # which clears its latched fault
     cluster.inject("n2", "wrong-results")

@@ -96,7 +96,7 @@ def decide_remediation(context: NodeContext, config: RecoveryConfig) -> Remediat
         return _wait("waiting for slurmd to register with all its resources; restart slurmd")
     if context.healthy_seconds < config.calm:
         return _wait(
-            f"its readings are healthy; it is tested once they have been for {config.calm:g} s"
+            f"its readings are healthy; it is tested after {config.calm:g} s without a fault"
         )
     if context.has_deep_checks and not context.is_empty:
         return _wait("waiting for its jobs to end, for the deep checks")
