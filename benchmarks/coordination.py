@@ -37,7 +37,9 @@ def launcher(
 ) -> None:
     """Run one launcher, after `go` if that is given, and report when it has ended."""
     given = RendezvousOptions(endpoints=[store], node_rank=rank, last_call_timeout=600)
-    options = LaunchOptions(command=[], size=NodeRange(size, size), rendezvous=given)
+    options = LaunchOptions(
+        command=["never-started.py"], size=NodeRange(size, size), rendezvous=given
+    )
     topology = find_topology(options)
     workers = WorkerGroup(options, 0, is_warm=True, has_own_gpus=False)
     resubmitter = Resubmitter(on_interrupted, ignore_exit_code)
