@@ -321,6 +321,11 @@ def is_native_dcp(path: Path) -> bool:
     return exists(path / INDEX) and not any(exists(path / name) for name in ours)
 
 
+def digest_of(value: object) -> str:
+    """Return a checksum of a value's `repr`, which is the same in every process."""
+    return Block.of(ascii(value).encode()).xxh3
+
+
 def last_safe_step(spike_step: int) -> int:
     """Return the last step from before both a loss spike and the update that may have caused it."""
     return max(spike_step - 2, 0)

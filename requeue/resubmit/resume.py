@@ -160,8 +160,8 @@ def nodes_to_avoid(
     """Return the host list for this job alone to exclude, as far as enough nodes are left."""
     hosts, excluded, required = set(job.hosts), expand(job.excluded), expand(job.required)
     # Under a --constraint, a node that it has held may be one that it cannot do without.
-    spare = [name for name in lemons if not (job.constraint and name in hosts)]
-    wanted = dict.fromkeys([suspect, *spare] if suspect in hosts else spare)
+    avoidable = [name for name in lemons if not (job.constraint and name in hosts)]
+    wanted = dict.fromkeys([suspect, *avoidable] if suspect in hosts else avoidable)
     added = [name for name in wanted if name not in excluded + required]
     room = max(nodes_in_service - len(excluded) - job.node_count, 0)
     # A new job does not inherit what was added to this one's exclusions.

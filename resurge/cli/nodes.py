@@ -123,7 +123,7 @@ def unpause() -> None:
     "--timeout",
     metavar="DURATION",
     callback=parse_with(parse_duration),
-    help="Stop watching after this long, such as 1s. Default: when the nodes are empty.",
+    help="Stop watching after this long, such as 30m. Default: when the nodes are empty.",
 )
 @json_option
 @config_option

@@ -114,7 +114,7 @@ def burn_in(hostlist: str, duration: float, resume: bool, as_json: bool) -> None
         nonlocal started
         started = started or time.monotonic()
         left = format_duration(max(0, started + duration - time.monotonic()))
-        verdicts = Counter(result.info.verdict.replace("_", " ") for result in results)
+        verdicts = Counter(Verdict(result.info.verdict).label for result in results)
         so_far = ", ".join(f"{number} {verdict}" for verdict, number in verdicts.items())
         click.echo(f"round {count}: {so_far}; {left} left", err=True)
 
@@ -132,6 +132,6 @@ def _print_burn_in(nodes: Sequence[BurnedInNode]) -> None:
     alike = defaultdict(list)
     for node in nodes:
         state = "on probation" if node.resumed else "in service" if node.in_service else "drained"
-        alike[node.verdict.value.replace("_", " "), state, node.reason].append(node.node)
+        alike[node.verdict.label, state, node.reason].append(node.node)
     rows = [(format_host_list(names), *row) for row, names in alike.items()]
     print_table(["NODES", "VERDICT", "STATE", "REASON"], rows)

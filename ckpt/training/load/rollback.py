@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from ckpt.storage import directory, rollbacks
-from ckpt.storage.directory import Block
+from ckpt.storage.directory import digest_of
 from ckpt.storage.rollbacks import RestoreCall, Rollback
 from ckpt.training.checkpoint_runtime import CheckpointRuntime
 from slurm_hooks.core.log import log
@@ -106,14 +106,9 @@ class ScriptRollback:
         if not words or words[0] in ("", "-") or hasattr(sys, "ps1"):  # typed, so never repeated
             words = [os.urandom(8).hex()]
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        return RestoreCall(
+        return RestoreCall(  # with digests, since arguments may hold secrets
             run=self._directory.job_run.text,
             start=f"{current_attempt()}/{restarts}",
-            script=_digest(words[0]),
-            command=_digest((words, self._config)),
+            script=digest_of(words[0]),
+            command=digest_of((words, self._config)),
         )
-
-
-def _digest(value: object) -> str:
-    """Keep arguments, which may hold secrets, out of the checkpoint directory."""
-    return Block.of(ascii(value).encode()).xxh3

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from ckpt.diagnosis.hangs import format_ranks
-from ckpt.storage.directory import Block
+from ckpt.storage.directory import Block, digest_of
 from ckpt.storage.io import LARGE_BYTES, in_threads
 from ckpt.storage.snapshot import ReplicaDigests
 from ckpt.training.collectives import StoreCollectives
@@ -57,17 +57,13 @@ def digest_replicas(
     digests = defaultdict(list)
     for index, group in groups.items():
         digests[group].append(_comparison_key(metas[index], found[index]))
-    return {_hash(group): _hash(sorted(lines)) for group, lines in digests.items()}
+    return {digest_of(group): digest_of(sorted(lines)) for group, lines in digests.items()}
 
 
 def _comparison_key(meta: TensorMeta, fingerprint: Fingerprint) -> str:
     """Return text that is equal only for equal tensors of one FQN. It may wait for the GPU."""
     text = fingerprint if isinstance(fingerprint, str) else _fingerprint(fingerprint.cpu())
     return f"{meta.fqn} {meta.dtype} {meta.shape} {text}"
-
-
-def _hash(value: object) -> str:
-    return Block.of(ascii(value).encode()).xxh3
 
 
 class ReplicaMismatch(Exception):
