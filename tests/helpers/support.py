@@ -26,6 +26,7 @@ from resurge.sandbox.cluster import Sandbox
 from resurge.sandbox.layout import build_libraries
 from resurge.site.run_watcher import wait_until
 from slurm_hooks.core.events import Attempt, Event
+from slurm_hooks.core.files import atomic_write
 from slurm_hooks.node.breaker import is_unconfirmed
 from slurm_hooks.slurm.model import Job
 
@@ -239,6 +240,10 @@ class Cluster:
 
     def configure(self, **sections):
         self.sandbox.configure(**sections)
+
+    def only_observe(self):
+        config = self.sandbox.folder / "resurge.yaml"
+        atomic_write(config, config.read_bytes().replace(b"mode: enforce", b"mode: observe"))
 
     def start_controller(self):
         """Give a bare sandbox a controller, which is far cheaper than hooks and agents too."""

@@ -18,8 +18,7 @@ def assert_no_trace(cluster, comment=""):
 
 
 def test_a_drill_is_timed_and_leaves_no_trace_even_where_resurge_only_observes(cluster):
-    config = cluster.sandbox.folder / "resurge.yaml"
-    config.write_text(config.read_text().replace("mode: enforce", "mode: observe"))
+    cluster.only_observe()
     cluster.slurm.update_node("n2", Comment="rack 4")
     cluster.inject("n2", "xid:48")  # which stays observed, and no more
 

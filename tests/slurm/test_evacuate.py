@@ -32,8 +32,7 @@ def notes(cluster, name):
 
 
 def test_a_running_job_moves_with_no_step_lost_even_in_observe_mode(cluster):
-    config = cluster.sandbox.folder / "resurge.yaml"
-    config.write_text(config.read_text().replace("mode: enforce", "mode: observe"))
+    cluster.only_observe()
     job = cluster.submit_training()
     cluster.await_events("training")
     node = cluster.nodes_of(job)[1]

@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import pytest
+from services import Redis, kill
 from support import assert_one_line_error, read_ledger
 from web import await_metric
 
@@ -80,6 +81,39 @@ def test_a_test_runs_beside_a_waiting_job_and_gives_way_to_one_that_wants_its_no
     assert event["figures"]["verdict"] == "could_not_check"
     assert "cannot run /no/python; check node_tests.python" in event["reason"]
     assert not cluster.drained()
+
+
+@pytest.mark.slow
+def test_in_observe_mode_a_confirmed_fault_is_only_recorded(start_cluster):
+    cluster = start_cluster()
+    cluster.inject("n2", "wrong-results")
+    cluster.only_observe()
+    cluster.configure(node_tests={"when_idle": True, "interval": "1d"})
+    cluster.kill_daemon("head", "controller")
+    cluster.start_controller()
+    wait_until(lambda: len(results(cluster, "n2")) >= 2, "the second test", 240)
+
+    cluster.await_node_event("n2", "observed", "would drain it", "wrong values")
+    assert not cluster.drained()
+
+
+def test_a_standby_takes_over_a_running_test_and_makes_it_give_way(site):
+    cluster, redis = site.cluster, Redis(site.daemons)
+    hang_tests(cluster)
+    shared = {"redis": redis.config, "node_tests": {"when_idle": True}}
+    leader = site.start_controller("leader", **shared)
+    site.await_role("leader", leads=True)
+    site.start_controller("standby", **shared)
+    (test,) = wait_until(lambda: running_tests(cluster), "a test")
+    site.await_metric("standby", "resurge_nodes_under_test", 0)
+
+    kill(leader)
+    redis.expire_lease()
+    site.await_metric("standby", "resurge_nodes_under_test", 2)
+    assert [job.id for job in cluster.jobs()] == [test.id]
+    job = cluster.submit("true", "--nodes=4 --exclusive --time=1", sbatch="sbatch")
+    cluster.await_state(job, "COMPLETED")
+    assert cluster.slurm.job(test.id).state == "CANCELLED"
 
 
 @pytest.mark.slow

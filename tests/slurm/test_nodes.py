@@ -14,8 +14,7 @@ from slurm_hooks.slurm.node_extra import parse_health, read_extras
 def observe(site, *nodes, **sections):
     """Start the controller and some agents in observe mode. Return what types on the head."""
     cluster, folder = site.cluster, site.cluster.sandbox.folder
-    config = folder / "resurge.yaml"
-    config.write_text(config.read_text().replace("mode: enforce", "mode: observe"))
+    cluster.only_observe()
     cluster.configure(node={"check_interval": "2s"}, **sections)
     (folder / "n2/state").mkdir()
     (folder / "n2/state/events.jsonl").write_bytes(past_week("n2"))
