@@ -126,6 +126,7 @@ benchmark: setup
 	TORCH_CPP_LOG_LEVEL=ERROR $(VENV)/bin/python benchmarks/votes.py
 	$(VENV)/bin/python benchmarks/compile_cache.py
 	$(VENV)/bin/python benchmarks/controller.py
+	$(VENV)/bin/python benchmarks/queries.py
 	$(VENV)/bin/python benchmarks/nodes.py
 	$(if $(TRACE),$(VENV)/bin/python benchmarks/replay.py $(TRACE))
 	$(if $(TRACE),$(VENV)/bin/python benchmarks/lemons.py $(TRACE))
