@@ -6,6 +6,7 @@ Each trial of checkpoint_trials.py runs in new processes, and alternates between
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -33,6 +34,8 @@ def measure(trial: str, ranks: int, place: Path) -> dict[str, float]:
         )
         if done.returncode:
             sys.exit(done.stderr)
+        if warning := re.search("memory is short.*", done.stderr):  # it then saves another way
+            print(f"  {warning[0]}", file=sys.stderr)
         return json.loads(Path(folder, "medians.json").read_text())
 
 
