@@ -138,17 +138,24 @@ def _nvlinks(results: Results) -> Iterator[NodeFinding]:
 
 
 def _infiniband(results: Results) -> Iterator[NodeFinding]:
-    ports = {node: env.ib_rates for node, env in results.environments().items()}
-    usual = _most_common((results.gpu_model(node), sum(rates)) for node, rates in ports.items())
-    for node, rates in ports.items() if len(results.nodes) > 1 else ():
-        expected, verdict, advice = usual[results.gpu_model(node)], HEALTHY, ""
-        if sum(rates) < expected:
+    """Compare the nodes' bandwidth. EFA's rate is nominal and changes with the driver, so count."""
+    environments = results.environments()
+    is_efa = any(env.has_efa for env in environments.values())
+    sizes = {
+        n: len(env.ib_rates) if is_efa else sum(env.ib_rates) for n, env in environments.items()
+    }
+    usual = _most_common((results.gpu_model(node), size) for node, size in sizes.items())
+    for node, size in sizes.items() if len(results.nodes) > 1 else ():
+        rates, expected = environments[node].ib_rates, usual[results.gpu_model(node)]
+        verdict, advice = HEALTHY, ""
+        if size < expected:
             verdict, advice = FAULTY, _exclude_advice(runbook_for_fault(Cause.NETWORK, ""))
         elif not rates:
             verdict = WARNING
             advice = "NCCL may fall back on TCP. If the nodes have InfiniBand, tell an admin."
         reading = f"{sum(rates)} Gb/s over {plural(len(rates), 'active port')}"
-        limit = f"{expected} Gb/s, as most have" if expected else ""
+        most = plural(expected, "port") if is_efa else f"{expected} Gb/s"
+        limit = f"{most}, as most have" if expected else ""
         yield NodeFinding(node, Finding(verdict, "", "InfiniBand", reading, limit, advice=advice))
 
 

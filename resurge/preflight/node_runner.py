@@ -65,7 +65,7 @@ class NodeHardware:
 
     def read_environment(self, directory: str) -> protocol.NodeEnvironment:
         """Return the node's NCCL variables, networks and NVLinks, and the mount of `directory`."""
-        ports = (reading for reading in self._readings if isinstance(reading, Ports))
+        ports = [reading for reading in self._readings if isinstance(reading, Ports)]
         nvlinks = {
             gpu_label(gpu.identity.bus_id, self._state.bus_ids): gpu.values["NVLinks up"]
             for gpu in self._gpus
@@ -78,6 +78,7 @@ class NodeHardware:
             nvlinks,
             self.gpu_count,
             _find_mount(directory),
+            has_efa=any(reading.efa for reading in ports),
         )
 
     def check_temperatures(self) -> list[Finding]:

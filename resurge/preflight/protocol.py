@@ -93,6 +93,7 @@ class NodeEnvironment(msgspec.Struct, frozen=True):
     nvlinks: dict[str, int] = {}  # how many are up, by GPU
     gpus: int = 0  # how many the job should be able to use
     mount: MountInfo = MountInfo()
+    has_efa: bool = False
 
 
 class RunnerReply(msgspec.Struct, frozen=True):

@@ -60,6 +60,15 @@ def problems(results, **options):
     return {f.key: f.verdict.value for f in shown}, report.exclude
 
 
+@pytest.mark.parametrize(("has_efa", "excluded"), [(False, "n[4-6]"), (True, "n[5-6]")])
+def test_ports_are_compared_by_their_rate_but_efa_devices_by_their_number(has_efa, excluded):
+    results = collected(7, ib_rates=[400, 400], has_efa=has_efa)
+    for node, rates in {"n4": [100, 100], "n5": [400], "n6": []}.items():
+        environment = NodeEnvironment({}, INTERFACES, rates, has_efa=has_efa and bool(rates))
+        results.node_replies[Check.HARDWARE][node] = RunnerReply(environment=environment)
+    assert problems(results)[1] == excluded
+
+
 @pytest.mark.parametrize("harm", [{"speed": 30e9}, {"speed": 100e9, "wrong": 1}, {"error": "hung"}])
 def test_pairs_find_exactly_the_nodes_that_spoil_an_all_reduce(harm):
     for count in (3, 4, 5, 6, 9):
