@@ -113,28 +113,19 @@ class DirectoryWriter(msgspec.Struct, frozen=True):
         """Quarantine the steps later than the one just saved, and prune. An error only warns."""
         try:
             if saved.name is None:
-                self.abandon_after(saved.step)
+                self._abandon_after(saved.step)
             self.prune(in_use, rotate=saved.name is None)
         except OSError as error:  # the save itself is safe
             log.warning("cannot delete old checkpoints in %s: %s", self.path, error)
 
-    def abandon_after(self, step: int) -> list[Path]:
-        """Quarantine the steps later than this one, and return their new paths."""
-        later = [entry for entry in self._committed() if (entry.step or 0) > step]
-        # The newest goes last, so that a crash leaves the run where it was.
-        moved = [self.quarantine(entry.path, "abandoned") for entry in reversed(later)]
-        if moved:
-            kept = ", ".join(path.name for path in moved)
-            log.warning("the run went back to step %d; the later steps are kept as %s", step, kept)
-        return moved
-
     def roll_back(self, rollback: rollbacks.Rollback) -> list[Path]:
-        """Like `abandon_after`, for the user: log it, and forget what the later steps ran into."""
+        """Quarantine the later steps, and return their paths. The log rules out their copies."""
         earlier = rollbacks.read_log(self.path)
-        moved = self.abandon_after(rollback.step)
+        moved = self._abandon_after(rollback.step)
         sync(self.path)
-        CrashLoopGuard(self.path).forget_before(math.inf)
-        (self.path / directory.RUN_STATE / directory.SPIKE_JOURNAL).unlink(missing_ok=True)
+        if not rollback.is_for_spike:  # the user's: forget what the later steps ran into
+            CrashLoopGuard(self.path).forget_before(math.inf)
+            (self.path / directory.RUN_STATE / directory.SPIKE_JOURNAL).unlink(missing_ok=True)
         rollbacks.write_log(self.path, [*earlier, rollback])
         return moved
 
@@ -161,6 +152,16 @@ class DirectoryWriter(msgspec.Struct, frozen=True):
         while exists(target):
             target = target.with_name(f"{target.name}.again")
         return path.rename(target)
+
+    def _abandon_after(self, step: int) -> list[Path]:
+        """Quarantine the steps later than this one, and return their new paths."""
+        later = [entry for entry in self._committed() if (entry.step or 0) > step]
+        # The newest goes last, so that a crash leaves the run where it was.
+        moved = [self.quarantine(entry.path, "abandoned") for entry in reversed(later)]
+        if moved:
+            kept = ", ".join(path.name for path in moved)
+            log.warning("the run went back to step %d; the later steps are kept as %s", step, kept)
+        return moved
 
     def _committed(self) -> list[Checkpoint]:
         return list(filter(directory.is_committed, directory.entries(self.path)))

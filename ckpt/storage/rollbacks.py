@@ -1,4 +1,4 @@
-"""Keeps the log of the rollbacks that a user has asked for, beside the checkpoints.
+"""Keeps the log of a run's rollbacks, by its user or for a loss spike, beside the checkpoints.
 
 Quarantine reaches only the directory. The log also rules out the later steps that lie elsewhere, in
 a mirror or among a framework's own checkpoints, and keeps a restart from repeating a rollback.
@@ -38,6 +38,7 @@ class Rollback(msgspec.Struct, frozen=True):
     attempt: Attempt | None  # that it was made in
     call: RestoreCall | None = None  # None for `resurge ckpt rollback`
     time: float = msgspec.field(default_factory=time.time)
+    is_for_spike: bool = False  # it then has no name, attempt or call
 
 
 class _Log(msgspec.Struct, kw_only=True):

@@ -249,10 +249,10 @@ class CheckpointDirectory:
         self._await_lease()
         return min((found.step or 0 for found in directory.steps(self.path)), default=0)
 
-    def abandon_after(self, step: int) -> None:
-        """Rank 0: quarantine the checkpoints of later steps."""
+    def roll_back_for_spike(self, step: int) -> None:
+        """Rank 0: abandon the checkpoints of later steps, here and in the mirror."""
         with self._lock:
-            self.writer.abandon_after(step)
+            self.writer.roll_back(rollbacks.Rollback("", step, None, is_for_spike=True))
 
     def sweep(self) -> None:
         """Free the disk space that a failed save has taken."""
@@ -468,7 +468,7 @@ class CheckpointDirectory:
             )
         history, path = self._run.history(), one_line(str(self.path))
         if found in [rollback.step for rollback in rollbacks.read_log(self.path)[-1:]]:
-            return  # the user has asked for it
+            return  # it was meant
         if warning := _lost_progress(history, self._run.attempt, path, found):
             self._reporter.warn(warning)
 

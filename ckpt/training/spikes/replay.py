@@ -108,7 +108,13 @@ class SpikeReplay(SpikeWatch):
 
         def read(have_gone_back: list[bool]) -> SkipPlan | None:  # a spare's ranks never have
             is_needed = any(have_gone_back) or not is_from_memory
-            return journal.plan if is_needed and (journal := self._read_journal()) else None
+            if not (is_needed and (journal := self._read_journal())):
+                return None
+            # It may be an earlier run's, whose checkpoints were deleted. Ours can learn it again.
+            if step == 0 and not journal.plan.incident:
+                self.delete_journal()
+                return None
+            return journal.plan
 
         has_gone_back = own_status_block().has_gone_back
         if later := self._collectives.gather_broadcast("restore()", lambda: has_gone_back, read):
@@ -159,7 +165,7 @@ class SpikeReplay(SpikeWatch):
                 self._reporter.warn(decision.reason, Cause.SILENT_CORRUPTION, info)
 
     def delete_journal(self) -> None:
-        """Delete the journal, once the last checkpoint holds every skip."""
+        """Delete the journal, as when the last checkpoint holds every skip."""
         if self._collectives.rank == 0:
             with suppress(OSError):
                 self._journal.unlink()
@@ -197,7 +203,7 @@ class SpikeReplay(SpikeWatch):
                 journal = _Journal(plan=decision.plan, traces=traces if incident else [])
                 atomic_write(self._journal, msgspec.json.encode(journal), mode=None, fsync=True)
                 if incident:
-                    checkpoints.abandon_after(last_safe_step(incident.step))
+                    checkpoints.roll_back_for_spike(last_safe_step(incident.step))
         except OSError as error:
             if spike:
                 plan = self.plan._replace(incident=None)

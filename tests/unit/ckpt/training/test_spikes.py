@@ -4,6 +4,7 @@ import inspect
 import itertools
 import math
 import random
+import shutil
 from functools import partial
 
 import pytest
@@ -161,6 +162,29 @@ def test_the_first_batch_after_a_scripts_rollback_can_be_left_out(folder, monkey
             attempt()
         monkeypatch.setattr("ckpt.training.load.rollback._used_names", set())  # a new process
     assert attempt() == expected
+
+
+def test_a_new_run_in_an_emptied_directory_leaves_out_no_batch_of_the_old_one(folder):
+    expected = list(batches_of(range(45)))
+    for _ in ("the replay", "the trial without batch 40", "the trial without batch 39"):
+        with pytest.raises(SystemExit, match="75"):
+            meet_bad_gradient(folder, expected[38])
+    with pytest.raises(KeyboardInterrupt):
+        meet_bad_gradient(folder, expected[38], crash_at=44)
+    for checkpoint in folder.glob("step_*"):
+        shutil.rmtree(checkpoint)
+    with pytest.raises(KeyboardInterrupt):
+        meet_bad_gradient(folder, None, crash_at=35)
+    assert meet_bad_gradient(folder, None) == expected
+
+
+def test_the_mirror_does_not_bring_back_a_step_from_after_the_spike(folder):
+    with pytest.raises(SystemExit, match="75"):
+        meet_bad_gradient(folder, next(batches_of([29])), keep_every=20)
+    # As if the mirror lagged, and still had a step that the directory had rotated away
+    shutil.move(folder / "step_30.abandoned", "mirror/step_30")
+    with Checkpointer(folder, {"t": {"batches": []}}, mirror="mirror") as checkpointer:
+        assert checkpointer.restore() == 20
 
 
 def spoil_weight(folder, losses, *, at):
