@@ -78,6 +78,20 @@ class Placement:
         straggler = stragglers.poll(workers)
         return self._straggler_request(straggler, workers) if straggler else None
 
+    def check_suspects(self, workers: Sequence[WorkerState]) -> list[tuple[AgentStatus, str]]:
+        """Have the nodes of the ranks that a replay has newly blamed checked, and return why."""
+        suspects = []
+        for rank in sorted({w.rank for w in workers if w.is_suspect} - self._reported_suspects):
+            agent = self.agent_of(rank)
+            self._reported_suspects.add(rank)
+            self._suspect_nodes.add(agent.node_id)
+            reason = f"rank {rank} on {agent.node} computed something else in a replay"
+            warning = f"{reason}; asking for a check of the node"
+            self._recorder.warn(warning, Cause.SILENT_CORRUPTION, [Detection(node=agent.node)])
+            self._members.publish(RequestHealthCheck(agent.id))
+            suspects.append((agent, reason))
+        return suspects
+
     def _growth_request(self) -> RunResult | None:
         can_grow = self._current[-1].node_rank + 1 < self._size.max_nodes
         if can_grow and len(larger := self.assign()) > len(self._current):
@@ -86,17 +100,10 @@ class Placement:
         return None
 
     def _suspect_request(self, workers: Sequence[WorkerState]) -> RunResult | None:
-        """Have the node of a rank that a replay has blamed checked, and move off it if we can."""
-        known = self._reported_suspects
-        if not (worker := next((w for w in workers if w.is_suspect and w.rank not in known), None)):
-            return None
-        known.add(worker.rank)
-        agent, cause = self.agent_of(worker.rank), Cause.SILENT_CORRUPTION
-        reason = f"rank {worker.rank} on {agent.node} computed something else in a replay"
-        warning = f"{reason}; asking for a check of the node"
-        self._recorder.warn(warning, cause, [Detection(node=agent.node)])
-        self._members.publish(RequestHealthCheck(agent.id))
-        return interrupted(cause, reason, Scope.NODES, agent) if self._has_spare(agent) else None
+        for agent, reason in self.check_suspects(workers):
+            if self._has_spare(agent):
+                return interrupted(Cause.SILENT_CORRUPTION, reason, Scope.NODES, agent)
+        return None
 
     def _straggler_request(
         self, straggler: Straggler, workers: Sequence[WorkerState]
