@@ -1,9 +1,7 @@
 """Helpers that run scripts under a launcher, with its output in a file called `log`."""
 
-import os
 import re
 import signal
-import socket
 import subprocess
 from contextlib import contextmanager
 from functools import partial
@@ -23,8 +21,6 @@ WATCHED = SCRIPTS / "watched.py"
 RESURGE = forked.RESURGE
 RESURGE_RUN = [RESURGE, "run", "--nproc-per-node=2"]
 TORCHRUN = ["torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-
-_taken_ports = set()
 
 
 @contextmanager
@@ -73,19 +69,6 @@ def finish(*launchers):
 
 def worker_pid(rank):
     return int(Path(f"pid-{rank}").read_text())
-
-
-def free_port():
-    """Return a port below those that the kernel hands out, apart for each pytest process."""
-    for port in range(10_000 + os.getpid() % 990 * 10, 20_000):
-        try:
-            socket.create_server(("127.0.0.1", port)).close()
-        except OSError:
-            continue
-        if port not in _taken_ports:
-            _taken_ports.add(port)
-            return port
-    raise AssertionError("no port is free")
 
 
 def assert_learned_as_if_undisturbed(folder, ranks, *, was_resized=False):

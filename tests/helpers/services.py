@@ -11,9 +11,10 @@ from contextlib import suppress
 import psutil
 import redis
 import yaml
+from ports import is_listening
 from processes import named, signal_all
 from support import read_ledger, run, unavailable
-from web import await_metric, is_listening
+from web import await_metric
 
 from resurge.sandbox.layout import free_ports
 from resurge.site.run_watcher import wait_until

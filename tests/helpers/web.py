@@ -1,7 +1,6 @@
 """An HTTP client and server for the tests, both on 127.0.0.1."""
 
 import json
-import socket
 import threading
 from contextlib import closing, suppress
 from http.client import HTTPConnection
@@ -40,11 +39,6 @@ def scrape(port):
 
 def await_metric(port, name, value):
     wait_until(lambda: scrape(port).get(name) == value, f"{name} to be {value}", 60)
-
-
-def is_listening(port):
-    with socket.socket() as client:
-        return client.connect_ex(("127.0.0.1", port)) == 0
 
 
 class Endpoint(ThreadingHTTPServer):

@@ -9,7 +9,6 @@ import multiprocessing
 import os
 import re
 import signal
-import socket
 import sqlite3
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from http.client import HTTPConnection
 import click
 import msgspec
 from click.testing import CliRunner
+from ports import free_port
 from prometheus_client.parser import text_string_to_metric_families
 from release.host import Host
 from release.stored import copy_checkpoints
@@ -281,9 +281,7 @@ def http(release, folder):
         moved = "time = time + :age, event = json_set(event, '$.time', time + :age)"
         ledger.execute(f"UPDATE events SET {moved}", {"age": age})
     keys = ("metrics.agent_port", "metrics.controller_port", "alerts.port")
-    with ExitStack() as stack:
-        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in keys]
-        agent, controller, alerts = ports = [server.getsockname()[1] for server in servers]
+    agent, controller, alerts = ports = [free_port() for _ in keys]
     host.configure(dict(zip(keys, ports, strict=True)) | {"alerts.token_file": f"{folder}/token"})
 
     def ask(port, method, path, body=None):

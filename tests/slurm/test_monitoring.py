@@ -7,9 +7,10 @@ from urllib.parse import urlencode
 
 import pytest
 import yaml
+from ports import is_listening
 from services import kill, program
 from support import CHECKOUT
-from web import TOKEN, Endpoint, ask, await_metric, is_listening, scrape, secret_file
+from web import TOKEN, Endpoint, ask, await_metric, scrape, secret_file
 
 from resurge.sandbox.layout import free_ports
 from resurge.site.run_watcher import wait_until

@@ -6,8 +6,9 @@ import signal
 from pathlib import Path
 
 import pytest
-from launching import await_log, free_port, log, started
+from launching import await_log, log, started
 from outages import lost_mount
+from ports import free_port
 from support import PLAIN_USER, needs_root, run
 
 from ckpt.runs.job_key import KEY_VARIABLE, new_secret

@@ -14,11 +14,11 @@ from launching import (
     await_log,
     await_steps,
     finish,
-    free_port,
     log,
     started,
     worker_pid,
 )
+from ports import free_port
 from support import assert_one_line_error, run, unavailable
 
 from ckpt.launcher.coordination.store import TCPStoreBackend

@@ -17,12 +17,12 @@ from launching import (
     await_log,
     await_steps,
     finish,
-    free_port,
     log,
     started,
     worker_pid,
 )
 from outages import lost_mount
+from ports import free_port
 from support import SCRIPTS, run
 
 from resurge.site.run_watcher import wait_until

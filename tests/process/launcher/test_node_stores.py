@@ -4,7 +4,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from launching import RESURGE, free_port, log, started
+from launching import RESURGE, log, started
+from ports import free_port
 
 SCRIPT = """
 import os, sys, torch.distributed as dist, resurge

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from launching import RESURGE, await_log, free_port, log, started
+from launching import RESURGE, await_log, log, started
+from ports import free_port
 from ranks import on_ranks
 from scripts.spiky import learn
 from support import SCRIPTS

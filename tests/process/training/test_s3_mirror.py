@@ -3,14 +3,13 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import fsspec
 import pytest
+from ports import free_port, is_listening
 from ranks import on_ranks
 from support import unavailable
 from training import assert_identical, build, train
@@ -29,9 +28,7 @@ def s3(tmp_path, monkeypatch):
         for name in ("s3", "master", "volume", "filer")
         for rpc in ("", ".grpc")
     ]
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in flags]
-        ports = [each.getsockname()[1] for each in sockets]
+    ports = [free_port() for _ in flags]
     user = {
         "name": "test",
         "actions": ["Admin"],
@@ -52,13 +49,9 @@ def s3(tmp_path, monkeypatch):
     }.items():
         monkeypatch.setenv(f"AWS_{name}", value)
 
-    def is_listening():
-        with suppress(OSError), socket.create_connection(("127.0.0.1", ports[0])):
-            return True
-
     with subprocess.Popen(argv) as server:
         try:
-            wait_until(is_listening, "the S3 server")
+            wait_until(lambda: is_listening(ports[0]), "the S3 server")
             fsspec.filesystem("s3").mkdir("bucket")
             yield "s3://bucket/runs/a"
         finally:

@@ -9,7 +9,7 @@ import urllib.request
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from launching import free_port
+from ports import free_port
 from web import Endpoint
 
 from ckpt.diagnosis.classify import cause_to_propagate, classify, describe
