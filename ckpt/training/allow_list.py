@@ -29,6 +29,7 @@ _ALLOWED = {
 # Importing these adds their tensor subclasses to `torch.serialization.get_safe_globals()`.
 # Their dataclasses, which hold those tensors' settings, are allowed too.
 _REGISTERING_PACKAGES = ("torchao",)
+_REGISTERED_LATER = {"WeightWithDynamicFloat8CastTensor"}  # which torchao 0.12 has yet to add
 
 
 class NotAllowed(ResurgeError):
@@ -54,7 +55,8 @@ def find_allowed(module: str, name: str) -> Any:
         with suppress(ImportError):
             importlib.import_module(package)
         found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
-        if isinstance(found, type) and is_dataclass(found) and found.__module__ == module:
+        is_harmless = is_dataclass(found) or name in _REGISTERED_LATER
+        if isinstance(found, type) and is_harmless and found.__module__ == module:
             return found
     for safe in torch.serialization.get_safe_globals():
         if isinstance(safe, type) and (safe.__module__, safe.__qualname__) == (module, name):

@@ -1,5 +1,6 @@
 """`resurge test-resume`, on scripts that make one mistake each, and on the examples."""
 
+import importlib.util
 import json
 import shutil
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from launching import RESURGE
-from support import CHECKOUT, SCRIPTS, run
+from support import CHECKOUT, SCRIPTS, run, unavailable
 
 FORGETFUL, SAVES_ITSELF = SCRIPTS / "forgetful.py", SCRIPTS / "saves_itself.py"
 LOOP = """
@@ -195,6 +196,8 @@ def test_a_crash_after_the_resume_is_a_verdict(script):
 @pytest.mark.parametrize("name", ["train", "elastic", "with_accelerate", "with_lightning"])
 def test_the_examples_pass(name):
     """Those that need more packages, or a model, are in tests/frameworks."""
+    if name == "with_lightning" and not importlib.util.find_spec("lightning"):
+        unavailable("Lightning is not installed; `make test` installs it")
     script, before = shutil.copy(CHECKOUT / f"examples/{name}.py", "."), all_files()
     verdict = verdict_on("--nproc-per-node=2", script)
     assert verdict["identical"], verdict
