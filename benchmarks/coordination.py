@@ -5,7 +5,6 @@ start, release and kill the workers, and to exit.
 """
 
 import os
-import socket
 import statistics
 import time
 from multiprocessing import get_context
@@ -23,6 +22,7 @@ from ckpt.launcher.workers.group import WorkerGroup
 from ckpt.runs.job_key import KEY_VARIABLE, new_secret
 from requeue.resubmit.dependants import ignore_exit_code
 from requeue.resubmit.resume import on_interrupted
+from resurge.sandbox.layout import free_ports
 from resurge.site.run_watcher import wait_until
 from slurm_hooks.core.config import Config
 
@@ -61,8 +61,7 @@ def cpu_seconds(pid: int) -> float:
 
 def trial(size: int) -> tuple[float, float]:
     """Return the seconds of a generation, and the leader's share of a core while it idles."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        store = Endpoint(*probe.getsockname())
+    store = Endpoint("127.0.0.1", next(free_ports()))
     go, done, ends = FORKS.Event(), FORKS.Event(), FORKS.SimpleQueue()
     launchers = [
         FORKS.Process(target=launcher, args=(r, size, store, go if r == 1 else None, done, ends))

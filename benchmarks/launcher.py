@@ -5,7 +5,6 @@ import os
 import random
 import shutil
 import signal
-import socket
 import statistics
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from typing import NamedTuple
 
 import psutil
 
+from resurge.sandbox.layout import free_ports
 from resurge.site.run_watcher import wait_until
 
 WORKER = str(Path(__file__).with_name("launcher_worker.py").absolute())
@@ -146,8 +146,7 @@ def compare_steady_training(baseline: str, pairs: int, turns: int) -> None:
     medians, script = [], [WORKER, "no snapshots" if is_bare else "never", LARGE]
     launcher = ["resurge", "run", FLAGS[0]]
     for _ in range(pairs):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+        variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(next(free_ports()))}
         variables["WORLD_SIZE"] = "2"
         bare = [([sys.executable, *script], variables | {"RANK": rank}) for rank in "01"]
         peer = bare if is_bare else [([*launcher, baseline, *script], {})]

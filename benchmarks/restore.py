@@ -5,7 +5,6 @@ import json
 import os
 import random
 import signal
-import socket
 import statistics
 import subprocess
 import time
@@ -17,6 +16,7 @@ import psutil
 from launcher import FLAGS, Job, Step, job
 
 from ckpt.runs.job_key import KEY_VARIABLE, new_secret
+from resurge.sandbox.layout import free_ports
 from resurge.site.run_watcher import wait_until
 
 WORKER = str(Path(__file__).with_name("restore_worker.py").absolute())
@@ -33,8 +33,7 @@ def in_place(saver: str, step_seconds: float = 0, **options: object) -> Commands
 
 def with_a_spare(*flags: str, step_seconds: float = 0, **options: object) -> Commands:
     """Return the commands of three launchers, each of which stands for a node."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        meeting = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    meeting = ["--master-addr=127.0.0.1", f"--master-port={next(free_ports())}"]
     command = ["resurge", "run", "--nnodes=2", "--spares=1", *meeting, *flags]
     script = [WORKER, "resurge", str(step_seconds), json.dumps(options)]
     key = {KEY_VARIABLE: new_secret()}
