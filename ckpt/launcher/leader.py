@@ -343,7 +343,7 @@ class Leader:
         shards = {agent_id: reply.shards for agent_id, reply in replies.items()}
         self._snapshots = JobSnapshots(self._members, self._recorder, shards, self._restarts + 1)
         self._progress.update(self._generation.workers)
-        self._placement.check_suspects(self._generation.workers)  # blamed just before they ended
+        self._placement.check_suspects(self._generation.workers)  # a verdict may have just come
         self._reporter.report_missed_events(saved_step, has_stepped=self._hangs.has_seen_a_step)
         if self._watcher:
             self._watcher.settle(self._generation.workers)

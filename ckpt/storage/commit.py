@@ -119,11 +119,14 @@ class DirectoryWriter(msgspec.Struct, frozen=True):
             log.warning("cannot delete old checkpoints in %s: %s", self.path, error)
 
     def roll_back(self, rollback: rollbacks.Rollback) -> list[Path]:
-        """Quarantine the later steps, and return their paths. The log rules out their copies."""
+        """Quarantine the later steps, log the rollback, and return those steps' new paths.
+
+        A user's rollback also clears the failures and the loss spikes that those steps met.
+        """
         earlier = rollbacks.read_log(self.path)
         moved = self._abandon_after(rollback.step)
         sync(self.path)
-        if not rollback.is_for_spike:  # the user's: forget what the later steps ran into
+        if not rollback.is_for_spike:  # a spike's replay needs its journal
             CrashLoopGuard(self.path).forget_before(math.inf)
             (self.path / directory.RUN_STATE / directory.SPIKE_JOURNAL).unlink(missing_ok=True)
         rollbacks.write_log(self.path, [*earlier, rollback])

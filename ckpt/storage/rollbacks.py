@@ -36,9 +36,13 @@ class Rollback(msgspec.Struct, frozen=True):
     name: str  # of the checkpoint, as the user gave it
     step: int
     attempt: Attempt | None  # that it was made in
-    call: RestoreCall | None = None  # None for `resurge ckpt rollback`
+    call: RestoreCall | None = None  # None unless the script asked for it
     time: float = msgspec.field(default_factory=time.time)
-    is_for_spike: bool = False  # it then has no name, attempt or call
+
+    @property
+    def is_for_spike(self) -> bool:
+        """Whether Resurge made it for a loss spike. A user's rollback names its checkpoint."""
+        return not self.name
 
 
 class _Log(msgspec.Struct, kw_only=True):

@@ -29,7 +29,8 @@ _ALLOWED = {
 # Importing these adds their tensor subclasses to `torch.serialization.get_safe_globals()`.
 # Their dataclasses, which hold those tensors' settings, are allowed too.
 _REGISTERING_PACKAGES = ("torchao",)
-_REGISTERED_LATER = {"WeightWithDynamicFloat8CastTensor"}  # which torchao 0.12 has yet to add
+# Newer releases of torchao add this class too, but 0.12 does not.
+_UNREGISTERED_CLASSES = {"WeightWithDynamicFloat8CastTensor"}
 
 
 class NotAllowed(ResurgeError):
@@ -55,7 +56,7 @@ def find_allowed(module: str, name: str) -> Any:
         with suppress(ImportError):
             importlib.import_module(package)
         found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
-        is_harmless = is_dataclass(found) or name in _REGISTERED_LATER
+        is_harmless = is_dataclass(found) or name in _UNREGISTERED_CLASSES
         if isinstance(found, type) and is_harmless and found.__module__ == module:
             return found
     for safe in torch.serialization.get_safe_globals():

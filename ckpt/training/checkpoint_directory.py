@@ -252,7 +252,7 @@ class CheckpointDirectory:
     def roll_back_for_spike(self, step: int) -> None:
         """Rank 0: abandon the checkpoints of later steps, here and in the mirror."""
         with self._lock:
-            self.writer.roll_back(rollbacks.Rollback("", step, None, is_for_spike=True))
+            self.writer.roll_back(rollbacks.Rollback(name="", step=step, attempt=None))
 
     def sweep(self) -> None:
         """Free the disk space that a failed save has taken."""
@@ -468,7 +468,7 @@ class CheckpointDirectory:
             )
         history, path = self._run.history(), one_line(str(self.path))
         if found in [rollback.step for rollback in rollbacks.read_log(self.path)[-1:]]:
-            return  # it was meant
+            return  # a rollback explains the earlier step
         if warning := _lost_progress(history, self._run.attempt, path, found):
             self._reporter.warn(warning)
 

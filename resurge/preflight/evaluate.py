@@ -138,7 +138,10 @@ def _nvlinks(results: Results) -> Iterator[NodeFinding]:
 
 
 def _infiniband(results: Results) -> Iterator[NodeFinding]:
-    """Compare the nodes' bandwidth. EFA's rate is nominal and changes with the driver, so count."""
+    """Compare the nodes' total link rates, or their numbers of EFA devices.
+
+    EFA reports a nominal rate, which changes with the driver's release.
+    """
     environments = results.environments()
     is_efa = any(env.has_efa for env in environments.values())
     sizes = {

@@ -79,7 +79,10 @@ class Placement:
         return self._straggler_request(straggler, workers) if straggler else None
 
     def check_suspects(self, workers: Sequence[WorkerState]) -> list[tuple[AgentStatus, str]]:
-        """Have the nodes of the ranks that a replay has newly blamed checked, and return why."""
+        """Request a health check of each node on which a replay has newly blamed a rank.
+
+        Return each such rank's agent and the reason. A spare replaces the node at the next restart.
+        """
         suspects = []
         for rank in sorted({w.rank for w in workers if w.is_suspect} - self._reported_suspects):
             agent = self.agent_of(rank)

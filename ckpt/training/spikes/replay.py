@@ -110,7 +110,7 @@ class SpikeReplay(SpikeWatch):
             is_needed = any(have_gone_back) or not is_from_memory
             if not (is_needed and (journal := self._read_journal())):
                 return None
-            # It may be an earlier run's, whose checkpoints were deleted. Ours can learn it again.
+            # The journal may be a deleted run's. If it is ours, training finds its spikes again.
             if step == 0 and not journal.plan.incident:
                 self.delete_journal()
                 return None
@@ -165,7 +165,7 @@ class SpikeReplay(SpikeWatch):
                 self._reporter.warn(decision.reason, Cause.SILENT_CORRUPTION, info)
 
     def delete_journal(self) -> None:
-        """Delete the journal, as when the last checkpoint holds every skip."""
+        """Delete the journal, once no later start needs it."""
         if self._collectives.rank == 0:
             with suppress(OSError):
                 self._journal.unlink()

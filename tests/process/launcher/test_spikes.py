@@ -57,7 +57,7 @@ def test_each_bit_flip_is_put_down_to_its_rank_and_no_batch_is_left_out():
     flips = {30: [2, "activation"], 50: [0, "gradient"], 74: [1, "weight"], 99: [2, "gradient"]}
     flips[120] = [1, "activation"]  # whose verdict comes as the workers end
     launch(3, flips=flips, snapshot_every=10)
-    ranks = [str(rank) for rank, _ in flips.values()]
+    ranks = ["2", "0", "1", "2", "1"]
     assert re.findall(r"rank (\d) alone differed first", log()) == ranks
     assert re.findall(r"rank (\d) on .* in a replay; asking for a check", log()) == ranks
     assert "restored step 70 from memory" in log()
